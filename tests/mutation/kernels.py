@@ -9,13 +9,14 @@ import functools
 import importlib
 import io
 import pathlib
+from dataclasses import replace
 
 import numpy as np
 
 import cute_py as cute
 from cute_py.ops.flash.tilings import Tiling as AttentionTiling
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from tests.mutation import convolution, movers, rows, sparse
 from tests.ops import attentions
@@ -23,7 +24,7 @@ from tests.ops.products import tiled
 
 ROOT = pathlib.Path(__file__).parents[2]
 _PLACES = {"cpu": cute.to_host, "cuda": cute.to_device}
-_NARROW = Tiling(64, 16, 16, warpgroups=(1, 1), stages=3)
+_NARROW = Plan(64, 16, 16, warpgroups=(1, 1), stages=3)
 
 
 def cases():
@@ -34,14 +35,14 @@ def cases():
     }
     found |= {
         "ampere/packed": _packed,
-        "hopper/deferred": _hopper(_NARROW._replace(n=128)),
+        "hopper/deferred": _hopper(replace(_NARROW, n=128)),
         "hopper/deferred_one_buffer": _hopper(_NARROW),
-        "hopper/immediate": _hopper(_NARROW._replace(n=128, defers=False)),
-        "hopper/immediate_one_buffer": _hopper(_NARROW._replace(defers=False)),
+        "hopper/immediate": _hopper(replace(_NARROW, n=128, defers=False)),
+        "hopper/immediate_one_buffer": _hopper(replace(_NARROW, defers=False)),
         "hopper/direct_store": _hopper(_NARROW, overhang=3),
-        "hopper/multicast": _hopper(_NARROW._replace(m=128, warpgroups=(2, 1), cluster=2)),
-        "hopper/split_k": _hopper(_NARROW._replace(splits=2), laps=1, steps=8),
-        "hopper/promotion": _hopper(_NARROW._replace(m=128, k=32), "e4m3"),
+        "hopper/multicast": _hopper(replace(_NARROW, m=128, warpgroups=(2, 1), cluster=2)),
+        "hopper/split_k": _hopper(replace(_NARROW, splits=2), laps=1, steps=8),
+        "hopper/promotion": _hopper(replace(_NARROW, m=128, k=32), "e4m3"),
         "ampere/staged_store": _ampere(WarpTiling(64, 64, 16, (2, 1, 1)), "f16", "f32"),
         "ampere/transposed": _ampere(WarpTiling(32, 32, 32, (2, 1, 1)), "f16", "f16", "F"),
         "ampere/warps_along_k": _ampere(WarpTiling(16, 16, 64, (1, 1, 2), 4), "f16", "f16"),

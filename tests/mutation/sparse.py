@@ -1,12 +1,14 @@
 """The cases of the kernels behind `SparseTensor` and `spmm`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.gemm import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from tests.ops.sparse_products import pruned, tiled_2_4, uneven
 
-_NARROW = Tiling(64, 16, warpgroups=(1, 1), stages=3)
+_NARROW = Plan(64, 16, warpgroups=(1, 1), stages=3)
 
 
 def cases():
@@ -14,7 +16,7 @@ def cases():
     return {
         "sparse/csr": _csr,
         "sparse/hopper": _hopper(_NARROW),
-        "sparse/multicast": _hopper(_NARROW._replace(cluster=2)),
+        "sparse/multicast": _hopper(replace(_NARROW, cluster=2)),
         "sparse/ampere": _ampere,
     }
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.gemm import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from tests.devices import on_each_device, run
 from tests.ops.convolutions import planned
@@ -104,9 +104,9 @@ def test_what_tma_cannot_follow_is_gathered(device):
 @pytest.mark.parametrize(
     "plan",
     [
-        Tiling(256, 64),
-        Tiling(192, 128, warpgroups=(3, 1), cluster=2),
-        Tiling(128, 64, splits=4),
+        Plan(256, 64),
+        Plan(192, 128, warpgroups=(3, 1), cluster=2),
+        Plan(128, 64, splits=4),
         WarpTiling(128, 128, 64, (4, 2, 1)),
     ],
     ids=str,

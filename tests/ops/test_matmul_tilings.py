@@ -4,7 +4,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
 from tests.devices import on_each_device
 from tests.ops.products import check, fused, on_each_device_slowly, operand, pair, tiled
@@ -16,15 +16,17 @@ K_MAJOR, MN_MAJOR = ("rows", "columns"), ("columns", "rows")
 @pytest.mark.parametrize(
     ("tiling", "dtype", "result", "forms", "n"),
     [
-        (Tiling(128, 256, cluster=2, band=2), "bf16", "bf16", K_MAJOR, 520),
-        (Tiling(128, 128, cluster=2, stages=2), "f16", "f16", MN_MAJOR, 264),
-        (Tiling(64, 64, warpgroups=(1, 1), cluster=4), "bf16", "f32", K_MAJOR, 131),
-        (Tiling(64, 128, warpgroups=(1, 2)), "bf16", "bf16", MN_MAJOR, 264),
-        (Tiling(128, 128, 32, warpgroups=(2, 2)), "f16", "f16", K_MAJOR, 136),
-        (Tiling(192, 48, warpgroups=(3, 1)), "bf16", "bf16", K_MAJOR, 104),
-        (Tiling(256, 64, 128), "e4m3", "bf16", K_MAJOR, 72),
-        (Tiling(128, 64, 128, splits=2), "s8", "s32", K_MAJOR, 70),
-        (Tiling(128, 64, cluster=2, splits=4), "bf16", "bf16", MN_MAJOR, 67),
+        (Plan(128, 256, cluster=2, band=2), "bf16", "bf16", K_MAJOR, 520),
+        (Plan(128, 128, cluster=2, stages=2), "f16", "f16", MN_MAJOR, 264),
+        (Plan(64, 64, warpgroups=(1, 1), cluster=4), "bf16", "f32", K_MAJOR, 131),
+        (Plan(64, 128, warpgroups=(1, 2)), "bf16", "bf16", MN_MAJOR, 264),
+        (Plan(128, 128, 32, warpgroups=(2, 2)), "f16", "f16", K_MAJOR, 136),
+        (Plan(192, 48, warpgroups=(3, 1)), "bf16", "bf16", K_MAJOR, 104),
+        (Plan(256, 64, 128), "e4m3", "bf16", K_MAJOR, 72),
+        (Plan(128, 64, 128, splits=2), "s8", "s32", K_MAJOR, 70),
+        (Plan(128, 64, cluster=2, splits=4), "bf16", "bf16", MN_MAJOR, 67),
+        (Plan(128, 128, cluster=2, persists=False), "f16", "f16", K_MAJOR, 264),
+        (Plan(64, 32, warpgroups=(1, 1), splits=3, persists=False), "bf16", "f32", MN_MAJOR, 67),
     ],
 )
 def test_hopper(device, tiling, dtype, result, forms, n):
@@ -37,7 +39,7 @@ def test_hopper(device, tiling, dtype, result, forms, n):
 @pytest.mark.parametrize("splits", [1, 3])
 def test_hopper_transposed_with_batches_and_fusion(device, splits):
     a, b = operand((2, 11, 200), "bf16"), operand((200, 70), "bf16")
-    function = tiled(hopper.gemm, Tiling(64, 16, warpgroups=(1, 1), splits=splits), True)
+    function = tiled(hopper.gemm, Plan(64, 16, warpgroups=(1, 1), splits=splits), True)
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(11, 70))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import cute_py as cute
 from cute_py.ops.gemm.choice import Case, step_microseconds
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.hardware import WARPGROUP
 
 # (pixels, filters, warpgroups), with the pixels along M.
@@ -30,7 +31,7 @@ _SECOND_KERNEL, _PER_PARTIAL_SUM = 0.7, 3.5e-6
 
 
 @functools.lru_cache(4096)
-def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: int) -> Tiling:
+def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: int) -> Plan:
     """Return the tiling for an `Im2col` of `shape`."""
     pixels, channels, taps = shape
     depth = min(_DEPTHS, key=lambda k: cute.ceil_div(channels, k) * (k + _DEPTHS[-1]))
@@ -41,26 +42,26 @@ def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: 
     waves, blocks = case.waves(tiling)
     overlaps = tiling.splits == 1 and blocks >= 0.95 * sm_count
     defers = waves > 1 and (not is_fused or _sums(tiling) <= _MOST_FUSED_SUMS // 2)
-    return tiling._replace(defers=defers, overlaps=overlaps)
+    return replace(tiling, defers=defers, overlaps=overlaps, persists=waves > 1)
 
 
-def _sums(tiling: Tiling) -> int:
+def _sums(tiling: Plan) -> int:
     return cute.size(tiling.part) // WARPGROUP
 
 
-def _candidates(case: Case, depth: int) -> Iterator[Tiling]:
+def _candidates(case: Case, depth: int) -> Iterator[Plan]:
     for m, n, warpgroups in _TILES:
-        tiling = Tiling(m, n, depth, warpgroups)
+        tiling = Plan(m, n, depth, warpgroups=warpgroups)
         if case.is_fused and _sums(tiling) > _MOST_FUSED_SUMS:
             continue
         yield tiling
         waves, blocks = case.waves(tiling)
         splits = min(case.sm_count // blocks, case.steps // _FEWEST_STEPS_IN_A_SPLIT)
         if waves == 1 and splits > 1:
-            yield tiling._replace(splits=splits)
+            yield replace(tiling, splits=splits)
 
 
-def _microseconds(case: Case, tiling: Tiling) -> float:
+def _microseconds(case: Case, tiling: Plan) -> float:
     (m, n, _, _), (waves, _) = case.sizes, case.waves(tiling)
     step = max(step_microseconds(tiling), (tiling.m + tiling.n) * _PER_LOADED_LINE, _LEAST_STEP)
     time = waves * cute.ceil_div(case.steps, tiling.splits) * step

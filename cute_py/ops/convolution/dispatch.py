@@ -86,7 +86,7 @@ def convolve(
 ) -> Any:
     """Convolve over so many `axes`. `spacing` is the stride, the padding and the dilation.
 
-    `plan` overrides the choice: a `Tiling` for TMA, or a `WarpTiling` for gathering.
+    `plan` overrides the choice: a `Plan` for TMA, or a `WarpTiling` for gathering.
     """
     name = f"conv{axes}d"
     check_operands(name, axes, x, weight, bias, epilogue)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.ops.gemm.operands import is_promoted
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.ops.gemm.tiles import Plan, Tiling
 from cute_py.ops.hardware import LINE_BYTES, WGMMA_ROWS
 
 _TILES = [
@@ -52,7 +53,7 @@ class Case(NamedTuple):
         """The tiles along K."""
         return cute.ceil_div(self.sizes[2] * self.dtype.bytes, LINE_BYTES)
 
-    def waves(self, tiling: Tiling) -> tuple[int, int]:
+    def waves(self, tiling: Plan) -> tuple[int, int]:
         """Return how many tiles the busiest block has, and how many blocks there are."""
         m, n, _, batch = self.sizes
         tiles = -(-m // (tiling.m * tiling.cluster)) * -(-n // tiling.n) * batch * tiling.splits
@@ -61,7 +62,7 @@ class Case(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def choose(case: Case) -> tuple[Tiling, bool]:
+def choose(case: Case) -> tuple[Plan, bool]:
     """Return the tiling that should end soonest, and whether it is for the transposed problem."""
     options = [
         (_microseconds(oriented, tiling), transposes, tiling, oriented)
@@ -72,7 +73,7 @@ def choose(case: Case) -> tuple[Tiling, bool]:
     return _refined(oriented, tiling, time), bool(transposes)
 
 
-def _candidates(case: Case) -> Iterator[Tiling]:
+def _candidates(case: Case) -> Iterator[Plan]:
     promotes = is_promoted(case.dtype)
     for m, n in _TILES:
         lacks_registers = promotes and n > _WIDEST_PROMOTED
@@ -81,12 +82,12 @@ def _candidates(case: Case) -> Iterator[Tiling]:
         in_narrow_boxes = case.majors[1] is cute.ColMajor and n > 32 and n % 64
         if lacks_registers or in_narrow_boxes:
             continue
-        tiling = Tiling(m, n, LINE_BYTES // case.dtype.bytes, (min(m // WGMMA_ROWS, 2), 1))
+        tiling = Plan(m, n, LINE_BYTES // case.dtype.bytes, warpgroups=(min(m // WGMMA_ROWS, 2), 1))
         yield tiling
         waves, blocks = case.waves(tiling)
         splits = min(case.sm_count // blocks, case.steps // _FEWEST_STEPS_IN_A_SPLIT)
         if waves == 1 and splits > 1:
-            yield tiling._replace(splits=splits)
+            yield replace(tiling, splits=splits)
 
 
 def step_microseconds(tiling: Tiling) -> float:
@@ -96,7 +97,7 @@ def step_microseconds(tiling: Tiling) -> float:
     return lines * _PER_SHARED_LINE + tiling.m * tiling.n * _PER_STEP_OUTPUT
 
 
-def _microseconds(case: Case, tiling: Tiling) -> float:
+def _microseconds(case: Case, tiling: Plan) -> float:
     (m, n, k, batch), (waves, blocks) = case.sizes, case.waves(tiling)
     outputs = tiling.m * tiling.n
     least = _LEAST_STEP if m >= tiling.m else _LEAST_STEP_WITH_MISSING_ROWS
@@ -115,10 +116,10 @@ def _microseconds(case: Case, tiling: Tiling) -> float:
     return time
 
 
-def _refined(case: Case, tiling: Tiling, time: float) -> Tiling:
+def _refined(case: Case, tiling: Plan, time: float) -> Plan:
     """Add the options that matter too little to change which tile is best."""
     (m, n, k, _), (waves, _) = case.sizes, case.waves(tiling)
-    band, paired = 2048 // tiling.m, tiling._replace(cluster=2)
+    band, paired = 2048 // tiling.m, replace(tiling, cluster=2)
     # Sharing B saves power in a long run, and a second trip to memory when two rows use it.
     shares = waves > 1 or (tiling.m < m <= 2 * tiling.m and tiling.splits == 1)
     if shares and m > tiling.m and case.steps >= 32 and case.waves(paired)[0] == waves:
@@ -130,4 +131,5 @@ def _refined(case: Case, tiling: Tiling, time: float) -> Tiling:
     is_full = case.waves(tiling)[1] >= 0.95 * case.sm_count
     overlaps = tiling.splits == 1 and (is_full or time < 8)
     defers = waves > 1 and not case.is_fused and case.steps <= _MOST_STEPS_TO_DEFER
-    return tiling._replace(band=band, defers=defers, streams=streams, overlaps=overlaps)
+    options: dict[str, Any] = {"defers": defers, "overlaps": overlaps, "persists": waves > 1}
+    return replace(tiling, band=band, evict="first" if streams else "normal", **options)

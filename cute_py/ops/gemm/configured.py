@@ -15,7 +15,7 @@ from cute_py.ops.gemm.dispatch import matmul, multiply_by
 from cute_py.ops.gemm.operands import sliceable
 from cute_py.ops.gemm.problem import Problem
 from cute_py.ops.gemm.rules import Choices, Setting
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 
 _USUAL_STAGES = 3
@@ -78,8 +78,9 @@ class Gemm:
                 replace(x, tensor=sliceable(x.tensor, share))
                 for x, share in zip((problem.a, problem.b), shares, strict=True)
             )
-            tiling = Tiling(self.m, self.n, self.k, warpgroups, self.cluster, stages=self.stages)
-            return hopper.gemm(replace(problem, a=a, b=b), tiling)
+            options: dict[str, Any] = {"cluster": self.cluster, "stages": self.stages}
+            plan = Plan(self.m, self.n, self.k, warpgroups=warpgroups, **options)
+            return hopper.gemm(replace(problem, a=a, b=b), plan)
         stages = self.stages or min(room // choices.stage_bytes(dtype), _USUAL_STAGES)
         warps: Any = self.cta.warps
         return ampere.gemm(problem, WarpTiling(self.m, self.n, self.k, warps, stages))

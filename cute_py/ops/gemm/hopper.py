@@ -10,7 +10,7 @@ from cute_py.ops.gemm.mainloop import Mainloop
 from cute_py.ops.gemm.problem import Fusion, Problem
 from cute_py.ops.gemm.split_k import add_partials, with_partials
 from cute_py.ops.gemm.stores import Store, best_store, own_elements
-from cute_py.ops.gemm.tiles import REGISTERS, Tiling
+from cute_py.ops.gemm.tiles import Plan
 
 
 def can_solve(problem: Problem) -> bool:
@@ -20,48 +20,47 @@ def can_solve(problem: Problem) -> bool:
 
 
 @cute.jit
-def gemm(problem: Problem, tiling: Tiling) -> None:
+def gemm(problem: Problem, plan: Plan) -> None:
     """Solve a problem whose operands are `vector_ready`."""
-    k_tiles = cute.assume(cute.ceil_div(problem.sizes[2], tiling.k) * problem.terms, at_least=1)
-    if tiling.splits == 1:
-        return _launch(problem, tiling, k_tiles, k_tiles)
-    per_split = cute.assume(cute.ceil_div(k_tiles, tiling.splits), at_least=1)
+    k_tiles = cute.assume(cute.ceil_div(problem.sizes[2], plan.k) * problem.terms, at_least=1)
+    if plan.splits == 1:
+        return _launch(problem, plan, k_tiles, k_tiles)
+    per_split = cute.assume(cute.ceil_div(k_tiles, plan.splits), at_least=1)
     parts = with_partials(problem, cute.ceil_div(k_tiles, per_split))
-    _launch(parts, tiling, k_tiles, per_split, problem.sizes[3])
+    _launch(parts, plan, k_tiles, per_split, problem.sizes[3])
     add_partials(parts.c, problem)
 
 
-def _launch(
-    problem: Problem, tiling: Tiling, k_tiles: Any, per_split: Any, batch: Any = None
-) -> None:
+def _launch(problem: Problem, plan: Plan, k_tiles: Any, per_split: Any, batch: Any = None) -> None:
     a, b, c = problem.a.tensor, problem.b.tensor, problem.c
-    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), tiling.part[1], problem.sum_dtype)
+    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), plan.part[1], problem.sum_dtype)
     mma = cute.make_tiled_mma(atom)
-    counts = cute.ceil_div(cute.product_each(c.shape), (tiling.m, tiling.n))
-    tiles = cute.TileScheduler(counts, tiling.cluster, tiling.band)
-    store = best_store(c, mma, tiling, k_tiles)
-    loop = Mainloop.of(a, b, mma, tiling, store.shared_bytes)
+    counts = cute.ceil_div(cute.product_each(c.shape), (plan.m, plan.n))
+    tiles = cute.TileScheduler(counts, plan.cluster, plan.band) if plan.persists else None
+    store = best_store(c, mma, plan, k_tiles if plan.defers else 0)
+    loop = Mainloop.of(a, b, mma, plan, store.shared_bytes)
     hopper_gemm_kernel.launch(
-        *(loop, problem.fusion, store, tiles, c.shape[:2]),
+        *(plan, loop, problem.fusion, store, tiles, c.shape[:2]),
         (problem.a.batch, problem.b.batch, batch, k_tiles, per_split),
-        grid=tiles.grid,
-        block=tiling.threads,
-        cluster=tiling.cluster,
-        overlap=tiling.overlaps,
+        grid=tiles.grid if tiles else (cute.round_up(counts[0], plan.cluster), *counts[1:]),
+        block=plan.threads,
+        cluster=plan.cluster,
+        overlap=plan.overlaps,
     )
 
 
 @cute.kernel
 def hopper_gemm_kernel(
+    plan: Plan,
     loop: Mainloop,
     fusion: Fusion,
     store: Store,
-    tiles: cute.TileScheduler,
+    scheduler: cute.TileScheduler | None,
     extents: tuple[Any, Any],
     layers: tuple[Any, ...],
 ) -> None:
-    tiling, (batch_a, batch_b, batch, k_tiles, per_split) = loop.tiling, layers
-    registers = REGISTERS.get(tiling.consumers)
+    batch_a, batch_b, batch, k_tiles, per_split = layers
+    tiles, registers = scheduler or [cute.block_idx()], plan.registers
 
     def along_k(layer: Any) -> tuple[Any, Any, Any]:
         """Return a layer's product, its first tile along K, and how many it has."""
@@ -84,12 +83,12 @@ def hopper_gemm_kernel(
         if registers:
             cute.set_max_registers(registers[1])
         consumer = cute.warpgroup_idx() - 1
-        part = cute.idx2crd(consumer, tiling.warpgroups)
+        part = cute.idx2crd(consumer, plan.warpgroups)
         acc, writer = ring.make_accumulator(), store.start(consumer)
         for m, n, layer in tiles:
             ring.multiply(acc, part, along_k(layer)[2], writer.chores)
-            place = (m * tiling.warpgroups[0] + part[0], n * tiling.warpgroups[1] + part[1], layer)
-            if place[0] * tiling.part[0] < extents[0] and place[1] * tiling.part[1] < extents[1]:
-                own = functools.partial(own_elements, mma=loop.mma, part=tiling.part, place=place)
+            place = (m * plan.warpgroups[0] + part[0], n * plan.warpgroups[1] + part[1], layer)
+            if place[0] * plan.part[0] < extents[0] and place[1] * plan.part[1] < extents[1]:
+                own = functools.partial(own_elements, mma=loop.mma, part=plan.part, place=place)
                 writer.write_unchecked(fusion.apply(acc, own).to(store.dtype), place)
         writer.finish()

@@ -93,8 +93,8 @@ class TmaStore:
         tma = cute.make_tma_copy(c, layout, evict=tiling.evict)
         outputs, promotes = cute.size(tiling.part), mma.atom.dtype_a.bits == 8
         has_room = outputs <= _MOST_SUMS_WITH_ROOM * WARPGROUP and tiling.consumers <= 2
-        defers = tiling.defers and has_room and not promotes
-        return cls(tma, r2s, mma, tiling, bool(defers and steps >= outputs // cute.size(r2s.tiler)))
+        defers = has_room and not promotes and steps >= outputs // cute.size(r2s.tiler)
+        return cls(tma, r2s, mma, tiling, bool(defers))
 
     @property
     def dtype(self) -> cute.DType:

@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
 
 from cute_py.ops.hardware import WARPGROUP
 
 BARRIER_BYTES = 1024
 """The shared memory that a ring leaves for its barriers."""
-REGISTERS = {2: (40, 232)}
-"""By the number of consumers: the registers of the producer's threads, and of theirs."""
+_FEW_SUMS = 32  # in a thread
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     """A block's tile of C, and all that goes with it. See `Mainloop` for an example."""
 
     m: int
     n: int
     k: int = 64
+    _: KW_ONLY
     warpgroups: tuple[int, int] = (2, 1)
     """Those that multiply, along M and N."""
     cluster: int = 1
     """How many blocks along M share their tiles of B."""
-    splits: int = 1
-    """Into how many parts K is cut, each with a block of its own."""
     stages: int | None = None
     """By default, as many as fit."""
-    band: int = 16
-    """How many rows of tiles go together, as in `TileScheduler`."""
-    defers: bool = True
-    """Whether to store a tile while the next is multiplied, if registers allow."""
-    streams: bool = False
-    """Whether B and C are the first to leave the L2 cache."""
-    overlaps: bool = True
-    """Whether the kernel may start before the previous one has ended."""
-
-    @property
-    def evict(self) -> str:
-        """The L2 cache's policy for B and C."""
-        return "first" if self.streams else "normal"
+    evict: str = "normal"
+    """The L2 cache's policy for B and C, as in `make_tma_copy`."""
 
     @property
     def consumers(self) -> int:
@@ -54,3 +42,28 @@ class Tiling(NamedTuple):
     def part(self) -> tuple[int, int]:
         """The share of the tile that each of them has."""
         return self.m // self.warpgroups[0], self.n // self.warpgroups[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Tiling):
+    """A tiling, and how the ready kernels go through its tiles."""
+
+    splits: int = 1
+    """Into how many parts K is cut, each with a block of its own."""
+    persists: bool = True
+    """Whether a block takes tile after tile. If not, it finds its only one without dividing."""
+    band: int = 16
+    """How many rows of tiles go together, as in `TileScheduler`."""
+    defers: bool = True
+    """Whether to store a tile while the next is multiplied, if registers allow."""
+    overlaps: bool = True
+    """Whether the kernel may start before the previous one has ended."""
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """Those of the producer's threads and the consumers', unless they keep what they have.
+
+        To deal them out, a block takes all, and leaves none for the next kernel to start in.
+        """
+        has_many_sums = self.part[0] * self.part[1] > _FEW_SUMS * WARPGROUP
+        return (40, 232) if self.consumers == 2 and has_many_sums else None

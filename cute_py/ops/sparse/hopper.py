@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm import Tiling
 from cute_py.ops.gemm.operands import vector_major
 from cute_py.ops.gemm.stores import Store, best_store
-from cute_py.ops.gemm.tiles import BARRIER_BYTES, REGISTERS
+from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan
 from cute_py.ops.hardware import WARPGROUP
 from cute_py.ops.sparse import packing
 from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
@@ -17,17 +16,17 @@ from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
 _MOST_STAGES = 8
 # A sparse product reads B twice as fast as a dense one, hence the tall tiles and the multicast.
 TILINGS = (
-    Tiling(256, 192, cluster=2, band=8),
-    Tiling(256, 128, cluster=2, band=8),
-    Tiling(128, 128),
-    Tiling(64, 64, warpgroups=(1, 1)),
+    Plan(256, 192, cluster=2, band=8),
+    Plan(256, 128, cluster=2, band=8),
+    Plan(128, 128),
+    Plan(64, 64, warpgroups=(1, 1)),
 )
 
 
-def choose_tiling(m: int, n: int, sm_count: int) -> Tiling:
+def choose_tiling(m: int, n: int, sm_count: int) -> Plan:
     """Return the tiling whose waves take the least time, if that follows the bytes loaded."""
 
-    def cost(tiling: Tiling) -> float:
+    def cost(tiling: Plan) -> float:
         rows, columns = cute.ceil_div((m, n), (tiling.m * tiling.cluster, tiling.n))
         waves = cute.ceil_div(rows * columns, max(sm_count // tiling.cluster, 1))
         loaded = tiling.m * 9 / 16 + tiling.n / tiling.cluster
@@ -45,7 +44,7 @@ class Loads:
 
     @classmethod
     def of(
-        cls, values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, tiling: Tiling, room: int
+        cls, values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, tiling: Plan, room: int
     ) -> Loads:
         """Return as many stages as fit in `room` bytes."""
         lines = tiling.m // VALUE_ROWS, tiling.m // POSITION_ROWS
@@ -67,7 +66,7 @@ def multiply(
     positions: cute.Tensor,
     b: cute.Tensor,
     c: cute.Tensor,
-    tiling: Tiling | None = None,
+    tiling: Plan | None = None,
 ) -> None:
     """Set `c` (M, N, 1) from A's (LINE, line, step) and a `vector_ready` `b` (N, K, 1)."""
     target, steps = cute.target_of(c), cute.assume(values.shape[2], at_least=1)
@@ -92,13 +91,13 @@ def hopper_sparse_kernel(
     mma: cute.TiledMMA,
     store: Store,
     tiles: cute.TileScheduler,
-    tiling: Tiling,
+    tiling: Plan,
     steps: Any,
 ) -> None:
     dtypes = mma.atom.dtype_a, cute.uint16, mma.atom.dtype_b
     rings = [cute.make_smem_tensor(*x) for x in zip(loads.layouts, dtypes, strict=True)]
     pipe = cute.Pipeline(cute.size(rings[0], 2), tiling.consumers, multicast=True)
-    registers = REGISTERS.get(tiling.consumers)
+    registers = tiling.registers
     if cute.warpgroup_idx() == 0:
         if registers:
             cute.set_max_registers(registers[0])
@@ -127,7 +126,7 @@ def hopper_sparse_kernel(
 
 
 def _partitions(
-    mma: cute.TiledMMA, rings: list[cute.Tensor], tiling: Tiling, part: Any
+    mma: cute.TiledMMA, rings: list[cute.Tensor], tiling: Plan, part: Any
 ) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
     """Return this thread's views (MMA, MMA_MN, MMA_K, stage) of the three rings."""
     stages, (rows, columns) = cute.size(rings[0], 2), tiling.part
