@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 SNAPSHOT = Path(__file__).parent / "data" / "public_surface.txt"
+IR_MANUAL = Path(__file__).parents[1] / "docs" / "inspecting.md"
 SUBMODULES = (
     "analysis",
     "atoms",
@@ -40,13 +41,17 @@ def members(kind):
     found = {}
     for base in filter(is_ours, reversed(kind.__mro__)):
         found |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+    if kind.__module__.startswith("cute_py.ir."):  # The others are the compiler's own.
+        listed = re.findall(r"`\.(\w+)`", IR_MANUAL.read_text("utf-8").partition("## Passes")[2])
+        return {name: x for name, x in found.items() if name in listed}
     return {name: x for name, x in found.items() if not name.startswith("_")}
 
 
 def parameters(function):
     """Return the names, kinds and defaults, which are what a caller can depend on."""
     signature = inspect.signature(function)
-    plain = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+    public = (x for name, x in signature.parameters.items() if not name.startswith("_"))
+    plain = [x.replace(annotation=x.empty) for x in public]
     text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
     return re.sub(r"<[^>]*>", "...", text)
 

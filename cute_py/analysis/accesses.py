@@ -10,7 +10,7 @@ import numpy as np
 
 from cute_py.analysis.hardware import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
 from cute_py.analysis.numeric import Numeric, integers_of, numeric, require_ints
-from cute_py.atoms.tiled_copy import TiledCopy
+from cute_py.atoms.tiled_copy import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, leaves, product_each, size
 from cute_py.layout.integers import as_integer, is_integer
@@ -85,7 +85,7 @@ def warp_accesses(
                 f"{atom} moves {size(side, 1)} elements at once, not vector={vector!r}",
                 "Leave `vector` out, or use another atom.",
             )
-        threads, vector = access.operand_layout(side), size(side, 1)
+        threads, vector = operand_layout(access, side), size(side, 1)
         if atom.instruction is not None and atom.instruction.family in ("ldmatrix", "stmatrix"):
             rows = MATRIX_ROWS * atom.instruction.options["count"]
     offsets, active = _elements(threads, tiler, memory, operation)

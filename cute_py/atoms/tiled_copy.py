@@ -44,7 +44,7 @@ class TiledCopy(Drawn):
     layout_tv: Layout
     """(thread, value) -> column-major index into the tile."""
     tiler: tuple[int, ...]
-    fragment_tile: tuple[int, ...] | None = None
+    _fragment_tile: tuple[int, ...] | None = None
     """If it was made for an MMA, the part of a thread's fragment that one tile holds."""
 
     def __post_init__(self) -> None:
@@ -67,22 +67,13 @@ class TiledCopy(Drawn):
         """Return the part that `thread` plays."""
         return ThreadCopy(self, thread)
 
-    def operand_layout(self, atom_layout: Layout) -> Layout:
-        """Return (thread, (value of an atom, atom)) -> index, for the atom's `src` or `dst`."""
-        atoms = zipped_divide(self.layout_tv, product_each(self.atom.layout_ref.shape))
-        to_ref = composition(right_inverse(self.atom.layout_ref), atom_layout)
-        (lane, value), (threads, repeats) = composition(atoms, (to_ref, None))
-        return coalesce(
-            make_layout(make_layout(lane, threads), make_layout(value, repeats)), (1, (1, 1))
-        )
-
     def retile(self, fragment: Tensor) -> Tensor:
         """View an MMA's fragment (MMA, MMA_M, MMA_K or MMA_N) as this copy's (CPY, CPY_M, ...)."""
-        if self.fragment_tile is None:
+        if self._fragment_tile is None:
             raise LayoutError("only a copy made by make_tiled_copy_A, _B or _C can retile")
         if rank(require_tensor(fragment, "a fragment")) < 3:
             raise LayoutError(f"a fragment has the modes (MMA, MMA_M, MMA_N), unlike {fragment}")
-        tiles = zipped_divide(fragment, self.fragment_tile)
+        tiles = zipped_divide(fragment, self._fragment_tile)
         tiles = logical_divide(tiles, (self.atom.values,))[None, all_of(tiles.shape[1])]
         if size(tiles, 1) == 1:
             return tiles[None, 0, ...]
@@ -91,6 +82,16 @@ class TiledCopy(Drawn):
 
     def __repr__(self) -> str:
         return f"TiledCopy({self.atom.name}, tile={self.tiler}, layout_tv={self.layout_tv})"
+
+
+def operand_layout(copy: TiledCopy, atom_layout: Layout) -> Layout:
+    """Return (thread, (value of an atom, atom)) -> index, for the atom's `src` or `dst`."""
+    atoms = zipped_divide(copy.layout_tv, product_each(copy.atom.layout_ref.shape))
+    to_ref = composition(right_inverse(copy.atom.layout_ref), atom_layout)
+    (lane, value), (threads, repeats) = composition(atoms, (to_ref, None))
+    return coalesce(
+        make_layout(make_layout(lane, threads), make_layout(value, repeats)), (1, (1, 1))
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ class ThreadCopy:
 
     def _partition(self, tensor: Tensor, atom_layout: Layout) -> Tensor:
         tiles = zipped_divide(require_tensor(tensor, "what is partitioned"), self.copy.tiler)
-        owned = composition(tiles, (self.copy.operand_layout(atom_layout), None))
+        owned = composition(tiles, (operand_layout(self.copy, atom_layout), None))
         return owned[(self.thread, None), all_of(owned.shape[1])]
 
 

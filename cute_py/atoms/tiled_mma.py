@@ -56,10 +56,10 @@ class TiledMMA(Drawn):
 
     def partition_shape_C(self, shape: Any) -> Any:
         """Return the shape (MMA, MMA_M, MMA_N) of a thread's accumulator for a tile (M, N)."""
-        values, repeats = self.split("C", Layout(shape)).shape[1]
+        values, repeats = self._split("C", Layout(shape)).shape[1]
         return (values, *repeats)
 
-    def split(self, operand: str, matrix: Any) -> Any:
+    def _split(self, operand: str, matrix: Any) -> Any:
         """Divide A, B or C into ((atom's thread, (atoms)), (value, (repeats, other modes...)))."""
         axes = _AXES[operand]
         if rank(matrix) < 2:
@@ -74,7 +74,7 @@ class TiledMMA(Drawn):
     def layout_tv(self, operand: str) -> Layout:
         """Return (thread, value) -> column-major index into one tile of A, B or C."""
         axes = _AXES[operand]
-        threads, values = self.split(operand, Layout(self.tile(operand)))
+        threads, values = self._split(operand, Layout(self.tile(operand)))
         by_axis = [
             threads[1][axes.index(i)] if i in axes else Layout(size(self.layout, i + 1), 0)
             for i in range(3)
@@ -124,7 +124,7 @@ class ThreadMMA:
         return self._partition("E", e)
 
     def _partition(self, operand: str, matrix: Tensor) -> Tensor:
-        parts = self.mma.split(operand, require_tensor(matrix, f"matrix {operand}"))
+        parts = self.mma._split(operand, require_tensor(matrix, f"matrix {operand}"))
         coord = (self.coord[0], tuple(self.coord[i + 1] for i in _AXES[operand]))
         part = parts[coord, (None, all_of(parts.shape[1][1]))]
         return of_thread(part, self.thread, size(self.mma))

@@ -15,7 +15,7 @@ from cute_py.ir.statements import ForEach
 from cute_py.layout import coalesce, product_each, size
 from cute_py.layout.integers import is_static, plus
 from cute_py.tensor.dtypes import int32
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor.tensor import Tensor, indices_of
 
 MAX_ELEMENTS = 4096
 """The most elements that one thread may hold or copy at once."""
@@ -88,7 +88,7 @@ def mask_at(tensor: Tensor, index: Any) -> Expr:
 def check_indices(tensor: Tensor, enabled: Expr = TRUE) -> None:
     """Have the simulator check the run-time indices that led to `tensor`, where it is accessed."""
     trace = kernel_trace("reading or writing a tensor")
-    for index, extent, hint in tensor.indices:
+    for index, extent, hint in indices_of(tensor):
         inside = condition((index >= 0) & (index < extent))
         trace.require(
             build("or", build("invert", enabled), inside),

@@ -23,7 +23,7 @@ from cute_py.layout.integers import is_static
 from cute_py.layout.measure import offset_range
 from cute_py.layout.tuples import IntTuple
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32, uint8
-from cute_py.tensor.tensor import Tensor, require_tensor, view
+from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, view
 
 _TILE_ALIGNMENT = 128  # what TMA asks for
 _BASE_ALIGNMENT = 1024
@@ -237,4 +237,4 @@ def peer_tensor(tensor: Tensor, rank: Any) -> Tensor:
         engine = replace(engine, rank=as_expr(rank, int32))
     elif not isinstance(rank, int):
         engine = replace(engine, lone_rank=as_expr(rank, int32))
-    return view(engine, tensor.layout, tensor.offset, tensor.bounds, tensor.indices)
+    return view(engine, tensor.layout, tensor.offset, tensor.bounds, indices_of(tensor))

@@ -29,7 +29,7 @@ from cute_py.tensor.arithmetic import Arithmetic
 from cute_py.tensor.broadcasting import common_shape, source_index
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32
 from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, check_same_dtype, require_tensor, view
+from cute_py.tensor.tensor import Tensor, check_same_dtype, indices_of, require_tensor, view
 
 
 class TracedEngine(Engine):
@@ -225,7 +225,7 @@ def check_access(tensor: Tensor, pred: Any) -> None:
     if isinstance(pred, Tensor):
         elements.check_same_shape(tensor, pred)
         elements.check_indices(pred)
-    if tensor.indices:
+    if indices_of(tensor):
         elements.check_indices(tensor, any_enabled(pred))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from cute_py.layout.basis import Immutable
 from cute_py.tensor.dtypes import DType
 from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor.tensor import Tensor, indices_of, view
 
 Parts = tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]
 
@@ -19,7 +19,7 @@ def take_apart(value: Any) -> Parts | None:
     if isinstance(value, tuple):
         return value, getattr(value, "_make", tuple)
     if isinstance(value, Tensor):
-        parts = (value.engine, value.layout, value.offset, value.bounds, value.indices)
+        parts = (value.engine, value.layout, value.offset, value.bounds, indices_of(value))
         return parts, lambda parts: view(*parts)
     if isinstance(value, Immutable):
         return value._parts(), lambda parts: type(value)(*parts)

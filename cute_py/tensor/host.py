@@ -29,7 +29,7 @@ from cute_py.tensor.broadcasting import common_shape, source_index
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.storage import Device, Strided
-from cute_py.tensor.tensor import Tensor, check_same_dtype, require_tensor, view
+from cute_py.tensor.tensor import Tensor, check_same_dtype, indices_of, require_tensor, view
 
 Array = np.ndarray[Any, Any]
 
@@ -274,7 +274,7 @@ def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
         )
     if is_static(tensor.layout) and is_static(layout):
         _check_fits(layout, cosize(tensor.layout))
-    return view(tensor.engine, layout, tensor.offset, (), tensor.indices)
+    return view(tensor.engine, layout, tensor.offset, (), indices_of(tensor))
 
 
 def _check_fits(layout: Layout | ComposedLayout, elements: int) -> None:

@@ -9,7 +9,7 @@ from cute_py.layout import downcast, upcast
 from cute_py.layout.flat import flat_modes
 from cute_py.layout.integers import is_one, known_multiple, quotient, times
 from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.tensor import Tensor, plain_layout, require_tensor, view
+from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 
 
 def recast(tensor: Tensor, dtype: Any) -> Tensor:
@@ -32,7 +32,7 @@ def recast(tensor: Tensor, dtype: Any) -> Tensor:
         factor = new.bits // old.bits
         _check_whole_elements(tensor, factor, new.bytes)
         layout, offset = upcast(layout, factor), quotient(offset, factor)
-    return view(tensor.engine.recast(new), layout, offset, tensor.bounds, tensor.indices)
+    return view(tensor.engine.recast(new), layout, offset, tensor.bounds, indices_of(tensor))
 
 
 def _check_whole_elements(tensor: Tensor, factor: int, width: int) -> None:

@@ -69,7 +69,7 @@ class Tensor(Arithmetic, Drawn):
     Tensor(float32, (2,8):(8,1), declared)
     """
 
-    __slots__ = ("bounds", "engine", "indices", "layout", "offset")
+    __slots__ = ("_indices", "bounds", "engine", "layout", "offset")
     engine: Engine
     """The storage. Its `space` is "global", "shared", "cluster", "register" or "coordinate"."""
     layout: Any
@@ -77,8 +77,7 @@ class Tensor(Arithmetic, Drawn):
     """Where the origin lies in the storage, in elements."""
     bounds: tuple[Bound, ...]
     """Empty unless it may overhang."""
-    indices: indexing.Indices
-    """The run-time indices that led here, which the simulator checks."""
+    _indices: indexing.Indices
 
     def __init__(
         self,
@@ -95,7 +94,7 @@ class Tensor(Arithmetic, Drawn):
             raise LayoutError(f"the layout {layout} does not have the shape {shape}")
         require_numbers(self.layout, "a declared tensor")
         self.engine = Declared(as_dtype(dtype), bool(dynamic))
-        self.offset, self.bounds, self.indices = 0, (), ()
+        self.offset, self.bounds, self._indices = 0, (), ()
 
     @property
     def shape(self) -> IntTuple:
@@ -140,7 +139,7 @@ class Tensor(Arithmetic, Drawn):
     def _cut(self, parts: tuple[ranges.Range | None, ...]) -> Tensor:
         layout, offset = ranges.cut(self.layout, parts)
         bounds = tuple(bound.addressed_by(parts, self.shape).cut(parts) for bound in self.bounds)
-        return view(self.engine, layout, plus(self.offset, offset), bounds, self.indices)
+        return view(self.engine, layout, plus(self.offset, offset), bounds, self._indices)
 
     def _sliced(self, coord: Any, hint: str) -> Tensor:
         layout, offset = algebra.slice_and_offset(coord, self.layout)
@@ -151,13 +150,13 @@ class Tensor(Arithmetic, Drawn):
             layout,
             plus(self.offset, offset),
             tuple(bound for bound in bounds if not bound.always_holds()),
-            self.indices + indexing.check(coord, self.shape, hint),
+            self._indices + indexing.check(coord, self.shape, hint),
         )
 
     def _apply_layout_op(self, operation: Callable[..., Any], *args: Any) -> Tensor:
         layout, bounds, indices = retiling.apply(operation, self.layout, self.bounds, *args)
         self._check_numbers(layout)
-        return view(self.engine, layout, self.offset, bounds, self.indices + indices)
+        return view(self.engine, layout, self.offset, bounds, self._indices + indices)
 
     def _check_numbers(self, value: Any) -> None:
         if type(value) is not int and self.engine.space != "coordinate":
@@ -291,8 +290,13 @@ def view(
     """Return the tensor with these parts."""
     tensor = object.__new__(Tensor)
     tensor.engine, tensor.layout, tensor.offset = engine, layout, offset
-    tensor.bounds, tensor.indices = bounds, indices
+    tensor.bounds, tensor._indices = bounds, indices
     return tensor
+
+
+def indices_of(tensor: Tensor) -> indexing.Indices:
+    """Return the run-time indices that led to a view, which the simulator checks."""
+    return tensor._indices
 
 
 def subscript(tensor: Tensor, coord: Any, hint: str = "") -> tuple[Tensor, bool]:

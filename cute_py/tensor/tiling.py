@@ -23,7 +23,7 @@ from cute_py.layout.integers import is_static, is_zero
 from cute_py.layout.strided import require_layout
 from cute_py.layout.tuples import leaves, show
 from cute_py.tensor import indexing
-from cute_py.tensor.tensor import Tensor, require_tensor, subscript, view
+from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view
 
 _TILE_HINT = "A tile's coordinate counts tiles, not elements"
 _THREAD_HINT = "It is the thread given to `get_slice` or `local_partition`, which count from 0"
@@ -75,7 +75,7 @@ def local_partition(
 
 def of_thread(part: Tensor, thread: Any, threads: Any) -> Tensor:
     """Return `part`, which only one of `threads` threads may access: others would wrap round."""
-    indices = part.indices + indexing.check(thread, threads, _THREAD_HINT)
+    indices = indices_of(part) + indexing.check(thread, threads, _THREAD_HINT)
     return view(part.engine, part.layout, part.offset, part.bounds, indices)
 
 

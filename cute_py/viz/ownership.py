@@ -10,7 +10,7 @@ import numpy as np
 from cute_py.analysis.numeric import numeric, require_ints
 from cute_py.atoms.copy_atom import CopyAtom
 from cute_py.atoms.mma_atom import MmaAtom
-from cute_py.atoms.tiled_copy import TiledCopy
+from cute_py.atoms.tiled_copy import TiledCopy, operand_layout
 from cute_py.atoms.tiled_mma import TiledMMA
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, cosize, leaves, product, right_inverse, size
@@ -112,7 +112,7 @@ def copy_picture(copy: CopyAtom | TiledCopy) -> Block:
     sides = (atom.layout_src, atom.layout_dst)
     layouts: list[Layout | ComposedLayout]
     if isinstance(copy, TiledCopy):
-        tile, layouts = copy.tiler, [copy.operand_layout(side) for side in sides]
+        tile, layouts = copy.tiler, [operand_layout(copy, side) for side in sides]
     else:
         # An atom's elements are only numbered; rows as long as a thread's run show them best.
         width = max(size(side, 1) for side in sides)

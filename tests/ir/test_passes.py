@@ -1,14 +1,29 @@
 """Each pass, seen in the listing of a small kernel."""
 
+from dataclasses import replace
+
 from cute_py.atoms import warp, wgmma
 from cute_py.ir.expr import Facts, Parameter, Symbol
 from cute_py.ir.operands import Address, GlobalBuffer, Registers
 from cute_py.ir.passes import lower
 from cute_py.ir.passes.overlap import wait_for_previous
 from cute_py.ir.printer import format_kernel
-from cute_py.ir.statements import Block, Check, Declare, Exit, Group, If, Label, Loop, Read, Write
+from cute_py.ir.statements import (
+    Block,
+    Call,
+    Check,
+    Declare,
+    Exit,
+    Group,
+    If,
+    Label,
+    Loop,
+    Read,
+    Write,
+)
 from cute_py.tensor.dtypes import bool_, float32, int32
 from tests.ir.building import (
+    RECORD,
     call,
     for_each,
     for_range,
@@ -125,6 +140,20 @@ def test_an_overlapping_kernel_waits_before_any_thread_returns():
     body = [Block(end, [If(FLAG, [Exit(end)], []), record(Address(memory, int32, N))])]
     lines = [line.strip() for line in listing(wait_for_previous(body), [*INPUTS, memory])]
     assert lines.index("follow_previous()") + 1 == lines.index("if flag:")
+
+
+def test_a_producer_waits_in_its_own_branch_and_every_other_path_waits_too():
+    memory = GlobalBuffer("x", int32)
+    load = Call(replace(RECORD, family="tma_load"), {"value": Address(memory, int32, N)})
+    producer = If(op("lt", N, 1), [record(1), load], [])
+    body = [If(FLAG, [producer], [record(2)]), record(3)]
+    lines = [line.strip() for line in listing(wait_for_previous(body), [*INPUTS, memory])]
+    assert [line.partition("(")[0] for line in lines] == [
+        *("if flag:", "if n < 1:", "record", "follow_previous", "tma_load"),
+        *("else:", "follow_previous"),
+        *("else:", "record", "follow_previous"),
+        "record",
+    ]
 
 
 def test_a_very_deep_expression_is_cut_into_short_lines():

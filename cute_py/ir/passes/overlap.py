@@ -7,7 +7,7 @@ from dataclasses import replace
 from cute_py.atoms.dependent_launch import FOLLOW_PREVIOUS
 from cute_py.ir.operands import Address, GlobalBuffer, TensorMap
 from cute_py.ir.passes.rewriting import Body
-from cute_py.ir.statements import Block, Call, Exit, Group, Labelled, Statement, walk
+from cute_py.ir.statements import Block, Call, Exit, Group, If, Labelled, Statement, walk
 
 
 def wait_for_previous(body: Body) -> Body:
@@ -17,8 +17,17 @@ def wait_for_previous(body: Body) -> Body:
             before, after = body[:position], body[position + 1 :]
             if isinstance(statement, Group | Block):
                 return [*before, replace(statement, body=wait_for_previous(statement.body)), *after]
+            if isinstance(statement, If) and _has_producer(statement):
+                then, otherwise = map(wait_for_previous, statement.bodies)
+                return [*before, replace(statement, then=then, otherwise=otherwise), *after]
             return [*before, Call(FOLLOW_PREVIOUS, {}, line=statement.line), statement, *after]
     return [*body, Call(FOLLOW_PREVIOUS, {})]
+
+
+def _has_producer(branch: If) -> bool:
+    """All else waits for a producer's first load, so it should have its code fetched by then."""
+    calls = (x for x in walk([branch]) if isinstance(x, Call))
+    return any(call.instruction.family.startswith("tma_load") for call in calls)
 
 
 def _may_leave(statement: Statement) -> bool:

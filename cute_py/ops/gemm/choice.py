@@ -20,13 +20,16 @@ _TILES = [
 _WIDEST_PROMOTED = 192  # float8 has two sets of accumulators
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _MOST_STEPS_TO_DEFER = 128  # after more, the store is too small a part to be worth hiding
-_L2_BYTES = 50 << 20
+_WIDEST_NARROW = 32
+_BAND_ROWS = 2048
+_L2_BYTES, _HALF_RING_BYTES = 50 << 20, 108 << 10
+_MOSTLY = 0.8
 
 # Microseconds, fitted to 19 shapes on an H100 and an H200. A step is 128 bytes along K.
 _PER_SHARED_LINE, _PER_STEP_OUTPUT = 4.4e-4, 7.8e-6
 _LEAST_STEP, _LEAST_STEP_WITH_MISSING_ROWS = 0.16, 0.28
 _PER_STORED_OUTPUT, _PER_SCATTERED_OUTPUT = 1e-4, 5e-4
-_SECOND_KERNEL, _PER_PARTIAL_SUM = 0.7, 3.5e-6
+_SECOND_KERNEL, _PER_PARTIAL_SUM = 2.5, 2.5e-6
 _PER_BYTE_OF_MEMORY = 2.7e-7
 _IDLE_DISCOUNT = 0.5  # idle multiprocessors leave power and bandwidth to the others
 
@@ -53,6 +56,17 @@ class Case(NamedTuple):
         """The tiles along K."""
         return cute.ceil_div(self.sizes[2] * self.dtype.bytes, LINE_BYTES)
 
+    @property
+    def operand_bytes(self) -> int:
+        """The size of A and B."""
+        m, n, k, batch = self.sizes
+        return (m + n) * k * batch * self.dtype.bytes
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether a thread holds much beside its sums."""
+        return self.is_fused or is_promoted(self.dtype)
+
     def waves(self, tiling: Plan) -> tuple[int, int]:
         """Return how many tiles the busiest block has, and how many blocks there are."""
         m, n, _, batch = self.sizes
@@ -78,7 +92,7 @@ def _candidates(case: Case) -> Iterator[Plan]:
     for m, n in _TILES:
         lacks_registers = promotes and n > _WIDEST_PROMOTED
         if m > 2 * WGMMA_ROWS:
-            lacks_registers = promotes or case.is_fused
+            lacks_registers = case.needs_registers
         in_narrow_boxes = case.majors[1] is cute.ColMajor and n > 32 and n % 64
         if lacks_registers or in_narrow_boxes:
             continue
@@ -98,15 +112,14 @@ def step_microseconds(tiling: Tiling) -> float:
 
 
 def _microseconds(case: Case, tiling: Plan) -> float:
-    (m, n, k, batch), (waves, blocks) = case.sizes, case.waves(tiling)
+    (m, n, _, batch), (waves, blocks) = case.sizes, case.waves(tiling)
     outputs = tiling.m * tiling.n
     least = _LEAST_STEP if m >= tiling.m else _LEAST_STEP_WITH_MISSING_ROWS
     step = step_microseconds(tiling)
     share = 1 - _IDLE_DISCOUNT * (1 - blocks / case.sm_count)
     steps = waves * -(-case.steps // tiling.splits)
-    reading = (m + n) * k * batch * case.dtype.bytes * _PER_BYTE_OF_MEMORY
     # The slowest of three limits counts, and they never overlap perfectly.
-    time = max(steps * step * share, steps * least, reading) + steps * step / 12
+    time = max(steps * step * share, steps * least, _reading(case)) + steps * step / 12
     if case.majors[2] is cute.ColMajor:
         time += waves * outputs * _PER_SCATTERED_OUTPUT
     else:  # other tiles leave while the next is multiplied, if there are registers to hold them
@@ -116,20 +129,43 @@ def _microseconds(case: Case, tiling: Plan) -> float:
     return time
 
 
-def _refined(case: Case, tiling: Plan, time: float) -> Plan:
+def _reading(case: Case) -> float:
+    return case.operand_bytes * _PER_BYTE_OF_MEMORY
+
+
+def _refined(case: Case, plan: Plan, time: float) -> Plan:
     """Add the options that matter too little to change which tile is best."""
-    (m, n, k, _), (waves, _) = case.sizes, case.waves(tiling)
-    band, paired = 2048 // tiling.m, replace(tiling, cluster=2)
-    # Sharing B saves power in a long run, and a second trip to memory when two rows use it.
-    shares = waves > 1 or (tiling.m < m <= 2 * tiling.m and tiling.splits == 1)
-    if shares and m > tiling.m and case.steps >= 32 and case.waves(paired)[0] == waves:
-        tiling = paired
-    # If a band of A can stay in the L2 cache, B and C must not push it out.
-    band_bytes, b_bytes = (rows * k * case.dtype.bytes for rows in (band * tiling.m, n))
-    streams = waves > 1 and band_bytes <= _L2_BYTES / 3 and b_bytes > _L2_BYTES / 2
-    # Blocks that start early take whatever is free, which leaves a partial grid unevenly spread.
-    is_full = case.waves(tiling)[1] >= 0.95 * case.sm_count
-    overlaps = tiling.splits == 1 and (is_full or time < 8)
+    waves, blocks = case.waves(plan)
     defers = waves > 1 and not case.is_fused and case.steps <= _MOST_STEPS_TO_DEFER
-    options: dict[str, Any] = {"defers": defers, "overlaps": overlaps, "persists": waves > 1}
-    return replace(tiling, band=band, evict="first" if streams else "normal", **options)
+    plan = replace(plan, band=_BAND_ROWS // plan.m, persists=waves > 1, defers=defers)
+    plan = replace(plan, cluster=2 if _shares_b(case, plan) else 1, evict=_policies(case, plan))
+    if waves == 1 and (plan.m, plan.n) == (128, 128) and not case.needs_registers:
+        plan = replace(plan, warpgroups=(1, 1))  # It draws less power than two.
+    if plan.n > _WIDEST_NARROW:
+        # Blocks that start early take whatever is free, which spreads a partial grid unevenly.
+        is_full = blocks >= 0.95 * case.sm_count
+        return replace(plan, overlaps=plan.splits == 1 and (is_full or time < 8))
+    if 2 * blocks > case.sm_count and _reading(case) > time * _MOSTLY:
+        # Half a ring keeps memory as busy, and lets the next kernel's blocks wait beside these.
+        return replace(plan, stages=_HALF_RING_BYTES // ((plan.m + plan.n) * LINE_BYTES))
+    return plan
+
+
+def _shares_b(case: Case, plan: Plan) -> bool:
+    """Sharing saves power in a long run, and the L2 cache's bandwidth under a small tile."""
+    m, (waves, _) = case.sizes[0], case.waves(plan)
+    is_small = plan.n <= 128 or m <= 2 * plan.m
+    gains = waves > 1 or (is_small and plan.splits == 1)
+    fits = m > plan.m and case.waves(replace(plan, cluster=2))[0] == waves
+    return gains and fits and plan.n > _WIDEST_NARROW and case.steps >= 32
+
+
+def _policies(case: Case, plan: Plan) -> tuple[str, str, str]:
+    """Keep in the L2 cache what will be read again: partial sums, or a band of A."""
+    if plan.splits > 1 and case.operand_bytes > _L2_BYTES:
+        return "first", "first", "normal"
+    _, n, k, _ = case.sizes
+    band_bytes, b_bytes = (rows * k * case.dtype.bytes for rows in (plan.band * plan.m, n))
+    if plan.persists and band_bytes <= _L2_BYTES / 3 and b_bytes > _L2_BYTES / 2:
+        return "normal", "first", "first"
+    return plan.evict

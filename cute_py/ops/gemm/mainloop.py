@@ -72,8 +72,9 @@ class Mainloop:
             cute.make_smem_layout((rows, tiling.k, stages), x.dtype, vector_major(x))
             for x, rows in ((a, tiling.m), (b, tiling.n))
         )
-        load_a = cute.make_tma_copy(a, cute.select(ring_a, (0, 1)))
-        load_b = cute.make_tma_copy(b, cute.select(ring_b, (0, 1)), tiling.cluster, tiling.evict)
+        evict_a, evict_b, _ = tiling.evict
+        load_a = cute.make_tma_copy(a, cute.select(ring_a, (0, 1)), evict=evict_a)
+        load_b = cute.make_tma_copy(b, cute.select(ring_b, (0, 1)), tiling.cluster, evict_b)
         return cls(tiling, mma, (ring_a, ring_b), (load_a, load_b))
 
     def start(self) -> Ring:

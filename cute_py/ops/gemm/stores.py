@@ -90,7 +90,7 @@ class TmaStore:
         columns = math.gcd(tiling.part[1], _WIDEST_PIECE)
         r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(c.dtype), mma, columns=columns)
         layout = cute.make_smem_layout(r2s.tiler, c.dtype)
-        tma = cute.make_tma_copy(c, layout, evict=tiling.evict)
+        tma = cute.make_tma_copy(c, layout, evict=tiling.evict[2])
         outputs, promotes = cute.size(tiling.part), mma.atom.dtype_a.bits == 8
         has_room = outputs <= _MOST_SUMS_WITH_ROOM * WARPGROUP and tiling.consumers <= 2
         defers = has_room and not promotes and steps >= outputs // cute.size(r2s.tiler)
@@ -148,6 +148,7 @@ class _TmaWriter:
             self._held = cute.make_rmem_tensor(
                 store._mma.partition_shape_C(store._tiling.part), dtype
             )
+            self._held.fill(0)  # Outside a loop, the first chores would read unwritten registers.
             self._place = [cute.Var(0) for _ in range(3)]
             self._is_due = cute.Var(False)
             self.chores = [functools.partial(self._send_held, i) for i in range(store._pieces)]

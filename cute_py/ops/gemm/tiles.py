@@ -25,8 +25,8 @@ class Tiling:
     """How many blocks along M share their tiles of B."""
     stages: int | None = None
     """By default, as many as fit."""
-    evict: str = "normal"
-    """The L2 cache's policy for B and C, as in `make_tma_copy`."""
+    evict: tuple[str, str, str] = ("normal", "normal", "normal")
+    """The L2 cache's policies for A, B and C, as in `make_tma_copy`."""
 
     @property
     def consumers(self) -> int:
