@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _MOST_STEPS_TO_DEFER = 128  # after more, the store is too small a part to be wo
 _WIDEST_NARROW = 32
 _BAND_ROWS = 2048
 _L2_BYTES, _HALF_RING_BYTES = 50 << 20, 108 << 10
-_MOSTLY = 0.8
+_MOSTLY, _NEARLY_ALL = 0.8, 0.95
 
 # Microseconds, fitted to 19 shapes on an H100 and an H200. A step is 128 bytes along K.
 _PER_SHARED_LINE, _PER_STEP_OUTPUT = 4.4e-4, 7.8e-6
@@ -31,6 +32,7 @@ _LEAST_STEP, _LEAST_STEP_WITH_MISSING_ROWS = 0.16, 0.28
 _PER_STORED_OUTPUT, _PER_SCATTERED_OUTPUT = 1e-4, 5e-4
 _SECOND_KERNEL, _PER_PARTIAL_SUM = 2.5, 2.5e-6
 _PER_BYTE_OF_MEMORY = 2.7e-7
+_SHORT = 8
 _IDLE_DISCOUNT = 0.5  # idle multiprocessors leave power and bandwidth to the others
 
 
@@ -142,20 +144,36 @@ def _refined(case: Case, plan: Plan, time: float) -> Plan:
     if waves == 1 and (plan.m, plan.n) == (128, 128) and not case.needs_registers:
         plan = replace(plan, warpgroups=(1, 1))  # It draws less power than two.
     if plan.n > _WIDEST_NARROW:
-        # Blocks that start early take whatever is free, which spreads a partial grid unevenly.
-        is_full = blocks >= 0.95 * case.sm_count
-        return replace(plan, overlaps=plan.splits == 1 and (is_full or time < 8))
+        return replace(plan, overlaps=_overlaps(case, plan, time))
     if 2 * blocks > case.sm_count and _reading(case) > time * _MOSTLY:
         # Half a ring keeps memory as busy, and lets the next kernel's blocks wait beside these.
         return replace(plan, stages=_HALF_RING_BYTES // ((plan.m + plan.n) * LINE_BYTES))
     return plan
 
 
+def _overlaps(case: Case, plan: Plan, time: float) -> bool:
+    """Blocks that start early take whatever is free, which only a short product can afford.
+
+    It spreads a partial grid unevenly, and parts small tiles whose requests the cache would merge.
+    """
+    waves, blocks = case.waves(plan)
+    if blocks < _NEARLY_ALL * case.sm_count:
+        longest = _SHORT
+    elif waves == 1 and plan.m == WGMMA_ROWS and plan.cluster == 1:
+        longest = 1.5 * _SHORT
+    else:
+        longest = math.inf
+    return plan.splits == 1 and time < longest
+
+
 def _shares_b(case: Case, plan: Plan) -> bool:
-    """Sharing saves power in a long run, and the L2 cache's bandwidth under a small tile."""
+    """Sharing saves power in a long run, and the L2 cache's bandwidth if few rows read B.
+
+    Where many do at the same moment, the cache merges their requests, unless they are multicast.
+    """
     m, (waves, _) = case.sizes[0], case.waves(plan)
-    is_small = plan.n <= 128 or m <= 2 * plan.m
-    gains = waves > 1 or (is_small and plan.splits == 1)
+    has_few_rows = m <= (4 if plan.n <= 128 else 2) * plan.m
+    gains = waves > 1 or (has_few_rows and plan.splits == 1)
     fits = m > plan.m and case.waves(replace(plan, cluster=2))[0] == waves
     return gains and fits and plan.n > _WIDEST_NARROW and case.steps >= 32
 
