@@ -16,6 +16,8 @@ from cute_py.dsl.values import Value, as_expr, condition, wrap
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Op
 from cute_py.ir.operands import Operand, TensorMap
+from cute_py.ir.simplify import TRUE
+from cute_py.ir.statements import Agreement
 from cute_py.layout import ComposedLayout, E, Layout, as_coord, coalesce, idx2crd, product_each
 from cute_py.layout.integers import is_zero, known_equal, known_multiple
 from cute_py.tensor.bounds import Bound
@@ -66,6 +68,8 @@ def tma_copy(
     with trace.only_if(condition(True if pred is None else pred)):
         # A tile outside the global tensor is legal: all of it is clipped.
         elements.check_indices(shared)
+        if mask is not None:
+            _check_same_tile(mask, engine.buffer, start, origin)
         for offset, steps in atom.boxes(sharer):
             operands = _box(atom, origin, steps)
             address = engine.address(start + offset, loads)
@@ -79,6 +83,16 @@ def tma_copy(
             trace.call(instruction, dst=address, barrier=barrier.address(), **operands)
         if barrier is not None:
             barrier.count_copy(atom.tile_bytes, multicast=mask is not None)
+
+
+def _check_same_tile(mask: Any, buffer: Any, start: Any, origin: Any) -> None:
+    """Each block fetches only a share for all, so different tiles would be mixed."""
+    message = (
+        "the blocks of a multicast must load the same tile, but this one's starts at {} and "
+        "another's at {}"
+    )
+    values = tuple(as_expr(x, int32) for x in (mask, buffer.start, start, *origin))
+    kernel_trace().record(Agreement(TRUE, message, values, keys=3))
 
 
 def _box(atom: TmaCopy, origin: Any, steps: Any) -> dict[str, Operand]:

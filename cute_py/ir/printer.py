@@ -136,6 +136,7 @@ _FORMATS: dict[type[ir.Statement], Callable[[_Printer, Any], str]] = {
     ir.Write: lambda p, s: f"{p.element(s.registers, s.index)} <- {p.expr(s.value)}",
     ir.Pin: lambda p, s: f"pin {p.name(s.registers)}",
     ir.Assert: lambda p, s: f"assert {p.expr(s.condition)}, {s.message!r}",
+    ir.Agreement: lambda p, s: f"check that blocks agree on {', '.join(map(p.expr, s.values))}",
     ir.Check: lambda p, s: f"check {p.expr(s.condition)}, {s.message!r}",
     ir.Exit: lambda p, s: f"exit {p.name(s.label)}",
     ir.If: lambda p, s: f"if {p.expr(s.condition)}:",

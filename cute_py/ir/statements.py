@@ -153,6 +153,17 @@ class Assert(Check):
 
 
 @dataclass(eq=False)
+class Agreement(Check):
+    """A check that the blocks of a cluster bring the same `values` on their nth coming.
+
+    The first `keys` of them tell apart meetings that are counted separately. `message` shows the
+    others: this block's, and then a peer's.
+    """
+
+    keys: int = 0
+
+
+@dataclass(eq=False)
 class Label:
     """The name of a loop or block, by which an `Exit` leaves it."""
 

@@ -45,6 +45,15 @@ def is_number(value: Any) -> bool:
     return is_typed or isinstance(value, int | float)
 
 
+def positive(value: Any, name: str, least: int = 1) -> int:
+    """Return an integer of any kind as a Python int, and refuse one below `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise cute.LayoutError(f"`{name}` is a whole number, not {value!r}")
+    if (number := operator.index(value)) < least:
+        raise cute.LayoutError(f"`{name}` is at least {least}, not {number}")
+    return number
+
+
 def shown_shape(tensor: cute.Tensor) -> tuple[int, ...]:
     """Return this call's extents, for a refusal."""
     return cute.static(shape_of(tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import singledispatch
@@ -12,7 +13,18 @@ import numpy as np
 
 from cute_py.atoms.arch import WARP_SIZE
 from cute_py.errors import SimulationError, SourceLine
-from cute_py.ir.statements import Call, Check, Declare, Label, Let, Pin, Read, Statement, Write
+from cute_py.ir.statements import (
+    Agreement,
+    Call,
+    Check,
+    Declare,
+    Label,
+    Let,
+    Pin,
+    Read,
+    Statement,
+    Write,
+)
 from cute_py.sim.claims import check_unclaimed
 from cute_py.sim.counting import counted
 from cute_py.sim.coverage import model_of
@@ -144,6 +156,30 @@ def _check(statement: Check, context: Context) -> Step | None:
             raise warp.error(statement.line, place[-1], problem, kind=statement.error)
 
     return check
+
+
+class _Meetings(dict[Any, tuple[list[Any], Counter[Any]]]):
+    """For each key of a cluster's agreements, the values so far, and how often each block came."""
+
+
+@prepare.register
+def _agreement(statement: Agreement, context: Context) -> Step:
+    evaluators = [context.expressions.evaluator(value) for value in statement.values]
+
+    def agree(warp: Warp, mask: Mask) -> None:
+        columns = [np.broadcast_to(value(warp.values), WARP_SIZE) for value in evaluators]
+        meetings, block = warp.block.cluster.state(_Meetings), warp.block.index
+        for lane in mask.nonzero()[0].tolist():
+            values = tuple(column[lane].item() for column in columns)
+            key, own = values[: statement.keys], values[statement.keys :]
+            agreed, comings = meetings.setdefault(key, ([], Counter()))
+            if comings[block] == len(agreed):
+                agreed.append(own)
+            elif (other := agreed[comings[block]]) != own:
+                raise warp.error(statement.line, lane, statement.message.format(own, other))
+            comings[block] += 1
+
+    return agree
 
 
 @prepare.register

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -189,7 +190,7 @@ class Tensor(Arithmetic, Drawn):
 
         The function takes and returns one number. It may branch, and needs no decorator.
         """
-        if not callable(function):
+        if not callable(function) or not _takes_one_argument(function):
             raise TraceError(f"`map` takes a function of one number, not {function!r}")
         if str(getattr(function, "__module__", "")).partition(".")[0] == "torch":
             name = getattr(function, "__name__", type(function).__name__)
@@ -292,6 +293,16 @@ def view(
     tensor.engine, tensor.layout, tensor.offset = engine, layout, offset
     tensor.bounds, tensor._indices = bounds, indices
     return tensor
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(0)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
 
 
 def indices_of(tensor: Tensor) -> indexing.Indices:

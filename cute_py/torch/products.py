@@ -66,11 +66,16 @@ def _product(a: Any, b: Any, bias: Any = None) -> Any:
     return cute.matmul(a, b, out, bias=bias)
 
 
-def _transposed(weight: Any, bias: Any) -> Any:
+def _transposed(x: Any, weight: Any, bias: Any) -> Any:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         found = tuple(weight.shape), None if bias is None else tuple(bias.shape)
         raise cute.LaunchError(
             f"linear takes a weight (N, K) and a bias (N,), not {found[0]} and {found[1]}"
+        )
+    if x.ndim and x.shape[-1] != weight.shape[1]:
+        raise cute.LaunchError(
+            f"linear takes `x` (..., K) and a weight (N, K), not {tuple(x.shape)} and "
+            f"{tuple(weight.shape)}"
         )
     return weight.mT
 
@@ -83,13 +88,13 @@ _matmul = torch.library.custom_op(
 )
 _linear = torch.library.custom_op(
     "cute_py::linear",
-    blames_caller(lambda x, weight, bias: _product(x, _transposed(weight, bias), bias)),
+    blames_caller(lambda x, weight, bias: _product(x, _transposed(x, weight, bias), bias)),
     mutates_args=(),
     schema="(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
 )
 _matmul.register_fake(blames_caller(_empty_product))
 _linear.register_fake(
-    blames_caller(lambda x, weight, bias: _empty_product(x, _transposed(weight, bias), bias))
+    blames_caller(lambda x, weight, bias: _empty_product(x, _transposed(x, weight, bias), bias))
 )
 
 

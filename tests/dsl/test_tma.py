@@ -83,14 +83,14 @@ def test_column_major_tiles(device):
     np.testing.assert_array_equal(y, x)
 
 
-@on_each_device
-@pytest.mark.parametrize("multicast", [(2, 1), (1, 2), (2, 2)])
-def test_multicast_gives_each_sharer_the_whole_tile(device, multicast):
+def spreading(multicast, sharers):
+    """Return a multicast in which that many blocks along x and y ask for the same tile."""
+
     @cute.kernel
     def kernel(load, y):
         shared = cute.make_smem_tensor(load.smem_layout, y.dtype)
         barrier, block = ready_barrier(cute.sync_cluster), cute.block_idx()
-        coord = (block.x // multicast[0], block.y // multicast[1])
+        coord = (block.x // sharers[0], block.y // sharers[1])
         barrier.arrive(expect_bytes=load.tile_bytes)
         cute.copy(load, cute.local_tile(load.tensor, (16, 32), coord), shared, barrier=barrier)
         barrier.wait(0)
@@ -102,9 +102,21 @@ def test_multicast_gives_each_sharer_the_whole_tile(device, multicast):
         load = cute.make_tma_copy(x, cute.make_smem_layout((16, 32), x.dtype), multicast)
         kernel.launch(load, y, grid=(2, 2), block=1, cluster=(2, 2))
 
+    return spread
+
+
+@on_each_device
+@pytest.mark.parametrize("multicast", [(2, 1), (1, 2), (2, 2)])
+def test_multicast_gives_each_sharer_the_whole_tile(device, multicast):
     x, y = numbered((32 // multicast[0], 64 // multicast[1])), np.zeros((32, 64), np.int16)
-    run(device, spread, x, y)
+    run(device, spreading(multicast, multicast), x, y)
     np.testing.assert_array_equal(y, np.tile(x, multicast))
+
+
+def test_a_multicast_of_different_tiles_is_reported():
+    with pytest.raises(cute.SimulationError, match=r"same tile.*\(16, 0\)") as raised:
+        spreading((2, 1), (1, 2))(numbered((32, 64)), np.zeros((32, 64), np.int16))
+    assert "cute.copy(load" in raised.value.line.text
 
 
 SWIZZLED_TOO_WIDE = cute.composition(cute.Swizzle(3, 3, 3), Layout((8, 128), RowMajor))

@@ -144,3 +144,14 @@ def test_machine_code(nvrtc, arch, dtype, instruction):
     assert instruction in sass
     assert instruction == "HGMMA" or "STG.E.128" in sass
     assert (binary.spill_bytes, binary.stack_bytes, binary.serialized_wgmma) == (0, 0, ())
+
+
+@pytest.mark.slow
+def test_a_heavy_epilogue_does_not_spill_into_ragged_rows(nvrtc):
+    a, b, bias = (cute.Tensor(shape, "bf16") for shape in ((4097, 4099), (4099, 4095), (4095,)))
+
+    def gelu(x):
+        return 0.5 * x * (1 + cute.math.tanh(0.8 * (x + 0.045 * x * x * x)))
+
+    call = cute.matmul(a, b, bias=bias, epilogue=gelu)
+    assert not any(kernel.spill_bytes for kernel in cute.compile(call).kernels)

@@ -40,6 +40,7 @@ SQUARE = half(8, 8)
         ({"scale_a": "2"}, "`scale_a` is an array or a number"),
         *[({"out_dtype": x}, "Say which: cute.") for x in (float, int, "float", "int")],
         ({"epilogue": "relu"}, "`epilogue` is a function"),
+        ({"epilogue": lambda x, y: x}, "a function of one number"),
         ({"epilogue": math.erf}, r"cute\.math"),
         ({"epilogue": lambda x: (x, x)}, "one number, not a tuple"),
     ],

@@ -102,6 +102,7 @@ def test_an_mlp_trains_under_compile_and_autocast(device, dtype, rounding):
         ("matmul", [(), (4,)], "cannot multiply"),
         ("matmul", [(2, 3, 3), (3, 3, 3)], "do not broadcast"),
         ("linear", [(2, 3), (4, 3), (3,)], "a bias"),
+        ("linear", [(3, 8), (8, 4)], r"a weight \(N, K\), not \(3, 8\) and \(8, 4\)"),
     ],
 )
 def test_refusals(device, name, shapes, message):

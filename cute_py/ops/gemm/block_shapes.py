@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.ops.checks import positive
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT
 from cute_py.ops.hardware import WARP
 
 _MOST_THREADS = 1024
 _LARGEST_TILE = 256
-
-
-def positive(value: Any, name: str, least: int = 1) -> int:
-    """Return an integer of any kind as a Python int, and refuse one below `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise cute.LayoutError(f"`{name}` is a whole number, not {value!r}")
-    if (number := operator.index(value)) < least:
-        raise cute.LayoutError(f"`{name}` is at least {least}, not {number}")
-    return number
 
 
 def nearest_multiple(value: int, unit: int) -> int:

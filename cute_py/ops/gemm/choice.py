@@ -18,7 +18,7 @@ _TILES = [
     *((64, n) for n in (128, 96, 64, 32, 16)),
     (256, 192),
 ]
-_WIDEST_PROMOTED = 192  # float8 has two sets of accumulators
+_WIDEST_CROWDED, _ALIGNED_COLUMNS = 192, 8
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _MOST_STEPS_TO_DEFER = 128  # after more, the store is too small a part to be worth hiding
 _WIDEST_NARROW = 32
@@ -32,7 +32,7 @@ _LEAST_STEP, _LEAST_STEP_WITH_MISSING_ROWS = 0.16, 0.28
 _PER_STORED_OUTPUT, _PER_SCATTERED_OUTPUT = 1e-4, 5e-4
 _SECOND_KERNEL, _PER_PARTIAL_SUM = 2.5, 2.5e-6
 _PER_BYTE_OF_MEMORY = 2.7e-7
-_SHORT = 8
+_SHORT = 8.0
 _IDLE_DISCOUNT = 0.5  # idle multiprocessors leave power and bandwidth to the others
 
 
@@ -90,20 +90,28 @@ def choose(case: Case) -> tuple[Plan, bool]:
 
 
 def _candidates(case: Case) -> Iterator[Plan]:
-    promotes = is_promoted(case.dtype)
+    # float8 has two sets of accumulators, and ragged rows are stored through many addresses.
+    is_ragged = case.sizes[1] % _ALIGNED_COLUMNS > 0
+    is_crowded = is_promoted(case.dtype) or (case.is_fused and is_ragged)
     for m, n in _TILES:
-        lacks_registers = promotes and n > _WIDEST_PROMOTED
+        lacks_registers = is_crowded and n > _WIDEST_CROWDED
         if m > 2 * WGMMA_ROWS:
             lacks_registers = case.needs_registers
         in_narrow_boxes = case.majors[1] is cute.ColMajor and n > 32 and n % 64
         if lacks_registers or in_narrow_boxes:
             continue
-        tiling = Plan(m, n, LINE_BYTES // case.dtype.bytes, warpgroups=(min(m // WGMMA_ROWS, 2), 1))
+        tiling = _plain(m, n, case.dtype, 1)
         yield tiling
         waves, blocks = case.waves(tiling)
         splits = min(case.sm_count // blocks, case.steps // _FEWEST_STEPS_IN_A_SPLIT)
         if waves == 1 and splits > 1:
-            yield replace(tiling, splits=splits)
+            yield _plain(m, n, case.dtype, splits)
+
+
+@functools.cache  # Each new size of a call goes through all the candidates.
+def _plain(m: int, n: int, dtype: cute.DType, splits: int) -> Plan:
+    warpgroups = (min(m // WGMMA_ROWS, 2), 1)
+    return Plan(m, n, LINE_BYTES // dtype.bytes, warpgroups=warpgroups, splits=splits)
 
 
 def step_microseconds(tiling: Tiling) -> float:

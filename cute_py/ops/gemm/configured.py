@@ -9,8 +9,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import cute_py as cute
+from cute_py.ops.checks import positive
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.block_shapes import CtaTile, positive
+from cute_py.ops.gemm.block_shapes import CtaTile
 from cute_py.ops.gemm.dispatch import matmul, multiply_by
 from cute_py.ops.gemm.operands import sliceable
 from cute_py.ops.gemm.problem import Problem

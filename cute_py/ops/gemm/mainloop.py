@@ -8,10 +8,11 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops.gemm.operands import is_promoted, vector_major
+from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
 from cute_py.ops.gemm.tiles import BARRIER_BYTES, Tiling
 from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
-_MOST_STAGES = 12
+_LEAST_STAGES, _MOST_STAGES = 2, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,7 @@ class Mainloop:
     ... def one_tile(a, b, c):
     ...     tiling = Tiling(64, 16, warpgroups=(1, 1))
     ...     mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma(a.dtype, tiling.n))
-    ...     fits = TmaStore.can_write(c, tiling)
-    ...     store = TmaStore.of(c, mma, tiling) if fits else DirectStore(c, mma, tiling.part)
+    ...     store = (TmaStore if TmaStore.can_write(c, tiling) else DirectStore).of(c, mma, tiling)
     ...     loop = Mainloop.of(vector_ready(a), vector_ready(b), mma, tiling, store.shared_bytes)
     ...     tile_kernel.launch(loop, store, grid=1, block=tiling.threads)
     >>> a, c = np.ones((2, 8, 1), np.float16), np.zeros((2, 2, 1), np.float16)
@@ -65,9 +65,18 @@ class Mainloop:
 
         It leaves `reserved` bytes of shared memory to the rest of the kernel.
         """
+        check_mma(mma, tiling)
+        for name, modes, x in (("a", "M, K", a), ("b", "N, K", b)):
+            check_matrices(x, name, modes)
+            if vector_major(x) is None:
+                raise cute.LayoutError(
+                    f"TMA cannot read `{name}`, {cute.static(x.layout)}: its rows or columns must "
+                    "be contiguous and start on 16 bytes",
+                    f"Pass `vector_ready({name})`.",
+                )
         room = cute.target_of(a).max_shared_bytes - BARRIER_BYTES - reserved
         fitting = room // ((tiling.m + tiling.n) * tiling.k * a.dtype.bytes)
-        stages = tiling.stages or min(fitting, _MOST_STAGES)
+        stages = tiling.stages or min(max(fitting, _LEAST_STAGES), _MOST_STAGES)
         ring_a, ring_b = (
             cute.make_smem_layout((rows, tiling.k, stages), x.dtype, vector_major(x))
             for x, rows in ((a, tiling.m), (b, tiling.n))
@@ -116,6 +125,8 @@ class Ring:
 
         Where the batch is None, the tiles of each matrix follow those of the one before.
         """
+        check_coordinate(of_a, "of_a", "tile along M", "batch")
+        check_coordinate(of_b, "of_b", "tile along N", "batch")
         tiling, (load_a, load_b) = self._loop.tiling, self._loop._loads
         gA = _along_k(load_a.tensor, (tiling.m, tiling.k), *of_a)
         gB = _along_k(load_b.tensor, (tiling.n, tiling.k), *of_b)
@@ -135,19 +146,20 @@ class Ring:
     def multiply(
         self,
         acc: cute.Tensor,
-        part: tuple[Any, Any],
+        warpgroup: tuple[Any, Any],
         count: Any,
         chores: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """Set `acc` to this warpgroup's `part` of the product of the next `count` stages.
+        """Set `acc` to this warpgroup's part of the product of the next `count` stages.
 
-        `count` is at least 1, and at least the number of `chores`: each is called during one
-        stage, while the tensor cores are busy.
+        `warpgroup` is its coordinate among the tiling's. `count` is at least 1, and at least the
+        number of `chores`: each is called during one stage, while the tensor cores are busy.
         """
-        tiling, mma = self._loop.tiling, self._loop.mma
+        check_coordinate(warpgroup, "warpgroup", "row", "column")
+        tiling, mma, (row, column) = self._loop.tiling, self._loop.mma, warpgroup
         thread = mma.get_slice(cute.thread_idx().x % WARPGROUP)
-        tA = thread.partition_A(cute.local_tile(self._sA, (tiling.part[0], tiling.k), (part[0], 0)))
-        tB = thread.partition_B(cute.local_tile(self._sB, (tiling.part[1], tiling.k), (part[1], 0)))
+        tA = thread.partition_A(cute.local_tile(self._sA, (tiling.part[0], tiling.k), (row, 0)))
+        tB = thread.partition_B(cute.local_tile(self._sB, (tiling.part[1], tiling.k), (column, 0)))
         if is_promoted(self._sA.dtype):
             for chore in chores:
                 chore()
@@ -163,6 +175,12 @@ class Ring:
 
         # The first stages are written out, so that the loop holds nothing but the products.
         ahead = max(len(chores), 1)
+        if isinstance(count, int) and count < ahead:
+            raise cute.TraceError(
+                f"`count` is {count} stages, but must be at least 1, and fit {len(chores)} chores",
+                "The `steps` of `TmaStore.of` is the least `count`.",
+            )
+        cute.assume(count, at_least=ahead)  # One for each chore: is the store's `steps` too high?
         for k in range(ahead):
             step(k == 0)
             if chores:

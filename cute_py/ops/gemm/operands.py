@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
+from cute_py.ops.gemm.part_checks import check_matrices
 from cute_py.ops.hardware import LINE_BYTES, VECTOR_BYTES
 
 _PACK_ROWS, _PACK_ROW_BYTES = 32, 512
@@ -33,6 +34,7 @@ def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
 
     They transpose only 16-bit elements. The padding along K is zeros. See `Mainloop`.
     """
+    check_matrices(matrices, "matrices", "M or N, K")
     depth, major = matrices.shape[1], vector_major(matrices)
     if depth > 0 and (major is cute.RowMajor or (major and matrices.dtype.bits == 16)):
         return with_known_alignment(matrices)

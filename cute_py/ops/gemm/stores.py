@@ -10,6 +10,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops.gemm.operands import vector_major
+from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
 from cute_py.ops.gemm.tiles import Tiling
 from cute_py.ops.hardware import VECTOR_BYTES, WARPGROUP
 
@@ -26,35 +27,53 @@ def own_elements(whole: cute.Tensor, mma: cute.TiledMMA, part: Any, place: Place
     return thread.partition_C(cute.local_tile(whole, part, place))
 
 
+def _check_part(results: cute.Tensor, place: Place, dtype: cute.DType) -> None:
+    check_coordinate(place, "place", "row", "column", "batch")
+    if results.dtype is not dtype:
+        raise cute.TraceError(
+            f"this store writes {dtype}, but the results are {results.dtype}",
+            "Convert them with `.to(store.dtype)`.",
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class DirectStore:
     """Each thread stores its own elements. It works for any type and strides. See `Mainloop`."""
 
-    c: cute.Tensor
-    mma: cute.TiledMMA
-    part: tuple[int, int]
+    _c: cute.Tensor
+    _mma: cute.TiledMMA
+    _part: tuple[int, int]
     shared_bytes = 0
     chores = ()
+
+    @classmethod
+    def of(cls, c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling) -> DirectStore:
+        """Return the store into `c` (M, N, batch)."""
+        check_mma(mma, tiling)
+        check_matrices(c, "c", "M, N")
+        return cls(c, mma, tiling.part)
 
     @property
     def dtype(self) -> cute.DType:
         """The type of the results."""
-        return self.c.dtype
+        return self._c.dtype
 
-    def start(self, warpgroup: Any) -> DirectStore:
-        """Return the writer of a warpgroup."""
+    def start(self, consumer: Any) -> DirectStore:
+        """Return the writer of a warpgroup, given its number among those that multiply."""
         return self
 
     @cute.jit
     def write(self, results: cute.Tensor, place: Place) -> None:
         """Store what lies inside C of a part."""
-        rows, columns, _ = cute.product_each(self.c.shape)
-        if place[0] * self.part[0] < rows and place[1] * self.part[1] < columns:
+        _check_part(results, place, self.dtype)
+        rows, columns, _ = cute.product_each(self._c.shape)
+        if place[0] * self._part[0] < rows and place[1] * self._part[1] < columns:
             self.write_unchecked(results, place)
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
         """Like `write` with no test, for a part that starts inside C."""
-        cute.copy(results, own_elements(self.c, self.mma, self.part, place))
+        _check_part(results, place, self.dtype)
+        cute.copy(results, own_elements(self._c, self._mma, self._part, place))
 
     def finish(self) -> None:
         """Nothing is left in flight."""
@@ -74,12 +93,14 @@ class TmaStore:
     @staticmethod
     def can_write(c: cute.Tensor, tiling: Tiling) -> bool:
         """Return whether `c` has aligned 16-bit rows that end on 16 bytes, where TMA clips."""
+        check_matrices(c, "c", "M, N")
         fits = c.dtype.bits == 16 and tiling.part[1] % 16 == 0 and vector_major(c) is cute.RowMajor
         return fits and c.shape[1] * c.dtype.bytes % VECTOR_BYTES == 0
 
     @classmethod
     def of(cls, c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: Any = 0) -> TmaStore:
         """Return the store for a main loop with at least `steps` stages in each tile."""
+        check_mma(mma, tiling)
         if not cls.can_write(c, tiling):
             raise cute.LayoutError(
                 f"TmaStore cannot write parts of {tiling.part} to the {c.dtype} tensor "
@@ -116,9 +137,9 @@ class TmaStore:
         """What the block needs."""
         return self._buffers * self._tiling.consumers * self._tma.tile_bytes
 
-    def start(self, warpgroup: Any) -> _TmaWriter:
-        """Return the writer of a warpgroup."""
-        return _TmaWriter(self, warpgroup)
+    def start(self, consumer: Any) -> _TmaWriter:
+        """Return the writer of a warpgroup, given its number among those that multiply."""
+        return _TmaWriter(self, consumer)
 
 
 Store = DirectStore | TmaStore
@@ -128,15 +149,19 @@ def best_store(c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: Any = 
     """Return a `TmaStore` if one can write `c`."""
     if TmaStore.can_write(c, tiling):
         return TmaStore.of(c, mma, tiling, steps)
-    return DirectStore(c, mma, tiling.part)
+    return DirectStore.of(c, mma, tiling)
 
 
 class _TmaWriter:
-    def __init__(self, store: TmaStore, warpgroup: Any) -> None:
+    def __init__(self, store: TmaStore, consumer: Any) -> None:
         dtype, shape = store._r2s.atom.dtype, (store._buffers, store._tiling.consumers)
         layout = cute.make_smem_layout((*store._r2s.tiler, *shape), dtype)
-        sC = cute.make_smem_tensor(layout, dtype)
-        self._store, self._sC = store, sC[..., warpgroup]
+        try:
+            sC = cute.make_smem_tensor(layout, dtype)
+        except cute.TraceError as error:
+            advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
+            raise cute.TraceError(error.problem, advice) from None
+        self._store, self._sC = store, sC[..., consumer]
         self.chores: list[Callable[[], None]] = []
         self._is_unfinished = self._chores_are_traced = False
         self._refusal = cute.TraceError(  # made now, to name the line that started the writer
@@ -161,6 +186,7 @@ class _TmaWriter:
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
         """Like `write` with no test, when `multiply` has done the chores since the last part."""
+        _check_part(results, place, self._store.dtype)
         if self.chores and not self._chores_are_traced:
             raise cute.TraceError(
                 "this writer may still hold its last part, which would be lost",

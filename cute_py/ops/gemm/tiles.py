@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from cute_py.ops.hardware import WARPGROUP
+import cute_py as cute
+from cute_py.ops.checks import positive
+from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
 BARRIER_BYTES = 1024
 """The shared memory that a ring leaves for its barriers."""
+_WGMMA_COLUMN_UNIT = 8
 _FEW_SUMS = 32  # in a thread
 
 
@@ -27,6 +30,25 @@ class Tiling:
     """By default, as many as fit."""
     evict: tuple[str, str, str] = ("normal", "normal", "normal")
     """The L2 cache's policies for A, B and C, as in `make_tma_copy`."""
+
+    def __post_init__(self) -> None:
+        for name, count, meaning in (
+            ("warpgroups", 2, "a count along M and one along N"),
+            ("evict", 3, "a policy for each of A, B and C"),
+        ):
+            if not isinstance(given := getattr(self, name), tuple | list) or len(given) != count:
+                raise cute.LayoutError(f"`{name}` has {meaning}, not {given!r}")
+        checked = {name: positive(getattr(self, name), name) for name in ("m", "n", "k", "cluster")}
+        warpgroups = tuple(positive(count, "warpgroups") for count in self.warpgroups)
+        # A stage is released only once the next one is being multiplied.
+        stages = None if self.stages is None else positive(self.stages, "stages", least=2)
+        vars(self).update(checked, warpgroups=warpgroups, stages=stages, evict=tuple(self.evict))
+        units = WGMMA_ROWS * warpgroups[0], _WGMMA_COLUMN_UNIT * warpgroups[1]
+        if self.m % units[0] or self.n % units[1]:
+            raise cute.LayoutError(
+                f"with warpgroups={warpgroups}, a tile is a multiple of {units[0]} by {units[1]}, "
+                f"not {self.m} by {self.n}"
+            )
 
     @property
     def consumers(self) -> int:
