@@ -42,7 +42,9 @@ def cases():
         "hopper/direct_store": _hopper(_NARROW, overhang=3),
         "hopper/multicast": _hopper(replace(_NARROW, m=128, warpgroups=(2, 1), cluster=2)),
         "hopper/split_k": _hopper(replace(_NARROW, splits=2), laps=1, steps=8),
-        "hopper/one_wave": _hopper(replace(_NARROW, cluster=2, persists=False), laps=0),
+        "hopper/one_wave": _hopper(
+            replace(_NARROW, n=256, defers=False, persists=False), laps=0, overhang=200
+        ),
         "hopper/promotion": _hopper(replace(_NARROW, m=128, k=32), "e4m3"),
         "ampere/staged_store": _ampere(WarpTiling(64, 64, 16, (2, 1, 1)), "f16", "f32"),
         "ampere/transposed": _ampere(WarpTiling(32, 32, 32, (2, 1, 1)), "f16", "f16", "F"),

@@ -32,6 +32,25 @@ HARMLESS = {
         ("direct_store", "2 of 2"),
         ("multicast", "2 of 2"),
         ("split_k", "2 of 2"),
+        ("one_wave", "2 of 2"),
+    ]
+}
+HARMLESS |= {
+    ("hopper/one_wave", "self._pipe.release() #2", "mbarrier_arrive empty", change): (
+        "No load follows the last stage of a block's only tile."
+    )
+    for change in ("delete", "barrier stage +1", "barrier stage -1")
+}
+_BUFFER_WAIT = "cute.tma_store_wait(pending=store._buffers - 1, read=True)"
+HARMLESS |= {
+    ("hopper/one_wave", source, family, f"{change} copy {copy} of 4"): (
+        "The first two pieces of a block's only tile find their buffers unused."
+    )
+    for copy in (1, 2)
+    for source, family, change in [
+        (_BUFFER_WAIT, "tma_store_wait", "delete"),
+        (_BUFFER_WAIT, "tma_store_wait", "pending +1"),
+        ("cute.sync_warpgroup()", "barrier_sync", "delete"),
     ]
 }
 HARMLESS |= {
