@@ -47,7 +47,7 @@ def main():
             "cute": functools.partial(cute.ops.attention, causal=causal),
         }
         errors = check(rivals, arguments, causal)
-        times = cute.bench(rivals, *arguments, turn_seconds=0.3, rounds=2)
+        times = cute.bench(rivals, *arguments, rounds=1)
         speeds.append(times["cuDNN"] / times["cute"])
         rate = (2e-12 if causal else 4e-12) * cute.size(shape) * length / times["cuDNN"]
         print(

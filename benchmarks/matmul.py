@@ -31,8 +31,6 @@ OTHERS = [
     (4000, 4008, 4040),
 ]
 
-WARMING_SECONDS = 4
-
 
 def normal(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda").to(dtype)
@@ -53,13 +51,13 @@ def error(rival, arguments, exact):
     return float((found - exact).norm() / exact.norm())
 
 
-def compare(rivals, arguments, finish=lambda product: product, rounds=3):
+def compare(rivals, arguments, finish=lambda product: product):
     """Return the times, and each rival's error. Ours must be as accurate as the first."""
     exact = finish(arguments[0][:512].double() @ arguments[1].double())
     errors = {name: error(rival, arguments, exact) for name, rival in rivals.items()}
     if not errors["cute"] <= 1.05 * errors["torch"]:
         sys.exit(f"cute.matmul is less accurate: {errors}")
-    return cute.bench(rivals, *arguments, turn_seconds=0.4, rounds=rounds), errors
+    return cute.bench(rivals, *arguments, rounds=2), errors
 
 
 def shapes_table(shapes):
@@ -69,7 +67,7 @@ def shapes_table(shapes):
         arguments = operands(*shape)
         triton = triton_matmul.best_for(*arguments)
         rivals = {"torch": cublas, "cute": cute.matmul, "Triton": triton}
-        times, _ = compare(rivals, arguments, rounds=5)
+        times, _ = compare(rivals, arguments)
         speeds[shape] = [times["torch"] / times[name] for name in ("cute", "Triton")]
         rate = 2e-12 * cute.size(shape) / times["torch"]
         ratios = " | ".join(f"{x:.3f}" for x in (*speeds[shape], times.control))
@@ -133,7 +131,7 @@ def main():
     shapes = [tuple(map(int, text.split("x"))) for text in sys.argv[1:]]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; speeds over torch's\n")
     # A cold card is faster for its first seconds, which would favour whoever goes first.
-    cute.bench(cublas, *operands(*LARGE[0]), turn_seconds=WARMING_SECONDS / 4, rounds=1)
+    cute.bench(cublas, *operands(*LARGE[0]), rounds=1)
     shapes_table(shapes or LARGE + OTHERS)
     if not shapes:
         print()

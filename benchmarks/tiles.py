@@ -44,7 +44,7 @@ def gemm():
     show(
         "GEMM, 4096³",
         "`torch.matmul`",
-        cute.bench(rivals, a, b, c, turn_seconds=0.3, rounds=4),
+        cute.bench(rivals, a, b, c, rounds=2),
         "torch",
     )
 

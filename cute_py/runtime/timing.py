@@ -22,6 +22,7 @@ _GRAPH_BELOW_SECONDS = 100e-6
 _CALLS_IN_A_GRAPH = 50
 _CACHES_TO_ROTATE = 3
 _MOST_SETS = 256
+_SETTLING_SECONDS = 0.25
 _SHORTEST_SECONDS = 1e-6  # Events cannot tell less.
 
 
@@ -60,15 +61,16 @@ def bench(
     /,
     *arguments: Any,
     inputs: Sequence[Sequence[Any]] | None = None,
-    turn_seconds: float = 0.4,
-    rounds: int = 7,
+    turn_seconds: float = 1.25,
+    rounds: int = 3,
     graph: bool | None = None,
 ) -> Timings:
     """Time one function, or several by name, on the current stream of a GPU.
 
-    After one round that warms the card, each of `rounds` gives every rival a turn, in shuffled
-    order, and times the second half of it. The first rival gets a second turn, as a control. Short
-    calls are replayed from a CUDA graph if they can be captured; `graph` overrides "short".
+    After a short round that warms the card, each of `rounds` gives every rival a turn, in shuffled
+    order. The first 0.25 s of a turn, but at most half, is not timed. The first rival gets a second
+    turn, as a control. Short calls are replayed from a CUDA graph if they can be captured; `graph`
+    overrides "short".
 
     Rivals get enough copies of `arguments` to flush the L2 cache, or else the very `inputs`.
 
@@ -143,11 +145,11 @@ class Timer:
         is_short = [self._is_short(function, inputs) for function in functions]
         are_graphs = [any(is_short) if graph is None else graph] * len(functions)
         samples: list[list[float]] = [[] for _ in functions]
-        order = random.Random(0)
-        for _ in range(1 + rounds):
+        order = random.Random()  # With a seed, the same rival would be lucky in every comparison.
+        for length in (min(turn_seconds, _SETTLING_SECONDS), *[turn_seconds] * rounds):
             for index in order.sample(range(len(functions)), len(functions)):
                 seconds, are_graphs[index] = self._turn(
-                    functions[index], inputs, turn_seconds, are_graphs[index]
+                    functions[index], inputs, length, are_graphs[index]
                 )
                 samples[index].append(seconds)
                 after_turn()
@@ -175,9 +177,10 @@ class Timer:
         with capture if as_graph else contextlib.nullcontext() as replay:
             batch = replay or functools.partial(_laps, function, inputs, laps := 1)
             batch()
-            repeats = max(1, round(seconds / 2 / self._time(batch, 1)))
-            for _ in range(repeats):
-                batch()
+            settling = min(seconds / 2, _SETTLING_SECONDS)
+            settled = self._time(batch, max(1, round(settling / self._time(batch, 1))))
+            repeats = max(1, round((seconds - settling) / settled))
+            batch()  # so that the timing starts with a busy GPU
             return self._time(batch, repeats) / laps / len(inputs), replay is not None
 
     def _time(self, batch: Callable[[], object], repeats: int) -> float:

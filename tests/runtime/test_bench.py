@@ -1,5 +1,6 @@
 """`cute.bench`, on a driver whose clock the tests control, and briefly on a GPU."""
 
+import math
 import subprocess
 import sys
 
@@ -44,6 +45,15 @@ def test_nobody_profits_from_the_clock_that_a_cool_rival_leaves(clocked):
         "cool": lambda: clocked.work(cool),
     }
     assert cute.bench(rivals)["hot"] == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize("phase", [0, 0.3, 0.6])
+def test_a_clock_that_swings_once_a_second_favours_nobody(clocked, phase):
+    def swinging():
+        clocked.work(lambda: 1e-3 * (1 + 0.05 * math.sin(2 * math.pi * (clocked.now + phase))))
+
+    times = cute.bench({"first": swinging, "second": swinging})
+    assert [times["first"] / times["second"], times.control] == pytest.approx([1, 1], abs=0.005)
 
 
 def test_a_rival_that_cannot_be_captured_is_timed_and_named(clocked):
