@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.ops.gemm.operands import is_promoted
+from cute_py.ops.gemm.patches import in_patches
 from cute_py.ops.gemm.tiles import Plan, Tiling
-from cute_py.ops.hardware import LINE_BYTES, WGMMA_ROWS
+from cute_py.ops.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_ROWS
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),
     *((64, n) for n in (128, 96, 64, 32, 16)),
     (256, 192),
 ]
-_WIDEST_CROWDED, _ALIGNED_COLUMNS = 192, 8
+_WIDEST_CROWDED = 192
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _MOST_STEPS_TO_DEFER = 128  # after more, the store is too small a part to be worth hiding
-_WIDEST_NARROW = 32
+_FEWEST_STEPS_IN_PATCHES = 24  # with fewer, an early start gains more
+_WIDEST_NARROW, _MANY_MISSING_ROWS = 32, 32
 _BAND_ROWS = 2048
 _L2_BYTES, _HALF_RING_BYTES = 50 << 20, 108 << 10
 _MOSTLY, _NEARLY_ALL = 0.8, 0.95
@@ -91,7 +93,7 @@ def choose(case: Case) -> tuple[Plan, bool]:
 
 def _candidates(case: Case) -> Iterator[Plan]:
     # float8 has two sets of accumulators, and ragged rows are stored through many addresses.
-    is_ragged = case.sizes[1] % _ALIGNED_COLUMNS > 0
+    is_ragged = case.sizes[1] * cute.bfloat16.bytes % VECTOR_BYTES > 0
     is_crowded = is_promoted(case.dtype) or (case.is_fused and is_ragged)
     for m, n in _TILES:
         lacks_registers = is_crowded and n > _WIDEST_CROWDED
@@ -124,7 +126,9 @@ def step_microseconds(tiling: Tiling) -> float:
 def _microseconds(case: Case, tiling: Plan) -> float:
     (m, n, _, batch), (waves, blocks) = case.sizes, case.waves(tiling)
     outputs = tiling.m * tiling.n
-    least = _LEAST_STEP if m >= tiling.m else _LEAST_STEP_WITH_MISSING_ROWS
+    # TMA is slow to fill with zeros, which shows unless a few rows wait for memory anyway.
+    lacks_rows = m < tiling.m or (m > 2 * tiling.m and -n % tiling.n >= _MANY_MISSING_ROWS)
+    least = _LEAST_STEP_WITH_MISSING_ROWS if lacks_rows else _LEAST_STEP
     step = step_microseconds(tiling)
     share = 1 - _IDLE_DISCOUNT * (1 - blocks / case.sm_count)
     steps = waves * -(-case.steps // tiling.splits)
@@ -152,7 +156,9 @@ def _refined(case: Case, plan: Plan, time: float) -> Plan:
     if waves == 1 and (plan.m, plan.n) == (128, 128) and not case.needs_registers:
         plan = replace(plan, warpgroups=(1, 1))  # It draws less power than two.
     if plan.n > _WIDEST_NARROW:
-        return replace(plan, overlaps=_overlaps(case, plan, time))
+        plan = replace(plan, overlaps=_overlaps(case, plan, time))
+        counts = cute.ceil_div(case.sizes[:2], (plan.m, plan.n))
+        return in_patches(plan, *counts) if _waits_for_cache(case, plan) else plan
     if 2 * blocks > case.sm_count and _reading(case) > time * _MOSTLY:
         # Half a ring keeps memory as busy, and lets the next kernel's blocks wait beside these.
         return replace(plan, stages=_HALF_RING_BYTES // ((plan.m + plan.n) * LINE_BYTES))
@@ -172,6 +178,15 @@ def _overlaps(case: Case, plan: Plan, time: float) -> bool:
     else:
         longest = math.inf
     return plan.splits == 1 and time < longest
+
+
+def _waits_for_cache(case: Case, plan: Plan) -> bool:
+    """Small tiles load much for their work, more than the L2 cache gives unless requests merge."""
+    outputs, even = plan.m * plan.n, 128 * 128
+    is_small = outputs < even or (outputs == even and not plan.overlaps)
+    is_long = case.steps >= _FEWEST_STEPS_IN_PATCHES * plan.splits
+    can_merge = not plan.persists and plan.cluster == 1 and case.sizes[0] > 2 * plan.m
+    return is_small and is_long and can_merge
 
 
 def _shares_b(case: Case, plan: Plan) -> bool:
