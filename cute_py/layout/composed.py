@@ -128,7 +128,10 @@ def delegate(operation: Callable[..., Any], holder: Any, *args: Any) -> Any:
     """Apply an operation on the domain to what holds a layout: a composed layout or a tensor."""
     if hasattr(holder, "_apply_layout_op"):
         return holder._apply_layout_op(operation, *args)
+    is_array = hasattr(holder, "__dlpack__")
     raise LayoutError(
         f"{operation.__name__} needs a layout or a tensor, but got a {type(holder).__name__}",
-        "Make a layout with Layout(shape, stride).",
+        "View it with cute.from_dlpack."
+        if is_array
+        else "Make a layout with Layout(shape, stride).",
     )

@@ -146,6 +146,12 @@ class Digits:
                 return carry
         return ""
 
+    def rounded_up_place(self) -> int | None:
+        """Return the place value above the lowest static digit that a piece runs past, if any."""
+        last = len(self.modes) - 1
+        digits = [d for step, n, d in self.pieces if d < last and step * n > self.modes[d][0]]
+        return self.places[min(digits) + 1] if digits else None
+
     def missed(self, *, by_offset: bool = False) -> str:
         """Return which static digit's value no sum of pieces reaches, or "" if all are reached.
 

@@ -155,6 +155,11 @@ def _divide_static(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
             raise SplitError(missed)
         if doubt := digits.doubt():
             settle(doubt, outer, inner, result)
+    elif place := digits.rounded_up_place():
+        # A mode that steps over a rounded digit has counted it by its old extent.
+        skips = any(extent > 1 and step >= place for extent, step in flat_modes(inner))
+        if skips and (doubt := digits.doubt()):
+            settle(doubt, from_modes(modes), inner, result)
     return result
 
 

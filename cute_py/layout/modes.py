@@ -145,6 +145,8 @@ def slice_and_offset(coord: Any, layout: AnyLayout) -> tuple[AnyLayout, Any]:
     >>> print(row, offset)
     (5):(1) 10
     """
+    if isinstance(coord, Layout | ComposedLayout):
+        raise LayoutError(f"{coord} is no coordinate", "The order is (coord, layout), as in C++.")
     if isinstance(layout, ComposedLayout):
         return cast(AnyLayout, layout._sliced(coord)), 0
     plain = require_layout(layout, "slice_and_offset")

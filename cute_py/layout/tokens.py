@@ -30,12 +30,14 @@ _OPENING = re.compile(
 _WRAPPER = re.compile(r"""(?:tensor|!?cute\.layout)<[\s"]*""")
 _TABLE_RULE = re.compile(r"\s*[+┌├└][-─]{3}[-─+┌┬┐├┼┤└┴┘│|\s]*")
 _TABLE_TEXT = re.compile(r"[\d\s]*(?:[|│].*)?|\s*(?:…|\.\.\.|\(:,:.*|cropped to .*)\s*")
+_TENSOR_VALUES = re.compile(r"[ \t\r]*\n[-=+.\deinfa\s]*")
 _CLOSING = "\"'`;:,. \t\r\n\u00a0\u3000"
 _TOKEN = re.compile(
     r"""(?P<space>\s+|\{\})
       | (?P<pointer>_?[a-z_]*ptr\[[0-9]{1,3}b\]\((?:unset|0x[0-9a-f]{1,16})\)
           | ptr<\w+(?:,\s*(?:align<[0-9]+>|\w+))*>
-          | ArithTuple\([_0,()]*\))
+          | ArithTuple\([-_0-9, ()]*\))
+      | (?P<namespace>(?:::)?cute::(?=_[0-9]))
       | (?P<float>_?[0-9]*\.[0-9]+|[0-9]+\.)
       | (?P<number>(?:_-?)?(?:0[xX][0-9a-fA-F]+|[0-9]+(?:_[0-9]+)*)[uUlL]{0,3}(?!\w))
       | (?P<compose>\u2218|o(?!\w))
@@ -47,7 +49,10 @@ _TOKEN = re.compile(
 
 
 def without_tables(text: str) -> str:
-    """Return text without the grids of offsets that `print_layout` puts beneath layouts."""
+    """Return text without the grids that `print_layout` and `print_tensor` put beneath layouts."""
+    tensor, _, values = text.rpartition(":")
+    if ":" in tensor.partition("ptr[")[2] and _TENSOR_VALUES.fullmatch(values):
+        text = tensor
     lines = text.split("\n")
     if not any(map(_TABLE_RULE.fullmatch, lines)):
         return text
@@ -80,7 +85,7 @@ class Tokens:
         self._tokens = [
             Token(match[0] if match.lastgroup == "mark" else kind, match[0], match.start())
             for match in _TOKEN.finditer(text, start)
-            if (kind := str(match.lastgroup)) != "space"
+            if (kind := str(match.lastgroup)) not in ("space", "namespace")
         ]
         self._tokens.append(Token("end", "", len(text)))
         self._next = 0

@@ -37,6 +37,11 @@ def as_int_tuple(value: Any, role: str = "an entry of an int tuple", depth: int 
     if type(value) is int:
         return value
     if isinstance(value, np.ndarray):
+        if value.ndim > 1:
+            raise LayoutError(
+                f"an array of shape {value.shape} is no tuple of integers",
+                "Pass its `.shape`, or make it a tensor with cute.from_dlpack.",
+            )
         value = value.tolist()
     if isinstance(value, (tuple, list)):
         check_depth(depth)

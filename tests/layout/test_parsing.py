@@ -19,6 +19,10 @@ SPELLINGS = {
     MATRIX: [
         "(4,8):(1,4)",
         "(_4,_8):(_1,_4)",
+        "cute::Layout<cute::Shape<cute::_4, ::cute::_8>, cute::Stride<cute::_1, cute::C<4> > >",
+        "ptr[32b](0x7f00) o (4,8):(_1,4):\n  1.00e+00  -2.50e-01\n  nan  inf\n-----\n  3  4\n",
+        "ptr[32b](0x7f00) o (4,8):\n  (1,4)",
+        "ArithTuple(0,_128) o (4,8):(1,4)",
         "(4, 8) : (1, 4)",
         "\ufeff(\r\n  4,\r\n  8,\r\n):(\r\n\t1,\u00a04,\r\n)\r\n",
         "\uff08\uff14\uff0c\uff18\uff09\uff1a\uff08\uff11\u3001\u3000\uff14\uff09\u3002",

@@ -1,5 +1,7 @@
 """Masks, spans and swizzles where a plausible shortcut gives a wrong answer."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -88,3 +90,41 @@ def test_a_swizzled_tensor_loads_fills_and_prints_in_logical_order(dtype):
     assert str(tensor.numpy()) == str(np.array(logical).astype(dtype.numpy))
     tensor[:, 1].fill(0)
     assert np.flatnonzero(storage == 0).tolist() == [0, 1, 4, 11, 14]
+
+
+@pytest.mark.parametrize(
+    ("layout", "tiler"),
+    [
+        ("(3,2):(1,22)", "(2,4):(12,2)"),
+        ("(5,3):(20,10)", "(5,3):(20,1)"),
+        ("(4,4):(19,36)", "(3,2):(1,24)"),
+    ],
+)
+def test_a_divide_does_not_both_round_up_a_mode_and_step_over_it(layout, tiler):
+    with pytest.raises(cute.LayoutError, match="cannot divide"):
+        cute.logical_divide(Layout.parse(layout), Layout.parse(tiler))
+
+
+def test_divides_by_tilers_that_reach_far_past_the_end_are_lawful_or_refused():
+    random, accepted = np.random.default_rng(0), 0
+    for _ in range(3000):
+        layout = Layout(random.integers(1, 8, 2), random.integers(0, 40, 2))
+        (a, b), (step, gap) = random.integers(1, 6, 2), random.integers(1, 5, 2)
+        tiler = Layout((a, b), (step, step * a * gap))
+        with contextlib.suppress(cute.LayoutError):
+            testing.check_logical_divide(layout, tiler, cute.logical_divide(layout, tiler))
+            accepted += 1
+    assert accepted > 500
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: cute.size(np.ones((4, 8), int)), "from_dlpack"),
+        (lambda: cute.zipped_divide(np.ones((4, 8)), (2, 2)), "from_dlpack"),
+        (lambda: cute.slice_and_offset(Layout((4, 8)), (1, None)), r"\(coord, layout\)"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_gets_a_way_out(mistake, advice):
+    with pytest.raises(cute.LayoutError, match=advice):
+        mistake()
