@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
@@ -12,7 +15,12 @@ from cute_py.code_cache import line_number
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _READY_KERNELS = _PACKAGE + "ops" + os.sep
-_PLUMBING = (os.sep + "contextlib.py", os.sep + "functools.py", os.sep + "dataclasses.py")
+_PLUMBING = tuple(
+    os.path.join(os.path.dirname(contextlib.__file__), f"{module}.py")
+    for module in ("contextlib", "copy", "dataclasses", "functools")
+)
+_INTERNAL = (_PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
+_in_users_kernel = ContextVar("in_users_kernel", default=False)
 
 
 class SourceLine(NamedTuple):
@@ -41,16 +49,28 @@ def user_line(*, in_kernel: bool = False) -> SourceLine | None:
     """Return the innermost line on the call stack that is not the library's own.
 
     With `in_kernel`, the ready kernels count as user code, since they are written as a user's are.
+    Their parts do not when a user's kernel calls them.
     """
+    in_kernel = in_kernel and not _in_users_kernel.get()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        internal = file.startswith((_PACKAGE, "<cute_py", "<frozen")) or file.endswith(_PLUMBING)
+        internal = file.startswith(_INTERNAL)
         generated = file == "<string>" and frame.f_code.co_name == "__init__"  # by `dataclass`
         if not (internal or generated) or (in_kernel and file.startswith(_READY_KERNELS)):
             return SourceLine(file, line_number(frame))
         frame = frame.f_back
     return None
+
+
+@contextlib.contextmanager
+def tracing_kernel_of(file: str) -> Iterator[None]:
+    """Tell `user_line` where the kernel that is being traced was written."""
+    token = _in_users_kernel.set(not file.startswith(_PACKAGE))
+    try:
+        yield
+    finally:
+        _in_users_kernel.reset(token)
 
 
 class CuteError(Exception):

@@ -14,7 +14,7 @@ from cute_py.dsl import tree
 from cute_py.dsl.memory import MemoryEngine
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed, typed_constants
-from cute_py.errors import LaunchError, TraceError
+from cute_py.errors import LaunchError, TraceError, tracing_kernel_of
 from cute_py.ir.expr import Const, Expr, Parameter
 from cute_py.ir.operands import GlobalBuffer, TensorMap
 from cute_py.ir.passes.overlap import wait_for_previous
@@ -62,7 +62,7 @@ def trace_launch(
         map(_Binder(host, trace, launch).argument, bound.values, bound.names, bound.static)
     )
     parameters = list(kernel.parameters)
-    with trace.activated(), typed_constants():
+    with trace.activated(), typed_constants(), tracing_kernel_of(function.__code__.co_filename):
         if bound.call(function, values) is not None:
             raise TraceError(
                 f"the kernel {kernel.name} returns a value", "Write results to a tensor."

@@ -194,7 +194,8 @@ def as_dtype(description: Any) -> DType:
     if found is None:
         raise CuteError(
             f"{description!r} is not a supported element type",
-            f"Use one of {', '.join(map(str, ALL_DTYPES))}.",
+            f"Use one of {', '.join(map(str, ALL_DTYPES))}. In ml_dtypes and torch, "
+            "float8_e4m3 is called float8_e4m3fn.",
         )
     return found
 

@@ -102,9 +102,7 @@ class Memory(Engine):
 
     def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
         memory, places, mask = self._locate(tensor, pred)
-        if self.dtype.numpy.kind in "iu" and not _is_whole(fill, self.dtype):
-            raise TraceError(f"the fill {fill} does not fit {self.dtype}")
-        values = np.full(mask.shape, fill, self.dtype.numpy)
+        values = np.full(mask.shape, _converted(fill, self.dtype))
         values[mask] = memory[places]
         return compact(values, tensor)
 
@@ -114,7 +112,8 @@ class Memory(Engine):
         if isinstance(source, Tensor):
             check_same_dtype(source, tensor)
         memory, places, mask = self._locate(tensor, pred)
-        memory[places] = np.broadcast_to(_elements(source, tensor), mask.shape)[mask]
+        values = _converted(_elements(source, tensor), self.dtype)
+        memory[places] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
         return in_bounds(tensor)
@@ -170,8 +169,18 @@ def _type_of_all(results: list[Any], given: DType) -> DType:
     return float32 if float in kinds and not dtype.is_float else dtype
 
 
-def _is_whole(number: Any, dtype: DType) -> bool:
-    return bool(dtype.min <= number <= dtype.max and number == int(number))
+def _converted(value: Any, dtype: DType) -> Any:
+    """Return numbers in `dtype`, by the rules of a kernel."""
+    if getattr(value, "dtype", None) == dtype.numpy:
+        return value
+    if np.asarray(value).dtype.kind in "cSUO" and not isinstance(value, int):
+        raise TraceError(f"a {dtype} is needed here, not {value!r}")
+    if type(value) in (int, float) and dtype.is_integer:
+        if not dtype.min <= value <= dtype.max:
+            raise TraceError(f"{value} does not fit {dtype}")
+        return dtype.numpy.type(int(value))
+    with np.errstate(over="ignore"):
+        return convert(value, dtype)
 
 
 def _elements(value: Any, like: Tensor) -> Any:

@@ -60,7 +60,7 @@ class Strided:
         # A duplicate would keep this pointer, but not the owner that makes it valid.
         raise LaunchError(
             "a view of memory cannot be pickled or deep-copied",
-            "Do that to the array that it views, and make a new view.",
+            "Do that to `cute.to_host(t).numpy()`, and make a new view.",
         )
 
     def span(self) -> tuple[int, int]:

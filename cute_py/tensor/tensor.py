@@ -165,6 +165,11 @@ class Tensor(Arithmetic, Drawn):
 
     def load(self, fill: Any = 0, pred: Any = None) -> Tensor:
         """Return a compact copy (in a kernel: in registers), with `fill` in the overhang."""
+        if self.dtype.is_integer and not _is_whole(fill, self.dtype):
+            raise TraceError(
+                f"the fill {fill} does not fit {self.dtype}",
+                "It takes the tensor's type, whose limits are `dtype.min` and `dtype.max`.",
+            )
         return self.engine.load(self, fill, pred)
 
     def store(self, source: Any, pred: Any = None) -> None:
@@ -293,6 +298,13 @@ def view(
     tensor.engine, tensor.layout, tensor.offset = engine, layout, offset
     tensor.bounds, tensor._indices = bounds, indices
     return tensor
+
+
+def _is_whole(number: Any, dtype: DType) -> bool:
+    """Return whether an integer type holds `number` exactly, or that is only known at run time."""
+    if not isinstance(number, int | float | np.number):
+        return True
+    return bool(dtype.min <= number <= dtype.max and number == int(number))
 
 
 def _takes_one_argument(function: Callable[..., Any]) -> bool:

@@ -25,7 +25,7 @@ from cute_py.layout.tuples import leaves, show
 from cute_py.tensor import indexing
 from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view
 
-_TILE_HINT = "A tile's coordinate counts tiles, not elements"
+_TILE_HINT = "A tile's coordinate counts tiles, not elements, and an empty mode has none"
 _THREAD_HINT = "It is the thread given to `get_slice` or `local_partition`, which count from 0"
 
 

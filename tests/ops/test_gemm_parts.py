@@ -22,7 +22,7 @@ MMA = wgmma(64)
 def product_kernel(loop, store, columns, way: cute.Constexpr):
     ring, m = loop.start(), cute.block_idx().x
     if cute.warpgroup_idx() == 0:
-        if cute.elect_one():
+        if way != "nothing loaded" and cute.elect_one():
             for n in cute.range(columns):
                 ring.load((m, 0), (n, 0), 0, 2)
     else:
@@ -126,3 +126,9 @@ MATRIX, RAGGED = cute.Tensor((128, 64), "f16"), cute.Tensor((128, 99, 1), "f16")
 def test_what_the_host_prepares_is_checked(make, message):
     with pytest.raises(cute.LayoutError, match=message):
         make()
+
+
+def test_the_simulator_names_the_line_that_calls_a_part():
+    with pytest.raises(cute.DeadlockError, match=r"test_gemm_parts\.py") as raised:
+        product(*arrays(), way="nothing loaded")
+    assert "ring.multiply" in str(raised.value) and "mainloop.py" not in str(raised.value)

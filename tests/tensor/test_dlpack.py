@@ -270,3 +270,10 @@ def test_old_and_unwilling_producers():
     assert describe(Old(), stream=77).device == CPU
     with pytest.raises(LaunchError, match=r"`Unwilling`.*it is sharded"):
         describe(Unwilling())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_export_without_elements_has_a_null_pointer(version):
+    capsule = export(describe(np.ones((4, 3))[2:2]), max_version=version)
+    assert not abi.contents(capsule).tensor.data
+    assert describe(capsule).shape == (0, 3)

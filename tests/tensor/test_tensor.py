@@ -1,5 +1,7 @@
 """Tensors on the host: views, subscripts and exports."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -116,3 +118,33 @@ def test_arithmetic_is_elementwise():
 def test_threads_must_each_have_one_place():
     with pytest.raises(cute.LayoutError, match="one place"):
         cute.local_partition(matrix(), Layout((2, 2), (1, 1)), 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "expected"),
+    [
+        ("int32", [np.nan, 3e9, -np.inf], [0, 2**31 - 1, -(2**31)]),
+        ("uint8", [300, -5, 1.9], [255, 0, 1]),
+        ("e4m3", [500, -np.inf, 1], [448, -448, 1]),
+    ],
+)
+def test_stores_convert_as_in_a_kernel(dtype, values, expected):
+    one_by_one, whole = (cute.from_dlpack(cute.empty(3, dtype, like=np.zeros(1))) for _ in range(2))
+    for i, value in enumerate(np.float32(values)):
+        one_by_one[i] = value
+    whole.store(np.float32(values))
+    assert list(one_by_one) == list(whole) == expected
+
+
+@pytest.mark.parametrize("value", [300, -1, np.nan, np.inf, 2**70, "7", None])
+def test_a_python_value_that_does_not_fit_is_not_stored(value):
+    array = np.zeros(2, np.uint8)
+    with pytest.raises(cute.TraceError, match="uint8"):
+        cute.from_dlpack(array).fill(value)
+    assert not array.any()
+
+
+def test_a_deep_copy_is_refused_at_the_callers_line():
+    with pytest.raises(cute.LaunchError, match="numpy") as raised:
+        copy.deepcopy(matrix())
+    assert raised.value.line.file == __file__

@@ -128,8 +128,9 @@ def _capsule(strided: Strided, versioned: bool, copied: bool) -> Any:
     capsule = carrier.__dlpack__(max_version=abi.VERSION) if versioned else carrier.__dlpack__()
     managed = cast("abi.Legacy | abi.Versioned", abi.contents(capsule))
     element = abi.TYPE_CODES[strided.dtype], strided.dtype.bits, 1
+    pointer = None if 0 in strided.shape else strided.pointer  # as the standard asks
     managed.tensor = abi.DLTensor(
-        strided.pointer, *dlpack_device(strided), rank, *element, shape, strides, 0
+        pointer, *dlpack_device(strided), rank, *element, shape, strides, 0
     )
     if isinstance(managed, abi.Versioned):
         managed.major, managed.minor = abi.VERSION
