@@ -67,6 +67,9 @@ class Decorated:
         self._plans: dict[Hashable, Plans] = {}
         self._shortcuts: Shortcuts
 
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]  # by name, as a function is
+
     def _run(self, host_function: Callable[..., Any], arguments: Arguments, *call: Any) -> Any:
         """Make a call the long way. `call` is its positional and keyword arguments."""
         device, names = arguments.device, arguments.bound.names

@@ -126,7 +126,7 @@ def scatter(
     """
     program = current()
     require_memory(tensor)
-    value = converted(value, tensor.dtype)
+    value = converted(value, tensor.dtype, atomic)
     picked = _Picked(tensor, indices, mask, value)
     _, axes = operand = aligned(value, picked.shape)
     program.access(tensor, accesses.access_kind(atomic), picked.node)

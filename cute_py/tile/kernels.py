@@ -180,6 +180,9 @@ class TileKernel:
 
     __getitem__ = __call__  # Triton's spelling gets the same advice
 
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]  # by name, as a function is
+
 
 def kernel(function: Callable[..., Any]) -> TileKernel:
     """Make a kernel that works on tiles, to be started with `.launch(*arguments, grid=...)`.

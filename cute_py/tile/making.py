@@ -88,8 +88,13 @@ def as_tile(value: Any) -> Tile:
     return value if isinstance(value, Tile) else full(1, value)
 
 
-def converted(value: Any, dtype: cute.DType) -> Tile:
-    """Return a tile or a number as a tile of `dtype`."""
+def converted(value: Any, dtype: cute.DType, atomic: str | None = None) -> Tile:
+    """Return a tile or a number as a tile of `dtype`, which an `atomic` may not truncate."""
+    if atomic and not dtype.is_float and as_tile(value).dtype.is_float:
+        raise cute.TraceError(
+            f"this atomic {atomic} would truncate each float to the tensor's {dtype}",
+            "Convert the value first, or use a tensor of floats.",
+        )
     return value.to(dtype) if isinstance(value, Tile) else full(1, value, dtype)
 
 

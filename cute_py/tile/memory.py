@@ -161,7 +161,12 @@ def store(
             "The value comes before it: `tile.store(y, value, coord)`. To index by tiles, use "
             "tile.scatter.",
         )
-    value = converted(value, tensor.dtype)
+    if not isinstance(value, Tile) and isinstance(mask, Tile) and cute.size(mask.shape) > 1:
+        raise cute.LayoutError(
+            f"a number is a tile of one element, but the mask has the shape {mask.shape}",
+            f"Store `tile.full({mask.shape}, value)`.",
+        )
+    value = converted(value, tensor.dtype, atomic)
     window = _Window(tensor, value.shape, coord, mask, layout)
     program.access(tensor, accesses.access_kind(atomic), window.node)
 

@@ -32,9 +32,9 @@ def histogram(x, bins, mistake: cute.Constexpr):
     [
         ("", None),
         ("no barrier", "`sync_threads`"),
-        ("one line", "`cute.atomic`"),
-        ("two lines", "`cute.atomic`"),
-        ("one lane a warp", "`cute.atomic`"),
+        ("one line", "`cute.atomic"),
+        ("two lines", "`cute.atomic"),
+        ("one lane a warp", "`cute.atomic"),
     ],
 )
 def test_a_histogram_needs_atomics_and_a_block_barrier(mistake, advice):

@@ -1,5 +1,6 @@
 """Loads, stores, gathers and atomics of tiles."""
 
+import pickle
 import re
 
 import numpy as np
@@ -299,3 +300,27 @@ def test_a_scatter_to_one_place_is_a_race():
 def test_offsets_past_32_bits(nvrtc):
     x = cute.Tensor((1 << 20, 1 << 13), "f16", dynamic=True)
     assert "long long" in cute.compile(copy_kernel, x, x, (8, 64), grid=1).asm["cuda"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x, counts: tile.store(counts, tile.load(x, 4), atomic="add"), "truncate"),
+        (lambda x, counts: tile.scatter(counts, tile.arange(4), 0.5, atomic="max"), "truncate"),
+        (lambda x, counts: tile.store(x, tile.load(counts, 8, fill=0.5)), "fill 0.5"),
+        (lambda x, counts: tile.store(x, tile.load(counts, 8, fill=-np.inf)), r"dtype\.min"),
+        (lambda x, counts: tile.store(x, 7.0, mask=tile.arange(4) > 1), r"tile\.full"),
+    ],
+)
+def test_values_that_would_be_lost_are_refused(mistake, message):
+    @tile.kernel
+    def kernel(x, counts):
+        mistake(x, counts)
+
+    with pytest.raises(cute.CuteError, match=message):
+        kernel.launch(np.ones(4, np.float32), np.zeros(4, np.int32), grid=1)
+
+
+def test_functions_and_kernels_are_pickled_by_name():
+    for function in (copy_kernel, cute.matmul, cute.ops.softmax):
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -55,6 +55,8 @@ class _Scalar(Carrier):
         if not is_scalar(value) or common_type(dtype.numpy.type(0), value) is not dtype:
             other = dtype_of(value) if is_scalar(value) else type(value).__name__
             advice = f"; start it with that type, as in `{other!r}(0)`" if is_scalar(value) else ""
+            if hasattr(value, "shape"):
+                advice = "; start it with that shape, from `tile.full` or `make_rmem_tensor`"
             raise Mismatch(f"it starts as {dtype} and becomes {other}{advice}")
         expr = as_expr(value, dtype)
         if self.facts and expr.facts.divisor % (self.facts.divisor or 1):

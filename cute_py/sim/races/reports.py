@@ -153,7 +153,9 @@ def _between_threads(race: Race, access: Access) -> list[str]:
     earlier, later, block = race.earlier, race.later, access.warp.block
     is_plain = not any(event.atomicity or event.operation for event in (earlier, later))
     may_be_update = is_plain and earlier.writes != later.writes
-    use_atomic = "use `cute.atomic`, as in `cute.atomic(tensor, index).add(1)`."
+    use_atomic = (
+        'use `cute.atomic(tensor, index).add(1)`, or for a tile `tile.store(..., atomic="add")`.'
+    )
     if may_be_update and later.writes and earlier.footprint == later.footprint:
         return [f"Both threads read and write this element. Leave it to one, or {use_atomic}"]
     is_local = earlier.actor.block == later.actor.block
