@@ -27,6 +27,8 @@ __all__ = sorted(_HOMES)
 def _advice(name: str) -> str:
     if name.startswith("atomic_"):
         return f"; use cute.atomic(tensor, coord).{name.removeprefix('atomic_')}"
+    if name in ("attention", "conv2d", "conv3d", "softmax", "layer_norm", "rms_norm", "gelu"):
+        return f"; use cute.ops.{name}"
     common = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "where", "maximum", "minimum")
     return f"; use cute.math.{name}" if name in common else ""
 

@@ -73,6 +73,11 @@ def check_array(
         raise cute.LaunchError(f"{operation} takes arrays, but `{name}` is {given!r}", advice)
     if not isinstance(array.layout, cute.Layout) or cute.depth(array) > 1:
         raise cute.LaunchError(f"{operation} takes plain strided arrays, but `{name}` is {array}")
+    if array.bounds:
+        raise cute.LaunchError(
+            f"{operation} takes plain strided arrays, but `{name}` is a tile that may overhang",
+            "Take a range, as in `x[lo:hi]`, or at a prompt a padded copy with `.load()`.",
+        )
     if dtypes is not None and array.dtype not in dtypes:
         raise cute.LaunchError(
             f"{operation} takes {', '.join(map(str, dtypes))}, but `{name}` is {array.dtype}",

@@ -4,6 +4,8 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
+from cute_py.ops.gemm.choice import Case, choose
+from cute_py.ops.gemm.patches import in_patches
 from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
 from tests.devices import on_each_device
@@ -69,3 +71,18 @@ def test_the_last_band_of_rows_may_be_short(device):
     a, b = operand((2, 40, 40), "f16"), operand((40, 24), "f16")
     with cute.target("sm_80"):
         check(device, function, a, b, **fused(40, 24))
+
+
+@on_each_device
+@pytest.mark.parametrize("splits", [1, 2])
+def test_one_wave_in_patches(device, splits):
+    plan = in_patches(Plan(64, 16, warpgroups=(1, 1), splits=splits, defers=False), 5, 9)
+    assert (plan.persists, plan.band) == (True, 1)
+    with cute.target("sm_90a"):
+        check(device, tiled(hopper.gemm, plan), *pair(300, 136, 128, "bf16", K_MAJOR), "bf16")
+
+
+@pytest.mark.parametrize(("sizes", "band"), [((1536, 1024, 8192), 4), ((3072, 512, 2048), 1)])
+def test_a_long_wave_of_small_tiles_goes_in_patches(sizes, band):
+    plan, _ = choose(Case((*sizes, 1), cute.bfloat16, (cute.RowMajor,) * 3, False, 132))
+    assert (plan.persists, plan.band, plan.overlaps) == (True, band, False)

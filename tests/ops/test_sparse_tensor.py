@@ -110,3 +110,8 @@ def test_no_thread_has_much_more_than_the_root_of_a_long_row(longest):
     _, _, table, splits = segments.cut(np.ones(len(columns)), offsets, columns, 10)
     bound = max(segments.LONGEST, (longest / segments.PACK) ** 0.5 + 2)
     assert max((x[:, 1] - x[:, 0]).max() for x in (table, splits)) <= bound
+
+
+def test_the_operator_multiplies():
+    dense = np.float32([[0, 2, 0], [3, 0, 4]])
+    assert (cute.SparseTensor.from_dense(dense) @ dense.T).tolist() == [[4, 0], [0, 25]]

@@ -102,7 +102,8 @@ def _stretched(modes: list[Mode], shape: Sequence[Any], term: cute.Tensor, name:
     if len(modes) > len(shape) or any(own != 1 and own != extent for (own, _), extent in pairs):
         raise cute.LaunchError(
             f"`{name}` has the shape {shown_shape(term)}, which does not broadcast to the "
-            f"product's {cute.static(tuple(shape))}"
+            f"product's {cute.static(tuple(shape))}",
+            "A vector has one entry for each row of `a`." * (name == "scale_a"),
         )
     return [(extent, 0 if own == 1 else stride) for (own, stride), extent in pairs]
 

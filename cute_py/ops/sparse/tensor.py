@@ -90,6 +90,9 @@ class SparseTensor:
             dense = packing.expand(arrays[0], arrays[1], self.shape)
         return _placed(dense, self._arrays[0])
 
+    def __matmul__(self, dense: Any) -> Any:
+        return cute.spmm(self, dense)
+
     def __repr__(self) -> str:
         return f"SparseTensor({self.format}, shape={self.shape}, dtype={self.dtype})"
 
