@@ -51,13 +51,13 @@ def error(rival, arguments, exact):
     return float((found - exact).norm() / exact.norm())
 
 
-def compare(rivals, arguments, finish=lambda product: product):
+def compare(rivals, arguments, finish=lambda product: product, **timing):
     """Return the times, and each rival's error. Ours must be as accurate as the first."""
     exact = finish(arguments[0][:512].double() @ arguments[1].double())
     errors = {name: error(rival, arguments, exact) for name, rival in rivals.items()}
     if not errors["cute"] <= 1.05 * errors["torch"]:
         sys.exit(f"cute.matmul is less accurate: {errors}")
-    return cute.bench(rivals, *arguments, rounds=2), errors
+    return cute.bench(rivals, *arguments, rounds=2, **timing), errors
 
 
 def shapes_table(shapes):
