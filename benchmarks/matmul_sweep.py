@@ -12,7 +12,7 @@ import torch
 import cute_py as cute
 from benchmarks.matmul import compare, cublas, operands
 
-COUNT, WORST = 64, 5
+COUNT, WORST = 48, 5
 
 
 def random_shapes(seed=0):
@@ -35,7 +35,7 @@ def main():
     speeds, controls = {}, []
     for shape in random_shapes():
         rivals = {"torch": cublas, "cute": cute.matmul}
-        times, _ = compare(rivals, operands(*shape), turn_seconds=0.1)
+        times, _ = compare(rivals, operands(*shape), turn_seconds=0.06)
         speeds[shape] = times["torch"] / times["cute"]
         controls.append(times.control)
     print("| | Geometric mean | Least | Lower quartile | Median | Upper quartile | Most |")

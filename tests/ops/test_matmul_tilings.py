@@ -86,3 +86,39 @@ def test_one_wave_in_patches(device, splits):
 def test_a_long_wave_of_small_tiles_goes_in_patches(sizes, band):
     plan, _ = choose(Case((*sizes, 1), cute.bfloat16, (cute.RowMajor,) * 3, False, 132))
     assert (plan.persists, plan.band, plan.overlaps) == (True, band, False)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("plan", "dtype", "result", "m"),
+    [
+        (Plan(128, 112, persists=False, pieces=(32, 16)), "bf16", "bf16", 150),
+        (Plan(64, 96, warpgroups=(1, 1), cluster=2, splits=2, pieces=(32, 32)), "f16", "f32", 22),
+        (Plan(64, 112, 128, warpgroups=(1, 1), cluster=2, pieces=(32, 16)), "s8", "s32", 129),
+    ],
+)
+def test_last_tiles_in_pieces(device, plan, dtype, result, m):
+    with cute.target("sm_90a"):
+        check(device, tiled(hopper.gemm, plan), *pair(m, 131, 208, dtype, K_MAJOR), result)
+
+
+@on_each_device
+def test_pieces_with_batches_and_fusion(device):
+    a, b = operand((2, 70, 136), "bf16"), operand((136, 8), "bf16", "columns")
+    function = tiled(hopper.gemm, Plan(64, 64, warpgroups=(1, 1), pieces=(32, 32)))
+    with cute.target("sm_90a"):
+        check(device, function, a, b, **fused(70, 8))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "major", "pieces"),
+    [
+        ((814, 1920, 6656), cute.RowMajor, (32, 16)),
+        ((288, 4352, 5248), cute.RowMajor, (32, 0)),
+        ((288, 4352, 5248), cute.ColMajor, (0, 0)),
+        ((1024, 1024, 8192), cute.RowMajor, (0, 0)),
+    ],
+)
+def test_only_row_major_tiles_that_lack_many_rows_come_in_pieces(sizes, major, pieces):
+    plan, _ = choose(Case((*sizes, 1), cute.bfloat16, (major, major, cute.RowMajor), False, 132))
+    assert plan.pieces == pieces

@@ -23,7 +23,8 @@ _WIDEST_CROWDED = 192
 _FEWEST_STEPS_IN_A_SPLIT = 4
 _MOST_STEPS_TO_DEFER = 128  # after more, the store is too small a part to be worth hiding
 _FEWEST_STEPS_IN_PATCHES = 24  # with fewer, an early start gains more
-_WIDEST_NARROW, _MANY_MISSING_ROWS = 32, 32
+_FEWEST_STEPS_IN_PIECES = 16  # with fewer, another kernel is not worth compiling
+_WIDEST_NARROW, _MANY_MISSING_ROWS, _EVEN_TILE = 32, 32, 128 * 128
 _BAND_ROWS = 2048
 _L2_BYTES, _HALF_RING_BYTES = 50 << 20, 108 << 10
 _MOSTLY, _NEARLY_ALL = 0.8, 0.95
@@ -156,7 +157,7 @@ def _refined(case: Case, plan: Plan, time: float) -> Plan:
     if waves == 1 and (plan.m, plan.n) == (128, 128) and not case.needs_registers:
         plan = replace(plan, warpgroups=(1, 1))  # It draws less power than two.
     if plan.n > _WIDEST_NARROW:
-        plan = replace(plan, overlaps=_overlaps(case, plan, time))
+        plan = replace(plan, overlaps=_overlaps(case, plan, time), pieces=_pieces(case, plan))
         counts = cute.ceil_div(case.sizes[:2], (plan.m, plan.n))
         return in_patches(plan, *counts) if _waits_for_cache(case, plan) else plan
     if 2 * blocks > case.sm_count and _reading(case) > time * _MOSTLY:
@@ -182,11 +183,24 @@ def _overlaps(case: Case, plan: Plan, time: float) -> bool:
 
 def _waits_for_cache(case: Case, plan: Plan) -> bool:
     """Small tiles load much for their work, more than the L2 cache gives unless requests merge."""
-    outputs, even = plan.m * plan.n, 128 * 128
-    is_small = outputs < even or (outputs == even and not plan.overlaps)
+    outputs = plan.m * plan.n
+    is_small = outputs < _EVEN_TILE or (outputs == _EVEN_TILE and not plan.overlaps)
     is_long = case.steps >= _FEWEST_STEPS_IN_PATCHES * plan.splits
     can_merge = not plan.persists and plan.cluster == 1 and case.sizes[0] > 2 * plan.m
     return is_small and is_long and can_merge
+
+
+def _pieces(case: Case, plan: Plan) -> tuple[int, int]:
+    """A single wave waits for its last tiles, and small ones cannot hide a slow fill with zeros."""
+    is_long = case.steps >= _FEWEST_STEPS_IN_PIECES * plan.splits
+    shows = is_long and not plan.persists and plan.m * plan.n <= _EVEN_TILE
+
+    def rows(mode: int, tile: int) -> int:
+        lacks_rows = -case.sizes[mode] % tile >= _MANY_MISSING_ROWS
+        can_cut = case.majors[mode] is cute.RowMajor
+        return math.gcd(tile, _MANY_MISSING_ROWS) if shows and lacks_rows and can_cut else 0
+
+    return rows(0, plan.m * plan.cluster), rows(1, plan.n)
 
 
 def _shares_b(case: Case, plan: Plan) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.ops.gemm.feeds import Feed
 from cute_py.ops.gemm.operands import is_promoted, vector_major
 from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
-from cute_py.ops.gemm.tiles import BARRIER_BYTES, Tiling
+from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan, Tiling
 from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
 _LEAST_STAGES, _MOST_STAGES = 2, 12
@@ -50,7 +51,7 @@ class Mainloop:
     mma: cute.TiledMMA
     """One warpgroup's."""
     _layouts: tuple[Any, Any]
-    _loads: tuple[Any, Any]
+    _feeds: tuple[Feed, Feed]
 
     @classmethod
     def of(
@@ -82,9 +83,10 @@ class Mainloop:
             for x, rows in ((a, tiling.m), (b, tiling.n))
         )
         evict_a, evict_b, _ = tiling.evict
-        load_a = cute.make_tma_copy(a, cute.select(ring_a, (0, 1)), evict=evict_a)
-        load_b = cute.make_tma_copy(b, cute.select(ring_b, (0, 1)), tiling.cluster, evict_b)
-        return cls(tiling, mma, (ring_a, ring_b), (load_a, load_b))
+        piece_a, piece_b = tiling.pieces if isinstance(tiling, Plan) else (0, 0)
+        feed_a = Feed.of(a, ring_a, 1, evict_a, piece_a)
+        feed_b = Feed.of(b, ring_b, tiling.cluster, evict_b, piece_b)
+        return cls(tiling, mma, (ring_a, ring_b), (feed_a, feed_b))
 
     def start(self) -> Ring:
         """Return the block's ring. All threads call this together."""
@@ -104,12 +106,6 @@ class Mainloop:
         return Ring(self, sA, sB, pipe)
 
 
-def _along_k(matrices: cute.Tensor, tile: tuple[int, int], row: Any, batch: Any) -> cute.Tensor:
-    """Return one row of tiles, as (MN, K, k)."""
-    tiles = cute.local_tile(matrices, tile, (row, None, batch))
-    return cute.group_modes(tiles, 2, 4) if batch is None else tiles
-
-
 @dataclass(frozen=True, eq=False)
 class Ring:
     """The stages of A (M, K, stage) and B (N, K, stage), from `Mainloop.start`."""
@@ -127,13 +123,11 @@ class Ring:
         """
         check_coordinate(of_a, "of_a", "tile along M", "batch")
         check_coordinate(of_b, "of_b", "tile along N", "batch")
-        tiling, (load_a, load_b) = self._loop.tiling, self._loop._loads
-        gA = _along_k(load_a.tensor, (tiling.m, tiling.k), *of_a)
-        gB = _along_k(load_b.tensor, (tiling.n, tiling.k), *of_b)
+        feed_a, feed_b = self._loop._feeds
         for k in cute.range(first, first + count):
             with self._pipe.produce() as stage:
-                cute.copy(load_a, gA[..., k], self._sA[..., stage.index], barrier=stage.full)
-                cute.copy(load_b, gB[..., k], self._sB[..., stage.index], barrier=stage.full)
+                feed_a.fetch(*of_a, k, self._sA[..., stage.index], stage.full)
+                feed_b.fetch(*of_b, k, self._sB[..., stage.index], stage.full)
 
     def make_accumulator(self) -> cute.Tensor:
         """Return the registers (MMA, MMA_M, 1) of a warpgroup's part of the tile."""

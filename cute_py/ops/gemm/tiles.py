@@ -80,6 +80,8 @@ class Plan(Tiling):
     """Whether to store a tile while the next is multiplied, if registers allow."""
     overlaps: bool = True
     """Whether the kernel may start before the previous one has ended."""
+    pieces: tuple[int, int] = (0, 0)
+    """How many rows at a time the last tiles of A and B come, or 0 for all. See `Feed`."""
 
     @property
     def registers(self) -> tuple[int, int] | None:
