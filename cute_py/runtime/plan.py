@@ -7,16 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cute_py.dsl.snapshot import Snapshot
-from cute_py.errors import LaunchError
 from cute_py.runtime import streams
-from cute_py.runtime.autograd import check_untracked, version_counter
 from cute_py.runtime.host_code import MISS, Writer
 from cute_py.runtime.host_trace import HostTrace, NeedsWideIndices
 from cute_py.runtime.results import Result
 from cute_py.runtime.signature import Arguments
-from cute_py.runtime.steps import Launch
+from cute_py.runtime.steps import Launch, code_of
 from cute_py.runtime.targets import Target
-from cute_py.tensor.dlpack import belongs_to
+from cute_py.runtime.writes import before_writing
 from cute_py.tensor.dtypes import DType, int32, int64
 from cute_py.tensor.storage import Device
 
@@ -65,9 +63,9 @@ class Plan:
             condition.write(code)
         written = {slot for launch in self.launches for slot in launch.written_slots}
         if slots := sorted(slot for slot in written if slot < len(self._addresses)):
-            code.lines.append(_before_writing(code, slots, arguments))
+            code.lines.append(before_writing(code, slots, arguments))
         pointers = list(map(code.name, self._addresses))
-        actions = [step.code(code, pointers, arguments) for step in self._steps]
+        actions = code_of(self._steps, code, pointers, arguments)
         result = self._result.code(code, arguments.on_torch)
         code.lines += [*actions, f"return {result}"]
         runner = code.function(*_PARAMETERS)
@@ -78,29 +76,6 @@ class Plan:
             f"if not is_untouched and {changed}() is not None: return MISS",
         ]
         return runner, code.function(*_PARAMETERS)
-
-
-def _before_writing(code: Writer, slots: list[int], call: Arguments) -> str:
-    """Return the line that refuses what must not change, and tells autograd of what does."""
-    names = call.names
-
-    def prepare(arrays: Sequence[Any]) -> None:
-        for slot in slots:
-            if arrays[slot].readonly:
-                raise LaunchError(
-                    f"`{names[slot]}` is read-only, but a kernel writes to it",
-                    "Write to a copy, or to `cute.empty(...)` in a @cute.jit function.",
-                )
-        if torchs := [slot for slot in slots if belongs_to(arrays[slot].owner, "torch")]:
-            for slot in torchs:
-                check_untracked(arrays[slot].owner, names[slot])
-            version_counter()([arrays[slot].owner for slot in torchs])
-
-    if not call.on_torch:
-        return f"{code.constant(prepare)}(arrays)"
-    check, written = code.constant(check_untracked), "".join(f"given[{x}], " for x in slots)
-    tests = (f"given[{x}].requires_grad and {check}(given[{x}], {names[x]!r}); " for x in slots)
-    return f"{''.join(tests)}{code.constant(version_counter())}(({written}))"
 
 
 class Plans:

@@ -115,3 +115,8 @@ class Launch:
 
 
 Step = Allocation | Launch
+
+
+def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Arguments) -> list[str]:
+    """Return the lines that do all of a plan's steps."""
+    return [step.code(code, pointers, call) for step in steps]

@@ -9,12 +9,11 @@ from types import FunctionType
 from typing import Any
 
 from cute_py.dsl.control.joins import Join, Unset
-from cute_py.dsl.control.mutation import Watch, refusal
+from cute_py.dsl.control.mutation import Watch, run_conditionally
 from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.mbarrier import Mbarriers
 from cute_py.dsl.memory import MemoryEngine
 from cute_py.dsl.registers import RegisterEngine
-from cute_py.dsl.snapshot import Snapshot
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import (
     Value,
@@ -56,19 +55,6 @@ def choose(test: Any, if_true: Lazy, if_false: Lazy) -> Any:
     result = join.merge()["chosen"]
     if isinstance(result, Unset):
         raise TraceError(f"this expression has no one kind of result: {result.reason}")
-    return result
-
-
-def run_conditionally(side: Lazy) -> Any:
-    """Return `side()`, which only some threads evaluate, and so must change no Python state."""
-    snapshot = Snapshot([("side", side)])
-    try:
-        result = side()
-    except Exception as error:
-        kernel_trace().abandon(error)
-        raise
-    if snapshot.changed():
-        raise refusal("a Python object", "the run-time condition in this expression")
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import CodeType, FrameType
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from cute_py.code_cache import line_number, per_code
 from cute_py.dsl.control.carry import same
 from cute_py.dsl.control.frames import SUPPORT
 from cute_py.dsl.snapshot import Namespace, Snapshot
+from cute_py.dsl.trace import kernel_trace
 from cute_py.errors import SourceLine, TraceError
 
 
@@ -71,6 +72,19 @@ class Watch:
         if name := next(iter(changed), None) or self._snapshot.changed():
             where = f"the run-time control flow of line {self._line}"
             raise refusal(f"`{name}`", where, self._culprit)
+
+
+def run_conditionally(side: Callable[[], Any]) -> Any:
+    """Return `side()`, which only some threads evaluate, and so must change no Python state."""
+    snapshot = Snapshot([("side", side)])
+    try:
+        result = side()
+    except Exception as error:
+        kernel_trace().abandon(error)
+        raise
+    if snapshot.changed():
+        raise refusal("a Python object", "the run-time condition in this expression")
+    return result
 
 
 def refusal(what: str, where: str, line: SourceLine | None = None) -> TraceError:
