@@ -18,9 +18,10 @@ from cute_py.errors import LaunchError
 from cute_py.tensor.dlpack import abi
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
-handshakes: dict[str, Callable[[Strided, int], None]] = {}
+handshakes: dict[str, Callable[[Strided, int], object]] = {}
 """By kind of device, how to make a stream wait for the work pending on an array.
 
+It may return an object, which lives for as long as that stream's library has the memory.
 The runtime fills this in, since only it knows the driver and which stream it launches on.
 """
 
@@ -74,8 +75,7 @@ def export(
             "this tensor is read-only, which DLPack before version 1.0 cannot express",
             "Export a copy, or ask for `max_version=(1, 0)`.",
         )
-    _hand_over(strided, stream)
-    return _capsule(strided, versioned, copied)
+    return _capsule(strided, _hand_over(strided, stream), versioned, copied)
 
 
 def _destination(strided: Strided, dl_device: tuple[int, int] | None, copy: bool | None) -> Device:
@@ -106,17 +106,16 @@ def _transfer(strided: Strided, device: Device) -> Strided:
     return transfer(strided, device)
 
 
-def _hand_over(strided: Strided, stream: int | None) -> None:
+def _hand_over(strided: Strided, stream: int | None) -> object:
     if stream == abi.NO_HANDSHAKE:
-        return
+        return None
     if stream is not None and (not isinstance(stream, int) or stream < 0):
         raise ExportError(f"`stream` must be a stream's integer handle, -1 or None, not {stream!r}")
     handshake = handshakes.get(strided.device.kind)
-    if handshake is not None:
-        handshake(strided, stream or abi.DEFAULT_STREAM)
+    return handshake(strided, stream or abi.DEFAULT_STREAM) if handshake else None
 
 
-def _capsule(strided: Strided, versioned: bool, copied: bool) -> Any:
+def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> Any:
     rank = len(strided.shape)
     shape = (ctypes.c_int64 * rank)(*strided.shape)
     # Some consumers infer a layout even from the strides of modes that are never stepped along,
@@ -124,7 +123,7 @@ def _capsule(strided: Strided, versioned: bool, copied: bool) -> Any:
     steps = row_major(strided.shape) if strided.is_row_major() else map(abs, strided.strides)
     strides = (ctypes.c_int64 * rank)(*steps)
     carrier = _Carrier((0,), np.uint8)
-    carrier.cargo = strided.owner, shape, strides
+    carrier.cargo = strided.owner, loan, shape, strides
     capsule = carrier.__dlpack__(max_version=abi.VERSION) if versioned else carrier.__dlpack__()
     managed = cast("abi.Legacy | abi.Versioned", abi.contents(capsule))
     element = abi.TYPE_CODES[strided.dtype], strided.dtype.bits, 1
