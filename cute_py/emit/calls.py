@@ -189,7 +189,9 @@ class _Wrapper:
         keyword = "asm" if pure else "asm volatile"
         clobbers = [] if pure or self.instruction.family in _WITHOUT_MEMORY else ['"memory"']
         groups = [self.written, self.read, clobbers]
-        while len(groups) > 1 and not groups[-1]:  # one colon stays, or `%%` would stay too
+        if not (self.written or self.read) and any("%" in line for line in ptx):
+            groups[1] = ['"n"(0)']  # Without an operand, the compiler leaves `%%` as it is.
+        while len(groups) > 1 and not groups[-1]:
             groups.pop()
         ptx = [line.strip().replace("\\", "\\\\").replace('"', '\\"') for line in ptx]
         if len(ptx) == 1:
