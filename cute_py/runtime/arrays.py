@@ -69,5 +69,8 @@ def as_result(array: Strided, given: Any) -> Any:
         jax = sys.modules["jax"]
         # Unless it is told otherwise, JAX rounds 64-bit elements to 32 bits.
         if jax.dtypes.canonicalize_dtype(array.dtype.numpy) == array.dtype.numpy:
-            return jax.numpy.from_dlpack(from_strided(array))
+            result = jax.numpy.from_dlpack(from_strided(array))
+            # DLPack has one CPU, where JAX may have several.
+            (device,) = given.devices()
+            return result if result.devices() == {device} else jax.device_put(result, device)
     return like_given(array, given)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cute_py.errors import LaunchError
-from cute_py.runtime import memory, streams
+from cute_py.runtime import streams
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.driver.api import bindings, call
 
@@ -20,9 +20,9 @@ def replayed(
 ) -> Iterator[Callable[[], object] | None]:
     """Give a function that queues on `stream` what `function` would, or None if none can.
 
-    Use it at once: temporaries go back to their library's pool, which may later release them.
+    Use it at once: torch's temporaries go back to its pool, which may later release them.
     """
-    with gpu.current(), memory.passing_graphs():
+    with gpu.current():
         gpu.synchronize()
         with _on_side_stream(gpu, arrays) as side:
             function()  # Libraries set up pools and workspaces for each new stream.

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +10,8 @@ import numpy as np
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.runtime.driver.api import call
-from cute_py.runtime.streams import Untyped, borrow, current_stream, source_of
+from cute_py.runtime.ordering import Fork
+from cute_py.runtime.streams import Untyped, borrow, common_stream, current_stream, source_of
 from cute_py.tensor import dlpack, dtypes
 from cute_py.tensor.dlpack.exporting import transfers
 from cute_py.tensor.dtypes import DType
@@ -21,32 +19,6 @@ from cute_py.tensor.storage import CPU, Device, Strided, span
 
 _HOST_ALIGNMENT = 256  # As on a GPU, so that the simulator gets the signature that a GPU would.
 _TORCH_NAMES = {dtypes.tfloat32: "float32", dtypes.float8_e4m3: "float8_e4m3fn"}
-
-_captured: list[object] = []
-"""CuPy's memory that graphs refer to. Its pool would otherwise give it out again."""
-
-
-class DeviceMemory:
-    """Bytes from the driver, allocated and freed in the order of one stream.
-
-    As with torch's allocator, work on any other stream must end before this object dies.
-    """
-
-    def __init__(self, device: Device, size: int) -> None:
-        gpu = driver.gpu(device.index)
-        self.stream = current_stream(device, ())
-        self.pointer = 0
-        if size:
-            purpose = f"allocate {size} bytes on {device}"
-            with gpu.current():
-                self.pointer = int(call("cuMemAllocAsync", size, self.stream, purpose=purpose))
-            weakref.finalize(self, _free, gpu, self.pointer, self.stream).atexit = False
-
-
-def _free(gpu: driver.Gpu, pointer: int, stream: int) -> None:
-    # This fails only once a kernel has faulted, which the next call reports to a real caller.
-    with contextlib.suppress(LaunchError), gpu.beside_captures():
-        call("cuMemFreeAsync", pointer, stream)
 
 
 def allocate(
@@ -91,7 +63,7 @@ def allocate(
         lent = _jax_bytes(size, like)
         start, owner = lent.pointer, lent.owner
     else:
-        owner = DeviceMemory(device, size)
+        owner = driver.DeviceMemory(driver.gpu(device.index), size, common_stream(device))
         start = owner.pointer
     return Strided(start + origin, dtype, shape, strides, device, owner, False)
 
@@ -100,19 +72,11 @@ def _cupy_bytes(size: int, device: Device) -> Any:
     cupy = sys.modules["cupy"]
     with cupy.cuda.Device(device.index):
         pooled = cupy.empty(size, np.uint8)
-    if driver.gpu(device.index).is_capturing(current_stream(device, (pooled,))):
-        _captured.append(pooled)
+    gpu, stream = driver.gpu(device.index), current_stream(device, (pooled,))
+    if gpu.is_capturing(stream):  # CuPy's pool would give it out again between replays.
+        with gpu.current():
+            gpu.graphs.keep(stream, [pooled])
     return pooled
-
-
-@contextlib.contextmanager
-def passing_graphs() -> Iterator[None]:
-    """Let go afterwards of CuPy's memory that graphs captured here refer to. They must be done."""
-    kept = len(_captured)
-    try:
-        yield
-    finally:
-        del _captured[kept:]
 
 
 def _jax_bytes(size: int, like: Any) -> Strided:
@@ -156,7 +120,8 @@ def _copy(function: str, target: Strided, source: Strided, on_gpu: Strided) -> N
     offset, size = lowest * source.dtype.bytes, (end - lowest) * source.dtype.bytes
     stream = current_stream(on_gpu.device, (on_gpu.owner,))
     purpose = f"copy {size} bytes from {source.device} to {target.device}"
-    with driver.gpu(on_gpu.device.index).current():
+    gpu = driver.gpu(on_gpu.device.index)
+    with gpu.current(), Fork(gpu, [on_gpu], stream):
         call(
             function,
             target.pointer + offset,

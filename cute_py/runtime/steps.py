@@ -21,6 +21,7 @@ from cute_py.runtime import driver, memory
 from cute_py.runtime.compiled_kernel import CompiledKernel
 from cute_py.runtime.host_code import Writer
 from cute_py.runtime.marshalling import Source
+from cute_py.runtime.ordering import Access, Fork
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.simulation import simulate_if_quick
 from cute_py.runtime.targets import gpu_of
@@ -71,6 +72,16 @@ class Launch:
         """The arrays that the kernel may write."""
         return [source.slot for source in self.sources if source.parameter in self.kernel.written]
 
+    @property
+    def access(self) -> Access:
+        """The arrays that the kernel may use and write."""
+        used = frozenset(source.slot for source in self.sources if source.slot >= 0)
+        return Access(used, frozenset(self.written_slots))
+
+    def stream_name(self, code: Writer) -> str:
+        """Return the name of the kernel's stream in the runner."""
+        return "stream" if self.stream is None else code.name(self.stream)
+
     def code(self, code: Writer, pointers: list[str], call: Arguments) -> str:
         """Return the line that does this step, with the kernel compiled and loaded."""
         gpu, grid = gpu_of(call.device), code.listed(self.grid)
@@ -79,10 +90,9 @@ class Launch:
             return f"{code.constant(self._simulator())}(arrays, ({grid}), ({values}))"
         packing = [source.for_gpu(code, pointers, gpu) for source in self.sources]
         launch = code.constant(self._launcher(gpu, [format for format, _ in packing]))
-        stream = "stream" if self.stream is None else code.name(self.stream)
         arguments = ", ".join(argument for _, argument in packing)
         has_blocks = " and ".join(map(code.name, self.grid))  # an empty tensor has no tensor map
-        return f"if {has_blocks}: {launch}({grid}{stream}, {arguments})"
+        return f"if {has_blocks}: {launch}({grid}{self.stream_name(code)}, {arguments})"
 
     def _simulator(self) -> Callable[..., None]:
         lowered = lower(self.kernel, checks=True)
@@ -118,5 +128,21 @@ Step = Allocation | Launch
 
 
 def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Arguments) -> list[str]:
-    """Return the lines that do all of a plan's steps."""
-    return [step.code(code, pointers, call) for step in steps]
+    """Return the lines that do all of a plan's steps.
+
+    Allocations come first, so that other streams need to wait for the current one only once.
+    """
+    launches = [step for step in steps if isinstance(step, Launch)]
+    lines = [step.code(code, pointers, call) for step in steps if not isinstance(step, Launch)]
+    starts = [launch.code(code, pointers, call) for launch in launches]
+    gpu, streams = gpu_of(call.device), [launch.stream_name(code) for launch in launches]
+    if gpu is None or not launches or (call.on_torch and set(streams) == {"stream"}):
+        return lines + starts
+    fork = f"{code.constant(Fork)}({code.constant(gpu)}, arrays, stream, ({', '.join(streams)},))"
+    lines.append(f"with {fork} as fork:")
+    accesses = [launch.access for launch in launches]
+    for count, start in enumerate(starts, 1):
+        if len(set(streams[:count])) > 1:
+            lines.append(f"    fork.wait_for_hazards({code.constant(accesses[:count])})")
+        lines.append(f"    {start}")
+    return lines

@@ -129,6 +129,7 @@ class Timer:
         self._stream = streams.current_stream(device, self._given)
         if active.get() is not None or self.gpu.is_capturing(self._stream):
             raise LaunchError("nothing can be timed while it is traced or captured into a graph")
+        self.gpu.synchronize()  # The arrays are copied next, whichever stream produces them.
         wanted = _CACHES_TO_ROTATE * self.gpu.l2_bytes
         self.sets_needed = min(_MOST_SETS, -(-wanted // (originals.bytes or wanted)))
 

@@ -1,11 +1,13 @@
 """The array libraries. A test that asks for one is skipped without it."""
 
 import os
+import sys
 
 import pytest
 
 from cute_py.runtime import functions
 from cute_py.runtime.plan import Plan
+from tests.runtime.fake_cupy import module as imaginary_cupy
 
 
 @pytest.fixture
@@ -19,6 +21,11 @@ def torch(request):
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def fake_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", imaginary_cupy())
 
 
 @pytest.fixture

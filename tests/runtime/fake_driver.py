@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import sys
 import threading
@@ -30,6 +31,7 @@ class FakeDriver:
             "MULTIPROCESSOR_COUNT": 132,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232448,
             "L2_CACHE_SIZE": 50 * 2**20,
+            "MEMORY_POOLS_SUPPORTED": 1,
         }
         self.calls = []
         self.launches = []
@@ -38,6 +40,8 @@ class FakeDriver:
         """How many bytes of each parameter a launch records."""
         self.captured = {}
         """The streams that are being captured, each with whether it blocks the default one."""
+        self.destructors = {}
+        """Those of each graph's user objects. A stream records the graph of its own number."""
         self._thread = threading.local()
 
     def __getattr__(self, name):
@@ -142,6 +146,20 @@ class FakeDriver:
             return cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, None
         return OK, cuda.CUstreamCaptureStatus(int(stream in self.captured))
 
+    def _cuStreamGetCaptureInfo(self, stream):
+        return OK, cuda.CUstreamCaptureStatus(int(stream in self.captured)), stream, stream, [], 0
+
+    def _cuUserObjectCreate(self, pointer, destructor, count, flags):
+        return OK, functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor), pointer)
+
+    def _cuGraphRetainUserObject(self, graph, user_object, count, flags):
+        self.destructors.setdefault(graph, []).append(user_object)
+        return (OK,)
+
+    def destroy_graph(self, graph):
+        for destructor in self.destructors.pop(graph, ()):
+            destructor()
+
     def _cuEventCreate(self, flags):
         return OK, cuda.CUevent(len(self.calls))
 
@@ -155,8 +173,14 @@ class FakeDriver:
         return OK, cuda.CUdeviceptr(pointer)
 
     def _cuMemFreeAsync(self, pointer, stream):
-        del self.allocations[pointer]
-        return (OK,)
+        return self._cuMemFree(pointer)
+
+    def _cuMemAlloc(self, size):
+        return self._cuMemAllocAsync(size, 0)
+
+    def _cuMemFree(self, pointer):
+        is_known = self.allocations.pop(pointer, None) is not None
+        return (OK if is_known else cuda.CUresult.CUDA_ERROR_INVALID_VALUE,)
 
     def _cuMemcpyHtoDAsync(self, target, source, size, stream):
         ctypes.memmove(target, source, size)

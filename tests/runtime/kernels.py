@@ -44,3 +44,18 @@ def quadrupled(x):
 @cute.jit
 def double_into(x, y):
     launch(double_kernel, x, y)
+
+
+@cute.jit
+def quadrupled_on(x, first, second):
+    """Each of its two kernels runs on the stream that is given for it."""
+    scratch, y = (cute.empty(x.shape, like=x) for _ in range(2))
+    launch(double_kernel, x, scratch, stream=first)
+    launch(double_kernel, scratch, y, stream=second)
+    return y
+
+
+@cute.jit
+def double_both(x, y, first, u, v, second):
+    launch(double_kernel, x, y, stream=first)
+    launch(double_kernel, u, v, stream=second)

@@ -195,12 +195,6 @@ def test_a_status_that_the_bindings_do_not_know(fake_driver):
         driver.gpu(0).synchronize()
 
 
-def test_an_action_is_held_where_old_bindings_cannot_report_a_capture(fake_driver):
-    fake_driver.cuStreamIsCapturing = lambda stream: (OK, cuda.CUstreamCaptureStatus(12345))
-    driver.gpu(0).when_done(0, pytest.fail)
-    assert fake_driver.arguments_of("cuEventRecord") == []
-
-
 def test_an_action_waits_for_the_stream_and_the_host_does_not(fake_driver):
     finished, acted = threading.Event(), threading.Event()
     fake_driver.cuEventSynchronize = lambda event: (finished.wait(20), (OK,))[1]

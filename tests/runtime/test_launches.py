@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,27 +13,9 @@ import cute_py as cute
 from cute_py.tensor.host import from_strided
 from cute_py.tensor.storage import Device, Strided
 from tests.devices import normal, on_each_device, run
+from tests.runtime.fake_cupy import CUPY_STREAM, CupyArray
 from tests.runtime.fake_driver import CONTEXTS, OK
 from tests.tensor.producers import Producer
-
-CUPY_STREAM = 55
-
-
-class CupyArray:
-    """As much of `cupy.ndarray` as calls use."""
-
-    device = SimpleNamespace(id=1)
-    __dlpack__ = None
-
-    def __init__(self, shape, dtype, data=None, strides=None):
-        self.host = cute.empty(shape, dtype, like=np.empty(0))
-        self.shape, self.dtype = self.host.shape, self.host.dtype
-        self.data = data or SimpleNamespace(ptr=self.host.ctypes.data, memory=self.host)
-        self.strides = strides or self.host.strides
-
-    def __getitem__(self, part):
-        data = SimpleNamespace(ptr=self.data.ptr + part.start, memory=self.data.memory)
-        return SimpleNamespace(data=data)
 
 
 def import_afresh(name):
@@ -54,14 +35,6 @@ def fresh():
     """New copies of the functions under test, since their plans hold on to a driver."""
     kernels, dispatch = map(import_afresh, ("tests.runtime.kernels", cute.matmul.__module__))
     return SimpleNamespace(**vars(kernels), matmul=dispatch.matmul)
-
-
-@pytest.fixture
-def fake_cupy(monkeypatch):
-    stream = SimpleNamespace(ptr=CUPY_STREAM)
-    cuda = SimpleNamespace(Device=contextlib.nullcontext, get_current_stream=lambda _: stream)
-    cupy = SimpleNamespace(ndarray=CupyArray, empty=CupyArray, cuda=cuda)
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
 
 
 def on_gpu(index):
@@ -135,9 +108,9 @@ def test_cupy_arrays_give_cupy_results_of_the_types_it_has(driver, fake_cupy, fr
     assert isinstance(narrow, cute.Tensor) and narrow.dtype is cute.float8_e5m2
 
 
-def test_a_mixed_call_waits_for_cupys_stream(driver, fake_cupy, fresh):
+def test_a_mixed_call_and_cupys_stream_wait_for_each_other(driver, fake_cupy, fresh):
     fresh.double_into(CupyArray((8, 8), np.float16), on_gpu(1))
-    assert waits(driver) == {(CUPY_STREAM, 0)} and driver.launches[0].stream == 0
+    assert waits(driver) == {(CUPY_STREAM, 0), (0, CUPY_STREAM)} and driver.launches[0].stream == 0
 
 
 def test_a_capture_does_not_wait_for_work_outside_it(driver, fake_cupy):

@@ -49,6 +49,23 @@ def test_streams_in_every_spelling():
     assert list(map(as_stream, spellings)) == [7] * 5
 
 
+def test_a_stream_of_torchs_generic_class(torch, monkeypatch):
+    class WithoutHandle(torch.Stream):  # as in torch 2.7
+        native_handle = None
+
+    class WithHandle(torch.Stream):
+        native_handle = 7
+
+    def cuda_stream(*, stream_id, device_index, device_type):
+        return SimpleNamespace(cuda_stream=100 * stream_id + device_index)
+
+    monkeypatch.setattr(torch.cuda, "Stream", cuda_stream)
+    identity = {"stream_id": 3, "device_index": 1, "device_type": 1}
+    assert [as_stream(kind(**identity)) for kind in (WithHandle, WithoutHandle)] == [7, 301]
+    with pytest.raises(LaunchError, match="not a CUDA stream"):
+        as_stream(torch.Stream(device="cpu"))
+
+
 @pytest.mark.parametrize("value", ["default", -1, 1.0, True, None, SimpleNamespace(ptr=7)])
 def test_what_is_no_stream(value):
     with pytest.raises(LaunchError, match="not a CUDA stream"):
@@ -88,6 +105,17 @@ def test_gpu_memory_lives_in_stream_order(fake_driver, torch_on_a_gpu):
     del result
     assert fake_driver.arguments_of("cuMemFreeAsync") == [(base, 101)]
     assert fake_driver.stack == [0]
+
+
+def test_without_memory_pools_memory_is_freed_after_its_streams_work(fake_driver, torch_on_a_gpu):
+    fake_driver.attributes["MEMORY_POOLS_SUPPORTED"] = 0
+    on_gpu = to_device(describe(np.arange(4.0)), 1)
+    assert to_host(on_gpu).numpy().tolist() == [0, 1, 2, 3]
+    (pointer,) = fake_driver.allocations
+    fake_driver.calls.clear()
+    del on_gpu
+    calls = [call for call in fake_driver.calls if "Capt" not in call[0]]
+    assert calls == [("cuStreamSynchronize", 101), ("cuMemFree", pointer)]
 
 
 def test_running_out_of_gpu_memory(fake_driver):

@@ -1,8 +1,18 @@
 """A thin layer over the CUDA driver. Nothing is loaded until a GPU is asked for."""
 
-from cute_py.runtime.driver.device import Gpu, gpu, gpu_count
+from cute_py.runtime.driver.device import DEFAULT_STREAM_HANDLES, Gpu, gpu, gpu_count
 from cute_py.runtime.driver.events import time_on_gpu
 from cute_py.runtime.driver.function import Function
+from cute_py.runtime.driver.memory import DeviceMemory
 from cute_py.runtime.driver.tensor_map import encode_tensor_map
 
-__all__ = ["Function", "Gpu", "encode_tensor_map", "gpu", "gpu_count", "time_on_gpu"]
+__all__ = [
+    "DEFAULT_STREAM_HANDLES",
+    "DeviceMemory",
+    "Function",
+    "Gpu",
+    "encode_tensor_map",
+    "gpu",
+    "gpu_count",
+    "time_on_gpu",
+]

@@ -9,10 +9,11 @@ from typing import Any
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call, check_compiler
+from cute_py.runtime.driver.captures import Graphs
 from cute_py.runtime.driver.events import Action, Waiter, temporary_event
 from cute_py.runtime.driver.function import Function
 
-_DEFAULT_STREAM_HANDLES = (0, 1)
+DEFAULT_STREAM_HANDLES = (0, 1)
 
 
 class Gpu:
@@ -29,10 +30,12 @@ class Gpu:
         self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
+        self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self.driver_version: int = call("cuDriverGetVersion")
         """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
         self._functions: dict[tuple[bytes, str, int], Function] = {}
-        self._waiter = Waiter(self)
+        self.waiter = Waiter(self)
+        self.graphs = Graphs()
 
     def __repr__(self) -> str:
         return f"<cuda:{self.index}, {self.name}, {self.arch}>"
@@ -81,24 +84,22 @@ class Gpu:
 
     def is_capturing(self, stream: int) -> bool:
         """Whether work on `stream` is now being recorded into a CUDA graph."""
-        if stream in _DEFAULT_STREAM_HANDLES:  # It cannot be, and asking may be an error.
+        if stream in DEFAULT_STREAM_HANDLES:  # It cannot be, and asking may be an error.
             return False
         with self.current():
             return bool(call("cuStreamIsCapturing", stream))
 
     def order_streams(self, first: int, second: int) -> None:
         """Make the stream `second` wait for what is now queued on `first`. The host goes on."""
-        if first == second or {first, second}.issubset(_DEFAULT_STREAM_HANDLES):
+        if first == second or {first, second}.issubset(DEFAULT_STREAM_HANDLES):
             return
-        if self.is_capturing(second) and not self.is_capturing(first):
-            return  # A graph cannot wait for work outside it; the attempt would end the capture.
         with self.current(), temporary_event("DISABLE_TIMING") as event:
             call("cuEventRecord", event, first)
             call("cuStreamWaitEvent", second, event, 0)
 
     def when_done(self, stream: int, action: Action) -> None:
         """Call `action` once what is now queued on `stream` is done. The host goes on."""
-        self._waiter.add(stream, action)
+        self.waiter.when_done(stream, action)
 
     def load(self, cubin: bytes, name: str, shared_bytes: int) -> Function:
         """Return the kernel `name` of `cubin`, to be launched with that much shared memory.

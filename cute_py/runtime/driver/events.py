@@ -12,11 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call
+from cute_py.runtime.driver.captures import is_in_a_capture
 
 if TYPE_CHECKING:
     from cute_py.runtime.driver.device import Gpu
 
 Action = Callable[[], object]
+Attempt = Callable[[], bool]
+"""Returns False if another thread began a capture just before it, so that it must be repeated."""
+
+_RETRY_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -51,63 +56,77 @@ def time_on_gpu(gpu: Gpu, fn: Callable[[], object], repeats: int, stream: int = 
 
 
 class Waiter:
-    """Calls actions in a thread of its own, each once a stream's earlier work is done.
+    """Puts off actions until a stream's earlier work is done, or its capture has ended.
 
     Finalizers use it, and they can interrupt anything. So it has simple queues and no executor.
     """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._held: queue.SimpleQueue[tuple[int, Action]] = queue.SimpleQueue()
+        self._held: queue.SimpleQueue[tuple[int, Attempt]] = queue.SimpleQueue()
 
-    def add(self, stream: int, action: Action) -> None:
-        """Call `action` after what is now queued on `stream`.
+    def when_done(self, stream: int, action: Action) -> None:
+        """Call `action`, in another thread, after what is now queued on `stream`."""
+        self.outside_capture(stream, functools.partial(self._record, stream, action))
 
-        An event would spoil a capture that involves the stream, while work from before the capture
-        may still run. So the action is then held until an `add` after the capture.
+    def outside_capture(self, stream: int, attempt: Attempt) -> None:
+        """Call `attempt` now, or if `stream` is being captured, once that has ended.
+
+        What it queued would become part of the graph, while work from before may still run.
         """
-        with self._gpu.current():
-            self._held.put((stream, action))
-            with contextlib.suppress(queue.Empty):  # Another thread or a finalizer took the rest.
-                for _ in range(self._held.qsize()):
-                    self._hold_or_await(*self._held.get_nowait())
+        self._held.put((stream, attempt))
+        self.retry()
+        if not self._held.empty():
+            self._tasks.put(lambda: None)  # This wakes the thread, which then goes on retrying.
 
-    def _hold_or_await(self, stream: int, action: Action) -> None:
-        if _is_in_a_capture(stream):
-            self._held.put((stream, action))
+    def retry(self) -> None:
+        """Make the attempts whose streams are no longer captured."""
+        if self._held.empty():
             return
+        # The queue runs out early if another thread or a finalizer takes the rest.
+        with self._gpu.beside_captures(), contextlib.suppress(queue.Empty):
+            for _ in range(self._held.qsize()):
+                stream, attempt = self._held.get_nowait()
+                if is_in_a_capture(stream) or not attempt():
+                    self._held.put((stream, attempt))
+
+    def _record(self, stream: int, action: Action) -> bool:
         try:
             event = _new_event("BLOCKING_SYNC", "DISABLE_TIMING")
             call("cuEventRecord", event, stream)
         except LaunchError:  # A kernel has faulted, so none is running.
             action()
-        else:
-            self._awaited.put((event, action))
+            return True
+        if is_in_a_capture(stream):
+            call("cuEventDestroy", event)
+            return False
+        self._tasks.put(functools.partial(self._await, event, action))
+        return True
+
+    def _await(self, event: Any, action: Action) -> None:
+        # This fails only once a kernel has faulted, which the next call reports to a caller.
+        with contextlib.suppress(LaunchError), self._gpu.beside_captures():
+            call("cuEventSynchronize", event)
+            call("cuEventDestroy", event)
+        action()
 
     @functools.cached_property
-    def _awaited(self) -> queue.SimpleQueue[Any]:
-        awaited: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._await, args=(awaited,), name="cute_py", daemon=True)
+    def _tasks(self) -> queue.SimpleQueue[Action | None]:
+        tasks: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._work, args=(tasks,), name="cute_py", daemon=True)
         thread.start()
         atexit.register(thread.join)  # Last: a thread must not be in the driver as Python exits.
-        atexit.register(awaited.put, None)
-        return awaited
+        atexit.register(tasks.put, None)
+        return tasks
 
-    def _await(self, awaited: queue.SimpleQueue[Any]) -> None:
-        while entry := awaited.get():
-            event, action = entry
-            # This fails only once a kernel has faulted, which the next call reports to a caller.
-            with contextlib.suppress(LaunchError), self._gpu.beside_captures():
-                call("cuEventSynchronize", event)
-                call("cuEventDestroy", event)
-            action()
-
-
-def _is_in_a_capture(stream: int) -> bool:
-    """Whether `stream` is captured, or is the default one while a blocking stream is."""
-    cuda = bindings()
-    try:
-        status, capture = cuda.cuStreamIsCapturing(stream)
-    except ValueError:  # Bindings 12.8 decode the result even when a failure has left it unset.
-        return True
-    return status == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT if status else bool(capture)
+    def _work(self, tasks: queue.SimpleQueue[Action | None]) -> None:
+        while True:
+            try:  # The driver does not tell of a capture's end, so held attempts are polled.
+                task = tasks.get(timeout=None if self._held.empty() else _RETRY_SECONDS)
+            except queue.Empty:
+                task = self.retry
+            if task is None:
+                return
+            with contextlib.suppress(LaunchError):
+                task()
+            del task  # It may own memory, which must not wait for the next task.
