@@ -1,31 +1,82 @@
-"""What torch's autograd needs of a kernel that writes to a tensor. torch must be imported."""
+"""What kernels write has no gradient, so it gets a node in autograd's graph that says so."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
-from cute_py.errors import LaunchError
+from cute_py.errors import LaunchError, SourceLine, user_line
+from cute_py.tensor.dlpack.torch_history import base_of, origin_of, set_origin
+
+Refusal = Callable[[Any], Any]
+"""What `backward` does with a result's gradient. It raises; under a tracer, it gives a scalar."""
 
 
-def check_untracked(tensor: Any, name: str) -> None:
-    """Refuse to write to a tensor whose gradient would then be that of its old values."""
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise LaunchError(
-            f"`{name}` requires a gradient, but a kernel writes to it, unseen by autograd",
-            "For a gradient, use an operator of cute_py.torch that returns its result. For none, "
-            "call this under `torch.no_grad()`.",
-        )
+def refuse_gradient(name: str, line: SourceLine | None, gradient: Any = None) -> NoReturn:
+    """Raise the error of a backward pass that has reached a result of the call at `line`."""
+    raise LaunchError(
+        f"`backward` needs the gradient of this call of {name}, which has none",
+        "Supply one with `cute_py.torch.operator(..., backward=)`, or make the call in the "
+        "`forward` of a `torch.autograd.Function`. If none is wanted, `.detach()` the inputs or "
+        "make the call under `torch.no_grad()`.",
+        line,
+    )
+
+
+def withhold_gradient(
+    target: Any, sources: Sequence[Any], name: str, refusal: Refusal | None = None
+) -> None:
+    """Make `backward` raise if it has to get from `target`, just written, to any of `sources`.
+
+    The node saves no tensor. As after torch's own writes to a view, it covers all of the base.
+    """
+    base = base_of(target)
+    sources = [source for source in sources if base_of(source) is not base]
+    if not base.is_floating_point() and not base.is_complex():
+        return
+    if _is_withheld(base, sources):  # A buffer that is written in a loop must not grow a chain.
+        return
+    refusal = refusal or functools.partial(refuse_gradient, name, user_line())
+    _no_gradient().apply(base, refusal, *sources)
+    set_origin(base, name)
+
+
+def allow_new_history(tensors: Iterable[Any], target: Any) -> None:
+    """Keep usable those of `tensors` that are views of what `target` views.
+
+    torch refuses to follow a view from `unbind` or `chunk` once its base has a new history.
+    """
+    internals = sys.modules["torch"]._C._autograd
+    for tensor in tensors:
+        if tensor._base is base_of(target):
+            internals._set_creation_meta(tensor, internals.CreationMeta.DEFAULT)
+
+
+def _is_withheld(base: Any, sources: Sequence[Any]) -> bool:
+    if origin_of(base) is None or not hasattr(base.grad_fn, "refusal"):
+        return False
+    edge_of = sys.modules["torch"].autograd.graph.get_gradient_edge
+    return all(edge_of(source)[:2] in base.grad_fn.next_functions for source in sources)
 
 
 @functools.cache
-def version_counter() -> Callable[[Sequence[Any]], None]:
-    """Return the function that marks tensors as changed, for a backward pass that saved them."""
-    torch = sys.modules["torch"]
-    try:  # It is private to torch, but skipping the public wrapper pays for `requires_grad`.
-        torch._C._increment_version(())
-    except (AttributeError, TypeError, RuntimeError):
-        return torch.autograd.graph.increment_version
-    return torch._C._increment_version
+def _no_gradient() -> Any:
+    class NoGradient(sys.modules["torch"].autograd.Function):  # type: ignore[misc, name-defined]
+        @staticmethod
+        def forward(ctx: Any, target: Any, refusal: Refusal, *sources: Any) -> Any:
+            ctx.refusal = refusal
+            ctx.kinds = [(source.shape, source.dtype) for source in sources]
+            ctx.mark_dirty(target)
+            ctx.set_materialize_grads(False)
+            return target
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+            if gradient is None:  # A later `autograd.Function` has gone around this result.
+                return (None,) * len(ctx.needs_input_grad)
+            traced = ctx.refusal(gradient)
+            return None, None, *(traced.to(dtype).expand(shape) for shape, dtype in ctx.kinds)
+
+    return NoGradient

@@ -19,10 +19,11 @@ from cute_py.runtime.compiled_kernel import CompiledKernel, save_all
 from cute_py.runtime.functions import DeferredCall, JitFunction, defer
 from cute_py.runtime.host_code import MISS
 from cute_py.runtime.parameters import Bound
-from cute_py.runtime.plan import Plan, Plans, make_call
+from cute_py.runtime.plan import Plan, Plans
 from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
 from cute_py.runtime.signature import Arguments, DynamicTensor, Scalar, StaticTensor
 from cute_py.runtime.targets import Target, target_on
+from cute_py.runtime.torch_calls import run_call
 from cute_py.tensor import dlpack
 from cute_py.tensor.dtypes import float32, int32, int64
 from cute_py.tensor.host import Memory, as_strided
@@ -133,7 +134,7 @@ class Compiled:
             plans.add(self._plan, self._plan.runners(arguments)[0])
             self._plans[device, arguments.on_torch] = plans
         self._shortcuts.record(args, kwargs, arguments, plans)
-        if (result := make_call(plans.run, arguments)) is MISS:
+        if (result := run_call(plans.run, arguments, self._owner._name)) is MISS:
             raise _other_sizes()
         return result
 

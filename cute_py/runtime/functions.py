@@ -25,10 +25,11 @@ from cute_py.errors import TraceError
 from cute_py.runtime.dynamo import breaks_graph, opaque
 from cute_py.runtime.host_code import MISS
 from cute_py.runtime.parameters import Parameters
-from cute_py.runtime.plan import Plan, Plans, make_call
+from cute_py.runtime.plan import Plan, Plans
 from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.targets import target_on
+from cute_py.runtime.torch_calls import has_operator, run_call, through_operator
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -76,18 +77,21 @@ class Decorated:
         key = (arguments.keys, names, device, arguments.wide, arguments.on_torch, chosen_arch.get())
         plans = self._plans.get(key) or self._plans.setdefault(key, Plans(device))
         self._shortcuts.record(call[0], call[1], arguments, plans)
-        result = make_call(plans.run, arguments)
+        result = run_call(plans.run, arguments, self._name)
         if result is MISS:
-            plan = Plan(host_function, arguments, target_on(device))
+            plan = self._plan(host_function, arguments)
             runner, watchful = plan.runners(arguments)
             plans.add(plan, watchful)
-            result = make_call(runner, arguments)
+            result = run_call(runner, arguments, self._name)
         if result is MISS:
             raise TraceError(
                 f"a decision of {self._name} changed between its trace and its launch",
                 "A function given to cute.static must depend on its arguments alone.",
             )
         return result
+
+    def _plan(self, host_function: Callable[..., Any], arguments: Arguments) -> Plan:
+        return Plan(host_function, arguments, target_on(arguments.device))
 
 
 @opaque
@@ -97,6 +101,7 @@ class JitFunction(Decorated, Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
         self._shortcuts = Shortcuts(self._call, self._parameters.values)
+        self._has_operator = has_operator(function)
 
     if TYPE_CHECKING:
 
@@ -119,6 +124,10 @@ class JitFunction(Decorated, Generic[P, R]):
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
             return self._traceable.rewritten(*args, **kwargs)
+        if self._has_operator:
+            result = through_operator(self, self._parameters, args, kwargs)
+            if result is not None:
+                return result
         call = self._defer(*args, **kwargs)
         if call.arguments.declared:
             return call

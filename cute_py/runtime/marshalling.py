@@ -62,7 +62,7 @@ class Source(NamedTuple):
 
 def described(array: Any) -> Strided:
     """Return one of a runner's arrays, which may be a torch tensor, as a `Strided`."""
-    return array if type(array) is Strided else dlpack.describe(array)
+    return array if isinstance(array, Strided) else dlpack.describe(array)
 
 
 def _map_encoder(gpu: driver.Gpu, tensor_map: TensorMap) -> Callable[..., bytes]:

@@ -14,7 +14,7 @@ from cute_py.runtime.results import Result
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.steps import Launch, code_of
 from cute_py.runtime.targets import Target
-from cute_py.runtime.writes import before_writing
+from cute_py.runtime.writes import around_launches
 from cute_py.tensor.dtypes import DType, int32, int64
 from cute_py.tensor.storage import Device
 
@@ -61,13 +61,12 @@ class Plan:
         code.unpack(self._addresses, "pointers")
         for condition in self._conditions:
             condition.write(code)
-        written = {slot for launch in self.launches for slot in launch.written_slots}
-        if slots := sorted(slot for slot in written if slot < len(self._addresses)):
-            code.lines.append(before_writing(code, slots, arguments))
+        before, after = around_launches(code, self.launches, arguments)
+        code.lines += before
         pointers = list(map(code.name, self._addresses))
         actions = code_of(self._steps, code, pointers, arguments)
         result = self._result.code(code, arguments.on_torch)
-        code.lines += [*actions, f"return {result}"]
+        code.lines += [*actions, *after, f"return {result}"]
         runner = code.function(*_PARAMETERS)
         changed = code.constant(self.dependencies.changed)
         code.lines[:0] = [

@@ -71,4 +71,4 @@ def _whole_array(given: Sequence[Any], arrays: list[Any], slot: int) -> Any:
     """Return an argument as it was given, and an allocation as the same kind of array."""
     if slot < len(given):
         return given[slot]
-    return as_result(arrays[slot], given[0]) if type(arrays[slot]) is Strided else arrays[slot]
+    return as_result(arrays[slot], given[0]) if isinstance(arrays[slot], Strided) else arrays[slot]

@@ -24,7 +24,7 @@ from cute_py.runtime.constants import constant_key
 from cute_py.runtime.host_code import Writer
 from cute_py.runtime.plan import Plans
 from cute_py.runtime.signature import ALIGNMENT, Arguments, DynamicTensor, Scalar, StaticTensor
-from cute_py.runtime.torch_layouts import PROPERTIES, KnownLayouts, never
+from cute_py.runtime.torch_layouts import PROPERTIES, KnownLayouts, is_intercepted, never
 from cute_py.tensor.dtypes import DType
 
 _MOST_FORMS = 12  # a call tries them one after another
@@ -61,7 +61,7 @@ class Shortcuts:
         """Send later calls that look like this one to `plans`."""
         keys = arguments.keys
         tensors = [key for key in keys if isinstance(key, DynamicTensor | StaticTensor)]
-        if not arguments.on_torch or len(tensors) != len(arguments.given):
+        if not arguments.on_torch or len(tensors) != len(arguments.given) or is_intercepted():
             return
         opened = kwargs.get(self._opened)
         parts = opened if type(opened) is tuple else ()
@@ -164,14 +164,16 @@ class _Reader:
         self._key.append(f"{name}_pointer % {ALIGNMENT}")
 
     def _reading(self) -> list[str]:
-        """Return the lines that find the tensors' pointers and `layouts`."""
-        known, tensors = self._code.constant(KnownLayouts(self._groups)), ", ".join(self._tensors)
+        """Return the lines that find `layouts` and the pointers, unless torch is intercepting."""
+        constant, tensors = self._code.constant, ", ".join(self._tensors)
+        known = constant(KnownLayouts(self._groups))
         properties = ", ".join(f"{name}.{part}" for name in self._tensors for part in PROPERTIES)
         return [
-            *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
             f"if not (layouts := {known}.latest).matches({tensors}):",
+            f"    if {constant(is_intercepted)}(): raise KeyError",
             f"    layouts = {known}.latest = {known}[{properties}]",
-            f"    if layouts.matches is {self._code.constant(never)}: layouts.learn({tensors})",
+            f"    if layouts.matches is {constant(never)}: layouts.learn({tensors})",
+            *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
         ]
 
     def functions(self, *fallbacks: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
@@ -182,22 +184,35 @@ class _Reader:
         code, constant = self._code, self._code.constant
         other_form, long_way = (f"{constant(x)}(*args, **kwargs)" for x in fallbacks)
         table, tensors = constant({}), ", ".join(self._tensors)
-        pointers = [f"{name}_pointer" for name in self._tensors]
+        pointers = "".join(f"{name}_pointer, " for name in self._tensors)
         has_form = " and ".join([*self._tests, f"{constant(active.get)}() is None"])
-        key, reading = f"{table}[layouts.token, {', '.join(self._key)}]", self._reading()
-        has_storage = " and ".join(pointers)
-        code.lines = [has_form, *reading, f"if {has_storage}: {key} = entry"]
+        key = f"{table}[layouts.token, {', '.join(self._key)}]"
+        torch = sys.modules["torch"]
+        # `layouts.matches` overlooks the modes of torch's own tracers, and tangents.
+        is_followed = (
+            f"{constant(torch._C._len_torch_dispatch_stack)}()"
+            f" or {constant(torch.autograd.forward_ad)}._current_level >= 0"
+            f" or layouts.requires_grad and {constant(torch.is_grad_enabled)}()"
+        )
+        reading = self._reading()
+        code.lines = [has_form, *reading, f"{key} = entry"]
         record = code.function("args", "kwargs", "*entry")
-        call = f"({', '.join(self._numbers)},), ({', '.join(pointers)},), given, given, stream()"
+        numbers = f"({', '.join(self._numbers)},)"
+        if len(self._numbers) == 1:  # A copy would cost as much as the tests above.
+            numbers = "layouts.numbers[0]"
+        call = f"{numbers}, pointers, given, given, stream()"
         code.lines = [
             f"if not ({has_form}): return {other_form}",
             "try:",
             *(f"    {line}" for line in reading),
             f"    plans, stream = {key}",
-            f"except {constant((KeyError, RuntimeError, CuteError))}: plans = None",
-            f"if plans and {has_storage}:",
             f"    given = {tensors},",
-            f"    if (result := plans.run({call})) is not MISS: return result",
+            f"    pointers = {pointers}",
+            f"    if {is_followed}: plans = None",
+            "    elif pointers != layouts.pointers and not layouts.have_memory(pointers, given):",
+            "        plans = None",
+            f"except {constant((KeyError, RuntimeError, CuteError))}: plans = None",
+            f"if plans and (result := plans.run({call})) is not MISS: return result",
             f"return {long_way}",
         ]
         return record, code.function("*args", "**kwargs")

@@ -8,10 +8,24 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cute_py.runtime.signature import classify
+from cute_py.tensor.dlpack.torch_tensors import tracer
 from cute_py.tensor.dtypes import as_dtype
+from cute_py.tensor.storage import span
 
-PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()")
+PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
 _REMEMBERED = 1024
+
+
+def is_intercepted() -> bool:
+    """Return whether a dispatch mode, a tracer or a transform sees this thread's operations."""
+    internals = sys.modules["torch"]._C
+    return bool(
+        internals._len_torch_dispatch_stack()
+        or internals._is_tracing()
+        or internals._are_functorch_transforms_active()
+        # The modes that come before the dispatcher are also modes of torch's functions.
+        or (internals._is_torch_function_mode_enabled() and tracer())
+    )
 
 
 def never(*tensors: Any) -> bool:
@@ -22,14 +36,28 @@ def never(*tensors: Any) -> bool:
 class Layouts:
     """The tensors of one call, apart from their addresses."""
 
-    __slots__ = ("_is_new", "matches", "numbers", "token")
+    __slots__ = ("_bytes", "_is_new", "matches", "numbers", "pointers", "requires_grad", "token")
 
-    def __init__(self, token: object, numbers: list[tuple[int, ...]]) -> None:
+    def __init__(
+        self,
+        token: object,
+        numbers: list[tuple[int, ...]],
+        sizes: list[tuple[int, int]],
+        requires_grad: bool,
+    ) -> None:
+        """`sizes` has the bytes of each tensor's element, and those up to the end of its last."""
         self.token = token
         """It is one object for layouts that give the same signature."""
         self.numbers = numbers
+        self.requires_grad = requires_grad
+        self.pointers: tuple[int, ...] = ()
+        """The addresses at which such tensors were last found to have their memory."""
         self.matches: Callable[..., bool] = never
-        """True only for tensors with these `PROPERTIES`, and much quicker than reading them."""
+        """True only for tensors with these `PROPERTIES`, and much quicker than reading them.
+
+        It also compares the thread's dispatch keys, so it is false under a tracer or a transform.
+        """
+        self._bytes = sizes
         self._is_new = True
 
     def learn(self, *tensors: Any) -> None:
@@ -38,29 +66,47 @@ class Layouts:
             self.matches = _guard(*tensors)
         self._is_new = False
 
+    def have_memory(self, pointers: tuple[int, ...], tensors: tuple[Any, ...]) -> bool:
+        """Return whether each storage holds all of its tensor, and if so note the `pointers`.
+
+        A storage that is freed or shrunk moves, so unchanged pointers need no new test.
+        """
+        self.pointers = ()
+        for tensor, pointer, (width, extent) in zip(tensors, pointers, self._bytes):  # noqa: B905
+            start = tensor.storage_offset() * width
+            if pointer <= start or tensor.untyped_storage().nbytes() < start + extent:
+                return False
+        self.pointers = pointers
+        return True
+
 
 class KnownLayouts(dict[tuple[Any, ...], Layouts]):
     """From the `PROPERTIES` of each tensor of a call, in one tuple, to their `Layouts`."""
 
     def __init__(self, groups: list[list[bool]]) -> None:
         """Each group's numbers go in one tuple. It says of each tensor whether it is static."""
-        self.latest = Layouts(None, [])
+        self.latest = Layouts(None, [], [], False)
         self._groups = groups
         self._tokens: dict[Hashable, object] = {}
 
     def __missing__(self, properties: tuple[Any, ...]) -> Layouts:
         tensors = zip(*[iter(properties)] * len(PROPERTIES), strict=True)
-        classes, numbers = [], []
+        classes, numbers, sizes, requires_grad = [], [], [], False
         for group in self._groups:
             gathered: list[int] = []
-            for is_static, (dtype, shape, strides, *place) in zip(group, tensors, strict=False):
-                passed, *known = classify(tuple(shape), strides, _bytes_of(dtype))
+            for is_static, described in zip(group, tensors, strict=False):
+                dtype, shape, strides, *place, is_tracked = described
+                width = _bytes_of(dtype)
+                passed, *known = classify(tuple(shape), strides, width)
                 classes.append((dtype, *place, *((shape, strides) if is_static else known)))
                 gathered += (0,) if is_static else (*shape, *passed)
+                sizes.append((width, span(shape, strides)[1] * width))
+                requires_grad |= is_tracked
             numbers.append(tuple(gathered))
         if len(self) >= _REMEMBERED:
             self.clear()
-        found = Layouts(self._tokens.setdefault(tuple(classes), object()), numbers)
+        token = self._tokens.setdefault(tuple(classes), object())
+        found = Layouts(token, numbers, sizes, requires_grad)
         self[properties] = found
         return found
 
@@ -77,10 +123,13 @@ def _guard(*tensors: Any) -> Callable[..., bool]:
 @functools.cache
 def _guards_work() -> bool:
     """Return whether that test, which is private to torch, still does what it is used for."""
-    x = sys.modules["torch"].empty(4, 4, device="cpu")
+    torch = sys.modules["torch"]
+    x = torch.empty(4, 4, device="cpu", dtype=torch.float32)
     try:
-        matches = _guard(x)
-        others = (x[:2], x.T, x.view(16), x.int(), x._neg_view(), x.to("meta"))
-        return bool(matches(x) and not any(map(matches, others)))
+        matches, tracked = _guard(x), torch.empty_like(x, requires_grad=True)
+        others = (x[:2], x.T, x.view(16), x.int(), x._neg_view(), x.to("meta"), tracked)
+        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.PreDispatch):
+            misses_tracer = matches(x)
+        return bool(matches(x) and not misses_tracer and not any(map(matches, others)))
     except (AttributeError, TypeError, RuntimeError):
         return False

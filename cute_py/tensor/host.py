@@ -26,6 +26,8 @@ from cute_py.layout.strided import unchecked_layout
 from cute_py.tensor import dlpack, reducing
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.broadcasting import common_shape, source_index
+from cute_py.tensor.dlpack.libraries import check_plain_values
+from cute_py.tensor.dlpack.torch_history import before_host_write
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.storage import Device, Strided
@@ -61,20 +63,14 @@ class Memory(Engine):
 
     def strided(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Strided:
         """Return another view of the same memory."""
-        array = self.array
-        pointer = array.pointer + offset * array.dtype.bytes
-        return Strided(
-            pointer, array.dtype, shape, strides, array.device, array.owner, array.readonly
-        )
+        return self.array.view(offset, self.dtype, shape, strides)
 
     def recast(self, dtype: DType) -> Memory:
         array = self.array
         low, end = (offset * array.dtype.bytes for offset in array.span())
         # Two modes span both sides of the origin.
         shape = (1 + -low // dtype.bytes, end // dtype.bytes)
-        owner, readonly = array.owner, array.readonly
-        whole = Strided(array.pointer, dtype, shape, (-1, 1), array.device, owner, readonly)
-        return Memory(whole, self.dynamic)
+        return Memory(array.view(0, dtype, shape, (-1, 1)), self.dynamic)
 
     def _flat(self) -> Array:
         low, end = self.array.span()
@@ -113,6 +109,8 @@ class Memory(Engine):
             check_same_dtype(source, tensor)
         memory, places, mask = self._locate(tensor, pred)
         values = _converted(_elements(source, tensor), self.dtype)
+        if dlpack.belongs_to(self.array.owner, "torch"):
+            before_host_write(self.array.owner)
         memory[places] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
@@ -128,7 +126,7 @@ class Memory(Engine):
         return compact(result, like)
 
     def map(self, tensor: Tensor, function: Callable[[Any], Any]) -> Tensor:
-        results = [function(x) for x in np.asarray(tensor).ravel(order="F")]
+        results = [function(x) for x in _values(tensor).ravel(order="F")]
         return compact(np.array(results, _type_of_all(results, self.dtype).numpy), tensor)
 
     def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
@@ -144,6 +142,11 @@ class Memory(Engine):
         return compact(result, view(self, Layout(shape)))
 
     def numpy(self, tensor: Tensor) -> Array:
+        self.array.pin()
+        return self.values(tensor)
+
+    def values(self, tensor: Tensor) -> Array:
+        """Return the array of `numpy` for use at once, which leaves the memory free to move."""
         shape = product_each(tensor.shape)
         if not tensor.bounds and isinstance(tensor.layout, Layout):
             modes = coalesce(tensor.layout, (1,) * len(shape))
@@ -183,9 +186,16 @@ def _converted(value: Any, dtype: DType) -> Any:
         return convert(value, dtype)
 
 
+def _values(value: Any) -> Array:
+    if isinstance(value, Tensor) and isinstance(value.engine, Memory):
+        return value.engine.values(value)
+    check_plain_values(value)
+    return np.asarray(value)
+
+
 def _elements(value: Any, like: Tensor) -> Any:
     """Return a number as it is, and the elements of a tensor or array in index order."""
-    array = np.asarray(value)
+    array = _values(value)
     if array.ndim == 0:
         return value
     if array.shape != product_each(like.shape):
@@ -195,7 +205,7 @@ def _elements(value: Any, like: Tensor) -> Any:
 
 def _stretched(tensor: Tensor, shape: Any) -> Array:
     """Return the elements of a tensor that is broadcast to `shape`, in index order."""
-    elements = np.asarray(tensor).ravel(order="F")
+    elements = _values(tensor).ravel(order="F")
     if size(tensor) == size(shape):
         return elements
     index = np.arange(size(shape))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError
-from cute_py.layout import downcast, upcast
+from cute_py.layout import ComposedLayout, Layout, downcast, upcast
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import is_one, known_multiple, quotient, times
+from cute_py.layout.integers import is_one, known_multiple, plus, quotient, times
 from cute_py.tensor.dtypes import as_dtype
 from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 
@@ -28,11 +28,25 @@ def recast(tensor: Tensor, dtype: Any) -> Tensor:
     if old.bits > new.bits:
         factor = old.bits // new.bits
         layout, offset = downcast(layout, factor), times(offset, factor)
+        offset = plus(offset, _start_of_reversed(tensor, layout, factor))
     elif old.bits < new.bits:
         factor = new.bits // old.bits
         _check_whole_elements(tensor, factor, new.bytes)
         layout, offset = upcast(layout, factor), quotient(offset, factor)
     return view(tensor.engine.recast(new), layout, offset, tensor.bounds, indices_of(tensor))
+
+
+def _start_of_reversed(tensor: Tensor, parts: Layout | ComposedLayout, factor: int) -> int:
+    """Return where in the first element the parts start: at its end, if they run backwards."""
+    inner = parts.inner if isinstance(parts, ComposedLayout) else parts
+    if not any(type(stride) is int and stride == -1 for _, stride in flat_modes(inner)):
+        return 0
+    if isinstance(parts, ComposedLayout):
+        raise LayoutError(
+            f"cannot split the elements of {tensor}, which is both swizzled and reversed",
+            "Recast the tensor before you reverse it.",
+        )
+    return factor - 1
 
 
 def _check_whole_elements(tensor: Tensor, factor: int, width: int) -> None:

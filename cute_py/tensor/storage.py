@@ -30,10 +30,11 @@ CPU = Device("cpu", 0)
 class Strided:
     """An array whose element (0, ..., 0) is at `pointer`, valid for as long as `owner` lives.
 
-    Strides count elements, and may be zero or negative.
+    Strides count elements, and may be zero or negative. Where an owner could let go of its memory,
+    `anchor` is what prevents that.
     """
 
-    __slots__ = ("device", "dtype", "owner", "pointer", "readonly", "shape", "strides")
+    __slots__ = ("anchor", "device", "dtype", "owner", "pointer", "readonly", "shape", "strides")
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class Strided:
         device: Device,
         owner: object,
         readonly: bool,
+        anchor: object = None,
     ) -> None:
         self.pointer = pointer
         self.dtype = dtype
@@ -52,6 +54,7 @@ class Strided:
         self.device = device
         self.owner = owner
         self.readonly = readonly
+        self.anchor = anchor
 
     def __repr__(self) -> str:
         return f"Strided({self.dtype}, {self.shape}:{self.strides}, {self.device})"
@@ -62,6 +65,18 @@ class Strided:
             "a view of memory cannot be pickled or deep-copied",
             "Do that to `cute.to_host(t).numpy()`, and make a new view.",
         )
+
+    def view(
+        self, offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Strided:
+        """Return another view of the same memory, which starts `offset` of these elements on."""
+        pointer = self.pointer + offset * self.dtype.bytes
+        return Strided(
+            pointer, dtype, shape, strides, self.device, self.owner, self.readonly, self.anchor
+        )
+
+    def pin(self) -> None:
+        """Keep the memory at its address, for another library that is about to hold that."""
 
     def span(self) -> tuple[int, int]:
         """Return the lowest element offset and one past the highest; (0, 0) if there are none."""
@@ -117,7 +132,7 @@ class _ArrayInterface:
 
     def __init__(self, strided: Strided) -> None:
         width = strided.dtype.bytes
-        self.owner = strided.owner
+        self.strided = strided
         self.__array_interface__ = {
             "version": 3,
             "data": (strided.pointer, strided.readonly),

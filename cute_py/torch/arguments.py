@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
 import cute_py as cute
+
+
+def is_number(value: Any) -> bool:
+    """Return whether a schema would take `value` as a float."""
+    return isinstance(value, (int, float, np.integer, np.floating, torch.SymInt, torch.SymFloat))
 
 
 def require_tensors(x: Any, *optional: Any) -> None:

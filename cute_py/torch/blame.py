@@ -27,14 +27,15 @@ def blames_caller(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments)
         except cute.CuteError as error:
             if error.line and error.line.file.startswith(_TORCH):
-                error.line = _callers_line()
+                error.line = callers_line()
                 error.args = (error.problem, error.advice, error.line)
             raise
 
     return wrapped
 
 
-def _callers_line() -> SourceLine | None:
+def callers_line() -> SourceLine | None:
+    """Return the innermost line on the call stack that is neither ours nor torch's."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         if not file.startswith(_NOT_THE_USERS) and os.path.basename(file) != "contextlib.py":

@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from torch._library.autograd import make_autograd_impl
-from torch.autograd import forward_ad
 
 import cute_py as cute
-from cute_py.runtime.autograd import check_untracked
-from cute_py.torch.blame import blames_caller
+from cute_py.errors import SourceLine
+from cute_py.runtime.autograd import Refusal, allow_new_history, refuse_gradient, withhold_gradient
+from cute_py.tensor.dlpack.torch_history import (
+    check_untracked,
+    has_tangent,
+    needs_gradient,
+)
+from cute_py.torch.blame import blames_caller, callers_line
 
 _ADVICE = "Use reverse mode: `.backward()`, `torch.autograd.grad` or `torch.autograd.functional`."
 
 
-def reverse_mode_only(made: Any) -> None:
-    """Put a check before the autograd kernel of a `CustomOpDef`.
+def guard_derivatives(made: torch.library.CustomOpDef) -> None:
+    """Put a check before an operator's autograd kernel.
 
     Only there can tangents still be seen, however the operator is reached.
     """
@@ -28,21 +33,38 @@ def reverse_mode_only(made: Any) -> None:
     def checked(keyset: Any, *arguments: Any) -> Any:
         for index, key in written:  # Below here, grad mode is off.
             check_untracked(arguments[index], key)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        if any(map(has_tangent, tensors)):
             raise cute.LaunchError(
                 f"{name} has no forward-mode derivative, as jvp and jacfwd need", _ADVICE
             )
-        if torch._C._are_functorch_transforms_active() and any(map(_needs_gradient, arguments)):
+        if not (sources := list(filter(needs_gradient, tensors))):
+            return usual(keyset, *arguments)
+        if torch._C._are_functorch_transforms_active():
             raise cute.LaunchError(f"torch.func cannot differentiate {name}", _ADVICE)
-        return usual(keyset, *arguments)
+        if made._backward_fn is not None:
+            return usual(keyset, *arguments)
+        with torch.no_grad():
+            result = usual(keyset, *arguments)
+        results = result if isinstance(result, tuple) else [] if result is None else [result]
+        for target in (*results, *(arguments[index] for index, _ in written)):
+            allow_new_history(tensors, target)
+            withhold_gradient(target, sources, name, _refusal(name))
+        return result
 
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
         made._lib.impl(made._name, checked, key, with_keyset=True)
 
 
-def _has_tangent(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
+def _refusal(name: str) -> Refusal:
+    """Return a `Refusal` that is an operator, since `torch.compile` traces `backward` at once."""
+    file, number = callers_line() or ("", 0)
+    return lambda gradient: _no_gradient(gradient, name, file, number)
 
 
-def _needs_gradient(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+@torch.library.custom_op("cute_py::_no_gradient", mutates_args=())
+def _no_gradient(gradient: torch.Tensor, name: str, file: str, number: int) -> torch.Tensor:
+    refuse_gradient(name, SourceLine(file, number) if file else None)
+
+
+_no_gradient.register_fake(lambda gradient, *_: gradient.new_empty(()))

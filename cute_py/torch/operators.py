@@ -9,9 +9,13 @@ from typing import Any
 import torch
 
 import cute_py as cute
-from cute_py.runtime.functions import JitFunction
+from cute_py.runtime.functions import DeferredCall, JitFunction, defer
+from cute_py.runtime.plan import Plan
+from cute_py.runtime.shortcuts import Shortcuts
+from cute_py.runtime.signature import Arguments
+from cute_py.runtime.writes import flows_of
 from cute_py.torch.blame import blames_caller
-from cute_py.torch.derivatives import reverse_mode_only
+from cute_py.torch.definition import define
 from cute_py.torch.effects import Effects
 
 _SCHEMA_TYPES = {
@@ -71,38 +75,61 @@ def operator(
                 "Give examples for which it writes all that it ever does.",
             )
 
-    @blames_caller
+    checked = _WriteChecked(function, check_writes)
+
     def real(*arguments: Any) -> Any:
-        pairs = zip(names, arguments, strict=True)
-        watched = {key: (x, x._version) for key, x in pairs if _has_version(x)}
-        result = function(*arguments)
-        changed = {key: x for key, (x, version) in watched.items() if x._version != version}
-        if changed.keys() - written:  # Views of one tensor share its version.
-            storages = {x.untyped_storage().data_ptr() for k, x in changed.items() if k in written}
-            check_writes(
-                [k for k, x in changed.items() if x.untyped_storage().data_ptr() not in storages]
-            )
+        result = checked(*arguments)
         return as_result(result if isinstance(result, tuple) else [result] * (result is not None))
 
-    @blames_caller
     def fake(*arguments: Any) -> Any:
         effects = Effects(function, arguments)
         check_writes(effects.written)
         return as_result(effects.empty_results())
 
+    spelled = _schema_names(names)
     listed = [
-        f"{_schema_type(value, is_static, index if key in written else None)} {key}"
+        f"{_schema_type(value, is_static, index if key in written else None)} {spelled[key]}"
         for index, (key, value, is_static) in enumerate(
             zip(names, examples, first.bound.static, strict=False)
         )
     ]
     schema = f"({', '.join(listed)}) -> ({', '.join(['Tensor'] * count)})"
-    made = torch.library.custom_op(name, real, mutates_args=sorted(written), schema=schema)
-    made.register_fake(fake)
+    made = define(name, schema, real, fake, [spelled[key] for key in written])
+    if renamed := {key: new for key, new in spelled.items() if new != key}:
+        made.__class__, made.renamed = _Renamed, renamed
     if backward is not None:
         made.register_autograd(_with_saved(backward, name, names), setup_context=_save)
-    reverse_mode_only(made)
     return made
+
+
+class _WriteChecked(JitFunction[..., Any]):
+    """A jit function that gives `check` the names of what each new trace writes, before it runs."""
+
+    def __init__(
+        self, function: JitFunction[..., Any], check: Callable[[Collection[str]], None]
+    ) -> None:
+        super().__init__(function._traceable.function)
+        self._inner, self._check = function, check
+        self._parameters = function._parameters  # A tuned function has fewer than it declares.
+        self._shortcuts = Shortcuts(self._call, self._parameters.values)
+
+    def _defer(self, /, *args: Any, **kwargs: Any) -> DeferredCall:
+        return defer(self._inner, *args, **kwargs)
+
+    def _plan(self, host_function: Callable[..., Any], arguments: Arguments) -> Plan:
+        plan = super()._plan(host_function, arguments)
+        written = flows_of(plan.launches)
+        self._check([name for slot, name in enumerate(arguments.names) if slot in written])
+        return plan
+
+
+class _Renamed(torch.library.CustomOpDef):
+    """An operator that takes keywords by the function's names, some of which its schema lacks."""
+
+    renamed: dict[str, str]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._opoverload(*args, **{self.renamed.get(k, k): x for k, x in kwargs.items()})
 
 
 def _check(name: Any, function: Any, examples: Sequence[Any]) -> None:
@@ -130,8 +157,25 @@ def _schema_type(example: Any, is_static: bool, alias: int | None) -> str:
     return "int" if is_static and type(example) is int else _SCHEMA_TYPES[type(example)]
 
 
-def _has_version(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_inference()
+def _schema_names(names: Sequence[str]) -> dict[str, str]:
+    """Return each parameter's name in the schema, which is its own if torch can parse that."""
+    spelled = {}
+    for index, name in enumerate(names):
+        new = name
+        while not _is_schema_name(new) or (new != name and new in names):
+            new = f"argument{index}" if new == name else f"{new}_"
+        spelled[name] = new
+    return spelled
+
+
+def _is_schema_name(name: str) -> bool:
+    if not name.isascii():
+        return False
+    try:
+        torch._C.parse_schema(f"f(Tensor {name}) -> ()")
+    except RuntimeError:  # a keyword of TorchScript
+        return False
+    return True
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import cute_py as cute
 from cute_py.torch.arguments import require_tensors
-from cute_py.torch.blame import blames_caller
-from cute_py.torch.derivatives import reverse_mode_only
+from cute_py.torch.definition import define
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -29,19 +29,38 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return _linear(_autocast(x), _autocast(weight), None if bias is None else _autocast(bias))
 
 
+def fused_matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | float | None,
+    dtype: torch.dtype,
+    tf32: bool,
+) -> torch.Tensor:
+    """Do `cute.matmul` with these arguments, by `matmul` or `linear` if one has them all."""
+    if dtype is a.dtype and not tf32:  # DTensor has rules for these two.
+        if bias is None:
+            return _matmul(a, b)
+        is_row = isinstance(bias, torch.Tensor) and b.ndim == 2 and bias.shape == b.shape[1:]
+        if is_row and a.ndim <= 2 and bias.dtype is dtype:  # type: ignore[union-attr]
+            return _linear(a, b.mT, bias)
+    if bias is not None and not isinstance(bias, torch.Tensor):
+        bias = a.new_full((), bias, dtype=torch.promote_types(a.dtype, torch.float32))
+    return _fused(a, b, bias, dtype, tf32)
+
+
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Return an operand in the type that torch's own products would now take it in."""
     require_tensors(tensor)
     kind = tensor.device.type
-    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in _DTYPES[:3]:
+    if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in DTYPES[:3]:
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 
 
-def _empty_product(a: Any, b: Any, bias: Any = None) -> Any:
+def _empty_product(a: Any, b: Any, bias: Any = None, dtype: torch.dtype | None = None) -> Any:
     """Check the operands, whose extents may be symbols, and allocate the result."""
     operands = [a, b] if bias is None else [a, b, bias]
-    if a.dtype not in _DTYPES or any((x.dtype, x.device) != (a.dtype, a.device) for x in operands):
+    if a.dtype not in DTYPES or any((x.dtype, x.device) != (a.dtype, a.device) for x in operands):
         found = " and ".join(f"{x.dtype} on {x.device}" for x in operands)
         raise cute.LaunchError(
             f"the operands must be floats of one type on one device, but are {found}",
@@ -55,7 +74,7 @@ def _empty_product(a: Any, b: Any, bias: Any = None) -> Any:
         raise cute.LaunchError(
             f"the batches of {tuple(a.shape)} and {tuple(b.shape)} do not broadcast"
         ) from None
-    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=dtype)
 
 
 def _product(a: Any, b: Any, bias: Any = None) -> Any:
@@ -80,21 +99,27 @@ def _transposed(x: Any, weight: Any, bias: Any) -> Any:
     return weight.mT
 
 
-_matmul = torch.library.custom_op(
-    "cute_py::matmul",
-    blames_caller(_product),
-    mutates_args=(),
-    schema="(Tensor a, Tensor b) -> Tensor",
-)
-_linear = torch.library.custom_op(
+def _empty_fused(a: Any, b: Any, bias: Any, dtype: torch.dtype, tf32: bool) -> Any:
+    return _empty_product(a, b, dtype=dtype)
+
+
+def _run_fused(a: Any, b: Any, bias: Any, dtype: torch.dtype, tf32: bool) -> Any:
+    out = _empty_product(a, b, dtype=dtype)
+    return cute.matmul(a, b, out, bias=bias, out_dtype=dtype, tf32=tf32)
+
+
+_matmul = define("cute_py::matmul", "(Tensor a, Tensor b) -> Tensor", _product, _empty_product)
+_linear = define(
     "cute_py::linear",
-    blames_caller(lambda x, weight, bias: _product(x, _transposed(x, weight, bias), bias)),
-    mutates_args=(),
-    schema="(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, bias: _product(x, _transposed(x, weight, bias), bias),
+    lambda x, weight, bias: _empty_product(x, _transposed(x, weight, bias), bias),
 )
-_matmul.register_fake(blames_caller(_empty_product))
-_linear.register_fake(
-    blames_caller(lambda x, weight, bias: _empty_product(x, _transposed(x, weight, bias), bias))
+_fused = define(
+    "cute_py::_fused_matmul",
+    "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32) -> Tensor",
+    _run_fused,
+    _empty_fused,
 )
 
 
@@ -105,7 +130,9 @@ def _save_operands(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
-def _matmul_backward(ctx: Any, gradient: Any) -> tuple[Any, Any]:
+def _matmul_backward(
+    ctx: Any, gradient: Any, multiply: Callable[[Any, Any], Any] = _matmul
+) -> tuple[Any, Any]:
     (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
     if len(b_shape) == 1:
         gradient = gradient.unsqueeze(-1)
@@ -113,12 +140,12 @@ def _matmul_backward(ctx: Any, gradient: Any) -> tuple[Any, Any]:
         gradient = gradient.unsqueeze(-2)
     for_a = for_b = None
     if ctx.needs_input_grad[0]:
-        for_a = _matmul(gradient, b.mT if b.ndim > 1 else b.unsqueeze(0)).sum_to_size(a_shape)
+        for_a = multiply(gradient, b.mT if b.ndim > 1 else b.unsqueeze(0)).sum_to_size(a_shape)
     if ctx.needs_input_grad[1]:
         if len(b_shape) > 2:
-            for_b = _matmul(torch.atleast_2d(a).mT, gradient).sum_to_size(b_shape)
+            for_b = multiply(torch.atleast_2d(a).mT, gradient).sum_to_size(b_shape)
         else:  # The product itself sums over the batch, in its wider accumulator.
-            for_b = _matmul(_rows(a).mT, _rows(gradient)).reshape(b_shape)
+            for_b = multiply(_rows(a).mT, _rows(gradient)).reshape(b_shape)
     return for_a, for_b
 
 
@@ -131,11 +158,28 @@ def _linear_backward(ctx: Any, gradient: Any) -> tuple[Any, Any, Any]:
     )
 
 
+def _save_fused(ctx: Any, inputs: Any, output: Any) -> None:
+    a, _, bias, _, ctx.tf32 = inputs
+    ctx.dtype, ctx.bias = a.dtype, None if bias is None else (bias.shape, bias.dtype)
+    _save_operands(ctx, inputs, output)
+
+
+def _fused_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    def multiply(a: Any, b: Any) -> Any:
+        return fused_matmul(a, b, None, ctx.dtype, ctx.tf32)
+
+    for_bias = None
+    if ctx.needs_input_grad[2]:
+        shape, dtype = ctx.bias
+        wide = torch.float64 if torch.float64 in (dtype, gradient.dtype) else torch.float32
+        for_bias = gradient.to(wide).sum_to_size(shape).to(dtype)
+    return *_matmul_backward(ctx, gradient.to(ctx.dtype), multiply), for_bias, None, None
+
+
 def _rows(tensor: Any) -> Any:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.unsqueeze(0)
 
 
 _matmul.register_autograd(_matmul_backward, setup_context=_save_operands)
 _linear.register_autograd(_linear_backward, setup_context=_save_operands)
-reverse_mode_only(_matmul)
-reverse_mode_only(_linear)
+_fused.register_autograd(_fused_backward, setup_context=_save_fused)

@@ -11,9 +11,9 @@ import torch
 import cute_py as cute
 from cute_py.ops.rows import gradients
 from cute_py.ops.rows.dispatch import refuse_normalized_shape
-from cute_py.torch.arguments import require_tensors
+from cute_py.torch.arguments import is_number, require_tensors
 from cute_py.torch.blame import blames_caller
-from cute_py.torch.derivatives import reverse_mode_only
+from cute_py.torch.definition import define
 
 
 def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -59,7 +59,7 @@ def _check_norm(name: str, x: Any, weight: Any, bias: Any, eps: Any) -> None:
     """Refuse what torch would, in words of its own, for not matching the operator's schema."""
     refuse_normalized_shape(name, weight)
     require_tensors(x, weight, bias)
-    if not isinstance(eps, (int, float, np.integer, np.floating, torch.SymInt, torch.SymFloat)):
+    if not is_number(eps):
         raise cute.LaunchError(f"{name} takes a number as `eps`, not {eps!r}")
 
 
@@ -68,10 +68,7 @@ def _empty_result(x: Any, *_: Any) -> Any:
 
 
 def _define(name: str, schema: str, function: Callable[..., Any], fake: Any = _empty_result) -> Any:
-    real = blames_caller(function)
-    made = torch.library.custom_op(f"cute_py::{name}", real, mutates_args=(), schema=schema)
-    made.register_fake(fake)
-    return made
+    return define(f"cute_py::{name}", schema, function, fake)
 
 
 def _forward(name: str, schema: str, function: Callable[..., Any]) -> Any:
@@ -91,7 +88,7 @@ def _empty_norm_gradient(x: Any, *others: Any) -> Any:
 
 
 def _run_norm_gradient(
-    x: Any, gradient: Any, weight: Any, eps: float, centres: bool, has_sums: bool
+    x: Any, gradient: Any, weight: Any, eps: float, centres: bool, has_sums: int
 ) -> Any:
     out, sums = _empty_norm_gradient(x, has_sums)
     if not x.numel():
@@ -112,9 +109,10 @@ _rms_norm = _forward(
 _softmax_gradient = _define(
     "_softmax_gradient", "(Tensor y, Tensor gradient, int dim) -> Tensor", _run_softmax_gradient
 )
+# `has_sums` shapes a result, and DTensor's cache of shapes tells ints apart but not bools.
 _norm_gradient = _define(
     "_norm_gradient",
-    "(Tensor x, Tensor gradient, Tensor? weight, float eps, bool centres, bool has_sums)"
+    "(Tensor x, Tensor gradient, Tensor? weight, float eps, bool centres, int has_sums)"
     " -> (Tensor, Tensor)",
     _run_norm_gradient,
     _empty_norm_gradient,
@@ -140,7 +138,7 @@ def _save_operands(ctx: Any, inputs: Any, output: Any) -> None:
 def _norm_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     (x, weight), centres = ctx.saved_tensors, len(ctx.dtypes) == 2
     needed = ctx.needs_input_grad[1 : 1 + len(ctx.dtypes)]
-    for_x, sums = _norm_gradient(x, gradient, weight, ctx.eps, centres, any(needed))
+    for_x, sums = _norm_gradient(x, gradient, weight, ctx.eps, centres, int(any(needed)))
     rest = (sums[i].to(dtype) if needed[i] else None for i, dtype in enumerate(ctx.dtypes))
     return for_x, *rest, None
 
@@ -158,5 +156,3 @@ _layer_norm.register_autograd(_norm_backward, setup_context=_save_operands)
 _rms_norm.register_autograd(_norm_backward, setup_context=_save_operands)
 _softmax_gradient.register_autograd(_refuse_second)
 _norm_gradient.register_autograd(_refuse_second)
-for _operator in (_softmax, _layer_norm, _rms_norm, _softmax_gradient, _norm_gradient):
-    reverse_mode_only(_operator)

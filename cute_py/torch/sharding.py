@@ -1,14 +1,15 @@
-"""How the operands of a product may be split over one axis of a mesh, for DTensor."""
+"""How the operands of each operator may be split over one axis of a mesh, for DTensor."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-import cute_py.torch.products  # noqa: F401  (it defines the operators)
+from cute_py.torch import products, rows  # noqa: F401  (they define the operators)
 
 Rule = tuple[list[Any], list[Any]]
 """The placements of the results, and those of the arguments."""
@@ -43,5 +44,43 @@ def _linear_rules(x: Any, weight: Any, bias: Any) -> list[Rule]:
     return [([out], [*operands, None if bias is None else term]) for out, *operands, term in rules]
 
 
-register_sharding(torch.ops.cute_py.matmul.default)(_matmul_rules)
-register_sharding(torch.ops.cute_py.linear.default)(_linear_rules)
+def _whole_rows(x: Any, dim: int = -1) -> list[Any]:
+    """Return the placements of `x` that leave each row along `dim` on one rank."""
+    return [Replicate(), *(Shard(mode) for mode in range(x.ndim) if mode != dim % x.ndim)]
+
+
+def _replicated(*arguments: Any) -> list[Any]:
+    return [Replicate() if hasattr(x, "placements") else None for x in arguments]
+
+
+def _softmax_rules(x: Any, dim: int) -> list[Rule]:
+    return [([split], [split, None]) for split in _whole_rows(x, dim)]
+
+
+def _softmax_gradient_rules(y: Any, gradient: Any, dim: int) -> list[Rule]:
+    return [([split], [split, split, None]) for split in _whole_rows(y, dim)]
+
+
+def _norm_rules(x: Any, *others: Any) -> list[Rule]:
+    return [([split], [split, *_replicated(*others)]) for split in _whole_rows(x)]
+
+
+def _norm_gradient_rules(x: Any, gradient: Any, *others: Any) -> list[Rule]:
+    # The gradients of the weight and the bias are sums over the rows.
+    return [
+        ([split, Partial() if split.is_shard() else split], [split, split, *_replicated(*others)])
+        for split in _whole_rows(x)
+    ]
+
+
+_RULES: dict[str, Callable[..., list[Rule]]] = {
+    "matmul": _matmul_rules,
+    "linear": _linear_rules,
+    "softmax": _softmax_rules,
+    "layer_norm": _norm_rules,
+    "rms_norm": _norm_rules,
+    "_softmax_gradient": _softmax_gradient_rules,
+    "_norm_gradient": _norm_gradient_rules,
+}
+for _name, _rules in _RULES.items():
+    register_sharding(getattr(torch.ops.cute_py, _name).default)(_rules)

@@ -136,13 +136,13 @@ def test_a_reversed_view_reaches_torch_as_a_copy(torch):
     assert torch.from_dlpack(cute.to_dlpack(view)).tolist() == [3, 2, 1, 0]
 
 
-def test_autograd_tensors_are_taken_and_record_nothing(torch):
+def test_autograd_tensors_are_taken(torch):
     parameter = torch.nn.Parameter(torch.ones(8, 8, dtype=torch.float16))
     (gradient,) = torch.autograd.grad(parameter.sum(), parameter)
     assert gradient.stride() == (0, 0)
     for x in (parameter, parameter * 1, gradient):
         for result, expected in ((doubled(x), 2), (cute.matmul(x, x), 8)):
-            assert type(result) is torch.Tensor and not result.requires_grad
+            assert type(result) is torch.Tensor and result.requires_grad == x.requires_grad
             assert result.tolist() == [[expected] * 8] * 8
 
 

@@ -16,6 +16,8 @@ import numpy as np
 
 from cute_py.errors import LaunchError
 from cute_py.tensor.dlpack import abi
+from cute_py.tensor.dlpack.libraries import belongs_to
+from cute_py.tensor.dlpack.torch_history import needs_gradient, origin_of
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
 handshakes: dict[str, Callable[[Strided, int], object]] = {}
@@ -59,6 +61,7 @@ def export(
     Negative strides make some consumers abort the process, so they are never handed over: an
     array that has them is copied, on the host unless `copy` is False, and on a GPU if it is True.
     """
+    _check_no_history(strided.owner)
     device = _destination(strided, dl_device, copy)
     backwards = strided.span()[0] < 0
     if backwards and (copy is False or (copy is None and device != CPU)):
@@ -75,7 +78,17 @@ def export(
             "this tensor is read-only, which DLPack before version 1.0 cannot express",
             "Export a copy, or ask for `max_version=(1, 0)`.",
         )
+    strided.pin()
     return _capsule(strided, _hand_over(strided, stream), versioned, copied)
+
+
+def _check_no_history(owner: object) -> None:
+    """Refuse to give out a result whose missing gradient `backward` could then not report."""
+    if belongs_to(owner, "torch") and needs_gradient(owner) and (name := origin_of(owner)):
+        raise ExportError(
+            f"{name} computed this from a tensor that requires a gradient, which DLPack would drop",
+            "If no gradient is wanted, `.detach()` the inputs or use `torch.no_grad()`.",
+        )
 
 
 def _destination(strided: Strided, dl_device: tuple[int, int] | None, copy: bool | None) -> Device:
@@ -123,7 +136,7 @@ def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> A
     steps = row_major(strided.shape) if strided.is_row_major() else map(abs, strided.strides)
     strides = (ctypes.c_int64 * rank)(*steps)
     carrier = _Carrier((0,), np.uint8)
-    carrier.cargo = strided.owner, loan, shape, strides
+    carrier.cargo = strided, loan, shape, strides
     capsule = carrier.__dlpack__(max_version=abi.VERSION) if versioned else carrier.__dlpack__()
     managed = cast("abi.Legacy | abi.Versioned", abi.contents(capsule))
     element = abi.TYPE_CODES[strided.dtype], strided.dtype.bits, 1

@@ -18,8 +18,9 @@ from cute_py.tensor.dlpack.libraries import (
     check_pointer,
     cuda_device,
     describe_in_bytes,
-    describe_torch,
+    describe_numpy,
 )
+from cute_py.tensor.dlpack.torch_tensors import describe_torch
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
 StreamChoice = int | Callable[[Device], int] | None
@@ -78,7 +79,7 @@ def describe(array: Any, stream: StreamChoice = None) -> Strided:
     if type(array) in _torch_types:
         return describe_torch(array)
     if isinstance(array, np.ndarray):
-        return describe_in_bytes(array, array.ctypes.data, CPU, not array.flags.writeable)
+        return describe_numpy(array)
     if belongs_to(array, "torch"):
         _torch_types.add(type(array))
         return describe_torch(array)

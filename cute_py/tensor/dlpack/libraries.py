@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from typing import Any
+
+import numpy as np
 
 from cute_py.errors import CuteError, LaunchError
 from cute_py.tensor import dtypes
@@ -19,7 +22,8 @@ def belongs_to(value: object, library: str) -> bool:
 
 
 @functools.cache
-def _element_type(foreign_dtype: object) -> dtypes.DType:
+def element_type(foreign_dtype: object) -> dtypes.DType:
+    """Return our type for another library's."""
     try:
         return dtypes.as_dtype(foreign_dtype)
     except CuteError as error:
@@ -34,38 +38,40 @@ def cuda_device(index: int) -> Device:
     return Device("cuda", index)
 
 
-def describe_torch(tensor: Any) -> Strided:
-    """Describe a torch tensor, whether or not it requires a gradient."""
-    if tensor.is_cuda:
-        device = cuda_device(tensor.get_device())
-    elif tensor.is_cpu:
-        device = CPU
-    else:
+def describe_numpy(array: np.ndarray[Any, Any]) -> Strided:
+    """Describe an array of NumPy."""
+    if type(array) is not np.ndarray:
+        check_plain_values(array)
+    strided = describe_in_bytes(array, array.ctypes.data, CPU, not array.flags.writeable)
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    # `resize(refcheck=False)` frees the memory of an array, unless it has a weak reference.
+    strided.anchor = weakref.ref(array)
+    return strided
+
+
+def check_plain_values(array: object) -> None:
+    """Refuse a subclass of NumPy's array that means more than the numbers in its memory."""
+    kind: Any = type(array)
+    if not isinstance(array, np.ndarray):
+        return
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(array, masked.MaskedArray) and masked.is_masked(array):
         raise LaunchError(
-            f"this torch tensor is on the device `{tensor.device}`",
-            "Move it to the CPU or to a CUDA GPU.",
+            "this array has masked elements, whose hidden values would be used",
+            "Pass `x.filled(value)`, or `x.data` and `x.mask` as two arrays.",
         )
-    try:
-        pointer, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
-    except RuntimeError as error:
+    hooks = ("__array_ufunc__", "__array_function__")
+    if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
         raise LaunchError(
-            f"this torch tensor is not a plain strided array ({error})",
-            "Pass an ordinary dense tensor; `.to_dense()` makes one of a sparse tensor.",
-        ) from None
-    if tensor.is_neg():
-        raise LaunchError(
-            "this torch tensor is lazily negated, so its memory holds the opposite of its values",
-            "Call `.resolve_neg()` on it first.",
+            f"this array is a {kind.__name__}, which defines its own operations",
+            "If the bare numbers are meant, pass `np.asarray(x)`.",
         )
-    dtype = _element_type(tensor.dtype)
-    if not pointer or pointer % dtype.bytes:
-        check_pointer(pointer, dtype, shape)
-    return Strided(pointer, dtype, shape, strides, device, tensor, False)
 
 
 def describe_in_bytes(array: Any, pointer: int, device: Device, readonly: bool) -> Strided:
     """Describe an array of NumPy or CuPy, whose strides count bytes."""
-    dtype = _element_type(array.dtype)
+    dtype = element_type(array.dtype)
     shape, width = array.shape, dtype.bytes
     for extent, stride in zip(shape, array.strides, strict=True):
         if stride % width and extent > 1 and array.size:
