@@ -8,6 +8,8 @@ import ast
 import importlib
 import os
 
+from cute_py.unpatched import real_builtins as _real_builtins
+
 
 def _read_stub() -> dict[str, tuple[str, str]]:
     with open(os.path.join(os.path.dirname(__file__), "__init__.pyi"), encoding="utf-8") as stub:
@@ -38,9 +40,10 @@ def __getattr__(name: str) -> object:
         advice = _advice(name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}", name=name)
     home, attribute = _HOMES[name]
-    if home == __name__:
-        return importlib.import_module(f"{home}.{attribute}")
-    value = globals()[name] = getattr(importlib.import_module(home), attribute)
+    with _real_builtins():
+        if home == __name__:
+            return importlib.import_module(f"{home}.{attribute}")
+        value = globals()[name] = getattr(importlib.import_module(home), attribute)
     return value
 
 

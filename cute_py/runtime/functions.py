@@ -30,6 +30,7 @@ from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.targets import target_on
 from cute_py.runtime.torch_calls import has_operator, run_call, through_operator
+from cute_py.unpatched import real_builtins
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -91,7 +92,8 @@ class Decorated:
         return result
 
     def _plan(self, host_function: Callable[..., Any], arguments: Arguments) -> Plan:
-        return Plan(host_function, arguments, target_on(arguments.device))
+        with real_builtins():
+            return Plan(host_function, arguments, target_on(arguments.device))
 
 
 @opaque

@@ -138,8 +138,8 @@ def _torch_handle(stream: Any) -> int | None:
 class _Loan:
     """Memory that a DLPack consumer uses on another stream than the memory's home."""
 
-    def __init__(self, owner: object, hand_back: _HandBack, library_stream: object) -> None:
-        kept = [owner, library_stream]  # CuPy destroys a stream along with its object.
+    def __init__(self, memory: Strided, hand_back: _HandBack, library_stream: object) -> None:
+        kept = [memory, library_stream]  # CuPy destroys a stream along with its object.
         weakref.finalize(self, hand_back, kept.clear).atexit = False
 
 
@@ -157,7 +157,7 @@ def _hand_over(strided: Strided, consumer_stream: int) -> _Loan | None:
     cupys = _cupy_stream(device) if "cupy" in sys.modules else None
     known = [common_stream(device), *([cupys.ptr] if cupys else [])]
     if consumer_stream in {x or DEFAULT_STREAM for x in known} - {home or DEFAULT_STREAM}:
-        return _Loan(owner, _HandBack(device, consumer_stream), cupys)
+        return _Loan(strided, _HandBack(device, consumer_stream), cupys)
     return None
 
 

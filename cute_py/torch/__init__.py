@@ -5,11 +5,14 @@
 
 import torch as _torch
 
-from cute_py.torch.operators import operator
-from cute_py.torch.products import linear, matmul
-from cute_py.torch.rows import layer_norm, rms_norm, softmax
+from cute_py.unpatched import real_builtins as _real_builtins
 
-if _torch.distributed.is_available():
-    from cute_py.torch import sharding as sharding
+with _real_builtins():  # A model may be the first to import this, while it is being exported.
+    from cute_py.torch.operators import operator
+    from cute_py.torch.products import linear, matmul
+    from cute_py.torch.rows import layer_norm, rms_norm, softmax
+
+    if _torch.distributed.is_available():
+        from cute_py.torch import sharding as sharding
 
 __all__ = ["layer_norm", "linear", "matmul", "operator", "rms_norm", "softmax"]

@@ -16,6 +16,7 @@ from cute_py.runtime.signature import ALIGNMENT, Scalar
 from cute_py.runtime.steps import Allocation, Launch
 from cute_py.runtime.targets import target_on
 from cute_py.tensor.storage import CPU, Device
+from cute_py.unpatched import real_builtins
 
 
 class Effects:
@@ -28,7 +29,7 @@ class Effects:
         self.bound = call.arguments.bound
         self._arguments, target = call.arguments, target_on(_device(self._like.device))
         self._trace = trace = HostTrace(call.arguments, target.arch, cute.int64, target.sm_count)
-        with trace.activated():
+        with real_builtins(), trace.activated():
             result = call.arguments.bound.call(call.function, trace.values)
         launches = [step for step in trace.steps if isinstance(step, Launch)]
         slots, names = {x for step in launches for x in step.written_slots}, call.arguments.names
