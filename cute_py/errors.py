@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _READY_KERNELS = _PACKAGE + "ops" + os.sep
 _PLUMBING = tuple(
     os.path.join(os.path.dirname(contextlib.__file__), f"{module}.py")
-    for module in ("contextlib", "copy", "dataclasses", "functools")
+    for module in ("contextlib", "copy", "dataclasses", "functools", f"importlib{os.sep}__init__")
 )
 _INTERNAL = (_PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
 _in_users_kernel = ContextVar("in_users_kernel", default=False)
