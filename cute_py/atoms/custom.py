@@ -152,6 +152,7 @@ def _instruction(
         updates=tuple(name for name in results if name in inputs),
         requires=requirement(arch),
         variant=text.mnemonic,
+        opaque=True,
     )
 
 

@@ -31,12 +31,12 @@ class Instruction:
     outputs: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
     requires: Requirement = SM75
-    least_nvrtc: tuple[int, int] | None = None
-    """The first version that assembles it, if that is after 12.4, the oldest that is supported."""
     variant: str = ""
     """Tells the members of a family apart in names."""
     pure: bool = False
     """Whether it only computes from one thread's registers, so that it may be moved or dropped."""
+    opaque: bool = False
+    """Whether it may have effects that its operands do not show, as through a raw address."""
     until: str = ""
     """A predicate that the PTX sets, and until which it is repeated.
 

@@ -59,7 +59,6 @@ def mma_sync(
         {"shape": (m, 8, k), "saturate": bool(saturate), "order": _ORDERS[order]},
         updates=("d",),
         requires=Requirement(since),
-        least_nvrtc=(12, 8) if a.bits == 8 and c is float16 else None,
         variant=f"m{m}n8k{k}_{a.short}",
     )
     series = 80 if since == 75 else since  # CuTe's SM75 atoms are a few of its SM80 ones again

@@ -37,7 +37,7 @@ def printf(pieces: tuple[str, ...], dtypes: tuple[DType, ...]) -> Instruction:
         "st.param.b64 [values_argument], pointer;",
         "call (status), vprintf, (text_argument, values_argument);",
     ]
-    return Instruction("printf", "\n".join(lines), {"pieces": pieces}, variant="line")
+    return Instruction("printf", "\n".join(lines), {"pieces": pieces}, variant="line", opaque=True)
 
 
 def _string(name: str, text: str) -> str:

@@ -78,6 +78,5 @@ def multiply(atom: MmaAtom, selector: int) -> Instruction:
         {"selector": selector},
         updates=("d",),
         requires=SM80,
-        least_nvrtc=(12, 5),
         variant=f"m16n8k32_{atom.dtype_a.short}_{selector}",
     )

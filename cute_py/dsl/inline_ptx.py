@@ -267,4 +267,5 @@ class _Call:
             requires=requirement(arch),
             variant=text.mnemonic,
             pure=bool(pure),
+            opaque=True,
         )

@@ -17,7 +17,7 @@ from cute_py.files import write_atomically
 from cute_py.ir.expr import Expr
 from cute_py.ir.passes import lower
 from cute_py.ir.printer import format_kernel
-from cute_py.ir.statements import Call, Kernel, walk
+from cute_py.ir.statements import Kernel
 
 _SUFFIXES = ("ir", "cu", "ptx", "cubin", "log", "sass")
 _LONGEST_STEM = 100
@@ -41,15 +41,6 @@ class CompiledKernel:
         return emit_cuda(self._lowered)
 
     def _compile(self) -> nvrtc.Binary:
-        version = nvrtc.nvrtc_version()
-        for call in (x for x in walk(self._lowered.body) if isinstance(x, Call)):
-            if (least := call.instruction.least_nvrtc) and version < least:
-                raise CompileError(
-                    f"{call.instruction.name} needs NVRTC {least[0]}.{least[1]} or later, "
-                    f"but this is {version[0]}.{version[1]}",
-                    "Run `pip install --upgrade nvidia-cuda-nvrtc-cu12`.",
-                    call.line,
-                )
         return nvrtc.compile_cuda(self.source.located, self.arch, self.source.files)
 
     @functools.cached_property

@@ -187,9 +187,3 @@ def test_only_16_bit_operands_of_wgmma_are_mn_major(dtype):
 def test_an_atom_is_refused_on_an_older_architecture():
     with pytest.raises(cute.CuteError, match="sm_89"):
         compiled([atoms.mma_sync("e4m3")], "sm_80").asm["cuda"]
-
-
-def test_an_atom_is_refused_by_an_older_nvrtc(nvrtc, monkeypatch):
-    monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: (12, 6))
-    with pytest.raises(cute.CompileError, match=r"products.py:\d+: .* needs NVRTC 12.8"):
-        compiled([atoms.mma_sync("e4m3", "f16")], "sm_89").asm["cubin"]

@@ -185,6 +185,15 @@ def test_only_a_pure_instruction_is_dropped_when_unused(nvrtc, pure):
     assert ("brev.b32" in compiled(body).asm["ptx"]) != pure
 
 
+def test_a_special_register_needs_no_operand_beside_it(nvrtc):
+    def body(x):
+        cute.inline_ptx(".reg .b32 clock; mov.u32 clock, %clock; nanosleep.u32 clock;")
+        cute.inline_ptx(".reg .b32 sm; mov.u32 sm, %%smid; nanosleep.u32 $sm;", sm=5)
+
+    ptx = compiled(body).asm["ptx"]
+    assert ", %clock;" in ptx and ", %smid;" in ptx
+
+
 def test_quotes_stay_inside_the_string(nvrtc):
     def body(x):
         cute.inline_ptx('.pragma "nounroll";')

@@ -1,4 +1,4 @@
-"""Make a kernel safe to start early: each thread waits before it first touches global memory."""
+"""Make a kernel safe to start early: each thread waits before it may touch global memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cute_py.ir.statements import Block, Call, Exit, Group, If, Labelled, Statem
 def wait_for_previous(body: Body) -> Body:
     """Return `body` with the wait as late as it can be while all threads still come to it."""
     for position, statement in enumerate(body):
-        if any(map(_touches_global, walk([statement]))) or _may_leave(statement):
+        if any(map(_may_touch_global, walk([statement]))) or _may_leave(statement):
             before, after = body[:position], body[position + 1 :]
             if isinstance(statement, Group | Block):
                 return [*before, replace(statement, body=wait_for_previous(statement.body)), *after]
@@ -35,10 +35,10 @@ def _may_leave(statement: Statement) -> bool:
     return any(isinstance(x, Exit) and x.label not in inner for x in walk([statement]))
 
 
-def _touches_global(statement: Statement) -> bool:
+def _may_touch_global(statement: Statement) -> bool:
     if not isinstance(statement, Call) or statement.instruction.family == "tma_prefetch_map":
         return False
-    return any(
+    return statement.instruction.opaque or any(
         isinstance(operand, TensorMap)
         or (isinstance(operand, Address) and isinstance(operand.buffer, GlobalBuffer))
         for operand in statement.operands.values()
