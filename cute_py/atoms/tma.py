@@ -50,7 +50,7 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
     """
     qualifier, policy = cache_hint(evict)
     ptx = (
-        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"cp.async.bulk.tensor.{rank}d.{load_space(multicast)}.global.mbarrier::complete_tx::bytes"
         f"{'.multicast::cluster' * multicast}{qualifier} [$dst], {box_operand(rank)}, [$barrier]"
         f"{', $mask' * multicast}{policy};"
     )
@@ -78,6 +78,11 @@ def store_wait(pending: int, read: bool) -> Instruction:
         requires=SM90,
         variant=f"{'read_' * read}{pending}",
     )
+
+
+def load_space(multicast: bool) -> str:
+    """Return a load's destination. On sm_120 the cluster's costs a call into the driver."""
+    return "shared::cluster" if multicast else "shared::cta"
 
 
 def cache_hint(evict: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cute_py.atoms.arch import SM90
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.tma import TensorMapFormat, box_operand, cache_hint
+from cute_py.atoms.tma import TensorMapFormat, box_operand, cache_hint, load_space
 
 _BITS_BY_AXES = {1: 16, 2: 8, 3: 5}  # of a corner, which is signed, and of an offset
 _LONGEST_STEP = 8
@@ -54,7 +54,8 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
     qualifier, policy = cache_hint(evict)
     offsets = ", ".join(f"$o{i}" for i in range(rank - 2))
     ptx = (
-        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        f"cp.async.bulk.tensor.{rank}d.{load_space(multicast)}.global.im2col"
+        ".mbarrier::complete_tx::bytes"
         f"{'.multicast::cluster' * multicast}{qualifier} [$dst], {box_operand(rank)}, [$barrier], "
         f"{{{offsets}}}{', $mask' * multicast}{policy};"
     )

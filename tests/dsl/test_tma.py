@@ -244,3 +244,27 @@ def test_a_load_by_every_lane_is_told_to_elect_one():
     host = cute.jit(lambda x: kernel.launch(cute.make_tma_copy(x, Layout(64)), grid=1, block=128))
     with pytest.raises(cute.RaceError, match="elect_one"):
         host(numbered((64,)))
+
+
+@cute.kernel
+def fetch_kernel(load, dtype):
+    shared, barrier = cute.make_smem_tensor(load.smem_layout, dtype), ready_barrier()
+    tile = cute.local_tile(load.tensor, shared.shape, (0,) * cute.rank(load.tensor))
+    cute.copy(load, tile, shared, barrier=barrier)
+    barrier.wait(0)
+
+
+@pytest.mark.parametrize("evict", ["normal", "first"])
+@pytest.mark.parametrize("windows", [False, True], ids=["tiled", "im2col"])
+def test_a_load_without_multicast_calls_no_driver_routine_on_sm_120(nvrtc, windows, evict):
+    @cute.jit
+    def fetch(x):
+        source = cute.Im2col(x, (3,), padding=1) if windows else x[0, ...]
+        layout = cute.make_smem_layout((16, 32), x.dtype, RowMajor if windows else ColMajor)
+        fetch_kernel.launch(
+            cute.make_tma_copy(source, layout, evict=evict), x.dtype, grid=1, block=1
+        )
+
+    images = cute.empty((2, 32, 32), cute.float16, like=np.empty(0), strides=(1024, 1, 32))
+    stages = cute.compile(fetch, images, arch="sm_120").asm
+    assert "cp.async.bulk.tensor" in stages["ptx"] and b"__cuda_syscall" not in stages["cubin"]
