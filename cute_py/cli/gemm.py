@@ -11,8 +11,11 @@ import ml_dtypes
 import numpy as np
 
 import cute_py as cute
+from cute_py.atoms.arch import SM80
 from cute_py.emit import nvrtc
 from cute_py.runtime import driver
+from cute_py.runtime.driver.api import SIMULATE, check_compiler
+from cute_py.runtime.targets import arch_of
 from cute_py.tensor.dtypes import as_dtype
 
 _GPU_SIZE, _SIMULATED_SIZE = 4096, 256
@@ -53,13 +56,16 @@ def _extents(text: str) -> list[int]:
 
 
 def _gemm(options: argparse.Namespace) -> int:
-    on_gpu = not options.simulate and driver.gpu_count() > 0
+    obstacle = "" if options.simulate else _gpu_obstacle()
+    on_gpu = not (options.simulate or obstacle)
     m, n, k = (3 * (options.size or [_GPU_SIZE if on_gpu else _SIMULATED_SIZE]))[:3]
     dtype, random = as_dtype(options.dtype), np.random.default_rng(0)
     if dtype not in (cute.float16, cute.bfloat16):
         raise cute.LaunchError(f"this command takes float16 or bfloat16, not {dtype}")
     a, b = (random.standard_normal((rows, k), np.float32).astype(dtype.numpy) for rows in (m, n))
     print(f"C = A @ B.T in {dtype}, with M = {m}, N = {n}, K = {k}")
+    if obstacle:
+        print(f"Not run on a GPU: {obstacle}")
     c = _on_gpu(a, b) if on_gpu else _in_simulator(a, b)
 
     rows = np.unique(np.linspace(0, m - 1, _CHECKED_ROWS).astype(int))
@@ -71,6 +77,19 @@ def _gemm(options: argparse.Namespace) -> int:
         f"against float64 is {error:.1e} of the largest element"
     )
     return 0 if correct else 1
+
+
+def _gpu_obstacle() -> str:
+    """Return why the first GPU cannot run the product, or "" if it can."""
+    try:
+        gpu = driver.gpu(0)
+        if not SM80.met_by(gpu.arch):
+            return f"matmul needs {SM80}, but the {gpu.name} is an {gpu.arch}"
+        nvrtc.check_target(arch_of(gpu))
+        check_compiler(gpu.driver_version)
+    except cute.CuteError as error:
+        return f"{error.problem}\n{error.advice.removesuffix(SIMULATE)}".rstrip()
+    return ""
 
 
 def _on_gpu(a: Any, b: Any) -> Any:
@@ -92,13 +111,15 @@ def _in_simulator(a: Any, b: Any) -> Any:
     c = cute.matmul(a, b.T)
     arch = cute.target_of(a).arch
     print(f"Ran in the simulator, on the CPU, as {arch}: {time.perf_counter() - start:.2f} s")
-    if nvrtc.is_available():
-        kernel = cute.compile(cute.matmul, a, b.T).kernels[-1]
-        print(
-            f"Compiled for {arch} with NVRTC {'.'.join(map(str, nvrtc.nvrtc_version()))}: "
-            f"{kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
-            f"{kernel.shared_bytes} bytes of shared memory"
-        )
-    else:
-        print("Not compiled: NVRTC is not installed (it comes with the extra `cu13` or `cu12`)")
+    try:
+        nvrtc.check_target(arch)
+    except cute.CuteError as error:
+        print(f"Not compiled: {error.problem}\n{error.advice}")
+        return c
+    kernel = cute.compile(cute.matmul, a, b.T).kernels[-1]
+    print(
+        f"Compiled for {arch} with NVRTC {'.'.join(map(str, nvrtc.nvrtc_version()))}: "
+        f"{kernel.registers} registers, {kernel.spill_bytes} bytes spilled, "
+        f"{kernel.shared_bytes} bytes of shared memory"
+    )
     return c

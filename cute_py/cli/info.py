@@ -10,6 +10,7 @@ import platform
 import sys
 from collections.abc import Callable
 
+from cute_py import versions
 from cute_py.errors import CuteError
 
 _REQUIRED = ("numpy", "sympy", "ml_dtypes", "tqdm")
@@ -45,7 +46,8 @@ def run(options: argparse.Namespace) -> int:
         try:
             found = probe()
         except CuteError as error:
-            found = f"missing: {error.problem}\n{error.advice}".rstrip()
+            state = "too old" if isinstance(error, versions.VersionError) else "missing"
+            found = f"{state}: {error.problem}\n{error.advice}".rstrip()
         except Exception as error:  # This report is most needed where the installation is broken.
             found = f"unknown: {type(error).__name__}: {error}"
         print(label.ljust(_LABEL_WIDTH) + found.replace("\n", "\n" + " " * _LABEL_WIDTH))
@@ -65,7 +67,11 @@ def _version(distribution: str) -> str | None:
 
 
 def _package(name: str, user: str, install: str) -> str:
-    return _version(name) or f"missing: for {user}, run `pip install {install}`"
+    if (version := _version(name)) is None:
+        return f"missing: for {user}, run `pip install {install}`"
+    if bound := versions.missed_bound(name, version):
+        return f"too old: {version}; for {user}, run `pip install '{name}>={bound}'`"
+    return version
 
 
 # Each probe imports what it asks, so that a broken dependency spoils one line only.
@@ -99,6 +105,10 @@ def _nvrtc() -> str:
     from cute_py.emit import nvrtc
 
     major, minor = nvrtc.nvrtc_version()
+    try:
+        nvrtc.check_version()
+    except CuteError as error:
+        return f"too old: {error.problem}\n{error.advice}"
     return f"{major}.{minor}, through cuda-bindings {_version('cuda-bindings')}"
 
 

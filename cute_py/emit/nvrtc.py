@@ -6,20 +6,22 @@ import functools
 import importlib
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from cute_py import versions
 from cute_py.emit import cache
 from cute_py.emit.diagnostics import culprit, excerpt
 from cute_py.errors import CompileError
 
 # `a * b + c` rounds twice, as in Python and the simulator, so it is never fused.
 LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
-OPTIONS = (*LANGUAGE_OPTIONS, "--ptxas-options=-v", "-lineinfo")
+# A hit in NVRTC's own cache would skip ptxas, and so its report.
+OPTIONS = (*LANGUAGE_OPTIONS, "--ptxas-options=-v", "-lineinfo", "--no-cache")
 _FORMAT = "binary 1"  # of a cache entry's parts
+_WHEEL_12 = "nvidia-cuda-nvrtc-cu12"
+_TEGRA = (87, 101)  # Their cubins run on no other GPU.
 
 INSTALL = "Run `pip install 'cute-py[cu13]'`, or `'cute-py[cu12]'` for a driver older than 580."
 
@@ -73,15 +75,38 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def check_version() -> None:
+    """Refuse an NVRTC, or bindings, that are missing or too old."""
+    version = "{}.{}".format(*nvrtc_version())
+    versions.require(importlib.import_module("cuda.bindings"), "cuda-bindings")
+    if bound := versions.missed_bound(_WHEEL_12, version):
+        raise CompileError(
+            f"compiling a kernel needs NVRTC {bound.rpartition('.')[0]} or later, "
+            f"but this is {version}",
+            f"Run `pip install -U {_WHEEL_12}`. Do so even beside NVRTC 13: torch's builds for "
+            "CUDA 12 load their own copy first. pip then warns that torch pins the older one.",
+        )
+
+
+def nearest_architecture(arch: str) -> str:
+    """Return `arch`, or if NVRTC predates it, the latest one whose cubins run on it.
+
+    A cubin without a suffix runs on the later minor versions of its major one.
+    """
+    if not arch[-1].isdigit() or not is_available():
+        return arch
+    number, (_, supported) = int(arch[3:]), _bindings().nvrtcGetSupportedArchs()
+    earlier = [x for x in supported if number - number % 10 <= x < number and x not in _TEGRA]
+    return arch if number in supported or not earlier else f"sm_{max(earlier)}"
+
+
 def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:
     """Compile `source` for an architecture such as "sm_90a", or fetch it from the disk cache.
 
     `files` are the Python files that an error may point at, with their names in `source`.
     """
-    _check_architecture(arch)
+    check_target(arch)
     options = [f"--gpu-architecture={arch}", *OPTIONS]
-    if nvrtc_version() >= (12, 9):
-        options.append("--no-cache")  # A hit in NVRTC's own cache skips ptxas, and so its report.
     key = cache.make_key(_FORMAT, _identity(), *options, source)
     if (entry := cache.load(key)) is not None:
         cubin, ptx, log = entry
@@ -111,19 +136,17 @@ def _bindings() -> Any:
 @functools.cache
 def _identity() -> str:
     """Tell builds of NVRTC apart, which its version does not: it leaves out the patch level."""
+    library = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
     try:
-        pathfinder = importlib.import_module("cuda.pathfinder")
-        status = os.stat(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-        build = f"{status.st_size} {status.st_mtime_ns}"
-    except (ImportError, RuntimeError, OSError, TypeError):
-        # Older bindings do not say which file they loaded, but they prefer a wheel's.
-        pattern = "nvidia_cuda_nvrtc*.dist-info"
-        wheels = [wheel for folder in sys.path for wheel in sorted(Path(folder).glob(pattern))]
-        build = " ".join(wheel.name for wheel in wheels)
-    return f"{nvrtc_version()} {build}"
+        status = os.stat(library.abs_path)
+    except OSError:  # It was replaced or removed after it was loaded.
+        return str(nvrtc_version())
+    return f"{nvrtc_version()} {status.st_size} {status.st_mtime_ns}"
 
 
-def _check_architecture(arch: str) -> None:
+def check_target(arch: str) -> None:
+    """Refuse an architecture that the installed NVRTC cannot compile for."""
+    check_version()
     _, supported = _bindings().nvrtcGetSupportedArchs()
     match = re.fullmatch(r"sm_(\d+)[af]?", arch) if isinstance(arch, str) else None
     if match is None or int(match[1]) not in supported:
@@ -133,7 +156,7 @@ def _check_architecture(arch: str) -> None:
 def _unknown_architecture(arch: str) -> CompileError:
     _, supported = _bindings().nvrtcGetSupportedArchs()
     major, minor = nvrtc_version()
-    wheel = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+    wheel = _WHEEL_12 if major == 12 else "nvidia-cuda-nvrtc"
     return CompileError(
         f"NVRTC {major}.{minor} does not know the architecture {arch!r}",
         f"It knows {', '.join(f'sm_{number}' for number in supported)}. From sm_90 on, the suffix "

@@ -14,6 +14,10 @@ from typing import Any
 
 import sympy
 
+from cute_py import versions
+
+versions.require(sympy)
+
 Monomial = frozenset[tuple[Any, int]]  # each unknown with its power
 Polynomial = dict[Monomial, Fraction]
 Range = tuple[Any, Any]

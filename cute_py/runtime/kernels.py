@@ -74,6 +74,7 @@ class KernelFunction(Decorated):
 
         `grid` counts blocks and `block` threads, each with one to three integers. CUDA tensors
         run on their GPU, on `stream` or the framework's current one, and the call does not wait.
+        The current stream and `stream` wait for each other, before and after the kernel.
         CPU arrays run in the simulator. With `overlap`, it may start before the previous kernel
         has ended, and waits for that before it touches global memory.
         """

@@ -24,7 +24,7 @@ from cute_py.runtime.marshalling import Source
 from cute_py.runtime.ordering import Access, Fork
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.simulation import simulate_if_quick
-from cute_py.runtime.targets import gpu_of
+from cute_py.runtime.targets import arch_of, gpu_of
 from cute_py.tensor.dtypes import DType
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -109,7 +109,7 @@ class Launch:
     def compiled(self, gpu: driver.Gpu) -> CompiledKernel:
         """Return the kernel for `gpu`, whose stages are made once."""
         # Only a target with a suffix has the instructions that a kernel for it may use.
-        arch = gpu.arch if self.kernel.arch[-1].isdigit() else self.kernel.arch
+        arch = arch_of(gpu) if self.kernel.arch[-1].isdigit() else self.kernel.arch
         if self._compiled is None or self._compiled.arch != arch:
             self._compiled = CompiledKernel(self.kernel, arch, self.grid)
         return self._compiled

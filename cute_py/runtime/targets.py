@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
-from cute_py.atoms.arch import max_shared_bytes
+from cute_py.atoms.arch import SM75, max_shared_bytes
 from cute_py.dsl.target import DEFAULT_ARCH, chosen_arch
 from cute_py.dsl.trace import active
+from cute_py.emit import nvrtc
+from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
+from cute_py.runtime.driver.api import SIMULATE
 from cute_py.sim import SM_COUNT
 from cute_py.tensor.storage import Device
 
@@ -42,8 +46,16 @@ def target_of(tensor: Any) -> Target:
 def target_on(device: Device | None) -> Target:
     """Return what a call on `device` is traced for."""
     gpu = gpu_of(device)
-    arch = chosen_arch.get() or (gpu.arch if gpu else DEFAULT_ARCH)
+    arch = chosen_arch.get() or (arch_of(gpu) if gpu else DEFAULT_ARCH)
     return Target(arch, gpu.sm_count if gpu else SM_COUNT if device else _USUAL_SM_COUNT)
+
+
+@functools.cache  # Dispatchers ask on every call.
+def arch_of(gpu: driver.Gpu) -> str:
+    """Return the architecture that kernels are compiled for, to run on `gpu`."""
+    if not SM75.met_by(gpu.arch):
+        raise LaunchError(f"kernels need {SM75}, but the {gpu.name} is an {gpu.arch}", SIMULATE)
+    return nvrtc.nearest_architecture(gpu.arch)
 
 
 def gpu_of(device: Device | None) -> driver.Gpu | None:

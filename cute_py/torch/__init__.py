@@ -5,7 +5,10 @@
 
 import torch as _torch
 
+from cute_py import versions as _versions
 from cute_py.unpatched import real_builtins as _real_builtins
+
+_versions.require(_torch)
 
 with _real_builtins():  # A model may be the first to import this, while it is being exported.
     from cute_py.torch.operators import operator

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import cute_py as cute
 from cute_py.runtime import memory
 from tests.devices import normal
+from tests.dsl.tracing import python
 from tests.runtime.kernels import copied, double_into, double_kernel, doubled, quadrupled
 from tests.tensor.producers import Foreign, Producer, Unversioned
 
@@ -180,6 +181,20 @@ def test_jax_arrays_give_jax_results(shape, jax):
     result = quadrupled(jax.numpy.asarray(array))
     assert isinstance(result, jax.Array)
     assert_array_equal(jax.jit(jax.numpy.negative)(result), -4 * array, strict=True)
+
+
+def test_a_jax_result_is_on_its_inputs_device(jax):
+    script = """if True:
+        import jax, cute_py as cute
+        for device in jax.devices("cpu"):
+            x = jax.device_put(jax.numpy.ones((8, 8), "float16"), device)
+            for result in (cute.ops.gelu(x), cute.matmul(x, x), cute.ops.softmax(x[:0])):
+                assert result.devices() == {device}
+            print((cute.matmul(x, x) + x)[0, 0])
+    """
+    flags = "--xla_force_host_platform_device_count=3"
+    done = python("-c", script, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
+    assert done.stdout.split() == ["9.0"] * 3, done.stderr
 
 
 def test_matmul_gives_a_jax_result(jax):

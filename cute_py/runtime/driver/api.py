@@ -6,10 +6,11 @@ import functools
 import importlib
 from typing import Any
 
+from cute_py import versions
 from cute_py.emit import nvrtc
 from cute_py.errors import LaunchError
 
-_SIMULATE = "With arrays on the CPU, kernels run in the simulator instead."
+SIMULATE = "With arrays on the CPU, kernels run in the simulator instead."
 _EARLIER_KERNEL = (
     "A kernel faulted, perhaps an earlier one, and this process cannot use the GPU again. "
     "Run the kernel on CPU arrays: the simulator names the line."
@@ -20,7 +21,7 @@ _KERNEL_FAULTS = (
     *("INVALID_PC", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "ASSERT", "TENSOR_MEMORY_LEAK"),
 )
 _ADVICE = {
-    "NO_DEVICE": f"No GPU is visible; check CUDA_VISIBLE_DEVICES. {_SIMULATE}",
+    "NO_DEVICE": f"No GPU is visible; check CUDA_VISIBLE_DEVICES. {SIMULATE}",
     "STUB_LIBRARY": "This libcuda is a toolkit's stub. Take its folder off LD_LIBRARY_PATH.",
     "SYSTEM_DRIVER_MISMATCH": "libcuda and the kernel module differ. Reboot, or reinstall them.",
     "COMPAT_NOT_SUPPORTED_ON_DEVICE": "This GPU cannot use `cuda-compat`. Remove that package.",
@@ -46,13 +47,14 @@ def bindings() -> Any:
         cuda = importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise LaunchError(
-            "using a GPU needs cuda-python, which is not installed", f"{nvrtc.INSTALL} {_SIMULATE}"
+            "using a GPU needs cuda-python, which is not installed", f"{nvrtc.INSTALL} {SIMULATE}"
         ) from None
+    versions.require(importlib.import_module("cuda.bindings"), "cuda-bindings")
     try:
         (status,) = cuda.cuInit(0)
     except (RuntimeError, OSError) as error:
         raise LaunchError(
-            "using a GPU needs the NVIDIA driver, which was not found", _SIMULATE
+            "using a GPU needs the NVIDIA driver, which was not found", SIMULATE
         ) from error
     if status:
         raise failure("start", status)

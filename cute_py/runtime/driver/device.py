@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from cute_py.errors import LaunchError
+from cute_py.errors import CuteError, LaunchError
 from cute_py.runtime.driver.api import bindings, call, check_compiler
 from cute_py.runtime.driver.captures import Graphs
 from cute_py.runtime.driver.events import Action, Waiter, temporary_event
@@ -118,7 +118,7 @@ def gpu_count() -> int:
     """Return how many GPUs can be used: 0 without a driver or without cuda-python."""
     try:
         return call("cuDeviceGetCount")
-    except LaunchError:
+    except CuteError:
         return 0
 
 

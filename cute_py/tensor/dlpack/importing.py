@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cute_py import versions
 from cute_py.errors import CuteError, LaunchError
 from cute_py.tensor import dtypes
 from cute_py.tensor.dlpack import abi
@@ -81,6 +82,7 @@ def describe(array: Any, stream: StreamChoice = None) -> Strided:
     if isinstance(array, np.ndarray):
         return describe_numpy(array)
     if belongs_to(array, "torch"):
+        versions.require(sys.modules["torch"])
         _torch_types.add(type(array))
         return describe_torch(array)
     if belongs_to(array, "cupy"):
