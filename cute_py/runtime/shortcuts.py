@@ -169,11 +169,13 @@ class _Reader:
         known = constant(KnownLayouts(self._groups))
         properties = ", ".join(f"{name}.{part}" for name in self._tensors for part in PROPERTIES)
         return [
+            # `matches` aborts the process for a tensor that has no storage or no sizes.
+            *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
+            f"if {' or '.join(f'{name}.is_nested' for name in self._tensors)}: raise KeyError",
             f"if not (layouts := {known}.latest).matches({tensors}):",
             f"    if {constant(is_intercepted)}(): raise KeyError",
             f"    layouts = {known}.latest = {known}[{properties}]",
             f"    if layouts.matches is {constant(never)}: layouts.learn({tensors})",
-            *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
         ]
 
     def functions(self, *fallbacks: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:

@@ -142,8 +142,9 @@ class Memory(Engine):
         return compact(result, view(self, Layout(shape)))
 
     def numpy(self, tensor: Tensor) -> Array:
-        self.array.pin()
-        return self.values(tensor)
+        if self.is_viewed_by(array := self.values(tensor)):
+            self.array.pin()
+        return array
 
     def values(self, tensor: Tensor) -> Array:
         """Return the array of `numpy` for use at once, which leaves the memory free to move."""

@@ -169,7 +169,8 @@ def _schema_names(names: Sequence[str]) -> dict[str, str]:
 
 
 def _is_schema_name(name: str) -> bool:
-    if not name.isascii():
+    # `torch.compile` has uses of its own for `self` and for names like `_all_bases`.
+    if not name.isascii() or name.startswith("_") or name in ("self", "self_"):
         return False
     try:
         torch._C.parse_schema(f"f(Tensor {name}) -> ()")

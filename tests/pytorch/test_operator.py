@@ -88,9 +88,29 @@ def test_a_write_that_the_examples_did_not_show_is_an_error():
         return doubled(x)
 
     made = operator("cute_tests::sometimes", sometimes, VECTOR)
-    for device in ("cpu", "meta"):
-        with pytest.raises(cute.LaunchError, match="writes `x`"):
-            made(torch.ones(12, device=device))
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            x = torch.ones(12)
+            assert made(x[:8]).tolist() == [2] * 8
+            for argument in (x, x.to("meta"), x):
+                with pytest.raises(cute.LaunchError, match="writes `x`"):
+                    made(argument)
+            assert x.tolist() == [1] * 12
+
+
+def test_parameters_may_have_any_of_pythons_names():
+    @cute.jit
+    def named(self, größe, argument1, Ellipsis, _all_bases, *更多):
+        launch(double_kernel, self, größe)
+        return cute.ops.elementwise(lambda v, *s: v + sum(s), self, argument1, Ellipsis, *更多)
+
+    def model(x):
+        y = torch.empty_like(x)
+        return made(self=x, Ellipsis=2.0, größe=y, argument1=1.0, _all_bases=0, 更多0=4.0) + y
+
+    made = operator("cute_tests::named", named, VECTOR, VECTOR, 1.0, 1.0, 0, 1.0)
+    for function in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        assert function(torch.ones(8)).tolist() == [10] * 8
 
 
 def test_a_gemm_is_a_function_too():

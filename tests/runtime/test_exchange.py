@@ -131,6 +131,37 @@ def test_read_only_arrays_are_inputs_only(route):
     assert_array_equal(y, 2 * x)
 
 
+@pytest.mark.parametrize("route", ["tensor", "export"])
+def test_an_array_cannot_be_resized_under_its_view(route):
+    array = np.arange(8.0)
+    view = cute.recast(cute.from_dlpack(array[2:]), "i64")
+    view = np.from_dlpack(view) if route == "export" else view
+    with pytest.raises(ValueError, match="cannot resize"):
+        array.resize(1 << 20, refcheck=False)
+    del view
+    array.resize(16, refcheck=False)
+    assert array[7] == 7
+
+
+def test_subclasses_that_mean_more_than_their_numbers_are_refused(tmp_path):
+    class Metres(np.ndarray):
+        def __array_ufunc__(self, *args, **kwargs):
+            return NotImplemented
+
+    x = np.ones(4)
+    uses = [doubled, lambda y: double_into(x, y), cute.from_dlpack, cute.from_dlpack(x).store]
+    for array, message in [
+        (np.ma.array(x, mask=[0, 1, 0, 0]), "masked"),
+        (x.view(Metres), "Metres"),
+    ]:
+        for use in uses:
+            with pytest.raises(cute.LaunchError, match=message):
+                use(array)
+    mapped = np.memmap(tmp_path / "file", x.dtype, "w+", shape=4)
+    double_into(np.ma.array(x, mask=False), mapped)
+    assert doubled(mapped).tolist() == [4] * 4
+
+
 def test_a_reversed_view_reaches_torch_as_a_copy(torch):
     view = cute.from_dlpack(np.arange(4)[::-1])
     assert torch.from_dlpack(view).tolist() == [3, 2, 1, 0]
