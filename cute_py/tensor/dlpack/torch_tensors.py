@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
@@ -85,6 +84,9 @@ class InStorage(Strided):
                 torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.anchor).numpy()
 
 
+_special_keys: dict[int, str | None] = {}  # by the bits of a set of dispatch keys
+
+
 def describe_torch(tensor: Any) -> Strided:
     """Describe a torch tensor, whether or not it requires a gradient."""
     refuse_tracer()
@@ -120,14 +122,12 @@ def _device_of(tensor: Any) -> Device:
 
 def special_key(tensor: Any) -> str | None:
     """Return the dispatch key that makes a tensor more than its memory, if it has one."""
-    return _special_key_in(sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr())
-
-
-@functools.cache
-def _special_key_in(bits: int) -> str | None:
     internals = sys.modules["torch"]._C
-    keys = internals.DispatchKeySet.from_raw_repr(bits)
-    return next((key for key in _NOT_MEMORY if keys.has(internals._parse_dispatch_key(key))), None)
+    keys = internals._dispatch_keys(tensor)
+    if (bits := keys.raw_repr()) not in _special_keys:
+        present = (key for key in _NOT_MEMORY if keys.has(internals._parse_dispatch_key(key)))
+        _special_keys[bits] = next(present, None)
+    return _special_keys[bits]
 
 
 def tracer() -> str | None:
