@@ -6,21 +6,23 @@ import contextlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
 from cute_py.code_cache import line_number
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_READY_KERNELS = _PACKAGE + "ops" + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
+_READY_KERNELS = PACKAGE + "ops" + os.sep
 _PLUMBING = tuple(
     os.path.join(os.path.dirname(contextlib.__file__), f"{module}.py")
     for module in ("contextlib", "copy", "dataclasses", "functools", f"importlib{os.sep}__init__")
 )
-_INTERNAL = (_PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
+_INTERNAL = (PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
 _in_users_kernel = ContextVar("in_users_kernel", default=False)
+on_error: ContextVar[Callable[[CuteError], None] | None] = ContextVar("on_error", default=None)
+"""Told of each error that is made, so that a trace can find the refusals that were caught."""
 
 
 class SourceLine(NamedTuple):
@@ -66,7 +68,7 @@ def user_line(*, in_kernel: bool = False) -> SourceLine | None:
 @contextlib.contextmanager
 def tracing_kernel_of(file: str) -> Iterator[None]:
     """Tell `user_line` where the kernel that is being traced was written."""
-    token = _in_users_kernel.set(not file.startswith(_PACKAGE))
+    token = _in_users_kernel.set(not file.startswith(PACKAGE))
     try:
         yield
     finally:
@@ -91,6 +93,8 @@ class CuteError(Exception):
         self.advice = advice
         self.line = line or user_line()
         super().__init__(problem, advice, self.line)
+        if report := on_error.get():
+            report(self)
 
     def __str__(self) -> str:
         parts = [f"{self.line}: {self.problem}" if self.line else self.problem]

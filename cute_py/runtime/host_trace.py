@@ -66,7 +66,7 @@ class HostTrace(Trace):
         self.conditions: list[Condition] = []
         self.steps: list[Step] = []
         self.functions: list[Any] = []
-        """The kernels that were launched, whose globals the trace depends on."""
+        """Those that ran as they are, such as passes, and whose state the trace depends on."""
         self.wholes: list[Tensor] = []
         """The whole tensor of each array: the arguments, then the allocations."""
         self.arguments = arguments

@@ -134,7 +134,7 @@ class KernelFunction(Decorated):
 
     def _record(self, bound: Bound, *options: Any) -> None:
         trace: Any = active.get()
-        trace.functions += [self._traceable.function, *self._passes]
+        trace.functions += self._passes
         trace.steps.append(
             trace_launch(trace, self._traceable.rewritten, self._passes, bound, *options)
         )

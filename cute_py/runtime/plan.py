@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.dsl.snapshot import Snapshot
+from cute_py.dsl.state.tracking import guards_of, start_recording
+from cute_py.dsl.swallowing import no_refusal_swallowed
 from cute_py.runtime import streams
 from cute_py.runtime.host_code import MISS, Writer
 from cute_py.runtime.host_trace import HostTrace, NeedsWideIndices
@@ -41,14 +42,15 @@ class Plan:
         self.launches = [step for step in trace.steps if isinstance(step, Launch)]
         self._steps, self._conditions = trace.steps, trace.conditions
         self._inputs, self._addresses = trace.inputs, trace.addresses
-        self.dependencies = Snapshot(("", x) for x in (function, *trace.functions, *trace.values))
 
     def _trace(
         self, function: Callable[..., Any], arguments: Arguments, target: Target, index_type: DType
     ) -> HostTrace:
         trace = HostTrace(arguments, target.arch, index_type, target.sm_count)
-        with trace.activated():
+        recorder = start_recording(function, arguments.bound.names, trace.values)
+        with trace.activated(), recorder.activated(), no_refusal_swallowed():
             self._result = Result(arguments.bound.call(function, trace.values), trace.wholes)
+        self.guards = guards_of(recorder, trace.values, trace.functions)
         return trace
 
     def runners(self, arguments: Arguments) -> tuple[Runner, Runner]:
@@ -68,12 +70,7 @@ class Plan:
         result = self._result.code(code, arguments.on_torch)
         code.lines += [*actions, *after, f"return {result}"]
         runner = code.function(*_PARAMETERS)
-        changed = code.constant(self.dependencies.changed)
-        code.lines[:0] = [
-            f"try: is_untouched = {self.dependencies.untouched(code.constant)}",
-            "except ValueError: is_untouched = False",
-            f"if not is_untouched and {changed}() is not None: return MISS",
-        ]
+        code.lines[:0] = self.guards.lines(code.constant, "return MISS")
         return runner, code.function(*_PARAMETERS)
 
 
@@ -88,9 +85,7 @@ class Plans:
 
     def add(self, plan: Plan, runner: Runner) -> None:
         """Take in a plan, in place of those that are out of date."""
-        kept = {
-            old: run for old, run in self._runners.items() if old.dependencies.changed() is None
-        }
+        kept = {old: run for old, run in self._runners.items() if old.guards.hold()}
         self._runners, self._last_taken = {plan: runner, **kept}, {}
         self.run = self._search if kept else runner
 

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from cute_py.dsl.snapshot import Snapshot
 from cute_py.emit import cache, nvrtc
 from cute_py.errors import CuteError
 from cute_py.ir.operands import Address
@@ -91,7 +90,7 @@ class Trials:
         for index, config in enumerate(configs):
             with self._attempt(index):
                 self._plans[index] = Plan(functools.partial(function, **config), arguments, target)
-        self.dependencies: list[Snapshot] = [plan.dependencies for plan in self._plans.values()]
+        self.guards = [plan.guards for plan in self._plans.values()]
         sources = [
             f"{index}\n{full_source(launch.compiled(self._gpu))}"
             for index, plan in self._plans.items()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cute_py.dsl import tree
-from cute_py.dsl.snapshot import Snapshot
+from cute_py.dsl.state.guards import Guards
 from cute_py.dsl.trace import active
 from cute_py.dsl.values import Value
 from cute_py.errors import LaunchError, TraceError, user_line
@@ -78,7 +78,7 @@ class TunedFunction(JitFunction[..., R]):
         whole = inspect.signature(self._traceable.function)
         self._parameters = Parameters(self._traceable.function, self._own_signature(whole))
         self._shortcuts = Shortcuts(self._call, self._parameters.values)
-        self._tunings: dict[Hashable, tuple[Tuning, list[Snapshot]]] = {}
+        self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = {}
 
     def _own_signature(self, whole: inspect.Signature) -> inspect.Signature:
         """Return the parameters that are left to callers."""
@@ -139,7 +139,7 @@ class TunedFunction(JitFunction[..., R]):
         trace = active.get()
         if not isinstance(trace, HostTrace):
             raise TraceError(f"{self._name} is tuned, so it is a host function, not a helper")
-        trace.functions += [self._traceable.function, self._key]
+        trace.functions += [self._key]
         trace.functions += [value for config in self._configs for value in config.values()]
         order: Sequence[int] = range(len(self._configs))
         bound = self._bind(args, kwargs)
@@ -170,7 +170,7 @@ class TunedFunction(JitFunction[..., R]):
         kinds = tuple(map(_kind, bound.values, bound.names, bound.static))
         size_class = self._size_class(bound)
         key = gpu.name, trace.arch, constant_key((kinds, size_class), "the result of `key`")
-        if (known := self._tunings.get(key)) and all(x.changed() is None for x in known[1]):
+        if (known := self._tunings.get(key)) and all(x.hold() for x in known[1]):
             return known[0]
         self._tunings.pop(key, None)
         if arguments is not None and not arguments.declared:
@@ -189,7 +189,7 @@ class TunedFunction(JitFunction[..., R]):
                 raise self._none_possible(trials.errors)
             trials.errors.clear()
             if tuning:
-                self._tunings[key] = tuning, trials.dependencies
+                self._tunings[key] = tuning, trials.guards
                 return tuning
             trace.conditions.append(WhileCapturing(gpu.is_capturing))
         trace.conditions.append(Decision(lambda: key not in self._tunings, ()))

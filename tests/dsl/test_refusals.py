@@ -304,7 +304,7 @@ def iterator_of_a_range(n):
     return n
 
 
-@refused("`NEW_GLOBAL` is changed", "if x")
+@refused("`NEW_GLOBAL` is changed", "NEW_GLOBAL = 1")
 def global_made_under_a_branch(x):
     global NEW_GLOBAL
     if x > 0:

@@ -12,6 +12,8 @@ from cute_py.errors import SourceLine, user_line
 
 SUPPORT = "_cute_"
 """What rewritten code calls the module `support`, and the start of its own variables' names."""
+HOOKS = f"{SUPPORT}state"
+"""What instrumented code calls the object that it reports its reads to."""
 
 
 def is_rewritten(code: CodeType) -> bool:

@@ -158,9 +158,7 @@ class _Rewriter(OperatorRewriter):
     def visit_Try(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
         self.generic_visit(node)
         for handler in node.handlers:
-            kinds = {getattr(x, "id", "") for x in ast.walk(handler.type or ast.Name("Exception"))}
-            catches_all = not kinds.isdisjoint(("Exception", "BaseException"))
-            handler.body[:0] = statements(f"_cute_function.check_caught({catches_all})", handler)
+            handler.body[:0] = statements("_cute_function.check_caught()", handler)
         if node.handlers and isinstance(node, ast.Try):  # a bare `except` must not catch a jump
             (guard,) = statements(f"try: pass\nexcept {SUPPORT}.Jump: raise", node)
             node.handlers[:0] = cast(ast.Try, guard).handlers

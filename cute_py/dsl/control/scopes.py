@@ -10,7 +10,9 @@ from typing import Any
 
 from cute_py.dsl.control.frames import raise_statement
 from cute_py.dsl.control.joins import Bindings, Join, Unset
-from cute_py.dsl.control.mutation import Watch
+from cute_py.dsl.control.mutation import Watch, start_epoch
+from cute_py.dsl.state.kinds import is_instrumented
+from cute_py.dsl.swallowing import is_refusal
 from cute_py.dsl.trace import KernelTrace, active
 from cute_py.errors import CuteError, SourceLine, TraceError
 
@@ -106,7 +108,7 @@ def end_path(jump: Jump, frame: FrameType) -> None:
     # the caller can tell, and a kernel has none.
     if target.watch is None and not (is_return and function.is_kernel):
         if is_return:
-            target.watch = Watch.of_objects(frame, function.arguments)
+            target.watch = Watch.of_objects(frame, function.epoch)
         else:
             target.watch = Watch(frame, target.assigned)
         function.watches[target.watch] = None
@@ -125,7 +127,8 @@ class FunctionScope:
             and self.trace.call_depth == 0
             and frame.f_code.co_name == self.trace.kernel.name
         )
-        self.arguments = dict(frame.f_locals)
+        self.epoch = start_epoch(frame) if self.trace else 0
+        """The objects that its caller can see are older than this."""
         self.open_targets: set[Target] = set()
         self.watches: dict[Watch | None, None] = {}
         """Those in force, as an ordered set with the innermost last."""
@@ -144,12 +147,12 @@ class FunctionScope:
         if watch := next(reversed(self.watches), None):
             watch.note_statement()
 
-    def check_caught(self, catches_all: bool) -> None:
+    def check_caught(self) -> None:
         """Start an `except` block, unless it would hide a refusal that Python would not raise."""
         error = sys.exception()
         if isinstance(error, NameError) and error.__traceback__:
             self._explain(error, error.__traceback__)
-        if catches_all and isinstance(error, TraceError):
+        if error and is_refusal(error) and is_instrumented(sys._getframe(1).f_code):
             raise error
 
     def with_reasons(self, values: Mapping[str, Any], names: tuple[str, ...]) -> Bindings:

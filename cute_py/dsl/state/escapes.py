@@ -1,0 +1,301 @@
+"""Watching all of a value, because it is handed to code that does not report what it reads."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from cute_py.dsl.state import arrays, bytecode, contents, unwatchable
+from cute_py.dsl.state.guards import (
+    ABSENT,
+    Guard,
+    attribute_guard,
+    cell_contents,
+    cell_guard,
+    gives,
+    item_guard,
+)
+from cute_py.dsl.state.kinds import (
+    Author,
+    author_of_class,
+    author_of_function,
+    author_of_module,
+    class_member,
+    instance_dict,
+    is_atom,
+    is_instrumented,
+    is_value,
+)
+from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder
+from cute_py.errors import SourceLine
+
+_DYNAMIC = (builtins.globals, builtins.eval, builtins.exec)
+
+
+def escape(recorder: Recorder, values: Iterable[Any], *, is_read: bool = False) -> None:
+    """Watch `values` and all that they reach. With `is_read`, refuse any that cannot be watched."""
+    values = [x for x in values if not _is_plain(x)]
+    if values:
+        walk = _Walk(recorder, guards=True, journals=True)
+        walk.run(values, is_read)
+        if recorder.horizon and walk.postponed:
+            _Walk(recorder, guards=False, journals=True, follows_code=True).run(walk.postponed)
+
+
+def defer(recorder: Recorder, values: Iterable[Any], *, is_read: bool = False) -> None:
+    """Watch `values` as the trace leaves them, and let a branch change them."""
+    for value in values:
+        if not _is_plain(value) and (is_read or id(value) not in recorder.deferred):
+            recorder.deferred[id(value)] = value, is_read
+
+
+def watch_deferred(recorder: Recorder) -> None:
+    """Watch the code that may have run uninstrumented.
+
+    Its reads and its writes cannot be told apart, so what counts is the state at the trace's end.
+    """
+    recorder.walked.clear()
+    walk = _Walk(recorder, guards=True, journals=False, follows_code=True)
+    for value, is_read in list(recorder.deferred.values()):
+        if is_read or id(value) not in recorder.entered:  # or cute_py has called its twin instead
+            walk.run([value], is_read)
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    return is_atom(kind) or (kind is tuple and all(map(_is_plain, value)))
+
+
+def watch_definition(recorder: Recorder, function: types.FunctionType, origin: Origin) -> None:
+    """Guard a function's code and defaults, and date what it holds."""
+    code, defaults, keywords = function.__code__, function.__defaults__, function.__kwdefaults__
+    if recorder.needs_guard(place := (id(function), "code"), origin):
+        recorder.guards[place] = Guard("{0}.__code__ is {1}", (function, code))
+        for name, value in (("__defaults__", defaults), ("__kwdefaults__", keywords)):
+            if value:
+                recorder.guards[id(function), name] = attribute_guard(function, name, value)
+        for name in keywords or ():
+            recorder.guards[id(keywords), "item", name] = item_guard(keywords, name)
+    recorder.meet_all([*(defaults or ()), *(keywords or {}).values()], origin)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        recorder.meet(cell, origin._replace(name=name))
+
+
+class _Walk:
+    """One pass over all that some values reach.
+
+    A value `is_read` if the code is sure to look at it, as at an argument or the items of one. The
+    attributes of an object may well be left alone, so those that cannot be watched are no error.
+    """
+
+    def __init__(
+        self, recorder: Recorder, *, guards: bool, journals: bool, follows_code: bool = False
+    ) -> None:
+        self._recorder, self._guards, self._journals = recorder, guards, journals
+        self._follows_code = follows_code
+        self._pending: list[tuple[Any, bool]] = []
+        self._seen: set[tuple[int, bool]] = set()
+        self._line: SourceLine | None = None
+        self.postponed: list[Any] = []
+
+    def run(self, values: Iterable[Any], is_read: bool = False) -> None:
+        recorder = self._recorder
+        self._add(list(values), Origin(recorder.epoch, ""), is_read)
+        while self._pending:
+            value, is_read = self._pending.pop()
+            origin, key = recorder.origin(value), (id(value), is_read, self._guards)
+            if not recorder.has_met(value) or key[:2] in self._seen or key in recorder.walked:
+                continue
+            self._seen.add(key[:2])
+            if origin.epoch == OUTSIDE or origin.epoch < recorder.horizon:
+                recorder.walked.add(key)  # a newer object may hold others by the next time
+            self._visit(value, origin, is_read)
+
+    def _add(self, parts: Any, origin: Origin, is_read: bool) -> None:
+        if not all(map(is_atom, set(map(type, parts)))):
+            self._recorder.meet_all(parts, origin)
+            self._pending += [(x, is_read) for x in parts if not is_atom(type(x))]
+
+    def _watch(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
+        if self._guards and self._recorder.needs_guard(place, origin):
+            self._recorder.guards[place] = guard()
+        if self._journals:
+            self._recorder.may_change(place, origin, guard)
+
+    def _take(self, owner: Any, part: str, held: contents.Contents, is_read: bool) -> None:
+        origin = self._recorder.origin(owner)
+        if (guard := held.guard) is not None:
+            self._watch((id(owner), part), origin, lambda: guard)
+        self._add(held.parts, origin, is_read)
+
+    def _visit(self, value: Any, origin: Origin, is_read: bool) -> None:
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._visit_function(value, origin, is_read)
+        elif issubclass(kind, type | types.ModuleType):
+            self._visit_namespace(value, origin)
+        elif not (is_value(kind) or unwatchable.is_sink_class(kind)):
+            self._visit_instance(value, origin, is_read)
+
+    def _visit_instance(self, value: Any, origin: Origin, is_read: bool) -> None:
+        items = contents.items_of(value)
+        if is_read and origin.epoch == OUTSIDE:
+            if arrays.is_array(value):
+                source = None if arrays.is_readable(value) else unwatchable.DEVICE_ARRAY
+            else:
+                source = unwatchable.source_in(value)
+            if source and not (source is unwatchable.OPAQUE and items):
+                raise source.refusal(origin.name, self._line)
+        is_users = author_of_class(type(value)) is Author.USER
+        if items is not None:
+            self._take(value, "items", items, is_read and not hasattr(value, "__next__"))
+        if items is None or is_users:
+            is_call = isinstance(value, types.MethodType | types.BuiltinMethodType)
+            self._take(value, "attributes", contents.attributes_of(value), is_read and is_call)
+        if is_users:
+            self._add([type(value)], origin, False)
+
+    def _visit_namespace(self, value: Any, origin: Origin) -> None:
+        is_class = isinstance(value, type)
+        author = author_of_class(value) if is_class else author_of_module(value.__name__)
+        if author is not Author.USER:
+            return
+        if not self._follows_code:
+            return self._postpone(value, False)
+        self._take(value, "attributes", contents.attributes_of(value), False)
+        if is_class:
+            self._add(value.__bases__, origin, False)
+
+    def _postpone(self, value: Any, is_read: bool) -> None:
+        defer(self._recorder, [value], is_read=is_read)
+        self.postponed.append(value)
+
+    def _visit_function(self, function: types.FunctionType, origin: Origin, is_read: bool) -> None:
+        recorder, code = self._recorder, function.__code__
+        if is_instrumented(code) and not (self._follows_code and self._guards):
+            # It reports its reads, but cannot tell how old the variables round it are.
+            watch_definition(recorder, function, origin)
+            return recorder.meet_all([*map(cell_contents, function.__closure__ or ())], origin)
+        if author_of_function(function) is not Author.USER:
+            return self._add(contents.wrapped_by(function), origin, False)
+        if not self._follows_code:
+            return self._postpone(function, is_read)
+        watch_definition(recorder, function, origin)
+        self._add([function.__defaults__, function.__kwdefaults__], origin, False)
+        for way in bytecode.reach(code):
+            if isinstance(way, bytecode.Import):
+                self._follow_import(function, way)
+            else:
+                self._line = SourceLine(code.co_filename, way.line)
+                self._follow_chain(function, way, is_read)
+
+    def _follow_import(self, function: types.FunctionType, statement: bytecode.Import) -> None:
+        name = absolute_name(statement, function.__globals__)
+        origin = Origin(OUTSIDE, name)
+        self._watch((id(sys.modules), "item", name), origin, lambda: item_guard(sys.modules, name))
+        if not statement.names:
+            self._add([sys.modules.get(name.partition(".")[0])], origin, False)
+        elif module := sys.modules.get(name):
+            for member in statement.names:
+                self._follow_steps(module, [bytecode.Step(True, member)], origin, False)
+
+    def _follow_chain(
+        self, function: types.FunctionType, chain: bytecode.Chain, is_read: bool
+    ) -> None:
+        name, origin = chain.name, Origin(OUTSIDE, chain.name)
+        if chain.is_global:
+            for variables in (function.__globals__, vars(builtins)):
+                place = (id(variables), "item", name)
+                self._watch(place, origin, lambda: item_guard(variables, name))  # noqa: B023
+                if (value := variables.get(name, ABSENT)) is not ABSENT:
+                    break
+        else:
+            cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+            origin, value = self._recorder.origin(cell), cell_contents(cell)
+            self._watch((id(cell), "cell", name), origin, lambda: cell_guard(cell))
+        if any(value is x for x in _DYNAMIC):
+            self._add([sys.modules.get(function.__module__)], origin, False)
+            value = {k: v for k, v in function.__globals__.items() if not k.startswith("__")}
+            for key in value:
+                self._follow_steps(function.__globals__, [bytecode.Step(False, key)], origin, False)
+        else:
+            self._follow_steps(value, chain.steps, origin, is_read)
+
+    def _follow_steps(
+        self, value: Any, steps: Iterable[bytecode.Step], origin: Origin, is_read: bool
+    ) -> None:
+        """Guard the steps that only look something up, and watch all of where they lead."""
+        for step in steps:
+            self._recorder.meet(value, origin)
+            origin, (found, guard) = self._recorder.origin(value), _look_up(value, step)
+            if found is ABSENT:
+                is_read &= not _only_describes(value, step)
+                break
+            if guard is not None:
+                part = "attribute" if step.is_attribute else "item"
+                self._watch((id(value), part, step.key), origin, lambda: guard)  # noqa: B023
+            value = found
+        if is_read and callable(value) and self._guards:
+            # With arguments that would make it harmless, since the real ones are not known.
+            name = unwatchable.full_name(value)
+            if source := unwatchable.source_called(
+                name, (0,) * name.endswith(("rng", "Random")), {}
+            ):
+                raise source.refusal(value.__name__, self._line)
+            if unwatchable.is_query(name) and name.endswith("getenv"):
+                value = sys.modules["os"].environ
+        self._add([value], origin, is_read)
+
+
+def _only_describes(owner: Any, step: bytecode.Step) -> bool:
+    """Return whether a step leaves alone whatever in `owner` cannot be watched."""
+    if not step.is_attribute:
+        return False
+    is_method = callable(class_member(type(owner), step.key))
+    is_harmless = step.key in (*arrays.DESCRIPTIONS, "write", "flush", "put")
+    return is_harmless or not (is_method or step.key in arrays.VIEWS)
+
+
+def _look_up(owner: Any, step: bytecode.Step) -> tuple[Any, Guard | None]:
+    """Return where a step leads, and a guard on that. It is ABSENT if code would have to run."""
+    kind, key = type(owner), step.key
+    if not step.is_attribute:
+        if kind is dict or kind is type(sys.modules["os"].environ):
+            return (
+                (owner.get(key, ABSENT), item_guard(owner, key)) if _is_key(key) else (ABSENT, None)
+            )
+        if kind in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
+            return owner[key], gives("{0}[{1}]", (owner, key), owner[key])
+        return ABSENT, None
+    if isinstance(owner, types.ModuleType):
+        found = getattr(owner, key, ABSENT)
+        is_users = author_of_module(owner.__name__) is Author.USER
+    elif isinstance(owner, type):
+        found, is_users = class_member(owner, key, ABSENT), author_of_class(owner) is Author.USER
+        if hasattr(type(found), "__get__"):
+            return (ABSENT, None) if is_users else (getattr(owner, key), None)
+    else:
+        member = class_member(kind, key, ABSENT)
+        is_described = arrays.is_array(owner) and key in ("shape", "dtype", "ndim", "device")
+        if isinstance(member, types.MemberDescriptorType) or is_described:
+            found = getattr(owner, key, ABSENT)
+        elif hasattr(type(member), "__get__") or author_of_class(kind) is Author.OWN:
+            found = ABSENT
+        else:
+            found = instance_dict(owner).get(key, member)
+        is_users = True
+    return found, attribute_guard(owner, key, found) if is_users else None
+
+
+def _is_key(key: Any) -> bool:
+    return isinstance(key, str | int)
+
+
+def absolute_name(statement: bytecode.Import, variables: Mapping[str, Any]) -> str:
+    """Return the full name of the module that a function with these globals imports."""
+    name = "." * statement.level + statement.module
+    return importlib.util.resolve_name(name, variables.get("__package__"))

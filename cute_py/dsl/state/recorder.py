@@ -1,0 +1,173 @@
+"""The record of one trace: where its objects come from, its guards, and its journal of changes."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from cute_py.dsl import tree
+from cute_py.dsl.state.guards import Guard
+from cute_py.dsl.state.kinds import (
+    Author,
+    author_of_class,
+    instance_dict,
+    is_atom,
+    is_instrumented,
+)
+
+recording: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+OUTSIDE = 0
+"""The epoch of what existed before the trace."""
+
+Place = tuple[Hashable, ...]
+"""The `id` of an object, and which part of it is meant."""
+
+
+class Origin(NamedTuple):
+    """The earliest epoch in which an object is known to have existed, and a name that led to it."""
+
+    epoch: int
+    name: str
+
+
+class Change(NamedTuple):
+    """Something that may have been changed, and a guard that holds if it has not."""
+
+    place: Place
+    origin: Origin
+    guard: Guard
+
+
+class Recorder:
+    """Dates the objects that instrumented code meets, and keeps what they held.
+
+    An epoch starts at each run-time branch or loop. An object is as old as the oldest one through
+    which it was reached. So whatever was reached from a global, a closure or an argument is from
+    OUTSIDE, and whatever a branch reaches from the variables that it began with is older than it.
+    """
+
+    def __init__(self, twin: Callable[[types.FunctionType], Callable[..., Any] | None]) -> None:
+        self.twin = twin
+        """Gives the instrumented form of a function, or None if it has no source."""
+        self.guards: dict[Place, Guard] = {}
+        self.journal: list[Change] = []
+        self.epoch = OUTSIDE + 1
+        self.horizon = OUTSIDE
+        """The epoch of the latest branch. Changes to objects older than it are journalled."""
+        self.stored: set[Place] = set()
+        """The places outside that the trace has set, and whose earlier values it cannot read."""
+        self.walked: set[tuple[int, bool, bool]] = set()
+        """The objects that have been watched whole since the latest branch, and in which way."""
+        self.deferred: dict[int, tuple[Any, bool]] = {}
+        """Code that may run uninstrumented, to be watched when the trace ends, and if it did."""
+        self.entered: set[int] = set()
+        """The functions whose twins have run."""
+        self.iterators: dict[int, Any] = {}
+        """Those that are in use, and that something else than their loop refers to."""
+        self.seeded: set[str] = set()
+        """The libraries whose global random generators the trace has seeded."""
+        self.arguments_escape = False
+        """Whether a kernel or host function without source has been given the call's arguments."""
+        self._origins: dict[int, tuple[Origin, Any]] = {}  # holding an object keeps its id taken
+        self._journalled: set[Place] = set()
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        """Make this the recorder that instrumented code reports to."""
+        token = recording.set(self)
+        try:
+            yield
+        finally:
+            recording.reset(token)
+
+    def origin(self, value: Any) -> Origin:
+        """Return the origin of an object. One that has not been met is taken to be new."""
+        if found := self._origins.get(id(value)):
+            return found[0]
+        if _is_definition(value):
+            return Origin(OUTSIDE, getattr(value, "__name__", ""))
+        return Origin(self.epoch, "")
+
+    def has_met(self, value: Any) -> bool:
+        """Return whether an object has been dated."""
+        return id(value) in self._origins
+
+    def meet(self, value: Any, origin: Origin) -> None:
+        """Note that `value` is at least as old as `origin` says."""
+        kind = type(value)
+        if is_atom(kind):
+            return
+        if _is_definition(value):
+            origin = origin._replace(epoch=OUTSIDE)
+        elif author_of_class(kind) is Author.OWN and not _leads_outside(value, origin):
+            return
+        found = self._origins.get(id(value))
+        if found is None or origin.epoch < found[0].epoch:
+            self._origins[id(value)] = origin, value
+        elif not found[0].name:
+            self._origins[id(value)] = found[0]._replace(name=origin.name), value
+
+    def meet_all(self, values: Iterable[Any], origin: Origin) -> None:
+        """Like `meet`, and quick for many numbers."""
+        if not all(map(is_atom, set(map(type, values)))):
+            for value in values:
+                self.meet(value, origin)
+
+    def advance(self, variables: Iterable[tuple[str, Any]]) -> int:
+        """Start an epoch that the objects in `variables` are older than, and return it."""
+        for name, value in variables:
+            if not is_atom(type(value)):
+                self.meet(value, Origin(self.epoch, name))
+        self.epoch += 1
+        return self.epoch
+
+    def branch(self) -> int:
+        """Journal changes to all that has been met so far. Return where their entries start."""
+        self.horizon = self.advance(())
+        self._journalled.clear()
+        self.walked.clear()
+        return len(self.journal)
+
+    def needs_guard(self, place: Place, origin: Origin) -> bool:
+        """Return whether a read of `place` is the first, and of state from outside."""
+        return origin.epoch == OUTSIDE and place not in self.guards and place not in self.stored
+
+    def read(self, place: Place, origin: Origin, value: Any, guard: Callable[[], Guard]) -> None:
+        """Note that `value` was read from `place`, in an object of this `origin`."""
+        if self.needs_guard(place, origin):
+            self.guards[place] = guard()
+        if place not in self.stored:
+            self.meet(value, origin)
+
+    def needs_entry(self, place: Place, origin: Origin) -> bool:
+        """Return whether a change to `place` is the first since a branch that it is older than."""
+        return origin.epoch < self.horizon and place not in self._journalled
+
+    def may_change(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
+        """Note that `place`, in an object of this `origin`, may be about to change."""
+        if self.needs_entry(place, origin):
+            self._journalled.add(place)
+            self.journal.append(Change(place, origin, guard()))
+
+    def store(self, place: Place, origin: Origin) -> None:
+        """Note that `place` has been given a value that does not depend on its last."""
+        if origin.epoch == OUTSIDE:
+            self.stored.add(place)
+
+
+def _is_definition(value: Any) -> bool:
+    """Return whether `value` is a module, a class or a function that no twin has made."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return not is_instrumented(value.__code__)
+    return issubclass(kind, type | types.ModuleType)
+
+
+def _leads_outside(value: Any, origin: Origin) -> bool:
+    """Return whether one of cute_py's own objects may hold a user's."""
+    is_record = origin.epoch == OUTSIDE and tree.is_frozen_dataclass(value)
+    return is_record or "__wrapped__" in instance_dict(value)

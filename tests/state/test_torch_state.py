@@ -1,0 +1,85 @@
+"""The state of torch's tensors, modules, optimisers and modes is watched like any other."""
+
+from operator import setitem
+
+import pytest
+
+import cute_py as cute
+from tests.state.programs import Program, assert_follows, assert_ignores
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: t[1, 0].item(),
+        lambda t: float(t.data.T[0][1]),
+        lambda t: t.tolist()[1][0],
+        lambda t: (t.detach() * 2).sum().item(),
+        lambda t: t[:, 0].max().item(),
+    ],
+)
+def test_elements(read, dtype):
+    weights = torch.zeros(2, 3, dtype=dtype)
+    assert_follows(
+        lambda: read(weights),
+        lambda: weights.add_(1),
+        lambda: weights.data.add_(1),
+        lambda: setitem(weights.view(torch.uint8).numpy()[1], dtype.itemsize - 1, 65),
+        lambda: setattr(weights, "data", torch.full((2, 3), 50, dtype=dtype)),
+    )
+
+
+def test_elements_that_are_not_read():
+    weights = torch.zeros(2, 3)
+    assert_ignores(
+        lambda: weights[0, 0].item() + weights.size(1) + len(weights) + weights.T.shape[0],
+        lambda: weights[1].add_(1),
+    )
+    weights.resize_(100)  # which a NumPy view of it would forbid
+
+
+def test_a_training_loop():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2, eps=0.5))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+
+    def step():
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+    def read():
+        sizes = sum(x.numel() for x in model.parameters()) + sum(x.training for x in model)
+        return scheduler.get_last_lr()[0] + model[1].eps + model[0].weight.shape[0] + sizes
+
+    assert_ignores(read, step)
+    assert_follows(read, scheduler.step, model.eval, lambda: setattr(model[1], "eps", 0.25))
+
+
+def test_global_modes():
+    with torch.enable_grad():
+        assert_follows(lambda: torch.is_grad_enabled(), lambda: torch.set_grad_enabled(False))
+    try:
+        assert_follows(
+            lambda: torch.get_default_dtype().itemsize,
+            lambda: torch.set_default_dtype(torch.float64),
+        )
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_on_another_device_shows_its_shape_but_not_its_elements(device):
+    gain = torch.ones(3, device=device)
+    assert_follows(lambda: gain.shape[0] + gain.numel(), lambda: gain.resize_(4))
+    for read in (lambda: gain[0].item(), lambda: float(gain.sum()), lambda: 1 if gain[0] else 0):
+        with pytest.raises(cute.TraceError, match=r"(?s)`gain` reads the elements.*as an argument"):
+            Program(read)()
+
+
+def test_random_numbers():
+    with pytest.raises(cute.TraceError, match="`rand` reads random numbers"):
+        Program(lambda: torch.rand(()).item())()
+    assert_ignores(lambda: torch.rand((), generator=torch.Generator().manual_seed(1)).item())

@@ -1,0 +1,112 @@
+"""A read that no guard can watch is refused, and its harmless relatives are not."""
+
+import datetime
+import functools
+import io
+import itertools
+import logging
+import os
+import pathlib
+import queue
+import random
+import re
+import secrets
+import threading
+import time
+import warnings
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import cute_py as cute
+from tests.state.programs import Program, assert_follows, assert_ignores, without_source
+
+GENERATOR, COUNTER, STREAM = np.random.default_rng(0), itertools.count(), io.StringIO("1\n2\n")
+PENDING, INBOX = (x for x in range(9)), queue.SimpleQueue()
+
+REFUSED = [
+    ("random numbers", lambda: random.random()),
+    ("random numbers", lambda: random.randint(1, 6)),
+    ("random numbers", lambda: random.Random().random()),
+    ("random numbers", lambda: np.random.rand()),
+    ("random numbers", lambda: np.random.default_rng().random()),
+    ("random numbers", lambda: GENERATOR.normal()),
+    ("random numbers", lambda: secrets.randbits(4)),
+    ("random numbers", lambda: os.urandom(1)[0]),
+    ("a clock", lambda: time.time()),
+    ("a clock", lambda: time.perf_counter_ns()),
+    ("a clock", lambda: datetime.datetime.now().second),
+    ("an iterator", lambda: next(COUNTER)),
+    ("an iterator", lambda: sum(x for x in PENDING)),
+    ("an iterator", lambda: PENDING.send(None)),
+    ("a file", lambda: len(open(__file__).read())),  # noqa: SIM115
+    ("a file", lambda: len(pathlib.Path(__file__).read_text())),
+    ("a file", lambda: np.loadtxt(__file__)),
+    ("a file", lambda: int(STREAM.readline())),
+    ("an object whose state is hidden", lambda: INBOX.qsize()),
+]
+
+
+@pytest.mark.parametrize(("what", "read"), REFUSED)
+def test_is_refused_at_its_line(what, read):
+    with pytest.raises(cute.TraceError, match=f"(?s)reads {what}.*as an argument") as caught:
+        Program(read)()
+    assert caught.value.line == (__file__, read.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize("source", ["random.random()", "time.time()", "next(numbers)"])
+def test_is_refused_without_source(source):
+    prompt = without_source(f"import random, time\nread = lambda: {source}", numbers=iter([1]))
+    with pytest.raises(cute.TraceError, match="cannot be watched"):
+        Program(prompt["read"])()
+
+
+def seeded_globally():
+    np.random.seed(3)
+    random.seed(3)
+    return np.random.randint(100) + random.randrange(100)
+
+
+PATTERN, LOCK, PATH = re.compile("[0-9]+"), threading.Lock(), pathlib.PurePath("a/b12")
+
+
+def with_harmless_objects():
+    with LOCK:
+        return int(PATTERN.search(PATH.name)[0]) + float(Fraction(1, 2)) + len(str(PATH))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: random.Random(1).randrange(100),
+        lambda: np.random.default_rng(1).integers(100),
+        lambda: sum(x * x for x in iter([1, 2, 3])),
+        seeded_globally,
+        with_harmless_objects,
+    ],
+)
+def test_what_is_the_same_on_each_call_is_allowed(read):
+    assert_ignores(read)
+
+
+def test_output_is_allowed(tmp_path):
+    log, buffer = logging.getLogger(__name__), io.StringIO()
+
+    def read():
+        log.warning("tracing %s", log.name)
+        print("tracing", file=buffer)
+        buffer.write("more")
+        with warnings.catch_warnings(action="ignore"):
+            warnings.warn("tracing", stacklevel=1)
+        with open(tmp_path / "notes", "a") as notes:
+            notes.write("traced")
+        return 1
+
+    assert_ignores(read)
+
+
+def test_a_file_may_be_looked_for_and_read_through_a_cache(tmp_path):
+    path = tmp_path / "rows"
+    rows = functools.cache(lambda: int(path.read_text()))
+    assert_follows(lambda: rows() if path.exists() else 0, lambda: path.write_text("5"))
