@@ -112,6 +112,9 @@ class Value(Arithmetic):
 
         def __getattr__(self, name: str) -> NoReturn:
             advice = "convert it with `.to(dtype)`, and find functions in cute.math"
+            if name[0] != "_" and hasattr(0.0 if self.dtype.is_float else 0, name):
+                # Python's number has it, so `hasattr` and `except` must not take it for missing.
+                raise TraceError(f"a traced number has no attribute {name!r}; {advice}")
             raise AttributeError(f"a traced number has no attribute {name!r}; {advice}")
 
     def __repr__(self) -> str:
