@@ -1,7 +1,5 @@
 """An author sees the library's choices, overrides them, and is told of mistakes."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,7 @@ import cute_py as cute
 from cute_py import tile
 from tests.devices import normal
 
-SIZES = itertools.count(1)
+SIZES = [8, 4, 2, 1]
 BY_ROWS = cute.make_layout_tv(cute.Layout((4, 32), cute.RowMajor), cute.Layout((1, 1)))
 BY_COLUMNS = cute.make_layout_tv(cute.Layout((32, 4)), cute.Layout((1, 1)))
 
@@ -296,4 +294,4 @@ def test_mistakes_in_a_launch():
 
 def test_a_kernel_that_does_something_else_on_each_trace_is_refused():
     with pytest.raises(cute.TraceError, match="must do the same each time"):
-        launch(lambda x, y, _: tile.load(x, (8, next(SIZES))))
+        launch(lambda x, y, _: tile.load(x, (8, SIZES.pop())))
