@@ -173,9 +173,30 @@ class _Reader:
             *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
             f"if {' or '.join(f'{name}.is_nested' for name in self._tensors)}: raise KeyError",
             f"if not (layouts := {known}.latest).matches({tensors}):",
-            f"    if {constant(is_intercepted)}(): raise KeyError",
-            f"    layouts = {known}.latest = {known}[{properties}]",
-            f"    if layouts.matches is {constant(never)}: layouts.learn({tensors})",
+            f"    if not (layouts := (last := layouts).next).matches({tensors}):",
+            f"        if {constant(is_intercepted)}(): raise KeyError",
+            f"        layouts = last.next = {known}[{properties}]",
+            f"        if layouts.matches is {constant(never)}: layouts.learn({tensors})",
+            f"    {known}.latest = layouts",
+        ]
+
+    def _checking_storages(self) -> list[str]:
+        """Return the lines that give up on a storage that does not hold all of its tensor.
+
+        A storage moves when it is freed or shrunk, so the last call's pointers need no new test.
+        """
+        sizes = "".join(f"{name}_width, {name}_bytes, " for name in self._tensors)
+        tests = " or ".join(
+            f"{name}_pointer <= (start := {name}.storage_offset() * {name}_width)"
+            f" or {name}.untyped_storage().nbytes() < start + {name}_bytes"
+            for name in self._tensors
+        )
+        return [
+            f"pointers = {''.join(f'{name}_pointer, ' for name in self._tensors)}",
+            "if pointers != layouts.pointers:",
+            f"    {sizes}= layouts.sizes",
+            f"    if {tests}: layouts.pointers = (); raise KeyError",
+            "    layouts.pointers = pointers",
         ]
 
     def functions(self, *fallbacks: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
@@ -186,7 +207,6 @@ class _Reader:
         code, constant = self._code, self._code.constant
         other_form, long_way = (f"{constant(x)}(*args, **kwargs)" for x in fallbacks)
         table, tensors = constant({}), ", ".join(self._tensors)
-        pointers = "".join(f"{name}_pointer, " for name in self._tensors)
         has_form = " and ".join([*self._tests, f"{constant(active.get)}() is None"])
         key = f"{table}[layouts.token, {', '.join(self._key)}]"
         torch = sys.modules["torch"]
@@ -207,12 +227,10 @@ class _Reader:
             f"if not ({has_form}): return {other_form}",
             "try:",
             *(f"    {line}" for line in reading),
+            f"    if {is_followed}: raise KeyError",
+            *(f"    {line}" for line in self._checking_storages()),
             f"    plans, stream = {key}",
             f"    given = {tensors},",
-            f"    pointers = {pointers}",
-            f"    if {is_followed}: plans = None",
-            "    elif pointers != layouts.pointers and not layouts.have_memory(pointers, given):",
-            "        plans = None",
             f"except {constant((KeyError, RuntimeError, CuteError))}: plans = None",
             f"if plans and (result := plans.run({call})) is not MISS: return result",
             f"return {long_way}",

@@ -44,11 +44,7 @@ def through_operator(
 
 
 def _is_followed(tensor: Any) -> bool:
-    return special_key(tensor) is not None or _is_differentiated(tensor)
-
-
-def _is_differentiated(tensor: Any) -> bool:
-    return needs_gradient(tensor) or has_tangent(tensor)
+    return special_key(tensor) is not None or needs_gradient(tensor) or has_tangent(tensor)
 
 
 def run_call(runner: Runner, arguments: Arguments, name: str) -> Any:
@@ -57,7 +53,7 @@ def run_call(runner: Runner, arguments: Arguments, name: str) -> Any:
     tensors = torch and [x.owner for x in arguments.arrays if isinstance(x.owner, torch.Tensor)]
     if not torch or not tensors:
         return make_call(runner, arguments)
-    if any(map(_is_differentiated, tensors)):
+    if any(map(needs_gradient, tensors)) or torch.autograd.forward_ad._current_level >= 0:
         arguments.given = Differentiated(arguments, name)
     if not is_intercepted():
         return make_call(runner, arguments)

@@ -36,16 +36,24 @@ def never(*tensors: Any) -> bool:
 class Layouts:
     """The tensors of one call, apart from their addresses."""
 
-    __slots__ = ("_bytes", "_is_new", "matches", "numbers", "pointers", "requires_grad", "token")
+    __slots__ = (
+        "_is_new",
+        "matches",
+        "next",
+        "numbers",
+        "pointers",
+        "requires_grad",
+        "sizes",
+        "token",
+    )
 
     def __init__(
         self,
         token: object,
         numbers: list[tuple[int, ...]],
-        sizes: list[tuple[int, int]],
+        sizes: list[int],
         requires_grad: bool,
     ) -> None:
-        """`sizes` has the bytes of each tensor's element, and those up to the end of its last."""
         self.token = token
         """It is one object for layouts that give the same signature."""
         self.numbers = numbers
@@ -57,7 +65,10 @@ class Layouts:
 
         It also compares the thread's dispatch keys, so it is false under a tracer or a transform.
         """
-        self._bytes = sizes
+        self.sizes = sizes
+        """For each tensor, the bytes of an element, and then those up to the end of its last."""
+        self.next = self
+        """The layouts that last came after these. A model's calls come in the same order."""
         self._is_new = True
 
     def learn(self, *tensors: Any) -> None:
@@ -65,19 +76,6 @@ class Layouts:
         if not self._is_new and _guards_work():
             self.matches = _guard(*tensors)
         self._is_new = False
-
-    def have_memory(self, pointers: tuple[int, ...], tensors: tuple[Any, ...]) -> bool:
-        """Return whether each storage holds all of its tensor, and if so note the `pointers`.
-
-        A storage that is freed or shrunk moves, so unchanged pointers need no new test.
-        """
-        self.pointers = ()
-        for tensor, pointer, (width, extent) in zip(tensors, pointers, self._bytes):  # noqa: B905
-            start = tensor.storage_offset() * width
-            if pointer <= start or tensor.untyped_storage().nbytes() < start + extent:
-                return False
-        self.pointers = pointers
-        return True
 
 
 class KnownLayouts(dict[tuple[Any, ...], Layouts]):
@@ -91,7 +89,8 @@ class KnownLayouts(dict[tuple[Any, ...], Layouts]):
 
     def __missing__(self, properties: tuple[Any, ...]) -> Layouts:
         tensors = zip(*[iter(properties)] * len(PROPERTIES), strict=True)
-        classes, numbers, sizes, requires_grad = [], [], [], False
+        classes, numbers, requires_grad = [], [], False
+        sizes: list[int] = []
         for group in self._groups:
             gathered: list[int] = []
             for is_static, described in zip(group, tensors, strict=False):
@@ -100,7 +99,7 @@ class KnownLayouts(dict[tuple[Any, ...], Layouts]):
                 passed, *known = classify(tuple(shape), strides, width)
                 classes.append((dtype, *place, *((shape, strides) if is_static else known)))
                 gathered += (0,) if is_static else (*shape, *passed)
-                sizes.append((width, span(shape, strides)[1] * width))
+                sizes += width, span(shape, strides)[1] * width
                 requires_grad |= is_tracked
             numbers.append(tuple(gathered))
         if len(self) >= _REMEMBERED:

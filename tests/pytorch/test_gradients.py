@@ -136,7 +136,8 @@ def test_any_other_result_raises_in_backward(device, function):
     expected = [function(x.detach()) for _ in range(3)][-1]
     assert not expected.requires_grad
     for differentiate in (torch.Tensor.backward, lambda loss: torch.autograd.grad(loss, x)):
-        assert torch.equal(result := function(x), expected)
+        result = function(x)
+        assert torch.equal(result, expected)
         with pytest.raises(cute.LaunchError, match=NO_GRADIENT) as raised:
             differentiate(result.sum() + x.sum())
         assert raised.value.line.file.startswith(__file__.partition("pytorch")[0])
