@@ -110,6 +110,18 @@ def attention(x):
     return cute.ops.attention(q, q, q)
 
 
+def sparse_product(make):
+    return lambda x: cute.spmm(make(x), x.detach())
+
+
+def diagonal(x):
+    return cute.SparseTensor(x[0], (range(9), range(8)), (8, 8))
+
+
+def pruned(x):
+    return cute.SparseTensor.from_dense(x.half().triu(7), "2:4")
+
+
 WITHHELD = {
     "jit": doubled,
     "epilogue": lambda x: cute.matmul(x, x, epilogue=abs),
@@ -117,6 +129,10 @@ WITHHELD = {
     "Gemm": lambda x: cute.Gemm(cute.CtaTile(32, [1, 1, 1]), 16, 16, 16)(x, x),
     "attention": attention,
     "transpose": cute.ops.transpose,
+    "CSR values": sparse_product(diagonal),
+    "CSR from dense": sparse_product(cute.SparseTensor.from_dense),
+    "torch's CSR": sparse_product(lambda x: cute.SparseTensor.from_csr(x.to_sparse_csr())),
+    "2:4 to dense": lambda x: pruned(x).to_dense(),
     "nested": lambda x: nested(Pair(1, (x,)))["results"][0],
     "compiled": lambda x: cute.compile(doubled, x)(x),
     "out": written_by(lambda x, out: cute.ops.softmax(x, out=out)),
@@ -130,6 +146,7 @@ WITHHELD = {
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("function", WITHHELD.values(), ids=WITHHELD)
 def test_any_other_result_raises_in_backward(device, function):
     (x,) = leaves((8, 8), device=device)

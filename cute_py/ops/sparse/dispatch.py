@@ -29,12 +29,12 @@ def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
         )
     # `b` comes first, since a host function's result is of the kind of its first array.
     if a.format == "CSR":
-        return _csr_product(b, out, *a.shape, a._partial_rows, *a._arrays)
-    return _2_4_product(b, out, *a.shape, *a._arrays)
+        return _spmm_csr(b, out, *a.shape, a._partial_rows, *a._arrays)
+    return _spmm_2_4(b, out, *a.shape, *a._arrays)
 
 
 @cute.jit
-def _csr_product(
+def _spmm_csr(
     b: Any,
     out: Any,
     m: Any,
@@ -52,7 +52,7 @@ def _csr_product(
 
 
 @cute.jit
-def _2_4_product(b: Any, out: Any, m: Any, k: Any, a: Any, positions: Any) -> Any:
+def _spmm_2_4(b: Any, out: Any, m: Any, k: Any, a: Any, positions: Any) -> Any:
     out = _result(a, b, out, m, k)
     checks.check_sm80("a 2:4 product", b)
     if cute.size(out) > 0:

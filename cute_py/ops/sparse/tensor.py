@@ -11,6 +11,7 @@ import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.modes import shape_of
 from cute_py.ops.movers.copies import copy_strided
+from cute_py.ops.movers.elementwise import elementwise
 from cute_py.ops.sparse import packing, segments
 from cute_py.ops.sparse.validation import checked_format, checked_indices, checked_shape
 
@@ -67,7 +68,7 @@ class SparseTensor:
         """Return a copy of a CSR matrix of torch, SciPy or CuPy."""
         if str(getattr(matrix, "layout", "")) == "torch.sparse_csr":
             indices = matrix.crow_indices(), matrix.col_indices()
-            return cls(matrix.detach().values(), indices, checked_shape(tuple(matrix.shape)))
+            return cls(matrix.values(), indices, checked_shape(tuple(matrix.shape)))
         if getattr(matrix, "format", None) == "csr":
             return cls(matrix.data, (matrix.indptr, matrix.indices), matrix.shape)
         kind = getattr(matrix, "layout", type(matrix).__name__)
@@ -145,6 +146,7 @@ def _placed(array: Any, like: Any) -> Any:
         return _copy(like, cute.to_device(np.ascontiguousarray(array), device.index))
     copy = cute.empty(array.shape, array.dtype, like=like)
     cute.from_dlpack(copy).numpy()[...] = array
+    _declare_source(copy, like)
     return copy
 
 
@@ -153,4 +155,20 @@ def _copy(like: Any, source: cute.Tensor) -> Any:
     copy = cute.empty(source.shape, source.dtype, like=like)
     flat = cute.Layout(cute.size(source))
     copy_strided(cute.make_tensor(source, flat), cute.make_tensor(copy, flat))
+    _declare_source(copy, like)
     return copy
+
+
+def _declare_source(copy: Any, source: Any) -> None:
+    """Tell autograd that values which went through NumPy depend on `source`.
+
+    It learns that from a kernel's arguments, so a kernel that takes `source` rewrites one value.
+    """
+    copy, source = cute.from_dlpack(copy), cute.from_dlpack(source)
+    if copy.dtype.is_float and cute.size(copy) > 0 and cute.size(source) > 0:
+        first = _first(copy)
+        elementwise(lambda value, _: value, first, _first(source), out=first)
+
+
+def _first(tensor: cute.Tensor) -> cute.Tensor:
+    return tensor[:1, *[0] * (tensor.ndim - 1)]
