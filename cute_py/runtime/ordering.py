@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver, streams
+from cute_py.runtime.driver.api import call
 from cute_py.runtime.marshalling import described
 from cute_py.tensor import dlpack
 from cute_py.tensor.dlpack.libraries import cuda_device
@@ -36,7 +37,7 @@ class Fork:
         self, gpu: driver.Gpu, arrays: Sequence[Any], current: int, launches: Sequence[int] = ()
     ) -> None:
         self._gpu, self._arrays, self._launches = gpu, arrays, launches
-        self._owners = [x.owner if type(x) is Strided else x for x in arrays]
+        self._owners = [x.owner if isinstance(x, Strided) else x for x in arrays]
         self._device = cuda_device(gpu.index)
         # Work is recorded if the current stream is being captured, or else if a chosen one is.
         captured = next(filter(gpu.is_capturing, dict.fromkeys((current, *launches))), None)
@@ -75,6 +76,12 @@ class Fork:
         if kept := [x.block if type(x) is driver.DeviceMemory else x for x in owners]:
             with self._gpu.current():
                 self._gpu.graphs.keep(self._origin, kept)
+
+    def synchronize_for(self, *written: object) -> None:
+        """Wait for the kernels if they write an argument whose library has no known stream."""
+        if not self._is_captured and not all(map(streams.has_known_stream, written)):
+            with self._gpu.beside_captures():
+                call("cuStreamSynchronize", self._origin, purpose="finish this call's kernels")
 
     def wait_for_hazards(self, accesses: Sequence[Access]) -> None:
         """Make the last of these launches wait for the earlier ones that it would race with."""

@@ -145,4 +145,8 @@ def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Argument
         if len(set(streams[:count])) > 1:
             lines.append(f"    fork.wait_for_hazards({code.constant(accesses[:count])})")
         lines.append(f"    {start}")
+    written = {slot for access in accesses for slot in access.written if slot < len(call.names)}
+    if written and not call.on_torch:
+        arrays = ", ".join(f"given[{slot}]" for slot in sorted(written))
+        lines.append(f"fork.synchronize_for({arrays})")
     return lines

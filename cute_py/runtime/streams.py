@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cute_py.errors import LaunchError
@@ -27,7 +28,8 @@ class Untyped(NamedTuple):
     source: Any
 
 
-class _HandBack(NamedTuple):
+@dataclass(frozen=True)
+class _HandBack:
     """Hands memory back to its lender once the work on a stream is done."""
 
     device: Device
@@ -83,6 +85,11 @@ def home_streams(device: Device, owners: Iterable[object]) -> set[int]:
         else:
             homes.add(common_stream(device))
     return homes
+
+
+def has_known_stream(array: object) -> bool:
+    """Return whether later uses of an array follow a known stream. DLPack does not name one."""
+    return isinstance(array, Tensor) or any(dlpack.belongs_to(array, x) for x in ("torch", "cupy"))
 
 
 def is_cupys(owner: object) -> bool:

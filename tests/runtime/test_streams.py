@@ -16,7 +16,7 @@ from cute_py.runtime import streams
 from tests.runtime.fake_cupy import CUPY_STREAM, CupyArray
 from tests.runtime.fake_driver import OK
 from tests.runtime.test_launches import import_afresh, waits
-from tests.tensor.producers import Producer
+from tests.tensor.producers import Foreign, Producer
 
 pytestmark = pytest.mark.usefixtures("nvrtc", "fake_cupy")
 
@@ -169,6 +169,23 @@ def test_borrowed_memory_outlives_a_kernel_on_any_stream(fake_driver, kernels):
     assert eventually(lambda: lender.deletions)
     assert fake_driver.arguments_of("cuEventRecord")[-1][1] == 77
     assert 0 in History(fake_driver).end[77]
+
+
+def test_the_host_waits_only_for_a_write_to_an_unknown_librarys_array(fake_driver, kernels):
+    x, y = own(), own()
+
+    def synchronized(*arrays, **options):
+        fake_driver.calls.clear()
+        kernels.double_kernel.launch(*arrays, grid=1, block=64, **options)
+        return fake_driver.arguments_of("cuStreamSynchronize")
+
+    assert not synchronized(Foreign(x), y) and not synchronized(x, cupys())
+    assert not synchronized(x, cute.from_dlpack(Foreign(y)))
+    with current(77):
+        assert synchronized(x, Foreign(y), stream=78) == [(77,)]
+        assert fake_driver.launches[-1].stream == 78 and (78, 77) in waits(fake_driver)
+        with capturing(fake_driver, 77):
+            assert not synchronized(x, Foreign(y))
 
 
 def test_memory_outlives_the_work_of_a_library_that_imported_it(fake_driver):

@@ -162,6 +162,14 @@ def test_cupy_sees_the_result_of_a_mixed_call(cupy, torch):
             assert_array_equal((y + 1).get(), 2 * value + 1)
 
 
+def test_an_unknown_library_sees_a_write_on_any_stream(torch, sides):
+    y = torch.zeros(SHAPE, device="cuda")
+    for value in VALUES:
+        slow_kernel.launch(torch.full_like(y, value), Foreign(y), 2.0, 0.0, grid=1, block=64)
+        with torch.cuda.stream(sides[0]):
+            assert_array_equal(y.cpu().numpy(), 2 * value)
+
+
 def test_jax_sees_the_result_of_a_chosen_stream(jax, sides):
     for value in VALUES:
         result = slowly_quadrupled(jax.numpy.full(SHAPE, value, np.float32), *sides)
@@ -201,7 +209,7 @@ def test_memory_outlives_the_work_of_a_library_that_imported_it(torch, sides):
 def test_chosen_streams_join_a_capture(torch, sides, wrap):
     x = torch.ones(SHAPE, device="cuda")
     source = cute.from_dlpack(wrap(x))
-    slowly_quadrupled(source, *sides)
+    doubled(slowly_quadrupled(source, *sides))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = doubled(slowly_quadrupled(source, *sides))
     for value in VALUES:
