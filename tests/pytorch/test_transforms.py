@@ -81,8 +81,11 @@ PLAIN = {
 @pytest.mark.parametrize("case", PLAIN)
 def test_a_plain_call_is_a_graph_break(case):
     (function, expected), files = PLAIN[case], set()
-    # Later versions of Dynamo give their own reason for callable objects.
-    reason = r"cute_py\.torch\.operator" + "|no traceable __call__" * (torch.__version__ >= "2.14")
+    reason = r"cute_py\.torch\.operator"
+    if torch.__version__ < "2.8":  # Its Dynamo shows no reason of ours.
+        reason = r"torch\.compiler\.disable"
+    elif torch.__version__ >= "2.14":  # Its Dynamo gives its own reason for callable objects.
+        reason += "|no traceable __call__"
 
     def backend(graph, examples):
         files.update(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)

@@ -189,6 +189,8 @@ def test_lazy_negation_is_refused_even_when_the_call_is_planned(torch):
 def test_types_that_numpy_cannot_export(name, torch):
     array = np.array([0, 1.5, -3]).astype(name)
     assert_array_equal(copied(array), array, strict=True)
+    if torch.__version__ < "2.9" and name.startswith("float8"):
+        pytest.skip("this torch's DLPack has no float8")
     tensor = torch.from_dlpack(cute.from_dlpack(array))
     result = copied(tensor)
     assert result.dtype == getattr(torch, name)

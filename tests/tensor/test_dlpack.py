@@ -73,10 +73,13 @@ def test_views_are_exported(array, torch):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type_goes_from_numpy_to_torch_and_back(dtype, version, torch):
+    if torch.__version__ < "2.9" and (version or dtype.name.startswith("float8")):
+        pytest.skip("this torch's DLPack has neither versions nor float8")
     array = np.array([0, 1, 2]).astype(dtype.numpy)
     tensor = torch.from_dlpack(export(describe(array), max_version=version))
     assert tensor.double().tolist() == array.astype(float).tolist()
-    for source in (tensor, tensor.__dlpack__(max_version=version)):
+    capsule = tensor.__dlpack__(max_version=version) if version else tensor.__dlpack__()
+    for source in (tensor, capsule):
         strided = describe(source)
         assert (strided.dtype, strided.pointer) == (dtype, array.ctypes.data)
 

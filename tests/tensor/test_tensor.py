@@ -60,10 +60,11 @@ def test_make_tensor_refuses_to_leave_the_array(array, layout):
 def test_exports_share_memory():
     torch = pytest.importorskip("torch")
     tensor = matrix()
-    np.from_dlpack(tensor[:, 1])[0] = 100
+    column = np.from_dlpack(tensor[:, 1])  # Older versions of NumPy make it read-only.
+    tensor[0, 1] = 100
     torch.from_dlpack(tensor[2, :])[1] = 200
     torch.from_dlpack(cute.to_dlpack(cute.select(tensor, (1, 0))))[1, 1] = 300
-    assert list(tensor[:, 1]) == [100, 300, 200]
+    assert list(tensor[:, 1]) == list(column) == [100, 300, 200]
 
 
 def test_a_masked_tile_is_only_exported_as_a_copy():
