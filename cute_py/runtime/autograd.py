@@ -63,7 +63,7 @@ def _is_withheld(base: Any, sources: Sequence[Any]) -> bool:
 
 @functools.cache
 def _no_gradient() -> Any:
-    class NoGradient(sys.modules["torch"].autograd.Function):  # type: ignore[misc, name-defined]
+    class NoGradient(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, target: Any, refusal: Refusal, *sources: Any) -> Any:
             ctx.refusal = refusal

@@ -62,9 +62,9 @@ def _refusal(name: str) -> Refusal:
     return lambda gradient: _no_gradient(gradient, name, file, number)
 
 
-@torch.library.custom_op("cute_py::_no_gradient", mutates_args=())
-def _no_gradient(gradient: torch.Tensor, name: str, file: str, number: int) -> torch.Tensor:
+def _raise_in_backward(gradient: torch.Tensor, name: str, file: str, number: int) -> torch.Tensor:
     refuse_gradient(name, SourceLine(file, number) if file else None)
 
 
+_no_gradient = torch.library.custom_op("cute_py::_no_gradient", _raise_in_backward, mutates_args=())
 _no_gradient.register_fake(lambda gradient, *_: gradient.new_empty(()))

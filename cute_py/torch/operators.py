@@ -123,7 +123,7 @@ class _WriteChecked(JitFunction[..., Any]):
         return plan
 
 
-class _Renamed(torch.library.CustomOpDef):
+class _Renamed(torch.library.CustomOpDef):  # type: ignore[misc]
     """An operator that takes keywords by the function's names, some of which its schema lacks."""
 
     renamed: dict[str, str]
