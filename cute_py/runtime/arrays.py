@@ -17,7 +17,7 @@ from cute_py.tensor.tensor import Tensor
 def from_dlpack(array: Any) -> Tensor:
     """Return a tensor that shares the memory of an array of any library, or of a DLPack capsule.
 
-    Kernels take its extents and strides at run time. No gradient is recorded through it.
+    Kernels take its extents and strides at run time. It keeps the memory alive.
 
     >>> array = np.zeros((2, 3), np.int32)
     >>> from_dlpack(array)[1, 2] = 7

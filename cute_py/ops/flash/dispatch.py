@@ -32,7 +32,7 @@ def attention(
 
     With `causal`, query i sees the keys up to number i. `scale` is `dim ** -0.5` by default. `k`
     and `v` may have fewer heads, each serving a group of neighbours. The result is `out`, or a
-    new row-major array of the kind that `q` is. No gradient is recorded.
+    new row-major array of the kind that `q` is. It has no gradient.
 
     >>> import numpy as np
     >>> x = np.arange(3, dtype=np.float16).repeat(64).reshape(1, 1, 3, 64)

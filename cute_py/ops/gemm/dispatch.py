@@ -29,7 +29,8 @@ def matmul(
     """Return `epilogue(a @ b * scale_a * scale_b + bias)`, with the shapes of `torch.matmul`.
 
     The result is `out`, or a new row-major array of the kind that `a` is. With `tf32`, float32
-    operands go through the tensor cores, which keep 10 bits of each. No gradient is recorded.
+    operands go through the tensor cores, which keep 10 bits of each.
+    torch's gradient is recorded, except with `out`, an epilogue or scales.
 
     >>> import numpy as np
     >>> matmul(np.ones((2, 3), np.float16), np.ones((3, 2), np.float16), bias=0.5)

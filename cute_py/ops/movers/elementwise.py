@@ -21,7 +21,7 @@ def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None) -> Any:
     """Return `fn` of each element of arrays and numbers, which broadcast, in one kernel.
 
     `fn` takes one number for each operand, and may branch. Narrow floats reach it as float32, and
-    its result is rounded once. `out` may be one of the arrays. No gradient is recorded.
+    its result is rounded once. `out` may be one of the arrays. It has no gradient.
 
     >>> import numpy as np
     >>> elementwise(lambda x, y: x if x > y else 0, np.arange(3), np.array([[0], [1]]))
