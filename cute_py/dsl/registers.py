@@ -54,10 +54,10 @@ class TracedEngine(Engine):
             set_element(result, index, value)
         return result
 
-    def map(self, tensor: Tensor, function: Callable[[Any], Any]) -> Tensor:
+    def map(self, tensor: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
         from cute_py.dsl.control.mapping import map_elements  # which builds on this module
 
-        return map_elements(in_registers(tensor), function)
+        return map_elements(in_registers(tensor), function, pred)
 
     def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
         elements.element_count(tensor)

@@ -45,8 +45,8 @@ class Engine:
         """Return a new tensor: `function` of each element of the operands, broadcast."""
         self.refuse("used in arithmetic")
 
-    def map(self, tensor: Tensor, function: Callable[[Any], Any]) -> Tensor:
-        """Return a new tensor: `function`, which may branch, of each element."""
+    def map(self, tensor: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
+        """Return a new tensor: `function`, which may branch, of each element where `pred` holds."""
         self.refuse("mapped")
 
     def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:

@@ -125,9 +125,13 @@ class Memory(Engine):
         result = convert(arrays[0], function) if isinstance(function, DType) else function(*arrays)
         return compact(result, like)
 
-    def map(self, tensor: Tensor, function: Callable[[Any], Any]) -> Tensor:
-        results = [function(x) for x in _values(tensor).ravel(order="F")]
-        return compact(np.array(results, _type_of_all(results, self.dtype).numpy), tensor)
+    def map(self, tensor: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
+        given = _values(tensor).ravel(order="F")
+        wanted = np.full(given.shape, True if pred is None else _elements(pred, tensor), bool)
+        results = [function(x) for x in given[wanted]]
+        mapped = np.zeros(given.shape, _type_of_all(results, self.dtype).numpy)
+        mapped[wanted] = np.array(results, mapped.dtype)
+        return compact(mapped, tensor)
 
     def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
         shape, starts, steps = reducing.group(tensor.shape, modes)

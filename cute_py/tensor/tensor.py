@@ -190,10 +190,11 @@ class Tensor(Arithmetic, Drawn):
 
     _cast = to
 
-    def map(self, function: Callable[[Any], Any]) -> Tensor:
+    def map(self, function: Callable[[Any], Any], pred: Any = None) -> Tensor:
         """Return a new tensor that holds `function` of each element.
 
-        The function takes and returns one number. It may branch, and needs no decorator.
+        The function takes and returns one number. It may branch, and needs no decorator. Where
+        `pred` is false, it has no effect and cannot fail, and the result is arbitrary.
         """
         if not callable(function) or not _takes_one_argument(function):
             raise TraceError(f"`map` takes a function of one number, not {function!r}")
@@ -203,7 +204,7 @@ class Tensor(Arithmetic, Drawn):
                 f"torch's `{name}` takes torch's tensors, but this needs a function of one number",
                 "Use one from cute.math, such as `cute.math.tanh`, or `lambda x: max(x, 0)`.",
             )
-        return self.engine.map(self, function)
+        return self.engine.map(self, function, pred)
 
     def reduce(self, op: Any, modes: Any = None) -> Any:
         """Combine all elements into one number, or those along `modes`, which keep extent 1.

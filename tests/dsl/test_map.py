@@ -106,3 +106,35 @@ def test_torch_functions_point_to_cute_math():
             mapped(X, np.zeros((1, 16), np.float32), (function,))
         with pytest.raises(cute.TraceError, match=r"cute\.math"):
             cute.from_dlpack(X).map(function)
+
+
+def checked(x):
+    assert x != 0
+    return 12 // x
+
+
+@cute.kernel
+def map_ragged(x, function, has_pred: cute.Constexpr[bool] = True):
+    own = cute.local_tile(x, 8, 0)
+    own.store(own.load().map(function, own.in_bounds() if has_pred else None).to(x.dtype))
+
+
+@on_each_device
+def test_a_function_has_no_effect_where_the_predicate_is_false(device):
+    x = np.int32([1, 2, 3])
+    run(device, map_ragged.launch, x, checked, grid=1, block=1)
+    assert x.tolist() == [12, 6, 4]
+
+
+def test_nor_has_it_on_the_host():
+    x, wanted = cute.from_dlpack(np.int32([1, 0, 3])), cute.from_dlpack(np.bool_([1, 0, 1]))
+    assert x.map(checked, wanted).numpy()[::2].tolist() == [12, 4]
+
+
+@pytest.mark.parametrize("function", [cute.math.gelu, clipped, lambda x: cute.int32(x) // 3])
+def test_a_function_without_effects_is_not_guarded(function):
+    def branches(has_pred):
+        call = map_ragged.launch(cute.Tensor(3, dynamic=True), function, has_pred, grid=1, block=1)
+        return cute.compile(call).asm["cuda"].count("if (")
+
+    assert branches(True) == branches(False)

@@ -7,18 +7,24 @@ from typing import Any
 
 from cute_py.dsl.control.source import traceable
 from cute_py.dsl.elements import element_count, for_each
-from cute_py.dsl.registers import element_at, ordered_like, set_element
+from cute_py.dsl.registers import check_access, element_at, enabled, ordered_like, set_element
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, is_scalar
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Expr
-from cute_py.ir.statements import Check, Group, Read, Statement, walk
+from cute_py.ir.simplify import TRUE
+from cute_py.ir.statements import Call, Check, Declare, Group, Loop, Read, Statement, Write, walk
 from cute_py.tensor.dtypes import float64
 from cute_py.tensor.tensor import Tensor
 
 
-def map_elements(held: Tensor, function: Callable[[Any], Any]) -> Tensor:
-    """Trace `function` once for all of a register tensor, or if it branches, for each element."""
+def map_elements(held: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
+    """Trace `function` once for all of a register tensor, or if it branches, for each element.
+
+    Only a function that has effects is kept from the elements where `pred` is false, since that
+    takes a branch for each.
+    """
+    check_access(held, pred)
     trace, count, function = kernel_trace(), element_count(held), traceable(function)
 
     def value_at(index: Any) -> Expr:
@@ -38,12 +44,25 @@ def map_elements(held: Tensor, function: Callable[[Any], Any]) -> Tensor:
         with trace.recording(before):  # only now is the type known
             result = ordered_like(held, value.dtype)
         set_element(result, index, value)
-    if not _only_computes(body):
+    is_guarded = pred is not None and _has_effects(body)
+    if is_guarded or not _only_computes(body):
         loop.clear()
+        if is_guarded:
+            result.fill(0)
         for index in range(count):
-            set_element(result, index, value_at(index))
+            with trace.only_if(enabled(pred, index) if is_guarded else TRUE):
+                set_element(result, index, value_at(index))
     return result
 
 
 def _only_computes(body: list[Statement]) -> bool:
     return all(isinstance(x, Read | Check | Group) for x in walk(body))
+
+
+def _has_effects(body: list[Statement]) -> bool:
+    """Return whether `body` can fail, run for ever, reach memory or change outer registers."""
+    own = {x.registers for x in walk(body) if isinstance(x, Declare)}
+    return any(
+        isinstance(x, Call | Check | Loop) or (isinstance(x, Write) and x.registers not in own)
+        for x in walk(body)
+    )
