@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import string
 import warnings
@@ -10,12 +11,16 @@ from typing import Any
 
 from cute_py.atoms import printing
 from cute_py.dsl import elements, registers, tree
+from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.source import traceable
+from cute_py.dsl.threads import block_idx, thread_idx
 from cute_py.dsl.trace import KernelTrace, kernel_trace
-from cute_py.dsl.values import Value, as_expr, where
+from cute_py.dsl.values import Value, as_expr, condition, where
+from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
 from cute_py.ir.expr import Expr
 from cute_py.ir.statements import Call, walk
-from cute_py.layout import ComposedLayout, Layout, product_each
+from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
 from cute_py.tensor.dtypes import bool_, float64, int64, uint64
 from cute_py.tensor.tensor import Tensor
 
@@ -23,12 +28,14 @@ _SPECIFICATION = re.compile(
     r"(?: ?(?P<align>[<>]))?(?P<sign>[-+ ]?)(?P<prefix>#?)(?P<zero>0?)(?P<width>\d*)"
     r"(?P<precision>\.\d+)?(?P<type>[dxXoeEfgG]?)"
 )
+_PER_LINE = 16  # elements of a tile that has lines of its own
 
 
 def printf(text: str, /, *args: Any, **named: Any) -> None:
     """Print a line from each thread that gets here, with `{}` filled in as by `str.format`.
 
     It takes scalars, tuples, layouts and small tensors, with at most 32 run-time numbers in all.
+    It also takes tiles of any size, and then only the block's first thread prints.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
@@ -46,18 +53,36 @@ def printf(text: str, /, *args: Any, **named: Any) -> None:
                 "this text was built by Python, which cannot see run-time values",
                 'Instead of an f-string, write `cute.printf("x = {}", x)`.',
             )
-    line = _Line()
-    try:
-        line.format(text, args, named)
-    except (LookupError, ValueError, TypeError, AttributeError) as error:
-        raise TraceError(f"the format {text!r} does not suit its arguments: {error}") from None
-    if not line.pieces[-1].endswith("\n"):
-        line.write("\n")
-    operands = {f"v{i}": value for i, value in enumerate(line.values)}
-    dtypes = tuple(value.dtype for value in line.values)
-    trace.call(printing.printf(tuple(line.pieces), dtypes), **operands)
+    line = _Line(text, args, named)
+    if not line.tiles:
+        line.print()
+    elif len(line.values) + sum(math.prod(x.shape) for x, _ in line.tiles) <= printing.MAX_VALUES:
+        _Line(text, args, named, gathers=True).print_once()
+    else:
+        line.print_once()
+        for tile, specification in line.tiles:
+            traceable(_print_rows)(tile.__gather__(), specification)
     place = user_line(in_kernel=True)
     trace.once("printf", lambda: trace.finishers.append(lambda: _warn_of_wgmma(trace, place)))
+
+
+def _print_rows(tensor: Tensor, specification: str) -> None:
+    """Print a gathered tile. Each line says where it is from, since those of blocks interleave."""
+    *outer, columns = tensor.shape
+    whole = columns - columns % _PER_LINE
+    text = "block {} [" + "{}, " * len(outer) + "{}:{}] = {:{}}"
+
+    def print_piece(row: tuple[Value, ...], start: Value | int, count: int) -> None:
+        piece = [tensor[*row, start + i] for i in range(count)]
+        parts = tuple(block_idx()), *row, start, start + count, piece, specification
+        _Line(text, parts, {}).print_once()
+
+    for number in Range(math.prod(outer), unroll=1):
+        row = idx2crd(number, (*outer[::-1], 1))[-2::-1]  # the last axis counts fastest
+        for start in Range(0, whole, _PER_LINE, unroll=1):
+            print_piece(row, start, _PER_LINE)
+        if whole < columns:
+            print_piece(row, whole, columns - whole)
 
 
 def _is_written_out(text: str) -> bool:
@@ -79,11 +104,33 @@ def _warn_of_wgmma(trace: KernelTrace, line: SourceLine | None) -> None:
 
 
 class _Line:
-    """Text and C conversions in turn, and the value of each conversion."""
+    """Text and C conversions in turn, and the value of each conversion.
 
-    def __init__(self) -> None:
+    Unless it `gathers` tiles, it only names them, and notes each with its format in `tiles`.
+    """
+
+    def __init__(
+        self, text: str, args: tuple[Any, ...], named: dict[str, Any], gathers: bool = False
+    ) -> None:
         self.pieces = [""]
         self.values: list[Expr] = []
+        self.tiles: list[tuple[Any, str]] = []
+        self._gathers = gathers
+        try:
+            self.format(text, args, named)
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
+            raise TraceError(f"the format {text!r} does not suit its arguments: {error}") from None
+        if not self.pieces[-1].endswith("\n"):
+            self.write("\n")
+
+    def print(self) -> None:
+        operands = {f"v{i}": value for i, value in enumerate(self.values)}
+        dtypes = tuple(value.dtype for value in self.values)
+        kernel_trace().call(printing.printf(tuple(self.pieces), dtypes), **operands)
+
+    def print_once(self) -> None:
+        with kernel_trace().only_if(condition(sum(thread_idx()) == 0)):
+            self.print()
 
     def write(self, text: str) -> None:
         if "\0" in text:
@@ -120,6 +167,13 @@ class _Line:
             self._number(value, specification)
         elif isinstance(value, Tensor):
             self.show(_as_lists(value), specification)
+        elif isinstance(value, Var):
+            self.show(value.value, specification)
+        elif _is_tile(value) and self._gathers:
+            self.show(value.__gather__(), specification)
+        elif _is_tile(value):
+            self.write(repr(value))
+            self.tiles.append((value, specification))
         elif isinstance(value, tuple | list):
             self.write("[" if isinstance(value, list) else "(")
             for i, part in enumerate(value):
@@ -191,8 +245,12 @@ def _conversion(value: Value, specification: str) -> tuple[str, str, Expr]:
     return prefix, f"%{flags}{match['zero']}{width}ll{kind}", as_expr(value, wide)
 
 
+def _is_tile(value: object) -> bool:
+    return hasattr(type(value), "__gather__")
+
+
 def _holds_traced(value: Any) -> bool:
-    if isinstance(value, Value | Tensor):
+    if isinstance(value, Value | Tensor | Var) or _is_tile(value):
         return True
     if isinstance(value, dict):
         return _holds_traced(list(value.items()))

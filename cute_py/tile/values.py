@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import cute_py as cute
 from cute_py.tile import advice, runs, shapes
-from cute_py.tile.bits import Axes, BitLayout, rearranged
+from cute_py.tile.bits import Axes, BitLayout, padded, rearranged
 from cute_py.tile.layouts import LayoutLike, shown
 from cute_py.tile.program import Node, current
 
@@ -220,6 +220,13 @@ class Tile(cute.Arithmetic):
 
     def __carrier__(self) -> Any:
         return slots.Slot(self)
+
+    def __gather__(self) -> cute.Tensor:
+        advice = "Call it outside the branch or loop: only one thread prints a line with a tile."
+        cute.require_uniform("printf of a tile", advice=advice)
+        layout = cute.Layout(padded(self.shape), cute.RowMajor)
+        memory = kinds.stage(self, "printf", given=layout).tensor
+        return cute.make_tensor(memory, cute.Layout(self.shape, layout.stride))
 
     def __bool__(self) -> bool:
         raise cute.TraceError(

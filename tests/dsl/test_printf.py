@@ -24,7 +24,9 @@ def prints(ints, floats, matrix):
         )
         cute.printf(FLOATS, x, cute.float64(x), cute.bfloat16(x), floats[1], floats[2], 1)
         rows = matrix.shape[0]
-        cute.printf("{} {} {}\n", (n, (x, None)), cute.Layout((rows, (2, 2))), cute.Layout(4))
+        cute.printf(
+            "{} {} {}\n", (n, (cute.Var(x), None)), cute.Layout((rows, (2, 2))), cute.Layout(4)
+        )
         cute.printf("{:.1f}", cute.local_tile(matrix, (2, 3), (0, 0)))
         cute.printf("done")
 
