@@ -52,7 +52,7 @@ class Case(NamedTuple):
     shared_bytes: int
     """The most that a block can have."""
     can_take_turns: bool
-    """Whether rows that are a vector's length apart have their edges in the same columns."""
+    """It takes `cp.async`, and that rows a vector's length apart have the same edges."""
 
 
 def choose(case: Case) -> Tiling:

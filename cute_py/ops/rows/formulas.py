@@ -14,6 +14,13 @@ from cute_py.ops.rows.shares import Share
 from cute_py.ops.rows.totals import Summary
 
 _LOWEST = -cute.float32.max
+_LEAST_VARIANCE = 2.0**-80  # below it, squares and products with a gradient may have underflowed
+_LARGEST_MEAN = 2.0**24  # in deviations; beyond it, the mean's rounding error outweighs the spread
+
+
+def is_in_range(variance: Any) -> Any:
+    """Return whether float32 has found this mean square, `eps` included, with all its digits."""
+    return (variance >= _LEAST_VARIANCE) & (variance < cute.math.inf)
 
 
 class Part(NamedTuple):
@@ -26,6 +33,7 @@ class Part(NamedTuple):
     """Loads the weight and the bias, each of which may be None."""
     length: Any
     eps: Any
+    result_dtype: cute.DType
 
 
 class Formula:
@@ -52,13 +60,21 @@ class Formula:
         """Return the thread's results, given the summary of the row."""
         raise NotImplementedError
 
+    def is_sound(self, total: Summary) -> Any:
+        """Return whether nothing has left the range of float32. If not, the row is done again."""
+        return True
+
     def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
         """Return a, b and c such that a norm's row, before its weights, is `(x - a - b) * c`."""
         raise NotImplementedError
 
+    def variance(self, squares: Any) -> Any:
+        """Return the mean square of a row with this sum of squares, plus `eps`."""
+        return _ratio(squares, self.part.length) + self.part.eps
+
     def inverse_deviation(self, squares: Any) -> Any:
         """Return what scales a row with this sum of squares to a mean square of 1."""
-        return cute.math.rsqrt(_ratio(squares, self.part.length) + self.part.eps)
+        return cute.math.rsqrt(self.variance(squares))
 
     def weighted(self, values: Any) -> Any:
         """Return `values * weight + bias`."""
@@ -74,7 +90,7 @@ class Softmax(Formula):
     NUMBERS = 2
 
     def summarise(self, *inputs: Any) -> Summary:
-        (x,), is_narrow = inputs, self.part.inputs[0].dtype.bits < 32
+        (x,), is_narrow = inputs, self.part.result_dtype.bits < 32
         # With a peak of -inf, differences would be NaN.
         peak = cute.math.maximum(self.share.reduce(x, "max", _LOWEST), _LOWEST)
         self.powers = cute.math.exp(x - peak, approx=is_narrow)
@@ -101,6 +117,9 @@ class RmsNorm(Formula):
 
     def finish(self, total: Summary) -> Any:
         return self.weighted(self.x * self.inverse_deviation(total[0]))
+
+    def is_sound(self, total: Summary) -> Any:
+        return is_in_range(self.variance(total[0]))
 
 
 class LayerNorm(Formula):
@@ -142,6 +161,10 @@ class LayerNorm(Formula):
     def finish(self, total: Summary) -> Any:
         return self.weighted(self.normalised(total))
 
+    def is_sound(self, total: Summary) -> Any:
+        has_spread = abs(total[1]) * self.inverse_deviation(total[3]) < _LARGEST_MEAN
+        return is_in_range(self.variance(total[3])) & has_spread
+
 
 class SoftmaxGradient(Formula):
     """From the result y and its gradient g. The summary is the sum of `y * g`."""
@@ -151,7 +174,8 @@ class SoftmaxGradient(Formula):
         return (self.share.dot(self.y, self.gradient),)
 
     def finish(self, total: Summary) -> Any:
-        return self.y * (self.gradient - total[0])
+        # `gradient - total` can overflow where the result does not.
+        return cute.math.fma(self.y, self.gradient, self.y * -total[0])
 
 
 class RmsNormGradient(RmsNorm):
@@ -166,6 +190,10 @@ class RmsNormGradient(RmsNorm):
     def finish(self, total: Summary) -> Any:
         scale = self.inverse_deviation(total[0])
         return (self.gradient - self.x * scale * _ratio(total[1] * scale, self.part.length)) * scale
+
+    def is_sound(self, total: Summary) -> Any:
+        projection = total[1] * self.inverse_deviation(total[0])
+        return super().is_sound(total) & cute.math.isfinite(projection)
 
     def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
         return 0.0, 0.0, self.inverse_deviation(total[0])
@@ -185,6 +213,10 @@ class LayerNormGradient(LayerNorm):
         scale = self.inverse_deviation(total[3])
         slope = _ratio(total[5] * scale, self.part.length)
         return (self.gradient - total[4] - self.normalised(total) * slope) * scale
+
+    def is_sound(self, total: Summary) -> Any:
+        projection = total[5] * self.inverse_deviation(total[3])
+        return super().is_sound(total) & cute.math.isfinite(total[4] + projection)
 
     def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
         return total[1], total[2], self.inverse_deviation(total[3])

@@ -9,9 +9,9 @@ import cute_py as cute
 from cute_py import tile
 from cute_py.ops.rows import formulas
 from cute_py.ops.rows.choice import Access, Tiling
-from cute_py.ops.rows.kernels import Problem
 from cute_py.ops.rows.problems import make_problem, solve
 from cute_py.ops.rows.shares import Share
+from cute_py.ops.rows.work import Problem
 
 _THREADS = 128
 _BLOCKS = 1024  # enough to fill a GPU
@@ -42,7 +42,7 @@ def norm_gradient(
         solve(problem, eps)
         return
     length, rows = cute.product_each(problem.out.shape)
-    statistics = cute.empty((3, rows), cute.float32, like=x)
+    statistics = cute.empty((rows, 4), cute.float32, like=x)
     problem = dataclasses.replace(problem, statistics=statistics)
     solve(problem, eps)
 
@@ -62,13 +62,15 @@ def partial_sums_kernel(problem: Problem, partial: cute.Tensor) -> None:
     """Sum the gradients of the weight and the bias over every so many rows."""
     (x, gradient), block, thread = problem.inputs, cute.block_idx(), cute.thread_idx().x
     vector = problem.access.vector
+    statistics = cute.make_tensor(problem.statistics, cute.Layout((cute.size(x, 1), 4), (4, 1)))
     sums = cute.make_rmem_tensor((vector, 2), cute.float32)
     sums.fill(0)
     for row in cute.range(block.y, cute.size(x, 1), cute.grid_dim().y, unroll=4):
         share = Share(x, problem.access, Tiling(_THREADS, 1), row, thread, block.x)
-        rough, error, scale = (problem.statistics[i, row] for i in range(3))  # type: ignore[index]
+        prescale, rough, error, scale = statistics[row, None].load()
         values, own = (share.load(t)[None, 0].to(cute.float32) for t in (x, gradient))
-        sums[None, 0] = cute.math.fma((values - rough - error) * scale, own, sums[None, 0])
+        centred = cute.math.fma(values, prescale, -rough) - error
+        sums[None, 0] = cute.math.fma(centred * scale, own, sums[None, 0])
         sums[None, 1] = sums[None, 1] + own
     for i in range(2):
         target = cute.local_tile(partial[i, block.y, None], _THREADS * vector, block.x)

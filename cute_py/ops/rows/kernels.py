@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.rows.choice import BUSY_THREADS, Access, Tiling
+from cute_py.ops.rows.choice import BUSY_THREADS, Tiling
+from cute_py.ops.rows.extremes import redo_unsound
 from cute_py.ops.rows.formulas import Formula, Part
 from cute_py.ops.rows.shares import Share
 from cute_py.ops.rows.stashes import Kept, Prefetch
 from cute_py.ops.rows.totals import Summary, row_total
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Matrices are (column, row), and their rows may be a nested mode."""
-
-    formula: type[Formula]
-    inputs: tuple[cute.Tensor, ...]
-    out: cute.Tensor
-    access: Access
-    weights: tuple[cute.Tensor | None, ...] = (None, None)
-    statistics: cute.Tensor | None = None
-    """(3, row), for what `Formula.statistics` gives."""
+from cute_py.ops.rows.work import Problem, place
 
 
 def launch(problem: Problem, tiling: Tiling, eps: Any) -> None:
@@ -53,20 +41,21 @@ def launch(problem: Problem, tiling: Tiling, eps: Any) -> None:
 @cute.kernel
 def holding_kernel(problem: Problem, tiling: Tiling, eps: Any) -> None:
     """Load a row, reduce it and store it. With turns, go on to further rows."""
-    x, (first, own, lane) = problem.inputs[0], _place(problem, tiling)
+    x = problem.inputs[0]
+    first, own, lane = place(problem, tiling)
 
     def share_at(start: Any) -> Share:
         return Share(x, problem.access, tiling, start + own, lane)
 
-    def solve(share: Share, inputs: Any, weights: Any) -> None:
-        work = problem.formula(Part(share, inputs, weights, x.shape[0], eps))
+    def solve(start: Any, inputs: Any, weights: Any) -> None:
+        work = _work_on(problem, share_at(start), inputs, weights, eps)
         total = row_total(work.summary, work.merge, problem.access, tiling)
-        share.store(problem.out, work.finish(total))
-        _note_statistics(problem, work, total, lane == 0)
+        _finish(problem, work, total, lane == 0)
+        redo_unsound(problem, tiling, eps, start, work.is_sound(total))
 
     share = share_at(first)
     if tiling.turns == 1:
-        solve(share, _load(share, problem.inputs), lambda: _load(share, problem.weights))
+        solve(first, _load(share, problem.inputs), lambda: _load(share, problem.weights))
         return
 
     step = cute.grid_dim().x // tiling.cluster * tiling.rows
@@ -77,41 +66,37 @@ def holding_kernel(problem: Problem, tiling: Tiling, eps: Any) -> None:
     kept = [None if w is None else Kept(share, vector_at, w) for w in problem.weights]
     for start in cute.range(first, cute.size(x, 1), step, unroll=1):
         inputs = ahead.exchange(share_at(start + step))
-        solve(share_at(start), inputs, lambda: [None if w is None else w.load() for w in kept])
+        solve(start, inputs, lambda: [None if w is None else w.load() for w in kept])
 
 
 @cute.kernel
 def streaming_kernel(problem: Problem, tiling: Tiling, eps: Any) -> None:
     """Go through a row in chunks to sum it up, and then again to write it."""
-    x, (first, own, lane) = problem.inputs[0], _place(problem, tiling)
+    x = problem.inputs[0]
+    first, own, lane = place(problem, tiling)
     share_at = functools.partial(Share, x, problem.access, tiling, first + own, lane)
 
     def work_on(chunk: Any) -> Formula:
         share = share_at(chunk)
         weights = functools.partial(_load, share, problem.weights)
-        inputs = _load(share, problem.inputs)
-        return problem.formula(Part(share, inputs, weights, x.shape[0], eps))
+        return _work_on(problem, share, _load(share, problem.inputs), weights, eps)
 
     held = problem.access.vector * tiling.vectors * tiling.threads * tiling.cluster
-    chunks, summary = cute.ceil_div(x.shape[0], held), work_on(0).summary
+    chunks = cute.ceil_div(x.shape[0], held)
+    first_chunk = work_on(0)
+    summary = first_chunk.summary
     for chunk in cute.range(1, chunks, unroll=1):
         summary = problem.formula.merge(summary, work_on(chunk).summary)
     total = row_total(summary, problem.formula.merge, problem.access, tiling)
     # Backwards, since the last chunks are the likeliest to be still in the cache.
     for done in cute.range(chunks, unroll=1):
-        work = work_on(chunks - 1 - done)
-        work.share.store(problem.out, work.finish(total))
-        _note_statistics(problem, work, total, (lane == 0) & (done == 0))
+        _finish(problem, work_on(chunks - 1 - done), total, (lane == 0) & (done == 0))
+    redo_unsound(problem, tiling, eps, first, first_chunk.is_sound(total))
 
 
-def _place(problem: Problem, tiling: Tiling) -> tuple[Any, Any, Any]:
-    """Return the block's first row, the thread's row after that, and its number in that row."""
-    thread, (group, rank) = cute.thread_idx().x, divmod(cute.block_idx().x, tiling.cluster)
-    if problem.access.is_across:
-        lane, own = divmod(thread, tiling.rows)
-    else:
-        own, lane = divmod(thread, tiling.threads)
-    return group * tiling.rows, own, rank * tiling.threads + lane
+def _work_on(problem: Problem, share: Share, inputs: Any, weights: Any, eps: Any) -> Formula:
+    length = problem.inputs[0].shape[0]
+    return problem.formula(Part(share, inputs, weights, length, eps, problem.out.dtype))
 
 
 def _load(share: Share, tensors: Any) -> list[Any]:
@@ -119,7 +104,9 @@ def _load(share: Share, tensors: Any) -> list[Any]:
 
 
 @cute.jit
-def _note_statistics(problem: Problem, work: Formula, total: Summary, is_writer: Any) -> None:
+def _finish(problem: Problem, work: Formula, total: Summary, is_writer: Any) -> None:
+    """Store a thread's results, and if it `is_writer`, the row's statistics."""
+    work.share.store(problem.out, work.finish(total), problem.store_mask(work.is_sound(total)))
     if problem.statistics is not None and is_writer & work.share.exists:
-        for i, number in enumerate(work.statistics(total)):
-            problem.statistics[i, work.share.row] = number
+        for i, number in enumerate((1.0, *work.statistics(total))):
+            problem.statistics[work.share.row, i] = number

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py import tile
-from cute_py.ops.hardware import VECTOR_BYTES
+from cute_py.ops.hardware import VECTOR_BYTES, capability
 from cute_py.ops.modes import fastest_first, merged, modes_of, with_modes
 from cute_py.ops.rows import formulas
 from cute_py.ops.rows.choice import SHORTEST_WITH_EDGES, Access, Case, Tiling, choose
-from cute_py.ops.rows.kernels import Problem, launch
+from cute_py.ops.rows.kernels import launch
 from cute_py.ops.rows.tile_kernels import norm_kernel, softmax_kernel
+from cute_py.ops.rows.work import Problem
 
 _WIDEST_TILE = 16_384
 
@@ -41,7 +41,8 @@ def make_problem(
         return with_modes(array, columns, rows)
 
     *matrices, result = map(matrix, arrays, steps, pitches)
-    return Problem(formula, tuple(matrices), result, access, tuple(weights))
+    is_in_place = len(inputs) == 1 and cute.shares_memory(out, inputs[0])  # a gradient never is
+    return Problem(formula, tuple(matrices), result, access, is_in_place, tuple(weights))
 
 
 def _access(arrays: Sequence[cute.Tensor], length: Any, steps: Any, pitches: Any) -> Access:
@@ -58,16 +59,16 @@ def _access(arrays: Sequence[cute.Tensor], length: Any, steps: Any, pitches: Any
 
 def _tiling_for(problem: Problem) -> Tiling:
     """Return the usual tiling."""
-    x, access, target = problem.out, problem.access, cute.target_of(problem.out)
+    x, access, target = problem.inputs[0], problem.access, cute.target_of(problem.out)
     case = Case(
         x.shape[0],
         access,
         len(problem.inputs),
         x.dtype.bytes,
         sum(w.dtype.bytes for w in problem.weights if w is not None),
-        has_clusters=int(target.arch[3:].rstrip("af")) >= 90,
+        has_clusters=capability(x) >= 90,
         shared_bytes=target.max_shared_bytes,
-        can_take_turns=not access.has_edges or cute.depth(x) == 1,
+        can_take_turns=capability(x) >= 80 and (not access.has_edges or cute.depth(x) == 1),
     )
     return cute.static(choose, case)
 
@@ -86,17 +87,9 @@ def solve(problem: Problem, eps: Any = 0.0) -> None:
 
 def _launch_tiles(problem: Problem, tiling: Tiling, eps: Any) -> None:
     """Start a tile kernel whose threads share the rows as `tiling` says."""
-    x, out = (cute.select(matrix, (1, 0)) for matrix in (*problem.inputs, problem.out))
-    rows, threads, vector = tiling.rows, tiling.threads, problem.access.vector
-    # Left alone, the library would spread every row over all threads, at a reduction for each.
-    shares = cute.Layout(
-        ((threads, rows), (vector, tiling.vectors)),
-        ((rows * vector, 1), (rows, rows * vector * threads)),
-    )
-    layout = tile.TileLayout.of((rows, cute.size(shares) // rows), shares, threads * rows)
-    options = {"grid": cute.ceil_div(x.shape[0], rows), "block": threads * rows, "overlap": True}
+    grid = cute.ceil_div(problem.out.shape[1], tiling.rows)
+    options = {"grid": grid, "block": tiling.threads * tiling.rows, "overlap": True}
     if problem.formula is formulas.Softmax:
-        softmax_kernel.launch(x, out, layout, **options)
+        softmax_kernel.launch(problem, tiling, **options)
     else:
-        centres = problem.formula is formulas.LayerNorm
-        norm_kernel.launch(x, out, layout, *problem.weights, eps, centres, **options)
+        norm_kernel.launch(problem, tiling, eps, **options)

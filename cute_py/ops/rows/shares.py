@@ -58,11 +58,12 @@ class Share:
             cute.copy(piece, _top(registers[None, i], piece), pred=self.inside[i])
         return registers
 
-    def store(self, tensor: cute.Tensor, registers: cute.Tensor) -> None:
-        """Write the thread's elements, in the tensor's type."""
+    def store(self, tensor: cute.Tensor, registers: cute.Tensor, mask: Any) -> None:
+        """Write the thread's elements in the tensor's type, if `mask` is true or None."""
         registers = registers.to(tensor.dtype)
         for i, piece in enumerate(self.pieces(tensor)):
-            cute.copy(_top(registers[None, i], piece), piece, pred=self.inside[i])
+            pred = self.inside[i] if mask is None else self.inside[i] & mask
+            cute.copy(_top(registers[None, i], piece), piece, pred=pred)
 
     def reduce(self, registers: cute.Tensor, op: str = "sum", empty: float = 0.0) -> Any:
         """Combine those of the thread's elements that are in the row."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute_py as cute
+from cute_py.ops.hardware import WARP
 from cute_py.ops.rows.choice import Access, Tiling
 
 Summary = tuple[Any, ...]
@@ -19,10 +20,19 @@ def row_total(summary: Summary, merge: Merge, access: Access, tiling: Tiling) ->
         return summary
     if not access.is_across:
         return cute.cluster_reduce(summary, merge, width=tiling.threads)
-    table = cute.make_smem_tensor(((tiling.rows, tiling.threads), len(summary)), cute.float32)
+    table = cute.make_smem_tensor(((tiling.rows, tiling.threads), len(summary)), summary[0].dtype)
     lane, own = divmod(cute.thread_idx().x, tiling.rows)
     for i, number in enumerate(summary):
         table[(own, lane), i] = number
     cute.sync_threads()
     parts = (tuple(table[(own, i), None]) for i in range(tiling.threads))
     return functools.reduce(merge, parts)
+
+
+def in_any_row(flag: Any, access: Access, tiling: Tiling) -> Any:
+    """Return whether a row's `flag` is set in any of the rows that call `row_total` together."""
+    if tiling.rows == 1:
+        return flag
+    if tiling.threads <= WARP and not access.is_across:
+        return cute.warp_any(flag)
+    return cute.block_reduce(flag, "max")
