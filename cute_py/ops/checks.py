@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import cute_py as cute
+from cute_py.ops.hardware import capability
 from cute_py.ops.modes import modes_of, shape_of
 
 FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
@@ -29,7 +30,8 @@ def check_on_host(operation: str) -> None:
 
 def check_sm80(operation: str, array: cute.Tensor) -> None:
     """Refuse a target that has no `cp.async`."""
-    if (arch := cute.target_of(array).arch) == "sm_75":
+    if capability(array) < 80:
+        arch = cute.target_of(array).arch
         raise cute.LaunchError(f"{operation} needs sm_80 or later, but the target is {arch}")
 
 
@@ -114,15 +116,29 @@ def result_array(
 
 
 def check_out(operation: str, out: Any, shape: Sequence[Any], dtype: cute.DType | None) -> None:
-    """Refuse an `out` of another shape, or of another type unless `dtype` is None."""
+    """Refuse an `out` of another shape, or one that cannot hold a `dtype` that is given."""
     check_array(operation, "out", out)
     if shape_of(out) != tuple(shape):
         raise cute.LaunchError(
             f"the result of {operation} has the shape {cute.static(tuple(shape))}, but `out` has "
             f"{shown_shape(out)}"
         )
-    if dtype is not None and out.dtype is not dtype:
-        raise cute.LaunchError(f"the result of {operation} is {dtype}, but `out` is {out.dtype}")
+    if dtype is not None and not holds(out.dtype, dtype):
+        raise cute.LaunchError(
+            f"the result of {operation} is {dtype}, but `out` is {out.dtype}",
+            f"Pass an `out` of {dtype} or a wider type, and convert the result afterwards.",
+        )
+
+
+def holds(wide: cute.DType, dtype: cute.DType) -> bool:
+    """Return whether `wide` has all the values of a result of `dtype`.
+
+    >>> [holds(x, cute.float16) for x in (cute.float16, cute.float32, cute.bfloat16, cute.int64)]
+    [True, True, False, False]
+    """
+    if wide.is_integer and dtype.is_integer:
+        return bool(wide.min <= dtype.min and dtype.max <= wide.max)
+    return wide is dtype or (wide.is_float and wide.bits > dtype.bits)
 
 
 def check_writable(

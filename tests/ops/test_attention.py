@@ -178,7 +178,7 @@ def test_the_result_is_a_new_array_of_the_same_kind():
         ({"scale": float("nan")}, "not nan"),
         ({"scale": float("inf")}, "not inf"),
         ({"out": normal((1, 4, 9, 64), "f16")}, "has the shape"),
-        ({"out": normal((1, 4, 8, 64))}, "`out` is float32"),
+        ({"out": normal((1, 4, 8, 64), "s32")}, "`out` is int32"),
     ],
 )
 def test_refusals(changes, message):

@@ -194,7 +194,7 @@ X = np.zeros((4, 4), np.float32)
         (lambda: transpose(X, 0, 2), "`dim1` from -2 to 1, not 2"),
         (lambda: transpose(X[0]), "`dim0` from -1 to 0, not -2"),
         (lambda: transpose(X[:3], out=X[:3].copy()), r"shape \(4, 3\), but `out` has \(3, 4\)"),
-        (lambda: transpose(X, out=np.zeros((4, 4))), "float32, but `out` is float64"),
+        (lambda: transpose(X, out=np.zeros((4, 4), "f2")), "float32, but `out` is float16"),
         (lambda: transpose(3), "takes arrays"),
         (lambda: relayout(X, cute.Layout((4, 4), (1, 2))), "not injective"),
         (lambda: relayout(X, cute.Layout((4, 4), (0, 1))), "not injective"),

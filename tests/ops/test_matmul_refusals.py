@@ -30,7 +30,7 @@ SQUARE = half(8, 8)
         ({"b": [[1.0]]}, "`b` holds a list"),
         ({"a": half(2, 4, 8), "b": half(3, 8, 4)}, "do not broadcast"),
         ({"out": half(4, 5)}, r"`out` has \(4, 5\)"),
-        ({"out": np.ones((4, 4), np.float32)}, "also pass `out_dtype="),
+        ({"out": np.ones((4, 4), np.int64)}, "also pass `out_dtype="),
         ({"out_dtype": np.float32}, "`out` is float16, but `out_dtype` is float32"),
         ({"out": np.broadcast_to(half(4), (4, 4))}, "overlap each other"),
         ({"a": SQUARE[:4], "out": SQUARE[2:6, :4]}, "`out` overlaps `a`"),

@@ -261,7 +261,7 @@ _X = normal((4, 8), "f16")
         (lambda: cute.ops.softmax(3.0), "takes arrays"),
         (lambda: cute.ops.softmax(_X, out=_X[:2]), "has the shape"),
         (lambda: cute.ops.softmax(_X[:3], out=_X[1:]), "not element for element"),
-        (lambda: cute.ops.softmax(_X, out=normal((4, 8))), "`out` is float32"),
+        (lambda: cute.ops.softmax(_X, out=normal((4, 8), "bf16")), "`out` is bfloat16"),
         (lambda: cute.ops.rms_norm(_X, _X[0], out=_X), "overlaps `weight`"),
         (lambda: cute.ops.rms_norm(_X, normal(7, "f16")), r"shape \(8,\), not \(7,\)"),
         (lambda: cute.ops.rms_norm(_X, normal(8, "bf16")), "`weight` is bfloat16"),

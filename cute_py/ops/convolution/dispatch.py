@@ -42,8 +42,8 @@ def conv2d(
 ) -> Any:
     """Return `epilogue` of `torch.nn.functional.conv2d` with these arguments, rounded once.
 
-    The result is `out`, or a new array that is channels-last if `x` is, which is fastest. No
-    gradient is recorded.
+    The result is `out`, or a new array that is channels-last if `x` is, which is fastest. It has
+    no gradient.
 
     >>> import numpy as np
     >>> conv2d(np.ones((1, 2, 3), np.float16), np.ones((1, 1, 3, 3), np.float16), padding="same")
@@ -103,7 +103,7 @@ def convolve(
     if (c := _as_product(target)) is not None:
         _multiply(windows, weight, bias, epilogue, c, plan)
     else:
-        scratch = cute.empty(target.shape, like=x, strides=channels_last(target.shape, axes))
+        scratch = cute.empty(target.shape, like=out, strides=channels_last(target.shape, axes))
         _multiply(windows, weight, bias, epilogue, _as_product(scratch), plan)
         copy_strided(scratch, target)
     return out

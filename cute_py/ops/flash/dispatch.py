@@ -41,6 +41,7 @@ def attention(
     """
     inputs = {"q": q, "k": k, "v": v}
     dim = _checked_dim(inputs)
+    checks.check_sm80("attention", q)
     if isinstance(causal, cute.Tensor) or causal not in (True, False):
         raise cute.LaunchError(
             f"attention takes True or False as `causal`, not {causal!r}",

@@ -39,10 +39,11 @@ def attend(
         operand(q, (2, 3), (tiling.queries, dim, 1)),
         operand(k, (2, 3), (tiling.keys, dim, tiling.stages)),
         operand(v, (3, 2), (dim, tiling.keys, tiling.stages)),
-        operand(out, (2, 3), (ROWS, tiling.piece, tiling.consumers)),
     )
+    if out.dtype is q.dtype:
+        out = operand(out, (2, 3), (ROWS, tiling.piece, tiling.consumers))
     hopper_attention_kernel.launch(
-        *(operands, q.dtype, scale, schedule, tiling),
+        *(operands, out, q.dtype, scale, schedule, tiling),
         grid=schedule.grid,
         block=WARPGROUP * (1 + tiling.consumers),
     )
@@ -80,10 +81,17 @@ class Ring:
 
 @cute.kernel
 def hopper_attention_kernel(
-    operands: tuple[Operand, ...], dtype: Any, scale: Scale, schedule: Schedule, tiling: Tiling
+    operands: tuple[Operand, ...],
+    out: Operand | cute.Tensor,
+    dtype: Any,
+    scale: Scale,
+    schedule: Schedule,
+    tiling: Tiling,
 ) -> None:
-    q, k, v = (Ring(x, dtype, tiling) for x in operands[:3])
-    pieces = cute.make_smem_tensor(operands[3].layout, dtype)
+    """An `out` that is wider than the inputs comes as a tensor, and is stored from registers."""
+    q, k, v = (Ring(x, dtype, tiling) for x in operands)
+    if isinstance(out, Operand):
+        pieces = cute.make_smem_tensor(out.layout, dtype)
     registers = _REGISTERS[tiling.consumers]
     if cute.warpgroup_idx() == 0:
         cute.set_max_registers(registers[0])
@@ -96,7 +104,11 @@ def hopper_attention_kernel(
         if consumer.index == tiling.consumers - 1:
             consumer.pass_turn()  # the first turn is the first consumer's
         for work in schedule:
-            consumer.store(consumer.attend(work), pieces[..., consumer.index], operands[3], work)
+            results = consumer.attend(work)
+            if isinstance(out, Operand):
+                consumer.store(results.to(dtype), pieces[..., consumer.index], out, work)
+            else:
+                consumer.store_directly(results.to(out.dtype), out, work)
         if cute.elect_one():
             cute.tma_store_wait(read=True)  # shared memory ends with the block
 
@@ -164,7 +176,7 @@ class Consumer:
         factor = normaliser(cute.warp_reduce(self.total, width=_ROW_THREADS))
         cute.wgmma_wait()
         self.v.pipe.release()
-        return (self.sums * factor).to(self.weights.dtype)
+        return self.sums * factor
 
     def step(self, queries: Any, top: Any, step: Any, masks: bool) -> None:
         """Weigh the next keys, while the last ones' values are added."""
@@ -251,3 +263,11 @@ class Consumer:
             if cute.elect_one():
                 cute.copy(out.tma, buffer, out.tile((row, piece, work.head, work.batch)))
                 cute.tma_store_commit()
+
+    @cute.jit
+    def store_directly(self, results: Any, out: cute.Tensor, work: Work) -> None:
+        """Write this warpgroup's rows to `out`, (batch, head, sequence, dim)."""
+        row = work.tile * self.tiling.consumers + self.index
+        if row * ROWS < out.shape[2]:
+            own = cute.local_tile(out[work.batch, work.head, ...], (ROWS, self.dim), (row, 0))
+            cute.copy(results, self.pv.get_slice(self.thread).partition_C(own))

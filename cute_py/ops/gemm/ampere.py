@@ -11,12 +11,13 @@ from cute_py.ops.gemm.problem import Operand, Problem
 from cute_py.ops.gemm.warp_loop import Feed, major_of, multiply
 from cute_py.ops.gemm.warp_store import StagedStore
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling, make_mma
+from cute_py.ops.hardware import capability
 
 
 def working_dtype(problem: Problem) -> cute.DType:
     """Return the type in which A is multiplied: before sm_89, float8 becomes float16."""
-    dtype, arch = problem.a.tensor.dtype, cute.target_of(problem.c).arch
-    return cute.float16 if is_promoted(dtype) and arch in ("sm_80", "sm_86", "sm_87") else dtype
+    dtype = problem.a.tensor.dtype
+    return cute.float16 if is_promoted(dtype) and capability(problem.c) < 89 else dtype
 
 
 @cute.jit

@@ -53,15 +53,15 @@ def make_problem(
 
     terms = {name: getattr(fusion, name) for name in ("scale_a", "scale_b", "bias")}
     shaped = {name: term(value, name) for name, value in terms.items()}
-    is_integer = out_dtype is None and _usual_dtype(a.dtype, fusion).is_integer
-    if is_integer:
-        _check_integer_bias(fusion.bias)
     checks.check_epilogue(fusion.epilogue)
-    fusion = Fusion(**shaped, epilogue=fusion.epilogue, stays_integer=is_integer)
     if out is None:
         out = cute.empty(shape, out_dtype or _usual_dtype(a.dtype, fusion), like=a)
     else:
         _check_out(out, shape, out_dtype, {"a": a, "b": b, **terms})
+    if out_dtype is None and out.dtype is cute.int32:
+        _check_integer_bias(fusion.bias)
+    stays_integer = out_dtype is None and out.dtype.is_integer
+    fusion = Fusion(**shaped, epilogue=fusion.epilogue, stays_integer=stays_integer)
     if tf32 and a.dtype is cute.float32:
         a, b = cute.recast(a, cute.tfloat32), cute.recast(b, cute.tfloat32)
     operands = _operand(a, m, k, batch_a, batch), _operand(b, n, depth, batch_b, batch)
@@ -138,11 +138,7 @@ def _check_integer_bias(bias: Any) -> None:
 
 def _usual_dtype(dtype: cute.DType, fusion: Fusion) -> cute.DType:
     if dtype in _INT8:
-        is_scaled = fusion.scale_a is not None or fusion.scale_b is not None
-        adds_floats = isinstance(fusion.bias, float) or (
-            hasattr(fusion.bias, "dtype") and fusion.bias.dtype.is_float
-        )
-        return cute.float32 if is_scaled or adds_floats else cute.int32
+        return cute.float32 if fusion.has_floats else cute.int32
     return cute.bfloat16 if dtype in _FLOAT8 else cute.float32 if dtype is cute.tfloat32 else dtype
 
 
@@ -165,9 +161,10 @@ def _check_out(out: Any, shape: tuple[Any, ...], out_dtype: Any, inputs: dict[st
     if out_dtype is not None and out.dtype is not out_dtype:
         raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {out_dtype}")
     terms = Fusion(inputs["scale_a"], inputs["scale_b"], inputs["bias"])
-    if out_dtype is None and out.dtype is not (usual := _usual_dtype(inputs["a"].dtype, terms)):
+    usual = _usual_dtype(inputs["a"].dtype, terms)
+    if out_dtype is None and not checks.holds(out.dtype, usual):
         raise cute.LaunchError(
             f"`out` is {out.dtype}, but the product of {inputs['a'].dtype} is {usual}",
-            f"If that is meant, also pass `out_dtype={out.dtype!r}`.",
+            f"That can lose digits or range. If it is meant, also pass `out_dtype={out.dtype!r}`.",
         )
     checks.check_writable(out, inputs)

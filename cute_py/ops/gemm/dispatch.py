@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm import ampere, hopper
+from cute_py.ops.gemm import ampere, hopper, split_k
 from cute_py.ops.gemm.arguments import make_problem
 from cute_py.ops.gemm.choice import Case, choose
 from cute_py.ops.gemm.operands import vector_major, vector_ready
@@ -52,7 +52,11 @@ def multiply_by(
 ) -> Any:
     """Do `matmul` with the kernel that `solve` picks for a problem that has elements."""
     problem, out = make_problem(a, b, out, out_dtype, Fusion(**terms), tf32)
-    if cute.size(problem.c) > 0:
+    if cute.size(problem.c) == 0:
+        return out
+    if split_k.may_overflow(problem):
+        split_k.solve_in_int64(problem, lambda part: solve(part.with_operands(vector_ready)))
+    else:
         solve(problem.with_operands(vector_ready))
     return out
 

@@ -28,7 +28,7 @@ def gemm(problem: Problem, plan: Plan) -> None:
     per_split = cute.assume(cute.ceil_div(k_tiles, plan.splits), at_least=1)
     parts = with_partials(problem, cute.ceil_div(k_tiles, per_split))
     _launch(parts, plan, k_tiles, per_split, problem.sizes[3])
-    add_partials(parts.c, problem)
+    add_partials(parts.c, problem, problem.sum_dtype)
 
 
 def _launch(problem: Problem, plan: Plan, k_tiles: Any, per_split: Any, batch: Any = None) -> None:
@@ -40,7 +40,7 @@ def _launch(problem: Problem, plan: Plan, k_tiles: Any, per_split: Any, batch: A
     store = best_store(c, mma, plan, k_tiles if plan.defers else 0)
     loop = Mainloop.of(a, b, mma, plan, store.shared_bytes)
     hopper_gemm_kernel.launch(
-        *(plan, loop, problem.fusion, store, tiles, c.shape[:2]),
+        *(plan, loop, problem.fusion, store, tiles, c.shape),
         (problem.a.batch, problem.b.batch, batch, k_tiles, per_split),
         grid=tiles.grid if tiles else (cute.round_up(counts[0], plan.cluster), *counts[1:]),
         block=plan.threads,
@@ -56,7 +56,7 @@ def hopper_gemm_kernel(
     fusion: Fusion,
     store: Store,
     scheduler: cute.TileScheduler | None,
-    extents: tuple[Any, Any],
+    extents: tuple[Any, ...],
     layers: tuple[Any, ...],
 ) -> None:
     batch_a, batch_b, batch, k_tiles, per_split = layers
@@ -90,5 +90,6 @@ def hopper_gemm_kernel(
             place = (m * plan.warpgroups[0] + part[0], n * plan.warpgroups[1] + part[1], layer)
             if place[0] * plan.part[0] < extents[0] and place[1] * plan.part[1] < extents[1]:
                 own = functools.partial(own_elements, mma=loop.mma, part=plan.part, place=place)
-                writer.write_unchecked(fusion.apply(acc, own).to(store.dtype), place)
+                results = fusion.apply(acc, own, extents, store.dtype)
+                writer.write_unchecked(results, place)
         writer.finish()

@@ -41,27 +41,52 @@ class Fusion:
         """Whether the sums are stored as they are."""
         return all(x is None for x in (self.scale_a, self.scale_b, self.bias, self.epilogue))
 
-    def apply(self, sums: cute.Tensor, own: Callable[[cute.Tensor], cute.Tensor]) -> cute.Tensor:
-        """Return a thread's results. `own` gives its view, shaped as `sums`, of a whole tensor."""
+    @property
+    def has_floats(self) -> bool:
+        """Whether integer sums become floats. Under any scale they do, or they would wrap."""
+        adds_floats = isinstance(self.bias, float) or (
+            hasattr(self.bias, "dtype") and self.bias.dtype.is_float
+        )
+        return adds_floats or self.scale_a is not None or self.scale_b is not None
+
+    def apply(
+        self,
+        sums: cute.Tensor,
+        own: Callable[[cute.Tensor], cute.Tensor],
+        shape: tuple[Any, ...],
+        dtype: cute.DType,
+    ) -> cute.Tensor:
+        """Return a thread's part of a result with this `shape` and `dtype`.
+
+        `own` gives its view, shaped as `sums`, of a tensor of that shape.
+        """
 
         def value(term: Any) -> Any:
             return _distinct(own(term)).load() if isinstance(term, cute.Tensor) else term
 
+        if sums.dtype.is_integer:
+            sums = sums.to(self._wide_enough(sums.dtype, dtype))
         for scale in (self.scale_a, self.scale_b):
-            if scale is not None:  # an integer one would make integer sums wrap
-                sums = sums.to(cute.float32) if sums.dtype.is_integer else sums
+            if scale is not None:
                 sums = sums * _widened(value(scale))
         if self.bias is not None:
-            if sums.dtype.is_integer and exceeds_int32(self.bias):
-                sums = sums.to(cute.int64)
             sums = sums + _widened(value(self.bias))
-        results = _mapped(sums, self.epilogue) if self.epilogue else sums
-        if self.stays_integer and results.dtype.is_float:
+        if self.epilogue is not None:
+            inside = own(cute.make_identity_tensor(cute.product_each(shape))).in_bounds()
+            sums = _mapped(sums, self.epilogue, inside)
+        if self.stays_integer and sums.dtype.is_float:
             raise cute.TraceError(
-                "`epilogue` returns a float, but the product of integers is int32",
-                "Pass `out_dtype`: a float type to keep the fraction, or int32 to drop it.",
+                f"`epilogue` returns a float, but the product of integers is {dtype}",
+                f"Pass `out_dtype`: a float type to keep the fraction, or {dtype} to drop it.",
             )
-        return results
+        return sums.to(dtype)
+
+    def _wide_enough(self, sums: cute.DType, result: cute.DType) -> cute.DType:
+        """Return the type in which integer `sums` meet the scales, the bias and the epilogue."""
+        if self.has_floats:
+            return cute.float64 if result.bits == 64 else cute.float32
+        may_wrap = self.bias is not None and (result.is_float or exceeds_int32(self.bias))
+        return cute.int64 if result.bits == 64 or may_wrap else sums
 
     def transposed(self) -> Fusion:
         """Return the fusion for the transposed result."""
@@ -76,9 +101,9 @@ def exceeds_int32(term: Any) -> bool:
     return getattr(term, "dtype", None) in (cute.int64, cute.uint32, cute.uint64)
 
 
-def _mapped(sums: cute.Tensor, epilogue: Callable[[Any], Any]) -> cute.Tensor:
+def _mapped(sums: cute.Tensor, epilogue: Callable[[Any], Any], inside: cute.Tensor) -> cute.Tensor:
     try:
-        return sums.map(epilogue)
+        return sums.map(epilogue, inside)
     except cute.TraceError as error:
         if not error.problem.startswith("torch's"):
             raise

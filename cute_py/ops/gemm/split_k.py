@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
 from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.ops.hardware import LINE_BYTES
 
 _THREADS, _WIDTH = 128, 4
 
@@ -20,18 +23,47 @@ def with_partials(problem: Problem, splits: Any) -> Problem:
     return replace(problem, c=partials, fusion=Fusion())
 
 
-def add_partials(partials: cute.Tensor, problem: Problem) -> None:
-    """Finish `problem` from its partial sums."""
+def may_overflow(problem: Problem) -> bool:
+    """Return whether int32 sums could wrap, other than as a plain int32 result has to."""
+    if problem.sum_dtype is not cute.int32:
+        return False
+    is_plain = problem.c.dtype is cute.int32 and problem.fusion.is_empty
+    return not is_plain and bool(problem.sizes[2] > _safe_depth(problem))
+
+
+def _safe_depth(problem: Problem) -> int:
+    """Return how many terms always fit in an int32 sum, in whole lines so that parts align."""
+    a, b = (max(-x.tensor.dtype.min, x.tensor.dtype.max) for x in (problem.a, problem.b))
+    return cute.int32.max // (a * b) // LINE_BYTES * LINE_BYTES
+
+
+def solve_in_int64(problem: Problem, solve: Callable[[Problem], None]) -> None:
+    """Cut K into parts whose sums fit in int32, `solve` each, and add them up in int64."""
+    _, _, depth, batch = problem.sizes
+    step = _safe_depth(problem)
+    splits = cute.static(cute.ceil_div(depth, step))
+    parts = with_partials(problem, splits)
+    for split in range(splits):
+        terms = slice(split * step, depth if split == splits - 1 else (split + 1) * step)
+        part = parts.with_operands(operator.itemgetter((None, terms, None)))
+        solve(replace(part, c=parts.c[None, None, split * batch : (split + 1) * batch]))
+    add_partials(parts.c, problem, cute.int64)
+
+
+def add_partials(partials: cute.Tensor, problem: Problem, dtype: cute.DType) -> None:
+    """Finish `problem` from its partial sums, which are added in `dtype`."""
     m, n, _, batch = problem.sizes
     shape = (cute.ceil_div(n, _WIDTH), m, batch)
     grid = cute.ceil_div(cute.size(shape), _THREADS)
     add_partials_kernel.launch(
-        partials, problem.c, problem.fusion, shape, grid=grid, block=_THREADS, overlap=True
+        partials, problem.c, problem.fusion, shape, dtype, grid=grid, block=_THREADS, overlap=True
     )
 
 
 @cute.kernel
-def add_partials_kernel(partials: cute.Tensor, c: cute.Tensor, fusion: Fusion, shape: Any) -> None:
+def add_partials_kernel(
+    partials: cute.Tensor, c: cute.Tensor, fusion: Fusion, shape: Any, dtype: cute.DType
+) -> None:
     index = cute.block_idx().x * _THREADS + cute.thread_idx().x
     if index < cute.size(shape):
         column, row, product = cute.idx2crd(index, shape)
@@ -39,7 +71,7 @@ def add_partials_kernel(partials: cute.Tensor, c: cute.Tensor, fusion: Fusion, s
         def own(whole: cute.Tensor, layer: Any = product) -> cute.Tensor:
             return cute.local_tile(whole[row, None, layer], _WIDTH, column)
 
-        sums = cute.zeros_like(own(partials))
+        sums = cute.zeros_like(own(partials), dtype)
         for layer in cute.range(product, partials.shape[2], shape[2], unroll=8):
             sums += own(partials, layer).load()
-        cute.copy(fusion.apply(sums, own).to(c.dtype), own(c))
+        cute.copy(fusion.apply(sums, own, c.shape, c.dtype), own(c))

@@ -78,4 +78,4 @@ class StagedStore:
             sums = mine.partition_S(staged[..., 0]).load()
             for other in range(1, turns):  # always in this order, so that results repeat
                 sums += mine.partition_S(staged[..., other]).load()
-            cute.copy(self.fusion.apply(sums, own).to(self.c.dtype), own(self.c))
+            cute.copy(self.fusion.apply(sums, own, self.c.shape, self.c.dtype), own(self.c))

@@ -40,7 +40,8 @@ def gelu(x: Any, approximate: Literal["none", "tanh"] = "none", *, out: Any = No
         )
     if out is not None:
         checks.check_out("gelu", out, shape_of(x), x.dtype)
-    exact = _by_tail if x.dtype.bits == 16 else cute.math.gelu
+    dtype = x.dtype if out is None else out.dtype
+    exact = _by_tail if dtype.bits == 16 else cute.math.gelu
     return mapped("gelu", exact if approximate == "none" else _by_tanh, {"x": x}, out)
 
 

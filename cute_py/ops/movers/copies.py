@@ -36,8 +36,11 @@ def transpose(
 
 
 def copy_strided(source: cute.Tensor, target: cute.Tensor, tiling: Tiling | None = None) -> None:
-    """Launch a copy of the bits of one plain tensor to another of its shape and type."""
+    """Launch a copy of one plain tensor to another of its shape. In one type, it keeps the bits."""
     if cute.size(target) == 0:
+        return
+    if source.dtype is not target.dtype:
+        apply(lambda number: number, [source], target)
         return
     source, target = as_bits(source), as_bits(target)
     modes = common_modes(target, source)
