@@ -50,7 +50,7 @@ def _stages(row: Tiles, count: int) -> cute.Tensor:
 
 
 class AsyncLoop(Loop):
-    """All threads fetch, and meet once in each step."""
+    """All threads fetch, and meet once in each step. Before sm_80, their copies are plain ones."""
 
     def start(self) -> None:
         if self.ring.depth:
@@ -64,23 +64,32 @@ class AsyncLoop(Loop):
             for row, memory in zip(self.rows, self.memories, strict=True):
                 window = row.windows[..., self.first + step]
                 _fetch(window, row, memory[..., step % self.ring.stages])
-        cute.cp_async_commit()
+        if has_cp_async():
+            cute.cp_async_commit()
 
     def advance(self, step: Any) -> Any:
-        cute.cp_async_wait(self.ring.stages - 2)
+        if has_cp_async():
+            cute.cp_async_wait(self.ring.stages - 2)
         shared.publish()
         self._fetch(step + self.ring.stages - 1)
         return step % self.ring.stages
 
     def finish(self) -> None:
-        cute.cp_async_wait()
+        if has_cp_async():
+            cute.cp_async_wait()
+
+
+def has_cp_async() -> bool:
+    """Return whether the target has asynchronous copies."""
+    return current().arch != "sm_75"
 
 
 def _fetch(window: cute.Tensor, row: Tiles, stage: cute.Tensor) -> None:
     layout = route_to(window, row.shape).best
     source, target = layout.partition(window), layout.partition(stage)
     bits = min(map(cute.vector_width, (source, target))) * window.dtype.bits
-    is_async = bits >= 32 and shared.contiguous_axis(window) == shared.contiguous_axis(stage)
+    is_straight = shared.contiguous_axis(window) == shared.contiguous_axis(stage)
+    is_async = has_cp_async() and bits >= 32 and is_straight
     how = f"{bits // 8}-byte cp.async" if is_async else "plain loads and stores"
     current().note("pipeline", how, row.layout)
     atoms = [cute.atoms.async_copy(window.dtype, bits)] if is_async else []

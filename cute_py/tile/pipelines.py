@@ -9,7 +9,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.tile import advice, checks, shapes, shared
-from cute_py.tile.fetching import AsyncLoop, Loop, TmaLoop
+from cute_py.tile.fetching import AsyncLoop, Loop, TmaLoop, has_cp_async
 from cute_py.tile.memory import tiled_modes_first
 from cute_py.tile.program import current
 from cute_py.tile.rings import Ring, Source, Tiles
@@ -110,4 +110,9 @@ def pipeline(
         raise cute.TraceError(f"`stages` is a Python int from 2 to {_MOST_STAGES}, not {stages!r}")
     if instruction not in (None, "tma", "cp.async"):
         raise cute.TraceError(f'`instruction` is "tma" or "cp.async", not {instruction!r}')
+    if instruction == "cp.async" and not has_cp_async():
+        raise cute.TraceError(
+            f"cp.async needs sm_80 or later, but the target is {current().arch}",
+            "Without `instruction=`, the pipeline uses plain copies there.",
+        )
     return TilePipeline(rows, stages, start, stop, instruction)
