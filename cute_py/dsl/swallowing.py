@@ -14,6 +14,7 @@ from typing import Any
 from cute_py.dsl.values import Value
 from cute_py.errors import PACKAGE, CuteError, LayoutError, TraceError, on_error
 from cute_py.layout.integers import is_static
+from cute_py.tensor.arithmetic import Arithmetic
 
 _ALGEBRA = tuple(PACKAGE + folder + os.sep for folder in ("layout", "tensor"))
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "__hash__")
@@ -74,6 +75,13 @@ def _holds_traced(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_holds_traced, value))
     return isinstance(value, Value) or (hasattr(type(value), "_parts") and not is_static(value))
+
+
+def is_traced(value: Any) -> bool:
+    """Return whether a value is a traced number or a tensor, or a tuple or list that holds one."""
+    if type(value) in (tuple, list):
+        return any(map(is_traced, value))
+    return isinstance(value, Arithmetic)
 
 
 def call_with_traced_values(call: functools.partial[Any]) -> Any:

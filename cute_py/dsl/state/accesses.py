@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import operator
@@ -27,13 +28,13 @@ from cute_py.dsl.state.guards import (
 from cute_py.dsl.state.kinds import (
     Author,
     author_of_class,
-    author_of_function,
     author_of_module,
     class_member,
     instance_dict,
     is_atom,
     is_instrumented,
     is_torch_tensor,
+    is_users_function,
     is_value,
 )
 from cute_py.dsl.state.recorder import OUTSIDE, Place, Recorder
@@ -65,14 +66,10 @@ def users_member(recorder: Recorder, owner: Any, name: str) -> types.FunctionTyp
     if author_of_class(kind) is not Author.USER:
         return None
     member = class_member(kind, name)
-    if not _is_users_function(member):
+    if not is_users_function(member):
         return None
     _watch_member(recorder, kind, name)
     return member
-
-
-def _is_users_function(member: Any) -> bool:
-    return isinstance(member, types.FunctionType) and author_of_function(member) is Author.USER
 
 
 def _watch_member(recorder: Recorder, kind: type, name: str) -> None:
@@ -92,6 +89,8 @@ def _watch_member(recorder: Recorder, kind: type, name: str) -> None:
 
 def get_attribute(recorder: Recorder, owner: Any, name: str) -> Any:
     """`getattr(owner, name)`."""
+    if type(owner) in contents.CONTAINERS:  # their only attributes are fixed
+        return getattr(owner, name)
     if isinstance(owner, super):
         return _get_inherited(recorder, owner, name)
     if method := users_member(recorder, owner, "__getattribute__"):
@@ -119,7 +118,7 @@ def get_stored_attribute(recorder: Recorder, owner: Any, name: str) -> Any:
     if method := users_member(recorder, descriptor, "__get__"):
         _watch_member(recorder, owner, name)
         return run_member(recorder, method, descriptor, None, owner)
-    is_hooked = any(_is_users_function(class_member(kind, x)) for x in _HOOKS)
+    is_hooked = any(is_users_function(class_member(kind, x)) for x in _HOOKS)
     read = _base_getattr(kind) if is_hooked else getattr
     if origin.epoch != OUTSIDE or isinstance(owner, tuple | enum.Enum):
         if name not in held and not isinstance(member, types.MemberDescriptorType):
@@ -144,7 +143,7 @@ def _getter(recorder: Recorder, owner: Any, member: Any) -> Callable[[], Any] | 
     """Return what runs a user's property or descriptor."""
     if method := users_member(recorder, member, "__get__"):
         return functools.partial(run_member, recorder, method, member, owner, type(owner))
-    if isinstance(member, property) and _is_users_function(getter := member.fget):
+    if isinstance(member, property) and is_users_function(getter := member.fget):
         return functools.partial(run_member, recorder, getter, owner)  # type: ignore[arg-type]
     if isinstance(member, functools.cached_property) and recorder.origin(owner).epoch != OUTSIDE:
         escape(recorder, [member.func, owner])  # outside, it is the cached value that is watched
@@ -185,11 +184,9 @@ def _get_outside(recorder: Recorder, owner: Any, name: str) -> Any:
 
 
 def _is_fixed(owner: Any, name: str, value: Any) -> bool:
-    """Return whether an attribute is a library's own definition, which programs do not change."""
+    """Return whether an attribute is one that programs do not change."""
     if isinstance(owner, types.ModuleType):
-        author = author_of_module(owner.__name__)
-        is_definition = callable(value) or isinstance(value, types.ModuleType)
-        return author is Author.OWN or (author is Author.LIBRARY and is_definition)
+        return author_of_module(owner.__name__) is Author.OWN
     if isinstance(owner, type):
         return author_of_class(owner) is not Author.USER
     author = author_of_class(type(owner))
@@ -203,8 +200,12 @@ def _is_fixed(owner: Any, name: str, value: Any) -> bool:
 
 def watch_view(recorder: Recorder, array: Any, view: Any) -> None:
     """Note that `view` shares memory with `array`, so that reads of it are reads of that."""
-    place = (id(array), "placement")
-    recorder.read(place, recorder.origin(array), view, lambda: arrays.placement_guard(array))
+    place, origin = (id(array), "placement"), recorder.origin(array)
+    recorder.read(place, origin, view, lambda: arrays.placement_guard(array))
+    if origin.epoch == OUTSIDE:
+        base = recorder.bases.setdefault(id(array), array)
+        if arrays.is_array(view):
+            recorder.bases[id(view)] = base
 
 
 def probe(recorder: Recorder, place: Place, read: Callable[..., Any], *operands: Any) -> Any:
@@ -269,7 +270,7 @@ def get_item(recorder: Recorder, owner: Any, key: Any) -> Any:
     if method := users_member(recorder, owner, "__getitem__"):
         return run_member(recorder, method, owner, key)
     origin = recorder.origin(owner)
-    if hasattr(type(owner), "__missing__"):  # as a defaultdict does, it may add the key
+    if isinstance(owner, collections.defaultdict) and key not in owner:
         may_change_items(recorder, owner)
     if isinstance(owner, type) or users_member(recorder, owner, "__missing__"):
         escape(recorder, [owner])
@@ -312,6 +313,7 @@ def _get_elements(recorder: Recorder, array: Any, key: Any) -> Any:
     if _is_view(part, array) and not isinstance(part, np.void):
         watch_view(recorder, array, part)
     elif isinstance(part, np.number | np.bool_) and (index := plain_key(key)) is not ABSENT:
+        recorder.bases.setdefault(id(array), array)
         probe(recorder, (id(array), "item", index), operator.getitem, array, index)
     else:
         escape(recorder, [array], is_read=True)
@@ -323,10 +325,10 @@ def may_change_items(recorder: Recorder, owner: Any) -> None:
     place, origin = (id(owner), "items"), recorder.origin(owner)
     if recorder.needs_entry(place, origin):
         held = contents.items_of(owner)
-        if held is None:
-            escape(recorder, [owner])
-        elif (guard := held.guard) is not None:
+        if guard := held and held.guard:
             recorder.may_change(place, origin, lambda: guard)
+        else:
+            escape(recorder, [owner])
 
 
 def set_item(recorder: Recorder, owner: Any, key: Any, value: Any, *, is_update: bool) -> None:
@@ -339,11 +341,15 @@ def set_item(recorder: Recorder, owner: Any, key: Any, value: Any, *, is_update:
         escape(recorder, arguments)
     origin = recorder.origin(owner)
     is_entry = isinstance(owner, Mapping) and recorder.has_met(owner)
+    is_element = type(owner) is list and type(key) is int and 0 <= key < len(owner)
     if is_entry and (plain := plain_key(key)) is not ABSENT:
         place = (id(owner), "item", plain)
         recorder.may_change(place, origin, lambda: item_guard(owner, plain))
         if not is_update:
             recorder.store(place, origin)
+    elif is_element and value is not ABSENT:
+        place = (id(owner), "item", key)
+        recorder.may_change(place, origin, lambda: gives("{0}[{1}]", (owner, key), owner[key]))
     else:
         may_change_items(recorder, owner)
     return operator.delitem(owner, key) if value is ABSENT else operator.setitem(owner, key, value)
@@ -359,7 +365,7 @@ def set_attribute(
     member = class_member(type(owner), name)
     if method := users_member(recorder, member, "__set__" if given else "__delete__"):
         return run_member(recorder, method, member, owner, *given)
-    if given and isinstance(member, property) and _is_users_function(setter := member.fset):
+    if given and isinstance(member, property) and is_users_function(setter := member.fset):
         return run_member(recorder, setter, owner, value)  # type: ignore[arg-type]
     if isinstance(member, property | types.GetSetDescriptorType):
         escape(recorder, given)

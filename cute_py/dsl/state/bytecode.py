@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -27,8 +27,10 @@ class Chain(NamedTuple):
 
     name: str
     is_global: bool
-    steps: tuple[Step, ...]
     line: int
+    steps: tuple[Step, ...] = ()
+    arguments: tuple[Any, ...] | None = None
+    """Those of a call that ends the chain, if they are all constants and positional."""
 
 
 class Import(NamedTuple):
@@ -64,10 +66,11 @@ def reach(code: CodeType) -> list[Chain | Import]:
     for index, instruction in enumerate(listed):
         name, is_global = instruction.argval, instruction.opname in _GLOBAL
         if is_global or (instruction.opname in _FREE and name in code.co_freevars):
-            following = (listed[i] for i in range(index + 1, len(listed)))
-            steps = tuple(_steps(following)) if instruction.opname.startswith("LOAD") else ()
             line = instruction.positions and instruction.positions.lineno
-            found.append(Chain(name, is_global, steps, line or code.co_firstlineno))
+            chain = Chain(name, is_global, line or code.co_firstlineno)
+            following = (listed[i] for i in range(index + 1, len(listed)))
+            is_load = instruction.opname.startswith("LOAD")
+            found.append(_extended(chain, following) if is_load else chain)
         elif instruction.opname == "IMPORT_NAME":
             found.append(Import(name, listed[index - 1].argval, listed[index - 2].argval))
     inner = (x for nested in _nested(code) for x in reach(nested))
@@ -76,19 +79,21 @@ def reach(code: CodeType) -> list[Chain | Import]:
     ]
 
 
-def _steps(following: Iterator[dis.Instruction]) -> Iterator[Step]:
+def _extended(chain: Chain, following: Iterable[dis.Instruction]) -> Chain:
+    """Return a variable's chain with the steps and the call that the next instructions make."""
+    steps: list[Step] = []
+    constants: list[Any] = []
     # Where paths meet, as in `(a if p else b).c`, the step applies to only one of the chains.
-    straight = itertools.takewhile(lambda x: not x.is_jump_target, following)
-    for instruction in straight:
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield Step(True, instruction.argval)
-        elif instruction.opname in _CONSTANT and _is_subscript(next(straight, None)):
-            yield Step(False, instruction.argval)
-        else:
-            return
-
-
-def _is_subscript(instruction: dis.Instruction | None) -> bool:
-    if instruction is None:
-        return False
-    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+    for instruction in itertools.takewhile(lambda x: not x.is_jump_target, following):
+        name = instruction.opname
+        if name in ("LOAD_ATTR", "LOAD_METHOD") and not constants:
+            steps.append(Step(True, instruction.argval))
+        elif name in _CONSTANT:
+            constants.append(instruction.argval)
+        elif (name == "BINARY_SUBSCR" or instruction.argrepr == "[]") and len(constants) == 1:
+            steps.append(Step(False, constants.pop()))
+        elif name in ("PRECALL", "CALL") and instruction.arg == len(constants):
+            return chain._replace(steps=tuple(steps), arguments=tuple(constants))
+        elif name != "PUSH_NULL":
+            break
+    return chain._replace(steps=tuple(steps))

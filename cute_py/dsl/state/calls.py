@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import functools
 import importlib
+import math
 import operator
 import sys
 import types
@@ -14,9 +15,9 @@ from collections.abc import Callable
 from typing import Any
 
 from cute_py.dsl import tree
-from cute_py.dsl.state import accesses, arrays, containers, unwatchable
-from cute_py.dsl.state.escapes import defer, escape
-from cute_py.dsl.state.guards import ABSENT, item_guard
+from cute_py.dsl.state import accesses, arrays, containers, contents, unwatchable
+from cute_py.dsl.state.escapes import defer, escape, watch_hidden_settings
+from cute_py.dsl.state.guards import ABSENT, Guard, item_guard
 from cute_py.dsl.state.kinds import (
     Author,
     author_of_class,
@@ -24,12 +25,12 @@ from cute_py.dsl.state.kinds import (
     author_of_module,
     class_member,
     instance_dict,
-    is_atom,
+    is_inert,
     is_instrumented,
     is_value,
 )
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
-from cute_py.dsl.swallowing import call_with_traced_values
+from cute_py.dsl.swallowing import call_with_traced_values, is_traced
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -38,11 +39,21 @@ Call = Callable[[], Any]
 
 _CACHE = type(functools.cache(len))
 _LAUNCH_OPTIONS = ("grid", "block", "cluster")
+_NUMBERS = frozenset({bool, int, float})
+_ARITHMETIC = frozenset(
+    id(function)
+    for function in (abs, divmod, float, int, max, min, pow, range, round, *vars(math).values())
+    if callable(function)
+)
 
 
 def prepare(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Call:
     """Return what makes the call `function(*args, **kwargs)` and reports its reads."""
+    if id(function) in _ARITHMETIC and _NUMBERS.issuperset(map(type, args)) and not kwargs:
+        return functools.partial(function, *args)
     kind, origin = type(function), recorder.origin(function)
+    if kind is types.BuiltinFunctionType:
+        return _call_library(recorder, function, args, kwargs)
     if kind is types.FunctionType:
         return _call_function(recorder, function, args, kwargs)
     if kind is types.MethodType:
@@ -119,7 +130,7 @@ def _decorated(function: Any, args: Args) -> Any:
 
 def meet_argument(recorder: Recorder, value: Any, origin: Origin) -> None:
     """Date the parts of an argument, since a kernel may get a tuple or a dataclass rebuilt."""
-    if not is_atom(type(value)):
+    if not is_inert(value):
         recorder.meet(value, origin)
         if isinstance(value, tuple) or tree.is_frozen_dataclass(value):
             origin = min(origin, recorder.origin(value))
@@ -168,11 +179,9 @@ def _call_cache(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -
 def _is_shared(recorder: Recorder, value: Any) -> bool:
     """Return whether a later call could pass the same argument, and get the same from it."""
     leaves: list[Any] = []
-    tree.map_leaves(value, lambda leaf: leaves.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return all(
-        not hasattr(type(x), "_operate")
-        and (is_atom(type(x)) or is_value(type(x)) or recorder.origin(x).epoch == OUTSIDE)
-        for x in leaves
+    tree.map_leaves(value, leaves.append)
+    return not is_traced(leaves) and all(
+        is_inert(x) or is_value(type(x)) or recorder.origin(x).epoch == OUTSIDE for x in leaves
     )
 
 
@@ -186,11 +195,14 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
     call = functools.partial(function, *args, **kwargs)
     if (special := _SPECIAL.get(id(function))) and (found := special(recorder, call, *args)):
         return found
-    given, name = (*args, *kwargs.values()), unwatchable.full_name(function)
     owner = getattr(function, "__self__", None)
     if isinstance(owner, types.ModuleType | type):
         owner = None
     recorder.meet(owner, recorder.origin(function))
+    is_container = type(owner) in contents.CONTAINERS
+    if is_container and containers.watch_method(recorder, owner, function.__name__, args):
+        return call
+    given, name = (*args, *kwargs.values()), unwatchable.full_name(function)
     if _is_query(recorder, name, owner, given):
         return _repeatable(recorder, call, (name, id(owner), *map(id, given), *kwargs))
     if unwatchable.is_sink(name):
@@ -200,17 +212,24 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
             escape(recorder, args[:1])
         return call
     if _is_seeded(recorder, name, owner):
+        recorder.may_change((name, "state"), Origin(OUTSIDE, name), lambda: Guard("False", ()))
         escape(recorder, given, is_read=True)
         return call
     if source := unwatchable.source_called(name, (owner,) * (owner is not None) + args, kwargs):
         raise source.refusal(getattr(function, "__name__", name))
     if owner is not None and (found := _call_on(recorder, owner, function, args, kwargs)):
         return found
-    if not name.endswith(("_like", ".is_tensor", ".finfo", ".iinfo", ".result_type")):
-        escape(recorder, (function if owner is None else owner, *given), is_read=True)
+    watch_hidden_settings(recorder, name)
+    if name.endswith(("_like", ".is_tensor", ".finfo", ".iinfo", ".result_type")):
+        described = 1 if name.endswith("_like") else len(given)
+        _describe(recorder, given[:described])
+        escape(recorder, given[described:], is_read=True)
     else:
-        _describe(recorder, given)
-    return functools.partial(call_with_traced_values, call) if _has_traced(given) else call
+        escape(recorder, (function if owner is None else owner, *given), is_read=True)
+    if not name.startswith(("contextlib.", "inspect.")):  # which want the generator itself
+        consumed = [containers.escaping(recorder, value) for value in args]
+        call = functools.partial(function, *consumed, **kwargs)
+    return functools.partial(call_with_traced_values, call) if is_traced(given) else call
 
 
 def _is_query(recorder: Recorder, name: str, owner: Any, given: Args) -> bool:
@@ -238,12 +257,6 @@ def _describe(recorder: Recorder, values: Args) -> None:
             accesses.watch_view(recorder, value, None)
         else:
             escape(recorder, [value])
-
-
-def _has_traced(values: Any) -> bool:
-    return any(
-        _has_traced(x) if type(x) in (tuple, list) else hasattr(type(x), "_operate") for x in values
-    )
 
 
 def _call_on(
@@ -326,7 +339,7 @@ def _iterates(recorder: Recorder, call: Any, *args: Any) -> Call | None:
 
 @_special(getattr, hasattr)
 def _gets_attribute(recorder: Recorder, call: Any, *args: Any) -> Call | None:
-    if len(args) not in (2, 3) or not isinstance(args[1], str) or is_atom(type(args[0])):
+    if len(args) not in (2, 3) or not isinstance(args[1], str) or is_inert(args[0]):
         return call
 
     def get() -> Any:

@@ -18,7 +18,7 @@ from cute_py.dsl.state.accesses import (
 )
 from cute_py.dsl.state.escapes import escape
 from cute_py.dsl.state.guards import ABSENT
-from cute_py.dsl.state.kinds import Author, author_of_class, class_member, is_atom
+from cute_py.dsl.state.kinds import Author, author_of_class, class_member, is_atom, is_inert
 from cute_py.dsl.state.recorder import OUTSIDE, Recorder
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value
@@ -30,7 +30,7 @@ Pattern = tuple["Pattern | None", ...]
 def watch_items(recorder: Recorder, collection: Any, *, with_values: bool = False) -> None:
     """Watch what iterating over `collection` gives, but not what is inside those objects."""
     kind, origin = type(collection), recorder.origin(collection)
-    if is_atom(kind) or author_of_class(kind) is Author.OWN:
+    if is_atom(kind) or (author_of_class(kind) is Author.OWN and not arrays.is_array(collection)):
         return
     if users_member(recorder, collection, "__iter__") or arrays.is_array(collection):
         escape(recorder, [collection], is_read=True)
@@ -76,10 +76,24 @@ def iterable(recorder: Recorder, value: Any) -> Any:
     return value
 
 
+def escaping(recorder: Recorder, value: Any) -> Any:
+    """Return what to give a library in place of `value`: an iterator has its items watched."""
+    kind = type(value)
+    if not (hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools")):
+        return value
+
+    def watched(item: Any) -> Any:
+        if not is_inert(item):
+            escape(recorder, [item], is_read=True)
+        return item
+
+    return map(watched, value)
+
+
 def unpackable(recorder: Recorder, value: Any, pattern: Pattern) -> Any:
     """Return what to assign to a target with this `pattern` in place of `value`."""
     value = iterable(recorder, value)
-    if not any(pattern) or is_atom(type(value)) or not hasattr(type(value), "__iter__"):
+    if not any(pattern) or is_inert(value) or not hasattr(type(value), "__iter__"):
         return value
     inner = dict(enumerate(pattern))
     return (unpackable(recorder, x, p) if (p := inner.get(i)) else x for i, x in enumerate(value))
@@ -88,6 +102,8 @@ def unpackable(recorder: Recorder, value: Any, pattern: Pattern) -> Any:
 def measure(recorder: Recorder, function: Callable[[Any], Any], value: Any) -> None:
     """Watch what `len` or `bool` finds of `value`."""
     kind, origin = type(value), recorder.origin(value)
+    if origin.epoch != OUTSIDE and author_of_class(kind) is not Author.USER:
+        return
     names = ("__len__",) if function is len else ("__bool__", "__len__")
     if any(users_member(recorder, value, name) for name in names):
         escape(recorder, [value])
@@ -146,7 +162,8 @@ def watch_method(recorder: Recorder, owner: Any, name: str, args: Any) -> bool:
         watch_key(recorder, args)
     elif name not in _ADDS_OBJECT:
         return False
-    if name not in ("get", "keys", "items", "values", "copy"):
+    is_present = name == "setdefault" and args[0] in owner
+    if name not in ("get", "keys", "items", "values", "copy") and not is_present:
         may_change_items(recorder, owner)
     return True
 

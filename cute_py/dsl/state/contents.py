@@ -6,8 +6,11 @@ import collections
 import dataclasses
 import functools
 import gc
+import io
 import operator
+import pickle
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +25,10 @@ CONTAINERS = (list, set, dict, collections.deque, bytearray)
 """Python's mutable containers."""
 _ELEMENTS = (list, set, collections.deque, MappingView)
 # Python and its libraries fill these in when they like.
-_BOOKKEEPING = ("_abc_impl", "__slotnames__", "__warningregistry__", "__annotations__", "__dict__")
+_BOOKKEEPING = (
+    *("_abc_impl", "__slotnames__", "__warningregistry__", "__annotations__", "__dict__"),
+    *("_value2member_map_", "_inverted_"),  # of an `enum.Flag`
+)
 
 
 class Contents(NamedTuple):
@@ -58,6 +64,10 @@ def items_of(value: Any) -> Contents | None:
         return Contents(tuple(value))
     if isinstance(value, slice):
         return Contents((value.start, value.stop, value.step))
+    if isinstance(value, np.flatiter):
+        return Contents((value.base,))
+    if isinstance(value, weakref.ref):
+        return Contents((value(),))
     if isinstance(value, _ELEMENTS):
         return keys_of(value)
     is_library = author_of_class(type(value)) is Author.LIBRARY
@@ -66,7 +76,7 @@ def items_of(value: Any) -> Contents | None:
     if arrays.is_array(value):
         holds_objects = isinstance(value, np.ndarray) and value.dtype == object
         return Contents(list(value.flat) if holds_objects else (), arrays.elements_guard(value))
-    if is_library and isinstance(value, Iterator):
+    if is_library and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return _listed(_progress, value)
     try:
         return Contents((), Guard("bytes({0}) == {1}", (value, memoryview(value).tobytes())))
@@ -82,6 +92,14 @@ def _progress(iterator: Iterator[Any]) -> list[Any]:
     held = gc.get_referents(iterator)
     held += [x for group in held if isinstance(group, tuple) for x in group]
     return [position, repr(iterator), *(x for x in held if isinstance(x, Iterator | int))]
+
+
+def random_state(generator: Any) -> Contents:
+    """Return a guard that nothing is drawn from a random generator, if its state can be had."""
+    try:
+        return _listed(lambda x: [pickle.dumps(x)], generator)
+    except (TypeError, pickle.PicklingError):
+        return Contents(())
 
 
 def attributes_of(value: Any) -> Contents:

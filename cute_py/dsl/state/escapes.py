@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib.util
+import io
+import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from cute_py.dsl.state import arrays, bytecode, contents, unwatchable
+from cute_py.dsl.state import arrays, bytecode, contents, lookups, unwatchable
 from cute_py.dsl.state.guards import (
     ABSENT,
     Guard,
+    alike,
     attribute_guard,
     cell_contents,
     cell_guard,
@@ -24,9 +28,8 @@ from cute_py.dsl.state.kinds import (
     author_of_class,
     author_of_function,
     author_of_module,
-    class_member,
-    instance_dict,
     is_atom,
+    is_inert,
     is_instrumented,
     is_value,
 )
@@ -66,8 +69,20 @@ def watch_deferred(recorder: Recorder) -> None:
 
 
 def _is_plain(value: Any) -> bool:
-    kind = type(value)
-    return is_atom(kind) or (kind is tuple and all(map(_is_plain, value)))
+    return is_inert(value) or (type(value) is tuple and all(map(_is_plain, value)))
+
+
+def watch_hidden_settings(recorder: Recorder, name: str) -> None:
+    """Guard the settings that the library's function with this full name reads by itself."""
+    if name.startswith("torch."):
+        _watch_query(recorder, sys.modules["torch"].get_default_dtype, ())
+
+
+def _watch_query(recorder: Recorder, query: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if (place := (id(query), "query", arguments)) not in recorder.guards:
+        with contextlib.suppress(Exception):  # the trace may never have made this call
+            if alike(answer := query(*arguments), query(*arguments)):
+                recorder.guards[place] = gives("{0}(*{1})", (query, arguments), answer)
 
 
 def watch_definition(recorder: Recorder, function: types.FunctionType, origin: Origin) -> None:
@@ -118,7 +133,7 @@ class _Walk:
     def _add(self, parts: Any, origin: Origin, is_read: bool) -> None:
         if not all(map(is_atom, set(map(type, parts)))):
             self._recorder.meet_all(parts, origin)
-            self._pending += [(x, is_read) for x in parts if not is_atom(type(x))]
+            self._pending += [(x, is_read) for x in parts if not is_inert(x)]
 
     def _watch(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
         if self._guards and self._recorder.needs_guard(place, origin):
@@ -151,8 +166,10 @@ class _Walk:
             if source and not (source is unwatchable.OPAQUE and items):
                 raise source.refusal(origin.name, self._line)
         is_users = author_of_class(type(value)) is Author.USER
+        if origin.epoch != OUTSIDE and unwatchable.source_in(value) is unwatchable.RANDOM:
+            items = contents.random_state(value)
         if items is not None:
-            self._take(value, "items", items, is_read and not hasattr(value, "__next__"))
+            self._take(value, "items", items, is_read and not hasattr(type(value), "__next__"))
         if items is None or is_users:
             is_call = isinstance(value, types.MethodType | types.BuiltinMethodType)
             self._take(value, "attributes", contents.attributes_of(value), is_read and is_call)
@@ -168,7 +185,7 @@ class _Walk:
             return self._postpone(value, False)
         self._take(value, "attributes", contents.attributes_of(value), False)
         if is_class:
-            self._add(value.__bases__, origin, False)
+            self._add((*value.__bases__, type(value)), origin, False)
 
     def _postpone(self, value: Any, is_read: bool) -> None:
         defer(self._recorder, [value], is_read=is_read)
@@ -201,7 +218,7 @@ class _Walk:
             self._add([sys.modules.get(name.partition(".")[0])], origin, False)
         elif module := sys.modules.get(name):
             for member in statement.names:
-                self._follow_steps(module, [bytecode.Step(True, member)], origin, False)
+                self._follow_steps(module, [bytecode.Step(True, member)], None, origin, False)
 
     def _follow_chain(
         self, function: types.FunctionType, chain: bytecode.Chain, is_read: bool
@@ -219,80 +236,47 @@ class _Walk:
             self._watch((id(cell), "cell", name), origin, lambda: cell_guard(cell))
         if any(value is x for x in _DYNAMIC):
             self._add([sys.modules.get(function.__module__)], origin, False)
-            value = {k: v for k, v in function.__globals__.items() if not k.startswith("__")}
-            for key in value:
-                self._follow_steps(function.__globals__, [bytecode.Step(False, key)], origin, False)
+            for key in [x for x in function.__globals__ if not x.startswith("__")]:
+                steps = [bytecode.Step(False, key)]
+                self._follow_steps(function.__globals__, steps, None, origin, False)
         else:
-            self._follow_steps(value, chain.steps, origin, is_read)
+            self._follow_steps(value, chain.steps, chain.arguments, origin, is_read)
 
     def _follow_steps(
-        self, value: Any, steps: Iterable[bytecode.Step], origin: Origin, is_read: bool
+        self,
+        value: Any,
+        steps: Sequence[bytecode.Step],
+        arguments: tuple[Any, ...] | None,
+        origin: Origin,
+        is_read: bool,
     ) -> None:
         """Guard the steps that only look something up, and watch all of where they lead."""
-        for step in steps:
+        for number, step in enumerate(steps, 1):
             self._recorder.meet(value, origin)
-            origin, (found, guard) = self._recorder.origin(value), _look_up(value, step)
-            if found is ABSENT:
-                is_read &= not _only_describes(value, step)
-                break
-            if guard is not None:
-                part = "attribute" if step.is_attribute else "item"
-                self._watch((id(value), part, step.key), origin, lambda: guard)  # noqa: B023
-            value = found
-        if is_read and callable(value) and self._guards:
-            # With arguments that would make it harmless, since the real ones are not known.
-            name = unwatchable.full_name(value)
-            if source := unwatchable.source_called(
-                name, (0,) * name.endswith(("rng", "Random")), {}
-            ):
-                raise source.refusal(value.__name__, self._line)
-            if unwatchable.is_query(name) and name.endswith("getenv"):
-                value = sys.modules["os"].environ
-        self._add([value], origin, is_read)
+            origin = self._recorder.origin(value)
+            found = lookups.look_up(value, step, arguments if number == len(steps) else None)
+            if found is None:
+                is_read &= not lookups.only_describes(value, step)
+                return self._add([value], origin, is_read)
+            if guard := found.guard:
+                self._watch((id(value), *found.part), origin, lambda: guard)
+            value = found.value
+        if callable(value) and self._guards:
+            self._watch_call(value, arguments, is_read)
+        is_output = isinstance(value, io.IOBase) and not value.closed and value.writable()
+        self._add([value], origin, is_read and not is_output)
 
-
-def _only_describes(owner: Any, step: bytecode.Step) -> bool:
-    """Return whether a step leaves alone whatever in `owner` cannot be watched."""
-    if not step.is_attribute:
-        return False
-    is_method = callable(class_member(type(owner), step.key))
-    is_harmless = step.key in (*arrays.DESCRIPTIONS, "write", "flush", "put")
-    return is_harmless or not (is_method or step.key in arrays.VIEWS)
-
-
-def _look_up(owner: Any, step: bytecode.Step) -> tuple[Any, Guard | None]:
-    """Return where a step leads, and a guard on that. It is ABSENT if code would have to run."""
-    kind, key = type(owner), step.key
-    if not step.is_attribute:
-        if kind is dict or kind is type(sys.modules["os"].environ):
-            return (
-                (owner.get(key, ABSENT), item_guard(owner, key)) if _is_key(key) else (ABSENT, None)
-            )
-        if kind in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
-            return owner[key], gives("{0}[{1}]", (owner, key), owner[key])
-        return ABSENT, None
-    if isinstance(owner, types.ModuleType):
-        found = getattr(owner, key, ABSENT)
-        is_users = author_of_module(owner.__name__) is Author.USER
-    elif isinstance(owner, type):
-        found, is_users = class_member(owner, key, ABSENT), author_of_class(owner) is Author.USER
-        if hasattr(type(found), "__get__"):
-            return (ABSENT, None) if is_users else (getattr(owner, key), None)
-    else:
-        member = class_member(kind, key, ABSENT)
-        is_described = arrays.is_array(owner) and key in ("shape", "dtype", "ndim", "device")
-        if isinstance(member, types.MemberDescriptorType) or is_described:
-            found = getattr(owner, key, ABSENT)
-        elif hasattr(type(member), "__get__") or author_of_class(kind) is Author.OWN:
-            found = ABSENT
-        else:
-            found = instance_dict(owner).get(key, member)
-        is_users = True
-    return found, attribute_guard(owner, key, found) if is_users else None
-
-
-def _is_key(key: Any) -> bool:
-    return isinstance(key, str | int)
+    def _watch_call(self, function: Any, arguments: tuple[Any, ...] | None, is_read: bool) -> None:
+        """Watch what a library's function reads, apart from its arguments."""
+        name = unwatchable.full_name(function)
+        given = (ABSENT,) if arguments is None else arguments  # an unknown one may be a seed
+        if is_read and (source := unwatchable.source_called(name, given, {})):
+            raise source.refusal(function.__name__, self._line)
+        watch_hidden_settings(self._recorder, name)
+        if unwatchable.is_query(name) and arguments is not None:
+            _watch_query(self._recorder, function, arguments)
+        elif function is os.getenv:
+            self._add([os.environ], Origin(OUTSIDE, name), False)
 
 
 def absolute_name(statement: bytecode.Import, variables: Mapping[str, Any]) -> str:

@@ -12,10 +12,10 @@ from cute_py.dsl.state import accesses, arrays, calls, containers
 from cute_py.dsl.state.bytecode import Import
 from cute_py.dsl.state.escapes import absolute_name, escape, watch_definition
 from cute_py.dsl.state.guards import ABSENT, cell_contents, cell_guard, item_guard
-from cute_py.dsl.state.kinds import Author, author_of_class, author_of_module, is_atom
+from cute_py.dsl.state.kinds import Author, author_of_class, author_of_module, is_inert
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder, recording
 
-_STANDARD_BUILTINS = dict(vars(builtins))
+_BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
 
 def _is_watched(recorder: Recorder, value: Any) -> bool:
@@ -66,7 +66,6 @@ class _Target:
         recorder, owner, _ = object.__getattribute__(self, "_of")
         if accesses.users_member(recorder, owner, "__getitem__"):
             return Hooks.updated(accesses.get_item(recorder, owner, key))
-        accesses.may_change_items(recorder, owner)
         return _old_value(recorder, owner, owner[key])
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -75,7 +74,7 @@ class _Target:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         recorder, owner, is_update = object.__getattribute__(self, "_of")
-        if is_atom(type(owner)):
+        if is_inert(owner):
             escape(recorder, (key, value))
             owner[key] = value
         else:
@@ -106,8 +105,8 @@ class Hooks:
         """Start a call of the function."""
         if recorder := recording.get():
             recorder.entered.add(id(self._function))
-            recorder.meet(self._function, recorder.origin(self._function))
-            watch_definition(recorder, self._function, recorder.origin(self._function))
+            recorder.meet(self._function, origin := recorder.origin(self._function))
+            watch_definition(recorder, self._function, origin)
 
     def variable(self, name: str) -> None:
         """Report that a global or closure variable is about to be read."""
@@ -116,16 +115,9 @@ class Hooks:
         if (cell := self.cells.get(name)) is not None:
             place, value = (id(cell), "cell", name), cell_contents(cell)
             return recorder.read(place, recorder.origin(cell), value, lambda: cell_guard(cell))
-        variables, origin = self._function.__globals__, Origin(OUTSIDE, name)
-        value = variables.get(name, ABSENT)
-        recorder.read(
-            (id(variables), "item", name), origin, value, lambda: item_guard(variables, name)
-        )
-        if value is ABSENT and not callable(_STANDARD_BUILTINS.get(name)):
-            shared, value = vars(builtins), getattr(builtins, name, None)
-            recorder.read(
-                (id(shared), "item", name), origin, value, lambda: item_guard(shared, name)
-            )
+        value = _read_global(recorder, self._function.__globals__, name)
+        if value is ABSENT and name not in _BUILTIN_FUNCTIONS:
+            _read_global(recorder, vars(builtins), name)
 
     def will_assign(self, variable: Any) -> None:
         """Report that the global or `nonlocal` which the lambda `variable` reads may be set."""
@@ -156,7 +148,7 @@ class Hooks:
     @staticmethod
     def owner(value: Any) -> Any:
         """Return what to read an attribute or an item of."""
-        if is_atom(type(value)) or (recorder := recording.get()) is None:
+        if is_inert(value) or (recorder := recording.get()) is None:
             return value
         return _Reading(recorder, value) if _is_watched(recorder, value) else value
 
@@ -176,21 +168,21 @@ class Hooks:
     @staticmethod
     def operand(value: Any) -> Any:
         """Report an operand, of which an operator may read all."""
-        if not is_atom(type(value)) and (recorder := recording.get()):
+        if not is_inert(value) and (recorder := recording.get()):
             escape(recorder, [value], is_read=arrays.is_array(value))
         return value
 
     @staticmethod
     def key(value: Any) -> Any:
         """Report an index, or a key of a dict or a set."""
-        if not is_atom(type(value)) and (recorder := recording.get()):
+        if not is_inert(value) and (recorder := recording.get()):
             accesses.watch_key(recorder, value)
         return value
 
     @staticmethod
     def updated(value: Any) -> Any:
         """Report the left side of an operator such as `+=`, which may change it in place."""
-        if not is_atom(type(value)) and (recorder := recording.get()):
+        if not is_inert(value) and (recorder := recording.get()):
             if isinstance(value, list | set) or arrays.is_array(value):
                 accesses.may_change_items(recorder, value)
             else:
@@ -200,7 +192,7 @@ class Hooks:
     @staticmethod
     def tested(value: Any) -> Any:
         """Report a value whose truth is tested."""
-        if not is_atom(type(value)) and (recorder := recording.get()):
+        if not is_inert(value) and (recorder := recording.get()):
             containers.measure(recorder, bool, value)
         return value
 
@@ -227,7 +219,7 @@ class Hooks:
     @staticmethod
     def unpacked(value: Any, pattern: containers.Pattern = ()) -> Any:
         """Return what to iterate over, or to assign to a target with this `pattern`."""
-        if is_atom(type(value)) or (recorder := recording.get()) is None:
+        if is_inert(value) or (recorder := recording.get()) is None:
             return value
         return containers.unpackable(recorder, value, pattern)
 
@@ -238,6 +230,13 @@ class Hooks:
         if author_of_class(type(items)) is Author.OWN:
             return items
         return (Hooks.unpacked(item, pattern) for item in items)
+
+
+def _read_global(recorder: Recorder, variables: dict[str, Any], name: str) -> Any:
+    place, value = (id(variables), "item", name), variables.get(name, ABSENT)
+    if place not in recorder.guards or not (value is ABSENT or is_inert(value)):
+        recorder.read(place, Origin(OUTSIDE, name), value, lambda: item_guard(variables, name))
+    return value
 
 
 def _place_of(recorder: Recorder, variable: Any) -> tuple[Place, Origin]:

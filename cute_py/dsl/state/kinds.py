@@ -17,16 +17,21 @@ from cute_py.layout.basis import Immutable
 from cute_py.tensor.arithmetic import Arithmetic
 from cute_py.tensor.dtypes import DType
 from cute_py.tensor.engine import Engine
+from cute_py.tensor.host import Memory
+from cute_py.tensor.tensor import Tensor
 
 T = TypeVar("T")
 
 INSTRUMENTED = "<instrumented by cute_py>"
 """The last constant of instrumented code, and of all code nested in it."""
 
+LOGGERS = ("loguru", "structlog", "rich", "icecream")
+"""Packages that do what `logging` and `print` do."""
 # These keep no settings in their functions' globals. Any other package may, as a user's does.
 _LIBRARIES = (
     *("numpy", "torch", "sympy", "mpmath", "ml_dtypes", "scipy", "pandas", "jax", "jaxlib", "cupy"),
     *("triton", "tqdm", "IPython", "ipykernel", "pytest", "_pytest", "typing_extensions"),
+    *LOGGERS,
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -88,7 +93,19 @@ def author_of_class(kind: type) -> Author:
 @per_class
 def is_atom(kind: type) -> bool:
     """Return whether instances of a class neither change nor hold anything that does."""
-    return issubclass(kind, _ATOMS) and author_of_class(kind) is not Author.USER
+    is_users = author_of_class(kind) is Author.USER
+    return issubclass(kind, _ATOMS) and kind is not Tensor and not is_users
+
+
+def is_inert(value: Any) -> bool:
+    """Return whether a value has no Python state: it is an atom, or a tensor of the trace."""
+    kind = type(value)
+    return is_atom(kind) or (kind is Tensor and not is_host_tensor(value))
+
+
+def is_host_tensor(value: Any) -> bool:
+    """Return whether a value is a `cute.Tensor` on an array, whose elements Python can read."""
+    return type(value) is Tensor and isinstance(value.engine, Memory)
 
 
 @per_class
@@ -112,7 +129,15 @@ def is_instrumented(code: types.CodeType) -> bool:
 
 def class_member(kind: type, name: str, default: Any = None) -> Any:
     """Return what a class or its bases define as `name`, without running a descriptor."""
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), default)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return default
+
+
+def is_users_function(value: Any) -> bool:
+    """Return whether a value is a Python function that neither cute_py nor a library defines."""
+    return isinstance(value, types.FunctionType) and author_of_function(value) is Author.USER
 
 
 def instance_dict(value: Any) -> Any:

@@ -15,6 +15,8 @@ from cute_py.dsl.state.kinds import (
     author_of_class,
     instance_dict,
     is_atom,
+    is_host_tensor,
+    is_inert,
     is_instrumented,
 )
 
@@ -60,6 +62,10 @@ class Recorder:
         """The epoch of the latest branch. Changes to objects older than it are journalled."""
         self.stored: set[Place] = set()
         """The places outside that the trace has set, and whose earlier values it cannot read."""
+        self.initial: dict[Place, Guard] = {}
+        """For each place outside that the trace may have changed, a guard on its first value."""
+        self.bases: dict[Hashable, Any] = {}
+        """By `id`, for the views of an array from outside and for itself: that array."""
         self.walked: set[tuple[int, bool, bool]] = set()
         """The objects that have been watched whole since the latest branch, and in which way."""
         self.deferred: dict[int, tuple[Any, bool]] = {}
@@ -98,17 +104,16 @@ class Recorder:
 
     def meet(self, value: Any, origin: Origin) -> None:
         """Note that `value` is at least as old as `origin` says."""
-        kind = type(value)
-        if is_atom(kind):
+        if is_inert(value):
             return
         if _is_definition(value):
-            origin = origin._replace(epoch=OUTSIDE)
-        elif author_of_class(kind) is Author.OWN and not _leads_outside(value, origin):
+            origin = Origin(OUTSIDE, origin.name)
+        elif author_of_class(type(value)) is Author.OWN and not _leads_outside(value, origin):
             return
         found = self._origins.get(id(value))
         if found is None or origin.epoch < found[0].epoch:
             self._origins[id(value)] = origin, value
-        elif not found[0].name:
+        elif origin.name and not found[0].name:
             self._origins[id(value)] = found[0]._replace(name=origin.name), value
 
     def meet_all(self, values: Iterable[Any], origin: Origin) -> None:
@@ -120,8 +125,7 @@ class Recorder:
     def advance(self, variables: Iterable[tuple[str, Any]]) -> int:
         """Start an epoch that the objects in `variables` are older than, and return it."""
         for name, value in variables:
-            if not is_atom(type(value)):
-                self.meet(value, Origin(self.epoch, name))
+            self.meet(value, Origin(self.epoch, name))
         self.epoch += 1
         return self.epoch
 
@@ -144,14 +148,20 @@ class Recorder:
             self.meet(value, origin)
 
     def needs_entry(self, place: Place, origin: Origin) -> bool:
-        """Return whether a change to `place` is the first since a branch that it is older than."""
-        return origin.epoch < self.horizon and place not in self._journalled
+        """Return whether `may_change` has anything to note."""
+        is_first = origin.epoch == OUTSIDE and place not in self.initial
+        return is_first or (origin.epoch < self.horizon and place not in self._journalled)
 
     def may_change(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
         """Note that `place`, in an object of this `origin`, may be about to change."""
-        if self.needs_entry(place, origin):
+        if not self.needs_entry(place, origin):
+            return
+        change = Change(place, origin, guard())
+        if origin.epoch == OUTSIDE:
+            self.initial.setdefault(place, change.guard)
+        if origin.epoch < self.horizon:
             self._journalled.add(place)
-            self.journal.append(Change(place, origin, guard()))
+            self.journal.append(change)
 
     def store(self, place: Place, origin: Origin) -> None:
         """Note that `place` has been given a value that does not depend on its last."""
@@ -168,6 +178,6 @@ def _is_definition(value: Any) -> bool:
 
 
 def _leads_outside(value: Any, origin: Origin) -> bool:
-    """Return whether one of cute_py's own objects may hold a user's."""
+    """Return whether one of cute_py's own objects may hold a user's state."""
     is_record = origin.epoch == OUTSIDE and tree.is_frozen_dataclass(value)
-    return is_record or "__wrapped__" in instance_dict(value)
+    return is_record or is_host_tensor(value) or "__wrapped__" in instance_dict(value)

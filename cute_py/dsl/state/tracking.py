@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cute_py.dsl.control.source import note_rewritten, plain_twin
+from cute_py.dsl.state import arrays
 from cute_py.dsl.state.calls import meet_argument
 from cute_py.dsl.state.escapes import defer, watch_deferred
-from cute_py.dsl.state.guards import Guards
+from cute_py.dsl.state.guards import Guard, Guards
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
 
 
@@ -25,10 +26,32 @@ def start_recording(function: Any, names: Iterable[str], arguments: Iterable[Any
 
 def guards_of(recorder: Recorder, arguments: Iterable[Any], functions: Iterable[Any]) -> Guards:
     """Return the guards of a finished trace, in which `functions` have run as they are."""
+    _depend_on_initial_values(recorder)
     if recorder.arguments_escape or not recorder.entered:
         defer(recorder, arguments)
     else:
         defer(recorder, filter(inspect.isfunction, arguments))
     defer(recorder, functions)
     watch_deferred(recorder)
-    return Guards(recorder.guards.values())
+    return Guards(_grouped_by_array(recorder))
+
+
+def _depend_on_initial_values(recorder: Recorder) -> None:
+    """Guard what a place held before the trace updated it, if the trace then read the result."""
+    owners = {place[0] for place in recorder.guards}
+    for place, guard in recorder.initial.items():
+        if place in recorder.guards or (place[1] == "items" and place[0] in owners):
+            recorder.guards[place] = guard
+
+
+def _grouped_by_array(recorder: Recorder) -> Iterator[Guard]:
+    """Yield the guards, with those on the parts of one array behind a quicker one on all of it."""
+    groups: dict[int, tuple[Any, list[Guard]]] = {}
+    for (owner, part, *_), guard in recorder.guards.items():
+        if owner in recorder.bases and part in ("placement", "item", "items"):
+            base = recorder.bases[owner]
+            groups.setdefault(id(base), (base, []))[1].append(guard)
+        else:
+            yield guard
+    for base, guards in groups.values():
+        yield from arrays.with_shortcut(base, guards)

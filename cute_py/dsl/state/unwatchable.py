@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cute_py.dsl.state.kinds import Author, author_of_class, is_value, per_class
+from cute_py.dsl.state.kinds import LOGGERS, Author, author_of_class, is_value, per_class
 from cute_py.errors import SourceLine, TraceError
 
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."
@@ -69,13 +69,26 @@ _QUERY = re.compile(
     r"(torch|numpy|sys|logging|threading|decimal|locale)\.([\w.]+\.)?_?(get|is|are)\w*"
     r"(?<!_properties)(?<!_capability)(?<!_name)(?<!_available)(?<!_supported)"
     r"|torch\.(cuda\.current_device|backends\.[\w.]+_enabled)"
-    r"|os\.getenv|(posix|nt)\.(getcwd|getpid)|_?contextvars\.ContextVar\.get"
+    r"|os\.getenv|(posix|nt)path\.expand(user|vars)|shutil\.which|tempfile\.gettempdir"
+    r"|(posix|nt)\.(getcwd|getpid)|_?contextvars\.ContextVar\.get"
     r"|(genericpath|pathlib)\.[\w.]*(exists|is_?file|is_?dir)"
 )
 _SINK = re.compile(
     r"builtins\.(print|breakpoint)|time\.sleep|(logging|_?warnings|_py_warnings|pprint|traceback"
     r"|pdb|tqdm|IPython|ipykernel|threading|_thread|concurrent)\..*(?<!\._local)"
     r"|_?io\.\w+\.(write|writelines|flush|close)|_?queue\.\w+\.put\w*"
+    rf"|({'|'.join(LOGGERS)})\..*"
+)
+# Python's own types show their state, and those of the array libraries only describe arrays.
+_TRANSPARENT = (
+    "builtins",
+    "types",
+    "collections",
+    "weakref",
+    "_thread",
+    "numpy",
+    "torch",
+    "jaxlib",
 )
 _SEEDABLE = re.compile(r"random\.Random|numpy\.random\.[\w.]*(default_rng|RandomState)")
 
@@ -130,27 +143,13 @@ def _is_generator_of_numbers(kind: type) -> bool:
 
 def _is_opaque(kind: type) -> bool:
     """Return whether a class is written in C, and has methods that may read what it hides."""
-    constructor = kind.__new__
-    base = getattr(constructor, "__self__", object)
-    if (
-        not isinstance(base, type)
-        or is_value(kind)
-        or is_sink(f"{base.__module__}.{base.__name__}")
-    ):
+    base = getattr(kind.__new__, "__self__", object)
+    if not isinstance(base, type) or is_value(kind) or is_sink_class(base):
         return False
-    # Python's own types show their state, and those of the array libraries only describe arrays.
-    package = base.__module__.partition(".")[0]
-    return package not in (
-        "builtins",
-        "types",
-        "collections",
-        "numpy",
-        "torch",
-        "jaxlib",
-        "_thread",
-    )
+    return base.__module__.partition(".")[0] not in _TRANSPARENT
 
 
+@functools.lru_cache(1024)
 def is_query(name: str) -> bool:
     """Return whether the library's function with this full name may report a setting."""
     return _QUERY.fullmatch(name) is not None
