@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import operator
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -67,7 +68,13 @@ class Value(Arithmetic):
     _cast = to
 
     def _operate(self, function: Function, *operands: Any) -> Any:
-        return operate(function, *operands) if all(map(is_scalar, operands)) else NotImplemented
+        if all(map(is_scalar, operands)):
+            return operate(function, *operands)
+        for other in operands:  # Python's numbers take these, so a TypeError would mislead
+            if isinstance(other, numbers.Number | np.ndarray) and not is_scalar(other):
+                problem = f"a run-time number cannot be combined with a {type(other).__name__}"
+                raise TraceError(problem, "Use an int, a float, or one element at a time.")
+        return NotImplemented
 
     def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
         return self // divisor, self % divisor

@@ -59,6 +59,8 @@ ATTEMPTS = [
     lambda x: np.asarray(x / 2, np.float32).item(),
     lambda x: struct.pack("f", x / 2)[0],
     lambda x: x.bit_length(),
+    lambda x: (np.ones(2) * x)[0],
+    lambda x: float(x + fractions.Fraction(1, 2)),
     lambda x: getattr(x / 2, "real", 0),
     lambda x: cute.size(cute.complement(cute.Layout((2, 2), (x, 8)))),
 ]

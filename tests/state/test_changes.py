@@ -1,10 +1,12 @@
 """Python state cannot change under run-time control flow, wherever it is kept."""
 
 import collections
+import enum
 import functools
 import heapq
 import logging
 import os
+import random
 import threading
 import types
 import warnings
@@ -59,6 +61,7 @@ def make_state():
         chain = types.SimpleNamespace(next=chain)
     return types.SimpleNamespace(
         table=np.zeros((200, 200)),
+        tensor=cute.from_dlpack(np.zeros(2)),
         module=types.ModuleType("counters"),
         kind=type("Kind", (Counted,), {}),
         counted=Counted(),
@@ -100,6 +103,8 @@ def update_in_a_loop(state):
 CHANGES = {
     "element": lambda state: setitem(state.table, (199, 199), 1),
     "view": update_a_view,
+    "flat": lambda state: setitem(state.table.flat, 7, 1),
+    "host tensor": lambda state: setitem(state.tensor, 1, 1),
     "out": lambda state: np.add(state.table, 1, out=state.table),
     "module": lambda state: setattr(state.module, "flag", 1),
     "namespace": lambda state: vars(state.module).update(flag=1),
@@ -169,6 +174,26 @@ def test_a_torch_tensor_cannot_change_under_a_branch():
         traced(function)
 
 
+def seeded_globally():
+    np.random.seed(1)
+    return np.random
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: np.random.default_rng(1), lambda: random.Random(1), seeded_globally]
+)
+def test_a_run_time_loop_cannot_draw_from_a_generator(make):
+    @cute.jit
+    def function(x):
+        generator, total = make(), 0.0
+        for _ in range(x):
+            total += generator.random()
+        return total
+
+    with pytest.raises(cute.TraceError, match="is changed under"):
+        traced(function)
+
+
 def test_items_after_a_run_time_break_cannot_change():
     @cute.jit
     def function(x):
@@ -192,6 +217,7 @@ def test_an_epilogue_cannot_count_its_elements():
 def test_new_objects_caches_and_logs_may_change(caplog):
     counted, log = Counted(), logging.getLogger(__name__)
     square = functools.lru_cache(lambda n: n * n)
+    flags = enum.Flag("Flags", "BIAS RELU")
 
     @cute.jit
     def function(x):
@@ -205,9 +231,10 @@ def test_new_objects_caches_and_logs_may_change(caplog):
             with warnings.catch_warnings(action="ignore"):
                 warnings.warn("tracing", stacklevel=1)
             result = square(3) + counted.cached + state.rows[2][0] + state.counted.shown
+            result += (flags.BIAS | flags.RELU).value
         return result
 
-    assert traced(function, [0, 1]) == [0, 14]
+    assert traced(function, [0, 1]) == [0, 17]
     assert [record.funcName for record in caplog.records] == ["function"]
 
 

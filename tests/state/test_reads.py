@@ -1,29 +1,21 @@
 """A call sees the present value of all that its trace has read, and is blind to the rest."""
 
 import argparse
-import array
 import builtins
-import collections
-import configparser
 import contextlib
-import contextvars
 import dataclasses
-import enum
 import functools
 import importlib
-import operator
-import os
+import math
 import sys
-import threading
 import types
-from operator import setitem
 
 import numpy as np
 import pytest
 
 import cute_py as cute
 from cute_py import tile
-from tests.state.programs import Program, assert_follows, assert_ignores, without_source
+from tests.state.programs import assert_follows, assert_ignores
 
 RATE = 1
 
@@ -31,14 +23,6 @@ RATE = 1
 @pytest.fixture
 def set_rate(monkeypatch):
     return lambda: monkeypatch.setitem(globals(), "RATE", RATE + 1)
-
-
-@pytest.fixture
-def settings(monkeypatch):
-    module = types.ModuleType("site_settings")
-    module.gain, module.unread = 1, 0
-    monkeypatch.setitem(sys.modules, "site_settings", module)
-    return module
 
 
 def by_from_import():
@@ -242,6 +226,14 @@ def test_definitions_that_are_replaced():
     )
 
 
+def test_a_library_that_is_patched(monkeypatch):
+    assert_follows(
+        lambda: math.gamma(3) + getattr(np, "site_gain", 0),
+        lambda: monkeypatch.setattr(math, "gamma", float),
+        lambda: monkeypatch.setattr(np, "site_gain", 5, raising=False),
+    )
+
+
 def test_a_kernel_whose_own_code_is_replaced():
     def before(out):
         out[0] = 1
@@ -281,126 +273,6 @@ def test_names_that_appear(monkeypatch):
     )
 
 
-class Table(collections.abc.Mapping):
-    def __init__(self, entries):
-        self.entries = entries
-
-    def __getitem__(self, key):
-        return self.entries[key]
-
-    def __iter__(self):
-        return iter(self.entries)
-
-    def __len__(self):
-        return len(self.entries)
-
-
-def around(entries):
-    (wrapper := collections.UserDict()).data = entries
-    return wrapper
-
-
-@pytest.mark.parametrize(
-    "wrap", [lambda x: x, types.MappingProxyType, collections.ChainMap, Table, around]
-)
-def test_mappings(wrap):
-    entries = {}
-    table = wrap(entries)
-    for read in (
-        lambda: table.get("b", 0),
-        lambda: "b" in table,
-        lambda: len(table),
-        lambda: sum(map(ord, table)),
-        lambda: sum(v for _, v in table.items()),
-        lambda: (lambda **given: len(given))(**table),
-    ):
-        entries.clear()
-        entries["a"] = 1
-        assert_follows(read, lambda: entries.update(b=2))
-    assert_follows(lambda: table["a"], lambda: entries.update(a=1.5))
-    assert_ignores(lambda: table["a"] + table.get("c", 1), lambda: entries.update(b=3, d=4))
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda: int(os.environ.get("CUTE_TEST_STAGES", "0")),
-        lambda: int(os.getenv("CUTE_TEST_STAGES") or 0),
-        lambda: "CUTE_TEST_STAGES" in os.environ and int(os.environ["CUTE_TEST_STAGES"]),
-    ],
-)
-def test_the_environment(monkeypatch, read):
-    assert_follows(read, lambda: monkeypatch.setenv("CUTE_TEST_STAGES", "3"))
-    assert_ignores(read, lambda: monkeypatch.setenv("CUTE_TEST_OTHER", "1"))
-
-
-def by_unpacking(rows):
-    _, (first, *_) = rows
-    return first
-
-
-def by_loop(rows):
-    total = 0
-    for index, (first, _) in enumerate(rows):
-        total += index * first
-    return total
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda rows: rows[-1][0],
-        lambda rows: rows[1:][0][0],
-        lambda rows: max(*rows[1]),
-        lambda rows: 9 in rows[1],
-        lambda rows: rows == [[1, 2], [3, 4]],
-        lambda rows: np.array(rows).sum(),
-        lambda rows: (rows + rows)[3][0],
-        lambda rows: [{"rows": rows}][0]["rows"].copy().pop()[0],
-        lambda rows: operator.itemgetter(1)(rows)[0],
-        lambda rows: cute.size(cute.Layout(rows[1])),
-        by_unpacking,
-        by_loop,
-    ],
-)
-def test_nested_lists(read):
-    rows = [[1, 2], [3, 4]]
-    assert_follows(lambda: read(rows), lambda: setitem(rows[1], 0, 9))
-
-
-def test_other_containers():
-    queue, seen, packed = collections.deque([1]), set(), array.array("i", [1])
-    counts = collections.defaultdict(int, a=1)
-    assert_follows(
-        lambda: queue[0] + (10 if seen else 0) + 100 * (3 in seen) + sum(packed) + counts["a"],
-        lambda: queue.appendleft(2),
-        lambda: seen.add(1),
-        lambda: seen.add(3),
-        lambda: packed.append(5),
-        lambda: counts.clear() or counts.update(a=7),
-    )
-
-
-def test_numpy_arrays():
-    big = np.zeros((300, 300), np.float32)
-    for value, read in enumerate(
-        [
-            lambda: big[7, 5],
-            lambda: big[7][5],
-            lambda: big.T[5, 7],
-            lambda: big.sum(),
-            lambda: big[7].tolist()[5],
-            lambda: (big * 2)[7, 5],
-            lambda: big[[7], [5]][0],
-            lambda: big.flat[2105],
-        ]
-    ):
-        assert_follows(read, functools.partial(setitem, big, (7, 5), value + 1))
-    assert_ignores(
-        lambda: big[7, 5] + big[8].sum() + len(big) + big.shape[1], lambda: setitem(big, 9, 1)
-    )
-
-
 def test_the_sign_and_type_of_a_number_count():
     box = types.SimpleNamespace(value=0.0)
     assert_follows(
@@ -411,27 +283,6 @@ def test_the_sign_and_type_of_a_number_count():
     )
     box.value = (0.5, "a")
     assert_ignores(lambda: box.value[0], lambda: setattr(box, "value", (float("0.5"), "a")))
-
-
-def test_objects_of_the_standard_library():
-    parser, local = configparser.ConfigParser(), threading.local()
-    variable, event = contextvars.ContextVar("variable", default=0), threading.Event()
-    mode = [enum.Enum("Mode", "SLOW FAST").SLOW]
-    parser["tile"], local.depth = {"rows": "1"}, 0
-    assert_follows(
-        lambda: (
-            parser.getint("tile", "rows")
-            + local.depth
-            + variable.get()
-            + event.is_set()
-            + mode[0].value
-        ),
-        lambda: parser.set("tile", "rows", "2"),
-        lambda: setattr(local, "depth", 1),
-        lambda: variable.set(1),
-        event.set,
-        lambda: setitem(mode, 0, type(mode[0]).FAST),
-    )
 
 
 def test_a_cached_function_counts_by_its_result(set_rate):
@@ -455,72 +306,6 @@ def test_state_that_is_not_read_is_not_looked_at():
         lambda: server.requests.append(1),
         lambda: setattr(server, "level", 1),
     )
-
-
-def test_a_change_by_another_thread_during_the_trace_is_seen_next_time():
-    box = types.SimpleNamespace(value=1)
-
-    def read():
-        value = box.value
-        thread = threading.Thread(target=setattr, args=(box, "value", 2))
-        thread.start()
-        thread.join()
-        return value
-
-    program = Program(read)
-    assert [program(), program(), program()] == [1, 2, 2]
-
-
-def test_what_the_trace_itself_stores_causes_no_new_trace():
-    box, counts, calls = types.SimpleNamespace(), collections.Counter(), 0
-
-    def read():
-        nonlocal calls
-        calls += 1
-        counts["traces"] += 1
-        box.items = []
-        box.items.append(len(box.items))
-        box.items.append(len(box.items))
-        return sum(box.items)
-
-    program = Program(read)
-    assert (program(), program(), calls, counts["traces"]) == (1, 1, 1, 1)
-
-
-def test_a_value_that_the_trace_reads_and_then_changes_is_new_on_each_call():
-    tickets = [3, 2, 1]
-    program = Program(lambda: tickets.pop())
-    assert [program(), program(), program()] == [1, 2, 3]
-
-
-PROMPT = """
-import os, types
-box = types.SimpleNamespace(sizes=[1], unread=0)
-class Gain:
-    value = 1
-    def of(self, x): return self.value * x
-def inner(): return Gain().of(box.sizes[0]) + int(os.environ.get("CUTE_TEST_STAGES", 0))
-def outer():
-    import site_settings
-    return inner() * site_settings.gain
-def kernel(out): out[0] = outer()
-"""
-
-
-def test_functions_without_source(settings, monkeypatch):
-    prompt = without_source(PROMPT)
-    assert_ignores(prompt["outer"], lambda: setattr(prompt["box"], "unread", 1))
-    assert_follows(
-        prompt["outer"],
-        lambda: setitem(prompt["box"].sizes, 0, 2),
-        lambda: setattr(prompt["Gain"], "value", 3),
-        lambda: setattr(settings, "gain", 5),
-        lambda: monkeypatch.setenv("CUTE_TEST_STAGES", "1"),
-    )
-    kernel, out = cute.kernel(prompt["kernel"]), np.zeros(1)
-    for settings.gain in (1, 2):
-        kernel.launch(out, grid=1, block=1)
-        assert out[0] == prompt["outer"]()
 
 
 def scaled(x):

@@ -61,11 +61,14 @@ def test_a_training_loop():
 def test_global_modes():
     with torch.enable_grad():
         assert_follows(lambda: torch.is_grad_enabled(), lambda: torch.set_grad_enabled(False))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda: torch.get_default_dtype().itemsize, lambda: torch.tensor(0.1).item()]
+)
+def test_the_default_type(read):
     try:
-        assert_follows(
-            lambda: torch.get_default_dtype().itemsize,
-            lambda: torch.set_default_dtype(torch.float64),
-        )
+        assert_follows(read, lambda: torch.set_default_dtype(torch.float64))
     finally:
         torch.set_default_dtype(torch.float32)
 

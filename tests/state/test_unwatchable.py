@@ -55,7 +55,9 @@ def test_is_refused_at_its_line(what, read):
     assert caught.value.line == (__file__, read.__code__.co_firstlineno)
 
 
-@pytest.mark.parametrize("source", ["random.random()", "time.time()", "next(numbers)"])
+@pytest.mark.parametrize(
+    "source", ["random.random()", "random.Random().random()", "time.time()", "next(numbers)"]
+)
 def test_is_refused_without_source(source):
     prompt = without_source(f"import random, time\nread = lambda: {source}", numbers=iter([1]))
     with pytest.raises(cute.TraceError, match="cannot be watched"):

@@ -50,7 +50,7 @@ def _all_alike(now: list[Any], before: list[Any]) -> bool:
 
 
 def _entries(mapping: Mapping[Any, Any]) -> list[Any]:
-    return [*mapping, *mapping.values()]
+    return [*mapping.keys(), *mapping.values()]
 
 
 def keys_of(collection: Any) -> Contents:

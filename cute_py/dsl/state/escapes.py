@@ -112,16 +112,17 @@ class _Walk:
     ) -> None:
         self._recorder, self._guards, self._journals = recorder, guards, journals
         self._follows_code = follows_code
-        self._pending: list[tuple[Any, bool]] = []
+        self._pending: list[tuple[Any, bool, SourceLine | None]] = []
         self._seen: set[tuple[int, bool]] = set()
         self._line: SourceLine | None = None
+        """Where a function without source has named the object that is being visited."""
         self.postponed: list[Any] = []
 
     def run(self, values: Iterable[Any], is_read: bool = False) -> None:
         recorder = self._recorder
         self._add(list(values), Origin(recorder.epoch, ""), is_read)
         while self._pending:
-            value, is_read = self._pending.pop()
+            value, is_read, self._line = self._pending.pop()
             origin, key = recorder.origin(value), (id(value), is_read, self._guards)
             if not recorder.has_met(value) or key[:2] in self._seen or key in recorder.walked:
                 continue
@@ -133,7 +134,7 @@ class _Walk:
     def _add(self, parts: Any, origin: Origin, is_read: bool) -> None:
         if not all(map(is_atom, set(map(type, parts)))):
             self._recorder.meet_all(parts, origin)
-            self._pending += [(x, is_read) for x in parts if not is_inert(x)]
+            self._pending += [(x, is_read, self._line) for x in parts if not is_inert(x)]
 
     def _watch(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
         if self._guards and self._recorder.needs_guard(place, origin):

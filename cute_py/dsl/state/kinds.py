@@ -31,7 +31,7 @@ LOGGERS = ("loguru", "structlog", "rich", "icecream")
 _LIBRARIES = (
     *("numpy", "torch", "sympy", "mpmath", "ml_dtypes", "scipy", "pandas", "jax", "jaxlib", "cupy"),
     *("triton", "tqdm", "IPython", "ipykernel", "pytest", "_pytest", "typing_extensions"),
-    *LOGGERS,
+    *("omegaconf", "pydantic", "pydantic_core", "yaml", "jinja2", "packaging", "einops", *LOGGERS),
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8

@@ -79,16 +79,10 @@ _SINK = re.compile(
     r"|_?io\.\w+\.(write|writelines|flush|close)|_?queue\.\w+\.put\w*"
     rf"|({'|'.join(LOGGERS)})\..*"
 )
-# Python's own types show their state, and those of the array libraries only describe arrays.
+# Python's own types show their state. Those of the others only describe arrays or schemas.
 _TRANSPARENT = (
-    "builtins",
-    "types",
-    "collections",
-    "weakref",
-    "_thread",
-    "numpy",
-    "torch",
-    "jaxlib",
+    *("builtins", "types", "collections", "weakref", "_thread"),
+    *("numpy", "torch", "jaxlib", "pydantic_core"),
 )
 _SEEDABLE = re.compile(r"random\.Random|numpy\.random\.[\w.]*(default_rng|RandomState)")
 
