@@ -28,6 +28,7 @@ test-full: test test-oldest .venv/installed-full
 test-oldest: .venv-oldest/installed .venv-oldest-cu13/installed
 	.venv-oldest/bin/python -m cute_py gemm
 	.venv-oldest/bin/pytest -q -n auto $(QUICK_TESTS)
+	.venv-oldest/bin/pytest -q -n auto -m slow tests/pytorch
 	.venv-oldest-cu13/bin/python -m cute_py gemm
 	.venv-oldest-cu13/bin/pytest -q -n auto $(COMPILER_TESTS)
 

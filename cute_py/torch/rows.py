@@ -88,7 +88,7 @@ def _empty_norm_gradient(x: Any, *others: Any) -> Any:
 
 
 def _run_norm_gradient(
-    x: Any, gradient: Any, weight: Any, eps: float, centres: bool, has_sums: int
+    x: Any, gradient: Any, weight: Any, eps: float, centres: bool, has_sums: bool
 ) -> Any:
     out, sums = _empty_norm_gradient(x, has_sums)
     if not x.numel():
@@ -109,10 +109,9 @@ _rms_norm = _forward(
 _softmax_gradient = _define(
     "_softmax_gradient", "(Tensor y, Tensor gradient, int dim) -> Tensor", _run_softmax_gradient
 )
-# `has_sums` shapes a result, and DTensor's cache of shapes tells ints apart but not bools.
 _norm_gradient = _define(
     "_norm_gradient",
-    "(Tensor x, Tensor gradient, Tensor? weight, float eps, bool centres, int has_sums)"
+    "(Tensor x, Tensor gradient, Tensor? weight, float eps, bool centres, bool has_sums)"
     " -> (Tensor, Tensor)",
     _run_norm_gradient,
     _empty_norm_gradient,
@@ -138,8 +137,11 @@ def _save_operands(ctx: Any, inputs: Any, output: Any) -> None:
 def _norm_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     (x, weight), centres = ctx.saved_tensors, len(ctx.dtypes) == 2
     needed = ctx.needs_input_grad[1 : 1 + len(ctx.dtypes)]
-    for_x, sums = _norm_gradient(x, gradient, weight, ctx.eps, centres, int(any(needed)))
-    rest = (sums[i].to(dtype) if needed[i] else None for i, dtype in enumerate(ctx.dtypes))
+    for_x, sums = _norm_gradient(x, gradient, weight, ctx.eps, centres, any(needed))
+    rest = (
+        sums.narrow(0, i, 1).flatten().to(dtype) if needed[i] else None  # DTensor may lack `select`
+        for i, dtype in enumerate(ctx.dtypes)
+    )
     return for_x, *rest, None
 
 

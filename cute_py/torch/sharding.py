@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from cute_py.torch import products, rows  # noqa: F401  (they define the operators)
@@ -83,4 +83,7 @@ _RULES: dict[str, Callable[..., list[Rule]]] = {
     "_norm_gradient": _norm_gradient_rules,
 }
 for _name, _rules in _RULES.items():
-    register_sharding(getattr(torch.ops.cute_py, _name).default)(_rules)
+    _overload = getattr(torch.ops.cute_py, _name).default
+    register_sharding(_overload)(_rules)
+    # DTensor caches a call by its tensors and ints, and may then reuse its `eps`. Key it by all.
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[_overload].static_argnum = 0

@@ -64,6 +64,15 @@ def check_rows(mesh):
         (layer_norm, lambda x, *rest: functional.layer_norm(x, (8,), *rest), 0, 2),
         (layer_norm, lambda x, *rest: functional.layer_norm(x, (8,), *rest), 2, 2),
         (rms_norm, lambda x, weight: functional.rms_norm(x, (8,), weight, 1e-6), 1, 2),
+        # These differ from earlier calls only in arguments that are no tensors.
+        (lambda x, w: rms_norm(x, w, 2.0), lambda x, w: functional.rms_norm(x, (8,), w, 2.0), 1, 2),
+        (layer_norm, lambda x, weight: functional.layer_norm(x, (8,), weight), 1, 2),
+        (
+            lambda x, bias: layer_norm(x, None, bias),
+            lambda x, bias: functional.layer_norm(x, (8,), None, bias),
+            1,
+            2,
+        ),
     ]
     # One rank gets no row of the first mode, and the second is split unevenly.
     placements = [Replicate(), Shard(0), Shard(1), Shard(2), Partial()]

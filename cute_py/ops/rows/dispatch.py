@@ -86,7 +86,7 @@ def _norm(name: str, formula: Any, x: Any, weight: Any, bias: Any, eps: Any, out
 
 def refuse_normalized_shape(name: str, weight: Any) -> None:
     """Refuse what torch's norms take second, in the place of `weight`."""
-    sizes = weight if isinstance(weight, tuple | list) else [weight]
+    sizes = weight if isinstance(weight, (tuple, list)) else [weight]  # `|` stops Dynamo
     if all(isinstance(size, int) for size in sizes):
         raise cute.LaunchError(
             f"{name} takes `weight` second, not torch's `normalized_shape`, but got {weight!r}",
