@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -112,7 +112,7 @@ def is_host_tensor(value: Any) -> bool:
 def is_value(kind: Any) -> bool:
     """Return whether a library's class is hashed by value, as a `Path` is, and so is immutable."""
     has_own = kind.__hash__ not in (None, object.__hash__) and kind.__eq__ is not object.__eq__
-    holds_objects = issubclass(kind, tuple | frozenset | memoryview) or "__call__" in vars(kind)
+    holds_objects = issubclass(kind, Collection | slice) or "__call__" in vars(kind)
     is_library = author_of_class(kind) is Author.LIBRARY
     return is_library and has_own and not holds_objects and not is_torch_tensor(kind)
 
