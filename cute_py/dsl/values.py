@@ -71,7 +71,8 @@ class Value(Arithmetic):
         if all(map(is_scalar, operands)):
             return operate(function, *operands)
         for other in operands:  # Python's numbers take these, so a TypeError would mislead
-            if isinstance(other, numbers.Number | np.ndarray) and not is_scalar(other):
+            is_array = isinstance(other, np.ndarray) and other.ndim > 0
+            if is_array or (isinstance(other, numbers.Number) and not is_scalar(other)):
                 problem = f"a run-time number cannot be combined with a {type(other).__name__}"
                 raise TraceError(problem, "Use an int, a float, or one element at a time.")
         return NotImplemented

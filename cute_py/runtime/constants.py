@@ -52,7 +52,8 @@ def _parts(value: Any, name: str) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, types.FunctionType):
-        return *_captured(value), value.__defaults__, value.__kwdefaults__
+        numbers = [x for x in vars(value).items() if isinstance(x[1], int | float)]
+        return *_captured(value), value.__defaults__, value.__kwdefaults__, *numbers
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):

@@ -49,8 +49,9 @@ class Plan:
         trace = HostTrace(arguments, target.arch, index_type, target.sm_count)
         recorder = start_recording(function, arguments.bound.names, trace.values)
         with trace.activated(), recorder.activated(), no_refusal_swallowed():
-            self._result = Result(arguments.bound.call(function, trace.values), trace.wholes)
-        self.guards = guards_of(recorder, trace.values, trace.functions)
+            result = arguments.bound.call(function, trace.values)
+            self._result = Result(result, trace.wholes)
+        self.guards = guards_of(recorder, trace.values, result, trace.functions)
         return trace
 
     def runners(self, arguments: Arguments) -> tuple[Runner, Runner]:

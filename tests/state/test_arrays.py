@@ -30,6 +30,18 @@ def test_numpy_arrays():
     )
 
 
+def test_an_array_of_rank_zero_as_an_operand():
+    gain = np.array(1.0)
+
+    @cute.kernel
+    def kernel(x):
+        x[0] = x[0] * gain
+
+    for gain[()] in (2, 3):
+        kernel.launch(x := np.ones(1), grid=1, block=1)
+        assert x[0] == gain
+
+
 def test_single_elements_of_a_small_array():
     taps = np.arange(12.0).reshape(3, 4)
 

@@ -4,6 +4,7 @@ import argparse
 import builtins
 import contextlib
 import dataclasses
+import enum
 import functools
 import importlib
 import math
@@ -339,6 +340,44 @@ def test_tile_kernels_and_host_functions(traces):
         for _ in range(2):
             assert (host(np.ones(8)) == expected.ravel()).all()
     assert len(traces) == 4
+
+
+def test_attributes_of_enum_members_and_of_functions():
+    mode = enum.Enum("Mode", "FAST").FAST
+    mode.stages = 1
+    assert_follows(lambda: mode.stages, lambda: setattr(mode, "stages", 2))
+    width_of = cute.jit(lambda x, function: function.width)
+    for width in (1, 2):
+        activation = lambda x: x  # noqa: E731
+        activation.width = width
+        assert width_of(np.ones(1), activation) == width
+
+
+def test_a_method_that_a_tensor_maps_depends_on_what_it_reads(traces):
+    class Layer:
+        slope, steps = 1, []
+
+        def activate(self, x):
+            return x * self.slope
+
+    layer = Layer()
+
+    @cute.kernel
+    def kernel(x):
+        x[0] = cute.local_tile(x, 2, 0).load().map(layer.activate)[0]
+
+    for layer.slope in (1, 1, 3):
+        layer.steps.append(None)
+        kernel.launch(x := np.ones(2), grid=1, block=1)
+        assert x[0] == layer.slope
+    assert len(traces) == 2
+
+
+def test_containers_that_a_host_function_returns():
+    sizes, names = [1], {"rows": 1}
+    host = cute.jit(lambda x: (sizes, names))
+    for sizes[0], names["rows"] in [(1, 1), (2, 1), (2, 3)]:
+        assert host(np.ones(1)) == (sizes, names)
 
 
 def test_a_table_that_a_host_function_indexes_by_size():

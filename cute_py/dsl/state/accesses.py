@@ -120,7 +120,7 @@ def get_stored_attribute(recorder: Recorder, owner: Any, name: str) -> Any:
         return run_member(recorder, method, descriptor, None, owner)
     is_hooked = any(is_users_function(class_member(kind, x)) for x in _HOOKS)
     read = _base_getattr(kind) if is_hooked else getattr
-    if origin.epoch != OUTSIDE or isinstance(owner, tuple | enum.Enum):
+    if origin.epoch != OUTSIDE or (isinstance(owner, tuple | enum.Enum) and name not in held):
         if name not in held and not isinstance(member, types.MemberDescriptorType):
             _watch_member(recorder, kind, name)
         value = read(owner, name)

@@ -31,6 +31,7 @@ from cute_py.dsl.state.kinds import (
     is_atom,
     is_inert,
     is_instrumented,
+    is_users_function,
     is_value,
 )
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder
@@ -64,12 +65,17 @@ def watch_deferred(recorder: Recorder) -> None:
     recorder.walked.clear()
     walk = _Walk(recorder, guards=True, journals=False, follows_code=True)
     for value, is_read in list(recorder.deferred.values()):
-        if is_read or id(value) not in recorder.entered:  # or cute_py has called its twin instead
+        function = value.__func__ if _is_users_method(value) else value
+        if is_read or id(function) not in recorder.entered:  # or cute_py has called its twin
             walk.run([value], is_read)
 
 
 def _is_plain(value: Any) -> bool:
     return is_inert(value) or (type(value) is tuple and all(map(_is_plain, value)))
+
+
+def _is_users_method(value: Any) -> bool:
+    return type(value) is types.MethodType and is_users_function(value.__func__)
 
 
 def watch_hidden_settings(recorder: Recorder, name: str) -> None:
@@ -154,6 +160,9 @@ class _Walk:
             self._visit_function(value, origin, is_read)
         elif issubclass(kind, type | types.ModuleType):
             self._visit_namespace(value, origin)
+        elif _is_users_method(value) and not (is_read or self._follows_code):
+            self._recorder.meet(value.__self__, origin)
+            self._postpone(value, False)
         elif not (is_value(kind) or unwatchable.is_sink_class(kind)):
             self._visit_instance(value, origin, is_read)
 

@@ -10,7 +10,7 @@ from typing import Any
 from cute_py.dsl.control.source import note_rewritten, plain_twin
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.calls import meet_argument
-from cute_py.dsl.state.escapes import defer, watch_deferred
+from cute_py.dsl.state.escapes import defer, escape, watch_deferred
 from cute_py.dsl.state.guards import Guard, Guards
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
 
@@ -24,8 +24,11 @@ def start_recording(function: Any, names: Iterable[str], arguments: Iterable[Any
     return recorder
 
 
-def guards_of(recorder: Recorder, arguments: Iterable[Any], functions: Iterable[Any]) -> Guards:
+def guards_of(
+    recorder: Recorder, arguments: Iterable[Any], result: Any, functions: Iterable[Any]
+) -> Guards:
     """Return the guards of a finished trace, in which `functions` have run as they are."""
+    escape(recorder, [result])
     _depend_on_initial_values(recorder)
     if recorder.arguments_escape or not recorder.entered:
         defer(recorder, arguments)
