@@ -21,6 +21,8 @@ from cute_py.ir.statements import Kernel
 
 _SUFFIXES = ("ir", "cu", "ptx", "cubin", "log", "sass")
 _LONGEST_STEM = 100
+_BLOCK_REGISTERS, _THREAD_REGISTERS, _REGISTER_UNIT = 65_536, 255, 8
+_FEW_BYTES = 16
 
 
 class CompiledKernel:
@@ -49,12 +51,17 @@ class CompiledKernel:
         binary = self._early or self._compile()
         self._dump(binary)
         remarks = [f"had its wgmma changed by the compiler: {x}" for x in binary.serialized_wgmma]
-        if binary.spill_bytes:
+        if binary.spill_bytes and not self._spills_by_choice(binary):
             remarks.append(f"spills {binary.spill_bytes} bytes of registers")
         file, line = user_line() or (__file__, 0)
         for remark in remarks:
             warnings.warn_explicit(f"{self.name} {remark}", RuntimeWarning, file, line)
         return binary
+
+    def _spills_by_choice(self, binary: nvrtc.Binary) -> bool:
+        """The assembler may spill a little with registers to spare, to fit another block."""
+        limit = min(_BLOCK_REGISTERS // self._lowered.threads, _THREAD_REGISTERS)
+        return binary.spill_bytes <= _FEW_BYTES and binary.registers + _REGISTER_UNIT <= limit
 
     @property
     def registers(self) -> int:

@@ -120,3 +120,11 @@ def test_softmax_of_a_large_gradient(device):
     y, gradient, out = np.float32([0.125, 0.875]), np.float32([3e38, -3e38]), np.empty(2, "f4")
     run(device, gradients.softmax_gradient, y, gradient, 0, out)
     np.testing.assert_allclose(out, y * (gradient.astype(float) - y @ gradient), 1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_second_attempt_brings_no_warning_of_spills(nvrtc):
+    x, gradient, out = (cute.Tensor((4096, 4096), dynamic=True) for _ in range(3))
+    weight, sums = (cute.Tensor(shape, dynamic=True) for shape in [(4096,), (2, 4096)])
+    compiled = cute.compile(gradients.norm_gradient, x, gradient, weight, 1e-5, True, out, sums)
+    assert compiled.kernels[0].spill_bytes <= 16
