@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cute_py.atoms import atomic as instructions
@@ -219,7 +219,10 @@ class Atomic:
         signed, unsigned = _BITS_OF[value.dtype]
         winning_nan = signed.max if operation == "max" else -1
         bits = typed(build("bitcast", value, dtype=signed))
-        bits = typed(as_expr(where(typed(value) != typed(value), winning_nan, bits), signed))
+        # A NaN that is in memory may have the sign that loses, so it is replaced as well.
+        present = replace(self, order="relaxed")._one("ld", value.dtype, mask, True, place)
+        has_nan = build("or", build("ne", value, value), build("ne", present, present))
+        bits = typed(as_expr(where(typed(has_nan), winning_nan, bits), signed))
         results = [
             self._one(
                 name,

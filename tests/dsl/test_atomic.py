@@ -34,7 +34,7 @@ def update_operands(name):
     dtype, random = cute.Tensor((), name).dtype.numpy, np.random.default_rng(1)
     x, start = (random.integers(-9, 9, shape).astype(dtype) for shape in (64, (6, 8)))
     if name in ("f32", "f64"):
-        x[5] = np.nan
+        x[5], start[:, :2] = np.nan, (np.nan, -np.nan)
     return x, random.integers(0, 8, 64).astype(np.int32), start, start.copy(), OPERATIONS[name]
 
 
