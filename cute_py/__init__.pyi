@@ -144,11 +144,11 @@ from cute_py.ops.sparse.dispatch import spmm
 from cute_py.ops.sparse.tensor import SparseTensor
 from cute_py.runtime.aliasing import shares_memory
 from cute_py.runtime.allocation import empty
+from cute_py.runtime.annotations import Constexpr
 from cute_py.runtime.arrays import from_dlpack, make_tensor, to_device, to_host
 from cute_py.runtime.compilation import compile
 from cute_py.runtime.functions import jit
 from cute_py.runtime.kernels import kernel
-from cute_py.runtime.parameters import Constexpr
 from cute_py.runtime.simulation import simulation
 from cute_py.runtime.static import static
 from cute_py.runtime.targets import target_of

@@ -65,6 +65,19 @@ def user_line(*, in_kernel: bool = False) -> SourceLine | None:
     return None
 
 
+def direct_user_line(through: tuple[str, ...]) -> SourceLine | None:
+    """Return the user's line if it called here by way of these paths of the package alone."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_INTERNAL):
+            return SourceLine(file, line_number(frame))
+        if file.startswith(PACKAGE) and not file.startswith(through, len(PACKAGE)):
+            return None
+        frame = frame.f_back
+    return None
+
+
 @contextlib.contextmanager
 def tracing_kernel_of(file: str) -> Iterator[None]:
     """Tell `user_line` where the kernel that is being traced was written."""

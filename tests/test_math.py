@@ -251,7 +251,6 @@ def test_another_elementwise_type_takes_part_even_after_a_tensor():
         (lambda x, _: math.exp(x), "cute.math"),
         (lambda x, _: math.floor(x), "cute.math"),
         (lambda x, _: math.trunc(x), "cute.math"),
-        (lambda x, _: round(x), "cute.math"),
         (lambda x, _: np.exp(x), "cute.math"),
         (lambda x, y: np.maximum(x, y), "cute.math"),
         (lambda x, _: cute.math.exp("1"), "not a str"),

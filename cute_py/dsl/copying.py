@@ -14,7 +14,7 @@ from cute_py.dsl.mbarrier import Mbarrier
 from cute_py.dsl.memory import MemoryEngine, address_at
 from cute_py.dsl.tma import tma_copy
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, operate, where, wrap
+from cute_py.dsl.values import as_expr, operate, typed, where
 from cute_py.errors import TraceError
 from cute_py.ir.operands import Operand
 from cute_py.ir.simplify import build
@@ -124,7 +124,7 @@ def _async_copy(
         for bound in source.bounds:
             if not vectors.is_uniform(bound, width):
                 count = operate(min, count, bound.limit - bound.position(index))
-        count = where(wrap(mask_at(source, index)), count * source.dtype.bytes, 0)
+        count = where(typed(mask_at(source, index)), count * source.dtype.bytes, 0)
         kernel_trace().call(
             instruction,
             build("and", registers.enabled(pred, step), mask_at(destination, index)),
@@ -182,7 +182,7 @@ def _custom_copy(
 
     if source.bounds:
         with for_each(size(target)) as index:
-            wanted = wrap(registers.enabled(pred, index // given))
+            wanted = typed(registers.enabled(pred, index // given))
             kept = where(wanted, 0, registers.element_at(target, index))
             registers.set_element(target, index, as_expr(kept, target.dtype))
     with for_each(steps) as step:

@@ -14,13 +14,13 @@ from cute_py.atoms.wgmma import WarpgroupMmaAtom
 from cute_py.dsl import elements, registers
 from cute_py.dsl.memory import MemoryEngine, check_swizzle_origin
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, condition, typed, wrap
+from cute_py.dsl.values import as_expr, condition, typed
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Expr
 from cute_py.ir.operands import Operand, SharedBuffer
 from cute_py.ir.simplify import TRUE, build
 from cute_py.layout import Layout, composition, product_each, rank, size
-from cute_py.layout.integers import known_multiple
+from cute_py.layout.integers import known_equal, known_multiple
 from cute_py.tensor.dtypes import int32, uint16, uint32
 from cute_py.tensor.tensor import Tensor, plain_layout, require_tensor
 
@@ -54,7 +54,7 @@ def gemm(
         raise TraceError(f"{mma} needs {needed} threads, but the block has {trace.kernel.threads}")
     counts = _check_operands(atom, d, a, b, c)
     e = _checked_metadata(atom, metadata, counts)
-    if (d.engine, d.layout) != (c.engine, c.layout) or d.offset != c.offset:
+    if d.engine != c.engine or not known_equal((d.layout, d.offset), (c.layout, c.offset)):
         d.store(c)
     if not registers.fits_fragments(d, size(d, 0)):
         raise TraceError(f"the accumulator {d} is not at fixed, whole registers")
@@ -135,7 +135,7 @@ def _register_gemm(
 ) -> None:
     rows, columns, depth = counts
     if accumulate is not TRUE:
-        d.store(0, pred=wrap(build("invert", accumulate)))
+        d.store(0, pred=typed(build("invert", accumulate)))
     a, b = registers.packed(a, size(a, 0)), registers.packed(b, size(b, 0))
     for k in range(depth):
         with elements.for_each(rows * columns) as index:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cute_py.dsl.trace import any_trace, in_kernel, kernel_trace
 from cute_py.dsl.uniformity import note_uniform
-from cute_py.dsl.values import Value, as_index, condition, dtype_of, typed, with_facts
+from cute_py.dsl.values import PythonInt, Value, as_index, condition, dtype_of, typed, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Facts, Op
@@ -47,11 +47,11 @@ def assume(
     if at_least is not None:
         claims.append((value >= at_least, f"at least {at_least}"))
     for holds, claim in claims:
-        if holds is False:
-            raise TraceError(f"{value} is assumed to be {claim}, but it is not")
-        if holds is not True:
+        if isinstance(holds, Value):
             message = f"{{}} is assumed to be {claim}, but it is not"
             any_trace("cute.assume").require(condition(holds), message, expr)
+        elif not holds:
+            raise TraceError(f"{value} is assumed to be {claim}, but it is not")
     return with_facts(
         value, Facts(-math.inf if at_least is None else at_least, math.inf, divisible_by)
     )
@@ -63,6 +63,7 @@ def _uniform(value: Any) -> Any:
         return value
     if isinstance(value.expr, Op):  # which the simplifier could take apart
         variable = Var(value, dtype)
-        value = typed(kernel_trace().read(variable.registers, facts=value.expr.facts))
+        opaque = kernel_trace().read(variable.registers, facts=value.expr.facts)
+        value = PythonInt(opaque) if isinstance(value, PythonInt) else typed(opaque)
     note_uniform(value)
     return value

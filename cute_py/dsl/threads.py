@@ -8,9 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 from cute_py.atoms import warp
 from cute_py.atoms.arch import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, wrap
+from cute_py.dsl.values import PythonInt, as_expr, typed
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Facts, Special, Symbol
+from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
+from cute_py.ir.passes.election import place_elections
+from cute_py.ir.simplify import build, cast
+from cute_py.ir.statements import Read, Write
 from cute_py.tensor.dtypes import bool_, int32
 
 
@@ -31,11 +34,11 @@ class Dim3(NamedTuple("Dim3", [("x", Any), ("y", Any), ("z", Any)])):
     __hash__ = tuple.__hash__
 
 
-def _special(name: str, low: int, high: float) -> Any:
+def _special(name: str, low: int, high: float) -> PythonInt:
     trace = kernel_trace()
     if low == high:
-        return low
-    return wrap(trace.once(name, lambda: Special(name, trace.index_type, Facts(low, high))))
+        return PythonInt(Const(low, trace.index_type))
+    return PythonInt(trace.once(name, lambda: Special(name, trace.index_type, Facts(low, high))))
 
 
 def thread_idx() -> Dim3:
@@ -107,7 +110,7 @@ def warpgroup_idx() -> Any:
 
 def _group_idx(name: str, threads: int) -> Any:
     trace, index = kernel_trace(f"cute.{name}_idx"), thread_rank() // threads
-    if isinstance(index, int) or trace.kernel.threads % WARP_SIZE:
+    if isinstance(index.expr, Const) or trace.kernel.threads % WARP_SIZE:
         return index
 
     def broadcast() -> Symbol:
@@ -117,20 +120,28 @@ def _group_idx(name: str, threads: int) -> Any:
         result.birth = 0
         return result
 
-    return wrap(trace.once(name, broadcast)).to(trace.index_type)
+    return PythonInt(cast(trace.once(name, broadcast), trace.index_type))
 
 
 def elect_one() -> Any:
-    """Return True in one thread of each warpgroup, always the same one."""
+    """Return True in one thread of each warpgroup: of the first of its warps to come this way."""
     trace = kernel_trace("cute.elect_one")
-    if not warp.ELECT.requires.met_by(trace.arch) or trace.kernel.threads % WARP_SIZE:
-        return thread_rank() % WARPGROUP_SIZE == 0
 
-    def elect() -> Symbol:
-        # Unlike a comparison of the lane, this tells the compiler that just one lane goes on.
+    def elect() -> Expr:
         result = Symbol("elected", bool_)
-        trace.call(warp.ELECT, elected=result)
+        if warp.ELECT.requires.met_by(trace.arch) and not trace.kernel.threads % WARP_SIZE:
+            # Unlike a comparison of the lane, this tells the compiler that just one lane goes on.
+            trace.call(warp.ELECT, elected=result)
+        else:
+            flag = trace.declare("elected", bool_)
+            trace.record(Write(flag, as_expr(lane_idx() == 0)))
+            trace.record(Read(result, flag))
         result.birth = 0
-        return result
+        if trace.kernel.threads <= WARP_SIZE:
+            return result
+        election = build("and", as_expr(number % 4 == 0), result)
+        trace.finishers.append(lambda: place_elections(trace.kernel, election, number.expr, result))
+        return election
 
-    return (warp_idx() % 4 == 0) & wrap(trace.once("elected", elect))
+    number = warp_idx()
+    return typed(trace.once("elected", elect))

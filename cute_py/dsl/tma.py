@@ -12,14 +12,14 @@ from cute_py.dsl import elements, threads
 from cute_py.dsl.mbarrier import Mbarrier
 from cute_py.dsl.memory import MemoryEngine, check_swizzle_origin
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import Value, as_expr, condition, wrap
+from cute_py.dsl.values import Value, as_expr, condition, typed
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Op
 from cute_py.ir.operands import Operand, TensorMap
 from cute_py.ir.simplify import TRUE
 from cute_py.ir.statements import Agreement
 from cute_py.layout import ComposedLayout, E, Layout, as_coord, coalesce, idx2crd, product_each
-from cute_py.layout.integers import is_zero, known_equal, known_multiple
+from cute_py.layout.integers import known_equal, known_multiple
 from cute_py.tensor.bounds import Bound
 from cute_py.tensor.dtypes import int32, uint16
 from cute_py.tensor.tensor import Tensor, plain_layout
@@ -124,7 +124,7 @@ def _shared_start(atom: TmaCopy, shared: Tensor) -> Any:
         shared.dtype is not dtype
         or shared.bounds
         or getattr(shared.layout, "outer", None) != getattr(expected, "outer", None)
-        or coalesce(plain_layout(shared)) != coalesce(inner)
+        or not known_equal(coalesce(plain_layout(shared)), coalesce(inner))
     ):
         raise TraceError(
             f"this TMA copy was made for {dtype} laid out as {expected}, not for {shared}"
@@ -141,7 +141,8 @@ def _shared_start(atom: TmaCopy, shared: Tensor) -> Any:
 def _origin(atom: TmaCopy, tile: Tensor, loads: bool) -> tuple[Any, ...]:
     """Return the tile's first coordinate, having checked that the hardware clips it rightly."""
     extents = product_each(atom.smem_layout.shape)
-    if coalesce(tile.layout) != coalesce(Layout(extents, [E(i) for i in range(len(extents))])):
+    dense = Layout(extents, [E(i) for i in range(len(extents))])
+    if not known_equal(coalesce(tile.layout), coalesce(dense)):
         raise TraceError(f"this TMA copy moves dense tiles of shape {extents}, not {tile.layout}")
     origin = as_coord(tile.offset, atom.shape)
     remaining = [end - first for first, end in zip(origin, atom.shape, strict=True)]
@@ -170,7 +171,7 @@ def _is_an_edge(bound: Bound, extents: tuple[int, ...], remaining: list[Any]) ->
     """Return whether `bound` ends a tile along one mode, just where the tensor ends."""
     for mode, count in enumerate(remaining):
         along = coalesce(Layout(extents, [int(i == mode) for i in range(len(extents))]))
-        if coalesce(bound.index) == along and known_equal(
+        if known_equal(coalesce(bound.index), along) and known_equal(
             _unclamped(bound.limit) - bound.offset, count
         ):
             return True
@@ -181,10 +182,10 @@ def _unclamped(extent: Any) -> Any:
     """Return `n` for the extent `max(n, 0)` of a range, since TMA clips all past the end anyway."""
     expr = extent.expr if isinstance(extent, Value) else None
     if isinstance(expr, Op) and expr.name in ("add", "sub"):  # as in a range of a range
-        first, second = map(wrap, expr.args)
+        first, second = map(typed, expr.args)
         return _unclamped(first) + second if expr.name == "add" else _unclamped(first) - second
-    if isinstance(expr, Op) and expr.name == "max" and is_zero(wrap(expr.args[1])):
-        return _unclamped(wrap(expr.args[0]))
+    if isinstance(expr, Op) and expr.name == "max" and known_equal(typed(expr.args[1]), 0):
+        return _unclamped(typed(expr.args[0]))
     return extent
 
 

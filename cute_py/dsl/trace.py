@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 
 from cute_py.atoms.instruction import Instruction
 from cute_py.dsl.control.frames import advice_on_run_time_values
+from cute_py.dsl.exact import ExactIntegers
+from cute_py.dsl.unrolling import Budget
 from cute_py.dsl.unwritten import check_written
 from cute_py.errors import SimulationError, TraceError, user_line
 from cute_py.ir.expr import Expr, Facts, Symbol
 from cute_py.ir.operands import Operand, Registers
+from cute_py.ir.powers import integer_operation
 from cute_py.ir.simplify import FALSE, TRUE
-from cute_py.ir.statements import Call, Check, Declare, Group, If, Kernel, Read, Statement
+from cute_py.ir.statements import Assert, Call, Check, Declare, Group, If, Kernel, Read, Statement
 from cute_py.tensor.dtypes import DType, float32
 
 T = TypeVar("T")
@@ -24,6 +27,8 @@ active: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
 
 class Trace:
     """A function being run on traced values: a host function or a kernel."""
+
+    is_host = False
 
     def __init__(self, arch: str, index_type: DType, sm_count: int) -> None:
         self.arch = arch
@@ -53,6 +58,14 @@ class Trace:
         """Have `condition` checked when the program runs. Each `{}` shows one of `values`."""
         raise NotImplementedError
 
+    def enforce(self, condition: Expr, message: str, *values: Expr) -> None:
+        """Like `require`, but a GPU checks it too."""
+        self.require(condition, message, *values)
+
+    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
+        """Apply an operator to int32s or int64s. If they stand for Python's, it must not wrap."""
+        return integer_operation(name, *args)
+
 
 class KernelTrace(Trace):
     """The recorder of one kernel's statements."""
@@ -66,6 +79,8 @@ class KernelTrace(Trace):
         self.finishers: list[Callable[[], None]] = []
         """What runs when the kernel's function has returned, and may record more."""
         self.recorded = 0
+        self.budget = Budget()
+        self.integers = ExactIntegers(self.place)
         self.call_depth = 0
         self.handlers = 0
         """How many `try` blocks with an `except` are round this point."""
@@ -91,11 +106,19 @@ class KernelTrace(Trace):
         if condition is not TRUE:
             self.record(Check(condition, message, values, error))
 
+    def enforce(self, condition: Expr, message: str, *values: Expr) -> None:
+        if condition is not TRUE:
+            self.record(Assert(condition, message, values, text=message.replace("{}", "its value")))
+
+    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
+        return self.integers.compute(name, args) if is_python else integer_operation(name, *args)
+
     def record(self, statement: Statement) -> None:
         """Append `statement` to the body being recorded."""
         statement.line = statement.line or user_line(in_kernel=True)
         self.body.append(statement)
         self.recorded += 1
+        self.budget.spend()
 
     def place(self) -> list[Statement]:
         """Return a list whose statements, added at any time, run at this point."""

@@ -1,17 +1,22 @@
-"""Traced scalars, and how Python's operators on them become expressions."""
+"""Traced scalars, and how Python's operators on them become expressions.
+
+A result with a traced operand is traced, even when the simplifier finds it constant. If it became a
+Python number, its type, and so the program's meaning, would depend on what happened to fold.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from cute_py.dsl.trace import active, any_trace, in_kernel
+from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
 from cute_py.errors import TraceError
 from cute_py.ir import simplify
 from cute_py.ir.expr import Const, Expr, Facts, Op, Symbol
@@ -26,6 +31,7 @@ from cute_py.tensor.dtypes import (
     as_dtype,
     bool_,
     float32,
+    float64,
     int32,
     int64,
     promote,
@@ -63,7 +69,7 @@ class Value(Arithmetic):
 
     def to(self, dtype: Any) -> Value:
         """Return it converted to `dtype`."""
-        return typed(cast(self.expr, as_dtype(dtype)))
+        return typed(as_expr(self, as_dtype(dtype)))
 
     _cast = to
 
@@ -96,7 +102,7 @@ class Value(Arithmetic):
         if in_kernel() and not isinstance(self.expr, Const):
             raise TraceError(
                 f"{functions} cannot take a run-time value",
-                "Use `cute.math`, as in `cute.math.exp(x)` or `cute.math.round(x)`.",
+                "Use `cute.math`, as in `cute.math.exp(x)` or `cute.math.floor(x)`.",
             )
         return _python_value(self.expr)
 
@@ -110,7 +116,9 @@ class Value(Arithmetic):
         return int(self._for_python("Python's `math.trunc`"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._for_python("Python's `round`"), digits)
+        from cute_py.dsl.rounding import rounded  # which builds on this module
+
+        return rounded(self, digits) if in_kernel() else round(_python_value(self.expr), digits)
 
     def __hash__(self) -> int:
         # On the host this makes `table[n]` work; in a kernel it refuses, where a lookup would miss.
@@ -145,14 +153,25 @@ class IntValue(Value, DynamicInt):
     def _signed(self) -> Value:
         return self.to(int64) if self.dtype.kind == "uint" else self
 
+    def _as_natural(self) -> Any:
+        return with_facts(self, Facts(0)) if self.expr.facts.high >= 0 else self
+
+    def _zero_or_nonzero(self, extent: Any) -> Any:
+        trace, repeats = any_trace("a traced stride"), (self == 0) & (extent > 1)
+        if trace.is_host:
+            return 0 if repeats else self
+        message = "this operation takes a stride not to be 0; call it in the host function"
+        trace.enforce(build("invert", condition(repeats)), message)
+        return self
+
     def _as_index(self) -> Any:
         """Return it in the index type, given that it lies within a mode, and so never wraps."""
         facts = self.expr.facts
         high = facts.high if facts.high < _PLAINLY_SMALL else math.inf
         index, facts = cast(self.expr, index_type()), facts._replace(high=high)
         if index.facts == facts or isinstance(index, Const):
-            return wrap(index)
-        return wrap(Op("assume", (index,), index.dtype, facts))
+            return PythonInt(index)
+        return PythonInt(Op("assume", (index,), index.dtype, facts))
 
     @property
     def key(self) -> Hashable:
@@ -172,7 +191,31 @@ class IntValue(Value, DynamicInt):
         multiples, rest = Linear.of(self.expr).split(divisor)
         if self.dtype.kind != "int" or not (multiples.terms or multiples.constant):
             return 0, self
-        return wrap(from_linear(multiples, self.dtype)), wrap(from_linear(rest, self.dtype))
+        kind = type(self)
+        return kind(from_linear(multiples, self.dtype)), kind(from_linear(rest, self.dtype))
+
+
+class PythonInt(IntValue):
+    """An integer that would be an `int` in Python: a size, an index or an `int` argument.
+
+    Nobody chose its width, so arithmetic among these must not wrap round: see `Trace.compute`.
+    """
+
+    __slots__ = ()
+
+
+class PythonFloat(Value):
+    """A float that would be a `float` in Python: an argument, or a quotient of sizes.
+
+    A kernel computes it twice: in float32, and in float64 for wherever it meets that type or
+    becomes an integer. The computation that nothing uses is never emitted.
+    """
+
+    __slots__ = ("double",)
+
+    def __init__(self, expr: Expr, double: Expr) -> None:
+        super().__init__(expr)
+        self.double = double
 
 
 def _python_value(expr: Expr) -> Any:
@@ -189,11 +232,33 @@ def typed(expr: Expr) -> Value:
     return IntValue(expr) if expr.dtype.is_integer else Value(expr)
 
 
-def wrap(expr: Expr) -> Any:
-    """Return `expr` as a traced value, or as a Python value if it is a constant index or bool."""
-    if isinstance(expr, Const) and expr.dtype in (bool_, int32, index_type()):
-        return expr.value
-    return typed(expr)
+def is_python_number(value: Any) -> bool:
+    """Return whether `value` is a Python number, or a traced one that stands for one."""
+    if isinstance(value, Value):
+        return isinstance(value, PythonInt | PythonFloat) or value.dtype is bool_
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def following_python(rule: Callable[..., Expr], *operands: Any) -> Value:
+    """Apply `rule` to scalars. If they all stand for Python numbers, so does the result."""
+    result = rule(*operands)
+    if not all(map(is_python_number, operands)) or result.dtype is bool_:
+        return typed(result)
+    if result.dtype.is_integer:
+        return PythonInt(result)
+    with default_float_type(float64):
+        return PythonFloat(result, result if result.dtype is float64 else rule(*operands))
+
+
+@contextlib.contextmanager
+def default_float_type(dtype: DType) -> Iterator[None]:
+    """Within this block, a float that no operand gives a type has `dtype`."""
+    trace = any_trace("a traced value")
+    outer, trace.float_type = trace.float_type, dtype
+    try:
+        yield
+    finally:
+        trace.float_type = outer
 
 
 @contextlib.contextmanager
@@ -225,18 +290,21 @@ def dtype_of(value: Any) -> DType:
 
 def common_type(*operands: Any) -> DType:
     """Return the type in which scalars meet. Python's numbers adapt to the others."""
-    result, weak = bool_, []
+    result = bool_
+    weak: list[float | PythonFloat] = []
     for operand in operands:
-        if isinstance(operand, Value | np.generic):
+        if isinstance(operand, Value | np.generic) and not isinstance(operand, PythonFloat):
             result = promote(result, as_dtype(operand.dtype))
-        elif isinstance(operand, int | float):
+        elif isinstance(operand, int | float | PythonFloat):
             weak.append(operand)
         else:
             raise TraceError(
                 f"a number is needed here, not a {type(operand).__name__}", _NOT_A_NUMBER
             )
     for number in weak:
-        if isinstance(number, float):
+        if isinstance(number, PythonFloat):
+            result = promote(result, float32) if result.is_float else float_type()
+        elif isinstance(number, float):
             result = result if result.is_float else float_type()
         elif not isinstance(number, bool) and not result.is_float:
             result = index_type() if result is bool_ else result
@@ -248,6 +316,8 @@ def common_type(*operands: Any) -> DType:
 def as_expr(value: Any, dtype: DType | None = None) -> Expr:
     """Return a scalar as an expression, converted to `dtype` if that is given."""
     dtype = dtype or dtype_of(value)
+    if isinstance(value, PythonFloat) and (dtype is float64 or dtype.is_integer):
+        return cast(value.double, dtype)
     if isinstance(value, Value):
         return cast(value.expr, dtype)
     if isinstance(value, np.generic):
@@ -275,8 +345,11 @@ def condition(value: Any) -> Expr:
 
 
 def is_undecided(value: Any) -> bool:
-    """Return whether the truth of `value` is only known when the kernel runs."""
-    return isinstance(value, Value) and in_kernel() and not isinstance(condition(value), Const)
+    """Return whether a test of `value` is left to the kernel.
+
+    So is one that has folded: the arm that never runs still has a say in the types after it.
+    """
+    return isinstance(value, Value) and in_kernel()
 
 
 def operate(function: Function, *operands: Any) -> Any:
@@ -285,7 +358,13 @@ def operate(function: Function, *operands: Any) -> Any:
         return operate(_MIRRORED[function], *operands[::-1])
     if function is operator.pos:
         return operands[0]
-    name = _NAMES[function]
+    return following_python(functools.partial(_operation, _NAMES[function]), *operands)
+
+
+def _operation(name: str, *operands: Any) -> Expr:
+    trace, is_python = active.get(), all(map(is_python_number, operands))
+    if isinstance(trace, KernelTrace):
+        trace.budget.spend()
     if name in ("shl", "shr"):
         operands = operands[0], _shift_amount(*operands)
     dtype = _operand_type(name, operands)
@@ -294,15 +373,18 @@ def operate(function: Function, *operands: Any) -> Any:
     if dtype.is_float and name in COMPARISONS:  # so that `float16(0.1) == 0.1`
         operands = tuple(_rounded(x, dtype) for x in operands)
     args = in_working_type(operands, dtype)
-    if name in ("floordiv", "mod") and dtype.is_integer:
-        _require(build("ne", args[1], Const(0, dtype)), "this divides by zero")
+    is_checked = dtype.is_integer or (is_python and trace is not None and trace.is_host)
+    if name in ("floordiv", "mod", "truediv") and is_checked:
+        _require(build("ne", args[1], constant(0, dtype)), "this divides by zero", operands[1])
     if name == "pow" and dtype.is_integer:
         message = "this raises an integer to a negative power; make the base a float"
-        _require(build("le", Const(0, dtype), args[1]), message)
-    result = power(*args) if name == "pow" else build(name, *args)
-    result = result if name in COMPARISONS else cast(result, dtype)
-    # What the author gave a type keeps it, even when its value is known.
-    return typed(result) if all(isinstance(x, Const) for x in args) else wrap(result)
+        _require(build("le", Const(0, dtype), args[1]), message, operands[1], on_gpu=True)
+    if trace and dtype in (int32, int64) and name not in COMPARISONS:
+        return trace.compute(name, args, is_python)
+    # Products round differently from `pow`, so they must not depend on what has folded.
+    expands = name == "pow" and not isinstance(operands[1], Value) and not (trace and trace.is_host)
+    result = power(*args) if expands or (name == "pow" and dtype.is_integer) else build(name, *args)
+    return result if name in COMPARISONS else cast(result, dtype)
 
 
 def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
@@ -314,11 +396,12 @@ def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
     ]
 
 
-def _require(holds: Expr, message: str) -> None:
-    if holds is simplify.FALSE:
+def _require(holds: Expr, message: str, operand: Any, on_gpu: bool = False) -> None:
+    if holds is simplify.FALSE and not isinstance(operand, Value):
         raise TraceError(message)
     if holds is not simplify.TRUE:
-        any_trace("this operator").require(holds, message)
+        trace = any_trace("this operator")
+        (trace.enforce if on_gpu else trace.require)(holds, message)
 
 
 def _rounded(number: Any, dtype: DType) -> Any:
@@ -355,13 +438,17 @@ def _operand_type(name: str, operands: tuple[Any, ...]) -> DType:
 
 def where(test: Any, if_true: Any, if_false: Any) -> Any:
     """Return one of two scalars, both of which have been computed."""
-    test = condition(test)
-    if isinstance(test, Const):
-        return if_true if test.value else if_false
+    if not isinstance(test, Value):
+        return if_true if test else if_false
+    return following_python(functools.partial(select, condition(test)), if_true, if_false)
+
+
+def select(test: Expr, if_true: Any, if_false: Any) -> Expr:
+    """Return one of two scalars, in their common type."""
     dtype = common_type(if_true, if_false)
-    return wrap(build("select", test, as_expr(if_true, dtype), as_expr(if_false, dtype)))
+    return build("select", test, as_expr(if_true, dtype), as_expr(if_false, dtype))
 
 
 def with_facts(value: Any, facts: Facts) -> Any:
     """Return an integer with more known of it, unchecked."""
-    return wrap(simplify.assume(value.expr, facts)) if isinstance(value, Value) else value
+    return type(value)(simplify.assume(value.expr, facts)) if isinstance(value, IntValue) else value

@@ -1,20 +1,118 @@
-"""`Var`: one number that a thread can change."""
+"""Numbers that a thread can change: `Var`, and the locals that branches and loops carry."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, common_type, dtype_of, typed
-from cute_py.errors import TraceError
+from cute_py.dsl.values import (
+    PythonFloat,
+    PythonInt,
+    Value,
+    as_expr,
+    common_type,
+    is_python_number,
+    typed,
+)
+from cute_py.errors import TraceError, user_line
+from cute_py.ir.expr import Facts
 from cute_py.ir.statements import Write
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.tensor.dtypes import DType, as_dtype, float64, int64
+
+
+class Variable:
+    """A register that holds one number. `facts` hold for all that it is given."""
+
+    def __init__(self, name: str, dtype: DType, facts: Facts | None = None) -> None:
+        self.registers = kernel_trace("cute.Var").declare(name, dtype)
+        self.dtype, self.facts = dtype, facts
+
+    def holds(self, value: Any) -> bool:
+        """Return whether it can take a scalar without loss."""
+        return common_type(self.dtype.numpy.type(0), value) is self.dtype
+
+    def store(self, value: Any) -> None:
+        kernel_trace("a cute.Var").record(Write(self.registers, as_expr(value, self.dtype)))
+
+    def load(self) -> Value:
+        return typed(kernel_trace("a cute.Var").read(self.registers, facts=self.facts))
+
+
+class _Untyped(Variable):
+    """Starts as a Python number. If that has to widen, the kernel is traced again."""
+
+    widest: DType
+
+    def __init__(self, name: str, dtype: DType, facts: Facts | None = None) -> None:
+        self._integers, self._site = kernel_trace("cute.Var").integers, (user_line(), name)
+        if self._site in self._integers.wide:
+            dtype = self.widest
+            facts = facts and Facts.of_type(dtype)._replace(divisor=facts.divisor)
+        super().__init__(name, dtype, facts)
+
+    def _is_outgrown_by(self, value: Any) -> bool:
+        is_widest = isinstance(value, Value | np.generic) and as_dtype(value.dtype) is self.widest
+        return is_widest and self.dtype is not self.widest and not isinstance(value, PythonFloat)
+
+    def holds(self, value: Any) -> bool:
+        return self._is_outgrown_by(value) or super().holds(value)
+
+    def store(self, value: Any) -> None:
+        if self._is_outgrown_by(value):
+            self._integers.too_narrow[self._site] = self.widest
+        super().store(value)
+
+
+class _Int(_Untyped):
+    """Stays exact until it is given a typed integer, and from then on wraps round."""
+
+    widest = int64
+
+    def store(self, value: Any) -> None:
+        if not is_python_number(value):
+            self._integers.wrapping.add(self.registers)
+        super().store(value)
+
+    def load(self) -> Value:
+        value = super().load()
+        return value if self.registers in self._integers.wrapping else PythonInt(value.expr)
+
+
+class _Float(_Untyped):
+    """Carries the double as well, until it is given a typed float."""
+
+    widest = float64
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        super().__init__(name, dtype)
+        self._double, self._is_typed = Variable(name, float64), self.dtype is not dtype
+
+    def store(self, value: Any) -> None:
+        self._is_typed |= not is_python_number(value)
+        super().store(value)
+        self._double.store(value)
+
+    def load(self) -> Value:
+        value = super().load()
+        return value if self._is_typed else PythonFloat(value.expr, self._double.load().expr)
+
+
+def variable_for(name: str, samples: Sequence[Any], facts: Facts | None = None) -> Variable:
+    """Return an unset variable that behaves as these scalars do."""
+    dtype = common_type(*samples)
+    if dtype.kind == "bool" or not all(map(is_python_number, samples)):
+        return Variable(name, dtype, facts)
+    return _Float(name, dtype) if dtype.is_float else _Int(name, dtype, facts)
 
 
 class Var:
     """A variable that can be changed anywhere, such as a field of an object in a run-time loop.
 
-    Reading `value` gives a snapshot. Its type is that of the first value, or `dtype`.
+    Reading `value` gives a snapshot. Its type is `dtype`, or that of the first value. A Python
+    number has none, and widens as need be.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
@@ -29,20 +127,23 @@ class Var:
     """
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
-        dtype = dtype_of(value) if dtype is None else as_dtype(dtype)
-        self.registers = kernel_trace("cute.Var").declare("variable", dtype)
+        if dtype is None:
+            self._variable = variable_for("variable", [value])
+        else:
+            self._variable = Variable("variable", as_dtype(dtype))
+        self.registers = self._variable.registers
         self.value = value
 
     @property
     def value(self) -> Any:
-        return typed(kernel_trace("a cute.Var").read(self.registers))
+        return self._variable.load()
 
     @value.setter
     def value(self, value: Any) -> None:
         dtype = self.registers.dtype
         if common_type(value).is_float and not dtype.is_float:
             raise TraceError(f"this Var holds {dtype}, not a float", "Start it as one: Var(0.0).")
-        kernel_trace("a cute.Var").record(Write(self.registers, as_expr(value, dtype)))
+        self._variable.store(value)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise TraceError("a Var is not a number", "Use its `.value`.")

@@ -27,6 +27,11 @@ def power(base: Expr, exponent: Expr) -> Expr:
     return cast(build("pow", cast(base, working), cast(exponent, working)), dtype)
 
 
+def integer_operation(name: str, *args: Expr) -> Expr:
+    """Like `build`, for integers, whose powers are exact however they are computed."""
+    return power(*args) if name == "pow" else build(name, *args)
+
+
 def _product(base: Expr, factors: int) -> Expr:
     if factors == 1:
         return base

@@ -11,6 +11,7 @@ import numpy as np
 from cute_py.errors import LayoutError
 from cute_py.layout.integers import (
     as_integer,
+    equal,
     is_integer,
     is_symbolic,
     is_zero,
@@ -32,11 +33,17 @@ class Immutable:
 
     @property
     def _key(self) -> Hashable:
-        """A stand-in for hashing and equality that is safe with dynamic integers."""
+        """A stand-in that is equal only if the values certainly are."""
         return (type(self).__name__, key_of(self._parts()))
 
-    def __eq__(self, other: object) -> bool:
-        return self._key == other._key if isinstance(other, Immutable) else NotImplemented
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, Immutable):
+            return NotImplemented
+        return type(self) is type(other) and equal(self._parts(), other._parts())
+
+    def __ne__(self, other: object) -> Any:
+        holds = self.__eq__(other)
+        return holds if holds is NotImplemented else holds ^ True
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -146,9 +153,9 @@ class CoordVector(_Vector):
 
     __rmul__ = __mul__
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         if isinstance(other, (tuple, CoordVector)):
-            return self._key == key_of(other)
+            return equal(self._entries, tuple(other))
         return NotImplemented
 
     def __hash__(self) -> int:

@@ -16,6 +16,7 @@ from cute_py.layout.flat import (
     merge,
     merge_moving,
     require_offsets,
+    with_zeros_settled,
 )
 from cute_py.layout.integers import (
     divide_up,
@@ -70,7 +71,7 @@ def complement(layout: Layout, cotarget: IntTuple = None) -> Layout:
 
 def find_gaps(layout: Layout) -> Gaps:
     """Return the gaps of `layout`, or refuse if its modes interleave or overlap."""
-    modes = flat_modes(layout)
+    modes = flat_modes(with_zeros_settled(layout))
     if is_empty(modes):
         raise LayoutError(f"{layout} has no complement: it is empty, so its copies fill nothing")
     gaps: list[Mode] = []

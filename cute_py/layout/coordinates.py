@@ -10,6 +10,7 @@ import numpy as np
 from cute_py.errors import LayoutError
 from cute_py.layout.assumptions import if_multiple
 from cute_py.layout.basis import Basis, CoordVector, is_vector
+from cute_py.layout.dynamic import DynamicInt
 from cute_py.layout.integers import (
     as_integer,
     floor_divide,
@@ -22,6 +23,7 @@ from cute_py.layout.integers import (
     known_sign,
     plus,
     remainder,
+    static_if_known,
     symbols,
     times,
 )
@@ -46,7 +48,7 @@ def as_stride(value: Any, depth: int = 0) -> IntTuple:
     if isinstance(value, (tuple, list)):
         check_depth(depth)
         return tuple([as_stride(entry, depth + 1) for entry in value])
-    return as_integer(value, "a stride")
+    return static_if_known(as_integer(value, "a stride"))
 
 
 def check_congruent(shape: IntTuple, stride: IntTuple) -> None:
@@ -94,9 +96,17 @@ def _offset(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
         for digit, step in zip(_digits(coord, extents), steps, strict=True):
             total = plus(total, times(step, digit))
         return total
+    if len(extents) > 1 and isinstance(coord, DynamicInt) and known_sign(coord) is None:
+        index, sign = _mirrored(coord)
+        return times(_dynamic_offset(index, extents, steps), sign)
     if len(extents) > 1 and _is_backward(coord):
         return times(_dynamic_offset(-coord, extents, steps), -1)
     return _dynamic_offset(coord, extents, steps)
+
+
+def _mirrored(index: Any) -> tuple[Any, Any]:
+    """Return the magnitude and the sign of a dynamic index."""
+    return abs(index), 1 - 2 * (index < 0)
 
 
 def _is_backward(index: Any) -> bool:
@@ -135,6 +145,13 @@ def _digits(index: Any, extents: tuple[Any, ...]) -> list[Any]:
         # C++ divides towards zero, so a negative index mirrors the positive one.
         sign = np.sign(index) if isinstance(index, np.ndarray) else -1
         return [times(digit, sign) for digit in _digits(times(index, sign), extents)]
+    if len(extents) > 1 and isinstance(index, DynamicInt) and known_sign(index) != 1:
+        index, sign = _mirrored(index)
+        return [times(digit, sign) for digit in _natural_digits(index, extents)]
+    return _natural_digits(index, extents)
+
+
+def _natural_digits(index: Any, extents: tuple[Any, ...]) -> list[Any]:
     digits: list[Any] = []
     formula = type(index) is not int and is_symbolic(index)
     for extent in extents[:-1]:

@@ -12,9 +12,9 @@ class DynamicInt:
     """An integer that is only known when a kernel runs.
 
     Subclasses take `+ - * // % & | ^ << >>` and negation, with each other and with Python ints on
-    either side, and give a Python int when the result is a constant. Comparing them gives a
-    run-time value that has no truth yet, so the algebra asks the questions below instead. Each
-    answers True only when that is certain.
+    either side. The result is dynamic even if it is a constant; only an extent or a stride then
+    becomes a Python int. Comparing them gives a run-time value that has no truth yet, so the
+    algebra asks the questions below instead. Each answers True only when that is certain.
     """
 
     __slots__ = ()
@@ -38,6 +38,10 @@ class DynamicInt:
     def split(self, divisor: int) -> tuple[Any, Any]:
         """Return two addends of this value: the terms that `divisor` divides, and the rest."""
         raise NotImplementedError
+
+    def _zero_or_nonzero(self, extent: Any) -> Any:
+        """Return this stride as the Python int 0, or see to it that it is not 0 where it counts."""
+        return self
 
     def _sympy_(self) -> NoReturn:
         """Refuse to be an operand of a SymPy expression, which would turn it into a float."""

@@ -7,8 +7,10 @@ from typing import Any
 
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.integers import is_zero, known_equal, known_sign, times
+from cute_py.layout.dynamic import DynamicInt
+from cute_py.layout.integers import is_static, is_zero, known_equal, known_sign, times
 from cute_py.layout.strided import Layout, unchecked_layout
+from cute_py.layout.tuples import unflatten
 
 Mode = tuple[Any, Any]
 
@@ -69,6 +71,17 @@ def from_modes(modes: list[Mode]) -> Layout:
     """Return the flat layout of `modes`: `1:0` for none, and no tuple around a single one."""
     shape, stride = transpose(modes) if len(modes) > 1 else modes[0] if modes else (1, 0)
     return unchecked_layout(shape, stride)
+
+
+def with_zeros_settled(layout: Layout) -> Layout:
+    """Return `layout` with no dynamic stride that is 0, for operations that treat those apart."""
+    if is_static(layout.stride):
+        return layout
+    strides = [
+        stride._zero_or_nonzero(extent) if isinstance(stride, DynamicInt) else stride
+        for extent, stride in flat_modes(layout)
+    ]
+    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))
 
 
 def moving_modes(layout: Layout) -> list[Mode]:

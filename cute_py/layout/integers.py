@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,14 @@ def as_integer(value: Any, role: str) -> Any:
     )
 
 
+def static_if_known(value: Any) -> Any:
+    """Return a dynamic integer that has only one possible value as a Python int."""
+    if isinstance(value, DynamicInt):
+        least, greatest = value.known_range()
+        return int(least) if least == greatest else value
+    return value
+
+
 def is_static(value: Any) -> bool:
     """Return whether an integer, int tuple, stride, layout or tiler holds only known values."""
     if type(value) is int:
@@ -113,6 +121,19 @@ def is_static(value: Any) -> bool:
     return is_static(value._parts()) if hasattr(value, "_parts") else not is_symbolic(value)
 
 
+class _DynamicKey:
+    """Equal for the same expression. It hashes by value, as a layout of equal ints does."""
+
+    def __init__(self, value: DynamicInt) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _DynamicKey) and self.value.key == other.value.key
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
 def key_of(value: Any) -> Hashable:
     """Return a stand-in for `value` that can be compared and hashed, whatever it holds."""
     if type(value) is int:
@@ -120,7 +141,7 @@ def key_of(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(key_of, value))
     if isinstance(value, DynamicInt):
-        return ("dynamic", value.key)
+        return _DynamicKey(value)
     return symbols().key(value) if is_symbolic(value) else getattr(value, "_key", value)
 
 
@@ -159,6 +180,27 @@ def known_equal(a: Any, b: Any) -> bool:
     if key_of(a) == key_of(b):
         return True
     return is_integer(a) and is_integer(b) and known_range(a - b) == (0, 0)
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Return whether integers, int tuples or layouts are equal: at run time, if need be."""
+    if type(a) is int and type(b) is int:
+        return a == b
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all_of(map(equal, a, b))
+    if isinstance(a, DynamicInt) or isinstance(b, DynamicInt):
+        return is_integer(a) and is_integer(b) and not _with_symbols(a, b) and a == b
+    return a == b if hasattr(a, "_parts") or hasattr(b, "_parts") else key_of(a) == key_of(b)
+
+
+def all_of(tests: Iterable[Any]) -> Any:
+    """Return whether all hold, of which some may only be decided at run time."""
+    result: Any = True
+    for test in tests:
+        if test is False:
+            return False
+        result = result & test
+    return result
 
 
 def known_multiple(a: Any, b: Any) -> bool:

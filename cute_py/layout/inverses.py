@@ -11,7 +11,15 @@ from cute_py.layout.assumptions import if_beyond, if_multiple, require_nonzero
 from cute_py.layout.complements import by_increasing_stride
 from cute_py.layout.compose import composition, outer_modes
 from cute_py.layout.composed import Shaped
-from cute_py.layout.flat import Mode, flat_modes, from_modes, is_empty, merge, require_offsets
+from cute_py.layout.flat import (
+    Mode,
+    flat_modes,
+    from_modes,
+    is_empty,
+    merge,
+    require_offsets,
+    with_zeros_settled,
+)
 from cute_py.layout.integers import (
     has_symbols,
     is_one,
@@ -113,6 +121,7 @@ def left_inverse(layout: Layout) -> Layout:
     >>> print(left_inverse(Layout((3, 2), (1, 8))))
     (8,2):(1,3)
     """
+    layout = with_zeros_settled(require_layout(layout, "left_inverse"))
     modes = [mode for mode in _indexed_modes(layout, "left_inverse") if not is_zero(mode[1])]
     if is_empty(flat_modes(layout)):
         return unchecked_layout(0, 0)

@@ -11,7 +11,14 @@ from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import AnyLayout, ComposedLayout, LayoutOrTensor, delegate, pick_modes
 from cute_py.layout.construct import pair_modes
 from cute_py.layout.coordinates import evaluate, kept_modes
-from cute_py.layout.flat import flat_modes, from_modes, is_empty, merge, merge_moving
+from cute_py.layout.flat import (
+    flat_modes,
+    from_modes,
+    is_empty,
+    merge,
+    merge_moving,
+    with_zeros_settled,
+)
 from cute_py.layout.integers import is_integer, is_zero
 from cute_py.layout.strided import Layout, concatenate, require_layout, unchecked_layout
 from cute_py.layout.tuples import IntTuple, as_int_tuple, leaves, wrap
@@ -48,7 +55,7 @@ def filter(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor:
         return pick_modes(filter, layout, profile)
     if isinstance(profile, (tuple, list)):
         return _by_mode(filter, layout, profile)
-    modes = flat_modes(layout)
+    modes = flat_modes(with_zeros_settled(layout))
     if is_empty(modes):
         return cast(LayoutOrTensor, Layout(0, 0))  # dropping the empty mode would invent offsets
     for extent, stride in modes:

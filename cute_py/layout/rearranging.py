@@ -9,7 +9,7 @@ from cute_py.errors import LayoutError
 from cute_py.layout.complements import by_increasing_stride
 from cute_py.layout.composed import LayoutOrTensor, Shaped, pick_modes
 from cute_py.layout.coordinates import kept_modes
-from cute_py.layout.flat import flat_modes
+from cute_py.layout.flat import flat_modes, with_zeros_settled
 from cute_py.layout.integers import is_one, is_zero, times
 from cute_py.layout.strided import Layout, require_layout, unchecked_layout
 from cute_py.layout.tuples import IntTuple, as_int_tuple, leaves, show, unflatten, wrap
@@ -82,7 +82,7 @@ def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
     """
     if not isinstance(layout, Layout):
         return pick_modes(filter_zeros, layout)
-    modes = flat_modes(layout)
+    modes = flat_modes(with_zeros_settled(layout))
     extents = [1 if is_zero(step) and not is_zero(extent) else extent for extent, step in modes]
     return cast(LayoutOrTensor, unchecked_layout(unflatten(extents, layout.shape), layout.stride))
 
@@ -93,7 +93,7 @@ def make_layout_like(layout: Layout) -> Layout:
     >>> print(make_layout_like(Layout((4, 3, 8), (100, 0, 2))))
     (4,3,8):(8,0,1)
     """
-    modes = flat_modes(require_layout(layout, "make_layout_like"))
+    modes = flat_modes(with_zeros_settled(require_layout(layout, "make_layout_like")))
     moving = [
         (extent, abs(step) if type(step) is int else step, position)
         for position, (extent, step) in enumerate(modes)

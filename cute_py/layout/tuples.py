@@ -10,13 +10,16 @@ import numpy as np
 from cute_py.errors import LayoutError
 from cute_py.layout.assumptions import if_multiple
 from cute_py.layout.integers import (
+    all_of,
     as_integer,
     divide_up,
+    has_symbols,
     is_one,
     is_symbolic,
     known_equal,
     known_multiple,
     known_range,
+    static_if_known,
     times,
 )
 
@@ -52,10 +55,11 @@ def as_int_tuple(value: Any, role: str = "an entry of an int tuple", depth: int 
 def as_shape(value: Any) -> IntTuple:
     """Return user input as an int tuple of extents, none of them negative."""
     shape = as_int_tuple(value, "an extent")
-    for extent in leaves(shape):
+    extents = tuple(map(static_if_known, leaves(shape)))
+    for extent in extents:
         if extent < 0 if type(extent) is int else _is_negative_formula(extent):
             raise LayoutError(f"the shape {show(shape)} has the negative extent {extent}")
-    return shape
+    return _nest(iter(extents), shape)
 
 
 def _is_negative_formula(extent: Any) -> bool:
@@ -149,7 +153,7 @@ def congruent(a: IntTuple, b: IntTuple) -> bool:
     return not isinstance(a, (tuple, list)) and not isinstance(b, (tuple, list))
 
 
-def compatible(a: IntTuple, b: IntTuple) -> bool:
+def compatible(a: IntTuple, b: IntTuple) -> Any:
     """Return whether the shapes have one size and every coordinate of `a` is one of `b`.
 
     >>> compatible((6, 4), ((2, 3), 4)), compatible(((2, 3), 4), (6, 4))
@@ -157,8 +161,9 @@ def compatible(a: IntTuple, b: IntTuple) -> bool:
     """
     a, b = profile_of(a), profile_of(b)
     if isinstance(a, (tuple, list)):
-        return isinstance(b, (tuple, list)) and len(a) == len(b) and all(map(compatible, a, b))
-    return known_equal(product(a), product(b))
+        return isinstance(b, (tuple, list)) and len(a) == len(b) and all_of(map(compatible, a, b))
+    a, b = product(a), product(b)
+    return known_equal(a, b) if has_symbols((a, b)) else a == b
 
 
 def profile_of(value: Any) -> IntTuple:

@@ -13,8 +13,10 @@ from cute_py.dsl.values import (
     common_type,
     condition,
     float_type,
+    following_python,
     in_working_type,
     operate,
+    select,
     typed,
 )
 from cute_py.ir.expr import Expr
@@ -32,15 +34,16 @@ _TANH_SLOPE = math.sqrt(2 / math.pi)
 def _real(accurate: Formula, *operands: Any, fast: Formula | None = None) -> Any:
     """Apply a formula over float32 or float64. `fast` takes its place for float32."""
 
-    def rule(*scalars: Any) -> Any:
+    def rule(*scalars: Any) -> Expr:
         dtype = common_type(*scalars)
         dtype = dtype if dtype.is_float else float_type()
         args = in_working_type(scalars, dtype)
         formula = fast if fast and args[0].dtype is float32 else accurate
         result = formula(*args)
-        return typed(result if result.dtype is bool_ else cast(result, dtype))
+        return result if result.dtype is bool_ else cast(result, dtype)
 
-    return elementwise(rule, *(map(float, operands) if are_python_numbers(*operands) else operands))
+    operands = tuple(map(float, operands)) if are_python_numbers(*operands) else operands
+    return elementwise(partial(following_python, rule), *operands)
 
 
 def _function(name: str, *operands: Any, approx: bool = False) -> Any:
@@ -244,8 +247,9 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     def rule(x: Any, y: Any, z: Any) -> Any:
         dtype = common_type(x, y, z)
         if dtype.is_float:
-            return typed(cast(build("fma", *in_working_type((x, y, z), dtype)), dtype))
-        return typed(as_expr(x, dtype)) * y + z
+            return _function("fma", x, y, z)
+        first = following_python(lambda *scalars: as_expr(scalars[0], dtype), x, y, z)
+        return first * y + z
 
     if all(isinstance(x, int) for x in (a, b, c)):
         return a * b + c
@@ -308,8 +312,7 @@ def where(test: Any, if_true: Any, if_false: Any) -> Any:
     """
 
     def rule(holds: Any, a: Any, b: Any) -> Any:
-        dtype = common_type(a, b)
-        return typed(build("select", condition(holds), as_expr(a, dtype), as_expr(b, dtype)))
+        return following_python(partial(select, condition(holds)), a, b)
 
     return elementwise(rule, test, if_true, if_false)
 

@@ -25,12 +25,13 @@ from cute_py.runtime.signature import Arguments, DynamicTensor, Scalar, StaticTe
 from cute_py.runtime.targets import Target, target_on
 from cute_py.runtime.torch_calls import run_call
 from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import float32, int32, int64
+from cute_py.tensor.dtypes import float32, float64, int32, int64
 from cute_py.tensor.host import Memory, as_strided
 from cute_py.tensor.storage import Device
 from cute_py.tensor.tensor import Tensor, view
 
 # A mode that was compiled as the key also takes these.
+_HOLDS = ((int64, int32), (float64, float32))
 _ALSO_TAKES = {
     signature.UNIT: (signature.UNIT_ALIGNED,),
     signature.ANY: (signature.UNIT, signature.UNIT_ALIGNED, signature.ALIGNED),
@@ -173,8 +174,8 @@ def _other_sizes() -> LaunchError:
 
 def _as_declared(value: Any, key: Any) -> Any:
     """Give an array the static layout that was compiled for, if it has it; an int, its float."""
-    if key == Scalar(float32) and type(value) is int:
-        return float(value)
+    if isinstance(key, Scalar) and key.dtype.is_float and type(value) in (int, float):
+        return float(value) if key.is_python else key.dtype(value)
     if (
         not isinstance(key, StaticTensor)
         or not dlpack.is_array(value)
@@ -196,4 +197,6 @@ def _takes(compiled: Any, given: Any) -> bool:
             and given.aligned >= compiled.aligned
             and all(new == old or new in _ALSO_TAKES.get(old, ()) for old, new in modes)
         )
-    return bool(compiled == given or (compiled, given) == (Scalar(int64), Scalar(int32)))
+    if isinstance(compiled, Scalar) and isinstance(given, Scalar):
+        return given.dtype is compiled.dtype or (compiled.dtype, given.dtype) in _HOLDS
+    return bool(compiled == given)

@@ -125,6 +125,9 @@ class JitFunction(Decorated, Generic[P, R]):
     @breaks_graph
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not None:
+            if self._parameters.has_dtypes:
+                bound = self._parameters.bind(args, kwargs)
+                return bound.call(self._traceable.rewritten, bound.values)
             return self._traceable.rewritten(*args, **kwargs)
         if self._has_operator:
             result = through_operator(self, self._parameters, args, kwargs)

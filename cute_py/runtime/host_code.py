@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from cute_py.errors import LaunchError, SourceLine
 from cute_py.ir.expr import Const, Expr, Op, subexpressions
 from cute_py.ir.semantics import function_of
+from cute_py.tensor.dtypes import float32, float64, int32, int64
 
 MISS = object()
 """What generated code returns, having done nothing, for a call that it was not made for."""
@@ -20,7 +22,14 @@ _EXACT = {
     **{"mod": "{} % {}", "neg": "-{}", "abs": "abs({})", "assume": "{}"},
     **{"min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"},
     **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"},
-    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"},
+    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "invert": "~{}"},
+    **{"shl": "{} << {}", "shr": "{} >> {}", "pow": "{} ** {}"},
+}
+_DOUBLE = {
+    **{name: _EXACT[name] for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne")},
+    # Where Python's operator would raise or give a complex number, the device's way takes over.
+    "truediv": "{0} / {1} if {1} else {device}",
+    "pow": "{0} ** {1} if 1e-9 < {0} < 1e9 and abs({1}) < 32 else {device}",
 }
 _LOGICAL = {"and": "{} and {}", "or": "{} or {}", "invert": "not {}"}
 
@@ -77,20 +86,37 @@ class Writer:
     def _code(self, op: Op, args: list[str]) -> str:
         if op.dtype.kind == "bool" and op.name in _LOGICAL:
             return _LOGICAL[op.name].format(*args)
-        signed = all(arg.dtype.kind == "int" and arg.dtype.bits >= 32 for arg in op.args)
-        if signed and op.name == "cast" and op.dtype.name == "int64":
-            return args[0]
+        if op.name == "select":
+            return "{1} if {0} else {2}".format(*args)
+        signed = all(map(_is_exact, op.args))
+        if signed and op.name == "cast" and op.dtype in (int64, float64):
+            return args[0] if op.dtype is int64 else f"float({args[0]})"
         if signed and op.name in _EXACT:
             return _EXACT[op.name].format(*args)
-        function, types = function_of(op.name, op.dtype), [arg.dtype.numpy for arg in op.args]
+        device = f"{self.constant(_as_on_the_device(op))}({', '.join(args)})"
+        if op.name == "cast" and signed and op.dtype.is_integer:
+            return f"{args[0]} if {op.dtype.min} <= {args[0]} <= {op.dtype.max} else {device}"
+        if op.name == "cast" and (op.args[0].dtype, op.dtype) == (float64, float32):
+            return f"{self.constant(ctypes.c_float)}({args[0]}).value"
+        is_double = op.args[0].dtype is float64 and op.name in _DOUBLE
+        return _DOUBLE[op.name].format(*args, device=device) if is_double else device
 
-        def as_on_the_device(*values: Any) -> Any:
-            with np.errstate(all="ignore"):
-                return function(
-                    *(np.asarray(x).astype(t) for x, t in zip(values, types, strict=True))
-                ).item()
 
-        return f"{self.constant(as_on_the_device)}({', '.join(args)})"
+def _is_exact(expr: Expr) -> bool:
+    return expr.dtype in (int32, int64)
+
+
+def _as_on_the_device(op: Op) -> Callable[..., Any]:
+    function = function_of(op.name, op.dtype)
+    # An exact int32 may have outgrown its type.
+    types = [int64 if op.name == "cast" and _is_exact(arg) else arg.dtype for arg in op.args]
+
+    def compute(*values: Any) -> Any:
+        with np.errstate(all="ignore"):
+            args = (np.asarray(x).astype(t.numpy) for x, t in zip(values, types, strict=True))
+            return function(*args).item()
+
+    return compute
 
 
 class Guard(NamedTuple):

@@ -10,10 +10,21 @@ from typing import Any
 import numpy as np
 
 from cute_py.dsl import tree
+from cute_py.dsl.exact import OVERFLOWING
 from cute_py.dsl.trace import Trace
-from cute_py.dsl.values import as_expr, condition, operate, typed, with_facts
+from cute_py.dsl.values import (
+    PythonFloat,
+    PythonInt,
+    Value,
+    as_expr,
+    condition,
+    operate,
+    typed,
+    with_facts,
+)
 from cute_py.errors import CuteError, TraceError, user_line
-from cute_py.ir.expr import Const, Expr, Facts, Parameter
+from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter
+from cute_py.ir.powers import integer_operation
 from cute_py.layout import Layout, cosize, size
 from cute_py.layout.integers import is_one
 from cute_py.runtime.host_code import Condition, Guard, Requirement, Writer
@@ -30,7 +41,7 @@ from cute_py.runtime.signature import (
 )
 from cute_py.runtime.steps import Allocation, Step
 from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import DType, int32, int64
+from cute_py.tensor.dtypes import DType, float64, int32, int64
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.tensor import Tensor, view
 
@@ -58,8 +69,11 @@ class NeedsWideIndices(BaseException):
 class HostTrace(Trace):
     """The recorder of one host function. It runs on one call, whose numbers it can look at."""
 
+    is_host = True
+
     def __init__(self, arguments: Arguments, arch: str, index_type: DType, sm_count: int) -> None:
         super().__init__(arch, index_type, sm_count)
+        self.float_type = float64
         self.inputs: list[Expr] = []
         self.addresses: list[Expr] = []
         """The pointer of each array among the arguments."""
@@ -76,7 +90,7 @@ class HostTrace(Trace):
 
     def _traced(self, value: Any, name: str, key: Any) -> Any:
         if isinstance(key, Scalar):
-            return self._input(name, key.dtype, None)
+            return traced_scalar(self._input(name, key.dtype, None), key)
 
         def replace(leaf: Any) -> Any:
             is_array = isinstance(leaf, Tensor) or (
@@ -86,9 +100,9 @@ class HostTrace(Trace):
 
         return tree.map_leaves(value, replace, whole=(Tensor,))
 
-    def _input(self, name: str, dtype: DType, facts: Facts | None) -> Any:
+    def _input(self, name: str, dtype: DType, facts: Facts | None) -> Expr:
         self.inputs.append(Parameter(name, dtype, facts))
-        return typed(self.inputs[-1])
+        return self.inputs[-1]
 
     def _tensor(self, name: str, given: Any) -> Tensor:
         slot = len(self.wholes)
@@ -99,7 +113,7 @@ class HostTrace(Trace):
 
         def number(role: str, signed: bool, aligned: bool) -> Any:
             facts = Facts(-math.inf if signed else 0, math.inf, vector if aligned else 1)
-            return self._input(f"{name}_{role}", self.index_type, facts)
+            return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
 
         if isinstance(key, DynamicTensor):
             modes = list(enumerate(key.modes))
@@ -111,6 +125,17 @@ class HostTrace(Trace):
             tensor = view(engine, key.layout, number("offset", True, key.aligned), given.bounds)
         self.wholes.append(tensor)
         return tensor
+
+    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
+        result = integer_operation(name, *args)
+        # The host computes exactly, so what rests on the width of the type does not hold here.
+        if isinstance(result, Const) and name in OVERFLOWING:
+            exact = Op(name, tuple(args), result.dtype, Facts())
+            is_folded = all(isinstance(arg, Const) for arg in args)
+            return exact if is_folded and self.evaluate(exact) != result.value else result
+        if result not in args and result.facts[:2] == Facts.of_type(result.dtype)[:2]:
+            return Op(name, tuple(args), result.dtype, Facts(divisor=result.facts.divisor))
+        return result
 
     def example(self, expr: Expr) -> Any:
         try:
@@ -155,6 +180,13 @@ class HostTrace(Trace):
         known = _with_alignment(layout, ALIGNMENT // dtype.bytes)
         self.wholes.append(view(HostBuffer(len(self.wholes), dtype, ALIGNMENT), known))
         return self.wholes[-1]
+
+
+def traced_scalar(number: Expr, key: Scalar) -> Value:
+    """Return the host's value for a number with this signature."""
+    if not key.is_python:
+        return typed(number)
+    return PythonFloat(number, number) if key.dtype.is_float else PythonInt(number)
 
 
 def _with_alignment(layout: Layout, vector: int) -> Layout:

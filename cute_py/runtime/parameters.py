@@ -1,26 +1,14 @@
-"""The parameters of a decorated function, and which of them are static."""
+"""The parameters of a decorated function, and what their annotations say of each argument."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cute_py.errors import LaunchError
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=Any)
-    Constexpr = Annotated[T, "static"]  # so that `n: Constexpr[int]` is an int
-else:
-    T = TypeVar("T")
-
-    class Constexpr(Generic[T]):
-        """The annotation of a number that is fixed while tracing. Each value is traced anew.
-
-        See `kernel` for an example. To a type checker, a `Constexpr[int]` is an int.
-        """
+from cute_py.runtime.annotations import as_annotated, meaning_of, scope_of
+from cute_py.tensor.dtypes import DType
 
 
 class Bound(NamedTuple):
@@ -31,9 +19,16 @@ class Bound(NamedTuple):
     static: tuple[bool, ...]
     keywords: tuple[str, ...]
     """The names of the trailing values, which are passed by keyword."""
+    dtypes: tuple[DType | None, ...] = ()
+    """The annotated type of each value. It is empty if none has one."""
+
+    def converted(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Return traced values in the same places, with numbers in their annotated types."""
+        return list(map(as_annotated, values, self.dtypes, self.names)) if self.dtypes else values
 
     def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Call `function` with other values in the same places."""
+        values = self.converted(values)
         split = len(values) - len(self.keywords)
         return function(*values[:split], **dict(zip(self.keywords, values[split:], strict=True)))
 
@@ -47,11 +42,18 @@ class Parameters:
         self._name = function.__name__
         self._signature = signature or inspect.signature(function)
         listed = self._signature.parameters.values()
-        self._is_static = {p.name: "Constexpr" in str(p.annotation) for p in listed}
+        scope = scope_of(function)
+        self._meanings = {p.name: meaning_of(p.annotation, scope) for p in listed}
+        self.has_dtypes = any(meaning.dtype for meaning in self._meanings.values())
         plain = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in listed)
-        self._plain = (
-            (tuple(self._is_static), tuple(self._is_static.values()), ()) if plain else None
-        )
+        self._plain = self._bound([(None, x, x) for x in self._meanings], ())[1:] if plain else None
+
+    def _bound(self, entries: list[tuple[Any, str, str]], keywords: tuple[str, ...]) -> Bound:
+        """Return the call that has these values, each with its own name and its parameter's."""
+        values, names, parameters = zip(*entries, strict=True) if entries else ((), (), ())
+        meanings = [self._meanings[name] for name in parameters]
+        dtypes = tuple([meaning.dtype for meaning in meanings]) if self.has_dtypes else ()
+        return Bound(values, names, tuple([x.is_static for x in meanings]), keywords, dtypes)
 
     def __str__(self) -> str:
         listed = [x.replace(annotation=x.empty) for x in self._signature.parameters.values()]
@@ -63,7 +65,7 @@ class Parameters:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Bound:
         """Return the arguments with their names and defaults."""
-        if self._plain and not kwargs and len(args) == len(self._is_static):
+        if self._plain and not kwargs and len(args) == len(self._meanings):
             return Bound(args, *self._plain)  # `Signature.bind` takes as long as a launch
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -80,6 +82,5 @@ class Parameters:
                 expanded = {f"{name}{i}": item for i, item in enumerate(value)}
             else:
                 expanded = value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-            entries += [(item, key, self._is_static[name]) for key, item in expanded.items()]
-        values, names, static = zip(*entries, strict=True) if entries else ((), (), ())
-        return Bound(values, names, static, tuple(bound.kwargs))
+            entries += [(item, key, name) for key, item in expanded.items()]
+        return self._bound(entries, tuple(bound.kwargs))

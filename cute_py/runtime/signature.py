@@ -18,7 +18,7 @@ from cute_py.runtime.constants import constant_key
 from cute_py.runtime.parameters import Bound
 from cute_py.runtime.streams import as_stream, borrow
 from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, float32, int32, int64, uint64
+from cute_py.tensor.dtypes import DType, as_dtype, bool_, float64, int32, int64, uint64
 from cute_py.tensor.host import Memory, as_strided, usual_strides
 from cute_py.tensor.storage import Device, Strided, span
 from cute_py.tensor.tensor import Declared, Tensor
@@ -63,9 +63,13 @@ class Scalar(NamedTuple):
     """A run-time number."""
 
     dtype: DType
+    is_python: bool = False
+    """Whether it is an `int` or a `float`, whose caller chose no type."""
 
     def __str__(self) -> str:
-        return f"a number of type {self.dtype}"
+        if self.is_python and self.dtype.is_float:
+            return "a Python float"
+        return f"{'a Python int' if self.is_python else 'a number'} of type {self.dtype}"
 
 
 class Arguments:
@@ -105,7 +109,7 @@ class Arguments:
             if static or isinstance(value, enum.Enum):
                 return type(value), repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
             self.numbers.append(value.item() if isinstance(value, np.generic) else value)
-            return Scalar(scalar_type(value, name))
+            return scalar_key(value, name)
         if dlpack.is_array(value):
             array = borrow(value)
             key = self._dynamic(array.dtype, array.pointer, array.shape, array.strides)
@@ -190,12 +194,16 @@ def classify(shape: Any, strides: Any, width: int) -> tuple[tuple[int, ...], tup
     return strides, tuple(modes), max(end - low, size(shape), *shape, 0) >= NARROW_INDEX_LIMIT
 
 
-def scalar_type(value: Any, name: str) -> DType:
-    """Return the type that a number has as a run-time argument."""
+def scalar_key(value: float | np.generic, name: str) -> Scalar:
+    """Return what the signature holds of a run-time number."""
     if isinstance(value, np.generic):
-        return as_dtype(value.dtype)
-    if isinstance(value, bool | float):
-        return bool_ if isinstance(value, bool) else float32
-    if not int64.min <= value <= int64.max:
-        raise LaunchError(f"`{name}` is {value}, which does not fit 64 bits")
-    return int32 if int32.min <= value <= int32.max else int64
+        return Scalar(as_dtype(value.dtype))
+    if isinstance(value, bool):
+        return Scalar(bool_)
+    if isinstance(value, float):
+        return Scalar(float64, is_python=True)
+    if int64.min <= value <= int64.max:
+        return Scalar(int32 if int32.min <= value <= int32.max else int64, is_python=True)
+    if 0 <= value <= uint64.max:
+        return Scalar(uint64)
+    raise LaunchError(f"`{name}` is {value}, which does not fit 64 bits")

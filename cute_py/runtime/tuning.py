@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from cute_py.dsl import tree
 from cute_py.dsl.state.guards import Guards
 from cute_py.dsl.trace import active
-from cute_py.dsl.values import Value
+from cute_py.dsl.values import PythonFloat, Value
 from cute_py.errors import LaunchError, TraceError, user_line
 from cute_py.layout import Layout, leaves
 from cute_py.layout.integers import is_one, known_multiple
@@ -27,7 +27,7 @@ from cute_py.runtime.host_code import Decision, Guard, Requirement, WhileCapturi
 from cute_py.runtime.host_trace import HostTrace
 from cute_py.runtime.parameters import Bound, Parameters
 from cute_py.runtime.shortcuts import Shortcuts
-from cute_py.runtime.signature import ALIGNMENT, Arguments, scalar_type
+from cute_py.runtime.signature import ALIGNMENT, Arguments, scalar_key
 from cute_py.runtime.static import static
 from cute_py.runtime.targets import gpu_of
 from cute_py.runtime.trials import IMPOSSIBLE, Trials, Tuning, label, reason, stable_text
@@ -237,10 +237,12 @@ def _kind(value: Any, name: str, is_static: bool) -> Any:
     if is_static:
         value = static(value)
     elif isinstance(value, bool | int | float):
-        return str(scalar_type(value, name))
+        return "float32" if isinstance(value, float) else str(scalar_key(value, name).dtype)
 
     def describe(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
+            if isinstance(leaf, PythonFloat):
+                return "float32"  # as it is in a kernel
             return str(leaf.dtype) if isinstance(leaf, Value) else leaf
         if not isinstance(leaf.layout, Layout):
             return str(leaf.dtype)

@@ -8,8 +8,9 @@ import numpy as np
 
 from cute_py.errors import LayoutError, OutOfBoundsError
 from cute_py.layout.basis import CoordVector
+from cute_py.layout.dynamic import DynamicInt
 from cute_py.layout.integers import is_static, known_at_most
-from cute_py.layout.tuples import IntTuple, product, show, wrap
+from cute_py.layout.tuples import IntTuple, leaves, product, show, wrap
 from cute_py.tensor.arithmetic import Arithmetic
 
 
@@ -70,6 +71,14 @@ def _normalise(coord: Any, shape: IntTuple, depth: int) -> Any:
     return tuple(
         _normalise(entry, mode, depth + 1) for entry, mode in zip(entries, modes, strict=True)
     )
+
+
+def assume_natural(coord: Any, shape: IntTuple) -> Any:
+    """Return `coord`, taken not to be negative where that saves work. `check` sees to that."""
+    if isinstance(coord, tuple):
+        return tuple(map(assume_natural, coord, wrap(shape))) + coord[len(wrap(shape)) :]
+    is_split = isinstance(coord, DynamicInt) and len(leaves(shape)) > 1
+    return coord._as_natural() if is_split else coord
 
 
 def check(coord: Any, shape: IntTuple, hint: str = "") -> Indices:

@@ -143,9 +143,10 @@ class Tensor(Arithmetic, Drawn):
         return view(self.engine, layout, plus(self.offset, offset), bounds, self._indices)
 
     def _sliced(self, coord: Any, hint: str) -> Tensor:
-        layout, offset = algebra.slice_and_offset(coord, self.layout)
+        natural = indexing.assume_natural(coord, self.shape)
+        layout, offset = algebra.slice_and_offset(natural, self.layout)
         self._check_numbers(offset)
-        bounds = (bound.addressed_by(coord, self.shape).sliced(coord) for bound in self.bounds)
+        bounds = (bound.addressed_by(coord, self.shape).sliced(natural) for bound in self.bounds)
         return view(
             self.engine,
             layout,

@@ -87,6 +87,7 @@ def _make_host(function: Callable[..., Any]) -> Any:
     body.__signature__ = _signature(function, "_program", "_tma")  # type: ignore[attr-defined]
     kernel = cute.kernel(body)
 
+    @functools.wraps(function)
     def host(x: Any, y: Any, z: Any, stream: Any, /, *args: Any, **kwargs: Any) -> None:
         (block, cluster, overlap, reports), args = args[:4], args[4:]
         launch = functools.partial(kernel.launch, grid=(x, y, z), cluster=cluster, **kwargs)
@@ -107,7 +108,6 @@ def _make_host(function: Callable[..., Any]) -> Any:
         if reports:
             raise _Reported(Choices(program.threads, program.choices))
 
-    host.__name__ = function.__name__
     host.__signature__ = _signature(function, *_OPTIONS)  # type: ignore[attr-defined]
     return cute.jit(host)
 

@@ -17,8 +17,9 @@ class Run(NamedTuple):
 
 def _is_known_multiple(number: Any, factor: int) -> bool:
     """Return whether an integer is a multiple of `factor` whenever the kernel runs."""
-    test = number % factor == 0
-    return not isinstance(test, cute.Arithmetic) and bool(test)
+    if isinstance(number, cute.Arithmetic):
+        return bool((number + 0).known_multiple_of(factor))  # the sum makes a bool an integer
+    return bool(number % factor == 0)
 
 
 def after(function: Any, run: Run, operands: tuple[Any, ...], position: int) -> Run | None:

@@ -27,7 +27,7 @@ def forgets_to_call(x):
 
 
 def sums_in_too_narrow_a_type(x):
-    total = 0.0
+    total = cute.float32(0)
     for i in range(x.shape[0]):
         total += x[i]
     x[0] = total

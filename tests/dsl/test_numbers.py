@@ -182,7 +182,7 @@ def test_offsets_are_as_wide_as_the_tensor_needs(device, tmp_path):
     [
         (lambda x, _: x // 0, cute.int32, "divides by zero"),
         (lambda x, _: x & 1, cute.float32, "bitwise operators take integers"),
-        (lambda x, _: x ** cute.int32(-1), cute.int32, "negative power"),
+        (lambda x, _: x ** np.int32(-1), cute.int32, "negative power"),
         (lambda x, _: x + 300, cute.uint8, "300 does not fit uint8"),
         (lambda x, y: x + cute.uint32(y), cute.int32, "uint32"),
         (lambda x, _: cute.assume(x, divisible_by=0), cute.int32, "positive Python int"),

@@ -175,9 +175,9 @@ def index_into_a_list(x):
     return [1, 2][x]
 
 
-@refused("run-time value", "round")
-def rounding(x):
-    return round(x / 3)
+@refused("from 0 to 22", "round")
+def rounding_to_hundreds(x):
+    return round(x / 3, -2)
 
 
 @refused("cannot be reversed", "reversed")

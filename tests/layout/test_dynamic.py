@@ -14,7 +14,7 @@ import cute_py as cute
 from cute_py import Layout, testing
 from cute_py.errors import LayoutError
 from cute_py.layout import DynamicInt, leaves, unflatten
-from cute_py.layout.integers import is_static
+from cute_py.layout.integers import is_static, known_equal
 from cute_py.testing.evaluation import values
 from tests.testing.seeding import seeded
 
@@ -98,7 +98,7 @@ def test_tiling_a_matrix():
     tiles = cute.zipped_divide(Layout((m, k), (pitch, 1)), (64, 32))
     assert str(tiles) == "((64,32),(((M+63)//64),(K//32))):((ld,1),((64*ld),32))"
     again = cute.zipped_divide(Layout((m, k), (pitch, 1)), (64, 32))
-    assert tiles == again and hash(tiles) == hash(again) and not is_static(tiles)
+    assert known_equal(tiles, again) and not is_static(tiles)
 
 
 def test_evaluation_spends_no_operation_on_idle_modes():

@@ -207,7 +207,11 @@ def test_equality_is_by_value():
 
 
 def test_symbols_meet_neither_run_time_values_nor_arrays():
-    traced = DynamicInt()
+    class Unknown(DynamicInt):
+        def known_range(self):
+            return 0, 9
+
+    traced = Unknown()
     for mix in (
         lambda: Layout((M, traced), (1, 4)),
         lambda: Layout((M, traced)),

@@ -184,7 +184,7 @@ def test_checks_run_on_later_calls_too():
         (x.to("meta"), 1, "`meta`"),
         (x.to_sparse(), 1, "not a plain strided"),
         (x.to(torch.complex64), 1, "complex64"),
-        (x, 2**63, "does not fit 64 bits"),
+        (x, 2**64, "does not fit 64 bits"),
     ]:
         with pytest.raises(cute.LaunchError, match=message):
             add_kernel.launch(wrong, y, amount, grid=1, block=32)

@@ -286,7 +286,7 @@ def test_mistakes_in_a_launch():
     for grid, kind in [(1.5, "float"), ((1, lambda: 1), "function")]:
         with pytest.raises(cute.LaunchError, match=f"one is a {kind}(.|\n)*cute.ceil_div"):
             body_kernel.launch(*arguments, grid=grid)
-    with pytest.raises(cute.LaunchError, match="one is a float32"):
+    with pytest.raises(cute.LaunchError, match="one is a float64"):
         cute.jit(lambda x: body_kernel.launch(x, x, 1, print, grid=x.shape[0] / 2))(np.ones(4))
     with pytest.raises(cute.TraceError, match=r"@cute\.tile\.kernel"):
         cute.kernel(lambda x: square(x)).launch(np.ones((1, 1)), grid=1, block=32)

@@ -11,7 +11,7 @@ from cute_py.dsl.control.scopes import FunctionScope, Jump
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import Value, condition, is_undecided
 from cute_py.errors import TraceError
-from cute_py.ir.simplify import FALSE, build
+from cute_py.ir.simplify import FALSE, TRUE, build
 from cute_py.ir.statements import Assert
 
 
@@ -37,7 +37,7 @@ def holds(function: FunctionScope, test: Any, source: str, message: Message) -> 
     test, trace = truth(test), function.trace
     if trace is None:
         return test
-    if is_undecided(test):
+    if is_undecided(test) and condition(test) is not TRUE:
         with trace.only_if(build("invert", condition(test))):
             _record_failure(trace, source, message)
         return True

@@ -10,6 +10,7 @@ from cute_py.dsl.control.joins import Join
 from cute_py.dsl.control.mutation import Watch
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, end_path
 from cute_py.dsl.values import condition, is_undecided
+from cute_py.ir.expr import Const
 from cute_py.ir.statements import Exit, If, Statement
 
 _MOST_NESTED_ARMS = 16
@@ -19,12 +20,13 @@ class Branch(Scope):
     """An `if` statement with its `elif` and `else` arms."""
 
     def __init__(
-        self, function: FunctionScope, assigned: tuple[str, ...], live: tuple[str, ...]
+        self, function: FunctionScope, assigned: tuple[str, ...], live: tuple[str, ...], jumps: bool
     ) -> None:
         super().__init__(function, assigned)
         self.open = True
         """Whether a later arm may still run."""
         self._live = live
+        self._is_self_contained = not (live or jumps)
         self._join: Join | None = None
         self._watch: Watch
         self._nested: list[list[Statement]] = []
@@ -36,7 +38,9 @@ class Branch(Scope):
         if self._join is not None:  # this test only runs if the earlier ones fail
             self._watch.check()
         value = truth(value)
-        if trace is None or not is_undecided(value):
+        # An arm that never runs need only be traced if it has a say in the types after it.
+        is_settled = self._is_self_contained and isinstance(condition(value), Const)
+        if trace is None or is_settled or not is_undecided(value):
             self.open = not value
             return not self.open
         frame = sys._getframe(1)

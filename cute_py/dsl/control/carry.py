@@ -11,12 +11,20 @@ from cute_py.atoms.load_store import WIDEST_ACCESS_BYTES
 from cute_py.dsl import tree
 from cute_py.dsl.registers import RegisterEngine, make_fragment_like
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import Value, as_expr, common_type, dtype_of, is_scalar, typed
+from cute_py.dsl.values import (
+    PythonFloat,
+    Value,
+    as_expr,
+    common_type,
+    dtype_of,
+    is_scalar,
+)
+from cute_py.dsl.variables import Variable, variable_for
 from cute_py.errors import TraceError, user_line
 from cute_py.ir.expr import Facts, now
-from cute_py.ir.statements import Write
 from cute_py.layout import ComposedLayout, Layout, product_each, size
 from cute_py.layout.basis import Immutable
+from cute_py.layout.integers import key_of
 from cute_py.tensor.bounds import Bound
 from cute_py.tensor.tensor import Tensor, view
 
@@ -46,28 +54,26 @@ class Carrier:
 
 
 class _Scalar(Carrier):
-    def __init__(self, name: str, samples: Sequence[Any], facts: Facts | None) -> None:
-        self.registers = kernel_trace().declare(name, common_type(*samples))
-        self.facts = facts
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
 
     def stage(self, value: Any) -> list[Commit]:
-        dtype = self.registers.dtype
-        if not is_scalar(value) or common_type(dtype.numpy.type(0), value) is not dtype:
+        dtype, facts = self.variable.dtype, self.variable.facts
+        if not (is_scalar(value) and self.variable.holds(value)):
             other = dtype_of(value) if is_scalar(value) else type(value).__name__
             advice = f"; start it with that type, as in `{other!r}(0)`" if is_scalar(value) else ""
             if hasattr(value, "shape"):
                 advice = "; start it with that shape, from `tile.full` or `make_rmem_tensor`"
             raise Mismatch(f"it starts as {dtype} and becomes {other}{advice}")
-        expr = as_expr(value, dtype)
-        if self.facts and expr.facts.divisor % (self.facts.divisor or 1):
+        if facts and as_expr(value, dtype).facts.divisor % (facts.divisor or 1):
             raise Mismatch(
                 "it starts aligned, and is not known to stay so; "
                 "carry an index instead, and take the view inside the loop"
             )
-        return [lambda: kernel_trace().record(Write(self.registers, expr))]
+        return [lambda: self.variable.store(value)]
 
     def load(self) -> Any:
-        return typed(kernel_trace().read(self.registers, facts=self.facts))
+        return self.variable.load()
 
 
 class _Composite(Carrier):
@@ -179,7 +185,7 @@ def make_carrier(
     if all(map(is_scalar, samples)):
         if agree and not (isinstance(first, Value) and first.expr.birth > start):
             return Carrier(first)
-        return _Scalar(name, samples, _facts(samples, in_loop, divisor))
+        return _Scalar(variable_for(name, samples, _facts(samples, in_loop, divisor)))
     if all(map(_in_registers, samples)) and (
         in_loop or any(x.engine is not first.engine for x in samples)
     ):
@@ -244,10 +250,12 @@ def same(a: Any, b: Any) -> bool:
     """Return whether two values are interchangeable."""
     if a is b or type(a) is not type(b):
         return a is b
+    if isinstance(a, PythonFloat):
+        return a.expr is b.expr and a.double is b.double
     if isinstance(a, Value):
         return a.expr is b.expr
     if isinstance(a, _Fixed):
         return same(a.value, b.value)
     if isinstance(a, int | float | str | bytes):
         return repr(a) == repr(b)
-    return isinstance(a, Immutable) and a == b
+    return isinstance(a, Immutable) and key_of(a) == key_of(b)

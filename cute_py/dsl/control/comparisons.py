@@ -1,4 +1,4 @@
-"""`in`, `is` and `match`, which Python does not leave to a traced value's own operators."""
+"""`in`, `is`, `match` and `==` of tuples, which Python does not leave to a traced value."""
 
 from __future__ import annotations
 
@@ -7,21 +7,30 @@ import operator
 from collections.abc import KeysView, ValuesView
 from typing import Any
 
+import numpy as np
+
 from cute_py.dsl import tree
 from cute_py.dsl.control.carry import is_carried
-from cute_py.dsl.control.expressions import truth
+from cute_py.dsl.control.expressions import logical_not, truth
+from cute_py.dsl.control.loops import comprehended
 from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where
 from cute_py.errors import TraceError
+from cute_py.layout.integers import all_of
+from cute_py.tensor.tensor import Tensor
 
 _COLLECTIONS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
 
 
 def contains(item: Any, collection: Any) -> Any:
     """`item in collection`."""
-    if not (in_kernel() and is_scalar(item)):
+    if not in_kernel():
         return item in collection
+    if isinstance(collection, Tensor):
+        return _in_tensor(item, collection)
+    if isinstance(item, Value) and isinstance(collection, np.ndarray):
+        collection = list(np.unique(collection))
     is_integer = item.dtype.is_integer if isinstance(item, Value) else isinstance(item, int)
     if is_integer and isinstance(collection, range | Range):
         if isinstance(collection, Range) and collection.function:
@@ -30,8 +39,31 @@ def contains(item: Any, collection: Any) -> Any:
         between = where(step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start))
         return truth(between & (item % abs(step) == start % abs(step)))
     if isinstance(collection, _COLLECTIONS) and _holds_traced([item, *collection]):
-        return functools.reduce(operator.or_, (truth(x == item) for x in collection), False)
+        tests = (truth(equals(x, item)) for x in comprehended(collection))
+        return functools.reduce(operator.or_, tests, False)
     return item in collection
+
+
+def _in_tensor(item: Any, tensor: Tensor) -> Any:
+    found = tensor.load() == item
+    return (found & tensor.in_bounds() if tensor.bounds else found).reduce(operator.or_)
+
+
+def equals(a: Any, b: Any) -> Any:
+    """`a == b`. Python would need the truth of each pair in two tuples at once."""
+    if _are_traced_sequences(a, b):
+        return len(a) == len(b) and all_of(map(equals, a, b))
+    return a == b
+
+
+def differs(a: Any, b: Any) -> Any:
+    """`a != b`."""
+    return logical_not(equals(a, b)) if _are_traced_sequences(a, b) else a != b
+
+
+def _are_traced_sequences(a: Any, b: Any) -> bool:
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
+    return are_alike and in_kernel() and _holds_traced([a, b])
 
 
 def identical(a: Any, b: Any) -> bool:

@@ -16,22 +16,25 @@ from cute_py.dsl.memory import MemoryEngine
 from cute_py.dsl.registers import RegisterEngine
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import (
+    PythonFloat,
+    PythonInt,
     Value,
+    as_expr,
     condition,
     float_type,
     index_type,
     is_scalar,
     is_undecided,
     operate,
+    typed,
     where,
-    wrap,
 )
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Const, Input
 from cute_py.ir.simplify import build
 from cute_py.ir.statements import If, Statement
-from cute_py.tensor.dtypes import float64
+from cute_py.tensor.dtypes import float64, int64, uint64
 from cute_py.tensor.tensor import Tensor
 
 Lazy = Callable[[], Any]
@@ -44,12 +47,14 @@ def choose(test: Any, if_true: Lazy, if_false: Lazy) -> Any:
     trace = kernel_trace()
     join = Join(trace, "choice", ("chosen",))
     bodies: list[list[Statement]] = [[], []]
-    results, recorded = [], trace.recorded
+    results, recorded, watched = [], trace.recorded, len(trace.integers.operations)
     for body, side in zip(bodies, (if_true, if_false), strict=True):
         with trace.recording(body):
             results.append(run_conditionally(side))
             join.arrive({"chosen": results[-1]})
     if trace.recorded == recorded and all(map(is_scalar, results)):
+        if len(trace.integers.operations) > watched:  # whose checks may yet go into the bodies
+            trace.body.append(If(condition(test), *bodies))
         return where(test, *results)
     trace.record(If(condition(test), *bodies))
     result = join.merge()["chosen"]
@@ -64,7 +69,7 @@ def truth(value: Any) -> Any:
         raise TraceError(f"this tests the function {value.__name__}", "Call it, with `()`.")
     if isinstance(value, Var):
         raise TraceError("this tests a cute.Var, not the number in it", "Read it with `.value`.")
-    return wrap(condition(value))
+    return typed(condition(value)) if isinstance(value, Value) else bool(value)
 
 
 def logical_and(first: Any, rest: Lazy) -> Any:
@@ -81,7 +86,9 @@ def logical_or(first: Any, rest: Lazy) -> Any:
 
 def logical_not(value: Any) -> Any:
     """`not value`."""
-    return wrap(build("invert", condition(value))) if isinstance(value, Value) else not truth(value)
+    return (
+        typed(build("invert", condition(value))) if isinstance(value, Value) else not truth(value)
+    )
 
 
 def compare(left: Any, *links: tuple[Callable[[Any, Any], Any], Lazy]) -> Any:
@@ -137,11 +144,17 @@ def _conversion(kind: type, convert: Callable[[Value], Any]) -> Callable[..., An
 
 
 def _to_int(value: Value) -> Value:
-    return value if value.dtype.is_integer else value.to(index_type())
+    dtype = value.dtype
+    if dtype is uint64:
+        return value
+    fits = not dtype.is_integer or dtype.max <= index_type().max
+    return PythonInt(as_expr(value, index_type() if fits else int64))
 
 
 def _to_float(value: Value) -> Value:
-    return value if value.dtype is float64 else value.to(float_type())
+    if value.dtype is float64:
+        return value
+    return PythonFloat(as_expr(value, float_type()), as_expr(value, float64))
 
 
 def _range(*bounds: Any) -> Any:
@@ -155,7 +168,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max),
     all: _quantifier(logical_and, empty=True),
     any: _quantifier(logical_or, empty=False),
-    bool: _conversion(bool, lambda x: wrap(condition(x))),
+    bool: _conversion(bool, truth),
     int: _conversion(int, _to_int),
     float: _conversion(float, _to_float),
 }

@@ -25,5 +25,5 @@ def read(value: Any, name: str) -> Any:
     if not isinstance(value, PerhapsSet):
         return value
     message = f"`{name}` has no value here, since its loop had no iterations"
-    kernel_trace().require(condition(value.is_set), message)
+    kernel_trace().enforce(condition(value.is_set), message)
     return value.value

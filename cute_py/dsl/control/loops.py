@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,13 +15,24 @@ from cute_py.dsl.control.loop_variables import PerhapsSet
 from cute_py.dsl.control.mutation import Watch
 from cute_py.dsl.control.ranges import Range, has_items, item_at
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, Target, end_path
-from cute_py.dsl.trace import KernelTrace
-from cute_py.dsl.values import as_expr, common_type, condition, operate, typed, where, with_facts
+from cute_py.dsl.trace import KernelTrace, in_kernel, kernel_trace
+from cute_py.dsl.values import (
+    PythonInt,
+    as_expr,
+    common_type,
+    condition,
+    operate,
+    typed,
+    where,
+    with_facts,
+)
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Facts, Symbol
+from cute_py.ir.expr import Expr, Facts, Symbol
+from cute_py.ir.simplify import TRUE
 from cute_py.ir.statements import For, Loop
 from cute_py.layout import ceil_div
 from cute_py.layout.integers import known_at_most
+from cute_py.tensor.dtypes import int32
 from cute_py.tensor.tensor import Tensor
 
 MAX_UNROLLED = 1024
@@ -52,6 +63,26 @@ def while_loop(function: FunctionScope, names: tuple[Any, ...]) -> _LoopScope:
     if function.trace:
         return _RunTimeLoop(function, LoopNames(*names), function.trace, None)
     return _UnrolledLoop(function, LoopNames(*names), itertools.repeat(None))
+
+
+def comprehended(iterable: Iterable[Any]) -> Iterable[Any]:
+    """Return what a comprehension goes through, which is unrolled like any loop."""
+    if not in_kernel():
+        return iterable
+    budget, items = kernel_trace().budget, iter(iterable)
+
+    def counted() -> Iterator[Any]:
+        start = budget.steps
+        for done, item in enumerate(items, 1):
+            yield item
+            budget.forecast(start, done, items)
+
+    return counted()
+
+
+def _counter(expr: Expr) -> Any:
+    """Return a loop's variable, which `range` would make a Python int."""
+    return PythonInt(expr) if expr.dtype.kind == "int" else typed(expr)
 
 
 class _LoopScope(Scope):
@@ -86,7 +117,8 @@ class _UnrolledLoop(_LoopScope):
         super().__init__(function, names)
         self._items = items
         self._running = self._reachable = True
-        self._unrolled = 0
+        self._unrolled = self._done = 0
+        self._start = function.trace.budget.steps if function.trace else 0
 
     def begin(self) -> bool:
         """Return whether there is another iteration to trace."""
@@ -123,6 +155,9 @@ class _UnrolledLoop(_LoopScope):
 
     def _count_iteration(self) -> None:
         trace = self.function.trace
+        self._done += 1
+        if trace:
+            trace.budget.forecast(self._start, self._done, self._items)
         self._unrolled += bool(trace and trace.recorded > self._recorded)
         if self._unrolled > MAX_UNROLLED:
             raise TraceError(
@@ -204,9 +239,9 @@ class _RunTimeLoop(_LoopScope):
         elif isinstance(earlier, Unset):
             self._is_set = has_items(items)
             # With a reason, the name may hold something that could not be carried to here.
-            if self._is_set is True or not earlier.reason:
+            if condition(self._is_set) is TRUE or not earlier.reason:
                 dtype = common_type(items.start, items.stop, items.step)
-                entry[target] = typed(as_expr(items.start, dtype))
+                entry[target] = _counter(as_expr(items.start, dtype))
 
     def _counted(self, items: Range) -> tuple[For, Callable[[], Any]]:
         """Return the loop, and a function that gives the item inside it."""
@@ -218,14 +253,16 @@ class _RunTimeLoop(_LoopScope):
             distance = operate(max, start, stop) - where(step > 0, start, stop)
             start, stop, step = 0, ceil_div(distance, with_facts(abs(step), Facts(1))), 1
         dtype = common_type(start, stop, step)
+        if dtype is int32 and not known_at_most(step, 1):  # the last step may pass the type's end
+            dtype = self._trace.integers.counter_type(as_expr(stop, dtype), as_expr(step, dtype))
         first, end, stride = (as_expr(bound, dtype) for bound in (start, stop, step))
         divisor = math.gcd(first.facts.divisor, stride.facts.divisor)
         facts = Facts(first.facts.low, max(end.facts.high - 1, first.facts.low), divisor)
         index = Symbol(self.names.target or "step", dtype, facts)
         loop = For(self._join.label, [], index, first, end, stride, items.unroll)
         if rising:
-            return loop, lambda: item_at(items, typed(index))
-        return loop, lambda: item_at(items, items.start + typed(index) * items.step)
+            return loop, lambda: item_at(items, _counter(index))
+        return loop, lambda: item_at(items, items.start + _counter(index) * items.step)
 
     def _load(self) -> Bindings:
         return self._fixed | {name: carrier.load() for name, carrier in self._carriers.items()}
@@ -275,7 +312,7 @@ class _RunTimeLoop(_LoopScope):
             for ending in self._endings:
                 ending()
             values, target = self._load(), self.names.target
-            if target and target in self._carriers and self._is_set is not True:
+            if target and target in self._carriers and condition(self._is_set) is not TRUE:
                 values[target] = PerhapsSet(values[target], self._is_set)
             self.rebind(values)
         elif self._join.edges:

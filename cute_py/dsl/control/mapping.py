@@ -9,7 +9,7 @@ from cute_py.dsl.control.source import traceable
 from cute_py.dsl.elements import element_count, for_each
 from cute_py.dsl.registers import check_access, element_at, enabled, ordered_like, set_element
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, is_scalar
+from cute_py.dsl.values import as_expr, default_float_type, is_scalar
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Expr
 from cute_py.ir.simplify import TRUE
@@ -28,14 +28,10 @@ def map_elements(held: Tensor, function: Callable[[Any], Any], pred: Any) -> Ten
     trace, count, function = kernel_trace(), element_count(held), traceable(function)
 
     def value_at(index: Any) -> Expr:
-        outer = trace.float_type
-        trace.float_type = float64 if held.dtype is float64 else outer
-        try:
+        with default_float_type(float64 if held.dtype is float64 else trace.float_type):
             value = function(element_at(held, index))
             if is_scalar(value):
                 return as_expr(value)
-        finally:
-            trace.float_type = outer
         raise TraceError(f"the function must return one number, not a {type(value).__name__}")
 
     before, loop = trace.place(), trace.place()

@@ -13,6 +13,8 @@ from cute_py.dsl.control.templates import expression
 
 _BUILTIN_NAMES = {function.__name__ for function in BUILTINS}
 _AS_CALLS: dict[type, str] = {
+    ast.Eq: f"{SUPPORT}.equals($A, $B)",
+    ast.NotEq: f"{SUPPORT}.differs($A, $B)",
     ast.In: f"{SUPPORT}.contains($A, $B)",
     ast.NotIn: f"{SUPPORT}.logical_not({SUPPORT}.contains($A, $B))",
     ast.Is: f"{SUPPORT}.identical($A, $B)",
@@ -99,6 +101,11 @@ class OperatorRewriter(ast.NodeTransformer):
         holes |= {f"T{i}": _comparison(a, x, b, node) for i, x in enumerate(node.ops)}
         links = ", ".join(f"(lambda a, b: $T{i}, lambda: $X{i})" for i in range(len(node.ops)))
         return expression(f"{SUPPORT}.compare($LEFT, {links})", node, LEFT=node.left, **holes)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = expression(f"{SUPPORT}.comprehended($A)", node.iter, A=node.iter)
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

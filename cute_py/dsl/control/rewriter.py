@@ -78,19 +78,25 @@ class _Rewriter(OperatorRewriter):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         names = self._locals(assigned(node))
         live = tuple(name for name in names if name in self._liveness.after[node])
+        jumps = any(isinstance(x, ast.Break | ast.Continue | ast.Return) for x in ast.walk(node))
         # A chain stays flat, since Python allows only 20 nested blocks.
         chain, rest = elif_chain(node)
         arms: list[tuple[ast.AST, ast.expr, list[ast.stmt]]] = [(x, x.test, x.body) for x in chain]
         if rest:
             arms.append((rest[0], expression("True", rest[0]), rest))
         rewritten = [(at, self.test(test), self.block(body)) for at, test, body in arms]
-        return self._branch(node, rewritten, names, live)
+        return self._branch(node, rewritten, names, live, jumps)
 
     def _branch(
-        self, node: ast.stmt, arms: list[Any], names: tuple[str, ...], live: tuple[str, ...]
+        self,
+        node: ast.stmt,
+        arms: list[Any],
+        names: tuple[str, ...],
+        live: tuple[str, ...],
+        jumps: bool,
     ) -> list[ast.stmt]:
-        scope = self._new_scope()
-        result = statements(f"{scope} = {SUPPORT}.Branch(_cute_function, {names}, {live})", node)
+        scope, options = self._new_scope(), f"{names}, {live}, {jumps}"
+        result = statements(f"{scope} = {SUPPORT}.Branch(_cute_function, {options})", node)
         for at, test, body in arms:
             template = f"if {scope}.open and {scope}.test($TEST):\n"
             template += f"    with {scope}:\n        $BODY\n"
@@ -109,7 +115,7 @@ class _Rewriter(OperatorRewriter):
         scope, names = self._new_scope(), self._loop_names(node)
         fails = expression(f"{SUPPORT}.logical_not($TEST)", node, TEST=self.test(node.test))
         leave = statements(f"raise {scope}.leave(True)", node)
-        head = self._branch(node, [(node, fails, leave)], (), ())
+        head = self._branch(node, [(node, fails, leave)], (), (), True)
         opening = statements(f"{scope} = {SUPPORT}.while_loop(_cute_function, {names})", node)
         return opening + self._loop(node, scope, names[0], head)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_py.dsl.control.assertions import Field, holds
 from cute_py.dsl.control.branches import Branch
-from cute_py.dsl.control.comparisons import contains, identical, untraced_subject
+from cute_py.dsl.control.comparisons import contains, differs, equals, identical, untraced_subject
 from cute_py.dsl.control.expressions import (
     builtin,
     choose,
@@ -19,7 +19,7 @@ from cute_py.dsl.control.expressions import (
 )
 from cute_py.dsl.control.joins import Unset
 from cute_py.dsl.control.loop_variables import read
-from cute_py.dsl.control.loops import for_loop, while_loop
+from cute_py.dsl.control.loops import comprehended, for_loop, while_loop
 from cute_py.dsl.control.scopes import Cleanup, FunctionScope, Jump
 
 __all__ = [
@@ -31,7 +31,10 @@ __all__ = [
     "builtin",
     "choose",
     "compare",
+    "comprehended",
     "contains",
+    "differs",
+    "equals",
     "for_loop",
     "holds",
     "identical",

@@ -82,7 +82,7 @@ def hopper_gemm_kernel(
     else:
         if registers:
             cute.set_max_registers(registers[1])
-        consumer = cute.warpgroup_idx() - 1
+        consumer = cute.assume(cute.warpgroup_idx() - 1, at_least=0)
         part = cute.idx2crd(consumer, plan.warpgroups)
         acc, writer = ring.make_accumulator(), store.start(consumer)
         for m, n, layer in tiles:

@@ -132,8 +132,8 @@ def _stretched(array: cute.Tensor, shape: tuple[Any, ...]) -> cute.Tensor:
 def _beside(number: Any, dtypes: set[cute.DType]) -> Any:
     """Return a number in the type that it takes from the arrays, as in NumPy."""
     own, integers = _type_of(number), [dtype for dtype in dtypes if dtype.is_integer]
-    if own is cute.float32 and cute.float64 in dtypes:
-        return cute.float64(cute.static(number))  # as a run-time value, it would be rounded
+    if own.is_float and cute.float64 in dtypes:
+        return cute.float64(number)
     if own in _PYTHON_INTS and len(integers) == 1 and hasattr(number, "to"):
         if _fits(number, integers[0]):
             return number.to(integers[0])

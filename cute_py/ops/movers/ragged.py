@@ -143,7 +143,8 @@ def _gather(
     lines, extra = tiling.threads // lanes, cute.size(shared, 0) - tiling.rows
 
     def staged(down: Any) -> Any:
-        return shared.layout(extra + down, source.skew(row + down, source.side.width))
+        line = cute.assume(extra + down, at_least=0)
+        return shared.layout(line, source.skew(row + down, source.side.width))
 
     for step in cute.range(cute.ceil_div(tiling.columns, lines), unroll=4):
         own = step * lines + thread // lanes

@@ -114,7 +114,7 @@ def hopper_sparse_kernel(
     else:
         if registers:
             cute.set_max_registers(registers[1])
-        consumer = cute.warpgroup_idx() - 1
+        consumer = cute.assume(cute.warpgroup_idx() - 1, at_least=0)
         part = cute.idx2crd(consumer, tiling.warpgroups)
         acc = cute.make_rmem_tensor(mma.partition_shape_C(tiling.part), cute.float32)
         writer = store.start(consumer)

@@ -1,0 +1,162 @@
+"""What a parameter's annotation asks for: a value fixed while tracing, or a number's type."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from cute_py.dsl.trace import any_trace
+from cute_py.dsl.values import (
+    Value,
+    as_expr,
+    condition,
+    dtype_of,
+    is_python_number,
+    is_scalar,
+    typed,
+)
+from cute_py.errors import CuteError, LaunchError
+from cute_py.ir.expr import Const, Expr
+from cute_py.ir.simplify import build, cast
+from cute_py.tensor.dtypes import ALL_DTYPES, DType, as_dtype
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)
+    Constexpr = Annotated[T, "static"]  # so that `n: Constexpr[int]` is an int
+else:
+    T = TypeVar("T")
+
+    class Constexpr(Generic[T]):
+        """The annotation of a number that is fixed while tracing. Each value is traced anew.
+
+        See `kernel` for an example. To a type checker, a `Constexpr[int]` is an int.
+        """
+
+
+# For names that are only imported for a type checker, which leaves nothing but their spelling.
+_BY_SPELLING: dict[str, object] = {"Constexpr": Constexpr, **{x.name: x for x in ALL_DTYPES}}
+
+
+class Meaning(NamedTuple):
+    """All of an annotation that matters to a trace."""
+
+    is_static: bool
+    dtype: DType | None
+
+
+def scope_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the names that the annotations of a function may use, while it is being decorated."""
+    function = inspect.unwrap(function)
+    scope, code = getattr(function, "__globals__", {}), getattr(function, "__code__", None)
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and not any(x is code for x in frame.f_code.co_consts):
+        frame = frame.f_back
+    # Postponed annotations make no closure of the local names that they use.
+    enclosing: dict[str, Any] = {}
+    while frame is not None and frame.f_globals is scope and frame.f_locals is not scope:
+        enclosing, code, frame = {**frame.f_locals, **enclosing}, frame.f_code, frame.f_back
+        if frame is not None and not any(x is code for x in frame.f_code.co_consts):
+            break
+    return scope | enclosing
+
+
+def meaning_of(annotation: object, scope: dict[str, Any]) -> Meaning:
+    """Return what an annotation means, under any alias and inside a union."""
+    found = [x for x in _alternatives(annotation, scope) if x is not None and x is not type(None)]
+    if any(x is Constexpr for x in found):
+        return Meaning(True, None)
+    dtypes = set(map(_dtype, found))
+    return Meaning(False, dtypes.pop() if len(dtypes) == 1 else None)
+
+
+def _dtype(annotation: object) -> DType | None:
+    is_numpy = isinstance(annotation, type) and issubclass(annotation, np.generic)
+    if (
+        is_numpy
+        or isinstance(annotation, DType | np.dtype)
+        or type(annotation).__module__ == "torch"
+    ):
+        with contextlib.suppress(CuteError):  # such as `np.floating`
+            return as_dtype(annotation)
+    return None
+
+
+def _alternatives(annotation: Any, scope: dict[str, Any]) -> Iterator[object]:
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if isinstance(annotation, str | typing.ForwardRef):
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        with contextlib.suppress(SyntaxError):  # prose is a legal annotation
+            yield from _written(ast.parse(text.strip(), mode="eval").body, scope)
+    elif origin in (typing.Union, types.UnionType, Annotated, typing.Final):
+        for part in parts:
+            if origin is not Annotated or not isinstance(part, str):
+                yield from _alternatives(part, scope)
+    elif type(annotation).__name__ == "TypeAliasType":
+        yield from _alternatives(annotation.__value__, scope)
+    elif origin is not None:
+        yield from _alternatives(origin, scope)
+    else:
+        yield annotation
+
+
+def _written(node: ast.expr, scope: dict[str, Any]) -> Iterator[object]:
+    """Go through a postponed annotation, of which any name may be undefined."""
+    if isinstance(node, ast.BinOp):
+        yield from (*_written(node.left, scope), *_written(node.right, scope))
+    elif isinstance(node, ast.Subscript):
+        [head, *_] = *_written(node.value, scope), None
+        if not any(head is x for x in (typing.Optional, typing.Union, Annotated, typing.Final)):
+            yield head
+            return
+        for part in getattr(node.slice, "elts", [node.slice]):
+            yield from _written(part, scope)
+    else:
+        try:
+            value = eval(ast.unparse(node), scope)
+        except Exception:
+            value = _BY_SPELLING.get(ast.unparse(node).rpartition(".")[2], Any)
+        # A name that holds text is not a second annotation to look up.
+        is_text = isinstance(value, str) and not isinstance(node, ast.Constant)
+        yield from () if is_text else _alternatives(value, scope)
+
+
+def as_annotated(value: Any, dtype: DType | None, name: str) -> Any:
+    """Return a number in the type that its parameter is annotated with, if it keeps its value."""
+    if dtype is None or not is_scalar(value):
+        return value
+    if not dtype.is_float:
+        if dtype_of(value).is_float:
+            raise LaunchError(
+                f"`{name}` is annotated {dtype}, but is given a float",
+                "Round it first, or annotate a float type.",
+            )
+        trace = any_trace("an annotation")
+        if trace.is_host or is_python_number(value):  # elsewhere it converts as `.to` does
+            message = f"`{name}` is {{}}, which does not fit its annotation {dtype}"
+            number = as_expr(value) if isinstance(value, Value | np.generic) else _literal(value)
+            trace.enforce(_fits(number, dtype), message, number)
+            return typed(cast(number, dtype))
+    return typed(as_expr(value, dtype))
+
+
+def _literal(number: int) -> Expr:
+    return Const(int(number), as_dtype("uint64" if number >= 1 << 63 else "int64"))
+
+
+def _fits(number: Expr, dtype: DType) -> Expr:
+    if number.dtype.kind == "bool":
+        return condition(True)
+    own = number.dtype if number.dtype.kind == "uint" else as_dtype("int64")
+    number, low, high = cast(number, own), max(dtype.min, own.min), min(dtype.max, own.max)
+    ends = Const(int(low), own), Const(int(high), own)
+    return build("and", build("le", ends[0], number), build("le", number, ends[1]))
