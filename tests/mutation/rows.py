@@ -26,6 +26,8 @@ def cases():
 def _case(name, tiling, shape, turned=False):
     def case(place):
         x = normal(shape[::-1]).T if turned else normal(shape)
+        if name != "softmax":
+            x *= 1e20  # so that the second attempt runs too
         weights = weights_for(name, shape[1], "f32")
         operation = tiled(name, tiling) if tiling else getattr(cute.ops, name)
         result = operation(*map(place, (x, *weights)))
@@ -36,6 +38,7 @@ def _case(name, tiling, shape, turned=False):
 
 def _gradients(place):
     x, gradient, sums = normal((20, 8)), normal((20, 8), seed=1), place(normal((2, 8)))
+    x[::3] *= 1e20
     gradients.norm_gradient(place(x), place(gradient), None, 1e-5, True, place(x.copy()), sums)
     expected = [(exact("layer_norm", x) * gradient).sum(0), gradient.sum(0)]
     np.testing.assert_allclose(cute.to_host(sums).numpy(), expected, atol=1e-4)
