@@ -212,7 +212,8 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
             escape(recorder, args[:1])
         return call
     if _is_seeded(recorder, name, owner):
-        recorder.may_change((name, "state"), Origin(OUTSIDE, name), lambda: Guard("False", ()))
+        always_changes = Guard("False", ())
+        recorder.may_change((name, "state"), Origin(OUTSIDE, name), lambda: always_changes)
         escape(recorder, given, is_read=True)
         return call
     if source := unwatchable.source_called(name, (owner,) * (owner is not None) + args, kwargs):
@@ -220,16 +221,20 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
     if owner is not None and (found := _call_on(recorder, owner, function, args, kwargs)):
         return found
     watch_hidden_settings(recorder, name)
-    if name.endswith(("_like", ".is_tensor", ".finfo", ".iinfo", ".result_type")):
-        described = 1 if name.endswith("_like") else len(given)
-        _describe(recorder, given[:described])
-        escape(recorder, given[described:], is_read=True)
-    else:
-        escape(recorder, (function if owner is None else owner, *given), is_read=True)
+    described = _count_described(name, given)
+    _describe(recorder, given[:described])
+    escape(recorder, (function if owner is None else owner, *given[described:]), is_read=True)
     if not name.startswith(("contextlib.", "inspect.")):  # which want the generator itself
         consumed = [containers.escaping(recorder, value) for value in args]
         call = functools.partial(function, *consumed, **kwargs)
     return functools.partial(call_with_traced_values, call) if is_traced(given) else call
+
+
+def _count_described(name: str, given: Args) -> int:
+    """Return how many leading arguments a library's function wants only the shape or type of."""
+    if name.endswith((".is_tensor", ".finfo", ".iinfo", ".result_type")):
+        return len(given)
+    return 1 if name.endswith("_like") else 0
 
 
 def _is_query(recorder: Recorder, name: str, owner: Any, given: Args) -> bool:
