@@ -162,6 +162,10 @@ class LaunchError(CuteError):
     """
 
 
+class HostZeroDivisionError(LaunchError, ZeroDivisionError):
+    """A host function divides by zero, which it may catch as in Python."""
+
+
 class SimulationError(CuteError):
     """A kernel broke a rule of the hardware in the simulator.
 

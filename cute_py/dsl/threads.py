@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from cute_py.atoms import warp
 from cute_py.atoms.arch import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.uniformity import difference_test
 from cute_py.dsl.values import PythonInt, as_expr, typed
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
@@ -140,7 +141,10 @@ def elect_one() -> Any:
         if trace.kernel.threads <= WARP_SIZE:
             return result
         election = build("and", as_expr(number % 4 == 0), result)
-        trace.finishers.append(lambda: place_elections(trace.kernel, election, number.expr, result))
+        differs = difference_test(trace)
+        trace.finishers.append(
+            lambda: place_elections(trace.kernel, election, number.expr, result, differs)
+        )
         return election
 
     number = warp_idx()

@@ -36,6 +36,8 @@ class Trace:
         self.sm_count = sm_count
         self.float_type = float32
         """The type of a float that no operand gives one."""
+        self.is_printing = False
+        """Whether the f-strings being formatted go straight to `print` or to a log."""
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:

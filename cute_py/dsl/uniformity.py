@@ -6,8 +6,9 @@ election, an atomic) through expressions, registers, instructions and control fl
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from cute_py.dsl.trace import KernelTrace, kernel_trace
@@ -73,6 +74,18 @@ def note_uniform(value: Any) -> None:
     known.update(_expressions(value))
 
 
+def difference_test(trace: KernelTrace) -> Callable[[Expr], bool]:
+    """Return what tells, once the kernel is complete, whether threads may differ on a value."""
+    differences = _Differences(trace, {})
+    find_all = functools.cache(differences.check)
+
+    def differs(value: Expr) -> bool:
+        find_all()
+        return differences.differ(value)
+
+    return differs
+
+
 def _expressions(value: Any) -> Iterator[Expr]:
     if isinstance(value, Value):
         yield value.expr
@@ -100,13 +113,14 @@ class _Differences:
         self._seen: set[Expr] = set()
 
     def check(self) -> None:
-        """Raise the error of a demand that is not met."""
+        """Find all differences, and raise the error of a demand that is not met."""
         count = -1
         while count < (count := len(self._found) + len(self._ragged_loops)):
             self._seen.clear()
             self._body(self._kernel.body, None, {})
 
-    def _differ(self, *roots: Expr) -> bool:
+    def differ(self, *roots: Expr) -> bool:
+        """Return whether any of these is among the differences found so far."""
         for root in roots:
             for expr in subexpressions(root, self._seen):
                 is_index = isinstance(expr, Special) and expr.name.startswith("tid.")
@@ -125,7 +139,7 @@ class _Differences:
 
     def _statement(self, statement: Statement, test: Statement | None, exits: _Exits) -> _Exits:
         parted = test or next(iter(exits.values()), None)
-        differs = self._differ(*statement.expressions())
+        differs = self.differ(*statement.expressions())
         if isinstance(statement, If):
             test = test or (statement if differs else None)
             then, otherwise = (self._body(arm, test, exits) for arm in statement.bodies)
@@ -148,7 +162,7 @@ class _Differences:
 
     def _labelled(self, statement: Labelled, test: Statement | None, exits: _Exits) -> _Exits:
         label = statement.label
-        if isinstance(statement, For) and self._differ(statement.start, statement.step):
+        if isinstance(statement, For) and self.differ(statement.start, statement.step):
             self._add(statement.index)
         after = self._body(statement.body, test or self._ragged_loops.get(label), exits)
         if isinstance(statement, For | Loop) and after:  # those that left miss later iterations
@@ -175,7 +189,7 @@ class _Differences:
                 f"all threads of the block must come to {demand.what} together, but the {kind} "
                 f"at {parted.line} differs between them"
             )
-        elif self._differ(*demand.values):
+        elif self.differ(*demand.values):
             problem = (
                 f"all threads of the block must give {demand.what} the same numbers, but here one "
                 "differs between them"

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from cute_py.dsl.text import is_asked_by_program
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
-from cute_py.errors import TraceError
+from cute_py.errors import HostZeroDivisionError, TraceError
 from cute_py.ir import simplify
 from cute_py.ir.expr import Const, Expr, Facts, Op, Symbol
 from cute_py.ir.linear import Linear
@@ -58,6 +59,7 @@ class Value(Arithmetic):
     """A scalar that is only known when the program runs. It never changes."""
 
     __slots__ = ("expr",)
+    _IS_RUN_TIME = True  # for `is_static`, which knows of no traced number but integers
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
@@ -96,7 +98,7 @@ class Value(Arithmetic):
         raise TraceError("this is one number", "Index a matrix as `x[i, j]`; `x[i]` is an element.")
 
     def __format__(self, specification: str) -> str:
-        return repr(self)
+        return format(_python_value(self.expr), specification) if _is_text_data() else repr(self)
 
     def _for_python(self, functions: str) -> Any:
         if in_kernel() and not isinstance(self.expr, Const):
@@ -126,16 +128,18 @@ class Value(Arithmetic):
 
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 
-        def __getattr__(self, name: str) -> NoReturn:
+        def __getattr__(self, name: str) -> Any:
             advice = "convert it with `.to(dtype)`, and find functions in cute.math"
             if name[0] != "_" and hasattr(0.0 if self.dtype.is_float else 0, name):
+                if is_python_number(self) and not in_kernel():
+                    return getattr(_python_value(self.expr), name)
                 # Python's number has it, so `hasattr` and `except` must not take it for missing.
                 raise TraceError(f"a traced number has no attribute {name!r}; {advice}")
             raise AttributeError(f"a traced number has no attribute {name!r}; {advice}")
 
     def __repr__(self) -> str:
-        if isinstance(self.expr, Const):
-            return repr(self.expr.value)
+        if isinstance(self.expr, Const) or _is_text_data():
+            return repr(_python_value(self.expr))
         trace = active.get()
         example = trace.example(self.expr) if trace else None
         name = self.expr.name if isinstance(self.expr, Symbol) else "?"
@@ -203,6 +207,15 @@ class PythonInt(IntValue):
 
     __slots__ = ()
 
+    def bit_length(self) -> int:
+        """Return Python's answer. A host function is traced again only when that changes."""
+        trace = any_trace("a traced value")
+        if not trace.is_host:
+            return int(self).bit_length()
+        length = int(trace.example(self.expr) or 0).bit_length()
+        trace.specialise(condition(abs(self) >> max(length - 1, 0) == min(length, 1)))
+        return length
+
 
 class PythonFloat(Value):
     """A float that would be a `float` in Python: an argument, or a quotient of sizes.
@@ -222,6 +235,11 @@ def _python_value(expr: Expr) -> Any:
     return expr.value if isinstance(expr, Const) else any_trace("a traced value").specialise(expr)
 
 
+def _is_text_data() -> bool:
+    trace = active.get()
+    return trace is not None and trace.is_host and not trace.is_printing and is_asked_by_program()
+
+
 def is_scalar(value: Any) -> bool:
     """Return whether `value` is one number, traced or not."""
     return isinstance(value, Value | int | float | np.generic)
@@ -237,6 +255,13 @@ def is_python_number(value: Any) -> bool:
     if isinstance(value, Value):
         return isinstance(value, PythonInt | PythonFloat) or value.dtype is bool_
     return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def python_class(value: Value) -> type:
+    """Return the class that a number would have outside a trace."""
+    if not is_python_number(value):
+        return value.dtype.numpy.type
+    return bool if value.dtype is bool_ else float if value.dtype.is_float else int
 
 
 def following_python(rule: Callable[..., Expr], *operands: Any) -> Value:
@@ -367,14 +392,22 @@ def _operation(name: str, *operands: Any) -> Expr:
         trace.budget.spend()
     if name in ("shl", "shr"):
         operands = operands[0], _shift_amount(*operands)
+    on_host = is_python and trace is not None and trace.is_host
+    if on_host and name == "pow" and isinstance(operands[1], PythonInt) and operands[1] < 0:
+        operands = operands[0] * 1.0, operands[1]
     dtype = _operand_type(name, operands)
+    if is_python and dtype.is_float and name in COMPARISONS:
+        dtype = float64
     if dtype.kind == "uint" and name in _BITWISE:  # as in `x & -4`
         operands = tuple(x & dtype.max if isinstance(x, int) and x < 0 else x for x in operands)
     if dtype.is_float and name in COMPARISONS:  # so that `float16(0.1) == 0.1`
         operands = tuple(_rounded(x, dtype) for x in operands)
     args = in_working_type(operands, dtype)
-    is_checked = dtype.is_integer or (is_python and trace is not None and trace.is_host)
-    if name in ("floordiv", "mod", "truediv") and is_checked:
+    divides = name in ("floordiv", "mod", "truediv")
+    if divides and on_host:
+        if not operands[1]:  # a branch, since the function may catch the error
+            raise HostZeroDivisionError("this divides by zero")
+    elif divides and dtype.is_integer:
         _require(build("ne", args[1], constant(0, dtype)), "this divides by zero", operands[1])
     if name == "pow" and dtype.is_integer:
         message = "this raises an integer to a negative power; make the base a float"

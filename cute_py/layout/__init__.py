@@ -15,6 +15,7 @@ from cute_py.layout.coordinates import crd2idx, idx2crd
 from cute_py.layout.divides import flat_divide, logical_divide, tiled_divide, zipped_divide
 from cute_py.layout.divides import regroup as regroup
 from cute_py.layout.dynamic import DynamicInt as DynamicInt
+from cute_py.layout.integers import is_static
 from cute_py.layout.inverses import (
     left_inverse,
     max_common_layout,
@@ -87,6 +88,7 @@ __all__ = [
     "flatten",
     "group_modes",
     "idx2crd",
+    "is_static",
     "left_inverse",
     "logical_divide",
     "logical_product",

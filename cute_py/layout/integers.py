@@ -110,12 +110,17 @@ def static_if_known(value: Any) -> Any:
 
 
 def is_static(value: Any) -> bool:
-    """Return whether an integer, int tuple, stride, layout or tiler holds only known values."""
+    """Return whether a number, int tuple, stride, layout or tiler holds only known values.
+
+    >>> import sympy
+    >>> is_static((4, 8)), is_static((4, sympy.Symbol("N")))
+    (True, False)
+    """
     if type(value) is int:
         return True
     if isinstance(value, (tuple, list)):
         return all(map(is_static, value))
-    if isinstance(value, DynamicInt):
+    if isinstance(value, DynamicInt) or hasattr(type(value), "_IS_RUN_TIME"):
         return False
     value = getattr(value, "layout", value)
     return is_static(value._parts()) if hasattr(value, "_parts") else not is_symbolic(value)

@@ -97,16 +97,23 @@ def _alternatives(annotation: Any, scope: dict[str, Any]) -> Iterator[object]:
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         with contextlib.suppress(SyntaxError):  # prose is a legal annotation
             yield from _written(ast.parse(text.strip(), mode="eval").body, scope)
-    elif origin in (typing.Union, types.UnionType, Annotated, typing.Final):
+    elif origin is Annotated:
+        notes = [_alternatives(x, scope) for x in parts[1:] if not isinstance(x, str)]
+        yield from _meaningful(notes) or _alternatives(parts[0], scope)
+    elif origin in (typing.Union, types.UnionType, typing.Final):
         for part in parts:
-            if origin is not Annotated or not isinstance(part, str):
-                yield from _alternatives(part, scope)
+            yield from _alternatives(part, scope)
     elif type(annotation).__name__ == "TypeAliasType":
         yield from _alternatives(annotation.__value__, scope)
     elif origin is not None:
         yield from _alternatives(origin, scope)
     else:
         yield annotation
+
+
+def _meaningful(notes: list[Iterator[object]]) -> list[object]:
+    """Return those of the notes of an `Annotated` that are meant for us."""
+    return [x for note in notes for x in note if x is Constexpr or _dtype(x)]
 
 
 def _written(node: ast.expr, scope: dict[str, Any]) -> Iterator[object]:
@@ -118,7 +125,12 @@ def _written(node: ast.expr, scope: dict[str, Any]) -> Iterator[object]:
         if not any(head is x for x in (typing.Optional, typing.Union, Annotated, typing.Final)):
             yield head
             return
-        for part in getattr(node.slice, "elts", [node.slice]):
+        first, *rest = getattr(node.slice, "elts", [node.slice])
+        if head is Annotated:
+            notes = [_written(x, scope) for x in rest if not isinstance(x, ast.Constant)]
+            yield from _meaningful(notes) or _written(first, scope)
+            return
+        for part in (first, *rest):
             yield from _written(part, scope)
     else:
         try:

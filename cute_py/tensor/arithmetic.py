@@ -75,6 +75,12 @@ class Arithmetic:
             )
         return self._operate(_OPERATORS[ufunc], *operands)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        def rounded(x: Any) -> Any:
+            return x.round(digits or 0) if isinstance(x, np.ndarray) else round(x, digits)
+
+        return self._operate(rounded, self)
+
     __add__, __radd__ = _with_reflection(operator.add)
     __sub__, __rsub__ = _with_reflection(operator.sub)
     __mul__, __rmul__ = _with_reflection(operator.mul)

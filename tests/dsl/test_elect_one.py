@@ -67,6 +67,12 @@ def a_warp_for_each_role(mark, n):
             anywhere(mark, n)
 
 
+@cute.jit
+def past_a_thread(mark, n):
+    if cute.thread_idx().x >= 40 * n and cute.elect_one():
+        mark()
+
+
 @cute.kernel
 def mark_elected(choose, n, out):
     def mark():
@@ -89,6 +95,7 @@ def mark_elected(choose, n, out):
         (after_the_others_return, [11]),
         (chosen_by_an_argument, [5]),
         (a_warp_for_each_role, [0, 1, 6]),
+        (past_a_thread, [2, 4, 8]),
     ],
 )
 def test_who_is_elected(device, arch, choose, warps):
@@ -107,3 +114,39 @@ def test_a_warp_test_inside_the_election_is_refused():
 
     with pytest.raises(cute.TraceError, match=r"for warp 1.*\n.*\nTest the warp first"):
         mark_elected.launch(inside_out, 1, np.zeros(128), grid=1, block=128)
+
+
+@cute.kernel
+def mark_where(comes, data, out):
+    if comes(data) and cute.elect_one():
+        out[cute.thread_idx().x] = 1
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("comes", "warps"),
+    [
+        (lambda data: cute.warp_idx() == data[0], [2]),
+        (lambda data: cute.warp_idx() >= data[0], [2, 4]),
+        (lambda data: cute.thread_idx().x < data[1], [0]),
+        (lambda data: data[cute.warpgroup_idx()] == 70, [4]),
+        (lambda data: cute.block_reduce(data[cute.thread_idx().x]) > 0, [0, 4]),
+    ],
+)
+def test_data_that_all_warps_have_may_decide(device, comes, warps):
+    data, out = np.resize(np.int32([2, 70]), 256), np.zeros(256, np.int32)
+    run(device, mark_where.launch, comes, data, out, grid=1, block=256)
+    assert (np.flatnonzero(out) // 32).tolist() == warps
+
+
+@pytest.mark.parametrize(
+    "comes",
+    [
+        lambda data: data[cute.warp_idx()] == 1,
+        lambda data: data[cute.thread_idx().x] > 0,
+        lambda data: cute.warp_idx() == cute.warp_reduce(data[cute.thread_idx().x]),
+    ],
+)
+def test_data_that_only_one_warp_has_is_refused(comes):
+    with pytest.raises(cute.TraceError, match=r"depends on data.*\n.*\n.*lane_idx"):
+        mark_where.launch(comes, np.ones(128, np.int32), np.zeros(128), grid=1, block=128)

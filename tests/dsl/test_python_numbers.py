@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
+from cute_py import tile
 from tests.devices import on_each_device, run
 
 PRIMES = np.array([[2, 3], [5, 7]])
@@ -27,6 +28,13 @@ def halved_in_a_loop(x, factor, n):
     return x * factor
 
 
+def counted_up_to_one(x, factor, n):
+    time, steps = 0.0, 0
+    while time < 1:
+        time, steps = time + factor, steps + 1
+    return steps
+
+
 def chosen_in_a_branch(x, factor, n):
     step = 0.3
     if x > 1:
@@ -47,6 +55,8 @@ def chosen_in_a_branch(x, factor, n):
         lambda x, factor, n: x * cute.math.sqrt(factor),
         lambda x, factor, n: max(x, factor),
         lambda x, factor, n: x == factor,
+        lambda x, factor, n: factor < factor + 1e-12,
+        counted_up_to_one,
         halved_in_a_loop,
         chosen_in_a_branch,
     ],
@@ -91,6 +101,33 @@ def test_round_to_digits_is_pythons(device, digits):
     x = np.array([2.675, 0.125, 1e300, np.inf, *near_ties])
     found = applied(device, lambda x, *_: round(x, digits), x)
     assert found == [round(value, digits) for value in x.tolist()]
+
+
+@on_each_device
+def test_round_of_registers_and_tiles(device):
+    @cute.kernel
+    def in_registers(x, out):
+        cute.local_tile(out, 4, 0).store(round(cute.local_tile(x, 4, 0).load(), 1))
+
+    @tile.kernel
+    def in_a_tile(x, out):
+        tile.store(out, round(tile.load(x, 4)))
+
+    x, out = np.array([0.25, 2.5, -3.46, 7.77]), np.zeros(4)
+    run(device, in_registers.launch, x, out, grid=1, block=1)
+    assert out.tolist() == [0.2, 2.5, -3.5, 7.8]
+    run(device, in_a_tile.launch, x, out, grid=1)
+    assert out.tolist() == round(cute.from_dlpack(x)).numpy().tolist() == [0, 2, -3, 8]
+
+
+def test_a_run_time_number_has_the_class_that_it_stands_for():
+    def classes(x, factor, n):
+        assert (type(x), type(factor), type(n)) == (np.float32, float, int)
+        assert isinstance(x, np.floating) and isinstance(n, int) and not isinstance(n, float)
+        assert not any(map(cute.is_static, (x, factor, n)))
+        return x
+
+    assert applied("cpu", classes, np.ones(1, np.float32)) == [1]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e19])

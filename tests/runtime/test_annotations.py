@@ -77,6 +77,9 @@ def test_a_local_alias_in_a_postponed_annotation():
         (cute.uint64, 2**63, cute.uint64, 2**63),
         (cute.uint8, np.int64(200), cute.uint8, 200),
         ("cute.int16 | None", True, cute.int16, 1),
+        ("Annotated[cute.uint8, 'level']", 3, cute.uint8, 3),
+        (Annotated[cute.uint8, range(9)], 3, cute.uint8, 3),
+        (Annotated[float, cute.float64], 0.1, cute.float64, 0.1),
     ],
 )
 def test_a_dtype_is_honoured(device, annotation, value, dtype, stored):

@@ -1,5 +1,6 @@
 """A host function gives what the same code gives as plain Python."""
 
+import logging
 import math
 
 import numpy as np
@@ -33,6 +34,13 @@ LARGE = 2**24 + 1  # the first integer that float32 lacks
         lambda n, x: (n << 50) >> 48,
         lambda n, x: ~(n * n),
         lambda n, x: n * n > 2**31,
+        lambda n, x: 2 ** (6 - n % 9),
+        lambda n, x: 1 << (n - 1).bit_length(),
+        lambda n, x: (n - 5).bit_length() + (-n).bit_count(),
+        lambda n, x: (x * 10).is_integer(),
+        lambda n, x: x if isinstance(x, int | float) else 1.0,
+        lambda n, x: (isinstance(n, int), isinstance(n, float), isinstance(n > 1, bool)),
+        lambda n, x: type(n) is int,
     ],
 )
 def test_numbers(formula):
@@ -46,6 +54,58 @@ def test_a_float_divided_by_zero_is_an_error_on_every_call():
     assert mean(1.0, 4) == 0.25
     with pytest.raises(cute.LaunchError, match="divides by zero"):
         mean(1.0, 0)
+
+
+def test_a_division_by_zero_can_be_caught():
+    @cute.jit
+    def mean(total, n):
+        try:
+            return total / n
+        except ZeroDivisionError:
+            return -1.0
+
+    assert [mean(1.0, n) for n in (4, 0, 2, 0)] == [0.25, -1, 0.5, -1]
+
+
+def test_only_another_bit_length_is_traced_again():
+    traces = []
+
+    @cute.jit
+    def bits(n):
+        traces.append(None)
+        return n.bit_length()
+
+    assert [bits(n) for n in (4, 7, 5, 8, -8, 0, 1)] == [3, 3, 3, 4, 4, 0, 1]
+    assert len(traces) == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lambda x: f"{x.shape[0]}x{x.shape[1]:03d}",
+        lambda x: f"{x.shape} {x.shape[0] / 3:.2f}",
+        lambda x: str(x.shape) + repr(x.shape[1]),
+        lambda x: "x".join(map(str, x.shape)),
+        lambda x: "%s-%d" % x.shape,  # noqa: UP031
+        lambda x: "{}{}".format(*x.shape),
+    ],
+)
+def test_text_that_is_made_of_sizes(text):
+    arrays = [np.zeros(shape) for shape in [(4, 8), (5, 8), (4, 12)]]
+    table = {text(x): i for i, x in enumerate(arrays)}
+    look_up = cute.jit(lambda x: table.get(text(x), -1))
+    assert [look_up(x) for x in arrays] == [0, 1, 2]
+
+
+def test_showing_a_size_does_not_fix_it(capsys, caplog):
+    @cute.jit
+    def show(x):
+        print(x.shape, f"{x.shape[0]} rows")
+        logging.getLogger("sizes").warning("%s", x.layout)
+
+    for rows in (3, 5, 7):
+        show(np.zeros((rows, 2)))
+    assert capsys.readouterr().out.count("rows") == len(caplog.records) == 1
 
 
 COMPARISONS = [

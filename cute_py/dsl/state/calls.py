@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from cute_py.dsl import tree
 from cute_py.dsl.state import accesses, arrays, containers, contents, unwatchable
@@ -31,6 +31,7 @@ from cute_py.dsl.state.kinds import (
 )
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
 from cute_py.dsl.swallowing import call_with_traced_values, is_traced
+from cute_py.dsl.values import Value, python_class
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -308,9 +309,22 @@ def _special(*functions: Any) -> Callable[[Special], Special]:
     return register
 
 
-@_special(isinstance, issubclass, type, id, callable, super, locals, slice)
+@_special(issubclass, id, callable, super, locals, slice)
 def _reads_nothing(recorder: Recorder, call: Call, *args: Any) -> Call:
     return call
+
+
+@_special(isinstance, type)
+def _asks_class(recorder: Recorder, call: Any, *args: Any) -> Call:
+    """Answer for a run-time number as for the one that it stands for."""
+    if not (args and isinstance(args[0], Value)) or call() is True:
+        return cast(Call, call)
+    return functools.partial(call.func, python_class(args[0])(0), *args[1:])
+
+
+@_special(print)
+def _prints(recorder: Recorder, call: Call, *args: Any) -> Call:
+    return lambda: call()  # this frame tells a run-time number that its text is only shown
 
 
 @_special(object.__init__, object.__new__)

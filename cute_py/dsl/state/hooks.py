@@ -8,12 +8,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.dsl.state import accesses, arrays, calls, containers
+from cute_py.dsl.state import accesses, arrays, calls, containers, unwatchable
 from cute_py.dsl.state.bytecode import Import
 from cute_py.dsl.state.escapes import absolute_name, escape, watch_definition
 from cute_py.dsl.state.guards import ABSENT, cell_contents, cell_guard, item_guard
 from cute_py.dsl.state.kinds import Author, author_of_class, author_of_module, is_inert
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder, recording
+from cute_py.dsl.trace import active
 
 _BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
@@ -159,8 +160,17 @@ class Hooks:
         return _Target(recorder, value, is_update) if recorder else value
 
     @staticmethod
+    def given_text(function: Any) -> Any:
+        """Report a function whose arguments, which are evaluated next, include an f-string."""
+        if trace := active.get():
+            trace.is_printing = unwatchable.is_sink(unwatchable.full_name(function))
+        return function
+
+    @staticmethod
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Return what makes this call."""
+        if trace := active.get():
+            trace.is_printing = False
         if recorder := recording.get():
             return calls.prepare(recorder, function, args, kwargs)
         return functools.partial(function, *args, **kwargs) if callable(function) else function

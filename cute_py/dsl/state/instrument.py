@@ -196,7 +196,9 @@ def _expression(node: ast.expr, spellings: dict[str, str], is_update: bool) -> a
             found = _hook("contains", node, item, collection)
             return found if isinstance(test, ast.In) else _at(ast.UnaryOp(ast.Not(), found), node)
         case ast.Call(function, args, keywords):
-            prepared = _hook("call", node, function, *args)
+            has_text = any(isinstance(x, ast.JoinedStr) for x in args)
+            callee = _hook("given_text", node, function) if has_text else function
+            prepared = _hook("call", node, callee, *args)
             prepared.keywords = keywords
             call = _at(ast.Call(prepared, [], []), node)
             if isinstance(function, ast.Attribute) and function.end_lineno != node.lineno:

@@ -2,24 +2,26 @@
 
 It is true in one thread of each warpgroup. That is a thread of the first warp, unless the kernel's
 tests keep that warp away, as `if warp_idx() == 1` does. To find out, the kernel is followed once
-for each warp, with the warp's number put into its conditions for the simplifier to settle.
+for each warp's first lane, with its index put into the conditions for the simplifier to settle.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 
 from cute_py.atoms.arch import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Const, Expr, Facts, Input, Op, Special, Symbol, subexpressions
-from cute_py.ir.operands import Registers
-from cute_py.ir.simplify import FALSE, TRUE, assume, build, cast
+from cute_py.ir.expr import Const, Expr, Input, Op, Special, Symbol, subexpressions
+from cute_py.ir.operands import Address, Registers
+from cute_py.ir.simplify import FALSE, TRUE, assume, build
 from cute_py.ir.statements import (
     Block,
     Call,
     Exit,
     For,
+    Group,
     If,
     Kernel,
     Label,
@@ -29,11 +31,13 @@ from cute_py.ir.statements import (
     Write,
     walk,
 )
-from cute_py.tensor.dtypes import bool_, int32
+from cute_py.tensor.dtypes import bool_
 
 _GROUP = WARPGROUP_SIZE // WARP_SIZE
 _Path = tuple[Expr, dict[Registers, Expr]]
 """Whether a warp may come this way, and what is known of its variables."""
+_Loads = dict[Symbol, dict[tuple[Expr, ...], Symbol]]
+"""For the result of each load: what stands for it in the warps that use each address."""
 
 
 def substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = None) -> Expr:
@@ -50,12 +54,20 @@ def substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = No
     return values.get(root, root)
 
 
-def place_elections(kernel: Kernel, election: Expr, warp: Expr, is_first_lane: Expr) -> None:
-    """Replace `election`, which picks the first warp, where that warp does not come."""
-    warps = [_Warp(kernel, x, election) for x in range(-(-kernel.threads // WARP_SIZE))]
+def place_elections(
+    kernel: Kernel, election: Expr, warp: Expr, is_first_lane: Expr, differs: Callable[[Expr], bool]
+) -> None:
+    """Replace `election`, which picks the first warp, where that warp does not come.
+
+    `differs` tells whether the threads of a block may disagree on a value.
+    """
+    loads: _Loads = {}
+    warps = [_Warp(kernel, x, election, loads) for x in range(-(-kernel.threads // WARP_SIZE))]
     groups = [warps[start : start + _GROUP] for start in range(0, len(warps), _GROUP)]
     for use in dict.fromkeys(use for each in warps for use in each.uses):
         leaders = {number: x for group in groups for number, x in _leaders(group, use).items()}
+        for number, leads in leaders.items():
+            _check_known(use, leads, warps[number].visible[use], differs)
         if isinstance(use, If):
             _check_reached(use, warps, leaders)
         if any(number % _GROUP for number in leaders):
@@ -93,6 +105,19 @@ def _all(tests: list[Expr]) -> Expr:
     return functools.reduce(functools.partial(build, "and"), tests) if tests else TRUE
 
 
+def _check_known(
+    use: Statement, leads: Expr, visible: set[Expr], differs: Callable[[Expr], bool]
+) -> None:
+    for x in subexpressions(leads, set()):
+        if isinstance(x, Symbol) and not isinstance(x, Input) and (x not in visible or differs(x)):
+            raise TraceError(
+                "`elect_one()` picks the first warp to come here, but that depends on data which "
+                "the other warps do not have",
+                "For one thread of each warp, test `cute.lane_idx() == 0`.",
+                use.line,
+            )
+
+
 def _check_reached(use: If, warps: list[_Warp], leaders: Mapping[int, Expr]) -> None:
     for statement in walk(use.then):
         reaching = {warp.number for warp in warps if statement in warp.calls}
@@ -112,20 +137,20 @@ def _replace(statement: Statement, values: dict[Expr, Expr]) -> None:
 
 
 class _Warp:
-    """Where one warp may come. A test that its number does not settle may go either way."""
+    """When the first lane of one warp comes to each statement."""
 
-    def __init__(self, kernel: Kernel, number: int, election: Expr) -> None:
+    def __init__(self, kernel: Kernel, number: int, election: Expr, loads: _Loads) -> None:
         self.number, self._block, self._election = number, kernel.block, election
         self.uses: dict[Statement, Expr] = {}
         """The statements to which the election matters, each with when this warp comes to it."""
         self.calls: set[Statement] = set()
-        lane = Symbol("lane", int32, Facts(0, WARP_SIZE - 1))
-        self._rank = build("add", lane, Const(number * WARP_SIZE, int32))
+        self.visible: dict[Statement, set[Expr]] = {}
+        """The symbols that exist at each use."""
+        self._scope: list[Expr] = []
+        self._loads = loads
         self._values: dict[Expr, Expr] = {election: election}
         self._seen: set[Expr] = set()
         self._rebuilt: set[Expr] = set()
-        self._indices: set[Expr] = set()
-        """The variables of the loops in which all threads count alike."""
         self._with_election = {election}
         self._exits: dict[Label, list[_Path]] = {}
         self._body(kernel.body, (TRUE, {}))
@@ -133,30 +158,31 @@ class _Warp:
     def _value(self, root: Expr) -> Expr:
         for expr in subexpressions(root, self._seen):
             if isinstance(expr, Special) and expr.name.startswith("tid."):
-                self._values[expr] = cast(self._coordinate("xyz".index(expr.name[-1])), expr.dtype)
+                self._values[expr] = Const(self._coordinate("xyz".index(expr.name[-1])), expr.dtype)
             elif not self._with_election.isdisjoint(expr.args):
                 self._with_election.add(expr)
         return substitute(root, self._values, self._rebuilt)
 
-    def _coordinate(self, axis: int) -> Expr:
-        rest = self._rank
-        for extent in self._block[:axis]:
-            rest = build("floordiv", rest, Const(extent, int32))
-        return build("mod", rest, Const(self._block[axis], int32))
+    def _coordinate(self, axis: int) -> int:
+        return self.number * WARP_SIZE // math.prod(self._block[:axis]) % self._block[axis]
 
     def _may_hold(self, test: Expr) -> Expr:
-        """Return a condition that all threads agree on, and that holds if `test` does in a lane."""
-        if isinstance(test, Op) and test.name in ("and", "or"):
+        """Return `test`, without the parts that the election itself decides."""
+        if test is not self._election and isinstance(test, Op) and test.name in ("and", "or"):
             return build(test.name, *map(self._may_hold, test.args))
-        symbols = (x for x in subexpressions(test, set()) if isinstance(x, Symbol))
-        is_uniform = all(isinstance(x, Input) or x in self._indices for x in symbols)
-        return test if is_uniform else TRUE
+        return TRUE if self._election in subexpressions(test, set()) else test
 
     def _body(self, body: list[Statement], path: _Path) -> _Path:
         for statement in body:
             if path[0] is not FALSE:
                 self._note(statement, path[0])
                 path = self._statement(statement, *path)
+                self._scope += statement.results()
+        return path
+
+    def _nested(self, body: list[Statement], path: _Path, *own: Expr) -> _Path:
+        outer, self._scope = self._scope, [*self._scope, *own]
+        path, self._scope = self._body(body, path), outer
         return path
 
     def _note(self, statement: Statement, comes: Expr) -> None:
@@ -166,13 +192,11 @@ class _Warp:
                 won, lost = (substitute(value, {self._election: x}) for x in (TRUE, FALSE))
                 matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
                 self.uses[statement] = build("and", comes, matters)
+                self.visible[statement] = set(self._scope)
 
     def _statement(self, statement: Statement, comes: Expr, known: dict[Registers, Expr]) -> _Path:
         if isinstance(statement, Call):
-            self.calls.add(statement)
-            if statement.instruction.family == "first_lane":
-                [result], [value] = statement.results(), statement.expressions()
-                self._values[result] = self._value(value)
+            self._call(statement)
         elif isinstance(statement, Read) and statement.registers in known:
             self._values[statement.result] = known[statement.registers]
         elif isinstance(statement, Write) and statement.index is None:
@@ -184,27 +208,35 @@ class _Warp:
             test = self._value(statement.condition)
             arms = [build("and", comes, self._may_hold(x)) for x in (test, build("invert", test))]
             ends = [
-                self._body(x, (arm, known)) for x, arm in zip(statement.bodies, arms, strict=True)
+                self._nested(x, (arm, known)) for x, arm in zip(statement.bodies, arms, strict=True)
             ]
             joined, known = _joined(ends)
             return comes if arms == [end for end, _ in ends] else joined, known
         elif isinstance(statement, For | Loop):
             written = {x.registers for x in walk(statement.body) if isinstance(x, Write)}
             known = {name: value for name, value in known.items() if name not in written}
-            if isinstance(statement, For) and self._is_uniform(statement):
-                self._indices.add(statement.index)
-            self._body(statement.body, (comes, known))
+            index = [statement.index] if isinstance(statement, For) else []
+            self._nested(statement.body, (comes, known), *index)
         elif isinstance(statement, Block):
-            end = self._body(statement.body, (comes, known))
+            end = self._nested(statement.body, (comes, known))
             joined, known = _joined([end, *self._exits.get(statement.label, ())])
             return FALSE if joined is FALSE else comes, known
         elif statement.bodies:
-            return self._body(statement.bodies[0], (comes, known))
+            follow = self._body if isinstance(statement, Group) else self._nested
+            return follow(statement.bodies[0], (comes, known))
         return comes, known
 
-    def _is_uniform(self, loop: For) -> bool:
-        parts = (x for root in (loop.start, loop.step) for x in subexpressions(root, set()))
-        return all(isinstance(x, Const | Op | Input) and x not in self._values for x in parts)
+    def _call(self, call: Call) -> None:
+        self.calls.add(call)
+        if call.instruction.family == "first_lane":
+            [result], [value] = call.results(), call.expressions()
+            self._values[result] = self._value(value)
+        places = (x.offset for x in call.operands.values() if isinstance(x, Address))
+        address = tuple(map(self._value, places))
+        for result in call.results() if address else ():
+            by_address = self._loads.setdefault(result, {address: result})
+            other = Symbol(result.name, result.dtype, result.facts)
+            self._values[result] = by_address.setdefault(address, other)
 
 
 def _joined(paths: list[_Path]) -> _Path:
