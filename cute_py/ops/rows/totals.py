@@ -31,8 +31,7 @@ def row_total(summary: Summary, merge: Merge, access: Access, tiling: Tiling) ->
 
 def in_any_row(flag: Any, access: Access, tiling: Tiling) -> Any:
     """Return whether a row's `flag` is set in any of the rows that call `row_total` together."""
-    if tiling.rows == 1:
-        return flag
-    if tiling.threads <= WARP and not access.is_across:
+    # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
+    if tiling.rows == 1 or (tiling.threads <= WARP and not access.is_across):
         return cute.warp_any(flag)
     return cute.block_reduce(flag, "max")
