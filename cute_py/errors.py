@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from cute_py.code_cache import line_number
@@ -20,6 +20,9 @@ _PLUMBING = tuple(
     for module in ("contextlib", "copy", "dataclasses", "functools", f"importlib{os.sep}__init__")
 )
 _INTERNAL = (PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
+_users_files: set[str] = set()
 _in_users_kernel = ContextVar("in_users_kernel", default=False)
 on_error: ContextVar[Callable[[CuteError], None] | None] = ContextVar("on_error", default=None)
 """Told of each error that is made, so that a trace can find the refusals that were caught."""
@@ -48,21 +51,53 @@ class SourceLine(NamedTuple):
 
 
 def user_line(*, in_kernel: bool = False) -> SourceLine | None:
-    """Return the innermost line on the call stack that is not the library's own.
+    """Return the innermost line of the user's on the call stack, or else of another library's.
 
     With `in_kernel`, the ready kernels count as user code, since they are written as a user's are.
     Their parts do not when a user's kernel calls them.
     """
     in_kernel = in_kernel and not _in_users_kernel.get()
     frame: FrameType | None = sys._getframe(1)
+    fallback = None
     while frame is not None:
         file = frame.f_code.co_filename
-        internal = file.startswith(_INTERNAL)
-        generated = file == "<string>" and frame.f_code.co_name == "__init__"  # by `dataclass`
-        if not (internal or generated) or (in_kernel and file.startswith(_READY_KERNELS)):
+        if in_kernel and file.startswith(_READY_KERNELS):
             return SourceLine(file, line_number(frame))
+        generated = file == "<string>" and frame.f_code.co_name == "__init__"  # by `dataclass`
+        if not (generated or file.startswith(_INTERNAL)):
+            if file in _users_files or _is_users(frame):
+                return SourceLine(file, line_number(frame))
+            fallback = fallback or SourceLine(file, line_number(frame))
         frame = frame.f_back
-    return None
+    return fallback
+
+
+def note_users_file(file: str) -> None:
+    """Count the lines of a file as the user's, even if it is part of an installed package."""
+    _users_files.add(file)
+
+
+def _is_users(frame: FrameType) -> bool:
+    """Return whether code is not installed, or is written with cute_py."""
+    file = frame.f_code.co_filename
+    is_installed = file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or _is_in_site(file)
+    if is_installed and not any(map(_is_from_here, list(frame.f_globals.values()))):
+        return False
+    note_users_file(file)
+    return True
+
+
+def _is_in_site(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def _is_from_here(value: object) -> bool:
+    """Return whether a value is one of cute_py's modules, functions or classes."""
+    if issubclass(type(value), ModuleType):
+        home = object.__getattribute__(value, "__dict__").get("__name__")  # a lazy one stays so
+    else:
+        home = issubclass(type(value), FunctionType | type) and getattr(value, "__module__", "")
+    return str(home).partition(".")[0] == __package__
 
 
 def direct_user_line(through: tuple[str, ...]) -> SourceLine | None:

@@ -21,7 +21,7 @@ from typing import (
 from cute_py.dsl.control.source import Traceable
 from cute_py.dsl.target import chosen_arch
 from cute_py.dsl.trace import active
-from cute_py.errors import TraceError
+from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.dynamo import breaks_graph, opaque
 from cute_py.runtime.host_code import MISS
 from cute_py.runtime.parameters import Parameters
@@ -63,6 +63,8 @@ class Decorated:
                 f"@cute.jit and @cute.kernel decorate a Python function, not {function!r}"
             )
         functools.update_wrapper(self, function)  # type: ignore[arg-type]
+        inner = inspect.unwrap(function)
+        note_users_file((inner if inspect.isfunction(inner) else function).__code__.co_filename)
         self._name = function.__name__
         self._traceable = Traceable(function)
         self._parameters = Parameters(function)

@@ -4,7 +4,9 @@ import dataclasses
 import linecache
 import re
 import runpy
+import statistics
 
+import numpy as np
 import pytest
 
 import cute_py as cute
@@ -134,3 +136,37 @@ def test_rejected_cuda_is_reported_at_its_line(nvrtc, tmp_path):
     with pytest.raises(CompileError, match='"unknown" is undefined') as failure:
         nvrtc.compile_cuda(source.located, "sm_80", source.files)
     assert failure.value.line == SourceLine(str(tmp_path / "pick.py"), 8)
+
+
+def test_an_error_passes_over_the_standard_library():
+    @cute.kernel
+    def kernel(x):
+        x[0] = statistics.mean([x[0], 1.0])
+
+    with pytest.raises(cute.TraceError) as caught:
+        kernel.launch(np.zeros(1), grid=1, block=1)
+    assert caught.value.line.text == "x[0] = statistics.mean([x[0], 1.0])"
+
+
+INSTALLED = {
+    "a bystander": ("def run(call):\n    call((4, 8), (1,))", None),
+    "a helper": ("from cute_py import size\ndef run(call):\n    call((4, 8), (1,))", 3),
+    "a kernel": (
+        "def run(call):\n    import cute_py as cute\n    @cute.jit\n    def host():\n"
+        "        call((4, 8), (1,))\n    host()",
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "number"), INSTALLED.values(), ids=INSTALLED)
+def test_an_error_names_an_installed_module_only_if_that_uses_cute_py(tmp_path, source, number):
+    (path := tmp_path / "site-packages" / "installed.py").parent.mkdir()
+    path.write_text(source)
+    exec(compile(source, path, "exec"), module := {"__name__": "installed"})
+    with pytest.raises(cute.LayoutError) as caught:
+        module["run"](cute.Layout)
+    if number:
+        assert caught.value.line == (str(path), number)
+    else:
+        assert caught.value.line.text == 'module["run"](cute.Layout)'
