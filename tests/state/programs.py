@@ -1,5 +1,8 @@
 """Running a function of Python state in a kernel, and counting how often that is traced."""
 
+import contextlib
+import threading
+
 import numpy as np
 
 import cute_py as cute
@@ -48,3 +51,21 @@ def without_source(text, **variables):
     variables["__name__"] = "prompt"
     exec(text, variables)
     return variables
+
+
+@contextlib.contextmanager
+def in_another_thread(step):
+    """Repeat `step` in another thread for as long as the block runs."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            step()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

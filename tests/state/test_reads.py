@@ -3,7 +3,9 @@
 import argparse
 import builtins
 import contextlib
+import contextvars
 import dataclasses
+import decimal
 import enum
 import functools
 import importlib
@@ -16,7 +18,7 @@ import pytest
 
 import cute_py as cute
 from cute_py import tile
-from tests.state.programs import assert_follows, assert_ignores
+from tests.state.programs import assert_follows, assert_ignores, without_source
 
 RATE = 1
 
@@ -403,3 +405,37 @@ def test_a_kernel_that_a_plain_helper_makes_during_the_trace(set_rate):
         host(x := np.ones(1))
         assert x[0] == 10 + RATE
         set_rate()
+
+
+TWO = decimal.Decimal(2)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: float(decimal.Decimal(2) / 3),
+        lambda: float(TWO / 3),
+        lambda: float(sum([TWO]) / 3),
+        without_source("read = lambda: float(two / 3)", two=TWO)["read"],
+    ],
+)
+def test_the_context_of_decimals(read):
+    with decimal.localcontext() as context:
+        assert_follows(
+            read,
+            lambda: setattr(context, "prec", 3),
+            lambda: setattr(context, "rounding", decimal.ROUND_DOWN),
+            lambda: decimal.setcontext(decimal.Context(prec=5)),
+        )
+
+
+def test_the_precision_of_mpmath(monkeypatch):
+    mpmath = pytest.importorskip("mpmath")
+    one = mpmath.mpf(1)
+    assert_follows(lambda: float(one / 3), lambda: monkeypatch.setattr(mpmath.mp, "prec", 8))
+
+
+def test_a_context_variable_that_is_read_without_source():
+    gain = contextvars.ContextVar("gain", default=1)
+    read = without_source("read = lambda: gain.get()", gain=gain)["read"]
+    assert_follows(read, lambda: gain.set(2))

@@ -5,7 +5,13 @@ from operator import setitem
 import pytest
 
 import cute_py as cute
-from tests.state.programs import Program, assert_follows, assert_ignores
+from tests.state.programs import (
+    Program,
+    assert_follows,
+    assert_ignores,
+    in_another_thread,
+    without_source,
+)
 
 torch = pytest.importorskip("torch")
 
@@ -86,3 +92,57 @@ def test_random_numbers():
     with pytest.raises(cute.TraceError, match="`rand` reads random numbers"):
         Program(lambda: torch.rand(()).item())()
     assert_ignores(lambda: torch.rand((), generator=torch.Generator().manual_seed(1)).item())
+
+
+DROPOUT, functional = torch.nn.Dropout(0.5), torch.nn.functional
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.empty(1).exponential_(),
+        lambda: functional.alpha_dropout(torch.ones(9), training=True),
+        lambda: DROPOUT(torch.ones(9)),
+        lambda: torch.nn.init.orthogonal_(torch.empty(2, 2)),
+        lambda: torch.nn.Embedding(2, 2).weight,
+        lambda: torch.distributions.Dirichlet(torch.ones(2)).sample(),
+    ],
+)
+def test_a_draw_inside_torch_is_refused_at_the_users_line(draw):
+    program = Program(lambda: draw().sum().item())
+    with in_another_thread(int), pytest.raises(cute.TraceError, match="random numbers") as caught:
+        program()
+    assert caught.value.line == (__file__, draw.__code__.co_firstlineno)
+
+
+def seeded_dropout():
+    torch.manual_seed(1)
+    return functional.dropout(torch.ones(99))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda: functional.dropout(torch.ones(9), training=False),
+        lambda: functional.rrelu(-torch.ones(9)),
+        lambda: functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 2, 2)),
+        lambda: torch.empty(9).uniform_(generator=torch.Generator().manual_seed(1)),
+        seeded_dropout,
+    ],
+)
+def test_a_random_operator_that_repeats_is_allowed(compute):
+    assert_ignores(lambda: compute().sum().item())
+
+
+def test_another_thread_may_draw_meanwhile():
+    with in_another_thread(lambda: torch.rand(4)):
+        assert_ignores(lambda: sum(torch.ones(64, 64).sum().item() for _ in range(5)))
+
+
+def test_a_function_without_source_draws_on_each_call():
+    read = without_source("read = lambda: torch.empty(1).normal_().item()", torch=torch)["read"]
+    program = Program(read)
+    torch.manual_seed(2)
+    expected = [read() for _ in range(3)]
+    torch.manual_seed(2)
+    assert [program() for _ in range(3)] == expected

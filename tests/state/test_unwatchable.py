@@ -1,5 +1,6 @@
 """A read that no guard can watch is refused, and its harmless relatives are not."""
 
+import contextvars
 import datetime
 import functools
 import io
@@ -11,6 +12,7 @@ import queue
 import random
 import re
 import secrets
+import statistics
 import threading
 import time
 import warnings
@@ -20,7 +22,14 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from tests.state.programs import Program, assert_follows, assert_ignores, without_source
+from cute_py.dsl.state import randomness
+from tests.state.programs import (
+    Program,
+    assert_follows,
+    assert_ignores,
+    in_another_thread,
+    without_source,
+)
 
 GENERATOR, COUNTER, STREAM = np.random.default_rng(0), itertools.count(), io.StringIO("1\n2\n")
 PENDING, INBOX = (x for x in range(9)), queue.SimpleQueue()
@@ -34,6 +43,7 @@ REFUSED = [
     ("random numbers", lambda: GENERATOR.normal()),
     ("random numbers", lambda: secrets.randbits(4)),
     ("random numbers", lambda: os.urandom(1)[0]),
+    ("all context variables", lambda: len(contextvars.copy_context())),
     ("a clock", lambda: time.time()),
     ("a clock", lambda: time.perf_counter_ns()),
     ("a clock", lambda: datetime.datetime.now().second),
@@ -62,6 +72,70 @@ def test_is_refused_without_source(source):
     prompt = without_source(f"import random, time\nread = lambda: {source}", numbers=iter([1]))
     with pytest.raises(cute.TraceError, match="cannot be watched"):
         Program(prompt["read"])()
+
+
+def sample_of_statistics():
+    return statistics.NormalDist().samples(1)[0]
+
+
+def sample_of_scipy():
+    return sparse.random(1, 1, density=1.0).sum()
+
+
+def sample_of_a_held_generator():
+    return DISTRIBUTION.rvs()
+
+
+@pytest.fixture(scope="module")
+def scipy():
+    global sparse, DISTRIBUTION
+    sparse = pytest.importorskip("scipy.sparse")
+    DISTRIBUTION = pytest.importorskip("scipy.stats").norm()
+    DISTRIBUTION.random_state = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "read", [sample_of_statistics, sample_of_scipy, sample_of_a_held_generator]
+)
+def test_a_draw_inside_a_library_is_refused_at_the_users_line(monkeypatch, scipy, read):
+    monkeypatch.setattr(randomness, "_is_only_thread", lambda: True)  # pytest may have its own
+    with pytest.raises(cute.TraceError, match="reads random numbers") as caught:
+        Program(read)()
+    assert caught.value.line == (__file__, read.__code__.co_firstlineno + 1)
+
+
+def test_a_draw_that_may_be_another_threads_is_made_on_each_call():
+    program = Program(sample_of_statistics)
+    random.seed(5)
+    expected = [sample_of_statistics() for _ in range(3)]
+    random.seed(5)
+    with in_another_thread(lambda: time.sleep(0.001)):
+        assert [program() for _ in range(3)] == expected
+
+
+def test_another_thread_may_draw_meanwhile(scipy):
+    def read():
+        time.sleep(0.02)
+        return np.sum([1, 2])
+
+    with in_another_thread(lambda: (random.random(), np.random.rand())):
+        assert_ignores(read)
+        assert Program(lambda: sparse.eye(300).tocsr().sum())() == 300
+
+
+def test_a_library_may_use_a_generator_that_the_trace_has_seeded():
+    def read():
+        random.seed(1)
+        return sample_of_statistics()
+
+    assert_ignores(read)
+
+
+def test_a_cached_draw_is_allowed():
+    read = functools.cache(sample_of_statistics)
+    program = Program(lambda: read())
+    assert program() == program() == program() == read()
+    assert len(program.traces) <= 2
 
 
 def seeded_globally():

@@ -88,6 +88,7 @@ def _call_function(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs
         return _call_library(recorder, function, args, kwargs)
     if (twin := accesses.reporting(recorder, function)) is None:
         escape(recorder, [function, *args, *kwargs.values()], is_read=True)
+        recorder.ran_unreported = True
     return functools.partial(twin or function, *args, **kwargs)
 
 
@@ -217,8 +218,9 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
         recorder.may_change((name, "state"), Origin(OUTSIDE, name), lambda: always_changes)
         escape(recorder, given, is_read=True)
         return call
+    label = getattr(function, "__name__", name)
     if source := unwatchable.source_called(name, (owner,) * (owner is not None) + args, kwargs):
-        raise source.refusal(getattr(function, "__name__", name))
+        raise source.refusal(label)
     if owner is not None and (found := _call_on(recorder, owner, function, args, kwargs)):
         return found
     watch_hidden_settings(recorder, name)
@@ -228,7 +230,9 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
     if not name.startswith(("contextlib.", "inspect.")):  # which want the generator itself
         consumed = [containers.escaping(recorder, value) for value in args]
         call = functools.partial(function, *consumed, **kwargs)
-    return functools.partial(call_with_traced_values, call) if is_traced(given) else call
+    if is_traced(given):
+        call = functools.partial(call_with_traced_values, call)
+    return recorder.draws.checked(name, label, call)
 
 
 def _count_described(name: str, given: Args) -> int:
@@ -251,10 +255,10 @@ def _is_seeded(recorder: Recorder, name: str, owner: Any) -> bool:
     if library not in ("random", "numpy", "torch") or not is_global:
         return False
     if name.endswith((".seed", ".manual_seed")):
-        recorder.seeded.add(library)
+        recorder.draws.seeded.add(library)
         return True
     source = unwatchable.source_in(owner) or unwatchable.source_called(name, (), {})
-    return library in recorder.seeded and source is unwatchable.RANDOM
+    return library in recorder.draws.seeded and source is unwatchable.RANDOM
 
 
 def _describe(recorder: Recorder, values: Args) -> None:

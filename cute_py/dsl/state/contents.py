@@ -12,6 +12,7 @@ import pickle
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,8 @@ def items_of(value: Any) -> Contents | None:
         return Contents((value.base,))
     if isinstance(value, weakref.ref):
         return Contents((value(),))
+    if isinstance(value, ContextVar):
+        return _listed(lambda variable: [variable.get(ABSENT)], value)
     if isinstance(value, _ELEMENTS):
         return keys_of(value)
     is_library = author_of_class(type(value)) is Author.LIBRARY

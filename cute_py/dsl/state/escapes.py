@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import importlib.util
 import io
+import numbers
 import os
 import sys
 import types
@@ -80,8 +81,24 @@ def _is_users_method(value: Any) -> bool:
 
 def watch_hidden_settings(recorder: Recorder, name: str) -> None:
     """Guard the settings that the library's function with this full name reads by itself."""
-    if name.startswith("torch."):
+    package = name.partition(".")[0]
+    if package == "torch":
         _watch_query(recorder, sys.modules["torch"].get_default_dtype, ())
+    elif package in ("decimal", "_decimal"):
+        _watch_query(recorder, _decimal_context, ())
+    elif package == "mpmath":
+        _watch_query(recorder, _mpmath_precision, ())
+
+
+def _decimal_context() -> tuple[Any, ...]:
+    """Return all that results depend on. The flags only record what has happened."""
+    context = sys.modules["decimal"].getcontext()
+    limits = context.Emin, context.Emax, context.clamp
+    return context.prec, context.rounding, *limits, context.capitals, *context.traps.values()
+
+
+def _mpmath_precision() -> int:
+    return sys.modules["mpmath"].mp.prec
 
 
 def _watch_query(recorder: Recorder, query: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -156,6 +173,9 @@ class _Walk:
 
     def _visit(self, value: Any, origin: Origin, is_read: bool) -> None:
         kind = type(value)
+        if self._guards and isinstance(value, numbers.Number):  # its operators may have a context
+            for base in kind.__mro__:
+                watch_hidden_settings(self._recorder, base.__module__)
         if kind is types.FunctionType:
             self._visit_function(value, origin, is_read)
         elif issubclass(kind, type | types.ModuleType):
@@ -176,8 +196,11 @@ class _Walk:
             if source and not (source is unwatchable.OPAQUE and items):
                 raise source.refusal(origin.name, self._line)
         is_users = author_of_class(type(value)) is Author.USER
-        if origin.epoch != OUTSIDE and unwatchable.source_in(value) is unwatchable.RANDOM:
-            items = contents.random_state(value)
+        if unwatchable.source_in(value) is unwatchable.RANDOM:
+            if origin.epoch == OUTSIDE:
+                self._recorder.draws.watch(value)
+            else:
+                items = contents.random_state(value)
         if items is not None:
             self._take(value, "items", items, is_read and not hasattr(type(value), "__next__"))
         if items is None or is_users:

@@ -19,6 +19,7 @@ from cute_py.dsl.state.kinds import (
     is_inert,
     is_instrumented,
 )
+from cute_py.dsl.state.randomness import Draws
 
 recording: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
@@ -74,8 +75,9 @@ class Recorder:
         """The functions whose twins have run."""
         self.iterators: dict[int, Any] = {}
         """Those that are in use, and that something else than their loop refers to."""
-        self.seeded: set[str] = set()
-        """The libraries whose global random generators the trace has seeded."""
+        self.draws = Draws()
+        self.ran_unreported = False
+        """Whether a user's function without source has run."""
         self.arguments_escape = False
         """Whether a kernel or host function without source has been given the call's arguments."""
         self._origins: dict[int, tuple[Origin, Any]] = {}  # holding an object keeps its id taken

@@ -36,6 +36,9 @@ def guards_of(
         defer(recorder, filter(inspect.isfunction, arguments))
     defer(recorder, functions)
     watch_deferred(recorder)
+    ran_unreported = recorder.ran_unreported or recorder.arguments_escape
+    if recorder.draws.may_have_drawn(ran_unreported=ran_unreported):
+        return Guards([Guard("False", ())])
     return Guards(_grouped_by_array(recorder))
 
 

@@ -43,6 +43,7 @@ FILES = Source(
     "a file or the operating system",
     f"{_AS_ARGUMENT} To read it only once, do so in a function with @functools.cache.",
 )
+CONTEXT = Source("all context variables", f"{_AS_ARGUMENT} Or read one variable, with `.get()`.")
 ITERATOR = Source("an iterator that was made outside the trace", f"{_AS_ARGUMENT} Or use a tuple.")
 OPAQUE = Source("an object whose state is hidden in an extension module")
 DEVICE_ARRAY = Source(
@@ -57,6 +58,7 @@ _SOURCES = {
     r"|torch\.(\w+\.)?(rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson)",
     CLOCK: r"time\.(\w*time|monotonic|perf_counter)(_ns)?|timeit\..*"
     r"|datetime\.date(time)?\.(now|utcnow|today)",
+    CONTEXT: r"_?contextvars\.copy_context",
     FILES: r"(_?io|codecs|gzip|bz2|lzma|shelve)\.open|builtins\.input|(subprocess|socket|glob)\..*"
     r"|(posix|nt)\.(open|read|l?stat|listdir|scandir|readlink|system)|os\.(walk|popen)"
     r"|genericpath\.get\w+|urllib\.request\..*|sqlite3\.connect|pandas\..*\.read_\w+"
