@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cute_py as cute
@@ -180,3 +180,13 @@ def _is_same_view(a: cute.Tensor, b: cute.Tensor) -> bool:
     ):
         return False
     return cute.shares_memory(*(cute.make_tensor(x, cute.Layout(1)) for x in (a, b)))
+
+
+def known_as(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a private host function, for its errors, the name that its users call."""
+
+    def rename(function: Callable[..., Any]) -> Callable[..., Any]:
+        function.__name__ = name
+        return function
+
+    return rename

@@ -13,20 +13,26 @@ from cute_py.tensor.dlpack.torch_history import base_of, origin_of, set_origin
 Refusal = Callable[[Any], Any]
 """What `backward` does with a result's gradient. It raises; under a tracer, it gives a scalar."""
 
+_SUPPLY_ONE = (
+    "Supply one with `cute_py.torch.operator(..., backward=)`, or make the call in the `forward` "
+    "of a `torch.autograd.Function`."
+)
 
-def refuse_gradient(name: str, line: SourceLine | None, gradient: Any = None) -> NoReturn:
+
+def refuse_gradient(
+    name: str, line: SourceLine | None, gradient: Any = None, *, advice: str = ""
+) -> NoReturn:
     """Raise the error of a backward pass that has reached a result of the call at `line`."""
     raise LaunchError(
         f"`backward` needs the gradient of this call of {name}, which has none",
-        "Supply one with `cute_py.torch.operator(..., backward=)`, or make the call in the "
-        "`forward` of a `torch.autograd.Function`. If none is wanted, `.detach()` the inputs or "
-        "make the call under `torch.no_grad()`.",
+        f"{advice or _SUPPLY_ONE} If none is wanted, `.detach()` the inputs or make the call "
+        "under `torch.no_grad()`.",
         line,
     )
 
 
 def withhold_gradient(
-    target: Any, sources: Sequence[Any], name: str, refusal: Refusal | None = None
+    target: Any, sources: Sequence[Any], name: str, refusal: Refusal | None = None, advice: str = ""
 ) -> None:
     """Make `backward` raise if it has to get from `target`, just written, to any of `sources`.
 
@@ -38,7 +44,7 @@ def withhold_gradient(
         return
     if _is_withheld(base, sources):  # A buffer that is written in a loop must not grow a chain.
         return
-    refusal = refusal or functools.partial(refuse_gradient, name, user_line())
+    refusal = refusal or functools.partial(refuse_gradient, name, user_line(), advice=advice)
     _no_gradient().apply(base, refusal, *sources)
     set_origin(base, name)
 

@@ -11,39 +11,91 @@ from typing import Any
 import numpy as np
 
 from cute_py.dsl import tree
+from cute_py.dsl.state.kinds import is_value
 from cute_py.errors import LaunchError
 from cute_py.layout.basis import Immutable
+from cute_py.runtime.lifetimes import Identity, identities
 from cute_py.tensor import dlpack
 from cute_py.tensor.dtypes import DType
 
 _MAX_DEPTH = 32
+_MAX_COMPARED_BYTES = 1024
+_NUMBERS = (int, float, complex, np.generic)
 _BY_VALUE = (str, bytes, enum.Enum, type, range, np.dtype, type(None), type(...))
 _BY_IDENTITY = (Immutable, DType, types.ModuleType, types.BuiltinFunctionType, np.ufunc)
+# These are often made anew for each call, so their identity would not repeat.
+_ALWAYS_OPENED = frozenset(
+    {types.FunctionType, types.MethodType, functools.partial, tuple, list, dict, set, frozenset}
+)
+_GIVEN, _HELD, _COMPARED = "an argument", "held by a callable", "compared whole"
 
 
-def constant_key(value: Any, name: str, around: tuple[int, ...] = ()) -> Hashable:
+class _HasNoKey(Exception):
+    """The problem and the advice for a value that cannot be compared. It is no refusal yet."""
+
+
+def constant_key(value: Any, name: str) -> Hashable:
+    """Return the key of a value whose reads are not watched, so that all of it must be compared."""
+    try:
+        return _key(value, name, (), _COMPARED)
+    except _HasNoKey as error:
+        raise LaunchError(*error.args) from None
+
+
+def argument_key(value: Any, name: str) -> Hashable:
+    """Return the key of a static argument.
+
+    What a callable holds and cannot be compared, such as a model, counts by its identity. The
+    trace's guards cover what is read of it.
+    """
+    try:
+        return _key(value, name, (), _GIVEN)
+    except _HasNoKey as error:
+        raise LaunchError(*error.args) from None
+
+
+def _key(value: Any, name: str, around: tuple[int, ...], role: str) -> Hashable:
     """Return the key of the argument `name`, or of a part of it inside the objects `around`."""
     kind: Any = type(value)
     if kind is int:
         return value
     if isinstance(value, _BY_VALUE):
         return kind, value
-    if isinstance(value, int | float | complex | np.generic):
+    if isinstance(value, _NUMBERS):
         return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
     if isinstance(value, _BY_IDENTITY) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
         return value
     if id(value) in around:
         return "itself", around.index(id(value))
     if len(around) > _MAX_DEPTH:
-        raise LaunchError(f"`{name}` is nested more than {_MAX_DEPTH} deep")
+        raise _HasNoKey(f"`{name}` is nested more than {_MAX_DEPTH} deep")
+    if kind is not types.FunctionType and callable(value) and hasattr(value, "__wrapped__"):
+        return value
+    if role is _HELD or (role is _GIVEN and callable(value)):
+        if kind not in _ALWAYS_OPENED:
+            return _held_key(value, name, around)
+        role = _HELD
     around = (*around, id(value))
     if kind is types.FunctionType:
         kind = value.__code__, id(value.__globals__)
-    elif callable(value) and hasattr(value, "__wrapped__"):
-        return value
-    if kind is tuple and len(value) == 2 and type(value[0]) is str and dlpack.is_array(value[1]):
+    elif kind is tuple and len(value) == 2 and type(value[0]) is str and dlpack.is_array(value[1]):
         name = f"{name}.{value[0]}"  # an attribute, for the refusal
-    return kind, *[constant_key(part, name, around) for part in _parts(value, name)]
+    return kind, *[_key(part, name, around, role) for part in _parts(value, name)]
+
+
+def _held_key(value: Any, name: str, around: tuple[int, ...]) -> Hashable:
+    """Return a key by value if there is one, so that an equal object shares the trace."""
+    if identities and (known := identities.get(id(value))):
+        return known
+    kind = type(value)
+    is_small_array = kind is np.ndarray and value.nbytes <= _MAX_COMPARED_BYTES
+    # The guards would keep alive what a view or an array of objects holds.
+    if is_small_array and value.base is None and not value.dtype.hasobject:
+        return kind, value.dtype, value.shape, value.strides, value.tobytes()
+    try:
+        return _key(value, name, around, _COMPARED)
+    except _HasNoKey:
+        return (kind, value, repr(value)) if is_value(kind) else Identity(value)
 
 
 def _parts(value: Any, name: str) -> Iterable[Any]:
@@ -59,7 +111,7 @@ def _parts(value: Any, name: str) -> Iterable[Any]:
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if dlpack.is_array(value):
-        raise LaunchError(
+        raise _HasNoKey(
             f"`{name}` is or holds an array, where only static values can be",
             "Pass the array as an argument, or inside a tuple or a frozen dataclass.",
         )
@@ -69,7 +121,7 @@ def _parts(value: Any, name: str) -> Iterable[Any]:
     is_plain = constructor is object.__new__ and not hasattr(value, "__slots__")
     if isinstance(value, types.SimpleNamespace) or (is_plain and hasattr(value, "__dict__")):
         return vars(value).items()
-    raise LaunchError(
+    raise _HasNoKey(
         f"`{name}` holds a {type(value).__name__}, whose changes between calls cannot be seen",
         "Pass arrays, numbers, tuples, functions, or objects whose attributes are such values.",
     )

@@ -24,6 +24,7 @@ from cute_py.dsl.trace import active
 from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.dynamo import breaks_graph, opaque
 from cute_py.runtime.host_code import MISS
+from cute_py.runtime.lifetimes import Tables, sweep_if_due
 from cute_py.runtime.parameters import Parameters
 from cute_py.runtime.plan import Plan, Plans
 from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
@@ -66,9 +67,11 @@ class Decorated:
         inner = inspect.unwrap(function)
         note_users_file((inner if inspect.isfunction(inner) else function).__code__.co_filename)
         self._name = function.__name__
+        self._has_operator = has_operator(function)
         self._traceable = Traceable(function)
         self._parameters = Parameters(function)
-        self._plans: dict[Hashable, Plans] = {}
+        self._tables = Tables()
+        self._plans: dict[Hashable, Plans] = self._tables.new()
         self._shortcuts: Shortcuts
 
     def __reduce__(self) -> str:
@@ -80,12 +83,13 @@ class Decorated:
         key = (arguments.keys, names, device, arguments.wide, arguments.on_torch, chosen_arch.get())
         plans = self._plans.get(key) or self._plans.setdefault(key, Plans(device))
         self._shortcuts.record(call[0], call[1], arguments, plans)
-        result = run_call(plans.run, arguments, self._name)
+        result = run_call(plans.run, arguments, self._name, self._has_operator)
         if result is MISS:
+            sweep_if_due()
             plan = self._plan(host_function, arguments)
             runner, watchful = plan.runners(arguments)
             plans.add(plan, watchful)
-            result = run_call(runner, arguments, self._name)
+            result = run_call(runner, arguments, self._name, self._has_operator)
         if result is MISS:
             raise TraceError(
                 f"a decision of {self._name} changed between its trace and its launch",
@@ -105,7 +109,6 @@ class JitFunction(Decorated, Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
         self._shortcuts = Shortcuts(self._call, self._parameters.values)
-        self._has_operator = has_operator(function)
 
     if TYPE_CHECKING:
 

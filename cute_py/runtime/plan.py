@@ -6,11 +6,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cute_py.dsl.state.calls import meet_argument
+from cute_py.dsl.state.recorder import OUTSIDE, Origin
 from cute_py.dsl.state.tracking import guards_of, start_recording
 from cute_py.dsl.swallowing import no_refusal_swallowed
 from cute_py.runtime import streams
 from cute_py.runtime.host_code import MISS, Writer
 from cute_py.runtime.host_trace import HostTrace, NeedsWideIndices
+from cute_py.runtime.lifetimes import identities_in
 from cute_py.runtime.results import Result
 from cute_py.runtime.signature import Arguments
 from cute_py.runtime.steps import Launch, code_of
@@ -48,6 +51,8 @@ class Plan:
     ) -> HostTrace:
         trace = HostTrace(arguments, target.arch, index_type, target.sm_count)
         recorder = start_recording(function, arguments.bound.names, trace.values)
+        for identity in identities_in(arguments.keys):  # which a method or a partial may hide
+            meet_argument(recorder, identity.value, Origin(OUTSIDE, ""))
         with trace.activated(), recorder.activated(), no_refusal_swallowed():
             result = arguments.bound.call(function, trace.values)
             self._result = Result(result, trace.wholes)

@@ -20,8 +20,9 @@ from cute_py.dsl.target import chosen_arch
 from cute_py.dsl.trace import active
 from cute_py.errors import CuteError
 from cute_py.runtime import dynamo, streams
-from cute_py.runtime.constants import constant_key
+from cute_py.runtime.constants import argument_key
 from cute_py.runtime.host_code import Writer
+from cute_py.runtime.lifetimes import Table, Tables
 from cute_py.runtime.plan import Plans
 from cute_py.runtime.signature import ALIGNMENT, Arguments, DynamicTensor, Scalar, StaticTensor
 from cute_py.runtime.torch_layouts import PROPERTIES, KnownLayouts, is_intercepted, never
@@ -50,6 +51,7 @@ class Shortcuts:
         self.call: Callable[..., Any] = until_torch_is_imported
         self._arrange, self._opened = arrange, opened
         self._recorders: dict[Hashable, Callable[..., Any]] = {}
+        self._tables = Tables()
 
     @dynamo.breaks_graph
     def _hide(self, entrance: Callable[..., Any]) -> None:
@@ -73,7 +75,8 @@ class Shortcuts:
             places = self._arrange(*reader.unpack(args, kwargs, self._opened))
             for place, key in zip(places, keys, strict=True):
                 reader.add(place, key)
-            self._recorders[form], call = reader.functions(self.call, self._long_way)
+            table = self._tables.new()
+            self._recorders[form], call = reader.functions(table, self.call, self._long_way)
             self.call = functools.wraps(self._long_way)(call)
             dynamo.hide(call)
         self._recorders[form](args, kwargs, plans, _stream_getter(plans.device))
@@ -142,7 +145,7 @@ class _Reader:
             self._add_tensor(name, isinstance(key, StaticTensor))
         elif not isinstance(key, Scalar):
             if kind not in _OWN_KEYS:
-                self._key.append(f"{constant(constant_key)}({name}, '')")
+                self._key.append(f"{constant(argument_key)}({name}, '')")
             elif not is_default:
                 self._key.append(name)
         elif issubclass(kind, np.generic):
@@ -199,14 +202,16 @@ class _Reader:
             "    layouts.pointers = pointers",
         ]
 
-    def functions(self, *fallbacks: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
+    def functions(
+        self, entries: Table, *fallbacks: Callable[..., Any]
+    ) -> tuple[Callable[..., Any], ...]:
         """Return the function that records where a call leads, and the one that makes a call.
 
         The latter passes other forms to the first of `fallbacks`, and new calls to the second.
         """
         code, constant = self._code, self._code.constant
         other_form, long_way = (f"{constant(x)}(*args, **kwargs)" for x in fallbacks)
-        table, tensors = constant({}), ", ".join(self._tensors)
+        table, tensors = constant(entries), ", ".join(self._tensors)
         has_form = " and ".join([*self._tests, f"{constant(active.get)}() is None"])
         key = f"{table}[layouts.token, {', '.join(self._key)}]"
         torch = sys.modules["torch"]

@@ -14,10 +14,11 @@ from cute_py.errors import LaunchError
 from cute_py.layout import Layout, cosize, size
 from cute_py.layout.basis import Immutable
 from cute_py.layout.integers import require_numbers
-from cute_py.runtime.constants import constant_key
+from cute_py.runtime.constants import argument_key
 from cute_py.runtime.parameters import Bound
 from cute_py.runtime.streams import as_stream, borrow
 from cute_py.tensor import dlpack
+from cute_py.tensor.dlpack.torch_tensors import refuse_proxy
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, float64, int32, int64, uint64
 from cute_py.tensor.host import Memory, as_strided, usual_strides
 from cute_py.tensor.storage import Device, Strided, span
@@ -115,6 +116,7 @@ class Arguments:
             key = self._dynamic(array.dtype, array.pointer, array.shape, array.strides)
             return self._add(key, array, value, name)
         if not static and (hasattr(value, "wait_event") or hasattr(value, "__cuda_stream__")):
+            refuse_proxy(value)  # which has every attribute
             self.numbers.append(as_stream(value))
             return Scalar(uint64)
         if isinstance(value, Immutable | DType):
@@ -129,7 +131,7 @@ class Arguments:
                 "Pass data as an array, such as `np.array(..., np.float32)` or `torch.tensor(...)`."
                 " Pass a shape, settings or several arrays as a tuple.",
             )
-        return constant_key(value, name)
+        return argument_key(value, name)
 
     def _tensor(self, tensor: Tensor, name: str) -> Any:
         engine: Any = tensor.engine

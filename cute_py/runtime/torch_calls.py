@@ -47,14 +47,14 @@ def _is_followed(tensor: Any) -> bool:
     return special_key(tensor) is not None or needs_gradient(tensor) or has_tangent(tensor)
 
 
-def run_call(runner: Runner, arguments: Arguments, name: str) -> Any:
+def run_call(runner: Runner, arguments: Arguments, name: str, with_operator: bool = False) -> Any:
     """Do `make_call`, and tell autograd of the results of the function `name`."""
     torch = sys.modules.get("torch")
     tensors = torch and [x.owner for x in arguments.arrays if isinstance(x.owner, torch.Tensor)]
     if not torch or not tensors:
         return make_call(runner, arguments)
     if any(map(needs_gradient, tensors)) or torch.autograd.forward_ad._current_level >= 0:
-        arguments.given = Differentiated(arguments, name)
+        arguments.given = Differentiated(arguments, name, with_operator)
     if not is_intercepted():
         return make_call(runner, arguments)
     refuse_tracer()

@@ -20,7 +20,7 @@ from cute_py.errors import LaunchError, TraceError, user_line
 from cute_py.layout import Layout, leaves
 from cute_py.layout.integers import is_one, known_multiple
 from cute_py.runtime import streams
-from cute_py.runtime.constants import constant_key
+from cute_py.runtime.constants import argument_key, constant_key
 from cute_py.runtime.dynamo import breaks_graph
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.host_code import Decision, Guard, Requirement, WhileCapturing
@@ -78,7 +78,7 @@ class TunedFunction(JitFunction[..., R]):
         whole = inspect.signature(self._traceable.function)
         self._parameters = Parameters(self._traceable.function, self._own_signature(whole))
         self._shortcuts = Shortcuts(self._call, self._parameters.values)
-        self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = {}
+        self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = self._tables.new()
 
     def _own_signature(self, whole: inspect.Signature) -> inspect.Signature:
         """Return the parameters that are left to callers."""
@@ -110,7 +110,7 @@ class TunedFunction(JitFunction[..., R]):
     @property
     def results(self) -> list[Tuning]:
         """A table for each kind of call that has been tuned, with its `.best` configuration."""
-        return [tuning for tuning, _ in self._tunings.values()]
+        return [tuning for tuning, _ in self._tunings.copy().values()]
 
     @breaks_graph
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +169,8 @@ class TunedFunction(JitFunction[..., R]):
             return None
         kinds = tuple(map(_kind, bound.values, bound.names, bound.static))
         size_class = self._size_class(bound)
-        key = gpu.name, trace.arch, constant_key((kinds, size_class), "the result of `key`")
+        size_key = constant_key(size_class, "the result of `key`")
+        key = gpu.name, trace.arch, argument_key(kinds, "an argument"), size_key
         if (known := self._tunings.get(key)) and all(x.hold() for x in known[1]):
             return known[0]
         self._tunings.pop(key, None)

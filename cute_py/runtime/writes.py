@@ -18,6 +18,7 @@ from cute_py.tensor.dlpack.torch_history import (
     version_counter,
 )
 from cute_py.tensor.storage import Strided
+from cute_py.tensor.tensor import Tensor
 
 Flows = dict[int, set[int]]
 """For the slot of each written array, those of the arguments that its values may come from."""
@@ -26,10 +27,11 @@ Flows = dict[int, set[int]]
 class Differentiated(list[Any]):
     """The arrays of a call in which autograd follows some. A runner knows it by this type."""
 
-    def __init__(self, call: Arguments, name: str) -> None:
+    def __init__(self, call: Arguments, name: str, has_operator: bool) -> None:
         super().__init__(call.given)
         self._name, self._names = name, call.names
         self._tensors = _torch_tensors(call.arrays)
+        self._advice = _advice_for_foreign_array(call) if has_operator else ""
 
     def check(self, flows: Flows) -> None:
         """Refuse the call, before anything is written, if autograd could not be told of it."""
@@ -57,10 +59,23 @@ class Differentiated(list[Any]):
         for target, sources in written:
             if sources:
                 allow_new_history(self._tensors.values(), target)
-                withhold_gradient(target, sources, self._name)
+                withhold_gradient(target, sources, self._name, advice=self._advice)
 
     def _sources(self, slots: set[int]) -> list[Any]:
         return [x for slot, x in self._tensors.items() if slot in slots and needs_gradient(x)]
+
+
+def _advice_for_foreign_array(call: Arguments) -> str:
+    """Say which array has kept a call from its operator by not being torch's, if one has."""
+    for name, array in zip(call.names, call.given, strict=True):
+        if not belongs_to(array, "torch"):
+            is_view = isinstance(array, Tensor)
+            kind = "a cute.Tensor, as from `cute.from_dlpack`" if is_view else "another library's"
+            return (
+                f"The gradient is only recorded if all arrays are torch tensors, but `{name}` is "
+                f"{kind}. Pass a torch tensor."
+            )
+    return ""
 
 
 def _torch_tensors(arrays: Sequence[Any]) -> dict[int, Any]:

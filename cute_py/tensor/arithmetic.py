@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -50,7 +51,16 @@ class Arithmetic:
     __slots__ = ()
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(
+        cls, function: Any, types: Any = (), args: Any = (), kwargs: Any = None
+    ) -> NoReturn:
+        if any(isinstance(x, sys.modules["torch"].Tensor) for x in args):
+            raise TraceError(
+                "a torch tensor cannot be combined with cute_py's values",
+                "Pass the tensor as an argument of the call. To make a constant of one number on "
+                "the CPU, which gets no gradient, use its `.item()`. Outside a trace, convert one "
+                "side with cute.from_dlpack or torch.from_dlpack.",
+            )
         raise TraceError(
             f"torch's `{getattr(function, '__name__', function)}` does not take cute_py's values",
             "Use cute.empty to allocate and cute.math to compute. Outside a trace, convert a "

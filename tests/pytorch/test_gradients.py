@@ -313,3 +313,19 @@ def test_a_compiled_model_gets_the_gradient_of_a_ready_kernel():
     torch.compiler.reset()
     torch.compile(lambda a: cute.matmul(2 * a, b).sum(), backend="aot_eager")(a).backward()
     assert torch.equal(a.grad, 2 * b.sum(1).expand(3, 8))
+
+
+@pytest.mark.parametrize(
+    ("convert", "why"),
+    [(cute.from_dlpack, "cute.from_dlpack"), (lambda b: b.detach().numpy(), "another library's")],
+)
+def test_backward_names_the_array_that_kept_a_call_from_its_operator(convert, why):
+    a, b = leaves(*MATRICES)
+    with pytest.raises(cute.LaunchError, match=f"`b` is .*{why}"):
+        cute.matmul(a, convert(b)).sum().backward()
+
+
+def test_backward_names_a_ready_kernel_as_its_user_does():
+    (b,) = leaves((2, 3))
+    with pytest.raises(cute.LaunchError, match="this call of spmm,"):
+        cute.spmm(cute.SparseTensor.from_dense(torch.eye(2)), b).sum().backward()

@@ -127,3 +127,30 @@ assert torch.export.export(Model(), (x,), strict=False).module()(x).tolist() == 
 assert cute.ops.elementwise(lambda v: cute.math.maximum(v, 3), x).tolist() == [3] * 4
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda x: make_fx(doubled)(x),
+        lambda x: torch.vmap(doubled)(x),
+        lambda x: torch.from_dlpack(doubled(cute.from_dlpack(x.requires_grad_()))),
+    ],
+)
+def test_a_refusal_under_torchs_code_names_the_users_line(attempt):
+    with pytest.raises(cute.CuteError) as caught:
+        attempt(torch.ones(2, 4))
+    assert caught.value.line == (__file__, attempt.__code__.co_firstlineno)
+
+
+@torch.fx.wrap
+def doubled_in_one_node(x):
+    return doubled(x)
+
+
+def test_symbolic_trace_is_refused_with_a_way_out():
+    for call in (doubled, cute.ops.softmax):
+        with pytest.raises(cute.LaunchError, match=r"(?s)symbolic_trace.*torch\.fx\.wrap"):
+            torch.fx.symbolic_trace(Model(call))
+    graph = torch.fx.symbolic_trace(lambda x: doubled_in_one_node(x))
+    assert graph(torch.ones(2)).tolist() == [2, 2]

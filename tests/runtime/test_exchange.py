@@ -289,3 +289,11 @@ def test_a_traced_call_lets_go_of_its_arrays_without_a_collection():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_stands_for_its_elements():
+    matrix = np.matrix([[1.0, 2.0], [3.0, 4.0]])
+    assert (cute.matmul(matrix, matrix.T) == matrix * matrix.T).all()
+    product = cute.ops.elementwise(lambda a, b: a * b, matrix, matrix[:, 0])
+    assert (product == np.multiply(matrix, matrix[:, 0])).all()

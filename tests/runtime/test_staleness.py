@@ -1,6 +1,7 @@
 """A later call never runs code that was traced for something else."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import types
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime import functions
+from cute_py.runtime import functions, lifetimes
 from tests.devices import on_each_device
 
 torch = pytest.importorskip("torch")
@@ -115,8 +116,15 @@ def test_attributes_of_self_and_of_its_class_are_seen(monkeypatch, ones):
     Scaler.apply = lambda self, value: -value
     assert twice(result) == -1
     scaler.weight = ones(1)
+    Scaler.apply = lambda self, value: value * self.weight[0].item()
+    assert twice(result) == 1
+    scaler.weight[0] = 5
+    assert twice(result) == 5
+
+
+def test_an_object_that_is_not_callable_cannot_hold_an_array():
     with pytest.raises(cute.LaunchError, match="weight` is or holds an array"):
-        result()
+        cute.jit(lambda parts: None)(types.SimpleNamespace(weight=np.ones(1)))
 
 
 @on_each_path
@@ -259,3 +267,89 @@ def test_a_stream_is_a_run_time_value(nvrtc, fake_driver, traces):
         add_kernel.launch(x, x, 1, grid=1, block=32, stream=stream)
     assert [launch.stream for launch in fake_driver.launches] == [11, 11, 2**47, 2**47]
     assert len(traces) == 2
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.arange(4.0).view(2, 2))
+        self.slope, self.options = slope, {"shift": 0.0, "owner": self}
+
+    def forward(self, v):
+        return v * self.slope + self.options["shift"] + self.weight[1, 1].item()
+
+
+EPILOGUES = {
+    "lambda": lambda layer: lambda v: layer.forward(v),
+    "default": lambda layer: lambda v, layer=layer: layer.forward(v),
+    "method": lambda layer: layer.forward,
+    "partial": lambda layer: functools.partial(Layer.forward, layer),
+    "module": lambda layer: layer,
+}
+on_each_epilogue = pytest.mark.parametrize("epilogue_of", EPILOGUES.values(), ids=EPILOGUES)
+
+
+@on_each_epilogue
+@torch.no_grad()
+def test_an_epilogue_may_hold_a_model(traces, epilogue_of):
+    x, layers = torch.ones(1, 2), [Layer(2.0), Layer(3.0)]
+    changes = [
+        (lambda: None, 2),
+        (lambda: layers[0].weight[0].add_(1), 0),
+        (gc.collect, 0),
+        (lambda: setattr(layers[0], "slope", 5.0), 1),
+        (lambda: layers[1].options.update(shift=1.0), 1),
+        (lambda: layers[1].weight.add_(1), 1),
+    ]
+    for change, new_traces in changes:
+        traces.clear()
+        change()
+        for layer in layers * 2:
+            result = cute.matmul(x, layer.weight, epilogue=epilogue_of(layer))
+            assert torch.equal(result, layer(x @ layer.weight))
+        assert len(traces) == new_traces
+
+
+@on_each_path
+@on_each_epilogue
+def test_a_model_is_freed_with_its_plans(ones, epilogue_of):
+    layer = Layer(2.0)
+    for _ in range(2):
+        cute.matmul(ones((1, 2)), ones((2, 2)), epilogue=epilogue_of(layer))
+        cute.ops.elementwise(functools.partial(Layer.forward, layer), ones(2))
+    alive = weakref.ref(layer), weakref.ref(layer.weight)
+    del layer
+    gc.collect()
+    assert [x() for x in alive] == [None, None]
+
+
+def looked_up(table):
+    return cute.ops.elementwise(lambda v: table[:2][1].item() * (v in table[:2]), np.arange(4))
+
+
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+@pytest.mark.parametrize("length", [3, 1000])
+def test_a_function_may_close_over_an_array(traces, arange, length):
+    table = arange(length)
+    for second in (1, 3, 3):
+        table[1] = second
+        assert looked_up(table).tolist() == [second * (v in (0, second)) for v in range(4)]
+        gc.collect()
+    assert len(traces) <= 2
+    assert looked_up(arange(length) + 1).tolist() == [0, 2, 2, 0]
+
+
+def test_small_numpy_arrays_that_are_equal_share_a_trace(traces):
+    assert looked_up(np.array([2, 7])).tolist() == looked_up(np.array([2, 7])).tolist()
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
+    looked_up(table := arange(1000))
+    alive = weakref.ref(table)
+    del table
+    monkeypatch.setattr(lifetimes, "_next_sweep", 0.0)
+    looked_up(arange(1000))
+    gc.collect(1)
+    assert alive() is None

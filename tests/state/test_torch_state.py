@@ -146,3 +146,24 @@ def test_a_function_without_source_draws_on_each_call():
     expected = [read() for _ in range(3)]
     torch.manual_seed(2)
     assert [program() for _ in range(3)] == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32])
+def test_a_run_time_number_in_a_tensor(dtype):
+    wanted = torch.tensor([[1, 4], [4, 6]], dtype=dtype)
+
+    @cute.kernel
+    def search(found):
+        found[cute.thread_idx().x] = cute.thread_idx().x in wanted
+
+    for _ in range(2):
+        search.launch(found := torch.zeros(8, dtype=torch.bool), grid=1, block=8)
+        assert found.tolist() == [i in wanted for i in range(8)]
+        wanted.add_(1)
+
+
+def test_arithmetic_with_a_tensor_that_is_no_argument_has_advice():
+    gain = torch.nn.Parameter(torch.tensor(2.0))
+    for read in (lambda: cute.thread_idx().x * gain, lambda: gain + cute.thread_idx().x):
+        with pytest.raises(cute.TraceError, match=r"as an argument.*`\.item\(\)`"):
+            Program(read)()

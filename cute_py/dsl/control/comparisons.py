@@ -18,6 +18,7 @@ from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where
 from cute_py.errors import TraceError
 from cute_py.layout.integers import all_of
+from cute_py.tensor.dlpack import belongs_to
 from cute_py.tensor.tensor import Tensor
 
 _COLLECTIONS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
@@ -29,6 +30,10 @@ def contains(item: Any, collection: Any) -> Any:
         return item in collection
     if isinstance(collection, Tensor):
         return _in_tensor(item, collection)
+    if isinstance(item, Value) and belongs_to(collection, "torch"):
+        # NumPy lacks some narrow floats, and `numpy()` forbids a tensor to be resized.
+        is_narrow = collection.is_floating_point() and collection.element_size() < 4
+        collection = (collection.float() if is_narrow else collection.clone()).numpy(force=True)
     if isinstance(item, Value) and isinstance(collection, np.ndarray):
         collection = list(np.unique(collection))
     is_integer = item.dtype.is_integer if isinstance(item, Value) else isinstance(item, int)

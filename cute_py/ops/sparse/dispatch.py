@@ -34,6 +34,7 @@ def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
 
 
 @cute.jit
+@checks.known_as("spmm")
 def _spmm_csr(
     b: Any,
     out: Any,
@@ -52,6 +53,7 @@ def _spmm_csr(
 
 
 @cute.jit
+@checks.known_as("spmm")
 def _spmm_2_4(b: Any, out: Any, m: Any, k: Any, a: Any, positions: Any) -> Any:
     out = _result(a, b, out, m, k)
     checks.check_sm80("a 2:4 product", b)

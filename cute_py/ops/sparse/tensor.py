@@ -151,6 +151,7 @@ def _placed(array: Any, like: Any) -> Any:
 
 
 @cute.jit
+@checks.known_as("SparseTensor")
 def _copy(like: Any, source: cute.Tensor) -> Any:
     copy = cute.empty(source.shape, source.dtype, like=like)
     flat = cute.Layout(cute.size(source))

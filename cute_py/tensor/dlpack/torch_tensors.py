@@ -154,3 +154,13 @@ def refuse_tracer() -> None:
             "tensor's memory",
             USE_AN_OPERATOR,
         )
+
+
+def refuse_proxy(value: object) -> None:
+    """Refuse what `torch.fx.symbolic_trace` passes in place of a tensor."""
+    if isinstance(value, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
+        raise LaunchError(
+            "`torch.fx.symbolic_trace` passes a proxy in place of a tensor, which has no memory",
+            "Make the call in a function that `torch.fx.wrap` keeps as one node, or call an "
+            "operator from `cute_py.torch.operator`.",
+        )
