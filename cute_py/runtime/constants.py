@@ -59,22 +59,26 @@ def _key(value: Any, name: str, around: tuple[int, ...], role: str) -> Hashable:
     kind: Any = type(value)
     if kind is int:
         return value
-    if isinstance(value, _BY_VALUE):
-        return kind, value
-    if isinstance(value, _NUMBERS):
-        return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
-    if isinstance(value, _BY_IDENTITY) or (kind.__module__, kind.__name__) == ("torch", "dtype"):
-        return value
+    if kind not in _ALWAYS_OPENED:
+        if isinstance(value, _BY_VALUE):
+            return kind, value
+        if isinstance(value, _NUMBERS):
+            return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
+        is_dtype = kind.__name__ == "dtype" and kind.__module__ == "torch"
+        is_callable = callable(value)
+        is_wrapper = is_callable and hasattr(value, "__wrapped__")
+        if is_dtype or is_wrapper or isinstance(value, _BY_IDENTITY):
+            return value
+        if role is _HELD or (role is _GIVEN and is_callable):
+            return _held_key(value, name, around)
+    elif callable(value):
+        if kind is not types.FunctionType and hasattr(value, "__wrapped__"):
+            return value
+        role = _HELD if role is _GIVEN else role
     if id(value) in around:
         return "itself", around.index(id(value))
     if len(around) > _MAX_DEPTH:
         raise _HasNoKey(f"`{name}` is nested more than {_MAX_DEPTH} deep")
-    if kind is not types.FunctionType and callable(value) and hasattr(value, "__wrapped__"):
-        return value
-    if role is _HELD or (role is _GIVEN and callable(value)):
-        if kind not in _ALWAYS_OPENED:
-            return _held_key(value, name, around)
-        role = _HELD
     around = (*around, id(value))
     if kind is types.FunctionType:
         kind = value.__code__, id(value.__globals__)
@@ -85,9 +89,9 @@ def _key(value: Any, name: str, around: tuple[int, ...], role: str) -> Hashable:
 
 def _held_key(value: Any, name: str, around: tuple[int, ...]) -> Hashable:
     """Return a key by value if there is one, so that an equal object shares the trace."""
-    if identities and (known := identities.get(id(value))):
+    if known := identities.get(id(value)):
         return known
-    kind = type(value)
+    kind: Any = type(value)
     is_small_array = kind is np.ndarray and value.nbytes <= _MAX_COMPARED_BYTES
     # The guards would keep alive what a view or an array of objects holds.
     if is_small_array and value.base is None and not value.dtype.hasobject:

@@ -47,7 +47,7 @@ class Writer:
         """Return the function that has been written."""
         source = "\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines])
         exec(compile(source, "<cute_py call>", "exec"), self._namespace)
-        return self._namespace["generated"]
+        return self._namespace.pop("generated")  # or a cycle would keep its constants alive
 
     def unpack(self, inputs: Sequence[Expr], sequence: str) -> None:
         """Give `inputs` the values in the variable `sequence`."""

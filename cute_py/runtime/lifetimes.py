@@ -87,7 +87,8 @@ def sweep_if_due() -> None:
 
 
 def _on_collection(phase: str, details: dict[str, int]) -> None:
-    if phase == "start" and details["generation"] == 2:
+    # Before it, for the objects that it can then free. After it, for those that garbage held.
+    if details["generation"] == 2:
         _sweep()
 
 

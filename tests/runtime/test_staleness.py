@@ -353,3 +353,40 @@ def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
     looked_up(arange(1000))
     gc.collect(1)
     assert alive() is None
+
+
+@on_each_path
+def test_a_closure_over_a_loop_variable_keeps_its_traces(traces, ones):
+    function, layers = cute.jit(lambda x, f: f()), [Layer(2.0), Layer(3.0)]
+
+    def slopes():
+        found = []
+        for layer in layers:
+            found.append(function(ones(1), lambda: layer.slope))  # noqa: B023
+        return found
+
+    assert slopes() == slopes() == [2, 3]
+    assert len(traces) == 2
+
+
+def test_a_closure_that_is_also_reached_another_way_stays_watched():
+    def reader(value):
+        return lambda: value
+
+    first = reader(1)
+    for route in (lambda: first(), lambda held=(first,): held[0]()):
+        first.__closure__[0].cell_contents = 1
+        function = cute.jit(lambda f: (f(), route()))  # noqa: B023
+        assert function(first) == (1, 1)
+        first.__closure__[0].cell_contents = 2
+        assert function(reader(1)) == (1, 2)
+
+
+def test_an_array_that_only_garbage_holds_is_freed():
+    trainer = types.SimpleNamespace(table=np.arange(1000))
+    trainer.itself = trainer
+    looked_up(trainer.table)
+    alive = weakref.ref(trainer.table)
+    del trainer
+    gc.collect()
+    assert alive() is None

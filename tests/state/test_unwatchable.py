@@ -47,6 +47,7 @@ REFUSED = [
     ("a clock", lambda: time.time()),
     ("a clock", lambda: time.perf_counter_ns()),
     ("a clock", lambda: datetime.datetime.now().second),
+    ("a clock", lambda: np.datetime64("now").astype(int)),
     ("an iterator", lambda: next(COUNTER)),
     ("an iterator", lambda: sum(x for x in PENDING)),
     ("an iterator", lambda: PENDING.send(None)),

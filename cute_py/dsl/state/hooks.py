@@ -115,7 +115,11 @@ class Hooks:
             return
         if (cell := self.cells.get(name)) is not None:
             place, value = (id(cell), "cell", name), cell_contents(cell)
-            return recorder.read(place, recorder.origin(cell), value, lambda: cell_guard(cell))
+            keyed, origin = recorder.keyed.get(id(self._function)), recorder.origin(cell)
+            if keyed is None or place in recorder.initial:
+                return recorder.read(place, origin, value, lambda: cell_guard(cell))
+            keyed.setdefault(place, cell_guard(cell))
+            return recorder.meet(value, origin)
         value = _read_global(recorder, self._function.__globals__, name)
         if value is ABSENT and name not in _BUILTIN_FUNCTIONS:
             _read_global(recorder, vars(builtins), name)

@@ -75,6 +75,11 @@ class Recorder:
         """The functions whose twins have run."""
         self.iterators: dict[int, Any] = {}
         """Those that are in use, and that something else than their loop refers to."""
+        self.keyed: dict[int, dict[Place, Guard]] = {}
+        """For each function that is reached only as an argument, the guards on its closure.
+
+        The signature makes them needless, and they would fail once a loop variable has moved on.
+        """
         self.draws = Draws()
         self.ran_unreported = False
         """Whether a user's function without source has run."""
@@ -109,6 +114,9 @@ class Recorder:
         if is_inert(value):
             return
         if _is_definition(value):
+            is_another_route = origin.epoch == OUTSIDE and origin is not self.origin(value)
+            if is_another_route and id(value) in self.keyed:
+                self.guards = self.keyed.pop(id(value)) | self.guards
             origin = Origin(OUTSIDE, origin.name)
         elif author_of_class(type(value)) is Author.OWN and not _leads_outside(value, origin):
             return

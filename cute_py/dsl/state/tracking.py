@@ -20,6 +20,8 @@ def start_recording(function: Any, names: Iterable[str], arguments: Iterable[Any
     recorder = Recorder(plain_twin)
     for name, value in zip(names, arguments, strict=True):
         meet_argument(recorder, value, Origin(OUTSIDE, name))
+        if inspect.isfunction(value):
+            recorder.keyed[id(value)] = {}
     note_rewritten(recorder, function.func if isinstance(function, functools.partial) else function)
     return recorder
 
@@ -45,8 +47,10 @@ def guards_of(
 def _depend_on_initial_values(recorder: Recorder) -> None:
     """Guard what a place held before the trace updated it, if the trace then read the result."""
     owners = {place[0] for place in recorder.guards}
+    closures = {place for guards in recorder.keyed.values() for place in guards}
     for place, guard in recorder.initial.items():
-        if place in recorder.guards or (place[1] == "items" and place[0] in owners):
+        is_read = place in recorder.guards or place in closures
+        if is_read or (place[1] == "items" and place[0] in owners):
             recorder.guards[place] = guard
 
 

@@ -86,6 +86,7 @@ _TRANSPARENT = (
     *("builtins", "types", "collections", "weakref", "_thread"),
     *("numpy", "torch", "jaxlib", "pydantic_core"),
 )
+_DATES = re.compile(r"numpy\.datetime64|pandas\.[\w.]*(Timestamp|to_datetime)")
 _SEEDABLE = re.compile(r"random\.Random|numpy\.random\.[\w.]*(default_rng|RandomState)")
 
 
@@ -111,6 +112,8 @@ def source_called(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> S
     """Return what a call of the library's function with this full name reads, if it is such."""
     if _SEEDABLE.fullmatch(name):
         return None if any(x is not None for x in (*args, *kwargs.values())) else RANDOM
+    if any(type(x) is str and x in ("now", "today") for x in args) and _DATES.fullmatch(name):
+        return CLOCK
     source = _source_named(name)
     if source is FILES and name.endswith(".open"):
         mode = kwargs.get("mode", args[1] if len(args) > 1 else "r")
