@@ -67,6 +67,11 @@ def check_array(
     """Refuse all but a plain strided array, of one of `dtypes` if they are given."""
     check_on_host(operation)
     if not isinstance(array, cute.Tensor):
+        if hasattr(type(array), "__dlpack__"):
+            raise cute.LaunchError(
+                f"`{name}` of {operation} is an array that the host function was not given",
+                "Pass it as an argument, or allocate it with cute.empty.",
+            )
         given, advice = cute.static(array), ""
         if isinstance(given, tuple):
             advice = "Make it one, with `np.array(..., np.float32)` or `torch.tensor(...)`."

@@ -390,3 +390,9 @@ def test_an_array_that_only_garbage_holds_is_freed():
     del trainer
     gc.collect()
     assert alive() is None
+
+
+def test_a_ready_kernel_refuses_an_array_that_is_only_held():
+    host_function = cute.jit(lambda layer, x: cute.matmul(x, layer.weight))
+    with pytest.raises(cute.LaunchError, match=r"`b` of matmul .* was not given"):
+        host_function(Layer(1.0), torch.ones(2, 2))
