@@ -79,6 +79,16 @@ def test_the_default_type(read):
         torch.set_default_dtype(torch.float32)
 
 
+def test_autocast():
+    tenth = torch.full((1, 1), 0.1)
+    try:
+        assert_follows(
+            lambda: torch.mm(tenth, tenth).item(), lambda: torch.set_autocast_enabled("cpu", True)
+        )
+    finally:
+        torch.set_autocast_enabled("cpu", False)
+
+
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_tensor_on_another_device_shows_its_shape_but_not_its_elements(device):
     gain = torch.ones(3, device=device)

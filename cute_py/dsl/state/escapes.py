@@ -84,10 +84,16 @@ def watch_hidden_settings(recorder: Recorder, name: str) -> None:
     package = name.partition(".")[0]
     if package == "torch":
         _watch_query(recorder, sys.modules["torch"].get_default_dtype, ())
+        _watch_query(recorder, _cpu_autocast, ())
     elif package in ("decimal", "_decimal"):
         _watch_query(recorder, _decimal_context, ())
     elif package == "mpmath":
         _watch_query(recorder, _mpmath_precision, ())
+
+
+def _cpu_autocast() -> object:
+    torch = sys.modules["torch"]
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 def _decimal_context() -> tuple[Any, ...]:
