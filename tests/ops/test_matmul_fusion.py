@@ -91,6 +91,14 @@ def test_a_bias_wider_than_int32_is_never_dropped(arch, bias):
         assert cute.matmul(a, a.T, bias=bias, out_dtype="s64") == np.int64(3) + bias
 
 
+def test_a_sum_that_outgrows_int32_wraps_only_on_request():
+    a, exact = np.full((1, 34_000), 255, np.uint8), 34_000 * 255 * 255
+    assert cute.matmul(a, a.T // 2) == 34_000 * 255 * 127
+    with pytest.raises(cute.SimulationError, match="overflows int32"):
+        cute.matmul(a, a.T)
+    assert cute.matmul(a, a.T, out_dtype="s32") == exact - 2**32
+
+
 def test_an_epilogue_that_uses_torch_is_told_where_tensors_go():
     torch, a = pytest.importorskip("torch"), np.ones((1, 8), np.float16)
     for epilogue in (lambda v: v * torch.tensor(2.0), torch.relu):

@@ -24,11 +24,12 @@ def with_partials(problem: Problem, splits: Any) -> Problem:
 
 
 def may_overflow(problem: Problem) -> bool:
-    """Return whether int32 sums could wrap, other than as a plain int32 result has to."""
+    """Return whether int32 sums could wrap, unless the caller has asked for just that."""
     if problem.sum_dtype is not cute.int32:
         return False
-    is_plain = problem.c.dtype is cute.int32 and problem.fusion.is_empty
-    return not is_plain and bool(problem.sizes[2] > _safe_depth(problem))
+    fusion = problem.fusion
+    wraps = problem.c.dtype is cute.int32 and fusion.is_empty and not fusion.stays_integer
+    return not wraps and bool(problem.sizes[2] > _safe_depth(problem))
 
 
 def _safe_depth(problem: Problem) -> int:
@@ -74,4 +75,13 @@ def add_partials_kernel(
         sums = cute.zeros_like(own(partials), dtype)
         for layer in cute.range(product, partials.shape[2], shape[2], unroll=8):
             sums += own(partials, layer).load()
-        cute.copy(fusion.apply(sums, own, c.shape, c.dtype), own(c))
+        if dtype is cute.int64 and c.dtype is cute.int32 and fusion.stays_integer:
+            results = fusion.apply(sums, own, c.shape, dtype).map(_as_int32, own(c).in_bounds())
+        else:
+            results = fusion.apply(sums, own, c.shape, c.dtype)
+        cute.copy(results, own(c))
+
+
+def _as_int32(result: Any) -> Any:
+    assert cute.int32(result) == result, "a product overflows int32; pass `out_dtype=cute.int64`"
+    return cute.int32(result)
