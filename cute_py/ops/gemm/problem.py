@@ -105,7 +105,7 @@ def _mapped(sums: cute.Tensor, epilogue: Callable[[Any], Any], inside: cute.Tens
     try:
         return sums.map(epilogue, inside)
     except cute.TraceError as error:
-        if not error.problem.startswith("torch's"):
+        if not error.problem.startswith(("torch's", "a torch tensor")):
             raise
         advice = (
             "An epilogue works on one number, with operators and cute.math. Pass a tensor as "
