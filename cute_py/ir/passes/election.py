@@ -62,7 +62,8 @@ def place_elections(
     `differs` tells whether the threads of a block may disagree on a value.
     """
     loads: _Loads = {}
-    warps = [_Warp(kernel, x, election, loads) for x in range(-(-kernel.threads // WARP_SIZE))]
+    users, count = _users(kernel, election), -(-kernel.threads // WARP_SIZE)
+    warps = [_Warp(kernel, number, election, users, loads) for number in range(count)]
     groups = [warps[start : start + _GROUP] for start in range(0, len(warps), _GROUP)]
     for use in dict.fromkeys(use for each in warps for use in each.uses):
         leaders = {number: x for group in groups for number, x in _leaders(group, use).items()}
@@ -77,6 +78,20 @@ def place_elections(
             )
             is_leader = functools.reduce(functools.partial(build, "or"), tests)
             _replace(use, {election: build("and", is_leader, is_first_lane)})
+
+
+def _users(kernel: Kernel, election: Expr) -> dict[Statement, list[Expr]]:
+    """Return the statements that depend on `election`, each with the expressions that do."""
+    dependent, users = {election}, {}
+    seen: set[Expr] = set()
+    for statement in walk(kernel.body):
+        roots = statement.expressions()
+        for expr in (x for root in roots for x in subexpressions(root, seen)):
+            if not dependent.isdisjoint(expr.args):
+                dependent.add(expr)
+        if found := [root for root in roots if root in dependent]:
+            users[statement] = found
+    return users
 
 
 def _leaders(group: list[_Warp], use: Statement) -> dict[int, Expr]:
@@ -139,7 +154,14 @@ def _replace(statement: Statement, values: dict[Expr, Expr]) -> None:
 class _Warp:
     """When the first lane of one warp comes to each statement."""
 
-    def __init__(self, kernel: Kernel, number: int, election: Expr, loads: _Loads) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        number: int,
+        election: Expr,
+        users: Mapping[Statement, list[Expr]],
+        loads: _Loads,
+    ) -> None:
         self.number, self._block, self._election = number, kernel.block, election
         self.uses: dict[Statement, Expr] = {}
         """The statements to which the election matters, each with when this warp comes to it."""
@@ -147,11 +169,10 @@ class _Warp:
         self.visible: dict[Statement, set[Expr]] = {}
         """The symbols that exist at each use."""
         self._scope: list[Expr] = []
-        self._loads = loads
+        self._users, self._loads = users, loads
         self._values: dict[Expr, Expr] = {election: election}
         self._seen: set[Expr] = set()
         self._rebuilt: set[Expr] = set()
-        self._with_election = {election}
         self._exits: dict[Label, list[_Path]] = {}
         self._body(kernel.body, (TRUE, {}))
 
@@ -159,8 +180,6 @@ class _Warp:
         for expr in subexpressions(root, self._seen):
             if isinstance(expr, Special) and expr.name.startswith("tid."):
                 self._values[expr] = Const(self._coordinate("xyz".index(expr.name[-1])), expr.dtype)
-            elif not self._with_election.isdisjoint(expr.args):
-                self._with_election.add(expr)
         return substitute(root, self._values, self._rebuilt)
 
     def _coordinate(self, axis: int) -> int:
@@ -186,13 +205,11 @@ class _Warp:
         return path
 
     def _note(self, statement: Statement, comes: Expr) -> None:
-        for expr in statement.expressions():
-            value = self._value(expr)
-            if expr in self._with_election:
-                won, lost = (substitute(value, {self._election: x}) for x in (TRUE, FALSE))
-                matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
-                self.uses[statement] = build("and", comes, matters)
-                self.visible[statement] = set(self._scope)
+        for value in map(self._value, self._users.get(statement, ())):
+            won, lost = (substitute(value, {self._election: x}) for x in (TRUE, FALSE))
+            matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
+            self.uses[statement] = build("and", comes, matters)
+            self.visible[statement] = set(self._scope)
 
     def _statement(self, statement: Statement, comes: Expr, known: dict[Registers, Expr]) -> _Path:
         if isinstance(statement, Call):
@@ -231,9 +248,9 @@ class _Warp:
         if call.instruction.family == "first_lane":
             [result], [value] = call.results(), call.expressions()
             self._values[result] = self._value(value)
-        places = (x.offset for x in call.operands.values() if isinstance(x, Address))
-        address = tuple(map(self._value, places))
-        for result in call.results() if address else ():
+        places = [x.offset for x in call.operands.values() if isinstance(x, Address)]
+        for result in call.results() if places else ():
+            address = tuple(map(self._value, places))
             by_address = self._loads.setdefault(result, {address: result})
             other = Symbol(result.name, result.dtype, result.facts)
             self._values[result] = by_address.setdefault(address, other)
