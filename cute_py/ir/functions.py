@@ -67,9 +67,8 @@ def _fma_of_doubles(a: float, b: float, c: float) -> float:
 
 def _power(base: Any, exponent: Any) -> Any:
     if base.dtype.kind == "f":
-        # NumPy takes a square root for a lone 0.5, which differs from `pow` at -0 and -inf.
-        base = np.where((exponent == 0.5) & ((base == 0) | np.isinf(base)), abs(base), base)
-        return _in_float64(np.power)(base, exponent)
+        # `np.power` has shortcuts for a lone exponent, so a folded value would differ.
+        return _in_float64(np.float_power)(base, exponent)
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (abs(base) != 1), 0, whole)[()]
 

@@ -177,7 +177,7 @@ def known_range(value: Any) -> tuple[float, float]:
 
 
 def known_equal(a: Any, b: Any) -> bool:
-    """Return whether two integers, strides or int tuples are certainly equal."""
+    """Return whether two integers, strides, int tuples or layouts are certainly equal."""
     if type(a) is int and type(b) is int:
         return a == b
     if isinstance(a, tuple) and isinstance(b, tuple):

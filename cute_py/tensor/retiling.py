@@ -153,7 +153,7 @@ def _retile_mode(operation: Operation, layout: Layout, tiler: Tiler) -> _Step:
     # The algebra's own answer is the familiar one, but it may round up another mode.
     with contextlib.suppress(LayoutError):
         usual = operation(layout, tiler)
-        same_offsets = not limits or coalesce(usual) == coalesce(derived)
+        same_offsets = not limits or known_equal(coalesce(usual), coalesce(derived))
         if known_equal(usual.shape, derived.shape) and same_offsets:
             return _Step(usual, source, limits)
     return _Step(derived, source, limits)

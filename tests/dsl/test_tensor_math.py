@@ -78,6 +78,16 @@ def test_reductions_leave_the_overhang_out_and_widen():
     assert y.tolist() == [tile.max(), tile.sum(), tile.in_bounds().sum()] == [-100, -500, 5]
 
 
+def test_a_tile_may_overhang_a_single_row_with_a_run_time_stride():
+    @cute.kernel
+    def kernel(x, y):
+        row = cute.make_tensor(x, cute.Layout((1, 4), (x.layout.stride[0], 1)))
+        cute.local_tile(y, (2, 4), (0, 0)).store(cute.local_tile(row, (2, 4), (0, 0)).load(-1))
+
+    kernel.launch(np.arange(12).reshape(3, 4), y := np.zeros((2, 4), int), grid=1, block=1)
+    assert y.tolist() == [[0, 1, 2, 3], [-1] * 4]
+
+
 @pytest.mark.parametrize("modes", [3, (0, 0), ((1, 1),), "rows"])
 def test_modes_that_are_missing_or_repeated_are_refused(modes):
     with pytest.raises(cute.LayoutError, match="mode"):
