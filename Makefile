@@ -2,10 +2,10 @@ PYTHON ?= python3
 # NVRTC's wheels are for Linux and Windows; elsewhere the demo only simulates.
 DEMO_EXTRAS := $(if $(filter Linux,$(shell uname -s)),[cu13])
 OLDEST = $$($(PYTHON) -m tests.lower_bounds $(1))
-COMPILER_TESTS := tests/emit/test_nvrtc.py tests/runtime/test_driver.py \
-	tests/runtime/test_streams.py tests/test_versions.py
+COMPILER_TESTS := tests/emit/test_nvrtc.py tests/runtime/driver/test_driver.py \
+	tests/runtime/driver/test_streams.py tests/test_versions.py
 QUICK_TESTS := $(COMPILER_TESTS) tests/cli tests/tensor tests/pytorch tests/layout/test_symbolic.py \
-	tests/runtime/test_calls.py tests/runtime/test_exchange.py tests/runtime/test_memory.py \
+	tests/runtime/test_calls.py tests/runtime/test_exchange.py tests/runtime/driver/test_memory.py \
 	tests/testing/test_strategies.py tests/viz/test_explore.py tests/viz/test_figure.py \
 	tests/emit/test_nvdisasm.py tests/test_examples.py
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import gelu, linear
 
 import cute_py as cute
-from benchmarks import triton_matmul
+from benchmarks.peers import triton_matmul
 
 LARGE = [
     (4096, 4096, 4096),

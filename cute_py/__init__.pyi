@@ -1,33 +1,39 @@
 # The public names. `__init__.py` reads the imports of this file.
 
 from cute_py import analysis, atoms, ir, math, ops, testing, tile, viz
-from cute_py.atoms.im2col import Im2col
-from cute_py.atoms.smem_layout import make_smem_layout
-from cute_py.atoms.tiled_copy import (
+from cute_py.atoms.copy.im2col import Im2col
+from cute_py.atoms.copy.tiled import (
     TiledCopy,
     make_tiled_copy,
     make_tiled_copy_A,
     make_tiled_copy_B,
     make_tiled_copy_C,
 )
-from cute_py.atoms.tiled_mma import TiledMMA, make_tiled_mma
-from cute_py.atoms.tma_copy import make_tma_copy
-from cute_py.dsl.atomic import atomic, memory_fence
-from cute_py.dsl.breakpoint import breakpoint
-from cute_py.dsl.collectives import block_reduce, block_scan, cluster_reduce, warp_reduce, warp_scan
+from cute_py.atoms.copy.tma_copy import make_tma_copy
+from cute_py.atoms.mma.tiled import TiledMMA, make_tiled_mma
+from cute_py.atoms.smem_layout import make_smem_layout
+from cute_py.dsl.assumptions import assume
+from cute_py.dsl.collectives.reduce_scan import (
+    block_reduce,
+    block_scan,
+    cluster_reduce,
+    warp_reduce,
+    warp_scan,
+)
+from cute_py.dsl.collectives.warp import warp_all, warp_any, warp_ballot, warp_shuffle
 from cute_py.dsl.control.ranges import Range as range
 from cute_py.dsl.control.ranges import loop_depth
-from cute_py.dsl.copying import copy
-from cute_py.dsl.gemm import gemm
-from cute_py.dsl.inline_ptx import inline_ptx
-from cute_py.dsl.knowledge import assume
-from cute_py.dsl.mbarrier import make_mbarriers
-from cute_py.dsl.memory import make_smem_tensor, peer_tensor
-from cute_py.dsl.pipeline import Pipeline
-from cute_py.dsl.printing import printf
-from cute_py.dsl.registers import make_fragment_like, make_rmem_tensor, zeros_like
+from cute_py.dsl.debug.breakpoint import breakpoint
+from cute_py.dsl.debug.printf import printf
+from cute_py.dsl.memory.global_shared import make_smem_tensor, peer_tensor
+from cute_py.dsl.memory.registers import make_fragment_like, make_rmem_tensor, zeros_like
+from cute_py.dsl.memory.vectorize import vector_width
+from cute_py.dsl.ops.atomic import atomic, memory_fence
+from cute_py.dsl.ops.copy import copy
+from cute_py.dsl.ops.gemm import gemm
+from cute_py.dsl.ops.inline_ptx import inline_ptx
 from cute_py.dsl.scheduler import TileScheduler
-from cute_py.dsl.sync import (
+from cute_py.dsl.sync.barriers import (
     barrier_arrive,
     barrier_sync,
     cluster_arrive,
@@ -45,6 +51,8 @@ from cute_py.dsl.sync import (
     tma_store_wait,
     wgmma_wait,
 )
+from cute_py.dsl.sync.mbarrier import make_mbarriers
+from cute_py.dsl.sync.pipeline import Pipeline
 from cute_py.dsl.target import target
 from cute_py.dsl.threads import (
     block_dim,
@@ -61,8 +69,6 @@ from cute_py.dsl.threads import (
 from cute_py.dsl.trace import at_kernel_end
 from cute_py.dsl.uniformity import require_uniform
 from cute_py.dsl.variables import Var
-from cute_py.dsl.vectors import vector_width
-from cute_py.dsl.warp import warp_all, warp_any, warp_ballot, warp_shuffle
 from cute_py.errors import (
     CompileError,
     CuteError,
@@ -143,18 +149,18 @@ from cute_py.ops.gemm.block_shapes import CtaTile, auto_tile
 from cute_py.ops.gemm.configured import Gemm
 from cute_py.ops.sparse.dispatch import spmm
 from cute_py.ops.sparse.tensor import SparseTensor
-from cute_py.runtime.aliasing import shares_memory
-from cute_py.runtime.allocation import empty
-from cute_py.runtime.annotations import Constexpr
 from cute_py.runtime.arrays import from_dlpack, make_tensor, to_device, to_host
 from cute_py.runtime.compilation import compile
 from cute_py.runtime.functions import jit
 from cute_py.runtime.kernels import kernel
-from cute_py.runtime.simulation import simulation
-from cute_py.runtime.static import static
+from cute_py.runtime.plan.aliasing import shares_memory
+from cute_py.runtime.plan.allocation import empty
+from cute_py.runtime.plan.simulation import simulation
+from cute_py.runtime.plan.static import static
+from cute_py.runtime.signature.annotations import Constexpr
 from cute_py.runtime.targets import target_of
-from cute_py.runtime.timing import bench
-from cute_py.runtime.tuning import autotune
+from cute_py.runtime.tuning.autotune import autotune
+from cute_py.runtime.tuning.bench import bench
 from cute_py.tensor.arithmetic import Arithmetic
 from cute_py.tensor.dtypes import (
     DType,

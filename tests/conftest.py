@@ -28,8 +28,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def nvrtc():
-    """The module `cute_py.emit.nvrtc`; skips the test if NVRTC is not installed."""
-    import cute_py.emit.nvrtc as module
+    """The module `cute_py.emit.toolchain.nvrtc`; skips the test if NVRTC is not installed."""
+    import cute_py.emit.toolchain.nvrtc as module
 
     if not module.is_available():
         pytest.skip("needs NVRTC")

@@ -21,7 +21,7 @@ from examples import (
     vector_add,
 )
 from tests.devices import normal, on_each_device, run
-from tests.ops.products import check, pair
+from tests.ops.gemm.products import check, pair
 
 FOLDER = pathlib.Path(vector_add.__file__).parent
 GEMMS = [gemm_simple.gemm, gemm_sm80.gemm, gemm_hopper.gemm]

@@ -10,10 +10,10 @@ import numpy as np
 
 from cute_py.analysis.hardware import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
 from cute_py.analysis.numeric import Numeric, integers_of, numeric, require_ints
-from cute_py.atoms.tiled_copy import TiledCopy, operand_layout
+from cute_py.atoms.copy.tiled import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, leaves, product_each, size
-from cute_py.layout.integers import as_integer, is_integer
+from cute_py.layout.integers.queries import as_integer, is_integer
 from cute_py.layout.tuples import as_shape, show
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.dtypes import DType, as_dtype

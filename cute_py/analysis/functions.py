@@ -13,8 +13,8 @@ from cute_py.analysis.numeric import MAX_LISTED, Numeric, numeric
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, size
 from cute_py.layout.flat import flat_modes, from_modes, merge
-from cute_py.layout.integers import is_zero
-from cute_py.layout.measure import offset_range
+from cute_py.layout.integers.queries import is_zero
+from cute_py.layout.sizes import offset_range
 from cute_py.layout.swizzle import permuted_block
 from cute_py.tensor.tensor import Tensor
 

@@ -10,7 +10,7 @@ from cute_py.analysis import bits
 from cute_py.analysis.accesses import Access
 from cute_py.analysis.hardware import LANES
 from cute_py.analysis.numeric import Numeric, numeric
-from cute_py.atoms.tiled_copy import TiledCopy
+from cute_py.atoms.copy.tiled import TiledCopy
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, crd2idx, idx2crd, make_layout, product
 from cute_py.layout.flat import from_modes, merge

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cute_py.atoms.arch import SM75, Requirement
+from cute_py.atoms.targets import SM75, Requirement
 
 LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
 """`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""

@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.atoms.cp_async import async_copy
-from cute_py.atoms.fma import fma
-from cute_py.atoms.load_store import vector_copy
-from cute_py.atoms.matrix_copy import ldmatrix, stmatrix
-from cute_py.atoms.mma import mma_sync
-from cute_py.atoms.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
-from cute_py.atoms.wgmma import warpgroup_mma
+from cute_py.atoms.copy.cp_async import async_copy
+from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
+from cute_py.atoms.copy.load_store import vector_copy
+from cute_py.atoms.mma.fma import fma
+from cute_py.atoms.mma.mma_sync import mma_sync
+from cute_py.atoms.mma.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
+from cute_py.atoms.mma.wgmma import warpgroup_mma
 from cute_py.errors import LayoutError
 
 _OPERAND = "(F16|BF16|TF32|F64|E4M3|E5M2|S8|U8)"

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms.arch import SM80
-from cute_py.emit import nvrtc
+from cute_py.atoms.targets import SM80
+from cute_py.emit.toolchain import nvrtc
 from cute_py.runtime import driver
 from cute_py.runtime.driver.api import SIMULATE, check_compiler
 from cute_py.runtime.targets import arch_of

@@ -8,7 +8,7 @@ import contextlib
 import sys
 
 import cute_py as cute
-from cute_py.layout.tokens import MAX_CHARACTERS, without_tables
+from cute_py.layout.parse.tokens import MAX_CHARACTERS, without_tables
 from cute_py.viz.drawing import MOST_THINGS
 from cute_py.viz.reading import named_atom
 

@@ -12,7 +12,7 @@ from cute_py.dsl.values import Value, operate, with_facts
 from cute_py.errors import TraceError
 from cute_py.ir.expr import Facts
 from cute_py.layout import ceil_div, size
-from cute_py.layout.integers import is_one
+from cute_py.layout.integers.queries import is_one
 
 
 @dataclass(frozen=True, eq=False)

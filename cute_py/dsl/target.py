@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from cute_py.atoms.arch import as_arch
+from cute_py.atoms.targets import as_arch
 
 DEFAULT_ARCH = "sm_90a"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, NoReturn
 
-from cute_py.atoms import warp
-from cute_py.atoms.arch import WARP_SIZE, WARPGROUP_SIZE
+from cute_py.atoms.sync import warp
+from cute_py.atoms.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.uniformity import difference_test
 from cute_py.dsl.values import PythonInt, as_expr, typed

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.dsl.control.frames import advice_on_run_time_values
-from cute_py.dsl.exact import ExactIntegers
+from cute_py.dsl.exact_integers import ExactIntegers
+from cute_py.dsl.rewrite.frames import advice_on_run_time_values
 from cute_py.dsl.unrolling import Budget
-from cute_py.dsl.unwritten import check_written
 from cute_py.errors import SimulationError, TraceError, user_line
+from cute_py.ir.analysis.definite_assignment import check_written
 from cute_py.ir.expr import Expr, Facts, Symbol
 from cute_py.ir.operands import Operand, Registers
 from cute_py.ir.powers import integer_operation

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from cute_py.atoms.tma import TensorMapFormat
+from cute_py.atoms.copy.tma import TensorMapFormat
 from cute_py.ir.expr import Expr, Facts, Input, Parameter, now
 from cute_py.layout import ComposedLayout, Layout
 from cute_py.tensor.dtypes import DType, int32

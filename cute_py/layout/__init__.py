@@ -1,29 +1,16 @@
 """Int tuples, layouts, swizzles and their algebra, over static and dynamic integers."""
 
-from cute_py.layout.basis import Basis as Basis
-from cute_py.layout.basis import CoordVector as CoordVector
-from cute_py.layout.basis import E
-from cute_py.layout.basis import as_coord as as_coord
-from cute_py.layout.basis import component as component
-from cute_py.layout.comparing import elem_less, evenly_divides, round_up, weakly_congruent
-from cute_py.layout.complements import complement
-from cute_py.layout.compose import composition
-from cute_py.layout.composed import ComposedLayout
-from cute_py.layout.construct import as_tiler as as_tiler
-from cute_py.layout.construct import make_identity_layout, make_layout, make_ordered_layout
-from cute_py.layout.coordinates import crd2idx, idx2crd
-from cute_py.layout.divides import flat_divide, logical_divide, tiled_divide, zipped_divide
-from cute_py.layout.divides import regroup as regroup
-from cute_py.layout.dynamic import DynamicInt as DynamicInt
-from cute_py.layout.integers import is_static
-from cute_py.layout.inverses import (
+from cute_py.layout.algebra.complement import complement
+from cute_py.layout.algebra.compose import composition
+from cute_py.layout.algebra.divide import flat_divide, logical_divide, tiled_divide, zipped_divide
+from cute_py.layout.algebra.divide import regroup as regroup
+from cute_py.layout.algebra.inverse import (
     left_inverse,
     max_common_layout,
     max_common_vector,
     right_inverse,
 )
-from cute_py.layout.measure import cosize, depth, rank, shape, size
-from cute_py.layout.modes import (
+from cute_py.layout.algebra.modes import (
     append,
     coalesce,
     filter,
@@ -33,7 +20,8 @@ from cute_py.layout.modes import (
     select,
     slice_and_offset,
 )
-from cute_py.layout.products import (
+from cute_py.layout.algebra.predicates import elem_less, evenly_divides, round_up, weakly_congruent
+from cute_py.layout.algebra.product import (
     blocked_product,
     flat_product,
     logical_product,
@@ -42,12 +30,24 @@ from cute_py.layout.products import (
     tiled_product,
     zipped_product,
 )
-from cute_py.layout.rearranging import dice, filter_zeros, make_layout_like, stride, zip
-from cute_py.layout.recast import downcast, upcast
-from cute_py.layout.strided import ColMajor, Layout, RowMajor
-from cute_py.layout.strided import Major as Major
+from cute_py.layout.algebra.rearranging import dice, filter_zeros, make_layout_like, stride, zip
+from cute_py.layout.algebra.recast import downcast, upcast
+from cute_py.layout.algebra.thread_value import make_layout_tv
+from cute_py.layout.basis import Basis as Basis
+from cute_py.layout.basis import CoordVector as CoordVector
+from cute_py.layout.basis import E
+from cute_py.layout.basis import as_coord as as_coord
+from cute_py.layout.basis import component as component
+from cute_py.layout.composed import ComposedLayout
+from cute_py.layout.construct import as_tiler as as_tiler
+from cute_py.layout.construct import make_identity_layout, make_layout, make_ordered_layout
+from cute_py.layout.coordinates import crd2idx, idx2crd
+from cute_py.layout.integers.dynamic import DynamicInt as DynamicInt
+from cute_py.layout.integers.queries import is_static
+from cute_py.layout.layout import ColMajor, Layout, RowMajor
+from cute_py.layout.layout import Major as Major
+from cute_py.layout.sizes import cosize, depth, rank, shape, size
 from cute_py.layout.swizzle import Swizzle
-from cute_py.layout.thread_value import make_layout_tv
 from cute_py.layout.tuples import (
     ceil_div,
     compatible,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.integers import (
+from cute_py.layout.integers.queries import (
     as_integer,
     equal,
     is_integer,

@@ -9,8 +9,8 @@ from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import CoordVector, Immutable, is_vector
 from cute_py.layout.coordinates import evaluate, has_underscore, kept_modes
-from cute_py.layout.integers import as_integer, check_unmixed, plus, source_of
-from cute_py.layout.strided import Layout, require_layout, unchecked_layout
+from cute_py.layout.integers.queries import as_integer, check_unmixed, plus, source_of
+from cute_py.layout.layout import Layout, require_layout, unchecked_layout
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import IntTuple, as_int_tuple
 

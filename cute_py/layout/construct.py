@@ -7,8 +7,8 @@ from typing import Any
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Basis
 from cute_py.layout.coordinates import compact_stride
-from cute_py.layout.integers import is_integer, is_static, times
-from cute_py.layout.strided import Layout, Major, concatenate, require_layout, unchecked_layout
+from cute_py.layout.integers.queries import is_integer, is_static, times
+from cute_py.layout.layout import Layout, Major, concatenate, require_layout, unchecked_layout
 from cute_py.layout.tuples import (
     IntTuple,
     as_int_tuple,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.assumptions import if_multiple
 from cute_py.layout.basis import Basis, CoordVector, is_vector
-from cute_py.layout.dynamic import DynamicInt
-from cute_py.layout.integers import (
+from cute_py.layout.integers.assumptions import if_multiple
+from cute_py.layout.integers.dynamic import DynamicInt
+from cute_py.layout.integers.queries import (
     as_integer,
     floor_divide,
     has_symbols,

@@ -8,8 +8,8 @@ import numpy as np
 
 from cute_py.layout.basis import is_vector
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import is_static
-from cute_py.layout.strided import Layout
+from cute_py.layout.integers.queries import is_static
+from cute_py.layout.layout import Layout
 from cute_py.layout.tuples import leaves, product
 
 MAX_ELEMENTS = 1 << 16

@@ -7,9 +7,9 @@ from typing import Any
 
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.dynamic import DynamicInt
-from cute_py.layout.integers import is_static, is_zero, known_equal, known_sign, times
-from cute_py.layout.strided import Layout, unchecked_layout
+from cute_py.layout.integers.dynamic import DynamicInt
+from cute_py.layout.integers.queries import is_static, is_zero, known_equal, known_sign, times
+from cute_py.layout.layout import Layout, unchecked_layout
 from cute_py.layout.tuples import unflatten
 
 Mode = tuple[Any, Any]

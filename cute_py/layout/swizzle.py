@@ -9,7 +9,7 @@ import numpy as np
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Immutable
-from cute_py.layout.integers import as_integer, is_symbolic, plus, split_multiples, symbols
+from cute_py.layout.integers.queries import as_integer, is_symbolic, plus, split_multiples, symbols
 
 _OFFSET_BITS = 63
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.assumptions import if_multiple
-from cute_py.layout.integers import (
+from cute_py.layout.integers.assumptions import if_multiple
+from cute_py.layout.integers.queries import (
     all_of,
     as_integer,
     divide_up,

@@ -2,13 +2,13 @@
 
 from cute_py.ops import gemm
 from cute_py.ops.convolution.dispatch import conv2d, conv3d
-from cute_py.ops.flash.dispatch import attention
+from cute_py.ops.copies.dispatch import transpose
+from cute_py.ops.copies.relayout import relayout
+from cute_py.ops.flash_attention.dispatch import attention
 from cute_py.ops.gemm.dispatch import matmul
-from cute_py.ops.movers.activations import gelu
-from cute_py.ops.movers.copies import transpose
-from cute_py.ops.movers.elementwise import elementwise
-from cute_py.ops.movers.relayout import relayout
-from cute_py.ops.rows.dispatch import layer_norm, rms_norm, softmax
+from cute_py.ops.normalization.dispatch import layer_norm, rms_norm, softmax
+from cute_py.ops.pointwise.activations import gelu
+from cute_py.ops.pointwise.elementwise import elementwise
 from cute_py.ops.sparse.dispatch import spmm
 
 __all__ = [

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from cute_py.dsl.target import target as targeting
-from cute_py.emit import nvrtc
+from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import CompileError, LaunchError
 from cute_py.layout import Layout, coalesce, product_each
-from cute_py.runtime import signature
 from cute_py.runtime.arrays import from_dlpack
+from cute_py.runtime.codegen import MISS
 from cute_py.runtime.compiled_kernel import CompiledKernel, save_all
+from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
+from cute_py.runtime.dispatch.torch_calls import run_call
 from cute_py.runtime.functions import DeferredCall, JitFunction, defer
-from cute_py.runtime.host_code import MISS
-from cute_py.runtime.parameters import Bound
-from cute_py.runtime.plan import Plan, Plans
-from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
-from cute_py.runtime.signature import Arguments, DynamicTensor, Scalar, StaticTensor
+from cute_py.runtime.plan.plan import Plan, Plans
+from cute_py.runtime.signature import arguments as signature
+from cute_py.runtime.signature.arguments import Arguments, DynamicTensor, Scalar, StaticTensor
+from cute_py.runtime.signature.parameters import Bound
 from cute_py.runtime.targets import Target, target_on
-from cute_py.runtime.torch_calls import run_call
 from cute_py.tensor import dlpack
 from cute_py.tensor.dtypes import float32, float64, int32, int64
 from cute_py.tensor.host import Memory, as_strided

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cute_py.emit import Source, emit_cuda, nvdisasm, nvrtc
+from cute_py.emit import Source, emit_cuda
+from cute_py.emit.toolchain import nvdisasm, nvrtc
 from cute_py.errors import CompileError, user_line
 from cute_py.files import write_atomically
 from cute_py.ir.expr import Expr

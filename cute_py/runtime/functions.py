@@ -18,19 +18,19 @@ from typing import (
     overload,
 )
 
-from cute_py.dsl.control.source import Traceable
 from cute_py.dsl.target import chosen_arch
 from cute_py.dsl.trace import active
+from cute_py.dsl.twins import Traceable
 from cute_py.errors import TraceError, note_users_file
+from cute_py.runtime.codegen import MISS
+from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
+from cute_py.runtime.dispatch.torch_calls import has_operator, run_call, through_operator
 from cute_py.runtime.dynamo import breaks_graph, opaque
-from cute_py.runtime.host_code import MISS
-from cute_py.runtime.lifetimes import Tables, sweep_if_due
-from cute_py.runtime.parameters import Parameters
-from cute_py.runtime.plan import Plan, Plans
-from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
-from cute_py.runtime.signature import Arguments
+from cute_py.runtime.plan.plan import Plan, Plans
+from cute_py.runtime.signature.arguments import Arguments
+from cute_py.runtime.signature.lifetimes import Tables, sweep_if_due
+from cute_py.runtime.signature.parameters import Parameters
 from cute_py.runtime.targets import target_on
-from cute_py.runtime.torch_calls import has_operator, run_call, through_operator
 from cute_py.unpatched import real_builtins
 
 P = ParamSpec("P")

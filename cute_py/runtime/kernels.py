@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from cute_py.dsl.trace import active
 from cute_py.errors import LaunchError, TraceError
+from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
 from cute_py.runtime.dynamo import breaks_graph
 from cute_py.runtime.functions import Decorated, DeferredCall
-from cute_py.runtime.host_trace import HostTrace
-from cute_py.runtime.kernel_trace import Pass, three_extents, trace_launch
-from cute_py.runtime.parameters import Bound
-from cute_py.runtime.shortcuts import Shortcuts, through_shortcuts
-from cute_py.runtime.signature import Arguments
+from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.runtime.plan.kernel_trace import Pass, three_extents, trace_launch
+from cute_py.runtime.signature.arguments import Arguments
+from cute_py.runtime.signature.parameters import Bound
 from cute_py.runtime.streams import as_stream
 
 _OPTIONS = ("grid", "block", "cluster", "stream", "overlap")

@@ -10,7 +10,7 @@ import numpy as np
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.runtime.driver.api import call
-from cute_py.runtime.ordering import Fork
+from cute_py.runtime.stream_order import Fork
 from cute_py.runtime.streams import Untyped, borrow, common_stream, current_stream, source_of
 from cute_py.tensor import dlpack, dtypes
 from cute_py.tensor.dlpack.exporting import transfers

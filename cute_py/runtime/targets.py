@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from cute_py.atoms.arch import SM75, max_shared_bytes
+from cute_py.atoms.targets import SM75, max_shared_bytes
 from cute_py.dsl.target import DEFAULT_ARCH, chosen_arch
 from cute_py.dsl.trace import active
-from cute_py.emit import nvrtc
+from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack

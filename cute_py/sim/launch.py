@@ -8,26 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.arch import WARP_SIZE
+from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import LaunchError, SimulationError
 from cute_py.ir.expr import Parameter, Special
 from cute_py.ir.operands import GlobalBuffer, TensorMap
 from cute_py.ir.semantics import convert
 from cute_py.ir.statements import Kernel
-from cute_py.sim import tma
-from cute_py.sim.control import prepare_body
-from cute_py.sim.endless import WorkMeter
-from cute_py.sim.expressions import Values
-from cute_py.sim.interruption import describe_interruption
+from cute_py.sim.instructions.copy import tma
+from cute_py.sim.interpreter.control import prepare_body
+from cute_py.sim.interpreter.interruption import describe_interruption
+from cute_py.sim.interpreter.statements import Context
 from cute_py.sim.lanes import LANES, as_mask
-from cute_py.sim.machine import Cluster, Grid, Task, ThreadBlock, Warp
-from cute_py.sim.memory import RANK_SHIFT, SHARED_BASE, GlobalMemory, SharedMemory
+from cute_py.sim.limits.livelock import WorkMeter
+from cute_py.sim.limits.time_limit import Probation
+from cute_py.sim.machine.expressions import Values
+from cute_py.sim.machine.hierarchy import Cluster, Grid, Task, ThreadBlock, Warp
+from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, GlobalMemory, SharedMemory
+from cute_py.sim.machine.scheduler import run_to_end
 from cute_py.sim.options import Options
-from cute_py.sim.probation import Probation
 from cute_py.sim.progress import Progress
-from cute_py.sim.scheduler import run_to_end
 from cute_py.sim.selection import Selection, coordinate_of
-from cute_py.sim.steps import Context
 from cute_py.sim.summary import LaunchSummary, Run
 
 SM_COUNT = 4

@@ -12,7 +12,7 @@ from cute_py.layout import (
     slice_and_offset,
 )
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import known_at_most, known_sign, plus, times
+from cute_py.layout.integers.queries import known_at_most, known_sign, plus, times
 from cute_py.layout.tuples import IntTuple
 from cute_py.tensor import ranges
 

@@ -20,9 +20,9 @@ from cute_py.layout import (
     product_each,
     size,
 )
-from cute_py.layout.integers import is_static, require_numbers
-from cute_py.layout.measure import offset_range
-from cute_py.layout.strided import unchecked_layout
+from cute_py.layout.integers.queries import is_static, require_numbers
+from cute_py.layout.layout import unchecked_layout
+from cute_py.layout.sizes import offset_range
 from cute_py.tensor import dlpack, reducing
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.broadcasting import common_shape, source_index

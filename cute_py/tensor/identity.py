@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from cute_py.errors import TraceError
 from cute_py.layout import as_coord, leaves, make_identity_layout, unflatten
-from cute_py.layout.integers import is_static
+from cute_py.layout.integers.queries import is_static
 from cute_py.layout.tuples import IntTuple
 from cute_py.tensor import host
 from cute_py.tensor.dtypes import int32

@@ -8,8 +8,8 @@ import numpy as np
 
 from cute_py.errors import LayoutError, OutOfBoundsError
 from cute_py.layout.basis import CoordVector
-from cute_py.layout.dynamic import DynamicInt
-from cute_py.layout.integers import is_static, known_at_most
+from cute_py.layout.integers.dynamic import DynamicInt
+from cute_py.layout.integers.queries import is_static, known_at_most
 from cute_py.layout.tuples import IntTuple, leaves, product, show, wrap
 from cute_py.tensor.arithmetic import Arithmetic
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, DynamicInt, Layout, coalesce, make_layout
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import (
+from cute_py.layout.integers.queries import (
     as_integer,
     divide_up,
     is_static,

@@ -25,7 +25,14 @@ from cute_py.layout import (
 )
 from cute_py.layout.construct import Tiler, pair_modes
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import is_zero, known_at_most, known_equal, known_sign, plus, times
+from cute_py.layout.integers.queries import (
+    is_zero,
+    known_at_most,
+    known_equal,
+    known_sign,
+    plus,
+    times,
+)
 from cute_py.layout.tuples import show
 from cute_py.tensor import indexing
 from cute_py.tensor.bounds import Bound

@@ -19,8 +19,8 @@ from cute_py.layout import (
     zipped_divide,
 )
 from cute_py.layout.coordinates import crd2idx
-from cute_py.layout.integers import is_static, is_zero
-from cute_py.layout.strided import require_layout
+from cute_py.layout.integers.queries import is_static, is_zero
+from cute_py.layout.layout import require_layout
 from cute_py.layout.tuples import leaves, show
 from cute_py.tensor import indexing
 from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view

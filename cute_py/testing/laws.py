@@ -7,10 +7,10 @@ from itertools import count, pairwise
 from typing import Any
 
 from cute_py.layout import ComposedLayout, Layout, Swizzle, as_tiler, unflatten
+from cute_py.layout.algebra.recast import as_factor
 from cute_py.layout.construct import Tiler, pair_modes
 from cute_py.layout.coordinates import match_modes
-from cute_py.layout.integers import as_integer
-from cute_py.layout.recast import as_factor
+from cute_py.layout.integers.queries import as_integer
 from cute_py.layout.tuples import IntTuple, as_int_tuple, as_shape
 from cute_py.testing.claims import Claim
 from cute_py.testing.evaluation import (

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout, Swizzle, unflatten
 from cute_py.layout.construct import Tiler
-from cute_py.layout.integers import as_integer
-from cute_py.layout.strided import require_layout
+from cute_py.layout.integers.queries import as_integer
+from cute_py.layout.layout import require_layout
 from cute_py.layout.tuples import IntTuple
 from cute_py.testing.evaluation import AnyLayout, Modes, integers, strided
 

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING
 
 from cute_py.math import where
 from cute_py.tile import advice, values  # noqa: F401 (see the end of `values`)
-from cute_py.tile.indexed import gather, scatter
+from cute_py.tile.api.creation import arange, from_registers, full, zeros, zeros_like
+from cute_py.tile.api.dot import dot
+from cute_py.tile.api.indexed import gather, scatter
+from cute_py.tile.api.memory import load, store
+from cute_py.tile.api.pipelines import pipeline, tiles
+from cute_py.tile.api.reshaping import join, split
 from cute_py.tile.kernels import kernel
 from cute_py.tile.layouts import TileLayout
-from cute_py.tile.making import arange, from_registers, full, zeros, zeros_like
-from cute_py.tile.memory import load, store
-from cute_py.tile.pipelines import pipeline, tiles
-from cute_py.tile.products import dot
-from cute_py.tile.reshaping import join, split
 from cute_py.tile.values import Tile
 
 __all__ = [

@@ -11,11 +11,11 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.tile import advice, checks
+from cute_py.tile.api.dot import Product
 from cute_py.tile.inference import MOST_THREADS, choose_threads, infer_layouts
-from cute_py.tile.products import Product
+from cute_py.tile.lower.stages import Ring
 from cute_py.tile.program import Program
 from cute_py.tile.report import Choices
-from cute_py.tile.rings import Ring
 
 _GRID = ("grid_x", "grid_y", "grid_z")
 _STATIC_OPTIONS = ("block", "cluster", "overlap", "reports")

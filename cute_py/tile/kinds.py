@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile import shapes, shared
+from cute_py.tile import shapes
 from cute_py.tile.bits import Axes, BitLayout, Shape, coalesced, names_along
-from cute_py.tile.exchange import convert
 from cute_py.tile.inference import infer_layouts
 from cute_py.tile.layouts import TileLayout, shown
+from cute_py.tile.lower import shared
+from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, Node, current
 from cute_py.tile.values import Tile
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import cute_py as cute
-from cute_py.tile import advice, runs, shapes
+from cute_py.tile import advice, contiguity, shapes
 from cute_py.tile.bits import Axes, BitLayout, padded, rearranged
 from cute_py.tile.layouts import LayoutLike, shown
 from cute_py.tile.program import Node, current
@@ -50,7 +50,7 @@ class Tile(cute.Arithmetic):
     _node: Node | None = None
     _masks: tuple[kinds.Operand, ...] = ()
     """For each load that it follows from elementwise: where that had memory rather than `fill`."""
-    _run: runs.Run | None = None
+    _run: contiguity.Run | None = None
 
     __hash__ = object.__hash__
 
@@ -124,7 +124,7 @@ class Tile(cute.Arithmetic):
         shape = shapes.broadcast(*(tile.shape for tile in tiles))
         current().require_uniform(*operands)
         if len(operands) == 2 and isinstance(operands[1], Tile):
-            tiles[-1] = divisors.guarded(function, *operands)
+            tiles[-1] = masked_division.guarded(function, *operands)
 
         def compute(*registers: cute.Tensor) -> cute.Tensor:
             own = iter(registers)
@@ -132,7 +132,9 @@ class Tile(cute.Arithmetic):
 
         result = kinds.lazily(shape, [kinds.aligned(tile, shape) for tile in tiles], compute)
         if self._run and len(tiles) == 1 and result.dtype.is_integer:
-            result._run = runs.after(function, self._run, operands, int(operands[0] is not self))
+            result._run = contiguity.after(
+                function, self._run, operands, int(operands[0] is not self)
+            )
         return result
 
     __iadd__ = _augmented(operator.add)
@@ -189,7 +191,7 @@ class Tile(cute.Arithmetic):
         return reductions.cumulative_sum(self, axis)
 
     def __matmul__(self, other: Tile) -> Tile:
-        return products.dot(self, other)
+        return dot.dot(self, other)
 
     def to_layout(self, layout: LayoutLike, *, free: bool = False) -> Tile:
         """Return the tile in `layout`. With `free`, refuse if that moves data between threads."""
@@ -219,7 +221,7 @@ class Tile(cute.Arithmetic):
         raise NotImplementedError
 
     def __carrier__(self) -> Any:
-        return slots.Slot(self)
+        return loop_carried.Slot(self)
 
     def __gather__(self) -> cute.Tensor:
         advice = "Call it outside the branch or loop: only one thread prints a line with a tile."
@@ -250,4 +252,5 @@ class Tile(cute.Arithmetic):
 
 
 # These build on `Tile`, so they come last, and the package imports this module before them.
-from cute_py.tile import divisors, kinds, padding, products, reductions, reshaping, slots  # noqa: E402
+from cute_py.tile import kinds, loop_carried  # noqa: E402
+from cute_py.tile.api import dot, masked_division, padding, reductions, reshaping  # noqa: E402

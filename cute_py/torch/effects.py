@@ -9,11 +9,11 @@ import torch
 
 import cute_py as cute
 from cute_py.runtime import driver, memory
+from cute_py.runtime.codegen import Decision, Writer
 from cute_py.runtime.functions import JitFunction, defer
-from cute_py.runtime.host_code import Decision, Writer
-from cute_py.runtime.host_trace import HostTrace
-from cute_py.runtime.signature import ALIGNMENT, Scalar
-from cute_py.runtime.steps import Allocation, Launch
+from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.runtime.plan.steps import Allocation, Launch
+from cute_py.runtime.signature.arguments import ALIGNMENT, Scalar
 from cute_py.runtime.targets import target_on
 from cute_py.tensor.storage import CPU, Device
 from cute_py.unpatched import real_builtins

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import cute_py as cute
-from cute_py.ops.rows import gradients
-from cute_py.ops.rows.dispatch import refuse_normalized_shape
+from cute_py.ops.normalization import gradients
+from cute_py.ops.normalization.dispatch import refuse_normalized_shape
 from cute_py.torch.arguments import is_number, require_tensors
 from cute_py.torch.blame import blames_caller
 from cute_py.torch.definition import define

@@ -8,20 +8,20 @@ from typing import Any
 
 from cute_py.analysis.accesses import is_tile_and_layout
 from cute_py.analysis.numeric import integers_of
-from cute_py.atoms.copy_atom import CopyAtom
-from cute_py.atoms.mma_atom import MmaAtom
-from cute_py.atoms.tiled_copy import TiledCopy
-from cute_py.atoms.tiled_mma import TiledMMA
+from cute_py.atoms.copy.atom import CopyAtom
+from cute_py.atoms.copy.tiled import TiledCopy
+from cute_py.atoms.mma.atom import MmaAtom
+from cute_py.atoms.mma.tiled import TiledMMA
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle
-from cute_py.layout.integers import has_symbols
+from cute_py.layout.integers.queries import has_symbols
 from cute_py.tensor.tensor import Tensor
-from cute_py.viz import banks, layouts, ownership, parts
-from cute_py.viz.elements import Elements, Viewed
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import resolved
+from cute_py.viz.pictures import banks, layouts, ownership, parts
+from cute_py.viz.pictures.elements import Elements, Viewed
 from cute_py.viz.reading import as_access, as_layout, named_atom
-from cute_py.viz.scene import Block, Flow, Stack, Text
+from cute_py.viz.render.scene import Block, Flow, Stack, Text
 
 MOST_THINGS = 64
 
@@ -158,7 +158,7 @@ def _whole_picture(thing: Any) -> Block:
         return ownership.mma_picture(thing)
     if isinstance(thing, CopyAtom | TiledCopy):
         return ownership.copy_picture(thing)
-    from cute_py.viz import profiles  # which loads the simulator
+    from cute_py.viz.pictures import profiles
 
     if isinstance(thing, profiles.Profiled):
         return profiles.profile_picture(thing)

@@ -17,7 +17,7 @@ from cute_py.viz import explore_view
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import PATTERNS
 from cute_py.viz.reading import as_access
-from cute_py.viz.style import LEAST_SCALE
+from cute_py.viz.render.style import LEAST_SCALE
 
 _DTYPES = ("int8", "float16", "float32", "float64")
 _SLIDERS = {"bits": (0, 6), "base": (0, 7), "shift": (0, 10)}

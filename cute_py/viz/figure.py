@@ -9,11 +9,12 @@ from typing import Any
 from urllib.parse import quote
 
 from cute_py.errors import CuteError
-from cute_py.viz import saving, svg, terminal
-from cute_py.viz.canvas import escaped
-from cute_py.viz.lettering import visible
-from cute_py.viz.scene import Block
-from cute_py.viz.style import FONTS, LEAST_SCALE
+from cute_py.viz import saving
+from cute_py.viz.render import svg, terminal
+from cute_py.viz.render.canvas import escaped
+from cute_py.viz.render.scene import Block
+from cute_py.viz.render.style import FONTS, LEAST_SCALE
+from cute_py.viz.render.text import visible
 
 _DATA = "data:image/svg+xml,"
 _PNG_SCALE = 2

@@ -3,11 +3,13 @@
 import pytest
 
 import cute_py as cute
-from cute_py.atoms import by_name, tiled_copy, wgmma
-from cute_py.atoms.descriptor import describe_operand
+from cute_py.atoms import by_name
+from cute_py.atoms.copy import tiled
+from cute_py.atoms.copy.tiled import make_tiled_copy
+from cute_py.atoms.mma import wgmma
+from cute_py.atoms.mma.descriptor import describe_operand
+from cute_py.atoms.mma.tiled import make_tiled_mma
 from cute_py.atoms.smem_layout import hardware_swizzle, make_smem_layout
-from cute_py.atoms.tiled_copy import make_tiled_copy
-from cute_py.atoms.tiled_mma import make_tiled_mma
 from cute_py.tensor.dtypes import as_dtype
 from cute_py.tensor.tensor import Tensor
 from cute_py.tensor.tiling import local_partition, local_tile
@@ -58,7 +60,7 @@ def partition(case, tensor):
     if case["kind"] == "copy":
         copy = make_tiled_copy(atom, case["thr_layout"], case["val_layout"])
     else:
-        make = getattr(tiled_copy, "make_tiled_copy_" + case["operand"])
+        make = getattr(tiled, "make_tiled_copy_" + case["operand"])
         copy = make(atom, tiled_mma(case["mma"]))
     assert copy.layout_tv == case["layout_tv"]
     assert copy.tiler == tuple(map(cute.size, case["tiler"]))

@@ -6,20 +6,13 @@ import pytest
 
 import cute_py as cute
 from cute_py import atoms, bfloat16, float16, float32, float64, int8, int32, int64, uint16
-from cute_py.atoms import (
-    atomic,
-    cp_async,
-    mbarrier,
-    register_pool,
-    sync,
-    tma,
-    tma_im2col,
-    warp,
-    wgmma,
-)
-from cute_py.atoms.async_store import async_store
-from cute_py.atoms.dependent_launch import FOLLOW_PREVIOUS
-from cute_py.atoms.user_ptx import requirement
+from cute_py.atoms.copy import atomic, cp_async, tma, tma_im2col
+from cute_py.atoms.copy.st_async import async_store
+from cute_py.atoms.custom.user_ptx import requirement
+from cute_py.atoms.mma import wgmma
+from cute_py.atoms.sync import barrier as sync
+from cute_py.atoms.sync import mbarrier, setmaxnreg, warp
+from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
 from cute_py.emit import emit_cuda
 from cute_py.ir.expr import Parameter, Symbol
 from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
@@ -45,7 +38,7 @@ def held(dtype, count):
 def synchronisation():
     plain = [sync.SYNC_THREADS, sync.SYNC_WARP, sync.CLUSTER_WAIT, sync.cluster_arrive(True)]
     plain += [sync.FENCE_PROXY_ASYNC, mbarrier.INIT_FENCE, FOLLOW_PREVIOUS]
-    plain += [register_pool.set_max_registers(40, False), cp_async.COMMIT, cp_async.wait(1)]
+    plain += [setmaxnreg.set_max_registers(40, False), cp_async.COMMIT, cp_async.wait(1)]
     plain += [tma.STORE_COMMIT, tma.store_wait(0, True), wgmma.FENCE, wgmma.COMMIT, wgmma.wait(0)]
     yield from map(call, plain + [atomic.fence("acq_rel", scope) for scope in atomic.SCOPES])
     yield call(mbarrier.ARRIVE_EXPECT, barrier=TILE, bytes=N)

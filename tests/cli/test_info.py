@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cute_py.cli import info, main
-from cute_py.emit import cache
+from cute_py.emit.toolchain import cache
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from cute_py.atoms import cp_async, load_store, mbarrier, register_pool, sync, tma, warp, wgmma
+from cute_py.atoms.copy import cp_async, load_store, tma
+from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.matrix_copy import ldmatrix, stmatrix
-from cute_py.atoms.mma import mma_sync
-from cute_py.emit import emit_cuda, nvdisasm
+from cute_py.atoms.mma import wgmma
+from cute_py.atoms.mma.mma_sync import mma_sync
+from cute_py.atoms.sync import barrier as sync
+from cute_py.atoms.sync import mbarrier, setmaxnreg, warp
+from cute_py.emit import emit_cuda
+from cute_py.emit.toolchain import nvdisasm
 from cute_py.errors import CompileError, SourceLine
 from cute_py.ir.expr import Const, Facts, Parameter, Special, Symbol
 from cute_py.ir.operands import Address, GlobalBuffer, Registers, SharedBuffer, TensorMap
@@ -102,7 +106,7 @@ def test_every_other_instruction(nvrtc):
     barrier = {"barrier": TILE}
     plain = [sync.SYNC_THREADS, sync.SYNC_WARP, sync.CLUSTER_WAIT, sync.FENCE_PROXY_ASYNC]
     plain += [sync.cluster_arrive(True), sync.cluster_arrive(False), mbarrier.INIT_FENCE]
-    plain += [register_pool.set_max_registers(232, True), cp_async.COMMIT, cp_async.wait(1)]
+    plain += [setmaxnreg.set_max_registers(232, True), cp_async.COMMIT, cp_async.wait(1)]
     plain += [tma.STORE_COMMIT, tma.store_wait(0, True), wgmma.FENCE, wgmma.COMMIT, wgmma.wait(0)]
     calls = [
         *map(call, plain),

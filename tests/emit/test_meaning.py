@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from cute_py.emit import emit_cuda
-from cute_py.emit.expressions import Expressions
-from cute_py.emit.syntax import type_name
+from cute_py.emit.cuda.expressions import Expressions
+from cute_py.emit.cuda.syntax import type_name
 from cute_py.ir.expr import Parameter
 from cute_py.ir.simplify import build, cast, constant, is_narrow_float
 from cute_py.tensor.dtypes import ALL_DTYPES, bool_, float8_e5m2, float16, float32, float64

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cute_py.atoms import load_store
+from cute_py.atoms.copy import load_store
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.expr import Parameter, Special, Symbol
 from cute_py.ir.operands import Address, GlobalBuffer, Registers

@@ -14,7 +14,7 @@ import cute_py as cute
 from cute_py import Layout, testing
 from cute_py.errors import LayoutError
 from cute_py.layout import DynamicInt, leaves, unflatten
-from cute_py.layout.integers import is_static, known_equal
+from cute_py.layout.integers.queries import is_static, known_equal
 from cute_py.testing.evaluation import values
 from tests.testing.seeding import seeded
 

@@ -16,7 +16,7 @@ import cute_py as cute
 from cute_py import ComposedLayout, E, Layout, Swizzle, testing
 from cute_py.errors import LayoutError
 from cute_py.layout import DynamicInt, leaves, unflatten
-from cute_py.layout.integers import (
+from cute_py.layout.integers.queries import (
     floor_divide,
     is_static,
     known_equal,

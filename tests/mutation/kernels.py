@@ -14,13 +14,13 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.flash.tilings import Tiling as AttentionTiling
+from cute_py.ops.flash_attention.tilings import Tiling as AttentionTiling
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from tests.mutation import convolution, movers, rows, sparse
 from tests.ops import attentions
-from tests.ops.products import tiled
+from tests.ops.gemm.products import tiled
 
 ROOT = pathlib.Path(__file__).parents[2]
 _PLACES = {"cpu": cute.to_host, "cuda": cute.to_device}

@@ -6,8 +6,8 @@ from unittest import mock
 
 import cute_py as cute
 from cute_py.ir import Kernel
-from cute_py.runtime import steps
-from cute_py.runtime.simulation import simulate_if_quick
+from cute_py.runtime.plan import steps
+from cute_py.runtime.plan.simulation import simulate_if_quick
 from cute_py.tensor.storage import Strided
 from tests.mutation.kernels import cases
 

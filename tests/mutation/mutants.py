@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.atoms.descriptor import ADDRESS_MASK
+from cute_py.atoms.mma.descriptor import ADDRESS_MASK
 from cute_py.atoms.smem_layout import CHUNK_BYTES
 from cute_py.ir import Call, Kernel, walk
 from cute_py.ir.expr import Expr, subexpressions

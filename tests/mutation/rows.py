@@ -3,8 +3,8 @@
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.rows import gradients
-from cute_py.ops.rows.choice import Tiling
+from cute_py.ops.normalization import gradients
+from cute_py.ops.normalization.heuristic import Tiling
 from tests.devices import normal
 from tests.ops.test_rows import assert_close, exact, tiled, weights_for
 

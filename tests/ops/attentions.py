@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 import cute_py as cute
-from cute_py.ops.flash import hopper
-from cute_py.ops.flash.dispatch import with_known_rows
-from cute_py.ops.flash.softmax import Scale
+from cute_py.ops.flash_attention import hopper
+from cute_py.ops.flash_attention.dispatch import with_known_rows
+from cute_py.ops.flash_attention.softmax import Scale
 from tests.devices import normal
 
 

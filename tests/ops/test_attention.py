@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import cute_py as cute
-from cute_py.ops.flash.schedule import Schedule
-from cute_py.ops.flash.tilings import Tiling
+from cute_py.ops.flash_attention.schedule import Schedule
+from cute_py.ops.flash_attention.tilings import Tiling
 from tests.devices import normal, on_each_device, run
 from tests.ops.attentions import assert_close, exact, inputs, tiled
-from tests.ops.products import on_each_device_slowly
+from tests.ops.gemm.products import on_each_device_slowly
 
 on_each_path = pytest.mark.parametrize("arch", [None, "sm_80"])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.atoms.tma_im2col import Walk
+from cute_py.atoms.copy.tma_im2col import Walk
 from cute_py.runtime import driver
 from tests.devices import normal, on_each_device, run
 from tests.recordings import im2col

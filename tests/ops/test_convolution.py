@@ -9,7 +9,7 @@ from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from tests.devices import on_each_device, run
 from tests.ops.convolutions import planned
-from tests.ops.products import leaky, on_each_device_slowly, on_each_path, operand, poisoned
+from tests.ops.gemm.products import leaky, on_each_device_slowly, on_each_path, operand, poisoned
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

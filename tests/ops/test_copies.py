@@ -8,10 +8,10 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops import relayout, transpose
-from cute_py.ops.movers.copies import copy_strided
-from cute_py.ops.movers.ragged import Tiling
+from cute_py.ops.copies.dispatch import copy_strided
+from cute_py.ops.copies.unaligned_transpose import Tiling
 from tests.devices import on_each_device, run
-from tests.ops.products import on_each_device_slowly
+from tests.ops.gemm.products import on_each_device_slowly
 
 
 def distinct(shape, dtype=np.uint16, seed=0):

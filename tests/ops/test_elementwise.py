@@ -11,7 +11,7 @@ import pytest
 import cute_py as cute
 from cute_py.ops import elementwise, gelu
 from tests.devices import normal, on_each_device, run
-from tests.ops.products import on_each_device_slowly
+from tests.ops.gemm.products import on_each_device_slowly
 
 
 def leaky_sum(x, y):

@@ -8,7 +8,7 @@ from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from tests.devices import on_each_device, run
-from tests.ops.products import on_each_path, tiled
+from tests.ops.gemm.products import on_each_path, tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:printf is a function call")
 M, N, K = 5, 11, 160

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.rows import formulas, kernels, problems
-from cute_py.ops.rows.choice import BUSY_THREADS, Access, Case, Tiling, choose
+from cute_py.ops.normalization import kernels, problems, reductions
+from cute_py.ops.normalization.heuristic import BUSY_THREADS, Access, Case, Tiling, choose
 from cute_py.sim import SM_COUNT
 from tests.devices import normal, on_each_device, run
 
 OPERATIONS = ["softmax", "layer_norm", "rms_norm"]
 EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
 FORMULAS = dict(
-    zip(OPERATIONS, [formulas.Softmax, formulas.LayerNorm, formulas.RmsNorm], strict=True)
+    zip(OPERATIONS, [reductions.Softmax, reductions.LayerNorm, reductions.RmsNorm], strict=True)
 )
 each_operation = pytest.mark.parametrize("name", OPERATIONS)
 _TOLERANCES = {"float32": 4e-6, "float16": 6e-4, "bfloat16": 4e-3}

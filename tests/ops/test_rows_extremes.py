@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.rows import gradients
-from cute_py.ops.rows.choice import Tiling
+from cute_py.ops.normalization import gradients
+from cute_py.ops.normalization.heuristic import Tiling
 from tests.devices import normal, on_each_device, run
 from tests.ops.test_rows import EPS, assert_close, check, exact, tiled, weights_for
 

@@ -8,7 +8,7 @@ import pytest
 import cute_py as cute
 from cute_py.ops.sparse import hopper
 from tests.devices import normal, on_each_device, run
-from tests.ops.products import on_each_device_slowly
+from tests.ops.gemm.products import on_each_device_slowly
 from tests.ops.sparse_products import pruned, tiled_2_4, uneven
 
 TOLERANCES = {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5, "f64": 1e-13}

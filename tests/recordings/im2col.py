@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms import tma_im2col
-from cute_py.atoms.tma_im2col import Im2colFormat, Walk
-from cute_py.dsl.memory import address_at
+from cute_py.atoms.copy import tma_im2col
+from cute_py.atoms.copy.tma_im2col import Im2colFormat, Walk
+from cute_py.dsl.memory.global_shared import address_at
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr
 from tests.recordings.case import Case, blank, copy_together

@@ -5,16 +5,16 @@ import pytest
 
 import cute_py.sim  # noqa: F401 (registers the models)
 from cute_py.ir.statements import Call, walk
-from cute_py.runtime.plan import Plan
+from cute_py.runtime.plan.plan import Plan
 from cute_py.runtime.targets import target_on
-from cute_py.sim.execution import MODELS
+from cute_py.sim.machine.execution import MODELS
 from tests.recordings.probes import PROBES
 from tests.recordings.recording import CASES, FILE, Recording, agree, as_bytes, differences
 
 RECORD_AGAIN = "run `python -m tests.recordings.record tests/data` on a Hopper GPU"
 NOT_RECORDED = {
     "breakpoint": "it stops only the simulator",
-    "printf": "its result is text, which tests/dsl/test_printf.py checks on a GPU",
+    "printf": "its result is text, which tests/dsl/ops/test_printf.py checks on a GPU",
     **dict.fromkeys(
         ("inline_ptx", "custom_mma", "custom_copy"), "users write both the PTX and its model"
     ),

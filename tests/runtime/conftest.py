@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cute_py.runtime import functions
-from cute_py.runtime.plan import Plan
+from cute_py.runtime.plan.plan import Plan
 from tests.runtime.fake_cupy import module as imaginary_cupy
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.emit import nvrtc
-from cute_py.runtime import driver, streams, trials
+from cute_py.emit.toolchain import nvrtc
+from cute_py.runtime import driver, streams
+from cute_py.runtime.tuning import trials
 
 CONFIGS = [{"threads": 2048}, {"threads": 32}, {"threads": 64}, {"threads": 128}]
 SECONDS = {32: 3e-3, 64: 1e-3, 128: 2e-3}

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime import functions, lifetimes
+from cute_py.runtime import functions
+from cute_py.runtime.signature import lifetimes
 from tests.devices import on_each_device
 
 torch = pytest.importorskip("torch")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cute_py.atoms import load_store
+from cute_py.atoms.copy import load_store
 from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
 from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
 from cute_py.ir.simplify import build

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms import sync
-from cute_py.atoms.atomic import atomic
+from cute_py.atoms.copy.atomic import atomic
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.sync import barrier
 from cute_py.errors import OutOfBoundsError, SimulationError, SourceLine
 from cute_py.ir.expr import Parameter, Symbol
 from cute_py.ir.statements import Block, Check, Exit, For, If, Label, Let, Loop, Read, Write
-from cute_py.sim import endless
+from cute_py.sim.limits import livelock
 from cute_py.tensor.dtypes import float32, int32
 from tests.sim.programs import (
     BLOCK,
@@ -103,7 +103,7 @@ def test_threads_that_returned_do_not_hold_up_a_barrier():
     body = [
         If(op("le", 40, THREAD), [Exit(end)], []),
         store(tile, THREAD, THREAD),
-        call(sync.SYNC_THREADS),
+        call(barrier.SYNC_THREADS),
         load(tile, op("sub", 39, THREAD), value),
         store(program.pointer(out), THREAD, value),
     ]
@@ -113,7 +113,7 @@ def test_threads_that_returned_do_not_hold_up_a_barrier():
 
 def test_a_barrier_in_divergent_code_is_reported():
     with pytest.raises(SimulationError, match="lanes 1-31 do not execute it"):
-        Program().run(thread_zero(call(sync.SYNC_THREADS)), call(sync.SYNC_WARP))
+        Program().run(thread_zero(call(barrier.SYNC_THREADS)), call(barrier.SYNC_WARP))
 
 
 def test_a_warp_can_spin_on_what_another_writes():
@@ -127,7 +127,7 @@ def test_a_warp_can_spin_on_what_another_writes():
 
 
 def test_an_endless_loop_is_stopped(monkeypatch):
-    monkeypatch.setattr(endless, "PATIENCE", 0.1)
+    monkeypatch.setattr(livelock, "PATIENCE", 0.1)
     with pytest.raises(SimulationError, match="not nearing its end"):
         Program().run(Loop(Label("forever"), []))
 

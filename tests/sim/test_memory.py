@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms.cp_async import COMMIT, async_copy, wait
-from cute_py.atoms.sync import SYNC_WARP
+from cute_py.atoms.copy.cp_async import COMMIT, async_copy, wait
+from cute_py.atoms.sync.barrier import SYNC_WARP
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError, UninitializedError
 from cute_py.ir.expr import Symbol
 from cute_py.ir.operands import Fragment

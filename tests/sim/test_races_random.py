@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from cute_py.atoms import atomic, load_store, sync
+from cute_py.atoms.copy import atomic, load_store
+from cute_py.atoms.sync import barrier as sync
 from cute_py.errors import RaceError
 from cute_py.ir.expr import Const, Symbol
 from cute_py.ir.operands import Address

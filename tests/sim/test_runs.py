@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.sim import endless, probation, progress
+from cute_py.sim import progress
+from cute_py.sim.limits import livelock
+from cute_py.sim.limits import time_limit as probation
 from examples import new_instruction
 
 
@@ -229,8 +231,8 @@ def loop(kind, n):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(endless, "PATIENCE", 0.02)
-    monkeypatch.setattr(endless, "_INTERVAL", 0.002)
+    monkeypatch.setattr(livelock, "PATIENCE", 0.02)
+    monkeypatch.setattr(livelock, "_INTERVAL", 0.002)
 
 
 @pytest.mark.parametrize("kind", ["stuck", "overshoots", "backwards", "never breaks"])
@@ -259,7 +261,7 @@ def test_a_step_limit_is_exact(kind):
 
 
 def test_no_step_limit_leaves_loops_alone(monkeypatch):
-    monkeypatch.setattr(endless, "LONGEST_LOOP", 10)
+    monkeypatch.setattr(livelock, "LONGEST_LOOP", 10)
     with cute.simulation(step_limit=None):
         assert loop("for", 11) == 1
 

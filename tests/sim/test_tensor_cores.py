@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms import sync
-from cute_py.atoms.matrix_copy import ldmatrix, stmatrix
-from cute_py.atoms.mma import mma_sync
-from cute_py.atoms.wgmma import COMMIT, FENCE, multiply, wait, warpgroup_mma
+from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
+from cute_py.atoms.mma.mma_sync import mma_sync
+from cute_py.atoms.mma.wgmma import COMMIT, FENCE, multiply, wait, warpgroup_mma
+from cute_py.atoms.sync import barrier
 from cute_py.errors import DeadlockError, RaceError, SimulationError
 from cute_py.ir.expr import Const, Symbol
 from cute_py.ir.operands import Fragment
@@ -77,11 +77,11 @@ def test_ldmatrix_deals_as_its_atom_says_and_stmatrix_undoes_it(count, transpose
     held, row = program.registers(float16, 2 * count), linear((THREAD, 8))
     program.run(
         copying(program, program.pointer(data), first, data.size),
-        call(sync.SYNC_WARP),
+        call(barrier.SYNC_WARP),
         call(loader.instruction, address=at(first, row), value=whole(held)),
         saving(program, held, loaded),
         call(storer.instruction, address=at(second, row), value=whole(held)),
-        call(sync.SYNC_WARP),
+        call(barrier.SYNC_WARP),
         copying(program, second, program.pointer(stored), data.size),
     )
     np.testing.assert_array_equal(loaded, table(loader.layout_dst))
@@ -156,8 +156,8 @@ def run_wgmma(width=128, mn_major=(False, False), a_in_registers=False, pending=
     ]
     body = [call(FENCE), *products, call(COMMIT), call(wait(pending))]
     program.run(
-        call(sync.FENCE_PROXY_ASYNC),
-        call(sync.SYNC_THREADS),
+        call(barrier.FENCE_PROXY_ASYNC),
+        call(barrier.SYNC_THREADS),
         If(op("lt", THREAD, threads), body, []),
         saving(program, d, out),
     )

@@ -9,7 +9,7 @@ import cute_py as cute
 from cute_py import tile
 from examples import tile_gemm
 from tests.devices import normal, on_each_device, run
-from tests.ops.products import check, pair
+from tests.ops.gemm.products import check, pair
 
 on_each_path = pytest.mark.parametrize("arch", ["sm_80", None])
 

@@ -1,1 +1,1 @@
-"""Native control flow: a rewriter for `if`, `for` and `while`, and what the new code calls."""
+"""What rewritten `if`, `for`, `while`, `assert` and `return` call while they are traced."""

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.atoms.load_store import WIDEST_ACCESS_BYTES
-from cute_py.dsl import tree
-from cute_py.dsl.registers import RegisterEngine, make_fragment_like
+from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.dsl import pytree
+from cute_py.dsl.memory.registers import RegisterEngine, make_fragment_like
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import (
     PythonFloat,
@@ -24,7 +24,7 @@ from cute_py.errors import TraceError, user_line
 from cute_py.ir.expr import Facts, now
 from cute_py.layout import ComposedLayout, Layout, product_each, size
 from cute_py.layout.basis import Immutable
-from cute_py.layout.integers import key_of
+from cute_py.layout.integers.queries import key_of
 from cute_py.tensor.bounds import Bound
 from cute_py.tensor.tensor import Tensor, view
 
@@ -219,7 +219,7 @@ def _facts(samples: Sequence[Any], in_loop: bool, divisor: int) -> Facts | None:
     return Facts.of_type(dtype)._replace(divisor=math.gcd(facts.divisor, divisor))
 
 
-def _take_apart(value: Any) -> tree.Parts | None:
+def _take_apart(value: Any) -> pytree.Parts | None:
     """Like `tree.take_apart`, but shapes, strides and limits stay as they are."""
     if isinstance(value, Tensor):
         return (value.engine, value.layout, value.offset, value.bounds), lambda parts: view(*parts)
@@ -227,7 +227,7 @@ def _take_apart(value: Any) -> tree.Parts | None:
         return (value.index, value.offset, _Fixed(value.limit)), _rebuild_bound
     if isinstance(value, Immutable) and not isinstance(value, ComposedLayout):
         return None
-    return tree.take_apart(value)
+    return pytree.take_apart(value)
 
 
 def _rebuild_bound(parts: Sequence[Any]) -> Bound:

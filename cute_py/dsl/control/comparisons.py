@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import tree
+from cute_py.dsl import pytree
 from cute_py.dsl.control.carry import is_carried
 from cute_py.dsl.control.expressions import logical_not, truth
 from cute_py.dsl.control.loops import comprehended
@@ -17,7 +17,7 @@ from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where
 from cute_py.errors import TraceError
-from cute_py.layout.integers import all_of
+from cute_py.layout.integers.queries import all_of
 from cute_py.tensor.dlpack import belongs_to
 from cute_py.tensor.tensor import Tensor
 
@@ -96,5 +96,5 @@ def untraced_subject(subject: Any) -> Any:
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, list | dict):
         return any(map(_holds_traced, value.values() if isinstance(value, dict) else value))
-    apart = tree.take_apart(value)
+    apart = pytree.take_apart(value)
     return any(map(_holds_traced, apart[0])) if apart else isinstance(value, Value)

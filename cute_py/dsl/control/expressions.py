@@ -11,9 +11,9 @@ from typing import Any
 from cute_py.dsl.control.joins import Join, Unset
 from cute_py.dsl.control.mutation import Watch, run_conditionally
 from cute_py.dsl.control.ranges import Range
-from cute_py.dsl.mbarrier import Mbarriers
-from cute_py.dsl.memory import MemoryEngine
-from cute_py.dsl.registers import RegisterEngine
+from cute_py.dsl.memory.global_shared import MemoryEngine
+from cute_py.dsl.memory.registers import RegisterEngine
+from cute_py.dsl.sync.mbarrier import Mbarriers
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import (
     PythonFloat,

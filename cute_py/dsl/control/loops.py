@@ -31,7 +31,7 @@ from cute_py.ir.expr import Expr, Facts, Symbol
 from cute_py.ir.simplify import TRUE
 from cute_py.ir.statements import For, Loop
 from cute_py.layout import ceil_div
-from cute_py.layout.integers import known_at_most
+from cute_py.layout.integers.queries import known_at_most
 from cute_py.tensor.dtypes import int32
 from cute_py.tensor.tensor import Tensor
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from cute_py.code_cache import line_number
 from cute_py.dsl.control.carry import same
-from cute_py.dsl.control.frames import HOOKS, SUPPORT
+from cute_py.dsl.rewrite.frames import HOOKS, SUPPORT
 from cute_py.dsl.state.accesses import may_change_items
 from cute_py.dsl.state.escapes import escape
 from cute_py.dsl.state.kinds import is_instrumented

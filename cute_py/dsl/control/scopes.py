@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
-from cute_py.dsl.control.frames import raise_statement
+from cute_py.dsl.caught_errors import is_refusal
 from cute_py.dsl.control.joins import Bindings, Join, Unset
 from cute_py.dsl.control.mutation import Watch, start_epoch
+from cute_py.dsl.rewrite.frames import raise_statement
 from cute_py.dsl.state.kinds import is_instrumented
-from cute_py.dsl.swallowing import is_refusal
 from cute_py.dsl.trace import KernelTrace, active
 from cute_py.errors import CuteError, SourceLine, TraceError
 

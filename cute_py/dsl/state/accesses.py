@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import tree
+from cute_py.dsl import pytree
 from cute_py.dsl.state import arrays, contents, unwatchable
 from cute_py.dsl.state.escapes import escape, watch_definition
 from cute_py.dsl.state.guards import (
@@ -191,7 +191,7 @@ def _is_fixed(owner: Any, name: str, value: Any) -> bool:
         return author_of_class(owner) is not Author.USER
     author = author_of_class(type(owner))
     if author is Author.OWN:
-        return name not in instance_dict(owner) or tree.is_frozen_dataclass(owner)
+        return name not in instance_dict(owner) or pytree.is_frozen_dataclass(owner)
     is_method = isinstance(value, (types.MethodType, *_C_METHODS)) and value.__self__ is owner
     return is_value(type(owner)) or (
         is_method and author is Author.LIBRARY and name not in instance_dict(owner)

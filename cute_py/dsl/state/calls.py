@@ -14,7 +14,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
-from cute_py.dsl import tree
+from cute_py.dsl import pytree
+from cute_py.dsl.caught_errors import call_with_traced_values, is_traced
 from cute_py.dsl.state import accesses, arrays, containers, contents, unwatchable
 from cute_py.dsl.state.escapes import defer, escape, watch_hidden_settings
 from cute_py.dsl.state.guards import ABSENT, Guard, item_guard
@@ -30,7 +31,6 @@ from cute_py.dsl.state.kinds import (
     is_value,
 )
 from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
-from cute_py.dsl.swallowing import call_with_traced_values, is_traced
 from cute_py.dsl.values import Value, python_class
 
 Args = tuple[Any, ...]
@@ -134,9 +134,9 @@ def meet_argument(recorder: Recorder, value: Any, origin: Origin) -> None:
     """Date the parts of an argument, since a kernel may get a tuple or a dataclass rebuilt."""
     if not is_inert(value):
         recorder.meet(value, origin)
-        if isinstance(value, tuple) or tree.is_frozen_dataclass(value):
+        if isinstance(value, tuple) or pytree.is_frozen_dataclass(value):
             origin = min(origin, recorder.origin(value))
-            for part in (tree.take_apart(value) or [()])[0]:
+            for part in (pytree.take_apart(value) or [()])[0]:
                 meet_argument(recorder, part, origin)
 
 
@@ -181,7 +181,7 @@ def _call_cache(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -
 def _is_shared(recorder: Recorder, value: Any) -> bool:
     """Return whether a later call could pass the same argument, and get the same from it."""
     leaves: list[Any] = []
-    tree.map_leaves(value, leaves.append)
+    pytree.map_leaves(value, leaves.append)
     return not is_traced(leaves) and all(
         is_inert(x) or is_value(type(x)) or recorder.origin(x).epoch == OUTSIDE for x in leaves
     )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.dsl import tree
+from cute_py.dsl import pytree
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.guards import ABSENT, Guard, alike, cell_contents
 from cute_py.dsl.state.kinds import Author, author_of_class, class_member, instance_dict
@@ -108,7 +108,7 @@ def random_state(generator: Any) -> Contents:
 def attributes_of(value: Any) -> Contents:
     """Return what an instance, a class or a module holds under names."""
     if author_of_class(type(value)) is Author.OWN:  # it only leads to a user's objects
-        if tree.is_frozen_dataclass(value):
+        if pytree.is_frozen_dataclass(value):
             return Contents([getattr(value, field.name) for field in dataclasses.fields(value)])
         return Contents([instance_dict(value).get("__wrapped__")])
     if isinstance(value, types.MethodType):

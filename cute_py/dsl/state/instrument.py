@@ -10,9 +10,9 @@ import ast
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from cute_py.dsl.control.frames import HOOKS, SUPPORT
-from cute_py.dsl.control.liveness import assigned, own_nodes
-from cute_py.dsl.control.templates import statements
+from cute_py.dsl.rewrite.frames import HOOKS, SUPPORT
+from cute_py.dsl.rewrite.liveness import assigned, own_nodes
+from cute_py.dsl.rewrite.templates import statements
 
 Use = tuple[Any, ...]
 """The name of a hook that a value passes through, and its further arguments."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from cute_py.dsl import tree
+from cute_py.dsl import pytree
 from cute_py.dsl.state.guards import Guard
 from cute_py.dsl.state.kinds import (
     Author,
@@ -189,5 +189,5 @@ def _is_definition(value: Any) -> bool:
 
 def _leads_outside(value: Any, origin: Origin) -> bool:
     """Return whether one of cute_py's own objects may hold a user's state."""
-    is_record = origin.epoch == OUTSIDE and tree.is_frozen_dataclass(value)
+    is_record = origin.epoch == OUTSIDE and pytree.is_frozen_dataclass(value)
     return is_record or is_host_tensor(value) or "__wrapped__" in instance_dict(value)

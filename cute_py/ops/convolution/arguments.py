@@ -7,9 +7,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
+from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.hardware import VECTOR_BYTES
 from cute_py.ops.modes import UNIT, Mode, merged, modes_of, shape_of, with_modes
-from cute_py.ops.movers.copies import copy_strided
 
 
 def check_operands(name: str, axes: int, x: Any, weight: Any, bias: Any, epilogue: Any) -> None:

@@ -17,12 +17,12 @@ from cute_py.ops.convolution.arguments import (
     vector_pixels,
     windows_of,
 )
-from cute_py.ops.convolution.choice import choose
+from cute_py.ops.convolution.heuristic import choose
+from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.gemm import hopper
 from cute_py.ops.gemm.problem import Fusion, Operand, Problem
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from cute_py.ops.modes import UNIT, modes_of, with_modes
-from cute_py.ops.movers.copies import copy_strided
 
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

@@ -9,9 +9,9 @@ import numpy as np
 
 import cute_py as cute
 from cute_py.ops import checks
+from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.modes import shape_of
-from cute_py.ops.movers.copies import copy_strided
-from cute_py.ops.movers.elementwise import elementwise
+from cute_py.ops.pointwise.elementwise import elementwise
 from cute_py.ops.sparse import packing, segments
 from cute_py.ops.sparse.validation import checked_format, checked_indices, checked_shape
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from cute_py.atoms.tma import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT
-from cute_py.atoms.tma_im2col import Walk
+from cute_py.atoms.copy.tma import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT
+from cute_py.atoms.copy.tma_im2col import Walk
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call
 from cute_py.runtime.driver.device import Gpu

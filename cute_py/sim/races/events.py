@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.arch import WARP_SIZE
+from cute_py.atoms.targets import WARP_SIZE
 from cute_py.sim.lanes import LANES, Array, Mask
 from cute_py.sim.races.clocks import (
     EVERY_LANE,
@@ -21,7 +21,7 @@ from cute_py.sim.races.clocks import (
 )
 
 if TYPE_CHECKING:
-    from cute_py.sim.memory import Access
+    from cute_py.sim.machine.memory import Access
 
 _LANE_BITS = 1 << LANES
 

@@ -8,9 +8,9 @@ from cute_py.errors import SourceLine
 from cute_py.sim.races.clocks import EVERY_LANE, SCOPES, VISIBLE, Knowledge, as_bits
 
 if TYPE_CHECKING:
-    from cute_py.sim.execution import Execution
-    from cute_py.sim.machine import ThreadBlock
-    from cute_py.sim.memory import Atomicity
+    from cute_py.sim.machine.execution import Execution
+    from cute_py.sim.machine.hierarchy import ThreadBlock
+    from cute_py.sim.machine.memory import Atomicity
     from cute_py.sim.races.events import Race
 
 _SCOPE_NAMES = list(SCOPES)

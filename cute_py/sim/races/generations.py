@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cute_py.sim.execution import Execution, Site
 from cute_py.sim.lanes import Mask, first, spell_ranges
+from cute_py.sim.machine.execution import Execution, Site
 from cute_py.sim.races.clocks import EVERY_LANE, Actor, Clock
 from cute_py.sim.races.phases import Use
 from cute_py.sim.races.reports import at

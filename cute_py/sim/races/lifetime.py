@@ -9,7 +9,7 @@ from cute_py.sim.races.clocks import Knowledge, joined
 from cute_py.sim.races.reports import side
 
 if TYPE_CHECKING:
-    from cute_py.sim.machine import ThreadBlock, Warp
+    from cute_py.sim.machine.hierarchy import ThreadBlock, Warp
 
 KEEP_ALIVE = (
     "Keep each block alive while others address it: end with `sync_cluster`, or have it wait "

@@ -20,8 +20,8 @@ from cute_py.sim.races.events import Event
 from cute_py.sim.races.reports import at, side
 
 if TYPE_CHECKING:
-    from cute_py.sim.execution import Execution
-    from cute_py.sim.machine import ThreadBlock
+    from cute_py.sim.machine.execution import Execution
+    from cute_py.sim.machine.hierarchy import ThreadBlock
 
 _LAPPED = (
     "A parity tells only neighbouring phases apart, so no phase may end before every waiter has "

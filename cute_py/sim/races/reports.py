@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cute_py.atoms.arch import WARP_SIZE
+from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import RaceError, SimulationError, SourceLine, UninitializedError
 from cute_py.sim.races import flags
 from cute_py.sim.races.clocks import BLOCK, CLUSTER, NEVER, OVER, VISIBLE, Actor, Clock
@@ -16,7 +16,7 @@ from cute_py.sim.races.events import Event, Race, needed_rows, unknown_lanes
 
 if TYPE_CHECKING:
     from cute_py.sim.lanes import Array
-    from cute_py.sim.memory import Access
+    from cute_py.sim.machine.memory import Access
 
 _WIDTH = 96
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cute_py.atoms.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import reports
 from cute_py.sim.races.atomics import Releases
@@ -26,7 +26,7 @@ from cute_py.sim.races.events import (
 )
 
 if TYPE_CHECKING:
-    from cute_py.sim.memory import Access
+    from cute_py.sim.machine.memory import Access
 
 REMEMBERED = 128
 """The different reads, and the different atomics, that a cell remembers since its last store."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cute_py.atoms.arch import WARP_SIZE
-from cute_py.atoms.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms.targets import WARP_SIZE
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import lifetime
 from cute_py.sim.races.clocks import BLOCK, CLUSTER, GPU, ROWS, Actor, Clock, Knowledge, Signal
@@ -17,8 +17,8 @@ from cute_py.sim.races.events import Event, Operation
 from cute_py.sim.races.shadow import Shadow
 
 if TYPE_CHECKING:
-    from cute_py.sim.machine import Cluster, ThreadBlock
-    from cute_py.sim.memory import Access
+    from cute_py.sim.machine.hierarchy import Cluster, ThreadBlock
+    from cute_py.sim.machine.memory import Access
 
 
 class GlobalWatch:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout import complements
-from cute_py.layout.complements import Gaps, by_increasing_stride, find_gaps
+from cute_py.layout.algebra import complement as complements
+from cute_py.layout.algebra.complement import Gaps, by_increasing_stride, find_gaps
 from cute_py.layout.flat import flat_modes, from_modes, is_empty, merge, moving_modes
-from cute_py.layout.integers import (
+from cute_py.layout.integers.queries import (
     divide_up,
     is_one,
     is_static,
@@ -16,8 +16,8 @@ from cute_py.layout.integers import (
     quotient,
     times,
 )
-from cute_py.layout.measure import cosize, size
-from cute_py.layout.strided import Layout, concatenate, require_layout
+from cute_py.layout.layout import Layout, concatenate, require_layout
+from cute_py.layout.sizes import cosize, size
 from cute_py.layout.tuples import as_shape, product, show
 from cute_py.viz.steps.story import Story, counted, factor, first_values, spelled
 

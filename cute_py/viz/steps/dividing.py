@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout import divides
+from cute_py.layout.algebra import divide as divides
+from cute_py.layout.algebra.arrangements import arrange
+from cute_py.layout.algebra.complement import Gaps, complement
+from cute_py.layout.algebra.compose import outer_modes, split_nested
+from cute_py.layout.algebra.digits import Digits
 from cute_py.layout.basis import is_vector
-from cute_py.layout.complements import Gaps, complement
-from cute_py.layout.compose import outer_modes, split_nested
 from cute_py.layout.construct import as_tiler
-from cute_py.layout.digits import Digits
 from cute_py.layout.flat import Mode, flat_modes, from_modes, is_empty, require_offsets
-from cute_py.layout.integers import is_one, is_static, is_zero, times
-from cute_py.layout.measure import size
-from cute_py.layout.regrouping import arrange
-from cute_py.layout.strided import Layout, concatenate, unchecked_layout
+from cute_py.layout.integers.queries import is_one, is_static, is_zero, times
+from cute_py.layout.layout import Layout, concatenate, unchecked_layout
+from cute_py.layout.sizes import size
 from cute_py.layout.tuples import ceil_div, product
 from cute_py.viz.steps.complementing import fill_gaps, repeats
 from cute_py.viz.steps.composing import walk

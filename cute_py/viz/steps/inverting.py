@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout import inverses
+from cute_py.layout.algebra import inverse
 from cute_py.layout.flat import flat_modes, from_modes, is_empty, merge
-from cute_py.layout.integers import is_one, is_zero, times
-from cute_py.layout.measure import size
-from cute_py.layout.strided import Layout, require_layout
+from cute_py.layout.integers.queries import is_one, is_zero, times
+from cute_py.layout.layout import Layout, require_layout
+from cute_py.layout.sizes import size
 from cute_py.viz.steps.merging import simplify
 from cute_py.viz.steps.story import Story, counted, listed, spelled
 
@@ -17,7 +17,7 @@ def right_inverse(story: Story, layout: Layout) -> Layout:
     """Tell `cute.right_inverse`."""
     _index_strides(story, require_layout(layout, "right_inverse"))
     with story.step("Follow the offsets 0, 1, 2... as far as they go") as step:
-        step.layout = inverses.right_inverse(layout)
+        step.layout = inverse.right_inverse(layout)
         reached: Any = 1
         for extent, stride in flat_modes(step.layout):
             if not (is_one(extent) or is_zero(extent)):
@@ -37,7 +37,7 @@ def left_inverse(story: Story, layout: Layout) -> Layout:
     with story.step("Read each mode's position back out of the offset") as step:
         step.lines += _repeats(layout)
         step.lines.append("From the smallest stride up, each mode owns the offsets up to the next.")
-        step.layout = inverses.left_inverse(layout)
+        step.layout = inverse.left_inverse(layout)
         reached: Any = 1
         for extent, stride in flat_modes(step.layout):
             if not (is_one(extent) or is_zero(extent)):

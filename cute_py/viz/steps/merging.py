@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout import modes as regrouping
+from cute_py.layout.algebra import modes as regrouping
 from cute_py.layout.flat import Mode, flat_modes, from_modes, merge
-from cute_py.layout.integers import is_one
-from cute_py.layout.strided import Layout
+from cute_py.layout.integers.queries import is_one
+from cute_py.layout.layout import Layout
 from cute_py.viz.steps.story import Story, factor, spelled
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from cute_py.layout.construct import Tiler
 from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers import is_symbolic
-from cute_py.layout.strided import Layout
-from cute_py.layout.tokens import Token, Tokens
+from cute_py.layout.integers.queries import is_symbolic
+from cute_py.layout.layout import Layout
+from cute_py.layout.parse.tokens import Token, Tokens
 from cute_py.layout.tuples import check_depth
 
 _NESTING = {"(": 1, "[": 1, "<": 1, ")": -1, "]": -1, ">": -1}

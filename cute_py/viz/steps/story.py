@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cute_py.errors import CuteError, LayoutError
+from cute_py.layout.algebra.digits import SplitError
 from cute_py.layout.construct import Tiler, pair_modes
-from cute_py.layout.digits import SplitError
 from cute_py.layout.flat import Mode
-from cute_py.layout.integers import is_one, is_static
-from cute_py.layout.measure import offset_range
-from cute_py.layout.strided import Layout, concatenate
+from cute_py.layout.integers.queries import is_one, is_static
+from cute_py.layout.layout import Layout, concatenate
+from cute_py.layout.sizes import offset_range
 from cute_py.layout.tuples import product, show
 
 _LISTED = 8

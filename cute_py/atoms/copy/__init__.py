@@ -1,0 +1,1 @@
+"""Instructions that move data, their atoms, and tiled copies."""

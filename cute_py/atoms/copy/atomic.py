@@ -1,0 +1,88 @@
+"""Atomic updates, loads and stores, and the fence that orders other accesses round them."""
+
+from __future__ import annotations
+
+import functools
+
+from cute_py.atoms.copy.load_store import memory_instruction
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM75, SM90
+from cute_py.tensor.dtypes import DType, bfloat16, float16, float32, float64, int64
+
+SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
+
+
+def supports(operation: str, dtype: DType) -> bool:
+    """Return whether some architecture has `operation`, by its name in PTX, for `dtype`."""
+    if operation in ("ld", "st"):
+        return True
+    if operation in ("exch", "cas"):
+        return dtype.bits >= (16 if operation == "cas" else 32)
+    if operation == "add" and dtype in (float16, bfloat16, float32, float64):
+        return True
+    return dtype.is_integer and dtype.bits >= 32
+
+
+def widest(operation: str, dtype: DType, space: str, arch: str) -> int:
+    """Return the most elements that one instruction updates. Each is atomic by itself."""
+    if operation != "add" or dtype not in (float16, bfloat16, float32):
+        return 1
+    return (16 if space == "global" and SM90.met_by(arch) else 4) // dtype.bytes
+
+
+@functools.cache
+def atomic(
+    operation: str, space: str, dtype: DType, count: int, order: str, scope: str, fetch: bool
+) -> Instruction:
+    """Apply `operation` with `value` to `count` elements at `address`.
+
+    With `fetch`, `old` gets what they held. "ld" has no `value`, and "cas" also has `expected`.
+    """
+    if operation in ("ld", "st"):
+        opcode, suffix = operation, f"b{dtype.bits}"
+    else:
+        opcode, suffix = "atom" if fetch else "red", f"{operation}{_type(operation, dtype, count)}"
+    word = "[0]" * (count > 1 and count * dtype.bytes == 4)  # unlike `ld`, it takes no list of one
+    operands = [f"$old{word}"] * fetch + ["[$address]"]
+    operands += ["$expected"] * (operation == "cas") + [f"$value{word}"] * (operation != "ld")
+    is_new = scope == "cluster" or count * dtype.bytes > max(4, dtype.bytes)
+    is_new |= operation == "add" and dtype is bfloat16
+    name = opcode if opcode == operation else f"{opcode}_{operation}"
+    return memory_instruction(
+        "atomic",
+        f"{opcode}.{order}.{SCOPES[scope]}.$space.{suffix} {', '.join(operands)};",
+        space,
+        {"operation": operation, "dtype": dtype, "count": count, "order": order, "scope": scope},
+        outputs=("old",) * fetch,
+        requires=SM90 if is_new else SM75,
+        variant=f"{name}_{space}_{dtype.short}{f'x{count}' * (count > 1)}_{order}_{scope}",
+    )
+
+
+def can_skip_fetch(operation: str, order: str) -> bool:
+    """Return whether an update has a form that does not wait for the old value: `red`."""
+    return operation not in ("ld", "st", "exch", "cas") and order in ("relaxed", "release")
+
+
+def _type(operation: str, dtype: DType, count: int) -> str:
+    if operation not in ("add", "min", "max"):
+        return f".b{dtype.bits}"
+    if operation == "add" and dtype is int64:  # there is no signed form, and the bits are the same
+        return ".u64"
+    words = count * dtype.bytes // 4 if count > 1 else 1
+    vector = f".v{words}" * (words > 1)
+    if dtype.bits == 16:
+        return f".noftz{vector}.{dtype.short}{'x2' * (count > 1)}"
+    return f"{vector}.{dtype.short}"
+
+
+@functools.cache
+def fence(order: str, scope: str) -> Instruction:
+    """Order this thread's accesses for the threads of `scope`. `order` is acq_rel or seq_cst."""
+    return Instruction(
+        "memory_fence",
+        f"fence.{'sc' if order == 'seq_cst' else order}.{SCOPES[scope]};",
+        {"order": order, "scope": scope},
+        requires=SM90 if scope == "cluster" else SM75,
+        variant=f"{order}_{scope}",
+    )

@@ -1,0 +1,57 @@
+"""`cp.async`: a thread's copy from global to shared memory, which completes later."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM80
+from cute_py.errors import LayoutError
+from cute_py.tensor.dtypes import as_dtype
+
+COMMIT = Instruction("cp_async_commit", "cp.async.commit_group;", requires=SM80)
+
+
+def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> CopyAtom:
+    """Return the atom that copies 32, 64 or 128 bits from global to shared memory.
+
+    Only 128 bits can bypass the L1 cache, and by default they do.
+
+    >>> async_copy("f16")
+    CopyAtom(SM80_CP_ASYNC_CACHEGLOBAL<uint128_t>, float16)
+    >>> async_copy("f16", 64).values
+    4
+    """
+    dtype = as_dtype(dtype)
+    widths = [width for width in (32, 64, 128) if width >= dtype.bits]
+    bits = one_of(widths, bits, f"cp.async moves {{}} bits of {dtype}")
+    in_l1 = bits < 128 if cache_in_l1 is None else bool(cache_in_l1)
+    if bits < 128 and not in_l1:
+        raise LayoutError(
+            f"a cp.async of {bits} bits cannot bypass the L1 cache",
+            "Copy 128 bits, or leave out `cache_in_l1`.",
+        )
+    name = f"SM80_CP_ASYNC_CACHE{'ALWAYS' if in_l1 else 'GLOBAL'}<uint{bits}_t>"
+    return one_thread_atom(name, dtype, bits, ("global", "shared"), _copy(bits // 8, in_l1))
+
+
+@functools.cache
+def _copy(size: int, in_l1: bool) -> Instruction:
+    """Read `read` bytes at `src`, and write them at `dst` with zeros up to `size`."""
+    return Instruction(
+        "cp_async",
+        f"cp.async.{'ca' if in_l1 else 'cg'}.shared.global.L2::128B [$dst], [$src], {size}, $read;",
+        {"bytes": size},
+        requires=SM80,
+        variant=str(size),
+    )
+
+
+def wait(pending: int) -> Instruction:
+    """Wait until at most the newest `pending` groups of this thread are unfinished."""
+    ptx = f"cp.async.wait_group {pending};"
+    return Instruction(
+        "cp_async_wait", ptx, {"pending": pending}, requires=SM80, variant=str(pending)
+    )

@@ -1,0 +1,76 @@
+"""`ldmatrix` and `stmatrix`: a warp moves 8×8 matrices between shared memory and MMA fragments."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from cute_py.atoms.copy.atom import CopyAtom, one_of
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM90
+from cute_py.errors import LayoutError
+from cute_py.layout import Layout, upcast
+from cute_py.tensor.dtypes import DType, as_dtype
+
+_COUNTS = (1, 2, 4)
+
+
+def ldmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
+    """Return the atom that loads `count` matrices, each of eight rows of 16 bytes.
+
+    >>> ldmatrix("bf16", transpose=True)
+    CopyAtom(SM75_U16x8_LDSM_T, bfloat16)
+    """
+    count = one_of(_COUNTS, count, "ldmatrix moves {} matrices")
+    return _atom(as_dtype(dtype), count, bool(transpose), loads=True)
+
+
+def stmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
+    """Return the atom that stores `count` matrices, each of eight rows of 16 bytes.
+
+    >>> stmatrix("f16", count=2)
+    CopyAtom(SM90_U32x2_STSM_N, float16)
+    """
+    count = one_of(_COUNTS, count, "stmatrix moves {} matrices")
+    return _atom(as_dtype(dtype), count, bool(transpose), loads=False)
+
+
+@functools.cache
+def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
+    family = "ldmatrix" if loads else "stmatrix"
+    if dtype.bits > 32 or dtype.kind == "bool" or (transpose and dtype.bits != 16):
+        allowed = "16-bit elements when it transposes" if transpose else "numbers of up to 32 bits"
+        raise LayoutError(f"{family} moves {allowed}, not {dtype}")
+    rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))
+    instruction = _instruction(family, count, transpose)
+    form = f"U16x{2 * count}_{{}}_T" if transpose else f"U32x{count}_{{}}_N"
+    if loads:
+        name, spaces = "SM75_" + form.format("LDSM"), ("shared", "register")
+        return CopyAtom(name, dtype, Layout(32), rows, registers, registers, spaces, instruction)
+    name, spaces = "SM90_" + form.format("STSM"), ("register", "shared")
+    return CopyAtom(name, dtype, Layout(32), registers, rows, registers, spaces, instruction)
+
+
+def _bit_layouts(count: int, transpose: bool) -> tuple[Layout, Layout]:
+    """Return (lane, bit) -> bit, for the rows that lanes address and for their registers."""
+    if count == 4:
+        rows = Layout((32, 128), (128, 1))
+    else:  # the addresses of the other lanes are ignored
+        rows = Layout(((8 * count, 4 // count), 128), ((128, 0), 1))
+    more, step = ((count,), (1024,)) if count > 1 else ((), ())
+    if transpose:
+        return rows, Layout(((4, 8), (16, 2, *more)), ((256, 16), (1, 128, *step)))
+    if count == 1:
+        return rows, Layout((32, 32), (32, 1))
+    return rows, Layout((32, (32, count)), (32, (1, 1024)))
+
+
+def _instruction(family: str, count: int, transpose: bool) -> Instruction:
+    mnemonic = f"{family}.sync.aligned.x{count}{'.trans' * transpose}.m8n8.shared.b16"
+    options = {"count": count, "transpose": transpose}
+    variant = f"x{count}{'_transposed' * transpose}"
+    if family == "ldmatrix":
+        ptx = f"{mnemonic} $value, [$address];"
+        return Instruction(family, ptx, options, outputs=("value",), variant=variant)
+    ptx = f"{mnemonic} [$address], $value;"
+    return Instruction(family, ptx, options, requires=SM90, variant=variant)

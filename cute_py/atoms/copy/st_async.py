@@ -1,0 +1,24 @@
+"""`st.async`: a store into another block's shared memory, which counts on an mbarrier there."""
+
+from __future__ import annotations
+
+import functools
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM90
+
+
+@functools.cache
+def async_store(bits: int) -> Instruction:
+    """Write `value`, of 32 or 64 bits, at `address` in block `rank`, and tell its `barrier`."""
+    return Instruction(
+        "async_store",
+        ".reg .b32 remote, signal;\n"
+        "mapa.shared::cluster.u32 remote, $address, $rank;\n"
+        "mapa.shared::cluster.u32 signal, $barrier, $rank;\n"
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} "
+        "[remote], $value, [signal];",
+        {"bytes": bits // 8},
+        requires=SM90,
+        variant=f"b{bits}",
+    )

@@ -1,0 +1,1 @@
+"""Instructions and atoms that users define."""

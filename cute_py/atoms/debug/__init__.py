@@ -1,0 +1,1 @@
+"""Instructions that print, break or trap."""

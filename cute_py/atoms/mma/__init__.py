@@ -1,0 +1,1 @@
+"""Matrix instructions, their atoms, and tiled MMAs."""

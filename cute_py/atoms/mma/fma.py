@@ -1,0 +1,33 @@
+"""`fma`: the MMA atom of one thread, for products without tensor cores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
+from cute_py.errors import LayoutError
+from cute_py.layout import Layout
+from cute_py.tensor.dtypes import as_dtype, float32, float64
+
+_CPP_NAMES = {float32: "float", float64: "double"}
+
+
+def fma(dtype: Any) -> MmaAtom:
+    """Return the 1 × 1 × 1 atom: a multiply-add of float32 or float64 that rounds once.
+
+    >>> fma("f32")
+    MmaAtom(UniversalFMA<float>)
+    """
+    dtype = as_dtype(dtype)
+    if dtype not in _CPP_NAMES:
+        raise LayoutError(
+            f"the fma atom takes float32 or float64, not {dtype}",
+            "Convert the operands, or use mma_sync.",
+        )
+    ptx = f"fma.rn.{dtype.short} $d[0], $a[0], $b[0], $d[0];"
+    instruction = Instruction("fma", ptx, updates=("d",), variant=dtype.short, pure=True)
+    name, one = f"UniversalFMA<{_CPP_NAMES[dtype]}>", Layout((1, 1))
+    return RegisterMmaAtom(
+        name, (1, 1, 1), dtype, dtype, dtype, Layout(1), one, one, one, instruction
+    )

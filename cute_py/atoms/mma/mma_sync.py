@@ -1,0 +1,101 @@
+"""`mma.sync`: a warp multiplies matrices that it holds in registers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, thread_value_layout
+from cute_py.atoms.mma.operand_types import mma_types, per_register
+from cute_py.atoms.targets import Requirement
+from cute_py.errors import LayoutError
+from cute_py.layout import Layout
+from cute_py.tensor import dtypes
+from cute_py.tensor.dtypes import DType, float16
+
+_FORMS = {
+    float16: {(16, 16): 80, (16, 8): 75, (8, 4): 70},
+    dtypes.bfloat16: {(16, 16): 80, (16, 8): 80},
+    dtypes.tfloat32: {(16, 8): 80, (16, 4): 80},
+    dtypes.float64: {(8, 4): 80, (16, 4): 90, (16, 8): 90, (16, 16): 90},
+    **{t: {(16, 32): 80, (16, 16): 80, (8, 16): 75} for t in (dtypes.int8, dtypes.uint8)},
+    **{t: {(16, 32): 89} for t in (dtypes.float8_e4m3, dtypes.float8_e5m2)},
+}
+"""Each (m, k) in order of preference, with the first architecture that has it."""
+_ORDERS = {"TN": "row.col", "NT": "col.row", "NN": "col.col", "TT": "row.row"}
+
+
+def mma_sync(
+    dtype: Any,
+    accumulator: Any = None,
+    k: int | None = None,
+    *,
+    m: int | None = None,
+    saturate: bool = False,
+    order: str = "TN",
+) -> MmaAtom:
+    """Return the `m` × 8 × `k` atom for operands of `dtype`, or of a pair (A's, B's).
+
+    By default it is the largest that sm_80 has (sm_89 for 8-bit floats), and adds into float32,
+    int32 or float64. Integer sums wrap unless they `saturate`. Only the 8 × 8 × 4 atom of float16
+    has another `order` of its fragments than "TN", in which both run along K.
+
+    >>> mma_sync("bf16")
+    MmaAtom(SM80_16x8x16_F32BF16BF16F32_TN)
+    >>> mma_sync(("s8", "u8"), k=16, saturate=True)
+    MmaAtom(SM80_16x8x16_S32S8U8S32_TN_SATURATE)
+    """
+    a, b, c = mma_types("mma.sync", dtype, accumulator, saturate)
+    m, k = _form(a, m, k)
+    since, in_quad_pairs = _FORMS[a][m, k], a is float16 and m == 8
+    orders = list(_ORDERS) if in_quad_pairs else ["TN"]
+    if order not in orders:
+        raise LayoutError(f"the {m} × 8 × {k} atom of {a} has the orders {orders}, not {order!r}")
+    types = [t.short for t in (c, a, b, c)]
+    mnemonic = f"mma.sync.aligned.m{m}n8k{k}.{_ORDERS[order]}.{'.'.join(types)}"
+    instruction = Instruction(
+        "mma",
+        f"{mnemonic}{'.satfinite' if saturate else ''} $d, $a, $b, $d;",
+        {"shape": (m, 8, k), "saturate": bool(saturate), "order": _ORDERS[order]},
+        updates=("d",),
+        requires=Requirement(since),
+        variant=f"m{m}n8k{k}_{a.short}",
+    )
+    series = 80 if since == 75 else since  # CuTe's SM75 atoms are a few of its SM80 ones again
+    name = f"SM{series}_{m}x8x{k}_{''.join(types).upper()}_{order}{'_SATURATE' if saturate else ''}"
+    layouts = _quad_pair_layouts(c, order) if in_quad_pairs else _warp_layouts(m, k, a)
+    return RegisterMmaAtom(name, (m, 8, k), a, b, c, *layouts, instruction)
+
+
+def _form(dtype: DType, m: int | None, k: int | None) -> tuple[int, int]:
+    for rows, depth in _FORMS[dtype]:
+        if m in (None, rows) and k in (None, depth):
+            return rows, depth
+    asked = " and ".join(f"{x} = {n!r}" for x, n in (("m", m), ("k", k)) if n is not None)
+    raise LayoutError(
+        f"mma.sync on {dtype} has no form with {asked}",
+        f"Its (m, k) are {', '.join(map(str, _FORMS[dtype]))}.",
+    )
+
+
+def _warp_layouts(m: int, k: int, dtype: DType) -> tuple[Layout, Layout, Layout, Layout]:
+    run = per_register(dtype)
+    return Layout(32), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
+
+
+def _fragment(rows: int, columns: int, run: int) -> Layout:
+    """Four lanes share a row, each with `run` adjacent columns; that repeats down, then across."""
+    lanes = Layout((4, 8), (rows * run, 1))
+    across = (columns // (4 * run), 4 * run * rows)
+    return thread_value_layout(lanes, (run, rows), (rows // 8, 8), across)
+
+
+def _quad_pair_layouts(accumulator: DType, order: str) -> tuple[Layout, Layout, Layout, Layout]:
+    """Lanes 0-3 and 16-19 make one product, so it takes four atoms to fill a warp."""
+    along_k, across_k = Layout((8, 4), (1, 8)), Layout(((4, 2), 4), ((8, 4), 1))
+    a, b = (along_k if got == usual else across_k for got, usual in zip(order, "TN", strict=True))
+    if accumulator is float16:
+        c = Layout((8, 8), (1, 8))
+    else:
+        c = Layout(((2, 2, 2), (2, 2, 2)), ((1, 16, 4), (8, 2, 32)))
+    return Layout((4, 2), (1, 16)), a, b, c

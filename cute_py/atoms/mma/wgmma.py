@@ -1,0 +1,124 @@
+"""`wgmma`: a warpgroup multiplies matrices in shared memory, while its threads go on."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.mma.atom import MmaAtom, thread_value_layout
+from cute_py.atoms.mma.operand_types import mma_types, per_register
+from cute_py.atoms.targets import SM90A, WARPGROUP_SIZE
+from cute_py.errors import LayoutError
+from cute_py.layout import Layout
+
+FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;", requires=SM90A)
+COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", requires=SM90A)
+
+_K_BYTES = 32
+
+
+@dataclass(frozen=True, repr=False)
+class WarpgroupMmaAtom(MmaAtom):
+    """An atom that reads B, and A unless `a_in_registers`, through descriptors."""
+
+    a_in_registers: bool
+    saturate: bool
+
+
+def warpgroup_mma(
+    dtype: Any,
+    n: int,
+    accumulator: Any = None,
+    a_in_registers: bool = False,
+    *,
+    saturate: bool = False,
+) -> MmaAtom:
+    """Return the 64 × `n` × k atom for operands of `dtype`, or of a pair (A's, B's).
+
+    Its k is 32 bytes. By default it adds into float32 or int32, and integer sums wrap unless they
+    `saturate`. Whether an operand is K-major or MN-major follows from its layout when `gemm` is
+    called; only 16-bit operands can be MN-major.
+
+    >>> warpgroup_mma("bf16", 256)
+    MmaAtom(SM90_64x256x16_F32BF16BF16_SS)
+    >>> warpgroup_mma(("e4m3", "e5m2"), 128, a_in_registers=True)
+    MmaAtom(SM90_64x128x32_F32E4M3E5M2_RS_TN)
+    """
+    a, b, c = mma_types("wgmma", dtype, accumulator, saturate)
+    if a.bits == 64:
+        raise LayoutError(f"there is no wgmma atom for {a}", "Use mma_sync.")
+    if n not in range(8, 257, 8):
+        raise LayoutError(f"wgmma's n is a multiple of 8 from 8 to 256, not {n!r}")
+    if a.is_integer and n > 32 and n % 16:
+        raise LayoutError(
+            f"above 32, wgmma's n for {a} is a multiple of 16, not {n}", f"Use {n - 8} or {n + 8}."
+        )
+    n, k, run = int(n), _K_BYTES // a.bytes, per_register(a)
+    name = f"SM90_64x{n}x{k}_{(c.short + a.short + b.short).upper()}"
+    name += ("_RS" if a_in_registers else "_SS") + "_TN" * (a.bits != 16)
+    name += "_SATURATE" if saturate else ""
+    if a_in_registers:
+        threads = Layout((4, 8, 4), (64 * run, 1, 16))
+        layout_a = thread_value_layout(threads, (run, 64), (2, 8), (2, 256 * run))
+    else:
+        layout_a = shared_operand_layout(64, k)
+    layout_c = Layout(((4, 8, 4), (2, 2, n // 8)), ((128, 1, 16), (64, 8, 512)))
+    layouts = (Layout(WARPGROUP_SIZE), layout_a, shared_operand_layout(n, k), layout_c)
+    return WarpgroupMmaAtom(
+        name, (64, n, k), a, b, c, *layouts, bool(a_in_registers), bool(saturate)
+    )
+
+
+def shared_operand_layout(rows: int, k: int) -> Layout:
+    """Return (thread, value) -> index for a matrix that all threads see whole."""
+    return Layout((WARPGROUP_SIZE, (rows, k)), (0, (1, rows)))
+
+
+@functools.cache
+def multiply(
+    atom: WarpgroupMmaAtom, transpose_a: bool, transpose_b: bool, selector: int | None = None
+) -> Instruction:
+    """Set `d` to the product, plus its old value if `accumulate`.
+
+    A descriptor comes as two 32-bit halves, `b_low` and `b_high`, since only the low one varies.
+    A is the fragment `a`, or a descriptor in `a_low` and `a_high`. A sparse A also has
+    `metadata`, which is read in the pair of each four lanes that `selector` picks.
+    """
+    _, n, k = atom.shape_mnk
+    types = ".".join(t.short for t in (atom.dtype_c, atom.dtype_a, atom.dtype_b))
+    described = "b" if atom.a_in_registers else "ab"
+    transposes = [transpose_b] if atom.a_in_registers else [transpose_a, transpose_b]
+    scales = [1, 1] if atom.dtype_a.is_float else []
+    literals = scales + (transposes if atom.dtype_a.bits == 16 else [])
+    form, metadata = ("", "") if selector is None else (".sp", f"$metadata[0], {selector}, ")
+    lines = [
+        f".reg .b64 {', '.join(f'desc_{x}' for x in described)};",
+        *(f"mov.b64 desc_{x}, {{${x}_low, ${x}_high}};" for x in described),
+        f"wgmma.mma_async{form}.sync.aligned.m64n{n}k{k}.{types}{'.satfinite' * atom.saturate} $d, "
+        f"{'$a' if atom.a_in_registers else 'desc_a'}, desc_b, {metadata}$accumulate"
+        f"{''.join(f', {int(literal)}' for literal in literals)};",
+    ]
+    options = {
+        "shape": atom.shape_mnk,
+        "dtype_a": atom.dtype_a,
+        "dtype_b": atom.dtype_b,
+        "transpose_a": transpose_a,
+        "transpose_b": transpose_b,
+        "saturate": atom.saturate,
+    }
+    variant = f"m64n{n}k{k}_{atom.dtype_a.short}"
+    family = "wgmma"
+    if selector is not None:
+        family, variant, options["selector"] = "wgmma_sp", f"{variant}_{selector}", selector
+    ptx = "\n".join(lines)
+    return Instruction(family, ptx, options, updates=("d",), requires=SM90A, variant=variant)
+
+
+def wait(pending: int) -> Instruction:
+    """Wait until at most the newest `pending` groups of this warp are unfinished."""
+    ptx = f"wgmma.wait_group.sync.aligned {pending};"
+    return Instruction(
+        "wgmma_wait", ptx, {"pending": pending}, requires=SM90A, variant=str(pending)
+    )

@@ -1,0 +1,11 @@
+"""Dependent launch: a kernel starts while the one before it in the stream still runs."""
+
+from __future__ import annotations
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM90
+
+FOLLOW_PREVIOUS = Instruction(
+    "follow_previous", "griddepcontrol.wait;\ngriddepcontrol.launch_dependents;", requires=SM90
+)
+"""Wait until the previous kernel has ended and its writes show; then let the next one start."""

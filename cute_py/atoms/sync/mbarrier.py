@@ -1,0 +1,32 @@
+"""The mbarrier: eight bytes of shared memory that count arrivals and bytes, phase by phase."""
+
+from __future__ import annotations
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import SM90
+
+MAX_COUNT = (1 << 20) - 1
+
+
+def _instruction(name: str, ptx: str, until: str = "") -> Instruction:
+    # sm_80 can initialise and arrive, but lacks this wait and the count of bytes.
+    return Instruction(f"mbarrier_{name}", ptx, requires=SM90, until=until)
+
+
+INIT = _instruction("init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;")
+INIT_FENCE = _instruction("init_fence", "fence.mbarrier_init.release.cluster;")
+ARRIVE = _instruction("arrive", "mbarrier.arrive.shared::cta.b64 _, [$barrier];")
+EXPECT = _instruction("expect", "mbarrier.expect_tx.shared::cta.b64 [$barrier], $bytes;")
+ARRIVE_EXPECT = _instruction(
+    "arrive_expect", "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;"
+)
+# Without `.release.cluster`, which costs a GPU-wide fence, this publishes no data to the peer.
+ARRIVE_REMOTE = _instruction(
+    "arrive_remote",
+    ".reg .b32 remote;\n"
+    "mapa.shared::cluster.u32 remote, $barrier, $rank;\n"
+    "mbarrier.arrive.shared::cluster.b64 _, [remote];",
+)
+WAIT = _instruction(
+    "wait", "mbarrier.try_wait.parity.shared::cta.b64 $done, [$barrier], $parity;", until="done"
+)

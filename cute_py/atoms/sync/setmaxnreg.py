@@ -1,0 +1,23 @@
+"""`setmaxnreg`: warpgroups move registers through their block's pool."""
+
+from __future__ import annotations
+
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.targets import Requirement
+
+
+def set_max_registers(count: int, increase: bool) -> Instruction:
+    """Give registers back to the block's pool, or wait until more can be taken from it."""
+    return Instruction(
+        "set_max_registers",
+        f"setmaxnreg.{'inc' if increase else 'dec'}.sync.aligned.u32 {count};",
+        {"count": count, "increase": increase},
+        requires=Requirement(90, suffixes="af"),
+        variant=str(count),
+    )
+
+
+def registers_at_entry(threads: int) -> int:
+    """Return the registers per thread with which a block starts if it uses `setmaxnreg`."""
+    # The assembler's most is 255, and a count is a multiple of 8.
+    return min(65536 // threads // 8 * 8, 248)

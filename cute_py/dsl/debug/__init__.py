@@ -1,0 +1,1 @@
+"""`printf` and `breakpoint` in kernels."""

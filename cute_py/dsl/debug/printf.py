@@ -1,0 +1,273 @@
+"""`printf`: Python's `{}` formats, turned into those of C."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+import string
+import warnings
+from typing import Any
+
+from cute_py.atoms.debug import printf as printing
+from cute_py.dsl import pytree
+from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.memory import elements, registers
+from cute_py.dsl.threads import block_idx, thread_idx
+from cute_py.dsl.trace import KernelTrace, kernel_trace
+from cute_py.dsl.twins import traceable
+from cute_py.dsl.values import Value, as_expr, condition, where
+from cute_py.dsl.variables import Var
+from cute_py.errors import SourceLine, TraceError, user_line
+from cute_py.ir.expr import Expr
+from cute_py.ir.statements import Call, walk
+from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
+from cute_py.tensor.dtypes import bool_, float64, int64, uint64
+from cute_py.tensor.tensor import Tensor
+
+_SPECIFICATION = re.compile(
+    r"(?: ?(?P<align>[<>]))?(?P<sign>[-+ ]?)(?P<prefix>#?)(?P<zero>0?)(?P<width>\d*)"
+    r"(?P<precision>\.\d+)?(?P<type>[dxXoeEfgG]?)"
+)
+_PER_LINE = 16  # elements of a tile that has lines of its own
+
+
+def printf(text: str, /, *args: Any, **named: Any) -> None:
+    """Print a line from each thread that gets here, with `{}` filled in as by `str.format`.
+
+    It takes scalars, tuples, layouts and small tensors, with at most 32 run-time numbers in all.
+    It also takes tiles of any size, and then only the block's first thread prints.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def show(x):
+    ...     cute.printf("{} of {}: {:.1f}", cute.thread_idx().x, cute.size(x), x[0])
+    >>> show.launch(np.ones(3), grid=1, block=1)
+    0 of 3: 1.0
+    """
+    trace = kernel_trace("cute.printf")
+    if not isinstance(text, str):
+        raise TraceError("printf starts with a format", 'Write `cute.printf("{}", value)`.')
+    for part in (text, *args, *named.values()):
+        if isinstance(part, str) and not _is_written_out(part):
+            raise TraceError(
+                "this text was built by Python, which cannot see run-time values",
+                'Instead of an f-string, write `cute.printf("x = {}", x)`.',
+            )
+    line = _Line(text, args, named)
+    if not line.tiles:
+        line.print()
+    elif len(line.values) + sum(math.prod(x.shape) for x, _ in line.tiles) <= printing.MAX_VALUES:
+        _Line(text, args, named, gathers=True).print_once()
+    else:
+        line.print_once()
+        for tile, specification in line.tiles:
+            traceable(_print_rows)(tile.__gather__(), specification)
+    place = user_line(in_kernel=True)
+    trace.once("printf", lambda: trace.finishers.append(lambda: _warn_of_wgmma(trace, place)))
+
+
+def _print_rows(tensor: Tensor, specification: str) -> None:
+    """Print a gathered tile. Each line says where it is from, since those of blocks interleave."""
+    *outer, columns = tensor.shape
+    whole = columns - columns % _PER_LINE
+    text = "block {} [" + "{}, " * len(outer) + "{}:{}] = {:{}}"
+
+    def print_piece(row: tuple[Value, ...], start: Value | int, count: int) -> None:
+        piece = [tensor[*row, start + i] for i in range(count)]
+        parts = tuple(block_idx()), *row, start, start + count, piece, specification
+        _Line(text, parts, {}).print_once()
+
+    for number in Range(math.prod(outer), unroll=1):
+        row = idx2crd(number, (*outer[::-1], 1))[-2::-1]  # the last axis counts fastest
+        for start in Range(0, whole, _PER_LINE, unroll=1):
+            print_piece(row, start, _PER_LINE)
+        if whole < columns:
+            print_piece(row, whole, columns - whole)
+
+
+def _is_written_out(text: str) -> bool:
+    """Whether a caller has `text` as a literal or a global, so that it holds no placeholder."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        constants = (x for c in frame.f_code.co_consts for x in (c if type(c) is tuple else (c,)))
+        if any(type(x) is str and x == text for x in (*constants, *frame.f_globals.values())):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _warn_of_wgmma(trace: KernelTrace, line: SourceLine | None) -> None:
+    calls = (x for x in walk(trace.kernel.body) if isinstance(x, Call))
+    if line and any(call.instruction.family in ("wgmma", "wgmma_sp") for call in calls):
+        message = "printf is a function call, so this kernel's wgmmas will run one at a time"
+        warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
+
+
+class _Line:
+    """Text and C conversions in turn, and the value of each conversion.
+
+    Unless it `gathers` tiles, it only names them, and notes each with its format in `tiles`.
+    """
+
+    def __init__(
+        self, text: str, args: tuple[Any, ...], named: dict[str, Any], gathers: bool = False
+    ) -> None:
+        self.pieces = [""]
+        self.values: list[Expr] = []
+        self.tiles: list[tuple[Any, str]] = []
+        self._gathers = gathers
+        try:
+            self.format(text, args, named)
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
+            raise TraceError(f"the format {text!r} does not suit its arguments: {error}") from None
+        if not self.pieces[-1].endswith("\n"):
+            self.write("\n")
+
+    def print(self) -> None:
+        operands = {f"v{i}": value for i, value in enumerate(self.values)}
+        dtypes = tuple(value.dtype for value in self.values)
+        kernel_trace().call(printing.printf(tuple(self.pieces), dtypes), **operands)
+
+    def print_once(self) -> None:
+        with kernel_trace().only_if(condition(sum(thread_idx()) == 0)):
+            self.print()
+
+    def write(self, text: str) -> None:
+        if "\0" in text:
+            raise TraceError("printf cannot print the character NUL")
+        self.pieces[-1] += text.encode(errors="backslashreplace").decode()
+
+    def format(self, text: str, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        formatter, unused = string.Formatter(), set(range(len(args)))
+        numbers = iter(range(len(text)))
+
+        def look_up(field: str) -> Any:
+            field = f"{next(numbers)}{field}" if field[:1] in ("", ".", "[") else field
+            value, key = formatter.get_field(field, args, named)
+            unused.discard(key)
+            return value
+
+        for literal, field, specification, conversion in formatter.parse(text):
+            self.write(literal)
+            if field is None:
+                continue
+            value = look_up(field)
+            specification = re.sub(r"{(.*?)}", lambda m: str(look_up(m[1])), specification or "")
+            if conversion and not _holds_traced(value):
+                value = formatter.convert_field(value, conversion)
+            self.show(value, specification)
+        if unused:
+            raise TraceError(
+                f"the format {text!r} has no place for argument {min(unused) + 1}",
+                "Mark each place with `{}`, not with `%`.",
+            )
+
+    def show(self, value: Any, specification: str, comma: str = ", ") -> None:
+        if isinstance(value, Value):
+            self._number(value, specification)
+        elif isinstance(value, Tensor):
+            self.show(_as_lists(value), specification)
+        elif isinstance(value, Var):
+            self.show(value.value, specification)
+        elif _is_tile(value) and self._gathers:
+            self.show(value.__gather__(), specification)
+        elif _is_tile(value):
+            self.write(repr(value))
+            self.tiles.append((value, specification))
+        elif isinstance(value, tuple | list):
+            self.write("[" if isinstance(value, list) else "(")
+            for i, part in enumerate(value):
+                self.write(comma * (i > 0))
+                self.show(part, specification, comma)
+            lone = len(value) == 1 and comma == ", "
+            self.write("]" if isinstance(value, list) else "," * lone + ")")
+        elif not _holds_traced(value):
+            self.write(format(value, specification))
+        elif isinstance(value, Layout):
+            self.show(value.shape, specification, ",")
+            self.write(":")
+            self.show(value.stride, specification, ",")
+        elif isinstance(value, ComposedLayout):
+            for i, part in enumerate((value.outer, value.offset, value.inner)):
+                self.write(" o " * (i > 0))
+                self.show(part, specification, ",")
+        else:
+            raise TraceError(
+                f"printf cannot show a {type(value).__name__} that holds run-time values",
+                "Print its parts.",
+            )
+
+    def _number(self, value: Value, specification: str) -> None:
+        if len(self.values) == printing.MAX_VALUES:
+            raise TraceError(
+                f"one printf shows at most {printing.MAX_VALUES} run-time numbers",
+                "Print a slice at a time.",
+            )
+        prefix, conversion, expr = _conversion(value, specification)
+        self.write(prefix)
+        self.pieces += [conversion, ""]
+        self.values.append(expr)
+
+
+def _conversion(value: Value, specification: str) -> tuple[str, str, Expr]:
+    """Return the text before a number, its C conversion, and the operand for that."""
+    dtype, match = value.dtype, _SPECIFICATION.fullmatch(specification)
+    refusal = TraceError(
+        f"printf cannot show a run-time {dtype} with the format {specification!r}",
+        "It takes [<>][+ ][#][0][width][.precision] and one of d, e, f, g; and x or o for "
+        "integers that are unsigned or known not to be negative.",
+    )
+    if match is None or (match["align"] and match["zero"]):
+        raise refusal
+    if dtype is bool_ and not specification:
+        return "", "%s", value.expr
+    kind, width, sign = (
+        match["type"] or ("g" if dtype.is_float else "d"),
+        match["width"],
+        match["sign"].strip("-"),
+    )
+    flags = "-" * (match["align"] == "<") + sign
+    if kind in "eEfgG":
+        number = value.to(float64)
+        number = where(number != number, float("nan"), number)  # C shows the sign of a NaN
+        details = f"{match['prefix']}{match['zero']}{width}{match['precision'] or ''}"
+        return "", f"%{flags}{details}{kind}", as_expr(number, float64)
+    if dtype.is_float or match["precision"]:
+        raise refusal
+    prefix = f"0{kind}" if match["prefix"] and kind != "d" else ""
+    if kind != "d" or dtype is uint64:
+        may_be_negative = dtype.kind == "int" and value.expr.facts.low < 0
+        if sign or may_be_negative or (prefix and width and not match["zero"]):
+            raise refusal
+        width = str(max(int(width) - len(prefix), 1)) if width else ""
+        kind = kind.replace("d", "u")
+    wide = int64 if kind == "d" else uint64
+    return prefix, f"%{flags}{match['zero']}{width}ll{kind}", as_expr(value, wide)
+
+
+def _is_tile(value: object) -> bool:
+    return hasattr(type(value), "__gather__")
+
+
+def _holds_traced(value: Any) -> bool:
+    if isinstance(value, Value | Tensor | Var) or _is_tile(value):
+        return True
+    if isinstance(value, dict):
+        return _holds_traced(list(value.items()))
+    parts = value if isinstance(value, list) else (pytree.take_apart(value) or ((),))[0]
+    return any(map(_holds_traced, parts))
+
+
+def _as_lists(tensor: Tensor) -> Any:
+    """Return the elements as nested lists, one level for each mode."""
+    elements.element_count(tensor)
+    held = tensor if tensor.engine.space == "coordinate" else registers.in_registers(tensor)
+
+    def nest(extents: tuple[int, ...], index: int, stride: int) -> Any:
+        if not extents:
+            return held[index]
+        first, rest = extents[0], extents[1:]
+        return [nest(rest, index + i * stride, stride * first) for i in range(first)]
+
+    return nest(product_each(tensor.shape), 0, 1)

@@ -1,0 +1,89 @@
+"""Recording a kernel's arithmetic on Python ints, which must not wrap round.
+
+Sizes, indices and `int` arguments are int32 for speed. Each operation on them that the user wrote,
+and that may outgrow its type, is noted here. `runtime.overflow` then decides what to do about it.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Collection, Hashable
+from typing import NamedTuple
+
+from cute_py.errors import SourceLine, direct_user_line
+from cute_py.ir.expr import Expr, Facts
+from cute_py.ir.facts import infer
+from cute_py.ir.operands import Registers
+from cute_py.ir.powers import integer_operation
+from cute_py.ir.simplify import cast
+from cute_py.ir.statements import Statement
+from cute_py.tensor.dtypes import DType, int32, int64
+
+OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
+
+# These only compute what their caller asked for. The rest of the library computes offsets and
+# counts, which the size of the tensors limits.
+_PATHS = (
+    *("dsl/exact", "dsl/trace", "dsl/values", "dsl/caught_errors", "dsl/control/", "dsl/state/"),
+    *("dsl/rewrite/", "dsl/twins"),
+    *("tensor/arithmetic", "layout/", "math/"),
+)
+_ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)
+
+
+class Operation(NamedTuple):
+    """One that may overflow."""
+
+    name: str
+    args: list[Expr]
+    result: Expr | None
+    """None if only the hardware computes it, as with the last step of a loop."""
+    line: SourceLine
+    place: list[Statement]
+    """Where a check of it can go."""
+
+
+class ExactIntegers:
+    """The operations and variables of one trace of a kernel."""
+
+    def __init__(self, place: Callable[[], list[Statement]]) -> None:
+        self._place = place
+        self.operations: list[Operation] = []
+        self.wide: Collection[Hashable] = ()
+        """The lines and variables that an earlier trace found to need 64 bits."""
+        self.too_narrow: dict[tuple[SourceLine | None, str], DType] = {}
+        """The variables that were given a wider type than they have, by line and name."""
+        self.wrapping: set[Registers] = set()
+        """The variables that began as Python ints, and were then given a typed integer."""
+
+    def compute(self, name: str, args: list[Expr]) -> Expr:
+        """Apply an operator, in int64 if its line needs that."""
+        line = direct_user_line(_ARITHMETIC) if _may_overflow(name, args) else None
+        if line in self.wide:
+            args = [cast(arg, int64) for arg in args]
+        result = integer_operation(name, *args)
+        if line and _may_overflow(name, args):
+            self.operations.append(Operation(name, args, result, line, self._place()))
+        # As in `i * i % 7`, which then meets other int32s as it does for smaller sizes.
+        return cast(result, int32) if self.wide and _lies_within(result.facts, int32) else result
+
+    def counter_type(self, stop: Expr, step: Expr) -> DType:
+        """Return the type in which a loop can take its last step, past `stop`."""
+        line = direct_user_line(_ARITHMETIC) if _may_overflow("add", [stop, step]) else None
+        if line in self.wide:
+            return int64
+        if line:
+            self.operations.append(Operation("add", [stop, step], None, line, self._place()))
+        return stop.dtype
+
+
+def _may_overflow(name: str, args: list[Expr]) -> bool:
+    if name not in OVERFLOWING or (name == "sub" and min(arg.facts.low for arg in args) >= 0):
+        return False
+    facts, wraps = infer(name, tuple(args), args[0].dtype)
+    return wraps or name == "pow" or math.isinf(facts.high - facts.low)
+
+
+def _lies_within(facts: Facts, dtype: DType) -> bool:
+    return bool(dtype.min <= facts.low and facts.high <= dtype.max)

@@ -1,0 +1,1 @@
+"""Tensors in a kernel: in global memory, shared memory and registers."""

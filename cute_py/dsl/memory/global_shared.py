@@ -1,0 +1,240 @@
+"""Global and shared memory, as a kernel sees them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cute_py.atoms.copy import load_store
+from cute_py.atoms.smem_layout import swizzle_bytes
+from cute_py.atoms.targets import max_shared_bytes
+from cute_py.dsl.memory import elements, registers, vectorize
+from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
+from cute_py.dsl.memory.registers import TracedEngine, enabled
+from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.values import as_expr, as_index, typed
+from cute_py.errors import OutOfBoundsError, TraceError
+from cute_py.ir.expr import Expr, Symbol
+from cute_py.ir.operands import Address, GlobalBuffer, Operand, SharedBuffer
+from cute_py.ir.simplify import TRUE, build, cast
+from cute_py.layout import ComposedLayout, Layout, Swizzle, cosize, size
+from cute_py.layout.integers.queries import is_static
+from cute_py.layout.sizes import offset_range
+from cute_py.layout.tuples import IntTuple
+from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32, uint8
+from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, view
+
+_TILE_ALIGNMENT = 128  # what TMA asks for
+_BASE_ALIGNMENT = 1024
+_SWIZZLE_LINES = 8
+
+
+@dataclass(eq=False)
+class MemoryEngine(TracedEngine):
+    """A pointer parameter, or a part of the block's shared memory."""
+
+    buffer: GlobalBuffer | SharedBuffer
+    dtype: DType
+    alignment: int = 1
+    rank: Expr | None = None
+    """The block of the cluster whose shared memory this is, unless it is the thread's own."""
+    lone_rank: Expr | None = None
+    """The run-time rank that was asked for in a cluster of one block, which has to be 0."""
+
+    @property
+    def space(self) -> str:  # type: ignore[override]
+        if isinstance(self.buffer, GlobalBuffer):
+            return "global"
+        return "shared" if self.rank is None else "cluster"
+
+    def __str__(self) -> str:
+        return f"`{kernel_trace().kernel.name_of(self.buffer)}`"
+
+    @property
+    def stored(self) -> DType:
+        """The type that instructions move."""
+        return uint8 if self.dtype is bool_ else self.dtype
+
+    def recast(self, dtype: DType) -> MemoryEngine:
+        return replace(self, dtype=dtype)
+
+    def address(self, offset: Any, write: bool) -> Address:
+        """Return the operand for an instruction that cannot reach another block."""
+        if self.rank is not None:
+            raise TraceError(f"only plain copies and atomics reach {self} in another block")
+        return self._address(offset, write)
+
+    def operands(self, offset: Any, write: bool) -> dict[str, Operand]:
+        """Return the operands that place a load, a store or an atomic at `offset`."""
+        address: dict[str, Operand] = {"address": self._address(offset, write)}
+        return address if self.rank is None else address | {"rank": self.rank}
+
+    def _address(self, offset: Any, write: bool) -> Address:
+        if write and isinstance(self.buffer, GlobalBuffer):
+            kernel_trace().kernel.written.add(self.buffer)
+        if (rank := self.lone_rank) is not None:
+            is_own = build("eq", rank, as_expr(0, int32))
+            problem = "a cluster of 1 block has no block of rank {}"
+            kernel_trace().require(is_own, problem, rank, error=OutOfBoundsError)
+        return Address(self.buffer, self.stored, as_index(offset))
+
+    def read(self, element: Tensor) -> Any:
+        elements.check_indices(element)
+        return typed(self._load_one(offset_at(element, 0), mask_at(element, 0)))
+
+    def write(self, element: Tensor, value: Any) -> None:
+        elements.check_indices(element)
+        self._store_one(offset_at(element, 0), mask_at(element, 0), value)
+
+    def _load_one(self, offset: Any, mask: Expr) -> Expr:
+        result = Symbol("loaded", self.stored)
+        instruction = load_store.load(self.space, self.stored, 1)
+        kernel_trace().call(instruction, mask, value=result, **self.operands(offset, False))
+        return cast(result, self.dtype)
+
+    def _store_one(self, offset: Any, mask: Expr, value: Any) -> None:
+        stored = cast(as_expr(value, self.dtype), self.stored)
+        instruction = load_store.store(self.space, self.stored, 1)
+        kernel_trace().call(instruction, mask, **self.operands(offset, True), value=stored)
+
+    def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
+        elements.element_count(tensor)
+        result = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
+        if tensor.bounds or pred is not None:
+            result.fill(fill)
+        self.transfer(tensor, result, pred, write=False)
+        return result
+
+    def store(self, tensor: Tensor, source: Any, pred: Any) -> None:
+        elements.element_count(tensor)
+        if isinstance(source, Tensor):
+            registers.check_copy(source, tensor)
+            held = registers.in_registers(source)
+        else:
+            held = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
+            held.fill(source)
+        self.transfer(tensor, held, pred, write=True)
+
+    def transfer(self, tensor: Tensor, held: Tensor, pred: Any, write: bool) -> None:
+        """Move elements between memory and registers, in the widest vectors that are safe."""
+        registers.check_access(tensor, pred)
+        if isinstance(pred, Tensor):
+            width = 1
+        else:
+            tensor, held = vectorize.contiguous_first(tensor, held)
+            width = vectorize.widest(tensor)
+        if width > 1 and not registers.fits_fragments(held, width):
+            held, width = (registers.packed(held, width), width) if write else (held, 1)
+        trace = kernel_trace()
+        with for_each(size(tensor) // width) as step:
+            index = step * width
+            offset = offset_at(tensor, index)
+            mask = build("and", enabled(pred, index), mask_at(tensor, index))
+            if width > 1:
+                access = load_store.store if write else load_store.load
+                value = registers.fragment(held, index, width, not write)
+                place = self.operands(offset, write)
+                trace.call(access(self.space, self.dtype, width), mask, **place, value=value)
+            elif write:
+                self._store_one(offset, mask, registers.element_at(held, index))
+            else:
+                loaded = self._load_one(offset, mask)
+                if mask is not TRUE:
+                    loaded = build("select", mask, loaded, registers.element_at(held, index).expr)
+                registers.set_element(held, index, loaded)
+
+
+def address_at(tensor: Tensor, index: Any, write: bool) -> Address:
+    """Return the address of an element of a tensor in memory."""
+    if not isinstance(tensor.engine, MemoryEngine):
+        raise TraceError(f"this needs a tensor in memory, not {tensor}")
+    return tensor.engine.address(offset_at(tensor, index), write)
+
+
+def check_swizzle_origin(tile: Tensor) -> None:
+    """Refuse a tile whose swizzle of offsets is not the hardware's swizzle of addresses."""
+    period = _SWIZZLE_LINES * swizzle_bytes(tile.layout, tile.dtype)
+    if tile.alignment < period:
+        raise TraceError(
+            f"TMA and wgmma need the swizzle of {tile} to start at a multiple of {period} bytes, "
+            f"but it is only known to be {tile.alignment}-byte aligned",
+            "Pass the swizzled layout to cute.make_smem_tensor, which aligns it.",
+        )
+
+
+def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> SharedBuffer:
+    """Return a new part of the block's shared memory. It lasts for the whole kernel."""
+    kernel = kernel_trace("shared memory").kernel
+    start = -(-kernel.shared_bytes // alignment) * alignment
+    buffer = SharedBuffer(name, dtype, start, count * dtype.bytes, alignment)
+    if start + buffer.bytes > max_shared_bytes(kernel.arch):
+        raise TraceError(
+            f"the kernel now needs {start + buffer.bytes} bytes of shared memory, but a block on "
+            f"{kernel.arch} has at most {max_shared_bytes(kernel.arch)}",
+            "Use smaller tiles or fewer stages.",
+        )
+    kernel.shared.append(buffer)
+    return buffer
+
+
+def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: Any) -> Tensor:
+    """Return an uninitialised tensor in the block's shared memory, of a static layout or shape.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def reverse(x):
+    ...     shared, i = cute.make_smem_tensor(64, x.dtype), cute.thread_idx().x
+    ...     shared[i] = x[i]
+    ...     cute.sync_threads()
+    ...     x[i] = shared[63 - i]
+    >>> reverse.launch(x := np.arange(64), grid=1, block=64)
+    >>> x[:3].tolist()
+    [63, 62, 61]
+    """
+    dtype = as_dtype(dtype)
+    layout = layout if isinstance(layout, Layout | ComposedLayout) else Layout(layout)
+    inner = layout.inner if isinstance(layout, ComposedLayout) else layout
+    if not is_static(layout) or offset_range(inner)[0] < 0:
+        raise TraceError(
+            f"shared memory needs a static layout without negative strides, not {layout}"
+        )
+    alignment = _TILE_ALIGNMENT
+    if isinstance(layout, ComposedLayout) and isinstance(layout.outer, Swizzle):
+        # The hardware swizzles addresses, which agree with offsets from a whole period on.
+        alignment = min(max(alignment, layout.outer.period * dtype.bytes), _BASE_ALIGNMENT)
+    buffer = allocate_shared("shared", dtype, cosize(layout), alignment)
+    buffer.layout = layout
+    return view(MemoryEngine(buffer, dtype, alignment), layout)
+
+
+def peer_tensor(tensor: Tensor, rank: Any) -> Tensor:
+    """Return the same view of shared memory, in the block of the cluster that has `rank`.
+
+    That block must have started and not yet exited, so put its use between cluster barriers.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def rotate(x):
+    ...     shared, rank = cute.make_smem_tensor(1, x.dtype), cute.cluster_rank()
+    ...     shared[0] = x[rank]
+    ...     cute.sync_cluster()
+    ...     x[rank] = cute.peer_tensor(shared, (rank + 1) % cute.cluster_dim().x)[0]
+    ...     cute.cluster_arrive()
+    ...     cute.cluster_wait()
+    >>> rotate.launch(x := np.arange(4), grid=4, block=1, cluster=4)
+    >>> x.tolist()
+    [1, 2, 3, 0]
+    """
+    blocks = math.prod(kernel_trace("cute.peer_tensor").kernel.cluster or (1,))
+    engine = require_tensor(tensor, "the argument of peer_tensor").engine
+    if not isinstance(engine, MemoryEngine) or engine.space == "global":
+        raise TraceError(f"only shared memory has a copy in each block, unlike {tensor}")
+    as_index(rank, "a rank")
+    if isinstance(rank, int) and not 0 <= rank < blocks:
+        raise TraceError(f"a cluster of {blocks} blocks has no block of rank {rank}")
+    if blocks > 1:  # the simulator checks the rank of each access
+        engine = replace(engine, rank=as_expr(rank, int32))
+    elif not isinstance(rank, int):
+        engine = replace(engine, lone_rank=as_expr(rank, int32))
+    return view(engine, tensor.layout, tensor.offset, tensor.bounds, indices_of(tensor))

@@ -1,0 +1,126 @@
+"""How many elements of a tensor one access can safely move."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.errors import LayoutError
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    Swizzle,
+    coalesce,
+    composition,
+    leaves,
+    size,
+    unflatten,
+)
+from cute_py.layout.flat import flat_modes
+from cute_py.layout.integers.queries import is_one, is_zero, known_multiple
+from cute_py.tensor.bounds import Bound
+from cute_py.tensor.dtypes import bool_
+from cute_py.tensor.tensor import Tensor, plain_layout, require_tensor
+
+
+def vector_width(tensor: Tensor) -> int:
+    """Return how many elements of a thread's view of memory `copy` would move at once."""
+    require_tensor(tensor, "the argument of cute.vector_width")
+    return widest(contiguous_first(tensor, tensor)[0])
+
+
+def widest(tensor: Tensor) -> int:
+    """Return the most elements that every access, in index order, can move under one mask."""
+    width = WIDEST_ACCESS_BYTES // tensor.dtype.bytes
+    while width * tensor.dtype.bytes >= 4 and width > 1 and tensor.dtype is not bool_:
+        if not obstacle(tensor, width) and all(is_uniform(b, width) for b in tensor.bounds):
+            return width
+        width //= 2
+    return 1
+
+
+def obstacle(tensor: Tensor, width: int) -> str:
+    """Return why runs of `width` elements are not contiguous and aligned, or "" if they are."""
+    layout, offsets = tensor.layout, [tensor.offset]
+    if isinstance(layout, ComposedLayout):
+        if not isinstance(layout.outer, Swizzle) or (
+            layout.outer.bits and 1 << layout.outer.base < width
+        ):
+            return f"{layout.outer} takes runs of {width} elements apart"
+        offsets.append(layout.offset)
+    (extent, stride), *others = flat_modes(coalesce(plain_layout(tensor)))
+    if width > 1 and (not is_one(stride) or extent % width):
+        return f"in {layout}, runs of {width} elements are not known to be contiguous"
+    if tensor.engine.alignment < width * tensor.dtype.bytes:
+        return f"it is only known to be {tensor.engine.alignment}-byte aligned"
+    for role, numbers in (("stride", [step for _, step in others]), ("offset", offsets)):
+        for number in numbers:
+            if not known_multiple(number, width):
+                return _misaligned(role, number, width)
+    return ""
+
+
+def _misaligned(role: str, number: Any, width: int) -> str:
+    multiple = f"a multiple of {width} elements"
+    if type(number) is int:
+        return f"its {role} {number} is not {multiple}"
+    if role == "stride":
+        return f"it has a run-time stride that is not known to be {multiple}"
+    return (
+        f"a thread's part starts at a run-time offset that is not known to be {multiple}, "
+        "as happens when the stride between rows is no such multiple"
+    )
+
+
+def steps_within(bound: Bound, width: int) -> int | None:
+    """Return the bound's stride along every run of `width` elements, if it has one."""
+    if width == 1:
+        return 0
+    if not isinstance(bound.index, Layout):
+        return None
+    extent, stride = flat_modes(coalesce(bound.index))[0]
+    return stride if extent % width == 0 and (is_zero(stride) or is_one(stride)) else None
+
+
+def is_uniform(bound: Bound, width: int) -> bool:
+    """Return whether each run of `width` elements is wholly inside the bound or wholly outside."""
+    step = steps_within(bound, width)
+    if step != 1 or not isinstance(bound.index, Layout):
+        return step == 0
+    others = [stride for _, stride in flat_modes(coalesce(bound.index))[1:]]
+    return all(known_multiple(number, width) for number in (bound.offset, bound.limit, *others))
+
+
+def _contiguous_leaf(tensor: Tensor) -> int | None:
+    """Return which leaf has stride 1, unless it is the first that moves."""
+    moving = [
+        (i, stride) for i, (n, stride) in enumerate(flat_modes(plain_layout(tensor))) if n > 1
+    ]
+    return next(
+        (i for i, stride in moving[1:] if is_one(stride) and not is_one(moving[0][1])), None
+    )
+
+
+def register_order(tensor: Tensor) -> Layout:
+    """Return a compact layout of the tensor's shape that is contiguous where the tensor is."""
+    first = _contiguous_leaf(tensor)
+    if first is None:
+        return Layout(tensor.shape)
+    extents = leaves(tensor.shape)
+    strides = [
+        size(extents[:i]) * (extents[first] if i < first else 1) for i in range(len(extents))
+    ]
+    strides[first] = 1
+    return Layout(tensor.shape, unflatten(strides, tensor.shape))
+
+
+def contiguous_first(tensor: Tensor, partner: Tensor) -> tuple[Any, Any]:
+    """Reorder two tensors of one shape alike, so that the first starts with its contiguous leaf."""
+    first = _contiguous_leaf(tensor)
+    if first is not None:
+        modes = flat_modes(Layout(tensor.shape))
+        order = Layout(*zip(modes.pop(first), *modes, strict=True))
+        with contextlib.suppress(LayoutError):  # then they are copied an element at a time
+            return composition(tensor, order), composition(partner, order)
+    return tensor, partner

@@ -1,0 +1,1 @@
+"""The operations that issue instructions: copies, MMAs, atomics and inline PTX."""

@@ -1,0 +1,1 @@
+"""The source rewriter, which turns control statements into calls of `dsl.control`."""

@@ -1,0 +1,1 @@
+"""Barriers, fences, mbarriers, and the full and empty barriers of a pipeline."""

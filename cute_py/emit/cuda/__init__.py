@@ -1,0 +1,1 @@
+"""A lowered kernel as CUDA C++ with inline PTX."""

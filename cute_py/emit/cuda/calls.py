@@ -1,0 +1,217 @@
+"""Instructions in C++: each form becomes a function around its PTX, whatever its family."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from string import Template
+from typing import Literal, NamedTuple
+
+from cute_py.atoms.instruction import LIST_ITEM, Instruction
+from cute_py.emit.cuda.expressions import Expressions, elements_per_word
+from cute_py.emit.cuda.helpers import function
+from cute_py.emit.cuda.names import Names
+from cute_py.emit.cuda.syntax import (
+    INDENT,
+    WIDTH,
+    Code,
+    call,
+    conditional,
+    filled,
+    indented,
+    prefix,
+    type_name,
+)
+from cute_py.errors import CompileError
+from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Operand, TensorMap
+from cute_py.ir.statements import Call
+
+_WITHOUT_MEMORY = ("mma", "mma_sp", "custom_mma", "first_lane", "elect")
+_CONSTRAINTS = {
+    **dict.fromkeys(("signed char", "unsigned char", "short", "unsigned short"), "h"),
+    **dict.fromkeys(("bool", "int", "unsigned"), "r"),
+    **dict.fromkeys(("long long", "unsigned long long", "const void*", "const TensorMap*"), "l"),
+    **{"float": "f", "double": "d"},
+}
+_CARRIERS = {"bool": "int", "signed char": "short", "unsigned char": "unsigned short"}
+"""The types for which inline assembly has no register, and the types that carry them."""
+
+
+class _Slot(NamedTuple):
+    """All that the function around an instruction needs to know of one operand."""
+
+    name: str
+    access: Literal["", "=", "+"]
+    """Read, written or both, as a constraint says it."""
+    type: str
+    words: tuple[int, ...] | None = None
+    """For a fragment, the positions of its machine registers."""
+
+    @property
+    def is_result(self) -> bool:
+        return self.access == "=" and self.words is None
+
+
+def call_statement(statement: Call, expressions: Expressions) -> list[str]:
+    """Return the lines that execute an instruction and name its results."""
+    instruction = statement.instruction
+    slots = tuple(_slot(name, x, instruction) for name, x in statement.operands.items())
+    name = expressions.helpers.define(
+        (instruction.name, instruction.ptx, instruction.pure, slots),
+        instruction.name,
+        lambda name: _Wrapper(instruction, slots).definition(name),
+    )
+    operands = list(zip(slots, statement.operands.values(), strict=True))
+    arguments = [_argument(x, expressions) for slot, x in operands if not slot.is_result]
+    guard = None if statement.guard is None else expressions.code(statement.guard)
+    results = statement.results()
+    if len(results) == 1:
+        code = call(name, *arguments)
+        code = code if guard is None else conditional(guard, code, Code("0"))
+        return [expressions.definition(results[0], code)]
+    lines = [f"{type_name(x.dtype)} {expressions.bind(x)} = 0;" for x in results]
+    arguments += [_argument(x, expressions) for slot, x in operands if slot.is_result]
+    condition = "" if guard is None else f"if ({guard}) "
+    return lines + filled(f"{condition}{name}(", [x.text for x in arguments], ");", 2 * INDENT)
+
+
+def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
+    access: Literal["", "=", "+"]
+    access = "=" if name in instruction.outputs else "+" if name in instruction.updates else ""
+    if isinstance(operand, TensorMap):
+        return _Slot(name, "", "const TensorMap*")
+    if isinstance(operand, Address):
+        return _Slot(name, "", "const void*" if isinstance(operand.buffer, GlobalBuffer) else "int")
+    if not isinstance(operand, Fragment):
+        return _Slot(name, access, type_name(operand.dtype))
+    lanes, first = elements_per_word(operand.registers), min(operand.offsets)
+    words = tuple((offset - first) // lanes for offset in operand.offsets[::lanes])
+    word_type = "unsigned" if lanes > 1 else type_name(operand.registers.dtype)
+    return _Slot(name, access, word_type, words)
+
+
+def _argument(operand: Operand, expressions: Expressions) -> Code:
+    if isinstance(operand, TensorMap):
+        return prefix("&", Code(expressions.identifiers[operand]))
+    if isinstance(operand, Address):
+        return expressions.address(operand)
+    if isinstance(operand, Fragment):
+        return expressions.words(operand.registers, operand.start, min(operand.offsets))
+    return expressions.code(operand)
+
+
+class _Wrapper:
+    """The function for one form of an instruction. Several results come back by reference."""
+
+    def __init__(self, instruction: Instruction, slots: tuple[_Slot, ...]) -> None:
+        if instruction.until:
+            slots = (*slots, _Slot(instruction.until, "=", "bool"))
+        self.instruction, self.slots = instruction, slots
+        self.names = Names()
+        self.variables = {slot: self.names.local(slot.name) for slot in slots}
+        self.results = [slot for slot in slots if slot.is_result]
+        self.written: list[str] = []
+        self.read: list[str] = []
+        self.lists: dict[str, list[str]] = {}
+        self.locals: list[str] = []
+        self.endings: list[str] = []
+        self.ptx_before: list[str] = []
+        self.ptx_after: list[str] = []
+
+    def definition(self, name: str) -> list[str]:
+        in_order = sorted(
+            self.slots, key=lambda slot: not slot.access
+        )  # outputs are numbered first
+        ptx = self._substitute({slot.name: self._bind(slot) for slot in in_order})
+        parameters = [self._parameter(slot) for slot in self.slots if not slot.is_result]
+        if len(self.results) > 1:
+            parameters += [f"{slot.type}& {self.variables[slot]}" for slot in self.results]
+        result = self.results[0].type if len(self.results) == 1 else "void"
+        assembly = self._assembly([*self.ptx_before, *ptx.splitlines(), *self.ptx_after])
+        if self.instruction.until:
+            loop = ["do {", *indented(assembly), f"}} while (!{self.variables[self.slots[-1]]});"]
+            return function("void", name, parameters, [*self.locals, *loop])
+        return function(result, name, parameters, [*self.locals, *assembly, *self.endings])
+
+    def _parameter(self, slot: _Slot) -> str:
+        if slot.words is None:
+            return f"{slot.type} {self.variables[slot]}"
+        return f"{'' if slot.access else 'const '}{slot.type}* {self.variables[slot]}"
+
+    def _substitute(self, spellings: dict[str, str]) -> str:
+        def item(match: re.Match[str]) -> str:
+            return self.lists[match[1]][int(match[2])] if match[1] else match[0]
+
+        try:
+            ptx = LIST_ITEM.sub(item, self.instruction.ptx.replace("%", "%%"))
+            return Template(ptx).substitute(spellings)
+        except (LookupError, ValueError) as error:
+            raise CompileError(
+                f"the PTX of `{self.instruction.name}` has a `$` that names no operand: {error}",
+                f"Its operands are {', '.join(spellings) or 'none'}. Write `$$` for a dollar sign.",
+            ) from None
+
+    def _bind(self, slot: _Slot) -> str:
+        """Hand an operand to the assembly, and return how the PTX refers to it."""
+        variable = self.variables[slot]
+        if slot.words is not None:
+            registers = [self._register(slot, f"{variable}[{word}]") for word in slot.words]
+            self.lists[slot.name] = registers
+            return f"{{{', '.join(registers)}}}"
+        carrier = _CARRIERS.get(slot.type, slot.type)
+        if slot.is_result and len(self.results) == 1:
+            self.locals.append(f"{carrier} {variable};")
+            self.endings.append(f"return {variable};")
+        elif carrier != slot.type and slot.access:
+            original, variable = variable, self.names.local(f"{variable}_bits")
+            self.locals.append(f"{carrier} {variable} = {original};")
+            self.endings.insert(0, f"{original} = {variable};")
+        elif carrier != slot.type:
+            variable = f"({carrier}){variable}"
+        register = self._register(slot, variable)
+        if slot.type != "bool":
+            return register
+        predicate = f"is_{self.variables[slot]}"
+        self.ptx_before.append(f".reg .pred {predicate};")
+        if slot.access != "=":
+            self.ptx_before.append(f"setp.ne.b32 {predicate}, {register}, 0;")
+        if slot.access:
+            self.ptx_after.append(f"selp.b32 {register}, 1, 0, {predicate};")
+        return predicate
+
+    def _register(self, slot: _Slot, value: str) -> str:
+        group = self.written if slot.access else self.read
+        group.append(f'"{slot.access}{_CONSTRAINTS[slot.type]}"({value})')
+        return f"%{len(self.written) + len(self.read) - 1}"
+
+    def _assembly(self, ptx: list[str]) -> list[str]:
+        pure = self.instruction.pure
+        keyword = "asm" if pure else "asm volatile"
+        clobbers = [] if pure or self.instruction.family in _WITHOUT_MEMORY else ['"memory"']
+        groups = [self.written, self.read, clobbers]
+        if not (self.written or self.read) and any("%" in line for line in ptx):
+            groups[1] = ['"n"(0)']  # Without an operand, the compiler leaves `%%` as it is.
+        while len(groups) > 1 and not groups[-1]:
+            groups.pop()
+        ptx = [line.strip().replace("\\", "\\\\").replace('"', '\\"') for line in ptx]
+        if len(ptx) == 1:
+            lists = "".join(f" : {', '.join(group)}".rstrip() for group in groups)
+            if len(line := f'{keyword}("{ptx[0]}"{lists});') <= WIDTH - len(INDENT):
+                return [line]
+            strings = _strings(ptx[0])
+        else:  # braces keep its registers and labels to itself
+            inner = (string for line in ptx for string in _strings(f"  {line}\\n"))
+            strings = ['"{\\n"', *inner, '"}"']
+        margin = 2 * INDENT
+        lines = [f"{keyword}(", *(margin + string for string in strings)]
+        for group in groups:
+            lines += filled(f"{margin}: ", group, "", margin + "  ") if group else [f"{margin}:"]
+        return [*lines[:-1], lines[-1] + ");"]
+
+
+def _strings(text: str) -> list[str]:
+    """Return `text` as adjacent string literals that each fit on a line."""
+    pieces = textwrap.wrap(
+        text, WIDTH - 10, drop_whitespace=False, break_long_words=False, break_on_hyphens=False
+    )
+    return [f'"{piece}"' for piece in pieces or [""]]

@@ -1,0 +1,121 @@
+"""A lowered kernel as one file of CUDA C++ that includes no header."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from cute_py.emit.cuda.expressions import Expressions
+from cute_py.emit.cuda.names import identifier
+from cute_py.emit.cuda.reads import inlinable_reads
+from cute_py.emit.cuda.source import Source
+from cute_py.emit.cuda.statements import Statements
+from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_name
+from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
+from cute_py.errors import SourceLine
+from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
+from cute_py.ir.operands import GlobalBuffer, KernelParameter, TensorMap
+from cute_py.ir.statements import Call, Kernel, walk
+
+_HEADING_WIDTH = 1000  # a command is of no use cut short
+_TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"
+
+
+def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Source:
+    """Return the source of a kernel that was lowered with `checks=False`.
+
+    Its `file` and the host's `grid` show in the first comment, and move no line.
+    """
+    expressions = Expressions(kernel)
+    expressions.inlined = inlinable_reads(kernel.body)
+    # An `extern "C"` name must differ from those of all the built-in functions, such as `norm`.
+    stem = identifier(kernel.name)
+    entry = expressions.names.permanent(stem if "kernel" in stem else f"{stem}_kernel")
+    parameters = [_parameter(parameter, expressions) for parameter in kernel.parameters]
+    body = [*_shared_memory(expressions), *_special_registers(expressions)]
+    statements = Statements(expressions)
+    body += [""] * bool(body) + statements.body(kernel.body)
+    function = [
+        f'extern "C" __global__ __launch_bounds__({_launch_bounds(kernel)})',
+        *filled(f"void {entry}(", parameters, ") {", 2 * INDENT),
+        *indented(body),
+        "}",
+    ]
+    has_maps = any(isinstance(parameter, TensorMap) for parameter in kernel.parameters)
+    sections = [
+        _heading(kernel, file or f"{entry}.cu", grid),
+        "namespace cute_py {",  # here the names of instructions cannot clash with built-in ones
+        *[_TENSOR_MAP] * has_maps,
+        *expressions.helpers.definitions,
+        "\n".join(function),
+        "}  // namespace cute_py\n",
+    ]
+    text = "\n\n".join(sections)
+    return Source(text, entry, tuple(_origins(text, statements.comments)))
+
+
+def _origins(text: str, comments: list[tuple[str, SourceLine]]) -> Iterator[SourceLine | None]:
+    ahead, origin = deque(comments), None
+    for line in text.split("\n"):
+        if ahead and line.endswith(ahead[0][0]):
+            _, origin = ahead.popleft()
+        yield origin
+
+
+def _heading(kernel: Kernel, file: str, grid: Sequence[Expr]) -> str:
+    cluster = f", cluster {kernel.cluster}" if kernel.cluster else ""
+    shared = f", {kernel.shared_bytes} bytes of dynamic shared memory" if kernel.shared else ""
+    lines = [
+        f"{kernel.name} for {kernel.arch}",
+        f"Build:  nvcc -cubin -arch={kernel.arch} {' '.join(LANGUAGE_OPTIONS)} {file}",
+        f"Launch: block {kernel.block}{cluster}{shared}",
+        f"Grid:   {_grid(kernel, grid) if grid else 'set by each launch'}",
+    ]
+    return "\n".join(comment(line, _HEADING_WIDTH) for line in lines)
+
+
+def _grid(kernel: Kernel, grid: Sequence[Expr]) -> str:
+    host, seen = Expressions(kernel), set[Expr]()
+    for part in (part for extent in grid for part in subexpressions(extent, seen)):
+        if isinstance(part, Symbol):
+            host.bind(part)
+    return f"({', '.join(host.code(extent).text for extent in grid)})"
+
+
+def _launch_bounds(kernel: Kernel) -> str:
+    calls = (statement for statement in walk(kernel.body) if isinstance(statement, Call))
+    # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
+    moves_registers = any(call.instruction.family == "set_max_registers" for call in calls)
+    return f"{kernel.threads}, 1" if moves_registers else str(kernel.threads)
+
+
+def _parameter(parameter: KernelParameter, expressions: Expressions) -> str:
+    name = expressions.bind(parameter)
+    if isinstance(parameter, TensorMap):  # otherwise it is copied to where TMA cannot read it
+        return f"const __grid_constant__ TensorMap {name}"
+    if isinstance(parameter, GlobalBuffer):
+        const = "" if parameter in expressions.kernel.written else "const "
+        return f"{const}{type_name(parameter.dtype)}* {name}"
+    return f"{type_name(parameter.dtype)} {name}"
+
+
+def _shared_memory(expressions: Expressions) -> list[str]:
+    if not expressions.kernel.shared:
+        return []
+    array, base = expressions.names.permanent("shared_memory"), expressions.names.local("shared")
+    lines = [
+        f"extern __shared__ __align__(1024) unsigned char {array}[];",
+        f"const int {base} = (int)__cvta_generic_to_shared({array});",
+    ]
+    for buffer in expressions.kernel.shared:
+        address = f"{base} + {buffer.start}" if buffer.start else base
+        contents = f"{buffer.bytes // buffer.element.bytes} x {buffer.element}"
+        lines.append(f"const int {expressions.bind(buffer)} = {address};  // {contents}")
+    return lines
+
+
+def _special_registers(expressions: Expressions) -> list[str]:
+    seen: set[Expr] = set()
+    roots = (root for x in walk(expressions.kernel.body) for root in x.expressions())
+    used = [x for root in roots for x in subexpressions(root, seen) if isinstance(x, Special)]
+    return [expressions.definition(x, expressions.special(x)) for x in used]

@@ -1,0 +1,1 @@
+"""NVRTC, nvdisasm, and the disk cache of their output."""

@@ -1,0 +1,211 @@
+"""CUDA C++ to a cubin through NVRTC, which needs neither a GPU nor a toolkit."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cute_py import versions
+from cute_py.emit.toolchain import cache
+from cute_py.emit.toolchain.diagnostics import culprit, excerpt
+from cute_py.errors import CompileError
+
+# `a * b + c` rounds twice, as in Python and the simulator, so it is never fused.
+LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
+# A hit in NVRTC's own cache would skip ptxas, and so its report.
+OPTIONS = (*LANGUAGE_OPTIONS, "--ptxas-options=-v", "-lineinfo", "--no-cache")
+_FORMAT = "binary 1"  # of a cache entry's parts
+_WHEEL_12 = "nvidia-cuda-nvrtc-cu12"
+_TEGRA = (87, 101)  # Their cubins run on no other GPU.
+
+INSTALL = "Run `pip install 'cute-py[cu13]'`, or `'cute-py[cu12]'` for a driver older than 580."
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled module, and what the compiler said of it."""
+
+    cubin: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+    log: str = field(repr=False)
+    cached: bool = field(default=False, compare=False)
+    """Whether it came from the disk cache."""
+
+    @property
+    def registers(self) -> int:
+        """Registers per thread; of several kernels, the most."""
+        return self._largest(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        """Bytes of registers that a thread stores to local memory for lack of room."""
+        return self._largest(r"(\d+) bytes spill stores")
+
+    @property
+    def stack_bytes(self) -> int:
+        """Bytes of local memory per thread, for spills and for arrays indexed at run time."""
+        return self._largest(r"(\d+) bytes (?:stack frame|cumulative stack size)")
+
+    @property
+    def serialized_wgmma(self) -> tuple[str, ...]:
+        """The log's notes that wgmma was serialised, or given a fence or a wait that it lacked."""
+        return tuple(re.findall(r"(?im)^.*\bC75\d\d\b.*(?:gmma|warpgroup).*$", self.log))
+
+    def _largest(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)), default=0)
+
+
+def is_available() -> bool:
+    """Whether NVRTC and its Python bindings are installed."""
+    try:
+        _bindings()
+    except CompileError:
+        return False
+    return True
+
+
+def nvrtc_version() -> tuple[int, int]:
+    """Return NVRTC's major and minor version."""
+    _, major, minor = _bindings().nvrtcVersion()
+    return major, minor
+
+
+def check_version() -> None:
+    """Refuse an NVRTC, or bindings, that are missing or too old."""
+    version = "{}.{}".format(*nvrtc_version())
+    versions.require(importlib.import_module("cuda.bindings"), "cuda-bindings")
+    if bound := versions.missed_bound(_WHEEL_12, version):
+        raise CompileError(
+            f"compiling a kernel needs NVRTC {bound.rpartition('.')[0]} or later, "
+            f"but this is {version}",
+            f"Run `pip install -U {_WHEEL_12}`. Do so even beside NVRTC 13: torch's builds for "
+            "CUDA 12 load their own copy first. pip then warns that torch pins the older one.",
+        )
+
+
+def nearest_architecture(arch: str) -> str:
+    """Return `arch`, or if NVRTC predates it, the latest one whose cubins run on it.
+
+    A cubin without a suffix runs on the later minor versions of its major one.
+    """
+    if not arch[-1].isdigit() or not is_available():
+        return arch
+    number, (_, supported) = int(arch[3:]), _bindings().nvrtcGetSupportedArchs()
+    earlier = [x for x in supported if number - number % 10 <= x < number and x not in _TEGRA]
+    return arch if number in supported or not earlier else f"sm_{max(earlier)}"
+
+
+def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:
+    """Compile `source` for an architecture such as "sm_90a", or fetch it from the disk cache.
+
+    `files` are the Python files that an error may point at, with their names in `source`.
+    """
+    check_target(arch)
+    options = [f"--gpu-architecture={arch}", *OPTIONS]
+    key = cache.make_key(_FORMAT, _identity(), *options, source)
+    if (entry := cache.load(key)) is not None:
+        cubin, ptx, log = entry
+        return Binary(cubin, ptx.decode(), log.decode(), cached=True)
+    binary = _run_compiler(source, arch, options, files or {})
+    cache.store(key, (binary.cubin, binary.ptx.encode(), binary.log.encode()))
+    return binary
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    except ImportError:
+        raise CompileError(
+            "compiling a kernel needs cuda-python, which is not installed", INSTALL
+        ) from None
+    try:
+        nvrtc.nvrtcVersion()  # The first call loads the library.
+    except (RuntimeError, OSError) as error:
+        raise CompileError(
+            "compiling a kernel needs the NVRTC library, which was not found", INSTALL
+        ) from error
+    return nvrtc
+
+
+@functools.cache
+def _identity() -> str:
+    """Tell builds of NVRTC apart, which its version does not: it leaves out the patch level."""
+    library = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
+    try:
+        status = os.stat(library.abs_path)
+    except OSError:  # It was replaced or removed after it was loaded.
+        return str(nvrtc_version())
+    return f"{nvrtc_version()} {status.st_size} {status.st_mtime_ns}"
+
+
+def check_target(arch: str) -> None:
+    """Refuse an architecture that the installed NVRTC cannot compile for."""
+    check_version()
+    _, supported = _bindings().nvrtcGetSupportedArchs()
+    match = re.fullmatch(r"sm_(\d+)[af]?", arch) if isinstance(arch, str) else None
+    if match is None or int(match[1]) not in supported:
+        raise _unknown_architecture(arch)
+
+
+def _unknown_architecture(arch: str) -> CompileError:
+    _, supported = _bindings().nvrtcGetSupportedArchs()
+    major, minor = nvrtc_version()
+    wheel = _WHEEL_12 if major == 12 else "nvidia-cuda-nvrtc"
+    return CompileError(
+        f"NVRTC {major}.{minor} does not know the architecture {arch!r}",
+        f"It knows {', '.join(f'sm_{number}' for number in supported)}. From sm_90 on, the suffix "
+        "`a` adds the instructions that only that architecture has. A later GPU needs a later "
+        f"NVRTC: run `pip install -U {wheel}`.",
+    )
+
+
+def _run_compiler(source: str, arch: str, options: list[str], files: Mapping[str, str]) -> Binary:
+    nvrtc = _bindings()
+    (program,) = _succeeded(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        encoded = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        log = _text(_output(program, "ProgramLog"))
+        if status and re.search("--nv_arch|--gpu-architecture", log):  # A suffix that it lacks.
+            raise _unknown_architecture(arch)
+        if status:
+            raise CompileError(
+                f"NVRTC did not accept this kernel for {arch}",
+                excerpt(log) or status.name,
+                culprit(log, _rejected_ptx(program), files),
+            )
+        return Binary(_output(program, "CUBIN"), _text(_output(program, "PTX")), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _rejected_ptx(program: Any) -> str:
+    """Return the PTX of a failed compile, which exists if only the assembler objected."""
+    try:
+        return _text(_output(program, "PTX"))
+    except CompileError:
+        return ""
+
+
+def _output(program: Any, name: str) -> bytes:
+    nvrtc = _bindings()
+    (size,) = _succeeded(getattr(nvrtc, f"nvrtcGet{name}Size")(program))
+    buffer = bytearray(size)
+    _succeeded(getattr(nvrtc, f"nvrtcGet{name}")(program, buffer))
+    return bytes(buffer)
+
+
+def _succeeded(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    if returned[0]:
+        raise CompileError(f"NVRTC failed with {returned[0].name}")
+    return returned[1:]
+
+
+def _text(output: bytes) -> str:
+    return output.replace(b"\0", b"").decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Questions about a recorded kernel, which change nothing in it."""

@@ -1,0 +1,155 @@
+"""The complement: the offsets at which copies of a layout fill out a larger space."""
+
+from __future__ import annotations
+
+from itertools import combinations
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from cute_py.errors import LayoutError
+from cute_py.layout.flat import (
+    Mode,
+    flat_modes,
+    from_modes,
+    is_empty,
+    merge,
+    merge_moving,
+    require_offsets,
+    with_zeros_settled,
+)
+from cute_py.layout.integers.assumptions import (
+    if_beyond,
+    if_multiple,
+    if_not_negative,
+    require_nonzero,
+)
+from cute_py.layout.integers.queries import (
+    divide_up,
+    has_symbols,
+    is_one,
+    is_static,
+    known_at_most,
+    known_multiple,
+    known_sign,
+    quotient,
+    times,
+)
+from cute_py.layout.layout import Layout, require_layout
+from cute_py.layout.sizes import cosize
+from cute_py.layout.tuples import IntTuple, as_shape, ceil_div, product
+
+_stride_of = itemgetter(1)
+
+
+class Gaps(NamedTuple):
+    """What lies between the modes of a layout."""
+
+    modes: list[Mode]  # the modes that fill the gaps, by increasing stride
+    span: Any  # the offset at which the filled-in layout repeats
+    padded: tuple[Any, ...]  # a stride and the span that may not divide it, which leaves holes
+
+    def repeated(self, count: Any) -> Layout:
+        """Return the complement that repeats the filled-in layout `count` times."""
+        return from_modes(merge([*self.modes, (count, self.span)]))
+
+
+def complement(layout: Layout, cotarget: IntTuple = None) -> Layout:
+    """Return the increasing layout R whose offsets shift `layout` to disjoint copies.
+
+    The copies reach every offset below the size of `cotarget`, by default `cosize(layout)`. The
+    exception is a padded layout, whose gaps are not whole multiples of the modes beneath them:
+    gaps are rounded down, and holes stay.
+
+    >>> print(complement(Layout(3, 2), 12), complement(Layout(4, 1), 10))
+    (2,2):(1,6) 3:4
+    """
+    layout = require_layout(layout, "complement")
+    gaps = find_gaps(layout)
+    target = cosize(layout) if cotarget is None else as_shape(cotarget)
+    count = divide_up(product(target), gaps.span)
+    if type(target) is tuple and is_static((target, gaps.span)):
+        # C++ rounds a shape up mode by mode, which can also fall short of its size.
+        by_mode = product(ceil_div(target, gaps.span))
+        count = max(count, by_mode)
+    return gaps.repeated(count)
+
+
+def find_gaps(layout: Layout) -> Gaps:
+    """Return the gaps of `layout`, or refuse if its modes interleave or overlap."""
+    modes = flat_modes(with_zeros_settled(layout))
+    if is_empty(modes):
+        raise LayoutError(f"{layout} has no complement: it is empty, so its copies fill nothing")
+    gaps: list[Mode] = []
+    span: Any = 1
+    padded: tuple[Any, ...] = ()
+    ordered = by_increasing_stride(layout, merge_moving(modes), "complement")
+    for extent, stride in ordered:
+        if not known_multiple(stride, span):
+            if not known_at_most(span, stride):
+                starts = "starts" if is_static((span, stride)) else "may start"
+                raise LayoutError(
+                    f"{layout} has no complement: mode {extent}:{stride} {starts} within the "
+                    f"{span} offsets that the modes of smaller stride span",
+                    if_beyond(stride, span),
+                )
+            padded = (stride, span)
+            if has_symbols(layout):
+                _check_padding(layout, ordered[: len(gaps) + 1], gaps, span)
+        gaps.append((quotient(stride, span), span))
+        span = times(stride, extent)
+    return Gaps(gaps, span, padded)
+
+
+def _check_padding(layout: Layout, modes: list[Mode], gaps: list[Mode], span: Any) -> None:
+    """Refuse holes before the last of `modes` that would move if a symbolic extent were 1."""
+    (top, stride), beneath = modes[-1], zip(modes, gaps, strict=False)
+    for extent in (top, *[mode[0] for mode, gap in beneath if not is_one(gap[0])]):
+        if not known_at_most(2, extent):
+            raise LayoutError(
+                f"the complement of {layout} has holes that depend on whether {extent} is 1",
+                f"{if_multiple(stride, span)} If {extent} is at least 2, write it as a SymPy "
+                "symbol plus 1.".strip(),
+            )
+
+
+def by_increasing_stride(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
+    """Sort tuples that start with an extent and a stride; refuse negative or unordered strides."""
+    for mode in modes:
+        if type(mode[1]) is not int or mode[1] < 0:
+            return _by_known_order(layout, modes, operation)
+    return sorted(modes, key=_stride_of)
+
+
+def _by_known_order(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
+    require_offsets(layout, [mode[:2] for mode in modes], operation)
+    for extent, stride, *_ in modes:
+        if known_sign(stride) != 1:
+            raise LayoutError(
+                f"{operation} needs strides that are known not to be negative, "
+                f"but {layout} has the mode {extent}:{stride}",
+                if_not_negative(stride) if known_sign(stride) is None else "",
+            )
+        require_nonzero(stride, layout, operation)
+    ordered, left = [], list(modes)
+    while left:
+        for position, mode in enumerate(left):
+            if all(_precedes(mode[1], other[1]) for other in left):
+                ordered.append(left.pop(position))
+                break
+        else:
+            pair = min(combinations(left, 2), key=_is_ordered)
+            lower, upper = sorted(pair, key=lambda mode: type(mode[1]) is not int)
+            raise LayoutError(
+                f"{operation} needs the order of the strides of {layout}, which is not known",
+                if_multiple(upper[1], times(lower[1], lower[0])),
+            )
+    return ordered
+
+
+def _is_ordered(modes: tuple[Any, Any]) -> bool:
+    a, b = map(_stride_of, modes)
+    return _precedes(a, b) or _precedes(b, a)
+
+
+def _precedes(a: Any, b: Any) -> bool:
+    return known_multiple(b, a) or known_at_most(a, b)

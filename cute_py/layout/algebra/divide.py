@@ -1,0 +1,200 @@
+"""The divides, which cut a layout into tiles and index those tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cute_py.errors import LayoutError
+from cute_py.layout.algebra.arrangements import arrange
+from cute_py.layout.algebra.complement import Gaps, find_gaps
+from cute_py.layout.algebra.compose import outer_modes, settle, split_nested
+from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
+from cute_py.layout.basis import is_vector
+from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, delegate
+from cute_py.layout.construct import Tiler, as_tiler, pair_modes
+from cute_py.layout.enumeration import can_enumerate, offsets
+from cute_py.layout.flat import Mode, flat_modes, from_modes, is_empty, merge, require_offsets
+from cute_py.layout.integers.queries import (
+    divide_up,
+    is_one,
+    is_static,
+    is_zero,
+    known_multiple,
+    quotient,
+    times,
+)
+from cute_py.layout.layout import Layout, concatenate, unchecked_layout
+
+
+def logical_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
+    """Return the layout of (position in a tile, tile): `layout o (tiler, complement(tiler))`.
+
+    A tuple divides mode by mode, and keeps a mode at None or beyond its end. No element is lost:
+    the number of tiles is rounded up, within an inner mode if that is where the tile ends, so the
+    last tiles may overhang.
+
+    >>> print(logical_divide(Layout(10), 4))
+    (4,3):(1,4)
+    >>> print(logical_divide(Layout((6, 8)), (2, 4)))
+    ((2,3),(4,2)):((1,2),(6,24))
+    """
+    if not isinstance(layout, Layout):
+        return delegate(logical_divide, layout, tiler)
+    return _divide(layout, as_tiler(tiler))  # type: ignore[return-value]  # `cast` costs a call
+
+
+def zipped_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
+    """Return `logical_divide` arranged as ((tile modes), (rest modes)).
+
+    >>> print(zipped_divide(Layout((6, 8)), (2, 4)))
+    ((2,4),(3,2)):((1,6),(2,24))
+    """
+    return _arranged_divide(zipped_divide, layout, tiler)
+
+
+def tiled_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
+    """Return `logical_divide` arranged as ((tile modes), rest modes...).
+
+    >>> print(tiled_divide(Layout((6, 8)), (2, 4)))
+    ((2,4),3,2):((1,6),2,24)
+    """
+    return _arranged_divide(tiled_divide, layout, tiler)
+
+
+def flat_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
+    """Return `logical_divide` arranged as (tile modes..., rest modes...).
+
+    >>> print(flat_divide(Layout((6, 8)), (2, 4)))
+    (2,4,3,2):(1,6,2,24)
+    """
+    return _arranged_divide(flat_divide, layout, tiler)
+
+
+_UNPACKED_GROUPS: dict[Any, int] = {zipped_divide: 0, tiled_divide: 1, flat_divide: 2}
+
+
+def regroup(operation: Callable[..., Any], divided: Any, tiler: Tiler, like: Any = None) -> Any:
+    """Return what the divide `operation` gives, from `divided = logical_divide(x, tiler)`.
+
+    `divided` may have leaves that are split finer than those of the real result. Pass that result
+    as `like`, and a tile or rest that is one leaf there stays one mode in the tiled and flat forms.
+    """
+    if operation is logical_divide:
+        return divided
+    if isinstance(divided, ComposedLayout):
+        return divided._with_inner(regroup(operation, divided.inner, tiler, like))
+    guide = like.inner if isinstance(like, ComposedLayout) else like
+    return arrange(divided, as_tiler(tiler), _UNPACKED_GROUPS[operation], guide)
+
+
+def _arranged_divide(operation: Callable[..., Any], layout: Any, tiler: Tiler) -> Any:
+    if not isinstance(layout, Layout):
+        return delegate(operation, layout, tiler)
+    tiler = as_tiler(tiler)
+    return arrange(_divide(layout, tiler), tiler, _UNPACKED_GROUPS[operation])
+
+
+def _divide(layout: Layout, tiler: Tiler) -> Layout:
+    if tiler is None:
+        return layout
+    if type(tiler) is tuple:
+        pairs, untouched = pair_modes(layout, tiler)
+        return concatenate([_divide(mode, entry) for mode, entry in pairs] + untouched)
+    modes = outer_modes(layout)
+    static = all(type(extent) is int for extent, _ in modes)
+    if len(modes) > 1 and is_empty(modes):
+        modes = [(0, modes[0][1])]
+    elif not static and is_one(modes[-1][0]):
+        modes.pop()  # lets a dynamic extent before a last mode of size 1 overhang
+    if not isinstance(tiler, Layout):
+        if len(modes) == 1 and not is_zero(tiler):
+            return _divide_mode(*modes[0], tiler)
+        tiler = unchecked_layout(tiler, 0 if is_one(tiler) else 1)
+    require_offsets(tiler, flat_modes(tiler), "a divide's tiler")
+    try:
+        gaps = find_gaps(tiler)
+        if static and is_static(tiler.shape) and is_static(tiler.stride):
+            return _divide_static(modes, tiler, gaps)
+        return _divide_dynamic(modes, tiler, gaps)
+    except LayoutError as error:
+        raise LayoutError(f"cannot divide {layout}: {error.problem}", error.advice) from None
+    except SplitError as error:
+        raise LayoutError(
+            f"cannot divide {layout} by {tiler}: {error}",
+            f"The layout coalesces to {from_modes(modes)}. Choose a tile without holes that "
+            "divides its extents, or divide mode by mode with a tuple.",
+        ) from None
+
+
+def _divide_mode(extent: Any, stride: Any, tile: Any) -> Layout:
+    """Divide one mode by an integer: by far the commonest case, and one that cannot fail."""
+    count = divide_up(extent, tile)
+    # A mode of size 1 gets stride 0 as in C++, unless it must show coordinates past its end.
+    keep = type(stride) is not int and is_vector(stride)
+    within = 0 if is_one(tile) and not keep else stride
+    between = 0 if is_one(count) and not keep else times(stride, tile)
+    return unchecked_layout((tile, count), (within, between))
+
+
+def _divide_static(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
+    count, span = 1, gaps.span
+    for extent, _ in modes:
+        count *= -(-extent // span)
+        span = -(-span // extent) if extent else 1
+    inner = concatenate((tiler, gaps.repeated(count)))
+    digits = Digits(modes)
+    result = unchecked_layout(*split_nested(digits.split, inner.shape, inner.stride))
+    # If every value of every digit is reached, then an uneven step or a carry is only overhang.
+    missed = digits.missed()
+    if missed:
+        outer = from_modes(modes)
+        if digits.missed(by_offset=True) and not _reaches_all(result, outer):
+            raise SplitError(missed)
+        if doubt := digits.doubt():
+            settle(doubt, outer, inner, result)
+    elif place := digits.rounded_up_place():
+        # A mode that steps over a rounded digit has counted it by its old extent.
+        skips = any(extent > 1 and step >= place for extent, step in flat_modes(inner))
+        if skips and (doubt := digits.doubt()):
+            settle(doubt, from_modes(modes), inner, result)
+    return result
+
+
+def _reaches_all(result: Layout, layout: Layout) -> bool:
+    """Return whether `result` has every offset of `layout`, as it may if that repeats them."""
+    if any(is_vector(stride) for _, stride in flat_modes(layout)):
+        return False
+    return can_enumerate(result, layout) and bool(np.isin(offsets(layout), offsets(result)).all())
+
+
+def _divide_dynamic(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
+    """Divide where only the last mode may be rounded up, since other results depend on values."""
+    if gaps.padded:
+        problem = "the tiler's gaps may not be whole multiples of the modes beneath them"
+        raise SplitError(unsettled(problem, *gaps.padded))
+    digits = Digits(modes)
+    tile = unchecked_layout(*split_nested(digits.split, tiler.shape, tiler.stride))
+    rest: list[Mode] = []
+    for gap in merge(gaps.modes):
+        rest += flat_modes(unchecked_layout(*digits.split(*gap)))
+    if doubt := digits.doubt():
+        raise SplitError(doubt)
+    span = gaps.span
+    for extent, stride in modes[:-1]:
+        if known_multiple(extent, span):
+            rest.append((quotient(extent, span), times(stride, span)))
+            span = 1
+        elif known_multiple(span, extent):
+            span = quotient(span, extent)
+        elif type(extent) is int and type(span) is int and span < extent:
+            rest.append((divide_up(extent, span), times(stride, span)))
+            span = 1
+        else:
+            needed = (span, extent) if type(extent) is int else (extent, span)
+            raise SplitError(unsettled(f"a tile may end within mode {extent}:{stride}", *needed))
+    extent, stride = modes[-1]
+    rest.append((divide_up(extent, span), times(stride, span)))
+    return concatenate((tile, from_modes([mode for mode in rest if not is_one(mode[0])])))

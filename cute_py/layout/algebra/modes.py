@@ -1,0 +1,161 @@
+"""Operations that regroup, simplify or pick modes and leave the offsets as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from cute_py.errors import LayoutError
+from cute_py.layout.basis import is_vector
+from cute_py.layout.composed import AnyLayout, ComposedLayout, LayoutOrTensor, delegate, pick_modes
+from cute_py.layout.construct import pair_modes
+from cute_py.layout.coordinates import evaluate, kept_modes
+from cute_py.layout.flat import (
+    flat_modes,
+    from_modes,
+    is_empty,
+    merge,
+    merge_moving,
+    with_zeros_settled,
+)
+from cute_py.layout.integers.assumptions import require_nonzero
+from cute_py.layout.integers.queries import is_integer, is_zero
+from cute_py.layout.layout import Layout, concatenate, require_layout, unchecked_layout
+from cute_py.layout.tuples import IntTuple, as_int_tuple, leaves, wrap
+
+
+def coalesce(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor:
+    """Return the layout with the fewest modes that has the same offset at every index.
+
+    With a `profile`, each mode at which it has an integer is coalesced by itself.
+
+    >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2)))))
+    12:1
+    >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2))), (1, 1)))
+    (2,6):(1,2)
+    """
+    if not isinstance(layout, Layout):
+        return delegate(coalesce, layout, profile)
+    if profile is not None and isinstance(profile, (tuple, list)):
+        return _by_mode(coalesce, layout, profile)
+    modes = flat_modes(layout)
+    merged = merge(modes)
+    if not merged and modes and is_vector(modes[-1][1]):
+        merged = modes[-1:]  # coordinates past the end must still grow
+    return cast(LayoutOrTensor, from_modes(merged))
+
+
+def filter(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor:
+    """Return `layout` coalesced and without its modes of stride 0, which only repeat offsets.
+
+    >>> print(filter(Layout((4, 3, 2), (1, 0, 4))))
+    8:1
+    """
+    if not isinstance(layout, Layout):
+        return pick_modes(filter, layout, profile)
+    if isinstance(profile, (tuple, list)):
+        return _by_mode(filter, layout, profile)
+    modes = flat_modes(with_zeros_settled(layout))
+    if is_empty(modes):
+        return cast(LayoutOrTensor, Layout(0, 0))  # dropping the empty mode would invent offsets
+    for extent, stride in modes:
+        if type(extent) is not int or type(stride) is not int:
+            require_nonzero(extent if is_zero(stride) else stride, layout, "filter")
+    return cast(LayoutOrTensor, from_modes(merge_moving(modes)))
+
+
+def _by_mode(operation: Callable[..., Layout], layout: Layout, profile: Sequence[Any]) -> Any:
+    pairs, untouched = pair_modes(layout, tuple(profile))
+    return concatenate([operation(mode, entry) for mode, entry in pairs] + untouched)
+
+
+def flatten(layout: Any) -> Any:
+    """Return a layout, tensor or int tuple without its nesting. An integer stays an integer.
+
+    >>> print(flatten(Layout(((2, 8), 16), ((1, 32), 2))), flatten((1, (2, 3))))
+    (2,8,16):(1,32,2) (1, 2, 3)
+    """
+    if isinstance(layout, Layout):
+        if type(layout.shape) is not tuple:
+            return layout
+        return unchecked_layout(leaves(layout.shape), leaves(layout.stride))
+    if isinstance(layout, (tuple, list)):
+        return leaves(layout)
+    return layout if is_integer(layout) else delegate(flatten, layout)
+
+
+def group_modes(layout: LayoutOrTensor, begin: int, end: int) -> LayoutOrTensor:
+    """Return `layout` with its modes `begin <= i < end` nested as one. Negatives count back.
+
+    >>> print(group_modes(Layout((2, 3, 4)), 0, 2))
+    ((2,3),4):((1,2),6)
+    """
+    if not isinstance(layout, Layout):
+        return delegate(group_modes, layout, begin, end)
+    modes = list(layout)
+    bounds = as_int_tuple((begin, end), "a mode index")
+    if all(type(bound) is int for bound in bounds):
+        first, stop = (bound + len(modes) if bound < 0 else bound for bound in bounds)
+        if 0 <= first < stop <= len(modes):
+            modes[first:stop] = [concatenate(modes[first:stop])]
+            return cast(LayoutOrTensor, concatenate(modes))
+    raise LayoutError(
+        f"cannot group modes {begin} up to {end} of {layout}, which has {len(modes)} modes",
+        "The range must hold at least one mode, and `end` is not part of it.",
+    )
+
+
+def select(layout: LayoutOrTensor, modes: Sequence[int]) -> LayoutOrTensor:
+    """Return the layout made of the given top-level modes, in that order.
+
+    >>> print(select(Layout((2, 3, 4)), (2, 0)))
+    (4,2):(6,1)
+    """
+    if not isinstance(layout, Layout):
+        return delegate(select, layout, modes)
+    picked = [layout[mode] for mode in wrap(as_int_tuple(modes, "a mode index"))]
+    return cast(LayoutOrTensor, concatenate(picked))
+
+
+def append(layout: Any, mode: Any) -> Any:
+    """Return a layout or int tuple with `mode` as a new last mode.
+
+    >>> print(append(Layout(4, 1), Layout(2, 8)), append(4, 2))
+    (4,2):(1,8) (4, 2)
+    """
+    if isinstance(layout, ComposedLayout):
+        return layout._with_inner(append(layout.inner, mode))
+    if isinstance(layout, Layout) or hasattr(layout, "layout"):
+        return concatenate([*require_layout(layout, "append"), require_layout(mode, "append")])
+    return (*wrap(as_int_tuple(layout)), as_int_tuple(mode))
+
+
+def prepend(layout: Any, mode: Any) -> Any:
+    """Return a layout or int tuple with `mode` as a new first mode.
+
+    >>> print(prepend(Layout(4, 1), Layout(2, 8)), prepend(4, 2))
+    (2,4):(8,1) (2, 4)
+    """
+    if isinstance(layout, ComposedLayout):
+        return layout._with_inner(prepend(layout.inner, mode))
+    if isinstance(layout, Layout) or hasattr(layout, "layout"):
+        return concatenate([require_layout(mode, "prepend"), *require_layout(layout, "prepend")])
+    return (as_int_tuple(mode), *wrap(as_int_tuple(layout)))
+
+
+def slice_and_offset(coord: Any, layout: AnyLayout) -> tuple[AnyLayout, Any]:
+    """Return the modes at which `coord` is None, and the offset that its other entries select.
+
+    A composed layout keeps that offset inside, and 0 is returned with it.
+
+    >>> row, offset = slice_and_offset((2, None), Layout((3, 5), (5, 1)))
+    >>> print(row, offset)
+    (5):(1) 10
+    """
+    if isinstance(coord, Layout | ComposedLayout):
+        raise LayoutError(f"{coord} is no coordinate", "The order is (coord, layout), as in C++.")
+    if isinstance(layout, ComposedLayout):
+        return cast(AnyLayout, layout._sliced(coord)), 0
+    plain = require_layout(layout, "slice_and_offset")
+    offset = evaluate(coord, plain.shape, plain.stride)
+    return cast(AnyLayout, unchecked_layout(*kept_modes(coord, plain.shape, plain.stride))), offset

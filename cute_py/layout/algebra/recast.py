@@ -1,0 +1,146 @@
+"""The same memory in larger or smaller units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from cute_py.errors import LayoutError
+from cute_py.layout.composed import AnyLayout, ComposedLayout
+from cute_py.layout.enumeration import can_enumerate, offsets
+from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets
+from cute_py.layout.integers.assumptions import if_multiple
+from cute_py.layout.integers.queries import (
+    as_integer,
+    divide_up,
+    is_one,
+    known_multiple,
+    quotient,
+    times,
+)
+from cute_py.layout.layout import Layout, require_layout, unchecked_layout
+from cute_py.layout.swizzle import Swizzle
+from cute_py.layout.tuples import unflatten
+
+
+def upcast(layout: AnyLayout, factor: int) -> AnyLayout:
+    """Return the layout of the units of `factor` elements that `layout` touches.
+
+    Along a negative stride, as in C++, units are counted backwards from offset 0.
+
+    >>> print(upcast(Layout((32, 4), (1, 64)), 16))
+    (2,4):(1,4)
+    """
+    factor = as_factor(factor)
+    if isinstance(layout, ComposedLayout):
+        return _recast_swizzled(upcast, layout, factor)
+    return cast(AnyLayout, _upcast(require_layout(layout, "upcast"), factor))
+
+
+def _upcast(layout: Layout, factor: int) -> Layout:
+    modes = flat_modes(layout)
+    require_offsets(layout, modes, "upcast")
+    units: list[Mode] = []
+    reach = 0  # how far into one unit the modes of small stride get together
+    for extent, stride in modes:
+        if known_multiple(stride, factor):
+            units.append((extent, quotient(stride, factor)))
+        elif type(stride) is int and factor % stride == 0:
+            per_unit = factor // abs(stride)
+            units.append((divide_up(extent, per_unit), 1 if stride > 0 else -1))
+            reach += abs(stride) * (
+                (min(extent, per_unit) if type(extent) is int else per_unit) - 1
+            )
+        elif is_one(extent):
+            units.append((1, 0))
+        else:
+            raise LayoutError(
+                f"cannot upcast {layout} by {factor}: the stride of mode {extent}:{stride} is not "
+                f"known to be a multiple or a divisor of {factor}",
+                if_multiple(stride, factor),
+            )
+    result = _like(layout, units)
+    if reach >= factor and not _same_units(layout, result, factor):
+        raise LayoutError(
+            f"cannot upcast {layout} by {factor}: its modes of stride below {factor} add up to "
+            f"{reach}, which carries into the next unit"
+        )
+    return result
+
+
+def downcast(layout: AnyLayout, factor: int) -> AnyLayout:
+    """Return the layout of the `factor` parts of each element. The mode of stride 1 grows.
+
+    >>> print(downcast(Layout((2, 4), (1, 4)), 16))
+    (32,4):(1,64)
+    """
+    factor = as_factor(factor)
+    if isinstance(layout, ComposedLayout):
+        return _recast_swizzled(downcast, layout, factor)
+    return cast(AnyLayout, _downcast(require_layout(layout, "downcast"), factor))
+
+
+def _downcast(layout: Layout, factor: int) -> Layout:
+    if factor == 1:
+        return layout
+    modes = flat_modes(layout)
+    require_offsets(layout, modes, "downcast")
+    contiguous = [
+        i for i, (_, stride) in enumerate(modes) if type(stride) is int and abs(stride) == 1
+    ]
+    if not contiguous:
+        raise LayoutError(
+            f"cannot downcast {layout} by {factor}: no mode has stride 1 to hold the parts",
+            "Add one with append(layout, Layout(1, 1)).",
+        )
+    grown = min(contiguous, key=lambda position: is_one(modes[position][0]))
+    parts = [
+        (times(extent, factor), stride) if position == grown else (extent, times(stride, factor))
+        for position, (extent, stride) in enumerate(modes)
+    ]
+    return _like(layout, parts)
+
+
+def as_factor(factor: Any) -> int:
+    factor = as_integer(factor, "the factor")
+    if type(factor) is not int or factor < 1:
+        raise LayoutError(f"the factor must be a static integer from 1 up, but got {factor}")
+    return factor
+
+
+def _like(layout: Layout, modes: list[Mode]) -> Layout:
+    return unchecked_layout(
+        unflatten([extent for extent, _ in modes], layout.shape),
+        unflatten([stride for _, stride in modes], layout.shape),
+    )
+
+
+def _same_units(layout: Layout, result: Layout, factor: int) -> bool:
+    return can_enumerate(layout) and np.array_equal(
+        np.unique(offsets(mirrored(layout)) // factor), np.unique(offsets(mirrored(result)))
+    )
+
+
+def _recast_swizzled(operation: Callable[..., Any], layout: ComposedLayout, factor: int) -> Any:
+    """Recast the inner layout, and move the swizzle's fields by as many bits."""
+    refusal = f"cannot {operation.__name__} {layout} by {factor}"
+    swizzle, bits = layout.outer, factor.bit_length() - 1
+    if not isinstance(swizzle, Swizzle) or factor != 1 << bits:
+        raise LayoutError(f"{refusal}: that needs a swizzle outside and a power of two")
+    if operation is downcast:
+        base, offset = swizzle.base + bits, times(layout.offset, factor)
+    elif swizzle.bits and swizzle.base < bits:
+        raise LayoutError(
+            f"{refusal}: the swizzle keeps only {1 << swizzle.base} elements together"
+        )
+    elif not known_multiple(layout.offset, factor):
+        raise LayoutError(
+            f"{refusal}: the offset is not known to be a multiple of {factor}",
+            if_multiple(layout.offset, factor),
+        )
+    else:
+        base, offset = max(swizzle.base - bits, 0), quotient(layout.offset, factor)
+    inner = operation(layout.inner, factor)
+    return ComposedLayout(Swizzle(swizzle.bits, base, swizzle.shift), offset, inner)

@@ -1,0 +1,308 @@
+"""Every question that the algebra asks about a value that may not be a Python int.
+
+Such a value is dynamic (a `DynamicInt`) or symbolic (a SymPy expression), and the two never meet.
+A `known_...` function answers True only when that is certain, so False means "no, or not known".
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cute_py.errors import LayoutError
+from cute_py.layout.integers.dynamic import DynamicInt
+
+
+def is_symbolic(value: Any) -> bool:
+    """Return whether `value` is a SymPy expression, without importing SymPy."""
+    return isinstance(value, getattr(sys.modules.get("sympy"), "Expr", ()))
+
+
+@functools.cache
+def symbols() -> Any:
+    """Return the module that handles SymPy expressions, which is slow to import."""
+    import cute_py.layout.integers.symbols
+
+    return cute_py.layout.integers.symbols
+
+
+def _with_symbols(a: Any, b: Any) -> bool:
+    """Return whether either operand is symbolic, and refuse a partner that SymPy cannot take."""
+    if type(a) is int:
+        return is_symbolic(b)
+    if type(b) is int:
+        return is_symbolic(a)
+    if is_symbolic(a) == is_symbolic(b):
+        return is_symbolic(a)
+    symbolic, other = (a, b) if is_symbolic(a) else (b, a)
+    if isinstance(other, DynamicInt):
+        other._sympy_()
+    if isinstance(other, np.ndarray):
+        require_numbers(symbolic, "evaluating at an array")
+    return False
+
+
+def _scalars(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for part in value:
+            if type(part) is not int:
+                yield from _scalars(part)
+    elif hasattr(value, "_parts"):
+        yield from _scalars(value._parts())
+    else:
+        yield value
+
+
+def has_symbols(value: Any) -> bool:
+    """Return whether an integer, int tuple, stride, layout or tiler holds a SymPy expression."""
+    return "sympy" in sys.modules and any(map(is_symbolic, _scalars(value)))
+
+
+def require_numbers(value: Any, purpose: str) -> None:
+    """Refuse SymPy expressions in `value`. `purpose` names what cannot work with them."""
+    if has_symbols(value):
+        raise LayoutError(
+            f"{purpose} needs numbers, but {value} is symbolic",
+            "Give the symbols values first, as in layout.subs(M=256).",
+        )
+
+
+def check_unmixed(value: Any) -> None:
+    """Refuse the parts of a layout if they hold both symbolic and dynamic integers."""
+    if has_symbols(value):
+        for scalar in _scalars(value):
+            if isinstance(scalar, DynamicInt):
+                scalar._sympy_()
+
+
+def is_integer(value: Any) -> bool:
+    """Return whether `value` is one integer, but no bool. `as_integer` checks a symbolic one."""
+    if isinstance(value, (int, np.integer, DynamicInt)):
+        return not isinstance(value, bool)
+    return is_symbolic(value)
+
+
+def as_integer(value: Any, role: str) -> Any:
+    """Return `value` as a Python, dynamic or symbolic int. `role` names it in the refusal."""
+    if type(value) is int or isinstance(value, DynamicInt):
+        return value
+    if is_symbolic(value):
+        return symbols().checked(value, role)
+    if is_integer(value):
+        return operator.index(value)
+    advice = "To read a printed layout, use Layout.parse(text)." if isinstance(value, str) else ""
+    raise LayoutError(
+        f"{role} must be an integer, but got {value!r} ({type(value).__name__})", advice
+    )
+
+
+def static_if_known(value: Any) -> Any:
+    """Return a dynamic integer that has only one possible value as a Python int."""
+    if isinstance(value, DynamicInt):
+        least, greatest = value.known_range()
+        return int(least) if least == greatest else value
+    return value
+
+
+def is_static(value: Any) -> bool:
+    """Return whether a number, int tuple, stride, layout or tiler holds only known values.
+
+    >>> import sympy
+    >>> is_static((4, 8)), is_static((4, sympy.Symbol("N")))
+    (True, False)
+    """
+    if type(value) is int:
+        return True
+    if isinstance(value, (tuple, list)):
+        return all(map(is_static, value))
+    if isinstance(value, DynamicInt) or hasattr(type(value), "_IS_RUN_TIME"):
+        return False
+    value = getattr(value, "layout", value)
+    return is_static(value._parts()) if hasattr(value, "_parts") else not is_symbolic(value)
+
+
+class _DynamicKey:
+    """Equal for the same expression. It hashes by value, as a layout of equal ints does."""
+
+    def __init__(self, value: DynamicInt) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _DynamicKey) and self.value.key == other.value.key
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+def key_of(value: Any) -> Hashable:
+    """Return a stand-in for `value` that can be compared and hashed, whatever it holds."""
+    if type(value) is int:
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(key_of, value))
+    if isinstance(value, DynamicInt):
+        return _DynamicKey(value)
+    return symbols().key(value) if is_symbolic(value) else getattr(value, "_key", value)
+
+
+def source_of(value: Any) -> str:
+    """Return the `repr` of an int tuple or stride, such that it needs no names from SymPy."""
+    if type(value) is tuple:
+        return f"({', '.join(map(source_of, value))}{',' * (len(value) == 1)})"
+    return symbols().source(value) if is_symbolic(value) else repr(value)
+
+
+def is_zero(value: Any) -> bool:
+    """Return whether `value` is the Python int 0."""
+    return type(value) is int and value == 0
+
+
+def is_one(value: Any) -> bool:
+    """Return whether `value` is the Python int 1."""
+    return type(value) is int and value == 1
+
+
+def known_range(value: Any) -> tuple[float, float]:
+    """Return the least and greatest value that an integer may have."""
+    if type(value) is int:
+        return value, value
+    if isinstance(value, DynamicInt):
+        return value.known_range()
+    return symbols().bounds(value) if is_symbolic(value) else (value, value)
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Return whether two integers, strides, int tuples or layouts are certainly equal."""
+    if type(a) is int and type(b) is int:
+        return a == b
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(known_equal, a, b))
+    if key_of(a) == key_of(b):
+        return True
+    return is_integer(a) and is_integer(b) and known_range(a - b) == (0, 0)
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Return whether integers, int tuples or layouts are equal: at run time, if need be."""
+    if type(a) is int and type(b) is int:
+        return a == b
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all_of(map(equal, a, b))
+    if isinstance(a, DynamicInt) or isinstance(b, DynamicInt):
+        return is_integer(a) and is_integer(b) and not _with_symbols(a, b) and a == b
+    return a == b if hasattr(a, "_parts") or hasattr(b, "_parts") else key_of(a) == key_of(b)
+
+
+def all_of(tests: Iterable[Any]) -> Any:
+    """Return whether all hold, of which some may only be decided at run time."""
+    result: Any = True
+    for test in tests:
+        if test is False:
+            return False
+        result = result & test
+    return result
+
+
+def known_multiple(a: Any, b: Any) -> bool:
+    """Return whether `a` is certainly `b` times an integer."""
+    if type(a) is int and type(b) is int:
+        return a % b == 0 if b else a == 0
+    if _with_symbols(a, b):
+        return symbols().exact_quotient(a, b) is not None
+    if not isinstance(b, DynamicInt):
+        if not isinstance(a, DynamicInt):
+            return bool(a % b == 0 if b else a == 0)
+        return b != 0 and (abs(b) == 1 or a.known_multiple_of(abs(int(b))))
+    if isinstance(a, DynamicInt):
+        return a.key == b.key or a.known_multiple_of(b)
+    return bool(a == 0)
+
+
+def known_at_most(a: Any, b: Any) -> bool:
+    """Return whether certainly `a <= b`."""
+    if type(a) is int and type(b) is int:
+        return a <= b
+    if _with_symbols(a, b):
+        return known_range(b - a)[0] >= 0
+    if isinstance(a, DynamicInt) and isinstance(b, DynamicInt):
+        return a.key == b.key or known_range(operator.sub(b, a))[0] >= 0
+    return bool(known_range(a)[1] <= known_range(b)[0])
+
+
+def known_sign(value: Any) -> int | None:
+    """Return 1 if `value` is certainly not negative, -1 if certainly not positive, else None."""
+    least, greatest = known_range(value)
+    return 1 if least >= 0 else -1 if greatest <= 0 else None
+
+
+def split_multiples(value: Any, divisor: int) -> tuple[Any, Any]:
+    """Return two addends of `value`, the first a multiple of `divisor`; 0 if it is static."""
+    if is_symbolic(value):
+        whole, rest = symbols().divide_terms(value, divisor)
+        return symbols().plain(whole * divisor), symbols().plain(rest)
+    return value.split(divisor) if isinstance(value, DynamicInt) else (0, value)
+
+
+def times(a: Any, b: Any) -> Any:
+    """Return `a * b` without recording a multiplication by 1. A basis stride goes first."""
+    if type(b) is int:
+        if type(a) is int:
+            return a * b
+        if b == 1:
+            return a
+    elif type(a) is int and a == 1:
+        return b
+    return symbols().plain(a * b) if _with_symbols(a, b) else a * b
+
+
+def plus(a: Any, b: Any) -> Any:
+    """Return `a + b` without recording an addition of 0."""
+    if type(b) is int:
+        if type(a) is int:
+            return a + b
+        if b == 0:
+            return a
+    elif type(a) is int and a == 0:
+        return b
+    return symbols().plain(a + b) if _with_symbols(a, b) else a + b
+
+
+def floor_divide(a: Any, b: Any) -> Any:
+    """Return `a // b`."""
+    if type(a) is int and type(b) is int:
+        return a // b
+    return symbols().divide(a, b) if _with_symbols(a, b) else a // b
+
+
+def remainder(a: Any, b: Any) -> Any:
+    """Return `a % b`."""
+    if type(a) is int and type(b) is int:
+        return a % b
+    return symbols().remainder(a, b) if _with_symbols(a, b) else a % b
+
+
+def quotient(a: Any, b: Any) -> Any:
+    """Return `a // b`, without a run-time division where the answer is plain."""
+    if type(a) is int and type(b) is int:
+        return a // b
+    return a if is_one(b) else 1 if known_equal(a, b) else floor_divide(a, b)
+
+
+def divide_up(a: Any, b: Any) -> Any:
+    """Return `a / b` rounded towards positive infinity."""
+    if type(a) is int and type(b) is int and b:
+        return -(-a // b)
+    if is_zero(b):
+        raise LayoutError(f"cannot divide {a} by 0")
+    if _with_symbols(a, b):
+        return symbols().divide(a, b, up=True)
+    if known_multiple(a, b):
+        return a if is_one(b) else a // b
+    if known_sign(b) == 1:
+        return (a + (b - 1)) // b
+    return -(-a // b)

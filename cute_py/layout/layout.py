@@ -1,0 +1,191 @@
+"""The layout: a function from coordinates to offsets, given by a shape and a stride."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cute_py.display import Drawn
+from cute_py.errors import LayoutError
+from cute_py.layout.basis import Immutable, is_vector, spelled_out
+from cute_py.layout.coordinates import (
+    as_stride,
+    check_congruent,
+    compact_stride,
+    evaluate,
+    has_underscore,
+    kept_modes,
+)
+from cute_py.layout.integers.queries import check_unmixed, is_zero, source_of
+from cute_py.layout.tuples import MAX_DEPTH, IntTuple, as_shape, leaves, show, wrap
+
+
+class Major(enum.Enum):
+    """Which end of a shape is contiguous."""
+
+    ColMajor = "first"
+    RowMajor = "last"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+ColMajor = Major.ColMajor
+RowMajor = Major.RowMajor
+
+
+class Layout(Immutable, Drawn):
+    """A function from the coordinates of `shape` to their inner product with `stride`.
+
+    Without a stride the layout is compact and column-major. Any mode takes a single index in
+    place of a nested coordinate, the leftmost extent fastest. An index past the end continues
+    along the last extent.
+
+    >>> layout = Layout((4, (2, 2)), (2, (1, 8)))
+    >>> layout(1, (1, 1)), layout(1, 3), layout(13)
+    (11, 11, 11)
+    >>> print(layout[1], Layout((4, 8), RowMajor))
+    (2,2):(1,8) (4,8):(8,1)
+    """
+
+    __slots__ = ("shape", "stride")
+    shape: IntTuple
+    stride: IntTuple
+
+    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+        if stride is None or isinstance(stride, Major):
+            if not _is_plain(shape, shape):
+                shape = as_shape(shape)
+                check_unmixed(shape)
+            stride = compact_stride(shape, reverse=stride is RowMajor)
+        elif not _is_plain(shape, stride):
+            shape, stride = as_shape(shape), as_stride(stride)
+            check_congruent(shape, stride)
+            check_unmixed((shape, stride))
+        _set_shape(self, shape)
+        _set_stride(self, stride)
+
+    @staticmethod
+    def parse(text: str, symbols: Iterable[Any] = ()) -> Any:
+        """Return the layout that C++ or Python printed as `text`, which is never evaluated.
+
+        A name stands for the one of `symbols` that has it, or else for a new SymPy symbol.
+
+        >>> Layout.parse("(_4,_8):(_1,_4)"), Layout.parse("Sw<1,0,1> o _0 o 4:1")
+        (Layout((4, 8), (1, 4)), ComposedLayout(Swizzle(1, 0, 1), 0, Layout(4, 1)))
+        """
+        from cute_py.layout.parse.grammar import parse_layout  # which is built on this module
+
+        return parse_layout(text, symbols)
+
+    def subs(self, /, *args: Any, simultaneous: bool = False, **by_name: Any) -> Layout:
+        """Return the layout with values for its SymPy symbols, given as to SymPy or by name.
+
+        >>> from sympy.abc import M, N
+        >>> print(Layout((M, N), (N, 1)).subs(N=8), Layout((M, N)).subs(N, 2 * M))
+        (M,8):(8,1) (M,2*M):(1,M)
+        """
+        from cute_py.layout.substitution import substitute  # which imports SymPy
+
+        return substitute(self, args, by_name, simultaneous)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.shape, self.stride
+
+    def __call__(self, *coord: Any) -> Any:
+        """Return the offset of a coordinate, or the modes at which it is None.
+
+        A slice that starts anywhere but at offset 0 is refused: use `slice_and_offset`.
+        """
+        whole = coord[0] if len(coord) == 1 else coord
+        try:
+            offset = evaluate(whole, self.shape, self.stride)
+        except ValueError as error:  # from NumPy
+            raise LayoutError(
+                f"the arrays of this coordinate do not fit together: {error}"
+            ) from None
+        if not has_underscore(whole):
+            return offset
+        if not all(map(is_zero, leaves(offset.entries if is_vector(offset) else offset))):
+            raise LayoutError(
+                f"the slice {show(whole)} of {self} starts at {offset}, which a layout cannot hold",
+                "Use slice_and_offset(coord, layout), which returns both.",
+            )
+        return unchecked_layout(*kept_modes(whole, self.shape, self.stride))
+
+    def __len__(self) -> int:
+        return len(self.shape) if type(self.shape) is tuple else 1
+
+    def __bool__(self) -> bool:
+        return True  # even with no modes, as slicing leaves
+
+    def __iter__(self) -> Iterator[Layout]:
+        return map(unchecked_layout, wrap(self.shape), wrap(self.stride))
+
+    def __getitem__(self, mode: int | slice) -> Layout:
+        """Return one top-level mode, or a run of them."""
+        shapes = wrap(self.shape)
+        if not isinstance(mode, slice):
+            if not isinstance(mode, (int, np.integer)):
+                raise LayoutError(
+                    f"a mode of {self} is picked by a Python int, but got {mode!r}",
+                    "To evaluate a layout at a coordinate, call it: layout(i, j).",
+                )
+            if not -len(shapes) <= mode < len(shapes):
+                raise LayoutError(f"{self} has {len(shapes)} modes, so it has no mode {mode}")
+        return unchecked_layout(shapes[mode], wrap(self.stride)[mode])
+
+    def __str__(self) -> str:
+        return f"{show(self.shape)}:{show(spelled_out(self.stride, str))}"
+
+    def __repr__(self) -> str:
+        return f"Layout({source_of(self.shape)}, {source_of(spelled_out(self.stride, repr))})"
+
+
+# The slots' own setters get past `Immutable.__setattr__` at the least cost.
+_set_shape = vars(Layout)["shape"].__set__
+_set_stride = vars(Layout)["stride"].__set__
+
+
+def _is_plain(shape: Any, stride: Any, depth: int = 0) -> bool:
+    """Return whether a shape and stride are valid as they stand, and hold only Python ints."""
+    if type(shape) is not tuple:
+        return type(shape) is int and type(stride) is int and shape >= 0
+    if type(stride) is not tuple or len(shape) != len(stride) or depth >= MAX_DEPTH:
+        return False
+    for position, extent in enumerate(shape):
+        if not _is_plain(extent, stride[position], depth + 1):
+            return False
+    return True
+
+
+def unchecked_layout(shape: IntTuple, stride: IntTuple) -> Layout:
+    """Return the layout of a shape and stride that are already normalised and congruent."""
+    layout = object.__new__(Layout)
+    _set_shape(layout, shape)
+    _set_stride(layout, stride)
+    return layout
+
+
+def concatenate(modes: Any) -> Layout:
+    """Return the layout whose top-level modes are the given layouts."""
+    return unchecked_layout(
+        tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes])
+    )
+
+
+def require_layout(value: Any, operation: str) -> Layout:
+    """Return `value` if it is a plain layout, and refuse anything else."""
+    if isinstance(value, Layout):
+        return value
+    advice = "Make one with Layout(shape, stride)."
+    if hasattr(value, "layout"):
+        advice = "Pass its .layout."
+    elif hasattr(value, "inner"):
+        advice = "It has no answer for a swizzled layout. cute.analysis.offsets lists its values."
+    raise LayoutError(f"{operation} needs a Layout, but got a {type(value).__name__}", advice)

@@ -1,0 +1,1 @@
+"""Layouts from text, as CuTe and its relatives print them."""

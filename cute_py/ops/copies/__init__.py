@@ -1,0 +1,1 @@
+"""Copies that change a tensor's layout: transposes and `relayout`."""

@@ -1,0 +1,135 @@
+"""`attention`: checks its arguments, allocates the result and picks a kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cute_py as cute
+from cute_py.ops import checks
+from cute_py.ops.copies.dispatch import copy_strided
+from cute_py.ops.flash_attention import hopper, portable, tilings
+from cute_py.ops.flash_attention.softmax import Scale
+from cute_py.ops.hardware import VECTOR_BYTES
+from cute_py.ops.pointwise.kernel import apply
+
+_DTYPES = (cute.float16, cute.bfloat16)
+_DIMS = (64, 128, 256)
+_VECTOR = 8  # elements in 16 bytes
+_LEAST_SCALE, _MOST_SCALE = 1e-37, 1e38
+
+
+@cute.jit
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: cute.Constexpr[bool] = False,
+    scale: float | None = None,
+    *,
+    out: Any = None,
+) -> Any:
+    """Return `softmax(q @ k.mT * scale) @ v`, for arrays (batch, heads, sequence, dim).
+
+    With `causal`, query i sees the keys up to number i. `scale` is `dim ** -0.5` by default. `k`
+    and `v` may have fewer heads, each serving a group of neighbours. The result is `out`, or a
+    new row-major array of the kind that `q` is. It has no gradient.
+
+    >>> import numpy as np
+    >>> x = np.arange(3, dtype=np.float16).repeat(64).reshape(1, 1, 3, 64)
+    >>> attention(0 * x, x, x, causal=True)[0, 0, :, 0].tolist()
+    [0.0, 0.5, 1.0]
+    """
+    inputs = {"q": q, "k": k, "v": v}
+    dim = _checked_dim(inputs)
+    checks.check_sm80("attention", q)
+    if isinstance(causal, cute.Tensor) or causal not in (True, False):
+        raise cute.LaunchError(
+            f"attention takes True or False as `causal`, not {causal!r}",
+            "It has no other masks, and `scale` comes after `causal`.",
+        )
+    factor = _checked_scale(dim**-0.5 if scale is None else scale)
+    out = checks.result_array("attention", out, q.shape, q.dtype, inputs)
+    if cute.size(out) == 0:
+        return out
+    if k.shape[2] == 0:
+        apply(lambda zero: zero, [out.dtype(0)], out)
+        return out
+    result = out if _has_vectors(out) else cute.empty(out.shape, like=out)
+    sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2]
+    q, k, v, rows = map(with_known_rows, (*map(_readable, inputs.values()), result))
+    if (target := cute.target_of(q)).arch == "sm_90a":
+        tiling = cute.static(tilings.choose, dim, bool(causal), *sizes, target.sm_count)
+        hopper.attend(q, k, v, rows, bool(causal), factor, tiling)
+    else:
+        portable.attend(q, k, v, rows, bool(causal), factor)
+    if result is not out:
+        copy_strided(result, out)
+    return out
+
+
+def _checked_dim(inputs: dict[str, Any]) -> int:
+    """Refuse arrays that do not go together, and return their last extent."""
+    for name, array in inputs.items():
+        checks.check_array("attention", name, array, _DTYPES)
+        if array.ndim != 4:
+            raise cute.LaunchError(
+                f"attention takes arrays (batch, heads, sequence, dim), but `{name}` has the "
+                f"shape {checks.shown_shape(array)}",
+                "Add or merge leading modes, as in `x[None]`.",
+            )
+    q, k, v = inputs.values()
+
+    def refuse(rule: str, advice: str = "") -> cute.LaunchError:
+        found = (f"`{name}` is {x.dtype} {cute.static(x.shape)}" for name, x in inputs.items())
+        return cute.LaunchError(f"attention needs {rule}, but {', '.join(found)}", advice)
+
+    order = "The modes are (batch, heads, sequence, dim); a transposed view costs nothing."
+    if not q.dtype is k.dtype is v.dtype:
+        raise refuse("one element type", "Convert them first.")
+    if k.shape != v.shape:
+        raise refuse("keys and values of one shape")
+    if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        raise refuse("queries and keys with the same batch and dim", order)
+    if q.shape[1] > 0 and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
+        raise refuse("the heads of the keys to divide those of the queries", order)
+    if (dim := cute.static(q.shape[3])) not in _DIMS:
+        advice = "Pad them with zeros, and pass the `scale` of the true dim."
+        raise refuse("a dim of 64, 128 or 256", advice)
+    return int(dim)
+
+
+def _checked_scale(scale: Any) -> Scale:
+    if isinstance(scale, cute.Tensor) or not hasattr(scale, "__abs__"):
+        raise cute.LaunchError(f"attention takes a number as `scale`, not {scale!r}")
+    scale = cute.float32(scale)
+    if not (scale == 0 or _LEAST_SCALE <= abs(scale) <= _MOST_SCALE):
+        raise cute.LaunchError(
+            f"attention takes a `scale` of 0, or of a size from {_LEAST_SCALE} to {_MOST_SCALE}, "
+            f"not {cute.static(scale)}"
+        )
+    return Scale.of(scale)
+
+
+def _has_vectors(x: cute.Tensor) -> bool:
+    """Return whether all rows are contiguous and aligned, as TMA and `cp.async` need."""
+    *outer, step = x.layout.stride
+    return (
+        x.alignment >= VECTOR_BYTES
+        and step == 1
+        and all(s % _VECTOR == 0 and s >= 0 for s in outer)
+    )
+
+
+def _readable(x: cute.Tensor) -> Any:
+    if _has_vectors(x):
+        return x
+    copy = cute.empty(x.shape, like=x)
+    copy_strided(x, copy)
+    return copy
+
+
+def with_known_rows(x: cute.Tensor) -> cute.Tensor:
+    """Return a tensor that has vectors and is not empty, with that and its dim known."""
+    strides = (cute.assume(s, divisible_by=_VECTOR, at_least=0) for s in x.layout.stride[:3])
+    extents = (cute.assume(n, at_least=1) for n in x.shape[:3])
+    return cute.make_tensor(x, cute.Layout((*extents, cute.static(x.shape[3])), (*strides, 1)))

@@ -1,0 +1,53 @@
+"""Attention at tile level, for any GPU from sm_80 on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cute_py as cute
+from cute_py import tile
+from cute_py.ops.flash_attention.softmax import LOWEST, Scale, normaliser
+
+_QUERIES = 64
+_KEYS = {64: 64, 128: 64, 256: 32}  # by dim; all fit the 99 KiB of the smaller GPUs
+
+
+@cute.jit
+def attend(q: Any, k: Any, v: Any, out: Any, causal: cute.Constexpr[bool], scale: Scale) -> None:
+    """Launch on (batch, head, sequence, dim) tensors. None is empty."""
+    batches, heads, queries, dim = q.shape
+    blocks = cute.ceil_div(queries, _QUERIES) * heads * batches
+    attention_kernel.launch(q, k, v, out, causal, scale, cute.static(dim), grid=blocks, block=128)
+
+
+@tile.kernel
+def attention_kernel(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    causal: cute.Constexpr[bool],
+    scale: Scale,
+    dim: cute.Constexpr[int],
+) -> None:
+    tiles, width = cute.ceil_div(q.shape[2], _QUERIES), _KEYS[dim]
+    rank, head, batch = cute.idx2crd(cute.block_idx().x, (tiles, q.shape[1], q.shape[0]))
+    m = tiles - 1 - rank  # causal tiles start with the longest
+    key_head = head // (q.shape[1] // k.shape[1])
+    rows = (tile.tiles(x, (width, dim), (batch, key_head, None, 0)) for x in (k, v))
+    stop = cute.ceil_div((m + 1) * _QUERIES, width) if causal else None
+
+    queries = tile.load(q, (_QUERIES, dim), (batch, head, m, 0))
+    peak, total = tile.full((_QUERIES, 1), LOWEST), tile.zeros((_QUERIES, 1))
+    sums = tile.zeros((_QUERIES, dim))
+    for n, keys, values in tile.pipeline(*rows, stages=2, stop=stop):
+        column = n * width + tile.arange(width)[None, :]
+        is_visible = column < k.shape[2]
+        if causal:
+            is_visible &= column <= m * _QUERIES + tile.arange(_QUERIES)[:, None]
+        scores = tile.where(is_visible, scale.signed(queries @ keys.T), -cute.math.inf)
+        higher = cute.math.maximum(peak, scores.max(1, keepdims=True))
+        weights, fade = scale.weights(scores, higher), scale.fade(peak, higher)
+        total, peak = total * fade + weights.sum(1, keepdims=True), higher
+        sums = tile.dot(weights.to(q.dtype), values, sums * fade)
+    tile.store(out, sums * normaliser(total), (batch, head, m, 0))

@@ -1,1 +1,0 @@
-"""Kernels that read and write each element once, at the speed of a copy."""

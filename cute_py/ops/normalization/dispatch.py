@@ -1,0 +1,114 @@
+"""`softmax`, `layer_norm` and `rms_norm`: check the arguments, allocate and launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cute_py as cute
+from cute_py.ops import checks
+from cute_py.ops.modes import shape_of
+from cute_py.ops.normalization import reductions
+from cute_py.ops.normalization.problems import make_problem, solve
+
+_DTYPES = (cute.float16, cute.bfloat16, cute.float32)
+_TORCH_RMS_EPS = 2.0**-23
+"""torch's default for all of `_DTYPES`: the epsilon of float32, in which they are computed."""
+
+
+@cute.jit
+def softmax(x: Any, dim: int = -1, *, out: Any = None) -> Any:
+    """Return `exp(x) / exp(x).sum(dim)`, in `out` or a new row-major array. `out` may be `x`.
+
+    >>> import numpy as np
+    >>> softmax(np.array([1000, -np.inf, 1000], np.float32))
+    array([0.5, 0. , 0.5], dtype=float32)
+    """
+    checks.check_array("softmax", "x", x, _DTYPES)
+    dim = checks.checked_dim("softmax", "dim", dim, x.ndim)
+    out = checks.result_array("softmax", out, shape_of(x), x.dtype, {"x": x}, ["x"])
+    if cute.size(x) > 0:
+        solve(make_problem(reductions.Softmax, [x], out, dim))
+    return out
+
+
+# An array is passed as ever. `Constexpr` lets a list of sizes through, to be told what is wrong.
+@cute.jit
+def layer_norm(
+    x: Any,
+    weight: cute.Constexpr[Any] = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+) -> Any:
+    """Return `(x - mean) / sqrt(variance + eps) * weight + bias`, along the last mode.
+
+    The result is `out`, which may be `x`, or a new row-major array.
+
+    >>> import numpy as np
+    >>> layer_norm(np.float32([1, 3]), bias=np.float32([10, 20]), eps=0)
+    array([ 9., 21.], dtype=float32)
+    """
+    return _norm("layer_norm", reductions.LayerNorm, x, weight, bias, eps, out)
+
+
+@cute.jit
+def rms_norm(
+    x: Any, weight: cute.Constexpr[Any] = None, eps: float | None = 1e-6, *, out: Any = None
+) -> Any:
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, along the last mode.
+
+    The result is `out`, which may be `x`, or a new row-major array. `eps=None` is torch's.
+
+    >>> import numpy as np
+    >>> rms_norm(np.float32([-2, 2]), np.float32([1, 3]), eps=0)
+    array([-1.,  3.], dtype=float32)
+    """
+    eps = _TORCH_RMS_EPS if eps is None else eps
+    return _norm("rms_norm", reductions.RmsNorm, x, weight, None, eps, out)
+
+
+def _norm(name: str, formula: Any, x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Any:
+    checks.check_array(name, "x", x, _DTYPES)
+    if x.ndim == 0:
+        raise cute.LaunchError(f"{name} works along the last mode, but `x` is 0-d")
+    refuse_normalized_shape(name, weight)
+    weights = {"weight": weight, "bias": bias}
+    for role, array in weights.items():
+        if array is not None:
+            _check_weights(name, role, array, x)
+    eps = _checked_eps(name, eps)
+    out = checks.result_array(name, out, shape_of(x), x.dtype, {"x": x, **weights}, ["x"])
+    if cute.size(x) > 0:
+        solve(make_problem(formula, [x], out, x.ndim - 1, (weight, bias)), eps)
+    return out
+
+
+def refuse_normalized_shape(name: str, weight: Any) -> None:
+    """Refuse what torch's norms take second, in the place of `weight`."""
+    sizes = weight if isinstance(weight, (tuple, list)) else [weight]  # `|` stops Dynamo
+    if all(isinstance(size, int) for size in sizes):
+        raise cute.LaunchError(
+            f"{name} takes `weight` second, not torch's `normalized_shape`, but got {weight!r}",
+            f"It always works along the last mode: call `{name}(x, weight)`. To work on several "
+            "modes at once, flatten them.",
+        )
+
+
+def _check_weights(name: str, role: str, array: Any, x: cute.Tensor) -> None:
+    checks.check_array(name, role, array, dict.fromkeys([x.dtype, cute.float32]))
+    wanted, found = shape_of(x)[-1:], shape_of(array)
+    if found != wanted:
+        raise cute.LaunchError(
+            f"{name} works along the last mode of `x`, so `{role}` has the shape "
+            f"{cute.static(wanted)}, not {cute.static(found)}",
+            "To work on several modes at once, flatten them.",
+        )
+
+
+def _checked_eps(name: str, eps: Any) -> Any:
+    if not checks.is_number(eps):
+        raise cute.LaunchError(f"{name} takes a number as `eps`, not {eps!r}")
+    if not eps >= 0:
+        raise cute.LaunchError(f"{name} takes an `eps` of at least 0, not {cute.static(eps)}")
+    return cute.float32(eps)

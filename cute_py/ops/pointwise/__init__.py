@@ -1,0 +1,1 @@
+"""Elementwise kernels, which read and write each element once at the speed of a copy."""

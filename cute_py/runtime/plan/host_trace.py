@@ -1,0 +1,200 @@
+"""Tracing a host function: its allocations and launches, in terms of the call's numbers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cute_py.dsl import pytree
+from cute_py.dsl.exact_integers import OVERFLOWING
+from cute_py.dsl.trace import Trace
+from cute_py.dsl.values import (
+    PythonFloat,
+    PythonInt,
+    Value,
+    as_expr,
+    condition,
+    operate,
+    typed,
+    with_facts,
+)
+from cute_py.errors import CuteError, TraceError, user_line
+from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter
+from cute_py.ir.powers import integer_operation
+from cute_py.layout import Layout, cosize, size
+from cute_py.layout.integers.queries import is_one
+from cute_py.runtime.codegen import Condition, Guard, Requirement, Writer
+from cute_py.runtime.plan.steps import Allocation, Step
+from cute_py.runtime.signature.arguments import (
+    ALIGNED,
+    ALIGNMENT,
+    NARROW_INDEX_LIMIT,
+    NEGATIVE,
+    UNIT,
+    UNIT_ALIGNED,
+    Arguments,
+    DynamicTensor,
+    Scalar,
+)
+from cute_py.tensor import dlpack
+from cute_py.tensor.dtypes import DType, float64, int32, int64
+from cute_py.tensor.engine import Engine
+from cute_py.tensor.tensor import Tensor, view
+
+
+@dataclass(frozen=True, eq=False)
+class HostBuffer(Engine):
+    """The memory of one of the call's arrays, which a host function can tile and pass on."""
+
+    slot: int
+    dtype: DType
+    alignment: int = 1
+    space = "global"
+
+    def recast(self, dtype: DType) -> HostBuffer:
+        return HostBuffer(self.slot, dtype, self.alignment)
+
+    def refuse(self, action: str) -> Any:
+        raise TraceError(f"a host function's tensor cannot be {action}", "Do that in a kernel.")
+
+
+class NeedsWideIndices(BaseException):
+    """Abandons a trace with 32-bit indices that has allocated too much for them."""
+
+
+class HostTrace(Trace):
+    """The recorder of one host function. It runs on one call, whose numbers it can look at."""
+
+    is_host = True
+
+    def __init__(self, arguments: Arguments, arch: str, index_type: DType, sm_count: int) -> None:
+        super().__init__(arch, index_type, sm_count)
+        self.float_type = float64
+        self.inputs: list[Expr] = []
+        self.addresses: list[Expr] = []
+        """The pointer of each array among the arguments."""
+        self.conditions: list[Condition] = []
+        self.steps: list[Step] = []
+        self.functions: list[Any] = []
+        """Those that ran as they are, such as passes, and whose state the trace depends on."""
+        self.wholes: list[Tensor] = []
+        """The whole tensor of each array: the arguments, then the allocations."""
+        self.arguments = arguments
+        bound = arguments.bound
+        self.values = list(map(self._traced, bound.values, bound.names, arguments.keys))
+        """What the function gets in place of its arguments."""
+
+    def _traced(self, value: Any, name: str, key: Any) -> Any:
+        if isinstance(key, Scalar):
+            return traced_scalar(self._input(name, key.dtype, None), key)
+
+        def replace(leaf: Any) -> Any:
+            is_array = isinstance(leaf, Tensor) or (
+                not isinstance(leaf, np.generic) and dlpack.is_array(leaf)
+            )
+            return self._tensor(name, leaf) if is_array else leaf
+
+        return pytree.map_leaves(value, replace, whole=(Tensor,))
+
+    def _input(self, name: str, dtype: DType, facts: Facts | None) -> Expr:
+        self.inputs.append(Parameter(name, dtype, facts))
+        return self.inputs[-1]
+
+    def _tensor(self, name: str, given: Any) -> Tensor:
+        slot = len(self.wholes)
+        key = self.arguments.tensor_keys[slot]
+        self.addresses.append(Parameter(f"{name}_address", int64, Facts(0)))
+        vector = ALIGNMENT // key.dtype.bytes
+        engine = HostBuffer(slot, key.dtype, ALIGNMENT if key.aligned else key.dtype.bytes)
+
+        def number(role: str, signed: bool, aligned: bool) -> Any:
+            facts = Facts(-math.inf if signed else 0, math.inf, vector if aligned else 1)
+            return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
+
+        if isinstance(key, DynamicTensor):
+            modes = list(enumerate(key.modes))
+            shape = [number(f"shape{i}", False, mode == UNIT_ALIGNED) for i, mode in modes]
+            passed = [number(f"stride{i}", mode == NEGATIVE, mode == ALIGNED) for i, mode in modes]
+            strides = [1 if mode in (UNIT, UNIT_ALIGNED) else passed[i] for i, mode in modes]
+            tensor = view(engine, Layout(shape, strides))
+        else:
+            tensor = view(engine, key.layout, number("offset", True, key.aligned), given.bounds)
+        self.wholes.append(tensor)
+        return tensor
+
+    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
+        result = integer_operation(name, *args)
+        # The host computes exactly, so what rests on the width of the type does not hold here.
+        if isinstance(result, Const) and name in OVERFLOWING:
+            exact = Op(name, tuple(args), result.dtype, Facts())
+            is_folded = all(isinstance(arg, Const) for arg in args)
+            return exact if is_folded and self.evaluate(exact) != result.value else result
+        if result not in args and result.facts[:2] == Facts.of_type(result.dtype)[:2]:
+            return Op(name, tuple(args), result.dtype, Facts(divisor=result.facts.divisor))
+        return result
+
+    def example(self, expr: Expr) -> Any:
+        try:
+            return self.evaluate(expr)
+        except CuteError:
+            return None
+
+    def evaluate(self, expr: Expr) -> Any:
+        """Return the value of `expr` in the call being traced."""
+        code = Writer()
+        code.unpack(self.inputs, "numbers")
+        code.unpack(self.addresses, "pointers")
+        code.lines.append(f"return {code.name(expr)}")
+        return code.function("numbers", "pointers")(self.arguments.numbers, self.arguments.pointers)
+
+    def specialise(self, expr: Expr) -> Any:
+        value = self.evaluate(expr)
+        if not any(isinstance(old, Guard) and old.expr is expr for old in self.conditions):
+            self.conditions.append(Guard(expr, value))
+        return value
+
+    def require(self, condition: Expr, message: str, *values: Expr) -> None:
+        line = user_line(in_kernel=True)  # a ready kernel blames whoever calls it next
+        requirement = Requirement(condition, message, values, line if line == user_line() else None)
+        if not self.evaluate(condition):
+            self.conditions.append(Guard(condition, False))  # for a caller that catches the error
+            requirement.refuse(*map(self.evaluate, values))
+        if not isinstance(condition, Const):
+            self.conditions.append(requirement)
+
+    def allocate(self, layout: Layout, dtype: DType, like: Tensor) -> Tensor:
+        """Record an allocation beside `like`, and return its tensor."""
+        if not isinstance(like.engine, HostBuffer):
+            raise TraceError("`like` must be a tensor that this function was given, or has made")
+        for number in itertools.chain(layout.shape, layout.stride):
+            self.require(condition(number >= 0), "an extent or a stride is {}", as_expr(number))
+        needed = operate(max, size(layout), cosize(layout)) >= NARROW_INDEX_LIMIT
+        if self.index_type is int32 and needed:
+            raise NeedsWideIndices
+        shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
+        self.steps.append(Allocation(shape, strides, dtype, like.engine.slot))
+        known = _with_alignment(layout, ALIGNMENT // dtype.bytes)
+        self.wholes.append(view(HostBuffer(len(self.wholes), dtype, ALIGNMENT), known))
+        return self.wholes[-1]
+
+
+def traced_scalar(number: Expr, key: Scalar) -> Value:
+    """Return the host's value for a number with this signature."""
+    if not key.is_python:
+        return typed(number)
+    return PythonFloat(number, number) if key.dtype.is_float else PythonInt(number)
+
+
+def _with_alignment(layout: Layout, vector: int) -> Layout:
+    """Return a flat layout with as much known of it as a signature would know."""
+
+    def aligned(number: Any) -> Any:
+        return with_facts(number, Facts(divisor=vector)) if number % vector == 0 else number
+
+    modes = zip(layout.shape, layout.stride, strict=True)
+    shape = [aligned(extent) if is_one(stride) else extent for extent, stride in modes]
+    return Layout(shape, list(map(aligned, layout.stride)))

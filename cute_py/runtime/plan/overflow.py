@@ -1,0 +1,210 @@
+"""Keeping a kernel's Python ints exact, at no cost to the kernel where the sizes allow that.
+
+The host bounds each operation from the numbers of the launch. Where a bound fits the type, later
+calls only check that it still does. Where it does not, the line is traced again in int64. What has
+no bound is checked by an assertion in the kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+from cute_py.dsl.exact_integers import ExactIntegers, Operation
+from cute_py.errors import SourceLine, TraceError
+from cute_py.ir.analysis.magnitudes import Magnitudes, Polynomial, greatest
+from cute_py.ir.expr import Const, Expr, Facts, Op, subexpressions
+from cute_py.ir.operands import Address
+from cute_py.ir.simplify import TRUE, build, cast, constant
+from cute_py.ir.statements import Assert, Call, Check, Kernel, walk
+from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.tensor.dtypes import DType, bool_, float64, int32, int64
+
+_RING = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "pow": "**"}
+_LONGEST_SHIFT = 64
+
+
+class Overflows:
+    """What may overflow in one trace of a kernel. `inputs` has the host's value of its numbers."""
+
+    def __init__(
+        self,
+        host: HostTrace,
+        kernel: Kernel,
+        integers: ExactIntegers,
+        grid: list[Expr],
+        inputs: Mapping[Expr, Expr],
+    ) -> None:
+        self._host, self._kernel = host, kernel
+        self._on_host = {**inputs, **dict(zip(grid, grid, strict=True))}
+        self._too_narrow = integers.too_narrow
+        self.needs_64_bits: set[Hashable] = set(self._too_narrow)
+        self._unproven: list[Operation] = []
+        if integers.operations:
+            magnitudes = Magnitudes(kernel, dict(zip("xyz", grid, strict=True)))
+            operations = _without_wrapping(integers, magnitudes)
+            for dtype in (int32, int64):
+                self._prove([x for x in operations if x.args[0].dtype is dtype], dtype, magnitudes)
+
+    def _prove(self, operations: list[Operation], dtype: DType, magnitudes: Magnitudes) -> None:
+        by_line: dict[SourceLine, dict[int, Polynomial]] = defaultdict(dict)
+        for number, operation in enumerate(operations):
+            if (bound := magnitudes.of_operation(operation.name, operation.args)) is None:
+                self._unproven.append(operation)
+            else:
+                by_line[operation.line][number] = bound
+        # One test for the whole kernel costs a call least.
+        if self._fits([x for bounds in by_line.values() for x in bounds.values()], dtype):
+            return
+        for line, bounds in by_line.items():
+            if not self._fits(list(bounds.values()), dtype):
+                self._unproven += [operations[number] for number in bounds]
+                if dtype is int32:
+                    self.needs_64_bits.add(line)
+
+    def _fits(self, bounds: list[Polynomial], dtype: DType) -> bool:
+        """Return whether the bounds fit in this call, and tie the plan to calls that agree."""
+        polynomial = greatest(bounds) or {}
+        if not any(polynomial):
+            return sum(polynomial.values()) <= dtype.max
+        fixed, terms = len(polynomial), []  # each term is rounded down
+        for monomial, coefficient in polynomial.items():
+            if not monomial:
+                fixed += int(coefficient)
+                continue
+            above, below = _factors(coefficient.numerator), _factors(coefficient.denominator)
+            for unknown, power in monomial:
+                assert isinstance(unknown, Expr)
+                size = self._magnitude(unknown)
+                above += [size] * power
+                below += [_exact("max", size, Const(1, int64))] * -power
+            term = _folded("mul", above or [Const(1, int64)])
+            terms.append(_folded("floordiv", [term, *below]))
+        room = Const(dtype.max - fixed, int64)
+        return bool(self._host.specialise(Op("le", (_folded("add", terms), room), bool_, Facts())))
+
+    def _magnitude(self, root: Expr) -> Expr:
+        """Return the host's expression for the magnitude of one that all threads agree on."""
+        for expr in subexpressions(root, set(self._on_host)):
+            args = [self._on_host[arg] for arg in expr.args]
+            self._on_host[expr] = _harmless(expr, args) if isinstance(expr, Op) else expr
+        value = self._on_host[root]
+        value = value if value.dtype in (int32, int64) else Op("cast", (value,), int64, Facts())
+        return value if root.facts.low >= 0 else _exact("abs", value)
+
+    def check_in_kernel(self) -> None:
+        """Add an assertion for each operation that the host cannot vouch for."""
+        for (line, name), dtype in self._too_narrow.items():
+            raise TraceError(
+                f"`{name}` starts as a Python number and becomes {dtype}",
+                f"Start it with that type, as in `{dtype!r}(0)`.",
+                line,
+            )
+        if not self._unproven:
+            return
+        whole, low_bits = _uses(self._kernel)
+        for name, args, result, line, place in self._unproven:
+            # One that is in neither set may have been folded into a test, by its type's limits.
+            may_wrap = isinstance(result, Op) and (result in low_bits or not result.wraps)
+            if may_wrap and result not in whole:
+                continue
+            dtype = args[0].dtype
+            shown = f"{{}} {_SIGNS[name]} {{}}" if name in _SIGNS else f"{name}({{}})"
+            advice = "For a larger range, start from `cute.int64(...)`. " if dtype is int32 else ""
+            advice += f"To wrap round, give an operand a type, as in `{dtype!r}(x)`"
+            if (fits := _result_fits(name, args)) is not TRUE:
+                message, text = (f"{x} overflows {dtype}. {advice}" for x in (shown, "an integer"))
+                place.append(Assert(fits, message, tuple(args), text=text, line=line))
+
+
+def _exact(name: str, *args: Expr) -> Expr:
+    """Return a host operation as it stands, since the simplifier would go by the type's width."""
+    return Op(name, args, args[-1].dtype, Facts())
+
+
+def _harmless(op: Op, args: list[Expr]) -> Expr:
+    """Return `op` for the host, which does not know of the tests that guard it in the kernel."""
+    zero, one = Const(0, op.dtype), Const(1, op.dtype)
+    if op.dtype.is_integer and op.name in ("floordiv", "mod"):
+        args[1] = _exact("select", Op("eq", (args[1], zero), bool_, Facts()), one, args[1])
+    elif op.dtype.is_integer and op.name in ("shl", "shr", "pow"):
+        args[1] = _exact("min", _exact("max", args[1], zero), Const(_LONGEST_SHIFT, op.dtype))
+    return Op(op.name, tuple(args), op.dtype, op.facts)
+
+
+def _factors(number: int) -> list[Expr]:
+    return [] if number == 1 else [Const(number, int64)]
+
+
+def _folded(name: str, operands: list[Expr]) -> Expr:
+    return functools.reduce(functools.partial(_exact, name), operands)
+
+
+def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[Operation]:
+    """Leave out what was computed from a variable before it turned out to have a type."""
+    variables, count = set(integers.wrapping), 0
+    wrapping: set[Expr] = set()
+    seen: set[Expr] = set()
+
+    def wraps(root: Expr) -> bool:
+        for expr in subexpressions(root, seen):
+            inherits = expr.dtype is not bool_ and not wrapping.isdisjoint(expr.args)
+            if inherits or magnitudes.reads.get(expr) in variables:
+                wrapping.add(expr)
+        return root in wrapping
+
+    while count < (count := len(variables)):
+        seen.clear()
+        writes = magnitudes.writes.items()
+        variables |= {name for name, values in writes if any(wraps(x) for x, _ in values)}
+    return [x for x in integers.operations if not (variables and any(map(wraps, x.args)))]
+
+
+def _uses(kernel: Kernel) -> tuple[set[Expr], set[Expr]]:
+    """Return the expressions whose whole value matters, and those whose low bits do.
+
+    An offset is among the latter: wrapping round on the way to one in range changes nothing.
+    """
+    pending: list[tuple[Expr, bool]] = []
+    for statement in walk(kernel.body):
+        if isinstance(statement, Assert) or not isinstance(statement, Check):
+            operands = statement.operands.values() if isinstance(statement, Call) else ()
+            expressions = statement.expressions()
+            for offset in (x.offset for x in operands if isinstance(x, Address)):
+                expressions.remove(offset)
+                pending.append((offset, False))
+            pending += [(expr, True) for expr in expressions]
+    found: dict[bool, set[Expr]] = {True: set(), False: set()}
+    while pending:
+        expr, is_whole = pending.pop()
+        if isinstance(expr, Op) and expr not in found[is_whole]:
+            found[is_whole].add(expr)
+            if _drops_high_bits(expr):
+                is_whole = False
+            elif expr.name not in _RING:
+                is_whole = True
+            pending += [(arg, is_whole) for arg in expr.args]
+    return found[True], found[False]
+
+
+def _drops_high_bits(op: Op) -> bool:
+    first, last = op.args[0], op.args[-1]
+    if op.name == "cast":
+        return op.dtype.is_integer and op.dtype.bits <= first.dtype.bits
+    if not (isinstance(last, Const) and op.dtype.is_integer and last.value >= 0):
+        return False
+    return op.name == "and" or (op.name == "mod" and last.value.bit_count() == 1)
+
+
+def _result_fits(name: str, args: list[Expr]) -> Expr:
+    dtype = args[0].dtype
+    if dtype is int32 and name not in ("shl", "pow"):
+        exact = build(name, *(cast(arg, int64) for arg in args))
+        return build("eq", cast(cast(exact, int32), int64), exact)
+    floats = [cast(arg, float64) for arg in args]
+    if name == "shl":
+        amount = build("min", floats[1], constant(_LONGEST_SHIFT, float64))
+        name, floats[1] = "mul", build("exp2", amount)
+    return build("lt", build("abs", build(name, *floats)), constant(dtype.max + 1, float64))

@@ -1,0 +1,74 @@
+"""What a host function returns, with this call's numbers and arrays in place of traced ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cute_py.dsl import pytree
+from cute_py.dsl.values import Value
+from cute_py.ir.expr import Expr
+from cute_py.runtime.arrays import as_result
+from cute_py.runtime.codegen import Writer
+from cute_py.runtime.marshalling import described
+from cute_py.runtime.plan.host_trace import HostBuffer
+from cute_py.tensor.dtypes import DType
+from cute_py.tensor.host import Memory
+from cute_py.tensor.storage import Strided
+from cute_py.tensor.tensor import Tensor
+
+Maker = Callable[[Sequence[Any], list[Any], tuple[Any, ...]], Any]
+"""Takes a call's arrays as given and as described, and the numbers that the result holds."""
+
+
+class Result:
+    """The recipe of a return value."""
+
+    def __init__(self, traced: Any, wholes: list[Tensor]) -> None:
+        self._is_none = traced is None
+        self._expressions: list[Expr] = []
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(wholes)}
+        self._slot = self._slots.get(id(traced))
+        self._make = self._maker(traced)
+
+    def code(self, code: Writer, on_torch: bool) -> str:
+        """Return the code with which a plan's runner makes it."""
+        if self._is_none:
+            return "None"
+        if on_torch and self._slot is not None:
+            return f"arrays[{self._slot}]"
+        return f"{code.constant(self._make)}(given, arrays, ({code.listed(self._expressions)}))"
+
+    def _maker(self, traced: Any) -> Maker:
+        if id(traced) in self._slots:
+            slot = self._slots[id(traced)]
+            return lambda given, arrays, _: _whole_array(given, arrays, slot)
+        if isinstance(traced, HostBuffer):
+            return lambda given, arrays, _: _memory(described(arrays[traced.slot]), traced.dtype)
+        if isinstance(traced, Value):
+            position = len(self._expressions)
+            self._expressions.append(traced.expr)
+            return lambda given, arrays, numbers: numbers[position]
+        apart = _take_apart(traced)
+        if apart is None:
+            return lambda given, arrays, numbers: traced
+        makers, rebuild = [self._maker(part) for part in apart[0]], apart[1]
+        return lambda *call: rebuild([make(*call) for make in makers])
+
+
+def _take_apart(value: Any) -> pytree.Parts | None:
+    if isinstance(value, dict):
+        return list(value.items()), dict
+    return (value, list) if isinstance(value, list) else pytree.take_apart(value)
+
+
+def _memory(array: Strided, dtype: DType) -> Memory:
+    memory = Memory(array, True)
+    return memory if dtype is array.dtype else memory.recast(dtype)
+
+
+def _whole_array(given: Sequence[Any], arrays: list[Any], slot: int) -> Any:
+    """Return an argument as it was given, and an allocation as the same kind of array."""
+    if slot < len(given):
+        return given[slot]
+    return as_result(arrays[slot], given[0]) if isinstance(arrays[slot], Strided) else arrays[slot]

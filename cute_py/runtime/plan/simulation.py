@@ -1,0 +1,81 @@
+"""`cute.simulation`, and the refusal of launches that were meant for a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from types import EllipsisType
+from typing import Any, Literal
+
+from cute_py.ir.statements import Kernel
+from cute_py.sim import simulate
+from cute_py.sim.limits.estimate import estimate_seconds
+from cute_py.sim.limits.time_limit import Probation
+from cute_py.sim.options import Options
+from cute_py.sim.summary import Run
+
+_DEFAULTS = Options()
+_runs: ContextVar[tuple[Run, ...]] = ContextVar("runs", default=())
+
+
+@contextlib.contextmanager
+def simulation(
+    *,
+    checks: bool | EllipsisType = ...,
+    schedule: Literal["late", "eager", "random"] | EllipsisType = ...,
+    seed: int | EllipsisType = ...,
+    blocks: Any = ...,
+    time_limit: float | EllipsisType | None = ...,
+    step_limit: int | Literal["auto"] | EllipsisType | None = ...,
+    unmodelled: Literal["raise", "skip"] | EllipsisType = ...,
+    profile: bool | EllipsisType = ...,
+    progress: bool | EllipsisType = ...,
+) -> Iterator[Run]:
+    """Set how launches on CPU arrays are simulated, and give a record of them to print.
+
+    A keyword that is left out keeps its value from the enclosing `with`, or else its default.
+
+    - `checks` (True): look for races and uninitialised reads.
+    - `schedule` ("late") and `seed` (0): when asynchronous operations end and warps take turns.
+    - `blocks` (None, for all): a number, coordinate, range or slice, or a list of these. Their
+      whole clusters run. The outputs of other blocks stay unwritten.
+    - `time_limit` (120): refuse a launch that should take more seconds. None allows any.
+    - `step_limit` ("auto"): the most iterations of one loop. "auto" stops a loop that is not
+      nearing its end, and None stops none.
+    - `unmodelled` ("raise"): "skip" goes on past PTX with no model, whose results are garbage.
+    - `profile` (False): count each line's costs in `run.profile`.
+    - `progress` (True): show a bar on long launches, in a terminal or a notebook.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def mark(x):
+    ...     x[cute.block_idx().x] = 1
+    >>> x = np.zeros(4, np.int32)
+    >>> with cute.simulation(blocks=[0, 2]):
+    ...     mark.launch(x, grid=4, block=1)
+    >>> x.tolist()
+    [1, 0, 1, 0]
+    """
+    given = {name: value for name, value in locals().items() if value is not ...}
+    run = Run(dataclasses.replace(_options(), **given))
+    token = _runs.set((*_runs.get(), run))
+    try:
+        yield run
+    finally:
+        _runs.reset(token)
+
+
+def _options() -> Options:
+    return runs[-1].options if (runs := _runs.get()) else _DEFAULTS
+
+
+def simulate_if_quick(kernel: Kernel, grid: Any, arguments: Sequence[Any]) -> None:
+    """Simulate a launch, unless that would take longer than was asked for."""
+    options, probation = _options(), None
+    if options.time_limit is not None:
+        seconds = estimate_seconds(kernel, grid, arguments, options)
+        if seconds > options.time_limit:
+            probation = Probation(kernel, arguments, seconds, options.time_limit)
+    simulate(kernel, grid, arguments, options, _runs.get(), probation)

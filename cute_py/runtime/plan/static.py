@@ -1,0 +1,73 @@
+"""`static`: what a host function takes from this call's numbers while it is traced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cute_py.dsl import pytree
+from cute_py.dsl.trace import active
+from cute_py.dsl.values import Value
+from cute_py.errors import TraceError
+from cute_py.ir.expr import Expr
+from cute_py.runtime.codegen import Decision
+from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.runtime.signature.keys import constant_key
+
+_REMEMBERED_CALLS = 1024
+
+
+def static(value: Any, /, *arguments: Any) -> Any:
+    """Return this call's value of a traced number, tuple or layout, as plain Python values.
+
+    It works in host functions. A later call with another value is traced again.
+
+    `static(function, *arguments)` calls a pure function on such values. A later call is traced
+    again only if the result differs, so this is the way to pick a configuration from sizes.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.jit
+    ... def width(x):
+    ...     bits = cute.static(int.bit_length, x.shape[0] - 1)
+    ...     print("traced for", 1 << bits)
+    >>> for length in (100, 120, 130):
+    ...     width(np.zeros(length))
+    traced for 128
+    traced for 256
+    """
+    trace = active.get()
+    if not arguments:
+        return _with_numbers(value, trace.specialise) if trace else value
+    if not callable(value):
+        raise TraceError(
+            f"cute.static takes one value, or a function and its arguments, not {value}"
+        )
+    if not isinstance(trace, HostTrace):
+        return value(*static(arguments))
+    return _decide(trace, value, arguments)
+
+
+def _with_numbers(value: Any, number_of: Callable[[Expr], Any]) -> Any:
+    return pytree.map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
+
+
+def _decide(trace: HostTrace, function: Callable[..., Any], arguments: Any) -> Any:
+    now: dict[Expr, Any] = {}
+    plain = _with_numbers(arguments, lambda expr: now.setdefault(expr, trace.evaluate(expr)))
+    token = active.set(None)  # as on later calls
+    try:
+        result = function(*plain)
+    finally:
+        active.reset(token)
+    expected, exprs = constant_key(result, "the result for cute.static"), list(now)
+
+    def holds(*numbers: Any) -> bool:
+        found = function(*_with_numbers(arguments, dict(zip(exprs, numbers, strict=True)).get))
+        return bool(constant_key(found, "the result for cute.static") == expected)
+
+    has_floats = any(expr.dtype.is_float for expr in exprs)  # a cache takes -0.0 for 0.0
+    remembered = holds if has_floats else functools.lru_cache(_REMEMBERED_CALLS)(holds)
+    trace.conditions.append(Decision(remembered, exprs))
+    trace.functions.append(function)
+    return result

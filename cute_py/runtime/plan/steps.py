@@ -1,0 +1,152 @@
+"""The steps of a launch plan, each of which becomes a line of the plan's runner.
+
+That line can use the call's `arrays` and the current `stream`. `pointers` has the name of each
+array's address.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cute_py.atoms.custom.user_ptx import requirement
+from cute_py.atoms.targets import capability
+from cute_py.errors import LaunchError
+from cute_py.ir.expr import Expr
+from cute_py.ir.passes import lower
+from cute_py.ir.statements import Kernel
+from cute_py.runtime import driver, memory
+from cute_py.runtime.codegen import Writer
+from cute_py.runtime.compiled_kernel import CompiledKernel
+from cute_py.runtime.marshalling import Source
+from cute_py.runtime.plan.simulation import simulate_if_quick
+from cute_py.runtime.signature.arguments import Arguments
+from cute_py.runtime.stream_order import Access, Fork
+from cute_py.runtime.targets import arch_of, gpu_of
+from cute_py.tensor.dtypes import DType
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@dataclass
+class Allocation:
+    """Appends a new array to the call's."""
+
+    shape: list[Expr]
+    strides: list[Expr]
+    dtype: DType
+    beside: int
+
+    def code(self, code: Writer, pointers: list[str], call: Arguments) -> str:
+        """Return the line that does this step."""
+        like, dtype = f"arrays[{self.beside}]", self.dtype
+        geometry = f"({code.listed(self.shape)}), ({code.listed(self.strides)})"
+        if call.on_torch:
+            torch_dtype = code.constant(memory.torch_dtype(dtype))
+            new, address = (
+                f"{like}.new_empty_strided({geometry}, dtype={torch_dtype})",
+                "data_ptr()",
+            )
+        else:
+            where = f"{code.constant(dtype)}, {code.constant(call.device)}, {like}.owner"
+            new, address = f"{code.constant(memory.allocate)}({geometry}, {where})", "pointer"
+        pointers.append(f"allocated{len(pointers)}")
+        return f"arrays = *arrays, (new := {new}); {pointers[-1]} = new.{address}"
+
+
+@dataclass
+class Launch:
+    """Runs a kernel, on a GPU or in the simulator."""
+
+    grid: list[Expr]
+    kernel: Kernel
+    sources: list[Source]
+    stream: Expr | None
+    overlaps: bool = False
+    _compiled: CompiledKernel | None = None
+
+    @property
+    def written_slots(self) -> list[int]:
+        """The arrays that the kernel may write."""
+        return [source.slot for source in self.sources if source.parameter in self.kernel.written]
+
+    @property
+    def access(self) -> Access:
+        """The arrays that the kernel may use and write."""
+        used = frozenset(source.slot for source in self.sources if source.slot >= 0)
+        return Access(used, frozenset(self.written_slots))
+
+    def stream_name(self, code: Writer) -> str:
+        """Return the name of the kernel's stream in the runner."""
+        return "stream" if self.stream is None else code.name(self.stream)
+
+    def code(self, code: Writer, pointers: list[str], call: Arguments) -> str:
+        """Return the line that does this step, with the kernel compiled and loaded."""
+        gpu, grid = gpu_of(call.device), code.listed(self.grid)
+        if gpu is None:
+            values = "".join(f"({code.listed(source.values)}), " for source in self.sources)
+            return f"{code.constant(self._simulator())}(arrays, ({grid}), ({values}))"
+        packing = [source.for_gpu(code, pointers, gpu) for source in self.sources]
+        launch = code.constant(self._launcher(gpu, [format for format, _ in packing]))
+        arguments = ", ".join(argument for _, argument in packing)
+        has_blocks = " and ".join(map(code.name, self.grid))  # an empty tensor has no tensor map
+        return f"if {has_blocks}: {launch}({grid}{self.stream_name(code)}, {arguments})"
+
+    def _simulator(self) -> Callable[..., None]:
+        lowered = lower(self.kernel, checks=True)
+
+        def run(arrays: list[Any], grid: tuple[int, ...], values: tuple[Any, ...]) -> None:
+            if min(grid) < 0 or any(map(operator.gt, grid, _GRID_LIMITS)):
+                raise LaunchError(f"the grid {grid} is outside the limits {_GRID_LIMITS}")
+            if 0 not in grid:
+                pairs = zip(self.sources, values, strict=True)
+                simulate_if_quick(lowered, grid, [x.for_simulator(arrays, v) for x, v in pairs])
+
+        return run
+
+    def compiled(self, gpu: driver.Gpu) -> CompiledKernel:
+        """Return the kernel for `gpu`, whose stages are made once."""
+        # Only a target with a suffix has the instructions that a kernel for it may use.
+        arch = arch_of(gpu) if self.kernel.arch[-1].isdigit() else self.kernel.arch
+        if self._compiled is None or self._compiled.arch != arch:
+            self._compiled = CompiledKernel(self.kernel, arch, self.grid)
+        return self._compiled
+
+    def _launcher(self, gpu: driver.Gpu, formats: list[str]) -> Callable[..., None]:
+        kernel, arch = self.kernel, self.kernel.arch
+        needed = requirement(arch)
+        if not needed.since <= capability(gpu.arch) <= needed.last:
+            raise LaunchError(f"a kernel for {arch} cannot run on the {gpu.name}, an {gpu.arch}")
+        compiled = self.compiled(gpu)
+        function = gpu.load(compiled.binary.cubin, compiled.source.entry, kernel.shared_bytes)
+        return function.launcher(formats, kernel.block, kernel.cluster, self.overlaps)
+
+
+Step = Allocation | Launch
+
+
+def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Arguments) -> list[str]:
+    """Return the lines that do all of a plan's steps.
+
+    Allocations come first, so that other streams need to wait for the current one only once.
+    """
+    launches = [step for step in steps if isinstance(step, Launch)]
+    lines = [step.code(code, pointers, call) for step in steps if not isinstance(step, Launch)]
+    starts = [launch.code(code, pointers, call) for launch in launches]
+    gpu, streams = gpu_of(call.device), [launch.stream_name(code) for launch in launches]
+    if gpu is None or not launches or (call.on_torch and set(streams) == {"stream"}):
+        return lines + starts
+    fork = f"{code.constant(Fork)}({code.constant(gpu)}, arrays, stream, ({', '.join(streams)},))"
+    lines.append(f"with {fork} as fork:")
+    accesses = [launch.access for launch in launches]
+    for count, start in enumerate(starts, 1):
+        if len(set(streams[:count])) > 1:
+            lines.append(f"    fork.wait_for_hazards({code.constant(accesses[:count])})")
+        lines.append(f"    {start}")
+    written = {slot for access in accesses for slot in access.written if slot < len(call.names)}
+    if written and not call.on_torch:
+        arrays = ", ".join(f"given[{slot}]" for slot in sorted(written))
+        lines.append(f"fork.synchronize_for({arrays})")
+    return lines

@@ -1,0 +1,1 @@
+"""A call's signature: what its trace may depend on, as a cache key."""

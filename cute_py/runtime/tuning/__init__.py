@@ -1,0 +1,1 @@
+"""Timing kernels, and choosing among configurations by their times."""

@@ -1,0 +1,1 @@
+"""Models of the instructions that move data."""

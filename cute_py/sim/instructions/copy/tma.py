@@ -1,0 +1,241 @@
+"""TMA: a load lands at the latest when its barrier is waited for, and a store when its group is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cute_py.atoms.copy.tma import (
+    MAX_BOX_EXTENT,
+    MAX_EXTENT,
+    MAX_RANK,
+    STRIDE_LIMIT,
+    TensorMapFormat,
+)
+from cute_py.atoms.copy.tma_copy import SHARED_ALIGNMENT
+from cute_py.atoms.smem_layout import CHUNK_BYTES
+from cute_py.errors import LaunchError, OutOfBoundsError, RaceError
+from cute_py.sim.instructions.sync.mbarrier import find_barrier
+from cute_py.sim.lanes import LANES, Array, Mask
+from cute_py.sim.machine.async_groups import GroupQueue
+from cute_py.sim.machine.execution import Execution, model
+from cute_py.sim.machine.hierarchy import ThreadBlock
+from cute_py.sim.machine.memory import Access, GlobalMemory, swizzle
+from cute_py.sim.machine.scheduler import may_complete
+from cute_py.sim.races.events import Event, Operation
+from cute_py.tensor.storage import Strided
+
+_WAIT_FOR_LOAD = (
+    "A TMA load is over only for threads that have waited for its phase of the mbarrier, and that "
+    "phase must expect its bytes: `arrive(expect_bytes=...)`."
+)
+_WAIT_FOR_STORE = (
+    "The thread that issues a TMA store must call `tma_store_commit`, and then `tma_store_wait` "
+    "with a `pending` low enough to cover it"
+)
+_LOAD_SOURCE = Operation("TMA load", _WAIT_FOR_LOAD)
+_LOAD_DESTINATION = Operation("TMA load", _WAIT_FOR_LOAD, needs_proxy_fence=True)
+_STORE_SOURCE = Operation("TMA store", f"{_WAIT_FOR_STORE}.", needs_proxy_fence=True)
+_STORE_DESTINATION = Operation("TMA store", f"{_WAIT_FOR_STORE}, without `read=True`.")
+
+
+def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
+    """Refuse a tensor map that the driver would not encode, or whose end no coordinate reaches."""
+    size, box, width = format.dtype.bytes, format.box, format.swizzle_bytes
+    strides = [s * size if n > 1 else None for n, s in zip(array.shape, array.strides, strict=True)]
+    rules = {
+        "have the rank of its box, from 1 to 5": 1 <= format.rank == len(array.shape) <= MAX_RANK,
+        "have extents from 1 to 2**31": all(1 <= n <= MAX_EXTENT for n in array.shape),
+        "start at a multiple of 16 bytes": array.pointer % CHUNK_BYTES == 0,
+        "be contiguous in its first dimension": strides[:1] in ([None], [size]),
+        "have strides that are non-negative multiples of 16 bytes, below 2**40": all(
+            x is None or (0 <= x < STRIDE_LIMIT and x % CHUNK_BYTES == 0) for x in strides[1:]
+        ),
+        "have a box with sides from 1 to 256": all(1 <= side <= MAX_BOX_EXTENT for side in box),
+        "have box rows that are a multiple of 16 bytes, and as wide as its swizzle": all(
+            side * size % CHUNK_BYTES == 0 and width in (0, side * size) for side in box[:1]
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise LaunchError(f"the tensor map `{name}` must {rule}, but is {array} with box {box}")
+
+
+class Box(NamedTuple):
+    """One thread's copy. Its elements are numbered densely, the innermost dimension fastest."""
+
+    call: Execution
+    lane: int
+    format: TensorMapFormat
+    tensor: GlobalMemory
+    corner: tuple[int, ...]
+    position: int
+    """Where it starts in shared memory."""
+
+    def in_global(self) -> tuple[Access, Array]:
+        """Return the elements that lie inside the tensor, and a flag for each of the box."""
+        sides = zip(self.corner, self.format.box, strict=True)
+        ranges = [np.arange(start, start + side) for start, side in sides]
+        return self.elements_at(np.ix_(*ranges[::-1])[::-1])
+
+    def elements_at(self, indices: Sequence[Array]) -> tuple[Access, Array]:
+        """Like `in_global`, given the indices along each dimension, which broadcast to the box."""
+        array, size = self.tensor.array, self.format.dtype.bytes
+        cells, inside = np.array(self.tensor.extent.origin // size), np.array(True)
+        for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
+            cells = index * stride + cells
+            inside = (index >= 0) & (index < extent) & inside
+        call, cells, inside = self.call, cells.reshape(-1), inside.reshape(-1)
+        return Access(
+            self.tensor, cells[inside], size, call.warp, self.lane, call.site.line
+        ), inside
+
+    def in_shared(self, block: ThreadBlock) -> Access:
+        """Return the box's 16-byte cells in `block`."""
+        positions = np.arange(self.position, self.position + self.format.box_bytes, CHUNK_BYTES)
+        cells = swizzle(positions, self.format.swizzle_bytes or CHUNK_BYTES) // CHUNK_BYTES
+        return Access(
+            block.shared, cells, CHUNK_BYTES, self.call.warp, self.lane, self.call.site.line
+        )
+
+
+def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
+    """Return each running lane's box, having checked the limits that hold at issue."""
+    tensor_map = call.site.operands["map"]
+    format, tensor = tensor_map.format, call.warp.block.cluster.arrays[tensor_map]
+    boxes = []
+    for lane in call.mask.nonzero()[0].tolist():
+        corner = tuple(call.integer(f"x{i}", lane) for i in range(format.rank))
+        if corner[0] * format.dtype.bytes % CHUNK_BYTES:
+            raise call.error(
+                f"a TMA box of `{tensor.extent.name}` starts at element {corner[0]} of a row, "
+                f"but must start at a multiple of {CHUNK_BYTES} bytes",
+                lane=lane,
+            )
+        position = call.shared_position(shared_operand, lane, format.box_bytes, SHARED_ALIGNMENT)
+        boxes.append(Box(call, lane, format, tensor, corner, position))
+    return boxes
+
+
+@model("tma_load")
+def load(call: Execution) -> None:
+    """Aim a copy at the barrier of each block that receives it."""
+    for earlier, box in enumerate(boxes_of(call, "dst")):
+        try:
+            issue_load(box, *box.in_global())
+        except RaceError as race:
+            if not earlier:
+                raise
+            advice = "Several lanes issue this load: is `if cute.elect_one():` missing?"
+            raise RaceError(race.problem, f"{advice}\n{race.advice}", race.line) from None
+
+
+def issue_load(box: Box, source: Access, inside: Array) -> None:
+    """Start filling `box` with `source` where it is `inside`, and elsewhere with zeros."""
+    call = box.call
+    receivers = [call.warp.block]
+    if "mask" in call.site.operands:
+        ranks = call.integer("mask", box.lane)
+        receivers = [call.peer(r, box.lane) for r in range(16) if ranks >> r & 1]
+    for block in receivers:
+        barrier = find_barrier(call, box.lane, block, for_copy=True)
+        destination = box.in_shared(block)
+        events = source.begin(_LOAD_SOURCE, writes=False)
+        events += destination.begin(_LOAD_DESTINATION, writes=True)
+        move = functools.partial(_move_in, source, inside, destination)
+        barrier.await_copy(call, box.lane, box.format.box_bytes, move, events)
+
+
+def _move_in(source: Access, inside: Array, destination: Access) -> None:
+    elements = np.zeros(len(inside), f"u{source.size}")
+    elements[inside] = source.fetch().view(elements.dtype)[:, 0]
+    destination.put(elements)
+
+
+class _Stores:
+    """A warp's unfinished stores, each of which ends twice: when read, and when written."""
+
+    def __init__(self) -> None:
+        self.reads, self.writes = GroupQueue(), GroupQueue()
+
+
+@model("tma_store")
+def store(call: Execution) -> None:
+    """Add a copy to each thread's open group."""
+    for box in boxes_of(call, "src"):
+        _check_store(box)
+        _issue_store(box, call.warp.state(_Stores))
+
+
+def _check_store(box: Box) -> None:
+    name, shape = box.tensor.extent.name, box.tensor.array.shape
+    if min(box.corner) < 0:
+        problem = f"a TMA store to `{name}` cannot start at the negative coordinate {box.corner}"
+        raise box.call.error(problem, kind=OutOfBoundsError, lane=box.lane)
+    touches = all(start < extent for start, extent in zip(box.corner, shape, strict=True))
+    spill = -shape[0] * box.format.dtype.bytes % CHUNK_BYTES
+    if touches and spill and box.corner[0] + box.format.box[0] > shape[0]:
+        raise box.call.error(
+            f"a TMA store is clipped in units of {CHUNK_BYTES} bytes, so this one overwrites "
+            f"{spill} bytes beyond the {shape[0]} elements in each row of `{name}`",
+            f"Make the rows a multiple of {CHUNK_BYTES} bytes long, or use plain stores.",
+            OutOfBoundsError,
+            box.lane,
+        )
+
+
+def _issue_store(box: Box, stores: _Stores) -> None:
+    warp = box.call.warp
+    destination, inside = box.in_global()
+    source = box.in_shared(warp.block)
+    # What is clipped need not hold a value.
+    source = source._replace(cells=source.cells[inside[:: CHUNK_BYTES // destination.size]])
+    reads = source.begin(_STORE_SOURCE, writes=False)
+    writes = destination.begin(_STORE_DESTINATION, writes=True)
+    fetch = functools.cache(source.fetch)
+    move = functools.cache(lambda: destination.put(fetch()))
+    is_read = False
+
+    def finish(work: Callable[[], object], events: list[Event], lanes: Mask) -> None:
+        nonlocal is_read
+        is_read = True
+        work()
+        for event in events:
+            event.end_at_wait(warp.clock, lanes)
+
+    def check_exit() -> None:
+        if reads and not is_read:
+            problem = "the block can exit while this TMA store still reads its shared memory"
+            raise box.call.error(problem, _STORE_SOURCE.advice, RaceError, box.lane)
+
+    lane: Mask = np.equal(LANES, box.lane)
+    stores.reads.issue(lane, functools.partial(finish, fetch, reads))
+    stores.writes.issue(lane, functools.partial(finish, move, writes))
+    warp.block.at_exit.append(check_exit)
+    warp.block.cluster.at_end.append(move)
+    may_complete(warp, move)
+
+
+@model("tma_store_commit")
+def commit(call: Execution) -> None:
+    """Close each thread's group."""
+    stores = call.warp.state(_Stores)
+    stores.reads.commit(call.mask)
+    stores.writes.commit(call.mask)
+
+
+@model("tma_store_wait")
+def wait(call: Execution, pending: int, read: bool) -> None:
+    """Finish each thread's groups but the newest `pending`: wholly, or just their `read`."""
+    stores = call.warp.state(_Stores)
+    stores.reads.wait(call.mask, pending)
+    if not read:
+        stores.writes.wait(call.mask, pending)
+
+
+@model("tma_prefetch_map")
+def prefetch_map(call: Execution) -> None:
+    """Do nothing: it is a hint."""

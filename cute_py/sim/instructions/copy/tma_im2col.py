@@ -1,0 +1,49 @@
+"""TMA's im2col mode. Only the elements that are read differ from a tiled load."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cute_py.atoms.copy.tma_im2col import Im2colFormat, Walk
+from cute_py.errors import OutOfBoundsError
+from cute_py.sim.instructions.copy.tma import Box, boxes_of, issue_load
+from cute_py.sim.lanes import Array
+from cute_py.sim.machine.execution import Execution, model
+
+
+@model("tma_load_im2col")
+def load(call: Execution) -> None:
+    """Aim a copy of some channels of each pixel on the walk at the barrier of each receiver."""
+    format: Im2colFormat = call.site.operands["map"].format
+    (channels, count), walk = format.box, format.walk
+    for box in boxes_of(call, "dst"):
+        offsets = tuple(call.integer(f"o{i}", box.lane) for i in range(len(walk.steps)))
+        if obstacle := walk.obstacle(offsets):
+            raise call.error(f"this im2col load is beyond TMA: {obstacle}", lane=box.lane)
+        pixels = _visited(box, walk, count) + (*offsets, 0)  # noqa: RUF005 (an array)
+        indices = [box.corner[0] + np.arange(channels), *pixels.T[:, :, None]]
+        issue_load(box, *box.elements_at(indices))
+
+
+def _visited(box: Box, walk: Walk, count: int) -> Array:
+    """Return a row (axes..., image) for each pixel. An axis that runs out starts at its corner."""
+    here, extents = list(box.corner[1:]), box.tensor.array.shape[1:-1]
+    lasts = [extent - 1 + upper for extent, upper in zip(extents, walk.upper, strict=True)]
+    if not all(low <= x <= high for low, x, high in zip(walk.lower, here, lasts, strict=False)):
+        raise box.call.error(
+            f"an im2col load of `{box.tensor.extent.name}` starts at {tuple(here[:-1])}, outside "
+            f"its corners {walk.lower} and {tuple(lasts)}",
+            kind=OutOfBoundsError,
+            lane=box.lane,
+        )
+    rows = []
+    for _ in range(count):
+        rows.append(tuple(here))
+        for axis, step in enumerate(walk.steps):
+            here[axis] += step
+            if here[axis] <= lasts[axis]:
+                break
+            here[axis] = walk.lower[axis]
+        else:
+            here[-1] += 1
+    return np.array(rows)

@@ -1,0 +1,1 @@
+"""Models of users' own instructions."""

@@ -1,0 +1,1 @@
+"""Models of `printf` and breakpoints."""

@@ -1,0 +1,1 @@
+"""Models of the matrix instructions."""

@@ -1,0 +1,1 @@
+"""Models of barriers, fences and warp-level exchanges."""

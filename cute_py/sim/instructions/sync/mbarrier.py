@@ -1,0 +1,234 @@
+"""The mbarrier. Copies aimed at one land at the latest when a waiting warp needs their bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from cute_py.atoms.sync.mbarrier import MAX_COUNT
+from cute_py.errors import UninitializedError
+from cute_py.sim.machine.execution import Execution, model
+from cute_py.sim.machine.hierarchy import Task, ThreadBlock
+from cute_py.sim.machine.scheduler import may_complete
+from cute_py.sim.races.clocks import INIT_FENCED, Knowledge, as_bits
+from cute_py.sim.races.events import Event
+from cute_py.sim.races.phases import Phases, Use
+from cute_py.sim.races.watch import new_signal
+
+_BYTES = 8
+
+
+@dataclass(eq=False)
+class _Copy:
+    """Bytes on their way, which will count on a barrier."""
+
+    bytes: int
+    move: Callable[[], None]
+    events: list[Event]
+    issue: tuple[Use, Knowledge] | None
+
+
+@dataclass
+class Barrier:
+    """A phase ends when no arrivals and no bytes are missing."""
+
+    name: str
+    arrivals: int
+    missing_arrivals: int
+    checks: Phases | None
+    missing_bytes: int = 0
+    phase: int = 0
+    in_flight: list[_Copy] = field(default_factory=list)
+
+    def await_copy(
+        self, call: Execution, lane: int, count: int, move: Callable[[], None], events: list[Event]
+    ) -> None:
+        """Start a copy of `count` bytes. `move` moves them, and its `events` end with the phase."""
+        copy = _Copy(count, move, events, self.checks.issue(call, lane) if self.checks else None)
+        self.in_flight.append(copy)
+        may_complete(call.warp, partial(self._land, copy))
+
+    def expect(self, call: Execution, lane: int, count: int) -> None:
+        """Make the phase wait for `count` more bytes."""
+        self.missing_bytes += count
+        for number in (count, max(self.missing_bytes, 0)):
+            if not 0 <= number <= MAX_COUNT:
+                problem = f"{self.name} counts 0 to {MAX_COUNT} bytes, not {number}"
+                raise call.error(problem, lane=lane)
+
+    def arrive(self, call: Execution, lane: int, lanes: int) -> None:
+        """Count an arrival for each of `lanes`, of which `lane` is one."""
+        if self.checks:
+            self.checks.arrive(call, lane, lanes)
+        threads = lanes.bit_count()
+        while threads:
+            if self.missing_arrivals == 0:
+                raise call.error(
+                    f"{self.name} gets more than its {self.arrivals} arrivals in phase "
+                    f"{self.phase}, which still waits for {self.missing_bytes} bytes",
+                    "Initialise it with the right count, and wait for a phase before the next.",
+                    lane=lane,
+                )
+            counted = min(threads, self.missing_arrivals)
+            threads -= counted
+            self.missing_arrivals -= counted
+            self._advance_if_complete()
+
+    def has_ended(self, phases: int) -> bool:
+        """Return whether so many phases are over, landing only the copies needed for that."""
+        while self.phase < phases and self.missing_arrivals == 0 and self.in_flight:
+            self._land(self.in_flight[0])
+        return self.phase >= phases
+
+    def check_exit(self) -> None:
+        """Refuse the exit of its block while a copy may be in flight."""
+        if self.checks:
+            self.checks.check_exit(self._first_in_flight())
+
+    def describe(self) -> str:
+        """Say what the current phase lacks."""
+        missing = self.missing_bytes - sum(copy.bytes for copy in self.in_flight)
+        bytes_ = f"{missing} bytes missing" if missing >= 0 else f"{-missing} bytes too many"
+        return (
+            f"{self.name} is in phase {self.phase}, with {self.missing_arrivals} of "
+            f"{self.arrivals} arrivals missing and {bytes_}"
+        )
+
+    def _first_in_flight(self) -> Use | None:
+        return next((copy.issue[0] for copy in self.in_flight if copy.issue), None)
+
+    def _land(self, copy: _Copy) -> None:
+        if copy in self.in_flight:
+            self.in_flight.remove(copy)
+            copy.move()
+            if self.checks and copy.issue:
+                self.checks.land(*copy.issue, copy.events)
+            self.missing_bytes -= copy.bytes
+            self._advance_if_complete()
+
+    def _advance_if_complete(self) -> None:
+        if self.missing_arrivals == self.missing_bytes == 0:
+            if self.checks:
+                self.checks.end_phase(self._first_in_flight())
+            self.phase += 1
+            self.missing_arrivals = self.arrivals
+
+
+class _Barriers(dict[int, Barrier]):
+    """A block's initialised barriers, by position in shared memory."""
+
+
+def find_barrier(
+    call: Execution, lane: int, block: ThreadBlock | None = None, for_copy: bool = False
+) -> Barrier:
+    """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
+    block = block or call.warp.block
+    position = call.shared_position("barrier", lane, _BYTES, _BYTES)
+    barrier = block.state(_Barriers).get(position)
+    if barrier is None:
+        owner = "" if block is call.warp.block else f" of block {block.index}"
+        raise call.error(
+            f"{_name(block, position)}{owner} is used before it is initialised",
+            "Initialise it, then synchronise the block, or the cluster if other blocks use it.",
+            UninitializedError,
+            lane,
+        )
+    if barrier.checks:
+        barrier.checks.check_initialised(call, lane, for_copy)
+    return barrier
+
+
+def describe_barrier(block: ThreadBlock, position: int) -> str:
+    """Say what state the barrier at `position` is in. No check sees this."""
+    barrier = block.state(_Barriers).get(position)
+    if barrier is None:
+        return f"{_name(block, position)} is not initialised"
+    flying = sum(copy.bytes for copy in barrier.in_flight)
+    return barrier.describe() + f", besides {flying} bytes in flight" * bool(flying)
+
+
+def _name(block: ThreadBlock, position: int) -> str:
+    extent = block.shared.extent_around(position)
+    index = f"[{(position - extent.origin) // _BYTES}]" * (extent.high - extent.low > _BYTES)
+    return f"mbarrier `{extent.name}{index}`"
+
+
+@model("mbarrier_init")
+def initialise(call: Execution) -> None:
+    """Start a barrier in phase 0."""
+    block = call.warp.block
+    for lane, _ in call.distinct("barrier", "arrivals"):
+        position = call.shared_position("barrier", lane, _BYTES, _BYTES)
+        name, arrivals = _name(block, position), call.integer("arrivals", lane)
+        if not 1 <= arrivals <= MAX_COUNT:
+            raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
+        signal = new_signal(block)
+        checks = signal and Phases(name, block, signal, Use.now(call, lane), arrivals)
+        block.state(_Barriers)[position] = barrier = Barrier(name, arrivals, arrivals, checks)
+        block.at_exit.append(barrier.check_exit)
+
+
+@model("mbarrier_init_fence")
+def fence(call: Execution) -> None:
+    """Publish each lane's initialisations to TMA, and through relaxed arrivals."""
+    if clock := call.warp.clock:
+        clock.fence(call.mask, INIT_FENCED)
+
+
+def _groups(call: Execution, *names: str) -> list[tuple[int, int]]:
+    """Group the lanes by their values of `names`. Return a lane of each group, and all as bits."""
+    groups = call.distinct(*names)
+    if len(groups) == 1:
+        return [(groups[0][0], as_bits(call.mask))]
+    values = [value for value in map(call.value, names) if value.ndim]
+    return [
+        (lane, as_bits(np.all([call.mask, *(value == value[lane] for value in values)], axis=0)))
+        for lane, _ in groups
+    ]
+
+
+@model("mbarrier_arrive")
+def arrive(call: Execution) -> None:
+    """Count an arrival for each lane."""
+    for lane, lanes in _groups(call, "barrier"):
+        find_barrier(call, lane).arrive(call, lane, lanes)
+
+
+@model("mbarrier_expect")
+def expect(call: Execution) -> None:
+    """Expect each lane's bytes."""
+    for lane, threads in call.distinct("barrier", "bytes"):
+        find_barrier(call, lane).expect(call, lane, threads * call.integer("bytes", lane))
+
+
+@model("mbarrier_arrive_expect")
+def arrive_and_expect(call: Execution) -> None:
+    """Expect each lane's bytes, then count its arrival."""
+    expect(call)
+    arrive(call)
+
+
+@model("mbarrier_arrive_remote")
+def arrive_remote(call: Execution) -> None:
+    """Count an arrival for each lane, in the block of its `rank`."""
+    for lane, lanes in _groups(call, "barrier", "rank"):
+        peer = call.peer(call.integer("rank", lane), lane)
+        find_barrier(call, lane, peer).arrive(call, lane, lanes)
+
+
+@model("mbarrier_wait")
+def wait(call: Execution) -> Task[None]:
+    """Wait until the phase of each lane's `parity` is over."""
+    for lane, lanes in _groups(call, "barrier", "parity"):
+        barrier, parity = find_barrier(call, lane), call.integer("parity", lane)
+        if parity not in (0, 1):
+            raise call.error(f"the parity of a phase is 0 or 1, not {parity}", lane=lane)
+        phases = barrier.phase + (barrier.phase % 2 == parity)
+        if barrier.checks:
+            barrier.checks.begin_wait(call, lane, phases)
+        yield from call.wait_until(partial(barrier.has_ended, phases), barrier.describe)
+        if barrier.checks:
+            barrier.checks.end_wait(call, lane, lanes, phases)

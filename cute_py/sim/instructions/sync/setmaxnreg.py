@@ -1,0 +1,95 @@
+"""`setmaxnreg`: warpgroups move registers through their block's pool."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+from cute_py.atoms.sync.setmaxnreg import registers_at_entry
+from cute_py.atoms.targets import WARP_SIZE, WARPS_PER_GROUP
+from cute_py.errors import RaceError
+from cute_py.sim.machine.execution import Execution, model
+from cute_py.sim.machine.hierarchy import Task, Warp
+from cute_py.sim.races.clocks import EVERY_LANE
+
+_WHOLE_GROUP = "All four warps of a warpgroup must ask for the same. Branch on `warpgroup_idx()`."
+
+
+class _Request(NamedTuple):
+    """A warp's `setmaxnreg`, and the time on its clock if the checks are on."""
+
+    registers: int
+    time: int
+
+
+class _Pool:
+    """By warp: its requests, and the registers per thread that it holds beyond its first."""
+
+    def __init__(self) -> None:
+        self.requests: defaultdict[Warp, list[_Request]] = defaultdict(list)
+        self.extra: dict[Warp, int] = {}
+
+    def free(self) -> int:
+        """Return the registers per thread that one warp could take."""
+        return -sum(self.extra.values())
+
+
+@model("set_max_registers")
+def set_max_registers(call: Execution, count: int, increase: bool) -> Task[None]:
+    """Give registers to the block's pool, or wait until other warps have given enough."""
+    call.require_whole_warp()
+    warp, block = call.warp, call.warp.block
+    pool, at_entry = block.state(_Pool), registers_at_entry(block.cluster.kernel.threads)
+    held = at_entry + pool.extra.get(warp, 0)
+    if count != held and (count > held) != increase:
+        raise call.error(
+            f"setmaxnreg cannot {'raise' if increase else 'lower'} the registers from {held} to "
+            f"{count}",
+            f"A count above the {at_entry} that a thread starts with raises them, and any other "
+            "lowers them.",
+        )
+    _note_request(call, pool, count)
+    yield from call.wait_until(
+        lambda: count - held <= pool.free(),
+        lambda: (
+            f"setmaxnreg is overdrawn: going from {held} to {count} registers per thread takes "
+            f"{WARP_SIZE * (count - held)} for a warp, and the pool has {WARP_SIZE * pool.free()}"
+        ),
+    )
+    pool.extra[warp] = count - at_entry
+
+
+def _note_request(call: Execution, pool: _Pool, count: int) -> None:
+    """Refuse a request that differs from the warpgroup's, or that may overtake its last one."""
+    warp, own = call.warp, pool.requests[call.warp]
+    number, start = len(own), warp.index - warp.index % WARPS_PER_GROUP
+    for other in warp.block.warps[start : start + WARPS_PER_GROUP]:
+        theirs = pool.requests[other]
+        if len(theirs) > number and theirs[number].registers != count:
+            raise call.error(
+                f"warp {warp.index} asks for {count} registers, but warp {other.index} for "
+                f"{theirs[number].registers}",
+                _WHOLE_GROUP,
+            )
+        if number and other is not warp and not _follows(warp, other, theirs[number - 1 :]):
+            raise call.error(
+                f"this setmaxnreg races with the previous one of warp {other.index}",
+                "Put `sync_warpgroup` between the two.",
+                RaceError,
+            )
+        warp.block.at_exit.append(functools.partial(_check_made, call, other, theirs, number))
+    own.append(_Request(count, warp.clock.time if warp.clock else 0))
+
+
+def _follows(warp: Warp, other: Warp, requests: list[_Request]) -> bool:
+    """Return whether `warp` knows that `other` has made the first of `requests`."""
+    if warp.clock is None or other.clock is None:
+        return True
+    known = warp.clock.known(EVERY_LANE)
+    return bool(requests and known.lanes(other.clock.actor, requests[0].time))
+
+
+def _check_made(call: Execution, other: Warp, requests: list[_Request], number: int) -> None:
+    if len(requests) <= number:
+        raise call.error(f"warp {other.index} does not execute this setmaxnreg", _WHOLE_GROUP)

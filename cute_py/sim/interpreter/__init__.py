@@ -1,0 +1,1 @@
+"""The interpreter, which turns statements into functions of a warp."""

@@ -1,0 +1,1 @@
+"""Refusing simulations that would take too long, or never end."""

@@ -1,0 +1,1 @@
+"""The simulated GPU: its warps, memories and registers, and the warp scheduler."""

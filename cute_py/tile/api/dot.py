@@ -1,0 +1,189 @@
+"""`dot`: products of tiles."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cute_py as cute
+from cute_py.tile import advice
+from cute_py.tile.bits import BitLayout, coalesced, fitted
+from cute_py.tile.kinds import Held, Shared, derive, link, stage, whole
+from cute_py.tile.lower import mma_selection
+from cute_py.tile.lower.shared import contiguous_axis
+from cute_py.tile.program import Node, current
+from cute_py.tile.values import Tile
+
+_FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
+_INT8 = {cute.int8, cute.uint8}
+
+
+@dataclass(eq=False)
+class Product:
+    """The record of a product."""
+
+    node: Node
+    acc: Node | None
+    ring: Any
+    """The pipeline from whose stages wgmma reads both operands, if there is one."""
+    addition: tuple[Node | None, Node] | None = None
+    """The other operand and the result of a `+` that the product has entered."""
+    is_fused: bool = False
+    in_place: bool = False
+    stays_running: bool = False
+
+    def settle(self) -> None:
+        """Decide, once all uses and layouts are known, what need not be copied or waited for."""
+        acc, result = self.acc, self.node
+        if self.addition and result.uses == 1 and result.depth == self.addition[1].depth:
+            (acc, result), self.is_fused = self.addition, True
+        if acc is None:
+            return
+        self.in_place = acc.owns and acc.uses == 1 and acc.depth == result.depth
+        slot, ring = acc.comes_from, self.ring
+        if slot and ring and ring.has_map and self.in_place and result.owns:
+            goes_round = result.goes_to is slot and result.uses == 1 and slot.writes == 2
+            in_its_loop = slot.depth == ring.depth == acc.depth - 1
+            layouts = {node.layout for node in (slot, acc, result, self.node)}
+            self.stays_running = goes_round and in_its_loop and len(layouts) == 1
+            ring.running += self.stays_running
+
+
+class _Fresh(Held):
+    """A product with no accumulator yet. If it is only added to a tile, that becomes one."""
+
+    def __init__(self, record: Product, compute: Callable[[Tile | None], Any]) -> None:
+        is_due = not (current().is_rehearsal or record.is_fused)
+        super().__init__(record.node, compute(None) if is_due else None)
+        self._record, self._compute = record, compute
+
+    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+        other = operands[0] if operands[-1] is self else operands[-1]
+        is_like = isinstance(other, Tile) and (other.shape, other.dtype) == (self.shape, self.dtype)
+        is_yielded = isinstance(other, _Fresh) and operands[0] is self
+        if function is not operator.add or not is_like or other is self:
+            return super()._operate(function, *operands)
+        if is_yielded:
+            return other._operate(function, *operands)
+        record, program = self._record, current()
+        node = program.node(self.shape, lambda: self.dtype)
+        link(node, [whole(other), whole(self)])
+        if program.is_rehearsal:
+            if program.all(Product)[-1] is record:  # a later one may reuse its shared memory
+                record.addition = other._node, node
+            return Held(node, None)
+        if record.is_fused:
+            return Held(node, Held(self._node, self._compute(other))._registers(node.layout))
+        return Held(node, other._registers(node.layout) + self._registers(node.layout))
+
+    def __radd__(self, other: Any) -> Any:
+        return self._operate(operator.add, other, self)
+
+
+@advice.on_keywords
+def dot(
+    a: Tile,
+    b: Tile,
+    acc: Tile | None = None,
+    *,
+    instruction: str | None = None,
+    warps: tuple[int, int] | None = None,
+) -> Tile:
+    """Return `a @ b + acc` for tiles (M, K) and (K, N), summed in float32, int32 or float64.
+
+    `instruction` is "wgmma", "mma.sync" or "fma", and `warps` counts those along M and N.
+    `acc` does not change, so keep the result. `pipeline` has an example.
+    """
+    program, (a, b) = current(), _checked(a, b, acc)
+    sizes, dtype = (a.shape[0], b.shape[0], a.shape[1]), mma_selection.sum_type(a.dtype)
+    program.wanted_threads = max(
+        program.wanted_threads, mma_selection.wanted_threads(sizes, a.dtype)
+    )
+    chosen = mma_selection.choose(
+        sizes, (a.dtype, b.dtype), not _is_readable(a), instruction, warps
+    )
+    if warps:
+        program.demanded_threads = max(program.demanded_threads, 32 * warps[0] * warps[1])
+    if chosen is None:
+        layout = coalesced(sizes[:2], 1, 4, min(program.threads, 16))
+        fields = {"preferred": _blocked(layout, program.threads)}
+        a = a if isinstance(a, Shared) else stage(a, "a", axis=0)
+        b = b if isinstance(b, Shared) else stage(b, "b", axis=0)
+    else:
+        fields = {"layout": chosen.layout("c")}
+        if not _is_readable(a):
+            a = derive(a.shape, [whole(a)], layout=chosen.layout("a"), owns=False)
+            if program.is_rehearsal:
+                a._node.uses += 1
+        if not _is_readable(b):
+            b = stage(b, "b", axis=None if b.dtype.bits == 16 else 1)
+    node = program.node(sizes[:2], lambda: dtype, **fields)
+    link(node, [] if acc is None else [whole(acc)])
+    program.expect_use(node)
+    rings = {getattr(x, "_ring", None) for x in (a, b)}
+    ring = rings.pop() if len(rings) == 1 and chosen and chosen.instruction == "wgmma" else None
+    record = program.record(
+        Product, lambda: Product(node, acc._node if acc is not None else None, ring)
+    )
+    compute = functools.partial(_multiply, record, chosen, a, b)
+    if acc is None:
+        return _Fresh(record, compute)
+    return Held(node, None if program.is_rehearsal else compute(acc))
+
+
+def _blocked(row: BitLayout, threads: int) -> BitLayout:
+    """Return a layout for FMA, in which a thread's elements share their rows and columns."""
+    columns = [bit for bit in row.threads if bit and bit[0] == 1]
+    rows = coalesced(row.shape[:1], 0, 4, threads >> len(columns))
+    return fitted(row.shape, [*columns, *rows.threads])
+
+
+def _is_readable(tile: Tile) -> bool:
+    """Return whether tensor cores can take a tile (M or N, K) from where it is."""
+    if not isinstance(tile, Shared):
+        return False
+    axis = contiguous_axis(tile.tensor)
+    return axis == 1 or (axis == 0 and tile.dtype.bits == 16)
+
+
+def _multiply(record: Product, chosen: Any, a: Tile, b: Tile, acc: Tile | None) -> cute.Tensor:
+    program, layout = current(), record.node.layout
+    if acc is None:
+        sums = cute.make_rmem_tensor(1 << len(layout.values), record.node.dtype)
+    else:
+        sums = acc._registers(layout) if record.in_place else acc._registers(layout).load()
+    if chosen is None:
+        program.note("dot", "fma", layout)
+        if acc is None:
+            sums.fill(0)
+        mma_selection.multiply_by_fma(sums, layout, a.tensor, b.tensor, a.shape[1])
+        return sums
+    detail = f"{chosen.atom.name} × {chosen.groups}"
+    program.note("dot", detail + ", left running" * record.stays_running, layout)
+    left = a.tensor if isinstance(a, Shared) else a._held()._node.layout.masked(a.tensor, [1], 0)
+    chosen.multiply(sums, left, b.tensor, acc is not None)
+    if chosen.instruction == "wgmma" and not record.stays_running:
+        cute.wgmma_wait()
+    return sums
+
+
+def _checked(a: Any, b: Any, acc: Any) -> tuple[Tile, Tile]:
+    """Return A (M, K) and B (N, K)."""
+    if not all(isinstance(x, Tile) and x.ndim == 2 for x in (a, b)) or a.shape[1] != b.shape[0]:
+        raise cute.LayoutError(
+            f"a product takes tiles (M, K) and (K, N), not {a!r} and {b!r}",
+            "For a B that is stored as (N, K), pass its `.T`.",
+        )
+    if a.dtype is not b.dtype and {a.dtype, b.dtype} not in ({*_FLOAT8}, _INT8):
+        raise cute.TraceError(f"this multiplies {a.dtype} by {b.dtype}", "Convert one with `.to`.")
+    if not a.dtype.is_float and a.dtype not in (*_INT8, cute.int16, cute.int32):
+        raise cute.TraceError(f"a product takes floats or integers that fit int32, not {a.dtype}")
+    shape, dtype = (a.shape[0], b.shape[1]), mma_selection.sum_type(a.dtype)
+    if acc is not None and not (isinstance(acc, Tile) and (acc.shape, acc.dtype) == (shape, dtype)):
+        raise cute.TraceError(f"this product adds to a Tile({dtype}, {shape}), not to {acc!r}")
+    if a.dtype in _FLOAT8:  # whose own instructions keep only about 14 bits of a sum
+        a, b = a.to(cute.float16), b.to(cute.float16)
+    return a, b.T

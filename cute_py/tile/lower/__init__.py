@@ -1,0 +1,1 @@
+"""From operations on tiles to thread-level code."""

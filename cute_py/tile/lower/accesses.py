@@ -1,0 +1,121 @@
+"""How a block's threads reach global memory: in which layout, and in which pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cute_py as cute
+from cute_py.tile.bits import (
+    LANE_BITS,
+    LINE_BYTES,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    BitLayout,
+    Shape,
+    coalesced,
+    fitted,
+    flat,
+    grouped,
+    log2,
+)
+from cute_py.tile.lower.convert_layout import convert, from_owners
+from cute_py.tile.lower.shared import contiguous_axis
+from cute_py.tile.program import current
+
+_ATOMICS = {"add": "add", "min": "min", "max": "max", "and": "and_", "or": "or_", "xor": "xor"}
+
+
+class Route:
+    """The layouts that suit memory which is contiguous along `axis`, in vectors of a length."""
+
+    def __init__(self, shape: Shape, dtype: cute.DType, axis: int, vector: int) -> None:
+        self.dtype, self.axis, self.vector = dtype, axis, vector
+        self.best = coalesced(shape, axis, vector, current().threads)
+
+    def near(self, layout: BitLayout) -> BitLayout:
+        """Return `layout`, or if it would waste sectors, a coalesced one that is close to it."""
+        size, best = self.dtype.bytes, self.best
+        enough = min(SECTOR_BYTES // size, best.run(self.axis, self.vector))
+        # Two vectors side by side share their sectors in the L1 cache.
+        if None in layout.threads or layout.run(self.axis, 2 * self.vector) >= enough:
+            return layout.sorted_for(self.axis)
+        line = [(self.axis, i) for i in range(log2(min(LINE_BYTES // size, best.shape[self.axis])))]
+        across, warps = line[log2(self.vector) :], layout.threads[LANE_BITS:]
+        # Lanes cover one line and else stay as they are, so that each warp converts by itself.
+        lanes = [*across, *(bit for bit in layout.threads[:LANE_BITS] if bit not in line)]
+        if len(lanes) < LANE_BITS or any(bit in warps for bit in line):
+            return best
+        return fitted(best.shape, [*lanes[:LANE_BITS], *warps]).sorted_for(self.axis)
+
+
+def route_to(window: cute.Tensor, shape: Shape) -> Route:
+    """Return the route to a tile of memory."""
+    axis = contiguous_axis(window)
+    axis = len(shape) - 1 if axis is None else axis
+    widest = coalesced(shape, axis, VECTOR_BYTES // window.dtype.bytes, current().threads)
+    return Route(shape, window.dtype, axis, cute.vector_width(widest.partition(window)))
+
+
+class Piece(NamedTuple):
+    """The memory of consecutive registers of a thread. All pieces of an access have one size."""
+
+    view: cute.Tensor
+    is_wanted: Any
+    """A bool for all of it, a register for each element, or None."""
+
+
+def read(pieces: Sequence[Piece], fill: Any) -> cute.Tensor:
+    """Return a thread's elements, with `fill` for those that overhang or are not wanted."""
+    return _joined([view.load(fill, is_wanted) for view, is_wanted in pieces])
+
+
+def access_kind(atomic: str | None) -> str:
+    """Return the name under which a write is recorded. Equal atomics need no barrier between."""
+    if atomic is not None and (not isinstance(atomic, str) or atomic not in _ATOMICS):
+        raise cute.TraceError(
+            f"`atomic` is one of {', '.join(map(repr, _ATOMICS))}, not {atomic!r}"
+        )
+    return atomic or "write"
+
+
+def write(
+    pieces: Sequence[Piece], values: cute.Tensor, layout: BitLayout, atomic: str | None
+) -> list[Any]:
+    """Write a thread's elements, unless another has the same. Return what each atomic found."""
+    results = []
+    for (view, is_wanted), part in zip(pieces, _cut(values, len(pieces)), strict=True):
+        tests = [x for x in (is_wanted, layout.is_owner()) if x is not None]
+        pred = tests[0] & tests[1] if len(tests) == 2 else next(iter(tests), None)
+        if atomic is None:
+            view.store(part, pred)
+        else:
+            results.append(getattr(cute.atomic(view, pred=pred), _ATOMICS[atomic])(part))
+    return results
+
+
+def shared_out(old: Sequence[cute.Tensor], own: BitLayout, wanted: BitLayout) -> cute.Tensor:
+    """Return under `wanted` the old values of an atomic, which only their owners have."""
+    return (from_owners if None in own.threads else convert)(flat(_joined(old)), own, wanted)
+
+
+def by_vector(view: cute.Tensor, mask: cute.Tensor, width: int) -> list[Piece]:
+    """Cut a thread's view into vectors, in each of which all bools of `mask` are the same."""
+    vectors = _cut(view, cute.size(view) // width)
+    return [Piece(vector, mask[i * width]) for i, vector in enumerate(vectors)]
+
+
+def _cut(tensor: cute.Tensor, count: int) -> list[cute.Tensor]:
+    if count == 1:
+        return [tensor]
+    table = grouped(tensor, cute.size(tensor) // count)
+    return [table[None, i] for i in range(count)]
+
+
+def _joined(parts: Sequence[cute.Tensor]) -> cute.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    result = cute.make_rmem_tensor(len(parts) * cute.size(parts[0]), parts[0].dtype)
+    for target, part in zip(_cut(result, len(parts)), parts, strict=True):
+        target.store(part)
+    return result

@@ -1,0 +1,164 @@
+"""The instructions that multiply tiles, and how a block's threads are placed for them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cute_py as cute
+from cute_py.tile.bits import (
+    WARPGROUP,
+    Bit,
+    BitLayout,
+    Shape,
+    decomposed,
+    fitted,
+    grouped,
+    log2,
+    padded,
+    rearranged,
+)
+from cute_py.tile.lower import shared
+from cute_py.tile.program import current
+
+INSTRUCTIONS = ("wgmma", "mma.sync", "fma")
+_WARPGROUP_ROWS, _WIDEST_WGMMA = 64, 256
+_MOST_SUMS = 128  # of a thread
+
+
+def sum_type(dtype: cute.DType) -> cute.DType:
+    """Return the type in which products of `dtype` are added."""
+    return cute.int32 if dtype.is_integer else dtype if dtype.bits == 64 else cute.float32
+
+
+def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
+    """Return the size of block that suits a product."""
+    m, n, _ = padded(sizes)
+    is_tall = m > _WARPGROUP_ROWS and (current().arch == "sm_90a" or dtype is cute.float32)
+    return max(m * n * sum_type(dtype).bytes // (4 * _MOST_SUMS), WARPGROUP << is_tall)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """An atom, repeated by groups of threads that each have a block of C (M, N)."""
+
+    instruction: str
+    atom: Any
+    sizes: Shape
+    groups: tuple[int, int]
+
+    def layout(self, matrix: str, depth: int | None = None) -> BitLayout:
+        """Return the layout of "a" (M, K), "b" (N, K) or "c", whose registers `gemm` takes."""
+        modes = {"a": (0, 2), "b": (1, 2), "c": (0, 1)}[matrix]
+        sizes = (*self.sizes[:2], depth or self.sizes[2])
+        piece = tuple(self.atom.shape_mnk[mode] for mode in modes)
+        threads, values = decomposed(getattr(self.atom, f"layout_{matrix}"), piece)
+        for mode, count in enumerate(self.groups):
+            top = log2(sizes[mode])
+            places = range(top - log2(count), top)
+            threads += [(modes.index(mode), i) if mode in modes else None for i in places]
+        idle: list[Bit | None] = [None] * (log2(current().threads) - len(threads))
+        return fitted(tuple(sizes[mode] for mode in modes), threads + idle, values)
+
+    def fragment(self, registers: cute.Tensor, matrix: str) -> cute.Tensor:
+        """Return registers as (MMA, repeats, repeats)."""
+        mode = int(matrix == "b")
+        rows = padded(self.sizes)[mode] // self.groups[mode] // self.atom.shape_mnk[mode]
+        return grouped(registers, cute.size(getattr(self.atom, f"layout_{matrix}"), 1), rows)
+
+    def multiply(self, acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor, adds: bool) -> None:
+        """Multiply A, in registers or shared memory, by a shared B. wgmma is left running."""
+        sums = self.fragment(acc, "c")
+        if self.instruction == "wgmma":
+            left = self.fragment(a, "a") if self.atom.a_in_registers else self._described(a, 0)
+            return cute.gemm(self.atom, sums, left, self._described(b, 1), sums, accumulate=adds)
+        depth = self.atom.shape_mnk[2]
+
+        def step(operand: cute.Tensor, matrix: str, k: int) -> cute.Tensor:
+            if operand.engine.space == "register":
+                return self.fragment(operand, matrix)[None, None, k]
+            slab = cute.local_tile(operand, (cute.size(operand, 0), depth), (0, k))
+            return self.fragment(shared.read(slab, self.layout(matrix, depth)), matrix)
+
+        for k in range(cute.ceil_div(self.sizes[2], depth)):
+            left, right = step(a, "a", k), step(b, "b", k)
+            cute.gemm(self.atom, sums, left, right, sums, accumulate=adds or k > 0)
+
+    def _described(self, operand: cute.Tensor, mode: int) -> cute.Tensor:
+        place = cute.warpgroup_idx() // math.prod(self.groups[:mode]) % self.groups[mode]
+        rows, depth = cute.product_each(operand.shape)
+        own = cute.local_tile(operand, (rows // self.groups[mode], depth), (place, 0))
+        thread = cute.make_tiled_mma(self.atom).get_slice(0)
+        return thread.partition_B(own) if mode else thread.partition_A(own)
+
+
+def choose(
+    sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, instruction: Any, warps: Any
+) -> Multiplier | None:
+    """Return the fastest tensor-core instruction that the tiles fill, or None for plain FMA."""
+    if instruction not in (None, *INSTRUCTIONS):
+        raise cute.TraceError(f"`instruction` is one of {INSTRUCTIONS}, not {instruction!r}")
+    is_pair = isinstance(warps, tuple | list) and len(warps) == 2
+    if warps is not None and not (
+        is_pair and all(type(x) is int and x > 0 and x.bit_count() == 1 for x in warps)
+    ):
+        raise cute.TraceError(f"`warps` is two powers of two, along M and N, unlike {warps!r}")
+    for name in INSTRUCTIONS[:2] if instruction is None else [instruction]:
+        if found := _placed(name, sizes, dtypes, a_in_registers, warps):
+            return found
+    if instruction not in (None, "fma") or warps:
+        raise cute.TraceError(
+            f"{instruction or 'tensor cores'} cannot multiply {dtypes[0]} tiles with (M, N, K) = "
+            f"{sizes}{f' by {warps} warps' * bool(warps)}{current().in_block} on "
+            f"{current().arch}",
+            "Tensor cores take no float32 and no integers above 8 bits. A warp needs 16 × 8 of the "
+            "result and 32 bytes along K. wgmma needs sm_90a, and four warps along M.",
+        )
+    return None
+
+
+def _placed(
+    name: str, sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, warps: Any
+) -> Multiplier | None:
+    program, (m, n, k), dtype = current(), padded(sizes), dtypes[0]
+    is_wgmma = name == "wgmma"
+    if is_wgmma and (program.arch != "sm_90a" or dtype.bits == 64):
+        return None
+    has_atom = dtype is not cute.float32 and (dtype.is_float or dtype.bits == 8)
+    if name == "fma" or not has_atom or program.arch == "sm_75":
+        return None
+    atom = cute.atoms.warpgroup_mma(dtypes, 8) if is_wgmma else cute.atoms.mma_sync(dtypes)
+    rows, columns, depth = (x // y for x, y in zip((m, n, k), atom.shape_mnk, strict=True))
+    count = program.threads // cute.size(atom.thr_id)
+    if not (rows and columns and depth and count):
+        return None
+    if warps:
+        along_m, along_n = warps[0] // (4 if is_wgmma else 1), warps[1]
+        if not 0 < along_m * along_n <= count or along_m > rows or along_n > columns:
+            return None
+    else:
+        # With all warps along M, a result is the next product's A as it stands. Otherwise square
+        # parts read the least shared memory.
+        square = 1 << max(log2(count * m // n or 1) + 1, 0) // 2
+        along_m = min(count if is_wgmma or a_in_registers else square, count, rows)
+        along_n = min(count // along_m, columns)
+        along_m = min(count // along_n, rows)
+    if is_wgmma:
+        width = min(n // along_n, _WIDEST_WGMMA)
+        atom = cute.atoms.warpgroup_mma(dtypes, width, a_in_registers=a_in_registers)
+    return Multiplier(name, atom, sizes, (along_m, along_n))
+
+
+@cute.jit
+def multiply_by_fma(acc: cute.Tensor, layout: BitLayout, a: Any, b: Any, depth: int) -> None:
+    """Add the product of shared A (M, K) and B (N, K), one column of each at a time."""
+    for k in cute.range(depth, unroll=4):
+        left, right = (_along(x[None, k], layout, axis) for axis, x in enumerate((a, b)))
+        acc.store(cute.math.fma(left.to(acc.dtype), right.to(acc.dtype), acc))
+
+
+def _along(column: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor:
+    own = layout.projected(layout.shape[axis : axis + 1], (axis,))
+    have = [(axis, position) for _, position in own.values]
+    return rearranged(shared.read(column, own), have, layout.values)

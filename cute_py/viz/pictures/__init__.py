@@ -1,0 +1,1 @@
+"""The scene for each kind of thing that can be drawn."""

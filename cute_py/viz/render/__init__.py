@@ -1,0 +1,1 @@
+"""Scenes, and their rendering as SVG or text."""
