@@ -1,6 +1,6 @@
 # The public names. `__init__.py` reads the imports of this file.
 
-from cute_py import analysis, atoms, ir, math, ops, testing, tile, viz
+from cute_py import analysis, atoms, hardware, ir, math, ops, pipeline, testing, tile, viz
 from cute_py.atoms.copy.im2col import Im2col
 from cute_py.atoms.copy.tiled import (
     TiledCopy,
@@ -21,8 +21,7 @@ from cute_py.dsl.collectives.reduce_scan import (
     warp_scan,
 )
 from cute_py.dsl.collectives.warp import warp_all, warp_any, warp_ballot, warp_shuffle
-from cute_py.dsl.control.ranges import Range as range
-from cute_py.dsl.control.ranges import loop_depth
+from cute_py.dsl.control.ranges import Range as range, loop_depth
 from cute_py.dsl.debug.breakpoint import breakpoint
 from cute_py.dsl.debug.printf import printf
 from cute_py.dsl.memory.global_shared import make_smem_tensor, peer_tensor
@@ -66,7 +65,7 @@ from cute_py.dsl.threads import (
     warp_idx,
     warpgroup_idx,
 )
-from cute_py.dsl.trace import at_kernel_end
+from cute_py.dsl.trace import at_kernel_end, in_kernel, source_line
 from cute_py.dsl.uniformity import require_uniform
 from cute_py.dsl.variables import Var
 from cute_py.errors import (
@@ -85,6 +84,7 @@ from cute_py.layout import (
     ColMajor,
     ComposedLayout,
     E,
+    Int,
     Layout,
     RowMajor,
     Swizzle,
@@ -161,9 +161,10 @@ from cute_py.runtime.signature.annotations import Constexpr
 from cute_py.runtime.targets import target_of
 from cute_py.runtime.tuning.autotune import autotune
 from cute_py.runtime.tuning.bench import bench
-from cute_py.tensor.arithmetic import Arithmetic
+from cute_py.tensor.arithmetic import Arithmetic, Scalar
 from cute_py.tensor.dtypes import (
     DType,
+    as_dtype,
     bfloat16,
     bool_,
     float8_e4m3,
@@ -202,6 +203,7 @@ __all__ = [
     "E",
     "Gemm",
     "Im2col",
+    "Int",
     "LaunchError",
     "Layout",
     "LayoutError",
@@ -209,6 +211,7 @@ __all__ = [
     "Pipeline",
     "RaceError",
     "RowMajor",
+    "Scalar",
     "SimulationError",
     "SparseTensor",
     "Swizzle",
@@ -221,6 +224,7 @@ __all__ = [
     "Var",
     "analysis",
     "append",
+    "as_dtype",
     "assume",
     "at_kernel_end",
     "atomic",
@@ -279,7 +283,9 @@ __all__ = [
     "gemm",
     "grid_dim",
     "group_modes",
+    "hardware",
     "idx2crd",
+    "in_kernel",
     "inline_ptx",
     "int8",
     "int16",
@@ -321,6 +327,7 @@ __all__ = [
     "memory_fence",
     "ops",
     "peer_tensor",
+    "pipeline",
     "prepend",
     "print_layout",
     "printf",
@@ -341,6 +348,7 @@ __all__ = [
     "simulation",
     "size",
     "slice_and_offset",
+    "source_line",
     "spmm",
     "static",
     "stride",

@@ -14,6 +14,7 @@ IR_MANUAL = Path(__file__).parents[1] / "docs" / "inspecting.md"
 SUBMODULES = (
     "analysis",
     "atoms",
+    "hardware",
     "ir",
     "math",
     "ops",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cute_py.atoms.targets import SM75, Requirement
+from cute_py.hardware import OLDEST, Requirement
 
 LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
 """`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""
@@ -30,7 +30,7 @@ class Instruction:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     outputs: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
-    requires: Requirement = SM75
+    requires: Requirement = OLDEST
     variant: str = ""
     """Tells the members of a family apart in names."""
     pure: bool = False

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms.targets import SM80
 from cute_py.emit.toolchain import nvrtc
+from cute_py.hardware import FEATURES, has_feature
 from cute_py.runtime import driver
 from cute_py.runtime.driver.api import SIMULATE, check_compiler
 from cute_py.runtime.targets import arch_of
@@ -83,8 +83,8 @@ def _gpu_obstacle() -> str:
     """Return why the first GPU cannot run the product, or "" if it can."""
     try:
         gpu = driver.gpu(0)
-        if not SM80.met_by(gpu.arch):
-            return f"matmul needs {SM80}, but the {gpu.name} is an {gpu.arch}"
+        if not has_feature(gpu.arch, "cp_async"):
+            return f"matmul needs {FEATURES['cp_async']}, but the {gpu.name} is an {gpu.arch}"
         nvrtc.check_target(arch_of(gpu))
         check_compiler(gpu.driver_version)
     except cute.CuteError as error:

@@ -6,9 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from cute_py.atoms.targets import as_arch
-
-DEFAULT_ARCH = "sm_90a"
+from cute_py.hardware import as_arch
 
 chosen_arch: ContextVar[str | None] = ContextVar("chosen_arch", default=None)
 

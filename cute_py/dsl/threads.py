@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple, NoReturn
 
 from cute_py.atoms.sync import warp
-from cute_py.atoms.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.uniformity import difference_test
 from cute_py.dsl.values import PythonInt, as_expr, typed
 from cute_py.errors import TraceError
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, has_feature
 from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
 from cute_py.ir.passes.election import place_elections
 from cute_py.ir.simplify import build, cast
@@ -130,7 +130,7 @@ def elect_one() -> Any:
 
     def elect() -> Expr:
         result = Symbol("elected", bool_)
-        if warp.ELECT.requires.met_by(trace.arch) and not trace.kernel.threads % WARP_SIZE:
+        if has_feature(trace.arch, "elect") and not trace.kernel.threads % WARP_SIZE:
             # Unlike a comparison of the lane, this tells the compiler that just one lane goes on.
             trace.call(warp.ELECT, elected=result)
         else:

@@ -11,7 +11,7 @@ from cute_py.atoms.instruction import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.rewrite.frames import advice_on_run_time_values
 from cute_py.dsl.unrolling import Budget
-from cute_py.errors import SimulationError, TraceError, user_line
+from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
 from cute_py.ir.analysis.definite_assignment import check_written
 from cute_py.ir.expr import Expr, Facts, Symbol
 from cute_py.ir.operands import Operand, Registers
@@ -199,7 +199,11 @@ class KernelTrace(Trace):
 
 
 def in_kernel() -> bool:
-    """Return whether a kernel is being traced."""
+    """Return whether a kernel is being traced, and not a host function or plain Python.
+
+    >>> in_kernel()
+    False
+    """
     return isinstance(active.get(), KernelTrace)
 
 
@@ -212,6 +216,15 @@ def kernel_trace(what: str = "this") -> KernelTrace:
             "Use it in a @cute.kernel function, and start that with `.launch(...)`.",
         )
     return trace
+
+
+def source_line() -> SourceLine | None:
+    """Return the file and number of the line that is being traced, as an error would name it.
+
+    >>> source_line().number
+    1
+    """
+    return user_line()
 
 
 def at_kernel_end(function: Callable[[], None]) -> None:

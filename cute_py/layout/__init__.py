@@ -2,8 +2,13 @@
 
 from cute_py.layout.algebra.complement import complement
 from cute_py.layout.algebra.compose import composition
-from cute_py.layout.algebra.divide import flat_divide, logical_divide, tiled_divide, zipped_divide
-from cute_py.layout.algebra.divide import regroup as regroup
+from cute_py.layout.algebra.divide import (
+    flat_divide,
+    logical_divide,
+    regroup as regroup,
+    tiled_divide,
+    zipped_divide,
+)
 from cute_py.layout.algebra.inverse import (
     left_inverse,
     max_common_layout,
@@ -33,31 +38,36 @@ from cute_py.layout.algebra.product import (
 from cute_py.layout.algebra.rearranging import dice, filter_zeros, make_layout_like, stride, zip
 from cute_py.layout.algebra.recast import downcast, upcast
 from cute_py.layout.algebra.thread_value import make_layout_tv
-from cute_py.layout.basis import Basis as Basis
-from cute_py.layout.basis import CoordVector as CoordVector
-from cute_py.layout.basis import E
-from cute_py.layout.basis import as_coord as as_coord
-from cute_py.layout.basis import component as component
+from cute_py.layout.basis import (
+    Basis as Basis,
+    CoordVector as CoordVector,
+    E,
+    as_coord as as_coord,
+    component as component,
+)
 from cute_py.layout.composed import ComposedLayout
-from cute_py.layout.construct import as_tiler as as_tiler
-from cute_py.layout.construct import make_identity_layout, make_layout, make_ordered_layout
+from cute_py.layout.construct import (
+    as_tiler as as_tiler,
+    make_identity_layout,
+    make_layout,
+    make_ordered_layout,
+)
 from cute_py.layout.coordinates import crd2idx, idx2crd
-from cute_py.layout.integers.dynamic import DynamicInt as DynamicInt
+from cute_py.layout.integers.dynamic import DynamicInt as DynamicInt, Int as Int
 from cute_py.layout.integers.queries import is_static
-from cute_py.layout.layout import ColMajor, Layout, RowMajor
-from cute_py.layout.layout import Major as Major
+from cute_py.layout.layout import ColMajor, Layout, Major as Major, RowMajor
 from cute_py.layout.sizes import cosize, depth, rank, shape, size
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import (
     ceil_div,
     compatible,
     congruent,
+    leaves as leaves,
     product,
     product_each,
     shape_div,
     unflatten,
 )
-from cute_py.layout.tuples import leaves as leaves
 
 __all__ = [
     "ColMajor",

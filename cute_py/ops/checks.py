@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.hardware import capability
 from cute_py.ops.modes import modes_of, shape_of
 
 FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
@@ -15,9 +14,7 @@ FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
 
 def check_on_host(operation: str) -> None:
     """Refuse a call from inside a kernel, as from an epilogue."""
-    try:
-        cute.loop_depth()
-    except cute.TraceError:  # Only a kernel has one.
+    if not cute.in_kernel():
         return
     raise cute.TraceError(
         f"cute.ops.{operation} launches a kernel on whole arrays, so it cannot be used inside a "
@@ -30,9 +27,9 @@ def check_on_host(operation: str) -> None:
 
 def check_sm80(operation: str, array: cute.Tensor) -> None:
     """Refuse a target that has no `cp.async`."""
-    if capability(array) < 80:
-        arch = cute.target_of(array).arch
-        raise cute.LaunchError(f"{operation} needs sm_80 or later, but the target is {arch}")
+    target = cute.target_of(array)
+    if not target.has("cp_async"):
+        raise cute.LaunchError(f"{operation} needs sm_80 or later, but the target is {target.arch}")
 
 
 def check_epilogue(epilogue: Any) -> None:

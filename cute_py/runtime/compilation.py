@@ -12,6 +12,7 @@ from typing import Any
 from cute_py.dsl.target import target as targeting
 from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import CompileError, LaunchError
+from cute_py.hardware import Target
 from cute_py.layout import Layout, coalesce, product_each
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.codegen import MISS
@@ -23,7 +24,7 @@ from cute_py.runtime.plan.plan import Plan, Plans
 from cute_py.runtime.signature import arguments as signature
 from cute_py.runtime.signature.arguments import Arguments, DynamicTensor, Scalar, StaticTensor
 from cute_py.runtime.signature.parameters import Bound
-from cute_py.runtime.targets import Target, target_on
+from cute_py.runtime.targets import target_on
 from cute_py.tensor import dlpack
 from cute_py.tensor.dtypes import float32, float64, int32, int64
 from cute_py.tensor.host import Memory, as_strided

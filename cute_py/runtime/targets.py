@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-from cute_py.atoms.targets import SM75, max_shared_bytes
-from cute_py.dsl.target import DEFAULT_ARCH, chosen_arch
+from cute_py.dsl.target import chosen_arch
 from cute_py.dsl.trace import active
 from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import LaunchError
+from cute_py.hardware import DEFAULT_ARCH, OLDEST, Target
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.driver.api import SIMULATE
@@ -17,18 +17,6 @@ from cute_py.sim import SM_COUNT
 from cute_py.tensor.storage import Device
 
 _USUAL_SM_COUNT = 132  # an H100's, for declared tensors
-
-
-class Target(NamedTuple):
-    """A GPU, or the simulator standing in for one."""
-
-    arch: str
-    sm_count: int
-
-    @property
-    def max_shared_bytes(self) -> int:
-        """The most shared memory that a block can have."""
-        return max_shared_bytes(self.arch)
 
 
 def target_of(tensor: Any) -> Target:
@@ -53,8 +41,8 @@ def target_on(device: Device | None) -> Target:
 @functools.cache  # Dispatchers ask on every call.
 def arch_of(gpu: driver.Gpu) -> str:
     """Return the architecture that kernels are compiled for, to run on `gpu`."""
-    if not SM75.met_by(gpu.arch):
-        raise LaunchError(f"kernels need {SM75}, but the {gpu.name} is an {gpu.arch}", SIMULATE)
+    if not OLDEST.met_by(gpu.arch):
+        raise LaunchError(f"kernels need {OLDEST}, but the {gpu.name} is an {gpu.arch}", SIMULATE)
     return nvrtc.nearest_architecture(gpu.arch)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Mask: TypeAlias = np.ndarray[Any, Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import LaunchError, SimulationError
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Parameter, Special
 from cute_py.ir.operands import GlobalBuffer, TensorMap
 from cute_py.ir.semantics import convert

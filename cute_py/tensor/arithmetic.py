@@ -113,3 +113,7 @@ class Arithmetic:
     __pos__ = _unary(operator.pos)
     __abs__ = _unary(operator.abs)
     __invert__ = _unary(operator.invert)
+
+
+Scalar = int | float | Arithmetic
+"""A number that may be known only at run time."""

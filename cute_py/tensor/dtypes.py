@@ -55,6 +55,18 @@ class DType:
         """Whether it is a floating-point type."""
         return self.kind == "float"
 
+    def bytes_of(self, count: int) -> int:
+        """Return the bytes that `count` packed elements take.
+
+        >>> float16.bytes_of(8), float16.count_in(16)
+        (16, 8)
+        """
+        return -(-count * self.bits // 8)
+
+    def count_in(self, size: int) -> int:
+        """Return how many whole elements fit in `size` bytes."""
+        return 8 * size // self.bits
+
     def __eq__(self, other: object) -> bool:
         """Other libraries' names for a type are equal to it, as in `x.dtype == torch.half`."""
         if isinstance(other, str | type | np.dtype) or type(other).__module__ == "torch":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cute_py.errors import TraceError
+from cute_py.hardware import Space
 from cute_py.tensor.dtypes import DType
 
 if TYPE_CHECKING:
@@ -16,8 +17,7 @@ class Engine:
     """Storage, or a rule, that gives each offset an element. What is not overridden is refused."""
 
     dtype: DType
-    space: str
-    """Where the elements are: "global", "shared", "cluster", "register" or "coordinate"."""
+    space: Space
     alignment: int = 1
     """A power of two that divides the address of offset 0, in bytes."""
 

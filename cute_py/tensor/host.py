@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.errors import LaunchError, LayoutError, TraceError
+from cute_py.hardware import Space
 from cute_py.layout import (
     ComposedLayout,
     Layout,
@@ -43,7 +44,7 @@ class Memory(Engine):
     array: Strided
     dynamic: bool
     """Whether a kernel takes the extents and strides at run time."""
-    space = "global"
+    space = Space.GLOBAL
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cute_py.errors import TraceError
+from cute_py.hardware import Space
 from cute_py.layout import as_coord, leaves, make_identity_layout, unflatten
 from cute_py.layout.integers.queries import is_static
 from cute_py.layout.tuples import IntTuple
@@ -22,7 +23,7 @@ class Coordinates(Engine):
 
     profile: IntTuple
     dtype = int32
-    space = "coordinate"
+    space = Space.COORDINATE
     in_kernel: ClassVar[Callable[[], Engine | None]] = staticmethod(lambda: None)
     """Set by the tracer: returns the engine that puts coordinates in registers, in a kernel."""
 

@@ -13,6 +13,7 @@ import numpy as np
 from cute_py import layout as algebra
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
+from cute_py.hardware import Space
 from cute_py.layout import ComposedLayout, Layout, Major, RowMajor
 from cute_py.layout.coordinates import has_underscore
 from cute_py.layout.integers.queries import is_static, known_multiple, plus, require_numbers
@@ -40,7 +41,7 @@ class Declared(Engine):
 
     dtype: DType
     dynamic: bool
-    space = "global"
+    space = Space.GLOBAL
     alignment = 16
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import Target
 from cute_py.tile import advice, checks
 from cute_py.tile.api.dot import Product
 from cute_py.tile.inference import MOST_THREADS, choose_threads, infer_layouts
@@ -54,15 +55,15 @@ def _threads(block: Any) -> int:
     return threads
 
 
-def _plan(rehearse: Callable[[Program], None], block: Any, arch: str) -> Program:
+def _plan(rehearse: Callable[[Program], None], block: Any, target: Target) -> Program:
     """Return a rehearsal for the block's final size, with a layout for each tile."""
     # With the most threads, no layout that the author asks for has too many.
-    rehearsal = Program(MOST_THREADS if block is None else _threads(block), arch)
+    rehearsal = Program(MOST_THREADS if block is None else _threads(block), target)
     if block is None:
         rehearsal.in_block = ""
     rehearse(rehearsal)
     if block is None:
-        rehearsal = Program(choose_threads(rehearsal), arch)
+        rehearsal = Program(choose_threads(rehearsal), target)
         rehearse(rehearsal)
     for node, layout in infer_layouts(rehearsal).items():
         node.layout = layout
@@ -96,14 +97,14 @@ def _make_host(function: Callable[..., Any]) -> Any:
             with contextlib.suppress(_Rehearsed):
                 launch(program, (), *args, block=program.threads)
 
-        rehearsal = _plan(rehearse, block, cute.target_of(None).arch)
+        rehearsal = _plan(rehearse, block, cute.target_of(None))
         arguments = _by_name(signature, args, kwargs)
         for ring in rehearsal.all(Ring):
             ring.check(arguments)
         copies = tuple(ring.map(rehearsal, arguments) for ring in rehearsal.all(Ring))
         for product in rehearsal.all(Product):
             product.settle()
-        program = Program(rehearsal.threads, rehearsal.arch, rehearsal)
+        program = Program(rehearsal.threads, rehearsal.target, rehearsal)
         launch(program, copies, *args, block=program.threads, stream=stream, overlap=overlap)
         if reports:
             raise _Reported(Choices(program.threads, program.choices))

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import cute_py as cute
+from cute_py.hardware import Target
 from cute_py.tile.bits import Bit, BitLayout, Names, Shape
 from cute_py.tile.layouts import as_bits, shown, threads_of
 from cute_py.tile.report import Choice
@@ -105,8 +106,9 @@ class Access(NamedTuple):
 class Program:
     """A rehearsal, or with one to follow, the real trace."""
 
-    def __init__(self, threads: int, arch: str, rehearsal: Program | None = None) -> None:
-        self.threads, self.arch = threads, arch
+    def __init__(self, threads: int, target: Target, rehearsal: Program | None = None) -> None:
+        self.threads = threads
+        self.target = target
         self.is_rehearsal = rehearsal is None
         self.records: list[Any] = [] if rehearsal is None else rehearsal.records
         self.links: list[Link] = []
@@ -163,7 +165,7 @@ class Program:
     def expect_use(self, node: Node | None) -> None:
         """Note a result that an author may take for a change in place, and so drop."""
         if self.is_rehearsal and node:
-            self.expected.setdefault(authors_line(), []).append(node)
+            self.expected.setdefault(cute.source_line(), []).append(node)
 
     def all(self, kind: type[T]) -> list[T]:
         """Return the records of one kind."""
@@ -172,7 +174,7 @@ class Program:
     def note(self, operation: str, detail: str, layout: Any = None) -> None:
         """Add a choice to the report, at the author's line."""
         layout = shown(layout) if isinstance(layout, BitLayout) else layout
-        self.choices.append(Choice(authors_line(), operation, detail, layout))
+        self.choices.append(Choice(cute.source_line(), operation, detail, layout))
 
     def access(self, tensor: cute.Tensor, kind: str, node: Node | None = None) -> Access:
         """Record an access, after a barrier if it could overtake another thread's earlier one."""
@@ -205,11 +207,6 @@ class Program:
         """Return at least `size` bytes of shared memory, until the next call."""
         size = min((x for x in self._buffers if isinstance(x, int) and x >= size), default=size)
         return self.buffer(size, size, cute.uint8)
-
-
-def authors_line() -> Any:
-    """Return the line of the kernel that is being traced."""
-    return cute.TraceError("").line  # an error finds it
 
 
 def _diverged() -> cute.TraceError:

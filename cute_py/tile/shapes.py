@@ -53,11 +53,6 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
-def as_dtype(dtype: Any) -> cute.DType:
-    """Return the element type that a name, or a type of NumPy or torch, stands for."""
-    return cute.Tensor((), dtype).dtype
-
-
 def require_number(value: Any) -> bool:
     """Refuse what cannot stand beside a tile. The result is False, for use in a filter."""
     is_traced = isinstance(value, cute.Arithmetic) and not isinstance(value, cute.Tensor)

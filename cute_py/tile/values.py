@@ -107,7 +107,7 @@ class Tile(cute.Arithmetic):
 
     def to(self, dtype: Any) -> Tile:
         """Return the tile converted to `dtype`."""
-        dtype = shapes.as_dtype(dtype)
+        dtype = cute.as_dtype(dtype)
         return self if dtype is self.dtype else self._operate(lambda x: x.to(dtype), self)
 
     _cast = to

@@ -8,12 +8,11 @@ import cute_py as cute
 from cute_py import atoms, bfloat16, float16, float32, float64, int8, int32, int64, uint16
 from cute_py.atoms.copy import atomic, cp_async, tma, tma_im2col
 from cute_py.atoms.copy.st_async import async_store
-from cute_py.atoms.custom.user_ptx import requirement
 from cute_py.atoms.mma import wgmma
-from cute_py.atoms.sync import barrier as sync
-from cute_py.atoms.sync import mbarrier, setmaxnreg, warp
+from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg, warp
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
 from cute_py.emit import emit_cuda
+from cute_py.hardware import Requirement
 from cute_py.ir.expr import Parameter, Symbol
 from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
 from cute_py.ir.simplify import cast
@@ -122,8 +121,10 @@ def test_a_target_assembles_nothing_that_it_is_said_to_lack(nvrtc, arch):
 )
 def test_a_suffix_narrows_a_least_architecture(least, admitted, text):
     targets = ["sm_90a", "sm_100", "sm_100a", "sm_100f", "sm_103f", "sm_120a"]
-    assert [arch for arch in targets if requirement(least).met_by(arch)] == admitted.split()
-    assert str(requirement(least)) == text
+    assert [
+        arch for arch in targets if Requirement.at_least(least).met_by(arch)
+    ] == admitted.split()
+    assert str(Requirement.at_least(least)) == text
 
 
 @pytest.mark.parametrize("arch", ["sm_70", "sm_80a", "sm_90f", "hopper"])

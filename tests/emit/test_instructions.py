@@ -13,8 +13,7 @@ from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma import wgmma
 from cute_py.atoms.mma.mma_sync import mma_sync
-from cute_py.atoms.sync import barrier as sync
-from cute_py.atoms.sync import mbarrier, setmaxnreg, warp
+from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg, warp
 from cute_py.emit import emit_cuda
 from cute_py.emit.toolchain import nvdisasm
 from cute_py.errors import CompileError, SourceLine

@@ -3,8 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given, seed
-from hypothesis import strategies as st
+from hypothesis import given, seed, strategies as st
 
 import cute_py as cute
 from cute_py import ComposedLayout, Layout, testing

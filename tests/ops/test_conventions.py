@@ -11,7 +11,7 @@ import cute_py as cute
 
 KERNELS = [name for name in cute.ops.__all__ if callable(getattr(cute.ops, name))]
 SOURCES = sorted(Path(cute.ops.__file__).parent.rglob("*.py"))
-PUBLIC_MODULES = ("cute_py", "cute_py.tile")
+PUBLIC_MODULES = ("cute_py", "cute_py.hardware", "cute_py.tile")
 OF_NAMED_TUPLES = ("_replace", "_make", "_asdict", "_fields")
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from cute_py.atoms.copy import tma
-from cute_py.atoms.sync import barrier as sync
-from cute_py.atoms.sync import mbarrier, warp
+from cute_py.atoms.sync import barrier as sync, mbarrier, warp
 from cute_py.errors import (
     DeadlockError,
     LaunchError,

@@ -7,8 +7,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.sim import progress
-from cute_py.sim.limits import livelock
-from cute_py.sim.limits import time_limit as probation
+from cute_py.sim.limits import livelock, time_limit as probation
 from examples import new_instruction
 
 

@@ -3,8 +3,7 @@
 import math
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 from cute_py import Layout, testing
 from cute_py.layout import leaves, unflatten

@@ -4,8 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import find, given, settings
-from hypothesis import strategies as st
+from hypothesis import find, given, settings, strategies as st
 
 import cute_py as cute
 from cute_py import Layout, Swizzle, testing

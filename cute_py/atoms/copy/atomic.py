@@ -6,7 +6,7 @@ import functools
 
 from cute_py.atoms.copy.load_store import memory_instruction
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM75, SM90
+from cute_py.hardware import FEATURES, OLDEST, has_feature
 from cute_py.tensor.dtypes import DType, bfloat16, float16, float32, float64, int64
 
 SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
@@ -27,7 +27,7 @@ def widest(operation: str, dtype: DType, space: str, arch: str) -> int:
     """Return the most elements that one instruction updates. Each is atomic by itself."""
     if operation != "add" or dtype not in (float16, bfloat16, float32):
         return 1
-    return (16 if space == "global" and SM90.met_by(arch) else 4) // dtype.bytes
+    return (16 if space == "global" and has_feature(arch, "vector_atomics") else 4) // dtype.bytes
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def atomic(
         space,
         {"operation": operation, "dtype": dtype, "count": count, "order": order, "scope": scope},
         outputs=("old",) * fetch,
-        requires=SM90 if is_new else SM75,
+        requires=FEATURES["vector_atomics"] if is_new else OLDEST,
         variant=f"{name}_{space}_{dtype.short}{f'x{count}' * (count > 1)}_{order}_{scope}",
     )
 
@@ -83,6 +83,6 @@ def fence(order: str, scope: str) -> Instruction:
         "memory_fence",
         f"fence.{'sc' if order == 'seq_cst' else order}.{SCOPES[scope]};",
         {"order": order, "scope": scope},
-        requires=SM90 if scope == "cluster" else SM75,
+        requires=FEATURES["clusters"] if scope == "cluster" else OLDEST,
         variant=f"{order}_{scope}",
     )

@@ -7,11 +7,11 @@ from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM80
 from cute_py.errors import LayoutError
+from cute_py.hardware import FEATURES
 from cute_py.tensor.dtypes import as_dtype
 
-COMMIT = Instruction("cp_async_commit", "cp.async.commit_group;", requires=SM80)
+COMMIT = Instruction("cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"])
 
 
 def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> CopyAtom:
@@ -44,7 +44,7 @@ def _copy(size: int, in_l1: bool) -> Instruction:
         "cp_async",
         f"cp.async.{'ca' if in_l1 else 'cg'}.shared.global.L2::128B [$dst], [$src], {size}, $read;",
         {"bytes": size},
-        requires=SM80,
+        requires=FEATURES["cp_async"],
         variant=str(size),
     )
 
@@ -53,5 +53,9 @@ def wait(pending: int) -> Instruction:
     """Wait until at most the newest `pending` groups of this thread are unfinished."""
     ptx = f"cp.async.wait_group {pending};"
     return Instruction(
-        "cp_async_wait", ptx, {"pending": pending}, requires=SM80, variant=str(pending)
+        "cp_async_wait",
+        ptx,
+        {"pending": pending},
+        requires=FEATURES["cp_async"],
+        variant=str(pending),
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
 from cute_py.errors import LayoutError
+from cute_py.hardware import FEATURES
 from cute_py.layout import Layout, upcast
 from cute_py.tensor.dtypes import DType, as_dtype
 
@@ -73,4 +73,4 @@ def _instruction(family: str, count: int, transpose: bool) -> Instruction:
         ptx = f"{mnemonic} $value, [$address];"
         return Instruction(family, ptx, options, outputs=("value",), variant=variant)
     ptx = f"{mnemonic} [$address], $value;"
-    return Instruction(family, ptx, options, requires=SM90, variant=variant)
+    return Instruction(family, ptx, options, requires=FEATURES["stmatrix"], variant=variant)

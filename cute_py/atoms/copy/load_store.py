@@ -7,7 +7,7 @@ from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 from cute_py.tensor.dtypes import DType, as_dtype
 
 WIDEST_ACCESS_BYTES = 16
@@ -66,5 +66,5 @@ def memory_instruction(
             ".reg .b32 remote;\nmapa.shared::cluster.u32 remote, $address, $rank;\n"
             + ptx.replace("$address", "remote")
         )
-        space, fields["requires"] = "shared::cluster", SM90
+        space, fields["requires"] = "shared::cluster", FEATURES["clusters"]
     return Instruction(family, ptx.replace("$space", space), options, **fields)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 
 
 @functools.cache
@@ -19,6 +19,6 @@ def async_store(bits: int) -> Instruction:
         f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} "
         "[remote], $value, [signal];",
         {"bytes": bits // 8},
-        requires=SM90,
+        requires=FEATURES["clusters"],
         variant=f"b{bits}",
     )

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 from cute_py.tensor.dtypes import DType
 
 MAX_RANK = 5
@@ -16,8 +16,12 @@ MAX_EXTENT = 2**31
 """The driver encodes twice as much, but a coordinate is an int32."""
 STRIDE_LIMIT = 2**40
 
-PREFETCH_MAP = Instruction("tma_prefetch_map", "prefetch.tensormap [$map];", requires=SM90)
-STORE_COMMIT = Instruction("tma_store_commit", "cp.async.bulk.commit_group;", requires=SM90)
+PREFETCH_MAP = Instruction(
+    "tma_prefetch_map", "prefetch.tensormap [$map];", requires=FEATURES["tma"]
+)
+STORE_COMMIT = Instruction(
+    "tma_store_commit", "cp.async.bulk.commit_group;", requires=FEATURES["tma"]
+)
 EVICTION_POLICIES = {"normal": 0, "first": 0x12F0 << 48, "last": 0x14F0 << 48}
 """How soon the L2 cache lets go of the data, as `createpolicy` encodes that."""
 
@@ -55,7 +59,7 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
         f"{', $mask' * multicast}{policy};"
     )
     variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction("tma_load", ptx, requires=SM90, variant=variant)
+    return Instruction("tma_load", ptx, requires=FEATURES["tma"], variant=variant)
 
 
 @functools.cache
@@ -66,7 +70,7 @@ def store(rank: int, evict: str = "normal") -> Instruction:
         f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group{qualifier} "
         f"{box_operand(rank)}, [$src]{policy};"
     )
-    return Instruction("tma_store", ptx, requires=SM90, variant=f"{rank}d")
+    return Instruction("tma_store", ptx, requires=FEATURES["tma"], variant=f"{rank}d")
 
 
 def store_wait(pending: int, read: bool) -> Instruction:
@@ -75,7 +79,7 @@ def store_wait(pending: int, read: bool) -> Instruction:
         "tma_store_wait",
         f"cp.async.bulk.wait_group{'.read' * read} {pending};",
         {"pending": pending, "read": read},
-        requires=SM90,
+        requires=FEATURES["tma"],
         variant=f"{'read_' * read}{pending}",
     )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cute_py.atoms.copy.tma import TensorMapFormat, box_operand, cache_hint, load_space
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 
 _BITS_BY_AXES = {1: 16, 2: 8, 3: 5}  # of a corner, which is signed, and of an offset
 _LONGEST_STEP = 8
@@ -60,4 +60,4 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
         f"{{{offsets}}}{', $mask' * multicast}{policy};"
     )
     variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction("tma_load_im2col", ptx, requires=SM90, variant=variant)
+    return Instruction("tma_load_im2col", ptx, requires=FEATURES["tma"], variant=variant)

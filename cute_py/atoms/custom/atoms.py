@@ -10,11 +10,11 @@ import numpy as np
 
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
-from cute_py.atoms.custom.user_ptx import UserPtx, requirement
+from cute_py.atoms.custom.user_ptx import UserPtx
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import LayoutError
+from cute_py.hardware import WARP_SIZE, Requirement
 from cute_py.layout import Layout, complement, cosize, make_layout, rank, size
 from cute_py.layout.integers.queries import is_static
 from cute_py.tensor.dtypes import as_dtype
@@ -150,7 +150,7 @@ def _instruction(
         {"user": user, **by_layouts},
         outputs=tuple(name for name in results if name not in inputs),
         updates=tuple(name for name in results if name in inputs),
-        requires=requirement(arch),
+        requires=Requirement.at_least(arch),
         variant=text.mnemonic,
         opaque=True,
     )

@@ -9,7 +9,6 @@ from string import Template
 from typing import Any, NamedTuple
 
 from cute_py.atoms.instruction import LIST_ITEM
-from cute_py.atoms.targets import Requirement, as_arch, capability
 from cute_py.errors import CuteError
 from cute_py.tensor.dtypes import DType
 
@@ -136,12 +135,3 @@ class UserPtx:
                 f"It is called with these, by name: {', '.join(names) or 'none'}.",
             ) from None
         return wants_active
-
-
-def requirement(arch: str) -> Requirement:
-    """Return what a least architecture asks for: with `a` just that one, with `f` its family."""
-    arch = as_arch(arch)
-    number = capability(arch)
-    if arch.endswith("f"):
-        return Requirement(number, number // 10 * 10 + 9, "af")
-    return Requirement(number, number, "a") if arch.endswith("a") else Requirement(number)

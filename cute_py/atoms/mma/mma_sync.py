@@ -7,8 +7,8 @@ from typing import Any
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, thread_value_layout
 from cute_py.atoms.mma.operand_types import mma_types, per_register
-from cute_py.atoms.targets import Requirement
 from cute_py.errors import LayoutError
+from cute_py.hardware import Requirement
 from cute_py.layout import Layout
 from cute_py.tensor import dtypes
 from cute_py.tensor.dtypes import DType, float16

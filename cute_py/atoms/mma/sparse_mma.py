@@ -16,8 +16,8 @@ from cute_py.atoms.mma.atom import MmaAtom
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.operand_types import mma_types
 from cute_py.atoms.mma.wgmma import shared_operand_layout, warpgroup_mma
-from cute_py.atoms.targets import SM80
 from cute_py.errors import LayoutError
+from cute_py.hardware import FEATURES
 from cute_py.layout import Layout
 
 _DEPTH = 32
@@ -77,6 +77,6 @@ def multiply(atom: MmaAtom, selector: int) -> Instruction:
         f"$d, $a, $b, $d, $metadata[0], {selector};",
         {"selector": selector},
         updates=("d",),
-        requires=SM80,
+        requires=FEATURES["sparse_mma"],
         variant=f"m16n8k32_{atom.dtype_a.short}_{selector}",
     )

@@ -9,12 +9,12 @@ from typing import Any
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, thread_value_layout
 from cute_py.atoms.mma.operand_types import mma_types, per_register
-from cute_py.atoms.targets import SM90A, WARPGROUP_SIZE
 from cute_py.errors import LayoutError
+from cute_py.hardware import FEATURES, WARPGROUP_SIZE
 from cute_py.layout import Layout
 
-FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;", requires=SM90A)
-COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", requires=SM90A)
+FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;", requires=FEATURES["wgmma"])
+COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", requires=FEATURES["wgmma"])
 
 _K_BYTES = 32
 
@@ -113,12 +113,14 @@ def multiply(
     if selector is not None:
         family, variant, options["selector"] = "wgmma_sp", f"{variant}_{selector}", selector
     ptx = "\n".join(lines)
-    return Instruction(family, ptx, options, updates=("d",), requires=SM90A, variant=variant)
+    return Instruction(
+        family, ptx, options, updates=("d",), requires=FEATURES["wgmma"], variant=variant
+    )
 
 
 def wait(pending: int) -> Instruction:
     """Wait until at most the newest `pending` groups of this warp are unfinished."""
     ptx = f"wgmma.wait_group.sync.aligned {pending};"
     return Instruction(
-        "wgmma_wait", ptx, {"pending": pending}, requires=SM90A, variant=str(pending)
+        "wgmma_wait", ptx, {"pending": pending}, requires=FEATURES["wgmma"], variant=str(pending)
     )

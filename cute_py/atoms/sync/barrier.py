@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 
 SYNC_THREADS = Instruction("sync_threads", "bar.sync 0;")
 SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;")
 BARRIER_SYNC = Instruction("barrier_sync", "bar.sync $id, $threads;")
 BARRIER_ARRIVE = Instruction("barrier_arrive", "bar.arrive $id, $threads;")
-CLUSTER_WAIT = Instruction("cluster_wait", "barrier.cluster.wait.aligned;", requires=SM90)
+CLUSTER_WAIT = Instruction(
+    "cluster_wait", "barrier.cluster.wait.aligned;", requires=FEATURES["clusters"]
+)
 # The barrier inside reductions. Unlike the plain one, it needs every thread at the same call.
 BLOCK_COLLECTIVE = Instruction("block_collective", "bar.sync 0;")
 FENCE_PROXY_ASYNC = Instruction(
-    "fence_proxy_async", "fence.proxy.async.shared::cta;", requires=SM90
+    "fence_proxy_async", "fence.proxy.async.shared::cta;", requires=FEATURES["tma"]
 )
 
 
@@ -23,6 +25,6 @@ def cluster_arrive(relaxed: bool) -> Instruction:
         "cluster_arrive",
         f"barrier.cluster.arrive{'.relaxed' * relaxed}.aligned;",
         {"relaxed": relaxed},
-        requires=SM90,
+        requires=FEATURES["clusters"],
         variant="relaxed" * relaxed,
     )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 
 FOLLOW_PREVIOUS = Instruction(
-    "follow_previous", "griddepcontrol.wait;\ngriddepcontrol.launch_dependents;", requires=SM90
+    "follow_previous",
+    "griddepcontrol.wait;\ngriddepcontrol.launch_dependents;",
+    requires=FEATURES["dependent_launch"],
 )
 """Wait until the previous kernel has ended and its writes show; then let the next one start."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM90
+from cute_py.hardware import FEATURES
 
 MAX_COUNT = (1 << 20) - 1
 
 
 def _instruction(name: str, ptx: str, until: str = "") -> Instruction:
-    # sm_80 can initialise and arrive, but lacks this wait and the count of bytes.
-    return Instruction(f"mbarrier_{name}", ptx, requires=SM90, until=until)
+    return Instruction(f"mbarrier_{name}", ptx, requires=FEATURES["mbarrier"], until=until)
 
 
 INIT = _instruction("init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import Requirement
+from cute_py.hardware import FEATURES
 
 
 def set_max_registers(count: int, increase: bool) -> Instruction:
@@ -12,7 +12,7 @@ def set_max_registers(count: int, increase: bool) -> Instruction:
         "set_max_registers",
         f"setmaxnreg.{'inc' if increase else 'dec'}.sync.aligned.u32 {count};",
         {"count": count, "increase": increase},
-        requires=Requirement(90, suffixes="af"),
+        requires=FEATURES["setmaxnreg"],
         variant=str(count),
     )
 

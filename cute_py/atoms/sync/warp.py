@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.targets import SM80, SM90, WARP_SIZE
+from cute_py.hardware import FEATURES, WARP_SIZE
 from cute_py.tensor.dtypes import DType, bool_
 
 _ALL_LANES = "0xffffffff"
 
-ELECT = Instruction("elect", "elect.sync _|$elected, 0xffffffff;", {}, ("elected",), requires=SM90)
+ELECT = Instruction(
+    "elect", "elect.sync _|$elected, 0xffffffff;", {}, ("elected",), requires=FEATURES["elect"]
+)
 FIRST_LANE = Instruction(
     "first_lane", "shfl.sync.idx.b32 $result, $value, 0, 0x1f, 0xffffffff;", outputs=("result",)
 )
@@ -57,7 +59,7 @@ def redux(operation: str, dtype: DType) -> Instruction:
         f"redux.sync.{operation}.{kind} $result, $value, {_ALL_LANES};",
         {"operation": operation},
         ("result",),
-        requires=SM80,
+        requires=FEATURES["redux"],
         variant=f"{operation}_{dtype.short}",
     )
 

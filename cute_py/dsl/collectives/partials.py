@@ -13,7 +13,6 @@ from typing import Any
 
 from cute_py.atoms.copy.st_async import async_store
 from cute_py.atoms.sync import barrier as sync
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.dsl.combining import map_item
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at, allocate_shared
 from cute_py.dsl.sync.barriers import cluster_arrive, cluster_wait, fence_mbarrier_init, sync_warp
@@ -23,6 +22,7 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition
 from cute_py.dsl.variables import Var
 from cute_py.errors import user_line
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Expr
 from cute_py.ir.simplify import build, cast
 from cute_py.layout import Layout

@@ -12,7 +12,6 @@ import operator
 from typing import Any
 
 from cute_py.atoms.sync import warp
-from cute_py.atoms.targets import SM80, WARP_SIZE
 from cute_py.dsl.collectives.operands import Operands
 from cute_py.dsl.collectives.partials import share_in_block, share_in_cluster
 from cute_py.dsl.collectives.warp import WIDTHS, check_width, shuffled
@@ -22,6 +21,7 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.uniformity import note_uniform
 from cute_py.dsl.values import operate, typed
 from cute_py.errors import TraceError
+from cute_py.hardware import WARP_SIZE, has_feature
 from cute_py.ir.expr import Symbol
 from cute_py.layout import Layout
 from cute_py.tensor.arithmetic import Function
@@ -126,7 +126,7 @@ def _shuffle(item: Any, mode: str, lane: Any, width: int = WARP_SIZE) -> Any:
 def _reduce_lanes(function: Function, item: Any, width: int) -> Any:
     trace, lane = kernel_trace(), lane_idx()
     is_word = function in KNOWN and item.dtype.is_integer and item.dtype.bits == 32
-    if is_word and width == WARP_SIZE and SM80.met_by(trace.arch):
+    if is_word and width == WARP_SIZE and has_feature(trace.arch, "redux"):
         result = Symbol("reduced", item.dtype)
         trace.call(warp.redux(KNOWN[function], item.dtype), result=result, value=item.expr)
         return typed(result)

@@ -8,13 +8,13 @@ from typing import Any
 
 from cute_py.atoms.copy import load_store
 from cute_py.atoms.smem_layout import swizzle_bytes
-from cute_py.atoms.targets import max_shared_bytes
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import TracedEngine, enabled
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
+from cute_py.hardware import Space, max_shared_bytes
 from cute_py.ir.expr import Expr, Symbol
 from cute_py.ir.operands import Address, GlobalBuffer, Operand, SharedBuffer
 from cute_py.ir.simplify import TRUE, build, cast
@@ -43,10 +43,10 @@ class MemoryEngine(TracedEngine):
     """The run-time rank that was asked for in a cluster of one block, which has to be 0."""
 
     @property
-    def space(self) -> str:  # type: ignore[override]
+    def space(self) -> Space:  # type: ignore[override]
         if isinstance(self.buffer, GlobalBuffer):
-            return "global"
-        return "shared" if self.rank is None else "cluster"
+            return Space.GLOBAL
+        return Space.SHARED if self.rank is None else Space.CLUSTER
 
     def __str__(self) -> str:
         return f"`{kernel_trace().kernel.name_of(self.buffer)}`"

@@ -16,6 +16,7 @@ from cute_py.dsl.memory.elements import for_each, offset_at
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
 from cute_py.errors import TraceError, user_line
+from cute_py.hardware import Space
 from cute_py.ir.expr import Expr, now
 from cute_py.ir.operands import Fragment, Registers
 from cute_py.ir.simplify import TRUE, build
@@ -94,7 +95,7 @@ class RegisterEngine(TracedEngine):
     registers: Registers
     last_use: int = 0
     last_write: int = 0
-    space = "register"
+    space = Space.REGISTER
     alignment = 16
 
     @property

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cute_py.atoms.custom.user_ptx import BEFORE, UserPtx, requirement
+from cute_py.atoms.custom.user_ptx import BEFORE, UserPtx
 from cute_py.atoms.instruction import Instruction
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
@@ -16,6 +16,7 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, is_scalar, typed
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
+from cute_py.hardware import Requirement
 from cute_py.ir.expr import Expr, Symbol
 from cute_py.ir.operands import Operand
 from cute_py.ir.simplify import TRUE, build
@@ -264,7 +265,7 @@ class _Call:
             {"user": user._replace(constants=tuple(self.constants.items()))},
             outputs=tuple(self.outputs),
             updates=tuple(name for name in self.changed if name not in self.outputs),
-            requires=requirement(arch),
+            requires=Requirement.at_least(arch),
             variant=text.mnemonic,
             pure=bool(pure),
             opaque=True,

@@ -6,13 +6,12 @@ from typing import Any
 
 from cute_py.atoms.copy import cp_async, tma
 from cute_py.atoms.mma import wgmma
-from cute_py.atoms.sync import barrier as sync
-from cute_py.atoms.sync import mbarrier, setmaxnreg
-from cute_py.atoms.targets import WARP_SIZE, WARPGROUP_SIZE
+from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg
 from cute_py.dsl.threads import warpgroup_idx
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr
 from cute_py.errors import TraceError
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir.expr import Expr
 from cute_py.tensor.dtypes import int32
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.atoms.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.dsl import threads
 from cute_py.dsl.sync import barriers
 from cute_py.dsl.sync.mbarrier import Mbarrier, make_mbarriers
@@ -16,6 +15,7 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import condition, where, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir.analysis.active_threads import threads_reaching
 from cute_py.ir.expr import Facts
 from cute_py.ir.operands import Address

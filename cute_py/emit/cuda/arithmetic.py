@@ -132,7 +132,7 @@ def _float(op: Op, args: list[Code], helpers: Helpers) -> Code | None:
     if name not in _FLOAT_BODIES:
         return None
     body = _FLOAT_BODIES[name]
-    if name in ("min", "max") and dtype is float32 and helpers.capability >= 80:
+    if name in ("min", "max") and dtype is float32 and helpers.has("min_max_nan"):
         body = _EXTREME_INSTRUCTION.format(name=name)
     return _helper(_FLOAT_NAMES[name], body, dtype, args, helpers)
 

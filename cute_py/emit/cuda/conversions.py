@@ -11,9 +11,6 @@ from cute_py.ir.expr import Op
 from cute_py.ir.simplify import is_narrow_float
 from cute_py.tensor.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
 
-_FP8_SINCE = 89
-_BF16_SINCE = 80
-
 _NARROW = """
 {T} bits;
 asm("cvt.{mode}.{type}.f32 %0, %1;" : "={constraint}"(bits) : "f"(x));
@@ -94,7 +91,7 @@ def bitcast(op: Op, x: Code) -> Code:
 
 def converts_pairs(dtype: DType, helpers: Helpers) -> bool:
     """Whether one instruction turns two float32 values into a word of `dtype`."""
-    return dtype in (float16, bfloat16) and helpers.capability >= _BF16_SINCE
+    return dtype in (float16, bfloat16) and helpers.has("bf16")
 
 
 def packed(words: Code, values: Code, count: int, dtype: DType, helpers: Helpers) -> Code:
@@ -108,9 +105,9 @@ def packed(words: Code, values: Code, count: int, dtype: DType, helpers: Helpers
 def _narrowed(x: Code, dtype: DType, helpers: Helpers) -> Code:
     spelled = type_name(dtype)
     if dtype.bits == 8:
-        native = helpers.capability >= _FP8_SINCE
+        native = helpers.has("fp8")
         body = _NARROW_FP8.format(type=dtype.short) if native else _rounding_to_fp8(dtype)
-    elif dtype is not float16 and helpers.capability < _BF16_SINCE:
+    elif dtype is not float16 and not helpers.has("bf16"):
         body = _ROUND_TF32 if dtype is tfloat32 else _ROUND_BF16
     else:
         mode, constraint = ("rna", "r") if dtype is tfloat32 else ("rn", "h")
@@ -140,7 +137,7 @@ def _widened(x: Code, dtype: DType, helpers: Helpers) -> Code:
         body = "return __uint_as_float((unsigned)bits << 16);"
     elif dtype.short == "e5m2":  # the upper half of a float16
         body = f"return {_widened(Code('bits << 8'), float16, helpers)};"
-    elif helpers.capability >= _FP8_SINCE:
+    elif helpers.has("fp8"):
         body = _WIDEN_E4M3.format(widen=_widened(Code("(unsigned short)pair"), float16, helpers))
     else:
         body = _UNPACK_E4M3

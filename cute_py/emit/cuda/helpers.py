@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
-from cute_py.atoms.targets import capability
 from cute_py.emit.cuda.names import Names
 from cute_py.emit.cuda.syntax import INDENT, WIDTH, Code, call, filled, indented
+from cute_py.hardware import has_feature
 
 _QUALIFIERS = "__device__ __forceinline__"
 
@@ -15,7 +16,7 @@ class Helpers:
     """The functions that one kernel needs, in the order in which it first needs them."""
 
     def __init__(self, names: Names, arch: str) -> None:
-        self.capability = capability(arch)
+        self.has = functools.partial(has_feature, arch)
         self.definitions: list[str] = []
         self._names = names
         self._defined: dict[Hashable, str] = {}

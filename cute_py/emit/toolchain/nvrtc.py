@@ -14,6 +14,7 @@ from cute_py import versions
 from cute_py.emit.toolchain import cache
 from cute_py.emit.toolchain.diagnostics import culprit, excerpt
 from cute_py.errors import CompileError
+from cute_py.hardware import nearest_arch
 
 # `a * b + c` rounds twice, as in Python and the simulator, so it is never fused.
 LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
@@ -21,7 +22,6 @@ LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
 OPTIONS = (*LANGUAGE_OPTIONS, "--ptxas-options=-v", "-lineinfo", "--no-cache")
 _FORMAT = "binary 1"  # of a cache entry's parts
 _WHEEL_12 = "nvidia-cuda-nvrtc-cu12"
-_TEGRA = (87, 101)  # Their cubins run on no other GPU.
 
 INSTALL = "Run `pip install 'cute-py[cu13]'`, or `'cute-py[cu12]'` for a driver older than 580."
 
@@ -89,15 +89,8 @@ def check_version() -> None:
 
 
 def nearest_architecture(arch: str) -> str:
-    """Return `arch`, or if NVRTC predates it, the latest one whose cubins run on it.
-
-    A cubin without a suffix runs on the later minor versions of its major one.
-    """
-    if not arch[-1].isdigit() or not is_available():
-        return arch
-    number, (_, supported) = int(arch[3:]), _bindings().nvrtcGetSupportedArchs()
-    earlier = [x for x in supported if number - number % 10 <= x < number and x not in _TEGRA]
-    return arch if number in supported or not earlier else f"sm_{max(earlier)}"
+    """Return `arch`, or if NVRTC predates it, the latest one whose cubins run on it."""
+    return nearest_arch(arch, _bindings().nvrtcGetSupportedArchs()[1]) if is_available() else arch
 
 
 def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:

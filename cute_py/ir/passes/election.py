@@ -11,8 +11,8 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
-from cute_py.atoms.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.errors import TraceError
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir.expr import Const, Expr, Input, Op, Special, Symbol, subexpressions
 from cute_py.ir.operands import Address, Registers
 from cute_py.ir.simplify import FALSE, TRUE, assume, build

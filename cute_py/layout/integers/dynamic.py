@@ -49,3 +49,7 @@ class DynamicInt:
             f"a SymPy expression cannot be combined with the run-time value {self}",
             "Give the symbols numbers first, with subs, or use run-time values in their place.",
         )
+
+
+Int = int | DynamicInt
+"""An integer that may be known only at run time."""

@@ -12,10 +12,14 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 from cute_py.errors import LayoutError
-from cute_py.layout.integers.polynomials import bounds as bounds
-from cute_py.layout.integers.polynomials import divide_terms as divide_terms
-from cute_py.layout.integers.polynomials import exact_quotient as exact_quotient
-from cute_py.layout.integers.polynomials import floor_operands, known_divisor, polynomial
+from cute_py.layout.integers.polynomials import (
+    bounds as bounds,
+    divide_terms as divide_terms,
+    exact_quotient as exact_quotient,
+    floor_operands,
+    known_divisor,
+    polynomial,
+)
 
 
 def plain(value: Any) -> Any:

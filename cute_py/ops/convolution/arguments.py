@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.hardware import VECTOR_BYTES
 from cute_py.ops.modes import UNIT, Mode, merged, modes_of, shape_of, with_modes
 
 

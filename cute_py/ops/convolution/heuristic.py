@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ops.gemm.heuristic import Case, step_microseconds
 from cute_py.ops.gemm.tiles import Plan
-from cute_py.ops.hardware import WARPGROUP
 
 # (pixels, filters, warpgroups), with the pixels along M.
 _TILES = [
@@ -46,7 +46,7 @@ def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: 
 
 
 def _sums(tiling: Plan) -> int:
-    return cute.size(tiling.part) // WARPGROUP
+    return cute.size(tiling.part) // WARPGROUP_SIZE
 
 
 def _candidates(case: Case, depth: int) -> Iterator[Plan]:

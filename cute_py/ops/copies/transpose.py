@@ -7,8 +7,8 @@ from typing import Any
 
 import cute_py as cute
 from cute_py import tile
+from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
 from cute_py.ops.copies.unaligned_transpose import Side, Tiling, ragged_turn_kernel
-from cute_py.ops.hardware import LINE_BYTES, VECTOR_BYTES
 from cute_py.ops.modes import Mode, known_multiple, with_modes
 
 _LEAST_RAGGED_VECTORS = 8

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.ops.hardware import LINE_BYTES
+from cute_py.hardware import LINE_BYTES
 from cute_py.ops.modes import offset_view
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ops.flash_attention.schedule import Schedule, Work
 from cute_py.ops.flash_attention.softmax import LOWEST, Scale, normaliser
 from cute_py.ops.flash_attention.tilings import ROWS, Tiling
-from cute_py.ops.hardware import WARPGROUP
 
 # By the number of consumers: the registers of the producer's threads, and of theirs.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -45,7 +45,7 @@ def attend(
     hopper_attention_kernel.launch(
         *(operands, out, q.dtype, scale, schedule, tiling),
         grid=schedule.grid,
-        block=WARPGROUP * (1 + tiling.consumers),
+        block=WARPGROUP_SIZE * (1 + tiling.consumers),
     )
 
 
@@ -134,7 +134,7 @@ class Consumer:
     ) -> None:
         self.q, self.k, self.v = q, k, v
         self.scale, self.schedule, self.tiling = scale, schedule, tiling
-        self.index, self.thread = cute.warpgroup_idx() - 1, cute.thread_idx().x % WARPGROUP
+        self.index, self.thread = cute.warpgroup_idx() - 1, cute.thread_idx().x % WARPGROUP_SIZE
         dtype, self.dim = q.stages.dtype, cute.size(q.stages, 1)
         self.qk = cute.make_tiled_mma(cute.atoms.warpgroup_mma(dtype, tiling.keys))
         self.pv = cute.make_tiled_mma(
@@ -240,11 +240,11 @@ class Consumer:
 
     def take_turn(self) -> None:
         """Wait until the warpgroup before this one has started its products."""
-        cute.barrier_sync(1 + self.index, 2 * WARPGROUP)
+        cute.barrier_sync(1 + self.index, 2 * WARPGROUP_SIZE)
 
     def pass_turn(self) -> None:
         """Let the next warpgroup start its products."""
-        cute.barrier_arrive(1 + (self.index + 1) % self.tiling.consumers, 2 * WARPGROUP)
+        cute.barrier_arrive(1 + (self.index + 1) % self.tiling.consumers, 2 * WARPGROUP_SIZE)
 
     @cute.jit
     def store(self, results: Any, buffer: Any, out: Operand, work: Work) -> None:

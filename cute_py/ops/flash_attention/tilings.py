@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.ops.hardware import WGMMA_ROWS
+from cute_py.hardware import WGMMA_M
 
-ROWS = WGMMA_ROWS
+ROWS = WGMMA_M
 """The queries of one wgmma, and so of each consumer."""
 _BEARABLE_WASTE = 1.2  # about how much faster three consumers get through queries than two
 

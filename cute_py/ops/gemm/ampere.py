@@ -11,13 +11,13 @@ from cute_py.ops.gemm.problem import Operand, Problem
 from cute_py.ops.gemm.warp_loop import Feed, major_of, multiply
 from cute_py.ops.gemm.warp_store import StagedStore
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling, make_mma
-from cute_py.ops.hardware import capability
 
 
 def working_dtype(problem: Problem) -> cute.DType:
     """Return the type in which A is multiplied: before sm_89, float8 becomes float16."""
     dtype = problem.a.tensor.dtype
-    return cute.float16 if is_promoted(dtype) and capability(problem.c) < 89 else dtype
+    has_fp8 = cute.target_of(problem.c).has("fp8")
+    return cute.float16 if is_promoted(dtype) and not has_fp8 else dtype
 
 
 @cute.jit

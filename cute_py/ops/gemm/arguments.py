@@ -123,7 +123,7 @@ def _out_dtype(name: Any) -> cute.DType | None:
             f"`out_dtype={kind}` means 32 bits to some libraries and 64 to others",
             f"Say which: cute.{kind}32 or cute.{kind}64.",
         )
-    return None if name is None else cute.Tensor((), name).dtype
+    return None if name is None else cute.as_dtype(name)
 
 
 def _check_integer_bias(bias: Any) -> None:

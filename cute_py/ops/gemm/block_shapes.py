@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARP_SIZE
 from cute_py.ops.checks import positive
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT
-from cute_py.ops.hardware import WARP
 
 _MOST_THREADS = 1024
 _LARGEST_TILE = 256
@@ -39,11 +39,11 @@ class CtaTile:
         if not hasattr(self.warps, "__len__") or len(self.warps) != 3:
             raise cute.LayoutError(f"`warps` has three counts, for M, N and K, not {self.warps!r}")
         asked = [positive(count, "a count of warps") for count in self.warps]
-        warps, room = list(asked), min(cute.ceil_div(threads, WARP) * WARP, _MOST_THREADS)
+        warps, room = list(asked), min(cute.ceil_div(threads, WARP_SIZE) * WARP_SIZE, _MOST_THREADS)
         for axis in (2, 1, 0):
-            while WARP * cute.size(tuple(warps)) > room and warps[axis] > 1:
+            while WARP_SIZE * cute.size(tuple(warps)) > room and warps[axis] > 1:
                 warps[axis] //= 2
-        if (used := WARP * cute.size(tuple(warps))) != threads:
+        if (used := WARP_SIZE * cute.size(tuple(warps))) != threads:
             raise cute.LayoutError(
                 f"the warps {asked} do not fill {threads} threads"
                 if threads == room

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cute_py as cute
+from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_M
 from cute_py.ops.gemm.operands import is_promoted
 from cute_py.ops.gemm.patches import in_patches
 from cute_py.ops.gemm.tiles import Plan, Tiling
-from cute_py.ops.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_ROWS
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),
@@ -98,7 +98,7 @@ def _candidates(case: Case) -> Iterator[Plan]:
     is_crowded = is_promoted(case.dtype) or (case.is_fused and is_ragged)
     for m, n in _TILES:
         lacks_registers = is_crowded and n > _WIDEST_CROWDED
-        if m > 2 * WGMMA_ROWS:
+        if m > 2 * WGMMA_M:
             lacks_registers = case.needs_registers
         in_narrow_boxes = case.majors[1] is cute.ColMajor and n > 32 and n % 64
         if lacks_registers or in_narrow_boxes:
@@ -113,14 +113,14 @@ def _candidates(case: Case) -> Iterator[Plan]:
 
 @functools.cache  # Each new size of a call goes through all the candidates.
 def _plain(m: int, n: int, dtype: cute.DType, splits: int) -> Plan:
-    warpgroups = (min(m // WGMMA_ROWS, 2), 1)
+    warpgroups = (min(m // WGMMA_M, 2), 1)
     return Plan(m, n, LINE_BYTES // dtype.bytes, warpgroups=warpgroups, splits=splits)
 
 
 def step_microseconds(tiling: Tiling) -> float:
     """Return how long a busy multiprocessor takes for 128 bytes along K, if its loads keep up."""
     # TMA writes each line once. Each 64 rows of the tile then read their own, and all of B's.
-    lines = tiling.m + tiling.n + tiling.m // WGMMA_ROWS * (WGMMA_ROWS + tiling.n)
+    lines = tiling.m + tiling.n + tiling.m // WGMMA_M * (WGMMA_M + tiling.n)
     return lines * _PER_SHARED_LINE + tiling.m * tiling.n * _PER_STEP_OUTPUT
 
 
@@ -138,7 +138,7 @@ def _microseconds(case: Case, tiling: Plan) -> float:
     if case.majors[2] is cute.ColMajor:
         time += waves * outputs * _PER_SCATTERED_OUTPUT
     else:  # other tiles leave while the next is multiplied, if there are registers to hold them
-        time += outputs * _PER_STORED_OUTPUT * (1 + (waves - 1) / 4 * (tiling.m > 2 * WGMMA_ROWS))
+        time += outputs * _PER_STORED_OUTPUT * (1 + (waves - 1) / 4 * (tiling.m > 2 * WGMMA_M))
     if tiling.splits > 1:
         time += _SECOND_KERNEL + m * n * batch * tiling.splits * _PER_PARTIAL_SUM
     return time
@@ -174,7 +174,7 @@ def _overlaps(case: Case, plan: Plan, time: float) -> bool:
     waves, blocks = case.waves(plan)
     if blocks < _NEARLY_ALL * case.sm_count:
         longest = _SHORT
-    elif waves == 1 and plan.m == WGMMA_ROWS and plan.cluster == 1:
+    elif waves == 1 and plan.m == WGMMA_M and plan.cluster == 1:
         longest = 1.5 * _SHORT
     else:
         longest = math.inf

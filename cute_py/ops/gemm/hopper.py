@@ -16,7 +16,7 @@ from cute_py.ops.gemm.tiles import Plan
 def can_solve(problem: Problem) -> bool:
     """Return whether the target has `wgmma` for the problem's operands."""
     has_type = problem.a.tensor.dtype not in (cute.float32, cute.float64)
-    return has_type and cute.target_of(problem.c).arch == "sm_90a"
+    return has_type and cute.target_of(problem.c).has("wgmma")
 
 
 @cute.jit

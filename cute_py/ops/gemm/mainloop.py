@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.feeds import Feed
 from cute_py.ops.gemm.operands import is_promoted, vector_major
 from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
 from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan, Tiling
-from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
 _LEAST_STAGES, _MOST_STAGES = 2, 12
 
@@ -151,7 +151,7 @@ class Ring:
         """
         check_coordinate(warpgroup, "warpgroup", "row", "column")
         tiling, mma, (row, column) = self._loop.tiling, self._loop.mma, warpgroup
-        thread = mma.get_slice(cute.thread_idx().x % WARPGROUP)
+        thread = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
         tA = thread.partition_A(cute.local_tile(self._sA, (tiling.part[0], tiling.k), (row, 0)))
         tB = thread.partition_B(cute.local_tile(self._sB, (tiling.part[1], tiling.k), (column, 0)))
         if is_promoted(self._sA.dtype):
@@ -192,7 +192,7 @@ class Ring:
 
         Two stages at a time are slightly faster, but triple the bias of a sum of positive terms.
         """
-        strips = self._loop.tiling.part[0] // WGMMA_ROWS
+        strips = self._loop.tiling.part[0] // WGMMA_M
         rows = cute.logical_divide(tA, (None, 1))  # (MMA, (1, strip), MMA_K, stage)
         sums = cute.logical_divide(acc, (None, 1))
         partial = cute.make_fragment_like(sums[None, (None, 0), None])

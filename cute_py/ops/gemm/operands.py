@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
 from cute_py.ops.gemm.part_checks import check_matrices
-from cute_py.ops.hardware import LINE_BYTES, VECTOR_BYTES
 
 _PACK_ROWS, _PACK_ROW_BYTES = 32, 512
 _PACK_THREADS = 256

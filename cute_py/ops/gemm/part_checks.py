@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.tiles import Tiling
-from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
 
 def check_matrices(matrices: Any, name: str, modes: str) -> None:
@@ -25,7 +25,7 @@ def check_mma(mma: Any, tiling: Any) -> None:
     """Refuse an MMA that is not one warpgroup's, or not as wide as its part."""
     if not isinstance(tiling, Tiling):
         raise cute.LayoutError(f"`tiling` is a Tiling, not {tiling!r}")
-    needed = WARPGROUP, (WGMMA_ROWS, tiling.part[1])
+    needed = WARPGROUP_SIZE, (WGMMA_M, tiling.part[1])
     if not isinstance(mma, cute.TiledMMA) or (cute.size(mma), mma.atom.shape_mnk[:2]) != needed:
         raise cute.LayoutError(
             f"`mma` is one warpgroup's, and as wide as its part {tiling.part}, unlike {mma!r}",

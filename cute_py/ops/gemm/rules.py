@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cute_py as cute
+from cute_py.hardware import WARP_SIZE
 from cute_py.ops.gemm.block_shapes import CtaTile, nearest_multiple
 from cute_py.ops.gemm.operands import is_promoted
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT, step_depth
-from cute_py.ops.hardware import WARP
 
 _CLUSTERS = (1, 2, 4, 8)
 _LEAST_STAGES, _MOST_STAGES = 2, 16
@@ -97,7 +97,7 @@ class Choices(NamedTuple):
         rule = f"needs a multiple of {unit} along K for {dtype}"
         if unit > _LARGEST_K:
             warps = (*across, _LARGEST_K // step_depth(dtype))
-            yield rule, {"cta": CtaTile(WARP * cute.size(warps), warps)}
+            yield rule, {"cta": CtaTile(WARP_SIZE * cute.size(warps), warps)}
         if self.k % unit:
             yield rule, {"k": min(nearest_multiple(self.k, unit), _LARGEST_K // unit * unit)}
         if warpgroups := self.warpgroups(setting):

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import LINE_BYTES
 from cute_py.ops.gemm.problem import Fusion, Problem
-from cute_py.ops.hardware import LINE_BYTES
 
 _THREADS, _WIDTH = 128, 4
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
 from cute_py.ops.gemm.operands import vector_major
 from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
 from cute_py.ops.gemm.tiles import Tiling
-from cute_py.ops.hardware import VECTOR_BYTES, WARPGROUP
 
 _WIDEST_PIECE = 64
 _MOST_SUMS_WITH_ROOM = 128  # a thread then has the registers for half as many again
@@ -113,7 +113,7 @@ class TmaStore:
         layout = cute.make_smem_layout(r2s.tiler, c.dtype)
         tma = cute.make_tma_copy(c, layout, evict=tiling.evict[2])
         outputs, promotes = cute.size(tiling.part), mma.atom.dtype_a.bits == 8
-        has_room = outputs <= _MOST_SUMS_WITH_ROOM * WARPGROUP and tiling.consumers <= 2
+        has_room = outputs <= _MOST_SUMS_WITH_ROOM * WARPGROUP_SIZE and tiling.consumers <= 2
         defers = has_room and not promotes and steps >= outputs // cute.size(r2s.tiler)
         return cls(tma, r2s, mma, tiling, bool(defers))
 
@@ -236,7 +236,7 @@ class _TmaWriter:
         if cute.elect_one():
             cute.tma_store_wait(pending=store._buffers - 1, read=True)
         cute.sync_warpgroup()
-        mine = r2s.get_slice(cute.thread_idx().x % WARPGROUP).partition_D(buffer)
+        mine = r2s.get_slice(cute.thread_idx().x % WARPGROUP_SIZE).partition_D(buffer)
         cute.copy(r2s, r2s.retile(results)[None, *where], mine)
         cute.fence_proxy_async()
         cute.sync_warpgroup()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.checks import positive
-from cute_py.ops.hardware import WARPGROUP, WGMMA_ROWS
 
 BARRIER_BYTES = 1024
 """The shared memory that a ring leaves for its barriers."""
@@ -43,7 +43,7 @@ class Tiling:
         # A stage is released only once the next one is being multiplied.
         stages = None if self.stages is None else positive(self.stages, "stages", least=2)
         vars(self).update(checked, warpgroups=warpgroups, stages=stages, evict=tuple(self.evict))
-        units = WGMMA_ROWS * warpgroups[0], _WGMMA_COLUMN_UNIT * warpgroups[1]
+        units = WGMMA_M * warpgroups[0], _WGMMA_COLUMN_UNIT * warpgroups[1]
         if self.m % units[0] or self.n % units[1]:
             raise cute.LayoutError(
                 f"with warpgroups={warpgroups}, a tile is a multiple of {units[0]} by {units[1]}, "
@@ -58,7 +58,7 @@ class Tiling:
     @property
     def threads(self) -> int:
         """The size of the block: those warpgroups, and one that loads."""
-        return WARPGROUP * (1 + self.consumers)
+        return WARPGROUP_SIZE * (1 + self.consumers)
 
     @property
     def part(self) -> tuple[int, int]:
@@ -89,5 +89,5 @@ class Plan(Tiling):
 
         To deal them out, a block takes all, and leaves none for the next kernel to start in.
         """
-        has_many_sums = self.part[0] * self.part[1] > _FEW_SUMS * WARPGROUP
+        has_many_sums = self.part[0] * self.part[1] > _FEW_SUMS * WARPGROUP_SIZE
         return (40, 232) if self.consumers == 2 and has_many_sums else None

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.gemm.operands import vector_major, with_known_alignment
 from cute_py.ops.gemm.problem import Fusion, Problem
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT, WarpTiling
-from cute_py.ops.hardware import VECTOR_BYTES, WARP
 
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
 
@@ -43,7 +43,7 @@ class StagedStore:
         fitting = room // (pitch * tiling.warps[2] * dtype.bytes)
         rows = max(x for x in range(least, max(fitting, least) + 1, least) if tiling.m % x == 0)
         layout = cute.Layout((rows, tiling.n, tiling.warps[2]), (pitch, 1, rows * pitch))
-        across = math.gcd(tiling.n // width, WARP)
+        across = math.gcd(tiling.n // width, WARP_SIZE)
         threads = cute.Layout((tiling.threads // across, across), cute.RowMajor)
         atom = cute.atoms.vector_copy(c.dtype, width * c.dtype.bits)
         return cls(

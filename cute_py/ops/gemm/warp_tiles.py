@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute_py as cute
+from cute_py.hardware import WARP_SIZE
 from cute_py.ops.gemm.operands import is_promoted
-from cute_py.ops.hardware import WARP
 
 WARP_TILE_UNIT = 16
 """Each warp's share of a tile is a multiple of this, along M and N."""
@@ -28,7 +28,7 @@ class WarpTiling(NamedTuple):
     @property
     def threads(self) -> int:
         """The size of the block."""
-        return WARP * cute.size(self.warps)
+        return WARP_SIZE * cute.size(self.warps)
 
     def stage_bytes(self, dtype: cute.DType) -> int:
         """Return the size of one tile of A and one of B."""
@@ -51,7 +51,7 @@ def make_mma(dtype_a: cute.DType, dtype_b: cute.DType, tiling: WarpTiling) -> cu
     if dtype_a is cute.float32:
         rows, columns = _FMA_LANES
         lanes = cute.Layout(
-            ((rows, along_m), (columns, along_n)), ((columns, WARP), (1, WARP * along_m))
+            ((rows, along_m), (columns, along_n)), ((columns, WARP_SIZE), (1, WARP_SIZE * along_m))
         )
         return cute.make_tiled_mma(cute.atoms.fma(dtype_a), lanes)
     tile = (WARP_TILE_UNIT * along_m, WARP_TILE_UNIT * along_n)

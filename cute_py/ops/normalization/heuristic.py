@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cute_py.ops.hardware import WARP
+from cute_py.hardware import WARP_SIZE
 
 SHORTEST_WITH_EDGES = 65
 _MOST_BLOCKS = 8  # of a cluster
@@ -63,7 +63,9 @@ def choose(case: Case) -> Tiling:
     vectors = min(needed, most // 2 if access.vector == 8 else most)  # at most 32 elements
     threads = needed // vectors
     if access.is_across:
-        return Tiling(min(threads, 16), vectors, max(128 // threads, WARP), streams=threads > 16)
+        return Tiling(
+            min(threads, 16), vectors, max(128 // threads, WARP_SIZE), streams=threads > 16
+        )
     # Eight lanes cover a line of the cache, and each element of the edges needs a lane.
     while threads < (16 if access.has_edges else 8) and vectors > 1:
         threads, vectors = threads * 2, vectors // 2

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.hardware import VECTOR_BYTES, capability
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops.modes import fastest_first, merged, modes_of, with_modes
 from cute_py.ops.normalization import reductions
 from cute_py.ops.normalization.heuristic import SHORTEST_WITH_EDGES, Access, Case, Tiling, choose
@@ -66,9 +66,9 @@ def _tiling_for(problem: Problem) -> Tiling:
         len(problem.inputs),
         x.dtype.bytes,
         sum(w.dtype.bytes for w in problem.weights if w is not None),
-        has_clusters=capability(x) >= 90,
+        has_clusters=target.has("clusters"),
         shared_bytes=target.max_shared_bytes,
-        can_take_turns=capability(x) >= 80 and (not access.has_edges or cute.depth(x) == 1),
+        can_take_turns=target.has("cp_async") and (not access.has_edges or cute.depth(x) == 1),
     )
     return cute.static(choose, case)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.hardware import WARP
+from cute_py.hardware import WARP_SIZE
 from cute_py.ops.normalization.heuristic import Access, Tiling
 
 Summary = tuple[Any, ...]
@@ -32,6 +32,6 @@ def row_total(summary: Summary, merge: Merge, access: Access, tiling: Tiling) ->
 def in_any_row(flag: Any, access: Access, tiling: Tiling) -> Any:
     """Return whether a row's `flag` is set in any of the rows that call `row_total` together."""
     # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
-    if tiling.rows == 1 or (tiling.threads <= WARP and not access.is_across):
+    if tiling.rows == 1 or (tiling.threads <= WARP_SIZE and not access.is_across):
         return cute.warp_any(flag)
     return cute.block_reduce(flag, "max")

@@ -109,7 +109,7 @@ def _through_map(function: Callable[[Any], Any], number: Any) -> Any:
 
 def _type_of(number: Any) -> cute.DType:
     if hasattr(number, "dtype"):
-        return cute.Tensor((), number.dtype).dtype
+        return cute.as_dtype(number.dtype)
     return {bool: cute.bool_, int: cute.int32}.get(type(number), cute.float32)
 
 

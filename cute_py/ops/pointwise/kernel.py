@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.hardware import VECTOR_BYTES
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops.modes import Mode, fastest_first, known_multiple, merged, modes_of, offset_view
 
 _THREADS, _MOST_VECTORS = 256, 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.gemm.operands import packed
-from cute_py.ops.hardware import VECTOR_BYTES, WARP
 from cute_py.ops.modes import UNIT, modes_of, with_modes
 from cute_py.ops.sparse.segments import PACK, Segments
 
@@ -37,8 +37,8 @@ class Group(NamedTuple):
 def choose_group(columns: int, element_bytes: int, packs: int, segments: int) -> Group:
     """Return a group as wide as B, up to a warp. For a narrow B it also spreads along the row."""
     width = min(VECTOR_BYTES // element_bytes, _power_above(columns))
-    across = min(_power_above(cute.ceil_div(columns, width)), WARP)
-    ways = min(WARP // across, _power_above(packs // (2 * segments))) if across < 8 else 1
+    across = min(_power_above(cute.ceil_div(columns, width)), WARP_SIZE)
+    ways = min(WARP_SIZE // across, _power_above(packs // (2 * segments))) if across < 8 else 1
     return Group(width, across, ways)
 
 

@@ -58,7 +58,7 @@ def _spmm_2_4(b: Any, out: Any, m: Any, k: Any, a: Any, positions: Any) -> Any:
     out = _result(a, b, out, m, k)
     checks.check_sm80("a 2:4 product", b)
     if cute.size(out) > 0:
-        multiply = hopper.multiply if cute.target_of(b).arch == "sm_90a" else ampere.multiply
+        multiply = hopper.multiply if cute.target_of(b).has("wgmma") else ampere.multiply
         multiply(*structured_operands(a, positions, b, out))
     return out
 

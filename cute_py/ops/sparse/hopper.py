@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ops.gemm.operands import vector_major
 from cute_py.ops.gemm.stores import Store, best_store
 from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan
-from cute_py.ops.hardware import WARPGROUP
 from cute_py.ops.sparse import packing
 from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
 
@@ -132,7 +132,7 @@ def _partitions(
     stages, (rows, columns) = cute.size(rings[0], 2), tiling.part
     sA = cute.make_tensor(rings[0], packing.value_layout(tiling.m, stages))
     sE = cute.make_tensor(rings[1], packing.position_layout(tiling.m, stages))
-    thread = mma.get_slice(cute.thread_idx().x % WARPGROUP)
+    thread = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
     return (
         thread.partition_A(cute.local_tile(sA, (rows, cute.size(sA, 1)), (part[0], 0))),
         thread.partition_E(cute.local_tile(sE, (rows, cute.size(sE, 1)), (part[0], 0))),

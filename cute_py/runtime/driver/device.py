@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cute_py.errors import CuteError, LaunchError
+from cute_py.hardware import native_arch
 from cute_py.runtime.driver.api import bindings, call, check_compiler
 from cute_py.runtime.driver.captures import Graphs
 from cute_py.runtime.driver.events import Action, Waiter, temporary_event
@@ -26,7 +27,7 @@ class Gpu:
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
         minor = self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.capability = major, minor
-        self.arch = "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
+        self.arch = native_arch(major, minor)
         self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")

@@ -23,6 +23,7 @@ from cute_py.dsl.values import (
     with_facts,
 )
 from cute_py.errors import CuteError, TraceError, user_line
+from cute_py.hardware import Space
 from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter
 from cute_py.ir.powers import integer_operation
 from cute_py.layout import Layout, cosize, size
@@ -53,7 +54,7 @@ class HostBuffer(Engine):
     slot: int
     dtype: DType
     alignment: int = 1
-    space = "global"
+    space = Space.GLOBAL
 
     def recast(self, dtype: DType) -> HostBuffer:
         return HostBuffer(self.slot, dtype, self.alignment)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from cute_py.atoms.copy.tma_copy import MappedTensor
-from cute_py.atoms.targets import capability
 from cute_py.dsl import pytree
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.trace import KernelTrace
@@ -24,6 +23,7 @@ from cute_py.dsl.values import (
     typed_constants,
 )
 from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
+from cute_py.hardware import FEATURES, has_feature
 from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter, subexpressions
 from cute_py.ir.operands import GlobalBuffer, TensorMap
 from cute_py.ir.passes.dead_code import remove_dead_code
@@ -92,7 +92,7 @@ def trace_launch(
             raise TraceError(f"the pass {transform!r} must leave a kernel with the same parameters")
         verify(launch.kernel)
     _drop_unused_doubles(launch)
-    if overlap and capability(host.arch) >= 90:
+    if overlap and has_feature(host.arch, "dependent_launch"):
         launch.kernel.body, launch.overlaps = wait_for_previous(launch.kernel.body), True
     return launch
 
@@ -166,8 +166,8 @@ def _cluster(cluster: Any, arch: str) -> tuple[int, int, int] | None:
     extents = static(three_extents(1 if cluster is None else cluster, "cluster"))
     if extents == (1, 1, 1):
         return None
-    if capability(arch) < 90:
-        raise LaunchError(f"clusters need sm_90 or later, but the target is {arch}")
+    if not has_feature(arch, "clusters"):
+        raise LaunchError(f"clusters need {FEATURES['clusters']}, but the target is {arch}")
     if min(extents) < 1 or math.prod(extents) > _MAX_CLUSTER:
         raise LaunchError(f"a cluster has 1 to {_MAX_CLUSTER} blocks, unlike {extents}")
     return extents

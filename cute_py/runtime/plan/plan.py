@@ -10,6 +10,7 @@ from cute_py.dsl.caught_errors import no_refusal_swallowed
 from cute_py.dsl.state.calls import meet_argument
 from cute_py.dsl.state.recorder import OUTSIDE, Origin
 from cute_py.dsl.state.tracking import guards_of, start_recording
+from cute_py.hardware import Target
 from cute_py.runtime import streams
 from cute_py.runtime.codegen import MISS, Writer
 from cute_py.runtime.plan.host_trace import HostTrace, NeedsWideIndices
@@ -18,7 +19,6 @@ from cute_py.runtime.plan.steps import Launch, code_of
 from cute_py.runtime.plan.writes import around_launches
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import identities_in
-from cute_py.runtime.targets import Target
 from cute_py.tensor.dtypes import DType, int32, int64
 from cute_py.tensor.storage import Device
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.atoms.custom.user_ptx import requirement
-from cute_py.atoms.targets import capability
 from cute_py.errors import LaunchError
+from cute_py.hardware import can_run, is_portable
 from cute_py.ir.expr import Expr
 from cute_py.ir.passes import lower
 from cute_py.ir.statements import Kernel
@@ -109,15 +108,14 @@ class Launch:
     def compiled(self, gpu: driver.Gpu) -> CompiledKernel:
         """Return the kernel for `gpu`, whose stages are made once."""
         # Only a target with a suffix has the instructions that a kernel for it may use.
-        arch = arch_of(gpu) if self.kernel.arch[-1].isdigit() else self.kernel.arch
+        arch = arch_of(gpu) if is_portable(self.kernel.arch) else self.kernel.arch
         if self._compiled is None or self._compiled.arch != arch:
             self._compiled = CompiledKernel(self.kernel, arch, self.grid)
         return self._compiled
 
     def _launcher(self, gpu: driver.Gpu, formats: list[str]) -> Callable[..., None]:
         kernel, arch = self.kernel, self.kernel.arch
-        needed = requirement(arch)
-        if not needed.since <= capability(gpu.arch) <= needed.last:
+        if not can_run(arch, gpu.arch):
             raise LaunchError(f"a kernel for {arch} cannot run on the {gpu.name}, an {gpu.arch}")
         compiled = self.compiled(gpu)
         function = gpu.load(compiled.binary.cubin, compiled.source.entry, kernel.shared_bytes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.analysis import hardware
-from cute_py.atoms.targets import WARPS_PER_GROUP
+from cute_py.hardware import WARPS_PER_GROUP
 from cute_py.sim.lanes import Mask
 from cute_py.sim.machine.execution import Execution, Site
 from cute_py.sim.machine.hierarchy import Task, Warp

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import SimulationError, SourceLine
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.statements import (
     Agreement,
     Call,

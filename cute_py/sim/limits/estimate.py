@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Const, Expr, Op, Parameter, Special, subexpressions
 from cute_py.ir.semantics import function_of
 from cute_py.ir.statements import Call, For, Kernel, Labelled, Loop, Statement

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Expr, Op, subexpressions
 from cute_py.ir.semantics import COMPARISONS
 from cute_py.ir.statements import Exit, Labelled, walk

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import Array, Mask, as_mask, restrict
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Expr
 from cute_py.ir.operands import Address, Fragment, SharedBuffer
 from cute_py.ir.statements import Call

@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import SimulationError, SourceLine
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.operands import GlobalBuffer, Registers, TensorMap
 from cute_py.ir.statements import Kernel, Label
 from cute_py.sim.lanes import Mask, restrict

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import OutOfBoundsError, SourceLine
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.expr import Expr
 from cute_py.ir.operands import Registers
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first

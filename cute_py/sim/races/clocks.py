@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import ALL, LANES, Array, Mask
 
 # The rows of a table: the time up to which a thread's accesses are known to be...

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import LANES, Array, Mask
 from cute_py.sim.races.clocks import (
     EVERY_LANE,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import RaceError, SimulationError, SourceLine, UninitializedError
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.races import flags
 from cute_py.sim.races.clocks import BLOCK, CLUSTER, NEVER, OVER, VISIBLE, Actor, Clock
 from cute_py.sim.races.events import Event, Race, needed_rows, unknown_lanes

@@ -60,7 +60,7 @@ def full(shape: int | Sequence[int], value: Any, dtype: Any = None) -> Tile:
     if isinstance(value, Tile):
         raise cute.TraceError(f"a tile is filled with one number, not with {value}")
     shapes.require_number(value)
-    dtype = cute.Var(value).value.dtype if dtype is None else shapes.as_dtype(dtype)
+    dtype = cute.Var(value).value.dtype if dtype is None else cute.as_dtype(dtype)
     number = dtype(value)
 
     def repeated(layout: BitLayout) -> cute.Tensor:

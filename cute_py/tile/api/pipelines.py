@@ -113,7 +113,7 @@ def pipeline(
         raise cute.TraceError(f'`instruction` is "tma" or "cp.async", not {instruction!r}')
     if instruction == "cp.async" and not has_cp_async():
         raise cute.TraceError(
-            f"cp.async needs sm_80 or later, but the target is {current().arch}",
+            f"cp.async needs sm_80 or later, but the target is {current().target.arch}",
             "Without `instruction=`, the pipeline uses plain copies there.",
         )
     return TilePipeline(rows, stages, start, stop, instruction)

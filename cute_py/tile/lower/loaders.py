@@ -81,7 +81,7 @@ class AsyncLoop(Loop):
 
 def has_cp_async() -> bool:
     """Return whether the target has asynchronous copies."""
-    return current().arch != "sm_75"
+    return current().target.has("cp_async")
 
 
 def _fetch(window: cute.Tensor, row: Tiles, stage: cute.Tensor) -> None:

@@ -35,7 +35,7 @@ def sum_type(dtype: cute.DType) -> cute.DType:
 def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     """Return the size of block that suits a product."""
     m, n, _ = padded(sizes)
-    is_tall = m > _WARPGROUP_ROWS and (current().arch == "sm_90a" or dtype is cute.float32)
+    is_tall = m > _WARPGROUP_ROWS and (current().target.has("wgmma") or dtype is cute.float32)
     return max(m * n * sum_type(dtype).bytes // (4 * _MOST_SUMS), WARPGROUP << is_tall)
 
 
@@ -111,7 +111,7 @@ def choose(
         raise cute.TraceError(
             f"{instruction or 'tensor cores'} cannot multiply {dtypes[0]} tiles with (M, N, K) = "
             f"{sizes}{f' by {warps} warps' * bool(warps)}{current().in_block} on "
-            f"{current().arch}",
+            f"{current().target.arch}",
             "Tensor cores take no float32 and no integers above 8 bits. A warp needs 16 × 8 of the "
             "result and 32 bytes along K. wgmma needs sm_90a, and four warps along M.",
         )
@@ -123,10 +123,10 @@ def _placed(
 ) -> Multiplier | None:
     program, (m, n, k), dtype = current(), padded(sizes), dtypes[0]
     is_wgmma = name == "wgmma"
-    if is_wgmma and (program.arch != "sm_90a" or dtype.bits == 64):
+    if is_wgmma and (not program.target.has("wgmma") or dtype.bits == 64):
         return None
     has_atom = dtype is not cute.float32 and (dtype.is_float or dtype.bits == 8)
-    if name == "fma" or not has_atom or program.arch == "sm_75":
+    if name == "fma" or not has_atom or not program.target.has("mma_m16n8k16"):
         return None
     atom = cute.atoms.warpgroup_mma(dtypes, 8) if is_wgmma else cute.atoms.mma_sync(dtypes)
     rows, columns, depth = (x // y for x, y in zip((m, n, k), atom.shape_mnk, strict=True))

@@ -92,6 +92,6 @@ def write(registers: cute.Tensor, layout: BitLayout, tensor: cute.Tensor) -> Non
 
 def publish() -> None:
     """Wait until all threads, and Hopper's tensor cores, see what was written to shared memory."""
-    if current().arch == "sm_90a":
+    if current().target.has("wgmma"):
         cute.fence_proxy_async()
     cute.sync_threads()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cute_py as cute
 from cute_py.tile import checks
 from cute_py.tile.bits import WARPGROUP, Shape, padded
-from cute_py.tile.program import Access, Program, authors_line, current
+from cute_py.tile.program import Access, Program, current
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Ring:
     sources: list[Source]
     is_checked_on_host: bool
     """Whether its rows must be equally long, and the host knows their lengths."""
-    line: Any = field(default_factory=authors_line)
+    line: Any = field(default_factory=lambda: cute.source_line())
     depth: int = field(default_factory=lambda: cute.loop_depth())
     has_map: bool = False
     running: int = 0
@@ -99,8 +99,8 @@ class Ring:
 
 
 def _require_mappable(source: Source, rehearsal: Program) -> None:
-    if rehearsal.arch != "sm_90a":
-        raise cute.TraceError(f"it needs sm_90a, not {rehearsal.arch}")
+    if not rehearsal.target.has("wgmma"):
+        raise cute.TraceError(f"it needs sm_90a, not {rehearsal.target.arch}")
     if source.argument is None:
         raise cute.TraceError(
             "the row is of a view that the kernel made, and a tensor map is made before the launch",

@@ -10,7 +10,7 @@ import functools
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import LANES, Array
 from cute_py.sim.machine.execution import Execution, model
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
 from cute_py.atoms.custom.user_ptx import BEFORE, UserModel
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import SimulationError, SourceLine
+from cute_py.hardware import WARP_SIZE
 from cute_py.ir.operands import Address, Fragment
 from cute_py.sim.instructions.sync import mbarrier
 from cute_py.sim.lanes import LANES, Array, Mask, as_mask

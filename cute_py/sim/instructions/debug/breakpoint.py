@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from cute_py.atoms.debug.breakpoint import BREAKPOINT, Stop
-from cute_py.atoms.targets import WARP_SIZE
 from cute_py.errors import SourceLine
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
 from cute_py.sim.lanes import LANES, first, restrict
 from cute_py.sim.machine.execution import Execution, model

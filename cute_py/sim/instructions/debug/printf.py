@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.machine.execution import Execution, model
 
 

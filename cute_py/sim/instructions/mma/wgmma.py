@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cute_py.atoms.smem_layout import CHUNK_BYTES
-from cute_py.atoms.targets import WARPS_PER_GROUP
+from cute_py.hardware import WARPS_PER_GROUP
 from cute_py.sim.instructions.mma.mma_sync import (
     assemble,
     narrowed,

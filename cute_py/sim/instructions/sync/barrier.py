@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from cute_py.atoms.targets import WARP_SIZE
+from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import first
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, Site, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp

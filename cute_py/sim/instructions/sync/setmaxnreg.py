@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from cute_py.atoms.sync.setmaxnreg import registers_at_entry
-from cute_py.atoms.targets import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.errors import RaceError
+from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, Warp
 from cute_py.sim.races.clocks import EVERY_LANE

@@ -1,0 +1,174 @@
+"""The table of targets. No other module compares or takes apart an architecture's name."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from cute_py.errors import TraceError
+
+DEFAULT_ARCH = "sm_90a"
+
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 110), 227)}
+_SHARED_KIB_ELSEWHERE = 99
+_FIRST_WITH_SUFFIX = {"": 75, "a": 90, "f": 100}
+_NATIVE_SUFFIX = {90: "a"}  # where our kernels use instructions that need one
+_TEGRA = (87, 101)  # Their cubins run on no other GPU.
+
+
+class Requirement(NamedTuple):
+    """The architectures that have an instruction: those from `since` to `last`."""
+
+    since: int
+    last: float = math.inf
+    suffixes: str = ""
+    """If there are any, the target's name must end in one."""
+
+    @staticmethod
+    def at_least(arch: str) -> Requirement:
+        """Return what code for `arch` needs: with `a` just that one, with `f` its family."""
+        number, suffix = parts_of(as_arch(arch))
+        if suffix == "f":
+            return Requirement(number, number // 10 * 10 + 9, "af")
+        return Requirement(number, number, "a") if suffix else Requirement(number)
+
+    def met_by(self, arch: str) -> bool:
+        """Return whether `arch` has the instruction."""
+        has_suffix = not self.suffixes or arch[-1] in self.suffixes
+        return has_suffix and self.since <= parts_of(arch)[0] <= self.last
+
+    def __str__(self) -> str:
+        if self.since == self.last:
+            return f"sm_{self.since}{self.suffixes}"
+        end = "or later" if self.last == math.inf else f"to sm_{self.last}"
+        suffix = f" with the suffix {' or '.join(self.suffixes)}" if self.suffixes else ""
+        return f"sm_{self.since} {end}{suffix}"
+
+
+OLDEST = Requirement(75)
+
+Feature = Literal[
+    "bf16",
+    "clusters",
+    "cp_async",
+    "dependent_launch",
+    "elect",
+    "fp8",
+    "mbarrier",
+    "min_max_nan",
+    "mma_m16n8k16",
+    "redux",
+    "setmaxnreg",
+    "sparse_mma",
+    "stmatrix",
+    "tma",
+    "vector_atomics",
+    "wgmma",
+]
+
+FEATURES: dict[Feature, Requirement] = {
+    "bf16": Requirement(80),  # conversions to bfloat16, tf32 and pairs of 16-bit floats
+    "cp_async": Requirement(80),
+    "min_max_nan": Requirement(80),
+    "mma_m16n8k16": Requirement(80),  # and the `mma.sync` of that depth for each other type
+    "redux": Requirement(80),
+    "sparse_mma": Requirement(80),
+    "fp8": Requirement(89),  # conversions and `mma.sync`
+    "clusters": Requirement(90),
+    "dependent_launch": Requirement(90),
+    "elect": Requirement(90),
+    "mbarrier": Requirement(90),  # sm_80 lacks `try_wait` and the transaction count
+    "stmatrix": Requirement(90),
+    "tma": Requirement(90),  # and the async proxy
+    "vector_atomics": Requirement(90),
+    "setmaxnreg": Requirement(90, suffixes="af"),
+    "wgmma": Requirement(90, 90, "a"),
+}
+
+
+class Target(NamedTuple):
+    """A GPU, or the simulator standing in for one.
+
+    >>> Target("sm_90a", 132).has("wgmma"), Target("sm_100", 148).has("wgmma")
+    (True, False)
+    """
+
+    arch: str
+    sm_count: int
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """The most shared memory that a block can have."""
+        return max_shared_bytes(self.arch)
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """The features that it has."""
+        return frozenset(filter(self.has, FEATURES))
+
+    def has(self, feature: Feature) -> bool:
+        """Return whether it has a feature, such as "tma", "clusters" or "wgmma"."""
+        return has_feature(self.arch, feature)
+
+
+def has_feature(arch: str, feature: Feature) -> bool:
+    """Return whether code for `arch` may use `feature`."""
+    if feature not in FEATURES:
+        raise TraceError(f"there is no feature {feature!r}", f"Use one of {', '.join(FEATURES)}.")
+    return FEATURES[feature].met_by(arch)
+
+
+def max_shared_bytes(arch: str) -> int:
+    """Return the most shared memory that one block can have."""
+    return 1024 * _SHARED_KIB.get(parts_of(arch)[0], _SHARED_KIB_ELSEWHERE)
+
+
+def as_arch(name: str) -> str:
+    """Return an architecture's usual name.
+
+    >>> as_arch("SM90a"), as_arch("8.0")
+    ('sm_90a', 'sm_80')
+    """
+    match = re.fullmatch(r"(?:sm|compute)?_?(\d{1,2})\.?(\d)([af]?)", str(name).strip().lower())
+    if match is None or int(match[1] + match[2]) < _FIRST_WITH_SUFFIX[match[3]]:
+        raise TraceError(
+            f"{name!r} is not an architecture that can be targeted",
+            'Name one from "sm_75" on. The suffixes begin with "sm_90a" and "sm_100f".',
+        )
+    return f"sm_{match[1]}{match[2]}{match[3]}"
+
+
+@functools.cache
+def parts_of(arch: str) -> tuple[int, str]:
+    """Return the compute capability and the suffix in a usual name: (90, "a") for sm_90a."""
+    digits = arch[3:].rstrip("af")
+    return int(digits), arch[3 + len(digits) :]
+
+
+def native_arch(major: int, minor: int) -> str:
+    """Return the architecture that calls on a GPU of this compute capability are traced for."""
+    return f"sm_{major}{minor}{_NATIVE_SUFFIX.get(10 * major + minor, '')}"
+
+
+def is_portable(arch: str) -> bool:
+    """Return whether a trace for `arch` may be compiled for any later GPU."""
+    return not parts_of(arch)[1]
+
+
+def can_run(traced_arch: str, gpu_arch: str) -> bool:
+    """Return whether a GPU can run a kernel that was traced for `traced_arch`."""
+    needed = Requirement.at_least(traced_arch)
+    return needed.since <= parts_of(gpu_arch)[0] <= needed.last
+
+
+def nearest_arch(arch: str, known: Collection[int]) -> str:
+    """Return `arch`, or the latest of a compiler's `known` capabilities whose cubins run on it.
+
+    A cubin without a suffix runs on the later minor versions of its major one.
+    """
+    number, suffix = parts_of(arch)
+    earlier = [x for x in known if number - number % 10 <= x < number and x not in _TEGRA]
+    return arch if suffix or number in known or not earlier else f"sm_{max(earlier)}"
