@@ -1,73 +1,79 @@
 # The public names. `__init__.py` reads the imports of this file.
 
 from cute_py import analysis, atoms, hardware, ir, math, ops, pipeline, testing, tile, viz
-from cute_py.atoms.copy.im2col import Im2col
-from cute_py.atoms.copy.tiled import (
+from cute_py.atoms import (
+    Im2col,
     TiledCopy,
+    TiledMMA,
+    make_smem_layout,
     make_tiled_copy,
     make_tiled_copy_A,
     make_tiled_copy_B,
     make_tiled_copy_C,
+    make_tiled_mma,
+    make_tma_copy,
 )
-from cute_py.atoms.copy.tma_copy import make_tma_copy
-from cute_py.atoms.mma.tiled import TiledMMA, make_tiled_mma
-from cute_py.atoms.smem_layout import make_smem_layout
-from cute_py.dsl.assumptions import assume
-from cute_py.dsl.collectives.reduce_scan import (
-    block_reduce,
-    block_scan,
-    cluster_reduce,
-    warp_reduce,
-    warp_scan,
-)
-from cute_py.dsl.collectives.warp import warp_all, warp_any, warp_ballot, warp_shuffle
-from cute_py.dsl.control.ranges import Range as range, loop_depth
-from cute_py.dsl.debug.breakpoint import breakpoint
-from cute_py.dsl.debug.printf import printf
-from cute_py.dsl.memory.global_shared import make_smem_tensor, peer_tensor
-from cute_py.dsl.memory.registers import make_fragment_like, make_rmem_tensor, zeros_like
-from cute_py.dsl.memory.vectorize import vector_width
-from cute_py.dsl.ops.atomic import atomic, memory_fence
-from cute_py.dsl.ops.copy import copy
-from cute_py.dsl.ops.gemm import gemm
-from cute_py.dsl.ops.inline_ptx import inline_ptx
-from cute_py.dsl.scheduler import TileScheduler
-from cute_py.dsl.sync.barriers import (
+from cute_py.dsl import (
+    Pipeline,
+    Range as range,
+    Var,
+    assume,
+    at_kernel_end,
+    atomic,
     barrier_arrive,
     barrier_sync,
+    block_dim,
+    block_idx,
+    block_reduce,
+    block_scan,
+    breakpoint,
     cluster_arrive,
+    cluster_dim,
+    cluster_rank,
+    cluster_reduce,
     cluster_wait,
+    copy,
     cp_async_commit,
     cp_async_wait,
+    elect_one,
     fence_mbarrier_init,
     fence_proxy_async,
+    gemm,
+    grid_dim,
+    in_kernel,
+    inline_ptx,
+    lane_idx,
+    loop_depth,
+    make_fragment_like,
+    make_mbarriers,
+    make_rmem_tensor,
+    make_smem_tensor,
+    memory_fence,
+    peer_tensor,
+    printf,
+    require_uniform,
     set_max_registers,
+    source_line,
     sync_cluster,
     sync_threads,
     sync_warp,
     sync_warpgroup,
+    target,
+    thread_idx,
     tma_store_commit,
     tma_store_wait,
-    wgmma_wait,
-)
-from cute_py.dsl.sync.mbarrier import make_mbarriers
-from cute_py.dsl.sync.pipeline import Pipeline
-from cute_py.dsl.target import target
-from cute_py.dsl.threads import (
-    block_dim,
-    block_idx,
-    cluster_dim,
-    cluster_rank,
-    elect_one,
-    grid_dim,
-    lane_idx,
-    thread_idx,
+    vector_width,
+    warp_all,
+    warp_any,
+    warp_ballot,
     warp_idx,
+    warp_reduce,
+    warp_scan,
+    warp_shuffle,
     warpgroup_idx,
+    wgmma_wait,
+    zeros_like,
 )
-from cute_py.dsl.trace import at_kernel_end, in_kernel, source_line
-from cute_py.dsl.uniformity import require_uniform
-from cute_py.dsl.variables import Var
 from cute_py.errors import (
     CompileError,
     CuteError,
@@ -144,26 +150,30 @@ from cute_py.layout import (
     zipped_divide,
     zipped_product,
 )
-from cute_py.ops import matmul
-from cute_py.ops.gemm.block_shapes import CtaTile, auto_tile
-from cute_py.ops.gemm.configured import Gemm
-from cute_py.ops.sparse.dispatch import spmm
-from cute_py.ops.sparse.tensor import SparseTensor
-from cute_py.runtime.arrays import from_dlpack, make_tensor, to_device, to_host
-from cute_py.runtime.compilation import compile
-from cute_py.runtime.functions import jit
-from cute_py.runtime.kernels import kernel
-from cute_py.runtime.plan.aliasing import shares_memory
-from cute_py.runtime.plan.allocation import empty
-from cute_py.runtime.plan.simulation import simulation
-from cute_py.runtime.plan.static import static
-from cute_py.runtime.signature.annotations import Constexpr
-from cute_py.runtime.targets import target_of
-from cute_py.runtime.tuning.autotune import autotune
-from cute_py.runtime.tuning.bench import bench
-from cute_py.tensor.arithmetic import Arithmetic, Scalar
-from cute_py.tensor.dtypes import (
+from cute_py.ops import CtaTile, Gemm, SparseTensor, auto_tile, matmul, spmm
+from cute_py.pipeline import TileScheduler
+from cute_py.runtime import (
+    Constexpr,
+    autotune,
+    bench,
+    compile,
+    empty,
+    from_dlpack,
+    jit,
+    kernel,
+    make_tensor,
+    shares_memory,
+    simulation,
+    static,
+    target_of,
+    to_device,
+    to_host,
+)
+from cute_py.tensor import (
+    Arithmetic,
     DType,
+    Scalar,
+    Tensor,
     as_dtype,
     bfloat16,
     bool_,
@@ -176,19 +186,18 @@ from cute_py.tensor.dtypes import (
     int16,
     int32,
     int64,
+    local_partition,
+    local_tile,
+    make_identity_tensor,
+    recast,
     tfloat32,
+    to_dlpack,
     uint8,
     uint16,
     uint32,
     uint64,
 )
-from cute_py.tensor.host import to_dlpack
-from cute_py.tensor.identity import make_identity_tensor
-from cute_py.tensor.recasting import recast
-from cute_py.tensor.tensor import Tensor
-from cute_py.tensor.tiling import local_partition, local_tile
-from cute_py.viz.drawing import print_layout
-from cute_py.viz.explaining import explain
+from cute_py.viz import explain, print_layout
 
 __all__ = [
     "Arithmetic",

@@ -17,7 +17,7 @@ class Drawn:
     __slots__ = ()
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        from cute_py.viz.drawing import draw
+        from cute_py.viz import draw
 
         try:
             return draw(self)._repr_mimebundle_()

@@ -1,10 +1,32 @@
 """Questions about layouts and copies: offsets, injectivity, bank conflicts, sectors, swizzles."""
 
-from cute_py.analysis.accesses import widest_vector
+from cute_py.analysis.accesses import (
+    Access as Access,
+    WarpAccesses as WarpAccesses,
+    element_type as element_type,
+    is_tile_and_layout as is_tile_and_layout,
+    warp_accesses as warp_accesses,
+    widest_vector,
+)
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
 from cute_py.analysis.functions import is_bijective, is_injective, same_function
+from cute_py.analysis.hardware import (
+    BANK_BYTES as BANK_BYTES,
+    LANES as LANES,
+    WIDTHS as WIDTHS,
+    Cost as Cost,
+    bank as bank,
+    global_sectors as global_sectors,
+    phases as phases,
+    shared_wavefronts as shared_wavefronts,
+)
 from cute_py.analysis.linear import LinearLayout, from_linear, to_linear
-from cute_py.analysis.numeric import offsets
+from cute_py.analysis.numeric_layout import (
+    integers_of as integers_of,
+    numeric as numeric,
+    offsets,
+    require_ints as require_ints,
+)
 from cute_py.analysis.preimage import coordinates_at
 from cute_py.analysis.swizzle_search import find_swizzle
 

@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from cute_py.analysis.hardware import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
-from cute_py.analysis.numeric import Numeric, integers_of, numeric, require_ints
-from cute_py.atoms.copy.tiled import TiledCopy, operand_layout
+from cute_py.analysis.numeric_layout import Numeric, integers_of, numeric, require_ints
+from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, leaves, product_each, size
-from cute_py.layout.integers.queries import as_integer, is_integer
-from cute_py.layout.tuples import as_shape, show
-from cute_py.tensor.bounds import inside
-from cute_py.tensor.dtypes import DType, as_dtype
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    as_integer,
+    as_shape,
+    is_integer,
+    leaves,
+    product_each,
+    show,
+    size,
+)
+from cute_py.tensor import DType, Tensor, as_dtype, inside
 
 MAX_ACCESSED = 1 << 22
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from cute_py.analysis.numeric import Numeric
-from cute_py.layout import ComposedLayout, Layout, Swizzle, size
-from cute_py.layout.flat import flat_modes
+from cute_py.analysis.numeric_layout import Numeric
+from cute_py.layout import ComposedLayout, Layout, Swizzle, flat_modes, size
 
 
 def is_power_of_two(number: int) -> bool:

@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 
 from cute_py.analysis.bits import is_plainly_linear
-from cute_py.analysis.numeric import MAX_LISTED, Numeric, numeric
+from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, numeric
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle, size
-from cute_py.layout.flat import flat_modes, from_modes, merge
-from cute_py.layout.integers.queries import is_zero
-from cute_py.layout.sizes import offset_range
-from cute_py.layout.swizzle import permuted_block
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    Swizzle,
+    flat_modes,
+    from_modes,
+    is_zero,
+    merge,
+    offset_range,
+    permuted_block,
+    size,
+)
+from cute_py.tensor import Tensor
 
 _Modes = list[tuple[int, int]]
 

@@ -9,13 +9,24 @@ from typing import Any
 from cute_py.analysis import bits
 from cute_py.analysis.accesses import Access
 from cute_py.analysis.hardware import LANES
-from cute_py.analysis.numeric import Numeric, numeric
-from cute_py.atoms.copy.tiled import TiledCopy
+from cute_py.analysis.numeric_layout import Numeric, numeric
+from cute_py.atoms import TiledCopy
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, crd2idx, idx2crd, make_layout, product
-from cute_py.layout.flat import from_modes, merge
-from cute_py.layout.tuples import as_int_tuple, as_shape, product_each, show
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    as_int_tuple,
+    as_shape,
+    crd2idx,
+    from_modes,
+    idx2crd,
+    make_layout,
+    merge,
+    product,
+    product_each,
+    show,
+)
+from cute_py.tensor import Tensor
 
 MAX_BITS = 48
 

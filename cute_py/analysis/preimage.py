@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.numeric import Numeric, numeric, require_ints
+from cute_py.analysis.numeric_layout import Numeric, numeric, require_ints
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle, idx2crd
-from cute_py.layout.flat import flat_modes, merge
-from cute_py.layout.integers.queries import as_integer
-from cute_py.layout.sizes import offset_range
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    Swizzle,
+    as_integer,
+    flat_modes,
+    idx2crd,
+    merge,
+    offset_range,
+)
+from cute_py.tensor import Tensor
 
 MAX_CANDIDATES = 1 << 16
 

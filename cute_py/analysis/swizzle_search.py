@@ -17,12 +17,10 @@ from cute_py.analysis.accesses import (
     warp_accesses,
 )
 from cute_py.analysis.bits import swizzles_within
-from cute_py.analysis.numeric import numeric
-from cute_py.atoms.smem_layout import SWIZZLE_WIDTHS, hardware_swizzle
+from cute_py.analysis.numeric_layout import numeric
+from cute_py.atoms import SWIZZLE_WIDTHS, hardware_swizzle
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, Swizzle, cosize
-from cute_py.layout.layout import require_layout
-from cute_py.layout.sizes import offset_range
+from cute_py.layout import Layout, Swizzle, cosize, offset_range, require_layout
 
 MAX_SPAN = 1 << 18
 """More elements than any GPU's shared memory holds."""

@@ -1,16 +1,84 @@
 """Instructions as data: a factory for each family of atoms."""
 
+from cute_py.atoms.copy import (
+    atomic as atomic,
+    cp_async as cp_async,
+    load_store as load_store,
+    tma as tma,
+    tma_im2col as tma_im2col,
+)
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.cp_async import async_copy
+from cute_py.atoms.copy.im2col import Im2col as Im2col
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
-from cute_py.atoms.copy.load_store import vector_copy
+from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES as WIDEST_ACCESS_BYTES, vector_copy
+from cute_py.atoms.copy.st_async import async_store as async_store
+from cute_py.atoms.copy.tiled import (
+    TiledCopy as TiledCopy,
+    make_tiled_copy as make_tiled_copy,
+    make_tiled_copy_A as make_tiled_copy_A,
+    make_tiled_copy_B as make_tiled_copy_B,
+    make_tiled_copy_C as make_tiled_copy_C,
+    operand_layout as operand_layout,
+)
+from cute_py.atoms.copy.tma import (
+    MAX_BOX_EXTENT as MAX_BOX_EXTENT,
+    MAX_EXTENT as MAX_EXTENT,
+    MAX_RANK as MAX_RANK,
+    STRIDE_LIMIT as STRIDE_LIMIT,
+    TensorMapFormat as TensorMapFormat,
+)
+from cute_py.atoms.copy.tma_copy import (
+    SHARED_ALIGNMENT as SHARED_ALIGNMENT,
+    MappedTensor as MappedTensor,
+    TmaCopy as TmaCopy,
+    make_tma_copy as make_tma_copy,
+)
+from cute_py.atoms.copy.tma_im2col import Im2colFormat as Im2colFormat, Walk as Walk
 from cute_py.atoms.custom.atoms import custom_copy, custom_mma
-from cute_py.atoms.mma.atom import MmaAtom
+from cute_py.atoms.custom.user_ptx import (
+    BEFORE as BEFORE,
+    UserModel as UserModel,
+    UserPtx as UserPtx,
+)
+from cute_py.atoms.debug import printf as printf
+from cute_py.atoms.debug.breakpoint import (
+    BREAKPOINT as BREAKPOINT,
+    Stop as Stop,
+    StoppedThread as StoppedThread,
+    breakpoint_at as breakpoint_at,
+)
+from cute_py.atoms.debug.trap import TRAP as TRAP, assert_fail as assert_fail
+from cute_py.atoms.instruction import LIST_ITEM as LIST_ITEM, Instruction as Instruction
+from cute_py.atoms.mma import sparse_mma as sparse_mma, wgmma as wgmma
+from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom as RegisterMmaAtom
+from cute_py.atoms.mma.descriptor import (
+    ADDRESS_MASK as ADDRESS_MASK,
+    Descriptor as Descriptor,
+    describe_operand as describe_operand,
+)
 from cute_py.atoms.mma.fma import fma
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
-from cute_py.atoms.mma.wgmma import warpgroup_mma
+from cute_py.atoms.mma.tiled import TiledMMA as TiledMMA, make_tiled_mma as make_tiled_mma
+from cute_py.atoms.mma.wgmma import WarpgroupMmaAtom as WarpgroupMmaAtom, warpgroup_mma
 from cute_py.atoms.names import by_name
+from cute_py.atoms.smem_layout import (
+    CHUNK_BYTES as CHUNK_BYTES,
+    SWIZZLE_WIDTHS as SWIZZLE_WIDTHS,
+    hardware_swizzle as hardware_swizzle,
+    make_smem_layout as make_smem_layout,
+    swizzle_bytes as swizzle_bytes,
+)
+from cute_py.atoms.sync import (
+    barrier as barrier,
+    mbarrier as mbarrier,
+    setmaxnreg as setmaxnreg,
+    warp as warp,
+)
+from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS as FOLLOW_PREVIOUS
+from cute_py.atoms.sync.mbarrier import MAX_COUNT as MAX_COUNT
+from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_entry
 
 __all__ = [
     "CopyAtom",

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_py.errors import LayoutError
 from cute_py.layout import ColMajor, ComposedLayout, Layout, Major, RowMajor, Swizzle, coalesce
-from cute_py.tensor.dtypes import DType, as_dtype
+from cute_py.tensor import DType, as_dtype
 
 CHUNK_BYTES = 16
 """The unit that the hardware's swizzles move, and the width of a row without one."""

@@ -11,12 +11,11 @@ import ml_dtypes
 import numpy as np
 
 import cute_py as cute
-from cute_py.emit.toolchain import nvrtc
+from cute_py.emit import nvrtc
 from cute_py.hardware import FEATURES, has_feature
-from cute_py.runtime import driver
-from cute_py.runtime.driver.api import SIMULATE, check_compiler
-from cute_py.runtime.targets import arch_of
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.runtime import arch_of, driver
+from cute_py.runtime.driver import SIMULATE, check_compiler
+from cute_py.tensor import as_dtype
 
 _GPU_SIZE, _SIMULATED_SIZE = 4096, 256
 _CHECKED_ROWS = 256  # float64 on the CPU is slow, so a large product is checked on a sample

@@ -86,7 +86,7 @@ def _gpus() -> str:
 
 
 def _driver() -> str:
-    from cute_py.runtime.driver.api import call, check_compiler
+    from cute_py.runtime.driver import call, check_compiler
 
     try:
         version = call("cuDriverGetVersion")
@@ -102,7 +102,7 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
-    from cute_py.emit.toolchain import nvrtc
+    from cute_py.emit import nvrtc
 
     major, minor = nvrtc.nvrtc_version()
     try:
@@ -113,13 +113,13 @@ def _nvrtc() -> str:
 
 
 def _nvdisasm() -> str:
-    from cute_py.emit.toolchain import nvdisasm
+    from cute_py.emit import nvdisasm
 
     return nvdisasm.find_nvdisasm()
 
 
 def _cache() -> str:
-    from cute_py.emit.toolchain import cache
+    from cute_py.emit import cache
 
     folder = cache.directory()
     if folder is None:

@@ -8,9 +8,8 @@ import contextlib
 import sys
 
 import cute_py as cute
-from cute_py.layout.parse.tokens import MAX_CHARACTERS, without_tables
-from cute_py.viz.drawing import MOST_THINGS
-from cute_py.viz.reading import named_atom
+from cute_py.layout import MAX_CHARACTERS, without_tables
+from cute_py.viz import MOST_THINGS, named_atom
 
 _MAX_BYTES = 4 * MAX_CHARACTERS
 

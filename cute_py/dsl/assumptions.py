@@ -10,7 +10,7 @@ from cute_py.dsl.uniformity import note_uniform
 from cute_py.dsl.values import PythonInt, Value, as_index, condition, dtype_of, typed, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Facts, Op
+from cute_py.ir import Facts, Op
 
 
 def assume(

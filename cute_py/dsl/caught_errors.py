@@ -13,8 +13,8 @@ from typing import Any
 
 from cute_py.dsl.values import Value
 from cute_py.errors import PACKAGE, CuteError, LayoutError, TraceError, on_error
-from cute_py.layout.integers.queries import is_static
-from cute_py.tensor.arithmetic import Arithmetic
+from cute_py.layout import is_static
+from cute_py.tensor import Arithmetic
 
 _ALGEBRA = tuple(PACKAGE + folder + os.sep for folder in ("layout", "tensor"))
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "__hash__")

@@ -6,8 +6,7 @@ from typing import Any
 
 from cute_py.dsl.values import Value, as_expr, common_type, is_scalar, operate, typed, where
 from cute_py.errors import TraceError
-from cute_py.tensor.arithmetic import Function
-from cute_py.tensor.reducing import KNOWN
+from cute_py.tensor import KNOWN, Function
 
 
 def combine(function: Function, a: Any, b: Any) -> Any:

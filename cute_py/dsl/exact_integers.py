@@ -12,13 +12,8 @@ from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
 from cute_py.errors import SourceLine, direct_user_line
-from cute_py.ir.expr import Expr, Facts
-from cute_py.ir.facts import infer
-from cute_py.ir.operands import Registers
-from cute_py.ir.powers import integer_operation
-from cute_py.ir.simplify import cast
-from cute_py.ir.statements import Statement
-from cute_py.tensor.dtypes import DType, int32, int64
+from cute_py.ir import Expr, Facts, Registers, Statement, cast, infer, integer_operation
+from cute_py.tensor import DType, int32, int64
 
 OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
 

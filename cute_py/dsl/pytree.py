@@ -6,10 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.layout.basis import Immutable
-from cute_py.tensor.dtypes import DType
-from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, indices_of, view
+from cute_py.layout import Immutable
+from cute_py.tensor import DType, Engine, Tensor, indices_of, view
 
 Parts = tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]
 

@@ -7,9 +7,8 @@ import functools
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import PythonFloat, PythonInt, Value, as_expr, common_type, following_python
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
-from cute_py.ir.simplify import build, cast, constant
-from cute_py.tensor.dtypes import bool_, float32, float64, int32, int64
+from cute_py.ir import Expr, build, cast, constant
+from cute_py.tensor import bool_, float32, float64, int32, int64
 
 _MOST_DIGITS = 22  # float64 holds the powers of ten up to this one exactly
 

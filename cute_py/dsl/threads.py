@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, NoReturn
 
-from cute_py.atoms.sync import warp
+from cute_py.atoms import warp
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.uniformity import difference_test
 from cute_py.dsl.values import PythonInt, as_expr, typed
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, has_feature
-from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
-from cute_py.ir.passes.election import place_elections
-from cute_py.ir.simplify import build, cast
-from cute_py.ir.statements import Read, Write
-from cute_py.tensor.dtypes import bool_, int32
+from cute_py.ir import Const, Expr, Facts, Read, Special, Symbol, Write, build, cast
+from cute_py.ir.passes import place_elections
+from cute_py.tensor import bool_, int32
 
 
 class Dim3(NamedTuple("Dim3", [("x", Any), ("y", Any), ("z", Any)])):

@@ -7,18 +7,32 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.rewrite.frames import advice_on_run_time_values
 from cute_py.dsl.unrolling import Budget
 from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
-from cute_py.ir.analysis.definite_assignment import check_written
-from cute_py.ir.expr import Expr, Facts, Symbol
-from cute_py.ir.operands import Operand, Registers
-from cute_py.ir.powers import integer_operation
-from cute_py.ir.simplify import FALSE, TRUE
-from cute_py.ir.statements import Assert, Call, Check, Declare, Group, If, Kernel, Read, Statement
-from cute_py.tensor.dtypes import DType, float32
+from cute_py.ir import (
+    FALSE,
+    TRUE,
+    Assert,
+    Call,
+    Check,
+    Declare,
+    Expr,
+    Facts,
+    Group,
+    If,
+    Kernel,
+    Operand,
+    Read,
+    Registers,
+    Statement,
+    Symbol,
+    integer_operation,
+)
+from cute_py.ir.analysis import check_written
+from cute_py.tensor import DType, float32
 
 T = TypeVar("T")
 

@@ -14,22 +14,25 @@ from typing import Any, NamedTuple
 from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value
 from cute_py.errors import SourceLine, TraceError, user_line
-from cute_py.ir.expr import Expr, Special, subexpressions
-from cute_py.ir.operands import Fragment, Registers
-from cute_py.ir.statements import (
+from cute_py.ir import (
     Call,
     Exit,
+    Expr,
     For,
+    Fragment,
     Group,
     If,
     Label,
     Labelled,
     Loop,
     Read,
+    Registers,
+    Special,
     Statement,
     Write,
+    subexpressions,
 )
-from cute_py.tensor.tensor import Tensor, plain_layout
+from cute_py.tensor import Tensor, plain_layout
 
 _OWN_REGISTERS = re.compile(r"%(tid|laneid|lanemask|warpid)|\b(atom|elect)\.")
 _WAY_OUT = "If the threads do agree, say so with `cute.assume(value, uniform=True)`."

@@ -19,16 +19,29 @@ import numpy as np
 from cute_py.dsl.text import is_asked_by_program
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
 from cute_py.errors import HostZeroDivisionError, TraceError
-from cute_py.ir import simplify
-from cute_py.ir.expr import Const, Expr, Facts, Op, Symbol
-from cute_py.ir.linear import Linear
-from cute_py.ir.powers import power
-from cute_py.ir.semantics import COMPARISONS
-from cute_py.ir.simplify import build, cast, constant, from_linear
+from cute_py.ir import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Facts,
+    Linear,
+    Op,
+    Symbol,
+    assume,
+    build,
+    cast,
+    constant,
+    from_linear,
+    is_narrow_float,
+    power,
+)
 from cute_py.layout import DynamicInt
-from cute_py.tensor.arithmetic import Arithmetic, Function
-from cute_py.tensor.dtypes import (
+from cute_py.tensor import (
+    Arithmetic,
     DType,
+    Function,
     as_dtype,
     bool_,
     float32,
@@ -422,7 +435,7 @@ def _operation(name: str, *operands: Any) -> Expr:
 
 def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
     """Return scalars that meet in `dtype`. Narrow floats compute in float32, as in torch."""
-    working = float32 if simplify.is_narrow_float(dtype) else dtype
+    working = float32 if is_narrow_float(dtype) else dtype
     return [
         as_expr(x, working) if isinstance(x, int | float) else cast(as_expr(x, dtype), working)
         for x in operands
@@ -430,9 +443,9 @@ def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
 
 
 def _require(holds: Expr, message: str, operand: Any, on_gpu: bool = False) -> None:
-    if holds is simplify.FALSE and not isinstance(operand, Value):
+    if holds is FALSE and not isinstance(operand, Value):
         raise TraceError(message)
-    if holds is not simplify.TRUE:
+    if holds is not TRUE:
         trace = any_trace("this operator")
         (trace.enforce if on_gpu else trace.require)(holds, message)
 
@@ -484,4 +497,4 @@ def select(test: Expr, if_true: Any, if_false: Any) -> Expr:
 
 def with_facts(value: Any, facts: Facts) -> Any:
     """Return an integer with more known of it, unchecked."""
-    return type(value)(simplify.assume(value.expr, facts)) if isinstance(value, IntValue) else value
+    return type(value)(assume(value.expr, facts)) if isinstance(value, IntValue) else value

@@ -18,9 +18,8 @@ from cute_py.dsl.values import (
     typed,
 )
 from cute_py.errors import TraceError, user_line
-from cute_py.ir.expr import Facts
-from cute_py.ir.statements import Write
-from cute_py.tensor.dtypes import DType, as_dtype, float64, int64
+from cute_py.ir import Facts, Write
+from cute_py.tensor import DType, as_dtype, float64, int64
 
 
 class Variable:

@@ -9,10 +9,75 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Const, Expr
+from cute_py.ir.expr import (
+    Const,
+    Expr,
+    Facts as Facts,
+    Input as Input,
+    Op as Op,
+    Parameter as Parameter,
+    Special as Special,
+    Symbol as Symbol,
+    now as now,
+    subexpressions as subexpressions,
+)
+from cute_py.ir.facts import infer as infer
+from cute_py.ir.functions import FUNCTIONS as FUNCTIONS
+from cute_py.ir.linear import Linear as Linear
+from cute_py.ir.operands import (
+    Address as Address,
+    Fragment as Fragment,
+    GlobalBuffer as GlobalBuffer,
+    KernelParameter as KernelParameter,
+    Named as Named,
+    Operand as Operand,
+    Registers as Registers,
+    SharedBuffer as SharedBuffer,
+    TensorMap as TensorMap,
+)
 from cute_py.ir.passes import lower as _lower
-from cute_py.ir.printer import format_kernel as _format_kernel
-from cute_py.ir.statements import Call, For, If, Kernel, Statement, walk
+from cute_py.ir.powers import integer_operation as integer_operation, power as power
+from cute_py.ir.printer import format_kernel as _format_kernel, format_kernel as format_kernel
+from cute_py.ir.semantics import (
+    COMPARISONS as COMPARISONS,
+    OPERATIONS as OPERATIONS,
+    convert as convert,
+    function_of as function_of,
+)
+from cute_py.ir.simplify import (
+    FALSE as FALSE,
+    TRUE as TRUE,
+    assume as assume,
+    build as build,
+    cast as cast,
+    constant as constant,
+    from_linear as from_linear,
+    is_narrow_float as is_narrow_float,
+)
+from cute_py.ir.statements import (
+    Agreement as Agreement,
+    Assert as Assert,
+    Block as Block,
+    Call,
+    Check as Check,
+    Declare as Declare,
+    Exit as Exit,
+    For,
+    ForEach as ForEach,
+    Group as Group,
+    If,
+    Kernel,
+    Label as Label,
+    Labelled as Labelled,
+    Let as Let,
+    Loop as Loop,
+    Pin as Pin,
+    Read as Read,
+    Statement,
+    Write as Write,
+    walk,
+)
+from cute_py.ir.verifier import verify as verify
 
 __all__ = [
     "Call",

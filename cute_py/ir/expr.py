@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 
 class Facts(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from cute_py.ir.expr import Expr, Facts
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 
 def infer(name: str, args: tuple[Expr, ...], dtype: DType) -> tuple[Facts, bool]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from cute_py.atoms.copy.tma import TensorMapFormat
+from cute_py.atoms import TensorMapFormat
 from cute_py.ir.expr import Expr, Facts, Input, Parameter, now
 from cute_py.layout import ComposedLayout, Layout
-from cute_py.tensor.dtypes import DType, int32
+from cute_py.tensor import DType, int32
 
 SHARED_WINDOW = 1 << 28  # in a cluster, the bits above 24 of a shared address hold the rank
 

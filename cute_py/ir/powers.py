@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cute_py.ir.expr import Const, Expr
 from cute_py.ir.simplify import build, cast, constant
-from cute_py.tensor.dtypes import int32
+from cute_py.tensor import int32
 
 _MOST_INTEGER_FACTORS = 64
 _MOST_FLOAT_FACTORS = 4  # more would lose more than `pow` does

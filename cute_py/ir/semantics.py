@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.ir.functions import FUNCTIONS
-from cute_py.tensor.dtypes import DType, convert as convert
+from cute_py.tensor import DType, convert as convert
 
 COMPARISONS = ("lt", "le", "eq", "ne")
 

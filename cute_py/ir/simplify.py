@@ -12,7 +12,7 @@ from cute_py.ir.expr import Const, Expr, Facts, Op
 from cute_py.ir.facts import infer
 from cute_py.ir.linear import Linear, difference_range
 from cute_py.ir.semantics import COMPARISONS, function_of
-from cute_py.tensor.dtypes import DType, bool_, convert, float32, int64, uint64
+from cute_py.tensor import DType, bool_, convert, float32, int64, uint64
 
 TRUE, FALSE = Const(True, bool_), Const(False, bool_)
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor", "min", "max", "eq", "ne")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms import Instruction
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.ir.expr import Expr, Symbol
 from cute_py.ir.operands import (

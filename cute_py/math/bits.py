@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.dsl.values import as_expr, common_type, index_type, typed
+from cute_py.dsl import as_expr, common_type, index_type, typed
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Const, Expr
-from cute_py.ir.simplify import build, cast
+from cute_py.ir import Const, Expr, build, cast
 from cute_py.math.elementwise import are_python_numbers, elementwise
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32, int64
+from cute_py.tensor import DType, as_dtype, bool_, int32, int64
 
 
 def _unsigned(bits: int) -> DType:

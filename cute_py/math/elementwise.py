@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl.trace import Trace
-from cute_py.dsl.values import Value, as_expr, is_scalar, typed
+from cute_py.dsl import Trace, Value, as_expr, is_scalar, typed
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Const, Expr, Op, Parameter, subexpressions
-from cute_py.ir.semantics import function_of
-from cute_py.tensor.arithmetic import Arithmetic, Function
-from cute_py.tensor.dtypes import as_dtype, int32
-from cute_py.tensor.tensor import Tensor
+from cute_py.ir import Const, Expr, Op, Parameter, function_of, subexpressions
+from cute_py.tensor import Arithmetic, Function, Tensor, as_dtype, int32
 
 
 def elementwise(rule: Function, *operands: Any) -> Any:

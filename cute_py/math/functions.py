@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cute_py.dsl.values import (
+from cute_py.dsl import (
     as_expr,
     common_type,
     condition,
@@ -19,10 +19,9 @@ from cute_py.dsl.values import (
     select,
     typed,
 )
-from cute_py.ir.expr import Expr
-from cute_py.ir.simplify import build, cast, constant
+from cute_py.ir import Expr, build, cast, constant
 from cute_py.math.elementwise import are_python_numbers, elementwise
-from cute_py.tensor.dtypes import bool_, float32
+from cute_py.tensor import bool_, float32
 
 Formula = Callable[..., Expr]
 

@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.runtime import memory, streams
-from cute_py.tensor import dlpack
-from cute_py.tensor.host import as_strided, from_strided, relaid
-from cute_py.tensor.storage import Strided
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import Strided, Tensor, as_strided, dlpack, from_strided, relaid
 
 
 def from_dlpack(array: Any) -> Tensor:

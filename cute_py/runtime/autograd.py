@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from cute_py.errors import LaunchError, SourceLine, user_line
-from cute_py.tensor.dlpack.torch_history import base_of, origin_of, set_origin
+from cute_py.tensor.dlpack import base_of, origin_of, set_origin
 
 Refusal = Callable[[Any], Any]
 """What `backward` does with a result's gradient. It raises; under a tracer, it gives a scalar."""

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_py.errors import LaunchError, SourceLine
-from cute_py.ir.expr import Const, Expr, Op, subexpressions
-from cute_py.ir.semantics import function_of
-from cute_py.tensor.dtypes import float32, float64, int32, int64
+from cute_py.ir import Const, Expr, Op, function_of, subexpressions
+from cute_py.tensor import float32, float64, int32, int64
 
 MISS = object()
 """What generated code returns, having done nothing, for a call that it was not made for."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cute_py.dsl.target import target as targeting
-from cute_py.emit.toolchain import nvrtc
+from cute_py.dsl import target as targeting
+from cute_py.emit import nvrtc
 from cute_py.errors import CompileError, LaunchError
 from cute_py.hardware import Target
 from cute_py.layout import Layout, coalesce, product_each
@@ -25,11 +25,18 @@ from cute_py.runtime.signature import arguments as signature
 from cute_py.runtime.signature.arguments import Arguments, DynamicTensor, Scalar, StaticTensor
 from cute_py.runtime.signature.parameters import Bound
 from cute_py.runtime.targets import target_on
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import float32, float64, int32, int64
-from cute_py.tensor.host import Memory, as_strided
-from cute_py.tensor.storage import Device
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import (
+    Device,
+    Memory,
+    Tensor,
+    as_strided,
+    dlpack,
+    float32,
+    float64,
+    int32,
+    int64,
+    view,
+)
 
 # A mode that was compiled as the key also takes these.
 _HOLDS = ((int64, int32), (float64, float32))

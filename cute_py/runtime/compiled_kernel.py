@@ -11,14 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cute_py.emit import Source, emit_cuda
-from cute_py.emit.toolchain import nvdisasm, nvrtc
+from cute_py.emit import Source, emit_cuda, nvdisasm, nvrtc
 from cute_py.errors import CompileError, user_line
 from cute_py.files import write_atomically
-from cute_py.ir.expr import Expr
+from cute_py.ir import Expr, Kernel, format_kernel
 from cute_py.ir.passes import lower
-from cute_py.ir.printer import format_kernel
-from cute_py.ir.statements import Kernel
 
 _SUFFIXES = ("ir", "cu", "ptx", "cubin", "log", "sass")
 _LONGEST_STEM = 100

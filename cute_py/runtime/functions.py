@@ -18,9 +18,7 @@ from typing import (
     overload,
 )
 
-from cute_py.dsl.target import chosen_arch
-from cute_py.dsl.trace import active
-from cute_py.dsl.twins import Traceable
+from cute_py.dsl import Traceable, active, chosen_arch
 from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts

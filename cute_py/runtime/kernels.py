@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
-from cute_py.dsl.trace import active
+from cute_py.dsl import active
 from cute_py.errors import LaunchError, TraceError
 from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
 from cute_py.runtime.dynamo import breaks_graph

@@ -6,15 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cute_py.atoms.copy.tma_im2col import Im2colFormat
+from cute_py.atoms import Im2colFormat
 from cute_py.errors import LaunchError
-from cute_py.ir.expr import Expr
-from cute_py.ir.operands import GlobalBuffer, KernelParameter, TensorMap
+from cute_py.ir import Expr, GlobalBuffer, KernelParameter, TensorMap
 from cute_py.runtime import driver
 from cute_py.runtime.codegen import Writer
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import float32, float64
-from cute_py.tensor.storage import Strided
+from cute_py.tensor import Strided, dlpack, float32, float64
 
 _STRUCT_CODES = {"l": "q", "L": "Q"}  # where NumPy's letter has another size in `struct`
 _CACHED_MAPS = 512

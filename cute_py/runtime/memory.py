@@ -12,13 +12,11 @@ from cute_py.runtime import driver
 from cute_py.runtime.driver.api import call
 from cute_py.runtime.stream_order import Fork
 from cute_py.runtime.streams import Untyped, borrow, common_stream, current_stream, source_of
-from cute_py.tensor import dlpack, dtypes
-from cute_py.tensor.dlpack.exporting import transfers
-from cute_py.tensor.dtypes import DType
-from cute_py.tensor.storage import CPU, Device, Strided, span
+from cute_py.tensor import CPU, Device, DType, Strided, dlpack, float8_e4m3, span, tfloat32
+from cute_py.tensor.dlpack import transfers
 
 _HOST_ALIGNMENT = 256  # As on a GPU, so that the simulator gets the signature that a GPU would.
-_TORCH_NAMES = {dtypes.tfloat32: "float32", dtypes.float8_e4m3: "float8_e4m3fn"}
+_TORCH_NAMES = {tfloat32: "float32", float8_e4m3: "float8_e4m3fn"}
 
 
 def allocate(

@@ -15,9 +15,8 @@ from cute_py.errors import LaunchError
 from cute_py.runtime import driver, streams
 from cute_py.runtime.driver.api import call
 from cute_py.runtime.marshalling import described
-from cute_py.tensor import dlpack
-from cute_py.tensor.dlpack.libraries import cuda_device
-from cute_py.tensor.storage import Strided
+from cute_py.tensor import Strided, dlpack
+from cute_py.tensor.dlpack import cuda_device
 
 
 class Access(NamedTuple):

@@ -11,12 +11,8 @@ from typing import Any, NamedTuple
 
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
-from cute_py.tensor import dlpack
-from cute_py.tensor.dlpack.abi import DEFAULT_STREAM
-from cute_py.tensor.dlpack.exporting import handshakes
-from cute_py.tensor.host import Memory
-from cute_py.tensor.storage import Device, Strided
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import Device, Memory, Strided, Tensor, dlpack
+from cute_py.tensor.dlpack import DEFAULT_STREAM, handshakes
 
 plain_stream: ContextVar[int] = ContextVar("plain_stream", default=0)
 """The current stream where no library has one. It is not the default only to capture a graph."""

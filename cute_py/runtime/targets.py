@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from cute_py.dsl.target import chosen_arch
-from cute_py.dsl.trace import active
-from cute_py.emit.toolchain import nvrtc
+from cute_py.dsl import active, chosen_arch
+from cute_py.emit import nvrtc
 from cute_py.errors import LaunchError
 from cute_py.hardware import DEFAULT_ARCH, OLDEST, Target
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.driver.api import SIMULATE
 from cute_py.sim import SM_COUNT
-from cute_py.tensor.storage import Device
+from cute_py.tensor import Device
 
 _USUAL_SM_COUNT = 132  # an H100's, for declared tensors
 

@@ -10,10 +10,7 @@ import numpy as np
 
 from cute_py.errors import LaunchError, SimulationError
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Parameter, Special
-from cute_py.ir.operands import GlobalBuffer, TensorMap
-from cute_py.ir.semantics import convert
-from cute_py.ir.statements import Kernel
+from cute_py.ir import GlobalBuffer, Kernel, Parameter, Special, TensorMap, convert
 from cute_py.sim.instructions.copy import tma
 from cute_py.sim.interpreter.control import prepare_body
 from cute_py.sim.interpreter.interruption import describe_interruption

@@ -4,6 +4,79 @@ import ml_dtypes
 import numpy
 
 from cute_py import versions
+from cute_py.tensor.arithmetic import (
+    Arithmetic as Arithmetic,
+    Function as Function,
+    Scalar as Scalar,
+)
+from cute_py.tensor.bounds import Bound as Bound, inside as inside
+from cute_py.tensor.broadcasting import common_shape as common_shape, source_index as source_index
+from cute_py.tensor.dtypes import (
+    ALL_DTYPES as ALL_DTYPES,
+    DType as DType,
+    as_dtype as as_dtype,
+    bfloat16 as bfloat16,
+    bool_ as bool_,
+    convert as convert,
+    float8_e4m3 as float8_e4m3,
+    float8_e5m2 as float8_e5m2,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    promote as promote,
+    tfloat32 as tfloat32,
+    traced_cast as traced_cast,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
+)
+from cute_py.tensor.engine import Engine as Engine
+from cute_py.tensor.host import (
+    Memory as Memory,
+    as_strided as as_strided,
+    from_strided as from_strided,
+    relaid as relaid,
+    to_dlpack as to_dlpack,
+    usual_strides as usual_strides,
+)
+from cute_py.tensor.identity import (
+    Coordinates as Coordinates,
+    make_identity_tensor as make_identity_tensor,
+)
+from cute_py.tensor.indexing import check as check
+from cute_py.tensor.recasting import recast as recast
+from cute_py.tensor.reducing import (
+    KNOWN as KNOWN,
+    as_operation as as_operation,
+    fold as fold,
+    group as group,
+    neutral as neutral,
+    types as types,
+)
+from cute_py.tensor.storage import CPU as CPU, Device as Device, Strided as Strided, span as span
+from cute_py.tensor.tensor import (
+    Declared as Declared,
+    Tensor as Tensor,
+    check_same_dtype as check_same_dtype,
+    indices_of as indices_of,
+    plain_layout as plain_layout,
+    require_tensor as require_tensor,
+    subscript as subscript,
+    view as view,
+)
+from cute_py.tensor.tiling import (
+    all_of as all_of,
+    is_bijective as is_bijective,
+    local_partition as local_partition,
+    local_tile as local_tile,
+    of_thread as of_thread,
+    thread_coord as thread_coord,
+)
 
 versions.require(numpy)
 versions.require(ml_dtypes)

@@ -7,13 +7,16 @@ from typing import Any
 
 from cute_py.layout import (
     ComposedLayout,
+    IntTuple,
     Layout,
+    flat_modes,
+    known_at_most,
+    known_sign,
     make_layout,
+    plus,
     slice_and_offset,
+    times,
 )
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import known_at_most, known_sign, plus, times
-from cute_py.layout.tuples import IntTuple
 from cute_py.tensor import ranges
 
 

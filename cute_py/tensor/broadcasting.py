@@ -6,8 +6,7 @@ import functools
 from typing import Any
 
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, coalesce, make_layout, product_each, size
-from cute_py.layout.tuples import IntTuple
+from cute_py.layout import IntTuple, Layout, coalesce, make_layout, product_each, size
 
 
 def common_shape(*shapes: IntTuple) -> IntTuple:

@@ -17,13 +17,14 @@ from cute_py.layout import (
     coalesce,
     cosize,
     flatten,
+    is_static,
     leaves,
+    offset_range,
     product_each,
+    require_numbers,
     size,
+    unchecked_layout,
 )
-from cute_py.layout.integers.queries import is_static, require_numbers
-from cute_py.layout.layout import unchecked_layout
-from cute_py.layout.sizes import offset_range
 from cute_py.tensor import dlpack, reducing
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.broadcasting import common_shape, source_index

@@ -8,9 +8,7 @@ from typing import Any, ClassVar
 
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
-from cute_py.layout import as_coord, leaves, make_identity_layout, unflatten
-from cute_py.layout.integers.queries import is_static
-from cute_py.layout.tuples import IntTuple
+from cute_py.layout import IntTuple, as_coord, is_static, leaves, make_identity_layout, unflatten
 from cute_py.tensor import host
 from cute_py.tensor.dtypes import int32
 from cute_py.tensor.engine import Engine

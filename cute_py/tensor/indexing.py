@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_py.errors import LayoutError, OutOfBoundsError
-from cute_py.layout.basis import CoordVector
-from cute_py.layout.integers.dynamic import DynamicInt
-from cute_py.layout.integers.queries import is_static, known_at_most
-from cute_py.layout.tuples import IntTuple, leaves, product, show, wrap
+from cute_py.layout import (
+    CoordVector,
+    DynamicInt,
+    IntTuple,
+    is_static,
+    known_at_most,
+    leaves,
+    product,
+    show,
+    wrap,
+)
 from cute_py.tensor.arithmetic import Arithmetic
 
 

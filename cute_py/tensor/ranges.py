@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, DynamicInt, Layout, coalesce, make_layout
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import (
+from cute_py.layout import (
+    ComposedLayout,
+    DynamicInt,
+    Layout,
     as_integer,
+    coalesce,
     divide_up,
+    flat_modes,
     is_static,
     known_multiple,
     known_sign,
+    make_layout,
     plus,
     require_numbers,
     times,

@@ -5,9 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, downcast, upcast
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import is_one, known_multiple, plus, quotient, times
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    downcast,
+    flat_modes,
+    is_one,
+    known_multiple,
+    plus,
+    quotient,
+    times,
+    upcast,
+)
 from cute_py.tensor.dtypes import as_dtype
 from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from cute_py.errors import LayoutError, TraceError
-from cute_py.layout import Layout, leaves, size, unflatten
-from cute_py.layout.tuples import IntTuple
+from cute_py.layout import IntTuple, Layout, leaves, size, unflatten
 from cute_py.tensor.arithmetic import Function
 from cute_py.tensor.dtypes import DType, float32, int32
 

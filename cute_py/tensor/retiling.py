@@ -14,26 +14,25 @@ from cute_py.layout import (
     ComposedLayout,
     E,
     Layout,
+    Tiler,
     coalesce,
     component,
     composition,
-    leaves,
-    make_layout,
-    product_each,
-    size,
-    unflatten,
-)
-from cute_py.layout.construct import Tiler, pair_modes
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import (
+    flat_modes,
     is_zero,
     known_at_most,
     known_equal,
     known_sign,
+    leaves,
+    make_layout,
+    pair_modes,
     plus,
+    product_each,
+    show,
+    size,
     times,
+    unflatten,
 )
-from cute_py.layout.tuples import show
 from cute_py.tensor import indexing
 from cute_py.tensor.bounds import Bound
 

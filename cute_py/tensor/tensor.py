@@ -14,10 +14,18 @@ from cute_py import layout as algebra
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space
-from cute_py.layout import ComposedLayout, Layout, Major, RowMajor
-from cute_py.layout.coordinates import has_underscore
-from cute_py.layout.integers.queries import is_static, known_multiple, plus, require_numbers
-from cute_py.layout.tuples import IntTuple
+from cute_py.layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    Major,
+    RowMajor,
+    has_underscore,
+    is_static,
+    known_multiple,
+    plus,
+    require_numbers,
+)
 from cute_py.tensor import indexing, ranges, reducing, retiling
 from cute_py.tensor.arithmetic import Arithmetic, Function
 from cute_py.tensor.bounds import Bound

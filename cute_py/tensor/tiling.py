@@ -9,19 +9,21 @@ from cute_py.errors import LayoutError
 from cute_py.layout import (
     Layout,
     cosize,
+    crd2idx,
     filter,
     idx2crd,
+    is_static,
+    is_zero,
+    leaves,
     make_layout,
     product_each,
     rank,
+    require_layout,
     right_inverse,
+    show,
     size,
     zipped_divide,
 )
-from cute_py.layout.coordinates import crd2idx
-from cute_py.layout.integers.queries import is_static, is_zero
-from cute_py.layout.layout import require_layout
-from cute_py.layout.tuples import leaves, show
 from cute_py.tensor import indexing
 from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout
-from cute_py.layout.tuples import show
+from cute_py.layout import ComposedLayout, Layout, show
 from cute_py.testing.evaluation import AnyLayout, integers, size, strided, values
 
 

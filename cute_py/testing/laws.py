@@ -6,12 +6,21 @@ import math
 from itertools import count, pairwise
 from typing import Any
 
-from cute_py.layout import ComposedLayout, Layout, Swizzle, as_tiler, unflatten
-from cute_py.layout.algebra.recast import as_factor
-from cute_py.layout.construct import Tiler, pair_modes
-from cute_py.layout.coordinates import match_modes
-from cute_py.layout.integers.queries import as_integer
-from cute_py.layout.tuples import IntTuple, as_int_tuple, as_shape
+from cute_py.layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    Swizzle,
+    Tiler,
+    as_factor,
+    as_int_tuple,
+    as_integer,
+    as_shape,
+    as_tiler,
+    match_modes,
+    pair_modes,
+    unflatten,
+)
 from cute_py.testing.claims import Claim
 from cute_py.testing.evaluation import (
     AnyLayout,

@@ -10,11 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, Swizzle, unflatten
-from cute_py.layout.construct import Tiler
-from cute_py.layout.integers.queries import as_integer
-from cute_py.layout.layout import require_layout
-from cute_py.layout.tuples import IntTuple
+from cute_py.layout import IntTuple, Layout, Swizzle, Tiler, as_integer, require_layout, unflatten
 from cute_py.testing.evaluation import AnyLayout, Modes, integers, strided
 
 if TYPE_CHECKING:

@@ -6,9 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.layout import Layout, as_tiler, make_layout
-from cute_py.layout.construct import Tiler, pair_modes
-from cute_py.layout.tuples import IntTuple, as_int_tuple, as_shape, wrap
+from cute_py.layout import (
+    IntTuple,
+    Layout,
+    Tiler,
+    as_int_tuple,
+    as_shape,
+    as_tiler,
+    make_layout,
+    pair_modes,
+    wrap,
+)
 from cute_py.testing.claims import Claim
 from cute_py.testing.evaluation import (
     AnyLayout,

@@ -9,12 +9,8 @@ from torch._library.autograd import make_autograd_impl
 
 import cute_py as cute
 from cute_py.errors import SourceLine
-from cute_py.runtime.autograd import Refusal, allow_new_history, refuse_gradient, withhold_gradient
-from cute_py.tensor.dlpack.torch_history import (
-    check_untracked,
-    has_tangent,
-    needs_gradient,
-)
+from cute_py.runtime import Refusal, allow_new_history, refuse_gradient, withhold_gradient
+from cute_py.tensor.dlpack import check_untracked, has_tangent, needs_gradient
 from cute_py.torch.blame import blames_caller, callers_line
 
 _ADVICE = "Use reverse mode: `.backward()`, `torch.autograd.grad` or `torch.autograd.functional`."

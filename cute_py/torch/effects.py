@@ -8,14 +8,21 @@ from typing import Any
 import torch
 
 import cute_py as cute
-from cute_py.runtime import driver, memory
-from cute_py.runtime.codegen import Decision, Writer
-from cute_py.runtime.functions import JitFunction, defer
-from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.runtime.plan.steps import Allocation, Launch
-from cute_py.runtime.signature.arguments import ALIGNMENT, Scalar
-from cute_py.runtime.targets import target_on
-from cute_py.tensor.storage import CPU, Device
+from cute_py.runtime import (
+    ALIGNMENT,
+    Allocation,
+    Decision,
+    HostTrace,
+    JitFunction,
+    Launch,
+    Scalar,
+    Writer,
+    defer,
+    driver,
+    target_on,
+    torch_dtype,
+)
+from cute_py.tensor import CPU, Device
 from cute_py.unpatched import real_builtins
 
 
@@ -60,7 +67,7 @@ class Effects:
         code.lines.append(f"return [{', '.join(pairs)}]")
         layouts = code.function("numbers", "pointers")(self._numbers(), self._arguments.pointers)
         return [
-            self._like.new_empty_strided(*layout, dtype=memory.torch_dtype(result.dtype))
+            self._like.new_empty_strided(*layout, dtype=torch_dtype(result.dtype))
             for layout, result in zip(layouts, self.results, strict=True)
         ]
 

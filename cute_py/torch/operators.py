@@ -9,11 +9,7 @@ from typing import Any
 import torch
 
 import cute_py as cute
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts
-from cute_py.runtime.functions import DeferredCall, JitFunction, defer
-from cute_py.runtime.plan.plan import Plan
-from cute_py.runtime.plan.writes import flows_of
-from cute_py.runtime.signature.arguments import Arguments
+from cute_py.runtime import Arguments, DeferredCall, JitFunction, Plan, Shortcuts, defer, flows_of
 from cute_py.torch.blame import blames_caller
 from cute_py.torch.definition import define
 from cute_py.torch.effects import Effects

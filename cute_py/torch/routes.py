@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import cute_py as cute
-from cute_py.runtime.memory import torch_dtype
-from cute_py.tensor.dlpack.torch_history import set_origin
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.runtime import torch_dtype
+from cute_py.tensor import as_dtype
+from cute_py.tensor.dlpack import set_origin
 from cute_py.torch import products, rows
 from cute_py.torch.arguments import is_number
 

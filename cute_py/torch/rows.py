@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 import cute_py as cute
-from cute_py.ops.normalization import gradients
-from cute_py.ops.normalization.dispatch import refuse_normalized_shape
+from cute_py.ops import norm_gradient, refuse_normalized_shape, softmax_gradient
 from cute_py.torch.arguments import is_number, require_tensors
 from cute_py.torch.blame import blames_caller
 from cute_py.torch.definition import define
@@ -78,7 +77,7 @@ def _forward(name: str, schema: str, function: Callable[..., Any]) -> Any:
 def _run_softmax_gradient(y: Any, gradient: Any, dim: int) -> Any:
     out = _empty_result(y)
     if y.numel():
-        gradients.softmax_gradient(y, gradient, dim % max(y.ndim, 1), out)
+        softmax_gradient(y, gradient, dim % max(y.ndim, 1), out)
     return out
 
 
@@ -93,7 +92,7 @@ def _run_norm_gradient(
     out, sums = _empty_norm_gradient(x, has_sums)
     if not x.numel():
         return out, sums.zero_()
-    gradients.norm_gradient(x, gradient, weight, eps, centres, out, sums if has_sums else None)
+    norm_gradient(x, gradient, weight, eps, centres, out, sums if has_sums else None)
     return out, sums
 
 

@@ -6,16 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.analysis.accesses import is_tile_and_layout
-from cute_py.analysis.numeric import integers_of
-from cute_py.atoms.copy.atom import CopyAtom
-from cute_py.atoms.copy.tiled import TiledCopy
-from cute_py.atoms.mma.atom import MmaAtom
-from cute_py.atoms.mma.tiled import TiledMMA
+from cute_py.analysis import integers_of, is_tile_and_layout
+from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle
-from cute_py.layout.integers.queries import has_symbols
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import ComposedLayout, Layout, Swizzle, has_symbols
+from cute_py.tensor import Tensor
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import resolved
 from cute_py.viz.pictures import banks, layouts, ownership, parts

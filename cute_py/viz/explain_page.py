@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cute_py.analysis import is_injective
 from cute_py.errors import CuteError
-from cute_py.layout import ComposedLayout, Layout, size
-from cute_py.layout.integers.queries import is_static
+from cute_py.layout import ComposedLayout, Layout, is_static, size
 from cute_py.viz import saving
 from cute_py.viz.drawing import draw
 from cute_py.viz.figure import Figure

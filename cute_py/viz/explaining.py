@@ -12,8 +12,7 @@ from typing import Any
 
 from cute_py import layout as algebra
 from cute_py.errors import CuteError, LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle
-from cute_py.layout.tuples import show
+from cute_py.layout import ComposedLayout, Layout, Swizzle, show
 from cute_py.viz import explain_page, saving
 from cute_py.viz.steps import complementing, composing, dividing, inverting, merging, multiplying
 from cute_py.viz.steps.operands import modes_in, parse_tiler, symbols_in

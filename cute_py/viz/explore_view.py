@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from cute_py import analysis
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Swizzle, zipped_divide
-from cute_py.layout.layout import concatenate
+from cute_py.layout import ComposedLayout, Swizzle, concatenate, zipped_divide
 from cute_py.viz.drawing import draw
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import resolved

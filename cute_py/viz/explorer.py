@@ -10,9 +10,8 @@ from typing import Any
 
 from cute_py.analysis import BankConflicts
 from cute_py.errors import CuteError
-from cute_py.layout import ComposedLayout, Layout, Swizzle
-from cute_py.layout.tuples import show
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.layout import ComposedLayout, Layout, Swizzle, show
+from cute_py.tensor import as_dtype
 from cute_py.viz import explore_view
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import PATTERNS

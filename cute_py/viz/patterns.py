@@ -7,14 +7,11 @@ from functools import partial
 from typing import Any
 
 from cute_py import atoms
-from cute_py.analysis.accesses import element_type
-from cute_py.analysis.hardware import LANES
-from cute_py.atoms.copy.tiled import TiledCopy, make_tiled_copy, make_tiled_copy_A
-from cute_py.atoms.mma.tiled import make_tiled_mma
+from cute_py.analysis import LANES, element_type
+from cute_py.atoms import TiledCopy, make_tiled_copy, make_tiled_copy_A, make_tiled_mma
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, RowMajor, size
-from cute_py.layout.integers.queries import require_numbers
-from cute_py.tensor.dtypes import DType
+from cute_py.layout import Layout, RowMajor, require_numbers, size
+from cute_py.tensor import DType
 
 _VECTOR_BITS = 128
 

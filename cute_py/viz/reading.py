@@ -7,8 +7,7 @@ from typing import Any
 
 from cute_py import atoms
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, leaves
-from cute_py.layout.integers.queries import is_integer
+from cute_py.layout import Layout, is_integer, leaves
 from cute_py.viz.patterns import PATTERNS
 
 _DECLARATION = re.compile(r"^(using|auto)\s+\w+\s*=|\s|(cute|cutlass)::|\{\}")

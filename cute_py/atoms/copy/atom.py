@@ -11,7 +11,7 @@ from cute_py.atoms.instruction import Instruction
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout, size
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 
 @dataclass(frozen=True, repr=False)

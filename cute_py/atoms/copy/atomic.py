@@ -7,7 +7,7 @@ import functools
 from cute_py.atoms.copy.load_store import memory_instruction
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES, OLDEST, has_feature
-from cute_py.tensor.dtypes import DType, bfloat16, float16, float32, float64, int64
+from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
 
 SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
 

@@ -9,7 +9,7 @@ from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.instruction import Instruction
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.tensor import as_dtype
 
 COMMIT = Instruction("cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"])
 

@@ -9,11 +9,8 @@ from typing import Any
 
 from cute_py.atoms.copy.tma_im2col import Walk
 from cute_py.errors import LayoutError
-from cute_py.layout import E, Layout, as_coord, depth, rank
-from cute_py.layout.integers.queries import plus, times
-from cute_py.tensor.bounds import Bound
-from cute_py.tensor.dtypes import DType
-from cute_py.tensor.tensor import Tensor, require_tensor, view
+from cute_py.layout import E, Layout, as_coord, depth, plus, rank, times
+from cute_py.tensor import Bound, DType, Tensor, require_tensor, view
 
 _CHANNELS = 1
 

@@ -10,7 +10,7 @@ from cute_py.atoms.instruction import Instruction
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES
 from cute_py.layout import Layout, upcast
-from cute_py.tensor.dtypes import DType, as_dtype
+from cute_py.tensor import DType, as_dtype
 
 _COUNTS = (1, 2, 4)
 

@@ -8,7 +8,7 @@ from typing import Any
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
-from cute_py.tensor.dtypes import DType, as_dtype
+from cute_py.tensor import DType, as_dtype
 
 WIDEST_ACCESS_BYTES = 16
 

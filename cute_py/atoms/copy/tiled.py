@@ -25,8 +25,7 @@ from cute_py.layout import (
     size,
     zipped_divide,
 )
-from cute_py.tensor.tensor import Tensor, require_tensor
-from cute_py.tensor.tiling import all_of
+from cute_py.tensor import Tensor, all_of, require_tensor
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 MAX_RANK = 5
 MAX_BOX_EXTENT = 256

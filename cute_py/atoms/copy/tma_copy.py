@@ -14,12 +14,21 @@ from cute_py.atoms.copy.tma_im2col import Im2colFormat
 from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
-from cute_py.layout import ComposedLayout, Layout, coalesce, depth, product_each, rank, select
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import is_static, known_at_most, known_equal, known_multiple
-from cute_py.tensor.engine import Engine
-from cute_py.tensor.identity import make_identity_tensor
-from cute_py.tensor.tensor import Tensor, require_tensor, view
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    coalesce,
+    depth,
+    flat_modes,
+    is_static,
+    known_at_most,
+    known_equal,
+    known_multiple,
+    product_each,
+    rank,
+    select,
+)
+from cute_py.tensor import Engine, Tensor, make_identity_tensor, require_tensor, view
 
 SHARED_ALIGNMENT = 128
 

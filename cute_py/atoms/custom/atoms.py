@@ -15,10 +15,8 @@ from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.hardware import WARP_SIZE, Requirement
-from cute_py.layout import Layout, complement, cosize, make_layout, rank, size
-from cute_py.layout.integers.queries import is_static
-from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.tiling import is_bijective
+from cute_py.layout import Layout, complement, cosize, is_static, make_layout, rank, size
+from cute_py.tensor import as_dtype, is_bijective
 
 _SPACES = ("global", "shared", "register")
 _MOST_VALUES = 1024  # more than a thread's registers hold

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cute_py.atoms.instruction import LIST_ITEM
 from cute_py.errors import CuteError
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 BEFORE = "__before"
 """Ends the name of the operand that holds an updated scalar's old value."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.tensor.dtypes import DType, bool_
+from cute_py.tensor import DType, bool_
 
 MAX_VALUES = 32
 """The driver prints rubbish for further ones."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from cute_py.atoms.instruction import Instruction
 from cute_py.display import Drawn
 from cute_py.layout import Layout, make_layout
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ import numpy as np
 from cute_py.atoms.smem_layout import CHUNK_BYTES
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout, product_each
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 _MODE_FIELD = {0: 0, 128: 1, 64: 2, 32: 3}
 ADDRESS_MASK = 0x3FFFF

@@ -8,7 +8,7 @@ from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout
-from cute_py.tensor.dtypes import as_dtype, float32, float64
+from cute_py.tensor import as_dtype, float32, float64
 
 _CPP_NAMES = {float32: "float", float64: "double"}
 

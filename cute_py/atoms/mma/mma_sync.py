@@ -10,16 +10,25 @@ from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
 from cute_py.hardware import Requirement
 from cute_py.layout import Layout
-from cute_py.tensor import dtypes
-from cute_py.tensor.dtypes import DType, float16
+from cute_py.tensor import (
+    DType,
+    bfloat16,
+    float8_e4m3,
+    float8_e5m2,
+    float16,
+    float64,
+    int8,
+    tfloat32,
+    uint8,
+)
 
 _FORMS = {
     float16: {(16, 16): 80, (16, 8): 75, (8, 4): 70},
-    dtypes.bfloat16: {(16, 16): 80, (16, 8): 80},
-    dtypes.tfloat32: {(16, 8): 80, (16, 4): 80},
-    dtypes.float64: {(8, 4): 80, (16, 4): 90, (16, 8): 90, (16, 16): 90},
-    **{t: {(16, 32): 80, (16, 16): 80, (8, 16): 75} for t in (dtypes.int8, dtypes.uint8)},
-    **{t: {(16, 32): 89} for t in (dtypes.float8_e4m3, dtypes.float8_e5m2)},
+    bfloat16: {(16, 16): 80, (16, 8): 80},
+    tfloat32: {(16, 8): 80, (16, 4): 80},
+    float64: {(8, 4): 80, (16, 4): 90, (16, 8): 90, (16, 16): 90},
+    **{t: {(16, 32): 80, (16, 16): 80, (8, 16): 75} for t in (int8, uint8)},
+    **{t: {(16, 32): 89} for t in (float8_e4m3, float8_e5m2)},
 }
 """Each (m, k) in order of preference, with the first architecture that has it."""
 _ORDERS = {"TN": "row.col", "NT": "col.row", "NN": "col.col", "TT": "row.row"}

@@ -5,16 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError
-from cute_py.tensor import dtypes
-from cute_py.tensor.dtypes import DType, as_dtype
+from cute_py.tensor import (
+    DType,
+    as_dtype,
+    bfloat16,
+    float8_e4m3,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    tfloat32,
+    uint8,
+)
 
 _ACCUMULATORS = {
-    (dtypes.float16,): (dtypes.float32, dtypes.float16),
-    (dtypes.bfloat16,): (dtypes.float32,),
-    (dtypes.tfloat32,): (dtypes.float32,),
-    (dtypes.float64,): (dtypes.float64,),
-    (dtypes.float8_e4m3, dtypes.float8_e5m2): (dtypes.float32, dtypes.float16),
-    (dtypes.int8, dtypes.uint8): (dtypes.int32,),
+    (float16,): (float32, float16),
+    (bfloat16,): (float32,),
+    (tfloat32,): (float32,),
+    (float64,): (float64,),
+    (float8_e4m3, float8_e5m2): (float32, float16),
+    (int8, uint8): (int32,),
 }
 """By the operand types that mix. The first is the default."""
 
@@ -32,7 +44,7 @@ def mma_types(
         raise LayoutError(
             f"there is no {family} atom that multiplies {a} by {b}",
             "Use cute.tfloat32 operands, or atoms.fma for true float32."
-            if dtypes.float32 in (a, b)
+            if float32 in (a, b)
             else "Tensor cores take two operands of float16, bfloat16, tfloat32 or float64, "
             "any two 8-bit floats, or any two 8-bit integers.",
         )

@@ -13,6 +13,7 @@ from cute_py.layout import (
     as_tiler,
     coalesce,
     composition,
+    is_static,
     logical_divide,
     make_layout,
     rank,
@@ -21,9 +22,7 @@ from cute_py.layout import (
     tiled_product,
     zipped_divide,
 )
-from cute_py.layout.integers.queries import is_static
-from cute_py.tensor.tensor import Tensor, require_tensor
-from cute_py.tensor.tiling import all_of, is_bijective, of_thread, thread_coord
+from cute_py.tensor import Tensor, all_of, is_bijective, of_thread, require_tensor, thread_coord
 
 _AXES = {"A": (0, 2), "B": (1, 2), "C": (0, 1), "E": (0, 2)}  # which of M, N and K each matrix has
 _SPARSE_SHRINK = {"A": 2, "E": 8}  # an atom's K over its columns; those of E serve two atoms

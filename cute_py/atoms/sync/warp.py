@@ -6,7 +6,7 @@ import functools
 
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES, WARP_SIZE
-from cute_py.tensor.dtypes import DType, bool_
+from cute_py.tensor import DType, bool_
 
 _ALL_LANES = "0xffffffff"
 

@@ -10,9 +10,7 @@ from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.values import Value, as_expr, dtype_of, typed
 from cute_py.errors import TraceError
 from cute_py.layout import size
-from cute_py.tensor import reducing
-from cute_py.tensor.arithmetic import Function
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import KNOWN, Function, Tensor, neutral, types
 
 
 class Operands:
@@ -26,7 +24,7 @@ class Operands:
         self._value, self._function = value, function
         parts = _parts(value)
         columns = [self._scalars(part) for part in parts]
-        self._joint = function not in reducing.KNOWN and isinstance(value, tuple)
+        self._joint = function not in KNOWN and isinstance(value, tuple)
         if not self._joint:
             self.items: list[Any] = [scalar for column in columns for scalar in column]
             return
@@ -41,12 +39,12 @@ class Operands:
 
     def _scalars(self, part: Any) -> list[Value]:
         if isinstance(part, Tensor):
-            fill = reducing.neutral(self._function, part.dtype) if part.bounds else None
+            fill = neutral(self._function, part.dtype) if part.bounds else None
             held = registers.in_registers(part) if fill is None else part.load(fill)
             scalars = [registers.element_at(held, i) for i in range(size(held))]
         else:
             scalars = [typed(as_expr(part))]
-        return [x.to(reducing.types(self._function, x.dtype)[0]) for x in scalars]
+        return [x.to(types(self._function, x.dtype)[0]) for x in scalars]
 
     def rebuild(self, items: list[Any]) -> Any:
         """Return `items` in the form of the original value."""
@@ -56,7 +54,7 @@ class Operands:
 
         def rebuilt(part: Any) -> Any:
             dtype = part.dtype if isinstance(part, Tensor) else dtype_of(part)
-            dtype = reducing.types(self._function, dtype)[1]
+            dtype = types(self._function, dtype)[1]
             if not isinstance(part, Tensor):
                 return next(scalars).to(dtype)
             result = registers.make_fragment_like(part, dtype)

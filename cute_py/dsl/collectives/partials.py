@@ -11,8 +11,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from cute_py.atoms.copy.st_async import async_store
-from cute_py.atoms.sync import barrier as sync
+from cute_py.atoms import async_store, barrier as sync
 from cute_py.dsl.combining import map_item
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at, allocate_shared
 from cute_py.dsl.sync.barriers import cluster_arrive, cluster_wait, fence_mbarrier_init, sync_warp
@@ -23,11 +22,9 @@ from cute_py.dsl.values import Value, as_expr, condition
 from cute_py.dsl.variables import Var
 from cute_py.errors import user_line
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Expr
-from cute_py.ir.simplify import build, cast
+from cute_py.ir import Expr, build, cast
 from cute_py.layout import Layout
-from cute_py.tensor.dtypes import DType, bool_, int32, uint8, uint16, uint32
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import DType, Tensor, bool_, int32, uint8, uint16, uint32, view
 
 _WORD_BYTES = 4  # the least that `st.async` moves
 

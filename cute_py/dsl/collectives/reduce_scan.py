@@ -11,7 +11,7 @@ import math
 import operator
 from typing import Any
 
-from cute_py.atoms.sync import warp
+from cute_py.atoms import warp
 from cute_py.dsl.collectives.operands import Operands
 from cute_py.dsl.collectives.partials import share_in_block, share_in_cluster
 from cute_py.dsl.collectives.warp import WIDTHS, check_width, shuffled
@@ -22,12 +22,9 @@ from cute_py.dsl.uniformity import note_uniform
 from cute_py.dsl.values import operate, typed
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, has_feature
-from cute_py.ir.expr import Symbol
+from cute_py.ir import Symbol
 from cute_py.layout import Layout
-from cute_py.tensor.arithmetic import Function
-from cute_py.tensor.dtypes import float32, float64
-from cute_py.tensor.reducing import KNOWN, as_operation, fold
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import KNOWN, Function, Tensor, as_operation, float32, float64, fold, view
 
 _PARTIALS_PER_THREAD = 8  # past two vector loads, sharing the work is worth a shuffle
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.atoms.sync import warp
+from cute_py.atoms import warp
 from cute_py.dsl.combining import map_item
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.uniformity import note_uniform
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Symbol
-from cute_py.tensor.dtypes import DType, bool_, int32, uint32
-from cute_py.tensor.tensor import Tensor
+from cute_py.ir import Symbol
+from cute_py.tensor import DType, Tensor, bool_, int32, uint32
 
 WIDTHS = (1, 2, 4, 8, 16, 32)
 

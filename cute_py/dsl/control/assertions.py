@@ -11,8 +11,7 @@ from cute_py.dsl.control.scopes import FunctionScope, Jump
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import Value, condition, is_undecided
 from cute_py.errors import TraceError
-from cute_py.ir.simplify import FALSE, TRUE, build
-from cute_py.ir.statements import Assert
+from cute_py.ir import FALSE, TRUE, Assert, build
 
 
 class Field(NamedTuple):

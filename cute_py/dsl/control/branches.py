@@ -10,8 +10,7 @@ from cute_py.dsl.control.joins import Join
 from cute_py.dsl.control.mutation import Watch
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, end_path
 from cute_py.dsl.values import condition, is_undecided
-from cute_py.ir.expr import Const
-from cute_py.ir.statements import Exit, If, Statement
+from cute_py.ir import Const, Exit, If, Statement
 
 _MOST_NESTED_ARMS = 16
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.dsl import pytree
 from cute_py.dsl.memory.registers import RegisterEngine, make_fragment_like
 from cute_py.dsl.trace import kernel_trace
@@ -21,12 +21,9 @@ from cute_py.dsl.values import (
 )
 from cute_py.dsl.variables import Variable, variable_for
 from cute_py.errors import TraceError, user_line
-from cute_py.ir.expr import Facts, now
-from cute_py.layout import ComposedLayout, Layout, product_each, size
-from cute_py.layout.basis import Immutable
-from cute_py.layout.integers.queries import key_of
-from cute_py.tensor.bounds import Bound
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.ir import Facts, now
+from cute_py.layout import ComposedLayout, Immutable, Layout, key_of, product_each, size
+from cute_py.tensor import Bound, Tensor, view
 
 Commit = Callable[[], None]
 

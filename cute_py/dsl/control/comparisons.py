@@ -17,9 +17,9 @@ from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where
 from cute_py.errors import TraceError
-from cute_py.layout.integers.queries import all_of
+from cute_py.layout import all_of
+from cute_py.tensor import Tensor
 from cute_py.tensor.dlpack import belongs_to
-from cute_py.tensor.tensor import Tensor
 
 _COLLECTIONS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
 

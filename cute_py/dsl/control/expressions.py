@@ -31,11 +31,8 @@ from cute_py.dsl.values import (
 )
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Const, Input
-from cute_py.ir.simplify import build
-from cute_py.ir.statements import If, Statement
-from cute_py.tensor.dtypes import float64, int64, uint64
-from cute_py.tensor.tensor import Tensor
+from cute_py.ir import Const, If, Input, Statement, build
+from cute_py.tensor import Tensor, float64, int64, uint64
 
 Lazy = Callable[[], Any]
 

@@ -9,8 +9,7 @@ from typing import Any
 from cute_py.dsl.control.carry import Carrier, Mismatch, make_carrier
 from cute_py.dsl.trace import KernelTrace
 from cute_py.errors import SourceLine, user_line
-from cute_py.ir.expr import now
-from cute_py.ir.statements import Block, Exit, Label, Statement
+from cute_py.ir import Block, Exit, Label, Statement, now
 
 
 @dataclass(frozen=True)

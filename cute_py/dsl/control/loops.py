@@ -27,13 +27,9 @@ from cute_py.dsl.values import (
     with_facts,
 )
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr, Facts, Symbol
-from cute_py.ir.simplify import TRUE
-from cute_py.ir.statements import For, Loop
-from cute_py.layout import ceil_div
-from cute_py.layout.integers.queries import known_at_most
-from cute_py.tensor.dtypes import int32
-from cute_py.tensor.tensor import Tensor
+from cute_py.ir import TRUE, Expr, Facts, For, Loop, Symbol
+from cute_py.layout import ceil_div, known_at_most
+from cute_py.tensor import Tensor, int32
 
 MAX_UNROLLED = 1024
 

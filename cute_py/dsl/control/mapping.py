@@ -17,11 +17,8 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.twins import traceable
 from cute_py.dsl.values import as_expr, default_float_type, is_scalar
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
-from cute_py.ir.simplify import TRUE
-from cute_py.ir.statements import Call, Check, Declare, Group, Loop, Read, Statement, Write, walk
-from cute_py.tensor.dtypes import float64
-from cute_py.tensor.tensor import Tensor
+from cute_py.ir import TRUE, Call, Check, Declare, Expr, Group, Loop, Read, Statement, Write, walk
+from cute_py.tensor import Tensor, float64
 
 
 def map_elements(held: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:

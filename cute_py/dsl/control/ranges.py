@@ -9,7 +9,7 @@ from typing import Any
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_index, where
 from cute_py.errors import TraceError
-from cute_py.tensor.dtypes import int32
+from cute_py.tensor import int32
 
 
 class Range:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cute_py.atoms.debug.breakpoint import Stop, StoppedThread, breakpoint_at
+from cute_py.atoms import Stop, StoppedThread, breakpoint_at
 from cute_py.dsl import pytree
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.memory.registers import RegisterEngine
@@ -21,14 +21,27 @@ from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, condition
 from cute_py.dsl.variables import Var
 from cute_py.errors import CuteError, TraceError
-from cute_py.ir.expr import Const, Expr, Input, Special, Symbol, subexpressions
-from cute_py.ir.operands import Address, Fragment, Operand, Registers
-from cute_py.ir.simplify import TRUE
-from cute_py.ir.statements import Call, For, ForEach, Group, Kernel, Statement
+from cute_py.ir import (
+    TRUE,
+    Address,
+    Call,
+    Const,
+    Expr,
+    For,
+    ForEach,
+    Fragment,
+    Group,
+    Input,
+    Kernel,
+    Operand,
+    Registers,
+    Special,
+    Statement,
+    Symbol,
+    subexpressions,
+)
 from cute_py.layout import Layout, depth, product_each, size
-from cute_py.tensor.bounds import inside
-from cute_py.tensor.dtypes import int32, uint8
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import Tensor, inside, int32, uint8, view
 
 _DEEPEST = 8  # of lists in lists, which may hold themselves
 _MOST_GATHERED = 1 << 22

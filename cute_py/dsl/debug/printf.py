@@ -9,7 +9,7 @@ import string
 import warnings
 from typing import Any
 
-from cute_py.atoms.debug import printf as printing
+from cute_py.atoms import printf as printing
 from cute_py.dsl import pytree
 from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.memory import elements, registers
@@ -19,11 +19,9 @@ from cute_py.dsl.twins import traceable
 from cute_py.dsl.values import Value, as_expr, condition, where
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
-from cute_py.ir.expr import Expr
-from cute_py.ir.statements import Call, walk
+from cute_py.ir import Call, Expr, walk
 from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
-from cute_py.tensor.dtypes import bool_, float64, int64, uint64
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import Tensor, bool_, float64, int64, uint64
 
 _SPECIFICATION = re.compile(
     r"(?: ?(?P<align>[<>]))?(?P<sign>[-+ ]?)(?P<prefix>#?)(?P<zero>0?)(?P<width>\d*)"

@@ -8,11 +8,9 @@ from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import as_expr
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
-from cute_py.ir.simplify import build
+from cute_py.ir import Expr, build
 from cute_py.layout import leaves
-from cute_py.tensor.identity import Coordinates
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import Coordinates, Tensor
 
 
 class _TracedCoordinates(registers.TracedEngine):

@@ -9,13 +9,9 @@ from typing import Any
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_index, condition, typed
 from cute_py.errors import OutOfBoundsError, TraceError
-from cute_py.ir.expr import Expr, Facts, Symbol
-from cute_py.ir.simplify import TRUE, build
-from cute_py.ir.statements import ForEach
-from cute_py.layout import coalesce, product_each, size
-from cute_py.layout.integers.queries import is_static, plus
-from cute_py.tensor.dtypes import int32
-from cute_py.tensor.tensor import Tensor, indices_of
+from cute_py.ir import TRUE, Expr, Facts, ForEach, Symbol, build
+from cute_py.layout import coalesce, is_static, plus, product_each, size
+from cute_py.tensor import Tensor, indices_of, int32
 
 MAX_ELEMENTS = 4096
 """The most elements that one thread may hold or copy at once."""

@@ -6,8 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cute_py.atoms.copy import load_store
-from cute_py.atoms.smem_layout import swizzle_bytes
+from cute_py.atoms import load_store, swizzle_bytes
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import TracedEngine, enabled
@@ -15,15 +14,28 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
 from cute_py.hardware import Space, max_shared_bytes
-from cute_py.ir.expr import Expr, Symbol
-from cute_py.ir.operands import Address, GlobalBuffer, Operand, SharedBuffer
-from cute_py.ir.simplify import TRUE, build, cast
-from cute_py.layout import ComposedLayout, Layout, Swizzle, cosize, size
-from cute_py.layout.integers.queries import is_static
-from cute_py.layout.sizes import offset_range
-from cute_py.layout.tuples import IntTuple
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32, uint8
-from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, view
+from cute_py.ir import TRUE, Address, Expr, GlobalBuffer, Operand, SharedBuffer, Symbol, build, cast
+from cute_py.layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    Swizzle,
+    cosize,
+    is_static,
+    offset_range,
+    size,
+)
+from cute_py.tensor import (
+    DType,
+    Tensor,
+    as_dtype,
+    bool_,
+    indices_of,
+    int32,
+    require_tensor,
+    uint8,
+    view,
+)
 
 _TILE_ALIGNMENT = 128  # what TMA asks for
 _BASE_ALIGNMENT = 1024

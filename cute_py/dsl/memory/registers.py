@@ -17,20 +17,28 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
 from cute_py.errors import TraceError, user_line
 from cute_py.hardware import Space
-from cute_py.ir.expr import Expr, now
-from cute_py.ir.operands import Fragment, Registers
-from cute_py.ir.simplify import TRUE, build
-from cute_py.ir.statements import Write
-from cute_py.layout import Layout, cosize, size
-from cute_py.layout.integers.queries import is_static
-from cute_py.layout.sizes import offset_range
-from cute_py.layout.tuples import IntTuple
-from cute_py.tensor import reducing
-from cute_py.tensor.arithmetic import Arithmetic
-from cute_py.tensor.broadcasting import common_shape, source_index
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, int32
-from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, check_same_dtype, indices_of, require_tensor, view
+from cute_py.ir import TRUE, Expr, Fragment, Registers, Write, build, now
+from cute_py.layout import IntTuple, Layout, cosize, is_static, offset_range, size
+from cute_py.tensor import (
+    KNOWN,
+    Arithmetic,
+    DType,
+    Engine,
+    Tensor,
+    as_dtype,
+    bool_,
+    check_same_dtype,
+    common_shape,
+    fold,
+    group,
+    indices_of,
+    int32,
+    neutral,
+    require_tensor,
+    source_index,
+    types,
+    view,
+)
 
 
 class TracedEngine(Engine):
@@ -62,18 +70,18 @@ class TracedEngine(Engine):
 
     def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
         elements.element_count(tensor)
-        shape, starts, steps = reducing.group(tensor.shape, modes)
-        working, final = reducing.types(function, self.dtype)
+        shape, starts, steps = group(tensor.shape, modes)
+        working, final = types(function, self.dtype)
         if tensor.bounds:
-            tensor = tensor.load(reducing.neutral(function, self.dtype))
+            tensor = tensor.load(neutral(function, self.dtype))
         held, result = in_registers(tensor), make_rmem_tensor(shape, final)
 
         def reduce_group(index: Any) -> None:
             values = [element_at(held, starts(index) + step).to(working) for step in steps]
-            total = reducing.fold(functools.partial(combine, function), values)
+            total = fold(functools.partial(combine, function), values)
             set_element(result, index, as_expr(total, final))
 
-        if function in reducing.KNOWN:
+        if function in KNOWN:
             with for_each(size(shape)) as index:
                 reduce_group(index)
         else:  # it may branch, which the body of `for_each` cannot

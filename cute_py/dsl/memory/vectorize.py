@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.errors import LayoutError
 from cute_py.layout import (
     ComposedLayout,
@@ -13,15 +13,15 @@ from cute_py.layout import (
     Swizzle,
     coalesce,
     composition,
+    flat_modes,
+    is_one,
+    is_zero,
+    known_multiple,
     leaves,
     size,
     unflatten,
 )
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import is_one, is_zero, known_multiple
-from cute_py.tensor.bounds import Bound
-from cute_py.tensor.dtypes import bool_
-from cute_py.tensor.tensor import Tensor, plain_layout, require_tensor
+from cute_py.tensor import Bound, Tensor, bool_, plain_layout, require_tensor
 
 
 def vector_width(tensor: Tensor) -> int:

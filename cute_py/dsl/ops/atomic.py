@@ -5,20 +5,40 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cute_py.atoms.copy import atomic as instructions
+from cute_py.atoms import atomic as instructions
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, as_expr, common_type, condition, typed, where
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr, Symbol, subexpressions
-from cute_py.ir.operands import Fragment, Operand, Registers
-from cute_py.ir.simplify import build, cast
-from cute_py.ir.statements import Call, Read, Statement, walk
+from cute_py.ir import (
+    Call,
+    Expr,
+    Fragment,
+    Operand,
+    Read,
+    Registers,
+    Statement,
+    Symbol,
+    build,
+    cast,
+    subexpressions,
+    walk,
+)
 from cute_py.layout import size
-from cute_py.tensor.dtypes import float32, float64, int32, int64, uint32, uint64
-from cute_py.tensor.tensor import Tensor, require_tensor, subscript, view
+from cute_py.tensor import (
+    Tensor,
+    float32,
+    float64,
+    int32,
+    int64,
+    require_tensor,
+    subscript,
+    uint32,
+    uint64,
+    view,
+)
 
 _ORDERS = {"ld": ("relaxed", "acquire"), "st": ("relaxed", "release")}
 _UPDATE_ORDERS = ("relaxed", "acquire", "release", "acq_rel")

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.atoms.copy.atom import CopyAtom
-from cute_py.atoms.copy.tiled import TiledCopy
-from cute_py.atoms.copy.tma_copy import TmaCopy
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms import CopyAtom, Instruction, TiledCopy, TmaCopy
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
@@ -16,11 +13,9 @@ from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, operate, typed, where
 from cute_py.errors import TraceError
-from cute_py.ir.operands import Operand
-from cute_py.ir.simplify import build
+from cute_py.ir import Operand, build
 from cute_py.layout import size
-from cute_py.tensor.dtypes import int32
-from cute_py.tensor.tensor import Tensor, require_tensor
+from cute_py.tensor import Tensor, int32, require_tensor
 
 
 def copy(*operands: Any, pred: Any = None, barrier: Mbarrier | None = None) -> None:

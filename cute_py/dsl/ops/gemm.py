@@ -5,24 +5,35 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from cute_py.atoms.mma import sparse_mma, wgmma
-from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
-from cute_py.atoms.mma.descriptor import ADDRESS_MASK, Descriptor, describe_operand
-from cute_py.atoms.mma.tiled import TiledMMA
-from cute_py.atoms.mma.wgmma import WarpgroupMmaAtom
-from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes
+from cute_py.atoms import (
+    ADDRESS_MASK,
+    CHUNK_BYTES,
+    Descriptor,
+    MmaAtom,
+    RegisterMmaAtom,
+    TiledMMA,
+    WarpgroupMmaAtom,
+    describe_operand,
+    sparse_mma,
+    swizzle_bytes,
+    wgmma,
+)
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.memory.global_shared import MemoryEngine, check_swizzle_origin
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, condition, typed
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
-from cute_py.ir.operands import Operand, SharedBuffer
-from cute_py.ir.simplify import TRUE, build
-from cute_py.layout import Layout, composition, product_each, rank, size
-from cute_py.layout.integers.queries import known_equal, known_multiple
-from cute_py.tensor.dtypes import int32, uint16, uint32
-from cute_py.tensor.tensor import Tensor, plain_layout, require_tensor
+from cute_py.ir import TRUE, Expr, Operand, SharedBuffer, build
+from cute_py.layout import (
+    Layout,
+    composition,
+    known_equal,
+    known_multiple,
+    product_each,
+    rank,
+    size,
+)
+from cute_py.tensor import Tensor, int32, plain_layout, require_tensor, uint16, uint32
 
 
 def gemm(

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cute_py.atoms.custom.user_ptx import BEFORE, UserPtx
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms import BEFORE, Instruction, UserPtx
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
 from cute_py.dsl.memory.registers import RegisterEngine
@@ -17,12 +16,9 @@ from cute_py.dsl.values import as_expr, is_scalar, typed
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
 from cute_py.hardware import Requirement
-from cute_py.ir.expr import Expr, Symbol
-from cute_py.ir.operands import Operand
-from cute_py.ir.simplify import TRUE, build
+from cute_py.ir import TRUE, Expr, Operand, Symbol, build
 from cute_py.layout import size
-from cute_py.tensor.dtypes import DType, bool_, int64, uint64
-from cute_py.tensor.tensor import Declared, Tensor, subscript
+from cute_py.tensor import Declared, DType, Tensor, bool_, int64, subscript, uint64
 
 
 def inline_ptx(

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cute_py.atoms.copy import tma, tma_im2col
-from cute_py.atoms.copy.tma_copy import SHARED_ALIGNMENT, TmaCopy
-from cute_py.atoms.smem_layout import CHUNK_BYTES
+from cute_py.atoms import CHUNK_BYTES, SHARED_ALIGNMENT, TmaCopy, tma, tma_im2col
 from cute_py.dsl import threads
 from cute_py.dsl.memory import elements
 from cute_py.dsl.memory.global_shared import MemoryEngine, check_swizzle_origin
@@ -15,15 +13,19 @@ from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition, typed
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Op
-from cute_py.ir.operands import Operand, TensorMap
-from cute_py.ir.simplify import TRUE
-from cute_py.ir.statements import Agreement
-from cute_py.layout import ComposedLayout, E, Layout, as_coord, coalesce, idx2crd, product_each
-from cute_py.layout.integers.queries import known_equal, known_multiple
-from cute_py.tensor.bounds import Bound
-from cute_py.tensor.dtypes import int32, uint16
-from cute_py.tensor.tensor import Tensor, plain_layout
+from cute_py.ir import TRUE, Agreement, Op, Operand, TensorMap
+from cute_py.layout import (
+    ComposedLayout,
+    E,
+    Layout,
+    as_coord,
+    coalesce,
+    idx2crd,
+    known_equal,
+    known_multiple,
+    product_each,
+)
+from cute_py.tensor import Bound, Tensor, int32, plain_layout, uint16
 
 
 def tma_copy(

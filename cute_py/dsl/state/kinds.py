@@ -13,12 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cute_py.errors import PACKAGE
-from cute_py.layout.basis import Immutable
-from cute_py.tensor.arithmetic import Arithmetic
-from cute_py.tensor.dtypes import DType
-from cute_py.tensor.engine import Engine
-from cute_py.tensor.host import Memory
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import Immutable
+from cute_py.tensor import Arithmetic, DType, Engine, Memory, Tensor
 
 T = TypeVar("T")
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.atoms.copy import cp_async, tma
-from cute_py.atoms.mma import wgmma
-from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg
+from cute_py.atoms import barrier as sync, cp_async, mbarrier, setmaxnreg, tma, wgmma
 from cute_py.dsl.threads import warpgroup_idx
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
-from cute_py.ir.expr import Expr
-from cute_py.tensor.dtypes import int32
+from cute_py.ir import Expr
+from cute_py.tensor import int32
 
 _LAST_BARRIER = 15
 

@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.atoms.sync import mbarrier
+from cute_py.atoms import mbarrier
 from cute_py.dsl.memory.global_shared import allocate_shared
 from cute_py.dsl.threads import cluster_dim
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
-from cute_py.ir.operands import Address, SharedBuffer
-from cute_py.tensor import indexing
-from cute_py.tensor.dtypes import int32, uint64
+from cute_py.ir import Address, Expr, SharedBuffer
+from cute_py.tensor import check, int32, uint64
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +77,7 @@ class Mbarriers:
     def __getitem__(self, index: Any) -> Mbarrier:
         if index is None or isinstance(index, slice | tuple | float):
             raise TraceError(f"a barrier is picked by one integer, not by {index!r}")
-        indexing.check(index, len(self))
+        check(index, len(self))
         return Mbarrier(self.buffer, index)
 
     def __iter__(self) -> Iterator[Mbarrier]:

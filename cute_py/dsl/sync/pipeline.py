@@ -16,11 +16,9 @@ from cute_py.dsl.values import condition, where, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
 from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
-from cute_py.ir.analysis.active_threads import threads_reaching
-from cute_py.ir.expr import Facts
-from cute_py.ir.operands import Address
-from cute_py.ir.statements import Call, Statement, walk
-from cute_py.tensor.dtypes import int32
+from cute_py.ir import Address, Call, Facts, Statement, walk
+from cute_py.ir.analysis import threads_reaching
+from cute_py.tensor import int32
 
 
 @dataclass(frozen=True, eq=False)

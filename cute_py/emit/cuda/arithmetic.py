@@ -20,10 +20,8 @@ from cute_py.emit.cuda.syntax import (
     unsigned_name,
 )
 from cute_py.errors import CompileError
-from cute_py.ir.expr import Const, Expr, Op
-from cute_py.ir.functions import FUNCTIONS
-from cute_py.ir.simplify import is_narrow_float
-from cute_py.tensor.dtypes import DType, float32, int32
+from cute_py.ir import FUNCTIONS, Const, Expr, Op, is_narrow_float
+from cute_py.tensor import DType, float32, int32
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _MIRROR = str.maketrans("<>", "><")

@@ -7,7 +7,7 @@ import textwrap
 from string import Template
 from typing import Literal, NamedTuple
 
-from cute_py.atoms.instruction import LIST_ITEM, Instruction
+from cute_py.atoms import LIST_ITEM, Instruction
 from cute_py.emit.cuda.expressions import Expressions, elements_per_word
 from cute_py.emit.cuda.helpers import function
 from cute_py.emit.cuda.names import Names
@@ -23,8 +23,7 @@ from cute_py.emit.cuda.syntax import (
     type_name,
 )
 from cute_py.errors import CompileError
-from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Operand, TensorMap
-from cute_py.ir.statements import Call
+from cute_py.ir import Address, Call, Fragment, GlobalBuffer, Operand, TensorMap
 
 _WITHOUT_MEMORY = ("mma", "mma_sp", "custom_mma", "first_lane", "elect")
 _CONSTRAINTS = {

@@ -7,9 +7,8 @@ import numpy as np
 
 from cute_py.emit.cuda.helpers import Helpers
 from cute_py.emit.cuda.syntax import Code, call, converted, infix, type_name
-from cute_py.ir.expr import Op
-from cute_py.ir.simplify import is_narrow_float
-from cute_py.tensor.dtypes import DType, bfloat16, float16, float32, float64, tfloat32
+from cute_py.ir import Op, is_narrow_float
+from cute_py.tensor import DType, bfloat16, float16, float32, float64, tfloat32
 
 _NARROW = """
 {T} bits;

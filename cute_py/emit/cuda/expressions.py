@@ -6,10 +6,20 @@ from cute_py.emit.cuda import arithmetic, conversions
 from cute_py.emit.cuda.helpers import Helpers
 from cute_py.emit.cuda.names import Names
 from cute_py.emit.cuda.syntax import Code, converted, infix, literal, prefix, type_name
-from cute_py.ir.expr import Const, Expr, Op, Special, Symbol
-from cute_py.ir.operands import Address, GlobalBuffer, Named, Registers
-from cute_py.ir.statements import Kernel, Read
-from cute_py.tensor.dtypes import int32
+from cute_py.ir import (
+    Address,
+    Const,
+    Expr,
+    GlobalBuffer,
+    Kernel,
+    Named,
+    Op,
+    Read,
+    Registers,
+    Special,
+    Symbol,
+)
+from cute_py.tensor import int32
 
 _GET = "return ({T})(words[i / {lanes}] >> (i % {lanes} * {bits}));"
 _SET = """

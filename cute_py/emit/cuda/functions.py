@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from cute_py.emit.cuda.helpers import Helpers
 from cute_py.emit.cuda.syntax import Code, call, type_name, unsigned_name
-from cute_py.ir.expr import Op
-from cute_py.tensor.dtypes import float32
+from cute_py.ir import Op
+from cute_py.tensor import float32
 
 _INSTRUCTIONS = {
     "approx_exp2": "ex2.approx.ftz",

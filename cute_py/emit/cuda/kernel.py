@@ -13,9 +13,18 @@ from cute_py.emit.cuda.statements import Statements
 from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_name
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
 from cute_py.errors import SourceLine
-from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
-from cute_py.ir.operands import GlobalBuffer, KernelParameter, TensorMap
-from cute_py.ir.statements import Call, Kernel, walk
+from cute_py.ir import (
+    Call,
+    Expr,
+    GlobalBuffer,
+    Kernel,
+    KernelParameter,
+    Special,
+    Symbol,
+    TensorMap,
+    subexpressions,
+    walk,
+)
 
 _HEADING_WIDTH = 1000  # a command is of no use cut short
 _TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"

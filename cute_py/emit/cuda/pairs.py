@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from cute_py.ir.expr import Const, Expr, Op
-from cute_py.ir.statements import ForEach, Let, Write, walk
-from cute_py.tensor.dtypes import float32
+from cute_py.ir import Const, Expr, ForEach, Let, Op, Write, walk
+from cute_py.tensor import float32
 
 
 class Conversion(NamedTuple):

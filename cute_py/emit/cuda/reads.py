@@ -5,9 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 
-from cute_py.ir.expr import Expr, Symbol
-from cute_py.ir.operands import Registers
-from cute_py.ir.statements import For, ForEach, Let, Loop, Read, Statement
+from cute_py.ir import Expr, For, ForEach, Let, Loop, Read, Registers, Statement, Symbol
 
 
 def inlinable_reads(body: list[Statement]) -> dict[Symbol, Read]:

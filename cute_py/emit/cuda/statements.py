@@ -20,9 +20,26 @@ from cute_py.emit.cuda.syntax import (
     unsigned_name,
 )
 from cute_py.errors import CompileError, SourceLine
-from cute_py.ir import statements as ir
-from cute_py.ir.expr import Const, Expr, Op
-from cute_py.ir.operands import Registers
+from cute_py.ir import (
+    Block,
+    Call,
+    Const,
+    Declare,
+    Exit,
+    Expr,
+    For,
+    ForEach,
+    If,
+    Label,
+    Labelled,
+    Let,
+    Op,
+    Pin,
+    Read,
+    Registers,
+    Statement,
+    Write,
+)
 
 _END_OF_KERNEL = "end of kernel"
 _COMMENT_WIDTH = 90
@@ -44,20 +61,20 @@ class Statements:
         self.expressions = expressions
         self.names, self.helpers = expressions.names, expressions.helpers
         self.code = expressions.code
-        self._sequels: dict[ir.Label, Hashable] = {}
-        self._loops: list[ir.Label] = []
-        self._goto_labels: dict[ir.Label, str] = {}
-        self._staged: dict[ir.Statement, tuple[str, Expr]] = {}
+        self._sequels: dict[Label, Hashable] = {}
+        self._loops: list[Label] = []
+        self._goto_labels: dict[Label, str] = {}
+        self._staged: dict[Statement, tuple[str, Expr]] = {}
         self._line: SourceLine | None = None
         self.comments: list[tuple[str, SourceLine]] = []
         """The comments that cite Python, in order. Each speaks for the code up to the next."""
 
-    def body(self, body: list[ir.Statement], sequel: Hashable = _END_OF_KERNEL) -> list[str]:
+    def body(self, body: list[Statement], sequel: Hashable = _END_OF_KERNEL) -> list[str]:
         """Return the lines of `body`."""
         lines: list[str] = []
         visible = self._visible(body)
         for statement, line in zip(visible, _python_lines(visible), strict=True):
-            if line and line != self._line and not isinstance(statement, ir.Block):
+            if line and line != self._line and not isinstance(statement, Block):
                 lines.append(self._cite(line, line.text))
             lines += self._statement(statement, sequel if statement is visible[-1] else statement)
         return lines
@@ -67,39 +84,39 @@ class Statements:
         self.comments.append((comment(f"{line}  {code}", _COMMENT_WIDTH), line))
         return self.comments[-1][0]
 
-    def _visible(self, body: list[ir.Statement]) -> list[ir.Statement]:
+    def _visible(self, body: list[Statement]) -> list[Statement]:
         inlined = self.expressions.inlined
-        return [x for x in body if not (isinstance(x, ir.Read) and x.result in inlined)]
+        return [x for x in body if not (isinstance(x, Read) and x.result in inlined)]
 
-    def _nested(self, body: list[ir.Statement], sequel: Hashable) -> list[str]:
+    def _nested(self, body: list[Statement], sequel: Hashable) -> list[str]:
         with self.names.scope():
             return indented(self.body(body, sequel))
 
-    def _statement(self, statement: ir.Statement, sequel: Hashable) -> list[str]:
+    def _statement(self, statement: Statement, sequel: Hashable) -> list[str]:
         expressions = self.expressions
         match statement:
-            case ir.Let(value=value):
+            case Let(value=value):
                 return [expressions.definition(value, self.code(value))]
-            case ir.Read(result=result, registers=registers, index=index):
+            case Read(result=result, registers=registers, index=index):
                 return [expressions.definition(result, expressions.element(registers, index))]
-            case ir.Write() if statement in self._staged:
+            case Write() if statement in self._staged:
                 element, source = self._staged[statement]
                 return [f"{element} = {self.code(source)};"]
-            case ir.Write(registers=registers, index=index, value=value):
+            case Write(registers=registers, index=index, value=value):
                 return [expressions.assignment(registers, index, value)]
-            case ir.Call():
+            case Call():
                 return call_statement(statement, expressions)
-            case ir.Declare(registers=registers):
+            case Declare(registers=registers):
                 return [self._declaration(registers)]
-            case ir.Pin(registers=registers):
+            case Pin(registers=registers):
                 return [self._pin(registers)]
-            case ir.Exit(label=label):
+            case Exit(label=label):
                 return [self._jump(label)]
-            case ir.If():
+            case If():
                 return self._branches(statement, sequel)
-            case ir.ForEach():
+            case ForEach():
                 return self._unrolled(statement)
-            case ir.Labelled():
+            case Labelled():
                 return self._labelled(statement, sequel)
         raise CompileError(
             f"a {type(statement).__name__} statement has no C++ form",
@@ -122,7 +139,7 @@ class Statements:
         parameters = f"{spelled}* registers, int count"
         return f"{self.helpers.call('pin', 'void', parameters, body, *arguments)};"
 
-    def _jump(self, label: ir.Label) -> str:
+    def _jump(self, label: Label) -> str:
         sequel = self._sequels[label]
         if self._loops and sequel is self._sequels[self._loops[-1]]:
             return "break;"
@@ -136,12 +153,12 @@ class Statements:
             self._goto_labels[label] = self.names.permanent(f"after_{label.name}_{number}")
         return f"goto {self._goto_labels[label]};"
 
-    def _branches(self, branch: ir.If, sequel: Hashable) -> list[str]:
+    def _branches(self, branch: If, sequel: Hashable) -> list[str]:
         head = f"if ({self.code(branch.condition)})"
-        if len(branch.then) == 1 and isinstance(branch.then[0], ir.Exit) and not branch.otherwise:
+        if len(branch.then) == 1 and isinstance(branch.then[0], Exit) and not branch.otherwise:
             return [f"{head} {self._jump(branch.then[0].label)}"]
         lines = [f"{head} {{", *self._nested(branch.then, sequel)]
-        while len(rest := self._visible(branch.otherwise)) == 1 and isinstance(rest[0], ir.If):
+        while len(rest := self._visible(branch.otherwise)) == 1 and isinstance(rest[0], If):
             branch = rest[0]
             citation = f"  {self._cite(branch.line)}" if branch.line else ""
             lines.append(f"}} else if ({self.code(branch.condition)}) {{{citation}")
@@ -150,17 +167,17 @@ class Statements:
             lines += ["} else {", *self._nested(rest, sequel)]
         return [*lines, "}"]
 
-    def _labelled(self, statement: ir.Labelled, sequel: Hashable) -> list[str]:
+    def _labelled(self, statement: Labelled, sequel: Hashable) -> list[str]:
         label = statement.label
         self._sequels[label] = sequel
-        if isinstance(statement, ir.Block):
+        if isinstance(statement, Block):
             lines = self.body(statement.body, sequel)
             if label in self._goto_labels:  # a `goto` may not pass a declaration in its own scope
                 lines = ["{", *indented(lines), "}"]
         else:
             self._loops.append(label)
             with self.names.scope():
-                if isinstance(statement, ir.For):
+                if isinstance(statement, For):
                     head, body = self._counted_head(statement), statement.body
                 else:
                     head, body = self._open_head(statement)
@@ -168,14 +185,14 @@ class Statements:
             self._loops.pop()
         return [*lines, f"{self._goto_labels[label]}:;"] if label in self._goto_labels else lines
 
-    def _open_head(self, loop: ir.Labelled) -> tuple[list[str], list[ir.Statement]]:
+    def _open_head(self, loop: Labelled) -> tuple[list[str], list[Statement]]:
         """Return the head of a `while`, which takes in a leading exit test, and what remains."""
 
-        def only_leaves(arm: list[ir.Statement]) -> bool:
-            return len(arm) == 1 and isinstance(arm[0], ir.Exit) and arm[0].label is loop.label
+        def only_leaves(arm: list[Statement]) -> bool:
+            return len(arm) == 1 and isinstance(arm[0], Exit) and arm[0].label is loop.label
 
         body = self._visible(loop.body)
-        if body and isinstance(test := body[0], ir.If):
+        if body and isinstance(test := body[0], If):
             if only_leaves(test.then):
                 return [f"while ({self._negation(test.condition)}) {{"], test.otherwise + body[1:]
             if only_leaves(test.otherwise):
@@ -191,7 +208,7 @@ class Statements:
                 return comparison(_OPPOSITES[condition.name], args, list(map(self.code, args)))
         return prefix("!", self.code(condition))
 
-    def _counted_head(self, loop: ir.For) -> list[str]:
+    def _counted_head(self, loop: For) -> list[str]:
         start, stop, step = map(self.code, (loop.start, loop.stop, loop.step))
         dtype, index = loop.index.dtype, self.expressions.bind(loop.index)
         advance = f"{index} += {step}"
@@ -212,7 +229,7 @@ class Statements:
         pragma = [] if loop.unroll is None else [f"#pragma unroll {loop.unroll}"]
         return [*pragma, f"for ({type_name(dtype)} {index} = {start}; {test}; {advance}) {{"]
 
-    def _unrolled(self, loop: ir.ForEach) -> list[str]:
+    def _unrolled(self, loop: ForEach) -> list[str]:
         expressions = self.expressions
         pairs = [
             (pair, self.names.local(f"{expressions.identifiers[pair.write.registers]}_f32"))
@@ -241,11 +258,11 @@ class Statements:
         return lines
 
 
-def _python_lines(body: list[ir.Statement]) -> list[SourceLine | None]:
+def _python_lines(body: list[Statement]) -> list[SourceLine | None]:
     """Return each statement's line. A `Let` with none takes that of the statement it serves."""
     lines: list[SourceLine | None] = []
     for statement in reversed(body):
-        serves = lines[-1] if lines and isinstance(statement, ir.Let) else None
+        serves = lines[-1] if lines and isinstance(statement, Let) else None
         lines.append(statement.line or serves)
     return lines[::-1]
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.ir.expr import Const
-from cute_py.ir.simplify import is_narrow_float
-from cute_py.tensor.dtypes import DType, float32
+from cute_py.ir import Const, is_narrow_float
+from cute_py.tensor import DType, float32
 
 WIDTH = 100
 INDENT = "  "

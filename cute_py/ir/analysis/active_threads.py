@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.sync import warp
+from cute_py.atoms import warp
 from cute_py.ir.expr import Const, Expr, Op, Special, subexpressions
 from cute_py.ir.semantics import function_of
 from cute_py.ir.statements import Call, If, Kernel, Statement

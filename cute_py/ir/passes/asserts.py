@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.debug.trap import TRAP, assert_fail
+from cute_py.atoms import TRAP, assert_fail
 from cute_py.ir.passes.rewriting import Body, map_bodies
 from cute_py.ir.simplify import TRUE, build
 from cute_py.ir.statements import Assert, Call, Kernel, Statement, walk

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
+from cute_py.atoms import FOLLOW_PREVIOUS
 from cute_py.ir.operands import Address, GlobalBuffer, TensorMap
 from cute_py.ir.passes.rewriting import Body
 from cute_py.ir.statements import Block, Call, Exit, Group, If, Labelled, Statement, walk

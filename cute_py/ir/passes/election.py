@@ -31,7 +31,7 @@ from cute_py.ir.statements import (
     Write,
     walk,
 )
-from cute_py.tensor.dtypes import bool_
+from cute_py.tensor import bool_
 
 _GROUP = WARPGROUP_SIZE // WARP_SIZE
 _Path = tuple[Expr, dict[Registers, Expr]]

@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl.target import chosen_arch
-from cute_py.dsl.trace import active
+from cute_py.dsl import active, chosen_arch
 from cute_py.errors import CuteError
 from cute_py.runtime import dynamo, streams
 from cute_py.runtime.codegen import Writer
@@ -32,7 +31,7 @@ from cute_py.runtime.signature.arguments import (
 )
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.lifetimes import Table, Tables
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 _MOST_FORMS = 12  # a call tries them one after another
 _OWN_KEYS = (int, bool, str, bytes, type(None), DType)

@@ -16,9 +16,13 @@ from cute_py.runtime.plan.plan import Runner, make_call
 from cute_py.runtime.plan.writes import Differentiated
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.parameters import Parameters
-from cute_py.tensor.dlpack import belongs_to
-from cute_py.tensor.dlpack.torch_history import has_tangent, needs_gradient
-from cute_py.tensor.dlpack.torch_tensors import refuse_tracer, special_key
+from cute_py.tensor.dlpack import (
+    belongs_to,
+    has_tangent,
+    needs_gradient,
+    refuse_tracer,
+    special_key,
+)
 
 HAVE_OPERATORS = ("matmul", "softmax", "layer_norm", "rms_norm")
 """The ready kernels for which it is worth importing `cute_py.torch`, which takes seconds."""

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cute_py.runtime.signature.arguments import classify
-from cute_py.tensor.dlpack.torch_tensors import tracer
-from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.storage import span
+from cute_py.tensor import as_dtype, span
+from cute_py.tensor.dlpack import tracer
 
 PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
 _REMEMBERED = 1024

@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from cute_py import versions
-from cute_py.emit.toolchain import nvrtc
+from cute_py.emit import nvrtc
 from cute_py.errors import LaunchError
 
 SIMULATE = "With arrays on the CPU, kernels run in the simulator instead."

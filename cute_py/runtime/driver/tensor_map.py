@@ -7,12 +7,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from cute_py.atoms.copy.tma import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT
-from cute_py.atoms.copy.tma_im2col import Walk
+from cute_py.atoms import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT, Walk
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call
 from cute_py.runtime.driver.device import Gpu
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 _MAP_BYTES = 128
 _GRANULE = 16

@@ -6,16 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.dsl.trace import active
-from cute_py.dsl.values import as_expr, operate, typed
-from cute_py.layout import Layout, cosize, leaves
-from cute_py.layout.integers.queries import known_sign
+from cute_py.dsl import active, as_expr, operate, typed
+from cute_py.layout import Layout, cosize, known_sign, leaves
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace
 from cute_py.runtime.plan.static import static
-from cute_py.tensor.dtypes import DType, int64
-from cute_py.tensor.storage import CPU, Strided
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import CPU, DType, Strided, Tensor, int64
 
 
 class _Footprint(NamedTuple):

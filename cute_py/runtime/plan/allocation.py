@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cute_py.dsl.trace import active
+from cute_py.dsl import active
 from cute_py.errors import LayoutError, TraceError
-from cute_py.layout import Layout, Major, RowMajor
-from cute_py.layout.integers.queries import require_numbers
-from cute_py.layout.tuples import as_shape
+from cute_py.layout import Layout, Major, RowMajor, as_shape, require_numbers
 from cute_py.runtime import memory
 from cute_py.runtime.arrays import from_dlpack, like_given
 from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.host import Memory
-from cute_py.tensor.tensor import Declared, Tensor
+from cute_py.tensor import Declared, Memory, Tensor, as_dtype
 
 
 def empty(

@@ -9,25 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import pytree
-from cute_py.dsl.exact_integers import OVERFLOWING
-from cute_py.dsl.trace import Trace
-from cute_py.dsl.values import (
+from cute_py.dsl import (
+    OVERFLOWING,
     PythonFloat,
     PythonInt,
+    Trace,
     Value,
     as_expr,
     condition,
+    map_leaves,
     operate,
     typed,
     with_facts,
 )
 from cute_py.errors import CuteError, TraceError, user_line
 from cute_py.hardware import Space
-from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter
-from cute_py.ir.powers import integer_operation
-from cute_py.layout import Layout, cosize, size
-from cute_py.layout.integers.queries import is_one
+from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
+from cute_py.layout import Layout, cosize, is_one, size
 from cute_py.runtime.codegen import Condition, Guard, Requirement, Writer
 from cute_py.runtime.plan.steps import Allocation, Step
 from cute_py.runtime.signature.arguments import (
@@ -41,10 +39,7 @@ from cute_py.runtime.signature.arguments import (
     DynamicTensor,
     Scalar,
 )
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import DType, float64, int32, int64
-from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import DType, Engine, Tensor, dlpack, float64, int32, int64, view
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +94,7 @@ class HostTrace(Trace):
             )
             return self._tensor(name, leaf) if is_array else leaf
 
-        return pytree.map_leaves(value, replace, whole=(Tensor,))
+        return map_leaves(value, replace, whole=(Tensor,))
 
     def _input(self, name: str, dtype: DType, facts: Facts | None) -> Expr:
         self.inputs.append(Parameter(name, dtype, facts))

@@ -9,28 +9,35 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.copy.tma_copy import MappedTensor
-from cute_py.dsl import pytree
-from cute_py.dsl.memory.global_shared import MemoryEngine
-from cute_py.dsl.trace import KernelTrace
-from cute_py.dsl.values import (
+from cute_py.atoms import MappedTensor
+from cute_py.dsl import (
+    KernelTrace,
+    MemoryEngine,
     PythonFloat,
     PythonInt,
     Value,
     as_expr,
     as_index,
     condition,
+    map_leaves,
     typed_constants,
 )
 from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
 from cute_py.hardware import FEATURES, has_feature
-from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter, subexpressions
-from cute_py.ir.operands import GlobalBuffer, TensorMap
-from cute_py.ir.passes.dead_code import remove_dead_code
-from cute_py.ir.passes.dependent_launch import wait_for_previous
-from cute_py.ir.passes.flatten import flatten
-from cute_py.ir.statements import Kernel, walk
-from cute_py.ir.verifier import verify
+from cute_py.ir import (
+    Const,
+    Expr,
+    Facts,
+    GlobalBuffer,
+    Kernel,
+    Op,
+    Parameter,
+    TensorMap,
+    subexpressions,
+    verify,
+    walk,
+)
+from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
 from cute_py.runtime.marshalling import Source
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
 from cute_py.runtime.plan.overflow import Overflows
@@ -39,10 +46,18 @@ from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import scalar_key
 from cute_py.runtime.signature.parameters import Bound
 from cute_py.runtime.streams import as_stream
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import DType, float32, float64, int32, int64, uint64
-from cute_py.tensor.host import Memory
-from cute_py.tensor.tensor import Declared, Tensor
+from cute_py.tensor import (
+    Declared,
+    DType,
+    Memory,
+    Tensor,
+    dlpack,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint64,
+)
 
 Pass = Callable[[Kernel], Kernel | None]
 
@@ -209,7 +224,7 @@ class _Binder:
             value = value if self._fits(value) else PythonInt(as_expr(value, int64))
         if isinstance(value, Value) and isinstance(value.expr, Const):
             return self._number(value, name, None)
-        return pytree.map_leaves(value, lambda leaf: self._leaf(leaf, name), whole=(MappedTensor,))
+        return map_leaves(value, lambda leaf: self._leaf(leaf, name), whole=(MappedTensor,))
 
     def _fits(self, computed: PythonInt) -> bool:
         """Return whether int32 holds a number that a user's host function has worked out."""

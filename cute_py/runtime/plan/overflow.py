@@ -11,15 +11,28 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from cute_py.dsl.exact_integers import ExactIntegers, Operation
+from cute_py.dsl import ExactIntegers, Operation
 from cute_py.errors import SourceLine, TraceError
-from cute_py.ir.analysis.magnitudes import Magnitudes, Polynomial, greatest
-from cute_py.ir.expr import Const, Expr, Facts, Op, subexpressions
-from cute_py.ir.operands import Address
-from cute_py.ir.simplify import TRUE, build, cast, constant
-from cute_py.ir.statements import Assert, Call, Check, Kernel, walk
+from cute_py.ir import (
+    TRUE,
+    Address,
+    Assert,
+    Call,
+    Check,
+    Const,
+    Expr,
+    Facts,
+    Kernel,
+    Op,
+    build,
+    cast,
+    constant,
+    subexpressions,
+    walk,
+)
+from cute_py.ir.analysis import Magnitudes, Polynomial, greatest
 from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.tensor.dtypes import DType, bool_, float64, int32, int64
+from cute_py.tensor import DType, bool_, float64, int32, int64
 
 _RING = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "pow": "**"}

@@ -6,10 +6,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.dsl.caught_errors import no_refusal_swallowed
-from cute_py.dsl.state.calls import meet_argument
-from cute_py.dsl.state.recorder import OUTSIDE, Origin
-from cute_py.dsl.state.tracking import guards_of, start_recording
+from cute_py.dsl import (
+    OUTSIDE,
+    Origin,
+    guards_of,
+    meet_argument,
+    no_refusal_swallowed,
+    start_recording,
+)
 from cute_py.hardware import Target
 from cute_py.runtime import streams
 from cute_py.runtime.codegen import MISS, Writer
@@ -19,8 +23,7 @@ from cute_py.runtime.plan.steps import Launch, code_of
 from cute_py.runtime.plan.writes import around_launches
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import identities_in
-from cute_py.tensor.dtypes import DType, int32, int64
-from cute_py.tensor.storage import Device
+from cute_py.tensor import Device, DType, int32, int64
 
 Runner = Callable[[Sequence[Any], Sequence[int], Sequence[Any], Sequence[Any], int], Any]
 """Takes a call's numbers, its pointers, its arrays as given and as described, and the stream.

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.dsl import pytree
-from cute_py.dsl.values import Value
-from cute_py.ir.expr import Expr
+from cute_py.dsl import Parts, Value, take_apart
+from cute_py.ir import Expr
 from cute_py.runtime.arrays import as_result
 from cute_py.runtime.codegen import Writer
 from cute_py.runtime.marshalling import described
 from cute_py.runtime.plan.host_trace import HostBuffer
-from cute_py.tensor.dtypes import DType
-from cute_py.tensor.host import Memory
-from cute_py.tensor.storage import Strided
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import DType, Memory, Strided, Tensor
 
 Maker = Callable[[Sequence[Any], list[Any], tuple[Any, ...]], Any]
 """Takes a call's arrays as given and as described, and the numbers that the result holds."""
@@ -56,10 +52,10 @@ class Result:
         return lambda *call: rebuild([make(*call) for make in makers])
 
 
-def _take_apart(value: Any) -> pytree.Parts | None:
+def _take_apart(value: Any) -> Parts | None:
     if isinstance(value, dict):
         return list(value.items()), dict
-    return (value, list) if isinstance(value, list) else pytree.take_apart(value)
+    return (value, list) if isinstance(value, list) else take_apart(value)
 
 
 def _memory(array: Strided, dtype: DType) -> Memory:

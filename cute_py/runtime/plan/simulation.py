@@ -9,12 +9,8 @@ from contextvars import ContextVar
 from types import EllipsisType
 from typing import Any, Literal
 
-from cute_py.ir.statements import Kernel
-from cute_py.sim import simulate
-from cute_py.sim.limits.estimate import estimate_seconds
-from cute_py.sim.limits.time_limit import Probation
-from cute_py.sim.options import Options
-from cute_py.sim.summary import Run
+from cute_py.ir import Kernel
+from cute_py.sim import Options, Probation, Run, estimate_seconds, simulate
 
 _DEFAULTS = Options()
 _runs: ContextVar[tuple[Run, ...]] = ContextVar("runs", default=())

@@ -6,11 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.dsl import pytree
-from cute_py.dsl.trace import active
-from cute_py.dsl.values import Value
+from cute_py.dsl import Value, active, map_leaves
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Expr
+from cute_py.ir import Expr
 from cute_py.runtime.codegen import Decision
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.signature.keys import constant_key
@@ -49,7 +47,7 @@ def static(value: Any, /, *arguments: Any) -> Any:
 
 
 def _with_numbers(value: Any, number_of: Callable[[Expr], Any]) -> Any:
-    return pytree.map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
+    return map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
 
 
 def _decide(trace: HostTrace, function: Callable[..., Any], arguments: Any) -> Any:

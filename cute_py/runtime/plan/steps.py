@@ -13,9 +13,8 @@ from typing import Any
 
 from cute_py.errors import LaunchError
 from cute_py.hardware import can_run, is_portable
-from cute_py.ir.expr import Expr
+from cute_py.ir import Expr, Kernel
 from cute_py.ir.passes import lower
-from cute_py.ir.statements import Kernel
 from cute_py.runtime import driver, memory
 from cute_py.runtime.codegen import Writer
 from cute_py.runtime.compiled_kernel import CompiledKernel
@@ -24,7 +23,7 @@ from cute_py.runtime.plan.simulation import simulate_if_quick
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.stream_order import Access, Fork
 from cute_py.runtime.targets import arch_of, gpu_of
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 

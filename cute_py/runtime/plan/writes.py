@@ -10,15 +10,14 @@ from cute_py.runtime.autograd import allow_new_history, withhold_gradient
 from cute_py.runtime.codegen import Writer
 from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import Arguments
-from cute_py.tensor.dlpack import belongs_to
-from cute_py.tensor.dlpack.torch_history import (
+from cute_py.tensor import Strided, Tensor
+from cute_py.tensor.dlpack import (
+    belongs_to,
     check_untracked,
     has_tangent,
     needs_gradient,
     version_counter,
 )
-from cute_py.tensor.storage import Strided
-from cute_py.tensor.tensor import Tensor
 
 Flows = dict[int, set[int]]
 """For the slot of each written array, those of the arguments that its values may come from."""

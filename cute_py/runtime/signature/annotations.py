@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cute_py.dsl.trace import any_trace
-from cute_py.dsl.values import (
+from cute_py.dsl import (
     Value,
+    any_trace,
     as_expr,
     condition,
     dtype_of,
@@ -24,9 +24,8 @@ from cute_py.dsl.values import (
     typed,
 )
 from cute_py.errors import CuteError, LaunchError
-from cute_py.ir.expr import Const, Expr
-from cute_py.ir.simplify import build, cast
-from cute_py.tensor.dtypes import ALL_DTYPES, DType, as_dtype
+from cute_py.ir import Const, Expr, build, cast
+from cute_py.tensor import ALL_DTYPES, DType, as_dtype
 
 if TYPE_CHECKING:
     import typing_extensions

@@ -9,20 +9,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.dsl import pytree
+from cute_py.dsl import take_apart
 from cute_py.errors import LaunchError
-from cute_py.layout import Layout, cosize, size
-from cute_py.layout.basis import Immutable
-from cute_py.layout.integers.queries import require_numbers
+from cute_py.layout import Immutable, Layout, cosize, require_numbers, size
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.parameters import Bound
 from cute_py.runtime.streams import as_stream, borrow
-from cute_py.tensor import dlpack
-from cute_py.tensor.dlpack.torch_tensors import refuse_proxy
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, float64, int32, int64, uint64
-from cute_py.tensor.host import Memory, as_strided, usual_strides
-from cute_py.tensor.storage import Device, Strided, span
-from cute_py.tensor.tensor import Declared, Tensor
+from cute_py.tensor import (
+    Declared,
+    Device,
+    DType,
+    Memory,
+    Strided,
+    Tensor,
+    as_dtype,
+    as_strided,
+    bool_,
+    dlpack,
+    float64,
+    int32,
+    int64,
+    span,
+    uint64,
+    usual_strides,
+)
+from cute_py.tensor.dlpack import refuse_proxy
 
 ALIGNMENT = 16
 NARROW_INDEX_LIMIT = 1 << 30
@@ -122,7 +133,7 @@ class Arguments:
         if isinstance(value, Immutable | DType):
             require_numbers(value, "an argument of a kernel")
             return value
-        if (apart := pytree.take_apart(value)) is not None:
+        if (apart := take_apart(value)) is not None:
             return type(value), *[self._key(part, name, True) for part in apart[0]]
         # A list is most likely data, which would be traced anew for each value.
         if isinstance(value, list) and not (static and all(type(x) is int for x in value)):

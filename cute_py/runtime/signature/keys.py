@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import pytree
-from cute_py.dsl.state.kinds import is_value
+from cute_py.dsl import is_value, take_apart
 from cute_py.errors import LaunchError
-from cute_py.layout.basis import Immutable
+from cute_py.layout import Immutable
 from cute_py.runtime.signature.lifetimes import Identity, identities
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType, dlpack
 
 _MAX_DEPTH = 32
 _MAX_COMPARED_BYTES = 1024
@@ -119,7 +117,7 @@ def _parts(value: Any, name: str) -> Iterable[Any]:
             f"`{name}` is or holds an array, where only static values can be",
             "Pass the array as an argument, or inside a tuple or a frozen dataclass.",
         )
-    if (apart := pytree.take_apart(value)) is not None:
+    if (apart := take_apart(value)) is not None:
         return apart[0]
     constructor: Any = type(value).__new__  # any other may keep state outside the attributes
     is_plain = constructor is object.__new__ and not hasattr(value, "__slots__")

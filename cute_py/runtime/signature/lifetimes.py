@@ -20,9 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl.state.kinds import is_atom, is_torch_tensor
-from cute_py.ir.expr import Expr
-from cute_py.ir.statements import Kernel
+from cute_py.dsl import is_atom, is_torch_tensor
+from cute_py.ir import Expr, Kernel
 from cute_py.runtime import dynamo
 
 Table = dict[Any, Any]

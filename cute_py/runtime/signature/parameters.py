@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.signature.annotations import as_annotated, meaning_of, scope_of
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 
 class Bound(NamedTuple):

@@ -12,13 +12,9 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from cute_py.dsl import pytree
-from cute_py.dsl.state.guards import Guards
-from cute_py.dsl.trace import active
-from cute_py.dsl.values import PythonFloat, Value
+from cute_py.dsl import Guards, PythonFloat, Value, active, map_leaves
 from cute_py.errors import LaunchError, TraceError, user_line
-from cute_py.layout import Layout, leaves
-from cute_py.layout.integers.queries import is_one, known_multiple
+from cute_py.layout import Layout, is_one, known_multiple, leaves
 from cute_py.runtime import streams
 from cute_py.runtime.codegen import Decision, Guard, Requirement, WhileCapturing
 from cute_py.runtime.dispatch.dispatch_cache import Shortcuts
@@ -31,7 +27,7 @@ from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import Bound, Parameters
 from cute_py.runtime.targets import gpu_of
 from cute_py.runtime.tuning.trials import IMPOSSIBLE, Trials, Tuning, label, reason, stable_text
-from cute_py.tensor.tensor import Tensor
+from cute_py.tensor import Tensor
 
 Config = Mapping[str, Any]
 R = TypeVar("R")
@@ -214,7 +210,7 @@ class TunedFunction(JitFunction[..., R]):
             shapes.extend([tuple(leaves(leaf.shape))] if isinstance(leaf, Tensor) else [])
             return leaf
 
-        pytree.map_leaves(tuple(bound.values), note, whole=(Tensor,))
+        map_leaves(tuple(bound.values), note, whole=(Tensor,))
         return static(_rounded_up, tuple(shapes))
 
     def _none_possible(self, errors: dict[int, Exception]) -> Exception:
@@ -255,4 +251,4 @@ def _kind(value: Any, name: str, is_static: bool) -> Any:
         strides = ",".join("1" if is_one(stride) else "?" for _, stride in modes)
         return f"{leaf.dtype}:({strides}){'' if is_aligned else ' unaligned'}"
 
-    return pytree.map_leaves(value, describe, whole=(Tensor,))
+    return map_leaves(value, describe, whole=(Tensor,))

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cute_py.dsl.trace import active
+from cute_py.dsl import active
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver, streams
 from cute_py.runtime.tuning import cuda_graphs
 from cute_py.runtime.tuning.rotating_buffers import Originals
-from cute_py.tensor.storage import Device
+from cute_py.tensor import Device
 
 _GRAPH_BELOW_SECONDS = 100e-6
 _CALLS_IN_A_GRAPH = 50

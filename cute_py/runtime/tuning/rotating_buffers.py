@@ -9,14 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import pytree
+from cute_py.dsl import map_leaves
 from cute_py.runtime import driver, memory, streams
 from cute_py.runtime.driver.api import call
-from cute_py.tensor import dlpack
-from cute_py.tensor.dtypes import uint8
-from cute_py.tensor.host import Memory, from_strided
-from cute_py.tensor.storage import Strided
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor import Memory, Strided, Tensor, dlpack, from_strided, uint8, view
 
 _ALIGNMENT = 256  # of every allocation, so addresses keep their remainder by it
 
@@ -36,7 +32,7 @@ class Originals:
     def __init__(self, values: Iterable[Any]) -> None:
         self._values = tuple(values)
         self.given: list[Any] = []
-        pytree.map_leaves(self._values, self._note, whole=(Tensor,))
+        map_leaves(self._values, self._note, whole=(Tensor,))
         self.arrays = list(map(_storage, self.given))
         self.regions = _regions(self.arrays)
         self.bytes = sum(region.end - region.start for region in self.regions)
@@ -65,7 +61,7 @@ class Originals:
                 offset = skew + self.arrays[index].pointer - region.start
                 copies[index] = _moved(self.given[index], self.arrays[index], block, offset)
         remaining = iter(copies)
-        values = pytree.map_leaves(
+        values = map_leaves(
             self._values, lambda x: next(remaining) if _is_stored(x) else x, whole=(Tensor,)
         )
         return values, starts

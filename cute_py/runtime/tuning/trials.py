@@ -13,10 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from cute_py.emit.toolchain import cache, nvrtc
+from cute_py.emit import cache, nvrtc
 from cute_py.errors import CuteError
-from cute_py.ir.operands import Address
-from cute_py.ir.statements import Call, walk
+from cute_py.ir import Address, Call, walk
 from cute_py.runtime import driver
 from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.plan.plan import Plan, Runner, make_call

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.ir.statements import Block, Exit, For, ForEach, If, Labelled, Loop, Statement
+from cute_py.ir import Block, Exit, For, ForEach, If, Labelled, Loop, Statement
 from cute_py.sim.interpreter.statements import Context, Step, prepare
 from cute_py.sim.lanes import Mask, first, restrict, union
 from cute_py.sim.limits import livelock

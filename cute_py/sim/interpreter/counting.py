@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis import hardware
+from cute_py.analysis import Cost, global_sectors, shared_wavefronts
 from cute_py.hardware import WARPS_PER_GROUP
 from cute_py.sim.lanes import Mask
 from cute_py.sim.machine.execution import Execution, Site
@@ -67,12 +67,12 @@ class _CountedExecution(Execution):
             counts.widths[access.size] += int(active.any(axis=1).sum())
         if isinstance(access.memory, GlobalMemory):
             # Positions, not CPU addresses: an array starts a sector, as it does on a GPU.
-            actual, ideal = _totals(hardware.global_sectors(addresses, active, access.size))
+            actual, ideal = _totals(global_sectors(addresses, active, access.size))
             counts.sectors += actual
             counts.ideal_sectors += ideal
             return access
         is_load = family == "load" or name == "src"
-        cost = hardware.shared_wavefronts(addresses, active, access.size, load=is_load)
+        cost = shared_wavefronts(addresses, active, access.size, load=is_load)
         actual, ideal = _totals(cost)
         if family in _PLAIN and access.memory is self.warp.block.shared:
             counts.wavefronts += actual
@@ -83,5 +83,5 @@ class _CountedExecution(Execution):
         return access
 
 
-def _totals(cost: hardware.Cost) -> tuple[int, int]:
+def _totals(cost: Cost) -> tuple[int, int]:
     return int(cost.actual.sum()), int(cost.ideal.sum())

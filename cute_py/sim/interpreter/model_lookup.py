@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.ir.operands import Fragment
-from cute_py.ir.statements import Call
+from cute_py.ir import Call, Fragment
 from cute_py.sim.machine.execution import MODELS, Execution
 from cute_py.sim.machine.registers import garbage
 from cute_py.sim.summary import UNKNOWN_LINE, LaunchSummary

@@ -13,18 +13,7 @@ import numpy as np
 
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.statements import (
-    Agreement,
-    Call,
-    Check,
-    Declare,
-    Label,
-    Let,
-    Pin,
-    Read,
-    Statement,
-    Write,
-)
+from cute_py.ir import Agreement, Call, Check, Declare, Label, Let, Pin, Read, Statement, Write
 from cute_py.sim.interpreter.counting import counted
 from cute_py.sim.interpreter.model_lookup import model_of
 from cute_py.sim.lanes import ALL, Mask, first, restrict

@@ -9,9 +9,21 @@ from typing import Any
 import numpy as np
 
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Const, Expr, Op, Parameter, Special, subexpressions
-from cute_py.ir.semantics import function_of
-from cute_py.ir.statements import Call, For, Kernel, Labelled, Loop, Statement
+from cute_py.ir import (
+    Call,
+    Const,
+    Expr,
+    For,
+    Kernel,
+    Labelled,
+    Loop,
+    Op,
+    Parameter,
+    Special,
+    Statement,
+    function_of,
+    subexpressions,
+)
 from cute_py.sim.limits.livelock import longest_loop
 from cute_py.sim.options import Options
 from cute_py.sim.selection import Selection

@@ -14,9 +14,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Expr, Op, subexpressions
-from cute_py.ir.semantics import COMPARISONS
-from cute_py.ir.statements import Exit, Labelled, walk
+from cute_py.ir import COMPARISONS, Exit, Expr, Labelled, Op, subexpressions, walk
 from cute_py.sim.lanes import Mask, first
 from cute_py.sim.machine.hierarchy import Warp
 from cute_py.sim.options import Options

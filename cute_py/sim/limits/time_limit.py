@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cute_py.errors import LaunchError
-from cute_py.ir.statements import Kernel
+from cute_py.ir import Kernel
 
 TRIAL_SECONDS = 0.5
 _MOST_SAVED_BYTES = 256 << 20

@@ -11,9 +11,7 @@ import numpy as np
 
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Expr
-from cute_py.ir.operands import Address, Fragment, SharedBuffer
-from cute_py.ir.statements import Call
+from cute_py.ir import Address, Call, Expr, Fragment, SharedBuffer
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first, restrict, spell_ranges
 from cute_py.sim.machine.expressions import Evaluator, Expressions
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Wait, Warp

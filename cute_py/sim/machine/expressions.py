@@ -10,8 +10,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.ir.expr import Const, Expr, Input, Op, Parameter, Special, Symbol, subexpressions
-from cute_py.ir.semantics import function_of
+from cute_py.ir import (
+    Const,
+    Expr,
+    Input,
+    Op,
+    Parameter,
+    Special,
+    Symbol,
+    function_of,
+    subexpressions,
+)
 
 _function_of = functools.cache(function_of)
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.operands import GlobalBuffer, Registers, TensorMap
-from cute_py.ir.statements import Kernel, Label
+from cute_py.ir import GlobalBuffer, Kernel, Label, Registers, TensorMap
 from cute_py.sim.lanes import Mask, restrict
 from cute_py.sim.machine.expressions import Values
 from cute_py.sim.options import Options

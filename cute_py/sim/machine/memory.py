@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.errors import LayoutError, SimulationError, SourceLine
-from cute_py.ir.operands import SharedBuffer
-from cute_py.ir.statements import Kernel
+from cute_py.ir import Kernel, SharedBuffer
 from cute_py.layout import ComposedLayout, Layout
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.hierarchy import Warp
 from cute_py.sim.races.events import Event, Operation
 from cute_py.sim.races.reports import check_stored
-from cute_py.tensor.storage import Strided
+from cute_py.tensor import Strided
 
 if TYPE_CHECKING:
     from cute_py.sim.races.watch import GlobalWatch, SharedWatch
@@ -45,7 +44,7 @@ class Extent(NamedTuple):
 
     def element(self, position: int) -> str:
         """Name the element that holds a byte: by its logical coordinate, if it has one."""
-        from cute_py.analysis.preimage import coordinates_at  # only a report needs that package
+        from cute_py.analysis import coordinates_at
 
         source = self.source
         layout: Layout | ComposedLayout | None

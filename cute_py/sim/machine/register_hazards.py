@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from cute_py.errors import RaceError, SourceLine
-from cute_py.ir.operands import Registers
+from cute_py.ir import Registers
 from cute_py.sim.lanes import ALL, Array, Mask, first
 from cute_py.sim.machine.registers import gather, scatter
 from cute_py.sim.races.reports import side

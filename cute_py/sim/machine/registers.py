@@ -9,12 +9,11 @@ import numpy as np
 
 from cute_py.errors import OutOfBoundsError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.expr import Expr
-from cute_py.ir.operands import Registers
+from cute_py.ir import Expr, Registers
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first
 from cute_py.sim.machine.expressions import Expressions, Lifetime
 from cute_py.sim.machine.hierarchy import Warp
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 Indexer: TypeAlias = Callable[[Warp, Mask], Any]
 

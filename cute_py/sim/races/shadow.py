@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import reports
 from cute_py.sim.races.atomics import Releases

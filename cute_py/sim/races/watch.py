@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
+from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import lifetime

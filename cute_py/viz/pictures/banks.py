@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis import hardware
-from cute_py.analysis.accesses import Access, WarpAccesses, element_type, warp_accesses
-from cute_py.analysis.costs import bank_conflicts
-from cute_py.analysis.numeric import numeric
+from cute_py import analysis
+from cute_py.analysis import (
+    Access,
+    WarpAccesses,
+    bank_conflicts,
+    element_type,
+    numeric,
+    warp_accesses,
+)
 from cute_py.viz.pictures.elements import Elements
 from cute_py.viz.pictures.layouts import overhang_cell
 from cute_py.viz.pictures.window import CROPPED_SIDE, Window, extents, window_on
 from cute_py.viz.render.scene import Block, Cell, Stack, Text
 from cute_py.viz.render.style import category
 
-_CHUNK_BYTES = hardware.WIDTHS[-1]
+_CHUNK_BYTES = analysis.WIDTHS[-1]
 
 
 def bank_picture(elements: Elements, dtype: Any) -> Block:
@@ -51,8 +56,8 @@ def conflict_picture(
     readers: dict[int, list[int]] = {}
     for lane, element in np.argwhere(accesses.active[worst]).tolist():
         offset = int(accesses.offsets[worst, lane, element])
-        readers.setdefault(offset, []).append(warp * hardware.LANES + lane)
-    colliding = {warp * hardware.LANES + lane for each in report.collisions for lane in each.lanes}
+        readers.setdefault(offset, []).append(warp * analysis.LANES + lane)
+    colliding = {warp * analysis.LANES + lane for each in report.collisions for lane in each.lanes}
     owners, phases = _first_threads(accesses, shown), _phases(accesses, worst, warp)
 
     def paint(index: int, coord: str) -> Cell:
@@ -93,8 +98,8 @@ def _phases(accesses: WarpAccesses, instruction: int, warp: int) -> list[list[in
     """Return the threads that each phase of an instruction serves."""
     addresses, active, width = accesses.lanes()
     addresses, active = addresses[instruction], active[instruction]
-    phases = hardware.phases(addresses, active, width, load=accesses.load)
-    threads = warp * hardware.LANES + np.arange(hardware.LANES)
+    phases = analysis.phases(addresses, active, width, load=accesses.load)
+    threads = warp * analysis.LANES + np.arange(analysis.LANES)
     return [threads[active & (phases == phase)].tolist() for phase in np.unique(phases[active])]
 
 
@@ -104,7 +109,7 @@ def _phase_note(phases: list[list[int]]) -> list[Text]:
 
 
 def _legend(text: str) -> Text:
-    colors = f"; a colour is {_CHUNK_BYTES // hardware.BANK_BYTES} banks"
+    colors = f"; a colour is {_CHUNK_BYTES // analysis.BANK_BYTES} banks"
     return Text(text + colors, "note", text.replace("marked", "with *"))
 
 
@@ -134,17 +139,17 @@ def _first_threads(accesses: WarpAccesses, wanted: set[int]) -> dict[int, int]:
     hits = accesses.active & np.isin(accesses.offsets, list(wanted))
     offsets, first = np.unique(accesses.offsets[hits], return_index=True)
     instructions, lanes, _ = (axis[first] for axis in np.nonzero(hits))
-    threads = instructions // (len(accesses.offsets) // accesses.warps) * hardware.LANES + lanes
+    threads = instructions // (len(accesses.offsets) // accesses.warps) * analysis.LANES + lanes
     return dict(zip(offsets.tolist(), threads.tolist(), strict=True))
 
 
 def _banks(address: int, width: int) -> tuple[int, str]:
-    first, last = hardware.bank(address), hardware.bank(address + width - 1)
+    first, last = analysis.bank(address), analysis.bank(address + width - 1)
     return first, str(first) if first == last else f"{first}-{last}"
 
 
 def _color(bank: int) -> str:
-    return category(bank * hardware.BANK_BYTES // _CHUNK_BYTES)
+    return category(bank * analysis.BANK_BYTES // _CHUNK_BYTES)
 
 
 def _run_note(run: int) -> str:

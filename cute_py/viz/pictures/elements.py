@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.numeric import integers_of
+from cute_py.analysis import integers_of
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, as_coord, leaves
-from cute_py.layout.basis import is_vector
-from cute_py.layout.tuples import show
-from cute_py.tensor.bounds import inside
-from cute_py.tensor.host import Memory
-from cute_py.tensor.identity import Coordinates
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import ComposedLayout, Layout, as_coord, is_vector, leaves, show
+from cute_py.tensor import Coordinates, Memory, Tensor, inside
 
 Viewed = Layout | ComposedLayout | Tensor
 

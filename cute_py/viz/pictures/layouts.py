@@ -5,10 +5,18 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from cute_py.layout import ComposedLayout, Layout, Swizzle, leaves, unflatten
-from cute_py.layout.basis import is_vector
-from cute_py.layout.integers.queries import is_one, is_zero
-from cute_py.layout.tuples import show, wrap
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    Swizzle,
+    is_one,
+    is_vector,
+    is_zero,
+    leaves,
+    show,
+    unflatten,
+    wrap,
+)
 from cute_py.viz.pictures.elements import ROUNDED, Elements
 from cute_py.viz.pictures.window import window_on
 from cute_py.viz.render.scene import Block, Cell, Stack, Text

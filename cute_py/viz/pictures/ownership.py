@@ -7,14 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.numeric import numeric, require_ints
-from cute_py.atoms.copy.atom import CopyAtom
-from cute_py.atoms.copy.tiled import TiledCopy, operand_layout
-from cute_py.atoms.mma.atom import MmaAtom
-from cute_py.atoms.mma.tiled import TiledMMA
+from cute_py.analysis import numeric, require_ints
+from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA, operand_layout
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, cosize, leaves, product, right_inverse, size
-from cute_py.layout.tuples import as_shape, show
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    as_shape,
+    cosize,
+    leaves,
+    product,
+    right_inverse,
+    show,
+    size,
+)
 from cute_py.viz.pictures.window import CROPPED_SIDE, Window, window_on
 from cute_py.viz.render.scene import Block, Cell, Flow, Grid, Product, Stack, Text
 from cute_py.viz.render.style import category

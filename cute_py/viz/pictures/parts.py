@@ -6,11 +6,10 @@ import contextlib
 import itertools
 from typing import Any
 
-from cute_py.analysis.preimage import coordinates_at
+from cute_py.analysis import coordinates_at
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, crd2idx, idx2crd, leaves, product_each, size
-from cute_py.layout.tuples import show, wrap
-from cute_py.tensor.host import Memory
+from cute_py.layout import Layout, crd2idx, idx2crd, leaves, product_each, show, size, wrap
+from cute_py.tensor import Memory
 from cute_py.viz.pictures.elements import Elements, Viewed
 from cute_py.viz.pictures.layouts import layout_picture, overhang_cell
 from cute_py.viz.pictures.window import window_on

@@ -8,8 +8,7 @@ import linecache
 import textwrap
 
 from cute_py.errors import SourceLine
-from cute_py.sim.profile import Counts, Profile, table_cells
-from cute_py.sim.summary import LaunchSummary, Run
+from cute_py.sim import Counts, LaunchSummary, Profile, Run, table_cells
 from cute_py.viz.render.scene import Block, Line, Listing, Stack, Text
 from cute_py.viz.render.text import visible
 

@@ -8,8 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cute_py.layout import idx2crd, leaves, product
-from cute_py.layout.tuples import IntTuple, show, wrap
+from cute_py.layout import IntTuple, idx2crd, leaves, product, show, wrap
 from cute_py.viz.render.scene import Axis, Block, Cell, Flow, Grid, Stack, Text
 
 MOST_CELLS = 64 * 64

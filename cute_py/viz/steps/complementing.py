@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout.algebra import complement as complements
-from cute_py.layout.algebra.complement import Gaps, by_increasing_stride, find_gaps
-from cute_py.layout.flat import flat_modes, from_modes, is_empty, merge, moving_modes
-from cute_py.layout.integers.queries import (
+import cute_py as cute
+from cute_py.layout import (
+    Gaps,
+    Layout,
+    as_shape,
+    by_increasing_stride,
+    concatenate,
+    cosize,
     divide_up,
+    find_gaps,
+    flat_modes,
+    from_modes,
+    is_empty,
     is_one,
     is_static,
     known_at_most,
     known_multiple,
+    merge,
+    moving_modes,
+    product,
     quotient,
+    require_layout,
+    show,
+    size,
     times,
 )
-from cute_py.layout.layout import Layout, concatenate, require_layout
-from cute_py.layout.sizes import cosize, size
-from cute_py.layout.tuples import as_shape, product, show
 from cute_py.viz.steps.story import Story, counted, factor, first_values, spelled
 
 
@@ -26,7 +37,7 @@ def complement(story: Story, layout: Layout, cotarget: Any = None) -> Layout:
     """Tell `cute.complement`."""
     gaps = fill_gaps(story, require_layout(layout, "complement"))
     with story.step("Repeat the filled run") as step:
-        result = complements.complement(layout, cotarget)
+        result = cute.complement(layout, cotarget)
         target = cosize(layout) if cotarget is None else product(as_shape(cotarget))
         count = divide_up(target, gaps.span)
         if cotarget is None:

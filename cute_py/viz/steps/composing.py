@@ -5,22 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError
-from cute_py.layout.algebra.compose import compose, outer_modes, split_nested
-from cute_py.layout.algebra.digits import Digits, SplitError
-from cute_py.layout.basis import is_vector
-from cute_py.layout.construct import as_tiler
-from cute_py.layout.enumeration import can_enumerate, can_evaluate, first_difference, offsets
-from cute_py.layout.flat import Mode, flat_modes, from_modes
-from cute_py.layout.integers.queries import (
+from cute_py.layout import (
+    Digits,
+    Layout,
+    Mode,
+    SplitError,
+    as_tiler,
+    can_enumerate,
+    can_evaluate,
+    compose,
+    first_difference,
+    flat_modes,
+    from_modes,
     is_one,
     is_static,
+    is_vector,
     is_zero,
     known_multiple,
+    offsets,
+    outer_modes,
+    product,
     quotient,
+    split_nested,
     times,
+    unchecked_layout,
 )
-from cute_py.layout.layout import Layout, unchecked_layout
-from cute_py.layout.tuples import product
 from cute_py.viz.steps.merging import simplify
 from cute_py.viz.steps.story import Story, counted, factor, first_values, picked, spelled
 

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout.algebra import divide as divides
-from cute_py.layout.algebra.arrangements import arrange
-from cute_py.layout.algebra.complement import Gaps, complement
-from cute_py.layout.algebra.compose import outer_modes, split_nested
-from cute_py.layout.algebra.digits import Digits
-from cute_py.layout.basis import is_vector
-from cute_py.layout.construct import as_tiler
-from cute_py.layout.flat import Mode, flat_modes, from_modes, is_empty, require_offsets
-from cute_py.layout.integers.queries import is_one, is_static, is_zero, times
-from cute_py.layout.layout import Layout, concatenate, unchecked_layout
-from cute_py.layout.sizes import size
-from cute_py.layout.tuples import ceil_div, product
+from cute_py.layout import (
+    Digits,
+    Gaps,
+    Layout,
+    Mode,
+    arrange,
+    as_tiler,
+    ceil_div,
+    complement,
+    concatenate,
+    flat_modes,
+    from_modes,
+    is_empty,
+    is_one,
+    is_static,
+    is_vector,
+    is_zero,
+    logical_divide,
+    outer_modes,
+    product,
+    require_offsets,
+    size,
+    split_nested,
+    times,
+    unchecked_layout,
+)
 from cute_py.viz.steps.complementing import fill_gaps, repeats
 from cute_py.viz.steps.composing import walk
 from cute_py.viz.steps.merging import simplify
 from cute_py.viz.steps.story import Story, counted, factor, first_values, picked, spelled
 
-ARRANGEMENTS = ("zipped", "tiled", "flat")
+ARRANGEMENTS: tuple[str, ...] = ("zipped", "tiled", "flat")
 """By how many of the two groups they spread into modes."""
 
 
@@ -64,7 +78,7 @@ def _divide(story: Story, layout: Layout, tiler: Any) -> Layout:
     modes = outer_modes(layout)
     if is_empty(modes):
         with story.step(f"Cut {layout} into tiles", "It is empty, so there are none.") as step:
-            step.layout = divides.logical_divide(layout, tiler)
+            step.layout = logical_divide(layout, tiler)
         return step.layout
     if not is_static([extent for extent, _ in modes]) and is_one(modes[-1][0]):
         modes.pop()
@@ -85,7 +99,7 @@ def _divide(story: Story, layout: Layout, tiler: Any) -> Layout:
         rest = walk(story, digits, starts, "the rest's ", rounds_up=True)
     with story.step("Pair the tile with the rest") as step:
         step.lines.append("The walks must add up, and the tiles must hold every element.")
-        checked = divides.logical_divide(layout, tiler)
+        checked = logical_divide(layout, tiler)
         step.layout = concatenate((tile, rest or checked[1]))
         step.lines.append(f"Mode 0, {tile}, moves within a tile.")
         step.lines.append(f"Mode 1, {step.layout[1]}, moves from tile to tile.")
@@ -136,7 +150,7 @@ def _tile_starts(modes: list[Mode], starts: Layout | None, rest: Layout) -> list
 
 
 def _divide_mode(story: Story, mode: Layout, tile: Any) -> Layout:
-    result = divides.logical_divide(mode, tile)
+    result = logical_divide(mode, tile)
     extent, stride = mode.shape, mode.stride
     lines = [
         f"To cover {counted(extent, 'element')}, {repeats(extent, tile, 'tile')}.",

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout.algebra import inverse
-from cute_py.layout.flat import flat_modes, from_modes, is_empty, merge
-from cute_py.layout.integers.queries import is_one, is_zero, times
-from cute_py.layout.layout import Layout, require_layout
-from cute_py.layout.sizes import size
+import cute_py as cute
+from cute_py.layout import (
+    Layout,
+    flat_modes,
+    from_modes,
+    is_empty,
+    is_one,
+    is_zero,
+    merge,
+    require_layout,
+    size,
+    times,
+)
 from cute_py.viz.steps.merging import simplify
 from cute_py.viz.steps.story import Story, counted, listed, spelled
 
@@ -17,7 +25,7 @@ def right_inverse(story: Story, layout: Layout) -> Layout:
     """Tell `cute.right_inverse`."""
     _index_strides(story, require_layout(layout, "right_inverse"))
     with story.step("Follow the offsets 0, 1, 2... as far as they go") as step:
-        step.layout = inverse.right_inverse(layout)
+        step.layout = cute.right_inverse(layout)
         reached: Any = 1
         for extent, stride in flat_modes(step.layout):
             if not (is_one(extent) or is_zero(extent)):
@@ -37,7 +45,7 @@ def left_inverse(story: Story, layout: Layout) -> Layout:
     with story.step("Read each mode's position back out of the offset") as step:
         step.lines += _repeats(layout)
         step.lines.append("From the smallest stride up, each mode owns the offsets up to the next.")
-        step.layout = inverse.left_inverse(layout)
+        step.layout = cute.left_inverse(layout)
         reached: Any = 1
         for extent, stride in flat_modes(step.layout):
             if not (is_one(extent) or is_zero(extent)):

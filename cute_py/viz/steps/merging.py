@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout.algebra import modes as regrouping
-from cute_py.layout.flat import Mode, flat_modes, from_modes, merge
-from cute_py.layout.integers.queries import is_one
-from cute_py.layout.layout import Layout
+import cute_py as cute
+from cute_py.layout import Layout, Mode, flat_modes, from_modes, is_one, merge
 from cute_py.viz.steps.story import Story, factor, spelled
 
 
@@ -24,7 +22,7 @@ def _as_tiler(profile: Any) -> Any:
 
 def _coalesce(story: Story, layout: Layout, _: Any) -> Layout:
     lines = _merges(flat_modes(layout), apart=True) or ["There is nothing to merge."]
-    return story.tell(f"Merge the modes of {layout}", *lines, layout=regrouping.coalesce(layout))
+    return story.tell(f"Merge the modes of {layout}", *lines, layout=cute.coalesce(layout))
 
 
 def simplify(story: Story, layout: Layout, modes: list[Mode]) -> list[Mode]:

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.layout.algebra import product
-from cute_py.layout.algebra.complement import Gaps
-from cute_py.layout.algebra.compose import compose
-from cute_py.layout.algebra.digits import Digits
-from cute_py.layout.construct import as_tiler
-from cute_py.layout.flat import (
+from cute_py.layout import (
+    Digits,
+    Gaps,
+    Layout,
     Mode,
+    as_tiler,
+    compose,
+    concatenate,
+    divide_up,
     flat_modes,
     from_modes,
+    is_static,
+    known_sign,
+    logical_product,
     merge,
     mirrored,
     moving_modes,
+    offset_range,
+    padded_to_rank,
+    require_layout,
     require_offsets,
+    size,
 )
-from cute_py.layout.integers.queries import divide_up, is_static, known_sign
-from cute_py.layout.layout import Layout, concatenate, require_layout
-from cute_py.layout.sizes import offset_range, size
 from cute_py.viz.steps.complementing import fill_gaps
 from cute_py.viz.steps.composing import look_up, walk
 from cute_py.viz.steps.dividing import regroup
@@ -39,7 +45,7 @@ def interleave(story: Story, block: Layout, layout: Layout, *, block_first: bool
     rank, uneven = max(len(block), len(layout)), len(block) != len(layout)
     whole = type((block if block_first else layout).shape) is not tuple and not uneven
     if not whole:
-        block, layout = product.padded_to_rank(block, rank), product.padded_to_rank(layout, rank)
+        block, layout = padded_to_rank(block, rank), padded_to_rank(layout, rank)
     if uneven:
         story.tell("Give both the same rank", f"Modes of size 1 make them {block} and {layout}.")
     first, second = _multiply(story, block, layout)
@@ -73,7 +79,7 @@ def _multiply(story: Story, block: Layout, tiler: Any) -> Layout:
     copies = look_up(story, places, tiler) or walk(story, Digits(flat_modes(places)), tiler)
     with story.step("Pair the block with its copies") as step:
         step.lines.append("The walks must add up without a carry, or copies could overlap.")
-        product.logical_product(block, tiler)
+        logical_product(block, tiler)
         step.lines.append(f"Mode 0, {block}, moves within a copy.")
         step.lines.append(f"Mode 1, {copies}, moves from copy to copy.")
         step.layout = concatenate((block, copies))

@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from cute_py.layout.construct import Tiler
-from cute_py.layout.flat import flat_modes
-from cute_py.layout.integers.queries import is_symbolic
-from cute_py.layout.layout import Layout
-from cute_py.layout.parse.tokens import Token, Tokens
-from cute_py.layout.tuples import check_depth
+from cute_py.layout import Layout, Tiler, Token, Tokens, check_depth, flat_modes, is_symbolic
 
 _NESTING = {"(": 1, "[": 1, "<": 1, ")": -1, "]": -1, ">": -1}
 

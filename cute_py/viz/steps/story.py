@@ -8,13 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cute_py.errors import CuteError, LayoutError
-from cute_py.layout.algebra.digits import SplitError
-from cute_py.layout.construct import Tiler, pair_modes
-from cute_py.layout.flat import Mode
-from cute_py.layout.integers.queries import is_one, is_static
-from cute_py.layout.layout import Layout, concatenate
-from cute_py.layout.sizes import offset_range
-from cute_py.layout.tuples import product, show
+from cute_py.layout import (
+    Layout,
+    Mode,
+    SplitError,
+    Tiler,
+    concatenate,
+    is_one,
+    is_static,
+    offset_range,
+    pair_modes,
+    product,
+    show,
+)
 
 _LISTED = 8
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.ir.semantics import OPERATIONS
+from cute_py.ir import OPERATIONS
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Atomicity, GlobalMemory
 from cute_py.sim.races import flags
 from cute_py.sim.races.clocks import SCOPES, as_bits
-from cute_py.tensor.dtypes import DType, float32
+from cute_py.tensor import DType, float32
 
 
 @model("atomic")

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.copy.tma import (
+from cute_py.atoms import (
+    CHUNK_BYTES,
     MAX_BOX_EXTENT,
     MAX_EXTENT,
     MAX_RANK,
+    SHARED_ALIGNMENT,
     STRIDE_LIMIT,
     TensorMapFormat,
 )
-from cute_py.atoms.copy.tma_copy import SHARED_ALIGNMENT
-from cute_py.atoms.smem_layout import CHUNK_BYTES
 from cute_py.errors import LaunchError, OutOfBoundsError, RaceError
 from cute_py.sim.instructions.sync.mbarrier import find_barrier
 from cute_py.sim.lanes import LANES, Array, Mask
@@ -26,7 +26,7 @@ from cute_py.sim.machine.hierarchy import ThreadBlock
 from cute_py.sim.machine.memory import Access, GlobalMemory, swizzle
 from cute_py.sim.machine.scheduler import may_complete
 from cute_py.sim.races.events import Event, Operation
-from cute_py.tensor.storage import Strided
+from cute_py.tensor import Strided
 
 _WAIT_FOR_LOAD = (
     "A TMA load is over only for threads that have waited for its phase of the mbarrier, and that "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cute_py.atoms.copy.tma_im2col import Im2colFormat, Walk
+from cute_py.atoms import Im2colFormat, Walk
 from cute_py.errors import OutOfBoundsError
 from cute_py.sim.instructions.copy.tma import Box, boxes_of, issue_load
 from cute_py.sim.lanes import Array

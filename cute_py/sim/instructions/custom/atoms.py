@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
-from cute_py.atoms.custom.user_ptx import UserModel
-from cute_py.ir.operands import Address
+from cute_py.atoms import UserModel
+from cute_py.ir import Address
 from cute_py.layout import Layout, cosize, size
 from cute_py.sim.instructions.custom.user_ptx import run_model
 from cute_py.sim.lanes import Array

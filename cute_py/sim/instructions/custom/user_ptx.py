@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
-from cute_py.atoms.custom.user_ptx import BEFORE, UserModel
+from cute_py.atoms import BEFORE, WIDEST_ACCESS_BYTES, UserModel
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.operands import Address, Fragment
+from cute_py.ir import Address, Fragment
 from cute_py.sim.instructions.sync import mbarrier
 from cute_py.sim.lanes import LANES, Array, Mask, as_mask
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Access, Atomicity
-from cute_py.tensor.dtypes import DType, as_dtype, int32, int64, uint8, uint32, uint64
+from cute_py.tensor import DType, as_dtype, int32, int64, uint8, uint32, uint64
 
 
 class Pointer:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms.debug.breakpoint import BREAKPOINT, Stop
+from cute_py.atoms import BREAKPOINT, Stop
 from cute_py.errors import SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
@@ -20,7 +20,7 @@ from cute_py.sim.lanes import LANES, first, restrict
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.selection import Coordinate, coordinate_of
 from cute_py.sim.summary import UNKNOWN_LINE
-from cute_py.tensor.dtypes import uint64
+from cute_py.tensor import uint64
 
 
 class _Followed(dict[Any, tuple[Coordinate, int]]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cute_py.ir.functions import FUNCTIONS
+from cute_py.ir import FUNCTIONS
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.smem_layout import CHUNK_BYTES
+from cute_py.atoms import CHUNK_BYTES
 from cute_py.hardware import WARPS_PER_GROUP
 from cute_py.sim.instructions.mma.mma_sync import (
     assemble,
@@ -28,7 +28,7 @@ from cute_py.sim.machine.scheduler import may_complete
 from cute_py.sim.races.clocks import Signal
 from cute_py.sim.races.events import Operation
 from cute_py.sim.races.watch import new_signal
-from cute_py.tensor.dtypes import DType
+from cute_py.tensor import DType
 
 _WIDTH_BY_MODE = (16, 128, 64, 32)
 _OPERAND = Operation(

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from cute_py.atoms.sync.mbarrier import MAX_COUNT
+from cute_py.atoms import MAX_COUNT
 from cute_py.errors import UninitializedError
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock

@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from cute_py.atoms.sync.setmaxnreg import registers_at_entry
+from cute_py.atoms import registers_at_entry
 from cute_py.errors import RaceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.sim.machine.execution import Execution, model

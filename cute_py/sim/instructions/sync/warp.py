@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir.semantics import OPERATIONS
+from cute_py.ir import OPERATIONS
 from cute_py.sim.lanes import ALL, LANES, first, spell_ranges
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 

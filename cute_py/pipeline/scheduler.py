@@ -5,14 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.dsl import threads
-from cute_py.dsl.control.ranges import Range
-from cute_py.dsl.trace import any_trace
-from cute_py.dsl.values import Value, operate, with_facts
+from cute_py.dsl import (
+    Range,
+    Value,
+    any_trace,
+    block_idx,
+    cluster_dim,
+    cluster_rank,
+    grid_dim,
+    operate,
+    with_facts,
+)
 from cute_py.errors import TraceError
-from cute_py.ir.expr import Facts
-from cute_py.layout import ceil_div, size
-from cute_py.layout.integers.queries import is_one
+from cute_py.ir import Facts
+from cute_py.layout import ceil_div, is_one, size
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +70,13 @@ class TileScheduler:
         return ceil_div(self.shape[0], self.cluster), *self.shape[1:]
 
     def __iter__(self) -> Range:
-        if threads.cluster_dim() != (self.cluster, 1, 1):
+        if cluster_dim() != (self.cluster, 1, 1):
             raise TraceError(
                 f"this scheduler is for clusters of {self.cluster}, but the launch has "
-                f"{tuple(threads.cluster_dim())}"
+                f"{tuple(cluster_dim())}"
             )
-        clusters = with_facts(threads.grid_dim().x // self.cluster, Facts(1))
-        first = threads.block_idx().x // self.cluster
+        clusters = with_facts(grid_dim().x // self.cluster, Facts(1))
+        first = block_idx().x // self.cluster
         return Range(first, size(self._cluster_tiles()), clusters).map(self._tile)
 
     def _tile(self, number: Any) -> tuple[Any, ...]:
@@ -81,7 +87,7 @@ class TileScheduler:
         band, within = divmod(number, with_facts(columns * height, Facts(1)))
         top = band * height
         n, row = divmod(within, with_facts(_least(rows - top, height), Facts(1)))
-        return ((top + row) * self.cluster + threads.cluster_rank(), n, layer)[: len(self.shape)]
+        return ((top + row) * self.cluster + cluster_rank(), n, layer)[: len(self.shape)]
 
 
 def _least(a: Any, b: int) -> Any:

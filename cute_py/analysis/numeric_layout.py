@@ -10,10 +10,17 @@ import numpy as np
 
 from cute_py.analysis.hardware import Ints
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle, leaves, product_each, size
-from cute_py.layout.basis import is_vector
-from cute_py.layout.flat import flat_modes
-from cute_py.tensor.tensor import Tensor
+from cute_py.layout import (
+    ComposedLayout,
+    Layout,
+    Swizzle,
+    flat_modes,
+    is_vector,
+    leaves,
+    product_each,
+    size,
+)
+from cute_py.tensor import Tensor
 
 MAX_LISTED = 1 << 24
 

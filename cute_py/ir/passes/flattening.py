@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 
-from cute_py.atoms.debug.breakpoint import BREAKPOINT
+from cute_py.atoms import BREAKPOINT
 from cute_py.ir.expr import Const
 from cute_py.ir.passes.rewriting import Body, map_bodies
 from cute_py.ir.statements import Call, Check, Group, If, Statement
