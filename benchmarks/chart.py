@@ -1,4 +1,4 @@
-"""Draw the tables of docs/performance.md: `python -m benchmarks.chart`, which needs matplotlib."""
+"""Draw the tables of the performance page: `python -m benchmarks.chart`, which needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,7 @@ def cases(page, section):
 
 
 def main():
-    page = (DOCS / "performance.md").read_text(encoding="utf-8")
+    page = (DOCS / "reference" / "performance.md").read_text(encoding="utf-8")
     matplotlib.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": ""})
     figure = Figure(figsize=(9, 6.5), layout="constrained")
     panels, marks = figure.subplots(2, 2, height_ratios=(2, 3)).flat, {}

@@ -12,8 +12,8 @@ from tests.test_public_surface import public_objects
 ROOT = Path(__file__).parent.parent
 CALL = re.compile(r"`(?:cute\.)?([\w.]+)\(([^`(]*)\)`")
 CODE = {
-    page.name: blocks
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    page.relative_to(ROOT).as_posix(): blocks
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
 
@@ -27,7 +27,7 @@ def test_page_runs(page, tmp_path):
 
 def test_a_signature_marks_the_arguments_that_are_keywords_only():
     functions = {name.removeprefix("cute_py."): x for name, x in public_objects().items()}
-    for page in ROOT.glob("docs/*.md"):
+    for page in ROOT.glob("docs/**/*.md"):
         for name, written in CALL.findall(page.read_text("utf-8")):
             if callable(function := functions.get(name)):
                 positional = written.partition("*")[0].replace('"', "'").split(", ")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SNAPSHOT = Path(__file__).parent / "data" / "public_surface.txt"
-IR_MANUAL = Path(__file__).parents[1] / "docs" / "inspecting.md"
+IR_MANUAL = Path(__file__).parents[1] / "docs/reference/runtime/compiling.md"
 SUBMODULES = (
     "analysis",
     "atoms",

@@ -1,7 +1,7 @@
 """The recorded program: typed, structured, and with source lines.
 
 These names are what a pass for `@cute.kernel(passes=[...])` needs; `rewrite` has an example.
-Members that docs/inspecting.md does not list are the compiler's own, and may change.
+Members not in docs/reference/runtime/compiling.md are the compiler's own, and may change.
 """
 
 from __future__ import annotations

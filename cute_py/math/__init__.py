@@ -2,7 +2,7 @@
 
 Integers give float32 where a float is needed, and narrower floats are computed in float32. Python
 numbers alone give a Python number, in double precision. `approx=True` allows the hardware's fast
-instructions, which float64 does not have. `docs/numbers.md` has the error bounds.
+instructions, which float64 does not have. `docs/reference/language/numbers.md` has error bounds.
 
 >>> exp2(3), maximum(1, 2.5), round(2.5), popcount(0b1011)
 (8.0, 2.5, 2.0, 3)

@@ -182,7 +182,7 @@ def test_a_terminal_shows_the_grid(tmp_path, capsys):
 
 
 def test_the_picture_in_the_manual_is_current():
-    page, names = (ROOT / "docs/pictures.md").read_text("utf-8"), {}
+    page, names = (ROOT / "docs/reference/layouts/pictures.md").read_text("utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     file = ROOT / "docs/images/conflicts.svg"
     if os.environ.get("UPDATE_PICTURES"):
