@@ -23,6 +23,7 @@ from cute_py.dsl.exact_integers import (
     ExactIntegers as ExactIntegers,
     Operation as Operation,
 )
+from cute_py.dsl.memory import coordinates as coordinates
 from cute_py.dsl.memory.global_shared import (
     MemoryEngine as MemoryEngine,
     make_smem_tensor as make_smem_tensor,
