@@ -16,6 +16,7 @@ from cute_py.dsl.collectives.warp import (
     warp_shuffle as warp_shuffle,
 )
 from cute_py.dsl.control.ranges import Range as Range, loop_depth as loop_depth
+from cute_py.dsl.control.traceable import Traceable as Traceable
 from cute_py.dsl.debug.breakpoint import breakpoint as breakpoint
 from cute_py.dsl.debug.printf import printf as printf
 from cute_py.dsl.exact_integers import (
@@ -42,13 +43,13 @@ from cute_py.dsl.ops.inline_ptx import inline_ptx as inline_ptx
 from cute_py.dsl.pytree import Parts as Parts, map_leaves as map_leaves, take_apart as take_apart
 from cute_py.dsl.state.calls import meet_argument as meet_argument
 from cute_py.dsl.state.guards import Guards as Guards
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.session import guards_of as guards_of, start_recording as start_recording
+from cute_py.dsl.state.trace_rules import (
     is_atom as is_atom,
     is_torch_tensor as is_torch_tensor,
     is_value as is_value,
 )
-from cute_py.dsl.state.recorder import OUTSIDE as OUTSIDE, Origin as Origin
-from cute_py.dsl.state.tracking import guards_of as guards_of, start_recording as start_recording
+from cute_py.dsl.state.tracker import OUTSIDE as OUTSIDE, Origin as Origin
 from cute_py.dsl.sync.barriers import (
     barrier_arrive as barrier_arrive,
     barrier_sync as barrier_sync,
@@ -91,7 +92,6 @@ from cute_py.dsl.trace import (
     in_kernel as in_kernel,
     source_line as source_line,
 )
-from cute_py.dsl.twins import Traceable as Traceable
 from cute_py.dsl.uniformity import require_uniform as require_uniform
 from cute_py.dsl.values import (
     PythonFloat as PythonFloat,

@@ -21,7 +21,7 @@ OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
 # counts, which the size of the tensors limits.
 _PATHS = (
     *("dsl/exact", "dsl/trace", "dsl/values", "dsl/caught_errors", "dsl/control/", "dsl/state/"),
-    *("dsl/rewrite/", "dsl/twins"),
+    *("dsl/rewrite/",),
     *("tensor/arithmetic", "layout/", "math/"),
 )
 _ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)

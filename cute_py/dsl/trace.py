@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
-from cute_py.dsl.rewrite.frames import advice_on_run_time_values
+from cute_py.dsl.frames import advice_on_run_time_values
 from cute_py.dsl.unrolling import Budget
 from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
 from cute_py.ir import (

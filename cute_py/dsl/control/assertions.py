@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cute_py.dsl.control.expressions import truth
-from cute_py.dsl.control.mutation import run_conditionally
 from cute_py.dsl.control.scopes import FunctionScope, Jump
+from cute_py.dsl.control.side_effects import run_conditionally
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import Value, condition, is_undecided
 from cute_py.errors import TraceError

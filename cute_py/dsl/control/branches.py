@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 from cute_py.dsl.control.expressions import truth
-from cute_py.dsl.control.joins import Join
-from cute_py.dsl.control.mutation import Watch
+from cute_py.dsl.control.merge_points import Join
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, end_path
+from cute_py.dsl.control.side_effects import Watch
 from cute_py.dsl.values import condition, is_undecided
 from cute_py.ir import Const, Exit, If, Statement
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from cute_py.dsl import pytree
-from cute_py.dsl.control.carry import is_carried
 from cute_py.dsl.control.expressions import logical_not, truth
 from cute_py.dsl.control.loops import comprehended
+from cute_py.dsl.control.phi import is_carried
 from cute_py.dsl.control.ranges import Range
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where

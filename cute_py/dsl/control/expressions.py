@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from cute_py.dsl.control.joins import Join, Unset
-from cute_py.dsl.control.mutation import Watch, run_conditionally
+from cute_py.dsl.control.merge_points import Join, Unset
 from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.side_effects import Watch, run_conditionally
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.memory.registers import RegisterEngine
 from cute_py.dsl.sync.mbarrier import Mbarriers

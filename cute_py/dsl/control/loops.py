@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from cute_py.dsl.control.carry import Carrier, Mismatch, make_carrier
-from cute_py.dsl.control.joins import Bindings, Join, Unset
 from cute_py.dsl.control.loop_variables import PerhapsSet
-from cute_py.dsl.control.mutation import Watch
+from cute_py.dsl.control.merge_points import Bindings, Join, Unset
+from cute_py.dsl.control.phi import Carrier, Mismatch, make_carrier
 from cute_py.dsl.control.ranges import Range, has_items, item_at
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, Target, end_path
+from cute_py.dsl.control.side_effects import Watch
 from cute_py.dsl.trace import KernelTrace, in_kernel, kernel_trace
 from cute_py.dsl.values import (
     PythonInt,

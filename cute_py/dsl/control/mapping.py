@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory.elements import element_count, for_each
 from cute_py.dsl.memory.registers import (
     check_access,
@@ -14,7 +15,6 @@ from cute_py.dsl.memory.registers import (
     set_element,
 )
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.twins import traceable
 from cute_py.dsl.values import as_expr, default_float_type, is_scalar
 from cute_py.errors import TraceError
 from cute_py.ir import TRUE, Call, Check, Declare, Expr, Group, Loop, Read, Statement, Write, walk

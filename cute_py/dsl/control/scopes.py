@@ -9,10 +9,10 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from cute_py.dsl.caught_errors import is_refusal
-from cute_py.dsl.control.joins import Bindings, Join, Unset
-from cute_py.dsl.control.mutation import Watch, start_epoch
-from cute_py.dsl.rewrite.frames import raise_statement
-from cute_py.dsl.state.kinds import is_instrumented
+from cute_py.dsl.control.merge_points import Bindings, Join, Unset
+from cute_py.dsl.control.side_effects import Watch, start_epoch
+from cute_py.dsl.frames import raise_statement
+from cute_py.dsl.state.trace_rules import is_instrumented
 from cute_py.dsl.trace import KernelTrace, active
 from cute_py.errors import CuteError, SourceLine, TraceError
 

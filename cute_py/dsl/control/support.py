@@ -17,9 +17,9 @@ from cute_py.dsl.control.expressions import (
     remember_names,
     truth,
 )
-from cute_py.dsl.control.joins import Unset
 from cute_py.dsl.control.loop_variables import read
 from cute_py.dsl.control.loops import comprehended, for_loop, while_loop
+from cute_py.dsl.control.merge_points import Unset
 from cute_py.dsl.control.scopes import Cleanup, FunctionScope, Jump
 
 __all__ = [

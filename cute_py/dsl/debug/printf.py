@@ -12,10 +12,10 @@ from typing import Any
 from cute_py.atoms import printf as printing
 from cute_py.dsl import pytree
 from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.threads import block_idx, thread_idx
 from cute_py.dsl.trace import KernelTrace, kernel_trace
-from cute_py.dsl.twins import traceable
 from cute_py.dsl.values import Value, as_expr, condition, where
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line

@@ -7,7 +7,7 @@ import copy
 from typing import Any
 
 from cute_py.dsl.control.expressions import BUILTINS
-from cute_py.dsl.rewrite.frames import SUPPORT
+from cute_py.dsl.frames import SUPPORT
 from cute_py.dsl.rewrite.liveness import Names
 from cute_py.dsl.rewrite.templates import expression
 

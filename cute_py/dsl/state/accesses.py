@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.dsl import pytree
-from cute_py.dsl.state import arrays, contents, unwatchable
+from cute_py.dsl.state import arrays, contents, volatile
 from cute_py.dsl.state.escapes import escape, watch_definition
 from cute_py.dsl.state.guards import (
     ABSENT,
@@ -25,7 +25,7 @@ from cute_py.dsl.state.guards import (
     gives,
     item_guard,
 )
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     author_of_module,
@@ -37,7 +37,7 @@ from cute_py.dsl.state.kinds import (
     is_users_function,
     is_value,
 )
-from cute_py.dsl.state.recorder import OUTSIDE, Place, Recorder
+from cute_py.dsl.state.tracker import OUTSIDE, Place, Recorder
 from cute_py.dsl.values import Value
 
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -375,7 +375,7 @@ def set_attribute(
 
 def will_set_attribute(recorder: Recorder, owner: Any, name: str, *, is_update: bool) -> None:
     """Note that an attribute is about to be set or deleted."""
-    if unwatchable.is_sink_class(type(owner)):
+    if volatile.is_sink_class(type(owner)):
         return
     place, origin = (id(owner), "attribute", name), recorder.origin(owner)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.dsl.state.guards import Guard, Guards
-from cute_py.dsl.state.kinds import is_host_tensor, is_torch_tensor
+from cute_py.dsl.state.trace_rules import is_host_tensor, is_torch_tensor
 
 VIEWS = frozenset({"T", "mT", "data", "real", "imag", "detach"})
 """The attributes and methods that give another array on the same memory."""

@@ -16,10 +16,10 @@ from typing import Any, cast
 
 from cute_py.dsl import pytree
 from cute_py.dsl.caught_errors import call_with_traced_values, is_traced
-from cute_py.dsl.state import accesses, arrays, containers, contents, unwatchable
+from cute_py.dsl.state import accesses, arrays, containers, contents, volatile
 from cute_py.dsl.state.escapes import defer, escape, watch_hidden_settings
 from cute_py.dsl.state.guards import ABSENT, Guard, item_guard
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     author_of_function,
@@ -30,7 +30,7 @@ from cute_py.dsl.state.kinds import (
     is_instrumented,
     is_value,
 )
-from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
+from cute_py.dsl.state.tracker import OUTSIDE, Origin, Recorder
 from cute_py.dsl.values import Value, python_class
 
 Args = tuple[Any, ...]
@@ -204,10 +204,10 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
     is_container = type(owner) in contents.CONTAINERS
     if is_container and containers.watch_method(recorder, owner, function.__name__, args):
         return call
-    given, name = (*args, *kwargs.values()), unwatchable.full_name(function)
+    given, name = (*args, *kwargs.values()), volatile.full_name(function)
     if _is_query(recorder, name, owner, given):
         return _repeatable(recorder, call, (name, id(owner), *map(id, given), *kwargs))
-    if unwatchable.is_sink(name):
+    if volatile.is_sink(name):
         if name.startswith(("threading", "concurrent")):  # another thread is given work
             defer(recorder, given)
         elif name.startswith("tqdm"):  # it passes the items on
@@ -219,7 +219,7 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
         escape(recorder, given, is_read=True)
         return call
     label = getattr(function, "__name__", name)
-    if source := unwatchable.source_called(name, (owner,) * (owner is not None) + args, kwargs):
+    if source := volatile.source_called(name, (owner,) * (owner is not None) + args, kwargs):
         raise source.refusal(label)
     if owner is not None and (found := _call_on(recorder, owner, function, args, kwargs)):
         return found
@@ -243,7 +243,7 @@ def _count_described(name: str, given: Args) -> int:
 
 
 def _is_query(recorder: Recorder, name: str, owner: Any, given: Args) -> bool:
-    if not unwatchable.is_query(name) or arrays.is_array(owner):
+    if not volatile.is_query(name) or arrays.is_array(owner):
         return False
     return all(_is_shared(recorder, x) and not arrays.is_array(x) for x in (owner, *given))
 
@@ -257,8 +257,8 @@ def _is_seeded(recorder: Recorder, name: str, owner: Any) -> bool:
     if name.endswith((".seed", ".manual_seed")):
         recorder.draws.seeded.add(library)
         return True
-    source = unwatchable.source_in(owner) or unwatchable.source_called(name, (), {})
-    return library in recorder.draws.seeded and source is unwatchable.RANDOM
+    source = volatile.source_in(owner) or volatile.source_called(name, (), {})
+    return library in recorder.draws.seeded and source is volatile.RANDOM
 
 
 def _describe(recorder: Recorder, values: Args) -> None:
@@ -287,14 +287,14 @@ def _call_on(
             return lambda: view
         return None
     # Any other library may give a method such as `get` a meaning of its own.
-    is_standard = unwatchable.full_name(method).startswith(("builtins.", "collections.", "os."))
+    is_standard = volatile.full_name(method).startswith(("builtins.", "collections.", "os."))
     if is_standard and containers.watch_method(recorder, owner, name, args):
         return call
     # A twin finds out which few of an object's attributes a method reads, as of an optimiser's.
     is_known = recorder.has_met(owner) or author_of_class(type(owner)) is Author.USER
     function: Any = getattr(method, "__func__", None)
     is_python = type(function) is types.FunctionType
-    has_state = not (is_value(type(owner)) or unwatchable.source_in(owner))
+    has_state = not (is_value(type(owner)) or volatile.source_in(owner))
     if is_known and is_python and has_state and (twin := recorder.twin(function)):
         return functools.partial(twin, owner, *args, **kwargs)
     return None

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
-from cute_py.dsl.state import arrays, contents, unwatchable
+from cute_py.dsl.state import arrays, contents, volatile
 from cute_py.dsl.state.accesses import (
     may_change_items,
     plain_key,
@@ -18,8 +18,8 @@ from cute_py.dsl.state.accesses import (
 )
 from cute_py.dsl.state.escapes import escape
 from cute_py.dsl.state.guards import ABSENT
-from cute_py.dsl.state.kinds import Author, author_of_class, class_member, is_atom, is_inert
-from cute_py.dsl.state.recorder import OUTSIDE, Recorder
+from cute_py.dsl.state.trace_rules import Author, author_of_class, class_member, is_atom, is_inert
+from cute_py.dsl.state.tracker import OUTSIDE, Recorder
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value
 
@@ -176,7 +176,7 @@ def _watch_entry(recorder: Recorder, mapping: Mapping[Any, Any], key: Any) -> No
     is_new = recorder.origin(mapping).epoch != OUTSIDE
     if (is_users and is_new) or (plain := plain_key(key)) is ABSENT:
         escape(recorder, [mapping])
-    elif unwatchable.source_in(mapping):
+    elif volatile.source_in(mapping):
         escape(recorder, [mapping], is_read=True)
     else:
         place = (id(mapping), "item", plain)

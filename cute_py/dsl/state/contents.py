@@ -20,7 +20,7 @@ import numpy as np
 from cute_py.dsl import pytree
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.guards import ABSENT, Guard, alike, cell_contents
-from cute_py.dsl.state.kinds import Author, author_of_class, class_member, instance_dict
+from cute_py.dsl.state.trace_rules import Author, author_of_class, class_member, instance_dict
 
 CONTAINERS = (list, set, dict, collections.deque, bytearray)
 """Python's mutable containers."""

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from cute_py.dsl.state import arrays, bytecode, contents, lookups, unwatchable
+from cute_py.dsl.state import arrays, bytecode, contents, lookups, volatile
 from cute_py.dsl.state.guards import (
     ABSENT,
     Guard,
@@ -24,7 +24,7 @@ from cute_py.dsl.state.guards import (
     gives,
     item_guard,
 )
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     author_of_function,
@@ -35,7 +35,7 @@ from cute_py.dsl.state.kinds import (
     is_users_function,
     is_value,
 )
-from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder
+from cute_py.dsl.state.tracker import OUTSIDE, Origin, Place, Recorder
 from cute_py.errors import SourceLine
 
 _DYNAMIC = (builtins.globals, builtins.eval, builtins.exec)
@@ -189,20 +189,20 @@ class _Walk:
         elif _is_users_method(value) and not (is_read or self._follows_code):
             self._recorder.meet(value.__self__, origin)
             self._postpone(value, False)
-        elif not (is_value(kind) or unwatchable.is_sink_class(kind)):
+        elif not (is_value(kind) or volatile.is_sink_class(kind)):
             self._visit_instance(value, origin, is_read)
 
     def _visit_instance(self, value: Any, origin: Origin, is_read: bool) -> None:
         items = contents.items_of(value)
         if is_read and origin.epoch == OUTSIDE:
             if arrays.is_array(value):
-                source = None if arrays.is_readable(value) else unwatchable.DEVICE_ARRAY
+                source = None if arrays.is_readable(value) else volatile.DEVICE_ARRAY
             else:
-                source = unwatchable.source_in(value)
-            if source and not (source is unwatchable.OPAQUE and items):
+                source = volatile.source_in(value)
+            if source and not (source is volatile.OPAQUE and items):
                 raise source.refusal(origin.name, self._line)
         is_users = author_of_class(type(value)) is Author.USER
-        if unwatchable.source_in(value) is unwatchable.RANDOM:
+        if volatile.source_in(value) is volatile.RANDOM:
             if origin.epoch == OUTSIDE:
                 self._recorder.draws.watch(value)
             else:
@@ -307,12 +307,12 @@ class _Walk:
 
     def _watch_call(self, function: Any, arguments: tuple[Any, ...] | None, is_read: bool) -> None:
         """Watch what a library's function reads, apart from its arguments."""
-        name = unwatchable.full_name(function)
+        name = volatile.full_name(function)
         given = (ABSENT,) if arguments is None else arguments  # an unknown one may be a seed
-        if is_read and (source := unwatchable.source_called(name, given, {})):
+        if is_read and (source := volatile.source_called(name, given, {})):
             raise source.refusal(function.__name__, self._line)
         watch_hidden_settings(self._recorder, name)
-        if unwatchable.is_query(name) and arguments is not None:
+        if volatile.is_query(name) and arguments is not None:
             _watch_query(self._recorder, function, arguments)
         elif function is os.getenv:
             self._add([os.environ], Origin(OUTSIDE, name), False)

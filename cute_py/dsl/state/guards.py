@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.dsl.control.carry import same
-from cute_py.dsl.state.kinds import is_value
+from cute_py.dsl.control.phi import same
+from cute_py.dsl.state.trace_rules import is_value
 
 ABSENT: Any = object()
 """Stands for an attribute, an item or a variable that does not exist."""

@@ -8,12 +8,12 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from cute_py.dsl.state import accesses, arrays, calls, containers, unwatchable
+from cute_py.dsl.state import accesses, arrays, calls, containers, volatile
 from cute_py.dsl.state.bytecode import Import
 from cute_py.dsl.state.escapes import absolute_name, escape, watch_definition
 from cute_py.dsl.state.guards import ABSENT, cell_contents, cell_guard, item_guard
-from cute_py.dsl.state.kinds import Author, author_of_class, author_of_module, is_inert
-from cute_py.dsl.state.recorder import OUTSIDE, Origin, Place, Recorder, recording
+from cute_py.dsl.state.trace_rules import Author, author_of_class, author_of_module, is_inert
+from cute_py.dsl.state.tracker import OUTSIDE, Origin, Place, Recorder, recording
 from cute_py.dsl.trace import active
 
 _BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
@@ -167,7 +167,7 @@ class Hooks:
     def given_text(function: Any) -> Any:
         """Report a function whose arguments, which are evaluated next, include an f-string."""
         if trace := active.get():
-            trace.is_printing = unwatchable.is_sink(unwatchable.full_name(function))
+            trace.is_printing = volatile.is_sink(volatile.full_name(function))
         return function
 
     @staticmethod

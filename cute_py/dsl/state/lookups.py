@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.bytecode import Step
 from cute_py.dsl.state.guards import ABSENT, Guard, alike, attribute_guard, gives, item_guard
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     author_of_module,

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from cute_py.dsl.state.unwatchable import RANDOM
+from cute_py.dsl.state.volatile import RANDOM
 
 States = dict[str | int, Any]
 """Of global generators by their library's name, and of others by their `id`."""

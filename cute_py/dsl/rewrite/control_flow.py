@@ -12,7 +12,7 @@ import itertools
 import re
 from typing import Any, cast
 
-from cute_py.dsl.rewrite.frames import SUPPORT
+from cute_py.dsl.frames import SUPPORT
 from cute_py.dsl.rewrite.liveness import Liveness, Names, assigned, elif_chain, own_nodes
 from cute_py.dsl.rewrite.operators import OperatorRewriter, check_reads
 from cute_py.dsl.rewrite.templates import expression, statements

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cute_py.dsl.control.traceable import note_rewritten, plain_twin
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.calls import meet_argument
 from cute_py.dsl.state.escapes import defer, escape, watch_deferred
 from cute_py.dsl.state.guards import Guard, Guards
-from cute_py.dsl.state.recorder import OUTSIDE, Origin, Recorder
-from cute_py.dsl.twins import note_rewritten, plain_twin
+from cute_py.dsl.state.tracker import OUTSIDE, Origin, Recorder
 
 
 def start_recording(function: Any, names: Iterable[str], arguments: Iterable[Any]) -> Recorder:

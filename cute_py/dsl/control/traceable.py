@@ -22,16 +22,16 @@ from typing import Any
 
 from cute_py.code_cache import per_code
 from cute_py.dsl.control import support
-from cute_py.dsl.rewrite import lambdas
-from cute_py.dsl.rewrite.frames import HOOKS, SUPPORT, is_rewritten
-from cute_py.dsl.rewrite.statements import rewrite
+from cute_py.dsl.frames import HOOKS, SUPPORT, is_rewritten
+from cute_py.dsl.rewrite import source as lambdas
+from cute_py.dsl.rewrite.control_flow import rewrite
+from cute_py.dsl.rewrite.instrument import instrument, mark
 from cute_py.dsl.state.bytecode import global_names
 from cute_py.dsl.state.escapes import escape
 from cute_py.dsl.state.guards import cell_contents
 from cute_py.dsl.state.hooks import Hooks
-from cute_py.dsl.state.instrument import instrument, mark
-from cute_py.dsl.state.kinds import INSTRUMENTED, Author, author_of_function, is_instrumented
-from cute_py.dsl.state.recorder import Recorder, recording
+from cute_py.dsl.state.trace_rules import INSTRUMENTED, Author, author_of_function, is_instrumented
+from cute_py.dsl.state.tracker import Recorder, recording
 from cute_py.errors import SourceLine, TraceError
 
 _LAMBDA = "<lambda>"

@@ -10,7 +10,7 @@ import ast
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from cute_py.dsl.rewrite.frames import HOOKS, SUPPORT
+from cute_py.dsl.frames import HOOKS, SUPPORT
 from cute_py.dsl.rewrite.liveness import assigned, own_nodes
 from cute_py.dsl.rewrite.templates import statements
 

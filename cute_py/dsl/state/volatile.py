@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cute_py.dsl.state.kinds import LOGGERS, Author, author_of_class, is_value, per_class
+from cute_py.dsl.state.trace_rules import LOGGERS, Author, author_of_class, is_value, per_class
 from cute_py.errors import SourceLine, TraceError
 
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."

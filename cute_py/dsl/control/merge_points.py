@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.dsl.control.carry import Carrier, Mismatch, make_carrier
+from cute_py.dsl.control.phi import Carrier, Mismatch, make_carrier
 from cute_py.dsl.trace import KernelTrace
 from cute_py.errors import SourceLine, user_line
 from cute_py.ir import Block, Exit, Label, Statement, now

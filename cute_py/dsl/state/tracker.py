@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from cute_py.dsl import pytree
 from cute_py.dsl.state.guards import Guard
-from cute_py.dsl.state.kinds import (
+from cute_py.dsl.state.randomness import Draws
+from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     instance_dict,
@@ -19,7 +20,6 @@ from cute_py.dsl.state.kinds import (
     is_inert,
     is_instrumented,
 )
-from cute_py.dsl.state.randomness import Draws
 
 recording: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 

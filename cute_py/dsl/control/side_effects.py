@@ -8,12 +8,12 @@ from types import FrameType
 from typing import Any, cast
 
 from cute_py.code_cache import line_number
-from cute_py.dsl.control.carry import same
-from cute_py.dsl.rewrite.frames import HOOKS, SUPPORT
+from cute_py.dsl.control.phi import same
+from cute_py.dsl.frames import HOOKS, SUPPORT
 from cute_py.dsl.state.accesses import may_change_items
 from cute_py.dsl.state.escapes import escape
-from cute_py.dsl.state.kinds import is_instrumented
-from cute_py.dsl.state.recorder import recording
+from cute_py.dsl.state.trace_rules import is_instrumented
+from cute_py.dsl.state.tracker import recording
 from cute_py.dsl.trace import kernel_trace
 from cute_py.errors import SourceLine, TraceError
 
