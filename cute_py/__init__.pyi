@@ -15,7 +15,7 @@ from cute_py.atoms import (
 )
 from cute_py.dsl import (
     Pipeline,
-    Range as range,
+    RunTimeRange as range,
     Var,
     assume,
     at_kernel_end,

@@ -15,14 +15,14 @@ from cute_py.dsl.collectives.warp import (
     warp_ballot as warp_ballot,
     warp_shuffle as warp_shuffle,
 )
-from cute_py.dsl.control.ranges import Range as Range, loop_depth as loop_depth
+from cute_py.dsl.control.ranges import RunTimeRange as RunTimeRange, loop_depth as loop_depth
 from cute_py.dsl.control.traceable import Traceable as Traceable
 from cute_py.dsl.debug.breakpoint import breakpoint as breakpoint
 from cute_py.dsl.debug.printf import printf as printf
 from cute_py.dsl.exact_integers import (
     OVERFLOWING as OVERFLOWING,
     ExactIntegers as ExactIntegers,
-    Operation as Operation,
+    OverflowCandidate as OverflowCandidate,
 )
 from cute_py.dsl.memory import coordinates as coordinates
 from cute_py.dsl.memory.global_shared import (
@@ -40,16 +40,23 @@ from cute_py.dsl.ops.atomic import atomic as atomic, memory_fence as memory_fenc
 from cute_py.dsl.ops.copy import copy as copy
 from cute_py.dsl.ops.gemm import gemm as gemm
 from cute_py.dsl.ops.inline_ptx import inline_ptx as inline_ptx
-from cute_py.dsl.pytree import Parts as Parts, map_leaves as map_leaves, take_apart as take_apart
-from cute_py.dsl.state.calls import meet_argument as meet_argument
-from cute_py.dsl.state.guards import Guards as Guards
-from cute_py.dsl.state.session import guards_of as guards_of, start_recording as start_recording
-from cute_py.dsl.state.trace_rules import (
-    is_atom as is_atom,
-    is_torch_tensor as is_torch_tensor,
-    is_value as is_value,
+from cute_py.dsl.pytree import (
+    Parts as Parts,
+    flatten_one_level as flatten_one_level,
+    map_leaves as map_leaves,
 )
-from cute_py.dsl.state.tracker import OUTSIDE as OUTSIDE, Origin as Origin
+from cute_py.dsl.state.calls import track_argument as track_argument
+from cute_py.dsl.state.guards import Guards as Guards
+from cute_py.dsl.state.session import (
+    collect_guards as collect_guards,
+    start_tracking as start_tracking,
+)
+from cute_py.dsl.state.trace_rules import (
+    is_stateless_class as is_stateless_class,
+    is_torch_tensor as is_torch_tensor,
+    is_value_class as is_value_class,
+)
+from cute_py.dsl.state.tracker import EXTERNAL as EXTERNAL, Provenance as Provenance
 from cute_py.dsl.sync.barriers import (
     barrier_arrive as barrier_arrive,
     barrier_sync as barrier_sync,

@@ -27,7 +27,7 @@ _PATHS = (
 _ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)
 
 
-class Operation(NamedTuple):
+class OverflowCandidate(NamedTuple):
     """One that may overflow."""
 
     name: str
@@ -44,7 +44,7 @@ class ExactIntegers:
 
     def __init__(self, place: Callable[[], list[Statement]]) -> None:
         self._place = place
-        self.operations: list[Operation] = []
+        self.operations: list[OverflowCandidate] = []
         self.wide: Collection[Hashable] = ()
         """The lines and variables that an earlier trace found to need 64 bits."""
         self.too_narrow: dict[tuple[SourceLine | None, str], DType] = {}
@@ -59,7 +59,7 @@ class ExactIntegers:
             args = [cast(arg, int64) for arg in args]
         result = integer_operation(name, *args)
         if line and _may_overflow(name, args):
-            self.operations.append(Operation(name, args, result, line, self._place()))
+            self.operations.append(OverflowCandidate(name, args, result, line, self._place()))
         # As in `i * i % 7`, which then meets other int32s as it does for smaller sizes.
         return cast(result, int32) if self.wide and _lies_within(result.facts, int32) else result
 
@@ -69,7 +69,9 @@ class ExactIntegers:
         if line in self.wide:
             return int64
         if line:
-            self.operations.append(Operation("add", [stop, step], None, line, self._place()))
+            self.operations.append(
+                OverflowCandidate("add", [stop, step], None, line, self._place())
+            )
         return stop.dtype
 
 

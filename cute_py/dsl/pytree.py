@@ -12,7 +12,7 @@ from cute_py.tensor import DType, Engine, Tensor, indices_of, view
 Parts = tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]
 
 
-def take_apart(value: Any) -> Parts | None:
+def flatten_one_level(value: Any) -> Parts | None:
     """Return the parts of a tuple, frozen dataclass, layout or tensor, and how to rebuild it."""
     if isinstance(value, tuple):
         return value, getattr(value, "_make", tuple)
@@ -42,7 +42,7 @@ def is_frozen_dataclass(value: Any) -> bool:
 
 def map_leaves(value: Any, convert: Callable[[Any], Any], whole: tuple[type, ...] = ()) -> Any:
     """Return `value` with `convert` applied to each leaf, and to each instance of `whole`."""
-    apart = None if isinstance(value, whole) else take_apart(value)
+    apart = None if isinstance(value, whole) else flatten_one_level(value)
     if apart is None:
         return convert(value)
     parts, rebuild = apart

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.frames import advice_on_run_time_values
-from cute_py.dsl.unrolling import Budget
+from cute_py.dsl.unrolling import UnrollBudget
 from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
 from cute_py.ir import (
     FALSE,
@@ -95,7 +95,7 @@ class KernelTrace(Trace):
         self.finishers: list[Callable[[], None]] = []
         """What runs when the kernel's function has returned, and may record more."""
         self.recorded = 0
-        self.budget = Budget()
+        self.budget = UnrollBudget()
         self.integers = ExactIntegers(self.place)
         self.call_depth = 0
         self.handlers = 0

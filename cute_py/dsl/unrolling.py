@@ -13,7 +13,7 @@ _SAMPLE = 10_000  # a loop that has done less may still be about to `break`
 _MARGIN = 2  # later iterations may do less, as in a triangle
 
 
-class Budget:
+class UnrollBudget:
     """Counts the steps that a trace has taken."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_py.dsl import (
-    Range,
+    RunTimeRange,
     Value,
     any_trace,
     block_idx,
@@ -69,7 +69,7 @@ class TileScheduler:
     def _cluster_tiles(self) -> tuple[Any, ...]:
         return ceil_div(self.shape[0], self.cluster), *self.shape[1:]
 
-    def __iter__(self) -> Range:
+    def __iter__(self) -> RunTimeRange:
         if cluster_dim() != (self.cluster, 1, 1):
             raise TraceError(
                 f"this scheduler is for clusters of {self.cluster}, but the launch has "
@@ -77,7 +77,7 @@ class TileScheduler:
             )
         clusters = with_facts(grid_dim().x // self.cluster, Facts(1))
         first = block_idx().x // self.cluster
-        return Range(first, size(self._cluster_tiles()), clusters).map(self._tile)
+        return RunTimeRange(first, size(self._cluster_tiles()), clusters).map(self._tile)
 
     def _tile(self, number: Any) -> tuple[Any, ...]:
         (rows, columns, *layers), height = self._cluster_tiles(), self.band // self.cluster

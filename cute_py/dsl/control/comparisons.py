@@ -13,7 +13,7 @@ from cute_py.dsl import pytree
 from cute_py.dsl.control.expressions import logical_not, truth
 from cute_py.dsl.control.loops import comprehended
 from cute_py.dsl.control.phi import is_carried
-from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value, is_scalar, where
 from cute_py.errors import TraceError
@@ -37,8 +37,8 @@ def contains(item: Any, collection: Any) -> Any:
     if isinstance(item, Value) and isinstance(collection, np.ndarray):
         collection = list(np.unique(collection))
     is_integer = item.dtype.is_integer if isinstance(item, Value) else isinstance(item, int)
-    if is_integer and isinstance(collection, range | Range):
-        if isinstance(collection, Range) and collection.function:
+    if is_integer and isinstance(collection, range | RunTimeRange):
+        if isinstance(collection, RunTimeRange) and collection.function:
             return item in collection
         start, stop, step = collection.start, collection.stop, collection.step
         between = where(step > 0, (start <= item) & (item < stop), (stop < item) & (item <= start))
@@ -96,5 +96,5 @@ def untraced_subject(subject: Any) -> Any:
 def _holds_traced(value: Any) -> bool:
     if isinstance(value, list | dict):
         return any(map(_holds_traced, value.values() if isinstance(value, dict) else value))
-    apart = pytree.take_apart(value)
+    apart = pytree.flatten_one_level(value)
     return any(map(_holds_traced, apart[0])) if apart else isinstance(value, Value)

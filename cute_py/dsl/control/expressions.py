@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from cute_py.dsl.control.merge_points import Join, Unset
-from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.control.side_effects import Watch, run_conditionally
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.memory.registers import RegisterEngine
@@ -156,7 +156,7 @@ def _to_float(value: Value) -> Value:
 
 def _range(*bounds: Any) -> Any:
     traced = in_kernel() and any(isinstance(bound, Value) for bound in bounds)
-    return Range(*bounds) if traced else range(*bounds)
+    return RunTimeRange(*bounds) if traced else range(*bounds)
 
 
 BUILTINS: dict[Any, Callable[..., Any]] = {

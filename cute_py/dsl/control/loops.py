@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cute_py.dsl.control.loop_variables import PerhapsSet
 from cute_py.dsl.control.merge_points import Bindings, Join, Unset
 from cute_py.dsl.control.phi import Carrier, Mismatch, make_carrier
-from cute_py.dsl.control.ranges import Range, has_items, item_at
+from cute_py.dsl.control.ranges import RunTimeRange, has_items, item_at
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, Target, end_path
 from cute_py.dsl.control.side_effects import Watch
 from cute_py.dsl.trace import KernelTrace, in_kernel, kernel_trace
@@ -49,7 +49,7 @@ class LoopNames(NamedTuple):
 def for_loop(function: FunctionScope, names: tuple[Any, ...], iterable: Any) -> _LoopScope:
     """Return the scope of a `for` statement."""
     items = iter(iterable)
-    if function.trace and isinstance(items, Range):
+    if function.trace and isinstance(items, RunTimeRange):
         return _RunTimeLoop(function, LoopNames(*names), function.trace, items)
     return _UnrolledLoop(function, LoopNames(*names), items)
 
@@ -173,7 +173,11 @@ class _RunTimeLoop(_LoopScope):
     """The body is traced once. Names that one iteration hands to the next live in variables."""
 
     def __init__(
-        self, function: FunctionScope, names: LoopNames, trace: KernelTrace, items: Range | None
+        self,
+        function: FunctionScope,
+        names: LoopNames,
+        trace: KernelTrace,
+        items: RunTimeRange | None,
     ) -> None:
         self._endings = () if items is None else items.endings
         function.cleanups += bool(self._endings)  # which no `return` may skip
@@ -239,7 +243,7 @@ class _RunTimeLoop(_LoopScope):
                 dtype = common_type(items.start, items.stop, items.step)
                 entry[target] = _counter(as_expr(items.start, dtype))
 
-    def _counted(self, items: Range) -> tuple[For, Callable[[], Any]]:
+    def _counted(self, items: RunTimeRange) -> tuple[For, Callable[[], Any]]:
         """Return the loop, and a function that gives the item inside it."""
         start, stop, step = items.start, items.stop, items.step
         rising = known_at_most(1, step)

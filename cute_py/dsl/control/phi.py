@@ -217,14 +217,14 @@ def _facts(samples: Sequence[Any], in_loop: bool, divisor: int) -> Facts | None:
 
 
 def _take_apart(value: Any) -> pytree.Parts | None:
-    """Like `tree.take_apart`, but shapes, strides and limits stay as they are."""
+    """Like `tree.flatten_one_level`, but shapes, strides and limits stay as they are."""
     if isinstance(value, Tensor):
         return (value.engine, value.layout, value.offset, value.bounds), lambda parts: view(*parts)
     if isinstance(value, Bound):
         return (value.index, value.offset, _Fixed(value.limit)), _rebuild_bound
     if isinstance(value, Immutable) and not isinstance(value, ComposedLayout):
         return None
-    return pytree.take_apart(value)
+    return pytree.flatten_one_level(value)
 
 
 def _rebuild_bound(parts: Sequence[Any]) -> Bound:

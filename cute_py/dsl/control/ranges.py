@@ -12,11 +12,11 @@ from cute_py.errors import TraceError
 from cute_py.tensor import int32
 
 
-class Range:
+class RunTimeRange:
     """Like `range`, but in a kernel `for` makes it a loop instead of unrolling it.
 
     The bounds may be run-time values. `unroll` asks the compiler to unroll that many iterations.
-    An object whose `__iter__` returns a `Range` is looped over in the same way.
+    An object whose `__iter__` returns a `RunTimeRange` is looped over in the same way.
     """
 
     def __init__(self, *bounds: Any, unroll: int | None = None) -> None:
@@ -38,20 +38,20 @@ class Range:
         self._is_iterator = False
         self._on_host: Iterator[int] | None = None
 
-    def map(self, function: Callable[[Any], Any]) -> Range:
+    def map(self, function: Callable[[Any], Any]) -> RunTimeRange:
         """Return the loop over `function` of each item."""
-        result = Range(self.start, self.stop, self.step, unroll=self.unroll)
+        result = RunTimeRange(self.start, self.stop, self.step, unroll=self.unroll)
         result.function, result.endings = lambda index: function(item_at(self, index)), self.endings
         return result
 
-    def then(self, finish: Callable[[], None]) -> Range:
+    def then(self, finish: Callable[[], None]) -> RunTimeRange:
         """Return the loop that calls `finish` at its end, after a `break` too."""
         kernel_trace("a range's `then`")
         result = copy.copy(self)
         result.endings += (finish,)
         return result
 
-    def __iter__(self) -> Range:
+    def __iter__(self) -> RunTimeRange:
         if self._is_iterator:
             if in_kernel():
                 raise _not_a_for_statement()
@@ -64,7 +64,7 @@ class Range:
         return bool(has_items(self))
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Range | range):
+        if isinstance(other, RunTimeRange | range):
             raise TraceError("run-time ranges cannot be compared", "Compare their bounds.")
         return NotImplemented
 
@@ -80,12 +80,12 @@ class Range:
         return item_at(self, next(self._on_host))
 
 
-def item_at(items: Range, index: Any) -> Any:
+def item_at(items: RunTimeRange, index: Any) -> Any:
     """Return what the loop gives at `index`."""
     return items.function(index) if items.function else index
 
 
-def has_items(items: Range) -> Any:
+def has_items(items: RunTimeRange) -> Any:
     """Return whether the loop runs at all, as a bool that may be traced."""
     return where(items.step > 0, items.start < items.stop, items.start > items.stop)
 

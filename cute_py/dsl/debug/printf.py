@@ -11,7 +11,7 @@ from typing import Any
 
 from cute_py.atoms import printf as printing
 from cute_py.dsl import pytree
-from cute_py.dsl.control.ranges import Range
+from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.threads import block_idx, thread_idx
@@ -76,9 +76,9 @@ def _print_rows(tensor: Tensor, specification: str) -> None:
         parts = tuple(block_idx()), *row, start, start + count, piece, specification
         _Line(text, parts, {}).print_once()
 
-    for number in Range(math.prod(outer), unroll=1):
+    for number in RunTimeRange(math.prod(outer), unroll=1):
         row = idx2crd(number, (*outer[::-1], 1))[-2::-1]  # the last axis counts fastest
-        for start in Range(0, whole, _PER_LINE, unroll=1):
+        for start in RunTimeRange(0, whole, _PER_LINE, unroll=1):
             print_piece(row, start, _PER_LINE)
         if whole < columns:
             print_piece(row, whole, columns - whole)
@@ -253,7 +253,7 @@ def _holds_traced(value: Any) -> bool:
         return True
     if isinstance(value, dict):
         return _holds_traced(list(value.items()))
-    parts = value if isinstance(value, list) else (pytree.take_apart(value) or ((),))[0]
+    parts = value if isinstance(value, list) else (pytree.flatten_one_level(value) or ((),))[0]
     return any(map(_holds_traced, parts))
 
 

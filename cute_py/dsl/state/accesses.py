@@ -31,13 +31,13 @@ from cute_py.dsl.state.trace_rules import (
     author_of_module,
     class_member,
     instance_dict,
-    is_atom,
     is_instrumented,
+    is_stateless_class,
     is_torch_tensor,
     is_users_function,
-    is_value,
+    is_value_class,
 )
-from cute_py.dsl.state.tracker import OUTSIDE, Place, Recorder
+from cute_py.dsl.state.tracker import EXTERNAL, Place, Recorder
 from cute_py.dsl.values import Value
 
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -120,7 +120,7 @@ def get_stored_attribute(recorder: Recorder, owner: Any, name: str) -> Any:
         return run_member(recorder, method, descriptor, None, owner)
     is_hooked = any(is_users_function(class_member(kind, x)) for x in _HOOKS)
     read = _base_getattr(kind) if is_hooked else getattr
-    if origin.epoch != OUTSIDE or (isinstance(owner, tuple | enum.Enum) and name not in held):
+    if origin.epoch != EXTERNAL or (isinstance(owner, tuple | enum.Enum) and name not in held):
         if name not in held and not isinstance(member, types.MemberDescriptorType):
             _watch_member(recorder, kind, name)
         value = read(owner, name)
@@ -145,7 +145,7 @@ def _getter(recorder: Recorder, owner: Any, member: Any) -> Callable[[], Any] | 
         return functools.partial(run_member, recorder, method, member, owner, type(owner))
     if isinstance(member, property) and is_users_function(getter := member.fget):
         return functools.partial(run_member, recorder, getter, owner)  # type: ignore[arg-type]
-    if isinstance(member, functools.cached_property) and recorder.origin(owner).epoch != OUTSIDE:
+    if isinstance(member, functools.cached_property) and recorder.origin(owner).epoch != EXTERNAL:
         escape(recorder, [member.func, owner])  # outside, it is the cached value that is watched
     return None
 
@@ -193,7 +193,7 @@ def _is_fixed(owner: Any, name: str, value: Any) -> bool:
     if author is Author.OWN:
         return name not in instance_dict(owner) or pytree.is_frozen_dataclass(owner)
     is_method = isinstance(value, (types.MethodType, *_C_METHODS)) and value.__self__ is owner
-    return is_value(type(owner)) or (
+    return is_value_class(type(owner)) or (
         is_method and author is Author.LIBRARY and name not in instance_dict(owner)
     )
 
@@ -202,7 +202,7 @@ def watch_view(recorder: Recorder, array: Any, view: Any) -> None:
     """Note that `view` shares memory with `array`, so that reads of it are reads of that."""
     place, origin = (id(array), "placement"), recorder.origin(array)
     recorder.read(place, origin, view, lambda: arrays.placement_guard(array))
-    if origin.epoch == OUTSIDE:
+    if origin.epoch == EXTERNAL:
         base = recorder.bases.setdefault(id(array), array)
         if arrays.is_array(view):
             recorder.bases[id(view)] = base
@@ -261,7 +261,7 @@ def plain_key(key: Any) -> Any:
         parts = tuple(map(plain_key, key))
         return ABSENT if any(x is ABSENT for x in parts) else parts
     kind = type(key)
-    is_fixed = is_atom(kind) or is_value(kind) or _is_hashed_by_identity(key)
+    is_fixed = is_stateless_class(kind) or is_value_class(kind) or _is_hashed_by_identity(key)
     return key if is_fixed and kind.__hash__ is not None else ABSENT
 
 
@@ -274,7 +274,7 @@ def get_item(recorder: Recorder, owner: Any, key: Any) -> Any:
         may_change_items(recorder, owner)
     if isinstance(owner, type) or users_member(recorder, owner, "__missing__"):
         escape(recorder, [owner])
-    elif origin.epoch == OUTSIDE and not isinstance(owner, tuple):
+    elif origin.epoch == EXTERNAL and not isinstance(owner, tuple):
         if arrays.is_array(owner):
             return _get_elements(recorder, owner, key)
         if isinstance(key, slice) and isinstance(owner, list):

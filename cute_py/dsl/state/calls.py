@@ -28,9 +28,9 @@ from cute_py.dsl.state.trace_rules import (
     instance_dict,
     is_inert,
     is_instrumented,
-    is_value,
+    is_value_class,
 )
-from cute_py.dsl.state.tracker import OUTSIDE, Origin, Recorder
+from cute_py.dsl.state.tracker import EXTERNAL, Provenance, Recorder
 from cute_py.dsl.values import Value, python_class
 
 Args = tuple[Any, ...]
@@ -109,9 +109,9 @@ def _call_own(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -> 
         recorder.meet(inner := decorated.__wrapped__, recorder.origin(decorated))
         if is_instrumented(inner.__code__):
             accesses.reporting(recorder, inner)
-        origin = Origin(recorder.epoch, "")
+        origin = Provenance(recorder.epoch, "")
         for value in (*args, *kwargs.values()):
-            meet_argument(recorder, value, origin)
+            track_argument(recorder, value, origin)
         escape(recorder, map(kwargs.get, _LAUNCH_OPTIONS))
     else:
         escape(recorder, (function, *args, *kwargs.values()))
@@ -130,14 +130,14 @@ def _decorated(function: Any, args: Args) -> Any:
     return function if is_users else None
 
 
-def meet_argument(recorder: Recorder, value: Any, origin: Origin) -> None:
+def track_argument(recorder: Recorder, value: Any, origin: Provenance) -> None:
     """Date the parts of an argument, since a kernel may get a tuple or a dataclass rebuilt."""
     if not is_inert(value):
         recorder.meet(value, origin)
         if isinstance(value, tuple) or pytree.is_frozen_dataclass(value):
             origin = min(origin, recorder.origin(value))
-            for part in (pytree.take_apart(value) or [()])[0]:
-                meet_argument(recorder, part, origin)
+            for part in (pytree.flatten_one_level(value) or [()])[0]:
+                track_argument(recorder, part, origin)
 
 
 def _construct(recorder: Recorder, kind: Any, args: Args, kwargs: Kwargs) -> Call:
@@ -172,7 +172,7 @@ def _call_cache(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -
     call = functools.partial(function, *args, **kwargs)
     given = (*args, *kwargs.values())
     is_shared = all(_is_shared(recorder, x) for x in given)
-    if not is_shared or recorder.origin(function).epoch != OUTSIDE:
+    if not is_shared or recorder.origin(function).epoch != EXTERNAL:
         escape(recorder, (instance_dict(function).get("__wrapped__"), *given))
         return call
     return _repeatable(recorder, call, (id(function), *map(id, given), *kwargs))
@@ -183,13 +183,14 @@ def _is_shared(recorder: Recorder, value: Any) -> bool:
     leaves: list[Any] = []
     pytree.map_leaves(value, leaves.append)
     return not is_traced(leaves) and all(
-        is_inert(x) or is_value(type(x)) or recorder.origin(x).epoch == OUTSIDE for x in leaves
+        is_inert(x) or is_value_class(type(x)) or recorder.origin(x).epoch == EXTERNAL
+        for x in leaves
     )
 
 
 def _repeatable(recorder: Recorder, call: Any, key: tuple[Any, ...]) -> Call:
     """Return a call whose guard makes it again."""
-    recorder.meet(call, Origin(OUTSIDE, getattr(call.func, "__name__", "")))
+    recorder.meet(call, Provenance(EXTERNAL, getattr(call.func, "__name__", "")))
     return functools.partial(accesses.probe, recorder, (*key, "call"), operator.call, call)
 
 
@@ -215,7 +216,7 @@ def _call_library(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs)
         return call
     if _is_seeded(recorder, name, owner):
         always_changes = Guard("False", ())
-        recorder.may_change((name, "state"), Origin(OUTSIDE, name), lambda: always_changes)
+        recorder.may_change((name, "state"), Provenance(EXTERNAL, name), lambda: always_changes)
         escape(recorder, given, is_read=True)
         return call
     label = getattr(function, "__name__", name)
@@ -251,7 +252,7 @@ def _is_query(recorder: Recorder, name: str, owner: Any, given: Args) -> bool:
 def _is_seeded(recorder: Recorder, name: str, owner: Any) -> bool:
     """Return whether a call uses a library's global random generator, seeded by the trace."""
     library = name.partition(".")[0].lstrip("_")
-    is_global = owner is None or recorder.origin(owner).epoch == OUTSIDE
+    is_global = owner is None or recorder.origin(owner).epoch == EXTERNAL
     if library not in ("random", "numpy", "torch") or not is_global:
         return False
     if name.endswith((".seed", ".manual_seed")):
@@ -280,7 +281,7 @@ def _call_on(
         return _SPECIAL[id(vars(object)[name])](recorder, call, owner, *args)
     if arrays.is_array(owner):
         if name in arrays.DESCRIPTIONS and _is_shared(recorder, args):
-            is_outside = recorder.origin(owner).epoch == OUTSIDE
+            is_outside = recorder.origin(owner).epoch == EXTERNAL
             return _repeatable(recorder, call, (id(owner), name, args)) if is_outside else call
         if name in arrays.VIEWS:
             accesses.watch_view(recorder, owner, view := call())
@@ -294,7 +295,7 @@ def _call_on(
     is_known = recorder.has_met(owner) or author_of_class(type(owner)) is Author.USER
     function: Any = getattr(method, "__func__", None)
     is_python = type(function) is types.FunctionType
-    has_state = not (is_value(type(owner)) or volatile.source_in(owner))
+    has_state = not (is_value_class(type(owner)) or volatile.source_in(owner))
     if is_known and is_python and has_state and (twin := recorder.twin(function)):
         return functools.partial(twin, owner, *args, **kwargs)
     return None
@@ -408,7 +409,7 @@ def _uses_globals(recorder: Recorder, call: Any, *args: Any) -> Call | None:
     frame: Any = sys._getframe()
     while not is_instrumented(frame.f_code):
         frame = frame.f_back
-    recorder.meet(frame.f_globals, Origin(OUTSIDE, "globals()"))
+    recorder.meet(frame.f_globals, Provenance(EXTERNAL, "globals()"))
     if call.func is not globals and args and not any(x is not None for x in args[1:]):
         source = args[0].strip() if isinstance(args[0], str) else args[0]
         code = source if type(source) is types.CodeType else compile(source, "<string>", "exec")
@@ -428,5 +429,5 @@ def watch_import(recorder: Recorder, name: str, load: Call) -> Any:
         return load()
     finally:
         if author_of_module(name) is Author.USER:
-            place, origin = (id(sys.modules), "item", name), Origin(OUTSIDE, name)
+            place, origin = (id(sys.modules), "item", name), Provenance(EXTERNAL, name)
             recorder.read(place, origin, None, lambda: item_guard(sys.modules, name))

@@ -18,8 +18,14 @@ from cute_py.dsl.state.accesses import (
 )
 from cute_py.dsl.state.escapes import escape
 from cute_py.dsl.state.guards import ABSENT
-from cute_py.dsl.state.trace_rules import Author, author_of_class, class_member, is_atom, is_inert
-from cute_py.dsl.state.tracker import OUTSIDE, Recorder
+from cute_py.dsl.state.trace_rules import (
+    Author,
+    author_of_class,
+    class_member,
+    is_inert,
+    is_stateless_class,
+)
+from cute_py.dsl.state.tracker import EXTERNAL, Recorder
 from cute_py.dsl.trace import in_kernel
 from cute_py.dsl.values import Value
 
@@ -30,7 +36,9 @@ Pattern = tuple["Pattern | None", ...]
 def watch_items(recorder: Recorder, collection: Any, *, with_values: bool = False) -> None:
     """Watch what iterating over `collection` gives, but not what is inside those objects."""
     kind, origin = type(collection), recorder.origin(collection)
-    if is_atom(kind) or (author_of_class(kind) is Author.OWN and not arrays.is_array(collection)):
+    if is_stateless_class(kind) or (
+        author_of_class(kind) is Author.OWN and not arrays.is_array(collection)
+    ):
         return
     if users_member(recorder, collection, "__iter__") or arrays.is_array(collection):
         escape(recorder, [collection], is_read=True)
@@ -102,12 +110,12 @@ def unpackable(recorder: Recorder, value: Any, pattern: Pattern) -> Any:
 def measure(recorder: Recorder, function: Callable[[Any], Any], value: Any) -> None:
     """Watch what `len` or `bool` finds of `value`."""
     kind, origin = type(value), recorder.origin(value)
-    if origin.epoch != OUTSIDE and author_of_class(kind) is not Author.USER:
+    if origin.epoch != EXTERNAL and author_of_class(kind) is not Author.USER:
         return
     names = ("__len__",) if function is len else ("__bool__", "__len__")
     if any(users_member(recorder, value, name) for name in names):
         escape(recorder, [value])
-    elif origin.epoch == OUTSIDE and not isinstance(value, tuple):
+    elif origin.epoch == EXTERNAL and not isinstance(value, tuple):
         if function is bool and arrays.is_array(value):
             escape(recorder, [value], is_read=True)
         elif any(class_member(kind, name) for name in names):
@@ -117,7 +125,7 @@ def measure(recorder: Recorder, function: Callable[[Any], Any], value: Any) -> N
 def search(recorder: Recorder, item: Any, collection: Any) -> None:
     """Watch what `item in collection` looks at."""
     is_hashed = isinstance(collection, Mapping | Set) and not _is_traced(item)
-    is_outside = recorder.origin(collection).epoch == OUTSIDE
+    is_outside = recorder.origin(collection).epoch == EXTERNAL
     if is_hashed and not users_member(recorder, collection, "__contains__"):
         watch_key(recorder, item)
         if not is_outside:
@@ -173,7 +181,7 @@ def _watch_entry(recorder: Recorder, mapping: Mapping[Any, Any], key: Any) -> No
     if not recorder.has_met(mapping) and isinstance(mapping, dict):
         return
     is_users = any(users_member(recorder, mapping, x) for x in ("__getitem__", "get"))
-    is_new = recorder.origin(mapping).epoch != OUTSIDE
+    is_new = recorder.origin(mapping).epoch != EXTERNAL
     if (is_users and is_new) or (plain := plain_key(key)) is ABSENT:
         escape(recorder, [mapping])
     elif volatile.source_in(mapping):

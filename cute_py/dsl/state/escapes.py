@@ -29,13 +29,13 @@ from cute_py.dsl.state.trace_rules import (
     author_of_class,
     author_of_function,
     author_of_module,
-    is_atom,
     is_inert,
     is_instrumented,
+    is_stateless_class,
     is_users_function,
-    is_value,
+    is_value_class,
 )
-from cute_py.dsl.state.tracker import OUTSIDE, Origin, Place, Recorder
+from cute_py.dsl.state.tracker import EXTERNAL, Place, Provenance, Recorder
 from cute_py.errors import SourceLine
 
 _DYNAMIC = (builtins.globals, builtins.eval, builtins.exec)
@@ -114,7 +114,7 @@ def _watch_query(recorder: Recorder, query: Callable[..., Any], arguments: tuple
                 recorder.guards[place] = gives("{0}(*{1})", (query, arguments), answer)
 
 
-def watch_definition(recorder: Recorder, function: types.FunctionType, origin: Origin) -> None:
+def watch_definition(recorder: Recorder, function: types.FunctionType, origin: Provenance) -> None:
     """Guard a function's code and defaults, and date what it holds."""
     code, defaults, keywords = function.__code__, function.__defaults__, function.__kwdefaults__
     if recorder.needs_guard(place := (id(function), "code"), origin):
@@ -149,23 +149,23 @@ class _Walk:
 
     def run(self, values: Iterable[Any], is_read: bool = False) -> None:
         recorder = self._recorder
-        self._add(list(values), Origin(recorder.epoch, ""), is_read)
+        self._add(list(values), Provenance(recorder.epoch, ""), is_read)
         while self._pending:
             value, is_read, self._line = self._pending.pop()
             origin, key = recorder.origin(value), (id(value), is_read, self._guards)
             if not recorder.has_met(value) or key[:2] in self._seen or key in recorder.walked:
                 continue
             self._seen.add(key[:2])
-            if origin.epoch == OUTSIDE or origin.epoch < recorder.horizon:
+            if origin.epoch == EXTERNAL or origin.epoch < recorder.horizon:
                 recorder.walked.add(key)  # a newer object may hold others by the next time
             self._visit(value, origin, is_read)
 
-    def _add(self, parts: Any, origin: Origin, is_read: bool) -> None:
-        if not all(map(is_atom, set(map(type, parts)))):
+    def _add(self, parts: Any, origin: Provenance, is_read: bool) -> None:
+        if not all(map(is_stateless_class, set(map(type, parts)))):
             self._recorder.meet_all(parts, origin)
             self._pending += [(x, is_read, self._line) for x in parts if not is_inert(x)]
 
-    def _watch(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
+    def _watch(self, place: Place, origin: Provenance, guard: Callable[[], Guard]) -> None:
         if self._guards and self._recorder.needs_guard(place, origin):
             self._recorder.guards[place] = guard()
         if self._journals:
@@ -177,7 +177,7 @@ class _Walk:
             self._watch((id(owner), part), origin, lambda: guard)
         self._add(held.parts, origin, is_read)
 
-    def _visit(self, value: Any, origin: Origin, is_read: bool) -> None:
+    def _visit(self, value: Any, origin: Provenance, is_read: bool) -> None:
         kind = type(value)
         if self._guards and isinstance(value, numbers.Number):  # its operators may have a context
             for base in kind.__mro__:
@@ -189,12 +189,12 @@ class _Walk:
         elif _is_users_method(value) and not (is_read or self._follows_code):
             self._recorder.meet(value.__self__, origin)
             self._postpone(value, False)
-        elif not (is_value(kind) or volatile.is_sink_class(kind)):
+        elif not (is_value_class(kind) or volatile.is_sink_class(kind)):
             self._visit_instance(value, origin, is_read)
 
-    def _visit_instance(self, value: Any, origin: Origin, is_read: bool) -> None:
+    def _visit_instance(self, value: Any, origin: Provenance, is_read: bool) -> None:
         items = contents.items_of(value)
-        if is_read and origin.epoch == OUTSIDE:
+        if is_read and origin.epoch == EXTERNAL:
             if arrays.is_array(value):
                 source = None if arrays.is_readable(value) else volatile.DEVICE_ARRAY
             else:
@@ -203,7 +203,7 @@ class _Walk:
                 raise source.refusal(origin.name, self._line)
         is_users = author_of_class(type(value)) is Author.USER
         if volatile.source_in(value) is volatile.RANDOM:
-            if origin.epoch == OUTSIDE:
+            if origin.epoch == EXTERNAL:
                 self._recorder.draws.watch(value)
             else:
                 items = contents.random_state(value)
@@ -215,7 +215,7 @@ class _Walk:
         if is_users:
             self._add([type(value)], origin, False)
 
-    def _visit_namespace(self, value: Any, origin: Origin) -> None:
+    def _visit_namespace(self, value: Any, origin: Provenance) -> None:
         is_class = isinstance(value, type)
         author = author_of_class(value) if is_class else author_of_module(value.__name__)
         if author is not Author.USER:
@@ -230,7 +230,9 @@ class _Walk:
         defer(self._recorder, [value], is_read=is_read)
         self.postponed.append(value)
 
-    def _visit_function(self, function: types.FunctionType, origin: Origin, is_read: bool) -> None:
+    def _visit_function(
+        self, function: types.FunctionType, origin: Provenance, is_read: bool
+    ) -> None:
         recorder, code = self._recorder, function.__code__
         if is_instrumented(code) and not (self._follows_code and self._guards):
             # It reports its reads, but cannot tell how old the variables round it are.
@@ -251,7 +253,7 @@ class _Walk:
 
     def _follow_import(self, function: types.FunctionType, statement: bytecode.Import) -> None:
         name = absolute_name(statement, function.__globals__)
-        origin = Origin(OUTSIDE, name)
+        origin = Provenance(EXTERNAL, name)
         self._watch((id(sys.modules), "item", name), origin, lambda: item_guard(sys.modules, name))
         if not statement.names:
             self._add([sys.modules.get(name.partition(".")[0])], origin, False)
@@ -262,7 +264,7 @@ class _Walk:
     def _follow_chain(
         self, function: types.FunctionType, chain: bytecode.Chain, is_read: bool
     ) -> None:
-        name, origin = chain.name, Origin(OUTSIDE, chain.name)
+        name, origin = chain.name, Provenance(EXTERNAL, chain.name)
         if chain.is_global:
             for variables in (function.__globals__, vars(builtins)):
                 place = (id(variables), "item", name)
@@ -286,7 +288,7 @@ class _Walk:
         value: Any,
         steps: Sequence[bytecode.Step],
         arguments: tuple[Any, ...] | None,
-        origin: Origin,
+        origin: Provenance,
         is_read: bool,
     ) -> None:
         """Guard the steps that only look something up, and watch all of where they lead."""
@@ -315,7 +317,7 @@ class _Walk:
         if volatile.is_query(name) and arguments is not None:
             _watch_query(self._recorder, function, arguments)
         elif function is os.getenv:
-            self._add([os.environ], Origin(OUTSIDE, name), False)
+            self._add([os.environ], Provenance(EXTERNAL, name), False)
 
 
 def absolute_name(statement: bytecode.Import, variables: Mapping[str, Any]) -> str:

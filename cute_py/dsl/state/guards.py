@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_py.dsl.control.phi import same
-from cute_py.dsl.state.trace_rules import is_value
+from cute_py.dsl.state.trace_rules import is_value_class
 
 ABSENT: Any = object()
 """Stands for an attribute, an item or a variable that does not exist."""
@@ -66,7 +66,7 @@ def alike(a: Any, b: Any) -> bool:
         return a.tobytes() == b.tobytes() and a.dtype == b.dtype
     if isinstance(a, float | complex):
         return repr(a) == repr(b)  # 0.0 and -0.0 are equal, and NaNs are not
-    if isinstance(a, types.MethodType | types.BuiltinMethodType) or is_value(type(a)):
+    if isinstance(a, types.MethodType | types.BuiltinMethodType) or is_value_class(type(a)):
         return bool(a == b)
     return same(a, b)
 

@@ -13,7 +13,7 @@ from cute_py.dsl.state.bytecode import Import
 from cute_py.dsl.state.escapes import absolute_name, escape, watch_definition
 from cute_py.dsl.state.guards import ABSENT, cell_contents, cell_guard, item_guard
 from cute_py.dsl.state.trace_rules import Author, author_of_class, author_of_module, is_inert
-from cute_py.dsl.state.tracker import OUTSIDE, Origin, Place, Recorder, recording
+from cute_py.dsl.state.tracker import EXTERNAL, Place, Provenance, Recorder, recording
 from cute_py.dsl.trace import active
 
 _BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
@@ -59,7 +59,7 @@ class _Target:
 
     def __getattribute__(self, name: str) -> Any:
         recorder, owner, _ = object.__getattribute__(self, "_of")
-        if recorder.origin(owner).epoch != OUTSIDE and _is_watched(recorder, owner):
+        if recorder.origin(owner).epoch != EXTERNAL and _is_watched(recorder, owner):
             return Hooks.updated(accesses.get_attribute(recorder, owner, name))
         return _old_value(recorder, owner, getattr(owner, name))
 
@@ -249,13 +249,15 @@ class Hooks:
 def _read_global(recorder: Recorder, variables: dict[str, Any], name: str) -> Any:
     place, value = (id(variables), "item", name), variables.get(name, ABSENT)
     if place not in recorder.guards or not (value is ABSENT or is_inert(value)):
-        recorder.read(place, Origin(OUTSIDE, name), value, lambda: item_guard(variables, name))
+        recorder.read(place, Provenance(EXTERNAL, name), value, lambda: item_guard(variables, name))
     return value
 
 
-def _place_of(recorder: Recorder, variable: Any) -> tuple[Place, Origin]:
+def _place_of(recorder: Recorder, variable: Any) -> tuple[Place, Provenance]:
     code = variable.__code__
     if cells := variable.__closure__:
         name = code.co_freevars[0]
         return (id(cells[0]), "cell", name), recorder.origin(cells[0])._replace(name=name)
-    return (id(variable.__globals__), "item", code.co_names[0]), Origin(OUTSIDE, code.co_names[0])
+    return (id(variable.__globals__), "item", code.co_names[0]), Provenance(
+        EXTERNAL, code.co_names[0]
+    )

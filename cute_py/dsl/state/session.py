@@ -9,24 +9,24 @@ from typing import Any
 
 from cute_py.dsl.control.traceable import note_rewritten, plain_twin
 from cute_py.dsl.state import arrays
-from cute_py.dsl.state.calls import meet_argument
+from cute_py.dsl.state.calls import track_argument
 from cute_py.dsl.state.escapes import defer, escape, watch_deferred
 from cute_py.dsl.state.guards import Guard, Guards
-from cute_py.dsl.state.tracker import OUTSIDE, Origin, Recorder
+from cute_py.dsl.state.tracker import EXTERNAL, Provenance, Recorder
 
 
-def start_recording(function: Any, names: Iterable[str], arguments: Iterable[Any]) -> Recorder:
+def start_tracking(function: Any, names: Iterable[str], arguments: Iterable[Any]) -> Recorder:
     """Return the recorder for a trace of the host function `function` with these arguments."""
     recorder = Recorder(plain_twin)
     for name, value in zip(names, arguments, strict=True):
-        meet_argument(recorder, value, Origin(OUTSIDE, name))
+        track_argument(recorder, value, Provenance(EXTERNAL, name))
         if inspect.isfunction(value):
             recorder.keyed[id(value)] = {}
     note_rewritten(recorder, function.func if isinstance(function, functools.partial) else function)
     return recorder
 
 
-def guards_of(
+def collect_guards(
     recorder: Recorder, arguments: Iterable[Any], result: Any, functions: Iterable[Any]
 ) -> Guards:
     """Return the guards of a finished trace, in which `functions` have run as they are."""

@@ -87,7 +87,7 @@ def author_of_class(kind: type) -> Author:
 
 
 @per_class
-def is_atom(kind: type) -> bool:
+def is_stateless_class(kind: type) -> bool:
     """Return whether instances of a class neither change nor hold anything that does."""
     is_users = author_of_class(kind) is Author.USER
     return issubclass(kind, _ATOMS) and kind is not Tensor and not is_users
@@ -96,7 +96,7 @@ def is_atom(kind: type) -> bool:
 def is_inert(value: Any) -> bool:
     """Return whether a value has no Python state: it is an atom, or a tensor of the trace."""
     kind = type(value)
-    return is_atom(kind) or (kind is Tensor and not is_host_tensor(value))
+    return is_stateless_class(kind) or (kind is Tensor and not is_host_tensor(value))
 
 
 def is_host_tensor(value: Any) -> bool:
@@ -105,7 +105,7 @@ def is_host_tensor(value: Any) -> bool:
 
 
 @per_class
-def is_value(kind: Any) -> bool:
+def is_value_class(kind: Any) -> bool:
     """Return whether a library's class is hashed by value, as a `Path` is, and so is immutable."""
     has_own = kind.__hash__ not in (None, object.__hash__) and kind.__eq__ is not object.__eq__
     holds_objects = issubclass(kind, Collection | slice) or "__call__" in vars(kind)

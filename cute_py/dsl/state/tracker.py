@@ -15,22 +15,22 @@ from cute_py.dsl.state.trace_rules import (
     Author,
     author_of_class,
     instance_dict,
-    is_atom,
     is_host_tensor,
     is_inert,
     is_instrumented,
+    is_stateless_class,
 )
 
 recording: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
-OUTSIDE = 0
+EXTERNAL = 0
 """The epoch of what existed before the trace."""
 
 Place = tuple[Hashable, ...]
 """The `id` of an object, and which part of it is meant."""
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """The earliest epoch in which an object is known to have existed, and a name that led to it."""
 
     epoch: int
@@ -41,7 +41,7 @@ class Change(NamedTuple):
     """Something that may have been changed, and a guard that holds if it has not."""
 
     place: Place
-    origin: Origin
+    origin: Provenance
     guard: Guard
 
 
@@ -50,7 +50,7 @@ class Recorder:
 
     An epoch starts at each run-time branch or loop. An object is as old as the oldest one through
     which it was reached. So whatever was reached from a global, a closure or an argument is from
-    OUTSIDE, and whatever a branch reaches from the variables that it began with is older than it.
+    EXTERNAL, and whatever a branch reaches from the variables that it began with is older than it.
     """
 
     def __init__(self, twin: Callable[[types.FunctionType], Callable[..., Any] | None]) -> None:
@@ -58,8 +58,8 @@ class Recorder:
         """Gives the instrumented form of a function, or None if it has no source."""
         self.guards: dict[Place, Guard] = {}
         self.journal: list[Change] = []
-        self.epoch = OUTSIDE + 1
-        self.horizon = OUTSIDE
+        self.epoch = EXTERNAL + 1
+        self.horizon = EXTERNAL
         """The epoch of the latest branch. Changes to objects older than it are journalled."""
         self.stored: set[Place] = set()
         """The places outside that the trace has set, and whose earlier values it cannot read."""
@@ -85,7 +85,9 @@ class Recorder:
         """Whether a user's function without source has run."""
         self.arguments_escape = False
         """Whether a kernel or host function without source has been given the call's arguments."""
-        self._origins: dict[int, tuple[Origin, Any]] = {}  # holding an object keeps its id taken
+        self._origins: dict[
+            int, tuple[Provenance, Any]
+        ] = {}  # holding an object keeps its id taken
         self._journalled: set[Place] = set()
 
     @contextlib.contextmanager
@@ -97,27 +99,27 @@ class Recorder:
         finally:
             recording.reset(token)
 
-    def origin(self, value: Any) -> Origin:
+    def origin(self, value: Any) -> Provenance:
         """Return the origin of an object. One that has not been met is taken to be new."""
         if found := self._origins.get(id(value)):
             return found[0]
         if _is_definition(value):
-            return Origin(OUTSIDE, getattr(value, "__name__", ""))
-        return Origin(self.epoch, "")
+            return Provenance(EXTERNAL, getattr(value, "__name__", ""))
+        return Provenance(self.epoch, "")
 
     def has_met(self, value: Any) -> bool:
         """Return whether an object has been dated."""
         return id(value) in self._origins
 
-    def meet(self, value: Any, origin: Origin) -> None:
+    def meet(self, value: Any, origin: Provenance) -> None:
         """Note that `value` is at least as old as `origin` says."""
         if is_inert(value):
             return
         if _is_definition(value):
-            is_another_route = origin.epoch == OUTSIDE and origin is not self.origin(value)
+            is_another_route = origin.epoch == EXTERNAL and origin is not self.origin(value)
             if is_another_route and id(value) in self.keyed:
                 self.guards = self.keyed.pop(id(value)) | self.guards
-            origin = Origin(OUTSIDE, origin.name)
+            origin = Provenance(EXTERNAL, origin.name)
         elif author_of_class(type(value)) is Author.OWN and not _leads_outside(value, origin):
             return
         found = self._origins.get(id(value))
@@ -126,16 +128,16 @@ class Recorder:
         elif origin.name and not found[0].name:
             self._origins[id(value)] = found[0]._replace(name=origin.name), value
 
-    def meet_all(self, values: Iterable[Any], origin: Origin) -> None:
+    def meet_all(self, values: Iterable[Any], origin: Provenance) -> None:
         """Like `meet`, and quick for many numbers."""
-        if not all(map(is_atom, set(map(type, values)))):
+        if not all(map(is_stateless_class, set(map(type, values)))):
             for value in values:
                 self.meet(value, origin)
 
     def advance(self, variables: Iterable[tuple[str, Any]]) -> int:
         """Start an epoch that the objects in `variables` are older than, and return it."""
         for name, value in variables:
-            self.meet(value, Origin(self.epoch, name))
+            self.meet(value, Provenance(self.epoch, name))
         self.epoch += 1
         return self.epoch
 
@@ -146,36 +148,38 @@ class Recorder:
         self.walked.clear()
         return len(self.journal)
 
-    def needs_guard(self, place: Place, origin: Origin) -> bool:
+    def needs_guard(self, place: Place, origin: Provenance) -> bool:
         """Return whether a read of `place` is the first, and of state from outside."""
-        return origin.epoch == OUTSIDE and place not in self.guards and place not in self.stored
+        return origin.epoch == EXTERNAL and place not in self.guards and place not in self.stored
 
-    def read(self, place: Place, origin: Origin, value: Any, guard: Callable[[], Guard]) -> None:
+    def read(
+        self, place: Place, origin: Provenance, value: Any, guard: Callable[[], Guard]
+    ) -> None:
         """Note that `value` was read from `place`, in an object of this `origin`."""
         if self.needs_guard(place, origin):
             self.guards[place] = guard()
         if place not in self.stored:
             self.meet(value, origin)
 
-    def needs_entry(self, place: Place, origin: Origin) -> bool:
+    def needs_entry(self, place: Place, origin: Provenance) -> bool:
         """Return whether `may_change` has anything to note."""
-        is_first = origin.epoch == OUTSIDE and place not in self.initial
+        is_first = origin.epoch == EXTERNAL and place not in self.initial
         return is_first or (origin.epoch < self.horizon and place not in self._journalled)
 
-    def may_change(self, place: Place, origin: Origin, guard: Callable[[], Guard]) -> None:
+    def may_change(self, place: Place, origin: Provenance, guard: Callable[[], Guard]) -> None:
         """Note that `place`, in an object of this `origin`, may be about to change."""
         if not self.needs_entry(place, origin):
             return
         change = Change(place, origin, guard())
-        if origin.epoch == OUTSIDE:
+        if origin.epoch == EXTERNAL:
             self.initial.setdefault(place, change.guard)
         if origin.epoch < self.horizon:
             self._journalled.add(place)
             self.journal.append(change)
 
-    def store(self, place: Place, origin: Origin) -> None:
+    def store(self, place: Place, origin: Provenance) -> None:
         """Note that `place` has been given a value that does not depend on its last."""
-        if origin.epoch == OUTSIDE:
+        if origin.epoch == EXTERNAL:
             self.stored.add(place)
 
 
@@ -187,7 +191,7 @@ def _is_definition(value: Any) -> bool:
     return issubclass(kind, type | types.ModuleType)
 
 
-def _leads_outside(value: Any, origin: Origin) -> bool:
+def _leads_outside(value: Any, origin: Provenance) -> bool:
     """Return whether one of cute_py's own objects may hold a user's state."""
-    is_record = origin.epoch == OUTSIDE and pytree.is_frozen_dataclass(value)
+    is_record = origin.epoch == EXTERNAL and pytree.is_frozen_dataclass(value)
     return is_record or is_host_tensor(value) or "__wrapped__" in instance_dict(value)

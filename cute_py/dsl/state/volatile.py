@@ -11,7 +11,13 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cute_py.dsl.state.trace_rules import LOGGERS, Author, author_of_class, is_value, per_class
+from cute_py.dsl.state.trace_rules import (
+    LOGGERS,
+    Author,
+    author_of_class,
+    is_value_class,
+    per_class,
+)
 from cute_py.errors import SourceLine, TraceError
 
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."
@@ -143,7 +149,7 @@ def _is_generator_of_numbers(kind: type) -> bool:
 def _is_opaque(kind: type) -> bool:
     """Return whether a class is written in C, and has methods that may read what it hides."""
     base = getattr(kind.__new__, "__self__", object)
-    if not isinstance(base, type) or is_value(kind) or is_sink_class(base):
+    if not isinstance(base, type) or is_value_class(kind) or is_sink_class(base):
         return False
     return base.__module__.partition(".")[0] not in _TRANSPARENT
 

@@ -11,7 +11,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from cute_py.dsl import ExactIntegers, Operation
+from cute_py.dsl import ExactIntegers, OverflowCandidate
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir import (
     TRUE,
@@ -54,14 +54,16 @@ class Overflows:
         self._on_host = {**inputs, **dict(zip(grid, grid, strict=True))}
         self._too_narrow = integers.too_narrow
         self.needs_64_bits: set[Hashable] = set(self._too_narrow)
-        self._unproven: list[Operation] = []
+        self._unproven: list[OverflowCandidate] = []
         if integers.operations:
             magnitudes = Magnitudes(kernel, dict(zip("xyz", grid, strict=True)))
             operations = _without_wrapping(integers, magnitudes)
             for dtype in (int32, int64):
                 self._prove([x for x in operations if x.args[0].dtype is dtype], dtype, magnitudes)
 
-    def _prove(self, operations: list[Operation], dtype: DType, magnitudes: Magnitudes) -> None:
+    def _prove(
+        self, operations: list[OverflowCandidate], dtype: DType, magnitudes: Magnitudes
+    ) -> None:
         by_line: dict[SourceLine, dict[int, Polynomial]] = defaultdict(dict)
         for number, operation in enumerate(operations):
             if (bound := magnitudes.of_operation(operation.name, operation.args)) is None:
@@ -155,7 +157,7 @@ def _folded(name: str, operands: list[Expr]) -> Expr:
     return functools.reduce(functools.partial(_exact, name), operands)
 
 
-def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[Operation]:
+def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[OverflowCandidate]:
     """Leave out what was computed from a variable before it turned out to have a type."""
     variables, count = set(integers.wrapping), 0
     wrapping: set[Expr] = set()

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cute_py.dsl import (
-    OUTSIDE,
-    Origin,
-    guards_of,
-    meet_argument,
+    EXTERNAL,
+    Provenance,
+    collect_guards,
     no_refusal_swallowed,
-    start_recording,
+    start_tracking,
+    track_argument,
 )
 from cute_py.hardware import Target
 from cute_py.runtime import streams
@@ -53,13 +53,13 @@ class Plan:
         self, function: Callable[..., Any], arguments: Arguments, target: Target, index_type: DType
     ) -> HostTrace:
         trace = HostTrace(arguments, target.arch, index_type, target.sm_count)
-        recorder = start_recording(function, arguments.bound.names, trace.values)
+        tracker = start_tracking(function, arguments.bound.names, trace.values)
         for identity in identities_in(arguments.keys):  # which a method or a partial may hide
-            meet_argument(recorder, identity.value, Origin(OUTSIDE, ""))
-        with trace.activated(), recorder.activated(), no_refusal_swallowed():
+            track_argument(tracker, identity.value, Provenance(EXTERNAL, ""))
+        with trace.activated(), tracker.activated(), no_refusal_swallowed():
             result = arguments.bound.call(function, trace.values)
             self._result = Result(result, trace.wholes)
-        self.guards = guards_of(recorder, trace.values, result, trace.functions)
+        self.guards = collect_guards(tracker, trace.values, result, trace.functions)
         return trace
 
     def runners(self, arguments: Arguments) -> tuple[Runner, Runner]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.dsl import Parts, Value, take_apart
+from cute_py.dsl import Parts, Value, flatten_one_level
 from cute_py.ir import Expr
 from cute_py.runtime.arrays import as_result
 from cute_py.runtime.codegen import Writer
@@ -55,7 +55,7 @@ class Result:
 def _take_apart(value: Any) -> Parts | None:
     if isinstance(value, dict):
         return list(value.items()), dict
-    return (value, list) if isinstance(value, list) else take_apart(value)
+    return (value, list) if isinstance(value, list) else flatten_one_level(value)
 
 
 def _memory(array: Strided, dtype: DType) -> Memory:

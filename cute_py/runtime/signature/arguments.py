@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.dsl import take_apart
+from cute_py.dsl import flatten_one_level
 from cute_py.errors import LaunchError
 from cute_py.layout import Immutable, Layout, cosize, require_numbers, size
 from cute_py.runtime.signature.keys import argument_key
@@ -133,7 +133,7 @@ class Arguments:
         if isinstance(value, Immutable | DType):
             require_numbers(value, "an argument of a kernel")
             return value
-        if (apart := take_apart(value)) is not None:
+        if (apart := flatten_one_level(value)) is not None:
             return type(value), *[self._key(part, name, True) for part in apart[0]]
         # A list is most likely data, which would be traced anew for each value.
         if isinstance(value, list) and not (static and all(type(x) is int for x in value)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import is_value, take_apart
+from cute_py.dsl import flatten_one_level, is_value_class
 from cute_py.errors import LaunchError
 from cute_py.layout import Immutable
 from cute_py.runtime.signature.lifetimes import Identity, identities
@@ -97,7 +97,7 @@ def _held_key(value: Any, name: str, around: tuple[int, ...]) -> Hashable:
     try:
         return _key(value, name, around, _COMPARED)
     except _HasNoKey:
-        return (kind, value, repr(value)) if is_value(kind) else Identity(value)
+        return (kind, value, repr(value)) if is_value_class(kind) else Identity(value)
 
 
 def _parts(value: Any, name: str) -> Iterable[Any]:
@@ -117,7 +117,7 @@ def _parts(value: Any, name: str) -> Iterable[Any]:
             f"`{name}` is or holds an array, where only static values can be",
             "Pass the array as an argument, or inside a tuple or a frozen dataclass.",
         )
-    if (apart := take_apart(value)) is not None:
+    if (apart := flatten_one_level(value)) is not None:
         return apart[0]
     constructor: Any = type(value).__new__  # any other may keep state outside the attributes
     is_plain = constructor is object.__new__ and not hasattr(value, "__slots__")

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.dsl import is_atom, is_torch_tensor
+from cute_py.dsl import is_stateless_class, is_torch_tensor
 from cute_py.ir import Expr, Kernel
 from cute_py.runtime import dynamo
 
@@ -153,7 +153,7 @@ def _search(roots: list[Any], tables: set[int]) -> tuple[dict[int, Any], dict[in
 def _is_searched(value: Any) -> bool:
     kind = type(value)
     is_globals = kind is dict and "__spec__" in value
-    return not (is_atom(kind) or issubclass(kind, _NOT_SEARCHED) or is_globals)
+    return not (is_stateless_class(kind) or issubclass(kind, _NOT_SEARCHED) or is_globals)
 
 
 def _referents(value: Any, viewed: set[int]) -> list[Any]:
