@@ -6,9 +6,9 @@ import dis
 import linecache
 import sys
 import traceback
-from types import CodeType
+from types import CodeType, FrameType
 
-from cute_py.errors import SourceLine, user_line
+from cute_py.errors import PACKAGE, SourceLine, user_line
 
 SUPPORT = "_cute_"
 """What rewritten code calls the module `support`, and the start of its own variables' names."""
@@ -55,3 +55,18 @@ def raise_statement(error: BaseException) -> SourceLine | None:
         return None
     is_explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     return SourceLine(code.co_filename, last.tb_lineno) if is_explicit else None
+
+
+_ENTRIES = ("__repr__", "__str__", "__format__", "call_with_traced_values")
+_DISPLAYS = ("logging", "pprint", "traceback", "bdb", "pdb", "IPython")
+
+
+def is_asked_by_program() -> bool:
+    """Return whether the text being made is for the user's code, not for a message or a log."""
+    frame: FrameType | None = sys._getframe(1)
+    entry = ""
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        entry, frame = frame.f_code.co_name, frame.f_back
+    if frame is None or entry not in _ENTRIES:
+        return False
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _DISPLAYS

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from cute_py.dsl.text import is_asked_by_program
+from cute_py.dsl.frames import is_asked_by_program
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
 from cute_py.errors import HostZeroDivisionError, TraceError
 from cute_py.ir import (

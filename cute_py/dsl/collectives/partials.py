@@ -13,7 +13,8 @@ from typing import Any
 
 from cute_py.atoms import async_store, barrier as sync
 from cute_py.dsl.combining import map_item
-from cute_py.dsl.memory.global_shared import MemoryEngine, address_at, allocate_shared
+from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
+from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.sync.barriers import cluster_arrive, cluster_wait, fence_mbarrier_init, sync_warp
 from cute_py.dsl.sync.mbarrier import Mbarriers, make_mbarriers
 from cute_py.dsl.threads import cluster_dim, lane_idx, thread_rank

@@ -10,10 +10,11 @@ from cute_py.atoms import load_store, swizzle_bytes
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import TracedEngine, enabled
+from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
-from cute_py.hardware import Space, max_shared_bytes
+from cute_py.hardware import Space
 from cute_py.ir import TRUE, Address, Expr, GlobalBuffer, Operand, SharedBuffer, Symbol, build, cast
 from cute_py.layout import (
     ComposedLayout,
@@ -173,21 +174,6 @@ def check_swizzle_origin(tile: Tensor) -> None:
             f"but it is only known to be {tile.alignment}-byte aligned",
             "Pass the swizzled layout to cute.make_smem_tensor, which aligns it.",
         )
-
-
-def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> SharedBuffer:
-    """Return a new part of the block's shared memory. It lasts for the whole kernel."""
-    kernel = kernel_trace("shared memory").kernel
-    start = -(-kernel.shared_bytes // alignment) * alignment
-    buffer = SharedBuffer(name, dtype, start, count * dtype.bytes, alignment)
-    if start + buffer.bytes > max_shared_bytes(kernel.arch):
-        raise TraceError(
-            f"the kernel now needs {start + buffer.bytes} bytes of shared memory, but a block on "
-            f"{kernel.arch} has at most {max_shared_bytes(kernel.arch)}",
-            "Use smaller tiles or fewer stages.",
-        )
-    kernel.shared.append(buffer)
-    return buffer
 
 
 def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: Any) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute_py.atoms import mbarrier
-from cute_py.dsl.memory.global_shared import allocate_shared
+from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.threads import cluster_dim
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index
