@@ -10,16 +10,6 @@ from cute_py.analysis.accesses import (
 )
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
 from cute_py.analysis.functions import is_bijective, is_injective, same_function
-from cute_py.analysis.hardware import (
-    BANK_BYTES as BANK_BYTES,
-    LANES as LANES,
-    WIDTHS as WIDTHS,
-    Cost as Cost,
-    bank as bank,
-    global_sectors as global_sectors,
-    phases as phases,
-    shared_wavefronts as shared_wavefronts,
-)
 from cute_py.analysis.linear import LinearLayout, from_linear, to_linear
 from cute_py.analysis.numeric_layout import (
     integers_of as integers_of,
@@ -29,6 +19,16 @@ from cute_py.analysis.numeric_layout import (
 )
 from cute_py.analysis.preimage import coordinates_at
 from cute_py.analysis.swizzle_search import find_swizzle
+from cute_py.analysis.transactions import (
+    BANK_BYTES as BANK_BYTES,
+    LANES as LANES,
+    WIDTHS as WIDTHS,
+    Cost as Cost,
+    bank as bank,
+    global_sectors as global_sectors,
+    phases as phases,
+    shared_wavefronts as shared_wavefronts,
+)
 
 __all__ = [
     "BankConflicts",

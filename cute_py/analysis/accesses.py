@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.hardware import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
 from cute_py.analysis.numeric_layout import Numeric, integers_of, numeric, require_ints
+from cute_py.analysis.transactions import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
 from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
 from cute_py.layout import (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_py.analysis import hardware
+from cute_py.analysis import transactions
 from cute_py.analysis.accesses import Access, Memory, WarpAccesses, warp_accesses
 
 _SHOWN_COLLISIONS = 4
@@ -55,7 +55,7 @@ class BankConflicts:
             f"{self.ways}-way bank conflicts: {cost}, ideally {self.ideal}",
             f"worst is instruction {self.worst[1]} of warp {self.worst[0]}:",
         ]
-        more = (self.width - 1) // hardware.BANK_BYTES
+        more = (self.width - 1) // transactions.BANK_BYTES
         for bank, lanes, _ in self.collisions[:_SHOWN_COLLISIONS]:
             banks = f"banks {bank}-{bank + more}" if more else f"bank {bank}"
             lines.append(f"  {banks}: lanes {_ranges(lanes)}")
@@ -118,7 +118,7 @@ def bank_conflicts(
       bank 0: lanes 0-31
     """
     accesses = warp_accesses(access, memory, dtype, vector, store, "shared", "bank_conflicts")
-    ways = hardware.phase_ways(*accesses.lanes(), load=accesses.load)
+    ways = transactions.phase_ways(*accesses.lanes(), load=accesses.load)
     actual, ideal = ways.sum(-1), (ways > 0).sum(-1)
     worst = int(np.argmax(actual - ideal))
     return BankConflicts(
@@ -144,7 +144,7 @@ def sectors(
     worst is instruction 0 of warp 0
     """
     accesses = warp_accesses(access, memory, dtype, vector, False, "global", "sectors")
-    used, ideal = hardware.global_sectors(*accesses.lanes())
+    used, ideal = transactions.global_sectors(*accesses.lanes())
     worst = accesses.locate(int(np.argmax(used - ideal)))
     return Sectors(used=int(used.sum()), ideal=int(ideal.sum()), width=accesses.width, worst=worst)
 
@@ -152,14 +152,16 @@ def sectors(
 def _collisions(accesses: WarpAccesses, instruction: int) -> tuple[Collision, ...]:
     addresses, active, width = accesses.lanes()
     addresses, active = addresses[instruction], active[instruction]
-    phases = hardware.phases(addresses, active, width, load=accesses.load)
+    phases = transactions.phases(addresses, active, width, load=accesses.load)
     groups: dict[tuple[int, int], list[int]] = {}
     for lane in np.flatnonzero(active).tolist():
-        groups.setdefault((int(phases[lane]), int(hardware.bank(addresses[lane]))), []).append(lane)
+        groups.setdefault((int(phases[lane]), int(transactions.bank(addresses[lane]))), []).append(
+            lane
+        )
     found = [
         Collision(bank, tuple(lanes), tuple(accesses.offsets[instruction, lanes, 0].tolist()))
         for (_, bank), lanes in groups.items()
-        if np.ptp(addresses[lanes] // hardware.BANK_BYTES)
+        if np.ptp(addresses[lanes] // transactions.BANK_BYTES)
     ]
     return tuple(sorted(found, key=lambda collision: -len(collision.lanes)))
 

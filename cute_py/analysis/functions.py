@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.bits import is_plainly_linear
+from cute_py.analysis.gf2 import is_plainly_linear
 from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, numeric
 from cute_py.errors import LayoutError
 from cute_py.layout import (

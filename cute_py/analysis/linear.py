@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.analysis import bits
+from cute_py.analysis import gf2
 from cute_py.analysis.accesses import Access
-from cute_py.analysis.hardware import LANES
 from cute_py.analysis.numeric_layout import Numeric, numeric
+from cute_py.analysis.transactions import LANES
 from cute_py.atoms import TiledCopy
 from cute_py.errors import LayoutError
 from cute_py.layout import (
@@ -88,7 +88,7 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
         return to_linear(layout[1], layout[0])
     function = numeric(layout, "to_linear")
     _powers_of_two(function.extents)
-    images = bits.matrix_of(function, "to_linear")
+    images = gf2.matrix_of(function, "to_linear")
     if images is None:
         raise LayoutError(
             f"{function} is not linear over GF(2)",
@@ -96,7 +96,7 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
         )
     if tile is not None:
         return _distributed(function, images, _powers_of_two(product_each(as_shape(tile))))
-    indices = bits.inverse(images)
+    indices = gf2.inverse(images)
     if indices is None:
         raise LayoutError(
             f"{function} does not take each offset below {function.size} once, as the layout of "
@@ -113,8 +113,8 @@ def _distributed(function: Numeric, images: list[int], tile: tuple[int, ...]) ->
     if max(images, default=0) >= product(tile):
         raise LayoutError(f"{function} reaches outside the tile {show(tile)}")
     bases = [idx2crd(image, tile) for image in images]
-    threads, values = map(bits.log2, function.extents[:2])
-    lanes = min(threads, bits.log2(LANES))
+    threads, values = map(gf2.log2, function.extents[:2])
+    lanes = min(threads, gf2.log2(LANES))
     inputs = {
         "register": bases[threads : threads + values],
         "lane": bases[:lanes],
@@ -140,21 +140,21 @@ def from_linear(linear: Any) -> Layout | ComposedLayout:
     )
     if "offset" not in linear.bases:
         return _strided([lane + warp, register, *([block] if block else [])], linear)
-    images = bits.inverse(offset) if 1 << len(offset) == product(shape) else None
+    images = gf2.inverse(offset) if 1 << len(offset) == product(shape) else None
     if images is None or register or lane or warp or block:
         raise LayoutError(
             f"{linear} is no layout of one block's memory",
             'The input "offset" alone must reach each coordinate once.',
         )
     rest = iter(images)
-    return _strided([[next(rest) for _ in range(bits.log2(n))] for n in shape], linear)
+    return _strided([[next(rest) for _ in range(gf2.log2(n))] for n in shape], linear)
 
 
 def _strided(modes: list[list[int]], linear: LinearLayout) -> Layout | ComposedLayout:
     """Return the layout in which the bits of each top-level mode have the given images."""
     images = [image for mode in modes for image in mode]
-    for swizzle in bits.swizzles_within(max(images, default=0).bit_length()):
-        if bits.are_disjoint(map(swizzle, images)):
+    for swizzle in gf2.swizzles_within(max(images, default=0).bit_length()):
+        if gf2.are_disjoint(map(swizzle, images)):
             inner = make_layout(*(from_modes(merge([(2, swizzle(i)) for i in m])) for m in modes))
             return ComposedLayout(swizzle, 0, inner) if swizzle.bits else inner
     raise LayoutError(f"no strides, alone or under one swizzle, give {linear}")
@@ -181,7 +181,7 @@ def _vectors(given: Any, name: str) -> list[list[int]]:
 
 
 def _powers_of_two(shape: tuple[Any, ...]) -> tuple[int, ...]:
-    if not all(type(extent) is int and bits.is_power_of_two(extent) for extent in shape):
+    if not all(type(extent) is int and gf2.is_power_of_two(extent) for extent in shape):
         raise LayoutError(f"a linear layout's extents are powers of two, unlike {show(shape)}")
     if product(shape) > 1 << MAX_BITS:
         raise LayoutError(f"the shape {show(shape)} has more than 2**{MAX_BITS} elements")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.hardware import Ints
+from cute_py.analysis.transactions import Ints
 from cute_py.errors import LayoutError
 from cute_py.layout import (
     ComposedLayout,

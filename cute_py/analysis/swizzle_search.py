@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis import hardware
+from cute_py.analysis import transactions
 from cute_py.analysis.accesses import (
     Access,
     WarpAccesses,
@@ -16,7 +16,7 @@ from cute_py.analysis.accesses import (
     is_tile_and_layout,
     warp_accesses,
 )
-from cute_py.analysis.bits import swizzles_within
+from cute_py.analysis.gf2 import swizzles_within
 from cute_py.analysis.numeric_layout import numeric
 from cute_py.atoms import SWIZZLE_WIDTHS, hardware_swizzle
 from cute_py.errors import LayoutError
@@ -89,4 +89,4 @@ def _is_free(accesses: WarpAccesses, swizzle: Swizzle) -> bool:
     moved = replace(accesses, offsets=swizzle(accesses.offsets))
     if moved.broken().any():
         return False
-    return bool(hardware.phase_ways(*moved.lanes(), load=moved.load).max() <= 1)
+    return bool(transactions.phase_ways(*moved.lanes(), load=moved.load).max() <= 1)

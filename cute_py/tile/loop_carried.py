@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile.kinds import derive, link, make, whole
 from cute_py.tile.program import current
+from cute_py.tile.storage import derive, link, make, whole
 from cute_py.tile.values import Tile
 
 

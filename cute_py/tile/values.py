@@ -48,7 +48,7 @@ class Tile(cute.Arithmetic):
     shape: tuple[int, ...]
     dtype: cute.DType
     _node: Node | None = None
-    _masks: tuple[kinds.Operand, ...] = ()
+    _masks: tuple[storage.Operand, ...] = ()
     """For each load that it follows from elementwise: where that had memory rather than `fill`."""
     _run: contiguity.Run | None = None
 
@@ -67,14 +67,14 @@ class Tile(cute.Arithmetic):
         have = [(axes[axis], position) for axis, position in own.values]
         return rearranged(self._registers(own), have, layout.values)
 
-    def _with_masks(self, masks: tuple[kinds.Operand, ...]) -> Self:
+    def _with_masks(self, masks: tuple[storage.Operand, ...]) -> Self:
         """Give a tile that has just been made its masks."""
         self._masks = masks
         return self
 
-    def _held(self) -> kinds.Held:
+    def _held(self) -> storage.Held:
         """Return the same elements in registers."""
-        return kinds.derive(self.shape, [kinds.whole(self)], owns=False)
+        return storage.derive(self.shape, [storage.whole(self)], owns=False)
 
     @property
     def ndim(self) -> int:
@@ -97,7 +97,7 @@ class Tile(cute.Arithmetic):
         return self._moved(*shapes.expanded(self.shape, index))
 
     def _moved(self, shape: tuple[int, ...], places: tuple[int, ...]) -> Tile:
-        result = kinds.lazily(shape, [(self, places)])
+        result = storage.lazily(shape, [(self, places)])
         result._run = self._run and self._run._replace(axis=places[self._run.axis])
         return result
 
@@ -130,7 +130,7 @@ class Tile(cute.Arithmetic):
             own = iter(registers)
             return function(*(next(own) if isinstance(x, Tile) else x for x in operands))
 
-        result = kinds.lazily(shape, [kinds.aligned(tile, shape) for tile in tiles], compute)
+        result = storage.lazily(shape, [storage.aligned(tile, shape) for tile in tiles], compute)
         if self._run and len(tiles) == 1 and result.dtype.is_integer:
             result._run = contiguity.after(
                 function, self._run, operands, int(operands[0] is not self)
@@ -204,11 +204,11 @@ class Tile(cute.Arithmetic):
                 "which is not free",
                 "Print the kernel's `.choices(...)` to see where the first layout comes from.",
             )
-        return kinds.derive(self.shape, [kinds.whole(self)], layout=wanted, owns=False)
+        return storage.derive(self.shape, [storage.whole(self)], layout=wanted, owns=False)
 
     def to_shared(self, layout: cute.Layout | cute.ComposedLayout | None = None) -> Tile:
         """Return the tile in shared memory, from which any layout can read it."""
-        return kinds.stage(self, object(), given=layout)
+        return storage.stage(self, object(), given=layout)
 
     @property
     def layout(self) -> Any:
@@ -227,7 +227,7 @@ class Tile(cute.Arithmetic):
         advice = "Call it outside the branch or loop: only one thread prints a line with a tile."
         cute.require_uniform("printf of a tile", advice=advice)
         layout = cute.Layout(padded(self.shape), cute.RowMajor)
-        memory = kinds.stage(self, "printf", given=layout).tensor
+        memory = storage.stage(self, "printf", given=layout).tensor
         return cute.make_tensor(memory, cute.Layout(self.shape, layout.stride))
 
     def __bool__(self) -> bool:
@@ -252,5 +252,5 @@ class Tile(cute.Arithmetic):
 
 
 # These build on `Tile`, so they come last, and the package imports this module before them.
-from cute_py.tile import kinds, loop_carried  # noqa: E402
+from cute_py.tile import loop_carried, storage  # noqa: E402
 from cute_py.tile.api import dot, masked_division, padding, reductions, reshaping  # noqa: E402

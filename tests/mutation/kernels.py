@@ -18,7 +18,7 @@ from cute_py.ops.flash_attention.tilings import Tiling as AttentionTiling
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
-from tests.mutation import convolution, movers, rows, sparse
+from tests.mutation import convolution, copies, normalization, sparse
 from tests.ops import attentions
 from tests.ops.gemm.products import tiled
 
@@ -58,8 +58,8 @@ def cases():
         "collectives/block_scan": _scan,
         "pipeline/plain_reads": _plain_reads,
         **convolution.cases(),
-        **movers.cases(),
-        **rows.cases(),
+        **copies.cases(),
+        **normalization.cases(),
         **sparse.cases(),
     }
     return {name: functools.partial(_on_device, case) for name, case in found.items()}

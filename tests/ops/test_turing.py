@@ -6,7 +6,7 @@ import pytest
 import cute_py as cute
 from cute_py import tile
 from tests.devices import normal
-from tests.ops import test_rows as rows
+from tests.ops import test_normalization as rows
 
 HALF = np.ones((1, 8, 8, 64), np.float16)
 

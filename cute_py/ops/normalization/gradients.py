@@ -10,8 +10,8 @@ from cute_py import tile
 from cute_py.ops.normalization import reductions
 from cute_py.ops.normalization.fragments import Share
 from cute_py.ops.normalization.heuristic import Access, Tiling
+from cute_py.ops.normalization.problem import Problem
 from cute_py.ops.normalization.problems import make_problem, solve
-from cute_py.ops.normalization.work import Problem
 
 _THREADS = 128
 _BLOCKS = 1024  # enough to fill a GPU

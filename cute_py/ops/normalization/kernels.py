@@ -6,13 +6,13 @@ import functools
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.normalization.extremes import redo_unsound
+from cute_py.ops.normalization.float64_fallback import redo_unsound
 from cute_py.ops.normalization.fragments import Share
 from cute_py.ops.normalization.heuristic import BUSY_THREADS, Tiling
 from cute_py.ops.normalization.prefetch import Kept, Prefetch
+from cute_py.ops.normalization.problem import Problem, place
 from cute_py.ops.normalization.reductions import Formula, Part
 from cute_py.ops.normalization.row_reduce import Summary, row_total
-from cute_py.ops.normalization.work import Problem, place
 
 
 def launch(problem: Problem, tiling: Tiling, eps: Any) -> None:

@@ -11,8 +11,8 @@ from cute_py.ops.modes import fastest_first, merged, modes_of, with_modes
 from cute_py.ops.normalization import reductions
 from cute_py.ops.normalization.heuristic import SHORTEST_WITH_EDGES, Access, Case, Tiling, choose
 from cute_py.ops.normalization.kernels import launch
+from cute_py.ops.normalization.problem import Problem
 from cute_py.ops.normalization.tile_kernels import norm_kernel, softmax_kernel
-from cute_py.ops.normalization.work import Problem
 
 _WIDEST_TILE = 16_384
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.ops.normalization.extremes import redo_unsound
+from cute_py.ops.normalization.float64_fallback import redo_unsound
 from cute_py.ops.normalization.heuristic import Tiling
+from cute_py.ops.normalization.problem import Problem
 from cute_py.ops.normalization.reductions import LayerNorm, is_in_range
-from cute_py.ops.normalization.work import Problem
 
 
 @tile.kernel

@@ -11,9 +11,9 @@ import cute_py as cute
 from cute_py.tile import shapes
 from cute_py.tile.bits import VECTOR_BYTES, BitLayout, Shape, flat, rearranged
 from cute_py.tile.contiguity import Run
-from cute_py.tile.kinds import Formula, make
 from cute_py.tile.layouts import TileLayout, as_bits
 from cute_py.tile.program import current
+from cute_py.tile.storage import Formula, make
 from cute_py.tile.values import Tile
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import cute_py as cute
 from cute_py.tile import advice
 from cute_py.tile.bits import BitLayout, coalesced, fitted
-from cute_py.tile.kinds import Held, Shared, derive, link, stage, whole
 from cute_py.tile.lower import mma_selection
 from cute_py.tile.lower.shared import contiguous_axis
 from cute_py.tile.program import Node, current
+from cute_py.tile.storage import Held, Shared, derive, link, stage, whole
 from cute_py.tile.values import Tile
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)

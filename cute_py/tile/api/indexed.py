@@ -12,12 +12,12 @@ from cute_py.tile import advice, shapes
 from cute_py.tile.api.creation import as_tile, converted, index_type, indices_along
 from cute_py.tile.api.memory import require_memory
 from cute_py.tile.bits import VECTOR_BYTES, BitLayout, flat
-from cute_py.tile.kinds import aligned, make
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.accesses import Piece, Route
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.lower.shared import contiguous_axis
 from cute_py.tile.program import current
+from cute_py.tile.storage import aligned, make
 from cute_py.tile.values import Tile
 
 

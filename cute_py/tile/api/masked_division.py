@@ -12,8 +12,8 @@ import numpy as np
 
 import cute_py as cute
 from cute_py.tile.bits import BitLayout, padded
-from cute_py.tile.kinds import Formula, derive, make, whole
 from cute_py.tile.program import current
+from cute_py.tile.storage import Formula, derive, make, whole
 from cute_py.tile.values import Tile
 
 _DIVISIONS = (operator.floordiv, operator.mod)

@@ -10,12 +10,12 @@ import cute_py as cute
 from cute_py.tile import advice, shapes
 from cute_py.tile.api.creation import converted
 from cute_py.tile.bits import BitLayout, Shape
-from cute_py.tile.kinds import aligned, make, mask_of
 from cute_py.tile.layouts import LayoutLike
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.accesses import Piece
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import current
+from cute_py.tile.storage import aligned, make, mask_of
 from cute_py.tile.values import Tile
 
 

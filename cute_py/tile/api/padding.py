@@ -7,8 +7,8 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.tile.bits import BitLayout, padded
-from cute_py.tile.kinds import make, result_type, whole
 from cute_py.tile.program import current
+from cute_py.tile.storage import make, result_type, whole
 from cute_py.tile.values import Tile
 
 

@@ -9,10 +9,10 @@ import cute_py as cute
 from cute_py.tile import shapes
 from cute_py.tile.api.creation import indices_along
 from cute_py.tile.bits import names_along
-from cute_py.tile.kinds import Held, make, whole
 from cute_py.tile.lower import reduce as combining
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, current
+from cute_py.tile.storage import Held, make, whole
 from cute_py.tile.values import Tile
 
 

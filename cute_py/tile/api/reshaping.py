@@ -20,9 +20,9 @@ from cute_py.tile.bits import (
     names_along,
     rearranged,
 )
-from cute_py.tile.kinds import Held, derive, make, whole
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, Node, current
+from cute_py.tile.storage import Held, derive, make, whole
 from cute_py.tile.values import Tile
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.tile.bits import LINE_BYTES
-from cute_py.tile.kinds import Shared, mask_of
 from cute_py.tile.lower import shared
 from cute_py.tile.lower.accesses import route_to
 from cute_py.tile.lower.stages import Ring, Tiles
 from cute_py.tile.program import current
+from cute_py.tile.storage import Shared, mask_of
 
 
 class Loop:

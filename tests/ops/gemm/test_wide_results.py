@@ -5,9 +5,9 @@ import pytest
 
 import cute_py as cute
 from tests.devices import normal, on_each_device, run
-from tests.ops import test_rows as rows
+from tests.ops import test_normalization as rows
 from tests.ops.gemm.products import check, on_each_path, pair
-from tests.ops.test_rows_extremes import extreme
+from tests.ops.test_normalization_extremes import extreme
 
 
 @on_each_device

@@ -13,9 +13,9 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops.normalization.fragments import Share
 from cute_py.ops.normalization.heuristic import Tiling
+from cute_py.ops.normalization.problem import Problem, place
 from cute_py.ops.normalization.reductions import Formula, LayerNorm
 from cute_py.ops.normalization.row_reduce import in_any_row, row_total
-from cute_py.ops.normalization.work import Problem, place
 
 
 @cute.jit

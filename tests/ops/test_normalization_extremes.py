@@ -7,7 +7,7 @@ import cute_py as cute
 from cute_py.ops.normalization import gradients
 from cute_py.ops.normalization.heuristic import Tiling
 from tests.devices import normal, on_each_device, run
-from tests.ops.test_rows import EPS, assert_close, check, exact, tiled, weights_for
+from tests.ops.test_normalization import EPS, assert_close, check, exact, tiled, weights_for
 
 each_norm = pytest.mark.parametrize("name", EPS)
 

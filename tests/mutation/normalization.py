@@ -6,7 +6,7 @@ import cute_py as cute
 from cute_py.ops.normalization import gradients
 from cute_py.ops.normalization.heuristic import Tiling
 from tests.devices import normal
-from tests.ops.test_rows import assert_close, exact, tiled, weights_for
+from tests.ops.test_normalization import assert_close, exact, tiled, weights_for
 
 
 def cases():
