@@ -25,20 +25,18 @@ def _read_stub() -> dict[str, tuple[str, str]]:
 _HOMES = _read_stub()
 __all__ = sorted(_HOMES)
 
-
-def _advice(name: str) -> str:
-    if name.startswith("atomic_"):
-        return f"; use cute.atomic(tensor, coord).{name.removeprefix('atomic_')}"
-    if name in ("attention", "conv2d", "conv3d", "softmax", "layer_norm", "rms_norm", "gelu"):
-        return f"; use cute.ops.{name}"
-    common = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "where", "maximum", "minimum")
-    return f"; use cute.math.{name}" if name in common else ""
+_SPELLINGS = {
+    "atomic_*": "use cute.atomic(tensor, coord).{name}",
+    "attention conv2d conv3d softmax layer_norm rms_norm gelu": "use cute.ops.{name}",
+    "exp exp2 log log2 sqrt rsqrt tanh where maximum minimum": "use cute.math.{name}",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
-        advice = _advice(name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}", name=name)
+        from cute_py.advice import Spellings
+
+        raise Spellings(_SPELLINGS).no_attribute(f"module {__name__!r}", name)
     home, attribute = _HOMES[name]
     with _real_builtins():
         if home == __name__:

@@ -38,6 +38,4 @@ __all__ = [
 if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 
     def __getattr__(name: str) -> object:
-        raise AttributeError(
-            f"module {__name__!r} has no attribute {name!r}{advice.for_name(name)}"
-        )
+        raise advice.NAMES.no_attribute(f"module {__name__!r}", name)

@@ -8,24 +8,30 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import cute_py as cute
+from cute_py.advice import Spellings
+from cute_py.tensor import ALL_DTYPES
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SPELLINGS = {
-    name: advice
-    for names, advice in {
+_METHODS = "sum max min argmax argmin any all cumsum transpose reshape"
+NAMES = Spellings(
+    {
+        " ".join(cute.math.__all__): "use cute.math.{name}",
+        _METHODS: "it is a method: `t.{name}()`",
         "view ravel flatten squeeze": "use `t.reshape(*shape)`",
         "split chunk unbind unstack": "use `tile.split(t, axis=)`, after a `reshape` if need be",
         "stack cat concatenate interleave": "use `tile.join(a, b, axis=)`, and then `reshape`",
         "expand_dims unsqueeze": "use `t[:, None]`",
         "broadcast_to expand": "operators broadcast, as in `t + tile.zeros(shape, t.dtype)`",
         "trans permute": "use `t.T` or `t.transpose(*axes)`",
-        "astype cast half": "use `t.to(dtype)`",
+        " ".join(dtype.name for dtype in ALL_DTYPES if dtype.kind != "bool"): "use cute.{name}",
+        "astype cast half float* bfloat* int* uint*": "use `t.to(dtype)`",
         "mean": "divide `t.sum(axis)` by the extent",
         "item": "`t.sum()` of one element is that number",
         "numel size": "use `math.prod(t.shape)`",
         "abs": "use `abs(t)`",
+        "atomic_*": 'use tile.store or tile.scatter with `atomic=`, as in `atomic="add"`',
         "program_id": "use `cute.block_idx()`",
         "num_programs": "use `cute.grid_dim()`",
         "constexpr": "use `cute.Constexpr`",
@@ -33,37 +39,20 @@ _SPELLINGS = {
         "jit": "use `@tile.kernel`, or `@cute.jit` for a helper",
         "range static_range": "use `cute.range` for a loop, and `range` to unroll",
         "make_block_ptr advance": "use `tile.load(x, shape, coord)`, where `coord` counts tiles",
-    }.items()
-    for name in names.split()
-}
-_METHODS = ("sum", "max", "min", "argmax", "argmin", "any", "all", "cumsum", "transpose", "reshape")
-_KEYWORDS = {
-    "other": "Use `fill=`.",
-    "boundary_check": "Bounds are always checked.",
-    "dim": "Use `axis=`.",
-    **dict.fromkeys(("keep_dims", "keepdim"), "Use `keepdims=`."),
-    "return_indices": "Use `argmax` or `argmin`.",
-    "num_warps": "Count threads, as in `block=128`, or leave the choice to the library.",
-    "num_stages": "Pass `stages=` to tile.pipeline.",
-}
-
-
-def for_name(name: str) -> str:
-    """Return what to write for a function or method that does not exist, or ""."""
-    if name.startswith("atomic_"):
-        return '; use tile.store or tile.scatter with `atomic=`, as in `atomic="add"`'
-    if name in _METHODS:
-        return f"; it is a method: `t.{name}()`"
-    if name in cute.math.__all__:
-        return f"; use cute.math.{name}"
-    if name.startswith(("float", "bfloat", "int", "uint")):
-        return f"; use cute.{name}" if hasattr(cute, name) else "; use `t.to(dtype)`"
-    return f"; {_SPELLINGS[name]}" if name in _SPELLINGS else ""
-
-
-def for_keyword(name: str) -> str:
-    """Return what to write for a keyword that does not exist, or ""."""
-    return _KEYWORDS.get(name, "")
+    }
+)
+KEYWORDS = Spellings(
+    {
+        "other": "Use `fill=`.",
+        "boundary_check": "Bounds are always checked.",
+        "dim": "Use `axis=`.",
+        "keep_dims keepdim": "Use `keepdims=`.",
+        "return_indices": "Use `argmax` or `argmin`.",
+        "num_warps": "Count threads, as in `block=128`, or leave the choice to the library.",
+        "num_stages": "Pass `stages=` to tile.pipeline.",
+    }
+)
+for_keyword = KEYWORDS.advice
 
 
 def on_keywords(function: Callable[P, T]) -> Callable[P, T]:

@@ -245,7 +245,7 @@ class Tile(cute.Arithmetic):
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(f"a Tile has no attribute {name!r}{advice.for_name(name)}")
+            raise advice.NAMES.no_attribute("a Tile", name)
 
     def __repr__(self) -> str:
         return f"Tile({self.dtype}, {self.shape})"

@@ -1,0 +1,45 @@
+"""Advice for the names and keywords that users bring from Triton, torch and NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+class Spellings:
+    """A table from foreign names to what to write instead.
+
+    A key lists names, and `prefix*` stands for all that start so. In the advice, `{name}` is the
+    foreign name, or what follows the prefix.
+
+    >>> table = Spellings({"exp log": "use math.{name}", "atomic_*": "use atomic(x).{name}"})
+    >>> table.no_attribute("a Tile", "atomic_add")
+    AttributeError("a Tile has no attribute 'atomic_add'; use atomic(x).add")
+    >>> table.advice("x", "log"), table.advice("x")
+    ('use math.log', '')
+    """
+
+    def __init__(self, table: Mapping[str, str]) -> None:
+        self._exact: dict[str, str] = {}
+        self._by_prefix: dict[str, str] = {}
+        for names, advice in table.items():
+            for name in names.split():
+                if name.endswith("*"):
+                    self._by_prefix[name[:-1]] = advice
+                else:
+                    self._exact[name] = advice.replace("{name}", name)
+
+    def advice(self, *names: str) -> str:
+        """Return the advice for the first of `names` that has any, or ""."""
+        for name in names:
+            if name in self._exact:
+                return self._exact[name]
+            for prefix, advice in self._by_prefix.items():
+                if name.startswith(prefix):
+                    return advice.replace("{name}", name.removeprefix(prefix))
+        return ""
+
+    def no_attribute(self, owner: str, name: str) -> AttributeError:
+        """Return the error for the `__getattr__` of `owner` to raise."""
+        problem = f"{owner} has no attribute {name!r}"
+        advice = self.advice(name)
+        return AttributeError(f"{problem}; {advice}" if advice else problem, name=name)
