@@ -98,7 +98,7 @@ def test_a_pipeline_says_why_it_has_no_tma():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"arch": "sm_80"}, "`x`: it needs sm_90a, not sm_80"),
+        ({"arch": "sm_80"}, "`x`: it needs sm_90 or later, not sm_80"),
         ({"block": 64}, "`x`: the block has 64 threads"),
         ({"shape": (8, 24)}, r"`x`: the extents of its tiles, \(8, 24\), are not powers of two"),
         ({"writes": True}, "`y`: the kernel also writes it"),

@@ -83,6 +83,33 @@ def test_each_type_and_instruction(device, majors, dtype, sums, options, atom):
     assert atom in reported(gemm_kernel, declared, declared, c, (64, 64, 32), **options)
 
 
+def check_tma_pipeline(device, arch):
+    """Go twice round the stages, with tiles that overhang along M, N and K."""
+    a, b, c = integers((60, 200), "f16", 1), integers((200, 56), "f16", 2), normal((60, 56))
+    with cute.target(arch):
+        run(device, gemm_kernel.launch, a, b, c, (64, 64, 32), grid=1)
+        assert "TMA" in reported(gemm_kernel, a, b, c, (64, 64, 32))
+    np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
+
+
+@on_each_device
+def test_tma_feeds_mma_sync_on_hopper_without_wgmma(device):
+    check_tma_pipeline(device, "sm_90")
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_120"])
+def test_tma_feeds_mma_sync_on_blackwell(arch):
+    check_tma_pipeline("cpu", arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100a", "sm_120"])
+def test_a_tma_pipeline_compiles_without_wgmma(nvrtc, arch):
+    matrix, sums = (cute.Tensor((256, 256), dtype, dynamic=True) for dtype in ("f16", "f32"))
+    compiled = cute.compile(gemm_kernel, matrix, matrix, sums, (64, 64, 32), grid=1, arch=arch)
+    ptx = compiled.asm["ptx"]
+    assert "cp.async.bulk.tensor" in ptx and "mma.sync" in ptx and "wgmma" not in ptx
+
+
 @tile.kernel
 def gated_kernel(x, w, y):
     for m in cute.range(cute.ceil_div(x.shape[0], 64)):

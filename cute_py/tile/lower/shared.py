@@ -91,7 +91,8 @@ def write(registers: cute.Tensor, layout: BitLayout, tensor: cute.Tensor) -> Non
 
 
 def publish() -> None:
-    """Wait until all threads, and Hopper's tensor cores, see what was written to shared memory."""
+    """Wait until all threads see what was written to shared memory."""
+    # wgmma reads it through the async proxy. TMA does not: it only fills stages of its own.
     if current().target.has("wgmma"):
         cute.fence_proxy_async()
     cute.sync_threads()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cute_py as cute
+from cute_py.hardware import FEATURES
 from cute_py.tile import checks
 from cute_py.tile.bits import WARPGROUP, Shape, padded
 from cute_py.tile.program import Access, Program, current
@@ -99,8 +100,8 @@ class Ring:
 
 
 def _require_mappable(source: Source, rehearsal: Program) -> None:
-    if not rehearsal.target.has("wgmma"):
-        raise cute.TraceError(f"it needs sm_90a, not {rehearsal.target.arch}")
+    if not rehearsal.target.has("tma"):
+        raise cute.TraceError(f"it needs {FEATURES['tma']}, not {rehearsal.target.arch}")
     if source.argument is None:
         raise cute.TraceError(
             "the row is of a view that the kernel made, and a tensor map is made before the launch",
