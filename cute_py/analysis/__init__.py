@@ -9,7 +9,13 @@ from cute_py.analysis.accesses import (
     widest_vector,
 )
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
-from cute_py.analysis.functions import is_bijective, is_injective, same_function
+from cute_py.analysis.functions import coordinates_at, is_bijective, is_injective, same_function
+from cute_py.analysis.gf2 import (
+    bases_of as bases_of,
+    ceil_log2 as ceil_log2,
+    is_power_of_two as is_power_of_two,
+    strided_mode as strided_mode,
+)
 from cute_py.analysis.linear import LinearLayout, from_linear, to_linear
 from cute_py.analysis.numeric_layout import (
     integers_of as integers_of,
@@ -17,18 +23,23 @@ from cute_py.analysis.numeric_layout import (
     offsets,
     require_ints as require_ints,
 )
-from cute_py.analysis.preimage import coordinates_at
-from cute_py.analysis.swizzle_search import find_swizzle
+from cute_py.analysis.swizzle_search import (
+    WarpBases as WarpBases,
+    conversion_layout as conversion_layout,
+    find_swizzle,
+)
 from cute_py.analysis.transactions import (
-    BANK_BYTES as BANK_BYTES,
     LANES as LANES,
     WIDTHS as WIDTHS,
-    Cost as Cost,
+    Transactions as Transactions,
     bank as bank,
     global_sectors as global_sectors,
     phases as phases,
     shared_wavefronts as shared_wavefronts,
 )
+from cute_py.hardware import BANK_BYTES as BANK_BYTES
+
+Cost = Transactions
 
 __all__ = [
     "BankConflicts",

@@ -9,6 +9,7 @@ import numpy as np
 
 from cute_py.analysis import transactions
 from cute_py.analysis.accesses import Access, Memory, WarpAccesses, warp_accesses
+from cute_py.hardware import BANK_BYTES, Space
 
 _SHOWN_COLLISIONS = 4
 
@@ -55,7 +56,7 @@ class BankConflicts:
             f"{self.ways}-way bank conflicts: {cost}, ideally {self.ideal}",
             f"worst is instruction {self.worst[1]} of warp {self.worst[0]}:",
         ]
-        more = (self.width - 1) // transactions.BANK_BYTES
+        more = (self.width - 1) // BANK_BYTES
         for bank, lanes, _ in self.collisions[:_SHOWN_COLLISIONS]:
             banks = f"banks {bank}-{bank + more}" if more else f"bank {bank}"
             lines.append(f"  {banks}: lanes {_ranges(lanes)}")
@@ -105,11 +106,11 @@ def bank_conflicts(
     vector: int | None = None,
     store: bool = False,
 ) -> BankConflicts:
-    """Return the wavefronts that `access` takes if `memory` is shared, and who collides.
+    """Return the wavefronts that `access` takes if `memory` is shared, and the lanes that collide.
 
     A layout maps (thread, value) to a column-major index into `memory`, and moves `vector` values
     at once, or one. A pair (tile, layout) is repeated over `memory`, and so is a `TiledCopy`, whose
-    atom gives the vector. `store` matters for plain loads and stores; other atoms know their way.
+    atom gives the vector. `store` matters for plain loads and stores; other atoms tell which.
 
     >>> from cute_py.layout import Layout
     >>> bank_conflicts(Layout(32), Layout((32, 32), (32, 1)), "f32")
@@ -117,9 +118,9 @@ def bank_conflicts(
     worst is instruction 0 of warp 0:
       bank 0: lanes 0-31
     """
-    accesses = warp_accesses(access, memory, dtype, vector, store, "shared", "bank_conflicts")
+    accesses = warp_accesses(access, memory, dtype, vector, store, Space.SHARED, "bank_conflicts")
     ways = transactions.phase_ways(*accesses.lanes(), load=accesses.load)
-    actual, ideal = ways.sum(-1), (ways > 0).sum(-1)
+    actual, ideal = transactions.wavefronts_of(ways)
     worst = int(np.argmax(actual - ideal))
     return BankConflicts(
         wavefronts=int(actual.sum()),
@@ -143,7 +144,7 @@ def sectors(
     12.5% efficient: 32 sectors for 4-byte accesses, ideally 4
     worst is instruction 0 of warp 0
     """
-    accesses = warp_accesses(access, memory, dtype, vector, False, "global", "sectors")
+    accesses = warp_accesses(access, memory, dtype, vector, False, Space.GLOBAL, "sectors")
     used, ideal = transactions.global_sectors(*accesses.lanes())
     worst = accesses.locate(int(np.argmax(used - ideal)))
     return Sectors(used=int(used.sum()), ideal=int(ideal.sum()), width=accesses.width, worst=worst)
@@ -151,23 +152,24 @@ def sectors(
 
 def _collisions(accesses: WarpAccesses, instruction: int) -> tuple[Collision, ...]:
     addresses, active, width = accesses.lanes()
-    addresses, active = addresses[instruction], active[instruction]
+    addresses = addresses[instruction]
+    active = active[instruction]
     phases = transactions.phases(addresses, active, width, load=accesses.load)
     groups: dict[tuple[int, int], list[int]] = {}
     for lane in np.flatnonzero(active).tolist():
-        groups.setdefault((int(phases[lane]), int(transactions.bank(addresses[lane]))), []).append(
+        groups.setdefault((int(phases[lane]), transactions.bank(int(addresses[lane]))), []).append(
             lane
         )
     found = [
         Collision(bank, tuple(lanes), tuple(accesses.offsets[instruction, lanes, 0].tolist()))
         for (_, bank), lanes in groups.items()
-        if np.ptp(addresses[lanes] // transactions.BANK_BYTES)
+        if np.ptp(addresses[lanes] // BANK_BYTES)
     ]
     return tuple(sorted(found, key=lambda collision: -len(collision.lanes)))
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _ranges(lanes: tuple[int, ...]) -> str:

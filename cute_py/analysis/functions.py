@@ -1,22 +1,24 @@
-"""Questions about a layout as a function, answered from its modes wherever they settle it."""
+"""A layout as a function: injectivity, equality and preimages, from its modes if possible."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.gf2 import is_plainly_linear
-from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, numeric
+from cute_py.analysis.gf2 import is_linear_by_stages
+from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, numeric, require_ints
+from cute_py.analysis.transactions import Ints
 from cute_py.errors import LayoutError
 from cute_py.layout import (
     ComposedLayout,
     Layout,
     Swizzle,
+    as_integer,
     flat_modes,
     from_modes,
+    idx2crd,
     is_zero,
     merge,
     offset_range,
@@ -24,6 +26,8 @@ from cute_py.layout import (
     size,
 )
 from cute_py.tensor import Tensor
+
+MAX_CANDIDATES = 1 << 16
 
 _Modes = list[tuple[int, int]]
 
@@ -39,12 +43,12 @@ def is_injective(layout: Layout | ComposedLayout | Tensor) -> bool:
         return True
     if isinstance(function.layout, Layout):
         return _has_distinct_sums(function.layout)
-    outer, inner = function.layout.outer, function.inner
-    if not _has_distinct_sums(inner):
+    outer = function.layout.outer
+    if not _has_distinct_sums(function.inner):
         return False
     if isinstance(outer, Swizzle):
         return True
-    least, greatest = (function.layout.offset + end for end in offset_range(inner))
+    least, greatest = (function.layout.offset + end for end in offset_range(function.inner))
     if least >= 0 and greatest < size(outer) and function.size > MAX_LISTED and is_injective(outer):
         return True
     return _all_differ(function.listed("is_injective"))
@@ -54,7 +58,7 @@ def _has_distinct_sums(layout: Layout) -> bool:
     modes = [(extent, abs(stride)) for extent, stride in flat_modes(layout) if extent > 1]
     if any(stride == 0 for _, stride in modes):
         return False
-    modes = _entangled(modes)
+    modes = _interleaved(modes)
     if math.prod(extent for extent, _ in modes) > _span(modes) + 1:
         return False
     for (m, a), (n, b) in itertools.combinations(modes, 2):
@@ -73,15 +77,17 @@ def _has_distinct_sums(layout: Layout) -> bool:
     return _all_differ(core.listed("is_injective"))
 
 
-def _entangled(modes: _Modes) -> _Modes:
+def _interleaved(modes: _Modes) -> _Modes:
     """Drop each mode whose digit can be read off any offset, by its size or by a remainder."""
     modes = sorted(modes, key=lambda mode: -mode[1])
     position = 0
     while position < len(modes):
-        (extent, stride), others = modes[position], modes[:position] + modes[position + 1 :]
+        extent, stride = modes[position]
+        others = modes[:position] + modes[position + 1 :]
         divisor = math.gcd(*(step for _, step in others))
         if stride > _span(others) or extent * stride <= math.lcm(divisor, stride):
-            modes, position = others, 0
+            modes = others
+            position = 0
         else:
             position += 1
     return modes
@@ -91,7 +97,7 @@ def _span(modes: _Modes) -> int:
     return sum((extent - 1) * stride for extent, stride in modes)
 
 
-def _all_differ(values: Any) -> bool:
+def _all_differ(values: Ints) -> bool:
     return bool(np.diff(np.sort(values)).all())
 
 
@@ -102,26 +108,27 @@ def is_bijective(layout: Layout | ComposedLayout | Tensor) -> bool:
     (True, False)
     """
     function = numeric(layout, "is_bijective")
-    count, composed = function.size, function.layout
+    count = function.size
     if count == 0:
         return True
+    composed = function.layout
+    start = _start_if_contiguous(function.inner)
     if isinstance(composed, Layout):
-        return _start_of_run(composed) == -function.origin
+        return start == -function.origin
     if isinstance(composed.outer, Swizzle):
-        swizzle, start = composed.outer, _start_of_run(composed.inner)
-        block = permuted_block(swizzle)
+        block = permuted_block(composed.outer)
         least, greatest = (composed.offset + end for end in offset_range(composed.inner))
         if abs(least + function.origin) >= block or greatest + function.origin >= count + block:
             return False
         if function.origin == 0 and count % block == 0:
             return start == -composed.offset
         if function.origin == 0 and start == -composed.offset:
-            tail = Numeric(ComposedLayout(swizzle, count - count % block, Layout(count % block)))
-            return bool(tail.listed("is_bijective").max() < count)
+            tail = ComposedLayout(composed.outer, count - count % block, Layout(count % block))
+            return bool(Numeric(tail).listed("is_bijective").max() < count)
     return bool(np.array_equal(np.sort(function.listed("is_bijective")), np.arange(count)))
 
 
-def _start_of_run(layout: Layout) -> int | None:
+def _start_if_contiguous(layout: Layout) -> int | None:
     """Return the least offset, if the offsets are consecutive numbers in some order."""
     modes = sorted(((n, abs(step)) for n, step in flat_modes(layout)), key=lambda mode: mode[1])
     return offset_range(layout)[0] if merge(modes) in ([], [(size(layout), 1)]) else None
@@ -133,44 +140,126 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
     >>> same_function(Layout((2, (3, 4))), Layout(24)), same_function(Layout(4), Layout(4, 2))
     (True, False)
     """
-    if isinstance(a, Layout | ComposedLayout) and type(a) is type(b) and _merged(a) == _merged(b):
+    are_layouts = isinstance(a, Layout | ComposedLayout) and isinstance(b, Layout | ComposedLayout)
+    if are_layouts and _coalesced(a) == _coalesced(b):
         return True  # which holds for symbols and basis strides too
-    f, g = numeric(a, "same_function"), numeric(b, "same_function")
+    f = numeric(a, "same_function")
+    g = numeric(b, "same_function")
     if f.size != g.size or f.size == 0:
         return f.size == g.size
-    if f.origin == g.origin and _merged(f.layout) == _merged(g.layout):
+    if f.origin == g.origin and _coalesced(f.layout) == _coalesced(g.layout):
         return True
-    if _merged(f.inner) != _merged(g.inner) and _same_bijection_follows(f, g):
+    if _coalesced(f.inner) != _coalesced(g.inner) and _have_same_outer_bijection(f, g):
         return False
-    if any(f(index) != g(index) for index in _landmarks(f) | _landmarks(g)):
+    if any(f(index) != g(index) for index in _probe_indices(f) | _probe_indices(g)):
         return False
-    if f.origin == g.origin and is_plainly_linear(f.layout) and is_plainly_linear(g.layout):
+    if f.origin == g.origin and is_linear_by_stages(f.layout) and is_linear_by_stages(g.layout):
         return True  # they agree at each power of two
     return bool(np.array_equal(f.listed("same_function"), g.listed("same_function")))
 
 
-def _merged(layout: Any) -> Any:
+def _coalesced(layout: Layout | ComposedLayout) -> Layout | ComposedLayout:
     """Return `layout` with its fewest modes. For strides, each function has one such form."""
     if not isinstance(layout, ComposedLayout):
         return from_modes(merge(flat_modes(layout)))
+    inner = from_modes(merge(flat_modes(layout.inner)))
     if isinstance(layout.outer, Swizzle) and layout.outer.bits == 0 and is_zero(layout.offset):
-        return _merged(layout.inner)
-    return layout._with_inner(_merged(layout.inner))
+        return inner
+    return ComposedLayout(layout.outer, layout.offset, inner)
 
 
-def _same_bijection_follows(f: Numeric, g: Numeric) -> bool:
-    """Return whether the two can differ only by their strides, and show every such difference."""
-    a, b = f.layout, g.layout
-    if isinstance(a, Layout) or isinstance(b, Layout):
-        return isinstance(a, Layout) and isinstance(b, Layout)
-    return isinstance(a.outer, Swizzle) and a.outer == b.outer and f.origin == g.origin
+def _have_same_outer_bijection(f: Numeric, g: Numeric) -> bool:
+    """Return whether one bijection follows both inner layouts, and so keeps any difference."""
+    if isinstance(f.layout, Layout) or isinstance(g.layout, Layout):
+        return isinstance(f.layout, Layout) and isinstance(g.layout, Layout)
+    outer = f.layout.outer
+    return isinstance(outer, Swizzle) and outer == g.layout.outer and f.origin == g.origin
 
 
-def _landmarks(function: Numeric) -> set[int]:
+def _probe_indices(function: Numeric) -> set[int]:
     """Return the indices at which a difference is likely: each mode's powers of two and end."""
-    indices, below = {0, function.size - 1}, 1
+    indices = {0, function.size - 1}
+    below = 1
     for extent, _ in flat_modes(function.inner):
         indices.update(below << bit for bit in range((extent - 1).bit_length()))
         indices.add(below * (extent - 1))
         below *= extent
     return indices
+
+
+def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> list[tuple[int, ...]]:
+    """Return every coordinate that has `offset`, in the order of their indices.
+
+    A coordinate has one index for each top-level mode, as the array of `offsets` does.
+
+    >>> padded, repeated = Layout((4, 8), (9, 1)), Layout((2, 4), (0, 1))
+    >>> coordinates_at(padded, 11), coordinates_at(padded, 8), coordinates_at(repeated, 3)
+    ([(1, 2)], [], [(0, 3), (1, 3)])
+    """
+    function = numeric(layout, "coordinates_at")
+    offset = as_integer(offset, "the offset")
+    require_ints((offset,), "the offset", "coordinates_at")
+    if function.size == 0:
+        return []
+    composed = function.layout
+    target = offset - function.origin
+    if isinstance(composed, Layout):
+        indices = _preimage(function, target, offset)
+    elif isinstance(composed.outer, Swizzle):
+        indices = _preimage(function, composed.outer(target) - composed.offset, offset)
+    else:
+        found = np.flatnonzero(function.listed("coordinates_at") == offset)
+        _require_few(len(found), function, offset)
+        indices = found.tolist()
+    extents = function.extents
+    return [idx2crd(index, extents) for index in sorted(indices)]
+
+
+def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
+    """Return the indices at which `function.inner` is `target`, fixing the longest stride first."""
+    modes = []
+    below = 1
+    for extent, stride in merge(flat_modes(function.inner)):
+        modes.append((extent, stride, below))
+        below *= extent
+    modes.sort(key=lambda mode: -abs(mode[1]))
+    # A mode that runs backwards is counted from its far end.
+    partial: list[tuple[int, int]] = [(0, target - offset_range(function.inner)[0])]
+    for position, (extent, stride, below) in enumerate(modes):
+        later = [(n, abs(step)) for n, step, _ in modes[position + 1 :]]
+        span = _span(later)
+        divisor = math.gcd(*(step for _, step in later))
+        choices = [_digits(rest, extent, abs(stride), span, divisor) for _, rest in partial]
+        _require_few(sum(map(_length, choices)), function, offset)
+        partial = [
+            (index + below * (extent - 1 - d if stride < 0 else d), rest - d * abs(stride))
+            for (index, rest), digits in zip(partial, choices, strict=True)
+            for d in digits
+        ]
+    return [index for index, rest in partial if rest == 0]
+
+
+def _digits(rest: int, extent: int, stride: int, span: int, divisor: int) -> range:
+    """Return the digits that leave of `rest` a multiple of `divisor` from 0 to `span`."""
+    if stride == 0:
+        return range(0 if rest else extent)
+    low = max(0, -((span - rest) // stride))
+    high = min(extent - 1, rest // stride)
+    common = math.gcd(stride, divisor)
+    if rest % common:
+        return range(0)
+    period = divisor // common or 1
+    residue = rest // common * pow(stride // common, -1, period)
+    return range(low + (residue - low) % period, high + 1, period)
+
+
+def _length(digits: range) -> int:
+    return len(digits[: MAX_CANDIDATES + 1])  # `len` overflows on a longer range
+
+
+def _require_few(count: int, function: Numeric, offset: int) -> None:
+    if count > MAX_CANDIDATES:
+        raise LayoutError(
+            f"more than {MAX_CANDIDATES:,} coordinates of {function} may have the offset {offset}",
+            "Slice away the modes that repeat or overlap.",
+        )

@@ -1,76 +1,50 @@
-"""Layouts as matrices over GF(2). A matrix is the list of the images of 1, 2, 4, ..."""
+"""Matrices over GF(2), which Triton calls linear layouts.
+
+A matrix is given by its bases: the images of 1, 2, 4, ... The image of any other number is the XOR
+of the bases of its bits. A basis of 0 broadcasts.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from cute_py.analysis.numeric_layout import Numeric
-from cute_py.layout import ComposedLayout, Layout, Swizzle, flat_modes, size
+from cute_py.analysis.transactions import Ints
+from cute_py.layout import ComposedLayout, Layout, Swizzle, flat_modes, from_modes, merge, size
 
 
 def is_power_of_two(number: int) -> bool:
-    return number > 0 and number & (number - 1) == 0
+    return number > 0 and number.bit_count() == 1
 
 
-def log2(power: int) -> int:
-    return power.bit_length() - 1
+def ceil_log2(count: int) -> int:
+    """Return the number of bits that an index below `count` needs."""
+    return (count - 1).bit_length()
 
 
-def are_disjoint(images: Iterable[int]) -> bool:
-    """Return whether no two images share a bit, so that adding them is the same as XOR."""
-    seen = 0
-    for image in images:
-        if image < 0 or seen & image:
-            return False
-        seen |= image
-    return True
+def bases_of(function: Callable[[int], int], count: int) -> list[int]:
+    """Return the bases that a function of the indices below `count` has, if it is linear."""
+    return [function(1 << bit) for bit in range(ceil_log2(count))]
 
 
-def matrix_of(function: Numeric, operation: str) -> list[int] | None:
-    """Return the matrix of `function`, or None if it is not linear."""
-    if not is_power_of_two(function.size) or function(0) != 0:
+def images_of(bases: Iterable[int]) -> Ints:
+    """Return the images of 0, 1, 2, ...
+
+    >>> images_of([3, 1]).tolist()
+    [0, 3, 1, 2]
+    """
+    images = np.zeros(1, np.int64)
+    for basis in bases:
+        images = np.concatenate([images, images ^ basis])
+    return images
+
+
+def inverse(bases: Sequence[int]) -> list[int] | None:
+    """Return the inverse by Gauss-Jordan elimination, or None unless it is square and regular."""
+    if any(basis >> len(bases) for basis in bases):
         return None
-    images = [function(1 << bit) for bit in range(log2(function.size))]
-    if min(images, default=0) < 0:
-        return None
-    if function.origin == 0 and is_plainly_linear(function.layout):
-        return images
-    if function.origin == 0 and is_swizzled_or_plain(function.layout):
-        return None  # a swizzle is linear and has an inverse, so it cannot undo a carry
-    span = np.zeros(1, np.int64)
-    listed = function.listed(operation)
-    for image in images:
-        span = np.concatenate([span, span ^ image])
-    return images if np.array_equal(span, listed) else None
-
-
-def is_swizzled_or_plain(layout: Layout | ComposedLayout) -> bool:
-    return isinstance(layout, Layout) or isinstance(layout.outer, Swizzle)
-
-
-def is_plainly_linear(function: Layout | ComposedLayout | Swizzle) -> bool:
-    """Return whether each stage of `function` is linear, and stays in the next one's domain."""
-    if isinstance(function, Swizzle):
-        return True
-    if isinstance(function, Layout):
-        count = size(function)
-        return is_power_of_two(count) and are_disjoint(function(1 << b) for b in range(log2(count)))
-    greatest = sum((extent - 1) * stride for extent, stride in flat_modes(function.inner))
-    return (
-        function.offset == 0
-        and is_plainly_linear(function.inner)
-        and is_plainly_linear(function.outer)
-        and (isinstance(function.outer, Swizzle) or greatest < size(function.outer))
-    )
-
-
-def inverse(images: list[int]) -> list[int] | None:
-    """Return the inverse of a matrix, or None unless it permutes the numbers of as many bits."""
-    rows = [(image, 1 << bit) for bit, image in enumerate(images)]
-    if any(image >> len(images) for image in images):
-        return None
+    rows = [(basis, 1 << bit) for bit, basis in enumerate(bases)]
     for bit in range(len(rows)):
         pivot = next((i for i in range(bit, len(rows)) if rows[i][0] >> bit & 1), None)
         if pivot is None:
@@ -80,6 +54,41 @@ def inverse(images: list[int]) -> list[int] | None:
             if i != bit and image >> bit & 1:
                 rows[i] = image ^ rows[bit][0], source ^ rows[bit][1]
     return [source for _, source in rows]
+
+
+def are_disjoint(bases: Iterable[int]) -> bool:
+    """Return whether no two bases share a bit, so that adding them is the same as XOR."""
+    seen = 0
+    for basis in bases:
+        if basis < 0 or seen & basis:
+            return False
+        seen |= basis
+    return True
+
+
+def strided_mode(bases: Iterable[int]) -> Layout:
+    """Return the coalesced layout that has disjoint `bases`.
+
+    >>> print(strided_mode([4, 8, 1]))
+    (4,2):(4,1)
+    """
+    return from_modes(merge([(2, basis) for basis in bases]))
+
+
+def is_linear_by_stages(function: Layout | ComposedLayout | Swizzle) -> bool:
+    """Return whether each stage of `function` is linear, and stays in the next one's domain."""
+    if isinstance(function, Swizzle):
+        return True
+    if isinstance(function, Layout):
+        count = size(function)
+        return is_power_of_two(count) and are_disjoint(bases_of(function, count))
+    greatest = sum((extent - 1) * stride for extent, stride in flat_modes(function.inner))
+    return (
+        function.offset == 0
+        and is_linear_by_stages(function.inner)
+        and is_linear_by_stages(function.outer)
+        and (isinstance(function.outer, Swizzle) or greatest < size(function.outer))
+    )
 
 
 def swizzles_within(width: int) -> Iterator[Swizzle]:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from cute_py.analysis import gf2
 from cute_py.analysis.accesses import Access
 from cute_py.analysis.numeric_layout import Numeric, numeric
-from cute_py.analysis.transactions import LANES
 from cute_py.atoms import TiledCopy
 from cute_py.errors import LayoutError
+from cute_py.hardware import WARP_SIZE
 from cute_py.layout import (
     ComposedLayout,
     Layout,
+    Swizzle,
     as_int_tuple,
     as_shape,
     crd2idx,
-    from_modes,
     idx2crd,
     make_layout,
-    merge,
     product,
     product_each,
     show,
@@ -41,10 +41,10 @@ _GLUON_FIELDS = {
 
 @dataclass(frozen=True)
 class LinearLayout:
-    """A function from places in the hardware to coordinates of a tile, as Triton holds it.
+    """A function from hardware indices to coordinates of a tile, as Triton holds it.
 
     `bases[name][k]` is the coordinate at which the input `name` is 2**k and the others are 0. Any
-    other place has the XOR of the bases of its bits. The inputs are "register", "lane", "warp"
+    other input has the XOR of the bases of its bits. The inputs are "register", "lane", "warp"
     and "block", or "offset" for shared memory. `shape` defaults to the least that holds the bases.
     """
 
@@ -88,7 +88,7 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
         return to_linear(layout[1], layout[0])
     function = numeric(layout, "to_linear")
     _powers_of_two(function.extents)
-    images = gf2.matrix_of(function, "to_linear")
+    images = _bases_if_linear(function)
     if images is None:
         raise LayoutError(
             f"{function} is not linear over GF(2)",
@@ -107,14 +107,26 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
     return LinearLayout({"offset": [idx2crd(index, shape) for index in indices]}, shape)
 
 
+def _bases_if_linear(function: Numeric) -> list[int] | None:
+    bases = gf2.bases_of(function, function.size)
+    if function(0) != 0 or min(bases, default=0) < 0:
+        return None
+    layout = function.layout
+    if function.origin == 0 and gf2.is_linear_by_stages(layout):
+        return bases
+    if function.origin == 0 and (isinstance(layout, Layout) or isinstance(layout.outer, Swizzle)):
+        return None  # a swizzle is linear and has an inverse, so it cannot undo a carry
+    return bases if np.array_equal(gf2.images_of(bases), function.listed("to_linear")) else None
+
+
 def _distributed(function: Numeric, images: list[int], tile: tuple[int, ...]) -> LinearLayout:
     if len(function.extents) not in (2, 3):
         raise LayoutError(f"{function} must have the modes (thread, value), and perhaps block")
     if max(images, default=0) >= product(tile):
         raise LayoutError(f"{function} reaches outside the tile {show(tile)}")
     bases = [idx2crd(image, tile) for image in images]
-    threads, values = map(gf2.log2, function.extents[:2])
-    lanes = min(threads, gf2.log2(LANES))
+    threads, values = map(gf2.ceil_log2, function.extents[:2])
+    lanes = min(threads, gf2.ceil_log2(WARP_SIZE))
     inputs = {
         "register": bases[threads : threads + values],
         "lane": bases[:lanes],
@@ -124,7 +136,7 @@ def _distributed(function: Numeric, images: list[int], tile: tuple[int, ...]) ->
     return LinearLayout(inputs, tile)
 
 
-def from_linear(linear: Any) -> Layout | ComposedLayout:
+def from_linear(linear: object) -> Layout | ComposedLayout:
     """Return the memory layout or the thread-value layout that `to_linear` takes to `linear`.
 
     It takes a `LinearLayout`, or Gluon's `DistributedLinearLayout` or `SharedLinearLayout`. What
@@ -139,7 +151,8 @@ def from_linear(linear: Any) -> Layout | ComposedLayout:
         [crd2idx(basis, shape) for basis in linear.bases.get(name, ())] for name in _GLUON_FIELDS
     )
     if "offset" not in linear.bases:
-        return _strided([lane + warp, register, *([block] if block else [])], linear)
+        modes = [lane + warp, register, block] if block else [lane + warp, register]
+        return _strided(modes, linear)
     images = gf2.inverse(offset) if 1 << len(offset) == product(shape) else None
     if images is None or register or lane or warp or block:
         raise LayoutError(
@@ -147,7 +160,7 @@ def from_linear(linear: Any) -> Layout | ComposedLayout:
             'The input "offset" alone must reach each coordinate once.',
         )
     rest = iter(images)
-    return _strided([[next(rest) for _ in range(gf2.log2(n))] for n in shape], linear)
+    return _strided([[next(rest) for _ in range(gf2.ceil_log2(n))] for n in shape], linear)
 
 
 def _strided(modes: list[list[int]], linear: LinearLayout) -> Layout | ComposedLayout:
@@ -155,12 +168,12 @@ def _strided(modes: list[list[int]], linear: LinearLayout) -> Layout | ComposedL
     images = [image for mode in modes for image in mode]
     for swizzle in gf2.swizzles_within(max(images, default=0).bit_length()):
         if gf2.are_disjoint(map(swizzle, images)):
-            inner = make_layout(*(from_modes(merge([(2, swizzle(i)) for i in m])) for m in modes))
+            inner = make_layout(*(gf2.strided_mode(map(swizzle, mode)) for mode in modes))
             return ComposedLayout(swizzle, 0, inner) if swizzle.bits else inner
     raise LayoutError(f"no strides, alone or under one swizzle, give {linear}")
 
 
-def _from_gluon(layout: Any) -> LinearLayout:
+def _from_gluon(layout: object) -> LinearLayout:
     bases = {name: getattr(layout, f) for name, f in _GLUON_FIELDS.items() if hasattr(layout, f)}
     if not bases.keys() & {"register", "offset"} or hasattr(layout, "interval_padding_pairs"):
         raise LayoutError(
@@ -171,7 +184,7 @@ def _from_gluon(layout: Any) -> LinearLayout:
     return LinearLayout(bases, getattr(layout, "shape", ()))
 
 
-def _vectors(given: Any, name: str) -> list[list[int]]:
+def _vectors(given: object, name: str) -> list[list[int]]:
     vectors = as_int_tuple(given.tolist() if hasattr(given, "tolist") else given, "a basis entry")
     if type(vectors) is not tuple or not all(
         type(vector) is tuple and all(type(entry) is int for entry in vector) for vector in vectors
@@ -180,7 +193,7 @@ def _vectors(given: Any, name: str) -> list[list[int]]:
     return [list(vector) for vector in vectors]
 
 
-def _powers_of_two(shape: tuple[Any, ...]) -> tuple[int, ...]:
+def _powers_of_two(shape: tuple[int, ...]) -> tuple[int, ...]:
     if not all(type(extent) is int and gf2.is_power_of_two(extent) for extent in shape):
         raise LayoutError(f"a linear layout's extents are powers of two, unlike {show(shape)}")
     if product(shape) > 1 << MAX_BITS:

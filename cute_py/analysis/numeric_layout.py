@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -72,9 +72,10 @@ class Numeric:
         return f"{self.layout} at offset {self.origin}" if self.origin else str(self.layout)
 
 
-def numeric(value: Any, operation: str) -> Numeric:
+def numeric(value: object, operation: str) -> Numeric:
     """Return a layout or a tensor as numbers, and refuse anything else."""
-    layout, origin = (value.layout, value.offset) if isinstance(value, Tensor) else (value, 0)
+    layout = value.layout if isinstance(value, Tensor) else value
+    origin = value.offset if isinstance(value, Tensor) else 0
     if not isinstance(layout, Layout | ComposedLayout):
         raise LayoutError(
             f"{operation} needs a layout or a tensor, but got a {type(value).__name__}",
@@ -84,7 +85,7 @@ def numeric(value: Any, operation: str) -> Numeric:
     return Numeric(layout, origin)
 
 
-def require_ints(integers: tuple[Any, ...], owner: Any, operation: str) -> None:
+def require_ints(integers: Iterable[object], owner: object, operation: str) -> None:
     """Refuse basis strides, symbols and run-time values among the integers of `owner`."""
     for integer in integers:
         if is_vector(integer):
@@ -96,7 +97,7 @@ def require_ints(integers: tuple[Any, ...], owner: Any, operation: str) -> None:
             )
 
 
-def integers_of(function: Layout | ComposedLayout | Swizzle) -> tuple[Any, ...]:
+def integers_of(function: Layout | ComposedLayout | Swizzle) -> tuple[object, ...]:
     """Return every extent, stride and offset."""
     if isinstance(function, ComposedLayout):
         return (*integers_of(function.inner), function.offset, *integers_of(function.outer))
@@ -112,8 +113,8 @@ def _reach(function: Layout | ComposedLayout | Swizzle, inputs: int) -> int:
         return max(between, _reach(function.outer, between))
     modes = flat_modes(function)
     count = math.prod(extent for extent, _ in modes)
-    laps = max(1, -(-inputs // max(count, 1)))  # an index past the end runs along the last mode
-    return max(count, laps * sum(max(extent, 1) * abs(stride) for extent, stride in modes))
+    repeats = max(1, -(-inputs // max(count, 1)))  # an index past the end runs along the last mode
+    return max(count, repeats * sum(max(extent, 1) * abs(stride) for extent, stride in modes))
 
 
 def offsets(layout: Layout | ComposedLayout | Tensor) -> Ints:

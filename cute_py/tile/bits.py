@@ -1,7 +1,7 @@
 """Which thread holds which element of a tile.
 
-Extents are rounded up to powers of two. A layout then says which bit of a coordinate each bit of a
-thread's number, and of a register's, stands for.
+Extents are rounded up to powers of two. A layout is then a linear layout over GF(2), in which the
+basis of each bit of a thread's number, and of a register's, is a single bit of a coordinate.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.analysis import bases_of, ceil_log2, is_power_of_two, strided_mode
+from cute_py.hardware import WARP_SIZE
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]
@@ -22,23 +24,17 @@ Axes = tuple[int | None, ...]
 Names = dict[Bit, Bit]
 """For bits of one tile, the bits of another that they stand for."""
 
-LANE_BITS, WARPGROUP = 5, 128
-VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
-
-
-def log2(count: int) -> int:
-    """Return the number of bits that an index below `count` needs."""
-    return (count - 1).bit_length()
+LANE_BITS = ceil_log2(WARP_SIZE)
 
 
 def padded(shape: Shape) -> Shape:
     """Return the extents rounded up to powers of two."""
-    return tuple(1 << log2(extent) for extent in shape)
+    return tuple(1 << ceil_log2(extent) for extent in shape)
 
 
 def bits_of(shape: Shape) -> list[Bit]:
     """Return all bits of a coordinate, in the order of a column-major index."""
-    return [(axis, i) for axis, extent in enumerate(shape) for i in range(log2(extent))]
+    return [(axis, i) for axis, extent in enumerate(shape) for i in range(ceil_log2(extent))]
 
 
 def names_along(shape: Shape, axes: Axes) -> Names:
@@ -46,16 +42,11 @@ def names_along(shape: Shape, axes: Axes) -> Names:
     return {(along, i): (own, i) for own, i in bits_of(shape) if (along := axes[own]) is not None}
 
 
-def as_mode(strides: Sequence[int]) -> cute.Layout:
-    """Return the layout of a number whose bits have these strides."""
-    return cute.coalesce(cute.Layout((1, *[2] * len(strides)), (0, *strides)))
-
-
 def rearranged(registers: cute.Tensor, have: Sequence[Any], want: Sequence[Any]) -> cute.Tensor:
     """Return a view of registers in another order of bits, repeating along those they lack."""
     if tuple(have) == tuple(want):
         return registers
-    index = as_mode([1 << have.index(bit) if bit in have else 0 for bit in want])
+    index = strided_mode([1 << have.index(bit) if bit in have else 0 for bit in want])
     return flat(cute.composition(registers, index))
 
 
@@ -88,7 +79,7 @@ class BitLayout:
         """Return (thread, value) -> the sum of the strides of a coordinate's bits."""
         modes = [strides.get(bit, 0) if bit else 0 for bit in (*self.threads, *self.values)]
         cut = len(self.threads)
-        return cute.make_layout(as_mode(modes[:cut]), as_mode(modes[cut:]))
+        return cute.make_layout(strided_mode(modes[:cut]), strided_mode(modes[cut:]))
 
     def partition(self, tensor: cute.Tensor, thread: Any = None) -> cute.Tensor:
         """Return a thread's view of a tensor of the tile's shape, in the order of its registers."""
@@ -106,7 +97,7 @@ class BitLayout:
     def masked(self, registers: cute.Tensor, axes: Iterable[int], fill: Any) -> cute.Tensor:
         """Return `registers` with `fill` where they lie past the tile's end along `axes`."""
         for axis in axes:
-            if self.shape[axis].bit_count() > 1:
+            if not is_power_of_two(self.shape[axis]):
                 inside = self.coordinates(axis) < self.shape[axis]
                 registers = cute.math.where(inside, registers, registers.dtype(fill))
         return registers
@@ -140,11 +131,13 @@ class BitLayout:
 
     def vector(self, axis: int, most: int) -> int:
         """Return how many neighbours along `axis` a thread holds, up to `most`."""
-        return 1 << next((i for i in range(log2(most)) if (axis, i) not in self.values), log2(most))
+        return 1 << next(
+            (i for i in range(ceil_log2(most)) if (axis, i) not in self.values), ceil_log2(most)
+        )
 
     def run(self, axis: int, vector: int) -> int:
         """Return how many neighbours along `axis` a warp reaches, with vectors of that length."""
-        own = log2(self.vector(axis, vector))
+        own = ceil_log2(self.vector(axis, vector))
         lanes = self.threads[:LANE_BITS]
         return 1 << next(i for i in itertools.count(own) if (axis, i) not in lanes)
 
@@ -152,9 +145,9 @@ class BitLayout:
 def decomposed(tv: cute.Layout, shape: Shape) -> tuple[list[Bit | None], list[Bit]]:
     """Return the bits of the threads and of the values in a layout over `shape`."""
     known: dict[int, Bit | None] = {1 << i: bit for i, bit in enumerate(bits_of(shape))}
-    strides = [[mode(1 << i) for i in range(log2(cute.size(mode)))] for mode in tv]
+    strides = [bases_of(mode, cute.size(mode)) for mode in tv]
     moving = [x for x in strides[0] if x] + strides[1]
-    is_binary = all(n.bit_count() == 1 for n in (*shape, *map(cute.size, tv)))
+    is_binary = all(map(is_power_of_two, (*shape, *map(cute.size, tv))))
     if not is_binary or len({*moving}) < len(moving) or not all(x in known for x in moving):
         raise cute.LayoutError(
             f"{tv} over {shape} is no layout of a tile",
@@ -174,5 +167,7 @@ def fitted(shape: Shape, threads: Iterable[Any], values: Iterable[Any] = ()) -> 
 def coalesced(shape: Shape, axis: int, vector: int, threads: int) -> BitLayout:
     """Return a layout whose threads hold neighbouring vectors along `axis`."""
     order = sorted(bits_of(shape), key=lambda bit: (bit[0] != axis, -bit[0], bit[1]))
-    width = max(min(log2(vector), log2(shape[axis]), len(order) - log2(threads)), 0)
-    return fitted(shape, [*order[width:], *[None] * log2(threads)][: log2(threads)], order)
+    width = max(min(ceil_log2(vector), ceil_log2(shape[axis]), len(order) - ceil_log2(threads)), 0)
+    return fitted(
+        shape, [*order[width:], *[None] * ceil_log2(threads)][: ceil_log2(threads)], order
+    )

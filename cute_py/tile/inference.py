@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import math
 
-from cute_py.tile.bits import VECTOR_BYTES, Bit, BitLayout, Names, bits_of, coalesced, padded
+from cute_py.hardware import VECTOR_BYTES
+from cute_py.tile.bits import Bit, BitLayout, Names, bits_of, coalesced, padded
 from cute_py.tile.program import Node, Program
 
 _ELEMENTS_PER_THREAD = 32

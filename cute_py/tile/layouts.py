@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.analysis import ceil_log2, is_power_of_two
 from cute_py.tile import shapes
-from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, log2, padded
+from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, padded
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class TileLayout:
         It is a (thread, value) layout of column-major indices, a pair (tile, such a layout), or a
         `TiledCopy`.
         """
-        if not isinstance(threads, int) or threads < 1 or threads.bit_count() != 1:
+        if not isinstance(threads, int) or not is_power_of_two(threads):
             raise cute.LayoutError(f"`threads` is a Python int and a power of two, not {threads!r}")
         return shown(as_bits(shapes.as_shape(shape), layout, threads))
 
@@ -91,7 +92,7 @@ def as_bits(shape: Shape, layout: Any, threads: int) -> BitLayout:
             "Give it fewer, or launch with a larger `block=`, up to 1024.",
         )
     own, values = decomposed(tv, tiler)
-    return fitted(shape, own + [None] * (log2(threads) - len(own)), values)
+    return fitted(shape, own + [None] * (ceil_log2(threads) - len(own)), values)
 
 
 def threads_of(layout: Any) -> int:

@@ -14,7 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import cute_py as cute
-from cute_py.hardware import Target
+from cute_py.hardware import (
+    Target,
+)
 from cute_py.tile.bits import Bit, BitLayout, Names, Shape
 from cute_py.tile.layouts import as_bits, shown, threads_of
 from cute_py.tile.report import Choice

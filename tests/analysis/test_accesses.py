@@ -7,7 +7,6 @@ import pytest
 
 import cute_py as cute
 from cute_py import Layout, LayoutError, RowMajor, Swizzle, analysis, atoms
-from cute_py.analysis import transactions
 
 COLUMNS, ROWS = Layout((32, 32), (1, 32)), Layout((32, 32), (32, 1))
 SQUARE, TILE = Layout((32, 32), RowMajor), Layout((64, 64), RowMajor)
@@ -101,12 +100,12 @@ def test_a_copy_costs_what_its_threads_partitions_do(copy, side, matrices, memor
     starts = memory(partitions(copy, side)[:, ::vector] + stages)
     addresses = 2 * starts.swapaxes(1, 2).reshape(-1, 32)
     if matrices:
-        expected = transactions.shared_wavefronts(
+        expected = analysis.shared_wavefronts(
             addresses, np.arange(32) < 8 * matrices, 16, load=False
         )
     else:
-        expected = transactions.shared_wavefronts(addresses, True, 2 * vector, load=side == "S")
-        used, ideal = transactions.global_sectors(addresses, True, 2 * vector)
+        expected = analysis.shared_wavefronts(addresses, True, 2 * vector, load=side == "S")
+        used, ideal = analysis.global_sectors(addresses, True, 2 * vector)
         found = analysis.sectors(copy, memory)
         assert (found.used, found.ideal) == (used.sum(), ideal.sum())
     report = analysis.bank_conflicts(copy, memory)

@@ -118,3 +118,24 @@ def test_a_huge_layout_is_converted_from_its_modes():
 def test_refusals(ask, message):
     with pytest.raises(LayoutError, match=message):
         ask()
+
+
+@pytest.mark.parametrize("dtype", [cute.int8, cute.float16, cute.float32, cute.float64])
+def test_a_conversion_costs_what_its_accesses_do_and_a_transpose_has_no_conflicts(dtype):
+    rng, bases = random.Random(0), [1 << bit for bit in range(10)]
+    orders = [(bases, bases[5:] + bases[:5])]
+    orders += [(rng.sample(bases, 10), rng.sample(bases, 10)) for _ in range(10)]
+    for number, pair in enumerate(orders):
+        writer, reader = (analysis.WarpBases(tuple(x[5:]), tuple(x[:5])) for x in pair)
+        shared, wavefronts = analysis.conversion_layout(writer, reader, bases, dtype)
+        assert sorted(shared.offset) == bases
+        memory, reports = cute.composition(shared.swizzle, Layout(1024)), []
+        for warp in (writer, reader):
+            lanes = [1 << shared.offset.index(basis) for basis in warp.lanes]
+            registers = sorted(1 << shared.offset.index(basis) for basis in warp.registers)
+            access = Layout(((2,) * 5, (2,) * 5), (tuple(lanes), tuple(registers)))
+            options = {"vector": analysis.widest_vector(access, memory, dtype)}
+            options["store"] = warp is writer
+            reports.append(analysis.bank_conflicts(access, memory, dtype, **options))
+        assert wavefronts == sum(report.wavefronts for report in reports)
+        assert number or not any(reports)

@@ -6,8 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from cute_py import LayoutError
-from cute_py.analysis import transactions
+from cute_py import LayoutError, analysis
 
 LANE = np.arange(32)
 
@@ -32,7 +31,7 @@ def sectors(addresses, width):
     return len({byte // 32 for byte in touched}), (len(touched) + 31) // 32
 
 
-@pytest.mark.parametrize("width", transactions.WIDTHS)
+@pytest.mark.parametrize("width", analysis.WIDTHS)
 def test_random_accesses(width):
     rng, warps = random.Random(width), []
     for _ in range(120):
@@ -51,9 +50,9 @@ def test_random_accesses(width):
         return list(zip(cost.actual.flat, cost.ideal.flat, strict=True))
 
     for load in (False, True):
-        cost = transactions.shared_wavefronts(addresses, active, width, load=load)
+        cost = analysis.shared_wavefronts(addresses, active, width, load=load)
         assert pairs(cost) == [wavefronts(warp, width, load) for warp in warps]
-    cost = transactions.global_sectors(addresses, active, width)
+    cost = analysis.global_sectors(addresses, active, width)
     assert pairs(cost) == [sectors(warp, width) for warp in warps]
 
 
@@ -75,24 +74,24 @@ def test_random_accesses(width):
     ],
 )
 def test_known_loads(elements, width, expected):
-    assert transactions.shared_wavefronts(elements * width, True, width, load=True) == expected
+    assert analysis.shared_wavefronts(elements * width, True, width, load=True) == expected
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_each_matrix_is_served_alone(count):
     rows = 8 * count > LANE
-    assert transactions.shared_wavefronts(LANE * 0, rows, 16, load=False) == (count, count)
-    assert transactions.shared_wavefronts(LANE * 128, rows, 16, load=False) == (8 * count, count)
+    assert analysis.shared_wavefronts(LANE * 0, rows, 16, load=False) == (count, count)
+    assert analysis.shared_wavefronts(LANE * 128, rows, 16, load=False) == (8 * count, count)
 
 
 def test_no_accesses_cost_nothing():
     none = np.zeros((0, 32), int)
-    assert transactions.shared_wavefronts(none, True, 8, load=True).actual.shape == (0,)
-    assert transactions.global_sectors(none, True, 8).actual.shape == (0,)
+    assert analysis.shared_wavefronts(none, True, 8, load=True).actual.shape == (0,)
+    assert analysis.global_sectors(none, True, 8).actual.shape == (0,)
 
 
 def test_refusals():
     with pytest.raises(LayoutError, match="32 addresses"):
-        transactions.global_sectors(LANE[:16], True, 4)
+        analysis.global_sectors(LANE[:16], True, 4)
     with pytest.raises(LayoutError, match="not 12"):
-        transactions.shared_wavefronts(LANE, True, 12, load=True)
+        analysis.shared_wavefronts(LANE, True, 12, load=True)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile import shapes
-from cute_py.tile.bits import VECTOR_BYTES, BitLayout, Shape, flat, rearranged
+from cute_py.tile.bits import BitLayout, Shape, flat, rearranged
 from cute_py.tile.contiguity import Run
 from cute_py.tile.layouts import TileLayout, as_bits
 from cute_py.tile.program import current

@@ -8,10 +8,12 @@ import operator
 from typing import Any
 
 import cute_py as cute
+from cute_py.analysis import is_power_of_two
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile import advice, shapes
 from cute_py.tile.api.creation import as_tile, converted, index_type, indices_along
 from cute_py.tile.api.memory import require_memory
-from cute_py.tile.bits import VECTOR_BYTES, BitLayout, flat
+from cute_py.tile.bits import BitLayout, flat
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.accesses import Piece, Route
 from cute_py.tile.lower.convert_layout import convert
@@ -37,7 +39,7 @@ class _Picked:
         self.shape = shape = shapes.broadcast(*(x.shape for x in (*given, *masks, *values)))
         self._route = self._find_vectors(given, masks)
         for axis, extent in enumerate(shape):
-            if extent.bit_count() > 1:  # the padding's indices are arbitrary
+            if not is_power_of_two(extent):  # the padding's indices are arbitrary
                 masks.append(indices_along(shape, axis) < extent)
         safe = []
         for index, extent in zip(given, cute.product_each(tensor.shape), strict=True):

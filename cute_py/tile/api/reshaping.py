@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 
 import cute_py as cute
+from cute_py.analysis import is_power_of_two
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile import advice, shapes
 from cute_py.tile.bits import (
-    VECTOR_BYTES,
     Bit,
     BitLayout,
     Names,
@@ -44,7 +45,7 @@ def _ragged_parts(shape: Shape) -> list[int]:
     """Merge each power of two into the extent before it, which moves no padding."""
     parts = [1]
     for extent in shape:
-        parts += [extent] if extent.bit_count() > 1 else [parts.pop() * extent]
+        parts += [extent] if not is_power_of_two(extent) else [parts.pop() * extent]
     return parts
 
 

@@ -6,19 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.tile.bits import (
-    LANE_BITS,
-    LINE_BYTES,
-    SECTOR_BYTES,
-    VECTOR_BYTES,
-    BitLayout,
-    Shape,
-    coalesced,
-    fitted,
-    flat,
-    grouped,
-    log2,
-)
+from cute_py.analysis import ceil_log2
+from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
+from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, coalesced, fitted, flat, grouped
 from cute_py.tile.lower.convert_layout import convert, from_owners
 from cute_py.tile.lower.shared import contiguous_axis
 from cute_py.tile.program import current
@@ -40,8 +30,10 @@ class Route:
         # Two vectors side by side share their sectors in the L1 cache.
         if None in layout.threads or layout.run(self.axis, 2 * self.vector) >= enough:
             return layout.sorted_for(self.axis)
-        line = [(self.axis, i) for i in range(log2(min(LINE_BYTES // size, best.shape[self.axis])))]
-        across, warps = line[log2(self.vector) :], layout.threads[LANE_BITS:]
+        line = [
+            (self.axis, i) for i in range(ceil_log2(min(LINE_BYTES // size, best.shape[self.axis])))
+        ]
+        across, warps = line[ceil_log2(self.vector) :], layout.threads[LANE_BITS:]
         # Lanes cover one line and else stay as they are, so that each warp converts by itself.
         lanes = [*across, *(bit for bit in layout.threads[:LANE_BITS] if bit not in line)]
         if len(lanes) < LANE_BITS or any(bit in warps for bit in line):

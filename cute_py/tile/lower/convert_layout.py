@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.tile.bits import (
-    LANE_BITS,
-    LINE_BYTES,
-    VECTOR_BYTES,
-    Bit,
-    BitLayout,
-    flat,
-    grouped,
-    log2,
-    rearranged,
+from cute_py.analysis import (
+    WarpBases,
+    ceil_log2,
+    conversion_layout,
 )
+from cute_py.hardware import VECTOR_BYTES
+from cute_py.tile.bits import LANE_BITS, Bit, BitLayout, bits_of, flat, grouped, rearranged
 from cute_py.tile.program import current
 
 _SCRATCH_BYTES = 16 << 10  # what is left beside the stages of a large product
@@ -39,16 +34,6 @@ class _Arrangement(NamedTuple):
     def offsets(self, layout: BitLayout) -> cute.Layout:
         """Return (thread, value) -> offset before the swizzle."""
         return layout.weighted({bit: 1 << i for i, bit in enumerate(self.order)})
-
-    def wavefronts(self, layout: BitLayout, dtype: cute.DType, store: bool) -> int:
-        """Return what one warp's share costs."""
-        most = self.swizzle.base if self.swizzle.bits else len(self.order)
-        width = min(_vector_bits(self.order, layout, dtype), most)
-        lanes = cute.composition(self.offsets(layout)[0], 1 << LANE_BITS)
-        access = cute.make_layout(lanes, cute.Layout(1 << width))
-        memory = cute.composition(self.swizzle, cute.Layout(1 << len(self.order)))
-        cost = cute.analysis.bank_conflicts(access, memory, dtype, vector=1 << width, store=store)
-        return cost.wavefronts << len(layout.values) - width
 
 
 def convert(registers: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
@@ -102,36 +87,14 @@ def _arrange(source: BitLayout, target: BitLayout, dtype: cute.DType) -> tuple[_
     # A bit that is a register's on both sides can count rounds, and so needs no memory.
     while common and dtype.bytes << len(bits) > _SCRATCH_BYTES:
         bits.remove(common.pop())
-    options = [
-        _swizzled(bits, [*common, *more], first, second, dtype)
-        for first, second in ((source, target), (target, source))
-        for more in ((), first.values)
-    ]
-    costs = [
-        x.wavefronts(source, dtype, True) + x.wavefronts(target, dtype, False) for x in options
-    ]
-    return options[costs.index(min(costs))], min(costs)
+    index_bits = bits_of(source.shape)
 
+    def bases(own: Iterable[Bit | None]) -> tuple[int, ...]:
+        return tuple(1 << index_bits.index(bit) if bit else 0 for bit in own)
 
-def _swizzled(
-    bits: list[Bit], vector: list[Bit], first: BitLayout, second: BitLayout, dtype: cute.DType
-) -> _Arrangement:
-    """Fill a line of banks from `first`'s lanes, and spread `second`'s over it by a swizzle."""
-
-    def unique(*groups: Sequence[Any]) -> list[Bit]:
-        return [bit for bit in dict.fromkeys(itertools.chain(*groups)) if bit in bits]
-
-    line = log2(LINE_BYTES // dtype.bytes)
-    vector = unique(vector)[: log2(VECTOR_BYTES // dtype.bytes)]
-    banks = unique(vector, first.threads[:LANE_BITS], second.threads[:LANE_BITS], bits)[:line]
-    together = unique(second.threads[: min(LANE_BITS, line - _vector_bits(banks, second, dtype))])
-    idle = [bit for bit in banks[len(vector) :] if bit not in together]
-    order = unique([bit for bit in banks if bit not in idle], idle, together, bits)
-    count = min(len(idle), sum(bit not in banks for bit in together))
-    swizzle = cute.Swizzle(count, line - count, count) if count else cute.Swizzle(0, 0, 0)
-    return _Arrangement(tuple(order), swizzle)
-
-
-def _vector_bits(order: Sequence[Bit], layout: BitLayout, dtype: cute.DType) -> int:
-    lowest = order[: log2(VECTOR_BYTES // dtype.bytes)]
-    return len(list(itertools.takewhile(layout.values.__contains__, lowest)))
+    writer, reader = (
+        WarpBases(bases(side.values), bases(side.threads[:LANE_BITS])) for side in (source, target)
+    )
+    memory, wavefronts = conversion_layout(writer, reader, bases(bits), dtype)
+    order = tuple(index_bits[ceil_log2(basis)] for basis in memory.offset)
+    return _Arrangement(order, memory.swizzle), wavefronts

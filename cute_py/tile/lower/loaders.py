@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile.bits import LINE_BYTES
+from cute_py.hardware import LINE_BYTES
 from cute_py.tile.lower import shared
 from cute_py.tile.lower.accesses import route_to
 from cute_py.tile.lower.stages import Ring, Tiles

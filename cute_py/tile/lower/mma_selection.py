@@ -7,18 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile.bits import (
-    WARPGROUP,
-    Bit,
-    BitLayout,
-    Shape,
-    decomposed,
-    fitted,
-    grouped,
-    log2,
-    padded,
-    rearranged,
-)
+from cute_py.analysis import ceil_log2, is_power_of_two
+from cute_py.hardware import WARPGROUP_SIZE
+from cute_py.tile.bits import Bit, BitLayout, Shape, decomposed, fitted, grouped, padded, rearranged
 from cute_py.tile.lower import shared
 from cute_py.tile.program import current
 
@@ -36,7 +27,7 @@ def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     """Return the size of block that suits a product."""
     m, n, _ = padded(sizes)
     is_tall = m > _WARPGROUP_ROWS and (current().target.has("wgmma") or dtype is cute.float32)
-    return max(m * n * sum_type(dtype).bytes // (4 * _MOST_SUMS), WARPGROUP << is_tall)
+    return max(m * n * sum_type(dtype).bytes // (4 * _MOST_SUMS), WARPGROUP_SIZE << is_tall)
 
 
 @dataclass(frozen=True)
@@ -55,10 +46,10 @@ class Multiplier:
         piece = tuple(self.atom.shape_mnk[mode] for mode in modes)
         threads, values = decomposed(getattr(self.atom, f"layout_{matrix}"), piece)
         for mode, count in enumerate(self.groups):
-            top = log2(sizes[mode])
-            places = range(top - log2(count), top)
+            top = ceil_log2(sizes[mode])
+            places = range(top - ceil_log2(count), top)
             threads += [(modes.index(mode), i) if mode in modes else None for i in places]
-        idle: list[Bit | None] = [None] * (log2(current().threads) - len(threads))
+        idle: list[Bit | None] = [None] * (ceil_log2(current().threads) - len(threads))
         return fitted(tuple(sizes[mode] for mode in modes), threads + idle, values)
 
     def fragment(self, registers: cute.Tensor, matrix: str) -> cute.Tensor:
@@ -101,7 +92,7 @@ def choose(
         raise cute.TraceError(f"`instruction` is one of {INSTRUCTIONS}, not {instruction!r}")
     is_pair = isinstance(warps, tuple | list) and len(warps) == 2
     if warps is not None and not (
-        is_pair and all(type(x) is int and x > 0 and x.bit_count() == 1 for x in warps)
+        is_pair and all(type(x) is int and is_power_of_two(x) for x in warps)
     ):
         raise cute.TraceError(f"`warps` is two powers of two, along M and N, unlike {warps!r}")
     for name in INSTRUCTIONS[:2] if instruction is None else [instruction]:
@@ -140,7 +131,7 @@ def _placed(
     else:
         # With all warps along M, a result is the next product's A as it stands. Otherwise square
         # parts read the least shared memory.
-        square = 1 << max(log2(count * m // n or 1) + 1, 0) // 2
+        square = 1 << max(ceil_log2(count * m // n or 1) + 1, 0) // 2
         along_m = min(count if is_wgmma or a_in_registers else square, count, rows)
         along_n = min(count // along_m, columns)
         along_m = min(count // along_n, rows)

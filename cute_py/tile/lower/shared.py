@@ -5,15 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile.bits import (
-    LANE_BITS,
-    VECTOR_BYTES,
-    BitLayout,
-    Shape,
-    log2,
-    padded,
-    rearranged,
-)
+from cute_py.analysis import ceil_log2
+from cute_py.hardware import VECTOR_BYTES
+from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, padded, rearranged
 from cute_py.tile.program import current
 
 
@@ -59,9 +53,9 @@ def read(tensor: cute.Tensor, layout: BitLayout) -> cute.Tensor:
 def _read_matrices(tensor: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor | None:
     """Read 8 × 8 matrices: four lanes share a row of 16 bytes, or if transposed, a column."""
     dtype, (lanes, warps) = tensor.dtype, (layout.threads[:LANE_BITS], layout.threads[LANE_BITS:])
-    if dtype.bits > 32 or dtype is cute.bool_ or len(layout.values) < log2(4 // dtype.bytes):
+    if dtype.bits > 32 or dtype is cute.bool_ or len(layout.values) < ceil_log2(4 // dtype.bytes):
         return None
-    line = tuple((axis, i) for i in range(log2(VECTOR_BYTES // dtype.bytes)))
+    line = tuple((axis, i) for i in range(ceil_log2(VECTOR_BYTES // dtype.bytes)))
     word, others = layout.values[: len(line) - 2], layout.values[len(line) - 2 :]
     transposes = (*word, *lanes[:2]) != line
     if transposes and (dtype.bits != 16 or lanes[2:] != line):

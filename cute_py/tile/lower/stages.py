@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.hardware import FEATURES
+from cute_py.hardware import (
+    FEATURES,
+    WARPGROUP_SIZE,
+)
 from cute_py.tile import checks
-from cute_py.tile.bits import WARPGROUP, Shape, padded
+from cute_py.tile.bits import Shape, padded
 from cute_py.tile.program import Access, Program, current
 
 
@@ -96,7 +99,7 @@ class Ring:
         """At the start of the real trace, make the barriers."""
         self.copies = copies
         if copies:
-            self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP)
+            self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP_SIZE)
 
 
 def _require_mappable(source: Source, rehearsal: Program) -> None:
@@ -113,7 +116,7 @@ def _require_mappable(source: Source, rehearsal: Program) -> None:
         raise cute.TraceError(
             f"the extents of its tiles, {source.row.shape}, are not powers of two"
         )
-    if rehearsal.threads < WARPGROUP:
+    if rehearsal.threads < WARPGROUP_SIZE:
         raise cute.TraceError(
-            f"the block has {rehearsal.threads} threads", f"Launch with `block={WARPGROUP}`."
+            f"the block has {rehearsal.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
         )
