@@ -44,7 +44,7 @@ def check(name, *args):
 
 
 def symbolic(args):
-    return not cute.layout.integers.is_static(args)
+    return not cute.is_static(args)
 
 
 def check_the_cases_of_cpp(every):
