@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy
 
 from cute_py import versions
-from cute_py.tensor.arithmetic import (
+from cute_py.arithmetic import (
     Arithmetic as Arithmetic,
     Function as Function,
     Scalar as Scalar,

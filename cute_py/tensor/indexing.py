@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cute_py.arithmetic import Arithmetic
 from cute_py.errors import LayoutError, OutOfBoundsError
 from cute_py.layout import (
     CoordVector,
@@ -18,7 +19,6 @@ from cute_py.layout import (
     show,
     wrap,
 )
-from cute_py.tensor.arithmetic import Arithmetic
 
 
 class Index(NamedTuple):

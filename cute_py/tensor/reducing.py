@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from cute_py.arithmetic import Function
 from cute_py.errors import LayoutError, TraceError
 from cute_py.layout import IntTuple, Layout, leaves, size, unflatten
-from cute_py.tensor.arithmetic import Function
 from cute_py.tensor.dtypes import DType, float32, int32
 
 T = TypeVar("T")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from cute_py import layout as algebra
+from cute_py.arithmetic import Arithmetic, Function
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space
@@ -27,7 +28,6 @@ from cute_py.layout import (
     require_numbers,
 )
 from cute_py.tensor import indexing, ranges, reducing, retiling
-from cute_py.tensor.arithmetic import Arithmetic, Function
 from cute_py.tensor.bounds import Bound
 from cute_py.tensor.dtypes import DType, as_dtype, float32
 from cute_py.tensor.engine import Engine
