@@ -1,19 +1,22 @@
-"""Python's operators, declared once for everything that computes elementwise."""
+"""Python's operators for everything that computes elementwise, and the types of numbers."""
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from cute_py.errors import TraceError
 
-Function = Callable[..., Any]
+if TYPE_CHECKING:
+    from cute_py.tensor import DType, DTypeLike
 
-_OPERATORS: dict[np.ufunc, Function] = {
+A = TypeVar("A", bound="Arithmetic")
+
+_UFUNCS: dict[np.ufunc, Callable[..., object]] = {
     **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul},
     **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.power: operator.pow},
     **{np.remainder: operator.mod, np.left_shift: operator.lshift, np.right_shift: operator.rshift},
@@ -23,16 +26,16 @@ _OPERATORS: dict[np.ufunc, Function] = {
 }
 
 
-def _unary(function: Function) -> Callable[[Any], Any]:
+def _unary(function: Callable[..., object]) -> Callable[[A], A]:
     return lambda self: self._operate(function, self)
 
 
-def _binary(function: Function) -> Callable[[Any, Any], Any]:
+def _binary(function: Callable[..., object]) -> Callable[[A, A | ScalarLike | np.ndarray], A]:
     return lambda self, other: self._operate(function, self, other)
 
 
-def _with_reflection(function: Function) -> tuple[Callable[[Any, Any], Any], ...]:
-    return _binary(function), lambda self, other: self._operate(function, other, self)
+def _reflected(function: Callable[..., object]) -> Callable[[A, A | ScalarLike | np.ndarray], A]:
+    return lambda self, other: self._operate(function, other, self)
 
 
 class Arithmetic:
@@ -52,7 +55,11 @@ class Arithmetic:
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any = (), args: Any = (), kwargs: Any = None
+        cls,
+        function: object,
+        types: object = (),
+        args: Iterable[object] = (),
+        kwargs: object = None,
     ) -> NoReturn:
         if any(isinstance(x, sys.modules["torch"].Tensor) for x in args):
             raise TraceError(
@@ -67,53 +74,100 @@ class Arithmetic:
             "tensor with torch.from_dlpack.",
         )
 
-    def _operate(self, function: Function, *operands: Any) -> Any:
+    def _operate(self, function: Callable[..., Any], *operands: Any) -> Self:
         """Apply a function of scalars to each element, or return NotImplemented."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def _cast(self, dtype: DType) -> Self:
+        """Return what the call `dtype(self)` gives: by default, the cast of each element."""
+        return self._operate(dtype, self)
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object
+    ) -> object:
         """Take an operator whose left side is NumPy's, and refuse NumPy's functions."""
         if method != "__call__" or options:
             return NotImplemented
         operands = [x[()] if isinstance(x, np.ndarray) else x for x in inputs]
         if ufunc is np.divmod:
             return operands[0] // operands[1], operands[0] % operands[1]
-        if ufunc not in _OPERATORS:
+        if ufunc not in _UFUNCS:
             raise TraceError(
                 f"NumPy's `{ufunc.__name__}` does not take run-time values or tensors",
                 "Use the functions of `cute.math`, or Python's operators.",
             )
-        return self._operate(_OPERATORS[ufunc], *operands)
+        return self._operate(_UFUNCS[ufunc], *operands)
 
-    def __round__(self, digits: int | None = None) -> Any:
-        def rounded(x: Any) -> Any:
+    def __round__(self, digits: int | None = None) -> Self:
+        def rounded(x: Scalar | np.ndarray) -> object:
             return x.round(digits or 0) if isinstance(x, np.ndarray) else round(x, digits)
 
         return self._operate(rounded, self)
 
-    __add__, __radd__ = _with_reflection(operator.add)
-    __sub__, __rsub__ = _with_reflection(operator.sub)
-    __mul__, __rmul__ = _with_reflection(operator.mul)
-    __truediv__, __rtruediv__ = _with_reflection(operator.truediv)
-    __floordiv__, __rfloordiv__ = _with_reflection(operator.floordiv)
-    __mod__, __rmod__ = _with_reflection(operator.mod)
-    __and__, __rand__ = _with_reflection(operator.and_)
-    __or__, __ror__ = _with_reflection(operator.or_)
-    __xor__, __rxor__ = _with_reflection(operator.xor)
-    __lshift__, __rlshift__ = _with_reflection(operator.lshift)
-    __rshift__, __rrshift__ = _with_reflection(operator.rshift)
-    __pow__, __rpow__ = _with_reflection(operator.pow)
+    __add__, __radd__ = _binary(operator.add), _reflected(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub), _reflected(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul), _reflected(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _reflected(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _reflected(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod), _reflected(operator.mod)
+    __and__, __rand__ = _binary(operator.and_), _reflected(operator.and_)
+    __or__, __ror__ = _binary(operator.or_), _reflected(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor), _reflected(operator.xor)
+    __lshift__, __rlshift__ = _binary(operator.lshift), _reflected(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift), _reflected(operator.rshift)
+    __pow__, __rpow__ = _binary(operator.pow), _reflected(operator.pow)
     __lt__ = _binary(operator.lt)
     __le__ = _binary(operator.le)
     __gt__ = _binary(operator.gt)
     __ge__ = _binary(operator.ge)
-    __eq__ = _binary(operator.eq)
-    __ne__ = _binary(operator.ne)
+    __eq__ = _binary(operator.eq)  # type: ignore[assignment]  # elementwise, as in NumPy
+    __ne__ = _binary(operator.ne)  # type: ignore[assignment]
     __neg__ = _unary(operator.neg)
     __pos__ = _unary(operator.pos)
     __abs__ = _unary(operator.abs)
     __invert__ = _unary(operator.invert)
 
 
-Scalar = int | float | Arithmetic
+class DynamicNumber(Arithmetic):
+    """A number that is only known at run time: an integer, a float or a bool, as `dtype` says.
+
+    Element types are no part of Python's types, so a type checker sees one class for all three.
+    """
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        """Its type."""
+        raise NotImplementedError
+
+    def to(self, dtype: DTypeLike) -> DynamicNumber:
+        """Return it converted to `dtype`."""
+        raise NotImplementedError
+
+    def __divmod__(self, divisor: ScalarLike) -> tuple[Self, Self]:
+        return self // divisor, self % divisor
+
+    def __rdivmod__(self, dividend: Scalar) -> tuple[Self, Self]:
+        return self.__rfloordiv__(dividend), self.__rmod__(dividend)
+
+    if TYPE_CHECKING:
+
+        def __bool__(self) -> bool: ...
+        def __abs__(self) -> DynamicNumber | Any: ...  # so that `abs` of an `Int` is no `object`
+
+        # What only some have: integers, and the elements of an identity tensor, which are tuples.
+        def __index__(self) -> int: ...
+        def bit_length(self) -> int: ...
+        def __iter__(self) -> Iterator[Int]: ...
+        def __getitem__(self, mode: int) -> Any: ...
+
+
+Bool: TypeAlias = bool | DynamicNumber
+"""A truth value that may be known only at run time."""
+Int: TypeAlias = int | DynamicNumber
+"""An integer that may be known only at run time. SymPy's expressions, being untyped, pass too."""
+Scalar: TypeAlias = int | float | DynamicNumber
 """A number that may be known only at run time."""
+ScalarLike: TypeAlias = Scalar | np.generic
+"""A scalar, or one of NumPy's."""

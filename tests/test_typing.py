@@ -1,18 +1,81 @@
-"""What a type checker sees of decorated functions, from a program outside the package."""
+"""What a type checker sees from a program outside the package. A comment names a line's error."""
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cute_py as cute
 
 PROGRAM = """
 from typing import Any, assert_type
+import numpy as np
 import cute_py as cute
+
+def layouts(n: cute.Int) -> int:
+    layout = cute.Layout((n, (4, 8)), cute.RowMajor)
+    swizzled = cute.composition(cute.Swizzle(3, 3, 3), cute.Layout([8, 64], (64, 1)))
+    assert_type(cute.coalesce(layout), cute.Layout)
+    assert_type(cute.zipped_divide(layout, (2, None, cute.Layout(4))), cute.Layout)
+    assert_type(cute.tile_to_shape(swizzled, (64, 64)), cute.ComposedLayout)
+    assert_type(cute.flatten(swizzled(0, None)), cute.ComposedLayout)
+    assert_type(cute.ceil_div(100, 32), int)
+    assert_type(cute.ceil_div(n, 32) // 4 + 1, cute.Int)
+    layout(np.arange(cute.size(layout))).max()
+    cute.Layout(4.0)  # arg-type
+    cute.Layout("4:1")  # arg-type
+    cute.size(layout).foo  # union-attr
+    cute.coalesce((4, 8))  # type-var
+    cute.logical_divide(layout, 0.5)  # arg-type
+    cute.Swizzle(n, 3, 3)  # arg-type
+    return layout(1, (2, 3)) + cute.cosize(swizzled)
+
+def relu(x: cute.Scalar) -> cute.Scalar:
+    return max(x, 0.0)
+
+@cute.kernel
+def scale(x: cute.Tensor, y: cute.Tensor, i: cute.Int, factor: cute.Scalar) -> None:
+    m, n = x.shape
+    row, column = divmod(abs(i), x.shape[1] // 128)
+    if i < n and row < m:
+        y[i] = relu(x[i] * factor + 1)
+        y[min(i, 7), x[row, column].to("i32")] = max(x[i], 0.0) + cute.float32(i)
+    block = cute.local_tile(x, (4, 4), (row, None))
+    acc = cute.zeros_like(block[..., 0], cute.float32)
+    total = cute.float32(0)
+    for k in cute.range(n):
+        acc += cute.math.exp(block[:, :, k].load(fill=0) * factor, approx=True)
+        total = max(total, cute.math.sqrt(acc.sum()) / 2)
+    for j in range(cute.size(acc)):
+        first, second = cute.make_identity_tensor(x.shape)[j]
+        y[cute.math.where(first < m, second, 0)] = acc[j] * x.layout.stride[0]
+    assert_type(x.layout, cute.Layout | cute.ComposedLayout)
+    assert_type(cute.zipped_divide(x, (4, 4))[None, i], cute.Tensor)
+    assert_type(i * acc < 1, cute.Tensor)
+    assert_type(cute.math.maximum(0, cute.float16(acc.max(0))), cute.Tensor)
+    x.layout.strides  # union-attr
+    x[i].foo  # union-attr
+    cute.math.exp(x[i]).foo  # union-attr
+    x["row"]  # call-overload
+    x[i / 2]  # index
+    cute.local_partition(x, y, i)  # arg-type
+    relu(acc)  # arg-type
+    acc + "1"  # arg-type
+    acc.to(16)  # arg-type
+    cute.math.exp(x.layout)  # type-var
+
+@cute.jit
+def host(x: cute.Tensor) -> cute.Tensor:
+    y = cute.from_dlpack(cute.empty(x.shape, like=x))
+    scale.launch(x, y, 3, 0.5, grid=cute.ceil_div(cute.size(x), 128), block=128)
+    return y
+
+host(cute.from_dlpack(np.zeros((4, 4)))).numpy().sum()
 
 @cute.jit
 def count(x: Any, threads: cute.Constexpr[int] = 128, *, bare: cute.Constexpr = 0) -> int:
@@ -47,6 +110,24 @@ cute.ops.attention(x, x, x, causal="yes")  # arg-type
 cute.spmm(3, x)  # arg-type
 """
 
+TRACED = """
+import cute_py as cute
+
+@cute.kernel
+def put(x: cute.Tensor, n: cute.Int, value: cute.Scalar) -> None:
+    x[n] = value * n
+
+@cute.jit
+def annotated(x: cute.Tensor, n: cute.Int, value: cute.Scalar) -> None:
+    print(n.dtype, value.dtype, cute.is_static((n, value)))
+    put.launch(x, n, value, grid=1, block=1)
+
+@cute.jit
+def bare(x, n, value):
+    print(n.dtype, value.dtype, cute.is_static((n, value)))
+    put.launch(x, n, value, grid=1, block=1)
+"""
+
 
 @pytest.mark.slow
 def test_right_calls_pass_and_each_wrong_one_is_found(tmp_path):
@@ -58,4 +139,18 @@ def test_right_calls_pass_and_each_wrong_one_is_found(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
     found = re.findall(r"(?m)^program.py:(\d+): error: .*\[(.*)\]$", done.stdout)
     lines = enumerate(PROGRAM.splitlines(), 1)
-    assert found == [(str(i), x.split("# ")[1]) for i, x in lines if "# " in x], done.stdout
+    assert set(found) == {(str(i), x.split("# ")[1]) for i, x in lines if "# " in x}, done.stdout
+
+
+@pytest.mark.parametrize("future", ["", "from __future__ import annotations"])
+def test_the_types_mean_nothing_to_the_tracer(future, tmp_path, capsys):
+    (tmp_path / "kernels.py").write_text(future + TRACED)
+    kernels = runpy.run_path(str(tmp_path / "kernels.py"))
+    x = np.zeros(4, np.float32)
+    annotated, bare = (cute.compile(kernels[name], x, 2, 0.5) for name in ("annotated", "bare"))
+    for compiled in (annotated, bare):
+        x[:] = 0
+        compiled(x, 3, 1.5)
+        assert x.tolist() == [0, 0, 0, 4.5]
+    with_types, without = capsys.readouterr().out.splitlines()
+    assert with_types == without

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from cute_py.arithmetic import DynamicNumber
 from cute_py.dsl.frames import is_asked_by_program
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
 from cute_py.errors import HostZeroDivisionError, TraceError
@@ -39,9 +40,8 @@ from cute_py.ir import (
 )
 from cute_py.layout import DynamicInt
 from cute_py.tensor import (
-    Arithmetic,
     DType,
-    Function,
+    DTypeLike,
     as_dtype,
     bool_,
     float32,
@@ -68,11 +68,10 @@ _NOT_A_NUMBER = (
 )
 
 
-class Value(Arithmetic):
+class Value(DynamicNumber):
     """A scalar that is only known when the program runs. It never changes."""
 
     __slots__ = ("expr",)
-    _IS_RUN_TIME = True  # for `is_static`, which knows of no traced number but integers
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
@@ -82,13 +81,13 @@ class Value(Arithmetic):
         """Its type."""
         return self.expr.dtype
 
-    def to(self, dtype: Any) -> Value:
+    def to(self, dtype: DTypeLike) -> Value:
         """Return it converted to `dtype`."""
         return typed(as_expr(self, as_dtype(dtype)))
 
     _cast = to
 
-    def _operate(self, function: Function, *operands: Any) -> Any:
+    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
         if all(map(is_scalar, operands)):
             return operate(function, *operands)
         for other in operands:  # Python's numbers take these, so a TypeError would mislead
@@ -97,12 +96,6 @@ class Value(Arithmetic):
                 problem = f"a run-time number cannot be combined with a {type(other).__name__}"
                 raise TraceError(problem, "Use an int, a float, or one element at a time.")
         return NotImplemented
-
-    def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
-        return self // divisor, self % divisor
-
-    def __rdivmod__(self, dividend: Any) -> tuple[Any, Any]:
-        return dividend // self, dividend % self
 
     def __bool__(self) -> bool:
         return bool(_python_value(condition(self)))
@@ -166,9 +159,6 @@ class IntValue(Value, DynamicInt):
 
     def __index__(self) -> int:
         return int(self)
-
-    def _signed(self) -> Value:
-        return self.to(int64) if self.dtype.kind == "uint" else self
 
     def _as_natural(self) -> Any:
         return with_facts(self, Facts(0)) if self.expr.facts.high >= 0 else self
@@ -390,7 +380,7 @@ def is_undecided(value: Any) -> bool:
     return isinstance(value, Value) and in_kernel()
 
 
-def operate(function: Function, *operands: Any) -> Any:
+def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a function of the `operator` module, or `min` or `max`, to scalars."""
     if function in _MIRRORED:
         return operate(_MIRRORED[function], *operands[::-1])

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cute_py.arithmetic import DynamicNumber, ScalarLike
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import (
     PythonFloat,
@@ -19,7 +20,7 @@ from cute_py.dsl.values import (
 )
 from cute_py.errors import TraceError, user_line
 from cute_py.ir import Facts, Write
-from cute_py.tensor import DType, as_dtype, float64, int64
+from cute_py.tensor import DType, DTypeLike, as_dtype, float64, int64
 
 
 class Variable:
@@ -125,7 +126,7 @@ class Var:
     10
     """
 
-    def __init__(self, value: Any, dtype: Any = None) -> None:
+    def __init__(self, value: ScalarLike, dtype: DTypeLike | None = None) -> None:
         if dtype is None:
             self._variable = variable_for("variable", [value])
         else:
@@ -134,11 +135,11 @@ class Var:
         self.value = value
 
     @property
-    def value(self) -> Any:
+    def value(self) -> DynamicNumber | Any:
         return self._variable.load()
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: ScalarLike) -> None:
         dtype = self.registers.dtype
         if common_type(value).is_float and not dtype.is_float:
             raise TraceError(f"this Var holds {dtype}, not a float", "Start it as one: Var(0.0).")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers.queries import (
+    Immutable,
     as_integer,
     equal,
     is_integer,
@@ -20,42 +22,6 @@ from cute_py.layout.integers.queries import (
     source_of,
     times,
 )
-
-
-class Immutable:
-    """A value whose slots are set once, and which is copied and pickled through `_parts`."""
-
-    __slots__ = ()
-
-    def _parts(self) -> tuple[Any, ...]:
-        """Return the arguments that the constructor makes this value from."""
-        raise NotImplementedError
-
-    @property
-    def _key(self) -> Hashable:
-        """A stand-in that is equal only if the values certainly are."""
-        return (type(self).__name__, key_of(self._parts()))
-
-    def __eq__(self, other: object) -> Any:
-        if not isinstance(other, Immutable):
-            return NotImplemented
-        return type(self) is type(other) and equal(self._parts(), other._parts())
-
-    def __ne__(self, other: object) -> Any:
-        holds = self.__eq__(other)
-        return holds if holds is NotImplemented else holds ^ True
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._parts()
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"a {type(self).__name__} is immutable")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"a {type(self).__name__} is immutable")
 
 
 class _Vector(Immutable):
@@ -172,6 +138,10 @@ class CoordVector(_Vector):
 
     def __repr__(self) -> str:
         return source_of(self._entries)
+
+
+Stride: TypeAlias = Int | Basis | CoordVector | tuple["Stride", ...]
+"""Inside the algebra a basis stride is annotated `Int`, as CuTe counts it among the integrals."""
 
 
 def E(*path: int) -> Basis:

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, Self, TypeAlias, TypeVar, overload
 
+import numpy as np
+
+from cute_py.arithmetic import Int
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import CoordVector, Immutable, is_vector
+from cute_py.layout.basis import CoordVector, is_vector
 from cute_py.layout.coordinates import evaluate, has_underscore, kept_modes
-from cute_py.layout.integers.queries import as_integer, check_unmixed, plus, source_of
+from cute_py.layout.integers.queries import Immutable, as_integer, check_unmixed, plus, source_of
 from cute_py.layout.layout import Layout, require_layout, unchecked_layout
 from cute_py.layout.swizzle import Swizzle
-from cute_py.layout.tuples import IntTuple, as_int_tuple
+from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple
 
 
-class ComposedLayout(Immutable, Drawn):
+class LayoutHolder:
+    """What the algebra takes in place of a layout: a composed layout or a tensor."""
+
+    __slots__ = ()
+
+    def _apply_layout_op(self, operation: Callable[..., Layout], *args: object) -> Self:
+        """Return the same function or data over the layout `operation(layout, *args)`."""
+        raise NotImplementedError
+
+
+class ComposedLayout(LayoutHolder, Immutable, Drawn):
     """The function `outer(offset + inner(coord))`.
 
     Its coordinates are those of `inner`, so whatever reshapes the domain acts on `inner` alone.
@@ -29,11 +42,14 @@ class ComposedLayout(Immutable, Drawn):
 
     __slots__ = ("inner", "offset", "outer")
     outer: Swizzle | Layout | ComposedLayout
-    offset: Any
+    offset: Int
     inner: Layout
 
     def __init__(
-        self, outer: Swizzle | Layout | ComposedLayout, offset: Any, inner: Layout
+        self,
+        outer: Swizzle | Layout | ComposedLayout,
+        offset: IntTuple | CoordVector,
+        inner: Layout,
     ) -> None:
         if not isinstance(outer, (Swizzle, Layout, ComposedLayout)):
             raise LayoutError(
@@ -57,9 +73,16 @@ class ComposedLayout(Immutable, Drawn):
         return self.outer, self.offset, self.inner
 
     @property
-    def shape(self) -> IntTuple:
+    def shape(self) -> Any:
         """The shape of `inner`."""
         return self.inner.shape
+
+    @property
+    def stride(self) -> NoReturn:
+        """It has none."""
+        raise AttributeError(
+            f"no strides describe {self}; those of its last part are .inner.stride"
+        )
 
     def _with_inner(self, inner: Layout) -> ComposedLayout:
         """Return the same outer function and offset over another layout."""
@@ -76,7 +99,13 @@ class ComposedLayout(Immutable, Drawn):
             self.outer, offset, unchecked_layout(*kept_modes(coord, shape, stride))
         )
 
-    def __call__(self, *coord: Any) -> Any:
+    @overload
+    def __call__(self, *coord: IntTuple) -> int | Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: IntTuple | np.ndarray) -> np.ndarray: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: Coord) -> ComposedLayout: ...
+    def __call__(self, *coord: Any) -> object:
         """Return the offset of a coordinate, or the slice if it holds a None."""
         whole = coord[0] if len(coord) == 1 else coord
         if has_underscore(whole):
@@ -102,16 +131,18 @@ class ComposedLayout(Immutable, Drawn):
         return f"ComposedLayout({self.outer!r}, {source_of(self.offset)}, {self.inner!r})"
 
 
-class Shaped(Protocol):
-    """A layout, a composed layout or a tensor, the last of which this package cannot name."""
+class HasLayout(Protocol):
+    """A tensor, a tiled MMA or a tiled copy, none of which this package can name."""
 
     @property
-    def shape(self) -> IntTuple: ...
+    def layout(self) -> Layout | ComposedLayout: ...
 
+
+Shaped: TypeAlias = IntTuple | Layout | ComposedLayout | HasLayout
 
 # An operation gives back the kind of thing that it was given.
-LayoutOrTensor = TypeVar("LayoutOrTensor", bound=Shaped)
-AnyLayout = TypeVar("AnyLayout", bound=Layout | ComposedLayout)
+LayoutOrTensor = TypeVar("LayoutOrTensor", bound=Layout | LayoutHolder)
+LayoutT = TypeVar("LayoutT", bound=Layout | ComposedLayout)
 
 
 def pick_modes(operation: Callable[..., Any], holder: Any, *args: Any) -> Any:

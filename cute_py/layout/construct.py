@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Basis
+from cute_py.layout.basis import Basis, Stride
+from cute_py.layout.composed import ComposedLayout
 from cute_py.layout.coordinates import compact_stride
-from cute_py.layout.integers.queries import is_integer, is_static, times
+from cute_py.layout.integers.queries import Immutable, is_integer, is_static, times
 from cute_py.layout.layout import Layout, Major, concatenate, require_layout, unchecked_layout
 from cute_py.layout.tuples import (
     IntTuple,
@@ -21,23 +23,25 @@ from cute_py.layout.tuples import (
     wrap,
 )
 
-# A layout, an integer n (the layout n:1), None (leave as it is), or a tuple of these, by mode.
-Tiler = Any
+Tiler: TypeAlias = Int | Layout | tuple["Tiler", ...] | None
+"""A layout, an integer n (the layout n:1), None (leave as it is), or a tuple of these, by mode."""
 
 
-def make_layout(*modes: Any, stride: IntTuple = None) -> Layout:
+def make_layout(
+    *modes: Layout | ComposedLayout | Stride | Major, stride: Stride | Major | None = None
+) -> Layout:
     """Return the layout whose top-level modes are the given layouts; or `Layout(shape, stride)`.
 
     >>> print(make_layout(Layout(4, 2), Layout((2, 2), (1, 8))), make_layout((4, 8), (8, 1)))
     (4,(2,2)):(2,(1,8)) (4,8):(8,1)
     """
     parts = modes if stride is None else (*modes, stride)
-    if 1 <= len(parts) <= 2 and not hasattr(parts[0], "_parts"):
+    if 1 <= len(parts) <= 2 and not isinstance(parts[0], Immutable):
         return Layout(*parts)
     return concatenate([require_layout(layout, "make_layout") for layout in parts])
 
 
-def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
+def make_ordered_layout(shape: IntTuple, order: IntTuple | Major) -> Layout:
     """Return the compact layout in which the mode of lowest `order` is fastest.
 
     Modes of equal order, and those nested under one entry of it, go from left to right.
@@ -85,7 +89,7 @@ def _unit_strides(shape: IntTuple, path: tuple[int, ...]) -> IntTuple:
     return Basis(1, path) if path else 1
 
 
-def as_tiler(value: Any, depth: int = 0) -> Tiler:
+def as_tiler(value: object, depth: int = 0) -> Tiler:
     """Return user input as a tiler made of ints, layouts, None and tuples."""
     if (type(value) is int and value >= 0) or value is None or isinstance(value, Layout):
         return value

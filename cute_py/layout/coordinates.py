@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Basis, CoordVector, is_vector
+from cute_py.layout.basis import Basis, CoordVector, Stride, is_vector
 from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
@@ -222,7 +223,9 @@ def kept_modes(coord: Any, shape: IntTuple, stride: IntTuple) -> tuple[IntTuple,
     return tuple(shapes), tuple(strides)
 
 
-def crd2idx(coord: Any, shape: IntTuple, stride: IntTuple = None) -> Any:
+def crd2idx(
+    coord: IntTuple | Sequence[IntTuple], shape: IntTuple, stride: Stride | None = None
+) -> int | Any:
     """Return the offset of `coord`; without `stride`, its index with the first mode fastest.
 
     >>> crd2idx((1, 2), (2, 4)), crd2idx((1, 2), (2, 4), (4, 1))
@@ -242,7 +245,7 @@ def crd2idx(coord: Any, shape: IntTuple, stride: IntTuple = None) -> Any:
     return evaluate(coord, shape, stride)
 
 
-def idx2crd(index: Any, shape: IntTuple, stride: IntTuple = None) -> IntTuple:
+def idx2crd(index: IntTuple | np.ndarray, shape: IntTuple, stride: IntTuple | None = None) -> Any:
     """Return the coordinate nested like `shape` that `crd2idx` takes to `index`.
 
     A stride must be compact: its offsets are 0, 1, 2... in some order.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
 from cute_py.layout.integers.dynamic import DynamicInt
@@ -12,7 +13,8 @@ from cute_py.layout.integers.queries import is_static, is_zero, known_equal, kno
 from cute_py.layout.layout import Layout, unchecked_layout
 from cute_py.layout.tuples import unflatten
 
-Mode = tuple[Any, Any]
+Mode = tuple[Int, Int]
+"""An extent and a stride."""
 
 
 def flat_modes(layout: Layout) -> list[Mode]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
 
 import numpy as np
 
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Immutable, is_vector, spelled_out
+from cute_py.layout.basis import Stride, is_vector, spelled_out
 from cute_py.layout.coordinates import (
     as_stride,
     check_congruent,
@@ -19,8 +19,8 @@ from cute_py.layout.coordinates import (
     has_underscore,
     kept_modes,
 )
-from cute_py.layout.integers.queries import check_unmixed, is_zero, source_of
-from cute_py.layout.tuples import MAX_DEPTH, IntTuple, as_shape, leaves, show, wrap
+from cute_py.layout.integers.queries import Immutable, check_unmixed, is_zero, source_of
+from cute_py.layout.tuples import MAX_DEPTH, Coord, IntTuple, as_shape, leaves, show, wrap
 
 
 class Major(enum.Enum):
@@ -54,10 +54,15 @@ class Layout(Immutable, Drawn):
     """
 
     __slots__ = ("shape", "stride")
-    shape: IntTuple
-    stride: IntTuple
+    shape: Any
+    """An int tuple. Its nesting is a matter of values, which a type checker cannot know."""
+    stride: Any
 
-    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+    def __init__(
+        self,
+        shape: IntTuple | Sequence[IntTuple],
+        stride: Stride | Sequence[Stride] | Major | None = None,
+    ) -> None:
         if stride is None or isinstance(stride, Major):
             if not _is_plain(shape, shape):
                 shape = as_shape(shape)
@@ -97,7 +102,13 @@ class Layout(Immutable, Drawn):
     def _parts(self) -> tuple[Any, ...]:
         return self.shape, self.stride
 
-    def __call__(self, *coord: Any) -> Any:
+    @overload
+    def __call__(self, *coord: IntTuple) -> int | Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: IntTuple | np.ndarray) -> np.ndarray: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *coord: Coord) -> Layout: ...
+    def __call__(self, *coord: Any) -> object:
         """Return the offset of a coordinate, or the modes at which it is None.
 
         A slice that starts anywhere but at offset 0 is refused: use `slice_and_offset`.
@@ -164,7 +175,7 @@ def _is_plain(shape: Any, stride: Any, depth: int = 0) -> bool:
     return True
 
 
-def unchecked_layout(shape: IntTuple, stride: IntTuple) -> Layout:
+def unchecked_layout(shape: IntTuple, stride: Stride) -> Layout:
     """Return the layout of a shape and stride that are already normalised and congruent."""
     layout = object.__new__(Layout)
     _set_shape(layout, shape)
@@ -172,14 +183,14 @@ def unchecked_layout(shape: IntTuple, stride: IntTuple) -> Layout:
     return layout
 
 
-def concatenate(modes: Any) -> Layout:
+def concatenate(modes: Sequence[Layout]) -> Layout:
     """Return the layout whose top-level modes are the given layouts."""
     return unchecked_layout(
         tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes])
     )
 
 
-def require_layout(value: Any, operation: str) -> Layout:
+def require_layout(value: object, operation: str) -> Layout:
     """Return `value` if it is a plain layout, and refuse anything else."""
     if isinstance(value, Layout):
         return value

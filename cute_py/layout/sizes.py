@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.composed import ComposedLayout, Shaped
+from cute_py.layout.composed import ComposedLayout, HasLayout, Shaped
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import flat_modes, is_empty, moving_modes, require_offsets
 from cute_py.layout.integers.assumptions import if_not_negative
@@ -23,7 +24,7 @@ from cute_py.layout.swizzle import Swizzle, permuted_block
 from cute_py.layout.tuples import IntTuple, as_int_tuple, product, show, wrap
 
 
-def shape(value: Any, *mode: int) -> IntTuple:
+def shape(value: Shaped, *mode: int) -> Any:
     """Return the shape of a layout or tensor, or an int tuple itself. `mode` is a path into it.
 
     >>> layout = Layout((4, (2, 3)))
@@ -40,8 +41,10 @@ def shape(value: Any, *mode: int) -> IntTuple:
     return result
 
 
-def size(value: Any, *mode: int) -> Any:
+def size(value: Shaped, *mode: int) -> int | Any:
     """Return the number of coordinates, of the whole or of the mode at the path `mode`.
+
+    It is dynamic or symbolic if an extent is, which a type checker cannot know: hence the `Any`.
 
     >>> size(Layout((4, (2, 3)))), size((4, (2, 3)), 1), size((4, (2, 3)), 1, 0)
     (24, 6, 2)
@@ -49,12 +52,12 @@ def size(value: Any, *mode: int) -> Any:
     return product(shape(value, *mode))
 
 
-def rank(value: Any, *mode: int) -> int:
+def rank(value: Shaped, *mode: int) -> int:
     """Return the number of top-level modes; an integer has one."""
     return len(wrap(shape(value, *mode)))
 
 
-def depth(value: Any, *mode: int) -> int:
+def depth(value: Shaped, *mode: int) -> int:
     """Return how deep the shape is nested; an integer has depth 0."""
     return _depth(shape(value, *mode))
 
@@ -63,7 +66,7 @@ def _depth(value: IntTuple) -> int:
     return 1 + max(map(_depth, value), default=0) if type(value) is tuple else 0
 
 
-def cosize(layout: Shaped) -> Any:
+def cosize(layout: Layout | ComposedLayout | HasLayout) -> int | Any:
     """Return how many elements a layout spans: its greatest offset minus its least, plus 1.
 
     For a composed layout it is the greatest offset plus 1, which is the storage that it needs;
@@ -90,7 +93,7 @@ def cosize(layout: Shaped) -> Any:
     return span
 
 
-def offset_range(layout: Layout) -> tuple[Any, Any]:
+def offset_range(layout: Layout) -> tuple[Int, Int]:
     """Return the least and the greatest offset of a layout that is not empty."""
     modes = moving_modes(layout)
     require_offsets(layout, modes, "cosize")

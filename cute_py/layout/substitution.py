@@ -9,11 +9,10 @@ from typing import Any
 import sympy
 
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Immutable
 from cute_py.layout.integers import symbols
 from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.polynomials import bounds, symbol_bounds
-from cute_py.layout.integers.queries import as_integer, is_symbolic, known_multiple
+from cute_py.layout.integers.queries import Immutable, as_integer, is_symbolic, known_multiple
 
 _USAGE = "Call it as subs(M=256), subs(M, 256), subs({M: 256}) or subs([(M, 256)])."
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from cute_py.arithmetic import DynamicNumber
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Immutable
-from cute_py.layout.integers.queries import as_integer, is_symbolic, plus, split_multiples, symbols
+from cute_py.layout.integers.queries import (
+    Immutable,
+    as_integer,
+    is_symbolic,
+    plus,
+    split_multiples,
+    symbols,
+)
 
 _OFFSET_BITS = 63
 
@@ -45,7 +52,7 @@ class Swizzle(Immutable, Drawn):
                 f"the two fields of {self!r} overlap", "Make abs(shift) at least as large as bits."
             )
 
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[int, int, int]:
         return self.bits, self.base, self.shift
 
     @property
@@ -53,7 +60,13 @@ class Swizzle(Immutable, Drawn):
         """The size of the pattern: `swizzle(x + period) == swizzle(x) + period`."""
         return 1 << (self.bits + self.base + abs(self.shift))
 
-    def __call__(self, offset: Any) -> Any:
+    @overload
+    def __call__(self, offset: int) -> int: ...
+    @overload
+    def __call__(self, offset: DynamicNumber) -> DynamicNumber: ...
+    @overload
+    def __call__(self, offset: np.ndarray) -> np.ndarray: ...
+    def __call__(self, offset: Any) -> object:
         """Return the swizzled offset of an integer of any kind, or of an array of ints."""
         if isinstance(offset, np.ndarray) and offset.dtype.kind in "iu":
             offset = offset.astype(np.int64, copy=False)

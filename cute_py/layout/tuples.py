@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
+    Immutable,
     all_of,
     as_integer,
     divide_up,
@@ -23,7 +25,10 @@ from cute_py.layout.integers.queries import (
     times,
 )
 
-IntTuple = Any
+IntTuple: TypeAlias = Int | tuple["IntTuple", ...]
+"""A shape, or a coordinate. Results whose nesting depends on values are annotated `Any`."""
+Coord: TypeAlias = Int | tuple["Coord", ...] | None
+"""A coordinate in which None, CuTe's underscore, keeps a mode."""
 
 # Far beyond any real layout, and far below Python's recursion limit.
 MAX_DEPTH = 32
@@ -35,7 +40,7 @@ def check_depth(depth: int) -> None:
         raise LayoutError(f"tuples may be nested at most {MAX_DEPTH} deep")
 
 
-def as_int_tuple(value: Any, role: str = "an entry of an int tuple", depth: int = 0) -> IntTuple:
+def as_int_tuple(value: object, role: str = "an entry of an int tuple", depth: int = 0) -> Any:
     """Return user input with lists, arrays and `torch.Size` as tuples, and NumPy ints as ints."""
     if type(value) is int:
         return value
@@ -52,7 +57,7 @@ def as_int_tuple(value: Any, role: str = "an entry of an int tuple", depth: int 
     return as_integer(value, role)
 
 
-def as_shape(value: Any) -> IntTuple:
+def as_shape(value: object) -> Any:
     """Return user input as an int tuple of extents, none of them negative."""
     shape = as_int_tuple(value, "an extent")
     extents = tuple(map(static_if_known, leaves(shape)))
@@ -62,23 +67,23 @@ def as_shape(value: Any) -> IntTuple:
     return _nest(iter(extents), shape)
 
 
-def _is_negative_formula(extent: Any) -> bool:
+def _is_negative_formula(extent: Int) -> bool:
     return is_symbolic(extent) and known_range(extent)[1] < 0
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Return an int tuple, coordinate or tiler as CuTe prints it."""
     if isinstance(value, (tuple, list)):
         return f"({','.join(map(show, value))})"
     return "_" if value is None else str(value)
 
 
-def wrap(value: IntTuple) -> tuple[Any, ...]:
+def wrap(value: object) -> tuple[Any, ...]:
     """Return the top-level modes of `value`; an integer is its own only mode."""
     return value if type(value) is tuple else (value,)
 
 
-def leaves(value: IntTuple) -> tuple[Any, ...]:
+def leaves(value: object) -> tuple[Any, ...]:
     """Return the integers of `value` from left to right, always as a flat tuple.
 
     >>> leaves((2, (3, 4))), leaves(5)
@@ -86,7 +91,7 @@ def leaves(value: IntTuple) -> tuple[Any, ...]:
     """
     if not isinstance(value, (tuple, list)):
         return (value,)
-    flat: list[Any] = []
+    flat: list[object] = []
     for entry in value:
         if type(entry) is int:
             flat.append(entry)
@@ -95,7 +100,7 @@ def leaves(value: IntTuple) -> tuple[Any, ...]:
     return tuple(flat)
 
 
-def unflatten(flat: Iterable[Any], profile: IntTuple) -> IntTuple:
+def unflatten(flat: Iterable[object], profile: Coord) -> Any:
     """Return the values of `flat` nested like `profile`, which undoes `leaves`.
 
     >>> unflatten((1, 2, 3), (0, (0, 0)))
@@ -107,13 +112,13 @@ def unflatten(flat: Iterable[Any], profile: IntTuple) -> IntTuple:
     return _nest(iter(values), profile)
 
 
-def _nest(values: Iterator[Any], profile: IntTuple) -> IntTuple:
+def _nest(values: Iterator[object], profile: Coord) -> object:
     if isinstance(profile, (tuple, list)):
         return tuple([_nest(values, mode) for mode in profile])
     return next(values)
 
 
-def product(value: IntTuple) -> Any:
+def product(value: IntTuple | Sequence[IntTuple]) -> int | Any:
     """Return the product of all the integers of `value`.
 
     >>> product((2, (3, 4)))
@@ -123,7 +128,7 @@ def product(value: IntTuple) -> Any:
         return value
     if not isinstance(value, (tuple, list)):
         return as_integer(value, "an extent")
-    result: Any = 1
+    result: Int = 1
     for entry in value:
         if type(entry) is int and type(result) is int:
             result *= entry
@@ -132,7 +137,7 @@ def product(value: IntTuple) -> Any:
     return result
 
 
-def product_each(value: IntTuple) -> tuple[Any, ...]:
+def product_each(value: IntTuple) -> tuple[int | Any, ...]:
     """Return the size of each top-level mode.
 
     >>> product_each(((2, 3), 4))
@@ -141,7 +146,7 @@ def product_each(value: IntTuple) -> tuple[Any, ...]:
     return tuple(map(product, wrap(as_int_tuple(value))))
 
 
-def congruent(a: IntTuple, b: IntTuple) -> bool:
+def congruent(a: object, b: object) -> bool:
     """Return whether two int tuples, or the shapes of layouts or tensors, are nested alike.
 
     >>> congruent((4, (2, 3)), (1, (4, 8))), congruent((4, 6), (4, (2, 3)))
@@ -153,7 +158,7 @@ def congruent(a: IntTuple, b: IntTuple) -> bool:
     return not isinstance(a, (tuple, list)) and not isinstance(b, (tuple, list))
 
 
-def compatible(a: IntTuple, b: IntTuple) -> Any:
+def compatible(a: object, b: object) -> Bool:
     """Return whether the shapes have one size and every coordinate of `a` is one of `b`.
 
     >>> compatible((6, 4), ((2, 3), 4)), compatible(((2, 3), 4), (6, 4))
@@ -166,14 +171,20 @@ def compatible(a: IntTuple, b: IntTuple) -> Any:
     return known_equal(a, b) if has_symbols((a, b)) else a == b
 
 
-def profile_of(value: Any) -> IntTuple:
+def profile_of(value: object) -> Any:
     """Return the shape of a layout or tensor, and any other nested value as it is."""
     if isinstance(value, str | float | dict):
         raise LayoutError(f"an int tuple or a layout is needed here, not {value!r}")
-    holds_layout = hasattr(value, "_parts") or hasattr(value, "layout")
+    holds_layout = isinstance(value, Immutable) or hasattr(value, "layout")
     return getattr(value, "shape", value) if holds_layout else value
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Int, b: IntTuple) -> Int: ...
+@overload
+def ceil_div(a: tuple[IntTuple, ...], b: IntTuple) -> tuple[Any, ...]: ...
 def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
     """Return `a / b` rounded up: mode by mode for two tuples, with missing divisors taken as 1.
 
@@ -185,7 +196,7 @@ def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
     return _divide(as_int_tuple(a), as_int_tuple(b), exact=False)
 
 
-def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
+def shape_div(a: IntTuple, b: IntTuple) -> Any:
     """Return `ceil_div(a, b)`, but refuse unless at each step one integer divides the other.
 
     >>> shape_div((4, 6), 8)

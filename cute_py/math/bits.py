@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute_py.arithmetic import ScalarLike
 from cute_py.dsl import as_expr, common_type, index_type, typed
 from cute_py.errors import TraceError
 from cute_py.ir import Const, Expr, build, cast
-from cute_py.math.elementwise import are_python_numbers, elementwise
-from cute_py.tensor import DType, as_dtype, bool_, int32, int64
+from cute_py.math.elementwise import A, T, are_python_numbers, elementwise
+from cute_py.tensor import DType, DTypeLike, as_dtype, bool_, int32, int64
 
 
 def _unsigned(bits: int) -> DType:
@@ -27,7 +28,7 @@ def _reinterpreted(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype is dtype else build("bitcast", x, dtype=dtype)
 
 
-def bitcast(x: Any, dtype: Any) -> Any:
+def bitcast(x: A | ScalarLike, dtype: DTypeLike) -> A:
     """Return the bits of `x` as `dtype`, which is as wide. A Python number takes that width.
 
     >>> print(hex(bitcast(1.0, "uint32")), bitcast(0x3C00, "float16"))
@@ -45,7 +46,7 @@ def bitcast(x: Any, dtype: Any) -> Any:
     return elementwise(lambda y: typed(_reinterpreted(as_expr(y), target)), x)
 
 
-def pack(*parts: Any) -> Any:
+def pack(*parts: A | ScalarLike) -> A:
     """Return the unsigned integer that holds 2, 4 or 8 values of one type, the first lowest.
 
     >>> import cute_py as cute
@@ -72,7 +73,7 @@ def pack(*parts: Any) -> Any:
     return elementwise(rule, *parts)
 
 
-def unpack(word: Any, dtype: Any) -> tuple[Any, ...]:
+def unpack(word: A | ScalarLike, dtype: DTypeLike) -> tuple[A, ...]:
     """Return the values of type `dtype` that lie in `word`, the lowest first."""
     target = as_dtype(dtype)
     if not hasattr(word, "dtype"):
@@ -118,7 +119,7 @@ def _count(name: str, x: Any) -> Any:
     return elementwise(rule, x)
 
 
-def popcount(x: Any) -> Any:
+def popcount(x: T) -> T:
     """Return how many bits of an integer are set, as an int32.
 
     >>> popcount(0b1011), leading_zeros(0b1011)
@@ -127,12 +128,12 @@ def popcount(x: Any) -> Any:
     return _count("popcount", x)
 
 
-def leading_zeros(x: Any) -> Any:
+def leading_zeros(x: T) -> T:
     """Return how many zeros stand above an integer's highest set bit, as an int32."""
     return _count("leading_zeros", x)
 
 
-def mul_hi(a: Any, b: Any) -> Any:
+def mul_hi(a: A | ScalarLike, b: A | ScalarLike) -> A:
     """Return the upper half of the full product of two integers.
 
     >>> mul_hi(1 << 30, 12)

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from cute_py.arithmetic import DynamicNumber, Scalar, ScalarLike
 from cute_py.dsl import Trace, Value, as_expr, is_scalar, typed
 from cute_py.errors import TraceError
 from cute_py.ir import Const, Expr, Op, Parameter, function_of, subexpressions
-from cute_py.tensor import Arithmetic, Function, Tensor, as_dtype, int32
+from cute_py.tensor import Arithmetic, Tensor, as_dtype, int32
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = TypeVar("T", bound=Arithmetic | ScalarLike | np.ndarray)
+    """An operand whose kind the result has."""
+    A = typing_extensions.TypeVar("A", bound=Arithmetic | np.ndarray, default=DynamicNumber)
+    """The kind of those operands that are no scalars, over which the others are broadcast."""
+else:
+    T, A = TypeVar("T"), TypeVar("A")
 
 
-def elementwise(rule: Function, *operands: Any) -> Any:
+def elementwise(rule: Callable[..., Scalar], *operands: A | ScalarLike) -> A:
     """Apply `rule`, a function of traced scalars, to operands of any kind."""
     containers = [x for x in operands if isinstance(x, Arithmetic) and not isinstance(x, Value)]
     # A type that is built on tensors knows of them, but they do not know of it.
@@ -23,15 +35,15 @@ def elementwise(rule: Function, *operands: Any) -> Any:
     traced = any(isinstance(x, Value) for x in operands)
     for operand in operands:
         if not is_scalar(operand) and (traced or not isinstance(operand, np.ndarray)):
+            beside = " beside a run-time value" if traced else ""
             raise TraceError(
-                f"cute.math takes numbers and tensors, not a {type(operand).__name__}"
-                + " beside a run-time value" * traced,
+                f"cute.math takes numbers and tensors, not a {type(operand).__name__}{beside}",
                 "Pass arrays to the kernel as arguments, and read a Var as `.value`.",
             )
     return rule(*operands) if traced else _Immediate().apply(rule, operands)
 
 
-def are_python_numbers(*operands: Any) -> bool:
+def are_python_numbers(*operands: object) -> bool:
     """Return whether no operand has a type of its own."""
     return all(isinstance(x, int | float) and not isinstance(x, np.generic) for x in operands)
 
@@ -43,7 +55,7 @@ class _Immediate(Trace):
         super().__init__("", int32, 0)
         self._values: dict[Expr, Any] = {}
 
-    def apply(self, rule: Function, operands: tuple[Any, ...]) -> Any:
+    def apply(self, rule: Callable[..., Scalar], operands: tuple[Any, ...]) -> Any:
         plain = are_python_numbers(*operands)
         if plain:
             operands = tuple(np.float64(x) if isinstance(x, float) else x for x in operands)
@@ -57,7 +69,7 @@ class _Immediate(Trace):
         if not self._evaluate(condition).all():
             raise TraceError(message.format(*map(self._evaluate, values)))
 
-    def _stand_in(self, operand: Any) -> Any:
+    def _stand_in(self, operand: object) -> object:
         if not isinstance(operand, np.ndarray):
             return operand
         parameter = Parameter("array", as_dtype(operand.dtype))

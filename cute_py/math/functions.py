@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from cute_py.arithmetic import ScalarLike
 from cute_py.dsl import (
     as_expr,
     common_type,
@@ -20,7 +21,7 @@ from cute_py.dsl import (
     typed,
 )
 from cute_py.ir import Expr, build, cast, constant
-from cute_py.math.elementwise import are_python_numbers, elementwise
+from cute_py.math.elementwise import A, T, are_python_numbers, elementwise
 from cute_py.tensor import bool_, float32
 
 Formula = Callable[..., Expr]
@@ -59,7 +60,7 @@ def _times(x: Expr, factor: float) -> Expr:
     return build("mul", x, constant(factor, x.dtype))
 
 
-def exp(x: Any, *, approx: bool = False) -> Any:
+def exp(x: T, *, approx: bool = False) -> T:
     """Return e to the power `x`.
 
     >>> exp(0), exp2(10), expm1(1e-20)
@@ -72,12 +73,12 @@ def exp(x: Any, *, approx: bool = False) -> Any:
     return _real(partial(build, "exp"), x, fast=fast if approx else None)
 
 
-def exp2(x: Any, *, approx: bool = False) -> Any:
+def exp2(x: T, *, approx: bool = False) -> T:
     """Return 2 to the power `x`."""
     return _function("exp2", x, approx=approx)
 
 
-def expm1(x: Any) -> Any:
+def expm1(x: T) -> T:
     """Return `exp(x) - 1`, accurately near zero."""
     return _function("expm1", x)
 
@@ -89,7 +90,7 @@ def _logarithm(name: str, x: Any, approx: bool, of_two: float) -> Any:
     return _real(partial(build, name), x, fast=fast if approx else None)
 
 
-def log(x: Any, *, approx: bool = False) -> Any:
+def log(x: T, *, approx: bool = False) -> T:
     """Return the natural logarithm.
 
     >>> log(1), log2(8), log10(100), log1p(1e-20)
@@ -98,22 +99,22 @@ def log(x: Any, *, approx: bool = False) -> Any:
     return _logarithm("log", x, approx, ln2)
 
 
-def log2(x: Any, *, approx: bool = False) -> Any:
+def log2(x: T, *, approx: bool = False) -> T:
     """Return the logarithm to base 2."""
     return _function("log2", x, approx=approx)
 
 
-def log10(x: Any, *, approx: bool = False) -> Any:
+def log10(x: T, *, approx: bool = False) -> T:
     """Return the logarithm to base 10."""
     return _logarithm("log10", x, approx, math.log10(2))
 
 
-def log1p(x: Any) -> Any:
+def log1p(x: T) -> T:
     """Return `log(1 + x)`, accurately near zero."""
     return _function("log1p", x)
 
 
-def sqrt(x: Any, *, approx: bool = False) -> Any:
+def sqrt(x: T, *, approx: bool = False) -> T:
     """Return the square root.
 
     >>> sqrt(16), rsqrt(16), reciprocal(16), divide(1, 0)
@@ -122,18 +123,18 @@ def sqrt(x: Any, *, approx: bool = False) -> Any:
     return _function("sqrt", x, approx=approx)
 
 
-def rsqrt(x: Any, *, approx: bool = False) -> Any:
+def rsqrt(x: T, *, approx: bool = False) -> T:
     """Return `1 / sqrt(x)`."""
     return _function("rsqrt", x, approx=approx)
 
 
-def reciprocal(x: Any, *, approx: bool = False) -> Any:
+def reciprocal(x: T, *, approx: bool = False) -> T:
     """Return `1 / x`."""
     fast = partial(build, "approx_reciprocal") if approx else None
     return _real(lambda y: build("truediv", constant(1, y.dtype), y), x, fast=fast)
 
 
-def divide(a: Any, b: Any, *, approx: bool = False) -> Any:
+def divide(a: A | ScalarLike, b: A | ScalarLike, *, approx: bool = False) -> A:
     """Return `a / b`. With `approx`, quotients of one divisor share its reciprocal."""
 
     def fast(x: Expr, y: Expr) -> Expr:
@@ -142,7 +143,7 @@ def divide(a: Any, b: Any, *, approx: bool = False) -> Any:
     return _real(partial(build, "truediv"), a, b, fast=fast if approx else None)
 
 
-def sin(x: Any, *, approx: bool = False) -> Any:
+def sin(x: T, *, approx: bool = False) -> T:
     """Return the sine of `x` radians.
 
     >>> sin(0), cos(0), tan(0), atan2(0, -1)
@@ -151,27 +152,27 @@ def sin(x: Any, *, approx: bool = False) -> Any:
     return _function("sin", x, approx=approx)
 
 
-def cos(x: Any, *, approx: bool = False) -> Any:
+def cos(x: T, *, approx: bool = False) -> T:
     """Return the cosine of `x` radians."""
     return _function("cos", x, approx=approx)
 
 
-def tan(x: Any) -> Any:
+def tan(x: T) -> T:
     """Return the tangent of `x` radians."""
     return _function("tan", x)
 
 
-def tanh(x: Any, *, approx: bool = False) -> Any:
+def tanh(x: T, *, approx: bool = False) -> T:
     """Return the hyperbolic tangent."""
     return _function("tanh", x, approx=approx)
 
 
-def sigmoid(x: Any, *, approx: bool = False) -> Any:
+def sigmoid(x: T, *, approx: bool = False) -> T:
     """Return `1 / (1 + exp(-x))`."""
     return _compound(lambda y: reciprocal(1 + exp(-y, approx=approx), approx=approx), x)
 
 
-def silu(x: Any, *, approx: bool = False) -> Any:
+def silu(x: T, *, approx: bool = False) -> T:
     """Return `x * sigmoid(x)`.
 
     >>> sigmoid(0), silu(1000), silu(-math.inf), f"{silu(-712):.3g}"
@@ -189,7 +190,7 @@ def silu(x: Any, *, approx: bool = False) -> Any:
     return _compound(formula, x)
 
 
-def gelu(x: Any, *, approx: bool = False) -> Any:
+def gelu(x: T, *, approx: bool = False) -> T:
     """Return `x` times the normal distribution at `x`; with `approx`, its form with a fast tanh.
 
     >>> print(f"{gelu(1):.5f} {gelu(1, approx=True):.5f} {erf(1):.5f} {tanh(1):.5f}")
@@ -206,17 +207,17 @@ def gelu(x: Any, *, approx: bool = False) -> Any:
     return _compound(formula, x)
 
 
-def erf(x: Any) -> Any:
+def erf(x: T) -> T:
     """Return the error function."""
     return _function("erf", x)
 
 
-def atan2(y: Any, x: Any) -> Any:
+def atan2(y: A | ScalarLike, x: A | ScalarLike) -> A:
     """Return the angle of the point (x, y), from -pi to pi."""
     return _function("atan2", y, x)
 
 
-def copysign(magnitude: Any, sign: Any) -> Any:
+def copysign(magnitude: A | ScalarLike, sign: A | ScalarLike) -> A:
     """Return `magnitude` with the sign of `sign`.
 
     >>> copysign(3, -0.0)
@@ -225,7 +226,7 @@ def copysign(magnitude: Any, sign: Any) -> Any:
     return _function("copysign", magnitude, sign)
 
 
-def pow(base: Any, exponent: Any) -> Any:
+def pow(base: A | ScalarLike, exponent: A | ScalarLike) -> A:
     """Return `base ** exponent`.
 
     >>> pow(2, 10), pow(2, -1), pow(-1, 0.5)
@@ -236,7 +237,7 @@ def pow(base: Any, exponent: Any) -> Any:
     return elementwise(partial(operate, operator.pow), base, exponent)
 
 
-def fma(a: Any, b: Any, c: Any) -> Any:
+def fma(a: A | ScalarLike, b: A | ScalarLike, c: A | ScalarLike) -> A:
     """Return `a * b + c` without rounding the product. Integers stay integers.
 
     >>> fma(0.1, 10, -1), 0.1 * 10 - 1
@@ -259,7 +260,7 @@ def _whole(name: str, x: Any) -> Any:
     return elementwise(lambda y: _function(name, y) if common_type(y).is_float else y, x)
 
 
-def floor(x: Any) -> Any:
+def floor(x: T) -> T:
     """Round down, keeping the type.
 
     >>> floor(-2.5), ceil(-2.5), trunc(-2.5), round(-2.5)
@@ -268,22 +269,22 @@ def floor(x: Any) -> Any:
     return _whole("floor", x)
 
 
-def ceil(x: Any) -> Any:
+def ceil(x: T) -> T:
     """Round up, keeping the type."""
     return _whole("ceil", x)
 
 
-def trunc(x: Any) -> Any:
+def trunc(x: T) -> T:
     """Round towards zero, keeping the type."""
     return _whole("trunc", x)
 
 
-def round(x: Any) -> Any:
+def round(x: T) -> T:
     """Round to the nearest whole number, ties to even, keeping the type."""
     return _whole("rint", x)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: A | ScalarLike, b: A | ScalarLike) -> A:
     """Return the larger, or NaN if either is NaN.
 
     >>> maximum(1, 2.5), minimum(1, math.nan), clamp(7, 0, 5)
@@ -292,18 +293,20 @@ def maximum(a: Any, b: Any) -> Any:
     return elementwise(partial(operate, max), a, b)
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: A | ScalarLike, b: A | ScalarLike) -> A:
     """Return the smaller, or NaN if either is NaN."""
     return elementwise(partial(operate, min), a, b)
 
 
-def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+def clamp(
+    x: A | ScalarLike, min: A | ScalarLike | None = None, max: A | ScalarLike | None = None
+) -> A:
     """Return `x`, raised to `min` and then lowered to `max`. Either may be None."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
-def where(test: Any, if_true: Any, if_false: Any) -> Any:
+def where(test: A | ScalarLike, if_true: A | ScalarLike, if_false: A | ScalarLike) -> A:
     """Return `if_true` where `test` holds and `if_false` elsewhere, in their common type.
 
     >>> where(True, 1, 0.5)
@@ -316,7 +319,7 @@ def where(test: Any, if_true: Any, if_false: Any) -> Any:
     return elementwise(rule, test, if_true, if_false)
 
 
-def isnan(x: Any) -> Any:
+def isnan(x: A | ScalarLike) -> A:
     """Return whether `x` is NaN.
 
     >>> isnan(math.nan), isinf(math.nan), isfinite(math.nan)
@@ -325,11 +328,11 @@ def isnan(x: Any) -> Any:
     return _real(lambda y: build("ne", y, y), x)
 
 
-def isinf(x: Any) -> Any:
+def isinf(x: A | ScalarLike) -> A:
     """Return whether `x` is an infinity."""
     return _real(lambda y: build("eq", build("abs", y), constant(math.inf, y.dtype)), x)
 
 
-def isfinite(x: Any) -> Any:
+def isfinite(x: A | ScalarLike) -> A:
     """Return whether `x` is neither an infinity nor NaN."""
     return _real(lambda y: build("lt", build("abs", y), constant(math.inf, y.dtype)), x)

@@ -6,14 +6,17 @@ import numpy
 from cute_py import versions
 from cute_py.arithmetic import (
     Arithmetic as Arithmetic,
-    Function as Function,
+    Bool as Bool,
+    DynamicNumber as DynamicNumber,
     Scalar as Scalar,
+    ScalarLike as ScalarLike,
 )
 from cute_py.tensor.bounds import Bound as Bound, inside as inside
 from cute_py.tensor.broadcasting import common_shape as common_shape, source_index as source_index
 from cute_py.tensor.dtypes import (
     ALL_DTYPES as ALL_DTYPES,
     DType as DType,
+    DTypeLike as DTypeLike,
     as_dtype as as_dtype,
     bfloat16 as bfloat16,
     bool_ as bool_,
@@ -48,20 +51,28 @@ from cute_py.tensor.identity import (
     Coordinates as Coordinates,
     make_identity_tensor as make_identity_tensor,
 )
-from cute_py.tensor.indexing import check as check
+from cute_py.tensor.indexing import Subscript as Subscript, check as check
 from cute_py.tensor.recasting import recast as recast
 from cute_py.tensor.reducing import (
     KNOWN as KNOWN,
+    Function as Function,
     as_operation as as_operation,
     fold as fold,
     group as group,
     neutral as neutral,
     types as types,
 )
-from cute_py.tensor.storage import CPU as CPU, Device as Device, Strided as Strided, span as span
+from cute_py.tensor.storage import (
+    CPU as CPU,
+    ArrayLike as ArrayLike,
+    Device as Device,
+    Strided as Strided,
+    span as span,
+)
 from cute_py.tensor.tensor import (
     Declared as Declared,
     Tensor as Tensor,
+    TensorOrScalar as TensorOrScalar,
     check_same_dtype as check_same_dtype,
     indices_of as indices_of,
     plain_layout as plain_layout,

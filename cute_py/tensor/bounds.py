@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.layout import (
     ComposedLayout,
     IntTuple,
@@ -28,8 +29,8 @@ class Bound:
     """
 
     index: Layout | ComposedLayout
-    offset: Any
-    limit: Any
+    offset: Int
+    limit: Int
 
     def position(self, coord: Any) -> Any:
         """Return what is compared with the limit."""

@@ -7,16 +7,18 @@ import numbers
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 import ml_dtypes
 import numpy as np
 
+from cute_py.arithmetic import Arithmetic, DynamicNumber, Int, ScalarLike
 from cute_py.errors import CuteError, TraceError
 
+A = TypeVar("A", bound=Arithmetic)
 Kind = Literal["bool", "int", "uint", "float"]
 
-traced_cast: ContextVar[Callable[[Any, DType], Any] | None] = ContextVar(
+traced_cast: ContextVar[Callable[[ScalarLike, DType], DynamicNumber] | None] = ContextVar(
     "traced_cast", default=None
 )
 """Set while a kernel is traced, where a cast number becomes a traced constant."""
@@ -36,7 +38,7 @@ class DType:
     kind: Kind
     short: str
     """The type's name in PTX."""
-    numpy: np.dtype[Any]
+    numpy: np.dtype
     """How NumPy stores it."""
     bits: int
     bytes: int
@@ -55,7 +57,11 @@ class DType:
         """Whether it is a floating-point type."""
         return self.kind == "float"
 
-    def bytes_of(self, count: int) -> int:
+    @overload
+    def bytes_of(self, count: int) -> int: ...
+    @overload
+    def bytes_of(self, count: Int) -> Int: ...
+    def bytes_of(self, count: Int) -> Int:
         """Return the bytes that `count` packed elements take.
 
         >>> float16.bytes_of(8), float16.count_in(16)
@@ -82,14 +88,17 @@ class DType:
     def __repr__(self) -> str:
         return "cute.bool_" if self.kind == "bool" else f"cute.{self.name}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return as_dtype, (self.name,)
 
-    def __call__(self, value: Any) -> Any:
+    @overload
+    def __call__(self, value: ScalarLike) -> DynamicNumber | Any: ...
+    @overload
+    def __call__(self, value: A) -> A: ...
+    def __call__(self, value: Any) -> object:
         """Cast a traced value or a tensor by its own rule, and a number to a NumPy scalar."""
-        cast = getattr(value, "_cast", None)
-        if cast is not None:
-            return cast(self)
+        if isinstance(value, Arithmetic):
+            return value._cast(self)
         # NumPy would also parse strings, and turn None into NaN.
         if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
             raise CuteError(f"cannot cast {value!r} to {self}: it is not a real number")
@@ -116,6 +125,15 @@ class DType:
         return convert(int(value) if exact else float(value), self)
 
 
+class _TorchDType(Protocol):
+    is_floating_point: bool
+    is_complex: bool
+
+
+DTypeLike: TypeAlias = DType | str | type | np.dtype | _TorchDType
+"""What `as_dtype` takes."""
+
+
 def convert(value: Any, dtype: DType) -> Any:
     """Convert a NumPy value as a kernel's `cvt` instructions do."""
     x = np.asarray(value)
@@ -137,8 +155,8 @@ def convert(value: Any, dtype: DType) -> Any:
 
 
 def _define(name: str, kind: Kind, short: str, scalar: type, largest: float = 0.0) -> DType:
-    storage: np.dtype[Any] = np.dtype(scalar)
-    limits: tuple[Any, Any]
+    storage: np.dtype = np.dtype(scalar)
+    limits: tuple[float, float]
     if kind == "bool":
         limits = False, True
     elif kind == "float":
@@ -186,7 +204,7 @@ _BY_NAME = {
 _LIBRARY_PREFIXES = ("", "cute", "torch", "numpy", "np")
 
 
-def as_dtype(description: Any) -> DType:
+def as_dtype(description: DTypeLike) -> DType:
     """Return the `DType` named by a string, a Python type, or a NumPy or torch dtype.
 
     >>> as_dtype("bf16"), as_dtype(np.uint8), as_dtype(float)
@@ -212,7 +230,7 @@ def as_dtype(description: Any) -> DType:
     return found
 
 
-def _stores(storage: np.dtype[Any], scalar_type: type) -> bool:
+def _stores(storage: np.dtype, scalar_type: type) -> bool:
     """Whether `scalar_type` is NumPy's name for `storage`, or an alias such as `np.longlong`."""
     if not issubclass(scalar_type, np.generic):
         return False

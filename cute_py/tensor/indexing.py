@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cute_py.arithmetic import Arithmetic
+from cute_py.arithmetic import Arithmetic, Int
 from cute_py.errors import LayoutError, OutOfBoundsError
 from cute_py.layout import (
     CoordVector,
@@ -20,12 +21,15 @@ from cute_py.layout import (
     wrap,
 )
 
+Subscript: TypeAlias = Int | slice | EllipsisType | tuple["Subscript", ...] | None
+"""A coordinate that may also hold `:`, `...` and ranges."""
+
 
 class Index(NamedTuple):
     """A run-time index, and the extent that it must stay below."""
 
-    value: Any
-    extent: Any
+    value: Int
+    extent: Int
     hint: str = ""
     """What to tell whoever lets it get outside."""
 

@@ -21,6 +21,7 @@ from cute_py.layout import (
     require_numbers,
     times,
 )
+from cute_py.tensor.dtypes import int64
 
 _ALIGNMENTS = (16, 8, 4, 2, 1)
 
@@ -55,8 +56,8 @@ def resolve(part: slice, extent: Any) -> Range:
 
 def _from_start(end: Any, extent: Any) -> Any:
     """Return an end of a range that may count back, as a distance from the start of the mode."""
-    if isinstance(end, DynamicInt):
-        end = end._signed()  # type: ignore[attr-defined]
+    if isinstance(end, DynamicInt) and end.dtype.kind == "uint":
+        end = end.to(int64)
     if known_sign(end) == 1:
         return end
     return _pick(max, end + (end < 0) * extent, 0)

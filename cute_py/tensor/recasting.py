@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cute_py.errors import LayoutError
 from cute_py.layout import (
     ComposedLayout,
@@ -17,11 +15,11 @@ from cute_py.layout import (
     times,
     upcast,
 )
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.tensor.dtypes import DTypeLike, as_dtype
 from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 
 
-def recast(tensor: Tensor, dtype: Any) -> Tensor:
+def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
     """Return a view of the same bytes as another type. The mode of stride 1 grows or shrinks.
 
     >>> recast(Tensor((4, 8), "f16"), "u32")

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from cute_py.arithmetic import Function
 from cute_py.errors import LayoutError, TraceError
 from cute_py.layout import IntTuple, Layout, leaves, size, unflatten
 from cute_py.tensor.dtypes import DType, float32, int32
 
 T = TypeVar("T")
+Function = Callable[..., Any]
+"""An associative function of two values."""
 
 KNOWN: dict[Function, str] = {
     **{operator.add: "add", builtins.max: "max", builtins.min: "min"},

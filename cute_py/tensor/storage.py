@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -25,6 +25,14 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu", 0)
+
+
+class ArrayLike(Protocol):
+    """An array that speaks DLPack: a `Tensor`, or one of NumPy, torch, CuPy or JAX."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 class Strided:
@@ -87,7 +95,7 @@ class Strided:
         modes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return 0 in self.shape or all(extent == 1 or own == dense for extent, own, dense in modes)
 
-    def numpy(self) -> np.ndarray[Any, Any]:
+    def numpy(self) -> np.ndarray:
         """Return a view of the same host memory, which keeps the owner alive."""
         if self.device.kind != "cpu":
             raise LaunchError(

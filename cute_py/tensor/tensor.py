@@ -6,12 +6,12 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 
 from cute_py import layout as algebra
-from cute_py.arithmetic import Arithmetic, Function
+from cute_py.arithmetic import Arithmetic, DynamicNumber, Int, ScalarLike
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space
@@ -19,6 +19,7 @@ from cute_py.layout import (
     ComposedLayout,
     IntTuple,
     Layout,
+    LayoutHolder,
     Major,
     RowMajor,
     has_underscore,
@@ -29,8 +30,10 @@ from cute_py.layout import (
 )
 from cute_py.tensor import indexing, ranges, reducing, retiling
 from cute_py.tensor.bounds import Bound
-from cute_py.tensor.dtypes import DType, as_dtype, float32
+from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype, float32
 from cute_py.tensor.engine import Engine
+from cute_py.tensor.indexing import Subscript
+from cute_py.tensor.storage import Device
 
 # What torch and NumPy users reach for.
 _SPELLINGS = {
@@ -59,15 +62,15 @@ class Declared(Engine):
         return Declared(dtype, self.dynamic)
 
 
-def _in_place(function: Function) -> Callable[[Tensor, Any], Tensor]:
-    def update(self: Tensor, other: Any) -> Tensor:
+def _in_place(function: Callable[..., Any]) -> Callable[[Tensor, TensorOrScalar], Tensor]:
+    def update(self: Tensor, other: TensorOrScalar) -> Tensor:
         self.store(function(self, other))
         return self
 
     return update
 
 
-class Tensor(Arithmetic, Drawn):
+class Tensor(Arithmetic, LayoutHolder, Drawn):
     """A view whose element at `coord` is its engine's element at `offset + layout(coord)`.
 
     `from_dlpack` and `make_tensor` view existing memory. The constructor declares a tensor with
@@ -82,8 +85,8 @@ class Tensor(Arithmetic, Drawn):
     __slots__ = ("_indices", "bounds", "engine", "layout", "offset")
     engine: Engine
     """The storage. Its `space` is "global", "shared", "cluster", "register" or "coordinate"."""
-    layout: Any
-    offset: Any
+    layout: Layout | ComposedLayout
+    offset: Int
     """Where the origin lies in the storage, in elements."""
     bounds: tuple[Bound, ...]
     """Empty unless it may overhang."""
@@ -92,7 +95,7 @@ class Tensor(Arithmetic, Drawn):
     def __init__(
         self,
         shape: IntTuple,
-        dtype: Any = float32,
+        dtype: DTypeLike = float32,
         layout: Major | Layout = RowMajor,
         *,
         dynamic: bool = False,
@@ -107,7 +110,7 @@ class Tensor(Arithmetic, Drawn):
         self.offset, self.bounds, self._indices = 0, (), ()
 
     @property
-    def shape(self) -> IntTuple:
+    def shape(self) -> tuple[Any, ...] | Any:
         """The shape of the layout."""
         return self.layout.shape
 
@@ -130,16 +133,20 @@ class Tensor(Arithmetic, Drawn):
         return alignment
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device | None:
         """Where its memory is: `cpu` or `cuda:N`. None if it is declared or being traced."""
         return getattr(self.engine, "device", None)
 
-    def __getitem__(self, coord: Any) -> Any:
+    @overload
+    def __getitem__(self, coord: IntTuple) -> DynamicNumber | Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, coord: Subscript) -> Tensor: ...
+    def __getitem__(self, coord: Subscript) -> object:
         """Return an element, or the view of the modes at None, `:`, `...` or a range `lo:hi`."""
         part, is_view = subscript(self, coord)
         return part if is_view else self.engine.read(part)
 
-    def __setitem__(self, coord: Any, value: Any) -> None:
+    def __setitem__(self, coord: Subscript, value: TensorOrScalar) -> None:
         part, is_view = subscript(self, coord)
         if is_view:
             part.store(value)
@@ -173,7 +180,7 @@ class Tensor(Arithmetic, Drawn):
         if type(value) is not int and self.engine.space != "coordinate":
             require_numbers(value, "a view of memory")
 
-    def load(self, fill: Any = 0, pred: Any = None) -> Tensor:
+    def load(self, fill: ScalarLike = 0, pred: TensorOrScalar | None = None) -> Tensor:
         """Return a compact copy (in a kernel: in registers), with `fill` in the overhang."""
         if self.dtype.is_integer and not _is_whole(fill, self.dtype):
             raise TraceError(
@@ -182,11 +189,11 @@ class Tensor(Arithmetic, Drawn):
             )
         return self.engine.load(self, fill, pred)
 
-    def store(self, source: Any, pred: Any = None) -> None:
+    def store(self, source: TensorOrScalar, pred: TensorOrScalar | None = None) -> None:
         """Write a tensor of the same shape, or one number, skipping the overhang."""
         self.engine.store(self, source, pred)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ScalarLike) -> None:
         """Set every element to `value`."""
         self.store(value)
 
@@ -194,13 +201,13 @@ class Tensor(Arithmetic, Drawn):
         """Return a tensor of bools that are false in the overhang."""
         return self.engine.in_bounds(self)
 
-    def to(self, dtype: Any) -> Tensor:
+    def to(self, dtype: DTypeLike) -> Tensor:
         """Return a copy converted to `dtype`."""
         return self.engine.apply(as_dtype(dtype), self, self)
 
-    _cast = to
-
-    def map(self, function: Callable[[Any], Any], pred: Any = None) -> Tensor:
+    def map(
+        self, function: Callable[[Any], ScalarLike], pred: TensorOrScalar | None = None
+    ) -> Tensor:
         """Return a new tensor that holds `function` of each element.
 
         The function takes and returns one number. It may branch, and needs no decorator. Where
@@ -216,7 +223,13 @@ class Tensor(Arithmetic, Drawn):
             )
         return self.engine.map(self, function, pred)
 
-    def reduce(self, op: Any, modes: Any = None) -> Any:
+    @overload
+    def reduce(
+        self, op: str | Callable[..., ScalarLike], modes: None = None
+    ) -> DynamicNumber | Any: ...
+    @overload
+    def reduce(self, op: str | Callable[..., ScalarLike], modes: IntTuple) -> Tensor: ...
+    def reduce(self, op: str | Callable[..., ScalarLike], modes: IntTuple | None = None) -> object:
         """Combine all elements into one number, or those along `modes`, which keep extent 1.
 
         `op` is "sum", "max", "min" or an associative function. `modes` is a mode's number or a
@@ -228,19 +241,31 @@ class Tensor(Arithmetic, Drawn):
         result = self.engine.reduce(self, function, modes)
         return result[0] if modes is None else result
 
-    def sum(self, modes: Any = None) -> Any:
+    @overload
+    def sum(self, modes: None = None) -> DynamicNumber | Any: ...
+    @overload
+    def sum(self, modes: IntTuple) -> Tensor: ...
+    def sum(self, modes: IntTuple | None = None) -> object:
         """Return the sum of all elements, or the sums along `modes`, as `reduce` does."""
         return self.reduce("sum", modes)
 
-    def max(self, modes: Any = None) -> Any:
+    @overload
+    def max(self, modes: None = None) -> DynamicNumber | Any: ...
+    @overload
+    def max(self, modes: IntTuple) -> Tensor: ...
+    def max(self, modes: IntTuple | None = None) -> object:
         """Like `sum`, for the largest element."""
         return self.reduce("max", modes)
 
-    def min(self, modes: Any = None) -> Any:
+    @overload
+    def min(self, modes: None = None) -> DynamicNumber | Any: ...
+    @overload
+    def min(self, modes: IntTuple) -> Tensor: ...
+    def min(self, modes: IntTuple | None = None) -> object:
         """Like `sum`, for the smallest element."""
         return self.reduce("min", modes)
 
-    def _operate(self, function: Function, *operands: Any) -> Tensor:
+    def _operate(self, function: Callable[..., Any], *operands: Any) -> Tensor:
         return self.engine.apply(function, self, *operands)
 
     __iadd__ = _in_place(operator.add)
@@ -268,14 +293,14 @@ class Tensor(Arithmetic, Drawn):
             advice = f"; use {_SPELLINGS[name]}" if name in _SPELLINGS else ""
             raise AttributeError(f"a Tensor has no attribute {name!r}{advice}")
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[DynamicNumber | Any]:
         return (self[i] for i in range(algebra.size(self)))
 
-    def numpy(self) -> np.ndarray[Any, Any]:
+    def numpy(self) -> np.ndarray:
         """Return an array with an axis per mode: a view if strides can say it, else a copy."""
         return self._on_host("numpy")(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self.numpy()
         if copy is False and not self._on_host("is_viewed_by")(array):
             raise ValueError(f"{self} cannot become an array without a copy")  # as NumPy expects
@@ -297,10 +322,14 @@ class Tensor(Arithmetic, Drawn):
         return f"Tensor({self.dtype}, {self.layout}, {where}{', masked' * bool(self.bounds)})"
 
 
+TensorOrScalar: TypeAlias = Tensor | ScalarLike | np.ndarray
+"""What a tensor stores, computes with or is predicated by. Arrays only work on the host."""
+
+
 def view(
     engine: Engine,
     layout: Layout | ComposedLayout,
-    offset: Any = 0,
+    offset: Int = 0,
     bounds: tuple[Bound, ...] = (),
     indices: indexing.Indices = (),
 ) -> Tensor:
@@ -333,7 +362,7 @@ def indices_of(tensor: Tensor) -> indexing.Indices:
     return tensor._indices
 
 
-def subscript(tensor: Tensor, coord: Any, hint: str = "") -> tuple[Tensor, bool]:
+def subscript(tensor: Tensor, coord: Subscript, hint: str = "") -> tuple[Tensor, bool]:
     """Return the view that `tensor[coord]` names, and whether it is more than an element."""
     coord = indexing.normalise(coord, tensor.shape)
     if isinstance(coord, tuple) and any(isinstance(entry, slice) for entry in coord):
@@ -360,7 +389,7 @@ def check_same_dtype(source: Tensor, destination: Tensor) -> None:
         )
 
 
-def require_tensor(value: Any, role: str) -> Tensor:
+def require_tensor(value: object, role: str) -> Tensor:
     """Return `value` if it is a tensor, and refuse anything else."""
     if not isinstance(value, Tensor):
         advice = (

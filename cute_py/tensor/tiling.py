@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout import (
     Layout,
+    Tiler,
     cosize,
     crd2idx,
     filter,
@@ -25,13 +27,16 @@ from cute_py.layout import (
     zipped_divide,
 )
 from cute_py.tensor import indexing
+from cute_py.tensor.indexing import Subscript
 from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view
 
 _TILE_HINT = "A tile's coordinate counts tiles, not elements, and an empty mode has none"
 _THREAD_HINT = "It is the thread given to `get_slice` or `local_partition`, which count from 0"
 
 
-def local_tile(tensor: Tensor, tiler: Any, coord: Any, proj: Sequence[Any] | None = None) -> Tensor:
+def local_tile(
+    tensor: Tensor, tiler: Tiler, coord: Subscript, proj: Sequence[int | None] | None = None
+) -> Tensor:
     """Cut `tensor` into tiles and return the one at `coord`, masked where it overhangs.
 
     Where `coord` has None or no entry, all tiles along that mode are kept, as a trailing mode.
@@ -55,7 +60,7 @@ def local_tile(tensor: Tensor, tiler: Any, coord: Any, proj: Sequence[Any] | Non
 
 
 def local_partition(
-    tensor: Tensor, thr_layout: Layout, thread: Any, proj: Sequence[Any] | None = None
+    tensor: Tensor, thr_layout: Layout, thread: Int, proj: Sequence[int | None] | None = None
 ) -> Tensor:
     """Return the elements of `thread` when `thr_layout` is repeated over `tensor`.
 

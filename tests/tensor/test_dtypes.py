@@ -102,12 +102,16 @@ def test_casts_that_are_refused(value):
         cute.int32(value)
 
 
-def test_a_traced_value_casts_itself():
-    class Traced:
-        def _cast(self, dtype):
-            return f"cast to {dtype}"
+def test_a_users_arithmetic_type_is_cast_element_by_element():
+    class Boxed(cute.Arithmetic):
+        def __init__(self, number):
+            self.number = number
 
-    assert cute.float16(Traced()) == "cast to float16"
+        def _operate(self, function, *operands):
+            return Boxed(function(*(getattr(x, "number", x) for x in operands)))
+
+    cast = cute.float16(Boxed(0.1)).number
+    assert type(cast) is np.float16 and cast == np.float16(0.1)
 
 
 def test_a_type_equals_its_names_in_other_libraries():

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from cute_py.errors import LayoutError
+from cute_py.layout.composed import ComposedLayout
 from cute_py.layout.flat import (
     Mode,
     flat_modes,
@@ -53,7 +54,7 @@ class Gaps(NamedTuple):
         return from_modes(merge([*self.modes, (count, self.span)]))
 
 
-def complement(layout: Layout, cotarget: IntTuple = None) -> Layout:
+def complement(layout: Layout | ComposedLayout, cotarget: IntTuple | None = None) -> Layout:
     """Return the increasing layout R whose offsets shift `layout` to disjoint copies.
 
     The copies reach every offset below the size of `cotarget`, by default `cosize(layout)`. The

@@ -6,10 +6,11 @@ import contextlib
 from itertools import combinations
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.algebra.complement import by_increasing_stride
 from cute_py.layout.algebra.compose import composition, outer_modes
-from cute_py.layout.composed import Shaped
+from cute_py.layout.composed import ComposedLayout, HasLayout
 from cute_py.layout.flat import (
     Mode,
     flat_modes,
@@ -63,7 +64,7 @@ def _sorted_by_stride(modes: list[Any]) -> list[Any]:
     return modes
 
 
-def right_inverse(layout: Layout) -> Layout:
+def right_inverse(layout: Layout | ComposedLayout) -> Layout:
     """Return a layout R with `layout(R(i)) == i`, as large as whole modes of `layout` allow.
 
     A mode with a dynamic stride is used only if it is known to continue the run of offsets.
@@ -113,7 +114,7 @@ def _run_of_offsets(layout: Layout) -> tuple[Layout, Any, list[Any]]:
     return from_modes(merge(inverse)), reached, left
 
 
-def left_inverse(layout: Layout) -> Layout:
+def left_inverse(layout: Layout | ComposedLayout) -> Layout:
     """Return a layout R with `R(layout(i)) == i`.
 
     Along a mode of stride 0, R picks coordinate 0. Other modes must not overlap.
@@ -149,7 +150,9 @@ def left_inverse(layout: Layout) -> Layout:
     return from_modes(merge([*inverse, (lower_extent, lower_below)]))
 
 
-def max_common_layout(a: Shaped, b: Shaped) -> Layout:
+def max_common_layout(
+    a: Layout | ComposedLayout | HasLayout, b: Layout | ComposedLayout | HasLayout
+) -> Layout:
     """Return the layout R of the longest run of offsets from 0 with `a(R(i)) == b(R(i)) == i`.
 
     Of a dynamic extent only the power of two known to divide it counts, so R is static. With
@@ -167,7 +170,9 @@ def max_common_layout(a: Shaped, b: Shaped) -> Layout:
     return composition(inverse, length) if length > 1 else unchecked_layout(1, 0)
 
 
-def max_common_vector(a: Shaped, b: Shaped) -> Any:
+def max_common_vector(
+    a: Layout | ComposedLayout | HasLayout, b: Layout | ComposedLayout | HasLayout
+) -> Int:
     """Return the size of `max_common_layout`: how many elements are contiguous in both.
 
     >>> max_common_vector(Layout((8, 4), (1, 8)), Layout((8, 4), (1, 16)))

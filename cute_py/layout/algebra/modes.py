@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, cast, overload
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.composed import AnyLayout, ComposedLayout, LayoutOrTensor, delegate, pick_modes
+from cute_py.layout.composed import (
+    ComposedLayout,
+    LayoutHolder,
+    LayoutOrTensor,
+    LayoutT,
+    delegate,
+    pick_modes,
+)
 from cute_py.layout.construct import pair_modes
 from cute_py.layout.coordinates import evaluate, kept_modes
 from cute_py.layout.flat import (
@@ -21,10 +29,10 @@ from cute_py.layout.flat import (
 from cute_py.layout.integers.assumptions import require_nonzero
 from cute_py.layout.integers.queries import is_integer, is_zero
 from cute_py.layout.layout import Layout, concatenate, require_layout, unchecked_layout
-from cute_py.layout.tuples import IntTuple, as_int_tuple, leaves, wrap
+from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple, leaves, wrap
 
 
-def coalesce(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor:
+def coalesce(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     """Return the layout with the fewest modes that has the same offset at every index.
 
     With a `profile`, each mode at which it has an integer is coalesced by itself.
@@ -45,7 +53,7 @@ def coalesce(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor
     return cast(LayoutOrTensor, from_modes(merged))
 
 
-def filter(layout: LayoutOrTensor, profile: IntTuple = None) -> LayoutOrTensor:
+def filter(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     """Return `layout` coalesced and without its modes of stride 0, which only repeat offsets.
 
     >>> print(filter(Layout((4, 3, 2), (1, 0, 4))))
@@ -69,7 +77,11 @@ def _by_mode(operation: Callable[..., Layout], layout: Layout, profile: Sequence
     return concatenate([operation(mode, entry) for mode, entry in pairs] + untouched)
 
 
-def flatten(layout: Any) -> Any:
+@overload
+def flatten(layout: LayoutOrTensor) -> LayoutOrTensor: ...
+@overload
+def flatten(layout: IntTuple) -> Any: ...
+def flatten(layout: Layout | LayoutHolder | IntTuple) -> object:
     """Return a layout, tensor or int tuple without its nesting. An integer stays an integer.
 
     >>> print(flatten(Layout(((2, 8), 16), ((1, 32), 2))), flatten((1, (2, 3))))
@@ -117,7 +129,11 @@ def select(layout: LayoutOrTensor, modes: Sequence[int]) -> LayoutOrTensor:
     return cast(LayoutOrTensor, concatenate(picked))
 
 
-def append(layout: Any, mode: Any) -> Any:
+@overload
+def append(layout: LayoutT, mode: Layout) -> LayoutT: ...
+@overload
+def append(layout: IntTuple, mode: IntTuple) -> tuple[Any, ...]: ...
+def append(layout: object, mode: object) -> object:
     """Return a layout or int tuple with `mode` as a new last mode.
 
     >>> print(append(Layout(4, 1), Layout(2, 8)), append(4, 2))
@@ -130,7 +146,11 @@ def append(layout: Any, mode: Any) -> Any:
     return (*wrap(as_int_tuple(layout)), as_int_tuple(mode))
 
 
-def prepend(layout: Any, mode: Any) -> Any:
+@overload
+def prepend(layout: LayoutT, mode: Layout) -> LayoutT: ...
+@overload
+def prepend(layout: IntTuple, mode: IntTuple) -> tuple[Any, ...]: ...
+def prepend(layout: object, mode: object) -> object:
     """Return a layout or int tuple with `mode` as a new first mode.
 
     >>> print(prepend(Layout(4, 1), Layout(2, 8)), prepend(4, 2))
@@ -143,7 +163,7 @@ def prepend(layout: Any, mode: Any) -> Any:
     return (as_int_tuple(mode), *wrap(as_int_tuple(layout)))
 
 
-def slice_and_offset(coord: Any, layout: AnyLayout) -> tuple[AnyLayout, Any]:
+def slice_and_offset(coord: Coord, layout: LayoutT) -> tuple[LayoutT, Int]:
     """Return the modes at which `coord` is None, and the offset that its other entries select.
 
     A composed layout keeps that offset inside, and 0 is returned with it.
@@ -155,7 +175,7 @@ def slice_and_offset(coord: Any, layout: AnyLayout) -> tuple[AnyLayout, Any]:
     if isinstance(coord, Layout | ComposedLayout):
         raise LayoutError(f"{coord} is no coordinate", "The order is (coord, layout), as in C++.")
     if isinstance(layout, ComposedLayout):
-        return cast(AnyLayout, layout._sliced(coord)), 0
+        return cast(LayoutT, layout._sliced(coord)), 0
     plain = require_layout(layout, "slice_and_offset")
     offset = evaluate(coord, plain.shape, plain.stride)
-    return cast(AnyLayout, unchecked_layout(*kept_modes(coord, plain.shape, plain.stride))), offset
+    return cast(LayoutT, unchecked_layout(*kept_modes(coord, plain.shape, plain.stride))), offset

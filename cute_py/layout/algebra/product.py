@@ -9,7 +9,7 @@ from cute_py.layout.algebra.arrangements import arrange
 from cute_py.layout.algebra.complement import find_gaps
 from cute_py.layout.algebra.compose import compose
 from cute_py.layout.algebra.digits import SplitError
-from cute_py.layout.composed import AnyLayout, ComposedLayout
+from cute_py.layout.composed import ComposedLayout, LayoutT
 from cute_py.layout.construct import Tiler, as_tiler, make_ordered_layout, pair_modes
 from cute_py.layout.flat import from_modes, merge, mirrored, moving_modes, require_offsets
 from cute_py.layout.integers.assumptions import if_multiple
@@ -21,12 +21,19 @@ from cute_py.layout.integers.queries import (
     known_sign,
     quotient,
 )
-from cute_py.layout.layout import ColMajor, Layout, concatenate, require_layout, unchecked_layout
+from cute_py.layout.layout import (
+    ColMajor,
+    Layout,
+    Major,
+    concatenate,
+    require_layout,
+    unchecked_layout,
+)
 from cute_py.layout.sizes import offset_range
 from cute_py.layout.tuples import IntTuple, as_shape, product, product_each, show
 
 
-def logical_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
+def logical_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     """Return the layout of (position in a block, copy): `(block, complement(block) o tiler)`.
 
     Copies at different offsets of `tiler` never overlap. A tuple multiplies mode by mode, each
@@ -36,11 +43,11 @@ def logical_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
     ((2,2),(2,3)):((4,1),(2,8))
     """
     if isinstance(block, ComposedLayout):
-        return cast(AnyLayout, block._with_inner(logical_product(block.inner, tiler)))
-    return cast(AnyLayout, _multiply(require_layout(block, "a product"), as_tiler(tiler)))
+        return cast(LayoutT, block._with_inner(logical_product(block.inner, tiler)))
+    return cast(LayoutT, _multiply(require_layout(block, "a product"), as_tiler(tiler)))
 
 
-def zipped_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
+def zipped_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     """Return `logical_product` arranged as ((block modes), (copy modes)).
 
     >>> print(zipped_product(Layout((2, 2)), Layout((3, 4))))
@@ -49,7 +56,7 @@ def zipped_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
     return _arranged_product(block, tiler, 0)
 
 
-def tiled_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
+def tiled_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     """Return `logical_product` arranged as ((block modes), copy modes...).
 
     >>> print(tiled_product(Layout((2, 2)), Layout((3, 4))))
@@ -58,7 +65,7 @@ def tiled_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
     return _arranged_product(block, tiler, 1)
 
 
-def flat_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
+def flat_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     """Return `logical_product` arranged as (block modes..., copy modes...).
 
     >>> print(flat_product(Layout((2, 2)), Layout((3, 4))))
@@ -67,7 +74,7 @@ def flat_product(block: AnyLayout, tiler: Tiler) -> AnyLayout:
     return _arranged_product(block, tiler, 2)
 
 
-def blocked_product(block: AnyLayout, layout: Layout) -> AnyLayout:
+def blocked_product(block: LayoutT, layout: Layout) -> LayoutT:
     """Return the product whose mode i is (mode i of the block, mode i of the copies).
 
     >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
@@ -76,7 +83,7 @@ def blocked_product(block: AnyLayout, layout: Layout) -> AnyLayout:
     return _interleaved_product(block, layout, block_first=True)
 
 
-def raked_product(block: AnyLayout, layout: Layout) -> AnyLayout:
+def raked_product(block: LayoutT, layout: Layout) -> LayoutT:
     """Return the product whose mode i is (mode i of the copies, mode i of the block).
 
     >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
@@ -85,7 +92,9 @@ def raked_product(block: AnyLayout, layout: Layout) -> AnyLayout:
     return _interleaved_product(block, layout, block_first=False)
 
 
-def tile_to_shape(block: AnyLayout, shape: IntTuple, order: IntTuple = None) -> AnyLayout:
+def tile_to_shape(
+    block: LayoutT, shape: IntTuple, order: IntTuple | Major | None = None
+) -> LayoutT:
     """Return the blocked product that has the mode sizes of `shape`.
 
     The copies are laid out by `order`, as in `make_ordered_layout`; column-major by default.
@@ -94,7 +103,7 @@ def tile_to_shape(block: AnyLayout, shape: IntTuple, order: IntTuple = None) -> 
     ((3,2),(4,2)):((1,12),(3,24))
     """
     if isinstance(block, ComposedLayout):
-        return cast(AnyLayout, block._with_inner(tile_to_shape(block.inner, shape, order)))
+        return cast(LayoutT, block._with_inner(tile_to_shape(block.inner, shape, order)))
     plain = require_layout(block, "tile_to_shape")
     targets = product_each(as_shape(shape))
     if len(block) > len(targets):

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any, cast
+from typing import Any, cast, overload
 
 from cute_py.errors import LayoutError
 from cute_py.layout.algebra.complement import by_increasing_stride
-from cute_py.layout.composed import LayoutOrTensor, Shaped, pick_modes
+from cute_py.layout.composed import ComposedLayout, HasLayout, LayoutOrTensor, pick_modes
 from cute_py.layout.coordinates import kept_modes
 from cute_py.layout.flat import flat_modes, with_zeros_settled
 from cute_py.layout.integers.queries import is_one, is_zero, times
 from cute_py.layout.layout import Layout, require_layout, unchecked_layout
-from cute_py.layout.tuples import IntTuple, as_int_tuple, leaves, show, unflatten, wrap
+from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple, leaves, show, unflatten, wrap
 
 
-def stride(layout: Shaped, *mode: int) -> IntTuple:
+def stride(layout: Layout | ComposedLayout | HasLayout, *mode: int) -> Any:
     """Return the stride of a layout or tensor. `mode` is a path into it.
 
     >>> stride(Layout((4, (2, 3))), 1, 1)
@@ -27,7 +27,11 @@ def stride(layout: Shaped, *mode: int) -> IntTuple:
     return layout.stride
 
 
-def zip(*operands: Any) -> Any:
+@overload
+def zip(*operands: LayoutOrTensor) -> LayoutOrTensor: ...
+@overload
+def zip(*operands: IntTuple) -> tuple[Any, ...]: ...
+def zip(*operands: Any) -> object:
     """Return the layout or int tuple whose mode (i, j) is mode (j, i) of the operand.
 
     Several operands stand for the one that has them as its modes.
@@ -55,7 +59,11 @@ def _transposed(rows: IntTuple) -> IntTuple:
     return tuple(builtins.zip(*map(wrap, rows), strict=True))
 
 
-def dice(coord: Any, layout: Any) -> Any:
+@overload
+def dice(coord: Coord, layout: LayoutOrTensor) -> LayoutOrTensor: ...
+@overload
+def dice(coord: Coord, layout: IntTuple) -> Any: ...
+def dice(coord: Coord, layout: object) -> object:
     """Return the modes of a layout or int tuple that slicing drops: where `coord` is not None.
 
     >>> print(dice((1, None, 1), Layout((2, 3, 4))), dice((1, None, 1), (128, 64, 32)))
@@ -87,7 +95,7 @@ def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
     return cast(LayoutOrTensor, unchecked_layout(unflatten(extents, layout.shape), layout.stride))
 
 
-def make_layout_like(layout: Layout) -> Layout:
+def make_layout_like(layout: Layout | ComposedLayout) -> Layout:
     """Return the compact layout with the same shape and order of strides. Strides of 0 stay.
 
     >>> print(make_layout_like(Layout((4, 3, 8), (100, 0, 2))))

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.composed import AnyLayout, ComposedLayout
+from cute_py.layout.composed import ComposedLayout, LayoutT
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets
 from cute_py.layout.integers.assumptions import if_multiple
@@ -25,7 +25,7 @@ from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import unflatten
 
 
-def upcast(layout: AnyLayout, factor: int) -> AnyLayout:
+def upcast(layout: LayoutT, factor: int) -> LayoutT:
     """Return the layout of the units of `factor` elements that `layout` touches.
 
     Along a negative stride, as in C++, units are counted backwards from offset 0.
@@ -36,7 +36,7 @@ def upcast(layout: AnyLayout, factor: int) -> AnyLayout:
     factor = as_factor(factor)
     if isinstance(layout, ComposedLayout):
         return _recast_swizzled(upcast, layout, factor)
-    return cast(AnyLayout, _upcast(require_layout(layout, "upcast"), factor))
+    return cast(LayoutT, _upcast(require_layout(layout, "upcast"), factor))
 
 
 def _upcast(layout: Layout, factor: int) -> Layout:
@@ -70,7 +70,7 @@ def _upcast(layout: Layout, factor: int) -> Layout:
     return result
 
 
-def downcast(layout: AnyLayout, factor: int) -> AnyLayout:
+def downcast(layout: LayoutT, factor: int) -> LayoutT:
     """Return the layout of the `factor` parts of each element. The mode of stride 1 grows.
 
     >>> print(downcast(Layout((2, 4), (1, 4)), 16))
@@ -79,7 +79,7 @@ def downcast(layout: AnyLayout, factor: int) -> AnyLayout:
     factor = as_factor(factor)
     if isinstance(layout, ComposedLayout):
         return _recast_swizzled(downcast, layout, factor)
-    return cast(AnyLayout, _downcast(require_layout(layout, "downcast"), factor))
+    return cast(LayoutT, _downcast(require_layout(layout, "downcast"), factor))
 
 
 def _downcast(layout: Layout, factor: int) -> Layout:

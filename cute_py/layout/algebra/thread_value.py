@@ -11,12 +11,12 @@ from cute_py.layout.algebra.product import raked_product
 from cute_py.layout.integers.queries import known_equal
 from cute_py.layout.layout import Layout
 from cute_py.layout.sizes import size
-from cute_py.layout.tuples import product_each
+from cute_py.layout.tuples import IntTuple, product_each
 
 
 def make_layout_tv(
-    thr_layout: Layout | int | tuple[Any, ...], val_layout: Layout | int | tuple[Any, ...]
-) -> tuple[tuple[Any, ...], Layout]:
+    thr_layout: Layout | IntTuple, val_layout: Layout | IntTuple
+) -> tuple[tuple[int | Any, ...], Layout]:
     """Return the tile in which each thread has a block of values, and who owns what in it.
 
     `thr_layout` gives the thread at each block, and `val_layout` the value at each place in a

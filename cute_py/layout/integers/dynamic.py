@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from cute_py.arithmetic import DynamicNumber, Int
 from cute_py.errors import LayoutError
 
 
-class DynamicInt:
+class DynamicInt(DynamicNumber):
     """An integer that is only known when a kernel runs.
 
-    Subclasses take `+ - * // % & | ^ << >>` and negation, with each other and with Python ints on
-    either side. The result is dynamic even if it is a constant; only an extent or a stride then
-    becomes a Python int. Comparing them gives a run-time value that has no truth yet, so the
+    The result of an operator is dynamic even if it is a constant; only an extent or a stride then
+    becomes a Python int. A comparison gives a run-time value that has no truth yet, so the
     algebra asks the questions below instead. Each answers True only when that is certain.
     """
 
@@ -24,7 +24,7 @@ class DynamicInt:
         """A stand-in for hashing and equality: equal keys mean equal values."""
         raise NotImplementedError
 
-    def known_multiple_of(self, divisor: Any) -> bool:
+    def known_multiple_of(self, divisor: Int) -> bool:
         """Return whether `self % divisor == 0`, for a Python int or another dynamic one."""
         raise NotImplementedError
 
@@ -35,12 +35,20 @@ class DynamicInt:
         """
         raise NotImplementedError
 
-    def split(self, divisor: int) -> tuple[Any, Any]:
+    def split(self, divisor: int) -> tuple[Int, Int]:
         """Return two addends of this value: the terms that `divisor` divides, and the rest."""
         raise NotImplementedError
 
-    def _zero_or_nonzero(self, extent: Any) -> Any:
+    def _zero_or_nonzero(self, extent: Int) -> Int:
         """Return this stride as the Python int 0, or see to it that it is not 0 where it counts."""
+        return self
+
+    def _as_natural(self) -> Int:
+        """Return this index with the fact that it is not negative, which the caller checks."""
+        return self
+
+    def _as_index(self) -> Int:
+        """Return it in the index type, given that it lies within a mode, and so never wraps."""
         return self
 
     def _sympy_(self) -> NoReturn:
@@ -49,7 +57,3 @@ class DynamicInt:
             f"a SymPy expression cannot be combined with the run-time value {self}",
             "Give the symbols numbers first, with subs, or use run-time values in their place.",
         )
-
-
-Int = int | DynamicInt
-"""An integer that may be known only at run time."""

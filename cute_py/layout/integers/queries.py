@@ -10,28 +10,72 @@ import functools
 import operator
 import sys
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
+from cute_py.arithmetic import Bool, DynamicNumber, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers.dynamic import DynamicInt
 
+if TYPE_CHECKING:
+    import sympy
 
-def is_symbolic(value: Any) -> bool:
+
+class Immutable:
+    """A composite of integers, such as a layout, whose slots are set once.
+
+    A subclass defines `_parts`, through which it is compared, hashed, pickled and rebuilt.
+    """
+
+    __slots__ = ()
+
+    def _parts(self) -> tuple[object, ...]:
+        """Return the arguments that the constructor makes this value from."""
+        raise NotImplementedError
+
+    @property
+    def _key(self) -> Hashable:
+        """A stand-in that is equal only if the values certainly are."""
+        return (type(self).__name__, key_of(self._parts()))
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, Immutable):
+            return NotImplemented
+        return type(self) is type(other) and equal(self._parts(), other._parts())
+
+    def __ne__(self, other: object) -> Any:
+        holds = self.__eq__(other)
+        return holds if holds is NotImplemented else holds ^ True
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._parts()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+
+def is_symbolic(value: object) -> TypeGuard[sympy.Expr]:
     """Return whether `value` is a SymPy expression, without importing SymPy."""
     return isinstance(value, getattr(sys.modules.get("sympy"), "Expr", ()))
 
 
 @functools.cache
-def symbols() -> Any:
+def symbols() -> ModuleType:
     """Return the module that handles SymPy expressions, which is slow to import."""
     import cute_py.layout.integers.symbols
 
     return cute_py.layout.integers.symbols
 
 
-def _with_symbols(a: Any, b: Any) -> bool:
+def _with_symbols(a: object, b: object) -> bool:
     """Return whether either operand is symbolic, and refuse a partner that SymPy cannot take."""
     if type(a) is int:
         return is_symbolic(b)
@@ -47,23 +91,23 @@ def _with_symbols(a: Any, b: Any) -> bool:
     return False
 
 
-def _scalars(value: Any) -> Iterator[Any]:
+def _scalars(value: object) -> Iterator[object]:
     if isinstance(value, (tuple, list)):
         for part in value:
             if type(part) is not int:
                 yield from _scalars(part)
-    elif hasattr(value, "_parts"):
+    elif isinstance(value, Immutable):
         yield from _scalars(value._parts())
     else:
         yield value
 
 
-def has_symbols(value: Any) -> bool:
+def has_symbols(value: object) -> bool:
     """Return whether an integer, int tuple, stride, layout or tiler holds a SymPy expression."""
     return "sympy" in sys.modules and any(map(is_symbolic, _scalars(value)))
 
 
-def require_numbers(value: Any, purpose: str) -> None:
+def require_numbers(value: object, purpose: str) -> None:
     """Refuse SymPy expressions in `value`. `purpose` names what cannot work with them."""
     if has_symbols(value):
         raise LayoutError(
@@ -72,7 +116,7 @@ def require_numbers(value: Any, purpose: str) -> None:
         )
 
 
-def check_unmixed(value: Any) -> None:
+def check_unmixed(value: object) -> None:
     """Refuse the parts of a layout if they hold both symbolic and dynamic integers."""
     if has_symbols(value):
         for scalar in _scalars(value):
@@ -80,14 +124,14 @@ def check_unmixed(value: Any) -> None:
                 scalar._sympy_()
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> TypeGuard[Int]:
     """Return whether `value` is one integer, but no bool. `as_integer` checks a symbolic one."""
     if isinstance(value, (int, np.integer, DynamicInt)):
         return not isinstance(value, bool)
     return is_symbolic(value)
 
 
-def as_integer(value: Any, role: str) -> Any:
+def as_integer(value: object, role: str) -> Int:
     """Return `value` as a Python, dynamic or symbolic int. `role` names it in the refusal."""
     if type(value) is int or isinstance(value, DynamicInt):
         return value
@@ -101,7 +145,7 @@ def as_integer(value: Any, role: str) -> Any:
     )
 
 
-def static_if_known(value: Any) -> Any:
+def static_if_known(value: Int) -> Int:
     """Return a dynamic integer that has only one possible value as a Python int."""
     if isinstance(value, DynamicInt):
         least, greatest = value.known_range()
@@ -109,7 +153,7 @@ def static_if_known(value: Any) -> Any:
     return value
 
 
-def is_static(value: Any) -> bool:
+def is_static(value: object) -> bool:
     """Return whether a number, int tuple, stride, layout or tiler holds only known values.
 
     >>> import sympy
@@ -120,10 +164,10 @@ def is_static(value: Any) -> bool:
         return True
     if isinstance(value, (tuple, list)):
         return all(map(is_static, value))
-    if isinstance(value, DynamicInt) or hasattr(type(value), "_IS_RUN_TIME"):
+    if isinstance(value, DynamicNumber):
         return False
     value = getattr(value, "layout", value)
-    return is_static(value._parts()) if hasattr(value, "_parts") else not is_symbolic(value)
+    return is_static(value._parts()) if isinstance(value, Immutable) else not is_symbolic(value)
 
 
 class _DynamicKey:
@@ -139,7 +183,7 @@ class _DynamicKey:
         return hash(self.value)
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: object) -> Hashable:
     """Return a stand-in for `value` that can be compared and hashed, whatever it holds."""
     if type(value) is int:
         return value
@@ -150,24 +194,25 @@ def key_of(value: Any) -> Hashable:
     return symbols().key(value) if is_symbolic(value) else getattr(value, "_key", value)
 
 
-def source_of(value: Any) -> str:
+def source_of(value: object) -> str:
     """Return the `repr` of an int tuple or stride, such that it needs no names from SymPy."""
     if type(value) is tuple:
-        return f"({', '.join(map(source_of, value))}{',' * (len(value) == 1)})"
+        entries = ", ".join(map(source_of, value))
+        return f"({entries},)" if len(value) == 1 else f"({entries})"
     return symbols().source(value) if is_symbolic(value) else repr(value)
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: object) -> bool:
     """Return whether `value` is the Python int 0."""
     return type(value) is int and value == 0
 
 
-def is_one(value: Any) -> bool:
+def is_one(value: object) -> bool:
     """Return whether `value` is the Python int 1."""
     return type(value) is int and value == 1
 
 
-def known_range(value: Any) -> tuple[float, float]:
+def known_range(value: Int) -> tuple[float, float]:
     """Return the least and greatest value that an integer may have."""
     if type(value) is int:
         return value, value
@@ -176,7 +221,7 @@ def known_range(value: Any) -> tuple[float, float]:
     return symbols().bounds(value) if is_symbolic(value) else (value, value)
 
 
-def known_equal(a: Any, b: Any) -> bool:
+def known_equal(a: object, b: object) -> bool:
     """Return whether two integers, strides, int tuples or layouts are certainly equal."""
     if type(a) is int and type(b) is int:
         return a == b
@@ -187,7 +232,7 @@ def known_equal(a: Any, b: Any) -> bool:
     return is_integer(a) and is_integer(b) and known_range(a - b) == (0, 0)
 
 
-def equal(a: Any, b: Any) -> Any:
+def equal(a: object, b: object) -> Bool:
     """Return whether integers, int tuples or layouts are equal: at run time, if need be."""
     if type(a) is int and type(b) is int:
         return a == b
@@ -195,12 +240,14 @@ def equal(a: Any, b: Any) -> Any:
         return len(a) == len(b) and all_of(map(equal, a, b))
     if isinstance(a, DynamicInt) or isinstance(b, DynamicInt):
         return is_integer(a) and is_integer(b) and not _with_symbols(a, b) and a == b
-    return a == b if hasattr(a, "_parts") or hasattr(b, "_parts") else key_of(a) == key_of(b)
+    return (
+        a == b if isinstance(a, Immutable) or isinstance(b, Immutable) else key_of(a) == key_of(b)
+    )
 
 
-def all_of(tests: Iterable[Any]) -> Any:
+def all_of(tests: Iterable[Bool]) -> Bool:
     """Return whether all hold, of which some may only be decided at run time."""
-    result: Any = True
+    result: Bool = True
     for test in tests:
         if test is False:
             return False
@@ -208,7 +255,7 @@ def all_of(tests: Iterable[Any]) -> Any:
     return result
 
 
-def known_multiple(a: Any, b: Any) -> bool:
+def known_multiple(a: Int, b: Int) -> bool:
     """Return whether `a` is certainly `b` times an integer."""
     if type(a) is int and type(b) is int:
         return a % b == 0 if b else a == 0
@@ -223,24 +270,26 @@ def known_multiple(a: Any, b: Any) -> bool:
     return bool(a == 0)
 
 
-def known_at_most(a: Any, b: Any) -> bool:
+def known_at_most(a: Int, b: Int) -> bool:
     """Return whether certainly `a <= b`."""
     if type(a) is int and type(b) is int:
         return a <= b
     if _with_symbols(a, b):
         return known_range(b - a)[0] >= 0
     if isinstance(a, DynamicInt) and isinstance(b, DynamicInt):
-        return a.key == b.key or known_range(operator.sub(b, a))[0] >= 0
+        return a.key == b.key or known_range(b - a)[0] >= 0
     return bool(known_range(a)[1] <= known_range(b)[0])
 
 
-def known_sign(value: Any) -> int | None:
+def known_sign(value: Int) -> int | None:
     """Return 1 if `value` is certainly not negative, -1 if certainly not positive, else None."""
     least, greatest = known_range(value)
-    return 1 if least >= 0 else -1 if greatest <= 0 else None
+    if least >= 0:
+        return 1
+    return -1 if greatest <= 0 else None
 
 
-def split_multiples(value: Any, divisor: int) -> tuple[Any, Any]:
+def split_multiples(value: Int, divisor: int) -> tuple[Int, Int]:
     """Return two addends of `value`, the first a multiple of `divisor`; 0 if it is static."""
     if is_symbolic(value):
         whole, rest = symbols().divide_terms(value, divisor)
@@ -248,7 +297,7 @@ def split_multiples(value: Any, divisor: int) -> tuple[Any, Any]:
     return value.split(divisor) if isinstance(value, DynamicInt) else (0, value)
 
 
-def times(a: Any, b: Any) -> Any:
+def times(a: Int, b: Int) -> Int:
     """Return `a * b` without recording a multiplication by 1. A basis stride goes first."""
     if type(b) is int:
         if type(a) is int:
@@ -260,7 +309,7 @@ def times(a: Any, b: Any) -> Any:
     return symbols().plain(a * b) if _with_symbols(a, b) else a * b
 
 
-def plus(a: Any, b: Any) -> Any:
+def plus(a: Int, b: Int) -> Int:
     """Return `a + b` without recording an addition of 0."""
     if type(b) is int:
         if type(a) is int:
@@ -272,28 +321,30 @@ def plus(a: Any, b: Any) -> Any:
     return symbols().plain(a + b) if _with_symbols(a, b) else a + b
 
 
-def floor_divide(a: Any, b: Any) -> Any:
+def floor_divide(a: Int, b: Int) -> Int:
     """Return `a // b`."""
     if type(a) is int and type(b) is int:
         return a // b
     return symbols().divide(a, b) if _with_symbols(a, b) else a // b
 
 
-def remainder(a: Any, b: Any) -> Any:
+def remainder(a: Int, b: Int) -> Int:
     """Return `a % b`."""
     if type(a) is int and type(b) is int:
         return a % b
     return symbols().remainder(a, b) if _with_symbols(a, b) else a % b
 
 
-def quotient(a: Any, b: Any) -> Any:
+def quotient(a: Int, b: Int) -> Int:
     """Return `a // b`, without a run-time division where the answer is plain."""
     if type(a) is int and type(b) is int:
         return a // b
-    return a if is_one(b) else 1 if known_equal(a, b) else floor_divide(a, b)
+    if is_one(b):
+        return a
+    return 1 if known_equal(a, b) else floor_divide(a, b)
 
 
-def divide_up(a: Any, b: Any) -> Any:
+def divide_up(a: Int, b: Int) -> Int:
     """Return `a / b` rounded towards positive infinity."""
     if type(a) is int and type(b) is int and b:
         return -(-a // b)
