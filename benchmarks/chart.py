@@ -6,13 +6,16 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+
+def attention_label(row):
+    label = f"{row['Sequence']}, dim {row['Dim']}"
+    return f"{label}, causal" if row["Causal"] == "Yes" else label
+
+
 DOCS = Path(__file__).parents[1] / "docs"
 PANELS = {
     "Matmul": ("over cuBLAS", lambda row: row["M, N, K"]),
-    "Attention": (
-        "over cuDNN",
-        lambda row: f"{row['Sequence']}, dim {row['Dim']}" + ", causal" * (row["Causal"] == "Yes"),
-    ),
+    "Attention": ("over cuDNN", attention_label),
     "Convolution": ("over cuDNN", lambda row: row["Layer"]),
     "Bandwidth": ("over a copy", lambda row: row["Case"].replace("`", "")),
 }
@@ -30,7 +33,8 @@ def main():
     page = (DOCS / "reference" / "performance.md").read_text(encoding="utf-8")
     matplotlib.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": ""})
     figure = Figure(figsize=(9, 6.5), layout="constrained")
-    panels, marks = figure.subplots(2, 2, height_ratios=(2, 3)).flat, {}
+    panels = figure.subplots(2, 2, height_ratios=(2, 3)).flat
+    marks = {}
     for axes, (section, (peer, label)) in zip(panels, PANELS.items(), strict=True):
         rows = cases(page, section)
         for name, (colour, marker) in reversed(SERIES.items()):
