@@ -22,7 +22,7 @@ OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
 _PATHS = (
     *("dsl/exact", "dsl/trace", "dsl/values", "dsl/caught_errors", "dsl/control/", "dsl/state/"),
     *("dsl/rewrite/",),
-    *("tensor/arithmetic", "layout/", "math/"),
+    *("arithmetic", "layout/", "math/"),
 )
 _ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)
 
