@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.normalization.gradients import norm_gradient, softmax_gradient
+from cute_py.ops import norm_gradient, softmax_gradient
 
 Case = tuple[str, Callable[..., object], tuple[object, ...], dict[str, object]]
 INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;")

@@ -12,9 +12,9 @@ from tests.devices import normal
 def cases():
     """Return, by name, functions of where to place arrays."""
     return {
-        "movers/map": _map,
-        "movers/turn": functools.partial(_turn, (64, 72)),
-        "movers/turn_ragged": functools.partial(_turn, (67, 69)),
+        "pointwise/map": _map,
+        "copies/transpose": functools.partial(_transpose, (64, 72)),
+        "copies/unaligned_transpose": functools.partial(_transpose, (67, 69)),
     }
 
 
@@ -24,6 +24,6 @@ def _map(place):
     np.testing.assert_array_equal(cute.to_host(result).numpy(), -x)
 
 
-def _turn(shape, place):
+def _transpose(shape, place):
     x = normal(shape, np.float16)
     np.testing.assert_array_equal(cute.to_host(cute.ops.transpose(place(x))).numpy(), x.T)

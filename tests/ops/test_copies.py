@@ -9,7 +9,7 @@ import pytest
 import cute_py as cute
 from cute_py.ops import relayout, transpose
 from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.copies.unaligned_transpose import Tiling
+from cute_py.ops.copies.transpose import TransposeTiling
 from tests.devices import on_each_device, run
 from tests.ops.gemm.products import on_each_device_slowly
 
@@ -51,14 +51,10 @@ def test_transpose_writes_every_element_and_nothing_else(device, shape, dtype):
     np.testing.assert_array_equal(memory, expected)
 
 
-@pytest.mark.slow
-def test_aligned_matrices_turn_at_tile_level():
-    def kernel_of(shape):
-        (launch,) = cute.compile(transpose(cute.Tensor(shape, "bf16", dynamic=True))).kernels
-        return launch.name
-
-    assert kernel_of((64, 72)) == "turn_kernel"
-    assert kernel_of((64, 8)) == "ragged_turn_kernel"
+@pytest.mark.parametrize("shape", [(64, 72), (64, 8), (67, 69)])
+def test_transposes_have_wide_stores_at_tile_and_at_thread_level(nvrtc, shape):
+    compiled = cute.compile(transpose(cute.Tensor(shape, "bf16", dynamic=True)))
+    assert "st.global.v4" in compiled.asm["ptx"]
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float64, bool])
@@ -110,7 +106,7 @@ def test_copies_between_random_views(seed):
     dtype = rng.choice(["u1", "u2", "u2", "u4", "u8"])
     (x, source), (y, target) = (random_view(rng, shape, np.dtype(dtype)) for _ in range(2))
     sizes = map(int, (*rng.choice([16, 32, 64], 2), rng.choice([32, 128])))
-    tiling = Tiling(*sizes) if seed % 2 else None
+    tiling = TransposeTiling(*sizes) if seed % 2 else None
     expected = y.copy()
     target(expected)[...] = source(x)
     cute.jit(copy_strided)(source(x), target(y), tiling)

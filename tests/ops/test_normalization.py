@@ -4,14 +4,20 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.normalization import kernels, problems, reductions
-from cute_py.ops.normalization.heuristic import BUSY_THREADS, Access, Case, Tiling, choose
+from cute_py.ops.normalization import kernels, problem, reductions
+from cute_py.ops.normalization.heuristic import (
+    RESIDENT_THREADS,
+    RowAccess,
+    RowTiling,
+    RowWorkload,
+    choose_tiling,
+)
 from cute_py.sim import SM_COUNT
 from tests.devices import normal, on_each_device, run
 
 OPERATIONS = ["softmax", "layer_norm", "rms_norm"]
 EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
-FORMULAS = dict(
+REDUCTION_OPS = dict(
     zip(OPERATIONS, [reductions.Softmax, reductions.LayerNorm, reductions.RmsNorm], strict=True)
 )
 each_operation = pytest.mark.parametrize("name", OPERATIONS)
@@ -55,8 +61,8 @@ def tiled(name, tiling):
     @cute.jit
     def operation(x, weight=None, bias=None, out=None):
         out = cute.empty(x.shape, like=x) if out is None else out
-        problem = problems.make_problem(FORMULAS[name], [x], out, 1, (weight, bias))
-        kernels.launch(problem, tiling, EPS.get(name, 0.0))
+        rows = problem.make_problem(REDUCTION_OPS[name], [x], out, 1, (weight, bias))
+        kernels.launch_threads(rows, tiling, EPS.get(name, 0.0))
         return out
 
     return operation
@@ -108,20 +114,20 @@ def test_long_rows(device, name, length, dtype, arch):
 @pytest.mark.parametrize(
     ("name", "tiling", "length"),
     [
-        ("softmax", Tiling(32, 2, cluster=2), 515),
-        ("softmax", Tiling(32, 2, cluster=2, turns=3), 771),
-        ("softmax", Tiling(32, 1, cluster=2, streams=True), 1203),
-        ("layer_norm", Tiling(16, 1, rows=2, streams=True), 403),
-        ("layer_norm", Tiling(64, 1, cluster=2, turns=3), 601),
-        ("layer_norm", Tiling(32, 2, turns=3), 301),
-        ("rms_norm", Tiling(64, 1, cluster=2, turns=3), 1000),
-        ("rms_norm", Tiling(32, 2, rows=2, turns=3), 259),
+        ("softmax", RowTiling(32, 2, cluster=2), 515),
+        ("softmax", RowTiling(32, 2, cluster=2, iterations=3), 771),
+        ("softmax", RowTiling(32, 1, cluster=2, is_two_pass=True), 1203),
+        ("layer_norm", RowTiling(16, 1, rows_per_block=2, is_two_pass=True), 403),
+        ("layer_norm", RowTiling(64, 1, cluster=2, iterations=3), 601),
+        ("layer_norm", RowTiling(32, 2, iterations=3), 301),
+        ("rms_norm", RowTiling(64, 1, cluster=2, iterations=3), 1000),
+        ("rms_norm", RowTiling(32, 2, rows_per_block=2, iterations=3), 259),
     ],
 )
 def test_every_path_in_place_keeps_to_its_rows(device, name, tiling, length):
     sm_count = 132 if device == "cuda" else SM_COUNT
-    filling = BUSY_THREADS * sm_count // (tiling.threads * tiling.cluster)
-    rows = 2 * filling + 3 if tiling.turns > 1 or device == "cuda" else 9
+    filling = RESIDENT_THREADS * sm_count // (tiling.threads * tiling.cluster)
+    rows = 2 * filling + 3 if tiling.iterations > 1 or device == "cuda" else 9
     memory = normal((rows + 1, length + 8), "f16")
     x, weights, before = memory[:-1, :length], weights_for(name, length, "f16"), memory.copy()
     run(device, tiled(name, tiling), x, *weights, out=x)
@@ -232,22 +238,23 @@ def test_lengths_of_one_class_share_a_trace(capsys):
 
 @pytest.mark.parametrize("has_clusters", [False, True])
 @pytest.mark.parametrize(
-    "access", [Access(), Access(8), Access(4, True), Access(8, True), Access(1, False, True)]
+    "access",
+    [RowAccess(), RowAccess(8), RowAccess(4, True), RowAccess(8, True), RowAccess(1, False, True)],
 )
 @pytest.mark.parametrize("inputs", [1, 2])
 def test_every_choice_covers_its_rows_and_fits_a_block(has_clusters, access, inputs):
-    for length in (2**i for i in range(7 if access.has_edges else 0, 31)):
+    for length in (2**i for i in range(7 if access.is_peeled else 0, 31)):
         for weight_bytes in (0, 2, 8):
             size, shared = 4 if access.vector == 4 else 2, (227 if has_clusters else 99) << 10
-            case = Case(length, access, inputs, size, weight_bytes, has_clusters, shared, True)
-            tiling = choose(case)
-            lanes, block = tiling.threads * tiling.cluster, tiling.threads * tiling.rows
-            assert tiling.streams or lanes * tiling.vectors * access.vector >= length
-            assert not access.has_edges or lanes >= 2 * access.vector - 2
+            limits = has_clusters, shared, access.vector > 1
+            tiling = choose_tiling(RowWorkload(length, access, inputs, size, weight_bytes, *limits))
+            lanes, block = tiling.threads * tiling.cluster, tiling.threads * tiling.rows_per_block
+            assert tiling.is_two_pass or lanes * tiling.vectors * access.vector >= length
+            assert not access.is_peeled or lanes >= 2 * access.vector - 2
             assert block in range(32, 1025, 32) and tiling.vectors > 0
             assert tiling.cluster <= (8 if has_clusters else 1)
             kept = block * tiling.vectors * access.vector * (inputs * size + weight_bytes)
-            assert tiling.turns == 1 or (access.vector > 1 and kept < shared)
+            assert tiling.iterations == 1 or (access.vector > 1 and kept < shared)
 
 
 _X = normal((4, 8), "f16")
@@ -292,7 +299,7 @@ def test_benchmark_shapes_compile_to_wide_accesses_without_spills(nvrtc, name, l
     assert kernel.spill_bytes == 0 and "st.global.v4" in kernel.asm["ptx"]
     assert "MEMBAR" not in kernel.asm["sass"]
     assert kernel.registers <= 128 or nvrtc.nvrtc_version() != (13, 0)  # the one that was timed
-    assert (kernel.name == "holding_kernel") == (length == 50_257)
+    assert "ld.global.v4" in kernel.asm["ptx"].replace(".nc", "") or "LDGSTS" in kernel.asm["sass"]
 
 
 @pytest.mark.gpu

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.normalization import gradients
-from cute_py.ops.normalization.heuristic import Tiling
+from cute_py.ops.normalization.heuristic import RowTiling
 from tests.devices import normal, on_each_device, run
 from tests.ops.test_normalization import EPS, assert_close, check, exact, tiled, weights_for
 
@@ -47,11 +46,11 @@ def test_norms_across_rows(device, name):
     ("tiling", "length", "repeats"),
     [
         (None, 200, 1),
-        (Tiling(32, 2, cluster=2), 403, 1),
-        (Tiling(32, 1, cluster=2, streams=True), 603, 1),
-        (Tiling(16, 1, rows=2, streams=True), 200, 1),
-        (Tiling(256, 1, turns=3), 301, 3),
-        (Tiling(128, 1, cluster=2, turns=3), 600, 3),
+        (RowTiling(32, 2, cluster=2), 403, 1),
+        (RowTiling(32, 1, cluster=2, is_two_pass=True), 603, 1),
+        (RowTiling(16, 1, rows_per_block=2, is_two_pass=True), 200, 1),
+        (RowTiling(256, 1, iterations=3), 301, 3),
+        (RowTiling(128, 1, cluster=2, iterations=3), 600, 3),
     ],
 )
 def test_every_path_in_place(device, name, tiling, length, repeats):
@@ -99,7 +98,7 @@ def assert_rows_close(result, expected):
 def test_norms_gradients(device, name, length):
     x, gradient, weight = extreme(length), normal((9, length), seed=1), normal(length, seed=2)
     out, sums, centres = np.empty_like(x), normal((2, length)), name == "layer_norm"
-    run(device, gradients.norm_gradient, x, gradient, weight, EPS[name], centres, out, sums)
+    run(device, cute.ops.norm_gradient, x, gradient, weight, EPS[name], centres, out, sums)
     for_x, for_weight = exact_gradients(name, x, gradient, weight)
     assert_rows_close(out, for_x)
     assert_rows_close(sums[0], for_weight)
@@ -111,20 +110,20 @@ def test_norms_gradients(device, name, length):
 def test_norms_of_large_gradients(device, name, size, gain):
     x, weight = normal((2, 1024)), np.ones(1024, np.float32)
     x, gradient, out = x * size, (x + normal(x.shape, seed=1)) * gain, np.empty_like(x)
-    run(device, gradients.norm_gradient, x, gradient, weight, EPS[name], name == "layer_norm", out)
+    run(device, cute.ops.norm_gradient, x, gradient, weight, EPS[name], name == "layer_norm", out)
     assert_rows_close(out, exact_gradients(name, x, gradient, weight)[0])
 
 
 @on_each_device
 def test_softmax_of_a_large_gradient(device):
     y, gradient, out = np.float32([0.125, 0.875]), np.float32([3e38, -3e38]), np.empty(2, "f4")
-    run(device, gradients.softmax_gradient, y, gradient, 0, out)
+    run(device, cute.ops.softmax_gradient, y, gradient, 0, out)
     np.testing.assert_allclose(out, y * (gradient.astype(float) - y @ gradient), 1e-6)
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_second_attempt_brings_no_warning_of_spills(nvrtc):
+def test_the_float64_fallback_brings_no_warning_of_spills(nvrtc):
     x, gradient, out = (cute.Tensor((4096, 4096), dynamic=True) for _ in range(3))
     weight, sums = (cute.Tensor(shape, dynamic=True) for shape in [(4096,), (2, 4096)])
-    compiled = cute.compile(gradients.norm_gradient, x, gradient, weight, 1e-5, True, out, sums)
+    compiled = cute.compile(cute.ops.norm_gradient, x, gradient, weight, 1e-5, True, out, sums)
     assert compiled.kernels[0].spill_bytes <= 16

@@ -6,13 +6,12 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
-from cute_py.ops.copies.transpose import turn
-from cute_py.ops.copies.unaligned_transpose import Tiling
+from cute_py.ops.copies.transpose import TransposeTiling, launch_transpose
 from cute_py.ops.modes import fastest_first, shape_of
 from cute_py.ops.pointwise.kernel import apply, common_modes
 
-_BITS = {1: cute.uint8, 2: cute.uint16, 4: cute.uint32, 8: cute.uint64}
-_LEAST_TILE = 256  # smaller matrices would leave most of a block idle
+_UNSIGNED = {8: cute.uint8, 16: cute.uint16, 32: cute.uint32, 64: cute.uint64}
+_MIN_TRANSPOSED = 256  # smaller matrices would leave most of a block idle
 
 
 @cute.jit
@@ -35,25 +34,28 @@ def transpose(
     return out
 
 
-def copy_strided(source: cute.Tensor, target: cute.Tensor, tiling: Tiling | None = None) -> None:
+def copy_strided(
+    source: cute.Tensor, target: cute.Tensor, tiling: TransposeTiling | None = None
+) -> None:
     """Launch a copy of one plain tensor to another of its shape. In one type, it keeps the bits."""
     if cute.size(target) == 0:
         return
     if source.dtype is not target.dtype:
         apply(lambda number: number, [source], target)
         return
-    source, target = as_bits(source), as_bits(target)
+    source, target = map(as_bits, (source, target))
     modes = common_modes(target, source)
     along = cute.static(_contiguous_mode, tuple(mode[2] for mode in modes))
-    if along == 0 or modes[0][0] * modes[along][0] < _LEAST_TILE:
+    if along == 0 or modes[0][0] * modes[along][0] < _MIN_TRANSPOSED:
         apply(lambda bits: bits, [source], target)
     else:
-        turn(source, target, (modes[0], modes[along], *modes[1:along], *modes[along + 1 :]), tiling)
+        modes.insert(1, modes.pop(along))
+        launch_transpose(source, target, modes, tiling)
 
 
 def as_bits(tensor: cute.Tensor) -> cute.Tensor:
     """Return the tensor as unsigned integers, so that all types of one width share a kernel."""
-    return cute.recast(tensor, _BITS[tensor.dtype.bytes])
+    return cute.recast(tensor, _UNSIGNED[tensor.dtype.bits])
 
 
 def _contiguous_mode(strides: tuple[int, ...]) -> int:

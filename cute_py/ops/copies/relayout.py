@@ -13,7 +13,7 @@ from cute_py.ops.copies.dispatch import as_bits, copy_strided
 from cute_py.ops.modes import Mode, merged, modes_of, offset_view, shape_of
 from cute_py.ops.pointwise.kernel import apply
 
-Box = tuple[int, list[tuple[int, int]]]
+IndexBox = tuple[int, list[tuple[int, int]]]
 """The indices `start + sum(i * step)` of one mode: its start, and each (count, step)."""
 
 
@@ -30,8 +30,9 @@ def relayout(x: Any, layout: cute.Layout, *, out: Any = None) -> Any:
     """
     if not isinstance(x, cute.Tensor) or not isinstance(x.layout, cute.Layout):
         checks.check_array("relayout", "x", x)
-    layout = _checked(cute.static(layout), x)
-    shape, memory = _common_shape(x, layout), _memory_shape(layout)
+    layout = _checked_layout(cute.static(layout), x)
+    shape = _common_shape(x, layout)
+    memory = _memory_shape(layout)
     out = checks.result_array("relayout", out, memory, x.dtype, {"x": x})
     if math.prod(memory) == 0:
         return out
@@ -44,7 +45,7 @@ def relayout(x: Any, layout: cute.Layout, *, out: Any = None) -> Any:
     return out
 
 
-def _checked(layout: Any, x: cute.Tensor) -> cute.Layout:
+def _checked_layout(layout: object, x: cute.Tensor) -> cute.Layout:
     if not isinstance(layout, cute.Layout):
         raise cute.LaunchError(
             f"relayout takes a cute.Layout of shapes and strides, not {layout!r}",
@@ -86,30 +87,34 @@ def _memory_shape(layout: cute.Layout) -> tuple[int, ...]:
         return tuple(extent for extent, _ in leaves)
     reach = max(extent * stride for extent, stride in leaves if extent > 1)
 
-    def place(i: int) -> tuple[int, bool]:
+    def sort_key(i: int) -> tuple[int, bool]:
         extent, stride = leaves[i]
-        if stride == 0:  # of extent 1: it stays beside its neighbours
+        if stride == 0:  # Its extent is 1, and it stays beside its neighbours.
             later = [n * step for n, step in leaves[i + 1 :] if n > 1]
             earlier = [step for n, step in leaves[:i] if n > 1]
-            stride = reach if not earlier else later[0] if later else earlier[-1]
+            stride = (later or earlier[-1:])[0] if earlier else reach
         return -stride, extent == 1
 
-    shape, above = [], reach
-    for extent, stride in (leaves[i] for i in sorted(range(len(leaves)), key=place)):
-        if extent > 1 and (above % stride or above < extent * stride):
+    shape = []
+    above = reach
+    for extent, stride in (leaves[i] for i in sorted(range(len(leaves)), key=sort_key)):
+        if extent == 1:
+            shape.append(1)
+        elif above % stride or above < extent * stride:
             return (cute.cosize(layout),)  # the leaves interleave
-        shape.append(above // stride if extent > 1 else 1)
-        above = stride if extent > 1 else above
+        else:
+            shape.append(above // stride)
+            above = stride
     return (*shape, above) if above > 1 else tuple(shape)
 
 
-def _steps(*modes: cute.Layout) -> list[int]:
+def _leaf_steps(*modes: cute.Layout) -> list[int]:
     """Return the indices at which a leaf of any of the modes first moves."""
     extents = [cute.static(tuple(n for n, _ in _leaves(mode)[:-1])) for mode in modes]
     return sorted({math.prod(own[:i]) for own in extents for i in range(len(own) + 1)})
 
 
-def _boxes(start: int, stop: int, steps: Sequence[int]) -> Iterator[Box]:
+def _boxes(start: int, stop: int, steps: Sequence[int]) -> Iterator[IndexBox]:
     """Cut a range of indices into boxes. Each of `steps` divides the next."""
     while start < stop:
         level = max(i for i, step in enumerate(steps) if start % step == 0 and start + step <= stop)
@@ -120,9 +125,10 @@ def _boxes(start: int, stop: int, steps: Sequence[int]) -> Iterator[Box]:
         start += count * steps[level]
 
 
-def _part(tensor: cute.Tensor, boxes: Sequence[Box]) -> cute.Tensor:
+def _view_of(tensor: cute.Tensor, boxes: Sequence[IndexBox]) -> cute.Tensor:
     """Return the plain tensor of one box of each mode."""
-    offset, modes = 0, [(1, 0)]
+    offset = 0
+    modes = [(1, 0)]
     for mode, (start, digits) in zip(tensor.layout, boxes, strict=True):
         offset += mode(start)
         modes += [(count, mode(step)) for count, step in digits if count > 1]
@@ -130,22 +136,22 @@ def _part(tensor: cute.Tensor, boxes: Sequence[Box]) -> cute.Tensor:
 
 
 def _copy_nested(source: cute.Tensor, target: cute.Tensor, shape: tuple[int, ...]) -> None:
-    steps = [_steps(*modes) for modes in zip(source.layout, target.layout, strict=True)]
+    steps = [_leaf_steps(*modes) for modes in zip(source.layout, target.layout, strict=True)]
     if any(above % step for own in steps for step, above in itertools.pairwise(own)):
         plain = cute.empty(shape, like=source)  # blocks of 3 and of 8 have no common boxes
         _copy_nested(source, plain, shape)
         _copy_nested(plain, target, shape)
         return
     for boxes in itertools.product(*map(_boxes, itertools.repeat(0), shape, steps)):
-        copy_strided(_part(source, boxes), _part(target, boxes))
+        copy_strided(_view_of(source, boxes), _view_of(target, boxes))
 
 
 def _zero_padding(target: cute.Tensor, shape: tuple[int, ...], memory: cute.Tensor) -> None:
     if cute.size(memory) > cute.size(target):
         apply(lambda: 0, [], as_bits(memory))
         return
-    sizes, steps = shape_of(target), [_steps(mode) for mode in target.layout]
+    steps = [_leaf_steps(mode) for mode in target.layout]
     for padded in range(len(shape)):
         starts = [extent if i == padded else 0 for i, extent in enumerate(shape)]
-        for boxes in itertools.product(*map(_boxes, starts, sizes, steps)):
-            apply(lambda: 0, [], as_bits(_part(target, boxes)))
+        for boxes in itertools.product(*map(_boxes, starts, shape_of(target), steps)):
+            apply(lambda: 0, [], as_bits(_view_of(target, boxes)))

@@ -1,85 +1,270 @@
-"""The copy between tensors that are contiguous along different modes."""
+"""The transposing copy, between tensors that are contiguous along different modes.
+
+A line is a run of elements along a tensor's contiguous mode. A block reads lines of the source
+into shared memory, and gathers lines of the target from there. Aligned lines take a tile kernel.
+
+The thread-level kernel moves aligned vectors even if lines start anywhere. A source line keeps its
+skew, its distance from a vector's start, in shared memory. A target line is split among blocks at
+sector boundaries rather than at equal indices, for which each block reads a halo of source lines.
+The elements before a line's first whole vector and after its last are peeled off.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
-from cute_py.ops.copies.unaligned_transpose import Side, Tiling, ragged_turn_kernel
-from cute_py.ops.modes import Mode, known_multiple, with_modes
+from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_SIZE
+from cute_py.ops.modes import Mode, known_multiple, offset_view, with_modes
 
-_LEAST_RAGGED_VECTORS = 8
-_SECTOR_BYTES = 32  # Ragged target lines are cut at these, so that no two blocks share one.
-_TILE_BYTES, _MOST_ELEMENTS, _MOST_WITHOUT_VECTORS = 32768, 16384, 4096
-_RAGGED_BAND = 32
+_MIN_SKEWED_VECTORS = 8  # of a line; shorter ones move in narrower vectors instead
+_MAX_TILE_BYTES = 32_768
+_MAX_TILE_ELEMENTS = 16_384
+_MAX_SCALAR_TILE_ELEMENTS = 4096
+_UNALIGNED_BAND_HEIGHT = 32
 _FEW_TILES = 8
 
-
-def choose_tiling(columns: int, rows: int, element_bytes: int, has_vectors: bool) -> Tiling:
-    """Return the squarest tiling that suits a source of these extents."""
-    most = _MOST_ELEMENTS if has_vectors else _MOST_WITHOUT_VECTORS
-    elements = min(most, _TILE_BYTES // element_bytes)
-    wide, high = (min(1 << (extent - 1).bit_length(), 1024) for extent in (columns, rows))
-    down = min(high, max(1 << (elements.bit_length() - 1) // 2, elements // wide))
-    across = min(wide, elements // down)
-    return Tiling(across, down, min(max(across * down // 16, 32), 256))
+Raster = tuple[cute.Int, ...]
+"""The grid as (tile row within a band, tile column, band, batch)."""
 
 
-def turn(
+class TransposeTiling(NamedTuple):
+    """A block's tile of the source, and its threads, in powers of two."""
+
+    columns: int
+    rows: int
+    threads: int
+
+
+class _LineAccess(NamedTuple):
+    width: int
+    """The elements of one access."""
+    is_skewed: bool
+    """Whether lines may start or end inside an access."""
+
+
+def launch_transpose(
     source: cute.Tensor,
     target: cute.Tensor,
-    modes: tuple[Mode, ...],
-    tiling: Tiling | None = None,
+    modes: Sequence[Mode],
+    tiling: TransposeTiling | None = None,
 ) -> None:
     """Launch the copy. `modes` are (row, column, batches...), with the target's stride first."""
-    (rows, *_), (columns, *_), *batches = modes
-    size = source.dtype.bytes
-    source, reads = _lines(source, [(n, step) for n, _, step in (modes[1], modes[0], *batches)])
-    target, writes = _lines(target, [(n, step) for n, step, _ in modes])
-    has_vectors = reads.width == writes.width == VECTOR_BYTES // size
-    tiling = tiling or cute.static(choose_tiling, columns, rows, size, has_vectors)
-    cut = _SECTOR_BYTES // size if writes.is_ragged else 1
-    down, across = cute.ceil_div((rows + cut - 1, columns), (tiling.rows, tiling.columns))
-    is_aligned = has_vectors and not (reads.is_ragged or writes.is_ragged)
-    # Blocks go down a band of tiles before they go across, so that neighbours meet in L2.
-    if is_aligned and min(tiling.rows, tiling.columns) * size >= LINE_BYTES:
-        bands = cute.math.where(across <= _FEW_TILES, down, 1)
-        kernel: Any = turn_kernel
-        arguments: Any = cute.select(source, (2, 1, 0)), cute.select(target, (2, 1, 0)), tiling
+    row, column, *batches = modes
+    dtype = source.dtype
+    source, reads = _as_lines(source, [(n, step) for n, _, step in (column, row, *batches)])
+    target, writes = _as_lines(target, [(n, step) for n, step, _ in modes])
+    has_vectors = reads.width == writes.width == dtype.count_in(VECTOR_BYTES)
+    tiling = tiling or cute.static(_choose_tiling, column[0], row[0], dtype, has_vectors)
+    unit = dtype.count_in(SECTOR_BYTES) if writes.is_skewed else 1  # no two blocks share a sector
+    down = cute.ceil_div(row[0] + unit - 1, tiling.rows)
+    across = cute.ceil_div(column[0], tiling.columns)
+
+    def rasterisation(bands: cute.Int) -> Raster:
+        """Blocks go down a band of tiles before they go across, so that neighbours meet in L2."""
+        counts = cute.ceil_div(down, bands), across, bands, cute.size(source, 2)
+        return tuple(cute.assume(count, at_least=1) for count in counts)
+
+    is_aligned = has_vectors and not (reads.is_skewed or writes.is_skewed)
+    if is_aligned and dtype.bytes_of(min(tiling.rows, tiling.columns)) >= LINE_BYTES:
+        raster = rasterisation(cute.math.where(across <= _FEW_TILES, down, 1))
+        source, target = (cute.select(x, (2, 1, 0)) for x in (source, target))
+        launch = functools.partial(transpose_kernel.launch, source, target)
     else:
-        bands = cute.ceil_div(down, _RAGGED_BAND)
-        kernel, arguments = ragged_turn_kernel, (source, target, reads, writes, tiling, cut)
-    counts = cute.ceil_div(down, bands), across, bands, cute.size(source, 2)
-    order = tuple(cute.assume(count, at_least=1) for count in counts)
-    kernel.launch(*arguments, order, grid=cute.size(order), block=tiling.threads, overlap=True)
+        raster = rasterisation(cute.ceil_div(down, _UNALIGNED_BAND_HEIGHT))
+        launch = functools.partial(unaligned_kernel.launch, source, target, reads, writes, unit)
+    launch(tiling, raster, grid=cute.size(raster), block=tiling.threads, overlap=True)
+
+
+def _choose_tiling(
+    columns: int, rows: int, dtype: cute.DType, has_vectors: bool
+) -> TransposeTiling:
+    """Return the squarest tiling that suits a source of these extents."""
+    most = _MAX_TILE_ELEMENTS if has_vectors else _MAX_SCALAR_TILE_ELEMENTS
+    elements = min(most, dtype.count_in(_MAX_TILE_BYTES))
+    wide, high = (min(1 << (extent - 1).bit_length(), 1024) for extent in (columns, rows))
+    square_side = 1 << ((elements.bit_length() - 1) // 2)
+    down = min(high, max(square_side, elements // wide))
+    across = min(wide, elements // down)
+    return TransposeTiling(across, down, min(max(across * down // 16, WARP_SIZE), 256))
+
+
+def _as_lines(tensor: cute.Tensor, modes: list[Mode]) -> tuple[cute.Tensor, _LineAccess]:
+    """Return the tensor as (element, line, batch), and how to access it."""
+    (length, step), *others = modes
+    widest = tensor.dtype.count_in(min(tensor.alignment, VECTOR_BYTES)) if step == 1 else 1
+    access = cute.static(_line_access, widest, length, tuple(stride for _, stride in others))
+    if not access.is_skewed:
+        length = known_multiple(length, access.width)
+        others = [(extent, known_multiple(stride, access.width)) for extent, stride in others]
+    batch = tuple(zip(*others[1:], strict=True)) or (1, 0)
+    return with_modes(tensor, (length, 1 if step == 1 else step), others[0], batch), access
+
+
+def _line_access(widest: int, length: int, strides: tuple[int, ...]) -> _LineAccess:
+    width = math.gcd(widest, length, *strides)
+    if width < widest and length >= _MIN_SKEWED_VECTORS * widest:
+        return _LineAccess(widest, is_skewed=True)
+    return _LineAccess(width, is_skewed=False)
 
 
 @tile.kernel
-def turn_kernel(source: cute.Tensor, target: cute.Tensor, tiling: Tiling, order: Any) -> None:
+def transpose_kernel(
+    source: cute.Tensor, target: cute.Tensor, tiling: TransposeTiling, raster: Raster
+) -> None:
     """Copy `source`, (batch, row, column), to `target`, (batch, column, row)."""
-    within, column, band, batch = cute.idx2crd(cute.block_idx().x, order)
-    row = band * order[0] + within
-    held = tile.load(source, (tiling.rows, tiling.columns), (batch, row, column))
-    tile.store(target, held.T, (batch, column, row))
+    row, column, batch = _tile_coord(raster)
+    values = tile.load(source, (tiling.rows, tiling.columns), (batch, row, column))
+    tile.store(target, values.T, (batch, column, row))
 
 
-def _lines(tensor: cute.Tensor, modes: list[Mode]) -> tuple[cute.Tensor, Side]:
-    """Return the tensor as (element, line, batch), and how to access it."""
-    (length, step), *others = modes
-    widest = min(tensor.alignment, VECTOR_BYTES) // tensor.dtype.bytes if step == 1 else 1
-    side = cute.static(_side, widest, length, tuple(stride for _, stride in others))
-    if not side.is_ragged:
-        length = known_multiple(length, side.width)
-        others = [(extent, known_multiple(stride, side.width)) for extent, stride in others]
-    batch = tuple(zip(*others[1:], strict=True)) or (1, 0)
-    return with_modes(tensor, (length, 1 if step == 1 else step), others[0], batch), side
+def _tile_coord(raster: Raster) -> tuple[cute.Int, cute.Int, cute.Int]:
+    within, column, band, batch = cute.idx2crd(cute.block_idx().x, raster)
+    return band * raster[0] + within, column, batch
 
 
-def _side(widest: int, length: int, strides: tuple[int, ...]) -> Side:
-    width = math.gcd(widest, length, *strides)
-    if width < widest and length >= _LEAST_RAGGED_VECTORS * widest:
-        return Side(widest, True)
-    return Side(width, False)
+class _LineView(NamedTuple):
+    """One batch of the source or the target, which starts at the offset `start`."""
+
+    tensor: cute.Tensor
+    start: cute.Int
+    access: _LineAccess
+
+    def skew(self, line: cute.Int, unit: int) -> cute.Int:
+        """Return how many elements past a multiple of `unit` a line starts."""
+        if not self.access.is_skewed:
+            return 0
+        pitch = self.tensor.layout.stride[1]
+        return (self.start % unit + line % unit * (pitch % unit)) % unit
+
+    def vector(self, line: cute.Int, first: cute.Int, width: int) -> cute.Tensor:
+        """Return `width` elements of a line, which must be aligned to that."""
+        step, pitch, _ = self.tensor.layout.stride
+        return _vector_at(self.tensor, self.start + line * pitch + first * step, width)
+
+    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Scalar:
+        """Return whether the elements of that vector all exist."""
+        length, lines, _ = self.tensor.shape
+        return (line >= 0) & (line < lines) & (first >= 0) & (first + width <= length)
+
+    def head_or_tail(self, line: cute.Int, index: cute.Int) -> cute.Int:
+        """Return element `index` of the two vectors in which a line starts and ends."""
+        width = self.access.width
+        skew = self.skew(line, width)
+        tail = (skew + cute.size(self.tensor, 0)) // width * width
+        return index // width * tail + index % width - skew
+
+    def is_peeled(self, line: cute.Int, element: cute.Int) -> cute.Scalar:
+        """Return whether an element exists, but not all of its vector."""
+        width = self.access.width
+        first = element - (self.skew(line, width) + element) % width
+        return self.contains(line, element, 1) & ~self.contains(line, first, width)
+
+
+def _vector_at(tensor: cute.Tensor, offset: cute.Int, width: int) -> cute.Tensor:
+    return offset_view(tensor, cute.assume(offset, divisible_by=width), cute.Layout(width))
+
+
+@cute.kernel
+def unaligned_kernel(
+    source: cute.Tensor,
+    target: cute.Tensor,
+    reads: _LineAccess,
+    writes: _LineAccess,
+    unit: cute.Constexpr[int],
+    tiling: TransposeTiling,
+    raster: Raster,
+) -> None:
+    """Copy `source`, (column, row, batch), to `target`, (row, column, batch)."""
+    tile_row, tile_column, batch = _tile_coord(raster)
+    row = tile_row * tiling.rows
+    column = tile_column * tiling.columns
+    halo = unit if writes.is_skewed else 0
+    # The lanes that gather one line are `writes.width` rows apart. Padding avoids bank conflicts.
+    pitch = tiling.columns + reads.width
+    groups = (halo + tiling.rows) // writes.width
+    rows = cute.Layout((writes.width, groups), (pitch, writes.width * pitch + reads.width))
+    shared = cute.make_smem_tensor(cute.make_layout(rows, cute.Layout(pitch)), source.dtype)
+    source_lines = _LineView(source, source.layout(0, 0, batch), reads)
+    target_lines = _LineView(target, target.layout(0, 0, batch), writes)
+    _load_tile(source_lines, shared, row - halo, column, tiling)
+    cute.sync_threads()
+    _store_tile(source_lines, shared, target_lines, row, column, tiling, unit)
+
+
+@cute.jit
+def _load_tile(
+    source: _LineView, shared: cute.Tensor, row: cute.Int, column: cute.Int, tiling: TransposeTiling
+) -> None:
+    """Copy the aligned vectors that cover a tile's rows into shared memory."""
+    width, is_skewed = source.access
+    rows = cute.size(shared, 0)
+    thread = cute.thread_idx().x
+    across = tiling.columns // width
+
+    coords = [divmod(i + thread, across) for i in range(0, rows * across, tiling.threads)]
+    if is_skewed:  # a row that starts inside a vector ends in one more
+        coords += [(i + thread, across) for i in range(0, rows, tiling.threads)]
+    copies = []
+    for local, vector in coords:
+        first = column + vector * width - source.skew(row + local, width)
+        staged = _vector_at(shared, shared.layout(local, vector * width), width)
+        pred = (local < rows) & source.contains(row + local, first, width)
+        copies.append((source.vector(row + local, first, width), staged, pred))
+    loaded = [view.load(pred=pred) for view, _, pred in copies]
+    for values, (_, staged, pred) in zip(loaded, copies, strict=True):
+        staged.store(values, pred)
+    if is_skewed and (column == 0 or column + tiling.columns + width > cute.size(source.tensor, 0)):
+        for index in cute.range(thread, 2 * rows * width, tiling.threads):
+            local = index // (2 * width)
+            element = source.head_or_tail(row + local, index % (2 * width))
+            position = element - column + source.skew(row + local, width)
+            if source.is_peeled(row + local, element) and 0 <= position < tiling.columns + width:
+                shared[local, position] = source.vector(row + local, element, 1)[0]
+
+
+@cute.jit
+def _store_tile(
+    source: _LineView,
+    shared: cute.Tensor,
+    target: _LineView,
+    row: cute.Int,
+    column: cute.Int,
+    tiling: TransposeTiling,
+    unit: int,
+) -> None:
+    """Write the tile's columns to the target's lines, in aligned vectors."""
+    width, is_skewed = target.access
+    thread = cute.thread_idx().x
+    lanes = min(tiling.rows // width, max(shared.dtype.count_in(LINE_BYTES) // width, 8), WARP_SIZE)
+    lines = tiling.threads // lanes
+    halo = cute.size(shared, 0) - tiling.rows
+
+    def row_offset(down: cute.Int) -> cute.Int:
+        line = cute.assume(halo + down, at_least=0)
+        return shared.layout(line, source.skew(row + down, source.access.width))
+
+    for step in cute.range(cute.ceil_div(tiling.columns, lines), unroll=4):
+        local = step * lines + thread // lanes
+        # Lines that are a multiple of `unit` apart have one skew, so steps share their addresses.
+        top = thread % lanes * width - target.skew(column + local, unit)
+        starts = [row_offset(top + i) for i in range(width)]
+        for down in range(0, tiling.rows, lanes * width):
+            first = row + top + down
+            if (local < tiling.columns) & target.contains(column + local, first, width):
+                values = cute.make_rmem_tensor(width, shared.dtype)
+                for i in range(width):
+                    values[i] = _vector_at(shared, starts[i] + shared.layout(down, local), 1)[0]
+                target.vector(column + local, first, width).store(values)
+    if is_skewed and (row < unit or row + tiling.rows > cute.size(target.tensor, 0)):
+        for index in cute.range(thread, 2 * tiling.columns * width, tiling.threads):
+            local = index // (2 * width)
+            element = target.head_or_tail(column + local, index % (2 * width))
+            is_ours = 0 <= element - row + target.skew(column + local, unit) < tiling.rows
+            if is_ours and target.is_peeled(column + local, element):
+                staged = _vector_at(shared, row_offset(element - row) + local, 1)
+                target.vector(column + local, element, 1)[0] = staged[0]

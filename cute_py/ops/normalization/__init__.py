@@ -1,1 +1,1 @@
-"""Softmax and the norms: kernels that summarise each row, and then rewrite it."""
+"""Softmax, layer norm and RMS norm, with their gradients: kernels that reduce each row."""

@@ -7,8 +7,9 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.modes import shape_of
-from cute_py.ops.normalization import reductions
-from cute_py.ops.normalization.problems import make_problem, solve
+from cute_py.ops.normalization.kernels import launch
+from cute_py.ops.normalization.problem import make_problem
+from cute_py.ops.normalization.reductions import LayerNorm, Norm, RmsNorm, Softmax
 
 _DTYPES = (cute.float16, cute.bfloat16, cute.float32)
 _TORCH_RMS_EPS = 2.0**-23
@@ -27,11 +28,11 @@ def softmax(x: Any, dim: int = -1, *, out: Any = None) -> Any:
     dim = checks.checked_dim("softmax", "dim", dim, x.ndim)
     out = checks.result_array("softmax", out, shape_of(x), x.dtype, {"x": x}, ["x"])
     if cute.size(x) > 0:
-        solve(make_problem(reductions.Softmax, [x], out, dim))
+        launch(make_problem(Softmax, [x], out, dim))
     return out
 
 
-# An array is passed as ever. `Constexpr` lets a list of sizes through, to be told what is wrong.
+# `Constexpr` does not affect an array. It lets torch's `normalized_shape` reach its own error.
 @cute.jit
 def layer_norm(
     x: Any,
@@ -49,7 +50,7 @@ def layer_norm(
     >>> layer_norm(np.float32([1, 3]), bias=np.float32([10, 20]), eps=0)
     array([ 9., 21.], dtype=float32)
     """
-    return _norm("layer_norm", reductions.LayerNorm, x, weight, bias, eps, out)
+    return _norm("layer_norm", LayerNorm, x, weight, bias, eps, out)
 
 
 @cute.jit
@@ -65,10 +66,18 @@ def rms_norm(
     array([-1.,  3.], dtype=float32)
     """
     eps = _TORCH_RMS_EPS if eps is None else eps
-    return _norm("rms_norm", reductions.RmsNorm, x, weight, None, eps, out)
+    return _norm("rms_norm", RmsNorm, x, weight, None, eps, out)
 
 
-def _norm(name: str, formula: Any, x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Any:
+def _norm(
+    name: str,
+    op: type[Norm],
+    x: cute.Tensor,
+    weight: cute.Tensor | None,
+    bias: cute.Tensor | None,
+    eps: cute.Scalar,
+    out: cute.Tensor | None,
+) -> cute.Tensor:
     checks.check_array(name, "x", x, _DTYPES)
     if x.ndim == 0:
         raise cute.LaunchError(f"{name} works along the last mode, but `x` is 0-d")
@@ -80,11 +89,11 @@ def _norm(name: str, formula: Any, x: Any, weight: Any, bias: Any, eps: Any, out
     eps = _checked_eps(name, eps)
     out = checks.result_array(name, out, shape_of(x), x.dtype, {"x": x, **weights}, ["x"])
     if cute.size(x) > 0:
-        solve(make_problem(formula, [x], out, x.ndim - 1, (weight, bias)), eps)
+        launch(make_problem(op, [x], out, x.ndim - 1, (weight, bias)), eps)
     return out
 
 
-def refuse_normalized_shape(name: str, weight: Any) -> None:
+def refuse_normalized_shape(name: str, weight: object) -> None:
     """Refuse what torch's norms take second, in the place of `weight`."""
     sizes = weight if isinstance(weight, (tuple, list)) else [weight]  # `|` stops Dynamo
     if all(isinstance(size, int) for size in sizes):
@@ -95,18 +104,18 @@ def refuse_normalized_shape(name: str, weight: Any) -> None:
         )
 
 
-def _check_weights(name: str, role: str, array: Any, x: cute.Tensor) -> None:
+def _check_weights(name: str, role: str, array: cute.Tensor, x: cute.Tensor) -> None:
     checks.check_array(name, role, array, dict.fromkeys([x.dtype, cute.float32]))
-    wanted, found = shape_of(x)[-1:], shape_of(array)
-    if found != wanted:
+    wanted = shape_of(x)[-1:]
+    if shape_of(array) != wanted:
         raise cute.LaunchError(
             f"{name} works along the last mode of `x`, so `{role}` has the shape "
-            f"{cute.static(wanted)}, not {cute.static(found)}",
+            f"{cute.static(wanted)}, not {checks.shown_shape(array)}",
             "To work on several modes at once, flatten them.",
         )
 
 
-def _checked_eps(name: str, eps: Any) -> Any:
+def _checked_eps(name: str, eps: cute.Scalar) -> cute.Scalar:
     if not checks.is_number(eps):
         raise cute.LaunchError(f"{name} takes a number as `eps`, not {eps!r}")
     if not eps >= 0:

@@ -3,83 +3,91 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.ops.normalization import reductions
-from cute_py.ops.normalization.fragments import Share
-from cute_py.ops.normalization.heuristic import Access, Tiling
-from cute_py.ops.normalization.problem import Problem
-from cute_py.ops.normalization.problems import make_problem, solve
+from cute_py.ops.normalization.fragments import RowFragment
+from cute_py.ops.normalization.heuristic import RowAccess, RowTiling
+from cute_py.ops.normalization.kernels import launch
+from cute_py.ops.normalization.problem import RowProblem, make_problem
+from cute_py.ops.normalization.reductions import LayerNormGradient, RmsNormGradient, SoftmaxGradient
 
 _THREADS = 128
 _BLOCKS = 1024  # enough to fill a GPU
-_MOST_PARTS, _FEWEST_ROWS = 512, 16
-_SUMMED_COLUMNS = 16
+_MAX_SPLITS = 512
+_MIN_SPLIT_ROWS = 16
+_FINAL_COLUMNS = 16
 
 
 @cute.jit
-def softmax_gradient(y: Any, gradient: Any, dim: cute.Constexpr[int], out: Any) -> None:
-    """Write the gradient of x, given the result `y` and its own. The arrays have elements."""
-    solve(make_problem(reductions.SoftmaxGradient, [y, gradient], out, dim))
+def softmax_gradient(
+    y: cute.Tensor, dy: cute.Tensor, dim: cute.Constexpr[int], out: cute.Tensor
+) -> None:
+    """Write the gradient of x, given the result `y` and its gradient. No array is empty."""
+    launch(make_problem(SoftmaxGradient, [y, dy], out, dim))
 
 
 @cute.jit
 def norm_gradient(
-    x: Any,
-    gradient: Any,
-    weight: Any,
-    eps: Any,
-    centres: cute.Constexpr[bool],
-    out: Any,
-    sums: Any = None,
+    x: cute.Tensor,
+    dy: cute.Tensor,
+    weight: cute.Tensor | None,
+    eps: cute.Scalar,
+    is_centred: cute.Constexpr[bool],
+    out: cute.Tensor,
+    sums: cute.Tensor | None = None,
 ) -> None:
     """Write the gradient of x, and in the rows of `sums` those of the weight and the bias."""
-    formula = reductions.LayerNormGradient if centres else reductions.RmsNormGradient
-    problem = make_problem(formula, [x, gradient], out, x.ndim - 1, (weight, None))
+    op = LayerNormGradient if is_centred else RmsNormGradient
+    problem = make_problem(op, [x, dy], out, x.ndim - 1, (weight, None))
     if sums is None:
-        solve(problem, eps)
+        launch(problem, eps)
         return
     length, rows = cute.product_each(problem.out.shape)
     statistics = cute.empty((rows, 4), cute.float32, like=x)
     problem = dataclasses.replace(problem, statistics=statistics)
-    solve(problem, eps)
+    launch(problem, eps)
 
-    access = Access(1 if problem.access.has_edges else problem.access.vector)
+    # The sums over all rows are split among blocks, and a second kernel adds up the splits.
+    access = RowAccess(1 if problem.access.is_peeled else problem.access.vector)
     strips = cute.ceil_div(length, _THREADS * access.vector)
-    parts = cute.math.minimum(cute.ceil_div(rows, _FEWEST_ROWS), cute.ceil_div(_BLOCKS, strips))
-    parts = cute.math.minimum(parts, _MOST_PARTS)
-    partial = cute.empty((2, parts, length), cute.float32, like=x)
+    splits = cute.math.minimum(cute.ceil_div(rows, _MIN_SPLIT_ROWS), cute.ceil_div(_BLOCKS, strips))
+    splits = cute.math.minimum(splits, _MAX_SPLITS)
+    partial = cute.empty((2, splits, length), cute.float32, like=x)
     problem = dataclasses.replace(problem, access=access)
-    partial_sums_kernel.launch(problem, partial, grid=(strips, parts), block=_THREADS, overlap=True)
-    grid = cute.ceil_div(length, _SUMMED_COLUMNS), 2
+    grid = strips, splits
+    partial_sums_kernel.launch(problem, partial, grid=grid, block=_THREADS, overlap=True)
+    grid = cute.ceil_div(length, _FINAL_COLUMNS), 2
     final_sums_kernel.launch(partial, sums, grid=grid, overlap=True)
 
 
 @cute.kernel
-def partial_sums_kernel(problem: Problem, partial: cute.Tensor) -> None:
-    """Sum the gradients of the weight and the bias over every so many rows."""
-    (x, gradient), block, thread = problem.inputs, cute.block_idx(), cute.thread_idx().x
+def partial_sums_kernel(problem: RowProblem, partial: cute.Tensor) -> None:
+    """Sum the gradients of the weight and the bias over one split of the rows."""
+    assert problem.statistics is not None
+    strip, split, _ = cute.block_idx()
+    thread = cute.thread_idx().x
+    rows = cute.size(problem.inputs[0], 1)
     vector = problem.access.vector
-    statistics = cute.make_tensor(problem.statistics, cute.Layout((cute.size(x, 1), 4), (4, 1)))
+    statistics = cute.make_tensor(problem.statistics, cute.Layout((rows, 4), (4, 1)))
     sums = cute.make_rmem_tensor((vector, 2), cute.float32)
     sums.fill(0)
-    for row in cute.range(block.y, cute.size(x, 1), cute.grid_dim().y, unroll=4):
-        share = Share(x, problem.access, Tiling(_THREADS, 1), row, thread, block.x)
-        prescale, rough, error, scale = statistics[row, None].load()
-        values, own = (share.load(t)[None, 0].to(cute.float32) for t in (x, gradient))
-        centred = cute.math.fma(values, prescale, -rough) - error
-        sums[None, 0] = cute.math.fma(centred * scale, own, sums[None, 0])
-        sums[None, 1] = sums[None, 1] + own
+    tiling = RowTiling(_THREADS, 1)
+    for row in cute.range(split, rows, cute.grid_dim().y, unroll=4):
+        fragment = RowFragment(problem.inputs[0], problem.access, tiling, row, thread, strip)
+        prescale, mean, residual, rstd = statistics[row, None].load()
+        x, dy = (fragment.load(t)[None, 0].to(cute.float32) for t in problem.inputs)
+        centred = cute.math.fma(x, prescale, -mean) - residual
+        sums[None, 0] = cute.math.fma(centred * rstd, dy, sums[None, 0])
+        sums[None, 1] = sums[None, 1] + dy
     for i in range(2):
-        target = cute.local_tile(partial[i, block.y, None], _THREADS * vector, block.x)
+        target = cute.local_tile(partial[i, split, None], _THREADS * vector, strip)
         cute.copy(sums[None, i], cute.local_tile(target, vector, thread))
 
 
 @tile.kernel
 def final_sums_kernel(partial: cute.Tensor, sums: cute.Tensor) -> None:
-    """Add up the parts of (2, part, column)."""
-    strip, which = cute.block_idx().x, cute.block_idx().y
-    parts = tile.load(partial, (_MOST_PARTS, _SUMMED_COLUMNS), (which, 0, strip))
+    """Add up the splits of (weight or bias, split, column)."""
+    strip, which, _ = cute.block_idx()
+    parts = tile.load(partial, (_MAX_SPLITS, _FINAL_COLUMNS), (which, 0, strip))
     tile.store(sums, parts.sum(0), (which, strip))

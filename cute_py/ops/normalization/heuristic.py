@@ -1,95 +1,118 @@
-"""How the threads share the rows."""
+"""The choice of how threads, blocks and clusters divide the rows."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import (
+    LINE_BYTES,
+    MAX_BLOCK_THREADS,
+    MAX_CLUSTER_SIZE,
+    SM_REGISTERS,
+    VECTOR_BYTES,
+    WARP_SIZE,
+)
 
-SHORTEST_WITH_EDGES = 65
-_MOST_BLOCKS = 8  # of a cluster
-BUSY_THREADS = 512
+RESIDENT_THREADS = SM_REGISTERS // 128
 """How many an SM holds if each has 128 registers, which 8 vectors as float32 need."""
-_TURNS = 8
-_RESERVED_BYTES = 4096  # of shared memory, for the reductions
+_MIN_BLOCK_SIZE = 128
+_MAX_INTERLEAVED_THREADS = 16
+_ITERATIONS = 8
+_REDUCTION_SHARED_BYTES = 4096
 
 
-class Access(NamedTuple):
-    """What the arrays' strides and alignment allow."""
+class RowAccess(NamedTuple):
+    """How the arrays' strides and alignment let a row be accessed."""
 
     vector: int = 1
     """The elements in one access."""
-    has_edges: bool = False
-    """Whether a row may start or end inside a vector."""
-    is_across: bool = False
+    is_peeled: bool = False
+    """Whether a row may start or end inside a vector, so that a head and a tail are peeled off."""
+    is_interleaved: bool = False
     """Whether neighbours in memory belong to different rows."""
 
 
-class Tiling(NamedTuple):
-    """`threads` threads of each of `cluster` blocks share a row, and a block has `rows` rows."""
+class RowTiling(NamedTuple):
+    """`threads` threads in each of `cluster` blocks share a row."""
 
     threads: int
     vectors: int
     """How many a thread holds at once."""
-    rows: int = 1
+    rows_per_block: int = 1
     cluster: int = 1
-    turns: int = 1
-    """How often a block takes new rows. It then prefetches them, and keeps its weights."""
-    streams: bool = False
-    """Whether a row is too long to hold, and so is read twice."""
+    iterations: int = 1
+    """Above 1, a block is persistent: it prefetches its next rows, and caches the weights."""
+    is_two_pass: bool = False
+    """Whether a row is too long for the registers, and so is read twice."""
+
+    @property
+    def threads_per_row(self) -> int:
+        return self.threads * self.cluster
+
+    @property
+    def block_size(self) -> int:
+        return self.threads * self.rows_per_block
 
 
-class Case(NamedTuple):
-    """All that the choice depends on."""
+class RowWorkload(NamedTuple):
+    """All that the tiling depends on."""
 
     length: int
-    access: Access
+    access: RowAccess
     inputs: int
     element_bytes: int
     weight_bytes: int
     """Of the weight and the bias together, for one column."""
     has_clusters: bool
-    shared_bytes: int
-    """The most that a block can have."""
-    can_take_turns: bool
-    """It takes `cp.async`, and that rows a vector's length apart have the same edges."""
+    max_shared_bytes: int
+    can_prefetch: bool
 
 
-def choose(case: Case) -> Tiling:
+def choose_tiling(work: RowWorkload) -> RowTiling:
     """Return the tiling, which is the same for all lengths up to the next power of two."""
-    access, length = case.access, 1 << (case.length - 1).bit_length()
-    needed = max(length // access.vector, 1)
-    most = (8 if access.vector > 1 else 16) // case.inputs
-    vectors = min(needed, most // 2 if access.vector == 8 else most)  # at most 32 elements
-    threads = needed // vectors
-    if access.is_across:
-        return Tiling(
-            min(threads, 16), vectors, max(128 // threads, WARP_SIZE), streams=threads > 16
-        )
-    # Eight lanes cover a line of the cache, and each element of the edges needs a lane.
-    while threads < (16 if access.has_edges else 8) and vectors > 1:
-        threads, vectors = threads * 2, vectors // 2
-    if threads <= BUSY_THREADS:
-        tiling = Tiling(threads, vectors, max(128 // threads, 1))
-        # Beside edges, weights load one by one, which is too slow for more than one a column.
-        is_weighed_down = access.has_edges and case.weight_bytes > case.element_bytes
-        return _with_turns(tiling, case) if is_weighed_down else tiling
+    access = work.access
+    row_vectors = max((1 << (work.length - 1).bit_length()) // access.vector, 1)
+    max_vectors = (8 if access.vector > 1 else 16) // work.inputs
+    vectors = min(row_vectors, max_vectors, 32 // (access.vector * work.inputs))
+    threads = row_vectors // vectors
+    if access.is_interleaved:
+        rows = max(_MIN_BLOCK_SIZE // threads, WARP_SIZE)
+        fitting = min(threads, _MAX_INTERLEAVED_THREADS)
+        return RowTiling(fitting, vectors, rows, is_two_pass=threads > fitting)
 
-    # Few long rows fit in an SM, so only prefetching keeps its memory busy while they are reduced.
-    threads, blocks = needed // most, _MOST_BLOCKS if case.has_clusters else 1
-    if threads > BUSY_THREADS * blocks:
+    # A row's threads cover a cache line. Each peeled element needs a thread too.
+    min_threads = 16 if access.is_peeled else LINE_BYTES // VECTOR_BYTES
+    while threads < min_threads and vectors > 1:
+        threads *= 2
+        vectors //= 2
+    if threads > RESIDENT_THREADS:
+        return _for_long_rows(work, row_vectors // max_vectors, max_vectors, vectors)
+    tiling = RowTiling(threads, vectors, max(_MIN_BLOCK_SIZE // threads, 1))
+    # A peeled head misaligns the weights, which then take scalar loads. Cache them if they have
+    # more bytes than the row.
+    if access.is_peeled and work.weight_bytes > work.element_bytes:
+        return _persistent(tiling, work)
+    return tiling
+
+
+def _for_long_rows(work: RowWorkload, threads: int, vectors: int, chunk_vectors: int) -> RowTiling:
+    """Tile a row that needs `threads` threads of `vectors` each, or two passes in chunks."""
+    blocks = MAX_CLUSTER_SIZE if work.has_clusters else 1
+    if threads > RESIDENT_THREADS * blocks:
         if blocks == 1:
-            return Tiling(1024, vectors // 2, streams=True)
-        return Tiling(BUSY_THREADS, vectors, cluster=blocks, streams=True)
-    if threads <= BUSY_THREADS and (alone := _with_turns(Tiling(threads, most), case)).turns > 1:
-        return alone
-    # Small blocks overlap each other's waits best.
-    return _with_turns(Tiling(threads // blocks, most, cluster=blocks), case)
+            return RowTiling(MAX_BLOCK_THREADS, chunk_vectors // 2, is_two_pass=True)
+        return RowTiling(RESIDENT_THREADS, chunk_vectors, cluster=blocks, is_two_pass=True)
+    # Few long rows fit in an SM, so only prefetching keeps its memory busy while they are reduced.
+    one_block = _persistent(RowTiling(threads, vectors), work)
+    if threads <= RESIDENT_THREADS and one_block.iterations > 1:
+        return one_block
+    # The largest cluster has the smallest blocks, which hide each other's latency best.
+    return _persistent(RowTiling(threads // blocks, vectors, cluster=blocks), work)
 
 
-def _with_turns(tiling: Tiling, case: Case) -> Tiling:
-    """Take turns, if the rows allow it and fit in shared memory with their weights."""
-    elements = tiling.rows * tiling.threads * tiling.vectors * case.access.vector
-    needed = elements * (case.inputs * case.element_bytes + case.weight_bytes) + _RESERVED_BYTES
-    is_possible = case.access.vector > 1 and case.can_take_turns and needed <= case.shared_bytes
-    return tiling._replace(turns=_TURNS) if is_possible else tiling
+def _persistent(tiling: RowTiling, work: RowWorkload) -> RowTiling:
+    """Make blocks persistent, if their rows can be prefetched and fit in shared memory."""
+    columns = tiling.block_size * tiling.vectors * work.access.vector
+    column_bytes = work.inputs * work.element_bytes + work.weight_bytes
+    fits = columns * column_bytes + _REDUCTION_SHARED_BYTES <= work.max_shared_bytes
+    return tiling._replace(iterations=_ITERATIONS) if work.can_prefetch and fits else tiling

@@ -1,48 +1,128 @@
-"""What a kernel is to compute, and each thread's place in that."""
+"""Arrays of any strides as matrices of rows, and how a block's threads meet over those rows."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cute_py as cute
-from cute_py.ops.normalization.heuristic import Access, Tiling
-from cute_py.ops.normalization.reductions import Formula, LayerNorm, RmsNorm
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
+from cute_py.ops.modes import fastest_first, merged, modes_of, with_modes
+from cute_py.ops.normalization.heuristic import RowAccess, RowTiling
+from cute_py.ops.normalization.reductions import Norm, ReductionOp, State
+
+_MIN_PEELED_LENGTH = 65
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Matrices are (column, row), and their rows may be a nested mode."""
+class RowProblem:
+    """What a kernel computes. Matrices are (column, row), and their rows may be a nested mode."""
 
-    formula: type[Formula]
+    op: type[ReductionOp]
     inputs: tuple[cute.Tensor, ...]
+    """x, or for a gradient, x and dy."""
     out: cute.Tensor
-    access: Access
+    access: RowAccess
     is_in_place: bool
-    weights: tuple[cute.Tensor | None, ...] = (None, None)
+    weights: tuple[cute.Tensor | None, ...]
     statistics: cute.Tensor | None = None
-    """(row, 4): p, a, b and c such that a norm's row, unweighted, is `(x * p - a - b) * c`."""
+    """For each row, the four numbers in `x_hat = (x * prescale - mean - residual) * rstd`."""
+
+    @property
+    def is_forward(self) -> bool:
+        return len(self.inputs) == 1
 
     @property
     def may_leave_range(self) -> bool:
         """Whether this is a norm whose sums can overflow or underflow, unlike those of float16."""
-        is_norm = issubclass(self.formula, LayerNorm | RmsNorm)
-        return is_norm and self.inputs[0].dtype is not cute.float16
+        return issubclass(self.op, Norm) and self.inputs[0].dtype is not cute.float16
 
-    def store_mask(self, is_sound: Any) -> Any:
-        """Return the rows that a first attempt may write, or None for all.
+    @property
+    def masks_stores(self) -> bool:
+        """Whether inaccurate rows must stay unwritten, since the float64 fallback reads x again.
 
-        A row that is not sound is done again from x. The mask costs registers, so only a call in
-        place has one.
+        The mask costs registers, so only a call in place has one.
         """
-        return is_sound if self.is_in_place and self.may_leave_range else None
+        return self.is_in_place and self.may_leave_range
 
 
-def place(problem: Problem, tiling: Tiling) -> tuple[Any, Any, Any]:
-    """Return the block's first row, the thread's row after that, and its number in that row."""
-    thread, (group, rank) = cute.thread_idx().x, divmod(cute.block_idx().x, tiling.cluster)
-    if problem.access.is_across:
-        lane, own = divmod(thread, tiling.rows)
+def make_problem(
+    op: type[ReductionOp],
+    inputs: Sequence[cute.Tensor],
+    out: cute.Tensor,
+    dim: int,
+    weights: Sequence[cute.Tensor | None] = (None, None),
+) -> RowProblem:
+    """View arrays of one shape, which are not empty, as matrices with `dim` first."""
+    arrays = [*inputs, out]
+    unit = (1, *[0] * len(arrays))
+    modes = modes_of(*arrays) or [unit]
+    length, *steps = modes.pop(dim)
+    order = cute.static(fastest_first, tuple(mode[1] for mode in modes))
+    extents, *pitches = zip(*merged([modes[i] for i in order]) or [unit], strict=True)
+    access = _row_access(arrays, length, steps, pitches)
+    if not access.is_peeled:
+        length = cute.assume(length, divisible_by=access.vector)
+
+    def matrix(array: cute.Tensor, step: cute.Int, pitch: tuple[cute.Int, ...]) -> cute.Tensor:
+        rows = (extents, pitch) if len(pitch) > 1 else (extents[0], pitch[0])
+        return with_modes(array, (length, 1 if access.vector > 1 else step), rows)
+
+    *matrices, result = map(matrix, arrays, steps, pitches)
+    is_in_place = len(inputs) == 1 and cute.shares_memory(out, inputs[0])  # a gradient never is
+    return RowProblem(op, tuple(matrices), result, access, is_in_place, tuple(weights))
+
+
+def _row_access(
+    arrays: Sequence[cute.Tensor],
+    length: cute.Int,
+    steps: Sequence[cute.Int],
+    pitches: Sequence[tuple[cute.Int, ...]],
+) -> RowAccess:
+    if any(step != 1 for step in steps):
+        return RowAccess(is_interleaved=bool(0 < abs(pitches[0][0]) < abs(steps[0])))
+    vector = arrays[0].dtype.count_in(VECTOR_BYTES)
+    # A row must have the same head in all arrays.
+    shifts = (a - b for other in pitches[1:] for a, b in zip(pitches[0], other, strict=True))
+    if any(x.alignment < VECTOR_BYTES for x in arrays) or any(x % vector != 0 for x in shifts):
+        return RowAccess()
+    if all(x % vector == 0 for x in (length, *pitches[0])):
+        return RowAccess(vector)
+    return RowAccess(vector, is_peeled=True) if length >= _MIN_PEELED_LENGTH else RowAccess()
+
+
+def thread_position(access: RowAccess, tiling: RowTiling) -> tuple[cute.Int, cute.Int, cute.Int]:
+    """Return the block's first row, the thread's row within the block, and its rank in that row."""
+    cluster, block_rank = divmod(cute.block_idx().x, tiling.cluster)
+    if access.is_interleaved:
+        rank, local_row = divmod(cute.thread_idx().x, tiling.rows_per_block)
     else:
-        own, lane = divmod(thread, tiling.threads)
-    return group * tiling.rows, own, rank * tiling.threads + lane
+        local_row, rank = divmod(cute.thread_idx().x, tiling.threads)
+    return cluster * tiling.rows_per_block, local_row, block_rank * tiling.threads + rank
+
+
+def reduce_row(
+    state: State, merge: Callable[[State, State], State], access: RowAccess, tiling: RowTiling
+) -> State:
+    """Merge the partial states of a row's threads, in the order of their ranks."""
+    if tiling.threads == 1:
+        return state
+    if not access.is_interleaved:
+        return cute.cluster_reduce(state, merge, width=tiling.threads)
+    shape = (tiling.rows_per_block, tiling.threads), len(state)
+    states = cute.make_smem_tensor(shape, state[0].dtype)
+    _, local_row, rank = thread_position(access, tiling)
+    for i, number in enumerate(state):
+        states[(local_row, rank), i] = number
+    cute.sync_threads()
+    partials = (tuple(states[(local_row, i), None]) for i in range(tiling.threads))
+    return functools.reduce(merge, partials)
+
+
+def in_any_row(flag: cute.Scalar, access: RowAccess, tiling: RowTiling) -> cute.Scalar:
+    """Return whether a row's `flag` is set in any of the rows that call `reduce_row` together."""
+    # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
+    if tiling.rows_per_block == 1 or (tiling.threads <= WARP_SIZE and not access.is_interleaved):
+        return cute.warp_any(flag)
+    return cute.block_reduce(flag, "max")

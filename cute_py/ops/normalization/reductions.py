@@ -1,226 +1,234 @@
-"""What each operation computes.
+"""The arithmetic of each operation, as a reduction op.
 
-A formula sums up a thread's elements in a few numbers. Those of all threads are merged in a single
-reduction, from which each thread finishes its elements.
+A thread reduces its fragment to a partial state of a few numbers. One reduction merges the states
+of a row's threads, and from the total each thread computes its results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import cute_py as cute
-from cute_py.ops.normalization.fragments import Share
-from cute_py.ops.normalization.row_reduce import Summary
+from cute_py.ops.normalization.fragments import RowFragment
+
+State = tuple[cute.Scalar, ...]
+WeightLoader = Callable[[], list[cute.Tensor | None]]
+"""Gives a thread's registers of the weight and the bias, or None for one that is absent."""
 
 _LOWEST = -cute.float32.max
-_LEAST_VARIANCE = 2.0**-80  # below it, squares and products with a gradient may have underflowed
-_LARGEST_MEAN = 2.0**24  # in deviations; beyond it, the mean's rounding error outweighs the spread
+_MIN_VARIANCE = 2.0**-80  # below it, squares and products with a gradient may have underflowed
+_MAX_MEAN = 2.0**24  # in deviations; beyond it, the mean's rounding error outweighs the spread
 
 
-def is_in_range(variance: Any) -> Any:
-    """Return whether float32 has found this mean square, `eps` included, with all its digits."""
-    return (variance >= _LEAST_VARIANCE) & (variance < cute.math.inf)
+def is_in_range(variance: cute.Scalar) -> cute.Scalar:
+    """Return whether float32 has found this variance, `eps` included, with all its digits."""
+    return (variance >= _MIN_VARIANCE) & (variance < cute.math.inf)
 
 
-class Part(NamedTuple):
-    """What a thread has of a row."""
+class ReductionOp:
+    """One thread's work on its fragment, in float32. `inputs` are x, and maybe a gradient."""
 
-    share: Share
-    inputs: list[cute.Tensor]
-    """Registers of x, and then of the gradient if there is one."""
-    weights: Callable[[], list[Any]]
-    """Loads the weight and the bias, each of which may be None."""
-    length: Any
-    eps: Any
-    result_dtype: cute.DType
+    def __init__(
+        self,
+        fragment: RowFragment,
+        inputs: Sequence[cute.Tensor],
+        load_weights: WeightLoader,
+        eps: cute.Scalar,
+        result_dtype: cute.DType,
+    ) -> None:
+        self.fragment = fragment
+        self._load_weights = load_weights
+        self._eps = eps
+        self._result_dtype = result_dtype
+        self.state = self._partial_state([x.to(cute.float32) for x in inputs])
 
-
-class Formula:
-    """One thread's work on a `Part`, in float32."""
-
-    NUMBERS = 1
-    """The length of the summary."""
-    summary: Summary
-
-    def __init__(self, part: Part) -> None:
-        self.part, self.share = part, part.share
-        self.summary = self.summarise(*(x.to(cute.float32) for x in part.inputs))
-
-    def summarise(self, *inputs: Any) -> Summary:
-        """Return the summary of the thread's elements, and keep what `finish` needs."""
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        """Reduce the thread's elements, and keep the registers that `finish` needs."""
         raise NotImplementedError
 
     @staticmethod
-    def merge(a: Summary, b: Summary) -> Summary:
-        """Return the summary of two sets of elements. If the first is empty, so is the second."""
+    def merge(a: State, b: State) -> State:
+        """Merge the states of two sets of elements. If the first is empty, so is the second."""
         return tuple(x + y for x, y in zip(a, b, strict=True))
 
-    def finish(self, total: Summary) -> Any:
-        """Return the thread's results, given the summary of the row."""
+    def finish(self, total: State) -> cute.Tensor:
+        """Return the thread's results, given the state of the whole row."""
         raise NotImplementedError
 
-    def is_sound(self, total: Summary) -> Any:
-        """Return whether nothing has left the range of float32. If not, the row is done again."""
+    def is_accurate(self, total: State) -> cute.Scalar:
+        """Return whether float32 has sufficed. If not, the row is recomputed in float64."""
         return True
 
-    def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
-        """Return a, b and c such that a norm's row, before its weights, is `(x - a - b) * c`."""
+    def statistics(self, total: State) -> State:
+        """Return a norm's (mean, residual, rstd), for the gradients of its weights."""
         raise NotImplementedError
 
-    def variance(self, squares: Any) -> Any:
-        """Return the mean square of a row with this sum of squares, plus `eps`."""
-        return _ratio(squares, self.part.length) + self.part.eps
 
-    def inverse_deviation(self, squares: Any) -> Any:
-        """Return what scales a row with this sum of squares to a mean square of 1."""
-        return cute.math.rsqrt(self.variance(squares))
+class Softmax(ReductionOp):
+    """Online softmax. The state is (max, sum of `exp(x - max)`)."""
 
-    def weighted(self, values: Any) -> Any:
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        (x,) = inputs
+        # With a maximum of -inf, differences would be NaN.
+        self._max = cute.math.maximum(self.fragment.reduce(x, "max", _LOWEST), _LOWEST)
+        self._exp = cute.math.exp(x - self._max, approx=self._result_dtype.bits < 32)
+        return self._max, self.fragment.reduce(self._exp)
+
+    @staticmethod
+    def merge(a: State, b: State) -> State:
+        max_a, sum_a = a
+        max_b, sum_b = b
+        # The approximation is only poor where this factor is too small to matter.
+        rescale = cute.math.exp(-abs(max_a - max_b), approx=True)
+        lower = cute.math.where(max_a < max_b, sum_a, sum_b)
+        higher = cute.math.where(max_a < max_b, sum_b, sum_a)
+        return cute.math.maximum(max_a, max_b), cute.math.fma(lower, rescale, higher)
+
+    def finish(self, total: State) -> cute.Tensor:
+        row_max, row_sum = total
+        rescale = cute.math.exp(self._max - row_max)
+        return self._exp * cute.math.divide(rescale, row_sum, approx=True)
+
+
+class SoftmaxGradient(ReductionOp):
+    """From the result y and its gradient dy. The state is the sum of `y * dy`."""
+
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        self._y, self._dy = inputs
+        return (self.fragment.dot(self._y, self._dy),)
+
+    def finish(self, total: State) -> cute.Tensor:
+        # `dy - total` can overflow where the result does not.
+        return cute.math.fma(self._y, self._dy, self._y * -total[0])
+
+
+class Norm(ReductionOp):
+    """What the norms share. M2 is a row's sum of squares, about its mean if it is centred."""
+
+    def _variance(self, m2: cute.Scalar) -> cute.Scalar:
+        return _average(m2, self.fragment.length) + self._eps
+
+    def _rstd(self, m2: cute.Scalar) -> cute.Scalar:
+        """Return the reciprocal of the standard deviation."""
+        return cute.math.rsqrt(self._variance(m2))
+
+    def _affine(self, values: cute.Tensor) -> cute.Tensor:
         """Return `values * weight + bias`."""
-        weight, bias = (None if x is None else x.to(cute.float32) for x in self.part.weights())
+        weight, bias = (None if x is None else x.to(cute.float32) for x in self._load_weights())
         if bias is None:
             return values if weight is None else values * weight
         return values + bias if weight is None else cute.math.fma(values, weight, bias)
 
 
-class Softmax(Formula):
-    """The summary is a peak, and the sum of `exp(x - peak)`."""
+class RmsNorm(Norm):
+    """The state is M2."""
 
-    NUMBERS = 2
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        self._x = inputs[0]
+        return (self.fragment.dot(self._x, self._x),)
 
-    def summarise(self, *inputs: Any) -> Summary:
-        (x,), is_narrow = inputs, self.part.result_dtype.bits < 32
-        # With a peak of -inf, differences would be NaN.
-        peak = cute.math.maximum(self.share.reduce(x, "max", _LOWEST), _LOWEST)
-        self.powers = cute.math.exp(x - peak, approx=is_narrow)
-        return peak, self.share.reduce(self.powers)
+    def finish(self, total: State) -> cute.Tensor:
+        return self._affine(self._x * self._rstd(total[0]))
 
-    @staticmethod
-    def merge(a: Summary, b: Summary) -> Summary:
-        # The approximation is only poor where this factor is too small to matter.
-        factor, rises = cute.math.exp(-abs(a[0] - b[0]), approx=True), a[0] < b[0]
-        low, high = cute.math.where(rises, a[1], b[1]), cute.math.where(rises, b[1], a[1])
-        return cute.math.maximum(a[0], b[0]), cute.math.fma(low, factor, high)
-
-    def finish(self, total: Summary) -> Any:
-        factor = cute.math.exp(self.summary[0] - total[0])
-        return self.powers * cute.math.divide(factor, total[1], approx=True)
-
-
-class RmsNorm(Formula):
-    """The summary is the sum of squares."""
-
-    def summarise(self, *inputs: Any) -> Summary:
-        self.x = inputs[0]
-        return (self.share.dot(self.x, self.x),)
-
-    def finish(self, total: Summary) -> Any:
-        return self.weighted(self.x * self.inverse_deviation(total[0]))
-
-    def is_sound(self, total: Summary) -> Any:
-        return is_in_range(self.variance(total[0]))
-
-
-class LayerNorm(Formula):
-    """The summary is a count, a rough mean, its error, and the sum of squares about the mean.
-
-    With the mean in two parts, a large one costs no digits.
-    """
-
-    NUMBERS = 4
-
-    def summarise(self, *inputs: Any) -> Summary:
-        count = self.share.count()
-        rough = _ratio(self.share.reduce(inputs[0]), count)
-        self.centred = inputs[0] - rough
-        excess = self.share.reduce(self.centred)
-        error = _ratio(excess, count)
-        error += _ratio(cute.math.fma(-error, count, excess), count)  # exact for equal elements
-        squares = self.share.dot(self.centred, self.centred) - excess * error
-        return count, rough, error, cute.math.maximum(squares, 0)
-
-    @staticmethod
-    def merge(a: Summary, b: Summary) -> Summary:
-        """A further pair is another mean, and the sum of products about both means."""
-        count = a[0] + b[0]
-        portion = _ratio(b[0], count)
-        gap = (b[1] - a[1]) + (b[2] - a[2])
-        merged, lever = [count, a[1]], gap * (a[0] * portion)
-        for i in range(2, len(a), 2):
-            step = gap if i == 2 else b[i] - a[i]
-            merged.append(cute.math.fma(step, portion, a[i]))
-            merged.append(cute.math.fma(step, lever, a[i + 1] + b[i + 1]))
-        return tuple(merged)
-
-    def normalised(self, total: Summary) -> Any:
-        """Return the results before their weights."""
-        scale, offset = self.inverse_deviation(total[3]), self.summary[1] - total[1] - total[2]
-        return cute.math.fma(self.centred, scale, offset * scale)
-
-    def finish(self, total: Summary) -> Any:
-        return self.weighted(self.normalised(total))
-
-    def is_sound(self, total: Summary) -> Any:
-        has_spread = abs(total[1]) * self.inverse_deviation(total[3]) < _LARGEST_MEAN
-        return is_in_range(self.variance(total[3])) & has_spread
-
-
-class SoftmaxGradient(Formula):
-    """From the result y and its gradient g. The summary is the sum of `y * g`."""
-
-    def summarise(self, *inputs: Any) -> Summary:
-        self.y, self.gradient = inputs
-        return (self.share.dot(self.y, self.gradient),)
-
-    def finish(self, total: Summary) -> Any:
-        # `gradient - total` can overflow where the result does not.
-        return cute.math.fma(self.y, self.gradient, self.y * -total[0])
+    def is_accurate(self, total: State) -> cute.Scalar:
+        return is_in_range(self._variance(total[0]))
 
 
 class RmsNormGradient(RmsNorm):
-    """Adds the sum of x times the weighted gradient to the summary."""
+    """The state is (M2, sum of `x * dy`), where dy has been multiplied by the weight."""
 
-    NUMBERS = 2
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        x, dy = inputs
+        self._dy = self._affine(dy)
+        return *super()._partial_state(inputs), self.fragment.dot(x, self._dy)
 
-    def summarise(self, *inputs: Any) -> Summary:
-        self.gradient = self.weighted(inputs[1])
-        return *super().summarise(*inputs), self.share.dot(inputs[0], self.gradient)
+    def finish(self, total: State) -> cute.Tensor:
+        m2, comoment = total
+        rstd = self._rstd(m2)
+        return (self._dy - self._x * rstd * _average(comoment * rstd, self.fragment.length)) * rstd
 
-    def finish(self, total: Summary) -> Any:
-        scale = self.inverse_deviation(total[0])
-        return (self.gradient - self.x * scale * _ratio(total[1] * scale, self.part.length)) * scale
+    def is_accurate(self, total: State) -> cute.Scalar:
+        m2, comoment = total
+        return super().is_accurate(total) & cute.math.isfinite(comoment * self._rstd(m2))
 
-    def is_sound(self, total: Summary) -> Any:
-        projection = total[1] * self.inverse_deviation(total[0])
-        return super().is_sound(total) & cute.math.isfinite(projection)
+    def statistics(self, total: State) -> State:
+        return 0.0, 0.0, self._rstd(total[0])
 
-    def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
-        return 0.0, 0.0, self.inverse_deviation(total[0])
+
+class LayerNorm(Norm):
+    """Welford's algorithm. The state is (count, mean, residual, M2).
+
+    The true mean is `mean + residual`. Kept in two floats, a large one costs no digits.
+    """
+
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        count = self.fragment.count()
+        self._mean = _average(self.fragment.reduce(inputs[0]), count)
+        self._centred = inputs[0] - self._mean
+        excess = self.fragment.reduce(self._centred)
+        residual = _average(excess, count)
+        # One Newton step, which makes the quotient exact for equal elements.
+        residual += _average(cute.math.fma(-residual, count, excess), count)
+        m2 = self.fragment.dot(self._centred, self._centred) - excess * residual
+        return count, self._mean, residual, cute.math.maximum(m2, 0)
+
+    @staticmethod
+    def merge(a: State, b: State) -> State:
+        """Merge two partial states: the parallel form of Welford's algorithm.
+
+        The gradient's state goes on with (mean of dy, co-moment), which merge like (residual, M2).
+        """
+        count_a, mean_a, residual_a, m2_a = a[:4]
+        count_b, mean_b, residual_b, m2_b = b[:4]
+        count = count_a + count_b
+        fraction_b = _average(count_b, count)
+        delta = (mean_b - mean_a) + (residual_b - residual_a)
+        weighted_delta = delta * (count_a * fraction_b)
+        residual = cute.math.fma(delta, fraction_b, residual_a)
+        m2 = cute.math.fma(delta, weighted_delta, m2_a + m2_b)
+        if not a[4:]:
+            return count, mean_a, residual, m2
+        dy_mean_a, comoment_a = a[4:]
+        dy_mean_b, comoment_b = b[4:]
+        dy_mean = cute.math.fma(dy_mean_b - dy_mean_a, fraction_b, dy_mean_a)
+        comoment = cute.math.fma(dy_mean_b - dy_mean_a, weighted_delta, comoment_a + comoment_b)
+        return count, mean_a, residual, m2, dy_mean, comoment
+
+    def statistics(self, total: State) -> State:
+        _, mean, residual, m2 = total[:4]
+        return mean, residual, self._rstd(m2)
+
+    def _normalised(self, total: State) -> cute.Tensor:
+        mean, residual, rstd = self.statistics(total)
+        return cute.math.fma(self._centred, rstd, (self._mean - mean - residual) * rstd)
+
+    def finish(self, total: State) -> cute.Tensor:
+        return self._affine(self._normalised(total))
+
+    def is_accurate(self, total: State) -> cute.Scalar:
+        _, mean, _, m2 = total[:4]
+        return is_in_range(self._variance(m2)) & (abs(mean) * self._rstd(m2) < _MAX_MEAN)
 
 
 class LayerNormGradient(LayerNorm):
-    """Adds the mean of the weighted gradient, and the sum of its products with the centred x."""
+    """Adds to the state the mean of the weighted dy, and the co-moment of x and that dy."""
 
-    NUMBERS = 6
+    def _partial_state(self, inputs: list[cute.Tensor]) -> State:
+        state = super()._partial_state(inputs)
+        self._dy = self._affine(inputs[1])
+        dy_mean = _average(self.fragment.reduce(self._dy), state[0])
+        return *state, dy_mean, self.fragment.dot(self._centred, self._dy - dy_mean)
 
-    def summarise(self, *inputs: Any) -> Summary:
-        own, self.gradient = super().summarise(*inputs), self.weighted(inputs[1])
-        mean = _ratio(self.share.reduce(self.gradient), own[0])
-        return *own, mean, self.share.dot(self.centred, self.gradient - mean)
+    def finish(self, total: State) -> cute.Tensor:
+        m2, dy_mean, comoment = total[3:]
+        rstd = self._rstd(m2)
+        slope = _average(comoment * rstd, self.fragment.length)
+        return (self._dy - dy_mean - self._normalised(total) * slope) * rstd
 
-    def finish(self, total: Summary) -> Any:
-        scale = self.inverse_deviation(total[3])
-        slope = _ratio(total[5] * scale, self.part.length)
-        return (self.gradient - total[4] - self.normalised(total) * slope) * scale
-
-    def is_sound(self, total: Summary) -> Any:
-        projection = total[5] * self.inverse_deviation(total[3])
-        return super().is_sound(total) & cute.math.isfinite(total[4] + projection)
-
-    def statistics(self, total: Summary) -> tuple[Any, Any, Any]:
-        return total[1], total[2], self.inverse_deviation(total[3])
+    def is_accurate(self, total: State) -> cute.Scalar:
+        m2, dy_mean, comoment = total[3:]
+        return super().is_accurate(total) & cute.math.isfinite(dy_mean + comoment * self._rstd(m2))
 
 
-def _ratio(amount: Any, count: Any) -> Any:
-    return amount * cute.math.reciprocal(cute.math.maximum(count, 1.0), approx=True)
+def _average(total: cute.Scalar, count: cute.Scalar) -> cute.Scalar:
+    return total * cute.math.reciprocal(cute.math.maximum(count, 1.0), approx=True)

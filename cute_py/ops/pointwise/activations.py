@@ -8,7 +8,7 @@ from typing import Any, Literal
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.modes import shape_of
-from cute_py.ops.pointwise.elementwise import mapped
+from cute_py.ops.pointwise.elementwise import map_operands
 
 # A weighted minimax fit of log2(erfc(t / √2) / 2), the highest power first: within 4e-5 up to 4.5.
 _LOG_TAIL = (
@@ -41,19 +41,21 @@ def gelu(x: Any, approximate: Literal["none", "tanh"] = "none", *, out: Any = No
     if out is not None:
         checks.check_out("gelu", out, shape_of(x), x.dtype)
     dtype = x.dtype if out is None else out.dtype
-    exact = _by_tail if dtype.bits == 16 else cute.math.gelu
-    return mapped("gelu", exact if approximate == "none" else _by_tanh, {"x": x}, out)
+    exact = _gelu_by_polynomial if dtype.bits == 16 else cute.math.gelu
+    function = exact if approximate == "none" else _gelu_by_tanh
+    return map_operands("gelu", function, {"x": x}, out)
 
 
-def _by_tail(x: Any) -> Any:
+def _gelu_by_polynomial(x: cute.Scalar) -> cute.Scalar:
     """Return gelu well enough for 16 bits, in half the instructions of `erf`."""
-    distance, exponent = min(abs(x), _TAIL_END), _LOG_TAIL[0]
+    distance = min(abs(x), _TAIL_END)
+    exponent: cute.Scalar = _LOG_TAIL[0]
     for coefficient in _LOG_TAIL[1:]:
         exponent = cute.math.fma(exponent, distance, coefficient)
     return cute.math.fma(-distance, cute.math.exp2(exponent, approx=True), max(x, 0))
 
 
-def _by_tanh(x: Any) -> Any:
+def _gelu_by_tanh(x: cute.Scalar) -> cute.Scalar:
     """Use (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative `x`."""
     power = cute.math.exp2(x * cute.math.fma(x * x, 0.044715 * _SLOPE, _SLOPE), approx=True)
     return cute.math.divide(x, 1 + power, approx=True)

@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.modes import fastest_first, modes_of, shape_of
-from cute_py.ops.pointwise.kernel import apply
+from cute_py.ops.pointwise.kernel import ArrayOrScalar, ScalarFunction, apply
 
 _PYTHON_INTS = (cute.int32, cute.int64)  # the types that they have as arguments
 
 
 @cute.jit
-def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None) -> Any:
+def elementwise(fn: ScalarFunction, *tensors: Any, out: Any = None) -> Any:
     """Return `fn` of each element of arrays and numbers, which broadcast, in one kernel.
 
     `fn` takes one number for each operand, and may branch. Narrow floats reach it as float32, and
@@ -29,23 +30,27 @@ def elementwise(fn: Callable[..., Any], *tensors: Any, out: Any = None) -> Any:
            [0, 0, 2]])
     """
     named = {f"tensors[{i}]": x for i, x in enumerate(tensors)}
-    return mapped("elementwise", fn, named, out)
+    return map_operands("elementwise", fn, named, out)
 
 
-def mapped(operation: str, fn: Callable[..., Any], named: dict[str, Any], out: Any) -> Any:
+def map_operands(
+    operation: str, fn: ScalarFunction, named: Mapping[str, ArrayOrScalar], out: cute.Tensor | None
+) -> cute.Tensor:
     """Check the operands, allocate the result unless it is `out`, launch, and return it."""
     checks.check_on_host(operation)
-    function = _on_wide_numbers(fn, len(named))
+    function = _in_compute_types(fn, len(named))
     arrays = {name: x for name, x in named.items() if not checks.is_number(x)}
     for name, array in arrays.items():
         checks.check_array(operation, name, array)
     if not arrays:
         raise cute.LaunchError(f"{operation} needs at least one array after the function")
-    shape, dtypes = _broadcast(list(arrays.values())), {x.dtype for x in arrays.values()}
+    shape = _broadcast_shape(list(arrays.values()))
+    dtypes = {x.dtype for x in arrays.values()}
     operands = [
-        _stretched(x, shape) if name in arrays else _beside(x, dtypes) for name, x in named.items()
+        _broadcast_to(x, shape) if name in arrays else _weakly_typed(x, dtypes)
+        for name, x in named.items()
     ]
-    dtype = _narrowed(_returned_type(function, operands), dtypes)
+    dtype = _result_type(_returned_type(function, operands), dtypes)
     if out is not None:
         checks.check_out(operation, out, shape, None)
     if dtype.is_integer:
@@ -54,7 +59,7 @@ def mapped(operation: str, fn: Callable[..., Any], named: dict[str, Any], out: A
         out = _empty_like(shape, dtype, [x for x in operands if isinstance(x, cute.Tensor)])
     else:
         checks.check_writable(out, arrays, in_place=arrays)
-        if _kind(dtype) > _kind(out.dtype):
+        if _category(dtype) > _category(out.dtype):
             raise cute.LaunchError(
                 f"the result of {operation} is {dtype}, but `out` is {out.dtype}",
                 f"If that is meant, end the function with `.to({out.dtype!r})`.",
@@ -68,11 +73,13 @@ def _is_narrow(dtype: cute.DType) -> bool:
     return dtype.is_float and dtype not in (cute.float32, cute.float64)
 
 
-def _kind(dtype: cute.DType) -> int:
-    return 2 if dtype.is_float else 0 if dtype is cute.bool_ else 1
+def _category(dtype: cute.DType) -> int:
+    """Return 0 for bool, 1 for an integer and 2 for a float. A result never goes down."""
+    return 2 if dtype.is_float else int(dtype.is_integer)
 
 
-def _on_wide_numbers(fn: Any, count: int) -> Callable[..., Any]:
+def _in_compute_types(fn: object, count: int) -> ScalarFunction:
+    """Check `fn`, and wrap it so that it gets narrow floats as float32, and may branch."""
     if not callable(fn):
         raise cute.LaunchError(f"elementwise takes a function first, not {cute.static(fn)!r}")
     if str(getattr(fn, "__module__", "")).partition(".")[0] == "torch":
@@ -89,7 +96,7 @@ def _on_wide_numbers(fn: Any, count: int) -> Callable[..., Any]:
                 f"{fn.__name__}{inspect.signature(fn)} cannot take {count} operands: {error}"
             ) from None
 
-    def function(*numbers: Any) -> Any:
+    def function(*numbers: cute.Scalar) -> cute.Scalar:
         *first, last = (cute.float32(x) if _is_narrow(_type_of(x)) else x for x in numbers)
         bound = functools.partial(fn, *first)
         if _type_of(last) is not cute.float64 and cute.float64 in map(_type_of, first):
@@ -100,21 +107,24 @@ def _on_wide_numbers(fn: Any, count: int) -> Callable[..., Any]:
     return function
 
 
-def _through_map(function: Callable[[Any], Any], number: Any) -> Any:
+def _through_map(
+    function: Callable[[cute.Scalar], cute.Scalar], number: cute.Scalar
+) -> cute.Scalar:
     """Call a function of one number by `map`, which is what lets it branch."""
     held = cute.make_rmem_tensor(1, _type_of(number))
     held[0] = number
     return held.map(function)[0]
 
 
-def _type_of(number: Any) -> cute.DType:
+def _type_of(number: object) -> cute.DType:
     if hasattr(number, "dtype"):
         return cute.as_dtype(number.dtype)
     return {bool: cute.bool_, int: cute.int32}.get(type(number), cute.float32)
 
 
-def _broadcast(arrays: Sequence[cute.Tensor]) -> tuple[Any, ...]:
-    shapes, result = [shape_of(x) for x in arrays], []
+def _broadcast_shape(arrays: Sequence[cute.Tensor]) -> tuple[cute.Int, ...]:
+    shapes = [shape_of(x) for x in arrays]
+    result = []
     for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         first, *others = [extent for extent in extents if extent != 1] or [1]
         if any(extent != first for extent in others):
@@ -124,14 +134,15 @@ def _broadcast(arrays: Sequence[cute.Tensor]) -> tuple[Any, ...]:
     return tuple(result[::-1])
 
 
-def _stretched(array: cute.Tensor, shape: tuple[Any, ...]) -> cute.Tensor:
+def _broadcast_to(array: cute.Tensor, shape: tuple[cute.Int, ...]) -> cute.Tensor:
     strides = [0 if extent == 1 else stride for extent, stride in modes_of(array)]
     return cute.make_tensor(array, cute.Layout(shape, [0] * (len(shape) - array.ndim) + strides))
 
 
-def _beside(number: Any, dtypes: set[cute.DType]) -> Any:
+def _weakly_typed(number: cute.Scalar, dtypes: set[cute.DType]) -> cute.Scalar:
     """Return a number in the type that it takes from the arrays, as in NumPy."""
-    own, integers = _type_of(number), [dtype for dtype in dtypes if dtype.is_integer]
+    own = _type_of(number)
+    integers = [dtype for dtype in dtypes if dtype.is_integer]
     if own.is_float and cute.float64 in dtypes:
         return cute.float64(number)
     if own in _PYTHON_INTS and len(integers) == 1 and hasattr(number, "to"):
@@ -141,13 +152,16 @@ def _beside(number: Any, dtypes: set[cute.DType]) -> Any:
     return number
 
 
-def _fits(number: Any, dtype: cute.DType) -> bool:
+def _fits(number: cute.Scalar, dtype: cute.DType) -> bool:
     own = _type_of(number)
     return bool(max(dtype.min, own.min) <= number <= min(dtype.max, own.max))
 
 
 def _check_ints_fit(
-    function: Callable[..., Any], operands: dict[str, Any], returned: cute.DType, out: Any
+    function: ScalarFunction,
+    operands: Mapping[str, ArrayOrScalar],
+    returned: cute.DType,
+    out: cute.Tensor | None,
 ) -> None:
     """Refuse an int that has widened the result beyond its type: that of `out`, or torch's."""
     ints = {
@@ -175,41 +189,42 @@ def _check_ints_fit(
             )
 
 
-class _Returned(BaseException):
+class _TypeFound(BaseException):
     """Ends a trace, with the type of the function's result, before it becomes a launch."""
 
 
-def _returned_type(function: Callable[..., Any], operands: Sequence[Any]) -> cute.DType:
-    def rehearse(operands: tuple[Any, ...]) -> None:
+def _returned_type(function: ScalarFunction, operands: Sequence[ArrayOrScalar]) -> cute.DType:
+    def infer_type(operands: tuple[ArrayOrScalar, ...]) -> None:
         firsts = [
             cute.make_rmem_tensor(1, x.dtype)[0] if isinstance(x, cute.Tensor) else x
             for x in operands
         ]
-        raise _Returned(_type_of(function(*firsts)))
+        raise _TypeFound(_type_of(function(*firsts)))
 
     try:
-        cute.kernel(rehearse).launch(tuple(operands), grid=1, block=1)
-    except _Returned as returned:
+        cute.kernel(infer_type).launch(tuple(operands), grid=1, block=1)
+    except _TypeFound as returned:
         return returned.args[0]
     raise AssertionError("the trace always ends with the type")
 
 
-def _narrowed(returned: cute.DType, dtypes: set[cute.DType]) -> cute.DType:
+def _result_type(returned: cute.DType, dtypes: set[cute.DType]) -> cute.DType:
     floats = [dtype for dtype in dtypes if dtype.is_float]
     return floats[0] if returned is cute.float32 and len(floats) == 1 else returned
 
 
-def _empty_like(shape: tuple[Any, ...], dtype: cute.DType, arrays: list[cute.Tensor]) -> Any:
-    """Return a dense array whose modes lie in the order of the first operand that is whole."""
+def _empty_like(
+    shape: tuple[cute.Int, ...], dtype: cute.DType, arrays: list[cute.Tensor]
+) -> cute.Tensor:
+    """Return a dense array whose modes lie in the order of the first operand that is not broadcast."""
     order = cute.static(_memory_order, shape, tuple(x.layout.stride for x in arrays))
-    strides, below = [0] * len(shape), 1
-    for mode in order:
-        strides[mode], below = below, below * shape[mode]
+    strides = [math.prod(shape[j] for j in order[: order.index(i)]) for i in range(len(shape))]
     return cute.empty(shape, dtype, like=arrays[0], strides=tuple(strides))
 
 
 def _memory_order(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
-    row_major, moving = range(len(shape))[::-1], {i for i, n in enumerate(shape) if n > 1}
+    row_major = range(len(shape))[::-1]
+    moving = {i for i, n in enumerate(shape) if n > 1}
     for own in strides:
         if all(own[i] for i in moving):
             order = (i for i in fastest_first(own) if i in moving)

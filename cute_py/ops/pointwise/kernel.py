@@ -7,33 +7,37 @@ reach the function.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import cute_py as cute
-from cute_py.hardware import VECTOR_BYTES
+from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
 from cute_py.ops.modes import Mode, fastest_first, known_multiple, merged, modes_of, offset_view
 
-_THREADS, _MOST_VECTORS = 256, 8
+ArrayOrScalar = cute.Tensor | cute.Scalar
+ScalarFunction = Callable[..., cute.Scalar]
+
+_THREADS = 256
+_MAX_VECTORS = 8  # of a thread
 
 
 def common_modes(*tensors: cute.Tensor) -> list[Mode]:
-    """Return as few modes as will do for tensors of one shape, in the first one's memory order."""
+    """Return the fewest modes for tensors of one shape, in the first one's memory order."""
     modes = modes_of(*tensors)
     order = cute.static(fastest_first, tuple(mode[1] for mode in modes))
     return merged([modes[i] for i in order]) or [(1, *[0] * len(tensors))]
 
 
-def apply(function: Callable[..., Any], operands: Sequence[Any], out: cute.Tensor) -> None:
+def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute.Tensor) -> None:
     """Launch `out = function(*operands)`. Each is a number or a tensor with the shape of `out`."""
     tensors = [out, *(x for x in operands if isinstance(x, cute.Tensor))]
     (length, *steps), *outer = common_modes(*tensors)
-    widest = max(x.dtype.bytes for x in tensors)
-    width = VECTOR_BYTES // widest if steps[0] == 1 and out.alignment >= VECTOR_BYTES else 1
-    while outer and length % width != 0:  # only a single run can have a tail
+    widest = max(x.dtype.bits for x in tensors)
+    width = VECTOR_BITS // widest if steps[0] == 1 and out.alignment >= VECTOR_BYTES else 1
+    while outer and length % width != 0:  # only a tensor of one mode has its tail peeled
         width //= 2
-    count, bodies, tails = length // width, [], []
+    count = length // width
+    bodies, tails = [], []
     for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
-        step = 1 if step == 1 else 0 if step == 0 else step
+        step = next((known for known in (1, 0) if step == known), step)  # as a Python int
         strides = [known_multiple(mode[1 + i], width) for mode in outer]
         shape = (width, (count, *(mode[0] for mode in outer)))
         bodies.append(
@@ -43,37 +47,40 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], out: cute.Tenso
             tail = cute.Layout((1, length % width), (0, step))
             tails.append(offset_view(tensor, count * width * step, tail))
 
-    def with_numbers(views: list[cute.Tensor]) -> tuple[Any, ...]:
+    def with_numbers(views: list[cute.Tensor]) -> tuple[ArrayOrScalar, ...]:
         remaining = iter(views)
         return tuple(next(remaining) if isinstance(x, cute.Tensor) else x for x in (out, *operands))
 
-    vectors = min(VECTOR_BYTES // (width * widest), _MOST_VECTORS)  # for each thread
+    vectors = min(VECTOR_BITS // (width * widest), _MAX_VECTORS)
     blocks = cute.math.maximum(cute.ceil_div(cute.size(bodies[0], 1), _THREADS * vectors), 1)
-    parts = with_numbers(bodies) if count > 0 else (), with_numbers(tails) if tails else ()
-    map_kernel.launch(function, *parts, vectors, grid=blocks, block=_THREADS, overlap=True)
+    body = with_numbers(bodies) if count > 0 else ()
+    tail = with_numbers(tails) if tails else ()
+    map_kernel.launch(function, body, tail, vectors, grid=blocks, block=_THREADS, overlap=True)
 
 
 @cute.kernel
 def map_kernel(
-    function: Callable[..., Any],
-    body: tuple[Any, ...],
-    tail: tuple[Any, ...],
+    function: ScalarFunction,
+    body: tuple[ArrayOrScalar, ...],
+    tail: tuple[ArrayOrScalar, ...],
     vectors: cute.Constexpr[int],
 ) -> None:
     """`body` and `tail` hold the result and then the operands, as (element, vector)."""
-    block, thread, threads = cute.block_idx().x, cute.thread_idx().x, cute.block_dim().x
+    block = cute.block_idx().x
+    thread = cute.thread_idx().x
     if body:
-        _map_vectors(
-            function, body, [(block * vectors + i) * threads + thread for i in range(vectors)]
-        )
+        indices = [(block * vectors + i) * _THREADS + thread for i in range(vectors)]
+        _map_vectors(function, body, indices)
     if tail and block == 0:
         _map_vectors(function, tail, [thread])
 
 
 @cute.jit
-def _map_vectors(function: Callable[..., Any], tensors: tuple[Any, ...], indices: Any) -> None:
+def _map_vectors(
+    function: ScalarFunction, tensors: tuple[ArrayOrScalar, ...], indices: list[cute.Int]
+) -> None:
     out, *operands = tensors
-    width, count = cute.size(out, 0), cute.size(out, 1)
+    width, count = cute.product_each(out.shape)
     # All loads start before the first result is needed.
     loaded = [[_elements(x, index, index < count, width) for x in operands] for index in indices]
     for index, elements in zip(indices, loaded, strict=True):
@@ -84,10 +91,13 @@ def _map_vectors(function: Callable[..., Any], tensors: tuple[Any, ...], indices
             out[None, index].store(results)
 
 
-def _elements(operand: Any, index: Any, is_inside: Any, width: int) -> Any:
+def _elements(
+    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Scalar, width: int
+) -> cute.Tensor | list[cute.Scalar]:
     if not isinstance(operand, cute.Tensor):
         return [operand] * width
-    vector, step = operand[None, index], operand.layout.stride[0]
+    vector = operand[None, index]
+    step = operand.layout.stride[0]
     if isinstance(step, int) and step == 0:
         return [cute.make_tensor(vector, cute.Layout(1)).load(pred=is_inside)[0]] * width
     return vector.load(pred=is_inside)
