@@ -21,7 +21,7 @@ Bit = tuple[int, int]
 """An axis, and the position of a bit in its coordinate."""
 Axes = tuple[int | None, ...]
 """For each axis of one tile, the axis of another along which it lies. None is for an extent 1."""
-Names = dict[Bit, Bit]
+BasisMap = dict[Bit, Bit]
 """For bits of one tile, the bits of another that they stand for."""
 
 LANE_BITS = ceil_log2(WARP_SIZE)
@@ -37,7 +37,7 @@ def bits_of(shape: Shape) -> list[Bit]:
     return [(axis, i) for axis, extent in enumerate(shape) for i in range(ceil_log2(extent))]
 
 
-def names_along(shape: Shape, axes: Axes) -> Names:
+def basis_map(shape: Shape, axes: Axes) -> BasisMap:
     """Return the names in a tile of `shape` for the bits of one along whose `axes` it lies."""
     return {(along, i): (own, i) for own, i in bits_of(shape) if (along := axes[own]) is not None}
 
@@ -109,14 +109,14 @@ class BitLayout:
 
     def projected(self, shape: Shape, axes: Axes) -> BitLayout:
         """Return the layout in which a thread holds what lies along its elements of this tile."""
-        return self.renamed(shape, names_along(shape, axes))
+        return self.renamed(shape, basis_map(shape, axes))
 
-    def renamed(self, shape: Shape, names: Names) -> BitLayout:
+    def renamed(self, shape: Shape, names: BasisMap) -> BitLayout:
         """Return the layout of another tile. Bits that have no name in it are dropped."""
         threads = (bit and names.get(bit) for bit in self.threads)
         return fitted(shape, threads, map(names.get, self.values))
 
-    def keeping(self, bits: Collection[Bit]) -> BitLayout:
+    def with_register_bits(self, bits: Collection[Bit]) -> BitLayout:
         """Return a layout close to this one, in which `bits` only count registers."""
         rest = [bit for bit in self.threads if bit not in bits]
         if not (missing := len(self.threads) - len(rest)):
@@ -135,7 +135,7 @@ class BitLayout:
             (i for i in range(ceil_log2(most)) if (axis, i) not in self.values), ceil_log2(most)
         )
 
-    def run(self, axis: int, vector: int) -> int:
+    def contiguity(self, axis: int, vector: int) -> int:
         """Return how many neighbours along `axis` a warp reaches, with vectors of that length."""
         own = ceil_log2(self.vector(axis, vector))
         lanes = self.threads[:LANE_BITS]

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.tile.program import Access, Node, Program
+from cute_py.tile.program import AccessRecord, Node, Program
 
 _UNEQUAL_ROWS_ADVICE = "Put None at the mode that the rows share, or pass `stop=` to end early."
 
 
 def warn_of_dropped_results(rehearsal: Program) -> None:
     """Warn of each line with a product or a `+=` of which no result has any effect."""
-    written = {access.node for access in rehearsal.all(Access) if access.kind != "read"}
+    written = {access.node for access in rehearsal.all(AccessRecord) if access.kind != "read"}
     matter: set[Node] = set()
     for node in reversed(rehearsal.all(Node)):
         has_effect = node in written or node.goes_to or node.uses > len(node.users)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cute_py as cute
 
 
-class Run(NamedTuple):
+class Contiguity(NamedTuple):
     """Integers that count up by one along `axis`, from a multiple of `multiple`."""
 
     axis: int
@@ -22,11 +22,13 @@ def _is_known_multiple(number: Any, factor: int) -> bool:
     return bool(number % factor == 0)
 
 
-def after(function: Any, run: Run, operands: tuple[Any, ...], position: int) -> Run | None:
-    """Return what is left of the run of one operand, if the others are integers."""
+def after(
+    function: Any, contiguity: Contiguity, operands: tuple[Any, ...], position: int
+) -> Contiguity | None:
+    """Return what is left of one operand's contiguity, if the others are integers."""
     if function is not operator.add and (function is not operator.sub or position):
         return None
-    multiple = run.multiple
+    multiple = contiguity.multiple
     while multiple > 1 and not _is_known_multiple(operands[1 - position], multiple):
         multiple //= 2
-    return Run(run.axis, multiple)
+    return Contiguity(contiguity.axis, multiple)

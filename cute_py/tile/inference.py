@@ -6,13 +6,13 @@ import collections
 import math
 
 from cute_py.hardware import VECTOR_BYTES
-from cute_py.tile.bits import Bit, BitLayout, Names, bits_of, coalesced, padded
+from cute_py.tile.bits import BasisMap, Bit, BitLayout, bits_of, coalesced, padded
 from cute_py.tile.program import Node, Program
 
 _ELEMENTS_PER_THREAD = 32
 _FEWEST_THREADS, MOST_THREADS = 64, 1024
 
-Neighbours = dict[Node, list[tuple[Node, Names]]]
+Neighbours = dict[Node, list[tuple[Node, BasisMap]]]
 
 
 def elements(node: Node) -> int:
@@ -34,14 +34,18 @@ def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
     """
     nodes, neighbours = rehearsal.all(Node), _neighbours(rehearsal)
     layouts = {node: node.layout for node in nodes if node.layout}
-    kept = _better_kept(nodes, neighbours)
+    register_bits = _wanted_register_bits(nodes, neighbours)
 
     def spread(pending: collections.deque[Node]) -> None:
         while pending:
             node = pending.popleft()
             for other, names in neighbours[node]:
                 if other not in layouts:
-                    layouts[other] = layouts[node].renamed(other.shape, names).keeping(other.kept)
+                    layouts[other] = (
+                        layouts[node]
+                        .renamed(other.shape, names)
+                        .with_register_bits(other.register_bits)
+                    )
                     pending.append(other)
 
     spread(collections.deque(layouts))
@@ -49,7 +53,7 @@ def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
         if node not in layouts:
             last, vector = len(node.shape) - 1, VECTOR_BYTES // node.dtype.bytes
             layout = node.preferred or coalesced(node.shape, last, vector, rehearsal.threads)
-            layouts[node] = layout.keeping(kept[node])
+            layouts[node] = layout.with_register_bits(register_bits[node])
             spread(collections.deque([node]))
     return layouts
 
@@ -59,19 +63,22 @@ def _neighbours(rehearsal: Program) -> Neighbours:
     neighbours: Neighbours = collections.defaultdict(list)
     for part, whole, names in rehearsal.links:
         neighbours[whole].append((part, names))
-        if all(bit in names or bit in whole.kept for bit in bits_of(whole.shape)):
+        if all(bit in names or bit in whole.register_bits for bit in bits_of(whole.shape)):
             neighbours[part].append((whole, {own: theirs for theirs, own in names.items()}))
     return neighbours
 
 
-def _better_kept(nodes: list[Node], neighbours: Neighbours) -> dict[Node, set[Bit]]:
+def _wanted_register_bits(nodes: list[Node], neighbours: Neighbours) -> dict[Node, set[Bit]]:
     """Return the bits of each tile that spare a `split` or `join` a conversion, in registers."""
-    kept = {node: set(node.kept) for node in nodes}
-    pending = [node for node in nodes if node.kept]
+    register_bits = {node: set(node.register_bits) for node in nodes}
+    pending = [node for node in nodes if node.register_bits]
     while pending:
         node = pending.pop()
         for other, names in neighbours[node]:
-            if more := {names[bit] for bit in kept[node] if bit in names} - kept[other]:
-                kept[other] |= more
+            if (
+                more := {names[bit] for bit in register_bits[node] if bit in names}
+                - register_bits[other]
+            ):
+                register_bits[other] |= more
                 pending.append(other)
-    return kept
+    return register_bits

@@ -11,8 +11,8 @@ from cute_py.tile.storage import derive, link, make, whole
 from cute_py.tile.values import Tile
 
 
-class Slot:
-    """The registers in which a tile waits while paths meet. Each path converts to its layout."""
+class TilePhi:
+    """The registers of a tile where paths of control meet. Each path converts to its layout."""
 
     def __init__(self, sample: Tile) -> None:
         self._tile = make(

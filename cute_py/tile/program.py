@@ -17,7 +17,7 @@ import cute_py as cute
 from cute_py.hardware import (
     Target,
 )
-from cute_py.tile.bits import Bit, BitLayout, Names, Shape
+from cute_py.tile.bits import BasisMap, Bit, BitLayout, Shape
 from cute_py.tile.layouts import as_bits, shown, threads_of
 from cute_py.tile.report import Choice
 
@@ -40,7 +40,7 @@ class Node:
     layout: Any = None
     """Set in the rehearsal if the author or an instruction demands one, and else after it."""
     preferred: BitLayout | None = None
-    kept: tuple[Bit, ...] = ()
+    register_bits: tuple[Bit, ...] = ()
     """Bits that have to count registers rather than threads."""
     owns: bool = True
     """Whether no other tile has its registers."""
@@ -49,9 +49,9 @@ class Node:
     users: list[Node] = field(default_factory=list)
     """For those of its uses that only make another tile, that tile."""
     writes: int = 0
-    """Of a slot: how many paths bring it a value."""
+    """Of a phi: how many paths bring it a value."""
     comes_from: Node | None = None
-    """The slot that has carried it here."""
+    """The phi that has carried it here."""
     goes_to: Node | None = None
 
     def feeds(self, user: Node) -> None:
@@ -65,11 +65,11 @@ class Link(NamedTuple):
 
     part: Node
     whole: Node
-    names: Names
+    names: BasisMap
     """From the bits of `whole` to those of `part`."""
 
 
-class Access(NamedTuple):
+class AccessRecord(NamedTuple):
     """The record of a load or a store."""
 
     memory: Any
@@ -88,14 +88,14 @@ class Access(NamedTuple):
         """Whether several threads hold each element, of which only one writes it."""
         return self.node is not None and None in self.node.layout.threads
 
-    def conflicts_with(self, other: Access) -> bool:
+    def conflicts_with(self, other: AccessRecord) -> bool:
         """Return whether threads must not make the two at the same time."""
         if self is other:
             return self.fetches and self.in_loop
         commute = self.kind == other.kind != "write" and not (self.fetches or other.fetches)
         return self.memory is other.memory and not commute
 
-    def races_in_place(self, earlier: Access) -> bool:
+    def races_in_place(self, earlier: AccessRecord) -> bool:
         """Return whether an element's owner and its copies race, if the two tensors are one."""
         both_global = self.memory.space == earlier.memory.space == "global"
         if not (both_global and self.is_replicated and earlier.node):
@@ -178,15 +178,17 @@ class Program:
         layout = shown(layout) if isinstance(layout, BitLayout) else layout
         self.choices.append(Choice(cute.source_line(), operation, detail, layout))
 
-    def access(self, tensor: cute.Tensor, kind: str, node: Node | None = None) -> Access:
+    def access(self, tensor: cute.Tensor, kind: str, node: Node | None = None) -> AccessRecord:
         """Record an access, after a barrier if it could overtake another thread's earlier one."""
         self.require_uniform(tensor)
-        own = self.record(Access, lambda: Access(tensor.engine, kind, cute.loop_depth() > 0, node))
+        own = self.record(
+            AccessRecord, lambda: AccessRecord(tensor.engine, kind, cute.loop_depth() > 0, node)
+        )
         if not self.is_rehearsal:
             earlier = [
                 other
                 for position, other in enumerate(self.records)
-                if isinstance(other, Access)
+                if isinstance(other, AccessRecord)
                 and (position < self._position or (own.in_loop and other.in_loop))
             ]
             if any(map(own.conflicts_with, earlier)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.tile import shapes
-from cute_py.tile.bits import Axes, BitLayout, Shape, coalesced, names_along
+from cute_py.tile.bits import Axes, BitLayout, Shape, basis_map, coalesced
 from cute_py.tile.inference import infer_layouts
 from cute_py.tile.layouts import TileLayout, shown
 from cute_py.tile.lower import shared
@@ -16,12 +16,12 @@ from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, Node, current
 from cute_py.tile.values import Tile
 
-_LONGEST_FORMULA = 64
+_MAX_REMATERIALISED_OPS = 64
 
-Operand = tuple[Tile, Axes]
+TileOperand = tuple[Tile, Axes]
 
 
-class Held(Tile):
+class RegisterTile(Tile):
     """A tile in registers."""
 
     _node: Node
@@ -33,7 +33,7 @@ class Held(Tile):
     def _registers(self, layout: BitLayout) -> cute.Tensor:
         return convert(self._own, self._node.layout, layout)
 
-    def _held(self) -> Held:
+    def _in_registers(self) -> RegisterTile:
         return self
 
     @property
@@ -49,7 +49,7 @@ class Held(Tile):
         return cute.make_rmem_tensor(cute.size(self.layout.tv, 1), self.dtype)
 
 
-class Formula(Tile):
+class RematerialisedTile(Tile):
     """A tile of coordinates and numbers alone, which is computed afresh for each use."""
 
     def __init__(
@@ -72,11 +72,11 @@ class Formula(Tile):
         return self._registers(self._plain_layout())
 
 
-class Shared(Tile):
+class SharedTile(Tile):
     """A tile in shared memory, whose padding holds zeros."""
 
     def __init__(self, shape: Shape, memory: cute.Tensor, ring: Any = None) -> None:
-        self.shape, self.dtype, self._memory, self._ring = shape, memory.dtype, memory, ring
+        self.shape, self.dtype, self._memory, self._pipeline = shape, memory.dtype, memory, ring
 
     def _registers(self, layout: BitLayout) -> cute.Tensor:
         return shared.read(self._memory, layout)
@@ -85,7 +85,9 @@ class Shared(Tile):
         order = shapes.permutation(axes, self.shape)
         shape = tuple(self.shape[axis] for axis in order)
         masks = _masks_of([(self, tuple(map(order.index, range(self.ndim))))])
-        return Shared(shape, cute.select(self._memory, order), self._ring)._with_masks(masks)
+        return SharedTile(shape, cute.select(self._memory, order), self._pipeline)._with_masks(
+            masks
+        )
 
     @property
     def layout(self) -> Any:
@@ -96,38 +98,42 @@ class Shared(Tile):
         return self._memory
 
 
-def whole(tile: Tile) -> Operand:
+def whole(tile: Tile) -> TileOperand:
     """Return a tile as the operand of one of its own shape."""
     return aligned(tile, tile.shape)
 
 
-def aligned(tile: Tile, shape: Shape) -> Operand:
+def aligned(tile: Tile, shape: Shape) -> TileOperand:
     """Return a tile as an operand that is broadcast to `shape`."""
     return tile, tuple(range(len(shape) - tile.ndim, len(shape)))
 
 
-def link(node: Node, operands: Sequence[Operand]) -> None:
+def link(node: Node, operands: Sequence[TileOperand]) -> None:
     """In the rehearsal, record that `node` is made from `operands`."""
     program = current()
     for tile, axes in operands:
         if program.is_rehearsal and tile._node:
             tile._node.feeds(node)
-            program.links.append(Link(tile._node, node, names_along(tile.shape, axes)))
+            program.links.append(Link(tile._node, node, basis_map(tile.shape, axes)))
 
 
-def make(node: Node, operands: Sequence[Operand], compute: Callable[[BitLayout], Any]) -> Held:
+def make(
+    node: Node, operands: Sequence[TileOperand], compute: Callable[[BitLayout], Any]
+) -> RegisterTile:
     """Return the tile of `node`. Only the real trace computes its registers."""
     link(node, operands)
-    return Held(node, None if current().is_rehearsal else compute(node.layout))
+    return RegisterTile(node, None if current().is_rehearsal else compute(node.layout))
 
 
-def mask_of(window: cute.Tensor, shape: Shape) -> tuple[Operand, ...]:
+def mask_of(window: cute.Tensor, shape: Shape) -> tuple[TileOperand, ...]:
     """Return the masks of a tile that is read from `window`."""
-    inside = Formula(shape, cute.bool_, lambda layout: layout.partition(window).in_bounds())
+    inside = RematerialisedTile(
+        shape, cute.bool_, lambda layout: layout.partition(window).in_bounds()
+    )
     return (whole(inside),) if window.bounds else ()
 
 
-def _masks_of(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+def _masks_of(operands: Sequence[TileOperand]) -> tuple[TileOperand, ...]:
     found = {
         (id(mask), placed): (mask, placed)
         for tile, axes in operands
@@ -137,7 +143,7 @@ def _masks_of(operands: Sequence[Operand]) -> tuple[Operand, ...]:
     return tuple(found.values())
 
 
-def result_type(operands: Sequence[Operand], compute: Callable[..., Any]) -> cute.DType:
+def result_type(operands: Sequence[TileOperand], compute: Callable[..., Any]) -> cute.DType:
     """Find the type by computing on stand-ins, in code that only the rehearsal records."""
 
     def find() -> cute.DType:
@@ -146,7 +152,9 @@ def result_type(operands: Sequence[Operand], compute: Callable[..., Any]) -> cut
     return current().record(cute.DType, find)
 
 
-def _computed(operands: Sequence[Operand], compute: Callable[..., Any], layout: BitLayout) -> Any:
+def _computed(
+    operands: Sequence[TileOperand], compute: Callable[..., Any], layout: BitLayout
+) -> Any:
     return compute(*(tile._along(layout, axes) for tile, axes in operands))
 
 
@@ -155,8 +163,11 @@ def _same(registers: cute.Tensor) -> cute.Tensor:
 
 
 def derive(
-    shape: Shape, operands: Sequence[Operand], compute: Callable[..., Any] = _same, **fields: Any
-) -> Held:
+    shape: Shape,
+    operands: Sequence[TileOperand],
+    compute: Callable[..., Any] = _same,
+    **fields: Any,
+) -> RegisterTile:
     """Return the tile that `compute` makes from each thread's registers of `operands`."""
     dtype = result_type(operands, compute)
     node = current().node(shape, lambda: dtype, **fields)
@@ -164,18 +175,20 @@ def derive(
     return result._with_masks(_masks_of(operands))
 
 
-def lazily(shape: Shape, operands: Sequence[Operand], compute: Callable[..., Any] = _same) -> Tile:
-    """Like `derive`, but a formula of formulas stays one."""
-    length = 1 + sum(getattr(tile, "_length", _LONGEST_FORMULA) for tile, _ in operands)
-    if length > _LONGEST_FORMULA:
+def lazily(
+    shape: Shape, operands: Sequence[TileOperand], compute: Callable[..., Any] = _same
+) -> Tile:
+    """Like `derive`, but a function of rematerialised tiles is one too."""
+    length = 1 + sum(getattr(tile, "_length", _MAX_REMATERIALISED_OPS) for tile, _ in operands)
+    if length > _MAX_REMATERIALISED_OPS:
         return derive(shape, operands, compute, owns=compute is not _same)
-    formula = functools.partial(_computed, operands, compute)
-    return Formula(shape, result_type(operands, compute), formula, length)
+    rematerialise = functools.partial(_computed, operands, compute)
+    return RematerialisedTile(shape, result_type(operands, compute), rematerialise, length)
 
 
-def stage(tile: Tile, key: Any, axis: int | None = None, given: Any = None) -> Shared:
+def stage(tile: Tile, key: Any, axis: int | None = None, given: Any = None) -> SharedTile:
     """Return `tile` in the shared memory named `key`, contiguous along `axis` if that is given."""
-    source, program = tile._held(), current()
+    source, program = tile._in_registers(), current()
     program.require_uniform()
     if program.is_rehearsal:
         source._node.uses += 1
@@ -186,4 +199,4 @@ def stage(tile: Tile, key: Any, axis: int | None = None, given: Any = None) -> S
     memory = program.buffer((key, layout, tile.dtype), layout, tile.dtype)
     if not program.is_rehearsal:
         shared.write(source._registers(source._node.layout), source._node.layout, memory)
-    return Shared(tile.shape, memory)._with_masks(tile._masks)
+    return SharedTile(tile.shape, memory)._with_masks(tile._masks)

@@ -48,9 +48,9 @@ class Tile(cute.Arithmetic):
     shape: tuple[int, ...]
     dtype: cute.DType
     _node: Node | None = None
-    _masks: tuple[storage.Operand, ...] = ()
+    _masks: tuple[storage.TileOperand, ...] = ()
     """For each load that it follows from elementwise: where that had memory rather than `fill`."""
-    _run: contiguity.Run | None = None
+    _contiguity: contiguity.Contiguity | None = None
 
     __hash__ = object.__hash__
 
@@ -67,12 +67,12 @@ class Tile(cute.Arithmetic):
         have = [(axes[axis], position) for axis, position in own.values]
         return rearranged(self._registers(own), have, layout.values)
 
-    def _with_masks(self, masks: tuple[storage.Operand, ...]) -> Self:
+    def _with_masks(self, masks: tuple[storage.TileOperand, ...]) -> Self:
         """Give a tile that has just been made its masks."""
         self._masks = masks
         return self
 
-    def _held(self) -> storage.Held:
+    def _in_registers(self) -> storage.RegisterTile:
         """Return the same elements in registers."""
         return storage.derive(self.shape, [storage.whole(self)], owns=False)
 
@@ -98,7 +98,9 @@ class Tile(cute.Arithmetic):
 
     def _moved(self, shape: tuple[int, ...], places: tuple[int, ...]) -> Tile:
         result = storage.lazily(shape, [(self, places)])
-        result._run = self._run and self._run._replace(axis=places[self._run.axis])
+        result._contiguity = self._contiguity and self._contiguity._replace(
+            axis=places[self._contiguity.axis]
+        )
         return result
 
     def reshape(self, *shape: int | Sequence[int]) -> Tile:
@@ -131,9 +133,9 @@ class Tile(cute.Arithmetic):
             return function(*(next(own) if isinstance(x, Tile) else x for x in operands))
 
         result = storage.lazily(shape, [storage.aligned(tile, shape) for tile in tiles], compute)
-        if self._run and len(tiles) == 1 and result.dtype.is_integer:
-            result._run = contiguity.after(
-                function, self._run, operands, int(operands[0] is not self)
+        if self._contiguity and len(tiles) == 1 and result.dtype.is_integer:
+            result._contiguity = contiguity.after(
+                function, self._contiguity, operands, int(operands[0] is not self)
             )
         return result
 
@@ -221,7 +223,7 @@ class Tile(cute.Arithmetic):
         raise NotImplementedError
 
     def __carrier__(self) -> Any:
-        return loop_carried.Slot(self)
+        return loop_carried.TilePhi(self)
 
     def __gather__(self) -> cute.Tensor:
         advice = "Call it outside the branch or loop: only one thread prints a line with a tile."

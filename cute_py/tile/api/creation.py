@@ -11,10 +11,10 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, flat, rearranged
-from cute_py.tile.contiguity import Run
+from cute_py.tile.contiguity import Contiguity
 from cute_py.tile.layouts import TileLayout, as_bits
 from cute_py.tile.program import current
-from cute_py.tile.storage import Formula, make
+from cute_py.tile.storage import RematerialisedTile, make
 from cute_py.tile.values import Tile
 
 
@@ -33,8 +33,8 @@ def arange(start: int, stop: int | None = None) -> Tile:
             "Annotate an argument with cute.Constexpr, or write `start + tile.arange(count)`.",
         )
     shape, dtype = shapes.as_shape([int(stop) - int(start)]), index_type()
-    indices = Formula(shape, dtype, lambda layout: layout.coordinates(0).to(dtype))
-    indices._run = Run(0, VECTOR_BYTES)
+    indices = RematerialisedTile(shape, dtype, lambda layout: layout.coordinates(0).to(dtype))
+    indices._contiguity = Contiguity(0, VECTOR_BYTES)
     return indices + int(start) if start else indices
 
 
@@ -69,7 +69,7 @@ def full(shape: int | Sequence[int], value: Any, dtype: Any = None) -> Tile:
         one.fill(number)
         return rearranged(one, (), layout.values)
 
-    return Formula(shapes.as_shape(shape), dtype, repeated)
+    return RematerialisedTile(shapes.as_shape(shape), dtype, repeated)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = cute.float32) -> Tile:

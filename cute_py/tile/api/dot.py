@@ -14,7 +14,7 @@ from cute_py.tile.bits import BitLayout, coalesced, fitted
 from cute_py.tile.lower import mma_selection
 from cute_py.tile.lower.shared import contiguous_axis
 from cute_py.tile.program import Node, current
-from cute_py.tile.storage import Held, Shared, derive, link, stage, whole
+from cute_py.tile.storage import RegisterTile, SharedTile, derive, link, stage, whole
 from cute_py.tile.values import Tile
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
@@ -22,12 +22,12 @@ _INT8 = {cute.int8, cute.uint8}
 
 
 @dataclass(eq=False)
-class Product:
+class DotRecord:
     """The record of a product."""
 
     node: Node
     acc: Node | None
-    ring: Any
+    pipeline: Any
     """The pipeline from whose stages wgmma reads both operands, if there is one."""
     addition: tuple[Node | None, Node] | None = None
     """The other operand and the result of a `+` that the product has entered."""
@@ -43,19 +43,19 @@ class Product:
         if acc is None:
             return
         self.in_place = acc.owns and acc.uses == 1 and acc.depth == result.depth
-        slot, ring = acc.comes_from, self.ring
-        if slot and ring and ring.has_map and self.in_place and result.owns:
-            goes_round = result.goes_to is slot and result.uses == 1 and slot.writes == 2
-            in_its_loop = slot.depth == ring.depth == acc.depth - 1
-            layouts = {node.layout for node in (slot, acc, result, self.node)}
+        phi, pipeline = acc.comes_from, self.pipeline
+        if phi and pipeline and pipeline.has_map and self.in_place and result.owns:
+            goes_round = result.goes_to is phi and result.uses == 1 and phi.writes == 2
+            in_its_loop = phi.depth == pipeline.depth == acc.depth - 1
+            layouts = {node.layout for node in (phi, acc, result, self.node)}
             self.stays_running = goes_round and in_its_loop and len(layouts) == 1
-            ring.running += self.stays_running
+            pipeline.running += self.stays_running
 
 
-class _Fresh(Held):
+class _PendingDot(RegisterTile):
     """A product with no accumulator yet. If it is only added to a tile, that becomes one."""
 
-    def __init__(self, record: Product, compute: Callable[[Tile | None], Any]) -> None:
+    def __init__(self, record: DotRecord, compute: Callable[[Tile | None], Any]) -> None:
         is_due = not (current().is_rehearsal or record.is_fused)
         super().__init__(record.node, compute(None) if is_due else None)
         self._record, self._compute = record, compute
@@ -63,7 +63,7 @@ class _Fresh(Held):
     def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
         other = operands[0] if operands[-1] is self else operands[-1]
         is_like = isinstance(other, Tile) and (other.shape, other.dtype) == (self.shape, self.dtype)
-        is_yielded = isinstance(other, _Fresh) and operands[0] is self
+        is_yielded = isinstance(other, _PendingDot) and operands[0] is self
         if function is not operator.add or not is_like or other is self:
             return super()._operate(function, *operands)
         if is_yielded:
@@ -72,12 +72,14 @@ class _Fresh(Held):
         node = program.node(self.shape, lambda: self.dtype)
         link(node, [whole(other), whole(self)])
         if program.is_rehearsal:
-            if program.all(Product)[-1] is record:  # a later one may reuse its shared memory
+            if program.all(DotRecord)[-1] is record:  # a later one may reuse its shared memory
                 record.addition = other._node, node
-            return Held(node, None)
+            return RegisterTile(node, None)
         if record.is_fused:
-            return Held(node, Held(self._node, self._compute(other))._registers(node.layout))
-        return Held(node, other._registers(node.layout) + self._registers(node.layout))
+            return RegisterTile(
+                node, RegisterTile(self._node, self._compute(other))._registers(node.layout)
+            )
+        return RegisterTile(node, other._registers(node.layout) + self._registers(node.layout))
 
     def __radd__(self, other: Any) -> Any:
         return self._operate(operator.add, other, self)
@@ -98,7 +100,7 @@ def dot(
     `acc` does not change, so keep the result. `pipeline` has an example.
     """
     program, (a, b) = current(), _checked(a, b, acc)
-    sizes, dtype = (a.shape[0], b.shape[0], a.shape[1]), mma_selection.sum_type(a.dtype)
+    sizes, dtype = (a.shape[0], b.shape[0], a.shape[1]), mma_selection.accumulator_type(a.dtype)
     program.wanted_threads = max(
         program.wanted_threads, mma_selection.wanted_threads(sizes, a.dtype)
     )
@@ -110,8 +112,8 @@ def dot(
     if chosen is None:
         layout = coalesced(sizes[:2], 1, 4, min(program.threads, 16))
         fields = {"preferred": _blocked(layout, program.threads)}
-        a = a if isinstance(a, Shared) else stage(a, "a", axis=0)
-        b = b if isinstance(b, Shared) else stage(b, "b", axis=0)
+        a = a if isinstance(a, SharedTile) else stage(a, "a", axis=0)
+        b = b if isinstance(b, SharedTile) else stage(b, "b", axis=0)
     else:
         fields = {"layout": chosen.layout("c")}
         if not _is_readable(a):
@@ -123,15 +125,19 @@ def dot(
     node = program.node(sizes[:2], lambda: dtype, **fields)
     link(node, [] if acc is None else [whole(acc)])
     program.expect_use(node)
-    rings = {getattr(x, "_ring", None) for x in (a, b)}
-    ring = rings.pop() if len(rings) == 1 and chosen and chosen.instruction == "wgmma" else None
+    pipelines = {getattr(x, "_pipeline", None) for x in (a, b)}
+    pipeline = (
+        pipelines.pop()
+        if len(pipelines) == 1 and chosen and chosen.instruction == "wgmma"
+        else None
+    )
     record = program.record(
-        Product, lambda: Product(node, acc._node if acc is not None else None, ring)
+        DotRecord, lambda: DotRecord(node, acc._node if acc is not None else None, pipeline)
     )
     compute = functools.partial(_multiply, record, chosen, a, b)
     if acc is None:
-        return _Fresh(record, compute)
-    return Held(node, None if program.is_rehearsal else compute(acc))
+        return _PendingDot(record, compute)
+    return RegisterTile(node, None if program.is_rehearsal else compute(acc))
 
 
 def _blocked(row: BitLayout, threads: int) -> BitLayout:
@@ -143,13 +149,13 @@ def _blocked(row: BitLayout, threads: int) -> BitLayout:
 
 def _is_readable(tile: Tile) -> bool:
     """Return whether tensor cores can take a tile (M or N, K) from where it is."""
-    if not isinstance(tile, Shared):
+    if not isinstance(tile, SharedTile):
         return False
     axis = contiguous_axis(tile.tensor)
     return axis == 1 or (axis == 0 and tile.dtype.bits == 16)
 
 
-def _multiply(record: Product, chosen: Any, a: Tile, b: Tile, acc: Tile | None) -> cute.Tensor:
+def _multiply(record: DotRecord, chosen: Any, a: Tile, b: Tile, acc: Tile | None) -> cute.Tensor:
     program, layout = current(), record.node.layout
     if acc is None:
         sums = cute.make_rmem_tensor(1 << len(layout.values), record.node.dtype)
@@ -163,7 +169,11 @@ def _multiply(record: Product, chosen: Any, a: Tile, b: Tile, acc: Tile | None) 
         return sums
     detail = f"{chosen.atom.name} × {chosen.groups}"
     program.note("dot", detail + ", left running" * record.stays_running, layout)
-    left = a.tensor if isinstance(a, Shared) else a._held()._node.layout.masked(a.tensor, [1], 0)
+    left = (
+        a.tensor
+        if isinstance(a, SharedTile)
+        else a._in_registers()._node.layout.masked(a.tensor, [1], 0)
+    )
     chosen.multiply(sums, left, b.tensor, acc is not None)
     if chosen.instruction == "wgmma" and not record.stays_running:
         cute.wgmma_wait()
@@ -181,9 +191,12 @@ def _checked(a: Any, b: Any, acc: Any) -> tuple[Tile, Tile]:
         raise cute.TraceError(f"this multiplies {a.dtype} by {b.dtype}", "Convert one with `.to`.")
     if not a.dtype.is_float and a.dtype not in (*_INT8, cute.int16, cute.int32):
         raise cute.TraceError(f"a product takes floats or integers that fit int32, not {a.dtype}")
-    shape, dtype = (a.shape[0], b.shape[1]), mma_selection.sum_type(a.dtype)
+    shape, dtype = (a.shape[0], b.shape[1]), mma_selection.accumulator_type(a.dtype)
     if acc is not None and not (isinstance(acc, Tile) and (acc.shape, acc.dtype) == (shape, dtype)):
         raise cute.TraceError(f"this product adds to a Tile({dtype}, {shape}), not to {acc!r}")
     if a.dtype in _FLOAT8:  # whose own instructions keep only about 14 bits of a sum
         a, b = a.to(cute.float16), b.to(cute.float16)
     return a, b.T
+
+
+Product = DotRecord

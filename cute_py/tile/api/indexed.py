@@ -54,12 +54,16 @@ class _Picked:
     def _find_vectors(self, indices: list[Tile], masks: list[Tile]) -> Route:
         """Vectors lie along an axis where the contiguous mode's index counts up, and only that."""
         rank, dtype, mode = len(self.shape), self._tensor.dtype, self._mode
-        if mode is not None and (run := indices[mode]._run) and cute.depth(self._tensor) <= 1:
-            back = run.axis - indices[mode].ndim
+        if (
+            mode is not None
+            and (contiguity := indices[mode]._contiguity)
+            and cute.depth(self._tensor) <= 1
+        ):
+            back = contiguity.axis - indices[mode].ndim
             others = (*indices[:mode], *indices[mode + 1 :], *masks)
             if all(x.ndim < -back or x.shape[back] == 1 for x in others):
                 most = math.gcd(
-                    run.multiple, indices[mode].shape[back], VECTOR_BYTES // dtype.bytes
+                    contiguity.multiple, indices[mode].shape[back], VECTOR_BYTES // dtype.bytes
                 )
                 anywhere = (cute.block_idx().x,) * len(indices)
                 if (width := cute.vector_width(self._vectors(most)[None, anywhere])) > 1:

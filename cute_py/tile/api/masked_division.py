@@ -13,7 +13,7 @@ import numpy as np
 import cute_py as cute
 from cute_py.tile.bits import BitLayout, padded
 from cute_py.tile.program import current
-from cute_py.tile.storage import Formula, derive, make, whole
+from cute_py.tile.storage import RematerialisedTile, derive, make, whole
 from cute_py.tile.values import Tile
 
 _DIVISIONS = (operator.floordiv, operator.mod)
@@ -44,7 +44,7 @@ def _padded_with_ones(tile: Tile) -> Tile:
     def compute(layout: BitLayout) -> cute.Tensor:
         return layout.masked(tile._registers(layout), range(tile.ndim), 1)
 
-    if isinstance(tile, Formula):
-        return Formula(tile.shape, tile.dtype, compute, tile._length + 1)
+    if isinstance(tile, RematerialisedTile):
+        return RematerialisedTile(tile.shape, tile.dtype, compute, tile._length + 1)
     node = current().node(tile.shape, lambda: tile.dtype)
     return make(node, [whole(tile)], compute)._with_masks(tile._masks)

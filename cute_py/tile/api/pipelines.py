@@ -11,8 +11,8 @@ import cute_py as cute
 from cute_py.tile import advice, checks, shapes
 from cute_py.tile.api.memory import tiled_modes_first
 from cute_py.tile.lower import shared
-from cute_py.tile.lower.loaders import AsyncLoop, Loop, TmaLoop, has_cp_async
-from cute_py.tile.lower.stages import Ring, Source, Tiles
+from cute_py.tile.lower.loaders import CpAsyncLoop, PipelineLoop, TmaLoop, has_cp_async
+from cute_py.tile.lower.stages import PipelineInput, PipelineRecord, Tiles
 from cute_py.tile.program import current
 
 _MOST_STAGES = 16
@@ -58,22 +58,24 @@ class TilePipeline:
         program.require_uniform(self.start, self.stop)
         names = {id(value): name for name, value in program.arguments.items()}
         sources = [
-            Source(
+            PipelineInput(
                 x, program.access(x.tensor, "read"), str(x.tensor.engine), names.get(id(x.tensor))
             )
             for x in self.rows
         ]
         ends = [cute.size(row.windows, len(row.shape)) for row in self.rows]
         on_host = self.stop is None and all(source.argument for source in sources)
-        ring = program.record(Ring, lambda: Ring(self.stages, self.instruction, sources, on_host))
+        record = program.record(
+            PipelineRecord, lambda: PipelineRecord(self.stages, self.instruction, sources, on_host)
+        )
         if self.stop is None and all(isinstance(end, int) for end in ends):
-            checks.require_equal_rows(ends, ring.line)
+            checks.require_equal_rows(ends, record.line)
         elif self.stop is None and not on_host:
             checks.assert_equal_rows(ends)
         end = functools.reduce(cute.math.minimum, ends + [self.stop] * (self.stop is not None))
         first = cute.assume(self.start, at_least=0)
-        kind = Loop if program.is_rehearsal else TmaLoop if ring.has_map else AsyncLoop
-        loop = kind(ring, self.rows, first, end - first)
+        kind = PipelineLoop if program.is_rehearsal else TmaLoop if record.has_map else CpAsyncLoop
+        loop = kind(record, self.rows, first, end - first)
         loop.start()
         return iter(cute.range(end - first).map(loop.item).then(loop.finish))
 
@@ -81,7 +83,7 @@ class TilePipeline:
 def pipeline(
     *rows: Tiles, stages: int = 3, start: Any = 0, stop: Any = None, instruction: str | None = None
 ) -> TilePipeline:
-    """Loop over `(k, tile, ...)`: tile number k of each of `rows`, in shared memory.
+    """PipelineLoop over `(k, tile, ...)`: tile number k of each of `rows`, in shared memory.
 
     k goes from `start` to the end of the rows, which must be equally long unless `stop` is given.
     The overhang holds zeros. Later tiles are on their way meanwhile, by the `instruction` "tma" or

@@ -8,19 +8,19 @@ from typing import Any
 import cute_py as cute
 from cute_py.tile import shapes
 from cute_py.tile.api.creation import indices_along
-from cute_py.tile.bits import names_along
-from cute_py.tile.lower import reduce as combining
+from cute_py.tile.bits import basis_map
+from cute_py.tile.lower import reduce as lowering
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, current
-from cute_py.tile.storage import Held, make, whole
+from cute_py.tile.storage import RegisterTile, make, whole
 from cute_py.tile.values import Tile
 
 
 def reduce(tile: Tile, operation: str, axis: Any, keepdims: bool) -> Any:
     """Return the "sum", "max" or "min" along `axis`: a tile, or with no axis left, a number."""
-    axes, source, program = shapes.axes_of(axis, tile.shape), tile._held(), current()
+    axes, source, program = shapes.axes_of(axis, tile.shape), tile._in_registers(), current()
     program.require_uniform()
-    dtype = combining.result_type(operation, tile.dtype)
+    dtype = lowering.result_type(operation, tile.dtype)
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
     node = program.node(shape, lambda: dtype) if shape else None
@@ -28,30 +28,30 @@ def reduce(tile: Tile, operation: str, axis: Any, keepdims: bool) -> Any:
         source._node.uses += 1
         if node is None:
             return cute.Var(1, dtype).value
-        program.links.append(Link(node, source._node, names_along(shape, tuple(kept))))
-        return Held(node, None)
+        program.links.append(Link(node, source._node, basis_map(shape, tuple(kept))))
+        return RegisterTile(node, None)
     layout = source._node.layout
-    totals = combining.reduce(source._registers(layout), layout, axes, operation)
+    totals = lowering.reduce(source._registers(layout), layout, axes, operation)
     if node is None:
         return cute.assume(totals[0], uniform=True)
-    return Held(node, convert(totals, layout.projected(shape, tuple(kept)), node.layout))
+    return RegisterTile(node, convert(totals, layout.projected(shape, tuple(kept)), node.layout))
 
 
 def cumulative_sum(tile: Tile, axis: int) -> Tile:
     """Return the sum of each element and those before it along `axis`."""
     (axis,) = shapes.axes_of([axis], tile.shape)
-    dtype = combining.result_type("sum", tile.dtype)
+    dtype = lowering.result_type("sum", tile.dtype)
     return make(
         current().node(tile.shape, lambda: dtype),
         [whole(tile)],
-        lambda layout: combining.cumulative_sum(tile._registers(layout), layout, axis),
+        lambda layout: lowering.cumulative_sum(tile._registers(layout), layout, axis),
     )
 
 
 def first_extreme(tile: Tile, operation: str, axis: Any, keepdims: bool) -> Any:
     """Return the index of the first "max" or "min" along `axis`, or in row-major order."""
     axes = shapes.axes_of(None if axis is None else [axis], tile.shape)
-    tile, index = tile._held(), 0
+    tile, index = tile._in_registers(), 0
     for own in axes:
         index = index * tile.shape[own] + indices_along(tile.shape, own)
     is_found = tile == getattr(tile, operation)(axis, keepdims=axis is not None)

@@ -11,19 +11,19 @@ from cute_py.analysis import is_power_of_two
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile import advice, shapes
 from cute_py.tile.bits import (
+    BasisMap,
     Bit,
     BitLayout,
-    Names,
     Shape,
+    basis_map,
     bits_of,
     flat,
     grouped,
-    names_along,
     rearranged,
 )
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, Node, current
-from cute_py.tile.storage import Held, derive, make, whole
+from cute_py.tile.storage import RegisterTile, derive, make, whole
 from cute_py.tile.values import Tile
 
 
@@ -31,7 +31,7 @@ def reshape(tile: Tile, shape: Shape) -> Tile:
     """Return the same elements in row-major order. It is free if the padding stays in place."""
     if shape == tile.shape:
         return tile
-    source, program = tile._held(), current()
+    source, program = tile._in_registers(), current()
     if _ragged_parts(shape) != _ragged_parts(tile.shape):
         node = program.node(shape, lambda: tile.dtype)
         if program.is_rehearsal:
@@ -53,7 +53,7 @@ def _row_major(shape: Shape) -> list[Bit]:
     return sorted(bits_of(shape), key=lambda bit: (-bit[0], bit[1]))
 
 
-def _through_memory(source: Held, target: BitLayout) -> cute.Tensor:
+def _through_memory(source: RegisterTile, target: BitLayout) -> cute.Tensor:
     program, own = current(), source._node.layout
     size = math.prod(source.shape) * source.dtype.bytes
     program.note("conversion", f"{size} bytes through shared memory, to move the padding", target)
@@ -67,7 +67,9 @@ def _through_memory(source: Held, target: BitLayout) -> cute.Tensor:
     return after.load()
 
 
-def _part(source: Held, shape: Shape, names: Names, registers: Callable[[], cute.Tensor]) -> Tile:
+def _part(
+    source: RegisterTile, shape: Shape, names: BasisMap, registers: Callable[[], cute.Tensor]
+) -> Tile:
     """Return the tile whose `registers` are in the order of the source's, with bits renamed."""
     program = current()
     node = program.node(shape, lambda: source.dtype, owns=False)
@@ -79,18 +81,20 @@ def _part(source: Held, shape: Shape, names: Names, registers: Callable[[], cute
     )
 
 
-def _without_axis(shape: Shape, axis: int) -> tuple[Shape, Names, tuple[Bit, ...]]:
+def _without_axis(shape: Shape, axis: int) -> tuple[Shape, BasisMap, tuple[Bit, ...]]:
     """Return the shape of the slices along an axis, the names of their bits, and its own bits."""
     others = tuple(i for i in range(len(shape)) if i != axis)
     rest = tuple(shape[i] for i in others)
-    return rest, names_along(rest, others), tuple(bit for bit in bits_of(shape) if bit[0] == axis)
+    return rest, basis_map(rest, others), tuple(bit for bit in bits_of(shape) if bit[0] == axis)
 
 
 def _slices(registers: cute.Tensor, node: Node) -> list[cute.Tensor]:
-    """Return a view of a thread's registers for each setting of the tile's `kept` bits."""
-    rest = [bit for bit in node.layout.values if bit not in node.kept]
-    table = grouped(rearranged(registers, node.layout.values, (*rest, *node.kept)), 1 << len(rest))
-    return [flat(table[None, i]) for i in range(1 << len(node.kept))]
+    """Return a view of a thread's registers for each setting of the tile's `register_bits` bits."""
+    rest = [bit for bit in node.layout.values if bit not in node.register_bits]
+    table = grouped(
+        rearranged(registers, node.layout.values, (*rest, *node.register_bits)), 1 << len(rest)
+    )
+    return [flat(table[None, i]) for i in range(1 << len(node.register_bits))]
 
 
 @advice.on_keywords
@@ -114,8 +118,8 @@ def split(tile: Tile, *, axis: int = -1) -> tuple[Tile, ...]:
             "Give the parts an axis first, as in `tile.split(t.reshape(-1, 2))`.",
         )
     (axis,) = shapes.axes_of([axis], tile.shape)
-    shape, names, kept = _without_axis(tile.shape, axis)
-    source = derive(tile.shape, [whole(tile)], owns=False, kept=kept)
+    shape, names, register_bits = _without_axis(tile.shape, axis)
+    source = derive(tile.shape, [whole(tile)], owns=False, register_bits=register_bits)
     node = source._node
     slices = [] if current().is_rehearsal else _slices(source._registers(node.layout), node)
     return tuple(
@@ -135,8 +139,8 @@ def join(*tiles: Tile, axis: int = -1) -> Tile:
     first = tiles[0]
     (axis,) = shapes.axes_of([axis], (*first.shape, len(tiles)))
     shape = shapes.as_shape((*first.shape[:axis], len(tiles), *first.shape[axis:]))
-    _, names, kept = _without_axis(shape, axis)
-    node = program.node(shape, lambda: first.dtype, kept=kept)
+    _, names, register_bits = _without_axis(shape, axis)
+    node = program.node(shape, lambda: first.dtype, register_bits=register_bits)
 
     def together(layout: BitLayout) -> cute.Tensor:
         result = cute.make_rmem_tensor(1 << len(layout.values), first.dtype)

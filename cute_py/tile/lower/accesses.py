@@ -26,9 +26,9 @@ class Route:
     def near(self, layout: BitLayout) -> BitLayout:
         """Return `layout`, or if it would waste sectors, a coalesced one that is close to it."""
         size, best = self.dtype.bytes, self.best
-        enough = min(SECTOR_BYTES // size, best.run(self.axis, self.vector))
+        enough = min(SECTOR_BYTES // size, best.contiguity(self.axis, self.vector))
         # Two vectors side by side share their sectors in the L1 cache.
-        if None in layout.threads or layout.run(self.axis, 2 * self.vector) >= enough:
+        if None in layout.threads or layout.contiguity(self.axis, 2 * self.vector) >= enough:
             return layout.sorted_for(self.axis)
         line = [
             (self.axis, i) for i in range(ceil_log2(min(LINE_BYTES // size, best.shape[self.axis])))

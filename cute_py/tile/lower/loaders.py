@@ -8,17 +8,19 @@ import cute_py as cute
 from cute_py.hardware import LINE_BYTES
 from cute_py.tile.lower import shared
 from cute_py.tile.lower.accesses import route_to
-from cute_py.tile.lower.stages import Ring, Tiles
+from cute_py.tile.lower.stages import PipelineRecord, Tiles
 from cute_py.tile.program import current
-from cute_py.tile.storage import Shared, mask_of
+from cute_py.tile.storage import SharedTile, mask_of
 
 
-class Loop:
-    """One run through a ring. Steps count from 0, and `first` is the tile of step 0."""
+class PipelineLoop:
+    """One run through a pipeline. Steps count from 0, and `first` is the tile of step 0."""
 
-    def __init__(self, ring: Ring, rows: tuple[Tiles, ...], first: Any, count: Any) -> None:
-        self.ring, self.rows, self.first, self.count = ring, rows, first, count
-        self.memories = [_stages(row, ring.stages) for row in rows]
+    def __init__(
+        self, record: PipelineRecord, rows: tuple[Tiles, ...], first: Any, count: Any
+    ) -> None:
+        self.record, self.rows, self.first, self.count = record, rows, first, count
+        self.memories = [_stages(row, record.stages) for row in rows]
 
     def start(self) -> None:
         """Fetch the first tiles."""
@@ -33,9 +35,9 @@ class Loop:
     def item(self, step: Any) -> tuple[Any, ...]:
         stage = self.advance(step)
 
-        def piece(row: Tiles, memory: cute.Tensor) -> Shared:
+        def piece(row: Tiles, memory: cute.Tensor) -> SharedTile:
             masks = mask_of(row.windows[..., self.first + step], row.shape)
-            return Shared(row.shape, memory[..., stage], self.ring)._with_masks(masks)
+            return SharedTile(row.shape, memory[..., stage], self.record)._with_masks(masks)
 
         return self.first + step, *map(piece, self.rows, self.memories)
 
@@ -49,13 +51,13 @@ def _stages(row: Tiles, count: int) -> cute.Tensor:
     return cute.make_smem_tensor(layout, row.tensor.dtype)
 
 
-class AsyncLoop(Loop):
+class CpAsyncLoop(PipelineLoop):
     """All threads fetch, and meet once in each step. Before sm_80, their copies are plain ones."""
 
     def start(self) -> None:
-        if self.ring.depth:
+        if self.record.depth:
             cute.sync_threads()
-        for step in range(self.ring.stages - 1):
+        for step in range(self.record.stages - 1):
             self._fetch(step)
 
     @cute.jit
@@ -63,16 +65,16 @@ class AsyncLoop(Loop):
         if step < self.count:
             for row, memory in zip(self.rows, self.memories, strict=True):
                 window = row.windows[..., self.first + step]
-                _fetch(window, row, memory[..., step % self.ring.stages])
+                _fetch(window, row, memory[..., step % self.record.stages])
         if has_cp_async():
             cute.cp_async_commit()
 
     def advance(self, step: Any) -> Any:
         if has_cp_async():
-            cute.cp_async_wait(self.ring.stages - 2)
+            cute.cp_async_wait(self.record.stages - 2)
         shared.publish()
-        self._fetch(step + self.ring.stages - 1)
-        return step % self.ring.stages
+        self._fetch(step + self.record.stages - 1)
+        return step % self.record.stages
 
     def finish(self) -> None:
         if has_cp_async():
@@ -96,11 +98,11 @@ def _fetch(window: cute.Tensor, row: Tiles, stage: cute.Tensor) -> None:
     cute.copy(*atoms, source, target, pred=layout.is_owner())
 
 
-class TmaLoop(Loop):
+class TmaLoop(PipelineLoop):
     """One thread fetches. A stage is refilled once all warps have released it."""
 
     def start(self) -> None:
-        self._lag = 2 if self.ring.running else 1
+        self._lag = 2 if self.record.running else 1
         self._taken = cute.Var(0, cute.block_idx().x.dtype)
         for row in self.rows:
             current().note("pipeline", "TMA", row.layout)
@@ -108,37 +110,37 @@ class TmaLoop(Loop):
 
     @cute.jit
     def _fill(self) -> None:
-        for step in cute.range(self.ring.stages):
+        for step in cute.range(self.record.stages):
             self._fetch(step)
 
     @cute.jit
     def _fetch(self, step: Any) -> None:
         if (step < self.count) & (cute.warpgroup_idx() == 0) & cute.elect_one():
-            with self.ring.barriers.produce() as stage:
+            with self.record.barriers.produce() as stage:
                 for tma, row, memory in zip(
-                    self.ring.copies, self.rows, self.memories, strict=True
+                    self.record.copies, self.rows, self.memories, strict=True
                 ):
                     window = row.of(tma.tensor)[..., self.first + step]
                     cute.copy(tma, window, memory[..., stage.index], barrier=stage.full)
 
     @cute.jit
     def advance(self, step: Any) -> Any:
-        if self.ring.running:
-            cute.wgmma_wait(self.ring.running)
+        if self.record.running:
+            cute.wgmma_wait(self.record.running)
         if step >= self._lag:
-            self.ring.barriers.release()
-            self._fetch(step - self._lag + self.ring.stages)
+            self.record.barriers.release()
+            self._fetch(step - self._lag + self.record.stages)
         self._taken.value = step + 1
-        return self.ring.barriers.wait().index
+        return self.record.barriers.wait().index
 
     @cute.jit
     def finish(self) -> None:
-        if self.ring.running:
+        if self.record.running:
             cute.wgmma_wait()
         released = max(self._taken.value - self._lag, 0)
-        fetched = min(released + self.ring.stages, self.count)
+        fetched = min(released + self.record.stages, self.count)
         for _ in cute.range(fetched - self._taken.value):  # those that a `break` has left
-            self.ring.barriers.wait()
-        if self.ring.depth:  # an outer loop comes back to the ring
+            self.record.barriers.wait()
+        if self.record.depth:  # an outer loop comes back to these stages
             for _ in cute.range(fetched - released):
-                self.ring.barriers.release()
+                self.record.barriers.release()

@@ -15,10 +15,10 @@ from cute_py.tile.program import current
 
 INSTRUCTIONS = ("wgmma", "mma.sync", "fma")
 _WARPGROUP_ROWS, _WIDEST_WGMMA = 64, 256
-_MOST_SUMS = 128  # of a thread
+_MAX_ACCUMULATORS = 128  # of a thread
 
 
-def sum_type(dtype: cute.DType) -> cute.DType:
+def accumulator_type(dtype: cute.DType) -> cute.DType:
     """Return the type in which products of `dtype` are added."""
     return cute.int32 if dtype.is_integer else dtype if dtype.bits == 64 else cute.float32
 
@@ -27,11 +27,13 @@ def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     """Return the size of block that suits a product."""
     m, n, _ = padded(sizes)
     is_tall = m > _WARPGROUP_ROWS and (current().target.has("wgmma") or dtype is cute.float32)
-    return max(m * n * sum_type(dtype).bytes // (4 * _MOST_SUMS), WARPGROUP_SIZE << is_tall)
+    return max(
+        m * n * accumulator_type(dtype).bytes // (4 * _MAX_ACCUMULATORS), WARPGROUP_SIZE << is_tall
+    )
 
 
 @dataclass(frozen=True)
-class Multiplier:
+class MmaSelection:
     """An atom, repeated by groups of threads that each have a block of C (M, N)."""
 
     instruction: str
@@ -86,7 +88,7 @@ class Multiplier:
 
 def choose(
     sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, instruction: Any, warps: Any
-) -> Multiplier | None:
+) -> MmaSelection | None:
     """Return the fastest tensor-core instruction that the tiles fill, or None for plain FMA."""
     if instruction not in (None, *INSTRUCTIONS):
         raise cute.TraceError(f"`instruction` is one of {INSTRUCTIONS}, not {instruction!r}")
@@ -111,7 +113,7 @@ def choose(
 
 def _placed(
     name: str, sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, warps: Any
-) -> Multiplier | None:
+) -> MmaSelection | None:
     program, (m, n, k), dtype = current(), padded(sizes), dtypes[0]
     is_wgmma = name == "wgmma"
     if is_wgmma and (not program.target.has("wgmma") or dtype.bits == 64):
@@ -138,7 +140,7 @@ def _placed(
     if is_wgmma:
         width = min(n // along_n, _WIDEST_WGMMA)
         atom = cute.atoms.warpgroup_mma(dtypes, width, a_in_registers=a_in_registers)
-    return Multiplier(name, atom, sizes, (along_m, along_n))
+    return MmaSelection(name, atom, sizes, (along_m, along_n))
 
 
 @cute.jit

@@ -13,7 +13,7 @@ from cute_py.hardware import (
 )
 from cute_py.tile import checks
 from cute_py.tile.bits import Shape, padded
-from cute_py.tile.program import Access, Program, current
+from cute_py.tile.program import AccessRecord, Program, current
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +43,23 @@ class Tiles:
         return self.of(cute.select(self.tensor, self.order))
 
 
-class Source(NamedTuple):
+class PipelineInput(NamedTuple):
     """The record of one of a pipeline's rows."""
 
     row: Tiles
-    read: Access
+    read: AccessRecord
     label: str
     argument: str | None
     """The kernel's argument that it is of, unless it is of a view."""
 
 
 @dataclass(eq=False)
-class Ring:
+class PipelineRecord:
     """The record of a pipeline."""
 
     stages: int
     instruction: str | None
-    sources: list[Source]
+    sources: list[PipelineInput]
     is_checked_on_host: bool
     """Whether its rows must be equally long, and the host knows their lengths."""
     line: Any = field(default_factory=lambda: cute.source_line())
@@ -102,7 +102,7 @@ class Ring:
             self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP_SIZE)
 
 
-def _require_mappable(source: Source, rehearsal: Program) -> None:
+def _require_mappable(source: PipelineInput, rehearsal: Program) -> None:
     if not rehearsal.target.has("tma"):
         raise cute.TraceError(f"it needs {FEATURES['tma']}, not {rehearsal.target.arch}")
     if source.argument is None:
@@ -110,7 +110,7 @@ def _require_mappable(source: Source, rehearsal: Program) -> None:
             "the row is of a view that the kernel made, and a tensor map is made before the launch",
             "Pass the view as an argument, or select with the row's coordinate.",
         )
-    if any(map(source.read.conflicts_with, rehearsal.all(Access))):
+    if any(map(source.read.conflicts_with, rehearsal.all(AccessRecord))):
         raise cute.TraceError("the kernel also writes it", "Write to another tensor.")
     if padded(source.row.shape) != source.row.shape:
         raise cute.TraceError(
@@ -120,3 +120,6 @@ def _require_mappable(source: Source, rehearsal: Program) -> None:
         raise cute.TraceError(
             f"the block has {rehearsal.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
         )
+
+
+Ring = PipelineRecord
