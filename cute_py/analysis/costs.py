@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cute_py.analysis import transactions
 from cute_py.analysis.accesses import Access, Memory, WarpAccesses, warp_accesses
 from cute_py.hardware import BANK_BYTES, Space
+from cute_py.tensor import DTypeLike
 
 _SHOWN_COLLISIONS = 4
 
@@ -101,7 +102,7 @@ class Sectors:
 def bank_conflicts(
     access: Access,
     memory: Memory,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     vector: int | None = None,
     store: bool = False,
@@ -133,7 +134,7 @@ def bank_conflicts(
 
 
 def sectors(
-    access: Access, memory: Memory, dtype: Any = None, *, vector: int | None = None
+    access: Access, memory: Memory, dtype: DTypeLike | None = None, *, vector: int | None = None
 ) -> Sectors:
     """Return the 32-byte sectors that `access` touches if `memory` is global.
 

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from cute_py.analysis.gf2 import is_linear_by_stages
-from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, numeric, require_ints
+from cute_py.analysis.numeric_layout import MAX_LISTED, Numeric, int_modes, numeric, require_ints
 from cute_py.analysis.transactions import Ints
 from cute_py.errors import LayoutError
 from cute_py.layout import (
@@ -29,6 +29,7 @@ from cute_py.tensor import Tensor
 
 MAX_CANDIDATES = 1 << 16
 
+_Layout = Layout | ComposedLayout
 _Modes = list[tuple[int, int]]
 
 
@@ -55,7 +56,7 @@ def is_injective(layout: Layout | ComposedLayout | Tensor) -> bool:
 
 
 def _has_distinct_sums(layout: Layout) -> bool:
-    modes = [(extent, abs(stride)) for extent, stride in flat_modes(layout) if extent > 1]
+    modes = [(extent, abs(stride)) for extent, stride in int_modes(layout) if extent > 1]
     if any(stride == 0 for _, stride in modes):
         return False
     modes = _interleaved(modes)
@@ -64,7 +65,7 @@ def _has_distinct_sums(layout: Layout) -> bool:
     for (m, a), (n, b) in itertools.combinations(modes, 2):
         if math.lcm(a, b) < min(m * a, n * b):
             return False
-    core = Numeric(from_modes(modes))
+    core = Numeric(from_modes([*modes]))
     if core.size > MAX_LISTED:
         side = int(math.isqrt(MAX_LISTED) ** (1 / len(modes))) + 1
         corner = Numeric(from_modes([(min(extent, side), stride) for extent, stride in modes]))
@@ -131,7 +132,7 @@ def is_bijective(layout: Layout | ComposedLayout | Tensor) -> bool:
 def _start_if_contiguous(layout: Layout) -> int | None:
     """Return the least offset, if the offsets are consecutive numbers in some order."""
     modes = sorted(((n, abs(step)) for n, step in flat_modes(layout)), key=lambda mode: mode[1])
-    return offset_range(layout)[0] if merge(modes) in ([], [(size(layout), 1)]) else None
+    return int(offset_range(layout)[0]) if merge(modes) in ([], [(size(layout), 1)]) else None
 
 
 def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayout | Tensor) -> bool:
@@ -140,8 +141,7 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
     >>> same_function(Layout((2, (3, 4))), Layout(24)), same_function(Layout(4), Layout(4, 2))
     (True, False)
     """
-    are_layouts = isinstance(a, Layout | ComposedLayout) and isinstance(b, Layout | ComposedLayout)
-    if are_layouts and _coalesced(a) == _coalesced(b):
+    if isinstance(a, _Layout) and isinstance(b, _Layout) and _coalesced(a) == _coalesced(b):
         return True  # which holds for symbols and basis strides too
     f = numeric(a, "same_function")
     g = numeric(b, "same_function")
@@ -158,7 +158,7 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
     return bool(np.array_equal(f.listed("same_function"), g.listed("same_function")))
 
 
-def _coalesced(layout: Layout | ComposedLayout) -> Layout | ComposedLayout:
+def _coalesced(layout: _Layout) -> _Layout:
     """Return `layout` with its fewest modes. For strides, each function has one such form."""
     if not isinstance(layout, ComposedLayout):
         return from_modes(merge(flat_modes(layout)))
@@ -180,7 +180,7 @@ def _probe_indices(function: Numeric) -> set[int]:
     """Return the indices at which a difference is likely: each mode's powers of two and end."""
     indices = {0, function.size - 1}
     below = 1
-    for extent, _ in flat_modes(function.inner):
+    for extent, _ in int_modes(function.inner):
         indices.update(below << bit for bit in range((extent - 1).bit_length()))
         indices.add(below * (extent - 1))
         below *= extent
@@ -197,8 +197,8 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
     ([(1, 2)], [], [(0, 3), (1, 3)])
     """
     function = numeric(layout, "coordinates_at")
-    offset = as_integer(offset, "the offset")
-    require_ints((offset,), "the offset", "coordinates_at")
+    require_ints((as_integer(offset, "the offset"),), "the offset", "coordinates_at")
+    offset = int(offset)
     if function.size == 0:
         return []
     composed = function.layout
@@ -206,7 +206,7 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
     if isinstance(composed, Layout):
         indices = _preimage(function, target, offset)
     elif isinstance(composed.outer, Swizzle):
-        indices = _preimage(function, composed.outer(target) - composed.offset, offset)
+        indices = _preimage(function, composed.outer(target) - int(composed.offset), offset)
     else:
         found = np.flatnonzero(function.listed("coordinates_at") == offset)
         _require_few(len(found), function, offset)
@@ -219,12 +219,12 @@ def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
     """Return the indices at which `function.inner` is `target`, fixing the longest stride first."""
     modes = []
     below = 1
-    for extent, stride in merge(flat_modes(function.inner)):
+    for extent, stride in int_modes(from_modes(merge(flat_modes(function.inner)))):
         modes.append((extent, stride, below))
         below *= extent
     modes.sort(key=lambda mode: -abs(mode[1]))
     # A mode that runs backwards is counted from its far end.
-    partial: list[tuple[int, int]] = [(0, target - offset_range(function.inner)[0])]
+    partial = [(0, target - int(offset_range(function.inner)[0]))]
     for position, (extent, stride, below) in enumerate(modes):
         later = [(n, abs(step)) for n, step, _ in modes[position + 1 :]]
         span = _span(later)

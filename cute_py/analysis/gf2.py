@@ -83,7 +83,7 @@ def is_linear_by_stages(function: Layout | ComposedLayout | Swizzle) -> bool:
         count = size(function)
         return is_power_of_two(count) and are_disjoint(bases_of(function, count))
     greatest = sum((extent - 1) * stride for extent, stride in flat_modes(function.inner))
-    return (
+    return bool(
         function.offset == 0
         and is_linear_by_stages(function.inner)
         and is_linear_by_stages(function.outer)

@@ -82,7 +82,7 @@ def numeric(value: object, operation: str) -> Numeric:
             "Make a layout with Layout(shape, stride), or from text with Layout.parse.",
         )
     require_ints((*integers_of(layout), origin), value, operation)
-    return Numeric(layout, origin)
+    return Numeric(layout, int(origin))
 
 
 def require_ints(integers: Iterable[object], owner: object, operation: str) -> None:
@@ -104,14 +104,19 @@ def integers_of(function: Layout | ComposedLayout | Swizzle) -> tuple[object, ..
     return leaves((function.shape, function.stride)) if isinstance(function, Layout) else ()
 
 
+def int_modes(layout: Layout) -> list[tuple[int, int]]:
+    """Return (extent, stride) for each leaf of a layout that holds only Python ints."""
+    return [(int(extent), int(stride)) for extent, stride in flat_modes(layout)]
+
+
 def _reach(function: Layout | ComposedLayout | Swizzle, inputs: int) -> int:
     """Return a bound on every number met in evaluating `function` at inputs up to `inputs`."""
     if isinstance(function, Swizzle):
         return inputs + function.period
     if isinstance(function, ComposedLayout):
-        between = abs(function.offset) + _reach(function.inner, inputs)
+        between = abs(int(function.offset)) + _reach(function.inner, inputs)
         return max(between, _reach(function.outer, between))
-    modes = flat_modes(function)
+    modes = int_modes(function)
     count = math.prod(extent for extent, _ in modes)
     repeats = max(1, -(-inputs // max(count, 1)))  # an index past the end runs along the last mode
     return max(count, repeats * sum(max(extent, 1) * abs(stride) for extent, stride in modes))

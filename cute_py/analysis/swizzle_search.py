@@ -27,7 +27,7 @@ from cute_py.atoms import SWIZZLE_WIDTHS, hardware_swizzle
 from cute_py.errors import LayoutError
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, Space
 from cute_py.layout import Layout, Swizzle, cosize, offset_range, require_layout
-from cute_py.tensor import DType
+from cute_py.tensor import DType, DTypeLike
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ _SAMPLE = 4
 def find_swizzle(
     accesses: Access | Sequence[Access],
     layout: Layout,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     vector: int | Sequence[int | None] | None = None,
     store: bool | Sequence[bool] = False,
@@ -67,7 +67,7 @@ def find_swizzle(
             f"find_swizzle needs offsets from 0 to {MAX_SPAN - 1:,}, which {layout} exceeds",
             "Pass the layout of a tile in shared memory.",
         )
-    for access in given:
+    for access in given:  # Each must agree with those before.
         dtype = element_type(access, layout, dtype, "find_swizzle")
     vectors = _for_each(vector, "vector", len(given))
     stores = _for_each(store, "store", len(given))
@@ -77,7 +77,7 @@ def find_swizzle(
     ]
     trials = [each.first(_SAMPLE) for each in complete] + complete
     offsets = tile.listed("find_swizzle")
-    native = [hardware_swizzle(row, dtype) for row in sorted(SWIZZLE_WIDTHS)]
+    native = [hardware_swizzle(row, complete[0].dtype) for row in sorted(SWIZZLE_WIDTHS)]
     identity, *others = swizzles_within(int(offsets.max()).bit_length())
     for swizzle in (identity, *native, *others):
         serves = all(_is_conflict_free(trial, swizzle) for trial in trials)
@@ -87,7 +87,7 @@ def find_swizzle(
 
 
 def _for_each(option: T | Sequence[T], name: str, count: int) -> Sequence[T]:
-    if not isinstance(option, Sequence) or isinstance(option, str):
+    if not isinstance(option, Sequence):
         return [option] * count
     if len(option) != count:
         raise LayoutError(f"{name}={option!r} needs one entry for each of {count} accesses")

@@ -65,7 +65,7 @@ def on_keywords(function: Callable[P, T]) -> Callable[P, T]:
             if name not in known:
                 raise cute.TraceError(
                     f"`{function.__name__}` takes {', '.join(known)}, but no `{name}=`",
-                    for_keyword(name),
+                    KEYWORDS.advice(name),
                 )
         return function(*args, **kwargs)
 

@@ -10,11 +10,11 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cute_py as cute
 from cute_py.analysis import bases_of, ceil_log2, is_power_of_two, strided_mode
 from cute_py.hardware import WARP_SIZE
+from cute_py.tensor import Bool
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]
@@ -42,7 +42,7 @@ def basis_map(shape: Shape, axes: Axes) -> BasisMap:
     return {(along, i): (own, i) for own, i in bits_of(shape) if (along := axes[own]) is not None}
 
 
-def rearranged(registers: cute.Tensor, have: Sequence[Any], want: Sequence[Any]) -> cute.Tensor:
+def rearranged(registers: cute.Tensor, have: Sequence[object], want: Sequence[Bit]) -> cute.Tensor:
     """Return a view of registers in another order of bits, repeating along those they lack."""
     if tuple(have) == tuple(want):
         return registers
@@ -81,7 +81,7 @@ class BitLayout:
         cut = len(self.threads)
         return cute.make_layout(strided_mode(modes[:cut]), strided_mode(modes[cut:]))
 
-    def partition(self, tensor: cute.Tensor, thread: Any = None) -> cute.Tensor:
+    def partition(self, tensor: cute.Tensor, thread: cute.Int | None = None) -> cute.Tensor:
         """Return a thread's view of a tensor of the tile's shape, in the order of its registers."""
         if cute.product_each(tensor.shape) != padded(self.shape):
             tensor = cute.local_tile(tensor, padded(self.shape), (0,) * len(self.shape))
@@ -94,7 +94,7 @@ class BitLayout:
         line = cute.make_identity_tensor(padded(self.shape)[axis])
         return flat(cute.composition(line, along)[cute.thread_idx().x, None]).load()
 
-    def masked(self, registers: cute.Tensor, axes: Iterable[int], fill: Any) -> cute.Tensor:
+    def masked(self, registers: cute.Tensor, axes: Iterable[int], fill: cute.Scalar) -> cute.Tensor:
         """Return `registers` with `fill` where they lie past the tile's end along `axes`."""
         for axis in axes:
             if not is_power_of_two(self.shape[axis]):
@@ -102,7 +102,7 @@ class BitLayout:
                 registers = cute.math.where(inside, registers, registers.dtype(fill))
         return registers
 
-    def is_owner(self) -> Any:
+    def is_owner(self) -> Bool | None:
         """Return whether this thread is the first of those that hold the same elements."""
         copies = sum(1 << i for i, bit in enumerate(self.threads) if bit is None)
         return cute.thread_idx().x & copies == 0 if copies else None
@@ -156,11 +156,15 @@ def decomposed(tv: cute.Layout, shape: Shape) -> tuple[list[Bit | None], list[Bi
     return [known.get(x) for x in strides[0]], [bit for x in strides[1] if (bit := known[x])]
 
 
-def fitted(shape: Shape, threads: Iterable[Any], values: Iterable[Any] = ()) -> BitLayout:
+def fitted(
+    shape: Shape, threads: Iterable[Bit | None], values: Iterable[Bit | None] = ()
+) -> BitLayout:
     """Return a layout without the bits that `shape` lacks, and with registers for its others."""
     own = bits_of(shape)
     lanes = tuple(bit if bit in own else None for bit in threads)
-    rest = (bit for bit in dict.fromkeys((*values, *own)) if bit in own and bit not in lanes)
+    rest = (
+        bit for bit in dict.fromkeys((*values, *own)) if bit and bit in own and bit not in lanes
+    )
     return BitLayout(shape, lanes, tuple(rest))
 
 

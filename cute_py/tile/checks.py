@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import cute_py as cute
+from cute_py.errors import SourceLine
 from cute_py.tile.program import AccessRecord, Node, Program
 
 _UNEQUAL_ROWS_ADVICE = "Put None at the mode that the rows share, or pass `stop=` to end early."
@@ -29,7 +29,7 @@ def warn_of_dropped_results(rehearsal: Program) -> None:
             warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
 
 
-def require_equal_rows(counts: Sequence[Any], line: Any) -> None:
+def require_equal_rows(counts: Sequence[cute.Int], line: SourceLine | None) -> None:
     """Refuse a pipeline whose rows differ in length. On the host, that holds for every call."""
     if not all(cute.static(count == counts[0]) for count in counts[1:]):
         numbers = " and ".join(map(str, cute.static(tuple(counts))))
@@ -38,7 +38,7 @@ def require_equal_rows(counts: Sequence[Any], line: Any) -> None:
 
 
 @cute.jit
-def assert_equal_rows(counts: Sequence[Any]) -> None:
+def assert_equal_rows(counts: Sequence[cute.Int]) -> None:
     """Like `require_equal_rows`, for lengths that only the kernel knows."""
     for count in counts[1:]:
         assert count == counts[0], (

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cute_py as cute
+from cute_py.layout import known_multiple
 
 
 class Contiguity(NamedTuple):
@@ -15,20 +17,14 @@ class Contiguity(NamedTuple):
     multiple: int
 
 
-def _is_known_multiple(number: Any, factor: int) -> bool:
-    """Return whether an integer is a multiple of `factor` whenever the kernel runs."""
-    if isinstance(number, cute.Arithmetic):
-        return bool((number + 0).known_multiple_of(factor))  # the sum makes a bool an integer
-    return bool(number % factor == 0)
-
-
 def after(
-    function: Any, contiguity: Contiguity, operands: tuple[Any, ...], position: int
+    function: object, contiguity: Contiguity, operands: Sequence[cute.Int], position: int
 ) -> Contiguity | None:
     """Return what is left of one operand's contiguity, if the others are integers."""
     if function is not operator.add and (function is not operator.sub or position):
         return None
+    addend = operands[1 - position] + 0  # the sum makes a bool an integer
     multiple = contiguity.multiple
-    while multiple > 1 and not _is_known_multiple(operands[1 - position], multiple):
+    while multiple > 1 and not known_multiple(addend, multiple):
         multiple //= 2
     return Contiguity(contiguity.axis, multiple)

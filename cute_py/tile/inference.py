@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import math
 
-from cute_py.hardware import VECTOR_BYTES
+from cute_py.hardware import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP_SIZE
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, bits_of, coalesced, padded
 from cute_py.tile.program import Node, Program
 
 _ELEMENTS_PER_THREAD = 32
-_FEWEST_THREADS, MOST_THREADS = 64, 1024
+_FEWEST_THREADS = 2 * WARP_SIZE
+MOST_THREADS = MAX_BLOCK_THREADS
 
 Neighbours = dict[Node, list[tuple[Node, BasisMap]]]
 
@@ -24,7 +25,7 @@ def choose_threads(rehearsal: Program) -> int:
     """Return the size of block that suits a kernel's products, or else its largest tile."""
     largest = max(map(elements, rehearsal.all(Node)), default=1)
     wanted = rehearsal.wanted_threads or largest // _ELEMENTS_PER_THREAD
-    return rehearsal.demanded_threads or min(max(wanted, _FEWEST_THREADS), MOST_THREADS)
+    return rehearsal.demanded_threads or min(max(wanted, _FEWEST_THREADS), MAX_BLOCK_THREADS)
 
 
 def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
@@ -51,7 +52,8 @@ def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
     spread(collections.deque(layouts))
     for node in sorted(nodes, key=lambda node: (-elements(node), node.preferred is None)):
         if node not in layouts:
-            last, vector = len(node.shape) - 1, VECTOR_BYTES // node.dtype.bytes
+            last = len(node.shape) - 1
+            vector = node.dtype.count_in(VECTOR_BYTES)
             layout = node.preferred or coalesced(node.shape, last, vector, rehearsal.threads)
             layouts[node] = layout.with_register_bits(register_bits[node])
             spread(collections.deque([node]))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
+from cute_py.hardware import MAX_BLOCK_THREADS
+from cute_py.layout import IntTuple
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, padded
 
@@ -39,7 +40,7 @@ class TileLayout:
             raise cute.LayoutError(f"`threads` is a Python int and a power of two, not {threads!r}")
         return shown(as_bits(shapes.as_shape(shape), layout, threads))
 
-    def partition(self, tensor: cute.Tensor, thread: Any = None) -> cute.Tensor:
+    def partition(self, tensor: cute.Tensor, thread: cute.Int | None = None) -> cute.Tensor:
         """Return a thread's view of a tensor of the tile's shape, in the order of its registers."""
         return self._bits.partition(tensor, thread)
 
@@ -54,14 +55,15 @@ class TileLayout:
     def __str__(self) -> str:
         return f"{cute.Layout(self.shape)}".split(":")[0] + f" as {self.tv}"
 
-    def __drawn_as__(self) -> Any:
+    def __drawn_as__(self) -> tuple[Shape, cute.Layout]:
         return padded(self.shape), self.tv
 
-    def _repr_mimebundle_(self, **_: Any) -> Any:
+    def _repr_mimebundle_(self, **_: object) -> object:
         return cute.viz.draw(self)._repr_mimebundle_()  # IPython's protocol
 
 
-LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[Any, cute.Layout]
+MemoryLayout = cute.Layout | cute.ComposedLayout
+LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[IntTuple, cute.Layout]
 
 
 def shown(layout: BitLayout) -> TileLayout:
@@ -69,7 +71,7 @@ def shown(layout: BitLayout) -> TileLayout:
     return TileLayout(layout.shape, layout.tv)
 
 
-def as_bits(shape: Shape, layout: Any, threads: int) -> BitLayout:
+def as_bits(shape: Shape, layout: LayoutLike, threads: int) -> BitLayout:
     """Return what `TileLayout.of` describes."""
     if isinstance(layout, TileLayout):
         layout = padded(layout.shape), layout.tv
@@ -89,15 +91,17 @@ def as_bits(shape: Shape, layout: Any, threads: int) -> BitLayout:
     if cute.size(tv, 0) > threads:
         raise cute.LayoutError(
             f"this layout has {cute.size(tv, 0)} threads, but the block has at most {threads}",
-            "Give it fewer, or launch with a larger `block=`, up to 1024.",
+            f"Give it fewer, or launch with a larger `block=`, up to {MAX_BLOCK_THREADS}.",
         )
     own, values = decomposed(tv, tiler)
     return fitted(shape, own + [None] * (ceil_log2(threads) - len(own)), values)
 
 
-def threads_of(layout: Any) -> int:
+def threads_of(layout: LayoutLike) -> int:
     """Return how many threads a layout that the author made needs."""
     if isinstance(layout, TileLayout):  # it follows the block
         return 0
-    tv = layout[1] if isinstance(layout, tuple) else getattr(layout, "layout_tv", layout)
+    if isinstance(layout, cute.TiledCopy):
+        layout = layout.layout_tv
+    tv = layout[1] if isinstance(layout, tuple) else layout
     return operator.index(cute.size(tv, 0))

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import cute_py as cute
-from cute_py.hardware import (
-    Target,
-)
+from cute_py.errors import SourceLine
+from cute_py.hardware import Space, Target
+from cute_py.tensor import Engine
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, Shape
-from cute_py.tile.layouts import as_bits, shown, threads_of
+from cute_py.tile.layouts import LayoutLike, MemoryLayout, as_bits, shown, threads_of
 from cute_py.tile.report import Choice
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Link(NamedTuple):
 class AccessRecord(NamedTuple):
     """The record of a load or a store."""
 
-    memory: Any
+    memory: Engine
     kind: str
     in_loop: bool
     node: Node | None
@@ -97,7 +97,7 @@ class AccessRecord(NamedTuple):
 
     def races_in_place(self, earlier: AccessRecord) -> bool:
         """Return whether an element's owner and its copies race, if the two tensors are one."""
-        both_global = self.memory.space == earlier.memory.space == "global"
+        both_global = self.memory.space == earlier.memory.space == Space.GLOBAL
         if not (both_global and self.is_replicated and earlier.node):
             return False
         if self.kind == "read":
@@ -112,11 +112,11 @@ class Program:
         self.threads = threads
         self.target = target
         self.is_rehearsal = rehearsal is None
-        self.records: list[Any] = [] if rehearsal is None else rehearsal.records
+        self.records: list[object] = [] if rehearsal is None else rehearsal.records
         self.links: list[Link] = []
-        self.arguments: dict[str, Any] = {}
+        self.arguments: dict[str, object] = {}
         self.choices: list[Choice] = []
-        self.expected: dict[Any, list[Node]] = {}
+        self.expected: dict[SourceLine | None, list[Node]] = {}
         """By line, the tiles that an author would not make without using them."""
         self.wanted_threads = self.demanded_threads = 0
         self.in_block = f" in a block of {threads}"
@@ -135,7 +135,7 @@ class Program:
         if self._position != len(self.records):
             raise _diverged()
 
-    def require_uniform(self, *values: Any) -> None:
+    def require_uniform(self, *values: object) -> None:
         """Refuse the kernel unless all threads come here together, and with the same `values`."""
         if not self.is_rehearsal:
             cute.require_uniform("a tile operation", *values, advice=_PER_THREAD_ADVICE)
@@ -158,7 +158,7 @@ class Program:
             raise _diverged()
         return node
 
-    def demand(self, shape: Shape, layout: Any) -> BitLayout:
+    def demand(self, shape: Shape, layout: LayoutLike) -> BitLayout:
         """Return a layout that the author asks for, and make the block large enough for it."""
         wanted = as_bits(shape, layout, self.threads)
         self.wanted_threads = max(self.wanted_threads, threads_of(layout))
@@ -173,10 +173,12 @@ class Program:
         """Return the records of one kind."""
         return [record for record in self.records if isinstance(record, kind)]
 
-    def note(self, operation: str, detail: str, layout: Any = None) -> None:
+    def note(
+        self, operation: str, detail: str, layout: BitLayout | MemoryLayout | None = None
+    ) -> None:
         """Add a choice to the report, at the author's line."""
-        layout = shown(layout) if isinstance(layout, BitLayout) else layout
-        self.choices.append(Choice(cute.source_line(), operation, detail, layout))
+        public = shown(layout) if isinstance(layout, BitLayout) else layout
+        self.choices.append(Choice(cute.source_line(), operation, detail, public))
 
     def access(self, tensor: cute.Tensor, kind: str, node: Node | None = None) -> AccessRecord:
         """Record an access, after a barrier if it could overtake another thread's earlier one."""
@@ -199,7 +201,7 @@ class Program:
                 cute.sync_threads()
         return own
 
-    def buffer(self, key: Hashable, layout: Any, dtype: cute.DType) -> cute.Tensor:
+    def buffer(self, key: Hashable, layout: int | MemoryLayout, dtype: cute.DType) -> cute.Tensor:
         """Return the shared memory named `key`, once no thread reads what it held."""
         if key in self._buffers or cute.loop_depth():
             cute.sync_threads()

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from cute_py.errors import SourceLine
+from cute_py.tile.layouts import MemoryLayout, TileLayout
+
 
 class Choice(NamedTuple):
     """One decision."""
 
-    line: Any
+    line: SourceLine | None
     """The author's line, with `.file`, `.number` and `.text`."""
     operation: str
     detail: str
-    layout: Any
+    layout: TileLayout | MemoryLayout | None
     """A `TileLayout`, the layout of shared memory, or None."""
 
 
@@ -39,11 +42,11 @@ class Choices(Sequence[Choice]):
         for choice in self:
             if choice.line != line:
                 line = choice.line
-                yield f"{line}: {line.text}".rstrip()
+                yield f"{line}: {line.text if line else ''}".rstrip()
             yield f"    {choice.operation}: {choice.detail}"
             if choice.layout is not None:
                 yield f"        {choice.layout}"
 
-    def __drawn_as__(self) -> dict[str, Any]:
+    def __drawn_as__(self) -> dict[str, object]:
         shown = (choice for choice in self if choice.layout is not None)
         return {f"{x.line}, {x.operation}: {x.detail}": x.layout for x in shown}

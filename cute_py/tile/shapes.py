@@ -15,7 +15,7 @@ from cute_py.tile.bits import Shape, padded
 MOST_ELEMENTS = 1 << 17  # twice the registers of a block, as 16-bit numbers would fill them
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: object) -> Shape:
     """Return the extents of a tile."""
     extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     if any(isinstance(x, cute.Arithmetic) and hasattr(x, "shape") for x in extents):
@@ -31,7 +31,7 @@ def as_shape(shape: Any) -> Shape:
     return _checked(tuple(map(int, extents)))
 
 
-def shape_at(shape: Any, coord: Any) -> Shape:
+def shape_at(shape: object, coord: object) -> Shape:
     """Like `as_shape`, in a call whose next argument is a coordinate."""
     try:
         return as_shape(shape)
@@ -53,7 +53,7 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
-def require_number(value: Any) -> bool:
+def require_number(value: object) -> bool:
     """Refuse what cannot stand beside a tile. The result is False, for use in a filter."""
     is_traced = isinstance(value, cute.Arithmetic) and not isinstance(value, cute.Tensor)
     if not (is_traced or isinstance(value, int | float | np.generic)):
@@ -90,7 +90,7 @@ def reshaped(shape: Shape, extents: Sequence[Any]) -> Shape:
     return _checked(tuple(rest if test else x for x, test in zip(known, is_open, strict=True)))
 
 
-def axes_of(axis: Any, shape: Shape) -> list[int]:
+def axes_of(axis: int | Sequence[int] | None, shape: Shape) -> list[int]:
     """Return the axes that an `axis=` names."""
     rank = len(shape)
     named = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
@@ -109,7 +109,7 @@ def permutation(axes: Sequence[Any], shape: Shape) -> tuple[int, ...]:
     return tuple(order)
 
 
-def expanded(shape: Shape, index: Any) -> tuple[Shape, tuple[int, ...]]:
+def expanded(shape: Shape, index: object) -> tuple[Shape, tuple[int, ...]]:
     """Return the shape after a subscript such as `[:, None]`, and where the old axes went."""
     entries = list(index) if isinstance(index, tuple) else [index]
     is_whole = [isinstance(x, slice) and x == slice(None) for x in entries]

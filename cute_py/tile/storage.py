@@ -1,16 +1,16 @@
-"""Where a tile's elements are: in registers, in shared memory, or computed for each use."""
+"""Where a tile's elements are: in registers, in shared memory, or rematerialised for each use."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cute_py as cute
 from cute_py.tile import shapes
 from cute_py.tile.bits import Axes, BitLayout, Shape, basis_map, coalesced
 from cute_py.tile.inference import infer_layouts
-from cute_py.tile.layouts import TileLayout, shown
+from cute_py.tile.layouts import MemoryLayout, TileLayout, shown
 from cute_py.tile.lower import shared
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, Node, current
@@ -19,6 +19,7 @@ from cute_py.tile.values import Tile
 _MAX_REMATERIALISED_OPS = 64
 
 TileOperand = tuple[Tile, Axes]
+Compute = Callable[..., cute.Tensor]
 
 
 class RegisterTile(Tile):
@@ -52,9 +53,7 @@ class RegisterTile(Tile):
 class RematerialisedTile(Tile):
     """A tile of coordinates and numbers alone, which is computed afresh for each use."""
 
-    def __init__(
-        self, shape: Shape, dtype: cute.DType, compute: Callable[..., cute.Tensor], length: int = 1
-    ) -> None:
+    def __init__(self, shape: Shape, dtype: cute.DType, compute: Compute, length: int = 1) -> None:
         self.shape, self.dtype, self._compute, self._length = shape, dtype, compute, length
 
     def _registers(self, layout: BitLayout) -> cute.Tensor:
@@ -75,22 +74,21 @@ class RematerialisedTile(Tile):
 class SharedTile(Tile):
     """A tile in shared memory, whose padding holds zeros."""
 
-    def __init__(self, shape: Shape, memory: cute.Tensor, ring: Any = None) -> None:
-        self.shape, self.dtype, self._memory, self._pipeline = shape, memory.dtype, memory, ring
+    def __init__(self, shape: Shape, memory: cute.Tensor, pipeline: object = None) -> None:
+        self.shape, self.dtype, self._memory, self._pipeline = shape, memory.dtype, memory, pipeline
 
     def _registers(self, layout: BitLayout) -> cute.Tensor:
         return shared.read(self._memory, layout)
 
-    def transpose(self, *axes: Any) -> Tile:
+    def transpose(self, *axes: int | Sequence[int]) -> Tile:
         order = shapes.permutation(axes, self.shape)
         shape = tuple(self.shape[axis] for axis in order)
         masks = _masks_of([(self, tuple(map(order.index, range(self.ndim))))])
-        return SharedTile(shape, cute.select(self._memory, order), self._pipeline)._with_masks(
-            masks
-        )
+        memory = cute.select(self._memory, order)
+        return SharedTile(shape, memory, self._pipeline)._with_masks(masks)
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> MemoryLayout:
         return self._memory.layout
 
     @property
@@ -118,7 +116,7 @@ def link(node: Node, operands: Sequence[TileOperand]) -> None:
 
 
 def make(
-    node: Node, operands: Sequence[TileOperand], compute: Callable[[BitLayout], Any]
+    node: Node, operands: Sequence[TileOperand], compute: Callable[[BitLayout], cute.Tensor | None]
 ) -> RegisterTile:
     """Return the tile of `node`. Only the real trace computes its registers."""
     link(node, operands)
@@ -127,9 +125,7 @@ def make(
 
 def mask_of(window: cute.Tensor, shape: Shape) -> tuple[TileOperand, ...]:
     """Return the masks of a tile that is read from `window`."""
-    inside = RematerialisedTile(
-        shape, cute.bool_, lambda layout: layout.partition(window).in_bounds()
-    )
+    inside = RematerialisedTile(shape, cute.bool_, lambda own: own.partition(window).in_bounds())
     return (whole(inside),) if window.bounds else ()
 
 
@@ -143,7 +139,7 @@ def _masks_of(operands: Sequence[TileOperand]) -> tuple[TileOperand, ...]:
     return tuple(found.values())
 
 
-def result_type(operands: Sequence[TileOperand], compute: Callable[..., Any]) -> cute.DType:
+def result_type(operands: Sequence[TileOperand], compute: Compute) -> cute.DType:
     """Find the type by computing on stand-ins, in code that only the rehearsal records."""
 
     def find() -> cute.DType:
@@ -152,9 +148,7 @@ def result_type(operands: Sequence[TileOperand], compute: Callable[..., Any]) ->
     return current().record(cute.DType, find)
 
 
-def _computed(
-    operands: Sequence[TileOperand], compute: Callable[..., Any], layout: BitLayout
-) -> Any:
+def _computed(operands: Sequence[TileOperand], compute: Compute, layout: BitLayout) -> cute.Tensor:
     return compute(*(tile._along(layout, axes) for tile, axes in operands))
 
 
@@ -163,10 +157,7 @@ def _same(registers: cute.Tensor) -> cute.Tensor:
 
 
 def derive(
-    shape: Shape,
-    operands: Sequence[TileOperand],
-    compute: Callable[..., Any] = _same,
-    **fields: Any,
+    shape: Shape, operands: Sequence[TileOperand], compute: Compute = _same, **fields: Any
 ) -> RegisterTile:
     """Return the tile that `compute` makes from each thread's registers of `operands`."""
     dtype = result_type(operands, compute)
@@ -175,9 +166,7 @@ def derive(
     return result._with_masks(_masks_of(operands))
 
 
-def lazily(
-    shape: Shape, operands: Sequence[TileOperand], compute: Callable[..., Any] = _same
-) -> Tile:
+def lazily(shape: Shape, operands: Sequence[TileOperand], compute: Compute = _same) -> Tile:
     """Like `derive`, but a function of rematerialised tiles is one too."""
     length = 1 + sum(getattr(tile, "_length", _MAX_REMATERIALISED_OPS) for tile, _ in operands)
     if length > _MAX_REMATERIALISED_OPS:
@@ -186,7 +175,9 @@ def lazily(
     return RematerialisedTile(shape, result_type(operands, compute), rematerialise, length)
 
 
-def stage(tile: Tile, key: Any, axis: int | None = None, given: Any = None) -> SharedTile:
+def stage(
+    tile: Tile, key: Hashable, axis: int | None = None, given: MemoryLayout | None = None
+) -> SharedTile:
     """Return `tile` in the shared memory named `key`, contiguous along `axis` if that is given."""
     source, program = tile._in_registers(), current()
     program.require_uniform()
@@ -200,3 +191,36 @@ def stage(tile: Tile, key: Any, axis: int | None = None, given: Any = None) -> S
     if not program.is_rehearsal:
         shared.write(source._registers(source._node.layout), source._node.layout, memory)
     return SharedTile(tile.shape, memory)._with_masks(tile._masks)
+
+
+class TilePhi:
+    """The registers of a tile where paths of control meet. Each path converts to its layout."""
+
+    def __init__(self, sample: Tile) -> None:
+        self._tile = make(
+            current().node(sample.shape, lambda: sample.dtype),
+            [],
+            lambda layout: cute.make_rmem_tensor(1 << len(layout.values), sample.dtype),
+        )
+
+    def stage(self, value: object) -> Callable[[], None]:
+        """Read `value`, and return the function that writes it here."""
+        own, node = self._tile, self._tile._node
+        if not isinstance(value, Tile) or (value.shape, value.dtype) != (own.shape, own.dtype):
+            raise cute.TraceError(f"it is {own} on one path and {value!r} on another")
+        current().require_uniform()
+        link(node, [whole(value)])
+        if current().is_rehearsal:
+            node.writes += 1
+            if value._node:
+                value._node.goes_to = node
+            return lambda: None
+        target, source = own._registers(node.layout), value._registers(node.layout)
+        if source is target:  # as after a product, which may still be running
+            return lambda: None
+        snapshot = source.load()
+        return lambda: target.store(snapshot)
+
+    def load(self) -> Tile:
+        """Return the tile that came by whichever path was taken."""
+        return derive(self._tile.shape, [whole(self._tile)], comes_from=self._tile._node)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+
+import numpy as np
 
 import cute_py as cute
+from cute_py.tensor import DTypeLike, ScalarLike
 from cute_py.tile import advice, contiguity, shapes
 from cute_py.tile.bits import Axes, BitLayout, padded, rearranged
-from cute_py.tile.layouts import LayoutLike, shown
+from cute_py.tile.layouts import LayoutLike, MemoryLayout, shown
 from cute_py.tile.program import Node, current
 
 Axis = int | Sequence[int] | None
+Other: TypeAlias = "Tile | ScalarLike | np.ndarray"
 
 
-def _augmented(function: Callable[[Any, Any], Any]) -> Callable[[Tile, Any], Any]:
+def _augmented(function: Callable[[Tile, Other], Tile]) -> Callable[[Tile, Other], Tile]:
     """Return `+=` or its like. It makes a new tile, which an author may not expect."""
 
-    def assign(self: Tile, other: Any) -> Any:
+    def assign(self: Tile, other: Other) -> Tile:
         result = function(self, other)
         current().expect_use(result._node)
         return result
@@ -92,41 +96,40 @@ class Tile(cute.Arithmetic):
         places = tuple(map(order.index, range(self.ndim)))
         return self._moved(tuple(self.shape[axis] for axis in order), places)
 
-    def __getitem__(self, index: Any) -> Tile:
+    def __getitem__(self, index: object) -> Tile:
         """Return the tile with new axes of extent 1, as in `t[:, None]`."""
         return self._moved(*shapes.expanded(self.shape, index))
 
     def _moved(self, shape: tuple[int, ...], places: tuple[int, ...]) -> Tile:
         result = storage.lazily(shape, [(self, places)])
-        result._contiguity = self._contiguity and self._contiguity._replace(
-            axis=places[self._contiguity.axis]
-        )
+        if self._contiguity:
+            result._contiguity = self._contiguity._replace(axis=places[self._contiguity.axis])
         return result
 
     def reshape(self, *shape: int | Sequence[int]) -> Tile:
         """Return the same elements, in row-major order, in a shape that may have one -1."""
         return reshaping.reshape(self, shapes.reshaped(self.shape, shape))
 
-    def to(self, dtype: Any) -> Tile:
+    def to(self, dtype: DTypeLike) -> Tile:
         """Return the tile converted to `dtype`."""
         dtype = cute.as_dtype(dtype)
         return self if dtype is self.dtype else self._operate(lambda x: x.to(dtype), self)
 
     _cast = to
 
-    def map(self, function: Callable[[Any], Any]) -> Tile:
+    def map(self, function: Callable[[cute.Scalar], cute.Scalar]) -> Tile:
         """Return `function` of each element. It takes one number, and may branch.
 
         It must be pure, since each thread that holds a copy of an element calls it.
         """
         return padding.map_inside(self, function)
 
-    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         tiles = [x for x in operands if isinstance(x, Tile) or shapes.require_number(x)]
         shape = shapes.broadcast(*(tile.shape for tile in tiles))
         current().require_uniform(*operands)
         if len(operands) == 2 and isinstance(operands[1], Tile):
-            tiles[-1] = masked_division.guarded(function, *operands)
+            tiles[-1] = padding.guarded(function, *operands)
 
         def compute(*registers: cute.Tensor) -> cute.Tensor:
             own = iter(registers)
@@ -208,7 +211,7 @@ class Tile(cute.Arithmetic):
             )
         return storage.derive(self.shape, [storage.whole(self)], layout=wanted, owns=False)
 
-    def to_shared(self, layout: cute.Layout | cute.ComposedLayout | None = None) -> Tile:
+    def to_shared(self, layout: MemoryLayout | None = None) -> Tile:
         """Return the tile in shared memory, from which any layout can read it."""
         return storage.stage(self, object(), given=layout)
 
@@ -222,8 +225,8 @@ class Tile(cute.Arithmetic):
         """The CuTe tensor under it: this thread's registers, or the shared memory."""
         raise NotImplementedError
 
-    def __carrier__(self) -> Any:
-        return loop_carried.TilePhi(self)
+    def __carrier__(self) -> storage.TilePhi:
+        return storage.TilePhi(self)
 
     def __gather__(self) -> cute.Tensor:
         advice = "Call it outside the branch or loop: only one thread prints a line with a tile."
@@ -241,7 +244,7 @@ class Tile(cute.Arithmetic):
     def __iter__(self) -> NoReturn:
         raise cute.TraceError("a tile cannot be looped over", "Use `.map`, or a reduction.")
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise cute.TraceError("a tile never changes", "Make a new one with tile.where.")
 
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
@@ -254,5 +257,5 @@ class Tile(cute.Arithmetic):
 
 
 # These build on `Tile`, so they come last, and the package imports this module before them.
-from cute_py.tile import loop_carried, storage  # noqa: E402
-from cute_py.tile.api import dot, masked_division, padding, reductions, reshaping  # noqa: E402
+from cute_py.tile import storage  # noqa: E402
+from cute_py.tile.api import dot, padding, reductions, reshaping  # noqa: E402

@@ -62,6 +62,10 @@ def _checked_layout(layout: object, x: cute.Tensor) -> cute.Layout:
     return layout
 
 
+def _modes(tensor: cute.Tensor) -> list[cute.Layout]:
+    return [cute.Layout(shape, stride) for shape, stride in modes_of(tensor)]
+
+
 def _leaves(layout: cute.Layout) -> list[Mode]:
     return [(leaf.shape, leaf.stride) for leaf in cute.flatten(layout)]
 
@@ -69,7 +73,7 @@ def _leaves(layout: cute.Layout) -> list[Mode]:
 def _common_shape(x: cute.Tensor, layout: cute.Layout) -> tuple[int, ...]:
     """Return the extents to copy. Only padding, the end of a last block, may be dropped."""
     shape = []
-    for i, (given, wanted) in enumerate(zip(x.layout, layout, strict=True)):
+    for i, (given, wanted) in enumerate(zip(_modes(x), layout, strict=True)):
         extents = cute.static(tuple(extent for extent, _ in _leaves(given)))
         if cute.size(wanted) <= math.prod(extents) - max(math.prod(extents[:-1]), 1):
             raise cute.LaunchError(
@@ -92,7 +96,9 @@ def _memory_shape(layout: cute.Layout) -> tuple[int, ...]:
         if stride == 0:  # Its extent is 1, and it stays beside its neighbours.
             later = [n * step for n, step in leaves[i + 1 :] if n > 1]
             earlier = [step for n, step in leaves[:i] if n > 1]
-            stride = (later or earlier[-1:])[0] if earlier else reach
+            if not earlier:
+                return -reach, True
+            stride = later[0] if later else earlier[-1]
         return -stride, extent == 1
 
     shape = []
@@ -129,14 +135,14 @@ def _view_of(tensor: cute.Tensor, boxes: Sequence[IndexBox]) -> cute.Tensor:
     """Return the plain tensor of one box of each mode."""
     offset = 0
     modes = [(1, 0)]
-    for mode, (start, digits) in zip(tensor.layout, boxes, strict=True):
+    for mode, (start, digits) in zip(_modes(tensor), boxes, strict=True):
         offset += mode(start)
         modes += [(count, mode(step)) for count, step in digits if count > 1]
     return offset_view(tensor, offset, cute.Layout(*zip(*modes, strict=True)))
 
 
 def _copy_nested(source: cute.Tensor, target: cute.Tensor, shape: tuple[int, ...]) -> None:
-    steps = [_leaf_steps(*modes) for modes in zip(source.layout, target.layout, strict=True)]
+    steps = [_leaf_steps(*modes) for modes in zip(_modes(source), _modes(target), strict=True)]
     if any(above % step for own in steps for step, above in itertools.pairwise(own)):
         plain = cute.empty(shape, like=source)  # blocks of 3 and of 8 have no common boxes
         _copy_nested(source, plain, shape)
@@ -150,7 +156,7 @@ def _zero_padding(target: cute.Tensor, shape: tuple[int, ...], memory: cute.Tens
     if cute.size(memory) > cute.size(target):
         apply(lambda: 0, [], as_bits(memory))
         return
-    steps = [_leaf_steps(mode) for mode in target.layout]
+    steps = [_leaf_steps(mode) for mode in _modes(target)]
     for padded in range(len(shape)):
         starts = [extent if i == padded else 0 for i, extent in enumerate(shape)]
         for boxes in itertools.product(*map(_boxes, starts, shape_of(target), steps)):

@@ -146,7 +146,7 @@ class _LineView(NamedTuple):
         step, pitch, _ = self.tensor.layout.stride
         return _vector_at(self.tensor, self.start + line * pitch + first * step, width)
 
-    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Scalar:
+    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Int:
         """Return whether the elements of that vector all exist."""
         length, lines, _ = self.tensor.shape
         return (line >= 0) & (line < lines) & (first >= 0) & (first + width <= length)
@@ -158,7 +158,7 @@ class _LineView(NamedTuple):
         tail = (skew + cute.size(self.tensor, 0)) // width * width
         return index // width * tail + index % width - skew
 
-    def is_peeled(self, line: cute.Int, element: cute.Int) -> cute.Scalar:
+    def is_peeled(self, line: cute.Int, element: cute.Int) -> cute.Int:
         """Return whether an element exists, but not all of its vector."""
         width = self.access.width
         first = element - (self.skew(line, width) + element) % width

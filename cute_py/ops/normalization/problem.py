@@ -110,6 +110,7 @@ def reduce_row(
         return state
     if not access.is_interleaved:
         return cute.cluster_reduce(state, merge, width=tiling.threads)
+    assert not isinstance(state[0], int | float)
     shape = (tiling.rows_per_block, tiling.threads), len(state)
     states = cute.make_smem_tensor(shape, state[0].dtype)
     _, local_row, rank = thread_position(access, tiling)
@@ -120,7 +121,7 @@ def reduce_row(
     return functools.reduce(merge, partials)
 
 
-def in_any_row(flag: cute.Scalar, access: RowAccess, tiling: RowTiling) -> cute.Scalar:
+def in_any_row(flag: cute.Int, access: RowAccess, tiling: RowTiling) -> cute.Int:
     """Return whether a row's `flag` is set in any of the rows that call `reduce_row` together."""
     # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
     if tiling.rows_per_block == 1 or (tiling.threads <= WARP_SIZE and not access.is_interleaved):

@@ -7,6 +7,7 @@ of a row's threads, and from the total each thread computes its results.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import cute_py as cute
 from cute_py.ops.normalization.fragments import RowFragment
@@ -20,7 +21,7 @@ _MIN_VARIANCE = 2.0**-80  # below it, squares and products with a gradient may h
 _MAX_MEAN = 2.0**24  # in deviations; beyond it, the mean's rounding error outweighs the spread
 
 
-def is_in_range(variance: cute.Scalar) -> cute.Scalar:
+def is_in_range(variance: cute.Scalar | cute.Arithmetic) -> Any:
     """Return whether float32 has found this variance, `eps` included, with all its digits."""
     return (variance >= _MIN_VARIANCE) & (variance < cute.math.inf)
 
@@ -55,7 +56,7 @@ class ReductionOp:
         """Return the thread's results, given the state of the whole row."""
         raise NotImplementedError
 
-    def is_accurate(self, total: State) -> cute.Scalar:
+    def is_accurate(self, total: State) -> cute.Int:
         """Return whether float32 has sufficed. If not, the row is recomputed in float64."""
         return True
 
@@ -130,7 +131,7 @@ class RmsNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._x * self._rstd(total[0]))
 
-    def is_accurate(self, total: State) -> cute.Scalar:
+    def is_accurate(self, total: State) -> cute.Int:
         return is_in_range(self._variance(total[0]))
 
 
@@ -147,7 +148,7 @@ class RmsNormGradient(RmsNorm):
         rstd = self._rstd(m2)
         return (self._dy - self._x * rstd * _average(comoment * rstd, self.fragment.length)) * rstd
 
-    def is_accurate(self, total: State) -> cute.Scalar:
+    def is_accurate(self, total: State) -> cute.Int:
         m2, comoment = total
         return super().is_accurate(total) & cute.math.isfinite(comoment * self._rstd(m2))
 
@@ -205,7 +206,7 @@ class LayerNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._normalised(total))
 
-    def is_accurate(self, total: State) -> cute.Scalar:
+    def is_accurate(self, total: State) -> cute.Int:
         _, mean, _, m2 = total[:4]
         return is_in_range(self._variance(m2)) & (abs(mean) * self._rstd(m2) < _MAX_MEAN)
 
@@ -225,7 +226,7 @@ class LayerNormGradient(LayerNorm):
         slope = _average(comoment * rstd, self.fragment.length)
         return (self._dy - dy_mean - self._normalised(total) * slope) * rstd
 
-    def is_accurate(self, total: State) -> cute.Scalar:
+    def is_accurate(self, total: State) -> cute.Int:
         m2, dy_mean, comoment = total[3:]
         return super().is_accurate(total) & cute.math.isfinite(dy_mean + comoment * self._rstd(m2))
 

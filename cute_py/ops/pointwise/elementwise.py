@@ -39,16 +39,17 @@ def map_operands(
     """Check the operands, allocate the result unless it is `out`, launch, and return it."""
     checks.check_on_host(operation)
     function = _in_compute_types(fn, len(named))
-    arrays = {name: x for name, x in named.items() if not checks.is_number(x)}
-    for name, array in arrays.items():
-        checks.check_array(operation, name, array)
+    for name, operand in named.items():
+        if not checks.is_number(operand):
+            checks.check_array(operation, name, operand)
+    arrays = {name: x for name, x in named.items() if isinstance(x, cute.Tensor)}
     if not arrays:
         raise cute.LaunchError(f"{operation} needs at least one array after the function")
     shape = _broadcast_shape(list(arrays.values()))
     dtypes = {x.dtype for x in arrays.values()}
     operands = [
-        _broadcast_to(x, shape) if name in arrays else _weakly_typed(x, dtypes)
-        for name, x in named.items()
+        _broadcast_to(x, shape) if isinstance(x, cute.Tensor) else _weakly_typed(x, dtypes)
+        for x in named.values()
     ]
     dtype = _result_type(_returned_type(function, operands), dtypes)
     if out is not None:
@@ -167,7 +168,7 @@ def _check_ints_fit(
     ints = {
         name: x
         for name, x in operands.items()
-        if checks.is_number(x) and _type_of(x) in _PYTHON_INTS
+        if not isinstance(x, cute.Tensor) and _type_of(x) in _PYTHON_INTS
     }
     own = {x.dtype for x in operands.values() if isinstance(x, cute.Tensor) and x.dtype.is_integer}
     if out is not None:
@@ -216,7 +217,7 @@ def _result_type(returned: cute.DType, dtypes: set[cute.DType]) -> cute.DType:
 def _empty_like(
     shape: tuple[cute.Int, ...], dtype: cute.DType, arrays: list[cute.Tensor]
 ) -> cute.Tensor:
-    """Return a dense array whose modes lie in the order of the first operand that is not broadcast."""
+    """Return a dense array laid out as the first operand that is not broadcast."""
     order = cute.static(_memory_order, shape, tuple(x.layout.stride for x in arrays))
     strides = [math.prod(shape[j] for j in order[: order.index(i)]) for i in range(len(shape))]
     return cute.empty(shape, dtype, like=arrays[0], strides=tuple(strides))

@@ -37,15 +37,16 @@ def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute
     count = length // width
     bodies, tails = [], []
     for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
-        step = next((known for known in (1, 0) if step == known), step)  # as a Python int
+        if step == 1 or step == 0:  # Kernels must know these two.
+            step = 1 if step == 1 else 0
         strides = [known_multiple(mode[1 + i], width) for mode in outer]
         shape = (width, (count, *(mode[0] for mode in outer)))
         bodies.append(
             cute.make_tensor(tensor, cute.Layout(shape, (step, (step * width, *strides))))
         )
         if width > 1 and not outer and length % width != 0:
-            tail = cute.Layout((1, length % width), (0, step))
-            tails.append(offset_view(tensor, count * width * step, tail))
+            layout = cute.Layout((1, length % width), (0, step))
+            tails.append(offset_view(tensor, count * width * step, layout))
 
     def with_numbers(views: list[cute.Tensor]) -> tuple[ArrayOrScalar, ...]:
         remaining = iter(views)
@@ -80,6 +81,7 @@ def _map_vectors(
     function: ScalarFunction, tensors: tuple[ArrayOrScalar, ...], indices: list[cute.Int]
 ) -> None:
     out, *operands = tensors
+    assert isinstance(out, cute.Tensor)
     width, count = cute.product_each(out.shape)
     # All loads start before the first result is needed.
     loaded = [[_elements(x, index, index < count, width) for x in operands] for index in indices]
@@ -92,7 +94,7 @@ def _map_vectors(
 
 
 def _elements(
-    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Scalar, width: int
+    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Int, width: int
 ) -> cute.Tensor | list[cute.Scalar]:
     if not isinstance(operand, cute.Tensor):
         return [operand] * width

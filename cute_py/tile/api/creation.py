@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
+from cute_py.tensor import DTypeLike, ScalarLike
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, flat, rearranged
 from cute_py.tile.contiguity import Contiguity
@@ -43,7 +43,7 @@ def indices_along(shape: Shape, axis: int) -> Tile:
     return arange(shape[axis])[(..., *[None] * (len(shape) - 1 - axis))]
 
 
-def full(shape: int | Sequence[int], value: Any, dtype: Any = None) -> Tile:
+def full(shape: int | Sequence[int], value: ScalarLike, dtype: DTypeLike | None = None) -> Tile:
     """Return a tile that holds one number throughout, by default in that number's type.
 
     >>> import numpy as np
@@ -72,24 +72,24 @@ def full(shape: int | Sequence[int], value: Any, dtype: Any = None) -> Tile:
     return RematerialisedTile(shapes.as_shape(shape), dtype, repeated)
 
 
-def zeros(shape: int | Sequence[int], dtype: Any = cute.float32) -> Tile:
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = cute.float32) -> Tile:
     """Return a tile of zeros."""
     return full(shape, 0, dtype)
 
 
-def zeros_like(tile: Tile, dtype: Any = None) -> Tile:
+def zeros_like(tile: Tile, dtype: DTypeLike | None = None) -> Tile:
     """Return a tile of zeros with the shape, and by default the type, of another."""
     if not isinstance(tile, Tile):
         raise cute.TraceError(f"this needs a tile, not {tile!r}", "Use tile.zeros(shape, dtype).")
     return zeros(tile.shape, tile.dtype if dtype is None else dtype)
 
 
-def as_tile(value: Any) -> Tile:
+def as_tile(value: Tile | ScalarLike) -> Tile:
     """Return a tile as it is, and a number as a tile of one element."""
     return value if isinstance(value, Tile) else full(1, value)
 
 
-def converted(value: Any, dtype: cute.DType, atomic: str | None = None) -> Tile:
+def converted(value: Tile | ScalarLike, dtype: cute.DType, atomic: str | None = None) -> Tile:
     """Return a tile or a number as a tile of `dtype`, which an `atomic` may not truncate."""
     if atomic and not dtype.is_float and as_tile(value).dtype.is_float:
         raise cute.TraceError(

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import WARP_SIZE
 from cute_py.tile import advice
 from cute_py.tile.bits import BitLayout, coalesced, fitted
 from cute_py.tile.lower import mma_selection
 from cute_py.tile.lower.shared import contiguous_axis
+from cute_py.tile.lower.stages import PipelineRecord
 from cute_py.tile.program import Node, current
 from cute_py.tile.storage import RegisterTile, SharedTile, derive, link, stage, whole
-from cute_py.tile.values import Tile
+from cute_py.tile.values import Other, Tile
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
 _INT8 = {cute.int8, cute.uint8}
@@ -27,7 +29,7 @@ class DotRecord:
 
     node: Node
     acc: Node | None
-    pipeline: Any
+    pipeline: PipelineRecord | None
     """The pipeline from whose stages wgmma reads both operands, if there is one."""
     addition: tuple[Node | None, Node] | None = None
     """The other operand and the result of a `+` that the product has entered."""
@@ -55,12 +57,12 @@ class DotRecord:
 class _PendingDot(RegisterTile):
     """A product with no accumulator yet. If it is only added to a tile, that becomes one."""
 
-    def __init__(self, record: DotRecord, compute: Callable[[Tile | None], Any]) -> None:
+    def __init__(self, record: DotRecord, compute: Callable[[Tile | None], cute.Tensor]) -> None:
         is_due = not (current().is_rehearsal or record.is_fused)
         super().__init__(record.node, compute(None) if is_due else None)
         self._record, self._compute = record, compute
 
-    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         other = operands[0] if operands[-1] is self else operands[-1]
         is_like = isinstance(other, Tile) and (other.shape, other.dtype) == (self.shape, self.dtype)
         is_yielded = isinstance(other, _PendingDot) and operands[0] is self
@@ -76,12 +78,11 @@ class _PendingDot(RegisterTile):
                 record.addition = other._node, node
             return RegisterTile(node, None)
         if record.is_fused:
-            return RegisterTile(
-                node, RegisterTile(self._node, self._compute(other))._registers(node.layout)
-            )
+            fused = RegisterTile(self._node, self._compute(other))
+            return RegisterTile(node, fused._registers(node.layout))
         return RegisterTile(node, other._registers(node.layout) + self._registers(node.layout))
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: Other) -> Any:
         return self._operate(operator.add, other, self)
 
 
@@ -108,7 +109,7 @@ def dot(
         sizes, (a.dtype, b.dtype), not _is_readable(a), instruction, warps
     )
     if warps:
-        program.demanded_threads = max(program.demanded_threads, 32 * warps[0] * warps[1])
+        program.demanded_threads = max(program.demanded_threads, WARP_SIZE * warps[0] * warps[1])
     if chosen is None:
         layout = coalesced(sizes[:2], 1, 4, min(program.threads, 16))
         fields = {"preferred": _blocked(layout, program.threads)}
@@ -126,11 +127,8 @@ def dot(
     link(node, [] if acc is None else [whole(acc)])
     program.expect_use(node)
     pipelines = {getattr(x, "_pipeline", None) for x in (a, b)}
-    pipeline = (
-        pipelines.pop()
-        if len(pipelines) == 1 and chosen and chosen.instruction == "wgmma"
-        else None
-    )
+    is_wgmma = chosen is not None and chosen.instruction == "wgmma"
+    pipeline = pipelines.pop() if is_wgmma and len(pipelines) == 1 else None
     record = program.record(
         DotRecord, lambda: DotRecord(node, acc._node if acc is not None else None, pipeline)
     )
@@ -155,7 +153,9 @@ def _is_readable(tile: Tile) -> bool:
     return axis == 1 or (axis == 0 and tile.dtype.bits == 16)
 
 
-def _multiply(record: DotRecord, chosen: Any, a: Tile, b: Tile, acc: Tile | None) -> cute.Tensor:
+def _multiply(
+    record: DotRecord, chosen: mma_selection.MmaSelection | None, a: Tile, b: Tile, acc: Tile | None
+) -> cute.Tensor:
     program, layout = current(), record.node.layout
     if acc is None:
         sums = cute.make_rmem_tensor(1 << len(layout.values), record.node.dtype)
@@ -168,19 +168,17 @@ def _multiply(record: DotRecord, chosen: Any, a: Tile, b: Tile, acc: Tile | None
         mma_selection.multiply_by_fma(sums, layout, a.tensor, b.tensor, a.shape[1])
         return sums
     detail = f"{chosen.atom.name} × {chosen.groups}"
-    program.note("dot", detail + ", left running" * record.stays_running, layout)
-    left = (
-        a.tensor
-        if isinstance(a, SharedTile)
-        else a._in_registers()._node.layout.masked(a.tensor, [1], 0)
-    )
+    program.note("dot", f"{detail}, left running" if record.stays_running else detail, layout)
+    left = a.tensor
+    if not isinstance(a, SharedTile):
+        left = a._in_registers()._node.layout.masked(left, [1], 0)
     chosen.multiply(sums, left, b.tensor, acc is not None)
     if chosen.instruction == "wgmma" and not record.stays_running:
         cute.wgmma_wait()
     return sums
 
 
-def _checked(a: Any, b: Any, acc: Any) -> tuple[Tile, Tile]:
+def _checked(a: Tile, b: Tile, acc: Tile | None) -> tuple[Tile, Tile]:
     """Return A (M, K) and B (N, K)."""
     if not all(isinstance(x, Tile) and x.ndim == 2 for x in (a, b)) or a.shape[1] != b.shape[0]:
         raise cute.LayoutError(

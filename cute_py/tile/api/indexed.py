@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
 from cute_py.analysis import is_power_of_two
 from cute_py.hardware import VECTOR_BYTES
+from cute_py.tensor import Bool, ScalarLike
 from cute_py.tile import advice, shapes
 from cute_py.tile.api.creation import as_tile, converted, index_type, indices_along
 from cute_py.tile.api.memory import require_memory
@@ -22,13 +24,17 @@ from cute_py.tile.program import current
 from cute_py.tile.storage import aligned, make
 from cute_py.tile.values import Tile
 
+Indices = Tile | cute.Int | Sequence[Tile | cute.Int]
+
 
 class _Picked:
     """The elements at some indices, of which those out of range or masked off are left alone."""
 
-    def __init__(self, tensor: cute.Tensor, indices: Any, mask: Any, *values: Tile) -> None:
+    def __init__(
+        self, tensor: cute.Tensor, indices: Indices, mask: Tile | Bool | None, *values: Tile
+    ) -> None:
         require_memory(tensor)
-        given = [*map(as_tile, indices if isinstance(indices, tuple | list) else [indices])]
+        given = [*map(as_tile, indices if isinstance(indices, Sequence) else [indices])]
         if len(given) != tensor.ndim or not all(x.dtype.is_integer for x in given):
             raise cute.TraceError(
                 f"a tensor of {tensor.ndim} modes takes as many tiles of integers, not {given}",
@@ -63,7 +69,7 @@ class _Picked:
             others = (*indices[:mode], *indices[mode + 1 :], *masks)
             if all(x.ndim < -back or x.shape[back] == 1 for x in others):
                 most = math.gcd(
-                    contiguity.multiple, indices[mode].shape[back], VECTOR_BYTES // dtype.bytes
+                    contiguity.multiple, indices[mode].shape[back], dtype.count_in(VECTOR_BYTES)
                 )
                 anywhere = (cute.block_idx().x,) * len(indices)
                 if (width := cute.vector_width(self._vectors(most)[None, anywhere])) > 1:
@@ -82,7 +88,7 @@ class _Picked:
     def pieces(self, operation: str, layout: BitLayout) -> list[Piece]:
         """Return this thread's part, and report it."""
         width = layout.vector(self._route.axis, self._route.vector)
-        size = width * self._tensor.dtype.bytes
+        size = self._tensor.dtype.bytes_of(width)
         current().note(operation, f"{size}-byte accesses, masked", layout)
         wanted, *indices = (tile._along(layout, axes) for tile, axes in self.operands)
         vectors, pieces = self._vectors(width), []
@@ -95,7 +101,9 @@ class _Picked:
 
 
 @advice.on_keywords
-def gather(tensor: cute.Tensor, indices: Any, *, fill: Any = 0, mask: Any = None) -> Tile:
+def gather(
+    tensor: cute.Tensor, indices: Indices, *, fill: cute.Scalar = 0, mask: Tile | Bool | None = None
+) -> Tile:
     """Return `tensor[indices]`, for a tile or a number for each mode, which broadcast together.
 
     An index out of range, a negative one too, gives `fill`, as does a false `mask`.
@@ -125,7 +133,12 @@ def gather(tensor: cute.Tensor, indices: Any, *, fill: Any = 0, mask: Any = None
 
 @advice.on_keywords
 def scatter(
-    tensor: cute.Tensor, indices: Any, value: Any, *, mask: Any = None, atomic: str | None = None
+    tensor: cute.Tensor,
+    indices: Indices,
+    value: Tile | ScalarLike,
+    *,
+    mask: Tile | Bool | None = None,
+    atomic: str | None = None,
 ) -> Any:
     """Write `value` where `gather` would read.
 

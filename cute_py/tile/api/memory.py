@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cute_py as cute
+from cute_py.tensor import Bool, ScalarLike
 from cute_py.tile import advice, shapes
 from cute_py.tile.api.creation import converted
 from cute_py.tile.bits import BitLayout, Shape
@@ -18,8 +19,10 @@ from cute_py.tile.program import current
 from cute_py.tile.storage import aligned, make, mask_of
 from cute_py.tile.values import Tile
 
+TileCoord = cute.Int | Sequence[cute.Int | None] | None
 
-def require_memory(tensor: Any) -> None:
+
+def require_memory(tensor: object) -> None:
     """Refuse anything but a tensor in global or shared memory."""
     if isinstance(tensor, cute.Arithmetic) and not isinstance(tensor, cute.Tensor | Tile):
         raise cute.TraceError(
@@ -27,18 +30,20 @@ def require_memory(tensor: Any) -> None:
             "The tensor comes first. `x[r]` is one element, even of a matrix: its row is "
             "`x[r, None]`.",
         )
-    if not isinstance(tensor, cute.Tensor) or tensor.engine.space in ("register", "coordinate"):
+    if not isinstance(tensor, cute.Tensor) or not tensor.engine.space.is_memory:
         raise cute.TraceError(
             f"this needs a tensor in memory, not {tensor!r}",
             "The tensor comes first, as in `tile.load(x, shape)` and `tile.store(y, value)`.",
         )
 
 
-def tiled_modes_first(tensor: cute.Tensor, shape: Shape, coord: Any) -> tuple[Any, Any]:
+def tiled_modes_first(
+    tensor: cute.Tensor, shape: Shape, coord: TileCoord
+) -> tuple[tuple[int, ...], tuple[cute.Int | None, ...]]:
     """Return the order of modes that puts the last ones, which are tiled, first; and `coord` so."""
     require_memory(tensor)
     coord = (0,) * len(shape) if coord is None else coord
-    coord = tuple(coord) if isinstance(coord, tuple | list) else (coord,)
+    coord = tuple(coord) if isinstance(coord, Sequence) else (coord,)
     if len(shape) > tensor.ndim or len(coord) != tensor.ndim:
         raise cute.LayoutError(
             f"a tile of {shape} at {coord} does not suit a tensor of {tensor.ndim} modes",
@@ -59,7 +64,12 @@ class _Window:
     """A tile of memory, of which a mask may leave some elements alone."""
 
     def __init__(
-        self, tensor: cute.Tensor, shape: Shape, coord: Any, mask: Any, layout: Any
+        self,
+        tensor: cute.Tensor,
+        shape: Shape,
+        coord: TileCoord,
+        mask: Tile | Bool | None,
+        layout: LayoutLike | None,
     ) -> None:
         program, (order, coord) = current(), tiled_modes_first(tensor, shape, coord)
         if any(entry is None for entry in coord):
@@ -87,15 +97,18 @@ class _Window:
     def pieces(self, operation: str, layout: BitLayout) -> list[Piece]:
         """Return this thread's part, and report it."""
         view = layout.partition(self.memory)
-        width, pieces = cute.vector_width(view), [Piece(view, self._mask)]
-        if self.masks:
+        width = cute.vector_width(view)
+        if not isinstance(self._mask, Tile):
+            pieces = [Piece(view, self._mask)]
+        else:
             ((mask, axes),) = self.masks
             varies = [axis for axis, extent in zip(axes, mask.shape, strict=True) if extent > 1]
             alike = list(itertools.takewhile(lambda bit: bit[0] not in varies, layout.values))
             width, bools = min(width, 1 << len(alike)), mask._along(layout, axes)
             pieces = accesses.by_vector(view, bools, width) if width > 1 else [Piece(view, bools)]
-        is_masked = bool(view.bounds) or self._mask is not None
-        detail = f"{width * view.dtype.bytes}-byte accesses" + ", masked" * is_masked
+        detail = f"{view.dtype.bytes_of(width)}-byte accesses"
+        if view.bounds or self._mask is not None:
+            detail += ", masked"
         current().note(operation, detail, layout)
         return pieces
 
@@ -104,10 +117,10 @@ class _Window:
 def load(
     tensor: cute.Tensor,
     shape: int | Sequence[int],
-    coord: Any = None,
+    coord: TileCoord = None,
     *,
-    fill: Any = 0,
-    mask: Any = None,
+    fill: cute.Scalar = 0,
+    mask: Tile | Bool | None = None,
     layout: LayoutLike | None = None,
 ) -> Tile:
     """Return tile number `coord` of the tensor's last modes, with `fill` where it overhangs.
@@ -141,10 +154,10 @@ def load(
 @advice.on_keywords
 def store(
     tensor: cute.Tensor,
-    value: Any,
-    coord: Any = None,
+    value: Tile | ScalarLike,
+    coord: TileCoord = None,
     *,
-    mask: Any = None,
+    mask: Tile | Bool | None = None,
     atomic: str | None = None,
     layout: LayoutLike | None = None,
 ) -> Any:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import FEATURES, Space
 from cute_py.tile import advice, checks, shapes
-from cute_py.tile.api.memory import tiled_modes_first
+from cute_py.tile.api.memory import TileCoord, tiled_modes_first
 from cute_py.tile.lower import shared
 from cute_py.tile.lower.loaders import CpAsyncLoop, PipelineLoop, TmaLoop, has_cp_async
 from cute_py.tile.lower.stages import PipelineInput, PipelineRecord, Tiles
@@ -22,7 +23,7 @@ _MOST_STAGES = 16
 def tiles(
     tensor: cute.Tensor,
     shape: int | Sequence[int],
-    coord: Any = None,
+    coord: TileCoord = None,
     *,
     layout: cute.Layout | cute.ComposedLayout | None = None,
 ) -> Tiles:
@@ -33,7 +34,7 @@ def tiles(
     current()
     shape = shapes.shape_at(shape, coord)
     order, coord = tiled_modes_first(tensor, shape, (None,) if coord is None else coord)
-    if sum(entry is None for entry in coord) != 1 or tensor.engine.space != "global":
+    if sum(entry is None for entry in coord) != 1 or tensor.engine.space != Space.GLOBAL:
         raise cute.LayoutError(
             "this needs a tensor in global memory, and None in the coordinate for one of its modes"
         )
@@ -49,8 +50,8 @@ class TilePipeline:
 
     rows: tuple[Tiles, ...]
     stages: int
-    start: Any
-    stop: Any
+    start: cute.Int
+    stop: cute.Int | None
     instruction: str | None
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
@@ -72,7 +73,7 @@ class TilePipeline:
             checks.require_equal_rows(ends, record.line)
         elif self.stop is None and not on_host:
             checks.assert_equal_rows(ends)
-        end = functools.reduce(cute.math.minimum, ends + [self.stop] * (self.stop is not None))
+        end = functools.reduce(cute.math.minimum, ends if self.stop is None else [*ends, self.stop])
         first = cute.assume(self.start, at_least=0)
         kind = PipelineLoop if program.is_rehearsal else TmaLoop if record.has_map else CpAsyncLoop
         loop = kind(record, self.rows, first, end - first)
@@ -81,7 +82,11 @@ class TilePipeline:
 
 
 def pipeline(
-    *rows: Tiles, stages: int = 3, start: Any = 0, stop: Any = None, instruction: str | None = None
+    *rows: Tiles,
+    stages: int = 3,
+    start: cute.Int = 0,
+    stop: cute.Int | None = None,
+    instruction: str | None = None,
 ) -> TilePipeline:
     """PipelineLoop over `(k, tile, ...)`: tile number k of each of `rows`, in shared memory.
 
@@ -115,7 +120,7 @@ def pipeline(
         raise cute.TraceError(f'`instruction` is "tma" or "cp.async", not {instruction!r}')
     if instruction == "cp.async" and not has_cp_async():
         raise cute.TraceError(
-            f"cp.async needs sm_80 or later, but the target is {current().target.arch}",
+            f"cp.async needs {FEATURES['cp_async']}, but the target is {current().target.arch}",
             "Without `instruction=`, the pipeline uses plain copies there.",
         )
     return TilePipeline(rows, stages, start, stop, instruction)

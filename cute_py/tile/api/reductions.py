@@ -13,10 +13,10 @@ from cute_py.tile.lower import reduce as lowering
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, current
 from cute_py.tile.storage import RegisterTile, make, whole
-from cute_py.tile.values import Tile
+from cute_py.tile.values import Axis, Tile
 
 
-def reduce(tile: Tile, operation: str, axis: Any, keepdims: bool) -> Any:
+def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     """Return the "sum", "max" or "min" along `axis`: a tile, or with no axis left, a number."""
     axes, source, program = shapes.axes_of(axis, tile.shape), tile._in_registers(), current()
     program.require_uniform()
@@ -48,10 +48,11 @@ def cumulative_sum(tile: Tile, axis: int) -> Tile:
     )
 
 
-def first_extreme(tile: Tile, operation: str, axis: Any, keepdims: bool) -> Any:
+def first_extreme(tile: Tile, operation: str, axis: int | None, keepdims: bool) -> Any:
     """Return the index of the first "max" or "min" along `axis`, or in row-major order."""
     axes = shapes.axes_of(None if axis is None else [axis], tile.shape)
-    tile, index = tile._in_registers(), 0
+    tile = tile._in_registers()
+    index: Tile | int = 0
     for own in axes:
         index = index * tile.shape[own] + indices_along(tile.shape, own)
     is_found = tile == getattr(tile, operation)(axis, keepdims=axis is not None)

@@ -55,7 +55,7 @@ def _row_major(shape: Shape) -> list[Bit]:
 
 def _through_memory(source: RegisterTile, target: BitLayout) -> cute.Tensor:
     program, own = current(), source._node.layout
-    size = math.prod(source.shape) * source.dtype.bytes
+    size = source.dtype.bytes_of(math.prod(source.shape))
     program.note("conversion", f"{size} bytes through shared memory, to move the padding", target)
     memory = cute.recast(program.scratch(cute.round_up(size, VECTOR_BYTES)), source.dtype)
     before, after = (

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
+from cute_py.tensor import Bool
 from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, coalesced, fitted, flat, grouped
 from cute_py.tile.lower.convert_layout import convert, from_owners
 from cute_py.tile.lower.shared import contiguous_axis
@@ -25,14 +26,13 @@ class Route:
 
     def near(self, layout: BitLayout) -> BitLayout:
         """Return `layout`, or if it would waste sectors, a coalesced one that is close to it."""
-        size, best = self.dtype.bytes, self.best
-        enough = min(SECTOR_BYTES // size, best.contiguity(self.axis, self.vector))
+        best = self.best
+        enough = min(self.dtype.count_in(SECTOR_BYTES), best.contiguity(self.axis, self.vector))
         # Two vectors side by side share their sectors in the L1 cache.
         if None in layout.threads or layout.contiguity(self.axis, 2 * self.vector) >= enough:
             return layout.sorted_for(self.axis)
-        line = [
-            (self.axis, i) for i in range(ceil_log2(min(LINE_BYTES // size, best.shape[self.axis])))
-        ]
+        length = min(self.dtype.count_in(LINE_BYTES), best.shape[self.axis])
+        line = [(self.axis, i) for i in range(ceil_log2(length))]
         across, warps = line[ceil_log2(self.vector) :], layout.threads[LANE_BITS:]
         # Lanes cover one line and else stay as they are, so that each warp converts by itself.
         lanes = [*across, *(bit for bit in layout.threads[:LANE_BITS] if bit not in line)]
@@ -45,7 +45,7 @@ def route_to(window: cute.Tensor, shape: Shape) -> Route:
     """Return the route to a tile of memory."""
     axis = contiguous_axis(window)
     axis = len(shape) - 1 if axis is None else axis
-    widest = coalesced(shape, axis, VECTOR_BYTES // window.dtype.bytes, current().threads)
+    widest = coalesced(shape, axis, window.dtype.count_in(VECTOR_BYTES), current().threads)
     return Route(shape, window.dtype, axis, cute.vector_width(widest.partition(window)))
 
 
@@ -53,11 +53,11 @@ class Piece(NamedTuple):
     """The memory of consecutive registers of a thread. All pieces of an access have one size."""
 
     view: cute.Tensor
-    is_wanted: Any
+    is_wanted: Bool | cute.Tensor | None
     """A bool for all of it, a register for each element, or None."""
 
 
-def read(pieces: Sequence[Piece], fill: Any) -> cute.Tensor:
+def read(pieces: Sequence[Piece], fill: cute.Scalar) -> cute.Tensor:
     """Return a thread's elements, with `fill` for those that overhang or are not wanted."""
     return _joined([view.load(fill, is_wanted) for view, is_wanted in pieces])
 
@@ -73,7 +73,7 @@ def access_kind(atomic: str | None) -> str:
 
 def write(
     pieces: Sequence[Piece], values: cute.Tensor, layout: BitLayout, atomic: str | None
-) -> list[Any]:
+) -> list[cute.Tensor]:
     """Write a thread's elements, unless another has the same. Return what each atomic found."""
     results = []
     for (view, is_wanted), part in zip(pieces, _cut(values, len(pieces)), strict=True):

@@ -7,11 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.analysis import (
-    WarpBases,
-    ceil_log2,
-    conversion_layout,
-)
+from cute_py.analysis import WarpBases, ceil_log2, conversion_layout
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile.bits import LANE_BITS, Bit, BitLayout, bits_of, flat, grouped, rearranged
 from cute_py.tile.program import current
@@ -48,7 +44,7 @@ def from_owners(registers: cute.Tensor, source: BitLayout, target: BitLayout) ->
     program, dtype = current(), registers.dtype
     arrangement, wavefronts = _arrange(source, target, dtype)
     writer, reader = arrangement.side(source), arrangement.side(target)
-    size = dtype.bytes << len(arrangement.order)
+    size = dtype.bytes_of(1 << len(arrangement.order))
     rounds = 1 << sum(bit not in arrangement.order for bit in source.values)
     warps = source.threads[LANE_BITS:]
     within_warps = warps == target.threads[LANE_BITS:] and None not in warps
@@ -85,7 +81,7 @@ def _arrange(source: BitLayout, target: BitLayout, dtype: cute.DType) -> tuple[_
     bits = [bit for bit in (*source.values, *source.threads) if bit]
     common = [bit for bit in source.values if bit in target.values]
     # A bit that is a register's on both sides can count rounds, and so needs no memory.
-    while common and dtype.bytes << len(bits) > _SCRATCH_BYTES:
+    while common and dtype.bytes_of(1 << len(bits)) > _SCRATCH_BYTES:
         bits.remove(common.pop())
     index_bits = bits_of(source.shape)
 

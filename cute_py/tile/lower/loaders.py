@@ -17,7 +17,7 @@ class PipelineLoop:
     """One run through a pipeline. Steps count from 0, and `first` is the tile of step 0."""
 
     def __init__(
-        self, record: PipelineRecord, rows: tuple[Tiles, ...], first: Any, count: Any
+        self, record: PipelineRecord, rows: tuple[Tiles, ...], first: cute.Int, count: cute.Int
     ) -> None:
         self.record, self.rows, self.first, self.count = record, rows, first, count
         self.memories = [_stages(row, record.stages) for row in rows]
@@ -25,14 +25,14 @@ class PipelineLoop:
     def start(self) -> None:
         """Fetch the first tiles."""
 
-    def advance(self, step: Any) -> Any:
+    def advance(self, step: cute.Int) -> cute.Int:
         """Return the stage that holds the tiles of `step`, and fetch later ones."""
         return 0
 
     def finish(self) -> None:
         """Wait for all that is still in flight."""
 
-    def item(self, step: Any) -> tuple[Any, ...]:
+    def item(self, step: cute.Int) -> tuple[Any, ...]:
         stage = self.advance(step)
 
         def piece(row: Tiles, memory: cute.Tensor) -> SharedTile:
@@ -44,7 +44,7 @@ class PipelineLoop:
 
 def _stages(row: Tiles, count: int) -> cute.Tensor:
     inner, swizzle = getattr(row.layout, "inner", row.layout), getattr(row.layout, "outer", None)
-    unit = max(LINE_BYTES // row.tensor.dtype.bytes, swizzle.period if swizzle else 1)
+    unit = max(row.tensor.dtype.count_in(LINE_BYTES), swizzle.period if swizzle else 1)
     pitch = cute.ceil_div(cute.cosize(inner), unit) * unit
     layout = cute.make_layout(*inner, cute.Layout(count, pitch))
     layout = cute.composition(swizzle, layout) if swizzle else layout
@@ -61,7 +61,7 @@ class CpAsyncLoop(PipelineLoop):
             self._fetch(step)
 
     @cute.jit
-    def _fetch(self, step: Any) -> None:
+    def _fetch(self, step: cute.Int) -> None:
         if step < self.count:
             for row, memory in zip(self.rows, self.memories, strict=True):
                 window = row.windows[..., self.first + step]
@@ -69,7 +69,7 @@ class CpAsyncLoop(PipelineLoop):
         if has_cp_async():
             cute.cp_async_commit()
 
-    def advance(self, step: Any) -> Any:
+    def advance(self, step: cute.Int) -> cute.Int:
         if has_cp_async():
             cute.cp_async_wait(self.record.stages - 2)
         shared.publish()
@@ -114,7 +114,7 @@ class TmaLoop(PipelineLoop):
             self._fetch(step)
 
     @cute.jit
-    def _fetch(self, step: Any) -> None:
+    def _fetch(self, step: cute.Int) -> None:
         if (step < self.count) & (cute.warpgroup_idx() == 0) & cute.elect_one():
             with self.record.barriers.produce() as stage:
                 for tma, row, memory in zip(
@@ -124,7 +124,7 @@ class TmaLoop(PipelineLoop):
                     cute.copy(tma, window, memory[..., stage.index], barrier=stage.full)
 
     @cute.jit
-    def advance(self, step: Any) -> Any:
+    def advance(self, step: cute.Int) -> cute.Int:
         if self.record.running:
             cute.wgmma_wait(self.record.running)
         if step >= self._lag:

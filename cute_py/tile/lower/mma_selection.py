@@ -8,14 +8,17 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
-from cute_py.hardware import WARPGROUP_SIZE
+from cute_py.hardware import WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_M, Space
 from cute_py.tile.bits import Bit, BitLayout, Shape, decomposed, fitted, grouped, padded, rearranged
 from cute_py.tile.lower import shared
 from cute_py.tile.program import current
 
 INSTRUCTIONS = ("wgmma", "mma.sync", "fma")
-_WARPGROUP_ROWS, _WIDEST_WGMMA = 64, 256
+_WIDEST_WGMMA = 256
 _MAX_ACCUMULATORS = 128  # of a thread
+
+DTypes = tuple[cute.DType, cute.DType]
+Warps = tuple[int, int] | None
 
 
 def accumulator_type(dtype: cute.DType) -> cute.DType:
@@ -26,10 +29,9 @@ def accumulator_type(dtype: cute.DType) -> cute.DType:
 def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     """Return the size of block that suits a product."""
     m, n, _ = padded(sizes)
-    is_tall = m > _WARPGROUP_ROWS and (current().target.has("wgmma") or dtype is cute.float32)
-    return max(
-        m * n * accumulator_type(dtype).bytes // (4 * _MAX_ACCUMULATORS), WARPGROUP_SIZE << is_tall
-    )
+    is_tall = m > WGMMA_M and (current().target.has("wgmma") or dtype is cute.float32)
+    registers = accumulator_type(dtype).bytes_of(m * n) // 4
+    return max(registers // _MAX_ACCUMULATORS, WARPGROUP_SIZE << is_tall)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class MmaSelection:
         depth = self.atom.shape_mnk[2]
 
         def step(operand: cute.Tensor, matrix: str, k: int) -> cute.Tensor:
-            if operand.engine.space == "register":
+            if operand.engine.space == Space.REGISTER:
                 return self.fragment(operand, matrix)[None, None, k]
             slab = cute.local_tile(operand, (cute.size(operand, 0), depth), (0, k))
             return self.fragment(shared.read(slab, self.layout(matrix, depth)), matrix)
@@ -87,7 +89,7 @@ class MmaSelection:
 
 
 def choose(
-    sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, instruction: Any, warps: Any
+    sizes: Shape, dtypes: DTypes, a_in_registers: bool, instruction: str | None, warps: Warps
 ) -> MmaSelection | None:
     """Return the fastest tensor-core instruction that the tiles fill, or None for plain FMA."""
     if instruction not in (None, *INSTRUCTIONS):
@@ -101,9 +103,10 @@ def choose(
         if found := _placed(name, sizes, dtypes, a_in_registers, warps):
             return found
     if instruction not in (None, "fma") or warps:
+        by_warps = f" by {warps} warps" if warps else ""
         raise cute.TraceError(
             f"{instruction or 'tensor cores'} cannot multiply {dtypes[0]} tiles with (M, N, K) = "
-            f"{sizes}{f' by {warps} warps' * bool(warps)}{current().in_block} on "
+            f"{sizes}{by_warps}{current().in_block} on "
             f"{current().target.arch}",
             "Tensor cores take no float32 and no integers above 8 bits. A warp needs 16 × 8 of the "
             "result and 32 bytes along K. wgmma needs sm_90a, and four warps along M.",
@@ -112,7 +115,7 @@ def choose(
 
 
 def _placed(
-    name: str, sizes: Shape, dtypes: tuple[Any, Any], a_in_registers: bool, warps: Any
+    name: str, sizes: Shape, dtypes: DTypes, a_in_registers: bool, warps: Warps
 ) -> MmaSelection | None:
     program, (m, n, k), dtype = current(), padded(sizes), dtypes[0]
     is_wgmma = name == "wgmma"
@@ -127,7 +130,7 @@ def _placed(
     if not (rows and columns and depth and count):
         return None
     if warps:
-        along_m, along_n = warps[0] // (4 if is_wgmma else 1), warps[1]
+        along_m, along_n = warps[0] // (WARPS_PER_GROUP if is_wgmma else 1), warps[1]
         if not 0 < along_m * along_n <= count or along_m > rows or along_n > columns:
             return None
     else:
@@ -144,7 +147,9 @@ def _placed(
 
 
 @cute.jit
-def multiply_by_fma(acc: cute.Tensor, layout: BitLayout, a: Any, b: Any, depth: int) -> None:
+def multiply_by_fma(
+    acc: cute.Tensor, layout: BitLayout, a: cute.Tensor, b: cute.Tensor, depth: int
+) -> None:
     """Add the product of shared A (M, K) and B (N, K), one column of each at a time."""
     for k in cute.range(depth, unroll=4):
         left, right = (_along(x[None, k], layout, axis) for axis, x in enumerate((a, b)))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import cute_py as cute
+from cute_py.tensor import as_operation, neutral, types
 from cute_py.tile.bits import LANE_BITS, Bit, BitLayout, bits_of, flat, grouped, rearranged
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import current
 
-_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+_COMBINE: dict[str, Callable[[cute.Tensor, cute.Tensor], cute.Tensor]] = {
     "sum": operator.add,
     "max": cute.math.maximum,
     "min": cute.math.minimum,
@@ -20,24 +20,16 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def result_type(operation: str, dtype: cute.DType) -> cute.DType:
-    """Return the type of a reduction, which is that of the collectives."""
-    return cute.int32 if operation == "sum" and not dtype.is_float and dtype.bits < 32 else dtype
+    """Return the type of a reduction, which is that of a tensor's."""
+    return types(as_operation(operation), dtype)[1]
 
 
 def _widened(registers: cute.Tensor, operation: str) -> cute.Tensor:
-    dtype = result_type(operation, registers.dtype)
-    dtype = cute.float32 if dtype.is_float and dtype.bits < 32 else dtype
+    dtype, _ = types(as_operation(operation), registers.dtype)
     return registers if dtype is registers.dtype else registers.to(dtype)
 
 
-def _neutral(operation: str, dtype: cute.DType) -> Any:
-    if operation == "sum":
-        return 0
-    low, high = (-cute.math.inf, cute.math.inf) if dtype.is_float else (dtype.min, dtype.max)
-    return low if operation == "max" else high
-
-
-def _without(layout: BitLayout, bits: Sequence[Any]) -> BitLayout:
+def _without(layout: BitLayout, bits: Sequence[Bit]) -> BitLayout:
     threads = tuple(None if bit in bits else bit for bit in layout.threads)
     return BitLayout(layout.shape, threads, tuple(x for x in layout.values if x not in bits))
 
@@ -55,7 +47,7 @@ def reduce(
     """Combine along `axes`. All threads that held part of a result get it."""
     final, program = result_type(operation, registers.dtype), current()
     registers = _widened(registers, operation)
-    registers = layout.masked(registers, axes, _neutral(operation, registers.dtype))
+    registers = layout.masked(registers, axes, neutral(as_operation(operation), registers.dtype))
     own = [bit for bit in layout.values if bit[0] in axes]
     registers = flat(_gathered(registers, layout, own).reduce(operation, 1))
     layout = _without(layout, own)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, padded, rearranged
+from cute_py.tile.layouts import MemoryLayout
 from cute_py.tile.program import current
 
 
@@ -20,17 +19,16 @@ def contiguous_axis(tensor: cute.Tensor) -> int | None:
     return None
 
 
-def shared_layout(shape: Shape, dtype: cute.DType, axis: int, given: Any = None) -> Any:
+def shared_layout(shape: Shape, dtype: cute.DType, axis: int, given: object = None) -> MemoryLayout:
     """Return the layout of one tile, contiguous along `axis`: swizzled, if it is a matrix."""
     shape = padded(shape)
     if given is not None:
-        is_layout = isinstance(given, cute.Layout | cute.ComposedLayout)
-        if not is_layout or cute.product_each(given.shape) != shape:
+        if not isinstance(given, MemoryLayout) or cute.product_each(given.shape) != shape:
             raise cute.LayoutError(f"this needs a layout of the shape {shape}, not {given!r}")
         if not cute.analysis.is_injective(given):
             raise cute.LayoutError(f"the layout {given} gives two elements the same place")
         return given
-    if len(shape) == 2 and shape[axis] * dtype.bytes >= VECTOR_BYTES and shape[1 - axis] >= 8:
+    if len(shape) == 2 and dtype.bytes_of(shape[axis]) >= VECTOR_BYTES and shape[1 - axis] >= 8:
         return cute.make_smem_layout(shape, dtype, cute.RowMajor if axis else cute.ColMajor)
     order = sorted(range(len(shape)), key=lambda i: (i != axis, -i))
     strides = cute.Layout([shape[i] for i in order]).stride
@@ -43,19 +41,19 @@ def read(tensor: cute.Tensor, layout: BitLayout) -> cute.Tensor:
     ordered = layout.sorted_for(axis)
     own = ordered.partition(tensor)
     width = cute.vector_width(own)
-    is_narrow = width * tensor.dtype.bytes < VECTOR_BYTES
+    is_narrow = tensor.dtype.bytes_of(width) < VECTOR_BYTES
     if is_narrow and (result := _read_matrices(tensor, layout, axis)) is not None:
         return result
-    current().note("read", f"{width * tensor.dtype.bytes}-byte shared loads", layout)
+    current().note("read", f"{tensor.dtype.bytes_of(width)}-byte shared loads", layout)
     return rearranged(own.load(), ordered.values, layout.values)
 
 
 def _read_matrices(tensor: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor | None:
     """Read 8 × 8 matrices: four lanes share a row of 16 bytes, or if transposed, a column."""
     dtype, (lanes, warps) = tensor.dtype, (layout.threads[:LANE_BITS], layout.threads[LANE_BITS:])
-    if dtype.bits > 32 or dtype is cute.bool_ or len(layout.values) < ceil_log2(4 // dtype.bytes):
+    if dtype.bits > 32 or dtype is cute.bool_ or len(layout.values) < ceil_log2(dtype.count_in(4)):
         return None
-    line = tuple((axis, i) for i in range(ceil_log2(VECTOR_BYTES // dtype.bytes)))
+    line = tuple((axis, i) for i in range(ceil_log2(dtype.count_in(VECTOR_BYTES))))
     word, others = layout.values[: len(line) - 2], layout.values[len(line) - 2 :]
     transposes = (*word, *lanes[:2]) != line
     if transposes and (dtype.bits != 16 or lanes[2:] != line):
@@ -64,7 +62,7 @@ def _read_matrices(tensor: cute.Tensor, layout: BitLayout, axis: int) -> cute.Te
     matrices = others[:2]
     threads = (*rows, *matrices, *[None] * (2 - len(matrices)), *warps)
     addressed = BitLayout(layout.shape, threads, (*line, *others[2:])).partition(tensor)
-    if cute.vector_width(addressed) * dtype.bytes < VECTOR_BYTES:
+    if dtype.bytes_of(cute.vector_width(addressed)) < VECTOR_BYTES:
         return None
     atom = cute.atoms.ldmatrix(dtype, 1 << len(matrices), transposes)
     current().note("read", atom.name, layout)
@@ -78,7 +76,7 @@ def write(registers: cute.Tensor, layout: BitLayout, tensor: cute.Tensor) -> Non
     ordered = layout.sorted_for(contiguous_axis(tensor) or 0)
     registers = layout.masked(registers, range(len(layout.shape)), 0)
     own = ordered.partition(tensor)
-    size = cute.vector_width(own) * tensor.dtype.bytes
+    size = tensor.dtype.bytes_of(cute.vector_width(own))
     current().note("write", f"{size}-byte shared stores", tensor.layout)
     cute.copy(rearranged(registers, layout.values, ordered.values), own, pred=layout.is_owner())
     publish()

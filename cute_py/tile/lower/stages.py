@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.hardware import (
-    FEATURES,
-    WARPGROUP_SIZE,
-)
+from cute_py.atoms import TmaCopy
+from cute_py.errors import SourceLine
+from cute_py.hardware import FEATURES, WARPGROUP_SIZE
 from cute_py.tile import checks
 from cute_py.tile.bits import Shape, padded
+from cute_py.tile.layouts import MemoryLayout
 from cute_py.tile.program import AccessRecord, Program, current
 
 
@@ -23,15 +23,15 @@ class Tiles:
     tensor: cute.Tensor
     order: tuple[int, ...]
     shape: Shape
-    coord: tuple[Any, ...]
-    layout: Any
+    coord: tuple[cute.Int | None, ...]
+    layout: MemoryLayout
     """Of one tile in shared memory."""
 
     def of(self, tensor: cute.Tensor) -> cute.Tensor:
         """Return (the tile's modes..., tile) of `tensor`, whose modes are in `order` already."""
         return cute.local_tile(tensor, self.shape, self.coord)
 
-    def count(self, tensor: cute.Tensor) -> Any:
+    def count(self, tensor: cute.Tensor) -> cute.Int:
         """Return how many tiles the row has, in its tensor or in the host's view of that."""
         mode = next(i for i, entry in enumerate(self.coord) if entry is None)
         step = self.shape[mode] if mode < len(self.shape) else 1
@@ -62,12 +62,12 @@ class PipelineRecord:
     sources: list[PipelineInput]
     is_checked_on_host: bool
     """Whether its rows must be equally long, and the host knows their lengths."""
-    line: Any = field(default_factory=lambda: cute.source_line())
+    line: SourceLine | None = field(default_factory=lambda: cute.source_line())
     depth: int = field(default_factory=lambda: cute.loop_depth())
     has_map: bool = False
     running: int = 0
     """How many products of each iteration run on into the next."""
-    copies: tuple[Any, ...] = ()
+    copies: tuple[TmaCopy, ...] = ()
     barriers: Any = None
 
     def check(self, arguments: dict[Any, Any]) -> None:
@@ -76,7 +76,7 @@ class PipelineRecord:
             counts = [source.row.count(arguments[source.argument]) for source in self.sources]
             checks.require_equal_rows(counts, self.line)
 
-    def map(self, rehearsal: Program, arguments: dict[Any, Any]) -> tuple[Any, ...]:
+    def map(self, rehearsal: Program, arguments: dict[Any, Any]) -> tuple[TmaCopy, ...]:
         """On the host, return a TMA copy for each source, or none if one cannot have it."""
         if self.instruction == "cp.async":
             return ()
@@ -95,7 +95,7 @@ class PipelineRecord:
         self.has_map = True
         return tuple(copies)
 
-    def open(self, copies: tuple[Any, ...]) -> None:
+    def open(self, copies: tuple[TmaCopy, ...]) -> None:
         """At the start of the real trace, make the barriers."""
         self.copies = copies
         if copies:
