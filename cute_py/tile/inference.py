@@ -42,11 +42,8 @@ def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
             node = pending.popleft()
             for other, names in neighbours[node]:
                 if other not in layouts:
-                    layouts[other] = (
-                        layouts[node]
-                        .renamed(other.shape, names)
-                        .with_register_bits(other.register_bits)
-                    )
+                    layout = layouts[node].renamed(other.shape, names)
+                    layouts[other] = layout.with_register_bits(other.register_bits)
                     pending.append(other)
 
     spread(collections.deque(layouts))

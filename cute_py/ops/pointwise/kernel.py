@@ -37,13 +37,12 @@ def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute
     count = length // width
     bodies, tails = [], []
     for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
-        if step == 1 or step == 0:  # Kernels must know these two.
+        if step == 1 or step == 0:  # As Python ints, these give vectors and broadcasts.
             step = 1 if step == 1 else 0
         strides = [known_multiple(mode[1 + i], width) for mode in outer]
         shape = (width, (count, *(mode[0] for mode in outer)))
-        bodies.append(
-            cute.make_tensor(tensor, cute.Layout(shape, (step, (step * width, *strides))))
-        )
+        layout = cute.Layout(shape, (step, (step * width, *strides)))
+        bodies.append(cute.make_tensor(tensor, layout))
         if width > 1 and not outer and length % width != 0:
             layout = cute.Layout((1, length % width), (0, step))
             tails.append(offset_view(tensor, count * width * step, layout))
