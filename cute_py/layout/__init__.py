@@ -1,10 +1,8 @@
 """Int tuples, layouts, swizzles and their algebra, over static and dynamic integers."""
 
 from cute_py.arithmetic import Int as Int
-from cute_py.layout.algebra.arrangements import arrange as arrange
 from cute_py.layout.algebra.complement import (
     Gaps as Gaps,
-    by_increasing_stride as by_increasing_stride,
     complement as complement,
     find_gaps as find_gaps,
 )
@@ -16,6 +14,8 @@ from cute_py.layout.algebra.compose import (
 )
 from cute_py.layout.algebra.digits import Digits as Digits, SplitError as SplitError
 from cute_py.layout.algebra.divide import (
+    arrange as arrange,
+    evenly_divides as evenly_divides,
     flat_divide as flat_divide,
     logical_divide as logical_divide,
     regroup as regroup,
@@ -31,42 +31,32 @@ from cute_py.layout.algebra.inverse import (
 from cute_py.layout.algebra.modes import (
     append as append,
     coalesce as coalesce,
+    dice as dice,
     filter as filter,
+    filter_zeros as filter_zeros,
     flatten as flatten,
     group_modes as group_modes,
     prepend as prepend,
     select as select,
     slice_and_offset as slice_and_offset,
-)
-from cute_py.layout.algebra.predicates import (
-    elem_less as elem_less,
-    evenly_divides as evenly_divides,
-    round_up as round_up,
-    weakly_congruent as weakly_congruent,
+    zip as zip,
 )
 from cute_py.layout.algebra.product import (
     blocked_product as blocked_product,
     flat_product as flat_product,
     logical_product as logical_product,
+    make_layout_tv as make_layout_tv,
     padded_to_rank as padded_to_rank,
     raked_product as raked_product,
     tile_to_shape as tile_to_shape,
     tiled_product as tiled_product,
     zipped_product as zipped_product,
 )
-from cute_py.layout.algebra.rearranging import (
-    dice as dice,
-    filter_zeros as filter_zeros,
-    make_layout_like as make_layout_like,
-    stride as stride,
-    zip as zip,
-)
 from cute_py.layout.algebra.recast import (
     as_factor as as_factor,
     downcast as downcast,
     upcast as upcast,
 )
-from cute_py.layout.algebra.thread_value import make_layout_tv as make_layout_tv
 from cute_py.layout.basis import (
     Basis as Basis,
     CoordVector as CoordVector,
@@ -87,6 +77,7 @@ from cute_py.layout.construct import (
     as_tiler as as_tiler,
     make_identity_layout as make_identity_layout,
     make_layout as make_layout,
+    make_layout_like as make_layout_like,
     make_ordered_layout as make_ordered_layout,
     pair_modes as pair_modes,
 )
@@ -104,6 +95,7 @@ from cute_py.layout.enumeration import (
 )
 from cute_py.layout.flat import (
     Mode as Mode,
+    by_increasing_stride as by_increasing_stride,
     flat_modes as flat_modes,
     from_modes as from_modes,
     is_empty as is_empty,
@@ -156,6 +148,7 @@ from cute_py.layout.sizes import (
     rank as rank,
     shape as shape,
     size as size,
+    stride as stride,
 )
 from cute_py.layout.swizzle import Swizzle as Swizzle, permuted_block as permuted_block
 from cute_py.layout.tuples import (
@@ -167,11 +160,14 @@ from cute_py.layout.tuples import (
     check_depth as check_depth,
     compatible as compatible,
     congruent as congruent,
+    elem_less as elem_less,
     leaves as leaves,
     product as product,
     product_each as product_each,
+    round_up as round_up,
     shape_div as shape_div,
     show as show,
     unflatten as unflatten,
+    weakly_congruent as weakly_congruent,
     wrap as wrap,
 )

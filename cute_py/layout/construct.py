@@ -9,7 +9,8 @@ from cute_py.errors import LayoutError
 from cute_py.layout.basis import Basis, Stride
 from cute_py.layout.composed import ComposedLayout
 from cute_py.layout.coordinates import compact_stride
-from cute_py.layout.integers.queries import Immutable, is_integer, is_static, times
+from cute_py.layout.flat import by_increasing_stride, flat_modes, with_zeros_settled
+from cute_py.layout.integers.queries import Immutable, is_integer, is_one, is_static, is_zero, times
 from cute_py.layout.layout import Layout, Major, concatenate, require_layout, unchecked_layout
 from cute_py.layout.tuples import (
     IntTuple,
@@ -112,3 +113,22 @@ def pair_modes(layout: Layout, tiler: tuple[Any, ...]) -> tuple[Any, list[Layout
             "A tuple applies mode by mode. To treat it as one tile, pass Layout(shape).",
         )
     return zip(modes, tiler), modes[len(tiler) :]  # noqa: B905 (a keyword is slow)
+
+
+def make_layout_like(layout: Layout | ComposedLayout) -> Layout:
+    """Return the compact layout with the same shape and order of strides. Strides of 0 stay.
+
+    >>> print(make_layout_like(Layout((4, 3, 8), (100, 0, 2))))
+    (4,3,8):(8,0,1)
+    """
+    modes = flat_modes(with_zeros_settled(require_layout(layout, "make_layout_like")))
+    moving = [
+        (extent, abs(step) if type(step) is int else step, position)
+        for position, (extent, step) in enumerate(modes)
+        if not is_zero(step) and not is_one(extent)
+    ]
+    strides: list[Any] = [0] * len(modes)
+    start: Any = 1
+    for extent, _, position in by_increasing_stride(layout, moving, "make_layout_like"):
+        strides[position], start = start, times(start, extent)
+    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import combinations
+from operator import itemgetter
 from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
+from cute_py.layout.integers.assumptions import if_multiple, if_not_negative, require_nonzero
 from cute_py.layout.integers.dynamic import DynamicInt
-from cute_py.layout.integers.queries import is_static, is_zero, known_equal, known_sign, times
+from cute_py.layout.integers.queries import (
+    is_static,
+    is_zero,
+    known_at_most,
+    known_equal,
+    known_multiple,
+    known_sign,
+    times,
+)
 from cute_py.layout.layout import Layout, unchecked_layout
 from cute_py.layout.tuples import unflatten
 
 Mode = tuple[Int, Int]
 """An extent and a stride."""
+
+_stride_of = itemgetter(1)
 
 
 def flat_modes(layout: Layout) -> list[Mode]:
@@ -119,3 +132,46 @@ def require_offsets(layout: Layout, modes: list[Mode], operation: str) -> None:
             raise LayoutError(
                 f"{operation} needs integer strides, but {layout} has the basis stride {stride}"
             )
+
+
+def by_increasing_stride(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
+    """Sort tuples that start with an extent and a stride; refuse negative or unordered strides."""
+    for mode in modes:
+        if type(mode[1]) is not int or mode[1] < 0:
+            return _by_known_order(layout, modes, operation)
+    return sorted(modes, key=_stride_of)
+
+
+def _by_known_order(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
+    require_offsets(layout, [mode[:2] for mode in modes], operation)
+    for extent, stride, *_ in modes:
+        if known_sign(stride) != 1:
+            raise LayoutError(
+                f"{operation} needs strides that are known not to be negative, "
+                f"but {layout} has the mode {extent}:{stride}",
+                if_not_negative(stride) if known_sign(stride) is None else "",
+            )
+        require_nonzero(stride, layout, operation)
+    ordered, left = [], list(modes)
+    while left:
+        for position, mode in enumerate(left):
+            if all(_precedes(mode[1], other[1]) for other in left):
+                ordered.append(left.pop(position))
+                break
+        else:
+            pair = min(combinations(left, 2), key=_is_ordered)
+            lower, upper = sorted(pair, key=lambda mode: type(mode[1]) is not int)
+            raise LayoutError(
+                f"{operation} needs the order of the strides of {layout}, which is not known",
+                if_multiple(upper[1], times(lower[1], lower[0])),
+            )
+    return ordered
+
+
+def _is_ordered(modes: tuple[Any, Any]) -> bool:
+    a, b = map(_stride_of, modes)
+    return _precedes(a, b) or _precedes(b, a)
+
+
+def _precedes(a: Any, b: Any) -> bool:
+    return known_multiple(b, a) or known_at_most(a, b)

@@ -121,3 +121,15 @@ def _composed_end(layout: ComposedLayout) -> Any:
     end = plus(layout.offset, offset_range(layout.inner)[1] + 1)
     block = permuted_block(layout.outer)
     return times(divide_up(end, block), block)
+
+
+def stride(layout: Layout | ComposedLayout | HasLayout, *mode: int) -> Any:
+    """Return the stride of a layout or tensor. `mode` is a path into it.
+
+    >>> stride(Layout((4, (2, 3))), 1, 1)
+    8
+    """
+    layout = require_layout(getattr(layout, "layout", layout), "stride")
+    for index in mode:
+        layout = layout[index]
+    return layout.stride

@@ -28,8 +28,8 @@ from cute_py.layout import (
     plus,
     require_numbers,
 )
-from cute_py.tensor import indexing, ranges, reducing, retiling
-from cute_py.tensor.bounds import Bound
+from cute_py.tensor import indexing, reducing
+from cute_py.tensor.bounds import Bound, apply
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype, float32
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.indexing import Subscript
@@ -153,8 +153,8 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         else:
             self.engine.write(part, value)
 
-    def _cut(self, parts: tuple[ranges.Range | None, ...]) -> Tensor:
-        layout, offset = ranges.cut(self.layout, parts)
+    def _cut(self, parts: tuple[indexing.Range | None, ...]) -> Tensor:
+        layout, offset = indexing.cut(self.layout, parts)
         bounds = tuple(bound.addressed_by(parts, self.shape).cut(parts) for bound in self.bounds)
         return view(self.engine, layout, plus(self.offset, offset), bounds, self._indices)
 
@@ -172,7 +172,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         )
 
     def _apply_layout_op(self, operation: Callable[..., Any], *args: Any) -> Tensor:
-        layout, bounds, indices = retiling.apply(operation, self.layout, self.bounds, *args)
+        layout, bounds, indices = apply(operation, self.layout, self.bounds, *args)
         self._check_numbers(layout)
         return view(self.engine, layout, self.offset, bounds, self._indices + indices)
 
@@ -367,7 +367,7 @@ def subscript(tensor: Tensor, coord: Subscript, hint: str = "") -> tuple[Tensor,
     coord = indexing.normalise(coord, tensor.shape)
     if isinstance(coord, tuple) and any(isinstance(entry, slice) for entry in coord):
         modes = list(zip(coord, algebra.product_each(tensor.shape), strict=True))
-        parts = tuple(ranges.resolve(x, n) if isinstance(x, slice) else None for x, n in modes)
+        parts = tuple(indexing.resolve(x, n) if isinstance(x, slice) else None for x, n in modes)
         tensor, coord = (
             tensor._cut(parts),
             tuple(None if isinstance(x, slice) else x for x in coord),

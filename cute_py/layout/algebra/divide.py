@@ -8,25 +8,35 @@ from typing import Any
 import numpy as np
 
 from cute_py.errors import LayoutError
-from cute_py.layout.algebra.arrangements import arrange
+from cute_py.layout import sizes
 from cute_py.layout.algebra.complement import Gaps, find_gaps
 from cute_py.layout.algebra.compose import outer_modes, settle, split_nested
 from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
 from cute_py.layout.basis import is_vector
-from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, delegate
+from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, Shaped, delegate
 from cute_py.layout.construct import Tiler, as_tiler, pair_modes
 from cute_py.layout.enumeration import can_enumerate, offsets
-from cute_py.layout.flat import Mode, flat_modes, from_modes, is_empty, merge, require_offsets
+from cute_py.layout.flat import (
+    Mode,
+    flat_modes,
+    from_modes,
+    is_empty,
+    merge,
+    require_offsets,
+    transpose,
+)
 from cute_py.layout.integers.queries import (
     divide_up,
     is_one,
     is_static,
     is_zero,
+    known_equal,
     known_multiple,
     quotient,
     times,
 )
 from cute_py.layout.layout import Layout, concatenate, unchecked_layout
+from cute_py.layout.tuples import IntTuple, wrap
 
 
 def logical_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
@@ -198,3 +208,49 @@ def _divide_dynamic(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
     extent, stride = modes[-1]
     rest.append((divide_up(extent, span), times(stride, span)))
     return concatenate((tile, from_modes([mode for mode in rest if not is_one(mode[0])])))
+
+
+def arrange(layout: Layout, tiler: Tiler, unpacked: int, like: Layout | None = None) -> Layout:
+    """Return the two groups of `_unzip`, with the last `unpacked` of them spread into their modes.
+
+    A group that has a single mode (in `like`, if given) stays as it is.
+    """
+    shape, stride = _unzip(layout.shape, layout.stride, tiler)
+    guide = shape if like is None else _unzip(like.shape, like.stride, tiler)[0]
+    for group in (1, 0)[:unpacked]:
+        if len(wrap(guide[group])) != 1:
+            shape, stride = _spread(shape, group), _spread(stride, group)
+    return unchecked_layout(shape, stride)
+
+
+def _unzip(shape: IntTuple, stride: IntTuple, tiler: Tiler) -> Mode:
+    """Gather the first halves and the second halves of the pairs that `tiler` made."""
+    if type(tiler) is tuple:
+        shapes, strides = transpose(map(_unzip, shape, stride, tiler))
+        return _gather(shapes, shape[len(tiler) :]), _gather(strides, stride[len(tiler) :])
+    if type(shape) is not tuple or len(shape) != 2:
+        raise LayoutError(
+            f"None in the tiler reads the mode {unchecked_layout(shape, stride)} as (tile, rest), "
+            "so it must have 2 modes",
+            "Use the mode's size to keep it whole in the tile, or 1 to keep it in the rest.",
+        )
+    return shape, stride
+
+
+def _gather(pairs: IntTuple, untouched: IntTuple) -> IntTuple:
+    firsts, seconds = transpose(pairs)
+    return firsts, seconds + untouched
+
+
+def _spread(modes: IntTuple, position: int) -> IntTuple:
+    return modes[:position] + wrap(modes[position]) + modes[position + 1 :]
+
+
+def evenly_divides(shape: Shaped, tiler: Tiler) -> bool:
+    """Return whether tiles are known to cover a shape with no overhang.
+
+    >>> evenly_divides((128, 96), (64, 32)), evenly_divides((128, 96), (64, 64))
+    (True, False)
+    """
+    whole = Layout(sizes.shape(shape))
+    return known_equal(sizes.size(logical_divide(whole, tiler)), sizes.size(whole))

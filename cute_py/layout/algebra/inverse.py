@@ -8,11 +8,11 @@ from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.algebra.complement import by_increasing_stride
 from cute_py.layout.algebra.compose import composition, outer_modes
 from cute_py.layout.composed import ComposedLayout, HasLayout
 from cute_py.layout.flat import (
     Mode,
+    by_increasing_stride,
     flat_modes,
     from_modes,
     is_empty,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Sequence
 from typing import Any, cast, overload
 
@@ -29,7 +30,7 @@ from cute_py.layout.flat import (
 from cute_py.layout.integers.assumptions import require_nonzero
 from cute_py.layout.integers.queries import is_integer, is_zero
 from cute_py.layout.layout import Layout, concatenate, require_layout, unchecked_layout
-from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple, leaves, wrap
+from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple, leaves, show, unflatten, wrap
 
 
 def coalesce(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
@@ -179,3 +180,71 @@ def slice_and_offset(coord: Coord, layout: LayoutT) -> tuple[LayoutT, Int]:
     plain = require_layout(layout, "slice_and_offset")
     offset = evaluate(coord, plain.shape, plain.stride)
     return cast(LayoutT, unchecked_layout(*kept_modes(coord, plain.shape, plain.stride))), offset
+
+
+@overload
+def zip(*operands: LayoutOrTensor) -> LayoutOrTensor: ...
+@overload
+def zip(*operands: IntTuple) -> tuple[Any, ...]: ...
+def zip(*operands: Any) -> object:
+    """Return the layout or int tuple whose mode (i, j) is mode (j, i) of the operand.
+
+    Several operands stand for the one that has them as its modes.
+
+    >>> print(zip(Layout(((2, 3), (4, 5)))), zip((1, 2), (3, 4)))
+    ((2,4),(3,5)):((1,6),(2,24)) ((1, 3), (2, 4))
+    """
+    whole = operands[0] if len(operands) == 1 else operands
+    if hasattr(whole, "_apply_layout_op"):
+        return pick_modes(zip, whole)
+    if not any(isinstance(operand, Layout) for operand in operands):
+        return _transposed(as_int_tuple(whole))
+    modes = [require_layout(mode, "zip") for mode in whole]
+    return unchecked_layout(
+        _transposed(tuple(mode.shape for mode in modes)),
+        _transposed(tuple(mode.stride for mode in modes)),
+    )
+
+
+def _transposed(rows: IntTuple) -> IntTuple:
+    if tuple not in map(type, wrap(rows)):
+        return (rows,)
+    if len({len(wrap(row)) for row in rows}) > 1:
+        raise LayoutError(f"cannot zip the modes of {show(rows)}, whose ranks differ")
+    return tuple(builtins.zip(*map(wrap, rows), strict=True))
+
+
+@overload
+def dice(coord: Coord, layout: LayoutOrTensor) -> LayoutOrTensor: ...
+@overload
+def dice(coord: Coord, layout: IntTuple) -> Any: ...
+def dice(coord: Coord, layout: object) -> object:
+    """Return the modes of a layout or int tuple that slicing drops: where `coord` is not None.
+
+    >>> print(dice((1, None, 1), Layout((2, 3, 4))), dice((1, None, 1), (128, 64, 32)))
+    (2,4):(1,6) (128, 32)
+    """
+    return _dice(layout, coord)
+
+
+def _dice(layout: Any, coord: Any) -> Any:
+    if hasattr(layout, "_apply_layout_op"):
+        return pick_modes(_dice, layout, coord)
+    opposite = unflatten([1 if entry is None else None for entry in leaves(coord)], coord)
+    if isinstance(layout, Layout):
+        return unchecked_layout(*kept_modes(opposite, layout.shape, layout.stride))
+    values = as_int_tuple(layout)
+    return kept_modes(opposite, values, values)[0]
+
+
+def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
+    """Return `layout` with extent 1 wherever its stride is 0: the same offsets and nesting.
+
+    >>> print(filter_zeros(Layout((4, (3, 2)), (1, (0, 4)))))
+    (4,(1,2)):(1,(0,4))
+    """
+    if not isinstance(layout, Layout):
+        return pick_modes(filter_zeros, layout)
+    modes = flat_modes(with_zeros_settled(layout))
+    extents = [1 if is_zero(step) and not is_zero(extent) else extent for extent, step in modes]
+    return cast(LayoutOrTensor, unchecked_layout(unflatten(extents, layout.shape), layout.stride))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any, cast
 
 from cute_py.errors import LayoutError
-from cute_py.layout.algebra.arrangements import arrange
 from cute_py.layout.algebra.complement import find_gaps
-from cute_py.layout.algebra.compose import compose
+from cute_py.layout.algebra.compose import compose, composition
 from cute_py.layout.algebra.digits import SplitError
+from cute_py.layout.algebra.divide import arrange
+from cute_py.layout.algebra.inverse import right_inverse
 from cute_py.layout.composed import ComposedLayout, LayoutT
 from cute_py.layout.construct import Tiler, as_tiler, make_ordered_layout, pair_modes
 from cute_py.layout.flat import from_modes, merge, mirrored, moving_modes, require_offsets
@@ -17,6 +18,7 @@ from cute_py.layout.integers.queries import (
     divide_up,
     is_static,
     is_zero,
+    known_equal,
     known_multiple,
     known_sign,
     quotient,
@@ -29,7 +31,7 @@ from cute_py.layout.layout import (
     require_layout,
     unchecked_layout,
 )
-from cute_py.layout.sizes import offset_range
+from cute_py.layout.sizes import offset_range, size
 from cute_py.layout.tuples import IntTuple, as_shape, product, product_each, show
 
 
@@ -179,3 +181,23 @@ def _interleaved_product(block: Any, layout: Layout, block_first: bool) -> Any:
 def padded_to_rank(layout: Layout, rank: int) -> Layout:
     """Return `layout` with as many modes of size 1 after it as give it `rank`."""
     return concatenate([*layout] + [unchecked_layout(1, 0)] * (rank - len(layout)))
+
+
+def make_layout_tv(
+    thr_layout: Layout | IntTuple, val_layout: Layout | IntTuple
+) -> tuple[tuple[int | Any, ...], Layout]:
+    """Return the tile in which each thread has a block of values, and who owns what in it.
+
+    `thr_layout` gives the thread at each block, and `val_layout` the value at each place in a
+    block. The layout takes (thread, value) to a column-major index into the tile.
+
+    >>> print(*make_layout_tv(Layout((4, 32), (32, 1)), Layout((4, 8), (8, 1))))
+    (16, 256) ((32,4),(8,4)):((128,4),(16,1))
+    """
+    threads, values = (x if isinstance(x, Layout) else Layout(x) for x in (thr_layout, val_layout))
+    for role, layout in (("thread", threads), ("value", values)):
+        if not known_equal(size(right_inverse(layout)), size(layout)):
+            raise LayoutError(f"the {role} layout {layout} must give each {role} one place")
+    owners = raked_product(threads, values)
+    layout_tv = composition(right_inverse(owners), Layout((size(threads), size(values))))
+    return product_each(owners.shape), layout_tv
