@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.arithmetic import Arithmetic
+from cute_py import Arithmetic
 from tests.devices import DEVICES, normal, on_each_device, run
 from tests.dsl.scalars import converted, differences, results, rounded, spacing
 

@@ -71,6 +71,7 @@ from cute_py.layout.composed import (
     LayoutHolder as LayoutHolder,
     LayoutT as LayoutT,
     Shaped as Shaped,
+    inner_layout as inner_layout,
 )
 from cute_py.layout.construct import (
     Tiler as Tiler,
@@ -83,6 +84,7 @@ from cute_py.layout.construct import (
 )
 from cute_py.layout.coordinates import (
     crd2idx as crd2idx,
+    elem_less as elem_less,
     has_underscore as has_underscore,
     idx2crd as idx2crd,
     match_modes as match_modes,
@@ -135,6 +137,7 @@ from cute_py.layout.layout import (
     require_layout as require_layout,
     unchecked_layout as unchecked_layout,
 )
+from cute_py.layout.parse.grammar import parse_layout
 from cute_py.layout.parse.tokens import (
     MAX_CHARACTERS as MAX_CHARACTERS,
     Token as Token,
@@ -160,7 +163,6 @@ from cute_py.layout.tuples import (
     check_depth as check_depth,
     compatible as compatible,
     congruent as congruent,
-    elem_less as elem_less,
     leaves as leaves,
     product as product,
     product_each as product_each,
@@ -171,3 +173,5 @@ from cute_py.layout.tuples import (
     weakly_congruent as weakly_congruent,
     wrap as wrap,
 )
+
+Layout.parse = staticmethod(parse_layout)  # type: ignore[method-assign]

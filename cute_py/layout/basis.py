@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from cute_py.layout.integers.queries import (
     source_of,
     times,
 )
+from cute_py.layout.tuples import IntTuple, wrap
 
 
 class _Vector(Immutable):
@@ -31,11 +32,11 @@ class _Vector(Immutable):
     __array_ufunc__ = None  # `array * vector` is one vector of arrays, not an array of vectors
 
     @property
-    def entries(self) -> tuple[Any, ...]:
+    def entries(self) -> tuple[IntTuple, ...]:
         """The plain nested tuple, as far as its last mentioned entry."""
         raise NotImplementedError
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> _Vector:
         if isinstance(other, _Vector):
             return CoordVector(_add(self.entries, other.entries))
         if is_zero(other):
@@ -51,26 +52,26 @@ class Basis(_Vector):
     """The stride that steps entry `path` of a coordinate by `scale`. `E` makes one."""
 
     __slots__ = ("path", "scale")
-    scale: Any
+    scale: Int
     path: tuple[int, ...]
 
-    def __init__(self, scale: Any, path: tuple[int, ...]) -> None:
+    def __init__(self, scale: Int, path: tuple[int, ...]) -> None:
         if type(scale) is not int and is_integer(scale):
             scale = as_integer(scale, "the scale of a basis stride")
         object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "path", path)
 
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[IntTuple, ...]:
         return self.scale, self.path
 
     @property
-    def entries(self) -> tuple[Any, ...]:
-        nested = self.scale
+    def entries(self) -> tuple[IntTuple, ...]:
+        nested: IntTuple = self.scale
         for index in reversed(self.path):
             nested = (0,) * index + (nested,)
-        return nested
+        return wrap(nested)
 
-    def __mul__(self, factor: Any) -> Basis:
+    def __mul__(self, factor: Int) -> Basis:
         if not _is_scalar(factor):
             return NotImplemented
         return Basis(times(self.scale, factor), self.path)
@@ -96,26 +97,26 @@ class CoordVector(_Vector):
     """
 
     __slots__ = ("_entries",)
-    _entries: tuple[Any, ...]
+    _entries: tuple[IntTuple, ...]
 
-    def __init__(self, entries: Iterable[Any]) -> None:
+    def __init__(self, entries: Iterable[IntTuple]) -> None:
         object.__setattr__(self, "_entries", tuple(entries))
 
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[IntTuple, ...]:
         return (self._entries,)
 
     @property
-    def entries(self) -> tuple[Any, ...]:
+    def entries(self) -> tuple[IntTuple, ...]:
         return self._entries
 
     @property
     def _key(self) -> Hashable:
         return key_of(self._entries)
 
-    def __mul__(self, factor: Any) -> CoordVector:
+    def __mul__(self, factor: Int) -> CoordVector:
         if not _is_scalar(factor):
             return NotImplemented
-        return CoordVector(_scale(self._entries, factor))
+        return CoordVector(_scale(entry, factor) for entry in self._entries)
 
     __rmul__ = __mul__
 
@@ -130,7 +131,7 @@ class CoordVector(_Vector):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[IntTuple]:
         return iter(self._entries)
 
     def __getitem__(self, index: int) -> Any:
@@ -155,12 +156,12 @@ def E(*path: int) -> Basis:
     return Basis(1, tuple(map(int, path)))
 
 
-def is_vector(value: Any) -> bool:
+def is_vector(value: object) -> TypeGuard[Basis | CoordVector]:
     """Return whether `value` is a `Basis` or a `CoordVector`."""
     return isinstance(value, _Vector)
 
 
-def as_coord(value: Any, profile: Any) -> Any:
+def as_coord(value: object, profile: IntTuple) -> Any:
     """Return 0, a `Basis` or a `CoordVector` as a plain tuple nested like `profile`.
 
     >>> as_coord(3 * E(1, 0), (4, (5, 6), 7))
@@ -173,12 +174,12 @@ def as_coord(value: Any, profile: Any) -> Any:
         if not isinstance(plain, tuple):
             return plain
     elif is_zero(plain) or (isinstance(plain, tuple) and len(plain) <= len(profile)):
-        pairs = zip_longest(plain or (), profile, fillvalue=0)
+        pairs = zip_longest(wrap(plain or ()), profile, fillvalue=0)
         return tuple(as_coord(entry, mode) for entry, mode in pairs)
     raise LayoutError(f"the coordinate {plain} does not have the nesting of {profile}")
 
 
-def component(value: Any, path: int | tuple[int, ...]) -> Any:
+def component(value: object, path: int | tuple[int, ...]) -> Any:
     """Return the entry at `path` of 0, a `Basis` or a `CoordVector`; 0 where it has none."""
     entry = value.entries if isinstance(value, _Vector) else value
     for index in (path,) if isinstance(path, int) else path:
@@ -196,26 +197,26 @@ class _Text(str):
         return str(self)
 
 
-def spelled_out(stride: Any, spell: Callable[[Any], str]) -> Any:
+def spelled_out(stride: Stride, spell: Callable[[Basis], str]) -> object:
     """Return strides with each `CoordVector`, which prints like more modes, as a sum in text."""
     if type(stride) is tuple:
         return tuple([spelled_out(mode, spell) for mode in stride])
-    return (
-        _Text(" + ".join(map(spell, _terms(stride, ())))) if type(stride) is CoordVector else stride
-    )
+    if type(stride) is CoordVector:
+        return _Text(" + ".join(map(spell, _terms(stride, ()))))
+    return stride
 
 
-def _terms(entries: Any, path: tuple[int, ...]) -> list[Basis]:
+def _terms(entries: IntTuple | CoordVector, path: tuple[int, ...]) -> list[Basis]:
     if not isinstance(entries, tuple | CoordVector):
         return [Basis(entries, path)]
     return [term for i, entry in enumerate(entries) for term in _terms(entry, (*path, i))]
 
 
-def _grouped(text: str, scale: Any) -> str:
+def _grouped(text: str, scale: Int) -> str:
     return f"({text})" if is_symbolic(scale) and not scale.is_Symbol else text
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return is_integer(value) or isinstance(value, np.ndarray)
 
 
@@ -227,7 +228,7 @@ def _add(a: Any, b: Any) -> Any:
     return plus(a, b)
 
 
-def _scale(entries: Any, factor: Any) -> Any:
+def _scale(entries: IntTuple, factor: Int) -> IntTuple:
     if isinstance(entries, tuple):
         return tuple(_scale(entry, factor) for entry in entries)
     return 0 if is_zero(entries) else times(entries, factor)

@@ -8,12 +8,11 @@ from typing import Any, NoReturn, Protocol, Self, TypeAlias, TypeVar, overload
 import numpy as np
 
 from cute_py.arithmetic import Int
-from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import CoordVector, is_vector
-from cute_py.layout.coordinates import evaluate, has_underscore, kept_modes
-from cute_py.layout.integers.queries import Immutable, as_integer, check_unmixed, plus, source_of
-from cute_py.layout.layout import Layout, require_layout, unchecked_layout
+from cute_py.layout.coordinates import has_underscore
+from cute_py.layout.integers.queries import as_integer, check_unmixed, plus, source_of
+from cute_py.layout.layout import BaseLayout, Layout, require_layout, slice_layout
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple
 
@@ -28,7 +27,7 @@ class LayoutHolder:
         raise NotImplementedError
 
 
-class ComposedLayout(LayoutHolder, Immutable, Drawn):
+class ComposedLayout(BaseLayout, LayoutHolder):
     """The function `outer(offset + inner(coord))`.
 
     Its coordinates are those of `inner`, so whatever reshapes the domain acts on `inner` alone.
@@ -57,19 +56,14 @@ class ComposedLayout(LayoutHolder, Immutable, Drawn):
             )
         if isinstance(offset, tuple):
             offset = CoordVector(as_int_tuple(offset, "an entry of the offset"))
-        offset = offset if is_vector(offset) else as_integer(offset, "the offset")
+        elif not is_vector(offset):
+            offset = as_integer(offset, "the offset")
         object.__setattr__(self, "outer", outer)
         object.__setattr__(self, "offset", offset)
         object.__setattr__(self, "inner", require_layout(inner, "ComposedLayout"))
         check_unmixed(self)
 
-    def subs(self, /, *args: Any, simultaneous: bool = False, **by_name: Any) -> ComposedLayout:
-        """Return the layout with values for its SymPy symbols, as `Layout.subs` does."""
-        from cute_py.layout.substitution import substitute  # which imports SymPy
-
-        return substitute(self, args, by_name, simultaneous)
-
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[object, ...]:
         return self.outer, self.offset, self.inner
 
     @property
@@ -84,20 +78,16 @@ class ComposedLayout(LayoutHolder, Immutable, Drawn):
             f"no strides describe {self}; those of its last part are .inner.stride"
         )
 
-    def _with_inner(self, inner: Layout) -> ComposedLayout:
-        """Return the same outer function and offset over another layout."""
-        return ComposedLayout(self.outer, self.offset, inner)
+    def _with_inner(self, inner: Layout) -> Self:
+        return type(self)(self.outer, self.offset, inner)
 
-    def _apply_layout_op(self, operation: Callable[..., Any], *args: Any) -> ComposedLayout:
+    def _apply_layout_op(self, operation: Callable[..., Layout], *args: object) -> Self:
         return self._with_inner(operation(self.inner, *args))
 
-    def _sliced(self, coord: Any) -> ComposedLayout:
+    def _sliced(self, coord: object) -> Self:
         """Return the modes at which `coord` is None, with the other modes' offset moved inside."""
-        shape, stride = self.inner.shape, self.inner.stride
-        offset = plus(self.offset, evaluate(coord, shape, stride))
-        return ComposedLayout(
-            self.outer, offset, unchecked_layout(*kept_modes(coord, shape, stride))
-        )
+        inner, offset = slice_layout(coord, self.inner)
+        return type(self)(self.outer, plus(self.offset, offset), inner)
 
     @overload
     def __call__(self, *coord: IntTuple) -> int | Any: ...  # type: ignore[overload-overlap]
@@ -114,9 +104,6 @@ class ComposedLayout(LayoutHolder, Immutable, Drawn):
 
     def __len__(self) -> int:
         return len(self.inner)
-
-    def __bool__(self) -> bool:
-        return True
 
     def __iter__(self) -> Iterator[ComposedLayout]:
         return map(self._with_inner, self.inner)
@@ -140,29 +127,25 @@ class HasLayout(Protocol):
 
 Shaped: TypeAlias = IntTuple | Layout | ComposedLayout | HasLayout
 
+T = TypeVar("T")
 # An operation gives back the kind of thing that it was given.
 LayoutOrTensor = TypeVar("LayoutOrTensor", bound=Layout | LayoutHolder)
 LayoutT = TypeVar("LayoutT", bound=Layout | ComposedLayout)
 
 
-def pick_modes(operation: Callable[..., Any], holder: Any, *args: Any) -> Any:
-    """Like `delegate`, for an operation that drops or reorders indices, which no mask follows."""
-    if getattr(holder, "bounds", ()):
-        raise LayoutError(
-            f"{operation.__name__.lstrip('_')} would lose the mask of {holder}",
-            "Apply it before tiling.",
-        )
-    return delegate(operation, holder, *args)
+def inner_layout(layout: object, operation: str) -> Layout:
+    """Return a layout without its outer function, and refuse anything else to `operation`."""
+    return layout.inner if isinstance(layout, ComposedLayout) else require_layout(layout, operation)
 
 
-def delegate(operation: Callable[..., Any], holder: Any, *args: Any) -> Any:
-    """Apply an operation on the domain to what holds a layout: a composed layout or a tensor."""
-    if hasattr(holder, "_apply_layout_op"):
+def delegate(operation: Any, holder: T, *args: object) -> T:
+    """Apply an operation on the domain to a `LayoutHolder`, and refuse anything else."""
+    if isinstance(holder, LayoutHolder):
         return holder._apply_layout_op(operation, *args)
-    is_array = hasattr(holder, "__dlpack__")
+    advice = "Make a layout with Layout(shape, stride)."
+    if hasattr(holder, "__dlpack__"):
+        advice = "View it with cute.from_dlpack."
     raise LayoutError(
         f"{operation.__name__} needs a layout or a tensor, but got a {type(holder).__name__}",
-        "View it with cute.from_dlpack."
-        if is_array
-        else "Make a layout with Layout(shape, stride).",
+        advice,
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar, cast
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
@@ -24,6 +25,7 @@ from cute_py.layout.tuples import (
     wrap,
 )
 
+T = TypeVar("T")
 Tiler: TypeAlias = Int | Layout | tuple["Tiler", ...] | None
 """A layout, an integer n (the layout n:1), None (leave as it is), or a tuple of these, by mode."""
 
@@ -36,7 +38,7 @@ def make_layout(
     >>> print(make_layout(Layout(4, 2), Layout((2, 2), (1, 8))), make_layout((4, 8), (8, 1)))
     (4,(2,2)):(2,(1,8)) (4,8):(8,1)
     """
-    parts = modes if stride is None else (*modes, stride)
+    parts: tuple[Any, ...] = modes if stride is None else (*modes, stride)
     if 1 <= len(parts) <= 2 and not isinstance(parts[0], Immutable):
         return Layout(*parts)
     return concatenate([require_layout(layout, "make_layout") for layout in parts])
@@ -52,12 +54,13 @@ def make_ordered_layout(shape: IntTuple, order: IntTuple | Major) -> Layout:
     """
     if isinstance(order, Major):
         return Layout(shape, order)
-    shape, order = as_shape(shape), as_int_tuple(order, "an entry of the order")
+    shape = as_shape(shape)
+    order = as_int_tuple(order, "an entry of the order")
     if not is_static(order):
         raise LayoutError(f"the order {show(order)} must be static")
     groups = _ordered_groups(shape, order)
     strides: list[IntTuple] = [0] * len(groups)
-    start: Any = 1
+    start: Int = 1
     for position in sorted(range(len(groups)), key=leaves(order).__getitem__):
         strides[position] = compact_stride(groups[position], start=start)
         start = times(start, product(groups[position]))
@@ -84,7 +87,7 @@ def make_identity_layout(shape: IntTuple) -> Layout:
     return unchecked_layout(shape, _unit_strides(shape, ()))
 
 
-def _unit_strides(shape: IntTuple, path: tuple[int, ...]) -> IntTuple:
+def _unit_strides(shape: IntTuple, path: tuple[int, ...]) -> Stride:
     if type(shape) is tuple:
         return tuple(_unit_strides(mode, (*path, index)) for index, mode in enumerate(shape))
     return Basis(1, path) if path else 1
@@ -98,13 +101,15 @@ def as_tiler(value: object, depth: int = 0) -> Tiler:
         check_depth(depth)
         return tuple([as_tiler(mode, depth + 1) for mode in value])
     if is_integer(value):
-        return as_shape(value)
+        return cast(Int, as_shape(value))
     raise LayoutError(
         f"a tiler is an integer, a Layout, None or a tuple of these, but got {value!r}"
     )
 
 
-def pair_modes(layout: Layout, tiler: tuple[Any, ...]) -> tuple[Any, list[Layout]]:
+def pair_modes(
+    layout: Layout, tiler: tuple[T, ...]
+) -> tuple[Iterator[tuple[Layout, T]], list[Layout]]:
     """Return the modes of `layout` paired with those of `tiler`, and the modes left over."""
     modes = list(map(unchecked_layout, wrap(layout.shape), wrap(layout.stride)))
     if len(tiler) > len(modes):
@@ -121,14 +126,16 @@ def make_layout_like(layout: Layout | ComposedLayout) -> Layout:
     >>> print(make_layout_like(Layout((4, 3, 8), (100, 0, 2))))
     (4,3,8):(8,0,1)
     """
-    modes = flat_modes(with_zeros_settled(require_layout(layout, "make_layout_like")))
+    layout = require_layout(layout, "make_layout_like")
+    modes = flat_modes(with_zeros_settled(layout))
     moving = [
         (extent, abs(step) if type(step) is int else step, position)
         for position, (extent, step) in enumerate(modes)
         if not is_zero(step) and not is_one(extent)
     ]
-    strides: list[Any] = [0] * len(modes)
-    start: Any = 1
+    strides: list[Int] = [0] * len(modes)
+    start: Int = 1
     for extent, _, position in by_increasing_stride(layout, moving, "make_layout_like"):
-        strides[position], start = start, times(start, extent)
+        strides[position] = start
+        start = times(start, extent)
     return unchecked_layout(layout.shape, unflatten(strides, layout.shape))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Basis, CoordVector, Stride, is_vector
 from cute_py.layout.integers.assumptions import if_multiple
@@ -16,6 +17,7 @@ from cute_py.layout.integers.queries import (
     as_integer,
     floor_divide,
     has_symbols,
+    is_integer,
     is_one,
     is_static,
     is_symbolic,
@@ -37,10 +39,13 @@ from cute_py.layout.tuples import (
     leaves,
     show,
     unflatten,
+    wrap,
 )
 
+T = TypeVar("T")
 
-def as_stride(value: Any, depth: int = 0) -> IntTuple:
+
+def as_stride(value: object, depth: int = 0) -> Stride:
     """Return user input as an int tuple of strides, which may be basis strides."""
     if type(value) is int or is_vector(value):
         return value
@@ -52,7 +57,7 @@ def as_stride(value: Any, depth: int = 0) -> IntTuple:
     return static_if_known(as_integer(value, "a stride"))
 
 
-def check_congruent(shape: IntTuple, stride: IntTuple) -> None:
+def check_congruent(shape: IntTuple, stride: Stride) -> None:
     """Refuse a stride that is not nested like its shape."""
     if not congruent(shape, stride):
         raise LayoutError(
@@ -61,25 +66,35 @@ def check_congruent(shape: IntTuple, stride: IntTuple) -> None:
         )
 
 
-def compact_stride(shape: IntTuple, *, reverse: bool = False, start: Any = 1) -> IntTuple:
+def prefix_product(extents: Sequence[Int], start: Int = 1) -> list[Int]:
+    """Return `start` times the product of the extents before each one."""
+    products = [start] if extents else []
+    for extent in extents[:-1]:
+        start = times(start, extent)
+        products.append(start)
+    return products
+
+
+def compact_stride(
+    shape: IntTuple | Sequence[IntTuple], *, reverse: bool = False, start: Int = 1
+) -> Any:
     """Return strides that leave no gaps, the first mode fastest, or the last if `reverse`."""
     extents = leaves(shape)[:: -1 if reverse else 1]
-    strides = []
+    strides = prefix_product(extents, start)
     for position, extent in enumerate(extents):
-        if position:
-            start = times(start, extents[position - 1])
-        strides.append(0 if is_one(extent) else start)
+        if type(extent) is int and extent == 1:
+            strides[position] = 0
     return unflatten(strides[:: -1 if reverse else 1], shape)
 
 
-def evaluate(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
+def evaluate(coord: object, shape: IntTuple, stride: Stride) -> Any:
     """Return the offset of `coord`, in which None counts as 0."""
-    offset = _offset(coord, shape, stride)
+    offset: object = _offset(coord, shape, stride)
     return CoordVector(offset.entries) if type(offset) is Basis else offset
 
 
-def _offset(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
-    total: Any = 0
+def _offset(coord: Any, shape: IntTuple, stride: Any) -> Int:
+    total: Int = 0
     if type(coord) is not int:
         if coord is None:
             return 0
@@ -98,38 +113,38 @@ def _offset(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
             total = plus(total, times(step, digit))
         return total
     if len(extents) > 1 and isinstance(coord, DynamicInt) and known_sign(coord) is None:
-        index, sign = _mirrored(coord)
+        index, sign = _magnitude_and_sign(coord)
         return times(_dynamic_offset(index, extents, steps), sign)
-    if len(extents) > 1 and _is_backward(coord):
+    if len(extents) > 1 and _known_nonpositive(coord):
         return times(_dynamic_offset(-coord, extents, steps), -1)
     return _dynamic_offset(coord, extents, steps)
 
 
-def _mirrored(index: Any) -> tuple[Any, Any]:
-    """Return the magnitude and the sign of a dynamic index."""
+def _magnitude_and_sign(index: DynamicInt) -> tuple[Int, Int]:
     return abs(index), 1 - 2 * (index < 0)
 
 
-def _is_backward(index: Any) -> bool:
+def _known_nonpositive(index: Int) -> bool:
     """Return whether an index is certainly not positive. Its symbols, unlike extents, may be 0."""
     return symbols().bounds(index, 0)[1] <= 0 if is_symbolic(index) else known_sign(index) == -1
 
 
-def _padded(entries: Any, shape: IntTuple) -> Any:
+def _padded(entries: IntTuple, shape: IntTuple) -> IntTuple:
     """Return a vector's entries with the trailing zeros that it leaves out, at every level."""
     if type(entries) is not tuple or type(shape) is not tuple or len(entries) > len(shape):
         return entries
     return tuple(map(_padded, entries, shape)) + (0,) * (len(shape) - len(entries))
 
 
-def _dynamic_offset(index: Any, extents: tuple[Any, ...], steps: tuple[Any, ...]) -> Any:
+def _dynamic_offset(index: Int, extents: tuple[Int, ...], steps: tuple[Int, ...]) -> Int:
     """Evaluate a flat layout at a dynamic index from 0 up, computing only the digits in use."""
-    total: Any = 0
-    below: Any = 1
+    total: Int = 0
+    below: Int = 1
     for position, (extent, step) in enumerate(zip(extents, steps, strict=True)):
         last = position == len(extents) - 1 or is_zero(extent)
         if is_one(extent) and not last:
-            total = plus(total, step * 0) if is_vector(step) else total
+            if isinstance(step, Basis | CoordVector):  # the result is still a vector
+                total = plus(total, step * 0)
             continue
         if not is_zero(step):
             digit = index if is_one(below) else floor_divide(index, below)
@@ -140,20 +155,20 @@ def _dynamic_offset(index: Any, extents: tuple[Any, ...], steps: tuple[Any, ...]
     return total
 
 
-def _digits(index: Any, extents: tuple[Any, ...]) -> list[Any]:
+def _digits(index: Int, extents: tuple[Int, ...]) -> list[Int]:
     """Return `index` in the mixed radix `extents`. The last digit takes whatever is left."""
     if len(extents) > 1 and _has_negative(index):
         # C++ divides towards zero, so a negative index mirrors the positive one.
-        sign = np.sign(index) if isinstance(index, np.ndarray) else -1
+        sign: Int = np.sign(index) if isinstance(index, np.ndarray) else -1
         return [times(digit, sign) for digit in _digits(times(index, sign), extents)]
     if len(extents) > 1 and isinstance(index, DynamicInt) and known_sign(index) != 1:
-        index, sign = _mirrored(index)
+        index, sign = _magnitude_and_sign(index)
         return [times(digit, sign) for digit in _natural_digits(index, extents)]
     return _natural_digits(index, extents)
 
 
-def _natural_digits(index: Any, extents: tuple[Any, ...]) -> list[Any]:
-    digits: list[Any] = []
+def _natural_digits(index: Int, extents: tuple[Int, ...]) -> list[Int]:
+    digits: list[Int] = []
     formula = type(index) is not int and is_symbolic(index)
     for extent in extents[:-1]:
         if is_one(extent) or is_zero(index):
@@ -171,21 +186,23 @@ def _natural_digits(index: Any, extents: tuple[Any, ...]) -> list[Any]:
     return [*digits, index] if extents else []
 
 
-def _has_negative(index: Any) -> bool:
+def _has_negative(index: Int) -> bool:
     if type(index) is int:
         return index < 0
     if is_symbolic(index):
-        return _is_backward(index) and not _is_backward(-index)
+        return _known_nonpositive(index) and not _known_nonpositive(-index)
     return isinstance(index, np.ndarray) and bool((index < 0).any())
 
 
-def _as_index(value: Any) -> Any:
+def _as_index(value: object) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         return value.astype(np.int64, copy=False)  # narrower types would overflow silently
     return as_integer(value, "a coordinate")
 
 
-def match_modes(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
+def match_modes(
+    coord: Sequence[T], shape: IntTuple, stride: Any
+) -> Iterator[tuple[T, IntTuple, Any]]:
     """Pair each entry of a tuple coordinate with its mode's shape and stride."""
     if type(shape) is not tuple:
         shape, stride = (shape,), (stride,)
@@ -198,19 +215,19 @@ def match_modes(coord: Any, shape: IntTuple, stride: IntTuple) -> Any:
     return zip(coord, shape, stride, strict=True)
 
 
-def has_underscore(coord: Any) -> bool:
+def has_underscore(coord: object) -> bool:
     """Return whether `coord` holds a None, which makes it a slice."""
     if isinstance(coord, (tuple, list)):
         return any(map(has_underscore, coord))
     return coord is None
 
 
-def kept_modes(coord: Any, shape: IntTuple, stride: IntTuple) -> tuple[IntTuple, IntTuple]:
+def kept_modes(coord: object, shape: IntTuple, stride: Stride) -> tuple[IntTuple, Stride]:
     """Return the shape and stride of the modes at which `coord` is None."""
     if coord is None:
         return shape, stride
     shapes: list[IntTuple] = []
-    strides: list[IntTuple] = []
+    strides: list[Stride] = []
     if isinstance(coord, (tuple, list)):
         for entry, extent, step in match_modes(coord, shape, stride):
             if entry is None:
@@ -218,8 +235,8 @@ def kept_modes(coord: Any, shape: IntTuple, stride: IntTuple) -> tuple[IntTuple,
                 strides.append(step)
             else:
                 inner_shape, inner_stride = kept_modes(entry, extent, step)
-                shapes += inner_shape
-                strides += inner_stride
+                shapes += wrap(inner_shape)
+                strides += wrap(inner_stride)
     return tuple(shapes), tuple(strides)
 
 
@@ -235,11 +252,7 @@ def crd2idx(
     if has_underscore(coord):
         raise LayoutError(f"the slice {show(coord)} has no one index", "Use slice_and_offset.")
     if stride is None:
-        strides, below = [], 1
-        for extent in leaves(shape):
-            strides.append(below)
-            below = times(below, extent)
-        return evaluate(coord, shape, unflatten(strides, shape))
+        return evaluate(coord, shape, unflatten(prefix_product(leaves(shape)), shape))
     stride = as_stride(stride)
     check_congruent(shape, stride)
     return evaluate(coord, shape, stride)
@@ -267,7 +280,7 @@ def idx2crd(index: IntTuple | np.ndarray, shape: IntTuple, stride: IntTuple | No
     if not is_static((index, shape, stride)) and has_symbols((index, shape, stride)):
         _check_nested(shape, stride)
     digits = [
-        0 if _is_idle(extent, step) else remainder(floor_divide(index, step), extent)
+        0 if _is_trivial(extent, step) else remainder(floor_divide(index, step), extent)
         for extent, step in zip(leaves(shape), leaves(stride), strict=True)
     ]
     coord = unflatten(digits, shape)
@@ -279,13 +292,13 @@ def idx2crd(index: IntTuple | np.ndarray, shape: IntTuple, stride: IntTuple | No
     return coord
 
 
-def _is_idle(extent: Any, step: Any) -> bool:
+def _is_trivial(extent: Int, step: Int) -> bool:
     return is_one(extent) or is_zero(extent) or is_zero(step)
 
 
 def _check_nested(shape: IntTuple, stride: IntTuple) -> None:
     """Refuse modes that `idx2crd` cannot tell apart, since a formula cannot be tried out."""
-    modes = [m for m in zip(leaves(shape), leaves(stride), strict=True) if not _is_idle(*m)]
+    modes = [m for m in zip(leaves(shape), leaves(stride), strict=True) if not _is_trivial(*m)]
     for a, b in combinations(modes, 2):
         if not (known_multiple(b[1], times(*a)) or known_multiple(a[1], times(*b))):
             lower, upper = (b, a) if known_multiple(a[1], b[1]) else (a, b)
@@ -293,3 +306,20 @@ def _check_nested(shape: IntTuple, stride: IntTuple) -> None:
                 f"idx2crd needs compact strides, which {show(shape)}:{show(stride)} may not have",
                 if_multiple(upper[1], times(*lower)),
             )
+
+
+def elem_less(a: IntTuple, b: IntTuple) -> Bool:
+    """Return whether each entry of `a` is less than that of `b`; in a kernel, at run time.
+
+    >>> elem_less((3, 7), (4, 8)), elem_less((3, 8), (4, 8))
+    (True, False)
+    """
+    a, b = (as_int_tuple(x.entries if is_vector(x) else x, "an entry") for x in (a, b))
+    if is_integer(a) and is_integer(b):
+        return a < b
+    if not isinstance(a, tuple) or not isinstance(b, tuple) or len(a) != len(b):
+        raise LayoutError(f"cannot compare {show(a)} with {show(b)}, which is nested otherwise")
+    holds: Bool = True
+    for x, y in zip(a, b, strict=True):
+        holds = holds & elem_less(x, y)
+    return holds

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cute_py.arithmetic import Int
 from cute_py.layout.basis import is_vector
 from cute_py.layout.flat import flat_modes
 from cute_py.layout.integers.queries import is_static
@@ -42,16 +43,16 @@ def offsets(layout: Layout) -> Any:
     return layout(np.arange(product(layout.shape)))
 
 
-def first_difference(a: Any, b: Any) -> int | None:
+def first_difference(a: np.ndarray, b: np.ndarray) -> int | None:
     """Return the first index at which two results of `offsets` differ, or None."""
     # Beside vectors, a layout that never moves gives plain zeros.
-    entries = _plain(a + b * -1) if is_vector(a) == is_vector(b) else _plain(a) + _plain(b)
+    entries = _entries(a + b * -1) if is_vector(a) == is_vector(b) else _entries(a) + _entries(b)
     return min((int(np.flatnonzero(entry)[0]) for entry in entries if np.any(entry)), default=None)
 
 
-def _plain(value: Any) -> tuple[Any, ...]:
-    return leaves(value.entries) if is_vector(value) else (value,)
+def _entries(value: object) -> tuple[int, ...]:
+    return leaves(value.entries if is_vector(value) else value)
 
 
-def _magnitude(stride: Any) -> int:
-    return sum(map(abs, _plain(stride)))
+def _magnitude(stride: Int) -> int:
+    return sum(map(abs, _entries(stride)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import combinations
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
@@ -26,6 +26,7 @@ from cute_py.layout.tuples import unflatten
 
 Mode = tuple[Int, Int]
 """An extent and a stride."""
+M = TypeVar("M", bound=tuple[Int, ...])
 
 _stride_of = itemgetter(1)
 
@@ -39,7 +40,7 @@ def flat_modes(layout: Layout) -> list[Mode]:
     return modes
 
 
-def _collect(shape: tuple[Any, ...], stride: tuple[Any, ...], modes: list[Mode]) -> None:
+def _collect(shape: Any, stride: Any, modes: list[Mode]) -> None:
     for position, extent in enumerate(shape):
         if type(extent) is tuple:
             _collect(extent, stride[position], modes)
@@ -47,7 +48,7 @@ def _collect(shape: tuple[Any, ...], stride: tuple[Any, ...], modes: list[Mode])
             modes.append((extent, stride[position]))
 
 
-def transpose(pairs: Iterable[Mode]) -> tuple[Any, ...]:
+def transpose(pairs: Iterable[tuple[object, object]]) -> tuple[Any, ...]:
     """Return a tuple of the first entries and one of the second, such as a shape and a stride."""
     return tuple(zip(*pairs)) or ((), ())  # noqa: B905 (a keyword doubles the cost of this zip)
 
@@ -58,34 +59,39 @@ def merge(modes: list[Mode], *, keep_last: bool = False) -> list[Mode]:
     With `keep_last` a last mode of size 1 stays, since indices past the end run along it.
     """
     merged: list[Mode] = []
-    before: Any = None
-    step: Any = None
+    before: Int = 1
+    step: Int = 0
     remaining = len(modes)
-    for extent, stride in modes:
+    for mode in modes:
+        extent, stride = mode
         remaining -= 1
         if type(extent) is int and extent == 1 and (remaining or not keep_last):
             continue
-        if type(before) is int and type(step) is int and type(stride) is int:
+        if not merged:
+            continues = False
+        elif type(before) is int and type(step) is int and type(stride) is int:
             continues = before * step == stride
         else:
-            continues = before is not None and known_equal(_end(before, step), stride)
+            continues = known_equal(_end(before, step), stride)
         if continues:
             before = times(before, extent)
             merged[-1] = (before, step)
         else:
-            before, step = extent, stride
-            merged.append((extent, stride))
+            before, step = mode
+            merged.append(mode)
     return merged
 
 
-def _end(extent: Any, stride: Any) -> Any:
+def _end(extent: Int, stride: Int) -> Int:
     return 0 if is_zero(stride) else times(stride, extent)
 
 
 def from_modes(modes: list[Mode]) -> Layout:
     """Return the flat layout of `modes`: `1:0` for none, and no tuple around a single one."""
-    shape, stride = transpose(modes) if len(modes) > 1 else modes[0] if modes else (1, 0)
-    return unchecked_layout(shape, stride)
+    if len(modes) > 1:
+        return unchecked_layout(*transpose(modes))
+    extent, stride = modes[0] if modes else (1, 0)
+    return unchecked_layout(extent, stride)
 
 
 def with_zeros_settled(layout: Layout) -> Layout:
@@ -134,7 +140,7 @@ def require_offsets(layout: Layout, modes: list[Mode], operation: str) -> None:
             )
 
 
-def by_increasing_stride(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
+def by_increasing_stride(layout: Layout, modes: list[M], operation: str) -> list[M]:
     """Sort tuples that start with an extent and a stride; refuse negative or unordered strides."""
     for mode in modes:
         if type(mode[1]) is not int or mode[1] < 0:
@@ -142,8 +148,8 @@ def by_increasing_stride(layout: Layout, modes: list[Any], operation: str) -> li
     return sorted(modes, key=_stride_of)
 
 
-def _by_known_order(layout: Layout, modes: list[Any], operation: str) -> list[Any]:
-    require_offsets(layout, [mode[:2] for mode in modes], operation)
+def _by_known_order(layout: Layout, modes: list[M], operation: str) -> list[M]:
+    require_offsets(layout, [(mode[0], mode[1]) for mode in modes], operation)
     for extent, stride, *_ in modes:
         if known_sign(stride) != 1:
             raise LayoutError(
@@ -152,7 +158,8 @@ def _by_known_order(layout: Layout, modes: list[Any], operation: str) -> list[An
                 if_not_negative(stride) if known_sign(stride) is None else "",
             )
         require_nonzero(stride, layout, operation)
-    ordered, left = [], list(modes)
+    ordered = []
+    left = list(modes)
     while left:
         for position, mode in enumerate(left):
             if all(_precedes(mode[1], other[1]) for other in left):
@@ -168,10 +175,10 @@ def _by_known_order(layout: Layout, modes: list[Any], operation: str) -> list[An
     return ordered
 
 
-def _is_ordered(modes: tuple[Any, Any]) -> bool:
+def _is_ordered(modes: tuple[M, M]) -> bool:
     a, b = map(_stride_of, modes)
     return _precedes(a, b) or _precedes(b, a)
 
 
-def _precedes(a: Any, b: Any) -> bool:
+def _precedes(a: Int, b: Int) -> bool:
     return known_multiple(b, a) or known_at_most(a, b)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
+from cute_py.arithmetic import Int
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Stride, is_vector, spelled_out
@@ -21,6 +22,9 @@ from cute_py.layout.coordinates import (
 )
 from cute_py.layout.integers.queries import Immutable, check_unmixed, is_zero, source_of
 from cute_py.layout.tuples import MAX_DEPTH, Coord, IntTuple, as_shape, leaves, show, wrap
+
+if TYPE_CHECKING:
+    from cute_py.layout.composed import ComposedLayout
 
 
 class Major(enum.Enum):
@@ -39,7 +43,31 @@ ColMajor = Major.ColMajor
 RowMajor = Major.RowMajor
 
 
-class Layout(Immutable, Drawn):
+class BaseLayout(Immutable, Drawn):
+    """What a plain and a composed layout share."""
+
+    __slots__ = ()
+
+    def _with_inner(self, inner: Layout) -> Self:
+        """Return this kind of layout with `inner` in place of its shape and stride."""
+        raise NotImplementedError
+
+    def subs(self, /, *args: object, simultaneous: bool = False, **by_name: Int) -> Self:
+        """Return the layout with values for its SymPy symbols, given as to SymPy or by name.
+
+        >>> from sympy.abc import M, N
+        >>> print(Layout((M, N), (N, 1)).subs(N=8), Layout((M, N)).subs(N, 2 * M))
+        (M,8):(8,1) (M,2*M):(1,M)
+        """
+        from cute_py.layout.substitution import substitute  # which imports SymPy
+
+        return substitute(self, args, by_name, simultaneous)
+
+    def __bool__(self) -> bool:
+        return True  # even with no modes, as slicing leaves
+
+
+class Layout(BaseLayout):
     """A function from the coordinates of `shape` to their inner product with `stride`.
 
     Without a stride the layout is compact and column-major. Any mode takes a single index in
@@ -69,38 +97,23 @@ class Layout(Immutable, Drawn):
                 check_unmixed(shape)
             stride = compact_stride(shape, reverse=stride is RowMajor)
         elif not _is_plain(shape, stride):
-            shape, stride = as_shape(shape), as_stride(stride)
+            shape = as_shape(shape)
+            stride = as_stride(stride)
             check_congruent(shape, stride)
             check_unmixed((shape, stride))
         _set_shape(self, shape)
         _set_stride(self, stride)
 
-    @staticmethod
-    def parse(text: str, symbols: Iterable[Any] = ()) -> Any:
-        """Return the layout that C++ or Python printed as `text`, which is never evaluated.
+    if TYPE_CHECKING:  # The parser is built on the algebra, so the package's `__init__` binds it.
 
-        A name stands for the one of `symbols` that has it, or else for a new SymPy symbol.
+        @staticmethod
+        def parse(text: str, symbols: Iterable[object] = ()) -> Layout | ComposedLayout: ...
 
-        >>> Layout.parse("(_4,_8):(_1,_4)"), Layout.parse("Sw<1,0,1> o _0 o 4:1")
-        (Layout((4, 8), (1, 4)), ComposedLayout(Swizzle(1, 0, 1), 0, Layout(4, 1)))
-        """
-        from cute_py.layout.parse.grammar import parse_layout  # which is built on this module
-
-        return parse_layout(text, symbols)
-
-    def subs(self, /, *args: Any, simultaneous: bool = False, **by_name: Any) -> Layout:
-        """Return the layout with values for its SymPy symbols, given as to SymPy or by name.
-
-        >>> from sympy.abc import M, N
-        >>> print(Layout((M, N), (N, 1)).subs(N=8), Layout((M, N)).subs(N, 2 * M))
-        (M,8):(8,1) (M,2*M):(1,M)
-        """
-        from cute_py.layout.substitution import substitute  # which imports SymPy
-
-        return substitute(self, args, by_name, simultaneous)
-
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[IntTuple, Stride]:
         return self.shape, self.stride
+
+    def _with_inner(self, inner: Layout) -> Self:
+        return inner  # type: ignore[return-value]
 
     @overload
     def __call__(self, *coord: IntTuple) -> int | Any: ...  # type: ignore[overload-overlap]
@@ -108,7 +121,7 @@ class Layout(Immutable, Drawn):
     def __call__(self, *coord: IntTuple | np.ndarray) -> np.ndarray: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, *coord: Coord) -> Layout: ...
-    def __call__(self, *coord: Any) -> object:
+    def __call__(self, *coord: object) -> object:
         """Return the offset of a coordinate, or the modes at which it is None.
 
         A slice that starts anywhere but at offset 0 is refused: use `slice_and_offset`.
@@ -131,9 +144,6 @@ class Layout(Immutable, Drawn):
 
     def __len__(self) -> int:
         return len(self.shape) if type(self.shape) is tuple else 1
-
-    def __bool__(self) -> bool:
-        return True  # even with no modes, as slicing leaves
 
     def __iter__(self) -> Iterator[Layout]:
         return map(unchecked_layout, wrap(self.shape), wrap(self.stride))
@@ -163,7 +173,7 @@ _set_shape = vars(Layout)["shape"].__set__
 _set_stride = vars(Layout)["stride"].__set__
 
 
-def _is_plain(shape: Any, stride: Any, depth: int = 0) -> bool:
+def _is_plain(shape: object, stride: object, depth: int = 0) -> bool:
     """Return whether a shape and stride are valid as they stand, and hold only Python ints."""
     if type(shape) is not tuple:
         return type(shape) is int and type(stride) is int and shape >= 0
@@ -188,6 +198,12 @@ def concatenate(modes: Sequence[Layout]) -> Layout:
     return unchecked_layout(
         tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes])
     )
+
+
+def slice_layout(coord: object, layout: Layout) -> tuple[Layout, Int]:
+    """Return the modes at which `coord` is None, and the offset of its other entries."""
+    offset = evaluate(coord, layout.shape, layout.stride)
+    return unchecked_layout(*kept_modes(coord, layout.shape, layout.stride)), offset
 
 
 def require_layout(value: object, operation: str) -> Layout:

@@ -1,4 +1,4 @@
-"""The shape, size, rank, depth and span of int tuples, layouts and tensors."""
+"""The shape, stride, size, rank, depth and span of int tuples, layouts and tensors."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.composed import ComposedLayout, HasLayout, Shaped
+from cute_py.layout.composed import ComposedLayout, HasLayout, Shaped, inner_layout
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import flat_modes, is_empty, moving_modes, require_offsets
 from cute_py.layout.integers.assumptions import if_not_negative
@@ -75,16 +75,16 @@ def cosize(layout: Layout | ComposedLayout | HasLayout) -> int | Any:
     >>> cosize(Layout((4, 2), (1, 8))), cosize(Layout(4, -1))
     (12, 4)
     """
-    whole: Any = getattr(layout, "layout", layout)
-    inner = whole.inner if isinstance(whole, ComposedLayout) else require_layout(whole, "cosize")
+    whole = getattr(layout, "layout", layout)
+    inner = inner_layout(whole, "cosize")
     modes = flat_modes(inner)
     if is_empty(modes):
         return 0
-    if inner is whole:
+    if isinstance(whole, ComposedLayout):
+        span = _composed_end(whole)
+    else:
         least, greatest = offset_range(inner)
         span = plus(greatest, 1 - least)
-    else:
-        span = _composed_end(whole)
     if type(span) is not int and is_symbolic(span):
         span = symbols().tidy(span)
     for extent, _ in modes:
@@ -97,8 +97,8 @@ def offset_range(layout: Layout) -> tuple[Int, Int]:
     """Return the least and the greatest offset of a layout that is not empty."""
     modes = moving_modes(layout)
     require_offsets(layout, modes, "cosize")
-    least: Any = 0
-    greatest: Any = 0
+    least: Int = 0
+    greatest: Int = 0
     for extent, stride in modes:
         sign = known_sign(stride)
         if sign is None:
@@ -113,7 +113,7 @@ def offset_range(layout: Layout) -> tuple[Int, Int]:
     return least, greatest
 
 
-def _composed_end(layout: ComposedLayout) -> Any:
+def _composed_end(layout: ComposedLayout) -> Int:
     if is_static(layout) and can_enumerate(layout.inner):
         return int(layout.outer(offsets(layout.inner) + layout.offset).max()) + 1
     if not isinstance(layout.outer, Swizzle):

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
+from sympy import Expr
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers import symbols
 from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.polynomials import bounds, symbol_bounds
 from cute_py.layout.integers.queries import Immutable, as_integer, is_symbolic, known_multiple
 
+T = TypeVar("T")
+Pair = tuple[str | Expr, Int]
+"""A symbol or its name, and its value."""
+
 _USAGE = "Call it as subs(M=256), subs(M, 256), subs({M: 256}) or subs([(M, 256)])."
 
 
-def substitute(layout: Any, args: tuple[Any, ...], by_name: dict[str, Any], at_once: bool) -> Any:
+def substitute(layout: T, args: tuple[object, ...], by_name: dict[str, Int], at_once: bool) -> T:
     """Return what `layout.subs(*args, simultaneous=at_once, **by_name)` does."""
     pairs = [_pair(old, new) for old, new in (*_listed(args), *by_name.items())]
     steps = [pairs] if at_once or not args else [[pair] for pair in pairs]
@@ -33,7 +39,7 @@ def substitute(layout: Any, args: tuple[Any, ...], by_name: dict[str, Any], at_o
     return result
 
 
-def _listed(args: tuple[Any, ...]) -> list[Any]:
+def _listed(args: tuple[Any, ...]) -> list[Pair]:
     if len(args) != 1:
         pairs: list[Any] = [args] if args else []
     elif isinstance(args[0], (Mapping, sympy.Dict)):
@@ -48,11 +54,11 @@ def _listed(args: tuple[Any, ...]) -> list[Any]:
     return pairs
 
 
-def _size(old: Any) -> int:
+def _size(old: object) -> int:
     return sympy.count_ops(old) if is_symbolic(old) else 0
 
 
-def _pair(old: Any, new: Any) -> tuple[Any, Any]:
+def _pair(old: object, new: object) -> Pair:
     if not (isinstance(old, str) or (is_symbolic(old) and old.free_symbols)):
         raise LayoutError(f"subs replaces a symbol or its name, but got {old!r}", _USAGE)
     if isinstance(new, DynamicInt):
@@ -63,7 +69,7 @@ def _pair(old: Any, new: Any) -> tuple[Any, Any]:
     return old, as_integer(new, f"the value of {old}")
 
 
-def _replace(layout: Any, pairs: list[tuple[Any, Any]]) -> Any:
+def _replace(layout: T, pairs: list[Pair]) -> T:
     present = set(_symbols_in(layout))
     counted = set(_symbols_in(layout, offsets=False))
     values = {}
@@ -79,7 +85,7 @@ def _replace(layout: Any, pairs: list[tuple[Any, Any]]) -> Any:
     return _mapped(layout, lambda value: _evaluate(value, values)) if values else layout
 
 
-def _symbols_in(value: Any, offsets: bool = True) -> Iterator[Any]:
+def _symbols_in(value: object, offsets: bool = True) -> Iterator[Expr]:
     if isinstance(value, (tuple, Immutable)):
         parts = value if isinstance(value, tuple) else value._parts()
         if not offsets and hasattr(value, "offset"):
@@ -90,7 +96,7 @@ def _symbols_in(value: Any, offsets: bool = True) -> Iterator[Any]:
         yield from value.free_symbols
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def _mapped(value: object, function: Callable[[Expr], Int]) -> Any:
     """Return `value` built again by its constructors, which check it, from new expressions."""
     if isinstance(value, tuple):
         return tuple([_mapped(part, function) for part in value])
@@ -99,7 +105,7 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value) if is_symbolic(value) else value
 
 
-def _check(old: Any, new: Any, least: int) -> None:
+def _check(old: Expr, new: Int, least: int) -> None:
     """Refuse a value that the algebra may have ruled out when it worked with `old`."""
     low, high = symbol_bounds(old, least) if old.is_Symbol else bounds(old, least)
     start, end = bounds(new)
@@ -122,7 +128,7 @@ def _check(old: Any, new: Any, least: int) -> None:
                 raise LayoutError(f"{old} is {'' if declared else 'not '}{fact}")
 
 
-def _evaluate(value: Any, values: dict[Any, Any]) -> Any:
+def _evaluate(value: Expr, values: dict[Expr, Int]) -> Expr:
     compound = {old: new for old, new in values.items() if not old.is_Symbol}
     if compound:
         stand_ins = {old: sympy.Dummy() for old in compound}
@@ -131,7 +137,7 @@ def _evaluate(value: Any, values: dict[Any, Any]) -> Any:
     return symbols.checked(_rebuilt(value, values), f"{value}")
 
 
-def _rebuilt(value: Any, values: dict[Any, Any]) -> Any:
+def _rebuilt(value: Expr, values: dict[Expr, Int]) -> Expr:
     """Replace symbols, dividing as the algebra does: SymPy would leave `floor(m)` or `nan`."""
     if value.is_Atom:
         return sympy.S(values.get(value, value))

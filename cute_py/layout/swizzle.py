@@ -76,10 +76,11 @@ class Swizzle(Immutable, Drawn):
             return offset
         # Whole periods stay outside the XOR, where a compiler can fold them into an address.
         periods, rest = (0, offset) if type(offset) is int else split_multiples(offset, self.period)
+        source = self.base + max(self.shift, 0)
         if type(rest) is not int and is_symbolic(rest):
-            source, target = self.base + max(self.shift, 0), self.base + max(-self.shift, 0)
+            target = source - self.shift
             return plus(periods, symbols().xor_bits(rest, source, target, self.bits))
-        field = rest & (((1 << self.bits) - 1) << (self.base + max(self.shift, 0)))
+        field = rest & (((1 << self.bits) - 1) << source)
         moved = field >> self.shift if self.shift > 0 else field << -self.shift
         return plus(periods, rest ^ moved)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, overload
 
@@ -11,7 +9,6 @@ import numpy as np
 
 from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import is_vector
 from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
     Immutable,
@@ -65,7 +62,8 @@ def as_shape(value: object) -> Any:
     shape = as_int_tuple(value, "an extent")
     extents = tuple(map(static_if_known, leaves(shape)))
     for extent in extents:
-        if extent < 0 if type(extent) is int else _is_negative_formula(extent):
+        is_negative = extent < 0 if type(extent) is int else _is_negative_formula(extent)
+        if is_negative:
             raise LayoutError(f"the shape {show(shape)} has the negative extent {extent}")
     return _nest(iter(extents), shape)
 
@@ -103,7 +101,7 @@ def leaves(value: object) -> tuple[Any, ...]:
     return tuple(flat)
 
 
-def unflatten(flat: Iterable[object], profile: Coord) -> Any:
+def unflatten(flat: Iterable[object], profile: object) -> Any:
     """Return the values of `flat` nested like `profile`, which undoes `leaves`.
 
     >>> unflatten((1, 2, 3), (0, (0, 0)))
@@ -115,7 +113,7 @@ def unflatten(flat: Iterable[object], profile: Coord) -> Any:
     return _nest(iter(values), profile)
 
 
-def _nest(values: Iterator[object], profile: Coord) -> object:
+def _nest(values: Iterator[object], profile: object) -> object:
     if isinstance(profile, (tuple, list)):
         return tuple([_nest(values, mode) for mode in profile])
     return next(values)
@@ -155,7 +153,7 @@ def congruent(a: object, b: object) -> bool:
     >>> congruent((4, (2, 3)), (1, (4, 8))), congruent((4, 6), (4, (2, 3)))
     (True, False)
     """
-    a, b = profile_of(a), profile_of(b)
+    a, b = _shape_of(a), _shape_of(b)
     if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
         return len(a) == len(b) and all(map(congruent, a, b))
     return not isinstance(a, (tuple, list)) and not isinstance(b, (tuple, list))
@@ -167,14 +165,14 @@ def compatible(a: object, b: object) -> Bool:
     >>> compatible((6, 4), ((2, 3), 4)), compatible(((2, 3), 4), (6, 4))
     (True, False)
     """
-    a, b = profile_of(a), profile_of(b)
+    a, b = _shape_of(a), _shape_of(b)
     if isinstance(a, (tuple, list)):
         return isinstance(b, (tuple, list)) and len(a) == len(b) and all_of(map(compatible, a, b))
-    a, b = product(a), product(b)
-    return known_equal(a, b) if has_symbols((a, b)) else a == b
+    sizes = [product(as_int_tuple(x, "an extent")) for x in (a, b)]
+    return known_equal(*sizes) if has_symbols(sizes) else sizes[0] == sizes[1]
 
 
-def profile_of(value: object) -> Any:
+def _shape_of(value: object) -> object:
     """Return the shape of a layout or tensor, and any other nested value as it is."""
     if isinstance(value, str | float | dict):
         raise LayoutError(f"an int tuple or a layout is needed here, not {value!r}")
@@ -209,7 +207,7 @@ def shape_div(a: IntTuple, b: IntTuple) -> Any:
 
 
 def _divide(a: IntTuple, b: IntTuple, exact: bool) -> IntTuple:
-    if type(a) is not tuple:
+    if not isinstance(a, tuple):
         b = product(b)
         if exact and not (known_multiple(a, b) or known_multiple(b, a)):
             ordered = (b, a) if type(a) is int else (a, b)
@@ -218,7 +216,7 @@ def _divide(a: IntTuple, b: IntTuple, exact: bool) -> IntTuple:
                 f"Use ceil_div to round up. {if_multiple(*ordered)}".strip(),
             )
         return divide_up(a, b)
-    if type(b) is tuple:
+    if isinstance(b, tuple):
         if len(b) > len(a):
             raise LayoutError(f"cannot divide {show(a)} by {show(b)}, which has more modes")
         return tuple([_divide(x, y, exact) for x, y in zip(a, b, strict=False)]) + a[len(b) :]
@@ -243,25 +241,11 @@ def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
     (128, (128, 8, 3))
     """
     a, b = as_int_tuple(a), as_int_tuple(b)
-    if type(a) is not tuple and type(b) is not tuple:
+    if not isinstance(a, tuple) and not isinstance(b, tuple):
         return times(ceil_div(a, b), b)
-    if type(a) is not type(b) or len(b) > len(a):
+    if not isinstance(a, tuple) or not isinstance(b, tuple) or len(b) > len(a):
         raise LayoutError(f"cannot round {show(a)} up to {show(b)}: give one multiple for a mode")
-    return (*map(round_up, a, b), *a[len(b) :])
-
-
-def elem_less(a: IntTuple, b: IntTuple) -> Bool:
-    """Return whether each entry of `a` is less than that of `b`; in a kernel, at run time.
-
-    >>> elem_less((3, 7), (4, 8)), elem_less((3, 8), (4, 8))
-    (True, False)
-    """
-    a, b = (as_int_tuple(x.entries if is_vector(x) else x, "an entry") for x in (a, b))
-    if type(a) is not tuple and type(b) is not tuple:
-        return a < b
-    if type(a) is not type(b) or len(a) != len(b):
-        raise LayoutError(f"cannot compare {show(a)} with {show(b)}, which is nested otherwise")
-    return functools.reduce(operator.and_, map(elem_less, a, b), True)
+    return tuple(round_up(x, y) for x, y in zip(a, b, strict=False)) + a[len(b) :]
 
 
 def weakly_congruent(a: object, b: object) -> bool:
@@ -270,7 +254,7 @@ def weakly_congruent(a: object, b: object) -> bool:
     >>> weakly_congruent((1, 1), (4, (2, 3))), weakly_congruent((4, (2, 3)), (1, 1))
     (True, False)
     """
-    a, b = profile_of(a), profile_of(b)
+    a, b = _shape_of(a), _shape_of(b)
     if not isinstance(a, tuple | list):
         return True
     return isinstance(b, tuple | list) and len(a) == len(b) and all(map(weakly_congruent, a, b))

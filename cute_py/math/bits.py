@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from cute_py.arithmetic import ScalarLike
+from cute_py.arithmetic import Scalar, ScalarLike
 from cute_py.dsl import as_expr, common_type, index_type, typed
 from cute_py.errors import TraceError
 from cute_py.ir import Const, Expr, build, cast
@@ -35,8 +33,9 @@ def bitcast(x: A | ScalarLike, dtype: DTypeLike) -> A:
     0x3f800000 1.0
     """
     target = as_dtype(dtype)
-    if are_python_numbers(x):
-        kind = "float" if isinstance(x, float) else "int" if x < 0 else "uint"
+    if isinstance(x, int | float) and are_python_numbers(x):
+        signedness = "int" if x < 0 else "uint"
+        kind = "float" if isinstance(x, float) else signedness
         if kind == "float" and target.bits < 32:
             raise TraceError(
                 f"several types of {target.bits} bits could hold {x}",
@@ -55,7 +54,7 @@ def pack(*parts: A | ScalarLike) -> A:
     0xc0003c00 1.0 -2.0
     """
 
-    def rule(*scalars: Any) -> Any:
+    def rule(*scalars: Scalar) -> Scalar:
         dtype = common_type(*scalars)
         types = {common_type(x) for x in scalars if not are_python_numbers(x)}
         if len(types) > 1 or len(scalars) not in (2, 4, 8) or len(scalars) * dtype.bits > 64:
@@ -82,8 +81,8 @@ def unpack(word: A | ScalarLike, dtype: DTypeLike) -> tuple[A, ...]:
     if source.bits < target.bits:
         raise TraceError(f"a {source} is too narrow to hold a {target}")
 
-    def part(shift: int) -> Any:
-        def rule(x: Any) -> Any:
+    def part(shift: int) -> A:
+        def rule(x: Scalar) -> Scalar:
             bits = _reinterpreted(as_expr(x), _unsigned(source.bits))
             lowered = build("shr", bits, Const(shift, bits.dtype))
             return typed(_reinterpreted(cast(lowered, _unsigned(target.bits)), target))
@@ -93,7 +92,7 @@ def unpack(word: A | ScalarLike, dtype: DTypeLike) -> tuple[A, ...]:
     return tuple(map(part, range(0, source.bits, target.bits)))
 
 
-def _integers(name: str, *scalars: Any) -> list[Expr]:
+def _integers(name: str, *scalars: Scalar) -> list[Expr]:
     """Return the operands of a function whose result depends on their width."""
     dtype = common_type(*scalars)
     if not dtype.is_integer:
@@ -108,8 +107,8 @@ def _integers(name: str, *scalars: Any) -> list[Expr]:
     return args
 
 
-def _count(name: str, x: Any) -> Any:
-    def rule(scalar: Any) -> Any:
+def _count(name: str, x: T) -> T:
+    def rule(scalar: Scalar) -> Scalar:
         [arg] = _integers(name, scalar)
         bits = arg.dtype.bits
         word = cast(cast(arg, _unsigned(bits)), _unsigned(max(bits, 32)))
@@ -140,7 +139,7 @@ def mul_hi(a: A | ScalarLike, b: A | ScalarLike) -> A:
     3
     """
 
-    def rule(*scalars: Any) -> Any:
+    def rule(*scalars: Scalar) -> Scalar:
         args = _integers("mul_hi", *scalars)
         dtype = args[0].dtype
         if dtype.bits >= 32:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from cute_py.arithmetic import DynamicNumber, Scalar, ScalarLike
+from cute_py.arithmetic import DynamicNumber, ScalarLike
 from cute_py.dsl import Trace, Value, as_expr, is_scalar, typed
 from cute_py.errors import TraceError
 from cute_py.ir import Const, Expr, Op, Parameter, function_of, subexpressions
@@ -24,14 +24,14 @@ else:
     T, A = TypeVar("T"), TypeVar("A")
 
 
-def elementwise(rule: Callable[..., Scalar], *operands: A | ScalarLike) -> A:
+def elementwise(rule: Callable[..., object], *operands: T | ScalarLike) -> T:
     """Apply `rule`, a function of traced scalars, to operands of any kind."""
     containers = [x for x in operands if isinstance(x, Arithmetic) and not isinstance(x, Value)]
     # A type that is built on tensors knows of them, but they do not know of it.
     for container in sorted(containers, key=lambda x: isinstance(x, Tensor)):
         result = container._operate(lambda *parts: elementwise(rule, *parts), *operands)
         if result is not NotImplemented:
-            return result
+            return cast(T, result)
     traced = any(isinstance(x, Value) for x in operands)
     for operand in operands:
         if not is_scalar(operand) and (traced or not isinstance(operand, np.ndarray)):
@@ -40,7 +40,7 @@ def elementwise(rule: Callable[..., Scalar], *operands: A | ScalarLike) -> A:
                 f"cute.math takes numbers and tensors, not a {type(operand).__name__}{beside}",
                 "Pass arrays to the kernel as arguments, and read a Var as `.value`.",
             )
-    return rule(*operands) if traced else _Immediate().apply(rule, operands)
+    return cast(T, rule(*operands) if traced else _Immediate().apply(rule, operands))
 
 
 def are_python_numbers(*operands: object) -> bool:
@@ -53,9 +53,9 @@ class _Immediate(Trace):
 
     def __init__(self) -> None:
         super().__init__("", int32, 0)
-        self._values: dict[Expr, Any] = {}
+        self._values: dict[Expr, np.ndarray | np.generic] = {}
 
-    def apply(self, rule: Callable[..., Scalar], operands: tuple[Any, ...]) -> Any:
+    def apply(self, rule: Callable[..., object], operands: tuple[Any, ...]) -> object:
         plain = are_python_numbers(*operands)
         if plain:
             operands = tuple(np.float64(x) if isinstance(x, float) else x for x in operands)
@@ -76,7 +76,7 @@ class _Immediate(Trace):
         self._values[parameter] = operand
         return typed(parameter)
 
-    def _evaluate(self, root: Expr) -> Any:
+    def _evaluate(self, root: Expr) -> np.ndarray | np.generic:
         values = self._values
         with np.errstate(all="ignore"):
             for expr in subexpressions(root, set(values)):

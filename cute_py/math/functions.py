@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
+import typing
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from cute_py.arithmetic import ScalarLike
+from cute_py.arithmetic import DynamicNumber, Scalar, ScalarLike
 from cute_py.dsl import (
     as_expr,
     common_type,
@@ -31,10 +31,10 @@ log2e = math.log2(math.e)
 _TANH_SLOPE = math.sqrt(2 / math.pi)
 
 
-def _real(accurate: Formula, *operands: Any, fast: Formula | None = None) -> Any:
+def _real(accurate: Formula, *operands: T | ScalarLike, fast: Formula | None = None) -> T:
     """Apply a formula over float32 or float64. `fast` takes its place for float32."""
 
-    def rule(*scalars: Any) -> Expr:
+    def rule(*scalars: ScalarLike) -> Expr:
         dtype = common_type(*scalars)
         dtype = dtype if dtype.is_float else float_type()
         args = in_working_type(scalars, dtype)
@@ -42,16 +42,17 @@ def _real(accurate: Formula, *operands: Any, fast: Formula | None = None) -> Any
         result = formula(*args)
         return result if result.dtype is bool_ else cast(result, dtype)
 
-    operands = tuple(map(float, operands)) if are_python_numbers(*operands) else operands
+    if are_python_numbers(*operands):
+        operands = tuple(float(x) for x in operands if isinstance(x, int | float))
     return elementwise(partial(following_python, rule), *operands)
 
 
-def _function(name: str, *operands: Any, approx: bool = False) -> Any:
+def _function(name: str, *operands: T | ScalarLike, approx: bool = False) -> T:
     fast = partial(build, f"approx_{name}") if approx else None
     return _real(partial(build, name), *operands, fast=fast)
 
 
-def _compound(formula: Callable[[Any], Any], x: Any) -> Any:
+def _compound(formula: Callable[[DynamicNumber], DynamicNumber], x: T) -> T:
     """Apply a formula of several functions, so that a narrow float is rounded only at the end."""
     return _real(lambda y: as_expr(formula(typed(y))), x)
 
@@ -83,7 +84,7 @@ def expm1(x: T) -> T:
     return _function("expm1", x)
 
 
-def _logarithm(name: str, x: Any, approx: bool, of_two: float) -> Any:
+def _logarithm(name: str, x: T, approx: bool, of_two: float) -> T:
     def fast(y: Expr) -> Expr:
         return _times(build("approx_log2", y), of_two)
 
@@ -179,12 +180,12 @@ def silu(x: T, *, approx: bool = False) -> T:
     (0.5, 1000.0, -0.0, '-4.31e-307')
     """
 
-    def formula(y: Any) -> Any:
-        y = maximum(y, y.dtype.min)  # or else -inf would meet a factor of 0
+    def formula(y: DynamicNumber) -> DynamicNumber:
+        y = maximum(y, float(y.dtype.min))  # or else -inf would meet a factor of 0
         if approx and y.dtype is float32:
             return y * sigmoid(y, approx=True)
         # `exp(y)` loses its bits to underflow before `y * exp(y)` does. Its root keeps them.
-        root = exp(abs(y) * -0.5)
+        root: DynamicNumber = exp(abs(y) * -0.5)
         return where(y < 0, y * root * root, y) / fma(root, root, 1)
 
     return _compound(formula, x)
@@ -197,12 +198,12 @@ def gelu(x: T, *, approx: bool = False) -> T:
     0.84134 0.84119 0.84270 0.76159
     """
 
-    def formula(y: Any) -> Any:
+    def formula(y: DynamicNumber) -> DynamicNumber:
         half = y * 0.5
         if approx:
             angle = y * fma(y * y, 0.044715 * _TANH_SLOPE, _TANH_SLOPE)
             return fma(half, tanh(angle, approx=True), half)
-        return fma(half, erf(y * 0.5**0.5), half)
+        return fma(half, erf(y * math.sqrt(0.5)), half)
 
     return _compound(formula, x)
 
@@ -233,7 +234,7 @@ def pow(base: A | ScalarLike, exponent: A | ScalarLike) -> A:
     (1024, 0.5, nan)
     """
     if isinstance(base, int) and isinstance(exponent, int):
-        return base**exponent if exponent >= 0 else _function("pow", base, exponent)
+        return typing.cast(A, base**exponent if exponent >= 0 else _function("pow", base, exponent))
     return elementwise(partial(operate, operator.pow), base, exponent)
 
 
@@ -244,19 +245,19 @@ def fma(a: A | ScalarLike, b: A | ScalarLike, c: A | ScalarLike) -> A:
     (5.551115123125783e-17, 0.0)
     """
 
-    def rule(x: Any, y: Any, z: Any) -> Any:
+    def rule(x: Scalar, y: Scalar, z: Scalar) -> Scalar:
         dtype = common_type(x, y, z)
         if dtype.is_float:
             return _function("fma", x, y, z)
         first = following_python(lambda *scalars: as_expr(scalars[0], dtype), x, y, z)
         return first * y + z
 
-    if all(isinstance(x, int) for x in (a, b, c)):
-        return a * b + c
+    if isinstance(a, int) and isinstance(b, int) and isinstance(c, int):
+        return typing.cast(A, a * b + c)
     return elementwise(rule, a, b, c)
 
 
-def _whole(name: str, x: Any) -> Any:
+def _to_integral(name: str, x: T) -> T:
     return elementwise(lambda y: _function(name, y) if common_type(y).is_float else y, x)
 
 
@@ -266,22 +267,22 @@ def floor(x: T) -> T:
     >>> floor(-2.5), ceil(-2.5), trunc(-2.5), round(-2.5)
     (-3.0, -2.0, -2.0, -2.0)
     """
-    return _whole("floor", x)
+    return _to_integral("floor", x)
 
 
 def ceil(x: T) -> T:
     """Round up, keeping the type."""
-    return _whole("ceil", x)
+    return _to_integral("ceil", x)
 
 
 def trunc(x: T) -> T:
     """Round towards zero, keeping the type."""
-    return _whole("trunc", x)
+    return _to_integral("trunc", x)
 
 
 def round(x: T) -> T:
     """Round to the nearest whole number, ties to even, keeping the type."""
-    return _whole("rint", x)
+    return _to_integral("rint", x)
 
 
 def maximum(a: A | ScalarLike, b: A | ScalarLike) -> A:
@@ -303,7 +304,7 @@ def clamp(
 ) -> A:
     """Return `x`, raised to `min` and then lowered to `max`. Either may be None."""
     x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    return typing.cast(A, x if max is None else minimum(x, max))
 
 
 def where(test: A | ScalarLike, if_true: A | ScalarLike, if_false: A | ScalarLike) -> A:
@@ -313,7 +314,7 @@ def where(test: A | ScalarLike, if_true: A | ScalarLike, if_false: A | ScalarLik
     1.0
     """
 
-    def rule(holds: Any, a: Any, b: Any) -> Any:
+    def rule(holds: Scalar, a: Scalar, b: Scalar) -> Scalar:
         return following_python(partial(select, condition(holds)), a, b)
 
     return elementwise(rule, test, if_true, if_false)

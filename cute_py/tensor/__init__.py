@@ -1,5 +1,8 @@
 """Element types and tensors."""
 
+from collections.abc import Callable
+from typing import Any
+
 import ml_dtypes
 import numpy
 
@@ -38,7 +41,7 @@ from cute_py.tensor.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
-from cute_py.tensor.engine import Engine as Engine
+from cute_py.tensor.engine import Declared as Declared, Engine as Engine
 from cute_py.tensor.host import (
     Memory as Memory,
     as_strided as as_strided,
@@ -55,7 +58,6 @@ from cute_py.tensor.indexing import Subscript as Subscript, check as check
 from cute_py.tensor.recasting import recast as recast
 from cute_py.tensor.reducing import (
     KNOWN as KNOWN,
-    Function as Function,
     as_operation as as_operation,
     fold as fold,
     group as group,
@@ -70,7 +72,6 @@ from cute_py.tensor.storage import (
     span as span,
 )
 from cute_py.tensor.tensor import (
-    Declared as Declared,
     Tensor as Tensor,
     TensorOrScalar as TensorOrScalar,
     check_same_dtype as check_same_dtype,
@@ -91,3 +92,6 @@ from cute_py.tensor.tiling import (
 
 versions.require(numpy)
 versions.require(ml_dtypes)
+
+
+Function = Callable[..., Any]

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast, overload
 
 import ml_dtypes
 import numpy as np
@@ -77,7 +77,7 @@ class DType:
         """Other libraries' names for a type are equal to it, as in `x.dtype == torch.half`."""
         if isinstance(other, str | type | np.dtype) or type(other).__module__ == "torch":
             with contextlib.suppress(CuteError):
-                other = as_dtype(other)
+                return self is as_dtype(cast(DTypeLike, other))
         return self is other
 
     __hash__ = object.__hash__
@@ -102,7 +102,8 @@ class DType:
         # NumPy would also parse strings, and turn None into NaN.
         if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
             raise CuteError(f"cannot cast {value!r} to {self}: it is not a real number")
-        if (make_constant := traced_cast.get()) is not None:
+        make_constant = traced_cast.get()
+        if make_constant is not None:
             return make_constant(value, self)
         if self.is_integer and isinstance(value, np.integer):
             return value.astype(self.numpy)  # Typed integers wrap, as they do in a kernel.
@@ -117,7 +118,7 @@ class DType:
         except TypeError:
             raise CuteError(f"cannot cast {value!r} to {self}: it is not one number") from None
 
-    def _scalar(self, value: Any) -> Any:
+    def _scalar(self, value: float) -> object:
         if self.is_integer:
             return self.numpy.type(int(value))
         # A large integer would be rounded twice on its way through a Python float.
@@ -134,7 +135,7 @@ DTypeLike: TypeAlias = DType | str | type | np.dtype | _TorchDType
 """What `as_dtype` takes."""
 
 
-def convert(value: Any, dtype: DType) -> Any:
+def convert(value: ScalarLike | np.ndarray, dtype: DType) -> Any:
     """Convert a NumPy value as a kernel's `cvt` instructions do."""
     x = np.asarray(value)
     if dtype.is_integer and x.dtype.kind not in "iub":

@@ -9,22 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from cute_py import layout as algebra
+from cute_py.arithmetic import ScalarLike
 from cute_py.errors import LaunchError, LayoutError, TraceError
 from cute_py.hardware import Space
-from cute_py.layout import (
-    ComposedLayout,
-    Layout,
-    coalesce,
-    cosize,
-    flatten,
-    is_static,
-    leaves,
-    offset_range,
-    product_each,
-    require_numbers,
-    size,
-    unchecked_layout,
-)
+from cute_py.layout import ComposedLayout, IntTuple, Layout, size
 from cute_py.tensor import dlpack, reducing
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.broadcasting import common_shape, source_index
@@ -33,9 +22,16 @@ from cute_py.tensor.dlpack.torch_history import before_host_write
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.storage import Device, Strided
-from cute_py.tensor.tensor import Tensor, check_same_dtype, indices_of, require_tensor, view
+from cute_py.tensor.tensor import (
+    Tensor,
+    TensorOrScalar,
+    check_same_dtype,
+    indices_of,
+    require_tensor,
+    view,
+)
 
-Array = np.ndarray[Any, Any]
+_MAX_ALIGNMENT = 256  # that of `cudaMalloc`
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +49,7 @@ class Memory(Engine):
 
     @property
     def alignment(self) -> int:  # type: ignore[override]
-        pointer = self.array.pointer | 256
+        pointer = self.array.pointer | _MAX_ALIGNMENT
         return pointer & -pointer
 
     @property
@@ -69,65 +65,66 @@ class Memory(Engine):
 
     def recast(self, dtype: DType) -> Memory:
         array = self.array
-        low, end = (offset * array.dtype.bytes for offset in array.span())
-        # Two modes span both sides of the origin.
-        shape = (1 + -low // dtype.bytes, end // dtype.bytes)
+        before, after = (dtype.count_in(array.dtype.bytes_of(abs(x))) for x in array.span())
+        shape = (1 + before, after)  # two modes span both sides of the origin
         return Memory(array.view(0, dtype, shape, (-1, 1)), self.dynamic)
 
-    def _flat(self) -> Array:
+    def _flat(self) -> np.ndarray:
         low, end = self.array.span()
         return self.strided(low, (end - low,), (1,)).numpy()
 
-    def is_viewed_by(self, array: Array) -> bool:
-        """Return whether `array` is a view of this memory, rather than a copy."""
-        return array.size == 0 or np.may_share_memory(array, self._flat())
-
-    def _locate(self, tensor: Tensor, pred: Any = None) -> tuple[Array, Array, Array]:
-        """Return all memory as a flat array, the places of the elements inside, and a mask."""
+    def _locate(
+        self, tensor: Tensor, pred: TensorOrScalar | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return all memory as a flat array, the offsets of the elements in bounds, and a mask."""
         low, _ = self.array.span()
         index = np.arange(size(tensor))
         mask = np.broadcast_to(inside(tensor.bounds, index), index.shape)
         if pred is not None:
             mask = mask & np.asarray(_elements(pred, tensor), bool)
-        places = np.broadcast_to(tensor.layout(index) + (tensor.offset - low), index.shape)
-        return self._flat(), places[mask], mask
+        offsets = np.broadcast_to(tensor.layout(index) + (tensor.offset - low), index.shape)
+        return self._flat(), offsets[mask], mask
 
-    def read(self, element: Tensor) -> Any:
+    def read(self, element: Tensor) -> object:
         return self.load(element, 0, None).numpy().item()
 
-    def write(self, element: Tensor, value: Any) -> None:
+    def write(self, element: Tensor, value: ScalarLike) -> None:
         self.store(element, value, None)
 
-    def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
-        memory, places, mask = self._locate(tensor, pred)
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
+        memory, offsets, mask = self._locate(tensor, pred)
         values = np.full(mask.shape, _converted(fill, self.dtype))
-        values[mask] = memory[places]
+        values[mask] = memory[offsets]
         return compact(values, tensor)
 
-    def store(self, tensor: Tensor, source: Any, pred: Any) -> None:
+    def store(self, tensor: Tensor, source: TensorOrScalar, pred: TensorOrScalar | None) -> None:
         if self.array.readonly:
             raise LaunchError("this tensor views a read-only array, so it cannot be written")
         if isinstance(source, Tensor):
             check_same_dtype(source, tensor)
-        memory, places, mask = self._locate(tensor, pred)
+        memory, offsets, mask = self._locate(tensor, pred)
         values = _converted(_elements(source, tensor), self.dtype)
         if dlpack.belongs_to(self.array.owner, "torch"):
             before_host_write(self.array.owner)
-        memory[places] = np.broadcast_to(values, mask.shape)[mask]
+        memory[offsets] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
         return in_bounds(tensor)
 
-    def apply(self, function: Callable[..., Any], like: Tensor, *operands: Any) -> Tensor:
+    def apply(
+        self, function: Callable[..., Any], like: Tensor, *operands: TensorOrScalar
+    ) -> Tensor:
         shape = common_shape(like.shape, *(x.shape for x in operands if isinstance(x, Tensor)))
         like = view(self, Layout(shape))
         arrays = [
-            _stretched(x, shape) if isinstance(x, Tensor) else _elements(x, like) for x in operands
+            _broadcast(x, shape) if isinstance(x, Tensor) else _elements(x, like) for x in operands
         ]
         result = convert(arrays[0], function) if isinstance(function, DType) else function(*arrays)
         return compact(result, like)
 
-    def map(self, tensor: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
+    def map(
+        self, tensor: Tensor, function: Callable[..., ScalarLike], pred: TensorOrScalar | None
+    ) -> Tensor:
         given = _values(tensor).ravel(order="F")
         wanted = np.full(given.shape, True if pred is None else _elements(pred, tensor), bool)
         results = [function(x) for x in given[wanted]]
@@ -135,47 +132,53 @@ class Memory(Engine):
         mapped[wanted] = np.array(results, mapped.dtype)
         return compact(mapped, tensor)
 
-    def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
+    def reduce(
+        self, tensor: Tensor, function: Callable[..., Any], modes: IntTuple | None
+    ) -> Tensor:
         shape, starts, steps = reducing.group(tensor.shape, modes)
         working, final = reducing.types(function, self.dtype)
         held = tensor.load(reducing.neutral(function, self.dtype)) if tensor.bounds else tensor
-        places = np.add.outer(steps, np.atleast_1d(starts(np.arange(size(starts)))))
-        rows = np.ravel(_elements(held, held)).astype(working.numpy)[places]
+        offsets = np.add.outer(steps, np.atleast_1d(starts(np.arange(size(starts)))))
+        rows = np.ravel(_elements(held, held)).astype(working.numpy)[offsets]
         combine = {max: np.maximum, min: np.minimum}.get(function, function)
         if function not in reducing.KNOWN:  # it may branch on its operands
             combine = np.vectorize(function, [working.numpy])
         result = reducing.fold(combine, list(rows)).astype(final.numpy)
         return compact(result, view(self, Layout(shape)))
 
-    def numpy(self, tensor: Tensor) -> Array:
-        if self.is_viewed_by(array := self.values(tensor)):
+    def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:
+        array = self.values(tensor)
+        if array.size == 0 or np.may_share_memory(array, self._flat()):
             self.array.pin()
+        elif not may_copy:
+            raise ValueError(f"{tensor} cannot become an array without a copy")  # as NumPy expects
         return array
 
-    def values(self, tensor: Tensor) -> Array:
+    def values(self, tensor: Tensor) -> np.ndarray:
         """Return the array of `numpy` for use at once, which leaves the memory free to move."""
-        shape = product_each(tensor.shape)
+        shape = algebra.product_each(tensor.shape)
         if not tensor.bounds and isinstance(tensor.layout, Layout):
-            modes = coalesce(tensor.layout, (1,) * len(shape))
-            if len(leaves(modes.shape)) == len(shape):
-                return self.strided(tensor.offset, shape, leaves(modes.stride)).numpy()
+            modes = algebra.coalesce(tensor.layout, (1,) * len(shape))
+            if len(algebra.leaves(modes.shape)) == len(shape):
+                return self.strided(int(tensor.offset), shape, algebra.leaves(modes.stride)).numpy()
         return tensor.load().numpy()
 
-    def export(self, tensor: Tensor, **options: Any) -> Any:
+    def export(self, tensor: Tensor, **options: Any) -> object:
         return dlpack.export(as_strided(tensor), **options)
 
     def dlpack_device(self) -> tuple[int, int]:
         return dlpack.dlpack_device(self.array)
 
 
-def _type_of_all(results: list[Any], given: DType) -> DType:
+def _type_of_all(results: list[ScalarLike], given: DType) -> DType:
     """Return the type in which results meet. Python's numbers adapt to the others, or `given`."""
     kinds = set(map(type, results))
     for kind in kinds:
         if not issubclass(kind, int | float | np.generic):
             raise TraceError(f"the function must return one number, not a {kind.__name__}")
     typed = [as_dtype(kind) for kind in kinds if issubclass(kind, np.generic)]
-    dtype = functools.reduce(promote, typed) if typed else bool_ if kinds == {bool} else given
+    default = bool_ if kinds == {bool} else given
+    dtype = functools.reduce(promote, typed or [default])
     return float32 if float in kinds and not dtype.is_float else dtype
 
 
@@ -193,33 +196,37 @@ def _converted(value: Any, dtype: DType) -> Any:
         return convert(value, dtype)
 
 
-def _values(value: Any) -> Array:
+def _values(value: object) -> np.ndarray:
     if isinstance(value, Tensor) and isinstance(value.engine, Memory):
         return value.engine.values(value)
     check_plain_values(value)
     return np.asarray(value)
 
 
-def _elements(value: Any, like: Tensor) -> Any:
+def _elements(value: TensorOrScalar, like: Tensor) -> Any:
     """Return a number as it is, and the elements of a tensor or array in index order."""
     array = _values(value)
     if array.ndim == 0:
         return value
-    if array.shape != product_each(like.shape):
-        raise LayoutError(f"the shapes {array.shape} and {product_each(like.shape)} do not match")
+    if array.shape != algebra.product_each(like.shape):
+        raise LayoutError(
+            f"the shapes {array.shape} and {algebra.product_each(like.shape)} do not match"
+        )
     return array.ravel(order="F")
 
 
-def _stretched(tensor: Tensor, shape: Any) -> Array:
+def _broadcast(tensor: Tensor, shape: IntTuple) -> np.ndarray:
     """Return the elements of a tensor that is broadcast to `shape`, in index order."""
     elements = _values(tensor).ravel(order="F")
     if size(tensor) == size(shape):
         return elements
     index = np.arange(size(shape))
-    return elements[np.broadcast_to(source_index(tensor.shape, shape)(index), index.shape)]
+    return np.asarray(
+        elements[np.broadcast_to(source_index(tensor.shape, shape)(index), index.shape)]
+    )
 
 
-def compact(values: Array, like: Tensor) -> Tensor:
+def compact(values: np.ndarray, like: Tensor) -> Tensor:
     """Return a tensor shaped as `like` over values in index order."""
     return view(Memory(dlpack.describe(np.ascontiguousarray(values)), False), Layout(like.shape))
 
@@ -240,14 +247,13 @@ def as_strided(tensor: Tensor) -> Strided:
             "Export a copy: `tensor.load()`.",
         )
     array = tensor.engine.array
-    if (tensor.layout.shape, tensor.layout.stride, tensor.offset) == (
-        array.shape,
-        array.strides,
-        0,
-    ):
+    layout = tensor.layout
+    if layout.shape == array.shape and layout.stride == array.strides and tensor.offset == 0:
         return array  # the usual case, and on the path of every launch
-    layout = flatten(coalesce(tensor.layout, (1,) * len(tensor.layout)))
-    return tensor.engine.strided(tensor.offset, leaves(layout.shape), leaves(layout.stride))
+    layout = algebra.flatten(algebra.coalesce(layout, (1,) * len(layout)))
+    return tensor.engine.strided(
+        int(tensor.offset), algebra.leaves(layout.shape), algebra.leaves(layout.stride)
+    )
 
 
 def usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -269,16 +275,14 @@ def usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int
 
 def from_strided(array: Strided) -> Tensor:
     """Return the tensor of a whole array, with run-time extents and strides."""
-    return view(
-        Memory(array, True),
-        unchecked_layout(array.shape, usual_strides(array.shape, array.strides)),
-    )
+    layout = algebra.unchecked_layout(array.shape, usual_strides(array.shape, array.strides))
+    return view(Memory(array, True), layout)
 
 
-def relaid(tensor: Tensor, layout: Any) -> Tensor:
+def relaid(tensor: Tensor, layout: Layout | ComposedLayout | IntTuple) -> Tensor:
     """Return a view of a dense tensor's memory through another layout."""
     layout = layout if isinstance(layout, Layout | ComposedLayout) else Layout(layout)
-    require_numbers(layout, "cute.make_tensor")
+    algebra.require_numbers(layout, "cute.make_tensor")
     if not isinstance(tensor.engine, Memory):
         return _relaid_traced(tensor, layout)
     memory = as_strided(tensor)
@@ -298,22 +302,26 @@ def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
             f"a new layout would lose the mask or the swizzle of {tensor}",
             "Reshape it with cute.composition, which keeps both.",
         )
-    if is_static(tensor.layout) and is_static(layout):
-        _check_fits(layout, cosize(tensor.layout))
+    if algebra.is_static(tensor.layout) and algebra.is_static(layout):
+        _check_fits(layout, algebra.cosize(tensor.layout))
     return view(tensor.engine, layout, tensor.offset, (), indices_of(tensor))
 
 
 def _check_fits(layout: Layout | ComposedLayout, elements: int) -> None:
     if size(layout) == 0:
         return
-    low, high = offset_range(layout) if isinstance(layout, Layout) else (0, cosize(layout) - 1)
+    low, high = (
+        algebra.offset_range(layout)
+        if isinstance(layout, Layout)
+        else (0, algebra.cosize(layout) - 1)
+    )
     if low < 0 or high >= elements:
         raise LayoutError(
             f"{layout} reaches offsets {low} to {high}, but there are only {elements} elements"
         )
 
 
-def to_dlpack(tensor: Tensor) -> Any:
+def to_dlpack(tensor: Tensor) -> object:
     """Return a DLPack capsule that shares the tensor's memory.
 
     >>> import cute_py as cute

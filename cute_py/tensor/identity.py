@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from cute_py.arithmetic import ScalarLike
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
 from cute_py.layout import IntTuple, as_coord, is_static, leaves, make_identity_layout, unflatten
 from cute_py.tensor import host
 from cute_py.tensor.dtypes import int32
 from cute_py.tensor.engine import Engine
-from cute_py.tensor.tensor import Tensor, view
+from cute_py.tensor.tensor import Tensor, TensorOrScalar, view
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Coordinates(Engine):
     def __str__(self) -> str:
         return "coordinates"
 
-    def read(self, element: Tensor) -> Any:
+    def read(self, element: Tensor) -> object:
         return as_coord(element.offset, self.profile)
 
-    def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
         engine = Coordinates.in_kernel() or self.refuse("loaded outside a kernel")
         return engine.load(tensor, fill, pred)
 

@@ -2,19 +2,9 @@
 
 from __future__ import annotations
 
+from cute_py import layout as algebra
 from cute_py.errors import LayoutError
-from cute_py.layout import (
-    ComposedLayout,
-    Layout,
-    downcast,
-    flat_modes,
-    is_one,
-    known_multiple,
-    plus,
-    quotient,
-    times,
-    upcast,
-)
+from cute_py.layout import ComposedLayout, Layout, known_multiple
 from cute_py.tensor.dtypes import DTypeLike, as_dtype
 from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 
@@ -25,8 +15,10 @@ def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
     >>> recast(Tensor((4, 8), "f16"), "u32")
     Tensor(uint32, (4,4):(4,1), declared)
     """
-    old, new = require_tensor(tensor, "what is recast").dtype, as_dtype(dtype)
-    layout, offset = tensor.layout, tensor.offset
+    old = require_tensor(tensor, "what is recast").dtype
+    new = as_dtype(dtype)
+    layout = tensor.layout
+    offset = tensor.offset
     if old.bits != new.bits and tensor.bounds:
         raise LayoutError(
             f"cannot recast {tensor} to {new}: its mask counts elements of {old}",
@@ -34,19 +26,22 @@ def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
         )
     if old.bits > new.bits:
         factor = old.bits // new.bits
-        layout, offset = downcast(layout, factor), times(offset, factor)
-        offset = plus(offset, _start_of_reversed(tensor, layout, factor))
+        layout = algebra.downcast(layout, factor)
+        offset = algebra.plus(
+            algebra.times(offset, factor), _start_of_reversed(tensor, layout, factor)
+        )
     elif old.bits < new.bits:
         factor = new.bits // old.bits
-        _check_whole_elements(tensor, factor, new.bytes)
-        layout, offset = upcast(layout, factor), quotient(offset, factor)
+        _check_whole_elements(tensor, factor, new.bytes_of(1))
+        layout = algebra.upcast(layout, factor)
+        offset = algebra.quotient(offset, factor)
     return view(tensor.engine.recast(new), layout, offset, tensor.bounds, indices_of(tensor))
 
 
 def _start_of_reversed(tensor: Tensor, parts: Layout | ComposedLayout, factor: int) -> int:
     """Return where in the first element the parts start: at its end, if they run backwards."""
-    inner = parts.inner if isinstance(parts, ComposedLayout) else parts
-    if not any(type(stride) is int and stride == -1 for _, stride in flat_modes(inner)):
+    inner = algebra.inner_layout(parts, "recast")
+    if not any(type(stride) is int and stride == -1 for _, stride in algebra.flat_modes(inner)):
         return 0
     if isinstance(parts, ComposedLayout):
         raise LayoutError(
@@ -57,9 +52,15 @@ def _start_of_reversed(tensor: Tensor, parts: Layout | ComposedLayout, factor: i
 
 
 def _check_whole_elements(tensor: Tensor, factor: int, width: int) -> None:
-    modes = [mode for mode in flat_modes(plain_layout(tensor)) if not is_one(mode[0])]
+    modes = [
+        mode for mode in algebra.flat_modes(plain_layout(tensor)) if not algebra.is_one(mode[0])
+    ]
     inner = [mode for mode in modes if not known_multiple(mode[1], factor)]
-    if len(inner) != 1 or not is_one(inner[0][1]) or not known_multiple(inner[0][0], factor):
+    if (
+        len(inner) != 1
+        or not algebra.is_one(inner[0][1])
+        or not known_multiple(inner[0][0], factor)
+    ):
         raise LayoutError(
             f"cannot join the elements of {tensor} in groups of {factor}",
             f"One mode needs stride 1. Its extent and all other strides must be known multiples "

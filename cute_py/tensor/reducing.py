@@ -9,22 +9,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from cute_py.errors import LayoutError, TraceError
-from cute_py.layout import IntTuple, Layout, leaves, size, unflatten
+from cute_py.layout import IntTuple, Layout, leaves, size, unflatten, wrap
 from cute_py.tensor.dtypes import DType, float32, int32
 
 T = TypeVar("T")
-Function = Callable[..., Any]
-"""An associative function of two values."""
 
-KNOWN: dict[Function, str] = {
+KNOWN: dict[object, str] = {
     **{operator.add: "add", builtins.max: "max", builtins.min: "min"},
     **{operator.and_: "and", operator.or_: "or", operator.xor: "xor"},
 }
 """The operations that are known to commute, with their names in PTX and in the IR."""
-_SPELLINGS = {"sum": operator.add, builtins.sum: operator.add, "max": max, "min": min}
+_SPELLINGS: dict[object, object] = {
+    "sum": operator.add,
+    builtins.sum: operator.add,
+    "max": max,
+    "min": min,
+}
 
 
-def as_operation(op: Any) -> Function:
+def as_operation(op: object) -> Callable[..., Any]:
     """Return the function of two values that `op` stands for."""
     function = _SPELLINGS.get(op, op) if isinstance(op, str) or callable(op) else None
     if not callable(function):
@@ -34,7 +37,7 @@ def as_operation(op: Any) -> Function:
     return function
 
 
-def types(function: Function, dtype: DType) -> tuple[DType, DType]:
+def types(function: object, dtype: DType) -> tuple[DType, DType]:
     """Return the type in which elements of `dtype` are combined, and that of the result."""
     if function in KNOWN and dtype.is_float and dtype.bits < 32:
         return float32, dtype
@@ -43,7 +46,7 @@ def types(function: Function, dtype: DType) -> tuple[DType, DType]:
     return dtype, dtype
 
 
-def neutral(function: Function, dtype: DType) -> Any:
+def neutral(function: object, dtype: DType) -> int | Any:
     """Return the element that stands in for those in the overhang."""
     if function in (operator.add, operator.or_, operator.xor):
         return 0
@@ -73,7 +76,7 @@ class Groups(NamedTuple):
     steps: list[int]
 
 
-def group(shape: IntTuple, modes: Any) -> Groups:
+def group(shape: IntTuple, modes: IntTuple | None) -> Groups:
     """Return what a reduction along `modes` combines. None stands for all modes."""
     extents = leaves(shape)
     numbered = unflatten(list(range(len(extents))), shape)
@@ -95,9 +98,9 @@ def group(shape: IntTuple, modes: Any) -> Groups:
     return Groups(unflatten(kept, shape), Layout(kept, strides), steps)
 
 
-def _follow(numbered: Any, path: Any, shape: IntTuple) -> Any:
+def _follow(numbered: object, path: object, shape: IntTuple) -> object:
     for step in path if isinstance(path, tuple | list) else (path,):
-        modes = numbered if isinstance(numbered, tuple) else (numbered,)
+        modes = wrap(numbered)
         if type(step) is not int or not -len(modes) <= step < len(modes):
             raise LayoutError(f"the shape {shape} has no mode {path!r}")
         numbered = modes[step]

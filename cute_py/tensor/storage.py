@@ -78,7 +78,7 @@ class Strided:
         self, offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Strided:
         """Return another view of the same memory, which starts `offset` of these elements on."""
-        pointer = self.pointer + offset * self.dtype.bytes
+        pointer = self.pointer + offset * self.dtype.bits // 8
         return Strided(
             pointer, dtype, shape, strides, self.device, self.owner, self.readonly, self.anchor
         )

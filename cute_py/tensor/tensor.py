@@ -5,64 +5,36 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 
 from cute_py import layout as algebra
+from cute_py.advice import Spellings
 from cute_py.arithmetic import Arithmetic, DynamicNumber, Int, ScalarLike
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space
-from cute_py.layout import (
-    ComposedLayout,
-    IntTuple,
-    Layout,
-    LayoutHolder,
-    Major,
-    RowMajor,
-    has_underscore,
-    is_static,
-    known_multiple,
-    plus,
-    require_numbers,
-)
+from cute_py.layout import ComposedLayout, Coord, IntTuple, Layout, LayoutHolder, Major, RowMajor
 from cute_py.tensor import indexing, reducing
-from cute_py.tensor.bounds import Bound, apply
+from cute_py.tensor.bounds import PREDICATED_OPERATIONS, Bound, apply_with_bounds
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype, float32
-from cute_py.tensor.engine import Engine
+from cute_py.tensor.engine import Declared, Engine
 from cute_py.tensor.indexing import Subscript
 from cute_py.tensor.storage import Device
 
-# What torch and NumPy users reach for.
-_SPELLINGS = {
-    "T": "cute.select(t, (1, 0))",
-    "astype": "t.to(dtype)",
-    **dict.fromkeys(("float", "half"), "t.to(dtype)"),
-    "numel": "cute.size(t)",
-    "size": "cute.size(t) or t.shape",
-    "stride": "t.layout.stride",
-}
+_SPELLINGS = Spellings(
+    {
+        "T": "use cute.select(t, (1, 0))",
+        "astype float half": "use t.to(dtype)",
+        "numel": "use cute.size(t)",
+        "size": "use cute.size(t) or t.shape",
+        "stride": "use t.layout.stride",
+    }
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Declared(Engine):
-    """The engine of a tensor that only describes an argument."""
-
-    dtype: DType
-    dynamic: bool
-    space = Space.GLOBAL
-    alignment = 16
-
-    def __str__(self) -> str:
-        return "declared elements, which have no storage,"
-
-    def recast(self, dtype: DType) -> Engine:
-        return Declared(dtype, self.dynamic)
-
-
-def _in_place(function: Callable[..., Any]) -> Callable[[Tensor, TensorOrScalar], Tensor]:
+def _in_place(function: Callable[..., Tensor]) -> Callable[[Tensor, TensorOrScalar], Tensor]:
     def update(self: Tensor, other: TensorOrScalar) -> Tensor:
         self.store(function(self, other))
         return self
@@ -84,12 +56,12 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
 
     __slots__ = ("_indices", "bounds", "engine", "layout", "offset")
     engine: Engine
-    """The storage. Its `space` is "global", "shared", "cluster", "register" or "coordinate"."""
+    """The storage. Its `space` says where that is."""
     layout: Layout | ComposedLayout
     offset: Int
     """Where the origin lies in the storage, in elements."""
     bounds: tuple[Bound, ...]
-    """Empty unless it may overhang."""
+    """What predicates the accesses of a tile. Empty unless it may overhang."""
     _indices: indexing.Indices
 
     def __init__(
@@ -105,9 +77,10 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         self.layout = Layout(shape, layout) if isinstance(layout, Major) else layout
         if not algebra.compatible(Layout(shape).shape, self.layout.shape):
             raise LayoutError(f"the layout {layout} does not have the shape {shape}")
-        require_numbers(self.layout, "a declared tensor")
+        algebra.require_numbers(self.layout, "a declared tensor")
         self.engine = Declared(as_dtype(dtype), bool(dynamic))
-        self.offset, self.bounds, self._indices = 0, (), ()
+        self.offset = 0
+        self.bounds = self._indices = ()
 
     @property
     def shape(self) -> tuple[Any, ...] | Any:
@@ -128,7 +101,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
     def alignment(self) -> int:
         """The largest power of two known to divide the address of the origin, in bytes."""
         alignment = self.engine.alignment
-        while not known_multiple(self.offset * self.dtype.bytes, alignment):
+        while not algebra.known_multiple(self.offset, max(self.dtype.count_in(alignment), 1)):
             alignment //= 2
         return alignment
 
@@ -153,12 +126,14 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         else:
             self.engine.write(part, value)
 
-    def _cut(self, parts: tuple[indexing.Range | None, ...]) -> Tensor:
-        layout, offset = indexing.cut(self.layout, parts)
-        bounds = tuple(bound.addressed_by(parts, self.shape).cut(parts) for bound in self.bounds)
-        return view(self.engine, layout, plus(self.offset, offset), bounds, self._indices)
+    def _narrowed(self, parts: tuple[indexing.StridedRange | None, ...]) -> Tensor:
+        layout, offset = indexing.narrow(self.layout, parts)
+        bounds = tuple(
+            bound.addressed_by(parts, self.shape).narrowed(parts) for bound in self.bounds
+        )
+        return view(self.engine, layout, algebra.plus(self.offset, offset), bounds, self._indices)
 
-    def _sliced(self, coord: Any, hint: str) -> Tensor:
+    def _sliced(self, coord: Coord, hint: str) -> Tensor:
         natural = indexing.assume_natural(coord, self.shape)
         layout, offset = algebra.slice_and_offset(natural, self.layout)
         self._check_numbers(offset)
@@ -166,23 +141,28 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         return view(
             self.engine,
             layout,
-            plus(self.offset, offset),
+            algebra.plus(self.offset, offset),
             tuple(bound for bound in bounds if not bound.always_holds()),
             self._indices + indexing.check(coord, self.shape, hint),
         )
 
-    def _apply_layout_op(self, operation: Callable[..., Any], *args: Any) -> Tensor:
-        layout, bounds, indices = apply(operation, self.layout, self.bounds, *args)
+    def _apply_layout_op(self, operation: Callable[..., Layout], *args: object) -> Tensor:
+        if self.bounds and operation not in PREDICATED_OPERATIONS:
+            raise LayoutError(
+                f"{operation.__name__.lstrip('_')} would lose the mask of {self}",
+                "Apply it before tiling.",
+            )
+        layout, bounds, indices = apply_with_bounds(operation, self.layout, self.bounds, *args)
         self._check_numbers(layout)
         return view(self.engine, layout, self.offset, bounds, self._indices + indices)
 
-    def _check_numbers(self, value: Any) -> None:
-        if type(value) is not int and self.engine.space != "coordinate":
-            require_numbers(value, "a view of memory")
+    def _check_numbers(self, value: object) -> None:
+        if type(value) is not int and self.engine.space is not Space.COORDINATE:
+            algebra.require_numbers(value, "a view of memory")
 
     def load(self, fill: ScalarLike = 0, pred: TensorOrScalar | None = None) -> Tensor:
         """Return a compact copy (in a kernel: in registers), with `fill` in the overhang."""
-        if self.dtype.is_integer and not _is_whole(fill, self.dtype):
+        if self.dtype.is_integer and not _fits_exactly(fill, self.dtype):
             raise TraceError(
                 f"the fill {fill} does not fit {self.dtype}",
                 "It takes the tensor's type, whose limits are `dtype.min` and `dtype.max`.",
@@ -235,7 +215,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         `op` is "sum", "max", "min" or an associative function. `modes` is a mode's number or a
         tuple of them, in which a tuple is the path to a nested mode.
         """
-        if not is_static(self.shape) or not algebra.size(self):
+        if not algebra.is_static(self.shape) or not algebra.size(self):
             raise TraceError(f"a reduction needs a static shape with elements, unlike {self}")
         function = reducing.as_operation(op)
         result = self.engine.reduce(self, function, modes)
@@ -265,7 +245,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         """Like `sum`, for the smallest element."""
         return self.reduce("min", modes)
 
-    def _operate(self, function: Callable[..., Any], *operands: Any) -> Tensor:
+    def _operate(self, function: Callable[..., object], *operands: TensorOrScalar) -> Tensor:
         return self.engine.apply(function, self, *operands)
 
     __iadd__ = _in_place(operator.add)
@@ -281,7 +261,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
     __ilshift__ = _in_place(operator.lshift)
     __irshift__ = _in_place(operator.rshift)
 
-    def __call__(self, *coord: Any) -> NoReturn:
+    def __call__(self, *coord: object) -> NoReturn:
         raise TraceError("a tensor is not called", "Index it with brackets, as in `t[i, None]`.")
 
     def __bool__(self) -> bool:
@@ -290,36 +270,28 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 
         def __getattr__(self, name: str) -> NoReturn:
-            advice = f"; use {_SPELLINGS[name]}" if name in _SPELLINGS else ""
-            raise AttributeError(f"a Tensor has no attribute {name!r}{advice}")
+            raise _SPELLINGS.no_attribute("a Tensor", name)
 
     def __iter__(self) -> Iterator[DynamicNumber | Any]:
         return (self[i] for i in range(algebra.size(self)))
 
     def numpy(self) -> np.ndarray:
         """Return an array with an axis per mode: a view if strides can say it, else a copy."""
-        return self._on_host("numpy")(self)
+        return self.engine.numpy(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        array = self.numpy()
-        if copy is False and not self._on_host("is_viewed_by")(array):
-            raise ValueError(f"{self} cannot become an array without a copy")  # as NumPy expects
-        return np.array(array, dtype=dtype, copy=copy)
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.engine.numpy(self, copy is not False), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._on_host("export")(self, **options)
+        return self.engine.export(self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._on_host("dlpack_device")()
-
-    def _on_host(self, method: str) -> Any:
-        return getattr(self.engine, method, None) or self.engine.refuse("made into an array")
+        return self.engine.dlpack_device()
 
     def __repr__(self) -> str:
-        where = (
-            "declared" if isinstance(self.engine, Declared) else self.device or self.engine.space
-        )
-        return f"Tensor({self.dtype}, {self.layout}, {where}{', masked' * bool(self.bounds)})"
+        place = "declared" if isinstance(self.engine, Declared) else self.engine.space
+        masked = ", masked" if self.bounds else ""
+        return f"Tensor({self.dtype}, {self.layout}, {self.device or place}{masked})"
 
 
 TensorOrScalar: TypeAlias = Tensor | ScalarLike | np.ndarray
@@ -335,19 +307,22 @@ def view(
 ) -> Tensor:
     """Return the tensor with these parts."""
     tensor = object.__new__(Tensor)
-    tensor.engine, tensor.layout, tensor.offset = engine, layout, offset
-    tensor.bounds, tensor._indices = bounds, indices
+    tensor.engine = engine
+    tensor.layout = layout
+    tensor.offset = offset
+    tensor.bounds = bounds
+    tensor._indices = indices
     return tensor
 
 
-def _is_whole(number: Any, dtype: DType) -> bool:
+def _fits_exactly(number: ScalarLike, dtype: DType) -> bool:
     """Return whether an integer type holds `number` exactly, or that is only known at run time."""
     if not isinstance(number, int | float | np.number):
         return True
     return bool(dtype.min <= number <= dtype.max and number == int(number))
 
 
-def _takes_one_argument(function: Callable[..., Any]) -> bool:
+def _takes_one_argument(function: Callable[..., object]) -> bool:
     try:
         inspect.signature(function, follow_wrapped=False).bind(0)
     except TypeError:
@@ -364,20 +339,18 @@ def indices_of(tensor: Tensor) -> indexing.Indices:
 
 def subscript(tensor: Tensor, coord: Subscript, hint: str = "") -> tuple[Tensor, bool]:
     """Return the view that `tensor[coord]` names, and whether it is more than an element."""
-    coord = indexing.normalise(coord, tensor.shape)
-    if isinstance(coord, tuple) and any(isinstance(entry, slice) for entry in coord):
-        modes = list(zip(coord, algebra.product_each(tensor.shape), strict=True))
+    entries = indexing.normalise(coord, tensor.shape)
+    if isinstance(entries, tuple) and any(isinstance(entry, slice) for entry in entries):
+        modes = list(zip(entries, algebra.product_each(tensor.shape), strict=True))
         parts = tuple(indexing.resolve(x, n) if isinstance(x, slice) else None for x, n in modes)
-        tensor, coord = (
-            tensor._cut(parts),
-            tuple(None if isinstance(x, slice) else x for x in coord),
-        )
-    return tensor._sliced(coord, hint), has_underscore(coord)
+        tensor = tensor._narrowed(parts)
+        entries = tuple(None if isinstance(x, slice) else x for x in entries)
+    return tensor._sliced(entries, hint), algebra.has_underscore(entries)
 
 
 def plain_layout(tensor: Tensor) -> Layout:
     """Return the tensor's layout without its swizzle."""
-    return tensor.layout.inner if isinstance(tensor.layout, ComposedLayout) else tensor.layout
+    return algebra.inner_layout(tensor.layout, "a tensor")
 
 
 def check_same_dtype(source: Tensor, destination: Tensor) -> None:

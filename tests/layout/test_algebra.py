@@ -5,7 +5,7 @@ import pytest
 import cute_py as cute
 from cute_py import E, Layout
 from cute_py.errors import LayoutError
-from cute_py.layout import as_coord, regroup
+from cute_py.layout import LayoutHolder, as_coord, regroup
 from cute_py.testing import check_complement, check_composition
 
 
@@ -114,7 +114,7 @@ def test_regroup_follows_the_coarser_layout(operation):
 
 
 def test_a_holder_of_a_layout_is_handed_the_operation():
-    class Holder:
+    class Holder(LayoutHolder):
         layout = Layout((4, 6))
 
         def _apply_layout_op(self, operation, *args):

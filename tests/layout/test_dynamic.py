@@ -12,8 +12,7 @@ from hypothesis import given, strategies as st
 import cute_py as cute
 from cute_py import Layout, testing
 from cute_py.errors import LayoutError
-from cute_py.layout import DynamicInt, leaves, unflatten
-from cute_py.layout.integers.queries import is_static, known_equal
+from cute_py.layout import DynamicInt, is_static, known_equal, leaves, unflatten
 from cute_py.testing.evaluation import values
 from tests.testing.seeding import seeded
 

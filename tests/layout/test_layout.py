@@ -118,3 +118,10 @@ def test_recasting_moves_the_swizzle():
     assert in_floats.outer == Swizzle(3, 2, 3) and in_floats(1, 0) == 36
     assert cute.downcast(in_floats, 4) == in_bytes
     assert cute.cosize(cute.tile_to_shape(in_bytes, (1 << 12, 1 << 12))) == 1 << 24
+
+
+def test_a_composed_layout_has_no_stride_and_says_where_to_look():
+    swizzled = cute.composition(cute.Swizzle(1, 0, 1), Layout(4))
+    assert not hasattr(swizzled, "stride")
+    with pytest.raises(AttributeError, match=r"Sw<1,0,1> o 0 o 4:1.*\.inner\.stride"):
+        _ = swizzled.stride

@@ -15,12 +15,9 @@ import sympy
 import cute_py as cute
 from cute_py import ComposedLayout, E, Layout, Swizzle, testing
 from cute_py.errors import LayoutError
-from cute_py.layout import DynamicInt, leaves, unflatten
+from cute_py.layout import DynamicInt, is_static, known_equal, known_multiple, leaves, unflatten
 from cute_py.layout.integers.queries import (
     floor_divide,
-    is_static,
-    known_equal,
-    known_multiple,
     known_range,
     remainder,
 )

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from cute_py.errors import CuteError, TraceError
-from cute_py.tensor import dtypes as cute
-from cute_py.tensor.dtypes import ALL_DTYPES, as_dtype, promote
+from cute_py.tensor import ALL_DTYPES, as_dtype, dtypes as cute, promote
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout
 from cute_py.layout.flat import (
@@ -16,10 +17,7 @@ from cute_py.layout.flat import (
     merge_moving,
     with_zeros_settled,
 )
-from cute_py.layout.integers.assumptions import (
-    if_beyond,
-    if_multiple,
-)
+from cute_py.layout.integers.assumptions import if_beyond, if_multiple
 from cute_py.layout.integers.queries import (
     divide_up,
     has_symbols,
@@ -39,10 +37,10 @@ class Gaps(NamedTuple):
     """What lies between the modes of a layout."""
 
     modes: list[Mode]  # the modes that fill the gaps, by increasing stride
-    span: Any  # the offset at which the filled-in layout repeats
-    padded: tuple[Any, ...]  # a stride and the span that may not divide it, which leaves holes
+    span: Int  # the offset at which the filled-in layout repeats
+    padded: tuple[Int, ...]  # a stride and the span that may not divide it, which leaves holes
 
-    def repeated(self, count: Any) -> Layout:
+    def repeated(self, count: Int) -> Layout:
         """Return the complement that repeats the filled-in layout `count` times."""
         return from_modes(merge([*self.modes, (count, self.span)]))
 
@@ -74,8 +72,8 @@ def find_gaps(layout: Layout) -> Gaps:
     if is_empty(modes):
         raise LayoutError(f"{layout} has no complement: it is empty, so its copies fill nothing")
     gaps: list[Mode] = []
-    span: Any = 1
-    padded: tuple[Any, ...] = ()
+    span: Int = 1
+    padded: tuple[Int, ...] = ()
     ordered = by_increasing_stride(layout, merge_moving(modes), "complement")
     for extent, stride in ordered:
         if not known_multiple(stride, span):
@@ -94,9 +92,10 @@ def find_gaps(layout: Layout) -> Gaps:
     return Gaps(gaps, span, padded)
 
 
-def _check_padding(layout: Layout, modes: list[Mode], gaps: list[Mode], span: Any) -> None:
+def _check_padding(layout: Layout, modes: list[Mode], gaps: list[Mode], span: Int) -> None:
     """Refuse holes before the last of `modes` that would move if a symbolic extent were 1."""
-    (top, stride), beneath = modes[-1], zip(modes, gaps, strict=False)
+    top, stride = modes[-1]
+    beneath = zip(modes, gaps, strict=False)
     for extent in (top, *[mode[0] for mode, gap in beneath if not is_one(gap[0])]):
         if not known_at_most(2, extent):
             raise LayoutError(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, overload
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.algebra.digits import Digits, SplitError
-from cute_py.layout.basis import Basis, is_vector
+from cute_py.layout.basis import Basis, Stride, is_vector
 from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, delegate
 from cute_py.layout.construct import Tiler, as_tiler, pair_modes
 from cute_py.layout.enumeration import can_enumerate, can_evaluate, first_difference, offsets
@@ -21,7 +23,7 @@ from cute_py.layout.tuples import IntTuple, leaves
 def composition(layout: Swizzle, tiler: Layout) -> ComposedLayout: ...
 @overload
 def composition(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor: ...
-def composition(layout: Any, tiler: Tiler) -> Any:
+def composition(layout: object, tiler: Any) -> object:
     """Return the layout R with the coordinates of `tiler` and `R(i) == layout(tiler(i))`.
 
     An integer n stands for `n:1`. A tuple composes mode by mode, keeps a mode at None and drops
@@ -42,7 +44,7 @@ def composition(layout: Any, tiler: Tiler) -> Any:
 def _compose_tiler(layout: Layout, tiler: Tiler) -> Layout:
     if tiler is None:
         return layout
-    if type(tiler) is tuple:
+    if isinstance(tiler, tuple):
         pairs, _ = pair_modes(layout, tiler)
         return concatenate([_compose_tiler(mode, entry) for mode, entry in pairs])
     inner = tiler if isinstance(tiler, Layout) else unchecked_layout(tiler, 1)
@@ -75,24 +77,26 @@ def compose(outer: Layout, inner: Layout) -> Layout:
     result = unchecked_layout(*split_nested(splitter.split, inner.shape, inner.stride))
     doubt = splitter.doubt()
     if doubt and not any(map(is_zero, leaves(inner.shape))):
-        settle(doubt, outer, inner, result)
+        verify_by_enumeration(doubt, outer, inner, result)
     return result
 
 
-def settle(doubt: str, outer: Layout, inner: Layout, result: Layout) -> None:
+def verify_by_enumeration(doubt: str, outer: Layout, inner: Layout, result: Layout) -> None:
     """Raise `SplitError` unless `result` proves right after all, as when two carries cancel."""
     if can_enumerate(inner, result) and can_evaluate(outer):
         index = first_difference(outer(offsets(inner)), offsets(result))
         if index is None:
             return
-        wanted, found = outer(inner(index)), result(index)
-        doubt += f" (at index {index} the offset should be {wanted}, but would be {found})"
+        wanted = outer(inner(index))
+        doubt += f" (at index {index} the offset should be {wanted}, but would be {result(index)})"
     raise SplitError(doubt)
 
 
-def split_nested(splitter: Any, shape: IntTuple, stride: IntTuple) -> Mode:
+def split_nested(
+    splitter: Callable[[Int, Int], tuple[IntTuple, Stride]], shape: IntTuple, stride: Any
+) -> tuple[Any, ...]:
     """Return the shape and stride with each leaf replaced by `splitter(extent, stride)`."""
-    if type(shape) is not tuple:
+    if not isinstance(shape, tuple):
         return splitter(shape, stride)
     return transpose([split_nested(splitter, mode, stride[i]) for i, mode in enumerate(shape)])
 
@@ -107,7 +111,7 @@ class _Splitter:
         self.digits: dict[tuple[int, ...], Digits] = {}
         self.entered: set[tuple[int, ...]] = set()  # the modes of which a part is stepped
 
-    def split(self, count: Any, step: Any) -> Mode:
+    def split(self, count: Int, step: Any) -> tuple[IntTuple, Stride]:
         path: tuple[int, ...] = ()
         if type(step) is Basis:
             path, step = step.path, step.scale

@@ -10,6 +10,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
+from cute_py.arithmetic import Int
 from cute_py.layout.flat import Mode, transpose
 from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
@@ -29,7 +30,7 @@ class SplitError(Exception):
     """A mode cannot be split along the digits. The caller adds the operands to the reason."""
 
 
-def unsettled(problem: str, a: Any, b: Any) -> str:
+def unsettled(problem: str, a: Int, b: Int) -> str:
     """Return the reason for a `SplitError` that would not arise if `a` were a multiple of `b`."""
     return f"{problem}. {if_multiple(a, b)}".rstrip(". ")
 
@@ -41,7 +42,7 @@ class Digits:
 
     def __init__(self, modes: list[Mode]) -> None:
         self.modes = modes
-        self.pieces: list[tuple[Any, Any, int]] = []  # (step in units of the digit, count, digit)
+        self.pieces: list[tuple[Int, Int, int]] = []  # (step in units of the digit, count, digit)
         self.uneven = ""  # why a mode ran over into the next digit with a remainder, if one did
         self.places = places = [1]  # each digit's place value, as far as those are static
         for extent, _ in modes[:-1]:
@@ -49,7 +50,7 @@ class Digits:
                 break
             places.append(places[-1] * extent)
 
-    def split(self, count: Any, step: Any) -> Mode:
+    def split(self, count: Int, step: Int) -> tuple[Any, ...]:
         """Return the shape and stride that the inner mode `count:step` becomes, as in CuTe C++."""
         if type(step) is int and step == 0:
             return count, 0
@@ -79,7 +80,7 @@ class Digits:
             split.append((left, times(modes[last][1], pace)))
         return split[0] if len(split) == 1 else transpose(split)
 
-    def _skip_digits(self, step: Any) -> tuple[int, Any]:
+    def _skip_digits(self, step: Int) -> tuple[int, Int]:
         """Return a digit beneath which `step` changes nothing, and the step in its units.
 
         Walking up from digit 0 for every inner mode would take quadratic time.
@@ -91,18 +92,18 @@ class Digits:
                 return digit, pace
         return 0, step
 
-    def _idle_stride(self, step: Any) -> Any:
+    def _idle_stride(self, step: Int) -> Int:
         """Return C++'s stride for a mode that never steps, for which any stride is right."""
         if type(step) is not int or len(self.places) < len(self.modes):
             return 0
         place = self.places[-1]
         return times(self.modes[-1][1], -(-step // place) if step > 0 else step // place)
 
-    def _take(self, count: Any, step: Any, outer: Mode, inner: Mode) -> tuple[Any, Any]:
+    def _take(self, count: Int, step: Int, outer: Mode, inner: Mode) -> tuple[Int, Int]:
         """Return how many of `count` steps fall in one digit, and how many such runs there are."""
         extent = outer[0]
         if type(count) is int and type(step) is int and type(extent) is int:
-            room = -(-extent // abs(step))
+            room: Int = -(-extent // abs(step))
             if count <= room:
                 return count, 1
             if room > 1 and count % room == 0:
@@ -115,7 +116,7 @@ class Digits:
                 problem = f"its {count} steps are not a multiple of the {room} that fit there"
             raise SplitError(_reason(inner, outer, problem))
         step = abs(step) if type(step) is int else step
-        needed = (extent, times(step, count)) if type(extent) is not int else (step, extent)
+        needed: Mode = (extent, times(step, count)) if type(extent) is not int else (step, extent)
         if known_sign(step) != 1:
             needed = (step, extent)
         else:
@@ -157,7 +158,7 @@ class Digits:
 
         With `by_offset`, digits of stride 0 do not count, since their values share one offset.
         """
-        reach = [1] * len(self.modes)
+        reach: list[Int] = [1] * len(self.modes)
         for step, count, digit in sorted(self.pieces):
             if 0 < step <= reach[digit]:
                 reach[digit] += step * (count - 1)
@@ -170,7 +171,7 @@ class Digits:
 def _carry(pieces: list[Mode], outer: Mode) -> str:
     """Return how the pieces within one digit may add up to a carry, or "" if they cannot."""
     pieces = [(count, abs(step) if type(step) is int else step) for count, step in pieces]
-    reach: Any = 1
+    reach: Int = 1
     for count, step in pieces:
         reach = plus(reach, times(step, count - 1))
     for count, step in pieces:
@@ -187,7 +188,7 @@ def _carry(pieces: list[Mode], outer: Mode) -> str:
     return unsettled(problem, outer[0], next((s for s in spans if known_at_most(reach, s)), reach))
 
 
-def _fits(reach: Any, extent: Any, span: Any) -> bool:
+def _fits(reach: Int, extent: Int, span: Int) -> bool:
     """Return whether `reach <= extent`, given that an outer layout of extent 0 has no values."""
     if type(reach) is int and type(extent) is int:
         return reach <= extent

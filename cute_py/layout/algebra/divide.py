@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout import sizes
 from cute_py.layout.algebra.complement import Gaps, find_gaps
-from cute_py.layout.algebra.compose import outer_modes, settle, split_nested
+from cute_py.layout.algebra.compose import outer_modes, split_nested, verify_by_enumeration
 from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
 from cute_py.layout.basis import is_vector
-from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, Shaped, delegate
+from cute_py.layout.composed import LayoutOrTensor, LayoutT, Shaped, delegate, inner_layout
 from cute_py.layout.construct import Tiler, as_tiler, pair_modes
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import (
@@ -36,6 +36,7 @@ from cute_py.layout.integers.queries import (
     times,
 )
 from cute_py.layout.layout import Layout, concatenate, unchecked_layout
+from cute_py.layout.sizes import shape as shape_of, size
 from cute_py.layout.tuples import IntTuple, wrap
 
 
@@ -53,7 +54,7 @@ def logical_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     """
     if not isinstance(layout, Layout):
         return delegate(logical_divide, layout, tiler)
-    return _divide(layout, as_tiler(tiler))  # type: ignore[return-value]  # `cast` costs a call
+    return layout._with_inner(_divide(layout, as_tiler(tiler)))
 
 
 def zipped_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
@@ -83,10 +84,12 @@ def flat_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     return _arranged_divide(flat_divide, layout, tiler)
 
 
-_UNPACKED_GROUPS: dict[Any, int] = {zipped_divide: 0, tiled_divide: 1, flat_divide: 2}
+_UNPACKED_GROUPS: dict[object, int] = {zipped_divide: 0, tiled_divide: 1, flat_divide: 2}
 
 
-def regroup(operation: Callable[..., Any], divided: Any, tiler: Tiler, like: Any = None) -> Any:
+def regroup(
+    operation: object, divided: LayoutT, tiler: Tiler, like: Layout | None = None
+) -> LayoutT:
     """Return what the divide `operation` gives, from `divided = logical_divide(x, tiler)`.
 
     `divided` may have leaves that are split finer than those of the real result. Pass that result
@@ -94,23 +97,22 @@ def regroup(operation: Callable[..., Any], divided: Any, tiler: Tiler, like: Any
     """
     if operation is logical_divide:
         return divided
-    if isinstance(divided, ComposedLayout):
-        return divided._with_inner(regroup(operation, divided.inner, tiler, like))
-    guide = like.inner if isinstance(like, ComposedLayout) else like
-    return arrange(divided, as_tiler(tiler), _UNPACKED_GROUPS[operation], guide)
+    inner = inner_layout(divided, "a divide")
+    inner = arrange(inner, as_tiler(tiler), _UNPACKED_GROUPS[operation], like)
+    return cast(LayoutT, divided._with_inner(inner))
 
 
-def _arranged_divide(operation: Callable[..., Any], layout: Any, tiler: Tiler) -> Any:
+def _arranged_divide(operation: object, layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     if not isinstance(layout, Layout):
         return delegate(operation, layout, tiler)
     tiler = as_tiler(tiler)
-    return arrange(_divide(layout, tiler), tiler, _UNPACKED_GROUPS[operation])
+    return layout._with_inner(arrange(_divide(layout, tiler), tiler, _UNPACKED_GROUPS[operation]))
 
 
 def _divide(layout: Layout, tiler: Tiler) -> Layout:
     if tiler is None:
         return layout
-    if type(tiler) is tuple:
+    if isinstance(tiler, tuple):
         pairs, untouched = pair_modes(layout, tiler)
         return concatenate([_divide(mode, entry) for mode, entry in pairs] + untouched)
     modes = outer_modes(layout)
@@ -139,7 +141,7 @@ def _divide(layout: Layout, tiler: Tiler) -> Layout:
         ) from None
 
 
-def _divide_mode(extent: Any, stride: Any, tile: Any) -> Layout:
+def _divide_mode(extent: Int, stride: Int, tile: Int) -> Layout:
     """Divide one mode by an integer: by far the commonest case, and one that cannot fail."""
     count = divide_up(extent, tile)
     # A mode of size 1 gets stride 0 as in C++, unless it must show coordinates past its end.
@@ -150,7 +152,8 @@ def _divide_mode(extent: Any, stride: Any, tile: Any) -> Layout:
 
 
 def _divide_static(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
-    count, span = 1, gaps.span
+    count: Int = 1
+    span = gaps.span
     for extent, _ in modes:
         count *= -(-extent // span)
         span = -(-span // extent) if extent else 1
@@ -164,12 +167,12 @@ def _divide_static(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
         if digits.missed(by_offset=True) and not _reaches_all(result, outer):
             raise SplitError(missed)
         if doubt := digits.doubt():
-            settle(doubt, outer, inner, result)
+            verify_by_enumeration(doubt, outer, inner, result)
     elif place := digits.rounded_up_place():
         # A mode that steps over a rounded digit has counted it by its old extent.
         skips = any(extent > 1 and step >= place for extent, step in flat_modes(inner))
         if skips and (doubt := digits.doubt()):
-            settle(doubt, from_modes(modes), inner, result)
+            verify_by_enumeration(doubt, from_modes(modes), inner, result)
     return result
 
 
@@ -219,13 +222,16 @@ def arrange(layout: Layout, tiler: Tiler, unpacked: int, like: Layout | None = N
     guide = shape if like is None else _unzip(like.shape, like.stride, tiler)[0]
     for group in (1, 0)[:unpacked]:
         if len(wrap(guide[group])) != 1:
-            shape, stride = _spread(shape, group), _spread(stride, group)
+            shape = _spread(shape, group)
+            stride = _spread(stride, group)
     return unchecked_layout(shape, stride)
 
 
-def _unzip(shape: IntTuple, stride: IntTuple, tiler: Tiler) -> Mode:
+def _unzip(
+    shape: Any, stride: Any, tiler: Tiler
+) -> tuple[tuple[IntTuple, ...], tuple[IntTuple, ...]]:
     """Gather the first halves and the second halves of the pairs that `tiler` made."""
-    if type(tiler) is tuple:
+    if isinstance(tiler, tuple):
         shapes, strides = transpose(map(_unzip, shape, stride, tiler))
         return _gather(shapes, shape[len(tiler) :]), _gather(strides, stride[len(tiler) :])
     if type(shape) is not tuple or len(shape) != 2:
@@ -237,12 +243,14 @@ def _unzip(shape: IntTuple, stride: IntTuple, tiler: Tiler) -> Mode:
     return shape, stride
 
 
-def _gather(pairs: IntTuple, untouched: IntTuple) -> IntTuple:
+def _gather(
+    pairs: Iterable[tuple[IntTuple, IntTuple]], untouched: tuple[IntTuple, ...]
+) -> tuple[IntTuple, ...]:
     firsts, seconds = transpose(pairs)
     return firsts, seconds + untouched
 
 
-def _spread(modes: IntTuple, position: int) -> IntTuple:
+def _spread(modes: tuple[IntTuple, ...], position: int) -> tuple[IntTuple, ...]:
     return modes[:position] + wrap(modes[position]) + modes[position + 1 :]
 
 
@@ -252,5 +260,5 @@ def evenly_divides(shape: Shaped, tiler: Tiler) -> bool:
     >>> evenly_divides((128, 96), (64, 32)), evenly_divides((128, 96), (64, 64))
     (True, False)
     """
-    whole = Layout(sizes.shape(shape))
-    return known_equal(sizes.size(logical_divide(whole, tiler)), sizes.size(whole))
+    whole = Layout(shape_of(shape))
+    return known_equal(size(logical_divide(whole, tiler)), size(whole))

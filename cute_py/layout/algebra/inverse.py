@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from itertools import combinations
-from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
+from cute_py.hardware import VECTOR_BITS
 from cute_py.layout.algebra.compose import composition, outer_modes
 from cute_py.layout.composed import ComposedLayout, HasLayout
 from cute_py.layout.flat import (
@@ -37,23 +37,23 @@ from cute_py.layout.integers.queries import (
 from cute_py.layout.layout import Layout, require_layout, unchecked_layout
 from cute_py.layout.tuples import product
 
-# No instruction moves more elements at once than a 128-bit vector has bits.
-_WIDEST_VECTOR = 128
+IndexedMode = tuple[Int, Int, Int]
+"""An extent, a stride, and the stride in indices."""
 
 
-def _indexed_modes(layout: Layout, operation: str) -> list[tuple[Any, Any, Any]]:
-    """Return the extent and stride of each coalesced mode, and its stride in indices."""
-    modes = merge(flat_modes(require_layout(layout, operation)))
+def _indexed_modes(layout: Layout, operation: str) -> list[IndexedMode]:
+    """Return the coalesced modes of `layout`."""
+    modes = merge(flat_modes(layout))
     require_offsets(layout, modes, operation)
     indexed = []
-    below: Any = 1
+    below: Int = 1
     for extent, stride in modes:
         indexed.append((extent, stride, below))
         below = times(below, extent)
     return indexed
 
 
-def _sorted_by_stride(modes: list[Any]) -> list[Any]:
+def _sorted_by_stride(modes: list[IndexedMode]) -> list[IndexedMode]:
     """Sort static modes. Equal strides come out in C++'s order, which exchanges pairs."""
     strides = [mode[1] for mode in modes if mode[1] > 0]
     if len(set(strides)) == len(strides):
@@ -73,7 +73,7 @@ def right_inverse(layout: Layout | ComposedLayout) -> Layout:
     >>> print(right_inverse(Layout((3, 4), (4, 1))))
     (4,3):(3,1)
     """
-    inverse, reached, unused = _run_of_offsets(layout)
+    inverse, reached, unused = _run_of_offsets(require_layout(layout, "right_inverse"))
     for extent, stride, _ in unused:
         require_nonzero(extent, layout, "right_inverse")
         if type(stride) is int and type(reached) is int:
@@ -89,11 +89,11 @@ def right_inverse(layout: Layout | ComposedLayout) -> Layout:
     return inverse
 
 
-def _known_apart(a: Any, b: Any) -> bool:
+def _known_apart(a: Int, b: Int) -> bool:
     return is_zero(a) or known_at_most(plus(a, 1), b) or known_at_most(plus(b, 1), a)
 
 
-def _run_of_offsets(layout: Layout) -> tuple[Layout, Any, list[Any]]:
+def _run_of_offsets(layout: Layout) -> tuple[Layout, Int, list[IndexedMode]]:
     """Return the right inverse that is certain, its size, and the modes that it leaves unused."""
     left = _indexed_modes(layout, "right_inverse")
     if is_empty(flat_modes(layout)):
@@ -101,7 +101,7 @@ def _run_of_offsets(layout: Layout) -> tuple[Layout, Any, list[Any]]:
     static = _sorted_by_stride([mode for mode in left if type(mode[1]) is int])
     left = static + [mode for mode in left if type(mode[1]) is not int]
     inverse: list[Mode] = []
-    reached: Any = 1
+    reached: Int = 1
     position = 0
     while position < len(left):
         if known_equal(left[position][1], reached):
@@ -129,8 +129,9 @@ def left_inverse(layout: Layout | ComposedLayout) -> Layout:
     if not modes:
         return unchecked_layout(product(layout.shape), 0)
     inverse: list[Mode] = []
-    lower_extent, lower_stride, lower_below = 1, 1, 0
+    lower: IndexedMode = (1, 1, 0)
     for extent, stride, below in by_increasing_stride(layout, modes, "left_inverse"):
+        lower_extent, lower_stride, lower_below = lower
         if not known_multiple(stride, lower_stride):
             raise LayoutError(
                 f"cannot invert {layout}: the stride of mode {extent}:{stride} is not "
@@ -146,8 +147,9 @@ def left_inverse(layout: Layout | ComposedLayout) -> Layout:
                 if_beyond(stride, times(lower_stride, lower_extent)),
             )
         inverse.append((room, lower_below))
-        lower_extent, lower_stride, lower_below = extent, stride, below
-    return from_modes(merge([*inverse, (lower_extent, lower_below)]))
+        lower = (extent, stride, below)
+    extent, _, below = lower
+    return from_modes(merge([*inverse, (extent, below)]))
 
 
 def max_common_layout(
@@ -163,10 +165,10 @@ def max_common_layout(
     """
     a, b = (require_layout(getattr(x, "layout", x), "a common run of offsets") for x in (a, b))
     if not is_static((a, b)) and has_symbols((a, b)):
-        with contextlib.suppress(LayoutError):  # the static front is certain in any case
+        with contextlib.suppress(LayoutError):  # the static prefix is certain in any case
             return _symbolic_run(a, _run_of_offsets(b)[0])
-    a, inverse = _static_front(a), _run_of_offsets(_static_front(b))[0]
-    length = _common_length(outer_modes(a), flat_modes(inverse))
+    inverse = _run_of_offsets(_static_prefix(b))[0]
+    length = _common_length(outer_modes(_static_prefix(a)), flat_modes(inverse))
     return composition(inverse, length) if length > 1 else unchecked_layout(1, 0)
 
 
@@ -189,12 +191,12 @@ def _symbolic_run(layout: Layout, inverse: Layout) -> Layout:
     return composition(inverse, modes[0][0])
 
 
-def _static_front(layout: Layout) -> Layout:
+def _static_prefix(layout: Layout) -> Layout:
     """Return the part of `layout` whose indices are static, closed by a mode that goes nowhere."""
     modes = flat_modes(layout)
     for position, (extent, stride) in enumerate(modes):
         if type(extent) is not int:
-            width = _WIDEST_VECTOR
+            width = VECTOR_BITS  # no instruction moves more elements at once
             while not known_multiple(extent, width):
                 width //= 2
             return from_modes([*modes[:position], (width, stride), (1, 0)])
@@ -204,7 +206,7 @@ def _static_front(layout: Layout) -> Layout:
 def _common_length(modes: list[Mode], inverse: list[Mode]) -> int:
     """Return how far the layout of `modes` takes the indices of `inverse` to 0, 1, 2..."""
     length = 1
-    used = [0] * len(modes)
+    used: list[Int] = [0] * len(modes)
     for count, step in inverse:
         if type(count) is not int or count <= 1:
             break
@@ -217,7 +219,7 @@ def _common_length(modes: list[Mode], inverse: list[Mode]) -> int:
             break
         room = count if digit == len(modes) - 1 else -(-(extent - used[digit]) // step)
         if room < count:
-            return length * room
+            return length * int(room)
         used[digit] += step * (count - 1)
         length *= count
     return length

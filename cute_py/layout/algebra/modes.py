@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.composed import (
-    ComposedLayout,
-    LayoutHolder,
-    LayoutOrTensor,
-    LayoutT,
-    delegate,
-    pick_modes,
-)
+from cute_py.layout.composed import ComposedLayout, LayoutHolder, LayoutOrTensor, LayoutT, delegate
 from cute_py.layout.construct import pair_modes
-from cute_py.layout.coordinates import evaluate, kept_modes
+from cute_py.layout.coordinates import kept_modes
 from cute_py.layout.flat import (
     flat_modes,
     from_modes,
@@ -29,7 +22,13 @@ from cute_py.layout.flat import (
 )
 from cute_py.layout.integers.assumptions import require_nonzero
 from cute_py.layout.integers.queries import is_integer, is_zero
-from cute_py.layout.layout import Layout, concatenate, require_layout, unchecked_layout
+from cute_py.layout.layout import (
+    Layout,
+    concatenate,
+    require_layout,
+    slice_layout,
+    unchecked_layout,
+)
 from cute_py.layout.tuples import Coord, IntTuple, as_int_tuple, leaves, show, unflatten, wrap
 
 
@@ -46,12 +45,12 @@ def coalesce(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     if not isinstance(layout, Layout):
         return delegate(coalesce, layout, profile)
     if profile is not None and isinstance(profile, (tuple, list)):
-        return _by_mode(coalesce, layout, profile)
+        return layout._with_inner(_by_mode(coalesce, layout, profile))
     modes = flat_modes(layout)
     merged = merge(modes)
     if not merged and modes and is_vector(modes[-1][1]):
         merged = modes[-1:]  # coordinates past the end must still grow
-    return cast(LayoutOrTensor, from_modes(merged))
+    return layout._with_inner(from_modes(merged))
 
 
 def filter(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
@@ -61,19 +60,19 @@ def filter(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     8:1
     """
     if not isinstance(layout, Layout):
-        return pick_modes(filter, layout, profile)
+        return delegate(filter, layout, profile)
     if isinstance(profile, (tuple, list)):
-        return _by_mode(filter, layout, profile)
+        return layout._with_inner(_by_mode(filter, layout, profile))
     modes = flat_modes(with_zeros_settled(layout))
     if is_empty(modes):
-        return cast(LayoutOrTensor, Layout(0, 0))  # dropping the empty mode would invent offsets
+        return layout._with_inner(Layout(0, 0))  # dropping the empty mode would invent offsets
     for extent, stride in modes:
         if type(extent) is not int or type(stride) is not int:
             require_nonzero(extent if is_zero(stride) else stride, layout, "filter")
-    return cast(LayoutOrTensor, from_modes(merge_moving(modes)))
+    return layout._with_inner(from_modes(merge_moving(modes)))
 
 
-def _by_mode(operation: Callable[..., Layout], layout: Layout, profile: Sequence[Any]) -> Any:
+def _by_mode(operation: Callable[..., Layout], layout: Layout, profile: Sequence[Coord]) -> Layout:
     pairs, untouched = pair_modes(layout, tuple(profile))
     return concatenate([operation(mode, entry) for mode, entry in pairs] + untouched)
 
@@ -111,7 +110,7 @@ def group_modes(layout: LayoutOrTensor, begin: int, end: int) -> LayoutOrTensor:
         first, stop = (bound + len(modes) if bound < 0 else bound for bound in bounds)
         if 0 <= first < stop <= len(modes):
             modes[first:stop] = [concatenate(modes[first:stop])]
-            return cast(LayoutOrTensor, concatenate(modes))
+            return layout._with_inner(concatenate(modes))
     raise LayoutError(
         f"cannot group modes {begin} up to {end} of {layout}, which has {len(modes)} modes",
         "The range must hold at least one mode, and `end` is not part of it.",
@@ -127,7 +126,7 @@ def select(layout: LayoutOrTensor, modes: Sequence[int]) -> LayoutOrTensor:
     if not isinstance(layout, Layout):
         return delegate(select, layout, modes)
     picked = [layout[mode] for mode in wrap(as_int_tuple(modes, "a mode index"))]
-    return cast(LayoutOrTensor, concatenate(picked))
+    return layout._with_inner(concatenate(picked))
 
 
 @overload
@@ -141,7 +140,7 @@ def append(layout: object, mode: object) -> object:
     (4,2):(1,8) (4, 2)
     """
     if isinstance(layout, ComposedLayout):
-        return layout._with_inner(append(layout.inner, mode))
+        return layout._with_inner(append(layout.inner, require_layout(mode, "append")))
     if isinstance(layout, Layout) or hasattr(layout, "layout"):
         return concatenate([*require_layout(layout, "append"), require_layout(mode, "append")])
     return (*wrap(as_int_tuple(layout)), as_int_tuple(mode))
@@ -158,7 +157,7 @@ def prepend(layout: object, mode: object) -> object:
     (2,4):(8,1) (2, 4)
     """
     if isinstance(layout, ComposedLayout):
-        return layout._with_inner(prepend(layout.inner, mode))
+        return layout._with_inner(prepend(layout.inner, require_layout(mode, "prepend")))
     if isinstance(layout, Layout) or hasattr(layout, "layout"):
         return concatenate([require_layout(mode, "prepend"), *require_layout(layout, "prepend")])
     return (as_int_tuple(mode), *wrap(as_int_tuple(layout)))
@@ -176,17 +175,16 @@ def slice_and_offset(coord: Coord, layout: LayoutT) -> tuple[LayoutT, Int]:
     if isinstance(coord, Layout | ComposedLayout):
         raise LayoutError(f"{coord} is no coordinate", "The order is (coord, layout), as in C++.")
     if isinstance(layout, ComposedLayout):
-        return cast(LayoutT, layout._sliced(coord)), 0
-    plain = require_layout(layout, "slice_and_offset")
-    offset = evaluate(coord, plain.shape, plain.stride)
-    return cast(LayoutT, unchecked_layout(*kept_modes(coord, plain.shape, plain.stride))), offset
+        return layout._sliced(coord), 0
+    modes, offset = slice_layout(coord, require_layout(layout, "slice_and_offset"))
+    return layout._with_inner(modes), offset
 
 
 @overload
 def zip(*operands: LayoutOrTensor) -> LayoutOrTensor: ...
 @overload
 def zip(*operands: IntTuple) -> tuple[Any, ...]: ...
-def zip(*operands: Any) -> object:
+def zip(*operands: object) -> object:
     """Return the layout or int tuple whose mode (i, j) is mode (j, i) of the operand.
 
     Several operands stand for the one that has them as its modes.
@@ -195,11 +193,12 @@ def zip(*operands: Any) -> object:
     ((2,4),(3,5)):((1,6),(2,24)) ((1, 3), (2, 4))
     """
     whole = operands[0] if len(operands) == 1 else operands
-    if hasattr(whole, "_apply_layout_op"):
-        return pick_modes(zip, whole)
+    if isinstance(whole, LayoutHolder):
+        return delegate(zip, whole)
     if not any(isinstance(operand, Layout) for operand in operands):
         return _transposed(as_int_tuple(whole))
-    modes = [require_layout(mode, "zip") for mode in whole]
+    rows = whole if isinstance(whole, Layout) else operands
+    modes = [require_layout(mode, "zip") for mode in rows]
     return unchecked_layout(
         _transposed(tuple(mode.shape for mode in modes)),
         _transposed(tuple(mode.stride for mode in modes)),
@@ -209,9 +208,9 @@ def zip(*operands: Any) -> object:
 def _transposed(rows: IntTuple) -> IntTuple:
     if tuple not in map(type, wrap(rows)):
         return (rows,)
-    if len({len(wrap(row)) for row in rows}) > 1:
+    if len({len(wrap(row)) for row in wrap(rows)}) > 1:
         raise LayoutError(f"cannot zip the modes of {show(rows)}, whose ranks differ")
-    return tuple(builtins.zip(*map(wrap, rows), strict=True))
+    return tuple(builtins.zip(*map(wrap, wrap(rows)), strict=True))
 
 
 @overload
@@ -227,9 +226,9 @@ def dice(coord: Coord, layout: object) -> object:
     return _dice(layout, coord)
 
 
-def _dice(layout: Any, coord: Any) -> Any:
-    if hasattr(layout, "_apply_layout_op"):
-        return pick_modes(_dice, layout, coord)
+def _dice(layout: object, coord: Coord) -> object:
+    if isinstance(layout, LayoutHolder):
+        return delegate(_dice, layout, coord)
     opposite = unflatten([1 if entry is None else None for entry in leaves(coord)], coord)
     if isinstance(layout, Layout):
         return unchecked_layout(*kept_modes(opposite, layout.shape, layout.stride))
@@ -244,7 +243,7 @@ def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
     (4,(1,2)):(1,(0,4))
     """
     if not isinstance(layout, Layout):
-        return pick_modes(filter_zeros, layout)
+        return delegate(filter_zeros, layout)
     modes = flat_modes(with_zeros_settled(layout))
     extents = [1 if is_zero(step) and not is_zero(extent) else extent for extent, step in modes]
-    return cast(LayoutOrTensor, unchecked_layout(unflatten(extents, layout.shape), layout.stride))
+    return layout._with_inner(unchecked_layout(unflatten(extents, layout.shape), layout.stride))

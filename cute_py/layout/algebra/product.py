@@ -1,7 +1,9 @@
-"""The products, which repeat a block according to another layout."""
+"""The products, which repeat a block by another layout, and the thread-value layout."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from cute_py.errors import LayoutError
@@ -10,7 +12,7 @@ from cute_py.layout.algebra.compose import compose, composition
 from cute_py.layout.algebra.digits import SplitError
 from cute_py.layout.algebra.divide import arrange
 from cute_py.layout.algebra.inverse import right_inverse
-from cute_py.layout.composed import ComposedLayout, LayoutT
+from cute_py.layout.composed import LayoutT, inner_layout
 from cute_py.layout.construct import Tiler, as_tiler, make_ordered_layout, pair_modes
 from cute_py.layout.flat import from_modes, merge, mirrored, moving_modes, require_offsets
 from cute_py.layout.integers.assumptions import if_multiple
@@ -44,9 +46,7 @@ def logical_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(logical_product(Layout((2, 2), (4, 1)), 6))
     ((2,2),(2,3)):((4,1),(2,8))
     """
-    if isinstance(block, ComposedLayout):
-        return cast(LayoutT, block._with_inner(logical_product(block.inner, tiler)))
-    return cast(LayoutT, _multiply(require_layout(block, "a product"), as_tiler(tiler)))
+    return _on_block(_multiply, block, as_tiler(tiler))
 
 
 def zipped_product(block: LayoutT, tiler: Tiler) -> LayoutT:
@@ -55,7 +55,7 @@ def zipped_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(zipped_product(Layout((2, 2)), Layout((3, 4))))
     ((2,2),(3,4)):((1,2),(4,12))
     """
-    return _arranged_product(block, tiler, 0)
+    return _on_block(_arranged_product, block, as_tiler(tiler), 0)
 
 
 def tiled_product(block: LayoutT, tiler: Tiler) -> LayoutT:
@@ -64,7 +64,7 @@ def tiled_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(tiled_product(Layout((2, 2)), Layout((3, 4))))
     ((2,2),3,4):((1,2),4,12)
     """
-    return _arranged_product(block, tiler, 1)
+    return _on_block(_arranged_product, block, as_tiler(tiler), 1)
 
 
 def flat_product(block: LayoutT, tiler: Tiler) -> LayoutT:
@@ -73,7 +73,7 @@ def flat_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(flat_product(Layout((2, 2)), Layout((3, 4))))
     (2,2,3,4):(1,2,4,12)
     """
-    return _arranged_product(block, tiler, 2)
+    return _on_block(_arranged_product, block, as_tiler(tiler), 2)
 
 
 def blocked_product(block: LayoutT, layout: Layout) -> LayoutT:
@@ -82,7 +82,7 @@ def blocked_product(block: LayoutT, layout: Layout) -> LayoutT:
     >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
     ((2,3),(2,4)):((1,4),(2,12))
     """
-    return _interleaved_product(block, layout, block_first=True)
+    return _on_block(partial(_interleave, block_first=True), block, layout)
 
 
 def raked_product(block: LayoutT, layout: Layout) -> LayoutT:
@@ -91,7 +91,7 @@ def raked_product(block: LayoutT, layout: Layout) -> LayoutT:
     >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
     ((3,2),(4,2)):((4,1),(12,2))
     """
-    return _interleaved_product(block, layout, block_first=False)
+    return _on_block(partial(_interleave, block_first=False), block, layout)
 
 
 def tile_to_shape(
@@ -104,34 +104,32 @@ def tile_to_shape(
     >>> print(tile_to_shape(Layout((3, 4)), (6, 8)))
     ((3,2),(4,2)):((1,12),(3,24))
     """
-    if isinstance(block, ComposedLayout):
-        return cast(LayoutT, block._with_inner(tile_to_shape(block.inner, shape, order)))
-    plain = require_layout(block, "tile_to_shape")
+    inner = inner_layout(block, "tile_to_shape")
     targets = product_each(as_shape(shape))
-    if len(block) > len(targets):
-        raise LayoutError(f"cannot tile {block} to {show(shape)}, which has fewer modes")
+    if len(inner) > len(targets):
+        raise LayoutError(f"cannot tile {inner} to {show(shape)}, which has fewer modes")
     counts = []
-    extents = product_each(padded_to_rank(plain, len(targets)).shape)
+    extents = product_each(padded_to_rank(inner, len(targets)).shape)
     for mode, (target, extent) in enumerate(zip(targets, extents, strict=True)):
         if not known_multiple(target, extent):
             raise LayoutError(
-                f"cannot tile {block} to {show(shape)}: in mode {mode}, {target} is not "
+                f"cannot tile {inner} to {show(shape)}: in mode {mode}, {target} is not "
                 f"{'a' if is_static((target, extent)) else 'known to be a'} multiple of {extent}",
                 if_multiple(target, extent) or "Round the shape up, or use a smaller block.",
             )
         counts.append(1 if is_zero(extent) else quotient(target, extent))
-    return blocked_product(block, make_ordered_layout(counts, ColMajor if order is None else order))
+    copies = make_ordered_layout(tuple(counts), ColMajor if order is None else order)
+    return blocked_product(block, copies)
 
 
 def _multiply(block: Layout, tiler: Tiler) -> Layout:
     if tiler is None:
         return block
-    if type(tiler) is tuple:
+    if isinstance(tiler, tuple):
         pairs, untouched = pair_modes(block, tiler)
         return concatenate([_multiply(mode, entry) for mode, entry in pairs] + untouched)
-    return concatenate(
-        (block, _copies(block, tiler if isinstance(tiler, Layout) else Layout(tiler)))
-    )
+    copies = _copies(block, tiler if isinstance(tiler, Layout) else Layout(tiler))
+    return concatenate((block, copies))
 
 
 def _copies(block: Layout, tiler: Layout) -> Layout:
@@ -157,16 +155,12 @@ def _copies(block: Layout, tiler: Layout) -> Layout:
         ) from None
 
 
-def _arranged_product(block: Any, tiler: Tiler, unpacked: int) -> Any:
-    if isinstance(block, ComposedLayout):
-        return block._with_inner(_arranged_product(block.inner, tiler, unpacked))
-    return arrange(logical_product(block, tiler), as_tiler(tiler), unpacked)
+def _arranged_product(block: Layout, tiler: Tiler, unpacked: int) -> Layout:
+    return arrange(_multiply(block, tiler), tiler, unpacked)
 
 
-def _interleaved_product(block: Any, layout: Layout, block_first: bool) -> Any:
-    if isinstance(block, ComposedLayout):
-        return block._with_inner(_interleaved_product(block.inner, layout, block_first))
-    block, layout = require_layout(block, "a product"), require_layout(layout, "a product")
+def _interleave(block: Layout, layout: Layout, block_first: bool) -> Layout:
+    require_layout(layout, "a product")
     if type((block if block_first else layout).shape) is not tuple and len(block) == len(layout):
         # As in C++, a bare integer pairs with the other side whole, parentheses and all.
         copies = _copies(block, layout)
@@ -201,3 +195,8 @@ def make_layout_tv(
     owners = raked_product(threads, values)
     layout_tv = composition(right_inverse(owners), Layout((size(threads), size(values))))
     return product_each(owners.shape), layout_tv
+
+
+def _on_block(operation: Callable[..., Layout], block: LayoutT, *args: object) -> LayoutT:
+    """Return `operation(block, *args)`. A composed block keeps its outer function."""
+    return cast(LayoutT, block._with_inner(operation(inner_layout(block, "a product"), *args)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -33,10 +33,7 @@ def upcast(layout: LayoutT, factor: int) -> LayoutT:
     >>> print(upcast(Layout((32, 4), (1, 64)), 16))
     (2,4):(1,4)
     """
-    factor = as_factor(factor)
-    if isinstance(layout, ComposedLayout):
-        return _recast_swizzled(upcast, layout, factor)
-    return cast(LayoutT, _upcast(require_layout(layout, "upcast"), factor))
+    return _recast(_upcast, layout, as_factor(factor))
 
 
 def _upcast(layout: Layout, factor: int) -> Layout:
@@ -50,9 +47,8 @@ def _upcast(layout: Layout, factor: int) -> Layout:
         elif type(stride) is int and factor % stride == 0:
             per_unit = factor // abs(stride)
             units.append((divide_up(extent, per_unit), 1 if stride > 0 else -1))
-            reach += abs(stride) * (
-                (min(extent, per_unit) if type(extent) is int else per_unit) - 1
-            )
+            in_unit = min(extent, per_unit) if type(extent) is int else per_unit
+            reach += abs(stride) * (in_unit - 1)
         elif is_one(extent):
             units.append((1, 0))
         else:
@@ -61,7 +57,7 @@ def _upcast(layout: Layout, factor: int) -> Layout:
                 f"known to be a multiple or a divisor of {factor}",
                 if_multiple(stride, factor),
             )
-    result = _like(layout, units)
+    result = _nested_like(layout, units)
     if reach >= factor and not _same_units(layout, result, factor):
         raise LayoutError(
             f"cannot upcast {layout} by {factor}: its modes of stride below {factor} add up to "
@@ -76,10 +72,7 @@ def downcast(layout: LayoutT, factor: int) -> LayoutT:
     >>> print(downcast(Layout((2, 4), (1, 4)), 16))
     (32,4):(1,64)
     """
-    factor = as_factor(factor)
-    if isinstance(layout, ComposedLayout):
-        return _recast_swizzled(downcast, layout, factor)
-    return cast(LayoutT, _downcast(require_layout(layout, "downcast"), factor))
+    return _recast(_downcast, layout, as_factor(factor))
 
 
 def _downcast(layout: Layout, factor: int) -> Layout:
@@ -100,17 +93,18 @@ def _downcast(layout: Layout, factor: int) -> Layout:
         (times(extent, factor), stride) if position == grown else (extent, times(stride, factor))
         for position, (extent, stride) in enumerate(modes)
     ]
-    return _like(layout, parts)
+    return _nested_like(layout, parts)
 
 
-def as_factor(factor: Any) -> int:
+def as_factor(factor: object) -> int:
+    """Return user input as the ratio of two element sizes."""
     factor = as_integer(factor, "the factor")
     if type(factor) is not int or factor < 1:
         raise LayoutError(f"the factor must be a static integer from 1 up, but got {factor}")
     return factor
 
 
-def _like(layout: Layout, modes: list[Mode]) -> Layout:
+def _nested_like(layout: Layout, modes: list[Mode]) -> Layout:
     return unchecked_layout(
         unflatten([extent for extent, _ in modes], layout.shape),
         unflatten([stride for _, stride in modes], layout.shape),
@@ -123,14 +117,19 @@ def _same_units(layout: Layout, result: Layout, factor: int) -> bool:
     )
 
 
-def _recast_swizzled(operation: Callable[..., Any], layout: ComposedLayout, factor: int) -> Any:
-    """Recast the inner layout, and move the swizzle's fields by as many bits."""
-    refusal = f"cannot {operation.__name__} {layout} by {factor}"
-    swizzle, bits = layout.outer, factor.bit_length() - 1
+def _recast(operation: Callable[[Layout, int], Layout], layout: LayoutT, factor: int) -> LayoutT:
+    """Recast a layout. The fields of its swizzle move by as many bits."""
+    name = operation.__name__.lstrip("_")
+    if not isinstance(layout, ComposedLayout):
+        return cast(LayoutT, operation(require_layout(layout, name), factor))
+    refusal = f"cannot {name} {layout} by {factor}"
+    swizzle = layout.outer
+    bits = factor.bit_length() - 1
     if not isinstance(swizzle, Swizzle) or factor != 1 << bits:
         raise LayoutError(f"{refusal}: that needs a swizzle outside and a power of two")
-    if operation is downcast:
-        base, offset = swizzle.base + bits, times(layout.offset, factor)
+    if operation is _downcast:
+        base = swizzle.base + bits
+        offset = times(layout.offset, factor)
     elif swizzle.bits and swizzle.base < bits:
         raise LayoutError(
             f"{refusal}: the swizzle keeps only {1 << swizzle.base} elements together"
@@ -141,6 +140,7 @@ def _recast_swizzled(operation: Callable[..., Any], layout: ComposedLayout, fact
             if_multiple(layout.offset, factor),
         )
     else:
-        base, offset = max(swizzle.base - bits, 0), quotient(layout.offset, factor)
+        base = max(swizzle.base - bits, 0)
+        offset = quotient(layout.offset, factor)
     inner = operation(layout.inner, factor)
-    return ComposedLayout(Swizzle(swizzle.bits, base, swizzle.shift), offset, inner)
+    return cast(LayoutT, ComposedLayout(Swizzle(swizzle.bits, base, swizzle.shift), offset, inner))

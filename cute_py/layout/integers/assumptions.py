@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers.queries import (
     has_symbols,
@@ -14,7 +13,7 @@ from cute_py.layout.integers.queries import (
 )
 
 
-def if_multiple(a: Any, b: Any) -> str:
+def if_multiple(a: Int, b: Int) -> str:
     """Return the advice to make `a` a known multiple of `b`, or "" if both are static."""
     if is_static((a, b)):
         return ""
@@ -22,7 +21,7 @@ def if_multiple(a: Any, b: Any) -> str:
     return f"{advice} {symbols().how_to_state_multiple(a, b)}" if has_symbols((a, b)) else advice
 
 
-def if_beyond(stride: Any, span: Any) -> str:
+def if_beyond(stride: Int, span: Int) -> str:
     """Return the advice to make `stride` known to start at or after the end of `span`."""
     advice = if_multiple(stride, span)
     if has_symbols(stride):
@@ -30,7 +29,7 @@ def if_beyond(stride: Any, span: Any) -> str:
     return advice or "Each stride must be at least the extent times the stride of the mode beneath."
 
 
-def require_nonzero(value: Any, layout: Any, operation: str) -> None:
+def require_nonzero(value: Int, layout: object, operation: str) -> None:
     """Refuse a symbolic extent or stride that may be 0, where that would change the answer."""
     if is_symbolic(value) and known_range(value)[0] <= 0 <= known_range(value)[1]:
         raise LayoutError(
@@ -39,7 +38,7 @@ def require_nonzero(value: Any, layout: Any, operation: str) -> None:
         )
 
 
-def if_not_negative(value: Any) -> str:
+def if_not_negative(value: Int) -> str:
     """Return the advice to make the sign of `value` known, or "" if it is static."""
     if is_static(value):
         return ""

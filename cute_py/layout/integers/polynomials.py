@@ -10,17 +10,18 @@ import functools
 import math
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any
+from typing import cast
 
 import sympy
+from sympy import Expr
 
 from cute_py import versions
 
 versions.require(sympy)
 
-Monomial = frozenset[tuple[Any, int]]  # each unknown with its power
+Monomial = frozenset[tuple[Expr, int]]  # each unknown with its power
 Polynomial = dict[Monomial, Fraction]
-Range = tuple[Any, Any]
+Interval = tuple[float, float]  # exact ints or Fractions, or else infinite
 
 _CONSTANT: Monomial = frozenset()
 
@@ -28,11 +29,11 @@ _CONSTANT: Monomial = frozenset()
 _MAX_TERMS = 256
 _MAX_POWER = 8
 
-remembered = functools.lru_cache(4096, typed=True)
+memoised = functools.lru_cache(4096, typed=True)
 
 
-@remembered
-def polynomial(value: Any) -> Polynomial:
+@memoised
+def polynomial(value: Expr) -> Polynomial:
     """Return the terms of an int or an expression. The result is shared: do not change it."""
     if type(value) is int or value.is_Rational:
         return {_CONSTANT: Fraction(value.numerator, value.denominator)} if value else {}
@@ -50,7 +51,7 @@ def polynomial(value: Any) -> Polynomial:
     return _unknown(value) if expanded is None else expanded
 
 
-def expression(terms: Polynomial) -> Any:
+def expression(terms: Polynomial) -> Expr:
     """Return the expression that has these terms."""
     return sympy.Add(
         *[
@@ -60,7 +61,7 @@ def expression(terms: Polynomial) -> Any:
     )
 
 
-def _unknown(value: Any) -> Polynomial:
+def _unknown(value: Expr) -> Polynomial:
     return {frozenset([(value, 1)]): Fraction(1)}
 
 
@@ -87,7 +88,7 @@ def _joined(a: Monomial, b: Monomial) -> Monomial:
     return frozenset(powers.items())
 
 
-def floor_operands(rounded: Any) -> tuple[Any, Any, int]:
+def floor_operands(rounded: Expr) -> tuple[Expr, Expr, int]:
     """Return `a`, `b` and a sign such that a `floor` or `ceiling` is `sign * (a // b)`."""
     a, b = rounded.args[0].as_numer_denom()
     if isinstance(rounded, sympy.floor):
@@ -95,20 +96,21 @@ def floor_operands(rounded: Any) -> tuple[Any, Any, int]:
     return (a + b - 1, b, 1) if bounds(b)[0] >= 0 else (-a, b, -1)
 
 
-def _rounded(value: Any) -> Polynomial:
+def _rounded(value: Expr) -> Polynomial:
     """Give `ceiling(M/4)`, `(M + 3)//4` and `(M - 1)//4 + 1` the same terms."""
     a, b, sign = floor_operands(value)
     a, b = expression(polynomial(a)), expression(polynomial(b))
     whole, rest = divide_terms(a, b)
     if b.is_Integer:
         constant = rest.as_coeff_Add()[0]
-        whole, rest = whole + constant // b, rest - constant + constant % b
+        whole += constant // b
+        rest += constant % b - constant
     part = sympy.floor(rest / b)
     terms = _unknown(part) if isinstance(part, sympy.floor) else polynomial(part)
     return _sum((m, sign * x) for m, x in (*polynomial(whole).items(), *terms.items()))
 
 
-def _remainder(a: Any, b: Any) -> Polynomial:
+def _remainder(a: Expr, b: Expr) -> Polynomial:
     """Give one form to remainders whose operands differ by multiples of `b`."""
     rest = divide_terms(a, b)[1]
     if b.is_Integer:
@@ -119,21 +121,23 @@ def _remainder(a: Any, b: Any) -> Polynomial:
     return _unknown(sympy.Mod(rest, b, evaluate=False))
 
 
-@remembered
-def known_divisor(value: Any) -> int | None:
+@memoised
+def known_divisor(value: Expr) -> int | None:
     """Return a number that divides `value`, or None if it is not certainly an integer."""
     if value.is_Integer:
         return abs(int(value))
     if value.is_Symbol:
-        return None if value.is_integer is False else 2 if value.is_even else 1
+        if value.is_integer is False:
+            return None
+        return 2 if value.is_even else 1
     if isinstance(value, (sympy.floor, sympy.ceiling)):
         return None if None in map(known_divisor, value.args[0].as_numer_denom()) else 1
     scale, parts = value.as_coeff_mul() if value.is_Mul else (sympy.S.One, value.args)
-    divisors: list[Any] = list(map(known_divisor, parts))
-    if None in divisors:
+    divisors = [x for x in map(known_divisor, parts) if x is not None]
+    if len(divisors) < len(parts):
         return None
     if value.is_Mul:
-        multiple: Any = scale * math.prod(divisors)
+        multiple = scale * math.prod(divisors)
         return abs(int(multiple)) if multiple.is_Integer else None
     if value.is_Pow:
         least = bounds(value.exp)[0]
@@ -143,13 +147,14 @@ def known_divisor(value: Any) -> int | None:
     return None
 
 
-@remembered
-def exact_quotient(a: Any, b: Any) -> Any:
+@memoised
+def exact_quotient(a: Expr, b: Expr) -> Expr:
     """Return the integer expression `q` with `a == q * b` for all values, or None."""
-    a, b = sympy.S(a), sympy.S(b)
+    a, b = map(sympy.S, (a, b))
     if b == 0:
         return None if polynomial(a) else b
-    if known_divisor(ratio := a / b) is not None:
+    ratio = a / b
+    if known_divisor(ratio) is not None:
         return ratio
     if not (a.has(sympy.Add, sympy.Function) or b.has(sympy.Add, sympy.Function)):
         return None
@@ -169,11 +174,11 @@ def exact_quotient(a: Any, b: Any) -> Any:
     return None if known_divisor(ratio) is None else ratio
 
 
-def _unknowns(terms: Polynomial) -> set[Any]:
+def _unknowns(terms: Polynomial) -> set[Expr]:
     return {unknown for monomial in terms for unknown, _ in monomial}
 
 
-def divide_terms(a: Any, b: Any) -> tuple[Any, Any]:
+def divide_terms(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Return `q` and `rest` with `a == q * b + rest`: the terms that `b` divides go into `q`."""
     if (whole := exact_quotient(a, b)) is not None:
         return whole, sympy.S.Zero
@@ -184,15 +189,17 @@ def divide_terms(a: Any, b: Any) -> tuple[Any, Any]:
     )
 
 
-def symbol_bounds(symbol: Any, least: int = 1) -> Range:
+def symbol_bounds(symbol: Expr, least: int = 1) -> Interval:
     """Return the range of a symbol. One that was declared without a sign starts at `least`."""
     if symbol.is_positive is False:
         return -math.inf, -1 if symbol.is_negative else 0
-    return 1 if symbol.is_positive else 0 if symbol.is_nonnegative else least, math.inf
+    if symbol.is_positive:
+        return 1, math.inf
+    return 0 if symbol.is_nonnegative else least, math.inf
 
 
-@remembered
-def bounds(value: Any, least: int = 1) -> Range:
+@memoised
+def bounds(value: Expr, least: int = 1) -> Interval:
     """Return the least and greatest value of an integer expression, with `symbol_bounds`."""
     terms = polynomial(value)
     ranges = {unknown: _unknown_bounds(unknown, least) for unknown in _unknowns(terms)}
@@ -207,27 +214,29 @@ def bounds(value: Any, least: int = 1) -> Range:
                 return low, high
             shifted += [(key, factor * scale) for key, scale in product.items()]
         ranges = {x: (a - starts[x], b - starts[x]) for x, (a, b) in ranges.items()}
-        if _unknowns(total := _sum(shifted)) <= ranges.keys():
+        total = _sum(shifted)
+        if _unknowns(total) <= ranges.keys():
             low, high = _interval(total, ranges)
     return low if low == -math.inf else math.ceil(low), high if high == math.inf else high // 1
 
 
-def _interval(terms: Polynomial, ranges: dict[Any, Range]) -> Range:
-    low: Any = 0
-    high: Any = 0
+def _interval(terms: Polynomial, ranges: dict[Expr, Interval]) -> Interval:
+    low: float = 0
+    high: float = 0
     for monomial, factor in terms.items():
         factors = [ranges[unknown] for unknown, power in monomial for _ in range(power)]
-        start, end = functools.reduce(_range_product, factors, (factor, factor))
-        low, high = low + start, high + end
+        start, end = functools.reduce(_range_product, factors, cast(Interval, (factor, factor)))
+        low += start
+        high += end
     return low, high
 
 
-def _range_product(a: Range, b: Range) -> Range:
+def _range_product(a: Interval, b: Interval) -> Interval:
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 
 
-def _unknown_bounds(value: Any, least: int) -> Range:
+def _unknown_bounds(value: Expr, least: int) -> Interval:
     if value.is_Symbol:
         return symbol_bounds(value, least)
     if isinstance(value, sympy.floor):

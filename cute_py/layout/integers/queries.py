@@ -131,7 +131,7 @@ def is_integer(value: object) -> TypeGuard[Int]:
     return is_symbolic(value)
 
 
-def as_integer(value: object, role: str) -> Int:
+def as_integer(value: object, role: str) -> int | Any:
     """Return `value` as a Python, dynamic or symbolic int. `role` names it in the refusal."""
     if type(value) is int or isinstance(value, DynamicInt):
         return value
@@ -212,7 +212,7 @@ def is_one(value: object) -> bool:
     return type(value) is int and value == 1
 
 
-def known_range(value: Int) -> tuple[float, float]:
+def known_range(value: Any) -> tuple[float, float]:
     """Return the least and greatest value that an integer may have."""
     if type(value) is int:
         return value, value
@@ -264,7 +264,8 @@ def known_multiple(a: Int, b: Int) -> bool:
     if not isinstance(b, DynamicInt):
         if not isinstance(a, DynamicInt):
             return bool(a % b == 0 if b else a == 0)
-        return b != 0 and (abs(b) == 1 or a.known_multiple_of(abs(int(b))))
+        divisor = abs(int(b))
+        return divisor == 1 or (divisor != 0 and a.known_multiple_of(divisor))
     if isinstance(a, DynamicInt):
         return a.key == b.key or a.known_multiple_of(b)
     return bool(a == 0)
@@ -344,7 +345,7 @@ def quotient(a: Int, b: Int) -> Int:
     return 1 if known_equal(a, b) else floor_divide(a, b)
 
 
-def divide_up(a: Int, b: Int) -> Int:
+def divide_up(a: Int, b: Int) -> int | Any:
     """Return `a / b` rounded towards positive infinity."""
     if type(a) is int and type(b) is int and b:
         return -(-a // b)

@@ -6,9 +6,9 @@ This module imports SymPy, so `integers` loads it only once it meets an expressi
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import sympy
+from sympy import Expr
 from sympy.printing.str import StrPrinter
 
 from cute_py.errors import LayoutError
@@ -22,7 +22,7 @@ from cute_py.layout.integers.polynomials import (
 )
 
 
-def plain(value: Any) -> Any:
+def plain(value: Expr) -> Expr:
     """Return an integer expression as a Python int if it is a number, else as it is."""
     if type(value) is int or value.is_Symbol:
         return value
@@ -30,7 +30,7 @@ def plain(value: Any) -> Any:
     return value if any(terms) else int(sum(terms.values()))
 
 
-def checked(value: Any, role: str) -> Any:
+def checked(value: Expr, role: str) -> Expr:
     """Return `plain(value)`, and refuse an expression that may not be an integer."""
     if known_divisor(value) is not None:
         return plain(value)
@@ -43,19 +43,19 @@ def checked(value: Any, role: str) -> Any:
     )
 
 
-def key(value: Any) -> Hashable:
+def key(value: Expr) -> Hashable:
     """Return what is equal for expressions that expand to the same terms."""
     return frozenset(polynomial(value).items())
 
 
-def tidy(value: Any) -> Any:
+def tidy(value: Expr) -> Expr:
     """Return `value` multiplied out, if that is shorter."""
     if len(polynomial(value)) > len(sympy.Add.make_args(value)) or value.has(sympy.Mod):
         return value
     return min(value, sympy.expand_mul(value), key=sympy.count_ops)
 
 
-def divide(a: Any, b: Any, *, up: bool = False) -> Any:
+def divide(a: Expr, b: Expr, *, up: bool = False) -> Expr:
     """Return `a / b` rounded down or up, with whatever divides exactly outside the rounding."""
     _check_divisor(a, b)
     whole, rest = divide_terms(a, b)
@@ -71,7 +71,7 @@ def divide(a: Any, b: Any, *, up: bool = False) -> Any:
     return plain(whole + (top if bottom == 1 else rounding(ratio)))
 
 
-def remainder(a: Any, b: Any) -> Any:
+def remainder(a: Expr, b: Expr) -> Expr:
     """Return `a % b`."""
     _check_divisor(a, b)
     rest = divide_terms(a, b)[1]
@@ -80,12 +80,12 @@ def remainder(a: Any, b: Any) -> Any:
     return plain(sympy.Mod(rest, b))
 
 
-def _check_divisor(a: Any, b: Any) -> None:
+def _check_divisor(a: Expr, b: Expr) -> None:
     if b == 0:
         raise LayoutError(f"cannot divide {a} by 0")
 
 
-def xor_bits(value: Any, source: int, target: int, count: int) -> Any:
+def xor_bits(value: Expr, source: int, target: int, count: int) -> Expr:
     """Return `value` with its `count` bits from `source` up XORed into those from `target` up."""
     result = value
     for bit in range(count):
@@ -94,14 +94,14 @@ def xor_bits(value: Any, source: int, target: int, count: int) -> Any:
     return plain(result)
 
 
-def at_most_one(value: Any) -> Any:
+def at_most_one(value: Expr) -> Expr:
     """Return 0 where an extent is 0, and 1 elsewhere."""
     return 1 if bounds(value)[0] >= 1 else sympy.Min(1, value)
 
 
-def how_to_state_multiple(a: Any, b: Any) -> str:
+def how_to_state_multiple(a: Expr, b: Expr) -> str:
     """Return the sentence that tells how to make `a` a known multiple of `b`."""
-    a, b = sympy.S(a), sympy.S(b)
+    a, b = map(sympy.S, (a, b))
     if not a.free_symbols:
         return f"SymPy cannot state that, so give {_names(b)} a number first, with subs."
     top, bottom = (a / b).as_numer_denom()
@@ -115,20 +115,20 @@ def how_to_state_multiple(a: Any, b: Any) -> str:
     return f"To state that, write {b * _new_symbol('k', a, b)} in place of {a}."
 
 
-def how_to_state_less(a: Any, b: Any) -> str:
+def how_to_state_less(a: Expr, b: Expr) -> str:
     """Return the sentence that tells how to make `a` known to be less than `b`."""
-    a, b = sympy.S(a), sympy.S(b)
+    a, b = map(sympy.S, (a, b))
     if not b.free_symbols:
         return f"SymPy cannot state an upper limit, so give {_names(a)} a number first, with subs."
     gap = _new_symbol("pad", a, b)
     return f"If {b} is greater than {a}, write it as {a + gap} with a new SymPy symbol."
 
 
-def _names(value: Any) -> str:
+def _names(value: Expr) -> str:
     return " and ".join(sorted(map(str, value.free_symbols)))
 
 
-def _new_symbol(name: str, *others: Any) -> Any:
+def _new_symbol(name: str, *others: Expr) -> Expr:
     taken = {symbol.name for value in others for symbol in value.free_symbols}
     while name in taken:
         name += "1"
@@ -138,17 +138,17 @@ def _new_symbol(name: str, *others: Any) -> Any:
 class _SourcePrinter(StrPrinter):  # type: ignore[misc]
     """Writes `//` and `%`, which need no names from SymPy and never pass through a float."""
 
-    def _print_floor(self, value: Any) -> str:
+    def _print_floor(self, value: Expr) -> str:
         a, b, sign = floor_operands(value)
         text = self._operation(a, "//", b)
         return text if sign > 0 else f"(-{text})"
 
     _print_ceiling = _print_floor
 
-    def _print_Mod(self, value: Any) -> str:
+    def _print_Mod(self, value: Expr) -> str:
         return self._operation(value.args[0], "%", value.args[1])
 
-    def _operation(self, a: Any, operator: str, b: Any) -> str:
+    def _operation(self, a: Expr, operator: str, b: Expr) -> str:
         left, right = (
             self._print(x) if x.is_Atom or x.is_Function else f"({self._print(x)})" for x in (a, b)
         )
@@ -156,6 +156,6 @@ class _SourcePrinter(StrPrinter):  # type: ignore[misc]
         return text if self._print_level == 1 else f"({text})"
 
 
-def source(value: Any) -> str:
+def source(value: Expr) -> str:
     """Return Python that evaluates to `value`, given its symbols."""
-    return _SourcePrinter().doprint(value)
+    return str(_SourcePrinter().doprint(value))

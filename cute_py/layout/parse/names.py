@@ -7,25 +7,28 @@ import operator
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cute_py.errors import LayoutError
 from cute_py.layout.algebra.compose import composition
-from cute_py.layout.basis import Basis, E, is_vector
+from cute_py.layout.basis import Basis, E, Stride, is_vector
 from cute_py.layout.composed import ComposedLayout
 from cute_py.layout.construct import make_layout
 from cute_py.layout.integers.queries import is_symbolic
 from cute_py.layout.layout import ColMajor, Layout, RowMajor
 from cute_py.layout.swizzle import Swizzle
-from cute_py.layout.tuples import ceil_div
+from cute_py.layout.tuples import IntTuple, ceil_div
+
+if TYPE_CHECKING:
+    from sympy import Expr
 
 MAX_BITS = 4096
 _MAX_EXPONENT = 64
 _MAX_TERMS = 1000
 
 
-def _sympy(name: str) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
+def _sympy(name: str) -> Callable[..., object]:
+    def call(*arguments: object) -> object:
         import sympy
 
         return getattr(sympy, name)(*map(_number, arguments))
@@ -33,19 +36,11 @@ def _sympy(name: str) -> Callable[..., Any]:
     return call
 
 
-def _group(*entries: Any) -> tuple[Any, ...]:
-    return entries
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _layout(shape: Any, stride: Any = None) -> Layout:
+def _layout(shape: IntTuple, stride: Stride | None = None) -> Layout:
     return make_layout(shape, stride=stride)
 
 
-def _composed(outer: Any, offset: Any, inner: Layout) -> ComposedLayout:
+def _composed(outer: Swizzle | Layout, offset: IntTuple | str, inner: Layout) -> ComposedLayout:
     if isinstance(offset, str):
         return ComposedLayout(over_pointer(outer, offset), 0, inner)
     return ComposedLayout(outer, offset, inner)
@@ -55,10 +50,12 @@ CONSTANTS = {
     **dict.fromkeys(("RowMajor", "LayoutRight", "GenRowMajor"), RowMajor),
     **dict.fromkeys(("ColMajor", "LayoutLeft", "GenColMajor"), ColMajor),
 }
-CALLS: dict[str, Callable[..., Any]] = {
+CALLS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Layout", "make_layout"), _layout),
-    **dict.fromkeys(("Shape", "Stride", "tuple", "make_shape", "make_stride"), _group),
-    **dict.fromkeys(("C", "Int", "Size", "int32", "int64"), _same),
+    **dict.fromkeys(
+        ("Shape", "Stride", "tuple", "make_shape", "make_stride"), lambda *entries: entries
+    ),
+    **dict.fromkeys(("C", "Int", "Size", "int32", "int64"), lambda value: value),
     **dict.fromkeys(("Swizzle", "Sw", "S"), Swizzle),
     **{name: _sympy(name) for name in ("floor", "ceiling", "Mod", "Max", "Min")},
     "ComposedLayout": _composed,
@@ -69,7 +66,7 @@ CALLS: dict[str, Callable[..., Any]] = {
 }
 
 
-def named(name: str, symbols: dict[str, Any]) -> Any:
+def named(name: str, symbols: dict[str, object]) -> object:
     """Return the constant, swizzle or symbol that a name without arguments stands for."""
     if name in symbols or name in CONSTANTS:
         return symbols.get(name, CONSTANTS.get(name))
@@ -87,10 +84,10 @@ def integer(text: str) -> int:
     digits = text.lstrip("_").rstrip("uUlL")
     if len(digits) > MAX_BITS // 3:
         raise LayoutError(f"integers may have at most {MAX_BITS} bits")
-    return _bounded(int(digits, 16 if "x" in digits.lower() else 10))
+    return int(_bounded(int(digits, 16 if "x" in digits.lower() else 10)))
 
 
-def apply(mark: str, left: Any, right: Any) -> Any:
+def apply(mark: str, left: Expr, right: Expr) -> object:
     """Return the result of a binary operator."""
     left, right = _ungrouped(left), _ungrouped(right)
     if is_vector(left) or is_vector(right):
@@ -105,49 +102,49 @@ def apply(mark: str, left: Any, right: Any) -> Any:
     return _bounded(_OPERATORS[mark](left, right))
 
 
-def _divide(left: Any, right: Any) -> Any:
+def _divide(left: Expr, right: Expr) -> object:
     return (Fraction(left) if type(left) is int else left) / right
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: Expr, exponent: Expr) -> object:
     if not is_symbolic(exponent) and exponent not in range(_MAX_EXPONENT + 1):
         raise LayoutError(f"an exponent is from 0 to {_MAX_EXPONENT}, unlike {exponent}")
     return base**exponent
 
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+_OPERATORS: dict[str, Callable[[Expr, Expr], object]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "**": _power},
     **{"/": _divide, "//": operator.floordiv, "%": operator.mod},
     "@": lambda scale, index: E(index) * scale,
 }
 
 
-def _ungrouped(value: Any) -> Any:
+def _ungrouped(value: object) -> object:
     """Beside an operator, `(x)` is x and no tuple."""
     while type(value) is tuple and len(value) == 1:
         value = value[0]
     return value
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> int | Fraction | Expr:
     value = _ungrouped(value)
     if not isinstance(value, int | Fraction) and not is_symbolic(value):
         raise LayoutError(f"a number is needed here, not {value}")
     return value
 
 
-def _weight(formula: Any) -> int:
+def _weight(formula: Expr) -> int:
     """Return a rough limit on the work of multiplying `formula` out, as the algebra does."""
     if formula.is_Rational:
-        return 1 + max(abs(formula.p), formula.q).bit_length() // _MAX_EXPONENT
+        return 1 + int(max(abs(formula.p), formula.q)).bit_length() // _MAX_EXPONENT
     weights = list(map(_weight, formula.args))
     if formula.is_Pow and formula.exp.is_Integer:
         power = min(abs(int(formula.exp)), _MAX_TERMS)
-        return weights[0] ** power + power // _MAX_EXPONENT
+        return int(weights[0] ** power) + power // _MAX_EXPONENT
     return math.prod(weights) + len(weights) // 8 if formula.is_Mul else max(sum(weights), 1)
 
 
-def _bounded(value: Any) -> Any:
+def _bounded(value: Expr) -> Expr:
     if is_symbolic(value) and _weight(value) > _MAX_TERMS:
         raise LayoutError(f"a formula may multiply out to at most about {_MAX_TERMS} terms")
     if not isinstance(value, int | Fraction):
@@ -157,7 +154,7 @@ def _bounded(value: Any) -> Any:
     return value.numerator if value.denominator == 1 else value
 
 
-def over_pointer(swizzle: Any, pointer: str) -> Swizzle:
+def over_pointer(swizzle: object, pointer: str) -> Swizzle:
     """Return in elements a swizzle that C++ prints before a pointer, where it acts on bytes."""
     bits, address = (re.findall(r"\[(\d+)b\]\((\w+)\)", pointer) or [("0", "")])[0]
     width = int(bits)

@@ -78,14 +78,16 @@ class Tokens:
         if len(text) > MAX_CHARACTERS:
             raise LayoutError(f"the text has {len(text)} characters; the limit is {MAX_CHARACTERS}")
         text = _COMMENT.sub(" ", without_tables(text.translate(_PLAIN))).rstrip(_CLOSING)
-        start = opening.end() if (opening := _OPENING.match(text)) else 0
+        opening = _OPENING.match(text)
+        start = opening.end() if opening else 0
         if text.endswith(">") and (wrapper := _WRAPPER.match(text, start)):
-            text, start = text[:-1].rstrip(_CLOSING), wrapper.end()
+            text = text[:-1].rstrip(_CLOSING)
+            start = wrapper.end()
         self._text = text
         self._tokens = [
-            Token(match[0] if match.lastgroup == "mark" else kind, match[0], match.start())
-            for match in _TOKEN.finditer(text, start)
-            if (kind := str(match.lastgroup)) not in ("space", "namespace")
+            Token(x[0] if x.lastgroup == "mark" else str(x.lastgroup), x[0], x.start())
+            for x in _TOKEN.finditer(text, start)
+            if x.lastgroup not in ("space", "namespace")
         ]
         self._tokens.append(Token("end", "", len(text)))
         self._next = 0
