@@ -135,6 +135,8 @@ class DynamicNumber(Arithmetic):
     """
 
     __slots__ = ()
+    _is_weak_float = False
+    """Whether it stands for a Python float, which takes on the type of the other operands."""
 
     @property
     def dtype(self) -> DType:

@@ -11,13 +11,23 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from cute_py.arithmetic import DynamicNumber
+from cute_py.arithmetic import DynamicNumber, Int, ScalarLike
+from cute_py.dsl import rounding
 from cute_py.dsl.frames import is_asked_by_program
+from cute_py.dsl.promotion import (
+    NOT_A_NUMBER,
+    adapted,
+    common_type as common_type,
+    default_float_type as default_float_type,
+    float_type as float_type,
+    index_type as index_type,
+    operand_type,
+)
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
 from cute_py.errors import HostZeroDivisionError, TraceError
 from cute_py.ir import (
@@ -48,12 +58,13 @@ from cute_py.tensor import (
     float64,
     int32,
     int64,
-    promote,
     traced_cast,
     uint64,
 )
 
-_NAMES: dict[Any, str] = {
+T = TypeVar("T")
+
+_NAMES: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv")},
     **{getattr(operator, name): name for name in ("mod", "neg", "abs", "xor", "invert", "pow")},
     **{getattr(operator, name): name for name in COMPARISONS},
@@ -61,11 +72,7 @@ _NAMES: dict[Any, str] = {
     **{min: "min", max: "max"},
 }
 _MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
-_BITWISE = ("and", "or", "xor", "invert")
 _PLAINLY_SMALL = 1 << 24
-_NOT_A_NUMBER = (
-    "Pass an array as an argument, and take one element: `t[i]`, or `t[0]` if it is 0-d."
-)
 
 
 class Value(DynamicNumber):
@@ -87,7 +94,7 @@ class Value(DynamicNumber):
 
     _cast = to
 
-    def _operate(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def _operate(self, function: Callable[..., object], *operands: Any) -> Any:
         if all(map(is_scalar, operands)):
             return operate(function, *operands)
         for other in operands:  # Python's numbers take these, so a TypeError would mislead
@@ -100,7 +107,7 @@ class Value(DynamicNumber):
     def __bool__(self) -> bool:
         return bool(_python_value(condition(self)))
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: object) -> NoReturn:
         raise TraceError("this is one number", "Index a matrix as `x[i, j]`; `x[i]` is an element.")
 
     def __format__(self, specification: str) -> str:
@@ -124,9 +131,16 @@ class Value(DynamicNumber):
         return int(self._for_python("Python's `math.trunc`"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        from cute_py.dsl.rounding import rounded  # which builds on this module
-
-        return rounded(self, digits) if in_kernel() else round(_python_value(self.expr), digits)
+        if not in_kernel():
+            return round(_python_value(self.expr), digits)
+        rounding.check_digits(digits)
+        if not self.dtype.is_float:
+            return PythonInt(as_expr(self, int32)) if self.dtype is bool_ else self
+        if digits is None:
+            is_double = self.dtype is float64 or self._is_weak_float
+            return PythonInt(rounding.to_integer(as_expr(self, float64 if is_double else float32)))
+        rounded = rounding.to_decimals(as_expr(self, float64), digits)
+        return following_python(lambda number: cast(rounded, common_type(number)), self)
 
     def __hash__(self) -> int:
         # On the host this makes `table[n]` work; in a kernel it refuses, where a lookup would miss.
@@ -160,22 +174,23 @@ class IntValue(Value, DynamicInt):
     def __index__(self) -> int:
         return int(self)
 
-    def _as_natural(self) -> Any:
+    def _as_natural(self) -> Int:
         return with_facts(self, Facts(0)) if self.expr.facts.high >= 0 else self
 
-    def _zero_or_nonzero(self, extent: Any) -> Any:
-        trace, repeats = any_trace("a traced stride"), (self == 0) & (extent > 1)
+    def _zero_or_nonzero(self, extent: Int) -> Int:
+        trace = any_trace("a traced stride")
+        repeats = (self == 0) & (extent > 1)
         if trace.is_host:
             return 0 if repeats else self
         message = "this operation takes a stride not to be 0; call it in the host function"
         trace.enforce(build("invert", condition(repeats)), message)
         return self
 
-    def _as_index(self) -> Any:
-        """Return it in the index type, given that it lies within a mode, and so never wraps."""
+    def _as_index(self) -> Int:
+        index = cast(self.expr, index_type())
         facts = self.expr.facts
-        high = facts.high if facts.high < _PLAINLY_SMALL else math.inf
-        index, facts = cast(self.expr, index_type()), facts._replace(high=high)
+        if facts.high >= _PLAINLY_SMALL:
+            facts = facts._replace(high=math.inf)
         if index.facts == facts or isinstance(index, Const):
             return PythonInt(index)
         return PythonInt(Op("assume", (index,), index.dtype, facts))
@@ -184,7 +199,7 @@ class IntValue(Value, DynamicInt):
     def key(self) -> Hashable:
         return self.expr
 
-    def known_multiple_of(self, divisor: Any) -> bool:
+    def known_multiple_of(self, divisor: Int) -> bool:
         if not isinstance(divisor, Value):
             return bool(self.expr.facts.divisor % divisor == 0)
         product = isinstance(self.expr, Op) and self.expr.name == "mul" and not self.expr.wraps
@@ -194,7 +209,7 @@ class IntValue(Value, DynamicInt):
         low, high = Linear.of(self.expr).range()
         return max(low, self.expr.facts.low), min(high, self.expr.facts.high)
 
-    def split(self, divisor: int) -> tuple[Any, Any]:
+    def split(self, divisor: int) -> tuple[Int, Int]:
         multiples, rest = Linear.of(self.expr).split(divisor)
         if self.dtype.kind != "int" or not (multiples.terms or multiples.constant):
             return 0, self
@@ -228,6 +243,7 @@ class PythonFloat(Value):
     """
 
     __slots__ = ("double",)
+    _is_weak_float = True
 
     def __init__(self, expr: Expr, double: Expr) -> None:
         super().__init__(expr)
@@ -243,7 +259,7 @@ def _is_text_data() -> bool:
     return trace is not None and trace.is_host and not trace.is_printing and is_asked_by_program()
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     """Return whether `value` is one number, traced or not."""
     return isinstance(value, Value | int | float | np.generic)
 
@@ -253,7 +269,7 @@ def typed(expr: Expr) -> Value:
     return IntValue(expr) if expr.dtype.is_integer else Value(expr)
 
 
-def is_python_number(value: Any) -> bool:
+def is_python_number(value: object) -> bool:
     """Return whether `value` is a Python number, or a traced one that stands for one."""
     if isinstance(value, Value):
         return isinstance(value, PythonInt | PythonFloat) or value.dtype is bool_
@@ -264,10 +280,10 @@ def python_class(value: Value) -> type:
     """Return the class that a number would have outside a trace."""
     if not is_python_number(value):
         return value.dtype.numpy.type
-    return bool if value.dtype is bool_ else float if value.dtype.is_float else int
+    return {"bool": bool, "float": float}.get(value.dtype.kind, int)
 
 
-def following_python(rule: Callable[..., Expr], *operands: Any) -> Value:
+def following_python(rule: Callable[..., Expr], *operands: ScalarLike) -> Value:
     """Apply `rule` to scalars. If they all stand for Python numbers, so does the result."""
     result = rule(*operands)
     if not all(map(is_python_number, operands)) or result.dtype is bool_:
@@ -276,17 +292,6 @@ def following_python(rule: Callable[..., Expr], *operands: Any) -> Value:
         return PythonInt(result)
     with default_float_type(float64):
         return PythonFloat(result, result if result.dtype is float64 else rule(*operands))
-
-
-@contextlib.contextmanager
-def default_float_type(dtype: DType) -> Iterator[None]:
-    """Within this block, a float that no operand gives a type has `dtype`."""
-    trace = any_trace("a traced value")
-    outer, trace.float_type = trace.float_type, dtype
-    try:
-        yield
-    finally:
-        trace.float_type = outer
 
 
 @contextlib.contextmanager
@@ -299,49 +304,12 @@ def typed_constants() -> Iterator[None]:
         traced_cast.reset(token)
 
 
-def index_type() -> DType:
-    """Return the type of extents and indices in the trace in progress."""
-    trace = active.get()
-    return trace.index_type if trace else int32
-
-
-def float_type() -> DType:
-    """Return the type of a float that no operand gives one."""
-    trace = active.get()
-    return trace.float_type if trace else float32
-
-
-def dtype_of(value: Any) -> DType:
+def dtype_of(value: object) -> DType:
     """Return the type that a scalar has by itself."""
     return common_type(value)
 
 
-def common_type(*operands: Any) -> DType:
-    """Return the type in which scalars meet. Python's numbers adapt to the others."""
-    result = bool_
-    weak: list[float | PythonFloat] = []
-    for operand in operands:
-        if isinstance(operand, Value | np.generic) and not isinstance(operand, PythonFloat):
-            result = promote(result, as_dtype(operand.dtype))
-        elif isinstance(operand, int | float | PythonFloat):
-            weak.append(operand)
-        else:
-            raise TraceError(
-                f"a number is needed here, not a {type(operand).__name__}", _NOT_A_NUMBER
-            )
-    for number in weak:
-        if isinstance(number, PythonFloat):
-            result = promote(result, float32) if result.is_float else float_type()
-        elif isinstance(number, float):
-            result = result if result.is_float else float_type()
-        elif not isinstance(number, bool) and not result.is_float:
-            result = index_type() if result is bool_ else result
-            if result.kind == "int" and not result.min <= number <= result.max:
-                result = int32 if result.bits < 32 and int32.min <= number <= int32.max else int64
-    return result
-
-
-def as_expr(value: Any, dtype: DType | None = None) -> Expr:
+def as_expr(value: object, dtype: DType | None = None) -> Expr:
     """Return a scalar as an expression, converted to `dtype` if that is given."""
     dtype = dtype or dtype_of(value)
     if isinstance(value, PythonFloat) and (dtype is float64 or dtype.is_integer):
@@ -352,27 +320,27 @@ def as_expr(value: Any, dtype: DType | None = None) -> Expr:
         own = as_dtype(value.dtype)
         return cast(Const(float(value), own) if own.is_float else constant(value, own), dtype)
     if not isinstance(value, int | float):
-        raise TraceError(f"a {dtype} is needed here, not a {type(value).__name__}", _NOT_A_NUMBER)
+        raise TraceError(f"a {dtype} is needed here, not a {type(value).__name__}", NOT_A_NUMBER)
     if dtype.is_integer and not dtype.min <= value <= dtype.max:
         raise TraceError(f"{value} does not fit {dtype}", "Cast the other operand to a wider type.")
     return constant(value, dtype)
 
 
-def as_index(value: Any, role: str = "an index") -> Expr:
+def as_index(value: object, role: str = "an index") -> Expr:
     """Return an integer as an expression of its own type."""
     if not is_scalar(value) or not dtype_of(value).is_integer:
         raise TraceError(f"{role} must be an integer, not {value!r}")
     return as_expr(value, int32 if isinstance(value, int) and abs(value) <= int32.max else None)
 
 
-def condition(value: Any) -> Expr:
+def condition(value: object) -> Expr:
     """Return the truth of any Python or traced value."""
     if not isinstance(value, Value):
         return Const(bool(value), bool_)
     return value.expr if value.dtype is bool_ else as_expr(value != 0)
 
 
-def is_undecided(value: Any) -> bool:
+def is_undecided(value: object) -> bool:
     """Return whether a test of `value` is left to the kernel.
 
     So is one that has folded: the arm that never runs still has a say in the types after it.
@@ -380,7 +348,7 @@ def is_undecided(value: Any) -> bool:
     return isinstance(value, Value) and in_kernel()
 
 
-def operate(function: Callable[..., Any], *operands: Any) -> Any:
+def operate(function: Callable[..., object], *operands: ScalarLike) -> Value | Any:
     """Apply a function of the `operator` module, or `min` or `max`, to scalars."""
     if function in _MIRRORED:
         return operate(_MIRRORED[function], *operands[::-1])
@@ -390,41 +358,37 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _operation(name: str, *operands: Any) -> Expr:
-    trace, is_python = active.get(), all(map(is_python_number, operands))
+    trace = active.get()
     if isinstance(trace, KernelTrace):
         trace.budget.spend()
+    is_python = all(map(is_python_number, operands))
+    is_host = trace is not None and trace.is_host
     if name in ("shl", "shr"):
-        operands = operands[0], _shift_amount(*operands)
-    on_host = is_python and trace is not None and trace.is_host
-    if on_host and name == "pow" and isinstance(operands[1], PythonInt) and operands[1] < 0:
-        operands = operands[0] * 1.0, operands[1]
-    dtype = _operand_type(name, operands)
+        operands = (operands[0], _shift_amount(*operands))
+    elif name == "pow" and is_host and is_python and isinstance(operands[1], PythonInt):
+        operands = (operands[0] * 1.0, operands[1]) if operands[1] < 0 else operands
+    dtype = operand_type(name, operands)
     if is_python and dtype.is_float and name in COMPARISONS:
         dtype = float64
-    if dtype.kind == "uint" and name in _BITWISE:  # as in `x & -4`
-        operands = tuple(x & dtype.max if isinstance(x, int) and x < 0 else x for x in operands)
-    if dtype.is_float and name in COMPARISONS:  # so that `float16(0.1) == 0.1`
-        operands = tuple(_rounded(x, dtype) for x in operands)
+    if dtype.kind != "int":
+        operands = tuple(adapted(name, x, dtype) for x in operands)
     args = in_working_type(operands, dtype)
-    divides = name in ("floordiv", "mod", "truediv")
-    if divides and on_host:
-        if not operands[1]:  # a branch, since the function may catch the error
-            raise HostZeroDivisionError("this divides by zero")
-    elif divides and dtype.is_integer:
-        _require(build("ne", args[1], constant(0, dtype)), "this divides by zero", operands[1])
-    if name == "pow" and dtype.is_integer:
+    if name in ("floordiv", "mod", "truediv"):
+        _check_divisor(operands[1], args[1], follows_python=is_python and is_host)
+    elif name == "pow" and dtype.is_integer:
         message = "this raises an integer to a negative power; make the base a float"
         _require(build("le", Const(0, dtype), args[1]), message, operands[1], on_gpu=True)
     if trace and dtype in (int32, int64) and name not in COMPARISONS:
         return trace.compute(name, args, is_python)
     # Products round differently from `pow`, so they must not depend on what has folded.
-    expands = name == "pow" and not isinstance(operands[1], Value) and not (trace and trace.is_host)
-    result = power(*args) if expands or (name == "pow" and dtype.is_integer) else build(name, *args)
+    has_literal_power = name == "pow" and not is_host and not isinstance(operands[1], Value)
+    expands = has_literal_power or (name == "pow" and dtype.is_integer)
+    result = power(*args) if expands else build(name, *args)
     return result if name in COMPARISONS else cast(result, dtype)
 
 
-def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
-    """Return scalars that meet in `dtype`. Narrow floats compute in float32, as in torch."""
+def in_working_type(operands: Sequence[ScalarLike], dtype: DType) -> list[Expr]:
+    """Return scalars promoted to `dtype`. Narrow floats compute in float32, as in torch."""
     working = float32 if is_narrow_float(dtype) else dtype
     return [
         as_expr(x, working) if isinstance(x, int | float) else cast(as_expr(x, dtype), working)
@@ -432,7 +396,15 @@ def in_working_type(operands: tuple[Any, ...], dtype: DType) -> list[Expr]:
     ]
 
 
-def _require(holds: Expr, message: str, operand: Any, on_gpu: bool = False) -> None:
+def _check_divisor(divisor: ScalarLike, expr: Expr, follows_python: bool) -> None:
+    if follows_python:
+        if not divisor:  # a branch, since the host function may catch the error
+            raise HostZeroDivisionError("this divides by zero")
+    elif expr.dtype.is_integer:
+        _require(build("ne", expr, constant(0, expr.dtype)), "this divides by zero", divisor)
+
+
+def _require(holds: Expr, message: str, operand: ScalarLike, on_gpu: bool = False) -> None:
     if holds is FALSE and not isinstance(operand, Value):
         raise TraceError(message)
     if holds is not TRUE:
@@ -440,16 +412,12 @@ def _require(holds: Expr, message: str, operand: Any, on_gpu: bool = False) -> N
         (trace.enforce if on_gpu else trace.require)(holds, message)
 
 
-def _rounded(number: Any, dtype: DType) -> Any:
-    fits = isinstance(number, int | float) and dtype.min <= number <= dtype.max
-    return constant(number, dtype).value if fits else number
-
-
-def _shift_amount(value: Any, amount: Any) -> Any:
+def _shift_amount(value: ScalarLike, amount: ScalarLike) -> ScalarLike:
     """Give `amount` the type of a word of the other signedness, as in `uint32(1) << lane`."""
     if not all(isinstance(x, Value | np.generic) for x in (value, amount)):
         return amount
-    dtype, count = dtype_of(value), as_expr(amount)
+    dtype = dtype_of(value)
+    count = as_expr(amount)
     if {dtype.kind, count.dtype.kind} != {"int", "uint"} or dtype.bits < 32:
         return amount
     if count.dtype.bits > dtype.bits:
@@ -457,34 +425,19 @@ def _shift_amount(value: Any, amount: Any) -> Any:
     return typed(cast(count, dtype))
 
 
-def _operand_type(name: str, operands: tuple[Any, ...]) -> DType:
-    dtype = common_type(*operands)
-    if dtype.is_float and name in (*_BITWISE, "shl", "shr"):
-        raise TraceError(f"bitwise operators take integers, not {dtype}")
-    reciprocal = name == "pow" and isinstance(operands[1], int) and operands[1] < 0
-    if (name == "truediv" or reciprocal) and not dtype.is_float:
-        return float_type()
-    if dtype is bool_ and name not in _BITWISE:
-        return int32
-    outside = any(isinstance(x, int) and not dtype.min <= x <= dtype.max for x in operands)
-    if outside and name in COMPARISONS and dtype.kind == "uint" and dtype.bits < 64:
-        return int64  # as in `x > -1`
-    return dtype
-
-
-def where(test: Any, if_true: Any, if_false: Any) -> Any:
+def where(test: object, if_true: ScalarLike, if_false: ScalarLike) -> Value | Any:
     """Return one of two scalars, both of which have been computed."""
     if not isinstance(test, Value):
         return if_true if test else if_false
     return following_python(functools.partial(select, condition(test)), if_true, if_false)
 
 
-def select(test: Expr, if_true: Any, if_false: Any) -> Expr:
+def select(test: Expr, if_true: ScalarLike, if_false: ScalarLike) -> Expr:
     """Return one of two scalars, in their common type."""
     dtype = common_type(if_true, if_false)
     return build("select", test, as_expr(if_true, dtype), as_expr(if_false, dtype))
 
 
-def with_facts(value: Any, facts: Facts) -> Any:
+def with_facts(value: T, facts: Facts) -> T:
     """Return an integer with more known of it, unchecked."""
     return type(value)(assume(value.expr, facts)) if isinstance(value, IntValue) else value

@@ -28,50 +28,52 @@ class Variable:
 
     def __init__(self, name: str, dtype: DType, facts: Facts | None = None) -> None:
         self.registers = kernel_trace("cute.Var").declare(name, dtype)
-        self.dtype, self.facts = dtype, facts
+        self.dtype = dtype
+        self.facts = facts
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: ScalarLike) -> bool:
         """Return whether it can take a scalar without loss."""
         return common_type(self.dtype.numpy.type(0), value) is self.dtype
 
-    def store(self, value: Any) -> None:
+    def store(self, value: ScalarLike) -> None:
         kernel_trace("a cute.Var").record(Write(self.registers, as_expr(value, self.dtype)))
 
     def load(self) -> Value:
         return typed(kernel_trace("a cute.Var").read(self.registers, facts=self.facts))
 
 
-class _Untyped(Variable):
+class _WeaklyTyped(Variable):
     """Starts as a Python number. If that has to widen, the kernel is traced again."""
 
     widest: DType
 
     def __init__(self, name: str, dtype: DType, facts: Facts | None = None) -> None:
-        self._integers, self._site = kernel_trace("cute.Var").integers, (user_line(), name)
+        self._integers = kernel_trace("cute.Var").integers
+        self._site = (user_line(), name)
         if self._site in self._integers.wide:
             dtype = self.widest
             facts = facts and Facts.of_type(dtype)._replace(divisor=facts.divisor)
         super().__init__(name, dtype, facts)
 
-    def _is_outgrown_by(self, value: Any) -> bool:
+    def _is_outgrown_by(self, value: ScalarLike) -> bool:
         is_widest = isinstance(value, Value | np.generic) and as_dtype(value.dtype) is self.widest
         return is_widest and self.dtype is not self.widest and not isinstance(value, PythonFloat)
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: ScalarLike) -> bool:
         return self._is_outgrown_by(value) or super().holds(value)
 
-    def store(self, value: Any) -> None:
+    def store(self, value: ScalarLike) -> None:
         if self._is_outgrown_by(value):
             self._integers.too_narrow[self._site] = self.widest
         super().store(value)
 
 
-class _Int(_Untyped):
+class _Int(_WeaklyTyped):
     """Stays exact until it is given a typed integer, and from then on wraps round."""
 
     widest = int64
 
-    def store(self, value: Any) -> None:
+    def store(self, value: ScalarLike) -> None:
         if not is_python_number(value):
             self._integers.wrapping.add(self.registers)
         super().store(value)
@@ -81,16 +83,17 @@ class _Int(_Untyped):
         return value if self.registers in self._integers.wrapping else PythonInt(value.expr)
 
 
-class _Float(_Untyped):
+class _Float(_WeaklyTyped):
     """Carries the double as well, until it is given a typed float."""
 
     widest = float64
 
     def __init__(self, name: str, dtype: DType) -> None:
         super().__init__(name, dtype)
-        self._double, self._is_typed = Variable(name, float64), self.dtype is not dtype
+        self._double = Variable(name, float64)
+        self._is_typed = self.dtype is not dtype
 
-    def store(self, value: Any) -> None:
+    def store(self, value: ScalarLike) -> None:
         self._is_typed |= not is_python_number(value)
         super().store(value)
         self._double.store(value)
@@ -100,7 +103,7 @@ class _Float(_Untyped):
         return value if self._is_typed else PythonFloat(value.expr, self._double.load().expr)
 
 
-def variable_for(name: str, samples: Sequence[Any], facts: Facts | None = None) -> Variable:
+def variable_for(name: str, samples: Sequence[object], facts: Facts | None = None) -> Variable:
     """Return an unset variable that behaves as these scalars do."""
     dtype = common_type(*samples)
     if dtype.kind == "bool" or not all(map(is_python_number, samples)):
@@ -145,7 +148,7 @@ class Var:
             raise TraceError(f"this Var holds {dtype}, not a float", "Start it as one: Var(0.0).")
         self._variable.store(value)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TraceError("a Var is not a number", "Use its `.value`.")
 
     __eq__ = __bool__ = _refuse
