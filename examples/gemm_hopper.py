@@ -1,17 +1,19 @@
-"""A GEMM for Hopper: persistent blocks, in which one thread feeds two warpgroups by TMA.
+"""A GEMM for Hopper: persistent and warp-specialised, with a TMA producer and two wgmma consumers.
 
-The two blocks of a cluster work on the same columns, so each fetches half of B for both.
+The two blocks of a cluster work on the same columns, so each multicasts half of B to both.
 """
 
 import numpy as np
 
 import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 
 TILE_M, TILE_N, TILE_K = 128, 256, 64
-STAGES, CLUSTER = 4, 2
-ROWS = 64  # of one wgmma, and so of each consumer
+STAGES = 4
+CLUSTER = 2
+ROWS = WGMMA_M  # of each consumer
 CONSUMERS = TILE_M // ROWS
-PIECE = 64  # the columns of C that leave in one TMA store
+EPI_N = 64  # the columns of an epilogue subtile, which leaves in one TMA store
 
 
 @cute.jit
@@ -26,7 +28,7 @@ def produce(pipe, tiles, tma_a, tma_b, sA, sB):
 
 
 @cute.jit
-def multiply(pipe, k_tiles, mma, tA, tB, acc):
+def mainloop(pipe, k_tiles, mma, tA, tB, acc):
     for k in cute.range(k_tiles):
         stage = pipe.wait()
         cute.gemm(mma, acc, tA[..., stage.index], tB[..., stage.index], acc, accumulate=k > 0)
@@ -38,19 +40,21 @@ def multiply(pipe, k_tiles, mma, tA, tB, acc):
 
 
 @cute.jit
-def store(acc, r2s, sC, tma_c, gC):
-    """Send a warpgroup's rows out piece by piece, through two shared buffers in turn."""
-    pieces = r2s.retile(acc)  # (CPY, 1, piece)
-    tCsC = r2s.get_slice(cute.thread_idx().x % 128).partition_D(sC)  # (CPY, 1, 1, buffer)
-    for piece in range(TILE_N // PIECE):
+def epilogue(acc, r2s, sC, tma_c, gC):
+    """Store a warpgroup's rows subtile by subtile, double-buffered in shared memory."""
+    subtiles = r2s.retile(acc)  # (CPY, 1, subtile)
+    tCsC = r2s.get_slice(cute.thread_idx().x % WARPGROUP_SIZE).partition_D(
+        sC
+    )  # (CPY, 1, 1, buffer)
+    for subtile in range(TILE_N // EPI_N):
         if cute.elect_one():
             cute.tma_store_wait(pending=1, read=True)
         cute.sync_warpgroup()
-        cute.copy(r2s, pieces[..., piece].to(sC.dtype), tCsC[..., piece % 2])
+        cute.copy(r2s, subtiles[..., subtile].to(sC.dtype), tCsC[..., subtile % 2])
         cute.fence_proxy_async()
         cute.sync_warpgroup()
         if cute.elect_one():
-            cute.copy(tma_c, sC[..., piece % 2], gC[..., piece])
+            cute.copy(tma_c, sC[..., subtile % 2], gC[..., subtile])
             cute.tma_store_commit()
 
 
@@ -65,17 +69,17 @@ def gemm_kernel(tma_a, tma_b, tma_c, layouts, dtype, mma, tiles):
     else:
         cute.set_max_registers(232)
         consumer = cute.warpgroup_idx() - 1
-        thread = mma.get_slice(cute.thread_idx().x % 128)
+        thread = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
         tA = thread.partition_A(cute.local_tile(sA, (ROWS, TILE_K), (consumer, 0)))
         tB = thread.partition_B(sB)  # (MMA, 1, MMA_K, stage)
         acc = cute.make_rmem_tensor(mma.partition_shape_C((ROWS, TILE_N)), cute.float32)
-        r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(dtype), mma, columns=PIECE)
+        r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(dtype), mma, columns=EPI_N)
         k_tiles = cute.ceil_div(tma_a.tensor.shape[1], TILE_K)
         for m, n in tiles:
-            multiply(pipe, k_tiles, mma, tA, tB, acc)
+            mainloop(pipe, k_tiles, mma, tA, tB, acc)
             gC = cute.local_tile(tma_c.tensor, (ROWS, TILE_N), (m * CONSUMERS + consumer, n))
-            gC = cute.local_tile(gC, (ROWS, PIECE), (0, None))  # (M, N, piece)
-            store(acc, r2s, sC[..., consumer], tma_c, gC)
+            gC = cute.local_tile(gC, (ROWS, EPI_N), (0, None))  # (M, N, subtile)
+            epilogue(acc, r2s, sC[..., consumer], tma_c, gC)
         if cute.elect_one():
             cute.tma_store_wait(read=True)  # shared memory ends with the block
 
@@ -87,19 +91,15 @@ def gemm(a, b, c):  # a: (M, K), b: (N, K), c: (M, N); all rows are 16-byte alig
     layouts = (
         cute.make_smem_layout((TILE_M, TILE_K, STAGES), a.dtype),
         cute.make_smem_layout((TILE_N, TILE_K, STAGES), b.dtype),
-        cute.make_smem_layout((ROWS, PIECE, 2, CONSUMERS), c.dtype),
+        cute.make_smem_layout((ROWS, EPI_N, 2, CONSUMERS), c.dtype),
     )
     tma_a = cute.make_tma_copy(a, layouts[0])
     tma_b = cute.make_tma_copy(b, layouts[1], multicast=CLUSTER)
     tma_c = cute.make_tma_copy(c, layouts[2])
     mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma(a.dtype, TILE_N))
     tiles = cute.TileScheduler(cute.ceil_div(c.shape, (TILE_M, TILE_N)), cluster=CLUSTER)
-    gemm_kernel.launch(
-        *(tma_a, tma_b, tma_c, layouts, a.dtype, mma, tiles),
-        grid=tiles.grid,
-        block=128 * (1 + CONSUMERS),
-        cluster=CLUSTER,
-    )
+    config = {"grid": tiles.grid, "block": WARPGROUP_SIZE * (1 + CONSUMERS), "cluster": CLUSTER}
+    gemm_kernel.launch(tma_a, tma_b, tma_c, layouts, a.dtype, mma, tiles, **config)
 
 
 def main(place=cute.to_host):  # or cute.to_device, to run on a GPU

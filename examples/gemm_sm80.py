@@ -1,4 +1,4 @@
-"""A GEMM for sm_80 and later: `cp.async` fills a ring of stages, `ldmatrix` feeds `mma.sync`."""
+"""A GEMM for sm_80 and later: a multistage `cp.async` mainloop, `ldmatrix` and `mma.sync`."""
 
 import numpy as np
 
@@ -10,7 +10,8 @@ STAGES = 3
 
 @cute.kernel
 def gemm_kernel(a, b, c, mma, g2s):
-    block, thread = cute.block_idx(), cute.thread_idx().x
+    block = cute.block_idx()
+    thread = cute.thread_idx().x
     gA = cute.local_tile(a, (TILE_M, TILE_K), (block.x, None))  # (M, K, k)
     gB = cute.local_tile(b, (TILE_N, TILE_K), (block.y, None))  # (N, K, k)
     gC = cute.local_tile(c, (TILE_M, TILE_N), (block.x, block.y))
@@ -28,10 +29,10 @@ def gemm_kernel(a, b, c, mma, g2s):
             cute.copy(g2s, tBgB[..., k], tBsB[..., k % STAGES])
         cute.cp_async_commit()
 
-    mine = mma.get_slice(thread)
-    tCgC = mine.partition_C(gC)  # (MMA, MMA_M, MMA_N)
-    rA = cute.make_fragment_like(mine.partition_A(sA[..., 0]))  # (MMA, MMA_M, MMA_K)
-    rB = cute.make_fragment_like(mine.partition_B(sB[..., 0]))  # (MMA, MMA_N, MMA_K)
+    thr_mma = mma.get_slice(thread)
+    tCgC = thr_mma.partition_C(gC)  # (MMA, MMA_M, MMA_N)
+    rA = cute.make_fragment_like(thr_mma.partition_A(sA[..., 0]))  # (MMA, MMA_M, MMA_K)
+    rB = cute.make_fragment_like(thr_mma.partition_B(sB[..., 0]))  # (MMA, MMA_N, MMA_K)
     acc = cute.zeros_like(tCgC, cute.float32)
     s2r_a = cute.make_tiled_copy_A(cute.atoms.ldmatrix(a.dtype), mma)
     s2r_b = cute.make_tiled_copy_B(cute.atoms.ldmatrix(b.dtype), mma)

@@ -11,10 +11,8 @@ TILE = 64
 @tile.kernel
 def sign_hash_kernel(x, planes, hashes):
     block = cute.block_idx().x
-    rows, columns = (
-        tile.tiles(x, (TILE, 32), (block, None)),
-        tile.tiles(planes, (32, 32), (None, 0)),
-    )
+    rows = tile.tiles(x, (TILE, 32), (block, None))
+    columns = tile.tiles(planes, (32, 32), (None, 0))
     acc = tile.zeros((TILE, 32))
     for _, left, right in tile.pipeline(rows, columns):
         acc += left @ right
@@ -22,11 +20,11 @@ def sign_hash_kernel(x, planes, hashes):
     # Give each warp whole rows, a column to a lane. Its vote on a row is then that row's hash.
     by_rows = cute.make_layout_tv(cute.Layout((4, 32), cute.RowMajor), cute.Layout((1, 1)))
     signs = (acc > 0).to_layout(by_rows)
-    mine, places = cute.local_tile(hashes, TILE, block), signs.layout.coordinates(0)
-    for sign, row in zip(signs.tensor, places, strict=True):
+    block_hashes = cute.local_tile(hashes, TILE, block)
+    for sign, row in zip(signs.tensor, signs.layout.coordinates(0), strict=True):
         word = cute.warp_ballot(sign)
         if cute.lane_idx() == 0:
-            mine[row] = word
+            block_hashes[row] = word
 
 
 @cute.jit

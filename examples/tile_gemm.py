@@ -8,8 +8,10 @@ from cute_py import tile
 
 @tile.kernel
 def gemm_kernel(a, b, c, shape, stages: cute.Constexpr):
-    (m, n, k), block = shape, cute.block_idx()
-    rows, columns = tile.tiles(a, (m, k), (block.x, None)), tile.tiles(b, (k, n), (None, block.y))
+    m, n, k = shape
+    block = cute.block_idx()
+    rows = tile.tiles(a, (m, k), (block.x, None))
+    columns = tile.tiles(b, (k, n), (None, block.y))
     acc = tile.zeros((m, n))
     for _, left, right in tile.pipeline(rows, columns, stages=stages):
         acc += left @ right
@@ -20,7 +22,7 @@ def gemm_kernel(a, b, c, shape, stages: cute.Constexpr):
 def gemm(a, b, c):  # a: (M, K), b: (K, N), c: (M, N)
     if (a.shape[0], b.shape[1]) != c.shape or a.shape[1] != b.shape[0]:
         raise cute.LaunchError(f"{a.shape} and {b.shape} do not multiply into {c.shape}")
-    shape = (128, 256, 64) if cute.target_of(a).arch == "sm_90a" else (128, 128, 32)
+    shape = (128, 256, 64) if cute.target_of(a).has("wgmma") else (128, 128, 32)
     gemm_kernel.launch(a, b, c, shape, 4, grid=cute.ceil_div(c.shape, shape[:2]), overlap=True)
 
 

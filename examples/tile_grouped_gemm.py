@@ -33,7 +33,8 @@ def grouped_gemm(x, weights, offsets):
 
 
 def main(place=cute.to_host):  # or cute.to_device, to run on a GPU
-    random, counts = np.random.default_rng(0), [70, 0, 1, 33]
+    random = np.random.default_rng(0)
+    counts = [70, 0, 1, 33]
     x, weights = (random.integers(-3, 4, s).astype(np.float16) for s in ((104, 136), (4, 136, 72)))
     offsets = np.cumsum([0, *counts], dtype=np.int32)
     y = cute.to_host(grouped_gemm(place(x), place(weights), place(offsets))).numpy()

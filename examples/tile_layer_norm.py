@@ -8,18 +8,20 @@ from cute_py import tile
 
 @tile.kernel
 def layer_norm_kernel(x, weight, bias, y, eps, shape):
-    place, width = (cute.block_idx().x, 0), shape[1]
-    v = tile.load(x, shape, place).to(cute.float32)
+    coord = (cute.block_idx().x, 0)
+    width = shape[1]
+    v = tile.load(x, shape, coord).to(cute.float32)
     centred = v - v.sum(1, keepdims=True) / width
     scale = cute.math.rsqrt((centred * centred).sum(1, keepdims=True) / width + eps)
-    tile.store(y, centred * scale * tile.load(weight, width) + tile.load(bias, width), place)
+    tile.store(y, centred * scale * tile.load(weight, width) + tile.load(bias, width), coord)
 
 
 @cute.jit
 def layer_norm(x, weight, bias, eps=1e-5):
     if not x.shape[1:] == weight.shape == bias.shape:
         raise cute.LaunchError(f"rows of {x.shape} do not match {weight.shape} and {bias.shape}")
-    y, width = cute.empty(x.shape, like=x), cute.static(x.shape[1])
+    y = cute.empty(x.shape, like=x)
+    width = cute.static(x.shape[1])
     rows = 4 if width <= 1024 else 1
     grid = cute.ceil_div(x.shape[0], rows)
     layer_norm_kernel.launch(x, weight, bias, y, eps, (rows, width), grid=grid)

@@ -1,21 +1,22 @@
-"""Add two vectors of any length: blocks take tiles, threads take runs of 16 bytes."""
+"""Add two vectors of any length: blocks take tiles, threads take vectors of 16 bytes."""
 
 import numpy as np
 
 import cute_py as cute
 
-THREADS, PER_THREAD = 256, 4
+THREADS = 256
+PER_THREAD = 4
 TILE = THREADS * PER_THREAD
 
 
 @cute.kernel
 def add_kernel(a, b, c):
-    def mine(vector):
+    def partition(vector):
         tile = cute.local_tile(vector, TILE, cute.block_idx().x)
         return cute.local_tile(tile, PER_THREAD, cute.thread_idx().x)
 
     # The last tile may overhang. It remembers where the vector ends, so no mask is written here.
-    mine(c).store(mine(a).load() + mine(b).load())
+    partition(c).store(partition(a).load() + partition(b).load())
 
 
 @cute.jit
