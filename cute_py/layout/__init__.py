@@ -36,6 +36,7 @@ from cute_py.layout.algebra.modes import (
     filter_zeros as filter_zeros,
     flatten as flatten,
     group_modes as group_modes,
+    make_layout_like as make_layout_like,
     prepend as prepend,
     select as select,
     slice_and_offset as slice_and_offset,
@@ -72,15 +73,6 @@ from cute_py.layout.composed import (
     LayoutT as LayoutT,
     Shaped as Shaped,
     inner_layout as inner_layout,
-)
-from cute_py.layout.construct import (
-    Tiler as Tiler,
-    as_tiler as as_tiler,
-    make_identity_layout as make_identity_layout,
-    make_layout as make_layout,
-    make_layout_like as make_layout_like,
-    make_ordered_layout as make_ordered_layout,
-    pair_modes as pair_modes,
 )
 from cute_py.layout.coordinates import (
     crd2idx as crd2idx,
@@ -133,7 +125,13 @@ from cute_py.layout.layout import (
     Layout as Layout,
     Major as Major,
     RowMajor as RowMajor,
+    Tiler as Tiler,
+    as_tiler as as_tiler,
     concatenate as concatenate,
+    make_identity_layout as make_identity_layout,
+    make_layout as make_layout,
+    make_ordered_layout as make_ordered_layout,
+    pair_modes as pair_modes,
     require_layout as require_layout,
     unchecked_layout as unchecked_layout,
 )

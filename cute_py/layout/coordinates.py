@@ -11,12 +11,12 @@ import numpy as np
 from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Basis, CoordVector, Stride, is_vector
-from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     as_integer,
     floor_divide,
     has_symbols,
+    if_multiple,
     is_integer,
     is_one,
     is_static,

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.integers.assumptions import if_multiple, if_not_negative, require_nonzero
 from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
+    if_multiple,
+    if_not_negative,
     is_static,
     is_zero,
     known_at_most,
     known_equal,
     known_multiple,
     known_sign,
+    require_nonzero,
     times,
 )
 from cute_py.layout.layout import Layout, unchecked_layout

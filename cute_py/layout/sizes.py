@@ -9,9 +9,9 @@ from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout, HasLayout, Shaped, inner_layout
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import flat_modes, is_empty, moving_modes, require_offsets
-from cute_py.layout.integers.assumptions import if_not_negative
 from cute_py.layout.integers.queries import (
     divide_up,
+    if_not_negative,
     is_static,
     is_symbolic,
     known_sign,

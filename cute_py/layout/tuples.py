@@ -9,13 +9,13 @@ import numpy as np
 
 from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
-from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
     Immutable,
     all_of,
     as_integer,
     divide_up,
     has_symbols,
+    if_multiple,
     is_one,
     is_symbolic,
     known_equal,

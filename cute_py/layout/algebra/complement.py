@@ -17,10 +17,11 @@ from cute_py.layout.flat import (
     merge_moving,
     with_zeros_settled,
 )
-from cute_py.layout.integers.assumptions import if_beyond, if_multiple
 from cute_py.layout.integers.queries import (
     divide_up,
     has_symbols,
+    if_beyond,
+    if_multiple,
     is_one,
     is_static,
     known_at_most,

@@ -12,8 +12,8 @@ from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.layout.flat import Mode, transpose
-from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
+    if_multiple,
     is_one,
     is_static,
     is_zero,

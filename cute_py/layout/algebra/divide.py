@@ -14,7 +14,6 @@ from cute_py.layout.algebra.compose import outer_modes, split_nested, verify_by_
 from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
 from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import LayoutOrTensor, LayoutT, Shaped, delegate, inner_layout
-from cute_py.layout.construct import Tiler, as_tiler, pair_modes
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import (
     Mode,
@@ -35,7 +34,7 @@ from cute_py.layout.integers.queries import (
     quotient,
     times,
 )
-from cute_py.layout.layout import Layout, concatenate, unchecked_layout
+from cute_py.layout.layout import Layout, Tiler, as_tiler, concatenate, pair_modes, unchecked_layout
 from cute_py.layout.sizes import shape as shape_of, size
 from cute_py.layout.tuples import IntTuple, wrap
 

@@ -20,9 +20,10 @@ from cute_py.layout.flat import (
     require_offsets,
     with_zeros_settled,
 )
-from cute_py.layout.integers.assumptions import if_beyond, if_multiple, require_nonzero
 from cute_py.layout.integers.queries import (
     has_symbols,
+    if_beyond,
+    if_multiple,
     is_one,
     is_static,
     is_zero,
@@ -31,6 +32,7 @@ from cute_py.layout.integers.queries import (
     known_multiple,
     plus,
     quotient,
+    require_nonzero,
     symbols,
     times,
 )

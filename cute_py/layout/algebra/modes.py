@@ -10,9 +10,9 @@ from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import ComposedLayout, LayoutHolder, LayoutOrTensor, LayoutT, delegate
-from cute_py.layout.construct import pair_modes
 from cute_py.layout.coordinates import kept_modes
 from cute_py.layout.flat import (
+    by_increasing_stride,
     flat_modes,
     from_modes,
     is_empty,
@@ -20,11 +20,11 @@ from cute_py.layout.flat import (
     merge_moving,
     with_zeros_settled,
 )
-from cute_py.layout.integers.assumptions import require_nonzero
-from cute_py.layout.integers.queries import is_integer, is_zero
+from cute_py.layout.integers.queries import is_integer, is_one, is_zero, require_nonzero, times
 from cute_py.layout.layout import (
     Layout,
     concatenate,
+    pair_modes,
     require_layout,
     slice_layout,
     unchecked_layout,
@@ -247,3 +247,24 @@ def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
     modes = flat_modes(with_zeros_settled(layout))
     extents = [1 if is_zero(step) and not is_zero(extent) else extent for extent, step in modes]
     return layout._with_inner(unchecked_layout(unflatten(extents, layout.shape), layout.stride))
+
+
+def make_layout_like(layout: Layout | ComposedLayout) -> Layout:
+    """Return the compact layout with the same shape and order of strides. Strides of 0 stay.
+
+    >>> print(make_layout_like(Layout((4, 3, 8), (100, 0, 2))))
+    (4,3,8):(8,0,1)
+    """
+    layout = require_layout(layout, "make_layout_like")
+    modes = flat_modes(with_zeros_settled(layout))
+    moving = [
+        (extent, abs(step) if type(step) is int else step, position)
+        for position, (extent, step) in enumerate(modes)
+        if not is_zero(step) and not is_one(extent)
+    ]
+    strides: list[Int] = [0] * len(modes)
+    start: Int = 1
+    for extent, _, position in by_increasing_stride(layout, moving, "make_layout_like"):
+        strides[position] = start
+        start = times(start, extent)
+    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))

@@ -13,11 +13,10 @@ from cute_py.layout.algebra.digits import SplitError
 from cute_py.layout.algebra.divide import arrange
 from cute_py.layout.algebra.inverse import right_inverse
 from cute_py.layout.composed import LayoutT, inner_layout
-from cute_py.layout.construct import Tiler, as_tiler, make_ordered_layout, pair_modes
 from cute_py.layout.flat import from_modes, merge, mirrored, moving_modes, require_offsets
-from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
     divide_up,
+    if_multiple,
     is_static,
     is_zero,
     known_equal,
@@ -29,7 +28,11 @@ from cute_py.layout.layout import (
     ColMajor,
     Layout,
     Major,
+    Tiler,
+    as_tiler,
     concatenate,
+    make_ordered_layout,
+    pair_modes,
     require_layout,
     unchecked_layout,
 )

@@ -11,10 +11,10 @@ from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout, LayoutT
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets
-from cute_py.layout.integers.assumptions import if_multiple
 from cute_py.layout.integers.queries import (
     as_integer,
     divide_up,
+    if_multiple,
     is_one,
     known_multiple,
     quotient,

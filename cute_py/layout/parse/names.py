@@ -13,9 +13,8 @@ from cute_py.errors import LayoutError
 from cute_py.layout.algebra.compose import composition
 from cute_py.layout.basis import Basis, E, Stride, is_vector
 from cute_py.layout.composed import ComposedLayout
-from cute_py.layout.construct import make_layout
 from cute_py.layout.integers.queries import is_symbolic
-from cute_py.layout.layout import ColMajor, Layout, RowMajor
+from cute_py.layout.layout import ColMajor, Layout, RowMajor, make_layout
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import IntTuple, ceil_div
 
