@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound="Arithmetic")
 
 _UFUNCS: dict[np.ufunc, Callable[..., object]] = {
-    **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul},
-    **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.power: operator.pow},
-    **{np.remainder: operator.mod, np.left_shift: operator.lshift, np.right_shift: operator.rshift},
-    **{np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor},
-    **{np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq},
-    **{np.greater: operator.gt, np.greater_equal: operator.ge, np.not_equal: operator.ne},
-}
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
+    np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.power: operator.pow,
+    np.remainder: operator.mod, np.left_shift: operator.lshift, np.right_shift: operator.rshift,
+    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
+    np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq,
+    np.greater: operator.gt, np.greater_equal: operator.ge, np.not_equal: operator.ne,
+}  # fmt: skip
 
 
 def _unary(function: Callable[..., object]) -> Callable[[A], A]:

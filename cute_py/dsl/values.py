@@ -68,9 +68,9 @@ _NAMES: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv")},
     **{getattr(operator, name): name for name in ("mod", "neg", "abs", "xor", "invert", "pow")},
     **{getattr(operator, name): name for name in COMPARISONS},
-    **{operator.and_: "and", operator.or_: "or", operator.lshift: "shl", operator.rshift: "shr"},
-    **{min: "min", max: "max"},
-}
+    operator.and_: "and", operator.or_: "or", operator.lshift: "shl", operator.rshift: "shr",
+    min: "min", max: "max",
+}  # fmt: skip
 _MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
 _PLAINLY_SMALL = 1 << 24
 

@@ -91,13 +91,8 @@ _DIVIDES = (
     algebra.flat_divide,
 )
 _REGROUPINGS: tuple[Callable[..., Layout], ...] = (algebra.select, algebra.group_modes)
-PREDICATED_OPERATIONS = (
-    *_DIVIDES,
-    *_REGROUPINGS,
-    algebra.composition,
-    algebra.coalesce,
-    algebra.flatten,
-)
+_RESHAPES = (algebra.composition, algebra.coalesce, algebra.flatten)
+PREDICATED_OPERATIONS = (*_DIVIDES, *_REGROUPINGS, *_RESHAPES)
 """Those that bounds can follow. The others drop or reorder indices."""
 
 
@@ -113,9 +108,8 @@ def apply_with_bounds(
         return result, tuple(_follow(bound, layout, operation, args) for bound in bounds), ()
     tiler = algebra.as_tiler(args[0])
     step = algebra.logical_divide if operation in _DIVIDES else operation
-    plain, bounds, indices = _retile_bounded(
-        step, algebra.inner_layout(layout, "a tensor"), bounds, tiler
-    )
+    inner = algebra.inner_layout(layout, "a tensor")
+    plain, bounds, indices = _retile_bounded(step, inner, bounds, tiler)
     result = layout._with_inner(plain)
     if operation in _DIVIDES:
         result = algebra.regroup(operation, result, tiler)

@@ -186,9 +186,9 @@ float8_e4m3 = _define("float8_e4m3", "float", "e4m3", ml_dtypes.float8_e4m3fn)
 float8_e5m2 = _define("float8_e5m2", "float", "e5m2", ml_dtypes.float8_e5m2)
 
 ALL_DTYPES = (
-    *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-    *(float16, bfloat16, tfloat32, float32, float64, float8_e4m3, float8_e5m2),
-)
+    bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
+    float16, bfloat16, tfloat32, float32, float64, float8_e4m3, float8_e5m2,
+)  # fmt: skip
 
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL_DTYPES if dtype is not tfloat32}
 _BY_PYTHON_TYPE = {bool: bool_, int: int32, float: float32}
@@ -197,11 +197,11 @@ _BY_NAME = {
     **{dtype.short: dtype for dtype in ALL_DTYPES},
     **{f"i{dtype.bits}": dtype for dtype in (int8, int16, int32, int64)},
     **{f"fp{dtype.bits}": dtype for dtype in (float16, float32, float64)},
-    **{"half": float16, "float": float32, "double": float64},
-    **{"short": int16, "int": int32, "long": int64, "bool_": bool_},
-    **{"float8_e4m3fn": float8_e4m3, "e4m3fn": float8_e4m3},
-    **{"fp8_e4m3": float8_e4m3, "fp8_e5m2": float8_e5m2},
-}
+    "half": float16, "float": float32, "double": float64,
+    "short": int16, "int": int32, "long": int64, "bool_": bool_,
+    "float8_e4m3fn": float8_e4m3, "e4m3fn": float8_e4m3,
+    "fp8_e4m3": float8_e4m3, "fp8_e5m2": float8_e5m2,
+}  # fmt: skip
 _LIBRARY_PREFIXES = ("", "cute", "torch", "numpy", "np")
 
 

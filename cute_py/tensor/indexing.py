@@ -169,8 +169,7 @@ def narrow(
                 )
             modes[i] = Layout(part.extent, algebra.times(stride, part.step))
             offset = algebra.plus(offset, algebra.times(stride, part.first))
+    inner = algebra.make_layout(*modes)
     if isinstance(layout, ComposedLayout):
-        return ComposedLayout(
-            layout.outer, algebra.plus(layout.offset, offset), algebra.make_layout(*modes)
-        ), 0
-    return algebra.make_layout(*modes), offset
+        return ComposedLayout(layout.outer, algebra.plus(layout.offset, offset), inner), 0
+    return inner, offset

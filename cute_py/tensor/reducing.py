@@ -15,9 +15,9 @@ from cute_py.tensor.dtypes import DType, float32, int32
 T = TypeVar("T")
 
 KNOWN: dict[object, str] = {
-    **{operator.add: "add", builtins.max: "max", builtins.min: "min"},
-    **{operator.and_: "and", operator.or_: "or", operator.xor: "xor"},
-}
+    operator.add: "add", builtins.max: "max", builtins.min: "min",
+    operator.and_: "and", operator.or_: "or", operator.xor: "xor",
+}  # fmt: skip
 """The operations that are known to commute, with their names in PTX and in the IR."""
 _SPELLINGS: dict[object, object] = {
     "sum": operator.add,

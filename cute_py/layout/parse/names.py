@@ -112,10 +112,10 @@ def _power(base: Expr, exponent: Expr) -> object:
 
 
 _OPERATORS: dict[str, Callable[[Expr, Expr], object]] = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "**": _power},
-    **{"/": _divide, "//": operator.floordiv, "%": operator.mod},
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "**": _power,
+    "/": _divide, "//": operator.floordiv, "%": operator.mod,
     "@": lambda scale, index: E(index) * scale,
-}
+}  # fmt: skip
 
 
 def _ungrouped(value: object) -> object:
