@@ -6,19 +6,23 @@ import bisect
 import functools
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
 def per_code(function: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
     """Cache by identity, since hashing code takes time in proportion to its size."""
-    entries: Callable[[int], list[Any]] = functools.lru_cache(1024)(lambda identity: [])
+
+    @functools.lru_cache(1024)
+    def slot(identity: int) -> list[tuple[T, CodeType]]:
+        return []
 
     def cached(code: CodeType) -> T:
-        if not (entry := entries(id(code))):
-            entry += [function(code), code]  # holding the code keeps its id taken
-        return entry[0]
+        entry = slot(id(code))
+        if not entry:
+            entry.append((function(code), code))  # holding the code keeps its id from reuse
+        return entry[0][0]
 
     return cached
 

@@ -24,7 +24,6 @@ from cute_py.dsl.exact_integers import (
     ExactIntegers as ExactIntegers,
     OverflowCandidate as OverflowCandidate,
 )
-from cute_py.dsl.memory import coordinates as coordinates
 from cute_py.dsl.memory.global_shared import (
     MemoryEngine as MemoryEngine,
     make_smem_tensor as make_smem_tensor,
@@ -41,17 +40,20 @@ from cute_py.dsl.ops.copy import copy as copy
 from cute_py.dsl.ops.gemm import gemm as gemm
 from cute_py.dsl.ops.inline_ptx import inline_ptx as inline_ptx
 from cute_py.dsl.pytree import (
-    Parts as Parts,
+    CONTAINERS as CONTAINERS,
+    IMMUTABLES as IMMUTABLES,
+    STATIC_ARGUMENTS as STATIC_ARGUMENTS,
     flatten_one_level as flatten_one_level,
     map_leaves as map_leaves,
 )
 from cute_py.dsl.state.calls import track_argument as track_argument
-from cute_py.dsl.state.guards import Guards as Guards
+from cute_py.dsl.state.guards import Guards as Guards, captured_values as captured_values
 from cute_py.dsl.state.session import (
     collect_guards as collect_guards,
     start_tracking as start_tracking,
 )
 from cute_py.dsl.state.trace_rules import (
+    ABSENT as ABSENT,
     is_stateless_class as is_stateless_class,
     is_torch_tensor as is_torch_tensor,
     is_value_class as is_value_class,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from cute_py.dsl.trace import any_trace, in_kernel, kernel_trace
 from cute_py.dsl.uniformity import note_uniform
@@ -11,11 +11,14 @@ from cute_py.dsl.values import PythonInt, Value, as_index, condition, dtype_of, 
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
 from cute_py.ir import Facts, Op
+from cute_py.tensor import Scalar
+
+_Number = TypeVar("_Number", bound=Scalar)
 
 
 def assume(
-    value: Any, *, divisible_by: int = 1, at_least: int | None = None, uniform: bool = False
-) -> Any:
+    value: _Number, *, divisible_by: int = 1, at_least: int | None = None, uniform: bool = False
+) -> _Number:
     """Return the integer `value`, now known to be a multiple, or no less than something.
 
     A host function checks that on every call; in a kernel, the simulator does.
@@ -37,11 +40,8 @@ def assume(
         if divisible_by == 1 and at_least is None:
             return value
     expr = as_index(value, "what is assumed")
-    if (
-        not isinstance(divisible_by, int)
-        or divisible_by < 1
-        or not isinstance(at_least, int | None)
-    ):
+    is_divisor = isinstance(divisible_by, int) and divisible_by >= 1
+    if not is_divisor or not isinstance(at_least, int | None):
         raise TraceError("`divisible_by` is a positive Python int, and `at_least` a Python int")
     claims = [(value % divisible_by == 0, f"divisible by {divisible_by}")]
     if at_least is not None:
@@ -52,12 +52,11 @@ def assume(
             any_trace("cute.assume").require(condition(holds), message, expr)
         elif not holds:
             raise TraceError(f"{value} is assumed to be {claim}, but it is not")
-    return with_facts(
-        value, Facts(-math.inf if at_least is None else at_least, math.inf, divisible_by)
-    )
+    low = -math.inf if at_least is None else at_least
+    return with_facts(value, Facts(low, math.inf, divisible_by))
 
 
-def _uniform(value: Any) -> Any:
+def _uniform(value: Scalar) -> Any:
     dtype = dtype_of(value)
     if not (isinstance(value, Value) and in_kernel()):
         return value

@@ -1,7 +1,7 @@
 """Recording a kernel's arithmetic on Python ints, which must not wrap round.
 
 Sizes, indices and `int` arguments are int32 for speed. Each operation on them that the user wrote,
-and that may outgrow its type, is noted here. `runtime.overflow` then decides what to do about it.
+and that may outgrow its type, is noted here. `runtime.plan.overflow` decides what to do about it.
 """
 
 from __future__ import annotations
@@ -17,18 +17,16 @@ from cute_py.tensor import DType, int32, int64
 
 OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
 
-# These only compute what their caller asked for. The rest of the library computes offsets and
-# counts, which the size of the tensors limits.
-_PATHS = (
-    *("dsl/exact", "dsl/trace", "dsl/values", "dsl/caught_errors", "dsl/control/", "dsl/state/"),
-    *("dsl/rewrite/",),
-    *("arithmetic", "layout/", "math/"),
-)
+# An operation is the user's own if only these lie between the user's line and here, since they
+# compute just what their caller asked for. The rest of the library computes offsets and counts,
+# which the size of the tensors limits.
+_TRACER = ("exact_integers", "trace", "values", "caught_errors", "control/", "state/")
+_PATHS = ("arithmetic", "layout/", "math/", *(f"dsl/{path}" for path in _TRACER))
 _ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)
 
 
 class OverflowCandidate(NamedTuple):
-    """One that may overflow."""
+    """An integer operation that may overflow."""
 
     name: str
     args: list[Expr]
@@ -40,7 +38,7 @@ class OverflowCandidate(NamedTuple):
 
 
 class ExactIntegers:
-    """The operations and variables of one trace of a kernel."""
+    """The overflow candidates of one trace of a kernel, and the variables that must widen."""
 
     def __init__(self, place: Callable[[], list[Statement]]) -> None:
         self._place = place
@@ -60,7 +58,7 @@ class ExactIntegers:
         result = integer_operation(name, *args)
         if line and _may_overflow(name, args):
             self.operations.append(OverflowCandidate(name, args, result, line, self._place()))
-        # As in `i * i % 7`, which then meets other int32s as it does for smaller sizes.
+        # A result that fits, as `i * i % 7` does, is an int32 again, as it is for smaller sizes.
         return cast(result, int32) if self.wide and _lies_within(result.facts, int32) else result
 
     def counter_type(self, stop: Expr, step: Expr) -> DType:
@@ -69,9 +67,8 @@ class ExactIntegers:
         if line in self.wide:
             return int64
         if line:
-            self.operations.append(
-                OverflowCandidate("add", [stop, step], None, line, self._place())
-            )
+            last_step = OverflowCandidate("add", [stop, step], None, line, self._place())
+            self.operations.append(last_step)
         return stop.dtype
 
 

@@ -1,4 +1,4 @@
-"""What the frames of the user's code tell about a mistake."""
+"""What the Python stack tells the tracer: which code is transformed, and who is asking."""
 
 from __future__ import annotations
 
@@ -10,15 +10,26 @@ from types import CodeType, FrameType
 
 from cute_py.errors import PACKAGE, SourceLine, user_line
 
+DSL_PACKAGE = __name__.rpartition(".")[0]
 SUPPORT = "_cute_"
-"""What rewritten code calls the module `support`, and the start of its own variables' names."""
+"""Rewritten code's name for the module `control.support`, and the prefix of its own variables."""
 HOOKS = f"{SUPPORT}state"
-"""What instrumented code calls the object that it reports its reads to."""
+"""Instrumented code's name for its `StateHooks`."""
+INSTRUMENTED = "<instrumented by cute_py>"
+"""The last constant of instrumented code, and of all code nested in it."""
+
+_FORMATTERS = ("__repr__", "__str__", "__format__", "call_with_traced_values")
+_DISPLAYS = ("logging", "pprint", "traceback", "bdb", "pdb", "IPython")
 
 
 def is_rewritten(code: CodeType) -> bool:
     """Return whether the control flow of `code` may depend on traced values."""
     return SUPPORT in code.co_freevars
+
+
+def is_instrumented(code: CodeType) -> bool:
+    """Return whether `code` reports its reads and writes of Python state."""
+    return bool(code.co_consts) and code.co_consts[-1] == INSTRUMENTED
 
 
 def advice_on_run_time_values() -> str:
@@ -51,22 +62,23 @@ def raise_statement(error: BaseException) -> SourceLine | None:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    if last is None or not is_rewritten(code := last.tb_frame.f_code):
+    if last is None or not is_rewritten(last.tb_frame.f_code):
         return None
+    code = last.tb_frame.f_code
     is_explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     return SourceLine(code.co_filename, last.tb_lineno) if is_explicit else None
 
 
-_ENTRIES = ("__repr__", "__str__", "__format__", "call_with_traced_values")
-_DISPLAYS = ("logging", "pprint", "traceback", "bdb", "pdb", "IPython")
-
-
 def is_asked_by_program() -> bool:
-    """Return whether the text being made is for the user's code, not for a message or a log."""
+    """Return whether the user's code is formatting a traced number, which may then serve as data.
+
+    Text that goes to a message, a log or a debugger is only shown, and needs no guard.
+    """
     frame: FrameType | None = sys._getframe(1)
-    entry = ""
+    entry_point = ""
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        entry, frame = frame.f_code.co_name, frame.f_back
-    if frame is None or entry not in _ENTRIES:
+        entry_point = frame.f_code.co_name
+        frame = frame.f_back
+    if frame is None or entry_point not in _FORMATTERS:
         return False
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _DISPLAYS

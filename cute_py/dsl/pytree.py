@@ -1,51 +1,137 @@
-"""Immutable values taken apart and put together again, to reach the traced values inside."""
+"""Pytrees, as in JAX and torch: nested values whose nodes can be flattened and unflattened.
+
+A `Registry` says which classes are nodes, and all other values are leaves. Code that needs other
+nodes than those of `IMMUTABLES` states its choice in a registry of its own.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any, NamedTuple
 
 from cute_py.layout import Immutable
 from cute_py.tensor import DType, Engine, Tensor, indices_of, view
 
-Parts = tuple[Sequence[Any], Callable[[Sequence[Any]], Any]]
+Children = Sequence[object]
+Unflatten = Callable[[Children], object]
 
 
-def flatten_one_level(value: Any) -> Parts | None:
-    """Return the parts of a tuple, frozen dataclass, layout or tensor, and how to rebuild it."""
-    if isinstance(value, tuple):
-        return value, getattr(value, "_make", tuple)
-    if isinstance(value, Tensor):
-        parts = (value.engine, value.layout, value.offset, value.bounds, indices_of(value))
-        return parts, lambda parts: view(*parts)
-    if isinstance(value, Immutable):
-        return value._parts(), lambda parts: type(value)(*parts)
-    if is_frozen_dataclass(value) and not isinstance(value, Engine | DType):
-        names = [field.name for field in dataclasses.fields(value)]
+class NodeType(NamedTuple):
+    """How to get a node's children, and how to make a node from its class and new children.
 
-        def rebuild(parts: Sequence[Any]) -> Any:
-            result = object.__new__(type(value))  # its `__init__` has run once, and may do more
-            for name, part in zip(names, parts, strict=True):
-                object.__setattr__(result, name, part)
-            return result
+    By default the children are the arguments of the constructor.
+    """
 
-        return [getattr(value, name) for name in names], rebuild
-    return None
+    children: Callable[[Any], Children]
+    unflatten: Callable[[Any, Sequence[Any]], object] = lambda kind, children: kind(*children)
 
 
-def is_frozen_dataclass(value: Any) -> bool:
+def is_frozen_dataclass(value: object) -> bool:
     """Return whether `value` is an instance of a frozen dataclass."""
     options = getattr(type(value), "__dataclass_params__", None)
     return options is not None and options.frozen
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any], whole: tuple[type, ...] = ()) -> Any:
-    """Return `value` with `convert` applied to each leaf, and to each instance of `whole`."""
-    apart = None if isinstance(value, whole) else flatten_one_level(value)
-    if apart is None:
-        return convert(value)
-    parts, rebuild = apart
-    converted = [map_leaves(part, convert, whole) for part in parts]
-    unchanged = all(new is old for new, old in zip(converted, parts, strict=True))
-    return value if unchanged else rebuild(converted)
+def _unflatten_dataclass(kind: type, children: Children) -> object:
+    result: object = object.__new__(kind)  # `__init__` has run once, and may have side effects
+    for field, child in zip(dataclasses.fields(kind), children, strict=True):
+        object.__setattr__(result, field.name, child)
+    return result
+
+
+TUPLE = NodeType(lambda x: x, lambda kind, children: getattr(kind, "_make", tuple)(children))
+LIST = NodeType(lambda x: x, lambda _, children: list(children))
+SET = NodeType(tuple, lambda kind, children: kind(children))
+DICT = NodeType(lambda x: tuple(x.items()), lambda _, children: dict(children))
+DATACLASS = NodeType(
+    lambda x: [getattr(x, field.name) for field in dataclasses.fields(x)], _unflatten_dataclass
+)
+LAYOUT = NodeType(lambda x: x._parts())  # the constructor's arguments, as `Immutable` declares
+TENSOR = NodeType(
+    lambda x: (x.engine, x.layout, x.offset, x.bounds, indices_of(x)),
+    lambda _, children: view(*children),
+)
+
+
+def attributes(*names: str) -> NodeType:
+    """Return the type of a node whose children are these attributes."""
+    return NodeType(lambda node: [getattr(node, name) for name in names])
+
+
+METHOD = attributes("__self__", "__func__")
+PARTIAL = attributes("func", "args", "keywords")
+
+
+@dataclasses.dataclass(frozen=True)
+class Registry:
+    """A choice of nodes. The first class that matches decides, and None makes it a leaf."""
+
+    nodes: Mapping[type, NodeType | None]
+    with_subclasses: bool = True
+    with_dataclasses: bool = False
+    """Whether any other frozen dataclass is a node."""
+
+    def extended(self, nodes: Mapping[type, NodeType | None]) -> Registry:
+        """Return a registry in which `nodes` take precedence."""
+        kept = {kind: node for kind, node in self.nodes.items() if kind not in nodes}
+        return dataclasses.replace(self, nodes={**nodes, **kept})
+
+    def _node_type(self, value: object) -> NodeType | None:
+        if type(value) in self.nodes or not self.with_subclasses:
+            return self.nodes.get(type(value))
+        for kind, node in self.nodes.items():
+            if isinstance(value, kind):
+                return node
+        return DATACLASS if self.with_dataclasses and is_frozen_dataclass(value) else None
+
+    def children(self, value: object) -> Children | None:
+        """Return the children of a node, or None for a leaf."""
+        node = self._node_type(value)
+        return None if node is None else node.children(value)
+
+    def flatten_one_level(self, value: object) -> tuple[Children, Unflatten] | None:
+        """Return the children of a node and how to unflatten them, or None for a leaf."""
+        node = self._node_type(value)
+        if node is None:
+            return None
+        return node.children(value), partial(node.unflatten, type(value))
+
+    def leaves(self, value: object) -> Iterator[object]:
+        """Yield the leaves, from left to right."""
+        children = self.children(value)
+        if children is None:
+            yield value
+        for child in children or ():
+            yield from self.leaves(child)
+
+    def map_leaves(
+        self, value: object, convert: Callable[[Any], object], whole: tuple[type, ...] = ()
+    ) -> Any:
+        """Return `value` with `convert` applied to each leaf, and to each instance of `whole`."""
+        node = None if isinstance(value, whole) else self._node_type(value)
+        if node is None:
+            return convert(value)
+        children = node.children(value)
+        converted = [self.map_leaves(child, convert, whole) for child in children]
+        is_unchanged = all(map(operator.is_, converted, children))
+        return value if is_unchanged else node.unflatten(type(value), converted)
+
+
+IMMUTABLES = Registry(
+    {tuple: TUPLE, Tensor: TENSOR, Immutable: LAYOUT, Engine: None, DType: None},
+    with_dataclasses=True,
+)
+"""What may hold traced values as an argument of a kernel or through run-time control flow."""
+CONTAINERS = IMMUTABLES.extended({list: LIST, dict: DICT})
+_COLLECTIONS = Registry({tuple: TUPLE, list: LIST, set: SET, frozenset: SET, dict: DICT})
+STATIC_ARGUMENTS = _COLLECTIONS.extended({MethodType: METHOD, partial: PARTIAL})
+"""What is often made anew for each call, and so must be compared by its children."""
+PLAIN_TUPLES = Registry({tuple: TUPLE}, with_subclasses=False)
+PLAIN_SEQUENCES = PLAIN_TUPLES.extended({list: LIST})
+
+flatten_one_level = IMMUTABLES.flatten_one_level
+map_leaves = IMMUTABLES.map_leaves

@@ -6,14 +6,15 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.errors import TraceError
 from cute_py.hardware import max_shared_bytes
 from cute_py.ir import SharedBuffer
+from cute_py.layout import round_up
 from cute_py.tensor import DType
 
 
 def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> SharedBuffer:
     """Return a new part of the block's shared memory. It lasts for the whole kernel."""
     kernel = kernel_trace("shared memory").kernel
-    start = -(-kernel.shared_bytes // alignment) * alignment
-    buffer = SharedBuffer(name, dtype, start, count * dtype.bytes, alignment)
+    start = round_up(kernel.shared_bytes, alignment)
+    buffer = SharedBuffer(name, dtype, start, dtype.bytes_of(count), alignment)
     if start + buffer.bytes > max_shared_bytes(kernel.arch):
         raise TraceError(
             f"the kernel now needs {start + buffer.bytes} bytes of shared memory, but a block on "

@@ -9,8 +9,8 @@ from cute_py.errors import TraceError
 
 MAX_STEPS = 75_000
 """Statements and operators in all: two seconds of tracing. A ready kernel has under 5,000."""
-_SAMPLE = 10_000  # a loop that has done less may still be about to `break`
-_MARGIN = 2  # later iterations may do less, as in a triangle
+_SAMPLE = 10_000  # a loop that has taken fewer steps may still be about to `break`
+_MARGIN = 2  # later iterations may do less, as in a triangular loop nest
 
 
 class UnrollBudget:
@@ -26,7 +26,7 @@ class UnrollBudget:
             raise _too_long()
 
     def forecast(self, start: int, done: int, items: Iterator[object]) -> None:
-        """Refuse at once a loop that will pass the limit, going by its `done` iterations."""
+        """Refuse a loop that began at step `start`, if its `done` iterations predict too many."""
         spent = self.steps - start
         if spent > _SAMPLE and spent * operator.length_hint(items) > _MARGIN * MAX_STEPS * done:
             raise _too_long()

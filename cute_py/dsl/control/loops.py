@@ -7,29 +7,20 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cute_py.dsl.control.loop_variables import PerhapsSet
-from cute_py.dsl.control.merge_points import Bindings, Join, Unset
-from cute_py.dsl.control.phi import Carrier, Mismatch, make_carrier
+from cute_py.dsl import values
+from cute_py.dsl.control.merge_points import Bindings, MaybeUndefined, MergePoint, Undefined
+from cute_py.dsl.control.phi import Phi, PhiMismatch, make_phi
 from cute_py.dsl.control.ranges import RunTimeRange, has_items, item_at
-from cute_py.dsl.control.scopes import FunctionScope, Jump, Scope, Target, end_path
-from cute_py.dsl.control.side_effects import Watch
-from cute_py.dsl.trace import KernelTrace, in_kernel, kernel_trace
-from cute_py.dsl.values import (
-    PythonInt,
-    as_expr,
-    common_type,
-    condition,
-    operate,
-    typed,
-    where,
-    with_facts,
-)
+from cute_py.dsl.control.scopes import FunctionScope, Jump, JumpTarget, StatementScope, end_path
+from cute_py.dsl.control.side_effects import SideEffectCheck
+from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.values import PythonInt, as_expr, common_type, condition, typed, where
 from cute_py.errors import TraceError
 from cute_py.ir import TRUE, Expr, Facts, For, Loop, Symbol
-from cute_py.layout import ceil_div, known_at_most
-from cute_py.tensor import Tensor, int32
+from cute_py.layout import Int, ceil_div, known_at_most
+from cute_py.tensor import Bool, Tensor, int32
 
 MAX_UNROLLED = 1024
 
@@ -46,51 +37,36 @@ class LoopNames(NamedTuple):
     has_else: bool
 
 
-def for_loop(function: FunctionScope, names: tuple[Any, ...], iterable: Any) -> _LoopScope:
+def for_loop(function: FunctionScope, names: LoopNames, iterable: Iterable[object]) -> _LoopScope:
     """Return the scope of a `for` statement."""
     items = iter(iterable)
     if function.trace and isinstance(items, RunTimeRange):
-        return _RunTimeLoop(function, LoopNames(*names), function.trace, items)
-    return _UnrolledLoop(function, LoopNames(*names), items)
+        return _RunTimeLoop(function, names, items)
+    return _UnrolledLoop(function, names, items)
 
 
-def while_loop(function: FunctionScope, names: tuple[Any, ...]) -> _LoopScope:
+def while_loop(function: FunctionScope, names: LoopNames) -> _LoopScope:
     """Return the scope of a `while` statement, whose test is rewritten as a `break`."""
     if function.trace:
-        return _RunTimeLoop(function, LoopNames(*names), function.trace, None)
-    return _UnrolledLoop(function, LoopNames(*names), itertools.repeat(None))
+        return _RunTimeLoop(function, names, None)
+    return _UnrolledLoop(function, names, itertools.repeat(None))
 
 
-def comprehended(iterable: Iterable[Any]) -> Iterable[Any]:
-    """Return what a comprehension goes through, which is unrolled like any loop."""
-    if not in_kernel():
-        return iterable
-    budget, items = kernel_trace().budget, iter(iterable)
-
-    def counted() -> Iterator[Any]:
-        start = budget.steps
-        for done, item in enumerate(items, 1):
-            yield item
-            budget.forecast(start, done, items)
-
-    return counted()
-
-
-def _counter(expr: Expr) -> Any:
-    """Return a loop's variable, which `range` would make a Python int."""
+def _counter(expr: Expr) -> Int:
+    """Return a loop's induction variable, which `range` would make a Python int."""
     return PythonInt(expr) if expr.dtype.kind == "int" else typed(expr)
 
 
-class _LoopScope(Scope):
-    item: Any
+class _LoopScope(StatementScope):
+    item: object
     completed = False
     """Whether the `else` block runs."""
-    next_iteration: Target
+    next_iteration: JumpTarget
 
     def __init__(self, function: FunctionScope, names: LoopNames) -> None:
         super().__init__(function, names.assigned)
         self.names = names
-        self.end = Target(function, "loop_end", names.live_after, names.assigned)
+        self.end = JumpTarget(function, "loop_end", names.live_after, names.assigned)
 
     def leave(self, completed: bool = False) -> Jump:
         """Return the jump of a `break` statement, or of a `while` test that fails."""
@@ -101,6 +77,10 @@ class _LoopScope(Scope):
         """Return the jump of a `continue` statement."""
         return Jump(self.next_iteration)
 
+    def _start_iteration(self) -> None:
+        live = self.names.live_at_head
+        self.next_iteration = JumpTarget(self.function, "next", live, self.assigned)
+
     def _refuse_else(self) -> None:
         if self.names.has_else:
             raise TraceError("a loop that ends at run time cannot have an `else`", "Set a flag.")
@@ -109,7 +89,7 @@ class _LoopScope(Scope):
 class _UnrolledLoop(_LoopScope):
     """Python runs the loop, though a run-time condition may leave an iteration or all the rest."""
 
-    def __init__(self, function: FunctionScope, names: LoopNames, items: Iterator[Any]) -> None:
+    def __init__(self, function: FunctionScope, names: LoopNames, items: Iterator[object]) -> None:
         super().__init__(function, names)
         self._items = items
         self._running = self._reachable = True
@@ -126,26 +106,27 @@ class _UnrolledLoop(_LoopScope):
         except StopIteration:
             self.completed = True
             return False
-        self.next_iteration = Target(self.function, "next", self.names.live_at_head, self.assigned)
+        self._start_iteration()
         self._recorded = self.function.trace.recorded if self.function.trace else 0
         return True
 
-    def __exit__(self, _: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not (error is None or isinstance(error, Jump)):
             if self.function.trace and (self.next_iteration.pending or self.end.pending):
                 self.function.trace.abandon(error)
             return False
-        frame, target = sys._getframe(1), self.next_iteration
+        frame = sys._getframe(1)
+        target = self.next_iteration
         self._count_iteration()
-        falls = error is None or error.target is target
-        if error is not None and not falls:
+        falls_through = error is None or error.target is target
+        if error is not None and not falls_through:
             if not (target.pending or self.end.pending):
                 self._running = False
                 return error.target is self.end
             end_path(error, frame)
         if target.pending:
-            self.rebind(target.close(frame.f_locals if falls else None))
-        elif not falls:
+            self.rebind(target.close(frame.f_locals if falls_through else None))
+        elif not falls_through:
             self._running = self._reachable = False
         return True
 
@@ -154,7 +135,8 @@ class _UnrolledLoop(_LoopScope):
         self._done += 1
         if trace:
             trace.budget.forecast(self._start, self._done, self._items)
-        self._unrolled += bool(trace and trace.recorded > self._recorded)
+            if trace.recorded > self._recorded:  # an iteration of Python alone does not count
+                self._unrolled += 1
         if self._unrolled > MAX_UNROLLED:
             raise TraceError(
                 f"this loop is unrolled more than {MAX_UNROLLED} times",
@@ -162,7 +144,7 @@ class _UnrolledLoop(_LoopScope):
             )
 
     def finish(self) -> None:
-        """Bring together the paths that leave the loop."""
+        """Merge the paths that leave the loop."""
         self.values = None
         if self.end.pending:
             self._refuse_else()
@@ -170,25 +152,23 @@ class _UnrolledLoop(_LoopScope):
 
 
 class _RunTimeLoop(_LoopScope):
-    """The body is traced once. Names that one iteration hands to the next live in variables."""
+    """The body is traced once, and each loop-carried value has a phi."""
 
     def __init__(
-        self,
-        function: FunctionScope,
-        names: LoopNames,
-        trace: KernelTrace,
-        items: RunTimeRange | None,
+        self, function: FunctionScope, names: LoopNames, items: RunTimeRange | None
     ) -> None:
         self._endings = () if items is None else items.endings
-        function.cleanups += bool(self._endings)  # which no `return` may skip
+        self._cleanups = 1 if self._endings else 0  # no `return` may skip the endings
+        function.cleanups += self._cleanups
         super().__init__(function, names)
         self._refuse_else()
-        self._trace, self._items = trace, items
-        self._join = self.end.join = Join(trace, "loop_end", names.live_after)
+        self._trace = kernel_trace()
+        self._items = items
+        self._merge = self.end.merge = MergePoint(self._trace, "loop_end", names.live_after)
         self._traced = False
-        self._carriers: dict[str, Carrier] = {}
-        self._fixed: Bindings = {}
-        self._is_set: Any = True
+        self._phis: dict[str, Phi] = {}
+        self._invariant: Bindings = {}
+        self._is_defined: Bool = True
         """Whether the loop's own variable has a value after it."""
 
     def begin(self) -> bool:
@@ -196,62 +176,67 @@ class _RunTimeLoop(_LoopScope):
         self.values = None
         if self._traced:
             return False
-        frame, trace, label = sys._getframe(1), self._trace, self._join.label
+        frame = sys._getframe(1)
+        trace = self._trace
         self._declare(frame)
-        self._watch, self._outer = Watch(frame, self.assigned), trace.body
-        self.function.watches[self._watch] = None
-        loop: Loop | For = Loop(label, [])
+        self._outer = trace.body
+        self._check = SideEffectCheck(frame, self.assigned)
+        self.function.checks.append(self._check)
+        loop: Loop | For = Loop(self._merge.label, [])
         item = None
         if self._items is not None:
             loop, item = self._counted(self._items)
         trace.record(loop)
         trace.body = loop.body
-        trace.loop_starts.append(self._join.start)
+        trace.loop_starts.append(self._merge.start)
         self.rebind(self._load())
         self.item = item() if item else None
-        self.next_iteration = Target(self.function, "next", self.names.live_at_head, self.assigned)
+        self._start_iteration()
         self._traced = True
         return True
 
     def _declare(self, frame: FrameType) -> None:
-        entry = self.function.with_reasons(frame.f_locals, self.names.live_at_head)
-        self._start_own_variable(entry)
+        entry = self.function.bindings(frame.f_locals, self.names.live_at_head)
+        self._initialise_target(entry)
         for name, value in entry.items():
-            if isinstance(value, PerhapsSet):
-                value = Unset("the run-time loop that sets it may have no iterations")
-            if isinstance(value, Unset):
-                reason = f"it is only set inside the run-time loop at {self._join.line}"
-                self._fixed[name] = value if value.reason else Unset(reason)
+            if isinstance(value, MaybeUndefined):
+                value = Undefined("the run-time loop that sets it may have no iterations")
+            if isinstance(value, Undefined):
+                reason = f"it is only set inside the run-time loop at {self._merge.line}"
+                self._invariant[name] = value if value.reason else Undefined(reason)
             elif name in self.names.updated_only and isinstance(value, Tensor):
-                self._fixed[name] = value
+                self._invariant[name] = value
             else:
-                self._carriers[name] = make_carrier(name, [value], self._join.start, in_loop=True)
+                self._phis[name] = make_phi(name, [value], self._merge.start, in_loop=True)
         self._store(entry)
 
-    def _start_own_variable(self, entry: Bindings) -> None:
-        """Give the loop's variable a value to be carried, if it has none and is read afterwards."""
-        items, target = self._items, self.names.target
+    def _initialise_target(self, entry: Bindings) -> None:
+        """Give the loop's variable an initial value, if it has none and is read afterwards."""
+        items = self._items
+        target = self.names.target
         if items is None or target is None or items.function:
             return
         earlier = entry.get(target)
-        if isinstance(earlier, PerhapsSet):
-            entry[target], self._is_set = earlier.value, earlier.is_set | has_items(items)
-        elif isinstance(earlier, Unset):
-            self._is_set = has_items(items)
+        if isinstance(earlier, MaybeUndefined):
+            entry[target] = earlier.value
+            self._is_defined = earlier.is_defined | has_items(items)
+        elif isinstance(earlier, Undefined):
+            self._is_defined = has_items(items)
             # With a reason, the name may hold something that could not be carried to here.
-            if condition(self._is_set) is TRUE or not earlier.reason:
+            if condition(self._is_defined) is TRUE or not earlier.reason:
                 dtype = common_type(items.start, items.stop, items.step)
                 entry[target] = _counter(as_expr(items.start, dtype))
 
-    def _counted(self, items: RunTimeRange) -> tuple[For, Callable[[], Any]]:
+    def _counted(self, items: RunTimeRange) -> tuple[For, Callable[[], object]]:
         """Return the loop, and a function that gives the item inside it."""
         start, stop, step = items.start, items.stop, items.step
         rising = known_at_most(1, step)
         if not rising:  # then the loop counts iterations
             self._trace.require(condition(step != 0), "the step of this range is zero")
             # Unsigned bounds in the wrong order must not wrap round.
-            distance = operate(max, start, stop) - where(step > 0, start, stop)
-            start, stop, step = 0, ceil_div(distance, with_facts(abs(step), Facts(1))), 1
+            distance = values.operate(max, start, stop) - where(step > 0, start, stop)
+            trip_count = ceil_div(distance, values.with_facts(abs(step), Facts(1)))
+            start, stop, step = 0, trip_count, 1
         dtype = common_type(start, stop, step)
         if dtype is int32 and not known_at_most(step, 1):  # the last step may pass the type's end
             dtype = self._trace.integers.counter_type(as_expr(stop, dtype), as_expr(step, dtype))
@@ -259,45 +244,46 @@ class _RunTimeLoop(_LoopScope):
         divisor = math.gcd(first.facts.divisor, stride.facts.divisor)
         facts = Facts(first.facts.low, max(end.facts.high - 1, first.facts.low), divisor)
         index = Symbol(self.names.target or "step", dtype, facts)
-        loop = For(self._join.label, [], index, first, end, stride, items.unroll)
+        loop = For(self._merge.label, [], index, first, end, stride, items.unroll)
         if rising:
             return loop, lambda: item_at(items, _counter(index))
         return loop, lambda: item_at(items, items.start + _counter(index) * items.step)
 
     def _load(self) -> Bindings:
-        return self._fixed | {name: carrier.load() for name, carrier in self._carriers.items()}
+        return self._invariant | {name: phi.load() for name, phi in self._phis.items()}
 
-    def _store(self, values: Mapping[str, Any]) -> None:
+    def _store(self, bindings: Mapping[str, object]) -> None:
         commits = []
-        for name, carrier in self._carriers.items():
+        for name, phi in self._phis.items():
+            value = bindings[name]
             try:
-                if isinstance(value := values[name], Unset):
-                    raise Mismatch(value.reason or "it is deleted")
-                commits += carrier.stage(value)
-            except Mismatch as mismatch:
+                if isinstance(value, Undefined):
+                    raise PhiMismatch(value.reason or "it is deleted")
+                commits += phi.stage(value)
+            except PhiMismatch as mismatch:
                 message = f"`{name}` cannot be carried round this run-time loop: {mismatch}"
-                raise TraceError(message, line=self._join.line) from None
+                raise TraceError(message, line=self._merge.line) from None
         for commit in commits:
             commit()
 
-    def _store_on_edges(self, join: Join) -> None:
-        for edge in join.edges:
-            with self._trace.recording(edge.place):
+    def _store_on_edges(self, merge: MergePoint) -> None:
+        for edge in merge.edges:
+            with self._trace.recording(edge.statements):
                 self._store(edge.values)
 
-    def __exit__(self, _: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not (error is None or isinstance(error, Jump)):
             self._trace.abandon(error)
             return False
-        frame, back = sys._getframe(1), self.next_iteration.join
-        self._watch.check()
-        end_path(error or self.skip(), frame)
-        del self.function.watches[self._watch]
+        back_edge = self.next_iteration.merge
+        self._check.verify()
+        end_path(error or self.skip(), sys._getframe(1))
+        self.function.checks.remove(self._check)
         self.next_iteration.retire()
         self.end.retire()
-        if back:
-            back.enclose()
-            self._store_on_edges(back)
+        if back_edge:
+            back_edge.enclose()
+            self._store_on_edges(back_edge)
         self._trace.body = self._outer
         self._trace.loop_starts.pop()
         return True
@@ -305,17 +291,18 @@ class _RunTimeLoop(_LoopScope):
     def finish(self) -> None:
         """Give the names their values after the loop."""
         if self._items is not None:
-            # A counted loop also ends at its head, where the carried values are.
-            self._carriers = {k: v for k, v in self._carriers.items() if k in self.names.live_after}
-            self._store_on_edges(self._join)
-            self.function.cleanups -= bool(self._endings)
+            # A counted loop also ends at its head, where the phis hold the values.
+            self._phis = {k: v for k, v in self._phis.items() if k in self.names.live_after}
+            self._store_on_edges(self._merge)
+            self.function.cleanups -= self._cleanups
             for ending in self._endings:
                 ending()
-            values, target = self._load(), self.names.target
-            if target and target in self._carriers and condition(self._is_set) is not TRUE:
-                values[target] = PerhapsSet(values[target], self._is_set)
-            self.rebind(values)
-        elif self._join.edges:
-            self.rebind(self._join.merge())
+            after = self._load()
+            target = self.names.target
+            if target and target in self._phis and condition(self._is_defined) is not TRUE:
+                after[target] = MaybeUndefined(after[target], self._is_defined)
+            self.rebind(after)
+        elif self._merge.edges:
+            self.rebind(self._merge.merge())
         else:
             raise Jump(None)

@@ -1,38 +1,57 @@
-"""The one mechanism behind `if`, `break`, `continue` and `return`: paths that meet again."""
+"""Merge points: the one mechanism behind the end of an `if`, `break`, `continue` and `return`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from cute_py.dsl.control.phi import Carrier, Mismatch, make_carrier
-from cute_py.dsl.trace import KernelTrace
-from cute_py.errors import SourceLine, user_line
+from cute_py.dsl.control.phi import Phi, PhiMismatch, make_phi
+from cute_py.dsl.trace import KernelTrace, kernel_trace
+from cute_py.dsl.values import condition
+from cute_py.errors import user_line
 from cute_py.ir import Block, Exit, Label, Statement, now
+from cute_py.tensor import Bool
+
+Bindings = dict[str, object]
 
 
 @dataclass(frozen=True)
-class Unset:
-    """In place of a name's value: why reading it is an error, if Python would not say so itself."""
+class Undefined:
+    """Stands for a name that is not definitely assigned. Without a `reason`, Python explains."""
 
     reason: str = ""
 
 
-Bindings = dict[str, Any]
+@dataclass(frozen=True)
+class MaybeUndefined:
+    """The variable of a run-time loop, after the loop. Rewritten code reads it through `read`."""
+
+    value: object
+    is_defined: Bool
+
+    def __repr__(self) -> str:
+        return "the variable of a loop that may not have run"
 
 
-@dataclass
-class Edge:
-    """One path into a join."""
+def read(value: object, name: str) -> object:
+    """Return the value of the variable `name`, with a run-time check if it may be undefined."""
+    if not isinstance(value, MaybeUndefined):
+        return value
+    message = f"`{name}` has no value here, since its loop had no iterations"
+    kernel_trace().enforce(condition(value.is_defined), message)
+    return value.value
+
+
+class Edge(NamedTuple):
+    """One path into a merge point."""
 
     values: Bindings
-    place: list[Statement]
-    """Where it can leave its values before it goes."""
-    line: SourceLine | None
+    statements: list[Statement]
+    """The end of the path, where the writes to the phis go."""
 
 
-class Join:
+class MergePoint:
     """The end of a statement, where `names` take their values from whichever path arrives."""
 
     def __init__(self, trace: KernelTrace, label: str, names: Iterable[str]) -> None:
@@ -42,16 +61,17 @@ class Join:
         self.edges: list[Edge] = []
         self.start = now()
         self.line = user_line(in_kernel=True)
-        self._body, self._position = trace.body, len(trace.body)
+        self._body = trace.body
+        self._position = len(trace.body)
 
-    def arrive(self, values: Bindings) -> None:
-        """Note that the path being traced falls into this join."""
-        wanted = {name: values.get(name, Unset()) for name in self.names}
-        self.edges.append(Edge(wanted, self.trace.place(), user_line(in_kernel=True)))
+    def fall_through(self, values: Bindings) -> None:
+        """Note that the path being traced runs into this merge point."""
+        live = {name: values.get(name, Undefined()) for name in self.names}
+        self.edges.append(Edge(live, self.trace.place()))
 
     def jump(self, values: Bindings) -> None:
-        """End the path being traced with a jump to this join."""
-        self.arrive(values)
+        """End the path being traced with a jump to this merge point."""
+        self.fall_through(values)
         self.trace.record(Exit(self.label))
 
     def enclose(self) -> None:
@@ -60,33 +80,32 @@ class Join:
         self._body[self._position :] = [block]
 
     def merge(self) -> Bindings:
-        """Return the values of the names after the join."""
+        """Insert the phis, and return the values of the names after the merge point."""
         declarations: list[Statement] = []
-        merged = {name: self._carrier(name, declarations) for name in self.names}
+        with self.trace.recording(declarations):
+            phis = {name: self._phi(name) for name in self.names}
         for edge in self.edges:
-            with self.trace.recording(edge.place):
-                self._store(edge, merged)
+            with self.trace.recording(edge.statements):
+                self._store(edge, phis)
         self._body[self._position : self._position] = declarations
-        return {name: x if isinstance(x, Unset) else x.load() for name, x in merged.items()}
+        return {name: x if isinstance(x, Undefined) else x.load() for name, x in phis.items()}
 
-    def _store(self, edge: Edge, merged: dict[str, Carrier | Unset]) -> None:
-        """Leave the edge's values in their carriers, and unset the names whose values misfit."""
-        commits = []
-        for name, carrier in merged.items():
-            if isinstance(carrier, Unset):
-                continue
-            try:
-                commits += carrier.stage(edge.values[name])
-            except Mismatch as mismatch:
-                merged[name] = Unset(f"after the run-time branch at {self.line}, {mismatch}")
-        for commit in commits:
-            commit()
-
-    def _carrier(self, name: str, declarations: list[Statement]) -> Carrier | Unset:
+    def _phi(self, name: str) -> Phi | Undefined:
         samples = [edge.values[name] for edge in self.edges]
         for sample in samples:
-            if isinstance(sample, Unset):
+            if isinstance(sample, Undefined):
                 reason = f"it is not set on every path through the run-time branch at {self.line}"
-                return sample if sample.reason else Unset(reason)
-        with self.trace.recording(declarations):
-            return make_carrier(name, samples, self.start, in_loop=False)
+                return sample if sample.reason else Undefined(reason)
+        return make_phi(name, samples, self.start, in_loop=False)
+
+    def _store(self, edge: Edge, phis: dict[str, Phi | Undefined]) -> None:
+        """Write an edge's values to the phis. A name whose value does not fit becomes undefined."""
+        commits = []
+        for name, phi in phis.items():
+            if isinstance(phi, Phi):
+                try:
+                    commits += phi.stage(edge.values[name])
+                except PhiMismatch as mismatch:
+                    phis[name] = Undefined(f"after the run-time branch at {self.line}, {mismatch}")
+        for commit in commits:
+            commit()

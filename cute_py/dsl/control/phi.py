@@ -1,211 +1,182 @@
-"""Carrying Python values across run-time control flow, in variables of the kernel."""
+"""Phis: the kernel's variables that take a Python value through a merge point or round a loop."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.dsl import pytree
-from cute_py.dsl.memory.registers import RegisterEngine, make_fragment_like
+from cute_py.dsl.state.guards import is_same_leaf
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import (
-    PythonFloat,
-    Value,
-    as_expr,
-    common_type,
-    dtype_of,
-    is_scalar,
-)
+from cute_py.dsl.values import Value, as_expr, common_type, dtype_of, is_scalar
 from cute_py.dsl.variables import Variable, variable_for
-from cute_py.errors import TraceError, user_line
-from cute_py.ir import Facts, now
-from cute_py.layout import ComposedLayout, Immutable, Layout, key_of, product_each, size
-from cute_py.tensor import Bound, Tensor, view
+from cute_py.errors import TraceError
+from cute_py.hardware import VECTOR_BYTES, Space
+from cute_py.ir import Facts, Registers, SharedBuffer
+from cute_py.layout import ComposedLayout, Immutable, Layout, size
+from cute_py.tensor import Bound, Engine, Tensor
 
+T = TypeVar("T")
 Commit = Callable[[], None]
 
+# Shapes and strides are fixed while tracing, so a plain layout is a leaf. A view drops the
+# indices that led to it, which belong to one path.
+_VIEW = pytree.TENSOR._replace(children=lambda x: (x.engine, x.layout, x.offset, x.bounds))
+_NODES = pytree.IMMUTABLES.extended({Tensor: _VIEW, ComposedLayout: pytree.LAYOUT, Immutable: None})
 
-class Mismatch(Exception):
+
+class PhiMismatch(Exception):
     """The values on two paths differ in something that is fixed while tracing."""
 
 
-class Carrier:
-    """Where a value waits while paths meet. This base holds one that all paths agree on."""
+class Phi:
+    """Takes a value from each incoming path, and gives that of the path that was taken.
 
-    def __init__(self, value: Any) -> None:
+    This base has no storage: all paths must agree on the value.
+    """
+
+    def __init__(self, value: object) -> None:
         self.value = value
 
-    def stage(self, value: Any) -> list[Commit]:
-        """Take in `value`. The writes are returned, to follow all other reads, as a swap needs."""
-        if not same(value, self.value):
-            advice = "; a layout is fixed, so carry its numbers" * isinstance(value, Layout)
-            raise Mismatch(f"it is {self.value!r} on one path and {value!r} on another{advice}")
-        return []
+    def stage(self, value: object) -> list[Commit]:
+        """Read one path's value. Return the writes, which follow all reads, as a swap needs."""
+        if is_same_leaf(value, self.value):
+            return []
+        advice = "; a layout is fixed, so carry its numbers" if isinstance(value, Layout) else ""
+        raise PhiMismatch(f"it is {self.value!r} on one path and {value!r} on another{advice}")
 
-    def load(self) -> Any:
+    def load(self) -> object:
         """Return the value that came by whichever path was taken."""
         return self.value
 
 
-class _Scalar(Carrier):
-    def __init__(self, variable: Variable) -> None:
-        self.variable = variable
+class KernelEngine(Engine):
+    """What control flow asks of the engines inside a kernel, which are in `dsl.memory`."""
 
-    def stage(self, value: Any) -> list[Commit]:
-        dtype, facts = self.variable.dtype, self.variable.facts
-        if not (is_scalar(value) and self.variable.holds(value)):
+    @property
+    def storage(self) -> Registers | SharedBuffer | None:
+        """What takes the name of the first variable that holds a tensor of this engine."""
+        return None
+
+    def copying_phi(self, name: str, sample: Tensor, loop_start: int | None) -> Phi:
+        """Return a phi for tensors in registers, which have no address that could be carried."""
+        raise NotImplementedError
+
+
+class _ScalarPhi(Phi):
+    def __init__(self, variable: Variable) -> None:
+        self._variable = variable
+
+    def stage(self, value: object) -> list[Commit]:
+        dtype = self._variable.dtype
+        if not (is_scalar(value) and self._variable.holds(value)):
             other = dtype_of(value) if is_scalar(value) else type(value).__name__
             advice = f"; start it with that type, as in `{other!r}(0)`" if is_scalar(value) else ""
             if hasattr(value, "shape"):
                 advice = "; start it with that shape, from `tile.full` or `make_rmem_tensor`"
-            raise Mismatch(f"it starts as {dtype} and becomes {other}{advice}")
+            raise PhiMismatch(f"it starts as {dtype} and becomes {other}{advice}")
+        facts = self._variable.facts
         if facts and as_expr(value, dtype).facts.divisor % (facts.divisor or 1):
-            raise Mismatch(
+            raise PhiMismatch(
                 "it starts aligned, and is not known to stay so; "
                 "carry an index instead, and take the view inside the loop"
             )
-        return [lambda: self.variable.store(value)]
+        return [lambda: self._variable.store(value)]
 
-    def load(self) -> Any:
-        return self.variable.load()
-
-
-class _Composite(Carrier):
-    def __init__(self, kind: type, parts: list[Carrier], rebuild: Callable[..., Any]) -> None:
-        self.kind, self.parts, self.rebuild = kind, parts, rebuild
-
-    def stage(self, value: Any) -> list[Commit]:
-        apart = _take_apart(value)
-        if type(value) is not self.kind or apart is None or len(apart[0]) != len(self.parts):
-            raise Mismatch(f"it changes its structure, to {value!r}")
-        pairs = zip(self.parts, apart[0], strict=True)
-        return [commit for carrier, part in pairs for commit in carrier.stage(part)]
-
-    def load(self) -> Any:
-        return _note_carried(self.rebuild([part.load() for part in self.parts]))
+    def load(self) -> Value:
+        return self._variable.load()
 
 
-class _Own(Carrier):
-    """A value whose class has `__carrier__`, and so provides the storage itself."""
+class _NodePhi(Phi):
+    """A pytree node, with a phi for each child."""
 
-    def __init__(self, sample: Any) -> None:
-        self.storage = sample.__carrier__()
+    def __init__(self, kind: type, unflatten: pytree.Unflatten, children: list[Phi]) -> None:
+        self._kind = kind
+        self._unflatten = unflatten
+        self._children = children
 
-    def stage(self, value: Any) -> list[Commit]:
+    def stage(self, value: object) -> list[Commit]:
+        children = _NODES.children(value) if type(value) is self._kind else None
+        if children is None or len(children) != len(self._children):
+            raise PhiMismatch(f"it changes its structure, to {value!r}")
+        pairs = zip(self._children, children, strict=True)
+        return [commit for phi, child in pairs for commit in phi.stage(child)]
+
+    def load(self) -> object:
+        return as_phi_result(self._unflatten([phi.load() for phi in self._children]))
+
+
+class _Carrier(Protocol):
+    """The storage that a class's `__carrier__` method returns."""
+
+    def stage(self, value: object) -> Commit: ...
+    def load(self) -> object: ...
+
+
+class _CustomPhi(Phi):
+    def __init__(self, carrier: _Carrier) -> None:
+        self._carrier = carrier
+
+    def stage(self, value: object) -> list[Commit]:
         try:
-            return [self.storage.stage(value)]
+            return [self._carrier.stage(value)]
         except TraceError as error:
-            raise Mismatch(error.problem) from None
+            raise PhiMismatch(error.problem) from None
 
-    def load(self) -> Any:
-        return _note_carried(self.storage.load())
-
-
-class _RegisterCopy(Carrier):
-    """Different register tensors meet in a copy, which is only right while nobody can tell."""
-
-    def __init__(self, name: str, sample: Tensor, loop_start: int | None) -> None:
-        self.name, self.loop_start = name, loop_start
-        self.value = _note_carried(make_fragment_like(sample))
-        self.value.engine.registers.name = name
-
-    def stage(self, value: Any) -> list[Commit]:
-        slot = self.value
-        if not (_in_registers(value) and _alike(value, slot)):
-            raise Mismatch(f"it is {slot} on one path and {value!r} on another")
-        trace, source = kernel_trace(), value.engine
-        # Names that leave by one path with the same tensor get separate copies of it.
-        copies: set[RegisterEngine] = trace.once((source, id(trace.body)), set)
-        copies.add(slot.engine)
-        if value is slot:
-            return []
-        last_use = source.last_use
-        snapshot = value.load()
-        source.last_use = last_use
-        self._refuse_if_observed(source, copies)
-
-        def commit() -> None:
-            history = slot.engine.last_use, slot.engine.last_write
-            slot.store(snapshot)
-            slot.engine.last_use, slot.engine.last_write = history
-
-        return [commit]
-
-    def _refuse_if_observed(self, source: RegisterEngine, copies: set[RegisterEngine]) -> None:
-        """Check, once all accesses are known, that a copy of `source` is as good as itself."""
-        trace, line = kernel_trace(), user_line(in_kernel=True)
-        birth, start = source.registers.birth, self.loop_start
-        since = start if start is not None and birth < start else now()
-        read_again = any(birth < loop_start for loop_start in trace.loop_starts)
-
-        def check() -> None:
-            has_other_name = read_again or source.last_use > since or len(copies) > 1
-            if source.last_write > since or (has_other_name and any(x.last_write for x in copies)):
-                raise TraceError(
-                    f"`{self.name}` names different register tensors on different paths, and one "
-                    "of them is changed in place while it has another name",
-                    f"Keep one tensor, and set it with `{self.name}.store(...)`.",
-                    line,
-                )
-
-        trace.finishers.append(check)
+    def load(self) -> object:
+        return as_phi_result(self._carrier.load())
 
 
-def _note_carried(value: Any) -> Any:
-    carried: dict[int, Any] = kernel_trace().once(is_carried, dict)
-    return carried.setdefault(id(value), value)
+def as_phi_result(value: T) -> T:
+    """Note that `value` was made to stand for whichever object some path brings."""
+    _phi_results()[id(value)] = value
+    return value
 
 
-def is_carried(value: Any) -> bool:
-    """Return whether `value` was made to stand for whichever object some path brings."""
-    return id(value) in kernel_trace().once(is_carried, dict)
+def is_phi_result(value: object) -> bool:
+    """Return whether `value` came out of a phi, so that its identity means nothing."""
+    return id(value) in _phi_results()
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    return a.dtype is b.dtype and product_each(a.shape) == product_each(b.shape)
+def _phi_results() -> dict[int, object]:
+    return kernel_trace().once(_phi_results, dict)
 
 
-def make_carrier(
-    name: str, samples: Sequence[Any], start: int, in_loop: bool, divisor: int = 1
-) -> Carrier:
-    """Declare storage for the `samples` that meet after a statement that began at time `start`.
+def make_phi(name: str, samples: Sequence[Any], start: int, in_loop: bool, divisor: int = 1) -> Phi:
+    """Declare a phi for `samples`, one from each path of a statement that began at time `start`.
 
-    A loop has only seen its first value, so there every number gets a variable.
+    A loop has only seen its initial value, so there every number gets a variable.
     """
     first = samples[0]
     if hasattr(type(first), "__carrier__"):
-        return _Own(first)
-    agree = not in_loop and all(same(first, other) for other in samples[1:])
+        return _CustomPhi(first.__carrier__())
     if all(map(is_scalar, samples)):
-        if agree and not (isinstance(first, Value) and first.expr.birth > start):
-            return Carrier(first)
-        return _Scalar(variable_for(name, samples, _facts(samples, in_loop, divisor)))
-    if all(map(_in_registers, samples)) and (
-        in_loop or any(x.engine is not first.engine for x in samples)
-    ):
-        return _RegisterCopy(name, first, start if in_loop else None)
-    split = [_take_apart(sample) for sample in samples]
-    apart = [parts for parts in split if parts is not None]
-    same_type = len(apart) == len(samples) and len(set(map(type, samples))) == 1
-    if not same_type or len({len(parts) for parts, _ in apart}) > 1:
-        return Carrier(first)
-    if isinstance(first, Tensor):
-        divisor = _vector_length(first)
-    columns = zip(*(parts for parts, _ in apart), strict=True)
-    carriers = [make_carrier(name, column, start, in_loop, divisor) for column in columns]
-    return _Composite(type(first), carriers, apart[0][1])
+        is_invariant = not in_loop and all(is_same_leaf(first, other) for other in samples[1:])
+        if is_invariant and not (isinstance(first, Value) and first.expr.birth > start):
+            return Phi(first)
+        return _ScalarPhi(variable_for(name, samples, _facts(samples, in_loop, divisor)))
+    if all(map(_is_in_registers, samples)):
+        engine: KernelEngine = first.engine
+        if in_loop or any(x.engine is not engine for x in samples):
+            return engine.copying_phi(name, first, start if in_loop else None)
+    node = _NODES.flatten_one_level(first)
+    if node is None or any(type(x) is not type(first) for x in samples):
+        return Phi(first)
+    children, unflatten = node
+    rows = [_NODES.children(sample) or () for sample in samples]
+    if any(len(row) != len(children) for row in rows):
+        return Phi(first)
+    if isinstance(first, Tensor):  # keep the alignment of the longest vector that divides its size
+        divisor = math.gcd(first.dtype.count_in(VECTOR_BYTES), as_expr(size(first)).facts.divisor)
+    columns = list(zip(*rows, strict=True))
+    fixed = [Phi(columns.pop()[0])] if isinstance(first, Bound) else []  # its limit is an extent
+    phis = [make_phi(name, column, start, in_loop, divisor) for column in columns]
+    return _NodePhi(type(first), unflatten, phis + fixed)
 
 
-def _vector_length(tensor: Tensor) -> int:
-    """Return the alignment worth keeping for a view: the longest vector that divides its size."""
-    widest = WIDEST_ACCESS_BYTES // tensor.dtype.bytes
-    return math.gcd(widest, as_expr(size(tensor)).facts.divisor)
-
-
-def _facts(samples: Sequence[Any], in_loop: bool, divisor: int) -> Facts | None:
+def _facts(samples: Sequence[object], in_loop: bool, divisor: int) -> Facts | None:
     dtype = common_type(*samples)
     if not dtype.is_integer:
         return None
@@ -216,43 +187,6 @@ def _facts(samples: Sequence[Any], in_loop: bool, divisor: int) -> Facts | None:
     return Facts.of_type(dtype)._replace(divisor=math.gcd(facts.divisor, divisor))
 
 
-def _take_apart(value: Any) -> pytree.Parts | None:
-    """Like `tree.flatten_one_level`, but shapes, strides and limits stay as they are."""
-    if isinstance(value, Tensor):
-        return (value.engine, value.layout, value.offset, value.bounds), lambda parts: view(*parts)
-    if isinstance(value, Bound):
-        return (value.index, value.offset, _Fixed(value.limit)), _rebuild_bound
-    if isinstance(value, Immutable) and not isinstance(value, ComposedLayout):
-        return None
-    return pytree.flatten_one_level(value)
-
-
-def _rebuild_bound(parts: Sequence[Any]) -> Bound:
-    index, offset, limit = parts
-    return Bound(index, offset, limit.value)
-
-
-class _Fixed:
-    """A number that is not to become a variable."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _in_registers(value: Any) -> bool:
-    return isinstance(value, Tensor) and isinstance(value.engine, RegisterEngine)
-
-
-def same(a: Any, b: Any) -> bool:
-    """Return whether two values are interchangeable."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, PythonFloat):
-        return a.expr is b.expr and a.double is b.double
-    if isinstance(a, Value):
-        return a.expr is b.expr
-    if isinstance(a, _Fixed):
-        return same(a.value, b.value)
-    if isinstance(a, int | float | str | bytes):
-        return repr(a) == repr(b)
-    return isinstance(a, Immutable) and key_of(a) == key_of(b)
+def _is_in_registers(value: object) -> bool:
+    engine = value.engine if isinstance(value, Tensor) else None
+    return isinstance(engine, KernelEngine) and engine.space is Space.REGISTER

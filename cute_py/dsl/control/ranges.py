@@ -1,15 +1,16 @@
-"""Ranges that stay loops."""
+"""Ranges that become loops of the kernel, where Python's are unrolled."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_index, where
 from cute_py.errors import TraceError
-from cute_py.tensor import int32
+from cute_py.layout import Int
+from cute_py.tensor import Bool, int32
 
 
 class RunTimeRange:
@@ -19,7 +20,7 @@ class RunTimeRange:
     An object whose `__iter__` returns a `RunTimeRange` is looped over in the same way.
     """
 
-    def __init__(self, *bounds: Any, unroll: int | None = None) -> None:
+    def __init__(self, *bounds: Int, unroll: int | None = None) -> None:
         if not 1 <= len(bounds) <= 3:
             raise TraceError(
                 f"a range takes (stop) or (start, stop, step), not {len(bounds)} values"
@@ -29,19 +30,22 @@ class RunTimeRange:
         for bound in bounds:
             as_index(bound, "a bound of a range")
         bounds = tuple(map(_widened, bounds))
-        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        self.start = bounds[0] if len(bounds) > 1 else 0
+        self.stop = bounds[1] if len(bounds) > 1 else bounds[0]
+        self.step = bounds[2] if len(bounds) > 2 else 1
         if isinstance(self.step, int) and self.step == 0:
             raise TraceError("the step of a range must not be zero")
         self.unroll = unroll
-        self.function: Callable[[Any], Any] | None = None
+        self.function: Callable[[Int], object] | None = None
         self.endings: tuple[Callable[[], None], ...] = ()
         self._is_iterator = False
         self._on_host: Iterator[int] | None = None
 
-    def map(self, function: Callable[[Any], Any]) -> RunTimeRange:
+    def map(self, function: Callable[[Any], object]) -> RunTimeRange:
         """Return the loop over `function` of each item."""
         result = RunTimeRange(self.start, self.stop, self.step, unroll=self.unroll)
-        result.function, result.endings = lambda index: function(item_at(self, index)), self.endings
+        result.function = lambda index: function(item_at(self, index))
+        result.endings = self.endings
         return result
 
     def then(self, finish: Callable[[], None]) -> RunTimeRange:
@@ -70,7 +74,7 @@ class RunTimeRange:
 
     __hash__ = object.__hash__
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> NoReturn:
         raise TraceError("a run-time range cannot be reversed", "Give it a negative step.")
 
     def __next__(self) -> Any:
@@ -80,12 +84,12 @@ class RunTimeRange:
         return item_at(self, next(self._on_host))
 
 
-def item_at(items: RunTimeRange, index: Any) -> Any:
+def item_at(items: RunTimeRange, index: Int) -> object:
     """Return what the loop gives at `index`."""
     return items.function(index) if items.function else index
 
 
-def has_items(items: RunTimeRange) -> Any:
+def has_items(items: RunTimeRange) -> Bool:
     """Return whether the loop runs at all, as a bool that may be traced."""
     return where(items.step > 0, items.start < items.stop, items.start > items.stop)
 
@@ -103,6 +107,6 @@ def _not_a_for_statement() -> TraceError:
     )
 
 
-def _widened(bound: Any) -> Any:
+def _widened(bound: Int) -> Int:
     """Return a bound in a type with room for the counter's step past the end."""
     return bound.to(int32) if isinstance(bound, Value) and bound.dtype.bits < 32 else bound

@@ -5,48 +5,46 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Mapping
-from types import FrameType, TracebackType
-from typing import Any
+from types import FrameType
+from typing import Self
 
 from cute_py.dsl.caught_errors import is_refusal
-from cute_py.dsl.control.merge_points import Bindings, Join, Unset
-from cute_py.dsl.control.side_effects import Watch, start_epoch
-from cute_py.dsl.frames import raise_statement
-from cute_py.dsl.state.trace_rules import is_instrumented
+from cute_py.dsl.control.merge_points import Bindings, MergePoint, Undefined
+from cute_py.dsl.control.side_effects import SideEffectCheck, new_generation
+from cute_py.dsl.frames import is_instrumented, raise_statement
 from cute_py.dsl.trace import KernelTrace, active
 from cute_py.errors import CuteError, SourceLine, TraceError
 
 RESULT = "result"
+Names = tuple[str, ...]
 
 
 class Jump(BaseException):
-    """Abandons the Python path for `target`. With none, the path has already ended."""
+    """Unwinds Python's path towards `target`. With none, the path has already ended."""
 
-    def __init__(self, target: Target | None, value: Any = None) -> None:
-        self.target, self.value = target, value
+    def __init__(self, target: JumpTarget | None, value: object = None) -> None:
+        self.target = target
+        self.value = value
 
 
-class Target:
+class JumpTarget:
     """Where a `break`, `continue` or `return` goes."""
 
     def __init__(
-        self,
-        function: FunctionScope,
-        label: str,
-        live: tuple[str, ...],
-        assigned: tuple[str, ...] = (),
+        self, function: FunctionScope, label: str, live: Names, assigned: Names = ()
     ) -> None:
-        self.function, self.assigned = function, assigned
+        self.function = function
+        self.assigned = assigned
         self.cleanups = function.cleanups
-        self.join = Join(function.trace, label, live) if function.trace else None
-        self.watch: Watch | None = None
+        self.merge = MergePoint(function.trace, label, live) if function.trace else None
+        self.check: SideEffectCheck | None = None
 
     @property
     def pending(self) -> bool:
         """Whether some run-time path has jumped here."""
-        return bool(self.join and self.join.edges)
+        return bool(self.merge and self.merge.edges)
 
-    def record(self, values: Mapping[str, Any]) -> None:
+    def record(self, values: Mapping[str, object]) -> None:
         """Record a jump that only some threads or iterations take."""
         if self.function.cleanups > self.cleanups:
             raise TraceError(
@@ -54,44 +52,45 @@ class Target:
                 "`return` leave a loop that has work to finish",
                 "Put the rest of the block under the opposite condition, or `break` the loop.",
             )
-        if self.join:
+        if self.merge:
             self.function.open_targets.add(self)
-            self.join.jump(self.function.with_reasons(values, self.join.names))
+            self.merge.jump(self.function.bindings(values, self.merge.names))
 
-    def close(self, falling: Mapping[str, Any] | None) -> Bindings:
-        """Return the values after the jumps have met the path `falling` in, if there is one."""
-        if not self.join:
+    def close(self, fall_through: Mapping[str, object] | None) -> Bindings:
+        """Merge the jumps, and the path that falls through if one does. Return the values."""
+        if not self.merge:
             return {}
-        if self.watch:
-            self.watch.check()
+        if self.check:
+            self.check.verify()
         self.retire()
-        if falling is not None:
-            self.join.arrive(self.function.with_reasons(falling, self.join.names))
-        self.join.enclose()
-        return self.join.merge()
+        if fall_through is not None:
+            self.merge.fall_through(self.function.bindings(fall_through, self.merge.names))
+        self.merge.enclose()
+        return self.merge.merge()
 
     def retire(self) -> None:
         """Note that the code from here on runs whether or not a path has jumped."""
         self.function.open_targets.discard(self)
-        self.function.watches.pop(self.watch, None)
+        if self.check in self.function.checks:
+            self.function.checks.remove(self.check)
 
 
-class Scope:
+class StatementScope:
     """A statement that may give new values to the names that it assigns."""
 
-    def __init__(self, function: FunctionScope, assigned: tuple[str, ...]) -> None:
+    def __init__(self, function: FunctionScope, assigned: Names) -> None:
         self.function = function
         self.assigned = assigned
-        self.values: list[Any] | None = None
+        self.values: list[object] | None = None
         """If not None, what the rewritten code binds to `assigned` next."""
 
-    def rebind(self, values: Mapping[str, Any]) -> None:
+    def rebind(self, values: Mapping[str, object]) -> None:
         """Have the rewritten code bind these values, and unbind the other assigned names."""
-        self.values = [values.get(name, Unset()) for name in self.assigned]
+        self.values = [values.get(name, Undefined()) for name in self.assigned]
         for name, value in zip(self.assigned, self.values, strict=True):
-            self.function.reasons[name] = value if isinstance(value, Unset) else Unset()
+            self.function.reasons[name] = value if isinstance(value, Undefined) else Undefined()
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         self.values = None
         return self
 
@@ -105,13 +104,14 @@ def end_path(jump: Jump, frame: FrameType) -> None:
     is_return = target is function.exit
     target.record({RESULT: jump.value} if is_return else frame.f_locals)
     # From here to the target, code only runs if this jump is not taken. After a `return`, only
-    # the caller can tell, and a kernel has none.
-    if target.watch is None and not (is_return and function.is_kernel):
-        if is_return:
-            target.watch = Watch.of_objects(frame, function.epoch)
+    # the caller could see a side effect, and a kernel has no caller.
+    if target.check is None and not (is_return and function.is_kernel):
+        if is_return:  # the caller cannot see the frame's own variables
+            local_names = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
+            target.check = SideEffectCheck(frame, local_names, function.generation)
         else:
-            target.watch = Watch(frame, target.assigned)
-        function.watches[target.watch] = None
+            target.check = SideEffectCheck(frame, target.assigned)
+        function.checks.append(target.check)
 
 
 class FunctionScope:
@@ -122,44 +122,41 @@ class FunctionScope:
         self.trace = trace if isinstance(trace, KernelTrace) else None
         frame = sys._getframe(1)
         # The outermost rewritten function is a helper if the kernel itself is a lambda.
-        self.is_kernel = bool(
-            self.trace
-            and self.trace.call_depth == 0
-            and frame.f_code.co_name == self.trace.kernel.name
-        )
-        self.epoch = start_epoch(frame) if self.trace else 0
+        outermost = self.trace.kernel.name if self.trace and self.trace.call_depth == 0 else None
+        self.is_kernel = frame.f_code.co_name == outermost
+        self.generation = new_generation(frame) if self.trace else 0
         """The objects that its caller can see are older than this."""
-        self.open_targets: set[Target] = set()
-        self.watches: dict[Watch | None, None] = {}
-        """Those in force, as an ordered set with the innermost last."""
+        self.open_targets: set[JumpTarget] = set()
+        self.checks: list[SideEffectCheck] = []
+        """Those in force, with the innermost last."""
         self.cleanups = 0
-        self.reasons: dict[str, Unset] = {}
-        self.exit = Target(self, "returned", (RESULT,))
-        self.result: Any = None
+        """How many blocks with exit code are round the point being traced."""
+        self.reasons: dict[str, Undefined] = {}
+        self.exit = JumpTarget(self, "returned", (RESULT,))
+        self.result: object = None
 
     @property
     def is_conditional(self) -> bool:
         """Whether a call of this function may fail to reach the point being traced."""
-        return bool(self.open_targets or self.watches)
+        return bool(self.open_targets or self.checks)
 
     def note_statement(self) -> None:
         """Follow a statement that may have changed an object, so that a refusal can name it."""
-        if watch := next(reversed(self.watches), None):
-            watch.note_statement()
+        if self.checks:
+            self.checks[-1].note_statement()
 
     def check_caught(self) -> None:
         """Start an `except` block, unless it would hide a refusal that Python would not raise."""
         error = sys.exception()
-        if isinstance(error, NameError) and error.__traceback__:
-            self._explain(error, error.__traceback__)
+        self._explain_undefined(error)
         if error and is_refusal(error) and is_instrumented(sys._getframe(1).f_code):
             raise error
 
-    def with_reasons(self, values: Mapping[str, Any], names: tuple[str, ...]) -> Bindings:
+    def bindings(self, values: Mapping[str, object], names: Names) -> Bindings:
         """Return the values of `names`, or why they have none."""
-        return {k: values[k] if k in values else self.reasons.get(k, Unset()) for k in names}
+        return {k: values[k] if k in values else self.reasons.get(k, Undefined()) for k in names}
 
-    def leave(self, value: Any = None) -> Jump:
+    def leave(self, value: object = None) -> Jump:
         """Return the jump of a `return` statement."""
         return Jump(self.exit, value)
 
@@ -168,22 +165,19 @@ class FunctionScope:
             self.trace.call_depth += 1
         return self
 
-    def __exit__(
-        self, _: Any, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if self.trace:
             self.trace.call_depth -= 1
-        if isinstance(error, NameError) and traceback:
-            self._explain(error, traceback)
+        self._explain_undefined(error)
         if error is not None and not isinstance(error, Jump):
             if self.trace:
                 self._fail(self.trace, error)
             return False
-        falls = error is None or error.target is not None
+        falls_through = error is None or error.target is not None
         self.result = error.value if error else None
         if self.exit.pending:
-            self.result = self.exit.close({RESULT: self.result} if falls else None)[RESULT]
-            if isinstance(self.result, Unset):
+            self.result = self.exit.close({RESULT: self.result} if falls_through else None)[RESULT]
+            if isinstance(self.result, Undefined):
                 raise TraceError(f"this function has no one kind of result: {self.result.reason}")
         return True
 
@@ -206,19 +200,25 @@ class FunctionScope:
                 line,
             ) from error
 
-    def _explain(self, error: NameError, traceback: TracebackType) -> None:
+    def _explain_undefined(self, error: BaseException | None) -> None:
+        if not isinstance(error, NameError) or error.__traceback__ is None:
+            return
+        traceback = error.__traceback__
         name = re.search(r"variable '(\w+)'", str(error))
-        if name and (reason := self.reasons.get(name[1], Unset()).reason):
+        reason = self.reasons.get(name[1], Undefined()).reason if name else ""
+        if name and reason:
             line = SourceLine(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno)
             advice = "Give it a value of one kind before that statement."
             raise TraceError(f"`{name[1]}` has no value here: {reason}", advice, line) from None
 
 
-class Cleanup:
+class CleanupScope:
     """The inside of a `with` or `try` block, whose exit code a jump must not skip."""
 
     def __init__(self, function: FunctionScope, defer: bool, catches: bool = False) -> None:
-        self._function, self._defer, self._catches = function, defer, catches
+        self._function = function
+        self._defer = defer
+        self._catches = catches
         self._jump: Jump | None = None
 
     def _count(self, change: int) -> None:
@@ -226,11 +226,11 @@ class Cleanup:
         if self._catches and self._function.trace:
             self._function.trace.handlers += change
 
-    def __enter__(self) -> Cleanup:
+    def __enter__(self) -> CleanupScope:
         self._count(1)
         return self
 
-    def __exit__(self, _: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._count(-1)
         # A context manager would take a passing jump for a failure.
         self._jump = error if self._defer and isinstance(error, Jump) else None

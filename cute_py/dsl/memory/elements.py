@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_index, condition, typed
 from cute_py.errors import OutOfBoundsError, TraceError
 from cute_py.ir import TRUE, Expr, Facts, ForEach, Symbol, build
-from cute_py.layout import coalesce, is_static, plus, product_each, size
+from cute_py.layout import Int, coalesce, is_static, plus, product_each, size
 from cute_py.tensor import Tensor, indices_of, int32
 
 MAX_ELEMENTS = 4096
@@ -18,8 +17,8 @@ MAX_ELEMENTS = 4096
 
 
 @contextlib.contextmanager
-def for_each(count: int) -> Iterator[Any]:
-    """Record a straight-line body for each index below `count`; they must not affect each other."""
+def for_each(count: int) -> Iterator[Int]:
+    """Record a straight-line body for each index below `count`, in independent iterations."""
     if count == 1:
         yield 0
         return
@@ -28,9 +27,8 @@ def for_each(count: int) -> Iterator[Any]:
     if count:
         trace.record(loop)
     with trace.recording(loop.body):
-        index = typed(loop.index)
-        # Times a static stride of global memory, it could pass 32 bits.
-        yield index.to(trace.index_type)
+        # Times a static stride of global memory, the index could pass 32 bits.
+        yield typed(loop.index).to(trace.index_type)
 
 
 def element_count(tensor: Tensor) -> int:
@@ -67,12 +65,12 @@ def _extents(tensor: Tensor) -> list[int]:
     return [extent for extent in product_each(tensor.shape) if extent != 1]
 
 
-def offset_at(tensor: Tensor, index: Any) -> Any:
+def offset_at(tensor: Tensor, index: Int) -> Int:
     """Return the offset in its engine of the element at `index`."""
     return plus(tensor.offset, coalesce(tensor.layout)(index))
 
 
-def mask_at(tensor: Tensor, index: Any) -> Expr:
+def mask_at(tensor: Tensor, index: Int) -> Expr:
     """Return whether the element at `index` is in bounds."""
     mask: Expr = TRUE
     for bound in tensor.bounds:
@@ -86,11 +84,7 @@ def check_indices(tensor: Tensor, enabled: Expr = TRUE) -> None:
     trace = kernel_trace("reading or writing a tensor")
     for index, extent, hint in indices_of(tensor):
         inside = condition((index >= 0) & (index < extent))
-        trace.require(
-            build("or", build("invert", enabled), inside),
-            f"index {{}} is outside a mode of size {{}}, in a view of {tensor.engine}"
-            + (hint and f". {hint}"),
-            as_index(index),
-            as_index(extent),
-            error=OutOfBoundsError,
-        )
+        is_safe = build("or", build("invert", enabled), inside)
+        problem = f"index {{}} is outside a mode of size {{}}, in a view of {tensor.engine}"
+        message = f"{problem}. {hint}" if hint else problem
+        trace.require(is_safe, message, as_index(index), as_index(extent), error=OutOfBoundsError)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cute_py.atoms import load_store, swizzle_bytes
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
-from cute_py.dsl.memory.registers import TracedEngine, enabled
+from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
 from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, as_index, typed
+from cute_py.dsl.values import Value, as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
-from cute_py.hardware import Space
+from cute_py.hardware import LINE_BYTES, Space
 from cute_py.ir import TRUE, Address, Expr, GlobalBuffer, Operand, SharedBuffer, Symbol, build, cast
 from cute_py.layout import (
     ComposedLayout,
+    Int,
     IntTuple,
     Layout,
     Swizzle,
@@ -28,6 +28,8 @@ from cute_py.layout import (
 )
 from cute_py.tensor import (
     DType,
+    DTypeLike,
+    ScalarLike,
     Tensor,
     as_dtype,
     bool_,
@@ -38,9 +40,8 @@ from cute_py.tensor import (
     view,
 )
 
-_TILE_ALIGNMENT = 128  # what TMA asks for
-_BASE_ALIGNMENT = 1024
-_SWIZZLE_LINES = 8
+_SWIZZLE_ROWS = 8
+"""The hardware's swizzles repeat after this many rows, each of at most a line."""
 
 
 @dataclass(eq=False)
@@ -61,6 +62,10 @@ class MemoryEngine(TracedEngine):
             return Space.GLOBAL
         return Space.SHARED if self.rank is None else Space.CLUSTER
 
+    @property
+    def storage(self) -> SharedBuffer | None:
+        return self.buffer if isinstance(self.buffer, SharedBuffer) and self.rank is None else None
+
     def __str__(self) -> str:
         return f"`{kernel_trace().kernel.name_of(self.buffer)}`"
 
@@ -72,46 +77,46 @@ class MemoryEngine(TracedEngine):
     def recast(self, dtype: DType) -> MemoryEngine:
         return replace(self, dtype=dtype)
 
-    def address(self, offset: Any, write: bool) -> Address:
+    def address(self, offset: Int, write: bool) -> Address:
         """Return the operand for an instruction that cannot reach another block."""
         if self.rank is not None:
             raise TraceError(f"only plain copies and atomics reach {self} in another block")
         return self._address(offset, write)
 
-    def operands(self, offset: Any, write: bool) -> dict[str, Operand]:
+    def operands(self, offset: Int, write: bool) -> dict[str, Operand]:
         """Return the operands that place a load, a store or an atomic at `offset`."""
         address: dict[str, Operand] = {"address": self._address(offset, write)}
         return address if self.rank is None else address | {"rank": self.rank}
 
-    def _address(self, offset: Any, write: bool) -> Address:
+    def _address(self, offset: Int, write: bool) -> Address:
         if write and isinstance(self.buffer, GlobalBuffer):
             kernel_trace().kernel.written.add(self.buffer)
-        if (rank := self.lone_rank) is not None:
-            is_own = build("eq", rank, as_expr(0, int32))
+        if self.lone_rank is not None:
+            is_own = build("eq", self.lone_rank, as_expr(0, int32))
             problem = "a cluster of 1 block has no block of rank {}"
-            kernel_trace().require(is_own, problem, rank, error=OutOfBoundsError)
+            kernel_trace().require(is_own, problem, self.lone_rank, error=OutOfBoundsError)
         return Address(self.buffer, self.stored, as_index(offset))
 
-    def read(self, element: Tensor) -> Any:
+    def read(self, element: Tensor) -> Value:
         elements.check_indices(element)
         return typed(self._load_one(offset_at(element, 0), mask_at(element, 0)))
 
-    def write(self, element: Tensor, value: Any) -> None:
+    def write(self, element: Tensor, value: ScalarLike) -> None:
         elements.check_indices(element)
         self._store_one(offset_at(element, 0), mask_at(element, 0), value)
 
-    def _load_one(self, offset: Any, mask: Expr) -> Expr:
+    def _load_one(self, offset: Int, mask: Expr) -> Expr:
         result = Symbol("loaded", self.stored)
         instruction = load_store.load(self.space, self.stored, 1)
         kernel_trace().call(instruction, mask, value=result, **self.operands(offset, False))
         return cast(result, self.dtype)
 
-    def _store_one(self, offset: Any, mask: Expr, value: Any) -> None:
+    def _store_one(self, offset: Int, mask: Expr, value: ScalarLike) -> None:
         stored = cast(as_expr(value, self.dtype), self.stored)
         instruction = load_store.store(self.space, self.stored, 1)
         kernel_trace().call(instruction, mask, **self.operands(offset, True), value=stored)
 
-    def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
         elements.element_count(tensor)
         result = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
         if tensor.bounds or pred is not None:
@@ -119,26 +124,29 @@ class MemoryEngine(TracedEngine):
         self.transfer(tensor, result, pred, write=False)
         return result
 
-    def store(self, tensor: Tensor, source: Any, pred: Any) -> None:
+    def store(self, tensor: Tensor, source: Tensor | ScalarLike, pred: Predicate) -> None:
         elements.element_count(tensor)
         if isinstance(source, Tensor):
             registers.check_copy(source, tensor)
-            held = registers.in_registers(source)
+            fragment = registers.in_registers(source)
         else:
-            held = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
-            held.fill(source)
-        self.transfer(tensor, held, pred, write=True)
+            fragment = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
+            fragment.fill(source)
+        self.transfer(tensor, fragment, pred, write=True)
 
-    def transfer(self, tensor: Tensor, held: Tensor, pred: Any, write: bool) -> None:
+    def transfer(self, tensor: Tensor, fragment: Tensor, pred: Predicate, write: bool) -> None:
         """Move elements between memory and registers, in the widest vectors that are safe."""
         registers.check_access(tensor, pred)
         if isinstance(pred, Tensor):
             width = 1
         else:
-            tensor, held = vectorize.contiguous_first(tensor, held)
+            tensor, fragment = vectorize.contiguous_first(tensor, fragment)
             width = vectorize.widest(tensor)
-        if width > 1 and not registers.fits_fragments(held, width):
-            held, width = (registers.packed(held, width), width) if write else (held, 1)
+        if width > 1 and not registers.fits_fragments(fragment, width):
+            if write:
+                fragment = registers.packed(fragment, width)
+            else:
+                width = 1
         trace = kernel_trace()
         with for_each(size(tensor) // width) as step:
             index = step * width
@@ -146,19 +154,20 @@ class MemoryEngine(TracedEngine):
             mask = build("and", enabled(pred, index), mask_at(tensor, index))
             if width > 1:
                 access = load_store.store if write else load_store.load
-                value = registers.fragment(held, index, width, not write)
+                value = registers.fragment(fragment, index, width, not write)
                 place = self.operands(offset, write)
                 trace.call(access(self.space, self.dtype, width), mask, **place, value=value)
             elif write:
-                self._store_one(offset, mask, registers.element_at(held, index))
+                self._store_one(offset, mask, registers.element_at(fragment, index))
             else:
                 loaded = self._load_one(offset, mask)
                 if mask is not TRUE:
-                    loaded = build("select", mask, loaded, registers.element_at(held, index).expr)
-                registers.set_element(held, index, loaded)
+                    old = registers.element_at(fragment, index)
+                    loaded = build("select", mask, loaded, old.expr)
+                registers.set_element(fragment, index, loaded)
 
 
-def address_at(tensor: Tensor, index: Any, write: bool) -> Address:
+def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
     """Return the address of an element of a tensor in memory."""
     if not isinstance(tensor.engine, MemoryEngine):
         raise TraceError(f"this needs a tensor in memory, not {tensor}")
@@ -167,7 +176,7 @@ def address_at(tensor: Tensor, index: Any, write: bool) -> Address:
 
 def check_swizzle_origin(tile: Tensor) -> None:
     """Refuse a tile whose swizzle of offsets is not the hardware's swizzle of addresses."""
-    period = _SWIZZLE_LINES * swizzle_bytes(tile.layout, tile.dtype)
+    period = _SWIZZLE_ROWS * swizzle_bytes(tile.layout, tile.dtype)
     if tile.alignment < period:
         raise TraceError(
             f"TMA and wgmma need the swizzle of {tile} to start at a multiple of {period} bytes, "
@@ -176,7 +185,7 @@ def check_swizzle_origin(tile: Tensor) -> None:
         )
 
 
-def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: Any) -> Tensor:
+def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: DTypeLike) -> Tensor:
     """Return an uninitialised tensor in the block's shared memory, of a static layout or shape.
 
     >>> import numpy as np, cute_py as cute
@@ -197,16 +206,17 @@ def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: Any) -> 
         raise TraceError(
             f"shared memory needs a static layout without negative strides, not {layout}"
         )
-    alignment = _TILE_ALIGNMENT
+    alignment = LINE_BYTES  # what TMA asks for
     if isinstance(layout, ComposedLayout) and isinstance(layout.outer, Swizzle):
         # The hardware swizzles addresses, which agree with offsets from a whole period on.
-        alignment = min(max(alignment, layout.outer.period * dtype.bytes), _BASE_ALIGNMENT)
+        period = dtype.bytes_of(layout.outer.period)
+        alignment = min(max(alignment, period), _SWIZZLE_ROWS * LINE_BYTES)
     buffer = allocate_shared("shared", dtype, cosize(layout), alignment)
     buffer.layout = layout
     return view(MemoryEngine(buffer, dtype, alignment), layout)
 
 
-def peer_tensor(tensor: Tensor, rank: Any) -> Tensor:
+def peer_tensor(tensor: Tensor, rank: Int) -> Tensor:
     """Return the same view of shared memory, in the block of the cluster that has `rank`.
 
     That block must have started and not yet exited, so put its use between cluster barriers.
@@ -226,7 +236,7 @@ def peer_tensor(tensor: Tensor, rank: Any) -> Tensor:
     """
     blocks = math.prod(kernel_trace("cute.peer_tensor").kernel.cluster or (1,))
     engine = require_tensor(tensor, "the argument of peer_tensor").engine
-    if not isinstance(engine, MemoryEngine) or engine.space == "global":
+    if not isinstance(engine, MemoryEngine) or engine.space is Space.GLOBAL:
         raise TraceError(f"only shared memory has a copy in each block, unlike {tensor}")
     as_index(rank, "a rank")
     if isinstance(rank, int) and not 0 <= rank < blocks:

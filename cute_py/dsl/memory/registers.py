@@ -2,33 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from cute_py import ir
+from cute_py.dsl import values
 from cute_py.dsl.combining import combine
+from cute_py.dsl.control.phi import Commit, KernelEngine, Phi, PhiMismatch, as_phi_result
+from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements
 from cute_py.dsl.memory.elements import for_each, offset_at
-from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.memory.vectorize import WORD_BITS
+from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
 from cute_py.errors import TraceError, user_line
-from cute_py.hardware import Space
-from cute_py.ir import TRUE, Expr, Fragment, Registers, Write, build, now
-from cute_py.layout import IntTuple, Layout, cosize, is_static, offset_range, size
+from cute_py.hardware import VECTOR_BYTES, Space
+from cute_py.ir import TRUE, Expr, Fragment, Registers, Statement, Write, build, now
+from cute_py.layout import (
+    ComposedLayout,
+    Int,
+    IntTuple,
+    Layout,
+    cosize,
+    is_static,
+    leaves,
+    offset_range,
+    product_each,
+    size,
+)
 from cute_py.tensor import (
     KNOWN,
     Arithmetic,
+    Coordinates,
     DType,
-    Engine,
+    DTypeLike,
+    ScalarLike,
     Tensor,
     as_dtype,
     bool_,
     check_same_dtype,
     common_shape,
+    float64,
     fold,
     group,
     indices_of,
@@ -40,45 +59,84 @@ from cute_py.tensor import (
     view,
 )
 
+_Function = Callable[..., ScalarLike]
+_Operand = Tensor | ScalarLike
+Predicate = _Operand | None
+"""A `pred=` argument: None, one bool, or a register tensor of bools."""
 
-class TracedEngine(Engine):
+
+class TracedEngine(KernelEngine):
     """What the engines inside a kernel share."""
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
         return tabulate(tensor, bool_, lambda index: elements.mask_at(tensor, index))
 
-    def apply(self, function: Callable[..., Any], like: Tensor, *operands: Any) -> Tensor:
+    def apply(self, function: _Function, like: Tensor, *operands: _Operand) -> Tensor:
         if any(isinstance(x, Arithmetic) and not isinstance(x, Value | Tensor) for x in operands):
             return NotImplemented  # a type that is built on tensors knows better what to do or say
-        held = [in_registers(x) if isinstance(x, Tensor) else x for x in operands]
-        tensors = [x for x in held if isinstance(x, Tensor)]
+        loaded = [in_registers(x) if isinstance(x, Tensor) else x for x in operands]
+        tensors = [x for x in loaded if isinstance(x, Tensor)]
         shape = common_shape(*(x.shape for x in tensors))
         model = next((x for x in tensors if x.shape == shape), view(self, Layout(shape)))
         trace = kernel_trace()
         before = trace.place()
         with for_each(elements.element_count(model)) as index:
-            value = as_expr(function(*(_stretched_element(x, shape, index) for x in held)))
+            value = as_expr(function(*(_broadcast_element(x, shape, index) for x in loaded)))
             with trace.recording(before):  # only now is the type known
                 result = ordered_like(model, value.dtype)
             set_element(result, index, value)
         return result
 
-    def map(self, tensor: Tensor, function: Callable[[Any], Any], pred: Any) -> Tensor:
-        from cute_py.dsl.control.mapping import map_elements  # which builds on this module
+    def map(self, tensor: Tensor, function: _Function, pred: Predicate) -> Tensor:
+        """Trace `function` once for all elements, or if it branches, once for each.
 
-        return map_elements(in_registers(tensor), function, pred)
+        Only a function with effects is kept from the elements where `pred` is false, since that
+        takes a branch for each.
+        """
+        source = in_registers(tensor)
+        check_access(source, pred)
+        trace = kernel_trace()
+        count = elements.element_count(source)
+        function = traceable(function)
+        float_type = float64 if source.dtype is float64 else trace.float_type
 
-    def reduce(self, tensor: Tensor, function: Callable[..., Any], modes: Any) -> Tensor:
+        def value_at(index: Int) -> Expr:
+            with values.default_float_type(float_type):
+                value = function(element_at(source, index))
+                if values.is_scalar(value):
+                    return as_expr(value)
+            raise TraceError(f"the function must return one number, not a {type(value).__name__}")
+
+        before = trace.place()
+        loop = trace.place()
+        with trace.recording(loop), for_each(count) as index:
+            value = value_at(index)
+            body = list(ir.walk(trace.body))
+            with trace.recording(before):  # only now is the type known
+                result = ordered_like(source, value.dtype)
+            set_element(result, index, value)
+        is_guarded = pred is not None and _has_effects(body)
+        if is_guarded or not all(isinstance(x, ir.Read | ir.Check | ir.Group) for x in body):
+            loop.clear()
+            if is_guarded:
+                result.fill(0)
+            for index in range(count):
+                with trace.only_if(enabled(pred, index) if is_guarded else TRUE):
+                    set_element(result, index, value_at(index))
+        return result
+
+    def reduce(self, tensor: Tensor, function: _Function, modes: IntTuple) -> Tensor:
         elements.element_count(tensor)
         shape, starts, steps = group(tensor.shape, modes)
         working, final = types(function, self.dtype)
         if tensor.bounds:
             tensor = tensor.load(neutral(function, self.dtype))
-        held, result = in_registers(tensor), make_rmem_tensor(shape, final)
+        source = in_registers(tensor)
+        result = make_rmem_tensor(shape, final)
 
-        def reduce_group(index: Any) -> None:
-            values = [element_at(held, starts(index) + step).to(working) for step in steps]
-            total = fold(functools.partial(combine, function), values)
+        def reduce_group(index: Int) -> None:
+            terms = [element_at(source, starts(index) + step).to(working) for step in steps]
+            total = fold(functools.partial(combine, function), terms)
             set_element(result, index, as_expr(total, final))
 
         if function in KNOWN:
@@ -90,7 +148,14 @@ class TracedEngine(Engine):
         return result
 
 
-def _stretched_element(operand: Any, shape: Any, index: Any) -> Any:
+def _has_effects(body: list[Statement]) -> bool:
+    """Return whether `body` can fail, run for ever, reach memory or write outer registers."""
+    own = {x.registers for x in body if isinstance(x, ir.Declare)}
+    written = {x.registers for x in body if isinstance(x, Write)}
+    return not written <= own or any(isinstance(x, ir.Call | ir.Check | ir.Loop) for x in body)
+
+
+def _broadcast_element(operand: _Operand, shape: IntTuple, index: Int) -> ScalarLike:
     if isinstance(operand, Tensor) and size(operand) != size(shape):
         index = source_index(operand.shape, shape)(index)
     return element(operand, index)
@@ -104,50 +169,145 @@ class RegisterEngine(TracedEngine):
     last_use: int = 0
     last_write: int = 0
     space = Space.REGISTER
-    alignment = 16
+    alignment = VECTOR_BYTES
 
     @property
     def dtype(self) -> DType:  # type: ignore[override]
         return self.registers.dtype
 
+    @property
+    def storage(self) -> Registers:
+        return self.registers
+
     def __str__(self) -> str:
         return "registers"
 
+    def copying_phi(self, name: str, sample: Tensor, loop_start: int | None) -> Phi:
+        return _RegisterPhi(name, sample, loop_start)
+
     def touch(self, write: bool) -> Registers:
-        """Note an access for the check of carried tensors, and return the registers."""
+        """Note an access, for the alias check of `_RegisterPhi`, and return the registers."""
         self.last_use = now()
         if write:
             self.last_write = self.last_use
         return self.registers
 
-    def read(self, element: Tensor) -> Any:
+    @contextlib.contextmanager
+    def unnoted(self) -> Iterator[None]:
+        """Make accesses that are a phi's, and not the user's."""
+        history = self.last_use, self.last_write
+        yield
+        self.last_use, self.last_write = history
+
+    def read(self, element: Tensor) -> Value:
         _check_direct_access(element)
         return element_at(element, 0)
 
-    def write(self, element: Tensor, value: Any) -> None:
+    def write(self, element: Tensor, value: ScalarLike) -> None:
         _check_direct_access(element)
         set_element(element, 0, as_expr(value, self.dtype))
 
-    def load(self, tensor: Tensor, fill: Any, pred: Any) -> Tensor:
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
         check_access(tensor, pred)
         filler = as_expr(fill, self.dtype)
 
-        def pick(index: Any) -> Expr:
+        def pick(index: Int) -> Expr:
             return build("select", enabled(pred, index), element_at(tensor, index).expr, filler)
 
         return tabulate(tensor, self.dtype, pick)
 
-    def store(self, tensor: Tensor, source: Any, pred: Any) -> None:
+    def store(self, tensor: Tensor, source: _Operand, pred: Predicate) -> None:
         check_access(tensor, pred)
         if isinstance(source, Tensor):
             check_copy(source, tensor)
             # A view of the same registers may overlap.
             source = source.load() if source.engine is self else in_registers(source)
         with for_each(elements.element_count(tensor)) as index:
-            value, wanted = as_expr(element(source, index), self.dtype), enabled(pred, index)
+            value = as_expr(element(source, index), self.dtype)
+            wanted = enabled(pred, index)
             if wanted is not TRUE:
                 value = build("select", wanted, value, element_at(tensor, index).expr)
             set_element(tensor, index, value)
+
+
+class _RegisterPhi(Phi):
+    """Different register tensors merge in a copy, which is right unless an alias could tell."""
+
+    def __init__(self, name: str, sample: Tensor, loop_start: int | None) -> None:
+        self._name = name
+        self._loop_start = loop_start
+        self._copy = self.value = as_phi_result(make_fragment_like(sample))
+        self._engine = _engine_of(self._copy)
+        self._engine.registers.name = name
+
+    def stage(self, value: object) -> list[Commit]:
+        copy = self._copy
+        if not (isinstance(value, Tensor) and self._fits(value)):
+            raise PhiMismatch(f"it is {copy} on one path and {value!r} on another")
+        trace = kernel_trace()
+        source = _engine_of(value)
+        # Names that leave by one path with the same tensor get separate copies of it.
+        copies: set[RegisterEngine] = trace.once((source, id(trace.body)), set)
+        copies.add(self._engine)
+        if value is copy:
+            return []
+        with source.unnoted():
+            snapshot = value.load()
+        self._check_aliases(source, copies)
+
+        def commit() -> None:
+            with self._engine.unnoted():
+                copy.store(snapshot)
+
+        return [commit]
+
+    def _fits(self, tensor: Tensor) -> bool:
+        is_alike = isinstance(tensor.engine, RegisterEngine) and tensor.dtype is self._copy.dtype
+        return is_alike and product_each(tensor.shape) == product_each(self._copy.shape)
+
+    def _check_aliases(self, source: RegisterEngine, copies: set[RegisterEngine]) -> None:
+        """Check, once all accesses are known, that a copy of `source` is as good as itself."""
+        trace = kernel_trace()
+        line = user_line(in_kernel=True)
+        birth = source.registers.birth
+        start = self._loop_start
+        since = start if start is not None and birth < start else now()
+        is_read_again = any(birth < loop_start for loop_start in trace.loop_starts)
+
+        def check() -> None:
+            has_alias = is_read_again or source.last_use > since or len(copies) > 1
+            if source.last_write > since or (has_alias and any(x.last_write for x in copies)):
+                raise TraceError(
+                    f"`{self._name}` names different register tensors on different paths, and one "
+                    "of them is changed in place while it has another name",
+                    f"Keep one tensor, and set it with `{self._name}.store(...)`.",
+                    line,
+                )
+
+        trace.finishers.append(check)
+
+
+class _TracedCoordinates(TracedEngine):
+    """Puts the coordinates and the mask of an identity tensor in registers."""
+
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
+        check_access(tensor, pred)
+
+        def coordinate(index: Int) -> Expr:
+            found = leaves(tensor[index])
+            if len(found) != 1:
+                raise TraceError(
+                    f"each element of {tensor} has {len(found)} coordinates, not one number",
+                    "Index it, as in `row, column = t[i]`.",
+                )
+            mask = build("and", enabled(pred, index), elements.mask_at(tensor, index))
+            value = as_expr(found[0], tensor.dtype)
+            return build("select", mask, value, as_expr(fill, tensor.dtype))
+
+        return tabulate(tensor, tensor.dtype, coordinate)
+
+
+Coordinates.in_kernel = staticmethod(lambda: _TracedCoordinates() if in_kernel() else None)
 
 
 def _check_direct_access(element: Tensor) -> None:
@@ -158,7 +318,7 @@ def _check_direct_access(element: Tensor) -> None:
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
 
 
-def make_rmem_tensor(shape: Layout | IntTuple, dtype: Any) -> Tensor:
+def make_rmem_tensor(shape: Layout | IntTuple, dtype: DTypeLike) -> Tensor:
     """Return an uninitialised tensor in this thread's registers, of a static shape or layout.
 
     >>> import numpy as np, cute_py as cute
@@ -174,40 +334,38 @@ def make_rmem_tensor(shape: Layout | IntTuple, dtype: Any) -> Tensor:
     """
     trace = kernel_trace("cute.make_rmem_tensor")
     layout = shape if isinstance(shape, Layout) else Layout(shape)
-    if (
-        not is_static(layout)
-        or offset_range(layout)[0] < 0
-        or cosize(layout) > elements.MAX_ELEMENTS
-    ):
+    limit = elements.MAX_ELEMENTS
+    if not is_static(layout) or offset_range(layout)[0] < 0 or cosize(layout) > limit:
         raise TraceError(
-            f"a register tensor has a static layout over offsets 0 to at most "
-            f"{elements.MAX_ELEMENTS - 1}, unlike {layout}"
+            f"a register tensor has a static layout over offsets 0 to at most {limit - 1}, "
+            f"unlike {layout}"
         )
     return view(RegisterEngine(trace.declare("r", as_dtype(dtype), max(cosize(layout), 1))), layout)
 
 
-def make_fragment_like(tensor: Tensor, dtype: Any = None) -> Tensor:
+def make_fragment_like(tensor: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Return uninitialised registers with the shape, and by default the type, of `tensor`."""
     elements.element_count(require_tensor(tensor, "the model of a register tensor"))
     return make_rmem_tensor(tensor.shape, dtype or tensor.dtype)
 
 
-def zeros_like(tensor: Tensor, dtype: Any = None) -> Tensor:
+def zeros_like(tensor: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """Return a register tensor of zeros with the shape, and by default the type, of another."""
     result = make_fragment_like(tensor, dtype)
     result.fill(0)
     return result
 
 
-def ordered_like(held: Tensor, dtype: DType) -> Tensor:
-    """Return new registers in the order of `held`, which was picked to suit vector accesses."""
-    layout = held.layout
-    offsets = np.sort(np.broadcast_to(layout(np.arange(size(layout))), size(layout)))
-    dense = isinstance(layout, Layout) and np.array_equal(offsets, np.arange(size(layout)))
-    return make_rmem_tensor(layout if dense else layout.shape, dtype)
+def ordered_like(model: Tensor, dtype: DType) -> Tensor:
+    """Return new registers in the order of `model`, which was picked to suit vector accesses."""
+    layout = model.layout
+    offsets = np.sort(_offsets(layout, size(layout)))
+    if isinstance(layout, Layout) and np.array_equal(offsets, np.arange(size(layout))):
+        return make_rmem_tensor(layout, dtype)
+    return make_rmem_tensor(layout.shape, dtype)
 
 
-def tabulate(like: Tensor, dtype: DType, value_at: Callable[[Any], Expr]) -> Tensor:
+def tabulate(like: Tensor, dtype: DType, value_at: Callable[[Int], Expr]) -> Tensor:
     """Return a register tensor shaped as `like`, from a function of the index."""
     result = make_fragment_like(like, dtype)
     with for_each(size(like)) as index:
@@ -229,7 +387,7 @@ def check_copy(source: Tensor, destination: Tensor) -> None:
     check_same_dtype(source, destination)
 
 
-def check_access(tensor: Tensor, pred: Any) -> None:
+def check_access(tensor: Tensor, pred: Predicate) -> None:
     """Check that `pred` suits `tensor`, and the indices that led to it unless none is accessed."""
     if isinstance(pred, Tensor):
         elements.check_same_shape(tensor, pred)
@@ -238,7 +396,7 @@ def check_access(tensor: Tensor, pred: Any) -> None:
         elements.check_indices(tensor, any_enabled(pred))
 
 
-def any_enabled(pred: Any) -> Expr:
+def any_enabled(pred: Predicate) -> Expr:
     """Return whether a `pred=` argument is true anywhere."""
     found = enabled(pred, 0)
     for index in range(1, size(pred) if isinstance(pred, Tensor) else 1):
@@ -246,54 +404,66 @@ def any_enabled(pred: Any) -> Expr:
     return found
 
 
-def enabled(pred: Any, index: Any) -> Expr:
-    """Return a `pred=` argument at `index`: None, one bool, or a register tensor of bools."""
+def enabled(pred: Predicate, index: Int) -> Expr:
+    """Return whether `pred` holds at `index`."""
     return TRUE if pred is None else condition(element(pred, index))
 
 
-def element(operand: Any, index: Any) -> Any:
+def element(operand: _Operand, index: Int) -> ScalarLike:
     """Return a register tensor's element at `index`, or a scalar as it is."""
     return element_at(operand, index) if isinstance(operand, Tensor) else operand
 
 
-def element_at(tensor: Tensor, index: Any) -> Value:
+def element_at(tensor: Tensor, index: Int) -> Value:
     """Return a snapshot of a register tensor's element."""
     return typed(kernel_trace().read(_registers(tensor, False), _offset(tensor, index)))
 
 
-def set_element(tensor: Tensor, index: Any, value: Expr) -> None:
+def set_element(tensor: Tensor, index: Int, value: Expr) -> None:
     """Set a register tensor's element."""
     kernel_trace().record(Write(_registers(tensor, True), value, _offset(tensor, index)))
 
 
-def _offset(tensor: Tensor, index: Any) -> Expr:
+def _offset(tensor: Tensor, index: Int) -> Expr:
     return as_index(offset_at(tensor, index))
 
 
-def _registers(tensor: Tensor, write: bool) -> Registers:
+def _engine_of(tensor: Tensor) -> RegisterEngine:
     if not isinstance(tensor.engine, RegisterEngine):
         raise TraceError(f"this needs a tensor in registers, not {tensor}", "Call `.load()` on it.")
+    return tensor.engine
+
+
+def _registers(tensor: Tensor, write: bool) -> Registers:
+    engine = _engine_of(tensor)
     if tensor.bounds:
         raise TraceError(f"{tensor} overhangs its registers", "Divide it by tiles that fit.")
-    return tensor.engine.touch(write)
+    return engine.touch(write)
 
 
-def fragment(tensor: Tensor, first: Any, count: int, write: bool) -> Fragment:
+def fragment(tensor: Tensor, first: Int, count: int, write: bool) -> Fragment:
     """Return `count` elements from index `first` on, as an instruction's operand."""
-    offsets = tuple(tensor.layout(i) - tensor.layout(0) for i in range(count))
+    offsets = _offsets(tensor.layout, count)
     start = as_expr(offset_at(tensor, first), int32)
-    return Fragment(_registers(tensor, write), start, offsets)
+    return Fragment(_registers(tensor, write), start, tuple((offsets - offsets[0]).tolist()))
+
+
+def _offsets(layout: Layout | ComposedLayout, count: int) -> np.ndarray:
+    """Return the first `count` offsets of a static layout."""
+    return np.broadcast_to(layout(np.arange(count)), count)
 
 
 def fits_fragments(tensor: Tensor, count: int) -> bool:
     """Return whether each run of `count` elements can be an operand: alike, and in whole words."""
     if not isinstance(tensor.layout, Layout) or not is_static(tensor.offset):
         return False
-    total, per_word = size(tensor), min(max(4 // tensor.dtype.bytes, 1), count)
-    offsets = np.broadcast_to(tensor.layout(np.arange(total)) + tensor.offset, total)
-    runs, words = offsets.reshape(-1, count), offsets.reshape(-1, per_word)
-    steps, word_starts = runs - runs[:, :1], words[:, :1] // per_word * per_word
-    return bool((steps == steps[:1]).all() and (words == word_starts + np.arange(per_word)).all())
+    offsets = _offsets(tensor.layout, size(tensor)) + int(tensor.offset)
+    runs = offsets.reshape(-1, count)
+    steps = runs - runs[:, :1]
+    per_word = min(max(WORD_BITS // tensor.dtype.bits, 1), count)
+    words = offsets.reshape(-1, per_word)
+    whole_words = words[:, :1] // per_word * per_word + np.arange(per_word)
+    return bool((steps == steps[:1]).all() and (words == whole_words).all())
 
 
 def packed(tensor: Tensor, count: int) -> Tensor:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
-from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.errors import LayoutError
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import (
     ComposedLayout,
+    Int,
     Layout,
     Swizzle,
     coalesce,
@@ -23,6 +23,9 @@ from cute_py.layout import (
 )
 from cute_py.tensor import Bound, Tensor, bool_, plain_layout, require_tensor
 
+WORD_BITS = 32
+"""The size of a register, and so of the narrowest vector."""
+
 
 def vector_width(tensor: Tensor) -> int:
     """Return how many elements of a thread's view of memory `copy` would move at once."""
@@ -32,8 +35,8 @@ def vector_width(tensor: Tensor) -> int:
 
 def widest(tensor: Tensor) -> int:
     """Return the most elements that every access, in index order, can move under one mask."""
-    width = WIDEST_ACCESS_BYTES // tensor.dtype.bytes
-    while width * tensor.dtype.bytes >= 4 and width > 1 and tensor.dtype is not bool_:
+    width = tensor.dtype.count_in(VECTOR_BYTES)
+    while width * tensor.dtype.bits >= WORD_BITS and width > 1 and tensor.dtype is not bool_:
         if not obstacle(tensor, width) and all(is_uniform(b, width) for b in tensor.bounds):
             return width
         width //= 2
@@ -42,17 +45,17 @@ def widest(tensor: Tensor) -> int:
 
 def obstacle(tensor: Tensor, width: int) -> str:
     """Return why runs of `width` elements are not contiguous and aligned, or "" if they are."""
-    layout, offsets = tensor.layout, [tensor.offset]
+    layout = tensor.layout
+    offsets = [tensor.offset]
     if isinstance(layout, ComposedLayout):
-        if not isinstance(layout.outer, Swizzle) or (
-            layout.outer.bits and 1 << layout.outer.base < width
-        ):
-            return f"{layout.outer} takes runs of {width} elements apart"
+        outer = layout.outer
+        if not isinstance(outer, Swizzle) or (outer.bits and 1 << outer.base < width):
+            return f"{outer} takes runs of {width} elements apart"
         offsets.append(layout.offset)
     (extent, stride), *others = flat_modes(coalesce(plain_layout(tensor)))
     if width > 1 and (not is_one(stride) or extent % width):
         return f"in {layout}, runs of {width} elements are not known to be contiguous"
-    if tensor.engine.alignment < width * tensor.dtype.bytes:
+    if tensor.engine.alignment < tensor.dtype.bytes_of(width):
         return f"it is only known to be {tensor.engine.alignment}-byte aligned"
     for role, numbers in (("stride", [step for _, step in others]), ("offset", offsets)):
         for number in numbers:
@@ -61,7 +64,7 @@ def obstacle(tensor: Tensor, width: int) -> str:
     return ""
 
 
-def _misaligned(role: str, number: Any, width: int) -> str:
+def _misaligned(role: str, number: Int, width: int) -> str:
     multiple = f"a multiple of {width} elements"
     if type(number) is int:
         return f"its {role} {number} is not {multiple}"
@@ -73,7 +76,7 @@ def _misaligned(role: str, number: Any, width: int) -> str:
     )
 
 
-def steps_within(bound: Bound, width: int) -> int | None:
+def steps_within(bound: Bound, width: int) -> Int | None:
     """Return the bound's stride along every run of `width` elements, if it has one."""
     if width == 1:
         return 0
@@ -87,19 +90,17 @@ def is_uniform(bound: Bound, width: int) -> bool:
     """Return whether each run of `width` elements is wholly inside the bound or wholly outside."""
     step = steps_within(bound, width)
     if step != 1 or not isinstance(bound.index, Layout):
-        return step == 0
+        return step is not None and is_zero(step)
     others = [stride for _, stride in flat_modes(coalesce(bound.index))[1:]]
     return all(known_multiple(number, width) for number in (bound.offset, bound.limit, *others))
 
 
 def _contiguous_leaf(tensor: Tensor) -> int | None:
-    """Return which leaf has stride 1, unless it is the first that moves."""
-    moving = [
-        (i, stride) for i, (n, stride) in enumerate(flat_modes(plain_layout(tensor))) if n > 1
-    ]
-    return next(
-        (i for i, stride in moving[1:] if is_one(stride) and not is_one(moving[0][1])), None
-    )
+    """Return which leaf has stride 1, unless it is the first of an extent above 1."""
+    modes = flat_modes(plain_layout(tensor))
+    moving = [i for i, (extent, _) in enumerate(modes) if extent > 1]
+    contiguous = next((i for i in moving if is_one(modes[i][1])), None)
+    return None if moving[:1] == [contiguous] else contiguous
 
 
 def register_order(tensor: Tensor) -> Layout:
@@ -115,7 +116,7 @@ def register_order(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, unflatten(strides, tensor.shape))
 
 
-def contiguous_first(tensor: Tensor, partner: Tensor) -> tuple[Any, Any]:
+def contiguous_first(tensor: Tensor, partner: Tensor) -> tuple[Tensor, Tensor]:
     """Reorder two tensors of one shape alike, so that the first starts with its contiguous leaf."""
     first = _contiguous_leaf(tensor)
     if first is not None:

@@ -1,7 +1,7 @@
 """Turning a function's control statements into calls that work on traced values too.
 
 Statements stay in place and keep their line numbers, so locals, closures and tracebacks are
-Python's own. The calls go to `_cute_`, which is the module `support`.
+Python's own. The calls go to `_cute_`, which is the module `control.support`.
 """
 
 from __future__ import annotations
@@ -10,59 +10,64 @@ import ast
 import copy
 import itertools
 import re
-from typing import Any, cast
+import textwrap
+from typing import cast
 
 from cute_py.dsl.frames import SUPPORT
-from cute_py.dsl.rewrite.liveness import Liveness, Names, assigned, elif_chain, own_nodes
+from cute_py.dsl.rewrite.liveness import Liveness, assigned, declared_outside, elif_chain, own_nodes
 from cute_py.dsl.rewrite.operators import OperatorRewriter, check_reads
-from cute_py.dsl.rewrite.templates import expression, statements
+from cute_py.dsl.rewrite.templates import Located, expression, statements
 
 _CHECKED_READ = re.compile(rf"(?:{SUPPORT}\.read\()+(\w+)(?:, ['\"]\1['\"]\))+")
 
+_Names = tuple[str, ...]
+_Arm = tuple[Located, ast.expr, list[ast.stmt]]
+"""Where an arm of an `if` stands, its test and its body."""
 
-def _rebind(scope: str, names: tuple[str, ...], indent: int = 0) -> str:
+
+def _rebind(scope: str, names: _Names, indent: int = 0) -> str:
     """Return the code that takes new values for `names` from a scope, if it has any."""
+    if not names:
+        return ""
     lines = [f"if {scope}.values is not None:", f"    [{', '.join(names)}] = {scope}.values"]
-    lines += [f"    if {SUPPORT}.is_unset({name}): del {name}" for name in names]
-    return "".join("    " * indent + line + "\n" for line in lines) if names else ""
+    lines += [f"    if {SUPPORT}.is_undefined({name}): del {name}" for name in names]
+    return textwrap.indent("\n".join(lines) + "\n", "    " * indent)
 
 
 def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     """Rewrite a function in place. A generator stays as it is."""
     if not any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(function)):
-        rewriter = _Rewriter(function)
-        function.body = statements(
-            f"with {SUPPORT}.FunctionScope() as _cute_function:\n"
-            "    $BODY\n"
-            "return _cute_function.result",
-            function,
-            BODY=rewriter.block(function.body),
-        )
+        opening = f"with {SUPPORT}.FunctionScope() as _cute_function:\n    $BODY\n"
+        body = _Rewriter(function).block(function.body)
+        function.body = statements(opening + "return _cute_function.result", function, BODY=body)
     return function
 
 
 class _Rewriter(OperatorRewriter):
     def __init__(self, function: ast.FunctionDef) -> None:
         self._liveness = Liveness(function)
-        declared = (x for x in own_nodes(function) if isinstance(x, ast.Global | ast.Nonlocal))
-        self._foreign = frozenset(name for statement in declared for name in statement.names)
-        self._numbers, self._depth = itertools.count(), 0
+        self._outside_names = declared_outside(function)
+        self._numbers = itertools.count()
+        self._depth = 0
         self._loops: list[str] = []
         loops = [x for x in own_nodes(function) if isinstance(x, ast.For)]
-        outliving = (assigned(x.target) & self._liveness.after[x] for x in loops)
-        check_reads(function, frozenset().union(*outliving))
+        live_after_loop = (assigned(x.target) & self._liveness.after[x] for x in loops)
+        check_reads(function, frozenset().union(*live_after_loop))
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        results, outer = [], self._numbers
+        results: list[ast.stmt] = []
+        outer_numbers = self._numbers
         self._depth += 1
         for statement in body:  # siblings share names, so a frame's variables stay few
             self._numbers = itertools.count()
-            results.append(self.visit(statement))
-        self._depth, self._numbers = self._depth - 1, outer
-        return [x for result in results for x in (result if isinstance(result, list) else [result])]
+            result = self.visit(statement)
+            results += result if isinstance(result, list) else [result]
+        self._depth -= 1
+        self._numbers = outer_numbers
+        return results
 
-    def _locals(self, names: Names) -> tuple[str, ...]:
-        return tuple(sorted(names - self._foreign))
+    def _locals(self, names: frozenset[str]) -> _Names:
+        return tuple(sorted(names - self._outside_names))
 
     def _new_scope(self) -> str:
         return f"_cute_{self._depth}_{next(self._numbers)}"
@@ -81,22 +86,18 @@ class _Rewriter(OperatorRewriter):
         jumps = any(isinstance(x, ast.Break | ast.Continue | ast.Return) for x in ast.walk(node))
         # A chain stays flat, since Python allows only 20 nested blocks.
         chain, rest = elif_chain(node)
-        arms: list[tuple[ast.AST, ast.expr, list[ast.stmt]]] = [(x, x.test, x.body) for x in chain]
+        arms: list[_Arm] = [(x, x.test, x.body) for x in chain]
         if rest:
             arms.append((rest[0], expression("True", rest[0]), rest))
         rewritten = [(at, self.test(test), self.block(body)) for at, test, body in arms]
         return self._branch(node, rewritten, names, live, jumps)
 
     def _branch(
-        self,
-        node: ast.stmt,
-        arms: list[Any],
-        names: tuple[str, ...],
-        live: tuple[str, ...],
-        jumps: bool,
+        self, node: ast.stmt, arms: list[_Arm], names: _Names, live: _Names, jumps: bool
     ) -> list[ast.stmt]:
-        scope, options = self._new_scope(), f"{names}, {live}, {jumps}"
-        result = statements(f"{scope} = {SUPPORT}.Branch(_cute_function, {options})", node)
+        scope = self._new_scope()
+        opening = f"{scope} = {SUPPORT}.IfScope(_cute_function, {names}, {live}, {jumps})"
+        result = statements(opening, node)
         for at, test, body in arms:
             template = f"if {scope}.open and {scope}.test($TEST):\n"
             template += f"    with {scope}:\n        $BODY\n"
@@ -104,24 +105,24 @@ class _Rewriter(OperatorRewriter):
         return result + statements(f"{scope}.finish()\n" + _rebind(scope, names), node)
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        scope, names = self._new_scope(), self._loop_names(node)
-        opening = f"{scope} = {SUPPORT}.for_loop(_cute_function, {names}, $ITEMS)"
+        scope = self._new_scope()
+        opening = f"{scope} = {SUPPORT}.for_loop(_cute_function, {self._loop_names(node)}, $ITEMS)"
         result = statements(opening, node, ITEMS=self.visit(node.iter))
         head = statements(f"$TARGET = {scope}.item", node, TARGET=node.target)
-        head += self._remember(node, [node.target])
-        return result + self._loop(node, scope, names[0], head)
+        return result + self._loop(node, scope, head + self._remember(node, [node.target]))
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
-        scope, names = self._new_scope(), self._loop_names(node)
+        scope = self._new_scope()
+        opening = f"{scope} = {SUPPORT}.while_loop(_cute_function, {self._loop_names(node)})"
         fails = expression(f"{SUPPORT}.logical_not($TEST)", node, TEST=self.test(node.test))
         leave = statements(f"raise {scope}.leave(True)", node)
-        head = self._branch(node, [(node, fails, leave)], (), (), True)
-        opening = statements(f"{scope} = {SUPPORT}.while_loop(_cute_function, {names})", node)
-        return opening + self._loop(node, scope, names[0], head)
+        head = self._branch(node, [(node, fails, leave)], (), (), jumps=True)
+        return statements(opening, node) + self._loop(node, scope, head)
 
-    def _loop_names(self, node: ast.For | ast.While) -> tuple[Any, ...]:
-        names, target = assigned(node), getattr(node, "target", None)
-        return (
+    def _loop_names(self, node: ast.For | ast.While) -> str:
+        names = assigned(node)
+        target = getattr(node, "target", None)
+        fields = (
             self._locals(names),
             self._locals(names & self._liveness.at_head[node]),
             self._locals(names & self._liveness.after[node]),
@@ -129,10 +130,10 @@ class _Rewriter(OperatorRewriter):
             target.id if isinstance(target, ast.Name) else None,
             bool(node.orelse),
         )
+        return f"{SUPPORT}.LoopNames{fields}"
 
-    def _loop(
-        self, node: ast.For | ast.While, scope: str, names: tuple[str, ...], head: list[ast.stmt]
-    ) -> list[ast.stmt]:
+    def _loop(self, node: ast.For | ast.While, scope: str, head: list[ast.stmt]) -> list[ast.stmt]:
+        names = self._locals(assigned(node))
         self._loops.append(scope)
         body = head + self.block(node.body)
         self._loops.pop()
@@ -158,8 +159,8 @@ class _Rewriter(OperatorRewriter):
         scope = self._new_scope()
         node.items = [self.visit(item) for item in node.items]
         node.body = statements(f"with {scope}:\n    $BODY", node, BODY=self.block(node.body))
-        template = f"{scope} = {SUPPORT}.Cleanup(_cute_function, True)\n$BLOCK\n{scope}.resume()"
-        return statements(template, node, BLOCK=[node])
+        opening = f"{scope} = {SUPPORT}.CleanupScope(_cute_function, True)"
+        return statements(f"{opening}\n$BLOCK\n{scope}.resume()", node, BLOCK=[node])
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
         self.generic_visit(node)
@@ -168,12 +169,12 @@ class _Rewriter(OperatorRewriter):
         if node.handlers and isinstance(node, ast.Try):  # a bare `except` must not catch a jump
             (guard,) = statements(f"try: pass\nexcept {SUPPORT}.Jump: raise", node)
             node.handlers[:0] = cast(ast.Try, guard).handlers
-        template = f"with {SUPPORT}.Cleanup(_cute_function, False, {bool(node.handlers)}):"
+        template = f"with {SUPPORT}.CleanupScope(_cute_function, False, {bool(node.handlers)}):"
         return statements(template + "\n    $BLOCK", node, BLOCK=[node])
 
     visit_TryStar = visit_Try
 
-    def visit_Assign(self, node: ast.Assign) -> list[Any]:
+    def visit_Assign(self, node: ast.Assign) -> list[ast.AST]:
         return [*self.visit_Expr(node), *self._remember(node, node.targets)]
 
     def _remember(self, node: ast.stmt, targets: list[ast.expr]) -> list[ast.stmt]:
@@ -181,15 +182,16 @@ class _Rewriter(OperatorRewriter):
         arguments = ", ".join(f"{name}={name}" for name in names)
         return statements(f"{SUPPORT}.remember_names({arguments})", node) if names else []
 
-    def visit_Expr(self, node: ast.stmt) -> list[Any]:
+    def visit_Expr(self, node: ast.stmt) -> list[ast.AST]:
         return [self.generic_visit(node), *statements("_cute_function.note_statement()", node)]
 
     visit_AugAssign = visit_AnnAssign = visit_Delete = visit_Expr
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         # It stays an `assert`, for `python -O` to drop and for Python values to fail.
-        source, message = _source(node.test), _message_parts(copy.deepcopy(node.msg), node)
-        template = f"{SUPPORT}.holds(_cute_function, $TEST, $SOURCE, lambda: $MESSAGE)"
+        source = _source(node.test)
+        message = _message_parts(copy.deepcopy(node.msg), node)
+        template = f"{SUPPORT}.assertion(_cute_function, $TEST, $SOURCE, lambda: $MESSAGE)"
         holes = {"TEST": self.test(node.test), "SOURCE": source, "MESSAGE": self.visit(message)}
         node.test = expression(template, node, **holes)
         node.msg = node.msg and self.visit(node.msg)
@@ -217,17 +219,17 @@ def _source(node: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Constant(_CHECKED_READ.sub(r"\1", ast.unparse(node))), node)
 
 
-def _message_parts(message: ast.expr | None, at: ast.AST) -> ast.expr:
-    """Return a tuple of the text and the `Field`s of an assertion's message."""
+def _message_parts(message: ast.expr | None, at: Located) -> ast.expr:
+    """Return a tuple of the text and the `MessageField`s of an assertion's message."""
 
     def part(node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             return node
         field = node if isinstance(node, ast.FormattedValue) else ast.FormattedValue(node, -1, None)
         conversion = f"!{chr(field.conversion)}" if field.conversion >= 0 else ""
-        template = f"{SUPPORT}.Field($VALUE, $SOURCE, {conversion!r}, $FORMAT)"
+        template = f"{SUPPORT}.MessageField($VALUE, $SOURCE, {conversion!r}, $FORMAT)"
         form = field.format_spec or expression("''", at)
         return expression(template, at, VALUE=field.value, SOURCE=_source(field.value), FORMAT=form)
 
-    parts = message.values if isinstance(message, ast.JoinedStr) else [message] if message else []
-    return ast.copy_location(ast.Tuple([part(x) for x in parts], ast.Load()), at)
+    parts = message.values if isinstance(message, ast.JoinedStr) else [message]
+    return ast.copy_location(ast.Tuple([part(x) for x in parts if x], ast.Load()), at)

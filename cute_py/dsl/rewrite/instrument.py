@@ -1,25 +1,31 @@
-"""Making a function report what it reads and changes, by calls of `_cute_state`, its `Hooks`.
+"""Instrumenting a function, so that it reports its reads and writes to its `StateHooks`.
 
-`mark` notes on the author's own syntax how each value is used. `instrument` adds the calls, after
-any rewriting of control flow, which therefore sees the function as it was written.
+`mark_uses` notes on the user's own syntax how each value is used. `instrument` adds the calls,
+after any rewriting of control flow, which therefore sees the function as it was written.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, cast
 
 from cute_py.dsl.frames import HOOKS, SUPPORT
-from cute_py.dsl.rewrite.liveness import assigned, own_nodes
-from cute_py.dsl.rewrite.templates import statements
+from cute_py.dsl.rewrite.liveness import Names, assigned, declared_outside, own_nodes
+from cute_py.dsl.rewrite.templates import replace_children, statements
 
-Use = tuple[Any, ...]
-"""The name of a hook that a value passes through, and its further arguments."""
-_OPERAND, _KEY, _TESTED, _UNPACKED = ("operand",), ("key",), ("tested",), ("unpacked",)
+Pattern = tuple["Pattern | None", ...]
+"""The shape of an assignment's target, such as `(None, (None, None))` for `a, (b, c)`."""
+_Use = tuple[str, *tuple[Pattern, ...]]
+"""The name of a hook that a value passes through, and the hook's further arguments."""
+_OPERAND = ("operand",)
+_KEY = ("key",)
+_TESTED = ("tested",)
+_UNPACKED = ("unpacked",)
 _MARK = "_cute_uses"
 _ANNOTATIONS = ("annotation", "returns", "type_params")
 _HOLDS_NO_STATE = (ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.JoinedStr)
+_at = ast.copy_location
 
 
 def _nodes(function: ast.FunctionDef) -> list[ast.AST]:
@@ -33,7 +39,7 @@ def _nodes(function: ast.FunctionDef) -> list[ast.AST]:
     return found
 
 
-def mark(function: ast.FunctionDef) -> None:
+def mark_uses(function: ast.FunctionDef) -> None:
     """Note on each of the function's expressions how its value is used."""
     nodes = _nodes(function)
     for node in nodes:
@@ -44,14 +50,15 @@ def mark(function: ast.FunctionDef) -> None:
             _add_use(child, use)
 
 
-def _add_use(node: ast.expr | None, use: Use) -> None:
-    # These give one of their parts, and are replaced when control flow is rewritten.
+def _add_use(node: ast.expr | None, use: _Use) -> None:
+    # These evaluate to one of their children, and are replaced when control flow is rewritten.
     if isinstance(node, ast.IfExp):
         _add_use(node.body, use)
         _add_use(node.orelse, use)
     elif isinstance(node, ast.BoolOp):
-        for first in node.values[:-1] if use is not _TESTED else ():
-            _add_use(first, _OPERAND)  # it is tested too, so nothing may stand in for it
+        if use is not _TESTED:
+            for first in node.values[:-1]:
+                _add_use(first, _OPERAND)  # it is tested too, so no proxy may replace it
         _add_use(node.values[-1], use)
     elif isinstance(node, ast.Slice):
         for bound in (node.lower, node.upper, node.step):
@@ -65,9 +72,9 @@ def _add_use(node: ast.expr | None, use: Use) -> None:
         getattr(node, _MARK).append(use)
 
 
-def _uses(node: ast.AST) -> Iterator[tuple[ast.expr | None, Use]]:
+def _uses(node: ast.AST) -> Iterator[tuple[ast.expr | None, _Use]]:
     """Yield the children whose values `node` looks into, rather than just passes on."""
-    operands: list[Any] = []
+    operands: Sequence[ast.expr | None] = []
     match node:
         case ast.If(test) | ast.While(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
             yield test, _TESTED
@@ -81,9 +88,8 @@ def _uses(node: ast.AST) -> Iterator[tuple[ast.expr | None, Use]]:
         case ast.For(target, items) | ast.comprehension(target, items):
             yield from ((test, _TESTED) for test in getattr(node, "ifs", ()))
             yield items, _unpacking(target, "looped") or _UNPACKED
-        case ast.Assign([target], value):
-            if use := _unpacking(target, "unpacked"):
-                yield value, use
+        case ast.Assign([target], value) if use := _unpacking(target, "unpacked"):
+            yield value, use
         case ast.Assign(targets, value) if any(map(_pattern, targets)):
             operands = [value]
         case ast.Starred(value, ast.Load()) | ast.YieldFrom(value):
@@ -114,15 +120,16 @@ def _uses(node: ast.AST) -> Iterator[tuple[ast.expr | None, Use]]:
     yield from ((operand, _OPERAND) for operand in operands)
 
 
-def _pattern(target: ast.expr) -> Any:
-    """Return the `Pattern` of a target that takes a value apart, or else None."""
+def _pattern(target: ast.expr) -> Pattern | None:
+    """Return the pattern of a target that unpacks its value, or else None."""
     if isinstance(target, ast.Tuple | ast.List):
         return tuple(map(_pattern, target.elts)) or (None,)
     return None
 
 
-def _unpacking(target: ast.expr, hook: str) -> Use | None:
-    if (pattern := _pattern(target)) is None:
+def _unpacking(target: ast.expr, hook: str) -> _Use | None:
+    pattern = _pattern(target)
+    if pattern is None:
         return None
     has_star = any(isinstance(x, ast.Starred) for x in ast.walk(target))
     return _OPERAND if has_star and any(pattern) else (hook, pattern)
@@ -136,51 +143,44 @@ def instrument(function: ast.FunctionDef, variables: Collection[str]) -> None:
     spellings = {x[x.index("__", 1) :]: x for x in variables if x[0] == "_" and "__" in x[1:-2]}
     spellings |= {x: x for x in variables if not x.startswith(SUPPORT) and x != "__class__"}
     scopes = [x for x in (function, *nodes) if isinstance(x, ast.FunctionDef)]
-    foreign = {node: names for x in scopes if (names := _declared(x)) for node in own_nodes(x)}
+    outside_names: dict[ast.AST, Names] = {}
+    for scope in scopes:
+        if names := declared_outside(scope):
+            outside_names |= dict.fromkeys(own_nodes(scope), names)
 
-    def replaced(node: Any) -> list[Any]:
+    def replaced(node: object) -> Sequence[object]:
         if isinstance(node, ast.stmt):
-            return _statement(node, foreign.get(node, frozenset()), spellings)
-        if _is_rewritten_membership(node):
-            node.args = [_at(ast.Starred(_hook("membership", node, *node.args), ast.Load()), node)]
-        if (uses := vars(node).pop(_MARK, None) if isinstance(node, ast.expr) else None) is None:
+            return _statement(node, outside_names.get(node, frozenset()), spellings)
+        if not isinstance(node, ast.expr):
+            return [node]
+        _report_rewritten_membership(node)
+        uses = vars(node).pop(_MARK, None)
+        if uses is None:  # the rewriter made this node
             return [node]
         result = _expression(node, spellings, node in updates)
         for name, *arguments in sorted(uses, key=lambda use: use[0] in ("unpacked", "looped")):
             result = _hook(name, node, result, *arguments)
         return [result]
 
-    for parent in reversed([function, *nodes]):  # children first
-        for field, child in ast.iter_fields(parent):
-            if field == "body" or (parent is not function and field not in _ANNOTATIONS):
-                items = child if isinstance(child, list) else [child]
-                new = [x for item in items for x in replaced(item)]
-                setattr(parent, field, new if isinstance(child, list) else new[0])
+    for parent in reversed(nodes):  # children first
+        replace_children(parent, (x for x in parent._fields if x not in _ANNOTATIONS), replaced)
+    replace_children(function, ["body"], replaced)
     function.body[:0] = statements(f"{HOOKS}.enter()", function)
 
 
-def _declared(function: ast.FunctionDef) -> frozenset[str]:
-    found = (x for x in own_nodes(function) if isinstance(x, ast.Global | ast.Nonlocal))
-    return frozenset(name for statement in found for name in statement.names)
-
-
-def _is_rewritten_membership(node: Any) -> bool:
+def _report_rewritten_membership(node: ast.expr) -> None:
+    """Pass the operands of an `in`, which has become a call of `contains`, through a hook."""
     match node:
-        case ast.Call(ast.Attribute(ast.Name(name), "contains"), [_, _]):
-            return name == SUPPORT
-    return False
-
-
-def _at(node: Any, place: ast.AST) -> Any:
-    return ast.copy_location(node, place)
+        case ast.Call(ast.Attribute(ast.Name(name), "contains"), [_, _]) if name == SUPPORT:
+            operands = _hook("membership", node, *node.args)
+            node.args = [_at(ast.Starred(operands, ast.Load()), node)]
 
 
 def _hook(name: str, place: ast.AST, *arguments: Any) -> ast.Call:
     hook = _at(ast.Attribute(_at(ast.Name(HOOKS, ast.Load()), place), name, ast.Load()), place)
-    hook.end_lineno, hook.end_col_offset = hook.lineno, hook.col_offset  # the call takes its line
-    given: list[Any] = [
-        x if isinstance(x, ast.AST) else _at(ast.Constant(x), place) for x in arguments
-    ]
+    hook.end_lineno = hook.lineno  # which a traceback shows as the line of the call
+    hook.end_col_offset = hook.col_offset
+    given = [x if isinstance(x, ast.expr) else _at(ast.Constant(x), place) for x in arguments]
     return _at(ast.Call(hook, given, []), place)
 
 
@@ -189,37 +189,38 @@ def _expression(node: ast.expr, spellings: dict[str, str], is_update: bool) -> a
         case ast.Name(name, ast.Load()) if name in spellings:
             return _at(ast.BoolOp(ast.Or(), [_hook("variable", node, spellings[name]), node]), node)
         case ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
-            node.value = _hook("owner", node.value, node.value)
+            node.value = _hook("reading", node.value, node.value)
         case ast.Attribute() | ast.Subscript():
-            node.value = _hook("target", node.value, node.value, is_update)
+            node.value = _hook("writing", node.value, node.value, is_update)
         case ast.Compare(item, [ast.In() | ast.NotIn() as test], [collection]):
             found = _hook("contains", node, item, collection)
             return found if isinstance(test, ast.In) else _at(ast.UnaryOp(ast.Not(), found), node)
         case ast.Call(function, args, keywords):
-            has_text = any(isinstance(x, ast.JoinedStr) for x in args)
-            callee = _hook("given_text", node, function) if has_text else function
+            has_fstring = any(isinstance(x, ast.JoinedStr) for x in args)
+            callee = _hook("before_fstring", node, function) if has_fstring else function
             prepared = _hook("call", node, callee, *args)
             prepared.keywords = keywords
             call = _at(ast.Call(prepared, [], []), node)
             if isinstance(function, ast.Attribute) and function.end_lineno != node.lineno:
-                call.lineno, call.col_offset = function.end_lineno, 0  # as for any method
+                call.lineno = function.end_lineno or node.lineno  # as Python has it for a method
+                call.col_offset = 0
             return call
     return node
 
 
-def _statement(node: ast.stmt, foreign: frozenset[str], spellings: dict[str, str]) -> list[Any]:
-    """Return a statement, between the reports that its expressions cannot make."""
-    before, after = [], []
+def _statement(node: ast.stmt, outside_names: Names, spellings: dict[str, str]) -> list[ast.stmt]:
+    """Return a statement, between the hooks that its expressions cannot call."""
+    before: list[str] = []
+    after: list[str] = []
     match node:
         case ast.Import(aliases):
             before = [f"{HOOKS}.importing({x.name!r}, None, 0)" for x in aliases]
         case ast.ImportFrom(module, aliases, level):
-            before = [
-                f"{HOOKS}.importing({module or ''!r}, {tuple(x.name for x in aliases)}, {level})"
-            ]
+            members = tuple(x.name for x in aliases)
+            before = [f"{HOOKS}.importing({module or ''!r}, {members}, {level})"]
         case ast.AugAssign(ast.Name(name)):
             before = [f"{HOOKS}.updated({name})"]
-    for name in sorted(foreign and foreign & assigned(node)):
+    for name in sorted(outside_names & assigned(node)) if outside_names else ():
         before.insert(0, f"{HOOKS}.will_assign(lambda: {name})")
         if isinstance(node, ast.Assign):
             after.append(f"{HOOKS}.assigned(lambda: {name})")
@@ -236,7 +237,7 @@ def _pattern_reads(node: ast.Match, spellings: dict[str, str]) -> list[ast.stmt]
     names = [ast.unparse(x) for x in values if isinstance(x, ast.Attribute)]
     if not names:
         return []
-    reader: Any = statements(f"def reader(): {', '.join(names)}", node)[0]
-    mark(reader)
+    reader = cast(ast.FunctionDef, statements(f"def reader(): {', '.join(names)}", node)[0])
+    mark_uses(reader)
     instrument(reader, spellings.values())
     return reader.body[1:]

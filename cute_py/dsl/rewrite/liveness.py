@@ -1,4 +1,4 @@
-"""Which local names a statement assigns, and which of them are read later."""
+"""Liveness analysis: which local names a statement assigns, and which are read later."""
 
 from __future__ import annotations
 
@@ -37,11 +37,19 @@ def assigned(node: ast.AST, augmented: bool = True) -> Names:
     return frozenset(names)
 
 
+def declared_outside(function: ast.FunctionDef) -> Names:
+    """Return the names that a function declares `global` or `nonlocal`."""
+    found = (x for x in own_nodes(function) if isinstance(x, ast.Global | ast.Nonlocal))
+    return frozenset(name for statement in found for name in statement.names)
+
+
 def elif_chain(node: ast.If) -> tuple[list[ast.If], list[ast.stmt]]:
     """Return an `if` with its `elif`s, and the block of its `else`."""
     arms = [node]
-    while len(rest := arms[-1].orelse) == 1 and isinstance(rest[0], ast.If):
+    rest = node.orelse
+    while len(rest) == 1 and isinstance(rest[0], ast.If):
         arms.append(rest[0])
+        rest = rest[0].orelse
     return arms, rest
 
 
@@ -50,7 +58,8 @@ def _read(*nodes: ast.AST) -> Names:
     return frozenset(x.id for x in found if not isinstance(x.ctx, ast.Store))
 
 
-def _surely_set(targets: Iterable[ast.expr]) -> Names:
+def _killed(targets: Iterable[ast.expr]) -> Names:
+    """Return the names that an assignment to `targets` definitely overwrites."""
     found = (x for target in targets for x in ast.walk(target) if isinstance(x, ast.Name))
     return frozenset(x.id for x in found if isinstance(x.ctx, ast.Store))
 
@@ -63,13 +72,13 @@ class Liveness:
         self.at_head: dict[ast.AST, Names] = {}
         # A nested function or a generator expression may read a name at any later time.
         nested = [x for x in own_nodes(function) if isinstance(x, (*_NESTED, ast.GeneratorExp))]
-        self._always = frozenset().union(*map(_free, nested))
+        self._always_live = frozenset().union(*map(_free_names, nested))
         self._loops: list[ast.AST] = []
         self._block(function.body, frozenset())
 
     def _block(self, body: list[ast.stmt], live: Names) -> Names:
         for statement in reversed(body):
-            self.after[statement] = live = live | self._always
+            self.after[statement] = live = live | self._always_live
             live = self._before(statement, live)
         return live
 
@@ -83,7 +92,7 @@ class Liveness:
                 return self._loop(node, live)
             case ast.With(items, body):
                 targets = [item.optional_vars for item in items if item.optional_vars]
-                return _read(*items) | (self._interruptible(body, live) - _surely_set(targets))
+                return _read(*items) | (self._interruptible(body, live) - _killed(targets))
             case ast.Break():
                 return self.after[self._loops[-1]]
             case ast.Continue():
@@ -91,11 +100,11 @@ class Liveness:
             case ast.Return() | ast.Raise():
                 return _read(node)
             case ast.Assign(targets):
-                return _read(node) | (live - _surely_set(targets))
+                return _read(node) | (live - _killed(targets))
             case ast.AnnAssign(target, value=value) if value is not None:
-                return _read(node) | (live - _surely_set([target]))
+                return _read(node) | (live - _killed([target]))
             case ast.Try() | ast.TryStar() | ast.Match():
-                return self._anything(node, live)
+                return self._unstructured(node, live)
             case ast.AugAssign():
                 return live | _read(node) | assigned(node)
         return live | _read(node)
@@ -103,9 +112,9 @@ class Liveness:
     def _loop(self, node: ast.For | ast.While, live: Names) -> Names:
         test = node.test if isinstance(node, ast.While) else None
         endless = isinstance(test, ast.Constant) and test.value
-        head = self._always | (frozenset() if endless else self._block(node.orelse, live))
+        head = self._always_live | (frozenset() if endless else self._block(node.orelse, live))
         head |= _read(node.target if isinstance(node, ast.For) else node.test)
-        bound = _surely_set([node.target]) if isinstance(node, ast.For) else frozenset()
+        bound = _killed([node.target]) if isinstance(node, ast.For) else frozenset()
         self._loops.append(node)
         head |= self.at_head.get(node, frozenset())
         while True:
@@ -116,8 +125,8 @@ class Liveness:
         self._loops.pop()
         return head | _read(node.iter) if isinstance(node, ast.For) else head
 
-    def _anything(self, node: ast.stmt, live: Names) -> Names:
-        """Take a statement whose blocks may run in any order, or in part."""
+    def _unstructured(self, node: ast.stmt, live: Names) -> Names:
+        """Analyse a statement whose blocks may run in any order, or in part."""
         live |= _read(node) | assigned(node) - assigned(node, augmented=False)
         parts = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
         for part in parts:
@@ -126,19 +135,20 @@ class Liveness:
         return live
 
     def _interruptible(self, body: list[ast.stmt], live: Names) -> Names:
-        """Take a block that an exception may leave at any point, for code that reads `live`."""
-        outer, self._always = self._always, self._always | live
+        """Analyse a block that an exception may leave at any point, for code that reads `live`."""
+        outer = self._always_live
+        self._always_live |= live
         before = self._block(body, live)
-        self._always = outer
+        self._always_live = outer
         return before | live
 
 
-def _free(scope: ast.AST) -> Names:
+def _free_names(scope: ast.AST) -> Names:
     """Return the names that a nested scope may take from the function around it."""
     nodes = list(ast.walk(scope))
     shared = frozenset(name for x in nodes if isinstance(x, ast.Nonlocal) for name in x.names)
     arguments = getattr(scope, "args", None)
     own = {x.arg for x in ast.walk(arguments) if isinstance(x, ast.arg)} if arguments else set()
     if isinstance(scope, ast.GeneratorExp):
-        own |= _surely_set(x.target for x in scope.generators) - _read(scope.generators[0].iter)
+        own |= _killed(x.target for x in scope.generators) - _read(scope.generators[0].iter)
     return (_read(scope) - own) | shared

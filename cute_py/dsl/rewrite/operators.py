@@ -1,17 +1,16 @@
-"""Rewriting the expressions that Python does not leave to a traced value's own operators."""
+"""Rewriting the expressions that a traced value cannot overload, such as `and` and `in`."""
 
 from __future__ import annotations
 
 import ast
 import copy
-from typing import Any
+from collections.abc import Sequence
 
-from cute_py.dsl.control.expressions import BUILTINS
 from cute_py.dsl.frames import SUPPORT
 from cute_py.dsl.rewrite.liveness import Names
-from cute_py.dsl.rewrite.templates import expression
+from cute_py.dsl.rewrite.templates import expression, replace_children
 
-_BUILTIN_NAMES = {function.__name__ for function in BUILTINS}
+_OVERLOADED_BUILTINS = ("range", "min", "max", "all", "any", "bool", "int", "float")
 _AS_CALLS: dict[type, str] = {
     ast.Eq: f"{SUPPORT}.equals($A, $B)",
     ast.NotEq: f"{SUPPORT}.differs($A, $B)",
@@ -28,7 +27,7 @@ def _needs_own_scope(*nodes: ast.AST) -> bool:
     return any(isinstance(x, ast.NamedExpr) or getattr(x, "id", "") == "super" for x in found)
 
 
-def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, at: ast.AST) -> ast.expr:
+def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, at: ast.expr) -> ast.expr:
     if type(operator) in _AS_CALLS:
         return expression(_AS_CALLS[type(operator)], at, A=left, B=right)
     return ast.copy_location(ast.Compare(left, [operator], [right]), at)
@@ -36,30 +35,30 @@ def _comparison(left: ast.expr, operator: ast.cmpop, right: ast.expr, at: ast.AS
 
 def check_reads(function: ast.FunctionDef, names: Names) -> None:
     """Make each read of `names`, in nested scopes too, go through `support.read`."""
+    if not names:
+        return
 
-    def checked(node: Any) -> list[Any]:
+    def checked(node: object) -> Sequence[object]:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in names:
             return [expression(f"{SUPPORT}.read($A, {node.id!r})", node, A=node)]
         if isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) in names:
-            (value,) = checked(expression(ast.unparse(node.target), node))
+            name = ast.unparse(node.target)
+            value = expression(f"{SUPPORT}.read({name}, {name!r})", node)
             return [ast.copy_location(ast.Assign([copy.copy(node.target)], value), node), node]
         return [node]
 
-    nodes = [x for statement in function.body for x in ast.walk(statement)] if names else []
+    nodes = [x for statement in function.body for x in ast.walk(statement)]
     patterns = {x for node in nodes if isinstance(node, ast.pattern) for x in ast.walk(node)}
     for parent in (x for x in nodes if x not in patterns):
-        for field, child in ast.iter_fields(parent):
-            items = child if isinstance(child, list) else [child]
-            new = [x for item in items for x in checked(item)]
-            setattr(parent, field, new if isinstance(child, list) else new[0])
-    function.body = [x for statement in function.body for x in checked(statement)]
+        replace_children(parent, parent._fields, checked)
+    replace_children(function, ["body"], checked)
 
 
 class OperatorRewriter(ast.NodeTransformer):
-    """Turns lazy operators, comparisons and some built-ins into calls."""
+    """Turns short-circuit operators, comparisons and some built-ins into calls."""
 
     def test(self, node: ast.expr) -> ast.expr:
-        """Rewrite a condition, whose operands need not be of one kind."""
+        """Rewrite a condition. Only the truth of its operands matters, so types may differ."""
         if isinstance(node, ast.BoolOp):
             node.values = [expression(f"{SUPPORT}.truth($A)", x, A=x) for x in node.values]
         return self.visit(node)
@@ -96,9 +95,10 @@ class OperatorRewriter(ast.NodeTransformer):
             return _comparison(node.left, node.ops[0], node.comparators[0], node)
         if not lazy:
             return node
-        a, b = expression("a", node), expression("b", node)
+        left = expression("a", node)
+        right = expression("b", node)
         holes = {f"X{i}": operand for i, operand in enumerate(node.comparators)}
-        holes |= {f"T{i}": _comparison(a, x, b, node) for i, x in enumerate(node.ops)}
+        holes |= {f"T{i}": _comparison(left, x, right, node) for i, x in enumerate(node.ops)}
         links = ", ".join(f"(lambda a, b: $T{i}, lambda: $X{i})" for i in range(len(node.ops)))
         return expression(f"{SUPPORT}.compare($LEFT, {links})", node, LEFT=node.left, **holes)
 
@@ -109,6 +109,6 @@ class OperatorRewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id in _BUILTIN_NAMES:
+        if isinstance(node.func, ast.Name) and node.func.id in _OVERLOADED_BUILTINS:
             node.func = expression(f"{SUPPORT}.builtin($F)", node, F=node.func)
         return node

@@ -1,9 +1,8 @@
-"""What one object holds, and guards that it still does."""
+"""The children of any Python object, and a guard that it still has them."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import gc
 import io
@@ -11,83 +10,100 @@ import operator
 import pickle
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, Iterator, Mapping, MappingView
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cute_py.dsl import pytree
-from cute_py.dsl.state import arrays
-from cute_py.dsl.state.guards import ABSENT, Guard, alike, cell_contents
-from cute_py.dsl.state.trace_rules import Author, author_of_class, class_member, instance_dict
+from cute_py.dsl.state import arrays, trace_rules as rules
+from cute_py.dsl.state.guards import Guard, captured_values, is_equivalent
+from cute_py.dsl.state.trace_rules import ABSENT, Category, class_category, instance_dict
+
+T = TypeVar("T")
 
 CONTAINERS = (list, set, dict, collections.deque, bytearray)
 """Python's mutable containers."""
-_ELEMENTS = (list, set, collections.deque, MappingView)
-# Python and its libraries fill these in when they like.
-_BOOKKEEPING = (
-    *("_abc_impl", "__slotnames__", "__warningregistry__", "__annotations__", "__dict__"),
-    *("_value2member_map_", "_inverted_"),  # of an `enum.Flag`
+# The children of these nodes cannot be replaced, and so need no guard.
+_FIXED_ITEMS = pytree.Registry(
+    {
+        tuple: pytree.TUPLE,
+        frozenset: pytree.SET,
+        slice: pytree.attributes("start", "stop", "step"),
+        np.flatiter: pytree.attributes("base"),
+        weakref.ref: pytree.NodeType(lambda reference: [reference()]),
+    }
 )
+_FIXED_ATTRIBUTES = pytree.Registry(
+    {
+        types.MethodType: pytree.METHOD,
+        types.BuiltinMethodType: pytree.attributes("__self__"),
+        types.MethodWrapperType: pytree.attributes("__self__"),
+        functools.partial: pytree.PARTIAL,
+        functools.partialmethod: pytree.PARTIAL,
+        property: pytree.attributes("fget", "fset"),
+        staticmethod: pytree.attributes("__func__"),
+        classmethod: pytree.attributes("__func__"),
+    }
+)
+# Python and `enum.Flag` fill these in when they like.
+_BOOKKEEPING = ("_abc_impl", "__slotnames__", "__warningregistry__", "__annotations__", "__dict__")
+_IGNORED_ATTRIBUTES = (*_BOOKKEEPING, "_value2member_map_", "_inverted_")
 
 
 class Contents(NamedTuple):
     """The objects directly inside one, and a guard on them unless they cannot change."""
 
-    parts: Sequence[Any]
+    children: pytree.Children
     guard: Guard | None = None
 
 
-def _listed(read: Callable[[Any], list[Any]], owner: Any) -> Contents:
-    parts = read(owner)
-    return Contents(parts, Guard("{0}({1}({2}), {3})", (_all_alike, read, owner, parts)))
+def _guarded(read: Callable[[T], list[object]], owner: T) -> Contents:
+    children = read(owner)
+    return Contents(children, Guard("{0}({1}({2}), {3})", (_all_equivalent, read, owner, children)))
 
 
-def _all_alike(now: list[Any], before: list[Any]) -> bool:
+def _all_equivalent(now: list[object], before: list[object]) -> bool:
     if len(now) != len(before):
         return False
-    return all(map(operator.is_, now, before)) or all(map(alike, now, before))
+    return all(map(operator.is_, now, before)) or all(map(is_equivalent, now, before))
 
 
-def _entries(mapping: Mapping[Any, Any]) -> list[Any]:
+def _entries(mapping: Mapping[T, object]) -> list[object]:
     return [*mapping.keys(), *mapping.values()]
 
 
 def keys_of(collection: Any) -> Contents:
     """Return what iterating over a collection gives."""
-    return _listed(list, collection)
+    return _guarded(list, collection)
 
 
-def items_of(value: Any) -> Contents | None:
+def items_of(value: object) -> Contents | None:
     """Return the items of a container, an array or a library's iterator, or else None."""
-    if isinstance(value, tuple | frozenset):
-        return Contents(tuple(value))
-    if isinstance(value, slice):
-        return Contents((value.start, value.stop, value.step))
-    if isinstance(value, np.flatiter):
-        return Contents((value.base,))
-    if isinstance(value, weakref.ref):
-        return Contents((value(),))
+    children = _FIXED_ITEMS.children(value)
+    if children is not None:
+        return Contents(tuple(children))
     if isinstance(value, ContextVar):
-        return _listed(lambda variable: [variable.get(ABSENT)], value)
-    if isinstance(value, _ELEMENTS):
+        return _guarded(lambda variable: [variable.get(ABSENT)], value)
+    if isinstance(value, list | set | collections.deque | MappingView):
         return keys_of(value)
-    is_library = author_of_class(type(value)) is Author.LIBRARY
+    is_library = class_category(type(value)) is Category.LIBRARY
     if isinstance(value, dict) or (is_library and isinstance(value, Mapping)):
-        return _listed(_entries, value)
+        return _guarded(_entries, value)
     if arrays.is_array(value):
-        holds_objects = isinstance(value, np.ndarray) and value.dtype == object
-        return Contents(list(value.flat) if holds_objects else (), arrays.elements_guard(value))
+        objects = value.flat if isinstance(value, np.ndarray) and value.dtype == object else ()
+        return Contents(list(objects), arrays.elements_guard(value))
     if is_library and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        return _listed(_progress, value)
+        return _guarded(_progress, value)
     try:
-        return Contents((), Guard("bytes({0}) == {1}", (value, memoryview(value).tobytes())))
+        data = memoryview(value).tobytes()  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it has no buffer
         return None
+    return Contents((), Guard("bytes({0}) == {1}", (value, data)))
 
 
-def _progress(iterator: Iterator[Any]) -> list[Any]:
+def _progress(iterator: Iterator[object]) -> list[object]:
     """Return what shows how far a generator or a built-in iterator has got."""
     frame = getattr(iterator, "gi_frame", None)
     position = frame.f_lasti if frame else operator.length_hint(iterator)
@@ -97,36 +113,28 @@ def _progress(iterator: Iterator[Any]) -> list[Any]:
     return [position, repr(iterator), *(x for x in held if isinstance(x, Iterator | int))]
 
 
-def random_state(generator: Any) -> Contents:
+def random_state(generator: object) -> Contents:
     """Return a guard that nothing is drawn from a random generator, if its state can be had."""
     try:
-        return _listed(lambda x: [pickle.dumps(x)], generator)
+        return _guarded(lambda x: [pickle.dumps(x)], generator)
     except (TypeError, pickle.PicklingError):
         return Contents(())
 
 
-def attributes_of(value: Any) -> Contents:
+def attributes_of(value: object) -> Contents:
     """Return what an instance, a class or a module holds under names."""
-    if author_of_class(type(value)) is Author.OWN:  # it only leads to a user's objects
+    kind = type(value)
+    if class_category(kind) is Category.INTERNAL:  # only the user's objects in it matter
         if pytree.is_frozen_dataclass(value):
-            return Contents([getattr(value, field.name) for field in dataclasses.fields(value)])
+            return Contents(pytree.DATACLASS.children(value))
         return Contents([instance_dict(value).get("__wrapped__")])
-    if isinstance(value, types.MethodType):
-        return Contents((value.__self__, value.__func__))
-    if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
-        return Contents((value.__self__,))
-    if isinstance(value, functools.partial | functools.partialmethod):
-        return Contents((value.func, value.args, value.keywords))
-    if isinstance(value, property):
-        return Contents((value.fget, value.fset))
-    if isinstance(value, staticmethod | classmethod):
-        return Contents((value.__func__,))
-    if not hasattr(type(value), "__slots__") and not type(value).__dictoffset__:
-        return Contents(())
-    return _listed(_named, value)
+    children = _FIXED_ATTRIBUTES.children(value)
+    if children is None and (hasattr(kind, "__slots__") or kind.__dictoffset__):
+        return _guarded(_attribute_entries, value)
+    return Contents(children or ())
 
 
-def _named(owner: Any) -> list[Any]:
+def _attribute_entries(owner: object) -> list[object]:
     kind = type(owner)
     variables = dict(vars(owner) if isinstance(owner, type) else instance_dict(owner))
     for base in kind.__mro__:
@@ -137,14 +145,14 @@ def _named(owner: Any) -> list[Any]:
     kept = {
         name: value
         for name, value in variables.items()
-        if name not in _BOOKKEEPING
+        if name not in _IGNORED_ATTRIBUTES
         and not (is_module and name.startswith("__"))
-        and not isinstance(class_member(kind, name), functools.cached_property)
+        and not isinstance(rules.class_member(kind, name), functools.cached_property)
     }
     return _entries(kept)
 
 
-def wrapped_by(function: types.FunctionType) -> list[Any]:
-    """Return what a library's function may call back, as one that a decorator has made does."""
-    held = filter(callable, map(cell_contents, function.__closure__ or ()))
-    return [*held, *map(vars(function).get, ("__wrapped__", "registry"))]
+def callbacks_of(function: types.FunctionType) -> list[object]:
+    """Return what a library's function may call, as a decorator's wrapper calls what it wraps."""
+    captured = filter(callable, captured_values(function))
+    return [*captured, *map(vars(function).get, ("__wrapped__", "registry"))]

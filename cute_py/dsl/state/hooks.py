@@ -4,260 +4,258 @@ from __future__ import annotations
 
 import builtins
 import functools
-import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from types import CellType, FunctionType, ModuleType
+from typing import Any, cast
 
-from cute_py.dsl.state import accesses, arrays, calls, containers, volatile
-from cute_py.dsl.state.bytecode import Import
-from cute_py.dsl.state.escapes import absolute_name, escape, watch_definition
-from cute_py.dsl.state.guards import ABSENT, cell_contents, cell_guard, item_guard
-from cute_py.dsl.state.trace_rules import Author, author_of_class, author_of_module, is_inert
-from cute_py.dsl.state.tracker import EXTERNAL, Place, Provenance, Recorder, recording
+from cute_py.dsl.rewrite.instrument import Pattern
+from cute_py.dsl.rewrite.recompile import closure_of
+from cute_py.dsl.state import accesses, arrays, calls, containers, trace_rules as rules, volatile
+from cute_py.dsl.state.access_paths import ImportStatement
+from cute_py.dsl.state.escapes import escape, guard_definition
+from cute_py.dsl.state.guards import cell_contents, cell_guard, entry_guard
+from cute_py.dsl.state.trace_rules import ABSENT, Category, is_stateless
+from cute_py.dsl.state.tracker import Location, Tracker, active_tracker
 from cute_py.dsl.trace import active
 
 _BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
+_NAMESPACES = (type, super, FunctionType, ModuleType)
 
 
-def _is_watched(recorder: Recorder, value: Any) -> bool:
-    """Return whether using `value` may read state, or run a user's code."""
-    kind = type(value)
-    if kind is types.ModuleType:
-        return author_of_module(value.__name__) is not Author.OWN
-    if recorder.has_met(value) or isinstance(value, type | super | types.FunctionType):
-        return True
-    return author_of_class(kind) is Author.USER or isinstance(value, types.ModuleType)
+def _tracker_for(value: object) -> Tracker | None:
+    """Return the active tracker, unless there is nothing to track in `value`."""
+    return None if is_stateless(value) else active_tracker.get()
 
 
-class _Reading:
+def _needs_proxy(tracker: Tracker, value: object) -> bool:
+    """Return whether reading from `value` may read tracked state, or run a user's code."""
+    if type(value) is ModuleType:
+        return rules.module_category(value.__name__) is not Category.INTERNAL
+    is_tracked = tracker.is_tracked(value)
+    return is_tracked or isinstance(value, _NAMESPACES) or rules.is_user_class(type(value))
+
+
+class _ReadProxy:
     """Stands for an object in `object.name` or `object[key]`."""
 
     __slots__ = ("_of",)
 
-    def __init__(self, recorder: Recorder, value: Any) -> None:
-        self._of = recorder, value
+    def __init__(self, tracker: Tracker, owner: object) -> None:
+        self._of = tracker, owner
 
-    def __getattribute__(self, name: str) -> Any:
-        recorder, owner = object.__getattribute__(self, "_of")
-        return accesses.get_attribute(recorder, owner, name)
+    def __getattribute__(self, name: str) -> object:
+        tracker, owner = object.__getattribute__(self, "_of")
+        return accesses.get_attribute(tracker, owner, name)
 
-    def __getitem__(self, key: Any) -> Any:
-        recorder, owner = object.__getattribute__(self, "_of")
-        return accesses.get_item(recorder, owner, key)
+    def __getitem__(self, key: object) -> object:
+        tracker, owner = object.__getattribute__(self, "_of")
+        return accesses.get_item(tracker, owner, key)
 
 
-class _Target:
+class _WriteProxy:
     """Stands for an object in a statement that sets, updates or deletes a part of it.
 
-    An update such as `counts[key] += 1` reads the old value, but the trace does not get to see it.
+    An update such as `counts[key] += 1` reads the old value, but only to write it back, and so
+    leaves no guard.
     """
 
     __slots__ = ("_of",)
 
-    def __init__(self, recorder: Recorder, value: Any, is_update: bool) -> None:
-        object.__setattr__(self, "_of", (recorder, value, is_update))
+    def __init__(self, tracker: Tracker, owner: object, is_update: bool) -> None:
+        object.__setattr__(self, "_of", (tracker, owner, is_update))
 
-    def __getattribute__(self, name: str) -> Any:
-        recorder, owner, _ = object.__getattribute__(self, "_of")
-        if recorder.origin(owner).epoch != EXTERNAL and _is_watched(recorder, owner):
-            return Hooks.updated(accesses.get_attribute(recorder, owner, name))
-        return _old_value(recorder, owner, getattr(owner, name))
+    def __getattribute__(self, name: str) -> object:
+        tracker, owner, _ = object.__getattribute__(self, "_of")
+        if not tracker.is_external(owner) and _needs_proxy(tracker, owner):
+            return _before_update(tracker, accesses.get_attribute(tracker, owner, name))
+        return _old_value(tracker, owner, getattr(owner, name))
 
-    def __getitem__(self, key: Any) -> Any:
-        recorder, owner, _ = object.__getattribute__(self, "_of")
-        if accesses.users_member(recorder, owner, "__getitem__"):
-            return Hooks.updated(accesses.get_item(recorder, owner, key))
-        return _old_value(recorder, owner, owner[key])
+    def __getitem__(self, key: object) -> object:
+        tracker, owner, _ = object.__getattribute__(self, "_of")
+        if accesses.user_method(tracker, owner, "__getitem__"):
+            return _before_update(tracker, accesses.get_item(tracker, owner, key))
+        return _old_value(tracker, owner, owner[key])
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        recorder, owner, is_update = object.__getattribute__(self, "_of")
-        accesses.set_attribute(recorder, owner, name, value, is_update=is_update)
+    def __setattr__(self, name: str, value: object) -> None:
+        tracker, owner, is_update = object.__getattribute__(self, "_of")
+        accesses.set_attribute(tracker, owner, name, value, is_update)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        recorder, owner, is_update = object.__getattribute__(self, "_of")
-        if is_inert(owner):
-            escape(recorder, (key, value))
+    def __setitem__(self, key: object, value: object) -> None:
+        tracker, owner, is_update = object.__getattribute__(self, "_of")
+        if is_stateless(owner):
+            escape(tracker, (key, value))
             owner[key] = value
         else:
-            accesses.set_item(recorder, owner, key, value, is_update=is_update)
+            accesses.set_item(tracker, owner, key, value, is_update)
 
     def __delattr__(self, name: str) -> None:
-        _Target.__setattr__(self, name, ABSENT)
+        _WriteProxy.__setattr__(self, name, ABSENT)
 
-    def __delitem__(self, key: Any) -> None:
-        recorder, owner, _ = object.__getattribute__(self, "_of")
-        accesses.set_item(recorder, owner, key, ABSENT, is_update=False)
-
-
-def _old_value(recorder: Recorder, owner: Any, value: Any) -> Any:
-    recorder.meet(value, recorder.origin(owner))
-    return Hooks.updated(value)
+    def __delitem__(self, key: object) -> None:
+        tracker, owner, _ = object.__getattribute__(self, "_of")
+        accesses.set_item(tracker, owner, key, ABSENT, is_update=False)
 
 
-class Hooks:
-    """What the twin of one function reports to, together with the functions nested in it."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self._function = function
-        names = function.__code__.co_freevars
-        self.cells = dict(zip(names, function.__closure__ or (), strict=True))
-
-    def enter(self) -> None:
-        """Start a call of the function."""
-        if recorder := recording.get():
-            recorder.entered.add(id(self._function))
-            recorder.meet(self._function, origin := recorder.origin(self._function))
-            watch_definition(recorder, self._function, origin)
-
-    def variable(self, name: str) -> None:
-        """Report that a global or closure variable is about to be read."""
-        if (recorder := recording.get()) is None:
-            return
-        if (cell := self.cells.get(name)) is not None:
-            place, value = (id(cell), "cell", name), cell_contents(cell)
-            keyed, origin = recorder.keyed.get(id(self._function)), recorder.origin(cell)
-            if keyed is None or place in recorder.initial:
-                return recorder.read(place, origin, value, lambda: cell_guard(cell))
-            keyed.setdefault(place, cell_guard(cell))
-            return recorder.meet(value, origin)
-        value = _read_global(recorder, self._function.__globals__, name)
-        if value is ABSENT and name not in _BUILTIN_FUNCTIONS:
-            _read_global(recorder, vars(builtins), name)
-
-    def will_assign(self, variable: Any) -> None:
-        """Report that the global or `nonlocal` which the lambda `variable` reads may be set."""
-        if recorder := recording.get():
-            place, origin = _place_of(recorder, variable)
-            if cells := variable.__closure__:
-                recorder.may_change(place, origin, lambda: cell_guard(cells[0]))
-            else:
-                recorder.may_change(
-                    place, origin, lambda: item_guard(variable.__globals__, place[2])
-                )
-
-    def assigned(self, variable: Any) -> None:
-        """Report that it has been set, by a statement other than an update such as `+=`."""
-        if recorder := recording.get():
-            recorder.store(*_place_of(recorder, variable))
-
-    def importing(self, module: str, names: tuple[str, ...] | None, level: int) -> None:
-        """Report what an `import` statement is about to read."""
-        if recorder := recording.get():
-            variables = self._function.__globals__
-            name = absolute_name(Import(module, names, level), variables)
-            load = functools.partial(__import__, module, variables, None, names, level)
-            found = calls.watch_import(recorder, name, load)
-            for member in names or ():
-                calls.prepare(recorder, hasattr, (found, member), {})()
-
-    @staticmethod
-    def owner(value: Any) -> Any:
-        """Return what to read an attribute or an item of."""
-        if is_inert(value) or (recorder := recording.get()) is None:
-            return value
-        return _Reading(recorder, value) if _is_watched(recorder, value) else value
-
-    @staticmethod
-    def target(value: Any, is_update: bool) -> Any:
-        """Return what to set, update or delete an attribute or an item of."""
-        recorder = recording.get()
-        return _Target(recorder, value, is_update) if recorder else value
-
-    @staticmethod
-    def given_text(function: Any) -> Any:
-        """Report a function whose arguments, which are evaluated next, include an f-string."""
-        if trace := active.get():
-            trace.is_printing = volatile.is_sink(volatile.full_name(function))
-        return function
-
-    @staticmethod
-    def call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        """Return what makes this call."""
-        if trace := active.get():
-            trace.is_printing = False
-        if recorder := recording.get():
-            return calls.prepare(recorder, function, args, kwargs)
-        return functools.partial(function, *args, **kwargs) if callable(function) else function
-
-    @staticmethod
-    def operand(value: Any) -> Any:
-        """Report an operand, of which an operator may read all."""
-        if not is_inert(value) and (recorder := recording.get()):
-            escape(recorder, [value], is_read=arrays.is_array(value))
-        return value
-
-    @staticmethod
-    def key(value: Any) -> Any:
-        """Report an index, or a key of a dict or a set."""
-        if not is_inert(value) and (recorder := recording.get()):
-            accesses.watch_key(recorder, value)
-        return value
-
-    @staticmethod
-    def updated(value: Any) -> Any:
-        """Report the left side of an operator such as `+=`, which may change it in place."""
-        if not is_inert(value) and (recorder := recording.get()):
-            if isinstance(value, list | set) or arrays.is_array(value):
-                accesses.may_change_items(recorder, value)
-            else:
-                escape(recorder, [value])
-        return value
-
-    @staticmethod
-    def tested(value: Any) -> Any:
-        """Report a value whose truth is tested."""
-        if not is_inert(value) and (recorder := recording.get()):
-            containers.measure(recorder, bool, value)
-        return value
-
-    @staticmethod
-    def membership(item: Any, collection: Any) -> tuple[Any, Any]:
-        """Report the operands of `in`."""
-        if recorder := recording.get():
-            containers.search(recorder, item, collection)
-        return item, collection
-
-    @staticmethod
-    def contains(item: Any, collection: Any) -> bool:
-        """`item in collection`."""
-        Hooks.membership(item, collection)
-        return item in collection
-
-    @staticmethod
-    def mapping(value: Any) -> Any:
-        """Report the operand of `**`."""
-        if recorder := recording.get():
-            containers.watch_items(recorder, value, with_values=True)
-        return value
-
-    @staticmethod
-    def unpacked(value: Any, pattern: containers.Pattern = ()) -> Any:
-        """Return what to iterate over, or to assign to a target with this `pattern`."""
-        if is_inert(value) or (recorder := recording.get()) is None:
-            return value
-        return containers.unpackable(recorder, value, pattern)
-
-    @staticmethod
-    def looped(value: Any, pattern: containers.Pattern) -> Any:
-        """Return what to loop over, with a target of this `pattern` for each item."""
-        items = Hooks.unpacked(value)
-        if author_of_class(type(items)) is Author.OWN:
-            return items
-        return (Hooks.unpacked(item, pattern) for item in items)
+def _old_value(tracker: Tracker, owner: object, value: object) -> object:
+    tracker.track(value, tracker.provenance(owner))
+    return _before_update(tracker, value)
 
 
-def _read_global(recorder: Recorder, variables: dict[str, Any], name: str) -> Any:
-    place, value = (id(variables), "item", name), variables.get(name, ABSENT)
-    if place not in recorder.guards or not (value is ABSENT or is_inert(value)):
-        recorder.read(place, Provenance(EXTERNAL, name), value, lambda: item_guard(variables, name))
+def _before_update(tracker: Tracker, value: object) -> object:
+    if isinstance(value, list | set) or arrays.is_array(value):
+        accesses.before_item_write(tracker, value)
+    else:
+        escape(tracker, [value])
     return value
 
 
-def _place_of(recorder: Recorder, variable: Any) -> tuple[Place, Provenance]:
-    code = variable.__code__
-    if cells := variable.__closure__:
-        name = code.co_freevars[0]
-        return (id(cells[0]), "cell", name), recorder.origin(cells[0])._replace(name=name)
-    return (id(variable.__globals__), "item", code.co_names[0]), Provenance(
-        EXTERNAL, code.co_names[0]
-    )
+class StateHooks:
+    """What one instrumented function reports to, together with the functions nested in it."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._function = function
+        self.cells = closure_of(function)
+
+    def enter(self) -> None:
+        """Start a call of the function."""
+        if tracker := active_tracker.get():
+            tracker.entered.add(id(self._function))
+            provenance = tracker.provenance(self._function)
+            tracker.track(self._function, provenance)
+            guard_definition(tracker, self._function, provenance)
+
+    def variable(self, name: str) -> None:
+        """Report that a global or closure variable is about to be read."""
+        tracker = active_tracker.get()
+        if tracker is None:
+            return
+        if name in self.cells:
+            return self._read_cell(tracker, name, self.cells[name])
+        value = _read_global(tracker, self._function.__globals__, name)
+        if value is ABSENT and name not in _BUILTIN_FUNCTIONS:
+            _read_global(tracker, vars(builtins), name)
+
+    def _read_cell(self, tracker: Tracker, name: str, cell: CellType) -> None:
+        location = tracker.locate(cell, "cell", name)
+        held_back = tracker.closure_guards.get(id(self._function))
+        if held_back is None or location.key in tracker.initial_guards:
+            tracker.on_read(location, lambda: cell_guard(cell), cell_contents(cell))
+        else:
+            held_back.setdefault(location.key, cell_guard(cell))
+            tracker.track(cell_contents(cell), location.provenance)
+
+    def will_assign(self, reader: FunctionType) -> None:
+        """Report that the global or `nonlocal` which the lambda `reader` reads may be set."""
+        if tracker := active_tracker.get():
+            if reader.__closure__:
+                guard = cell_guard(reader.__closure__[0])
+            else:
+                guard = entry_guard(reader.__globals__, reader.__code__.co_names[0])
+            tracker.before_write(_location_read_by(tracker, reader), lambda: guard)
+
+    def assigned(self, reader: FunctionType) -> None:
+        """Report that the variable has been set, by other than an update such as `+=`."""
+        if tracker := active_tracker.get():
+            tracker.on_overwrite(_location_read_by(tracker, reader))
+
+    def importing(self, module: str, names: tuple[str, ...] | None, level: int) -> None:
+        """Report what an `import` statement is about to read."""
+        if tracker := active_tracker.get():
+            name = ImportStatement(module, names, level).absolute_name(self._function)
+            variables = self._function.__globals__
+            load = functools.partial(__import__, module, variables, None, names, level)
+            found = calls.guarded_import(tracker, name, load)
+            for member in names or ():
+                calls.prepare(tracker, hasattr, (found, member), {})()
+
+    def reading(self, value: object) -> object:
+        """Return what to read an attribute or an item of."""
+        tracker = _tracker_for(value)
+        return _ReadProxy(tracker, value) if tracker and _needs_proxy(tracker, value) else value
+
+    def writing(self, value: object, is_update: bool) -> object:
+        """Return what to set, update or delete an attribute or an item of."""
+        tracker = active_tracker.get()
+        return _WriteProxy(tracker, value, is_update) if tracker else value
+
+    def before_fstring(self, function: object) -> object:
+        """Report a function whose arguments, which are evaluated next, include an f-string."""
+        if trace := active.get():
+            trace.is_printing = volatile.is_output_only(volatile.full_name(function))
+        return function
+
+    def call(self, function: Any, /, *args: object, **kwargs: object) -> Callable[[], object]:
+        """Return a thunk that makes this call."""
+        if trace := active.get():
+            trace.is_printing = False
+        if tracker := active_tracker.get():
+            return calls.prepare(tracker, function, args, kwargs)
+        return functools.partial(function, *args, **kwargs) if callable(function) else function
+
+    def operand(self, value: object) -> object:
+        """Report an operand, of which an operator may read all."""
+        if tracker := _tracker_for(value):
+            escape(tracker, [value], is_read=arrays.is_array(value))
+        return value
+
+    def key(self, value: object) -> object:
+        """Report an index, or a key of a dict or a set."""
+        if tracker := _tracker_for(value):
+            accesses.guard_key(tracker, value)
+        return value
+
+    def updated(self, value: object) -> object:
+        """Report the left side of an operator such as `+=`, which may change it in place."""
+        tracker = _tracker_for(value)
+        return _before_update(tracker, value) if tracker else value
+
+    def tested(self, value: object) -> object:
+        """Report a value whose truth is tested."""
+        if tracker := _tracker_for(value):
+            containers.guard_size(tracker, bool, value)
+        return value
+
+    def membership(self, item: object, collection: object) -> tuple[object, object]:
+        """Report the operands of `in`."""
+        if tracker := active_tracker.get():
+            containers.guard_membership(tracker, item, collection)
+        return item, collection
+
+    def contains(self, item: object, collection: Container[object]) -> bool:
+        """`item in collection`."""
+        self.membership(item, collection)
+        return item in collection
+
+    def mapping(self, value: object) -> object:
+        """Report the operand of `**`."""
+        if tracker := active_tracker.get():
+            containers.guard_items(tracker, value, with_values=True)
+        return value
+
+    def unpacked(self, value: object, pattern: Pattern = ()) -> object:
+        """Return what to iterate over, or to assign to a target with this `pattern`."""
+        tracker = _tracker_for(value)
+        return containers.unpackable(tracker, value, pattern) if tracker else value
+
+    def looped(self, value: object, pattern: Pattern) -> object:
+        """Return what to loop over, with a target of this `pattern` for each item."""
+        items = self.unpacked(value)
+        if rules.class_category(type(items)) is Category.INTERNAL:
+            return items
+        return (self.unpacked(item, pattern) for item in cast(Iterable[object], items))
+
+
+def _read_global(tracker: Tracker, variables: dict[str, object], name: str) -> object:
+    value = variables.get(name, ABSENT)
+    is_guarded = (id(variables), "item", name) in tracker.guards
+    if not (is_guarded and (value is ABSENT or is_stateless(value))):
+        location = Location.of_global(variables, name)
+        tracker.on_read(location, lambda: entry_guard(variables, name), value)
+    return value
+
+
+def _location_read_by(tracker: Tracker, reader: FunctionType) -> Location:
+    if not reader.__closure__:
+        return Location.of_global(reader.__globals__, reader.__code__.co_names[0])
+    ((name, cell),) = closure_of(reader).items()
+    return Location((id(cell), "cell", name), tracker.provenance(cell)._replace(name=name))

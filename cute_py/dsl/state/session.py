@@ -1,65 +1,89 @@
-"""Recording the reads of one trace, from its start to its guards."""
+"""The start and the end of tracking one trace, and the instrumented functions that run in it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import CellType, FunctionType
 
-from cute_py.dsl.control.traceable import note_rewritten, plain_twin
+from cute_py.dsl.frames import HOOKS, is_instrumented
+from cute_py.dsl.rewrite.recompile import global_names, recompile, with_code
 from cute_py.dsl.state import arrays
 from cute_py.dsl.state.calls import track_argument
-from cute_py.dsl.state.escapes import defer, escape, watch_deferred
-from cute_py.dsl.state.guards import Guard, Guards
-from cute_py.dsl.state.tracker import EXTERNAL, Provenance, Recorder
+from cute_py.dsl.state.escapes import defer, escape, guard_deferred
+from cute_py.dsl.state.guards import ALWAYS_FAILS, Guard, Guards
+from cute_py.dsl.state.hooks import StateHooks
+from cute_py.dsl.state.trace_rules import Category, function_category, is_user_function
+from cute_py.dsl.state.tracker import EXTERNAL, Provenance, Tracker
+from cute_py.errors import TraceError
 
 
-def start_tracking(function: Any, names: Iterable[str], arguments: Iterable[Any]) -> Recorder:
-    """Return the recorder for a trace of the host function `function` with these arguments."""
-    recorder = Recorder(plain_twin)
+def start_tracking(function: object, names: Iterable[str], arguments: Iterable[object]) -> Tracker:
+    """Return the tracker for a trace of the host function `function` with these arguments."""
+    tracker = Tracker(_instrumented)
     for name, value in zip(names, arguments, strict=True):
-        track_argument(recorder, value, Provenance(EXTERNAL, name))
+        track_argument(tracker, value, Provenance(EXTERNAL, name))
         if inspect.isfunction(value):
-            recorder.keyed[id(value)] = {}
-    note_rewritten(recorder, function.func if isinstance(function, functools.partial) else function)
-    return recorder
+            tracker.closure_guards[id(value)] = {}
+    entry_point = function.func if isinstance(function, functools.partial) else function
+    escape_if_uninstrumented(tracker, entry_point)
+    return tracker
+
+
+def _instrumented(function: FunctionType) -> FunctionType | None:
+    """Return a copy that reports its reads and writes, and keeps its control flow as it is."""
+    if "locals" in global_names(function.__code__):  # which would show the hooks
+        return None
+    instruments = function_category(function) is not Category.INTERNAL
+    try:
+        code = recompile(function, rewrites=False, instruments=instruments)
+    except TraceError:  # it is too deeply nested
+        return None
+    return code and with_code(function, code, {HOOKS: CellType(StateHooks(function))})
+
+
+def escape_if_uninstrumented(tracker: Tracker, function: object) -> None:
+    """Guard all that a user's kernel or host function can reach, if it has no source."""
+    if is_user_function(function) and not is_instrumented(function.__code__):
+        escape(tracker, [function], is_read=True)
+        tracker.arguments_escape = True
 
 
 def collect_guards(
-    recorder: Recorder, arguments: Iterable[Any], result: Any, functions: Iterable[Any]
+    tracker: Tracker, arguments: Iterable[object], result: object, functions: Iterable[object]
 ) -> Guards:
-    """Return the guards of a finished trace, in which `functions` have run as they are."""
-    escape(recorder, [result])
-    _depend_on_initial_values(recorder)
-    if recorder.arguments_escape or not recorder.entered:
-        defer(recorder, arguments)
+    """Return the guards of a finished trace, in which `functions` have run uninstrumented."""
+    escape(tracker, [result])
+    _guard_initial_values(tracker)
+    if tracker.arguments_escape or not tracker.entered:
+        defer(tracker, arguments)
     else:
-        defer(recorder, filter(inspect.isfunction, arguments))
-    defer(recorder, functions)
-    watch_deferred(recorder)
-    ran_unreported = recorder.ran_unreported or recorder.arguments_escape
-    if recorder.draws.may_have_drawn(ran_unreported=ran_unreported):
-        return Guards([Guard("False", ())])
-    return Guards(_grouped_by_array(recorder))
+        defer(tracker, filter(inspect.isfunction, arguments))
+    defer(tracker, functions)
+    guard_deferred(tracker)
+    ran_uninstrumented = tracker.ran_uninstrumented or tracker.arguments_escape
+    if tracker.draws.may_have_drawn(ran_unreported=ran_uninstrumented):
+        return Guards([ALWAYS_FAILS])
+    return Guards(_grouped_by_array(tracker))
 
 
-def _depend_on_initial_values(recorder: Recorder) -> None:
-    """Guard what a place held before the trace updated it, if the trace then read the result."""
-    owners = {place[0] for place in recorder.guards}
-    closures = {place for guards in recorder.keyed.values() for place in guards}
-    for place, guard in recorder.initial.items():
-        is_read = place in recorder.guards or place in closures
-        if is_read or (place[1] == "items" and place[0] in owners):
-            recorder.guards[place] = guard
+def _guard_initial_values(tracker: Tracker) -> None:
+    """Guard what a location held before the trace updated it, if the trace also read it."""
+    owners = {key[0] for key in tracker.guards}
+    closures = {key for guards in tracker.closure_guards.values() for key in guards}
+    for key, guard in tracker.initial_guards.items():
+        is_read = key in tracker.guards or key in closures
+        if is_read or (key[1] == "items" and key[0] in owners):
+            tracker.guards[key] = guard
 
 
-def _grouped_by_array(recorder: Recorder) -> Iterator[Guard]:
+def _grouped_by_array(tracker: Tracker) -> Iterator[Guard]:
     """Yield the guards, with those on the parts of one array behind a quicker one on all of it."""
-    groups: dict[int, tuple[Any, list[Guard]]] = {}
-    for (owner, part, *_), guard in recorder.guards.items():
-        if owner in recorder.bases and part in ("placement", "item", "items"):
-            base = recorder.bases[owner]
+    groups: dict[int, tuple[object, list[Guard]]] = {}
+    for (owner, part, *_), guard in tracker.guards.items():
+        if owner in tracker.view_bases and part in ("placement", "item", "items"):
+            base = tracker.view_bases[owner]
             groups.setdefault(id(base), (base, []))[1].append(guard)
         else:
             yield guard

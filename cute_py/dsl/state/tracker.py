@@ -1,197 +1,207 @@
-"""The record of one trace: where its objects come from, its guards, and its journal of changes."""
+"""The state of one trace: the provenance of its objects, its guards, and its log of mutations."""
 
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import NamedTuple
 
 from cute_py.dsl import pytree
+from cute_py.dsl.frames import is_instrumented
+from cute_py.dsl.state import trace_rules as rules
 from cute_py.dsl.state.guards import Guard
 from cute_py.dsl.state.randomness import Draws
-from cute_py.dsl.state.trace_rules import (
-    Author,
-    author_of_class,
-    instance_dict,
-    is_host_tensor,
-    is_inert,
-    is_instrumented,
-    is_stateless_class,
-)
+from cute_py.dsl.state.trace_rules import Category, is_stateless
 
-recording: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+active_tracker: ContextVar[Tracker | None] = ContextVar("state_tracker", default=None)
 
 EXTERNAL = 0
-"""The epoch of what existed before the trace."""
+"""The generation of what existed before the trace."""
 
-Place = tuple[Hashable, ...]
-"""The `id` of an object, and which part of it is meant."""
+LocationKey = tuple[Hashable, ...]
+"""The `id` of an object, the kind of part of it, such as "attribute", and any name or index."""
+LazyGuard = Callable[[], Guard]
 
 
 class Provenance(NamedTuple):
-    """The earliest epoch in which an object is known to have existed, and a name that led to it."""
+    """The oldest generation in which an object is known to have existed, and a name for errors."""
 
-    epoch: int
+    generation: int
     name: str
 
 
-class Change(NamedTuple):
-    """Something that may have been changed, and a guard that holds if it has not."""
+class Location(NamedTuple):
+    """A part of an object that can be read or written, and the provenance of the object."""
 
-    place: Place
-    origin: Provenance
-    guard: Guard
+    key: LocationKey
+    provenance: Provenance
+
+    @classmethod
+    def of_global(cls, variables: object, name: str) -> Location:
+        """Return the location of an entry in a module's globals, or in `sys.modules`."""
+        return cls((id(variables), "item", name), Provenance(EXTERNAL, name))
 
 
-class Recorder:
-    """Dates the objects that instrumented code meets, and keeps what they held.
+class Tracker:
+    """Knows how old each object is that instrumented code has reached, and what it held.
 
-    An epoch starts at each run-time branch or loop. An object is as old as the oldest one through
-    which it was reached. So whatever was reached from a global, a closure or an argument is from
-    EXTERNAL, and whatever a branch reaches from the variables that it began with is older than it.
+    A generation starts at each run-time branch or loop. An object is as old as the oldest object
+    through which it was reached. So whatever was reached from a global, a closure or an argument
+    is EXTERNAL, and whatever a branch reaches from its initial variables is older than the branch.
     """
 
-    def __init__(self, twin: Callable[[types.FunctionType], Callable[..., Any] | None]) -> None:
-        self.twin = twin
-        """Gives the instrumented form of a function, or None if it has no source."""
-        self.guards: dict[Place, Guard] = {}
-        self.journal: list[Change] = []
-        self.epoch = EXTERNAL + 1
-        self.horizon = EXTERNAL
-        """The epoch of the latest branch. Changes to objects older than it are journalled."""
-        self.stored: set[Place] = set()
-        """The places outside that the trace has set, and whose earlier values it cannot read."""
-        self.initial: dict[Place, Guard] = {}
-        """For each place outside that the trace may have changed, a guard on its first value."""
-        self.bases: dict[Hashable, Any] = {}
-        """By `id`, for the views of an array from outside and for itself: that array."""
-        self.walked: set[tuple[int, bool, bool]] = set()
-        """The objects that have been watched whole since the latest branch, and in which way."""
-        self.deferred: dict[int, tuple[Any, bool]] = {}
-        """Code that may run uninstrumented, to be watched when the trace ends, and if it did."""
+    def __init__(self, instrument: Callable[[FunctionType], FunctionType | None]) -> None:
+        self.instrument = instrument
+        """Gives the instrumented copy of a function, or None if it has no source."""
+        self.guards: dict[LocationKey, Guard] = {}
+        self.mutations: list[tuple[Location, Guard]] = []
+        """What may have been written under a branch, with a guard that holds if it is unchanged."""
+        self.generation = EXTERNAL + 1
+        self.branch_generation = EXTERNAL
+        """That of the latest branch. Writes to older objects are logged in `mutations`."""
+        self.overwritten: set[LocationKey] = set()
+        """The external locations that the trace has set, so that it cannot read the old value."""
+        self.initial_guards: dict[LocationKey, Guard] = {}
+        """For each external location that the trace may have written, a guard on its old value."""
+        self.view_bases: dict[Hashable, object] = {}
+        """An external array, by its own `id` and by those of its views."""
+        self.escaped: set[tuple[int, bool, bool]] = set()
+        """The objects that have escaped since the latest branch, and in which way."""
+        self.deferred: dict[int, tuple[object, bool]] = {}
+        """Code that may run uninstrumented, to be guarded at the end, and whether it has run."""
         self.entered: set[int] = set()
-        """The functions whose twins have run."""
-        self.iterators: dict[int, Any] = {}
-        """Those that are in use, and that something else than their loop refers to."""
-        self.keyed: dict[int, dict[Place, Guard]] = {}
+        """The functions whose instrumented copies have run."""
+        self.iterators: dict[int, object] = {}
+        """The iterators in use that something besides their loop refers to."""
+        self.closure_guards: dict[int, dict[LocationKey, Guard]] = {}
         """For each function that is reached only as an argument, the guards on its closure.
 
-        The signature makes them needless, and they would fail once a loop variable has moved on.
+        The call's key makes them needless, and they would fail once a loop variable has moved on.
         """
         self.draws = Draws()
-        self.ran_unreported = False
+        self.ran_uninstrumented = False
         """Whether a user's function without source has run."""
         self.arguments_escape = False
         """Whether a kernel or host function without source has been given the call's arguments."""
-        self._origins: dict[
-            int, tuple[Provenance, Any]
-        ] = {}  # holding an object keeps its id taken
-        self._journalled: set[Place] = set()
+        # Holding an object keeps its id from reuse.
+        self._tracked: dict[int, tuple[Provenance, object]] = {}
+        self._logged: set[LocationKey] = set()
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
-        """Make this the recorder that instrumented code reports to."""
-        token = recording.set(self)
+        """Make this the tracker that instrumented code reports to."""
+        token = active_tracker.set(self)
         try:
             yield
         finally:
-            recording.reset(token)
+            active_tracker.reset(token)
 
-    def origin(self, value: Any) -> Provenance:
-        """Return the origin of an object. One that has not been met is taken to be new."""
-        if found := self._origins.get(id(value)):
+    def provenance(self, value: object) -> Provenance:
+        """Return the provenance of an object. One that is not tracked is taken to be new."""
+        if found := self._tracked.get(id(value)):
             return found[0]
         if _is_definition(value):
             return Provenance(EXTERNAL, getattr(value, "__name__", ""))
-        return Provenance(self.epoch, "")
+        return Provenance(self.generation, "")
 
-    def has_met(self, value: Any) -> bool:
-        """Return whether an object has been dated."""
-        return id(value) in self._origins
+    def locate(self, owner: object, *part: Hashable) -> Location:
+        """Return the location of a part of `owner`."""
+        return Location((id(owner), *part), self.provenance(owner))
 
-    def meet(self, value: Any, origin: Provenance) -> None:
-        """Note that `value` is at least as old as `origin` says."""
-        if is_inert(value):
+    def is_external(self, value: object) -> bool:
+        """Return whether an object existed before the trace."""
+        return self.provenance(value).generation == EXTERNAL
+
+    def is_tracked(self, value: object) -> bool:
+        """Return whether an object has been given a provenance."""
+        return id(value) in self._tracked
+
+    def track(self, value: object, provenance: Provenance) -> None:
+        """Note that `value` is at least as old as `provenance` says."""
+        if is_stateless(value):
             return
+        is_external = provenance.generation == EXTERNAL
         if _is_definition(value):
-            is_another_route = origin.epoch == EXTERNAL and origin is not self.origin(value)
-            if is_another_route and id(value) in self.keyed:
-                self.guards = self.keyed.pop(id(value)) | self.guards
-            origin = Provenance(EXTERNAL, origin.name)
-        elif author_of_class(type(value)) is Author.OWN and not _leads_outside(value, origin):
+            is_another_route = is_external and provenance is not self.provenance(value)
+            if is_another_route and id(value) in self.closure_guards:
+                self.guards = self.closure_guards.pop(id(value)) | self.guards
+            provenance = Provenance(EXTERNAL, provenance.name)
+        elif not _may_hold_user_state(value, is_external):
             return
-        found = self._origins.get(id(value))
-        if found is None or origin.epoch < found[0].epoch:
-            self._origins[id(value)] = origin, value
-        elif origin.name and not found[0].name:
-            self._origins[id(value)] = found[0]._replace(name=origin.name), value
+        found = self._tracked.get(id(value))
+        if found is None or provenance.generation < found[0].generation:
+            self._tracked[id(value)] = provenance, value
+        elif provenance.name and not found[0].name:
+            self._tracked[id(value)] = found[0]._replace(name=provenance.name), value
 
-    def meet_all(self, values: Iterable[Any], origin: Provenance) -> None:
-        """Like `meet`, and quick for many numbers."""
-        if not all(map(is_stateless_class, set(map(type, values)))):
+    def track_all(self, values: Iterable[object], provenance: Provenance) -> None:
+        """Like `track`, and quick for many numbers."""
+        if not all(map(rules.is_stateless_class, set(map(type, values)))):
             for value in values:
-                self.meet(value, origin)
+                self.track(value, provenance)
 
-    def advance(self, variables: Iterable[tuple[str, Any]]) -> int:
-        """Start an epoch that the objects in `variables` are older than, and return it."""
+    def new_generation(self, variables: Iterable[tuple[str, object]] = ()) -> int:
+        """Start a generation that the objects in `variables` are older than, and return it."""
         for name, value in variables:
-            self.meet(value, Provenance(self.epoch, name))
-        self.epoch += 1
-        return self.epoch
+            if not is_stateless(value):
+                self.track(value, Provenance(self.generation, name))
+        self.generation += 1
+        return self.generation
 
-    def branch(self) -> int:
-        """Journal changes to all that has been met so far. Return where their entries start."""
-        self.horizon = self.advance(())
-        self._journalled.clear()
-        self.walked.clear()
-        return len(self.journal)
+    def enter_branch(self) -> int:
+        """Log writes to all that is tracked so far. Return where in `mutations` they will start."""
+        self.branch_generation = self.new_generation()
+        self._logged.clear()
+        self.escaped.clear()
+        return len(self.mutations)
 
-    def needs_guard(self, place: Place, origin: Provenance) -> bool:
-        """Return whether a read of `place` is the first, and of state from outside."""
-        return origin.epoch == EXTERNAL and place not in self.guards and place not in self.stored
+    def needs_guard(self, location: Location) -> bool:
+        """Return whether a read of `location` is the first, and is of external state."""
+        key, (generation, _) = location
+        return generation == EXTERNAL and key not in self.guards and key not in self.overwritten
 
-    def read(
-        self, place: Place, origin: Provenance, value: Any, guard: Callable[[], Guard]
-    ) -> None:
-        """Note that `value` was read from `place`, in an object of this `origin`."""
-        if self.needs_guard(place, origin):
-            self.guards[place] = guard()
-        if place not in self.stored:
-            self.meet(value, origin)
+    def on_read(self, location: Location, guard: LazyGuard, value: object = None) -> None:
+        """Note that `value` was read from `location`."""
+        if self.needs_guard(location):
+            self.guards[location.key] = guard()
+        if location.key not in self.overwritten:
+            self.track(value, location.provenance)
 
-    def needs_entry(self, place: Place, origin: Provenance) -> bool:
-        """Return whether `may_change` has anything to note."""
-        is_first = origin.epoch == EXTERNAL and place not in self.initial
-        return is_first or (origin.epoch < self.horizon and place not in self._journalled)
+    def cares_about_write(self, location: Location) -> bool:
+        """Return whether `before_write` has anything to note."""
+        key, (generation, _) = location
+        is_first = generation == EXTERNAL and key not in self.initial_guards
+        return is_first or (generation < self.branch_generation and key not in self._logged)
 
-    def may_change(self, place: Place, origin: Provenance, guard: Callable[[], Guard]) -> None:
-        """Note that `place`, in an object of this `origin`, may be about to change."""
-        if not self.needs_entry(place, origin):
+    def before_write(self, location: Location, guard: LazyGuard) -> None:
+        """Note that `location` may be about to change."""
+        if not self.cares_about_write(location):
             return
-        change = Change(place, origin, guard())
-        if origin.epoch == EXTERNAL:
-            self.initial.setdefault(place, change.guard)
-        if origin.epoch < self.horizon:
-            self._journalled.add(place)
-            self.journal.append(change)
+        unchanged = guard()
+        if location.provenance.generation == EXTERNAL:
+            self.initial_guards.setdefault(location.key, unchanged)
+        if location.provenance.generation < self.branch_generation:
+            self._logged.add(location.key)
+            self.mutations.append((location, unchanged))
 
-    def store(self, place: Place, origin: Provenance) -> None:
-        """Note that `place` has been given a value that does not depend on its last."""
-        if origin.epoch == EXTERNAL:
-            self.stored.add(place)
+    def on_overwrite(self, location: Location) -> None:
+        """Note that `location` has been given a value that does not depend on its old one."""
+        if location.provenance.generation == EXTERNAL:
+            self.overwritten.add(location.key)
 
 
-def _is_definition(value: Any) -> bool:
-    """Return whether `value` is a module, a class or a function that no twin has made."""
-    kind = type(value)
-    if kind is types.FunctionType:
+def _is_definition(value: object) -> bool:
+    """Return whether `value` is a module, a class, or a function that uninstrumented code made."""
+    if type(value) is FunctionType:
         return not is_instrumented(value.__code__)
-    return issubclass(kind, type | types.ModuleType)
+    return issubclass(type(value), (type, ModuleType))
 
 
-def _leads_outside(value: Any, origin: Provenance) -> bool:
-    """Return whether one of cute_py's own objects may hold a user's state."""
-    is_record = origin.epoch == EXTERNAL and pytree.is_frozen_dataclass(value)
-    return is_record or is_host_tensor(value) or "__wrapped__" in instance_dict(value)
+def _may_hold_user_state(value: object, is_external: bool) -> bool:
+    """Return True for all but those of cute_py's own objects that lead to nothing of the user's."""
+    if rules.class_category(type(value)) is not Category.INTERNAL or rules.is_host_tensor(value):
+        return True
+    is_external_record = is_external and pytree.is_frozen_dataclass(value)
+    return is_external_record or "__wrapped__" in rules.instance_dict(value)

@@ -1,4 +1,8 @@
-"""Sources that no guard can watch, and sinks that need no watching."""
+"""What libraries read and write besides their arguments.
+
+A volatile input, such as a clock, cannot be guarded, so reading one is refused. A query reads a
+setting, and its guard asks again. An output-only function, such as a logger's, needs no guard.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +12,17 @@ import random
 import re
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from cute_py.dsl.state.trace_rules import (
-    LOGGERS,
-    Author,
-    author_of_class,
-    is_value_class,
-    per_class,
-)
+from cute_py.dsl.state.trace_rules import LOGGERS, is_user_class, is_value_class, per_class
 from cute_py.errors import SourceLine, TraceError
 
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."
 
 
-class Source(NamedTuple):
-    """Something whose next value cannot be told without taking it."""
+class VolatileInput(NamedTuple):
+    """An input whose next value cannot be known without consuming it."""
 
     what: str
     advice: str = _AS_ARGUMENT
@@ -39,26 +37,30 @@ class Source(NamedTuple):
         )
 
 
-RANDOM = Source(
+RANDOM = VolatileInput(
     "random numbers",
     "Draw them before the call, and pass them as an argument. For the same numbers on every call, "
     "make a seeded generator here.",
 )
-CLOCK = Source("a clock")
-FILES = Source(
+CLOCK = VolatileInput("a clock")
+FILES = VolatileInput(
     "a file or the operating system",
     f"{_AS_ARGUMENT} To read it only once, do so in a function with @functools.cache.",
 )
-CONTEXT = Source("all context variables", f"{_AS_ARGUMENT} Or read one variable, with `.get()`.")
-ITERATOR = Source("an iterator that was made outside the trace", f"{_AS_ARGUMENT} Or use a tuple.")
-OPAQUE = Source("an object whose state is hidden in an extension module")
-DEVICE_ARRAY = Source(
+CONTEXT = VolatileInput(
+    "all context variables", f"{_AS_ARGUMENT} Or read one variable, with `.get()`."
+)
+ITERATOR = VolatileInput(
+    "an iterator that was made outside the trace", f"{_AS_ARGUMENT} Or use a tuple."
+)
+OPAQUE = VolatileInput("an object whose state is hidden in an extension module")
+DEVICE_ARRAY = VolatileInput(
     "the elements of an array that is not plain CPU memory",
     "Pass the array as an argument, and read it in the kernel. Or pass `.item()` as an argument.",
 )
 
 # By the module and the qualified name of a function or a class.
-_SOURCES = {
+_INPUTS = {
     RANDOM: r"secrets\..*|uuid\.uuid[1467]|(posix|nt)\.(urandom|getrandom)|random\.SystemRandom.*"
     r"|(numpy|cupy)\.random(\.mtrand|\._\w+)?\.[a-z]\w*(?<!default_rng)(?<!seed)"
     r"|torch\.(\w+\.)?(rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson)",
@@ -81,22 +83,20 @@ _QUERY = re.compile(
     r"|(posix|nt)\.(getcwd|getpid)|_?contextvars\.ContextVar\.get"
     r"|(genericpath|pathlib)\.[\w.]*(exists|is_?file|is_?dir)"
 )
-_SINK = re.compile(
+_OUTPUT_ONLY = re.compile(
     r"builtins\.(print|breakpoint)|time\.sleep|(logging|_?warnings|_py_warnings|pprint|traceback"
     r"|pdb|tqdm|IPython|ipykernel|threading|_thread|concurrent)\..*(?<!\._local)"
     r"|_?io\.\w+\.(write|writelines|flush|close)|_?queue\.\w+\.put\w*"
     rf"|({'|'.join(LOGGERS)})\..*"
 )
 # Python's own types show their state. Those of the others only describe arrays or schemas.
-_TRANSPARENT = (
-    *("builtins", "types", "collections", "weakref", "_thread"),
-    *("numpy", "torch", "jaxlib", "pydantic_core"),
-)
+_PYTHON_TYPES = ("builtins", "types", "collections", "weakref", "_thread")
+_TRANSPARENT = (*_PYTHON_TYPES, "numpy", "torch", "jaxlib", "pydantic_core")
 _DATES = re.compile(r"numpy\.datetime64|pandas\.[\w.]*(Timestamp|to_datetime)")
 _SEEDABLE = re.compile(r"random\.Random|numpy\.random\.[\w.]*(default_rng|RandomState)")
 
 
-def full_name(function: Any) -> str:
+def full_name(function: object) -> str:
     """Return the module and the qualified name of a library's function, method or class."""
     module = getattr(function, "__module__", None)
     name = getattr(function, "__qualname__", "")
@@ -110,17 +110,19 @@ def full_name(function: Any) -> str:
 
 
 @functools.lru_cache(1024)
-def _source_named(name: str) -> Source | None:
-    return next((x for x, pattern in _SOURCES.items() if re.fullmatch(pattern, name)), None)
+def _input_named(name: str) -> VolatileInput | None:
+    return next((x for x, pattern in _INPUTS.items() if re.fullmatch(pattern, name)), None)
 
 
-def source_called(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Source | None:
-    """Return what a call of the library's function with this full name reads, if it is such."""
+def input_of_call(
+    name: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> VolatileInput | None:
+    """Return the volatile input that the library's function with this full name reads, if any."""
     if _SEEDABLE.fullmatch(name):
         return None if any(x is not None for x in (*args, *kwargs.values())) else RANDOM
     if any(type(x) is str and x in ("now", "today") for x in args) and _DATES.fullmatch(name):
         return CLOCK
-    source = _source_named(name)
+    source = _input_named(name)
     if source is FILES and name.endswith(".open"):
         mode = kwargs.get("mode", args[1] if len(args) > 1 else "r")
         return None if isinstance(mode, str) and not {"r", "+"} & set(mode) else FILES
@@ -129,19 +131,19 @@ def source_called(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> S
     return None if source is RANDOM and kwargs.get("generator") is not None else source
 
 
-def source_in(value: Any) -> Source | None:
-    """Return what an object from outside the trace is, if its state cannot be seen."""
+def input_in(value: object) -> VolatileInput | None:
+    """Return the volatile input that an external object is, if its state cannot be seen."""
     kind = type(value)
-    if isinstance(value, random.Random) or _is_generator_of_numbers(kind):
+    if isinstance(value, random.Random) or _is_random_generator(kind):
         return RANDOM
     if isinstance(value, io.IOBase):
         return FILES
-    if isinstance(value, Iterator) and author_of_class(kind) is not Author.USER:
+    if isinstance(value, Iterator) and not is_user_class(kind):
         return ITERATOR
     return OPAQUE if _is_opaque(kind) and not callable(value) else None
 
 
-def _is_generator_of_numbers(kind: type) -> bool:
+def _is_random_generator(kind: type) -> bool:
     is_torch_generator = kind is getattr(sys.modules.get("torch"), "Generator", None)
     return is_torch_generator or kind.__module__.startswith(("numpy.random", "cupy.random"))
 
@@ -149,7 +151,7 @@ def _is_generator_of_numbers(kind: type) -> bool:
 def _is_opaque(kind: type) -> bool:
     """Return whether a class is written in C, and has methods that may read what it hides."""
     base = getattr(kind.__new__, "__self__", object)
-    if not isinstance(base, type) or is_value_class(kind) or is_sink_class(base):
+    if not isinstance(base, type) or is_value_class(kind) or is_output_only_class(base):
         return False
     return base.__module__.partition(".")[0] not in _TRANSPARENT
 
@@ -161,12 +163,44 @@ def is_query(name: str) -> bool:
 
 
 @functools.lru_cache(1024)
-def is_sink(name: str) -> bool:
+def is_output_only(name: str) -> bool:
     """Return whether a library's function or class only logs, prints or synchronises."""
-    return _SINK.fullmatch(name) is not None
+    return _OUTPUT_ONLY.fullmatch(name) is not None
 
 
 @per_class
-def is_sink_class(kind: type) -> bool:
+def is_output_only_class(kind: type) -> bool:
     """Return whether the state of a class's instances is that of logs, locks and the like."""
-    return any(is_sink(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
+    return any(is_output_only(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
+
+
+def count_described(name: str, count: int) -> int:
+    """Return of how many of its `count` first arguments a function reads just shape and type."""
+    if name.endswith((".is_tensor", ".finfo", ".iinfo", ".result_type")):
+        return count
+    return 1 if name.endswith("_like") else 0
+
+
+def hidden_settings(package: str) -> tuple[Callable[[], object], ...]:
+    """Return a query for each setting that any function of a package may read."""
+    if package == "torch":
+        return sys.modules["torch"].get_default_dtype, _cpu_autocast
+    if package in ("decimal", "_decimal"):
+        return (_decimal_context,)
+    return (_mpmath_precision,) if package == "mpmath" else ()
+
+
+def _cpu_autocast() -> object:
+    torch = sys.modules["torch"]
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+def _decimal_context() -> object:
+    """Return all that results depend on. The flags only record what has happened."""
+    context = sys.modules["decimal"].getcontext()
+    limits = context.Emin, context.Emax, context.clamp
+    return context.prec, context.rounding, *limits, context.capitals, *context.traps.values()
+
+
+def _mpmath_precision() -> object:
+    return sys.modules["mpmath"].mp.prec

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from cute_py.dsl import Parts, Value, flatten_one_level
+from cute_py.dsl import CONTAINERS, Value
 from cute_py.ir import Expr
 from cute_py.runtime.arrays import as_result
 from cute_py.runtime.codegen import Writer
@@ -13,14 +12,14 @@ from cute_py.runtime.marshalling import described
 from cute_py.runtime.plan.host_trace import HostBuffer
 from cute_py.tensor import DType, Memory, Strided, Tensor
 
-Maker = Callable[[Sequence[Any], list[Any], tuple[Any, ...]], Any]
+Maker = Callable[[Sequence[object], Sequence[object], Sequence[object]], object]
 """Takes a call's arrays as given and as described, and the numbers that the result holds."""
 
 
 class Result:
-    """The recipe of a return value."""
+    """A traced return value, as a recipe that each call follows."""
 
-    def __init__(self, traced: Any, wholes: list[Tensor]) -> None:
+    def __init__(self, traced: object, wholes: list[Tensor]) -> None:
         self._is_none = traced is None
         self._expressions: list[Expr] = []
         self._slots = {id(tensor): slot for slot, tensor in enumerate(wholes)}
@@ -35,7 +34,7 @@ class Result:
             return f"arrays[{self._slot}]"
         return f"{code.constant(self._make)}(given, arrays, ({code.listed(self._expressions)}))"
 
-    def _maker(self, traced: Any) -> Maker:
+    def _maker(self, traced: object) -> Maker:
         if id(traced) in self._slots:
             slot = self._slots[id(traced)]
             return lambda given, arrays, _: _whole_array(given, arrays, slot)
@@ -45,17 +44,12 @@ class Result:
             position = len(self._expressions)
             self._expressions.append(traced.expr)
             return lambda given, arrays, numbers: numbers[position]
-        apart = _take_apart(traced)
-        if apart is None:
+        node = CONTAINERS.flatten_one_level(traced)
+        if node is None:
             return lambda given, arrays, numbers: traced
-        makers, rebuild = [self._maker(part) for part in apart[0]], apart[1]
-        return lambda *call: rebuild([make(*call) for make in makers])
-
-
-def _take_apart(value: Any) -> Parts | None:
-    if isinstance(value, dict):
-        return list(value.items()), dict
-    return (value, list) if isinstance(value, list) else flatten_one_level(value)
+        children, unflatten = node
+        makers = [self._maker(child) for child in children]
+        return lambda *call: unflatten([make(*call) for make in makers])
 
 
 def _memory(array: Strided, dtype: DType) -> Memory:
@@ -63,8 +57,9 @@ def _memory(array: Strided, dtype: DType) -> Memory:
     return memory if dtype is array.dtype else memory.recast(dtype)
 
 
-def _whole_array(given: Sequence[Any], arrays: list[Any], slot: int) -> Any:
+def _whole_array(given: Sequence[object], arrays: Sequence[object], slot: int) -> object:
     """Return an argument as it was given, and an allocation as the same kind of array."""
     if slot < len(given):
         return given[slot]
-    return as_result(arrays[slot], given[0]) if isinstance(arrays[slot], Strided) else arrays[slot]
+    array = arrays[slot]
+    return as_result(array, given[0]) if isinstance(array, Strided) else array
