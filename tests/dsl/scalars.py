@@ -6,8 +6,8 @@ from fractions import Fraction
 import numpy as np
 
 import cute_py as cute
-from cute_py.dsl.values import as_expr, typed
-from cute_py.ir.expr import Const
+from cute_py.dsl import as_expr, typed
+from cute_py.ir import Const
 from tests.devices import run
 
 # The bits of the mantissa, and the least exponent of a normal number.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.tensor.dtypes import ALL_DTYPES
+from cute_py.tensor import ALL_DTYPES
 from tests.devices import DEVICES
 from tests.dsl.scalars import converted, differences, results
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ir import simplify
-from cute_py.ir.expr import Facts, Op
+from cute_py.ir import Facts, Op, simplify
 from tests.devices import on_each_device, run
 
 WARP = 32

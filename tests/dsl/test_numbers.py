@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.dsl.values import as_expr, typed
+from cute_py.dsl import as_expr, typed
 from tests.devices import on_each_device, run
 
 folded_or_not = pytest.mark.parametrize("folded", [False, True], ids=["run_time", "folded"])

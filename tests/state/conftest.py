@@ -3,8 +3,6 @@ import types
 
 import pytest
 
-from tests.runtime.conftest import traces  # noqa: F401
-
 
 @pytest.fixture
 def settings(monkeypatch):

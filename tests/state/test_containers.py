@@ -138,3 +138,9 @@ def test_objects_of_the_standard_library():
         event.set,
         lambda: setitem(mode, 0, type(mode[0]).FAST),
     )
+
+
+def test_a_slice_whose_bound_is_an_array():
+    sizes = [1, 2, 4]
+    count = np.array(2)
+    assert_follows(lambda: sum(sizes[:count]), lambda: count.fill(3), lambda: setitem(sizes, 0, 8))

@@ -323,7 +323,8 @@ def test_functions_that_ready_kernels_are_given(set_rate):
         set_rate()
 
 
-def test_tile_kernels_and_host_functions(traces):
+def test_tile_kernels_and_host_functions():
+    traces = []
     plan = types.SimpleNamespace(shape=[4], gain=2, grid=[1])
 
     @tile.kernel
@@ -333,6 +334,7 @@ def test_tile_kernels_and_host_functions(traces):
 
     @cute.jit
     def host(x):
+        traces.append(None)
         scale.launch(x, grid=plan.grid)
         return x
 
@@ -355,7 +357,9 @@ def test_attributes_of_enum_members_and_of_functions():
         assert width_of(np.ones(1), activation) == width
 
 
-def test_a_method_that_a_tensor_maps_depends_on_what_it_reads(traces):
+def test_a_method_that_a_tensor_maps_depends_on_what_it_reads():
+    traces = []
+
     class Layer:
         slope, steps = 1, []
 
@@ -366,6 +370,7 @@ def test_a_method_that_a_tensor_maps_depends_on_what_it_reads(traces):
 
     @cute.kernel
     def kernel(x):
+        traces.append(None)
         x[0] = cute.local_tile(x, 2, 0).load().map(layer.activate)[0]
 
     for layer.slope in (1, 1, 3):

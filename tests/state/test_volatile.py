@@ -13,6 +13,7 @@ import random
 import re
 import secrets
 import statistics
+import sys
 import threading
 import time
 import warnings
@@ -22,7 +23,6 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.dsl.state import randomness
 from tests.state.programs import (
     Program,
     assert_follows,
@@ -99,7 +99,7 @@ def scipy():
     "read", [sample_of_statistics, sample_of_scipy, sample_of_a_held_generator]
 )
 def test_a_draw_inside_a_library_is_refused_at_the_users_line(monkeypatch, scipy, read):
-    monkeypatch.setattr(randomness, "_is_only_thread", lambda: True)  # pytest may have its own
+    monkeypatch.setattr(sys, "_current_frames", lambda: {0: None})  # hides pytest's own threads
     with pytest.raises(cute.TraceError, match="reads random numbers") as caught:
         Program(read)()
     assert caught.value.line == (__file__, read.__code__.co_firstlineno + 1)
