@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from cute_py.analysis.numeric_layout import Numeric, integers_of, numeric, require_ints
-from cute_py.analysis.transactions import LANES, MATRIX_ROWS, WIDTHS, Ints, Mask
+from cute_py.analysis.transactions import WIDTHS, Ints, Mask
 from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
+from cute_py.hardware import WARP_SIZE
 from cute_py.layout import (
     ComposedLayout,
     Layout,
@@ -78,7 +79,8 @@ def warp_accesses(
     """Return what `access` does to `memory` in `space`, and refuse vectors that fall apart."""
     threads, tiler = _ownership(access, operation)
     function, dtype = numeric(memory, operation), element_type(access, memory, dtype, operation)
-    rows, load = None, not store
+    load = not store
+    addressing = np.ones(WARP_SIZE, bool)
     if isinstance(access, TiledCopy):
         atom = access.atom
         if atom.spaces is not None and space not in atom.spaces:
@@ -92,8 +94,7 @@ def warp_accesses(
                 "Leave `vector` out, or use another atom.",
             )
         threads, vector = operand_layout(access, side), size(side, 1)
-        if atom.instruction is not None and atom.instruction.family in ("ldmatrix", "stmatrix"):
-            rows = MATRIX_ROWS * atom.instruction.options["count"]
+        addressing = _addressing_lanes(side)
     offsets, active = _elements(threads, tiler, memory, operation)
     vector = 1 if vector is None else as_integer(vector, "`vector`")
     lengths = _vector_lengths(offsets.shape[-1], memory, dtype)
@@ -102,10 +103,9 @@ def warp_accesses(
             f"{access} cannot move {vector} elements of {dtype} at once in {memory}",
             f"Its values per thread, the alignment and the 16-byte limit allow {lengths}.",
         )
-    offsets, active = _by_warp(offsets, vector), _by_warp(active, vector)
-    if rows is not None:
-        active[:, rows:] = False
-    result = WarpAccesses(offsets, active, -(-size(threads, 0) // LANES), dtype, load)
+    offsets = _by_warp(offsets, vector)
+    active = _by_warp(active, vector) & addressing[:, None]
+    result = WarpAccesses(offsets, active, -(-size(threads, 0) // WARP_SIZE), dtype, load)
     _require_whole(result, function)
     return result
 
@@ -218,11 +218,18 @@ def _tiled(in_tile: Ints, tiler: _Tiler, function: Numeric) -> tuple[Ints, Mask]
     return indices * active, active
 
 
+def _addressing_lanes(atom_layout: Layout) -> Mask:
+    """Mark the lanes whose addresses count. One that repeats another lane of its atom is idle."""
+    threads = np.arange(size(atom_layout, 0))
+    starts = np.broadcast_to(atom_layout(threads), threads.shape)
+    return np.resize(np.isin(threads, np.unique(starts, return_index=True)[1]), WARP_SIZE)
+
+
 def _by_warp(array: Any, vector: int) -> Any:
     """Turn (thread, tile, value) into (instruction, lane, element), filling the last warp."""
-    array = np.pad(array, ((0, -len(array) % LANES), (0, 0), (0, 0)))
-    array = array.reshape(len(array) // LANES, LANES, -1, vector)
-    return array.swapaxes(1, 2).reshape(-1, LANES, vector)
+    array = np.pad(array, ((0, -len(array) % WARP_SIZE), (0, 0), (0, 0)))
+    array = array.reshape(len(array) // WARP_SIZE, WARP_SIZE, -1, vector)
+    return array.swapaxes(1, 2).reshape(-1, WARP_SIZE, vector)
 
 
 def _broken(offsets: Ints, active: Mask) -> Mask:
@@ -237,7 +244,7 @@ def _require_whole(accesses: WarpAccesses, function: Numeric) -> None:
         problem = f"has the offsets {offsets}, which are not contiguous and aligned"
         if not accesses.active[instruction, lane].all():
             problem = "lies partly out of bounds"
-        thread = accesses.locate(instruction)[0] * LANES + lane
+        thread = accesses.locate(instruction)[0] * WARP_SIZE + lane
         raise LayoutError(
             f"in {function}, a {accesses.width}-byte vector of thread {thread} {problem}",
             "Change the memory's layout, or narrow the access: widest_vector tells what is safe.",

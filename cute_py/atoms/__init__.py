@@ -43,12 +43,17 @@ from cute_py.atoms.custom.user_ptx import (
 )
 from cute_py.atoms.debug import printf as printf
 from cute_py.atoms.debug.breakpoint import (
-    BREAKPOINT as BREAKPOINT,
     Stop as Stop,
     StoppedThread as StoppedThread,
     breakpoint_at as breakpoint_at,
 )
 from cute_py.atoms.debug.trap import TRAP as TRAP, assert_fail as assert_fail
+from cute_py.atoms.effects import (
+    MEMORY_SPACES as MEMORY_SPACES,
+    PURE as PURE,
+    Effects,
+    Proxy as Proxy,
+)
 from cute_py.atoms.instruction import LIST_ITEM as LIST_ITEM, Instruction as Instruction
 from cute_py.atoms.mma import sparse_mma as sparse_mma, wgmma as wgmma
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom as RegisterMmaAtom
@@ -82,6 +87,7 @@ from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_ent
 
 __all__ = [
     "CopyAtom",
+    "Effects",
     "MmaAtom",
     "async_copy",
     "by_name",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from cute_py.atoms.effects import ANYTHING, Effects
 from cute_py.hardware import OLDEST, Requirement
 
 LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
@@ -21,7 +22,7 @@ class Instruction:
     In `ptx`, `$x` stands for operand x: a register, a braced list of registers for a fragment, a
     predicate for a bool, or the register that holds an address. `$x[i]` is one register of a
     list. Operands are only read unless they are among `outputs` (written) or `updates` (read and
-    written).
+    written). With no PTX, it is for the simulator alone.
     """
 
     family: str
@@ -33,16 +34,19 @@ class Instruction:
     requires: Requirement = OLDEST
     variant: str = ""
     """Tells the members of a family apart in names."""
-    pure: bool = False
-    """Whether it only computes from one thread's registers, so that it may be moved or dropped."""
-    opaque: bool = False
-    """Whether it may have effects that its operands do not show, as through a raw address."""
+    effects: Effects = ANYTHING
     until: str = ""
     """A predicate that the PTX sets, and until which it is repeated.
 
     A loop inside the PTX would do too, but the assembler then keeps what surrounds it out of the
     uniform registers.
     """
+    forwards: str = ""
+    """An operand that its one result equals, if it is only a hint to the assembler."""
+    updates_if: str = ""
+    """A bool operand. Where it is false, `updates` are written without being read."""
+    may_ignore_operands: bool = False
+    """Whether it is no mistake to give it registers that hold no value yet."""
 
     @property
     def name(self) -> str:

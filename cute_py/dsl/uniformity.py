@@ -7,7 +7,6 @@ election, an atomic) through expressions, registers, instructions and control fl
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,7 +33,6 @@ from cute_py.ir import (
 )
 from cute_py.tensor import Tensor, plain_layout
 
-_OWN_REGISTERS = re.compile(r"%(tid|laneid|lanemask|warpid)|\b(atom|elect)\.")
 _WAY_OUT = "If the threads do agree, say so with `cute.assume(value, uniform=True)`."
 
 
@@ -175,10 +173,7 @@ class _Differences:
     def _call(self, call: Call, differs: bool, is_parted: bool) -> None:
         instruction = call.instruction
         differs |= any(registers in self._found for registers in call.storage())
-        if instruction.family == "atomic":
-            differs |= instruction.options["operation"] != "ld"
-        elif instruction.family in ("elect", "inline_ptx"):
-            differs |= bool(_OWN_REGISTERS.search(instruction.ptx))
+        differs |= not instruction.effects.uniform
         if differs:
             self._add(*call.results())
         if differs or is_parted:

@@ -75,6 +75,8 @@ from cute_py.ir.statements import (
     Read as Read,
     Statement,
     Write as Write,
+    calls_in as calls_in,
+    may_exit as may_exit,
     walk,
 )
 from cute_py.ir.verifier import verify as verify
@@ -113,7 +115,7 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement], Sequence[Statement] | No
     ...     return statement.then if isinstance(statement, ir.If) else None
     >>> def simplify(kernel: ir.Kernel):
     ...     ir.rewrite(kernel, run_once)
-    ...     print([x.instruction.family for x in ir.walk(kernel.body) if isinstance(x, ir.Call)])
+    ...     print([x.instruction.name for x in ir.walk(kernel.body) if isinstance(x, ir.Call)])
     ...     print("range(0, 1, 1)" in ir.listing(kernel))
     >>> @cute.kernel(passes=[simplify])
     ... def fill(x, count, is_wanted):
@@ -122,7 +124,7 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement], Sequence[Statement] | No
     ...             x[i] = 7
     >>> x = np.zeros(3, np.int32)
     >>> fill.launch(x, 3, False, grid=1, block=1)
-    ['store']
+    ['store_global_s32']
     True
     >>> x.tolist()
     [7, 0, 0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cute_py.atoms import TensorMapFormat
+from cute_py.hardware import Space
 from cute_py.ir.expr import Expr, Facts, Input, Parameter, now
 from cute_py.layout import ComposedLayout, Layout
 from cute_py.tensor import DType, int32
@@ -61,6 +62,11 @@ class Address:
     buffer: GlobalBuffer | SharedBuffer
     dtype: DType
     offset: Expr
+
+    @property
+    def space(self) -> Space:
+        """Where the buffer is."""
+        return Space.GLOBAL if isinstance(self.buffer, GlobalBuffer) else Space.SHARED
 
 
 @dataclass(frozen=True)

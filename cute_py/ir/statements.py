@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, get_args
 
-from cute_py.atoms import Instruction
+from cute_py.atoms import MEMORY_SPACES, Instruction, Proxy
 from cute_py.errors import SimulationError, SourceLine
+from cute_py.hardware import Space
 from cute_py.ir.expr import Expr, Symbol
 from cute_py.ir.operands import (
     Address,
     Fragment,
+    GlobalBuffer,
     KernelParameter,
     Named,
     Operand,
     Registers,
     SharedBuffer,
+    TensorMap,
 )
 
 
@@ -95,6 +98,24 @@ class Write(Statement):
         return [self.registers]
 
 
+class MemoryEffect(NamedTuple):
+    """A read or a write that a `Call` may make."""
+
+    buffer: GlobalBuffer | SharedBuffer | TensorMap | None
+    """None if it may be anywhere in `space`, as through a raw address."""
+    space: Space
+    proxy: Proxy
+    writes: bool
+
+
+_ANY_MEMORY_EFFECT = [
+    MemoryEffect(None, space, proxy, writes)
+    for space in MEMORY_SPACES
+    for proxy in get_args(Proxy)
+    for writes in (False, True)
+]
+
+
 @dataclass(eq=False)
 class Call(Statement):
     """Execute an instruction, in the threads where `guard` holds. Elsewhere results are zero."""
@@ -120,6 +141,28 @@ class Call(Statement):
 
     def storage(self) -> list[Registers]:
         return [x.registers for x in self.operands.values() if isinstance(x, Fragment)]
+
+    def written_storage(self) -> list[Registers]:
+        """Return the registers that it writes."""
+        names = (*self.instruction.outputs, *self.instruction.updates)
+        written = (self.operands[name] for name in names)
+        return [x.registers for x in written if isinstance(x, Fragment)]
+
+    def memory_effects(self) -> list[MemoryEffect]:
+        """Return the accesses of its instruction, with the buffers that its operands point into."""
+        effects = self.instruction.effects
+        found = list(_ANY_MEMORY_EFFECT) if effects.opaque else []
+        for writes, spaces in ((False, effects.reads), (True, effects.writes)):
+            for name, space in spaces.items():
+                found.append(MemoryEffect(self.buffer_of(name), space, effects.proxy, writes))
+        return found
+
+    def buffer_of(self, name: str) -> GlobalBuffer | SharedBuffer | TensorMap | None:
+        """Return the memory that an operand points into, if that is known."""
+        operand = self.operands.get(name)
+        if isinstance(operand, Address):
+            return operand.buffer
+        return operand if isinstance(operand, TensorMap) else None
 
 
 @dataclass(eq=False)
@@ -251,6 +294,18 @@ def walk(body: list[Statement]) -> Iterator[Statement]:
         yield statement
         for nested in statement.bodies:
             yield from walk(nested)
+
+
+def calls_in(body: list[Statement]) -> Iterator[Call]:
+    """Yield the `Call`s of `body`, nested ones too."""
+    return (statement for statement in walk(body) if isinstance(statement, Call))
+
+
+def may_exit(body: list[Statement]) -> bool:
+    """Return whether an `Exit` may jump out of `body`."""
+    statements = list(walk(body))
+    inner = {x.label for x in statements if isinstance(x, Labelled)}
+    return any(isinstance(x, Exit) and x.label not in inner for x in statements)
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ class Counts:
     ideal_wavefronts: int = 0
     """The same without bank conflicts."""
     other_wavefronts: int = 0
-    """Of `cp.async`, atomics, custom copies and accesses to other blocks, taken as plain ones."""
+    """Of `cp.async`, atomics, copies of unstated effects and accesses to other blocks."""
     ideal_other_wavefronts: int = 0
     sectors: int = 0
     """The 32-byte sectors of global memory that each instruction touches."""

@@ -1,5 +1,6 @@
 """Short ways to write IR by hand."""
 
+from cute_py.atoms import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.ir.expr import Const, Expr, Facts, Symbol
 from cute_py.ir.operands import Fragment
@@ -10,7 +11,7 @@ from cute_py.ir.statements import Call, For, ForEach, Kernel, Label
 from cute_py.ir.verifier import verify
 from cute_py.tensor.dtypes import int32
 
-RECORD = Instruction("record", "mov.b32 _, $value;")
+RECORD = Instruction("record", "mov.b32 _, $value;", effects=Effects())
 
 
 def number(value):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cute_py.atoms import Effects
 from cute_py.atoms.mma import wgmma
 from cute_py.atoms.sync import warp
 from cute_py.ir.expr import Facts, Parameter, Symbol
@@ -11,7 +12,6 @@ from cute_py.ir.passes.dependent_launch import wait_for_previous
 from cute_py.ir.printer import format_kernel
 from cute_py.ir.statements import (
     Block,
-    Call,
     Check,
     Declare,
     Exit,
@@ -128,9 +128,14 @@ def test_a_division_leaves_a_loop_only_if_it_cannot_be_by_zero():
     assert "//" not in first_line(op("max", N, 0))
 
 
+def read(memory, family="record", **effects):
+    effects = Effects(reads={"value": "global"}, **effects)
+    return call(replace(RECORD, family=family, effects=effects), value=Address(memory, int32, N))
+
+
 def test_an_overlapping_kernel_waits_just_before_it_needs_global_memory():
     memory = GlobalBuffer("x", int32)
-    touch = If(FLAG, [record(2), record(Address(memory, int32, N))], [])
+    touch = If(FLAG, [record(2), read(memory)], [])
     lines = listing(wait_for_previous([Group([record(1), touch]), record(3)]), [*INPUTS, memory])
     assert lines[:3] == ["record(value=1)", "follow_previous()", "if flag:"]
     assert lines.count("follow_previous()") == 1
@@ -138,19 +143,19 @@ def test_an_overlapping_kernel_waits_just_before_it_needs_global_memory():
 
 def test_an_overlapping_kernel_waits_before_any_thread_returns():
     end, memory = Label("returned"), GlobalBuffer("x", int32)
-    body = [Block(end, [If(FLAG, [Exit(end)], []), record(Address(memory, int32, N))])]
+    body = [Block(end, [If(FLAG, [Exit(end)], []), read(memory)])]
     lines = [line.strip() for line in listing(wait_for_previous(body), [*INPUTS, memory])]
     assert lines.index("follow_previous()") + 1 == lines.index("if flag:")
 
 
 def test_a_producer_waits_in_its_own_branch_and_every_other_path_waits_too():
     memory = GlobalBuffer("x", int32)
-    load = Call(replace(RECORD, family="tma_load"), {"value": Address(memory, int32, N)})
+    load = read(memory, "bulk_load", completion="mbarrier")
     producer = If(op("lt", N, 1), [record(1), load], [])
     body = [If(FLAG, [producer], [record(2)]), record(3)]
     lines = [line.strip() for line in listing(wait_for_previous(body), [*INPUTS, memory])]
     assert [line.partition("(")[0] for line in lines] == [
-        *("if flag:", "if n < 1:", "record", "follow_previous", "tma_load"),
+        *("if flag:", "if n < 1:", "record", "follow_previous", "bulk_load"),
         *("else:", "follow_previous"),
         *("else:", "record", "follow_previous"),
         "record",

@@ -10,6 +10,7 @@ from typing import Any
 from cute_py.atoms.instruction import Instruction
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
+from cute_py.hardware import Space
 from cute_py.layout import Layout, size
 from cute_py.tensor import DType
 
@@ -33,7 +34,7 @@ class CopyAtom(Drawn):
     layout_src: Layout
     layout_dst: Layout
     layout_ref: Layout
-    spaces: tuple[str, str] | None = None
+    spaces: tuple[Space, Space] | None = None
     """Where the source and the destination must be, or None for plain loads and stores."""
     instruction: Instruction | None = None
 
@@ -58,7 +59,7 @@ def one_thread_atom(
     name: str,
     dtype: DType,
     bits: int,
-    spaces: tuple[str, str] | None = None,
+    spaces: tuple[Space, Space] | None = None,
     instruction: Instruction | None = None,
 ) -> CopyAtom:
     """Return an atom in which one thread moves `bits` contiguous bits."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from cute_py.atoms.copy.load_store import memory_instruction
+from cute_py.atoms.copy.load_store import in_space
+from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES, OLDEST, has_feature
+from cute_py.hardware import FEATURES, OLDEST, Space, has_feature
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
 
 SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
@@ -23,16 +24,18 @@ def supports(operation: str, dtype: DType) -> bool:
     return dtype.is_integer and dtype.bits >= 32
 
 
-def widest(operation: str, dtype: DType, space: str, arch: str) -> int:
+def widest(operation: str, dtype: DType, space: Space, arch: str) -> int:
     """Return the most elements that one instruction updates. Each is atomic by itself."""
     if operation != "add" or dtype not in (float16, bfloat16, float32):
         return 1
-    return (16 if space == "global" and has_feature(arch, "vector_atomics") else 4) // dtype.bytes
+    return (
+        16 if space == Space.GLOBAL and has_feature(arch, "vector_atomics") else 4
+    ) // dtype.bytes
 
 
 @functools.cache
 def atomic(
-    operation: str, space: str, dtype: DType, count: int, order: str, scope: str, fetch: bool
+    operation: str, space: Space, dtype: DType, count: int, order: str, scope: str, fetch: bool
 ) -> Instruction:
     """Apply `operation` with `value` to `count` elements at `address`.
 
@@ -48,15 +51,23 @@ def atomic(
     is_new = scope == "cluster" or count * dtype.bytes > max(4, dtype.bytes)
     is_new |= operation == "add" and dtype is bfloat16
     name = opcode if opcode == operation else f"{opcode}_{operation}"
-    return memory_instruction(
+    effects = Effects(
+        reads={} if operation == "st" else {"address": space},
+        writes={} if operation == "ld" else {"address": space},
+        atomic=True,
+        orders_memory=order != "relaxed",
+        uniform=operation == "ld",  # each update sees the one before it
+    )
+    instruction = Instruction(
         "atomic",
         f"{opcode}.{order}.{SCOPES[scope]}.$space.{suffix} {', '.join(operands)};",
-        space,
         {"operation": operation, "dtype": dtype, "count": count, "order": order, "scope": scope},
         outputs=("old",) * fetch,
         requires=FEATURES["vector_atomics"] if is_new else OLDEST,
         variant=f"{name}_{space}_{dtype.short}{f'x{count}' * (count > 1)}_{order}_{scope}",
+        effects=effects,
     )
+    return in_space(instruction, space)
 
 
 def can_skip_fetch(operation: str, order: str) -> bool:
@@ -85,4 +96,5 @@ def fence(order: str, scope: str) -> Instruction:
         {"order": order, "scope": scope},
         requires=FEATURES["clusters"] if scope == "cluster" else OLDEST,
         variant=f"{order}_{scope}",
+        effects=FENCE,
     )

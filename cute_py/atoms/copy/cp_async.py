@@ -6,12 +6,15 @@ import functools
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
+from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 from cute_py.tensor import as_dtype
 
-COMMIT = Instruction("cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"])
+COMMIT = Instruction(
+    "cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"], effects=FENCE
+)
 
 
 def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> CopyAtom:
@@ -34,7 +37,7 @@ def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> 
             "Copy 128 bits, or leave out `cache_in_l1`.",
         )
     name = f"SM80_CP_ASYNC_CACHE{'ALWAYS' if in_l1 else 'GLOBAL'}<uint{bits}_t>"
-    return one_thread_atom(name, dtype, bits, ("global", "shared"), _copy(bits // 8, in_l1))
+    return one_thread_atom(name, dtype, bits, (Space.GLOBAL, Space.SHARED), _copy(bits // 8, in_l1))
 
 
 @functools.cache
@@ -46,6 +49,9 @@ def _copy(size: int, in_l1: bool) -> Instruction:
         {"bytes": size},
         requires=FEATURES["cp_async"],
         variant=str(size),
+        effects=Effects(
+            reads={"src": Space.GLOBAL}, writes={"dst": Space.SHARED}, completion="cp_async_group"
+        ),
     )
 
 
@@ -58,4 +64,5 @@ def wait(pending: int) -> Instruction:
         {"pending": pending},
         requires=FEATURES["cp_async"],
         variant=str(pending),
+        effects=Effects(waits_for="cp_async_group", pending=pending),
     )

@@ -6,9 +6,10 @@ import functools
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 from cute_py.layout import Layout, upcast
 from cute_py.tensor import DType, as_dtype
 
@@ -37,17 +38,16 @@ def stmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
 
 @functools.cache
 def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
-    family = "ldmatrix" if loads else "stmatrix"
     if dtype.bits > 32 or dtype.kind == "bool" or (transpose and dtype.bits != 16):
         allowed = "16-bit elements when it transposes" if transpose else "numbers of up to 32 bits"
-        raise LayoutError(f"{family} moves {allowed}, not {dtype}")
+        raise LayoutError(f"{'ldmatrix' if loads else 'stmatrix'} moves {allowed}, not {dtype}")
     rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))
-    instruction = _instruction(family, count, transpose)
+    instruction = _instruction(count, transpose, loads)
     form = f"U16x{2 * count}_{{}}_T" if transpose else f"U32x{count}_{{}}_N"
     if loads:
-        name, spaces = "SM75_" + form.format("LDSM"), ("shared", "register")
+        name, spaces = "SM75_" + form.format("LDSM"), (Space.SHARED, Space.REGISTER)
         return CopyAtom(name, dtype, Layout(32), rows, registers, registers, spaces, instruction)
-    name, spaces = "SM90_" + form.format("STSM"), ("register", "shared")
+    name, spaces = "SM90_" + form.format("STSM"), (Space.REGISTER, Space.SHARED)
     return CopyAtom(name, dtype, Layout(32), registers, rows, registers, spaces, instruction)
 
 
@@ -65,12 +65,25 @@ def _bit_layouts(count: int, transpose: bool) -> tuple[Layout, Layout]:
     return rows, Layout((32, (32, count)), (32, (1, 1024)))
 
 
-def _instruction(family: str, count: int, transpose: bool) -> Instruction:
-    mnemonic = f"{family}.sync.aligned.x{count}{'.trans' * transpose}.m8n8.shared.b16"
+def _instruction(count: int, transpose: bool, loads: bool) -> Instruction:
+    form = f"sync.aligned.x{count}{'.trans' if transpose else ''}.m8n8.shared.b16"
     options = {"count": count, "transpose": transpose}
-    variant = f"x{count}{'_transposed' * transpose}"
-    if family == "ldmatrix":
-        ptx = f"{mnemonic} $value, [$address];"
-        return Instruction(family, ptx, options, outputs=("value",), variant=variant)
-    ptx = f"{mnemonic} [$address], $value;"
-    return Instruction(family, ptx, options, requires=FEATURES["stmatrix"], variant=variant)
+    variant = f"x{count}_transposed" if transpose else f"x{count}"
+    rows = {"address": Space.SHARED}
+    if loads:
+        return Instruction(
+            "ldmatrix",
+            f"ldmatrix.{form} $value, [$address];",
+            options,
+            outputs=("value",),
+            variant=variant,
+            effects=Effects(reads=rows, convergent="warp", uniform=False),
+        )
+    return Instruction(
+        "stmatrix",
+        f"stmatrix.{form} [$address], $value;",
+        options,
+        requires=FEATURES["stmatrix"],
+        variant=variant,
+        effects=Effects(writes=rows, convergent="warp"),
+    )

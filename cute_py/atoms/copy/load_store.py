@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 from cute_py.tensor import DType, as_dtype
 
 WIDEST_ACCESS_BYTES = 16
@@ -26,18 +28,30 @@ def vector_copy(dtype: Any, bits: int = 128) -> CopyAtom:
 
 
 @functools.cache
-def load(space: str, dtype: DType, count: int) -> Instruction:
+def load(space: Space, dtype: DType, count: int) -> Instruction:
     """Read `count` elements at `address` into `value`: a scalar if one, else a fragment."""
-    ptx = f"ld.$space{_type(dtype, count)} $value, [$address];"
-    return _access("load", ptx, space, dtype, count, outputs=("value",))
+    instruction = Instruction(
+        "load",
+        f"ld.$space{_type(dtype, count)} $value, [$address];",
+        {"bytes": dtype.bytes_of(count)},
+        outputs=("value",),
+        variant=_variant(space, dtype, count),
+        effects=Effects(reads={"address": space}),
+    )
+    return in_space(instruction, space)
 
 
 @functools.cache
-def store(space: str, dtype: DType, count: int) -> Instruction:
+def store(space: Space, dtype: DType, count: int) -> Instruction:
     """Write `value` at `address`: a scalar if `count` is one, else a fragment."""
-    return _access(
-        "store", f"st.$space{_type(dtype, count)} [$address], $value;", space, dtype, count
+    instruction = Instruction(
+        "store",
+        f"st.$space{_type(dtype, count)} [$address], $value;",
+        {"bytes": dtype.bytes_of(count)},
+        variant=_variant(space, dtype, count),
+        effects=Effects(writes={"address": space}),
     )
+    return in_space(instruction, space)
 
 
 def _type(dtype: DType, count: int) -> str:
@@ -46,25 +60,17 @@ def _type(dtype: DType, count: int) -> str:
     return f"{f'.v{registers}' if registers > 1 else ''}.b{register_bits}"
 
 
-def _access(
-    family: str, ptx: str, space: str, dtype: DType, count: int, outputs: tuple[str, ...] = ()
-) -> Instruction:
-    variant = f"{space}_{dtype.short}" + (f"x{count}" if count > 1 else "")
-    options = {"bytes": count * dtype.bytes}
-    return memory_instruction(family, ptx, space, options, outputs=outputs, variant=variant)
+def _variant(space: Space, dtype: DType, count: int) -> str:
+    return f"{space}_{dtype.short}x{count}" if count > 1 else f"{space}_{dtype.short}"
 
 
-def memory_instruction(
-    family: str, ptx: str, space: str, options: dict[str, Any], **fields: Any
-) -> Instruction:
-    """Return an instruction on `address`, with `$space` filled in.
+def in_space(instruction: Instruction, space: Space) -> Instruction:
+    """Fill in the `$space` of an instruction on `address`.
 
-    In the space "cluster" it also takes `rank`: the block whose shared memory it reaches.
+    In distributed shared memory it also takes `rank`: the block that it reaches.
     """
-    if space == "cluster":
-        ptx = (
-            ".reg .b32 remote;\nmapa.shared::cluster.u32 remote, $address, $rank;\n"
-            + ptx.replace("$address", "remote")
-        )
-        space, fields["requires"] = "shared::cluster", FEATURES["clusters"]
-    return Instruction(family, ptx.replace("$space", space), options, **fields)
+    if space != Space.CLUSTER:
+        return replace(instruction, ptx=instruction.ptx.replace("$space", space))
+    remote = instruction.ptx.replace("$space", "shared::cluster").replace("$address", "remote")
+    ptx = f".reg .b32 remote;\nmapa.shared::cluster.u32 remote, $address, $rank;\n{remote}"
+    return replace(instruction, ptx=ptx, requires=FEATURES["clusters"])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 
 
 @functools.cache
@@ -21,4 +22,5 @@ def async_store(bits: int) -> Instruction:
         {"bytes": bits // 8},
         requires=FEATURES["clusters"],
         variant=f"b{bits}",
+        effects=Effects(writes={"address": Space.CLUSTER}, completion="mbarrier"),
     )

@@ -6,8 +6,9 @@ import functools
 import math
 from dataclasses import dataclass
 
+from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 from cute_py.tensor import DType
 
 MAX_RANK = 5
@@ -17,10 +18,16 @@ MAX_EXTENT = 2**31
 STRIDE_LIMIT = 2**40
 
 PREFETCH_MAP = Instruction(
-    "tma_prefetch_map", "prefetch.tensormap [$map];", requires=FEATURES["tma"]
+    "tma_prefetch_map", "prefetch.tensormap [$map];", requires=FEATURES["tma"], effects=Effects()
 )
 STORE_COMMIT = Instruction(
-    "tma_store_commit", "cp.async.bulk.commit_group;", requires=FEATURES["tma"]
+    "tma_store_commit", "cp.async.bulk.commit_group;", requires=FEATURES["tma"], effects=FENCE
+)
+_STORE_EFFECTS = Effects(
+    reads={"src": Space.SHARED},
+    writes={"map": Space.GLOBAL},
+    proxy="async",
+    completion="bulk_group",
 )
 EVICTION_POLICIES = {"normal": 0, "first": 0x12F0 << 48, "last": 0x14F0 << 48}
 """How soon the L2 cache lets go of the data, as `createpolicy` encodes that."""
@@ -59,7 +66,9 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
         f"{', $mask' * multicast}{policy};"
     )
     variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction("tma_load", ptx, requires=FEATURES["tma"], variant=variant)
+    return Instruction(
+        "tma_load", ptx, requires=FEATURES["tma"], variant=variant, effects=load_effects(multicast)
+    )
 
 
 @functools.cache
@@ -70,7 +79,9 @@ def store(rank: int, evict: str = "normal") -> Instruction:
         f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group{qualifier} "
         f"{box_operand(rank)}, [$src]{policy};"
     )
-    return Instruction("tma_store", ptx, requires=FEATURES["tma"], variant=f"{rank}d")
+    return Instruction(
+        "tma_store", ptx, requires=FEATURES["tma"], variant=f"{rank}d", effects=_STORE_EFFECTS
+    )
 
 
 def store_wait(pending: int, read: bool) -> Instruction:
@@ -81,6 +92,17 @@ def store_wait(pending: int, read: bool) -> Instruction:
         {"pending": pending, "read": read},
         requires=FEATURES["tma"],
         variant=f"{'read_' * read}{pending}",
+        effects=Effects(waits_for="bulk_group", pending=pending),
+    )
+
+
+def load_effects(multicast: bool) -> Effects:
+    """Return the effects of a load from `map` to `dst`."""
+    return Effects(
+        reads={"map": Space.GLOBAL},
+        writes={"dst": Space.CLUSTER if multicast else Space.SHARED},
+        proxy="async",
+        completion="mbarrier",
     )
 
 

@@ -6,7 +6,13 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cute_py.atoms.copy.tma import TensorMapFormat, box_operand, cache_hint, load_space
+from cute_py.atoms.copy.tma import (
+    TensorMapFormat,
+    box_operand,
+    cache_hint,
+    load_effects,
+    load_space,
+)
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
 
@@ -60,4 +66,10 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
         f"{{{offsets}}}{', $mask' * multicast}{policy};"
     )
     variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction("tma_load_im2col", ptx, requires=FEATURES["tma"], variant=variant)
+    return Instruction(
+        "tma_load_im2col",
+        ptx,
+        requires=FEATURES["tma"],
+        variant=variant,
+        effects=load_effects(multicast),
+    )

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
-from cute_py.atoms.custom.user_ptx import UserPtx
+from cute_py.atoms.custom.user_ptx import UserModel, UserPtx
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
-from cute_py.hardware import WARP_SIZE, Requirement
+from cute_py.hardware import WARP_SIZE, Requirement, Space
 from cute_py.layout import Layout, complement, cosize, is_static, make_layout, rank, size
 from cute_py.tensor import as_dtype, is_bijective
 
-_SPACES = ("global", "shared", "register")
+_SPACES = (Space.GLOBAL, Space.SHARED, Space.REGISTER)
 _MOST_VALUES = 1024  # more than a thread's registers hold
 
 
@@ -41,12 +42,14 @@ def custom_mma(
     arch: str = "sm_75",
     model: Callable[..., Any] | None = None,
     name: str | None = None,
+    effects: Effects | None = None,
 ) -> MmaAtom:
     """Return an atom whose `ptx` adds the product of the registers `$a` and `$b` to `$d`.
 
     `dtypes` are those of A, B and C. Each layout maps (thread, value) to a column-major index into
     A (M, K), B (N, K) or C (M, N), and `thr_id` maps those threads to lanes. The simulator calls
-    `model(d, a, b)` for the new `d`; without one, it multiplies as the layouts say.
+    `model(d, a, b)` for the new `d`; without one, it multiplies as the layouts say. Without
+    `effects`, it may also touch any memory; `Effects()` says that it touches none.
 
     >>> custom_mma(
     ...     "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 $d, $a, $b, $d;",
@@ -73,8 +76,10 @@ def custom_mma(
     lists = {"d": (type_c, size(c, 1)), "a": (type_a, size(a, 1)), "b": (type_b, size(b, 1))}
     text.check_names(lists)
     text.check_lists(lists)
-    options = {"shape": shape, "layouts": (a, b, c), "lanes": lanes}
-    instruction = _instruction("custom_mma", text, options, arch, model, ("d", "a", "b"), ("d",))
+    options: dict[str, object] = {"shape": shape, "layouts": (a, b, c), "lanes": lanes}
+    effects = _effects(text, effects, threads, {})
+    user = text.with_model(model, ("d", "a", "b"), ("d",), effects)
+    instruction = _instruction("custom_mma", text, user, options, arch, effects)
     name = str(name or f"{text.mnemonic}_{m}x{n}x{k}")
     return CustomMmaAtom(name, shape, type_a, type_b, type_c, threads, a, b, c, instruction)
 
@@ -90,13 +95,15 @@ def custom_copy(
     arch: str = "sm_75",
     model: Callable[..., Any] | None = None,
     name: str | None = None,
+    effects: Effects | None = None,
 ) -> CopyAtom:
     """Return an atom whose `ptx` copies `$src` to `$dst`.
 
     `source` and `destination` are "register" for a list of registers, or "global" or "shared" for
     the address of a thread's contiguous values. Each layout maps (thread, value) to an element of
     the atom. The simulator calls `model(src)` for the registers `dst`, or `model(src, dst)` to
-    write memory; without one, it moves the elements as the layouts say.
+    write memory; without one, it moves the elements as the layouts say. Without `effects`, it may
+    also touch any other memory; `Effects()` says that it touches only its two ends.
 
     >>> custom_copy(
     ...     "ld.global.nc.v4.f32 $dst, [$src];",
@@ -111,46 +118,65 @@ def custom_copy(
     for space in (source, destination):
         if space not in _SPACES:
             raise LayoutError(f"a copy's ends are among {_SPACES}, unlike {space!r}")
+    spaces = Space(source), Space(destination)
     src = _thread_value("layout_src", layout_src)
     dst = _thread_value("layout_dst", src if layout_dst is None else layout_dst, cosize(src))
     threads, lanes = _threads(None, layout_src=src, layout_dst=dst)
-    loads = destination == "register"
+    loads = destination == Space.REGISTER
     owned = _thread_value("layout_dst" if loads else "layout_src", dst if loads else src, once=True)
     ends = {"src": (source, size(src, 1)), "dst": (destination, size(dst, 1))}
     for operand, (space, count) in ends.items():
-        if space != "register" and WIDEST_ACCESS_BYTES % (count * dtype.bytes):
+        if space != Space.REGISTER and WIDEST_ACCESS_BYTES % (count * dtype.bytes):
             raise LayoutError(
                 f"a thread moves 1, 2, 4, 8 or 16 bytes of memory, but `layout_{operand}` gives "
                 f"it {count} elements of {dtype}"
             )
     text.check_names(ends)
-    text.check_lists({x: (dtype, n) for x, (space, n) in ends.items() if space == "register"})
-    options = {"layouts": (src, dst), "lanes": lanes}
+    text.check_lists({x: (dtype, n) for x, (space, n) in ends.items() if space == Space.REGISTER})
+    options: dict[str, object] = {"layouts": (src, dst), "lanes": lanes}
     inputs, outputs = (("src",), ("dst",)) if loads else (("src", "dst"), ())
-    instruction = _instruction("custom_copy", text, options, arch, model, inputs, outputs)
+    addresses = {
+        x: space for x, space in zip(("src", "dst"), spaces, strict=True) if space.is_memory
+    }
+    effects = _effects(text, effects, threads, addresses)
+    user = text.with_model(model, inputs, outputs, effects)
+    instruction = _instruction("custom_copy", text, user, options, arch, effects)
     name = str(name or text.mnemonic)
-    return CopyAtom(name, dtype, threads, src, dst, owned, (source, destination), instruction)
+    return CopyAtom(name, dtype, threads, src, dst, owned, spaces, instruction)
+
+
+def _effects(
+    text: UserPtx, given: Effects | None, threads: Layout, addresses: dict[str, Space]
+) -> Effects:
+    """Return the stated effects, with those that follow from the atom's threads and its ends."""
+    effects = text.stated_effects(given)
+    text.check_effects(effects, addresses)
+    if "src" in addresses:
+        effects = replace(effects, reads={"src": addresses["src"], **effects.reads})
+    if "dst" in addresses:
+        effects = replace(effects, writes={"dst": addresses["dst"], **effects.writes})
+    if size(threads) > 1:
+        effects = replace(effects, convergent=effects.convergent or "warp", uniform=False)
+    return effects
 
 
 def _instruction(
     family: str,
     text: UserPtx,
-    by_layouts: dict[str, Any],
+    user: UserModel,
+    by_layouts: dict[str, object],
     arch: str,
-    model: Callable[..., Any] | None,
-    inputs: tuple[str, ...],
-    results: tuple[str, ...],
+    effects: Effects,
 ) -> Instruction:
-    user = text.with_model(model, inputs, results, updated_memory=("dst",))
     return Instruction(
         family,
         text.text,
         {"user": user, **by_layouts},
-        outputs=tuple(name for name in results if name not in inputs),
-        updates=tuple(name for name in results if name in inputs),
+        outputs=tuple(name for name in user.results if name not in user.inputs),
+        updates=tuple(name for name in user.results if name in user.inputs),
         requires=Requirement.at_least(arch),
         variant=text.mnemonic,
-        opaque=True,
+        effects=effects,
     )
 
 

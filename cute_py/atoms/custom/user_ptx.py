@@ -1,15 +1,18 @@
-"""PTX that a user wrote: tidied, and checked against its operands and its model."""
+"""PTX that a user wrote: tidied, and checked against its operands, effects and model."""
 
 from __future__ import annotations
 
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from string import Template
 from typing import Any, NamedTuple
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import LIST_ITEM
 from cute_py.errors import CuteError
+from cute_py.hardware import Space
 from cute_py.tensor import DType
 
 BEFORE = "__before"
@@ -17,6 +20,15 @@ BEFORE = "__before"
 
 _STRING_OR_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _STRING_OR_END = re.compile(r'("[^"\n]*")|;')
+
+# What the text shows by itself. It only ever adds to the effects that the user states.
+_DIVERGES = re.compile(
+    r"%(tid|laneid|lanemask|warpid|clock|globaltimer)|\b(atom|elect|activemask|ldmatrix)\."
+)
+_SYNCHRONISES = re.compile(
+    r"(?<![\w$%.])(?:bar|barrier|fence|membar|atom|red|wgmma)\."
+    r"|\.(?:async|acquire|release|acq_rel|try_wait|test_wait)\b"
+)
 
 
 class UserModel(NamedTuple):
@@ -33,6 +45,10 @@ class UserModel(NamedTuple):
     whole_warp: bool
     constants: tuple[tuple[str, int], ...] = ()
     """The inputs that are literals in the text."""
+    synchronises: bool = True
+    """Whether the instruction orders accesses or finishes later, which no model can show."""
+    has_layouts: bool = True
+    """Whether it is an atom, which can be run by its layouts if there is no `function`."""
 
 
 class UserPtx:
@@ -104,17 +120,54 @@ class UserPtx:
                 what = f"has {length} registers" if length else "is not a list of registers"
                 raise self.error(f"the PTX uses `{item[0]}`, but `{item[1]}` {what}")
 
+    def check_effects(
+        self, effects: Effects, addresses: Mapping[str, Space], integers: Collection[str] = ()
+    ) -> None:
+        """Refuse accesses that do not fit the `addresses`. `integers` may hold raw addresses."""
+        for name, space in (*effects.reads.items(), *effects.writes.items()):
+            if name not in addresses and name not in integers:
+                candidates = ", ".join([*addresses, *integers]) or "none"
+                raise self.error(
+                    f"the effects access memory at `{name}`, but no operand of that name holds "
+                    "an address",
+                    f"Those that can are: {candidates}.",
+                )
+            actual = addresses.get(name, space)
+            is_mapped = (actual, space) == (Space.SHARED, Space.CLUSTER)  # as by `mapa`
+            if actual is not space and not is_mapped:
+                raise self.error(
+                    f"the effects put `{name}` in {space} memory, but it is in {actual} memory"
+                )
+
+    def stated_effects(self, given: object) -> Effects:
+        """Return an `effects=` argument, with what the text shows added.
+
+        Without one, the instruction may touch any memory.
+        """
+        if given is None:
+            given = Effects(opaque=True)
+        if not isinstance(given, Effects):
+            raise self.error(f"`effects` is a cute.atoms.Effects, not {given!r}")
+        if given.convergent is None and ".sync.aligned" in self.text:
+            given = replace(given, convergent="warp")
+        if _DIVERGES.search(self.text):
+            given = replace(given, uniform=False)
+        return given
+
     def with_model(
-        self,
-        model: Any,
-        inputs: Collection[str],
-        results: Collection[str],
-        updated_memory: Collection[str],
+        self, model: Any, inputs: Collection[str], results: Collection[str], effects: Effects
     ) -> UserModel:
         """Return how the simulator runs this text."""
-        roles = tuple(inputs), tuple(results), tuple(updated_memory)
-        whole_warp = ".sync.aligned" in self.text
-        return UserModel(self.mnemonic, model, *roles, self._check_model(model, inputs), whole_warp)
+        return UserModel(
+            self.mnemonic,
+            model,
+            tuple(inputs),
+            tuple(results),
+            updated_memory=tuple(effects.writes),
+            wants_active=self._check_model(model, inputs),
+            whole_warp=effects.convergent is not None,
+            synchronises=effects.synchronises or bool(_SYNCHRONISES.search(self.text)),
+        )
 
     def _check_model(self, model: Any, names: Collection[str]) -> bool:
         """Refuse a model that cannot take the operands `names`. Return if it wants `active` too."""

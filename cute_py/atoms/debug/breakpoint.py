@@ -6,9 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-
-BREAKPOINT = "breakpoint"
 
 
 class StoppedThread(Protocol):
@@ -46,4 +45,6 @@ class Stop(NamedTuple):
 
 def breakpoint_at(stop: Stop) -> Instruction:
     """Stop in the debugger."""
-    return Instruction(BREAKPOINT, "", {"stop": stop})
+    return Instruction(
+        "breakpoint", "", {"stop": stop}, effects=Effects(), may_ignore_operands=True
+    )

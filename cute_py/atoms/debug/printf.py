@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cute_py.atoms.effects import ANYTHING
 from cute_py.atoms.instruction import Instruction
 from cute_py.tensor import DType, bool_
 
@@ -37,7 +38,14 @@ def printf(pieces: tuple[str, ...], dtypes: tuple[DType, ...]) -> Instruction:
         "st.param.b64 [values_argument], pointer;",
         "call (status), vprintf, (text_argument, values_argument);",
     ]
-    return Instruction("printf", "\n".join(lines), {"pieces": pieces}, variant="line", opaque=True)
+    return Instruction(
+        "printf",
+        "\n".join(lines),
+        {"pieces": pieces},
+        variant="line",
+        effects=ANYTHING,
+        may_ignore_operands=True,
+    )
 
 
 def _string(name: str, text: str) -> str:

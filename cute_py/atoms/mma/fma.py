@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute_py.atoms.effects import PURE
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
@@ -26,7 +27,7 @@ def fma(dtype: Any) -> MmaAtom:
             "Convert the operands, or use mma_sync.",
         )
     ptx = f"fma.rn.{dtype.short} $d[0], $a[0], $b[0], $d[0];"
-    instruction = Instruction("fma", ptx, updates=("d",), variant=dtype.short, pure=True)
+    instruction = Instruction("fma", ptx, updates=("d",), variant=dtype.short, effects=PURE)
     name, one = f"UniversalFMA<{_CPP_NAMES[dtype]}>", Layout((1, 1))
     return RegisterMmaAtom(
         name, (1, 1, 1), dtype, dtype, dtype, Layout(1), one, one, one, instruction

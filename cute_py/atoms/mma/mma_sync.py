@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, thread_value_layout
 from cute_py.atoms.mma.operand_types import mma_types, per_register
@@ -69,6 +70,7 @@ def mma_sync(
         updates=("d",),
         requires=Requirement(since),
         variant=f"m{m}n8k{k}_{a.short}",
+        effects=Effects(convergent="warp"),
     )
     series = 80 if since == 75 else since  # CuTe's SM75 atoms are a few of its SM80 ones again
     name = f"SM{series}_{m}x8x{k}_{''.join(types).upper()}_{order}{'_SATURATE' if saturate else ''}"

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom
 from cute_py.atoms.mma.mma_sync import mma_sync
@@ -79,4 +80,5 @@ def multiply(atom: MmaAtom, selector: int) -> Instruction:
         updates=("d",),
         requires=FEATURES["sparse_mma"],
         variant=f"m16n8k32_{atom.dtype_a.short}_{selector}",
+        effects=Effects(convergent="warp", uniform=False),
     )

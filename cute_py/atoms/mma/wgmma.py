@@ -6,15 +6,26 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, thread_value_layout
 from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, WARPGROUP_SIZE
+from cute_py.hardware import FEATURES, WARPGROUP_SIZE, Space
 from cute_py.layout import Layout
 
-FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;", requires=FEATURES["wgmma"])
-COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", requires=FEATURES["wgmma"])
+FENCE = Instruction(
+    "wgmma_fence",
+    "wgmma.fence.sync.aligned;",
+    requires=FEATURES["wgmma"],
+    effects=Effects(orders_memory=True, convergent="warpgroup", fences_registers=True),
+)
+COMMIT = Instruction(
+    "wgmma_commit",
+    "wgmma.commit_group.sync.aligned;",
+    requires=FEATURES["wgmma"],
+    effects=Effects(orders_memory=True, convergent="warpgroup"),
+)
 
 _K_BYTES = 32
 
@@ -109,12 +120,25 @@ def multiply(
         "saturate": atom.saturate,
     }
     variant = f"m64n{n}k{k}_{atom.dtype_a.short}"
-    family = "wgmma"
     if selector is not None:
-        family, variant, options["selector"] = "wgmma_sp", f"{variant}_{selector}", selector
-    ptx = "\n".join(lines)
+        variant += f"_{selector}"
+        options["selector"] = selector
+    effects = Effects(
+        reads={f"{x}_low": Space.SHARED for x in described},
+        proxy="async",
+        completion="wgmma_group",
+        convergent="warpgroup",
+        uniform=False,
+    )
     return Instruction(
-        family, ptx, options, updates=("d",), requires=FEATURES["wgmma"], variant=variant
+        "wgmma" if selector is None else "wgmma_sp",
+        "\n".join(lines),
+        options,
+        updates=("d",),
+        requires=FEATURES["wgmma"],
+        variant=variant,
+        effects=effects,
+        updates_if="accumulate",
     )
 
 
@@ -122,5 +146,10 @@ def wait(pending: int) -> Instruction:
     """Wait until at most the newest `pending` groups of this warp are unfinished."""
     ptx = f"wgmma.wait_group.sync.aligned {pending};"
     return Instruction(
-        "wgmma_wait", ptx, {"pending": pending}, requires=FEATURES["wgmma"], variant=str(pending)
+        "wgmma_wait",
+        ptx,
+        {"pending": pending},
+        requires=FEATURES["wgmma"],
+        variant=str(pending),
+        effects=Effects(waits_for="wgmma_group", pending=pending, convergent="warpgroup"),
     )

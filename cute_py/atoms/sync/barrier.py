@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
 
-SYNC_THREADS = Instruction("sync_threads", "bar.sync 0;")
-SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;")
-BARRIER_SYNC = Instruction("barrier_sync", "bar.sync $id, $threads;")
-BARRIER_ARRIVE = Instruction("barrier_arrive", "bar.arrive $id, $threads;")
+_WARP_BARRIER = Effects(orders_memory=True, convergent="warp")
+_BLOCK_BARRIER = Effects(orders_memory=True, convergent="block")
+_CLUSTER_BARRIER = Effects(orders_memory=True, convergent="cluster")
+
+SYNC_THREADS = Instruction("sync_threads", "bar.sync 0;", effects=_BLOCK_BARRIER)
+SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;", effects=_WARP_BARRIER)
+BARRIER_SYNC = Instruction("barrier_sync", "bar.sync $id, $threads;", effects=_WARP_BARRIER)
+BARRIER_ARRIVE = Instruction("barrier_arrive", "bar.arrive $id, $threads;", effects=_WARP_BARRIER)
 CLUSTER_WAIT = Instruction(
-    "cluster_wait", "barrier.cluster.wait.aligned;", requires=FEATURES["clusters"]
+    "cluster_wait",
+    "barrier.cluster.wait.aligned;",
+    requires=FEATURES["clusters"],
+    effects=_CLUSTER_BARRIER,
 )
 # The barrier inside reductions. Unlike the plain one, it needs every thread at the same call.
-BLOCK_COLLECTIVE = Instruction("block_collective", "bar.sync 0;")
+BLOCK_COLLECTIVE = Instruction("block_collective", "bar.sync 0;", effects=_BLOCK_BARRIER)
 FENCE_PROXY_ASYNC = Instruction(
-    "fence_proxy_async", "fence.proxy.async.shared::cta;", requires=FEATURES["tma"]
+    "fence_proxy_async", "fence.proxy.async.shared::cta;", requires=FEATURES["tma"], effects=FENCE
 )
 
 
@@ -23,8 +31,9 @@ def cluster_arrive(relaxed: bool) -> Instruction:
     """Arrive at the cluster's barrier. Unless `relaxed`, this publishes earlier writes."""
     return Instruction(
         "cluster_arrive",
-        f"barrier.cluster.arrive{'.relaxed' * relaxed}.aligned;",
+        f"barrier.cluster.arrive{'.relaxed' if relaxed else ''}.aligned;",
         {"relaxed": relaxed},
         requires=FEATURES["clusters"],
-        variant="relaxed" * relaxed,
+        variant="relaxed" if relaxed else "",
+        effects=_CLUSTER_BARRIER,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cute_py.atoms.effects import FENCE
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
 
@@ -9,5 +10,6 @@ FOLLOW_PREVIOUS = Instruction(
     "follow_previous",
     "griddepcontrol.wait;\ngriddepcontrol.launch_dependents;",
     requires=FEATURES["dependent_launch"],
+    effects=FENCE,
 )
 """Wait until the previous kernel has ended and its writes show; then let the next one start."""

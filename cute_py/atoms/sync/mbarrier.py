@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, Space
 
 MAX_COUNT = (1 << 20) - 1
 
+_HERE = {"barrier": Space.SHARED}
+_IN_PEER = {"barrier": Space.CLUSTER}
+_UPDATE = Effects(reads=_HERE, writes=_HERE, atomic=True, orders_memory=True)
 
-def _instruction(name: str, ptx: str, until: str = "") -> Instruction:
-    return Instruction(f"mbarrier_{name}", ptx, requires=FEATURES["mbarrier"], until=until)
+
+def _instruction(name: str, ptx: str, effects: Effects = _UPDATE, until: str = "") -> Instruction:
+    return Instruction(
+        f"mbarrier_{name}", ptx, requires=FEATURES["mbarrier"], effects=effects, until=until
+    )
 
 
-INIT = _instruction("init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;")
-INIT_FENCE = _instruction("init_fence", "fence.mbarrier_init.release.cluster;")
+INIT = _instruction(
+    "init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", Effects(writes=_HERE)
+)
+INIT_FENCE = _instruction("init_fence", "fence.mbarrier_init.release.cluster;", FENCE)
 ARRIVE = _instruction("arrive", "mbarrier.arrive.shared::cta.b64 _, [$barrier];")
 EXPECT = _instruction("expect", "mbarrier.expect_tx.shared::cta.b64 [$barrier], $bytes;")
 ARRIVE_EXPECT = _instruction(
@@ -25,7 +34,11 @@ ARRIVE_REMOTE = _instruction(
     ".reg .b32 remote;\n"
     "mapa.shared::cluster.u32 remote, $barrier, $rank;\n"
     "mbarrier.arrive.shared::cluster.b64 _, [remote];",
+    Effects(reads=_IN_PEER, writes=_IN_PEER, atomic=True, orders_memory=True),
 )
 WAIT = _instruction(
-    "wait", "mbarrier.try_wait.parity.shared::cta.b64 $done, [$barrier], $parity;", until="done"
+    "wait",
+    "mbarrier.try_wait.parity.shared::cta.b64 $done, [$barrier], $parity;",
+    Effects(reads=_HERE, orders_memory=True, waits_for="mbarrier"),
+    until="done",
 )

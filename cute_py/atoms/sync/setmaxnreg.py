@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES
 
@@ -14,6 +15,7 @@ def set_max_registers(count: int, increase: bool) -> Instruction:
         {"count": count, "increase": increase},
         requires=FEATURES["setmaxnreg"],
         variant=str(count),
+        effects=Effects(convergent="warpgroup", resizes_registers=True),
     )
 
 

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import functools
 
+from cute_py.atoms.effects import PURE, Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.hardware import FEATURES, WARP_SIZE
 from cute_py.tensor import DType, bool_
 
 _ALL_LANES = "0xffffffff"
+_EXCHANGE = Effects(convergent="warp")
 
 ELECT = Instruction(
-    "elect", "elect.sync _|$elected, 0xffffffff;", {}, ("elected",), requires=FEATURES["elect"]
+    "elect",
+    "elect.sync _|$elected, 0xffffffff;",
+    outputs=("elected",),
+    requires=FEATURES["elect"],
+    effects=Effects(convergent="warp", uniform=False, volatile=False),
 )
 FIRST_LANE = Instruction(
-    "first_lane", "shfl.sync.idx.b32 $result, $value, 0, 0x1f, 0xffffffff;", outputs=("result",)
+    "first_lane",
+    "shfl.sync.idx.b32 $result, $value, 0, 0x1f, 0xffffffff;",
+    outputs=("result",),
+    effects=Effects(convergent="warp", volatile=False),
+    forwards="value",
 )
+"""Broadcast a `value` that the lanes already share, so that it goes into a uniform register."""
 
 
 @functools.cache
@@ -40,14 +51,16 @@ def shuffle(mode: str, dtype: DType, width: int) -> Instruction:
         lines += [move("word", "word"), "cvt.u16.u32 $result, word;"]
     variant = f"{mode}_{dtype.short}" + f"_width{width}" * (width < WARP_SIZE)
     options = {"mode": mode, "control": control}
-    return Instruction("shuffle", "\n".join(lines), options, ("result",), variant=variant)
+    return Instruction(
+        "shuffle", "\n".join(lines), options, ("result",), variant=variant, effects=_EXCHANGE
+    )
 
 
 @functools.cache
 def vote(mode: str) -> Instruction:
     """Set `result` from all lanes' `value`. `mode` is "any", "all" or "ballot"."""
     ptx = f"vote.sync.{mode}.{'b32' if mode == 'ballot' else 'pred'} $result, $value, {_ALL_LANES};"
-    return Instruction("vote", ptx, {"mode": mode}, ("result",), variant=mode)
+    return Instruction("vote", ptx, {"mode": mode}, ("result",), variant=mode, effects=_EXCHANGE)
 
 
 @functools.cache
@@ -61,6 +74,7 @@ def redux(operation: str, dtype: DType) -> Instruction:
         ("result",),
         requires=FEATURES["redux"],
         variant=f"{operation}_{dtype.short}",
+        effects=_EXCHANGE,
     )
 
 
@@ -68,4 +82,4 @@ def redux(operation: str, dtype: DType) -> Instruction:
 def unfused_add(dtype: DType) -> Instruction:
     """Set `result` to `a + b`. The explicit rounding keeps it out of any fused multiply-add."""
     ptx = f"add.rn.{dtype.short} $result, $a, $b;"
-    return Instruction("unfused_add", ptx, outputs=("result",), variant=dtype.short, pure=True)
+    return Instruction("unfused_add", ptx, outputs=("result",), variant=dtype.short, effects=PURE)

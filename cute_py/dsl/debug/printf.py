@@ -19,7 +19,7 @@ from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition, where
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
-from cute_py.ir import Call, Expr, walk
+from cute_py.ir import Expr, calls_in
 from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
 from cute_py.tensor import Tensor, bool_, float64, int64, uint64
 
@@ -96,8 +96,8 @@ def _is_written_out(text: str) -> bool:
 
 
 def _warn_of_wgmma(trace: KernelTrace, line: SourceLine | None) -> None:
-    calls = (x for x in walk(trace.kernel.body) if isinstance(x, Call))
-    if line and any(call.instruction.family in ("wgmma", "wgmma_sp") for call in calls):
+    calls = calls_in(trace.kernel.body)
+    if line and any(call.instruction.effects.completion == "wgmma_group" for call in calls):
         message = "printf is a function call, so this kernel's wgmmas will run one at a time"
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
 

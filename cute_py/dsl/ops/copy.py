@@ -55,7 +55,7 @@ def copy(*operands: Any, pred: Any = None, barrier: Mbarrier | None = None) -> N
     _check_atom(atom, source, destination)
     if atom.instruction is None:
         _plain_copy(source, destination, pred)
-    elif atom.instruction.family == "custom_copy":
+    elif "user" in atom.instruction.options:
         _custom_copy(atom, atom.instruction, source, destination, pred)
     elif atom.spaces == ("global", "shared"):
         _async_copy(atom.instruction, atom.values, source, destination, pred)

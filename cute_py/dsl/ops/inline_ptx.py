@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from cute_py.atoms import BEFORE, Instruction, UserPtx
+from cute_py.atoms import BEFORE, PURE, Effects, Instruction, UserPtx
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
 from cute_py.dsl.memory.registers import RegisterEngine
@@ -15,8 +16,8 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, is_scalar, typed
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
-from cute_py.hardware import Requirement
-from cute_py.ir import TRUE, Expr, Operand, Symbol, build
+from cute_py.hardware import Requirement, Space
+from cute_py.ir import TRUE, Address, Expr, Operand, Symbol, build
 from cute_py.layout import size
 from cute_py.tensor import Declared, DType, Tensor, bool_, int64, subscript, uint64
 
@@ -29,6 +30,7 @@ def inline_ptx(
     pred: Any = None,
     arch: str = "sm_75",
     pure: bool = False,
+    effects: Effects | None = None,
     elementwise: bool = False,
     model: Callable[..., Any] | None = None,
     **operands: Any,
@@ -40,8 +42,9 @@ def inline_ptx(
     result. `updates` names the operands whose registers or memory change.
 
     It runs where `pred` holds; elsewhere results are zero. It needs `arch` or later. If `pure`, it
-    only computes its results from this thread's numbers. If `elementwise`, it runs once for each
-    element of its tensors. The simulator runs `model` in its place.
+    only computes its results from this thread's numbers. Otherwise it may touch any memory, unless
+    it states its `effects`. If `elementwise`, it runs once for each element of its tensors. The
+    simulator runs `model` in its place.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
@@ -59,6 +62,10 @@ def inline_ptx(
     text.check_names(operands)
     updated = list(updates) if isinstance(updates, tuple | list | set) else [updates]
     _check_roles(operands, updated, pure)
+    if pure and effects is not None:
+        raise TraceError("a pure instruction has no `effects`", "Leave out one of the two.")
+    effects = text.stated_effects(PURE if pure else effects)
+    updated += [name for name in effects.writes if _is_address(operands.get(name))]
     like = _common_tensor(operands, pred) if elementwise else None
     if isinstance(pred, Tensor) and like is None:
         raise TraceError("`pred` is one bool, unless the instruction is `elementwise`")
@@ -71,7 +78,7 @@ def inline_ptx(
         for name, operand in operands.items():
             call.bind(name, operand, name in updated)
         text.check_lists(call.lists)
-        kernel_trace().call(call.instruction(model, arch, pure), call.guard, **call.operands)
+        kernel_trace().call(call.instruction(model, arch, effects), call.guard, **call.operands)
         for finish in call.finishers:
             finish()
     results = tuple(call.results[name] for name in operands if name in call.results)
@@ -148,7 +155,10 @@ class _Call:
         self.outputs: list[str] = []
         self.changed: list[str] = []
         """The registers that the instruction sets, in the order in which a model returns them."""
-        self.updated_memory: list[str] = []
+        self.addresses: dict[str, Space] = {}
+        self.written: dict[str, Space] = {}
+        """The addresses that are among `updates`."""
+        self.mbarriers: list[str] = []
         self.constants: dict[str, int] = {}
         self.results: dict[str, Any] = {}
         self.finishers: list[Callable[[], None]] = []
@@ -230,10 +240,17 @@ class _Call:
             self.finishers.append(lambda: tensor.store(held))
 
     def _address(self, name: str, operand: Any, write: bool) -> None:
-        self.updated_memory += [name] * write
         if isinstance(operand, Mbarrier):
-            self.operands[name] = operand.address()
-            return
+            self.mbarriers.append(name)
+            address = operand.address()
+        else:
+            address = self._tensor_address(name, operand, write)
+        self.operands[name] = address
+        self.addresses[name] = address.space
+        if write:
+            self.written[name] = address.space
+
+    def _tensor_address(self, name: str, operand: Any, write: bool) -> Address:
         tensor, index = operand, self.index
         if isinstance(operand, tuple):
             tensor, index = subscript(*operand)[0], 0
@@ -247,22 +264,45 @@ class _Call:
                 )
         elements.check_indices(tensor, self.pred)
         self.guard = build("and", self.guard, elements.mask_at(tensor, index))
-        self.operands[name] = address_at(tensor, index, write)
+        return address_at(tensor, index, write)
 
-    def instruction(self, model: Any, arch: str, pure: bool) -> Instruction:
+    def _checked(self, effects: Effects) -> Effects:
+        """Return `effects`, which must account for each tensor in memory unless they are opaque."""
+        integers = [
+            name
+            for name, x in self.operands.items()
+            if isinstance(x, Expr) and x.dtype.is_integer and name in self.inputs
+        ]
+        self.text.check_effects(effects, self.addresses, [*integers, *self.constants])
+        if effects.opaque:
+            reads = {**self.addresses, **effects.reads}
+            return replace(effects, reads=reads, writes={**self.written, **effects.writes})
+        for name, space in self.addresses.items():
+            if name in effects.writes or name in self.mbarriers:
+                continue
+            if name in self.written or name not in effects.reads:
+                role = "writes" if name in self.written else "reads"
+                raise TraceError(
+                    f"`{name}` is an address, but it is not among the `{role}` of {effects}",
+                    f'State each access, as in `{role}={{"{name}": "{space}"}}`.',
+                )
+        return effects
+
+    def instruction(self, model: Any, arch: str, effects: Effects) -> Instruction:
         """Return the instruction, once all operands are bound."""
         text = self.text
         for name, value in self.constants.items():
             text.replace(name, str(value))
-        user = text.with_model(model, self.inputs, self.changed, self.updated_memory)
+        effects = self._checked(effects)
+        user = text.with_model(model, self.inputs, self.changed, effects)
         return Instruction(
             "inline_ptx",
             text.text,
-            {"user": user._replace(constants=tuple(self.constants.items()))},
+            {"user": user._replace(constants=tuple(self.constants.items()), has_layouts=False)},
             outputs=tuple(self.outputs),
             updates=tuple(name for name in self.changed if name not in self.outputs),
             requires=Requirement.at_least(arch),
             variant=text.mnemonic,
-            pure=bool(pure),
-            opaque=True,
+            effects=effects,
+            may_ignore_operands=True,
         )

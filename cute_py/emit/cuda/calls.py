@@ -1,4 +1,4 @@
-"""Instructions in C++: each form becomes a function around its PTX, whatever its family."""
+"""Instructions in C++: each form becomes a function around its PTX."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from cute_py.emit.cuda.syntax import (
 from cute_py.errors import CompileError
 from cute_py.ir import Address, Call, Fragment, GlobalBuffer, Operand, TensorMap
 
-_WITHOUT_MEMORY = ("mma", "mma_sp", "custom_mma", "first_lane", "elect")
 _CONSTRAINTS = {
     **dict.fromkeys(("signed char", "unsigned char", "short", "unsigned short"), "h"),
     **dict.fromkeys(("bool", "int", "unsigned"), "r"),
@@ -56,7 +55,7 @@ def call_statement(statement: Call, expressions: Expressions) -> list[str]:
     instruction = statement.instruction
     slots = tuple(_slot(name, x, instruction) for name, x in statement.operands.items())
     name = expressions.helpers.define(
-        (instruction.name, instruction.ptx, instruction.pure, slots),
+        (instruction.name, instruction.ptx, instruction.effects, slots),
         instruction.name,
         lambda name: _Wrapper(instruction, slots).definition(name),
     )
@@ -184,9 +183,9 @@ class _Wrapper:
         return f"%{len(self.written) + len(self.read) - 1}"
 
     def _assembly(self, ptx: list[str]) -> list[str]:
-        pure = self.instruction.pure
-        keyword = "asm" if pure else "asm volatile"
-        clobbers = [] if pure or self.instruction.family in _WITHOUT_MEMORY else ['"memory"']
+        effects = self.instruction.effects
+        keyword = "asm" if effects.pure else "asm volatile"
+        clobbers = ['"memory"'] if effects.involves_memory else []
         groups = [self.written, self.read, clobbers]
         if not (self.written or self.read) and any("%" in line for line in ptx):
             groups[1] = ['"n"(0)']  # Without an operand, the compiler leaves `%%` as it is.

@@ -84,9 +84,9 @@ class Expressions:
 
     def special(self, register: Special) -> Code:
         """Return the value of a special register."""
-        family, _, axis = register.name.partition(".")
-        if family in _BUILT_IN:
-            return Code(f"{_BUILT_IN[family]}.{axis}")
+        vector, _, axis = register.name.partition(".")
+        if vector in _BUILT_IN:
+            return Code(f"{_BUILT_IN[vector]}.{axis}")
         body = _SPECIAL.format(name=register.name)
         return self.helpers.call(f"read_{register.name}", "int", "", body)
 

@@ -14,7 +14,6 @@ from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_nam
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
 from cute_py.errors import SourceLine
 from cute_py.ir import (
-    Call,
     Expr,
     GlobalBuffer,
     Kernel,
@@ -22,6 +21,7 @@ from cute_py.ir import (
     Special,
     Symbol,
     TensorMap,
+    calls_in,
     subexpressions,
     walk,
 )
@@ -92,9 +92,10 @@ def _grid(kernel: Kernel, grid: Sequence[Expr]) -> str:
 
 
 def _launch_bounds(kernel: Kernel) -> str:
-    calls = (statement for statement in walk(kernel.body) if isinstance(statement, Call))
     # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
-    moves_registers = any(call.instruction.family == "set_max_registers" for call in calls)
+    moves_registers = any(
+        call.instruction.effects.resizes_registers for call in calls_in(kernel.body)
+    )
     return f"{kernel.threads}, 1" if moves_registers else str(kernel.threads)
 
 

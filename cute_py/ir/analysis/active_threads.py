@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms import warp
 from cute_py.ir.expr import Const, Expr, Op, Special, subexpressions
 from cute_py.ir.semantics import function_of
 from cute_py.ir.statements import Call, If, Kernel, Statement
@@ -34,8 +33,10 @@ def threads_reaching(kernel: Kernel, targets: Collection[Statement]) -> int:
         found = np.zeros(kernel.threads, bool)
         for statement in body:
             found |= statement in targets
-            if isinstance(statement, Call) and statement.instruction is warp.FIRST_LANE:
-                if (value := evaluate(statement.operands["value"])) is not None:
+            if isinstance(statement, Call) and statement.instruction.forwards:
+                if (
+                    value := evaluate(statement.operands[statement.instruction.forwards])
+                ) is not None:
                     known[statement.results()[0]] = value  # the index of a warp or a warpgroup
             elif isinstance(statement, If) and (test := evaluate(statement.condition)) is not None:
                 found |= np.where(test, *map(reaching, statement.bodies))

@@ -14,7 +14,6 @@ from cute_py.ir.operands import Fragment, Registers
 from cute_py.ir.simplify import TRUE
 from cute_py.ir.statements import Call, Declare, For, Kernel, Loop, Read, Statement, Write
 
-_MAY_IGNORE_OPERANDS = ("inline_ptx", "printf", "breakpoint")
 _ADVICE = (
     "New registers hold nothing. Fill them first, as cute.zeros_like does, or give the first "
     "`gemm` `accumulate=False`. In `copy`, the source comes first."
@@ -97,9 +96,11 @@ class _Flow:
         instruction = call.instruction
         fragments = {name: x.registers for name, x in call.operands.items() if type(x) is Fragment}
         written = {*instruction.outputs, *instruction.updates}
-        if instruction.family not in _MAY_IGNORE_OPERANDS:
-            if "d" in instruction.updates and call.operands.get("accumulate", TRUE) is TRUE:
-                written.remove("d")  # a sum is no better than what it started from
+        if not instruction.may_ignore_operands:
+            if call.operands.get(instruction.updates_if, TRUE) is TRUE:
+                written.difference_update(
+                    instruction.updates
+                )  # a sum is no better than what it started from
             origins = [self._read(x, call) for name, x in fragments.items() if name not in written]
             origins += map(self._origin, call.expressions())
             self.faults.pop(call, None)

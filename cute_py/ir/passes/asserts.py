@@ -5,19 +5,16 @@ from __future__ import annotations
 from cute_py.atoms import TRAP, assert_fail
 from cute_py.ir.passes.rewriting import Body, map_bodies
 from cute_py.ir.simplify import TRUE, build
-from cute_py.ir.statements import Assert, Call, Kernel, Statement, walk
-
-# In a kernel that holds a function call, the assembler serialises or ignores these.
-_SPOILED_BY_CALLS = ("wgmma", "wgmma_sp", "set_max_registers")
+from cute_py.ir.statements import Assert, Call, Kernel, Statement, calls_in, walk
 
 
 def lower_asserts(kernel: Kernel) -> Body:
     """Return the kernel's body with a `Call` for each `Assert`."""
-    statements = list(walk(kernel.body))
-    if not any(isinstance(x, Assert) for x in statements):
+    if not any(isinstance(x, Assert) for x in walk(kernel.body)):
         return kernel.body
-    families = {x.instruction.family for x in statements if isinstance(x, Call)}
-    may_call = families.isdisjoint(_SPOILED_BY_CALLS)
+    # In a kernel with a function call, the assembler serialises wgmma and ignores `setmaxnreg`.
+    effects = (call.instruction.effects for call in calls_in(kernel.body))
+    may_call = not any(x.completion == "wgmma_group" or x.resizes_registers for x in effects)
 
     def lowered(statement: Statement) -> Statement:
         if not isinstance(statement, Assert):

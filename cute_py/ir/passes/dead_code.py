@@ -10,8 +10,6 @@ from cute_py.ir.passes.control_flow import branch
 from cute_py.ir.passes.rewriting import Body, Scope, map_bodies, places
 from cute_py.ir.statements import Call, Check, Declare, Exit, If, Loop, Statement, Write
 
-_WITHOUT_EFFECT = ("first_lane", "elect")
-
 
 def remove_dead_code(body: Body) -> Body:
     """Return the live part of `body`. A variable that only feeds itself is not live."""
@@ -37,6 +35,9 @@ def _mark(body: Body) -> set[Statement]:
             parents[statement] = place.outer.statement
         if isinstance(statement, Write | Declare):
             sources[statement.registers].append(statement)
+        elif isinstance(statement, Call):
+            for registers in statement.written_storage():
+                sources[registers].append(statement)
         for result in statement.results():
             sources[result].append(statement)
         if _has_effect(statement):
@@ -61,5 +62,5 @@ def _mark(body: Body) -> set[Statement]:
 
 def _has_effect(statement: Statement) -> bool:
     if isinstance(statement, Call):
-        return statement.instruction.family not in _WITHOUT_EFFECT
+        return statement.instruction.effects.volatile
     return isinstance(statement, Check | Exit | Loop)  # a loop may never end

@@ -245,9 +245,8 @@ class _Warp:
 
     def _call(self, call: Call) -> None:
         self.calls.add(call)
-        if call.instruction.family == "first_lane":
-            [result], [value] = call.results(), call.expressions()
-            self._values[result] = self._value(value)
+        if isinstance(forwarded := call.operands.get(call.instruction.forwards), Expr):
+            self._values[call.results()[0]] = self._value(forwarded)
         places = [x.offset for x in call.operands.values() if isinstance(x, Address)]
         for result in call.results() if places else ():
             address = tuple(map(self._value, places))

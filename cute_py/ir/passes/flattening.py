@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 
-from cute_py.atoms import BREAKPOINT
 from cute_py.ir.expr import Const
 from cute_py.ir.passes.rewriting import Body, map_bodies
 from cute_py.ir.statements import Call, Check, Group, If, Statement
@@ -30,5 +29,6 @@ def flatten(body: Body, *, checks: bool) -> Body:
 
 
 def _is_for_simulator(statement: Statement) -> bool:
-    is_breakpoint = isinstance(statement, Call) and statement.instruction.family == BREAKPOINT
-    return is_breakpoint or isinstance(statement, Check)
+    if isinstance(statement, Call):
+        return not statement.instruction.ptx
+    return isinstance(statement, Check)

@@ -73,17 +73,17 @@ class _Flow:
         return state | end if isinstance(statement, For) else {}
 
     def _call(self, call: Call, state: _State) -> _State:
-        family = call.instruction.family
-        if family not in ("wgmma", "wgmma_sp", "wgmma_fence", "wgmma_wait"):
-            return state
+        effects = call.instruction.effects
         fences = [x for x in state if isinstance(x, Call)]
         in_flight = [x for x in state if isinstance(x, Registers)]
-        if family == "wgmma_fence":
+        if effects.fences_registers:
             return dict.fromkeys([*in_flight, call])
-        if family in ("wgmma", "wgmma_sp"):
+        if effects.completion == "wgmma_group":
             for fence in fences:
                 self.before[fence].update(dict.fromkeys(call.storage()))
             return state | dict.fromkeys(call.storage())
+        if effects.waits_for != "wgmma_group":
+            return state
         self.after[call].update(dict.fromkeys(in_flight))
-        drains = call.instruction.options["pending"] == 0 and call.guard is None
+        drains = effects.pending == 0 and call.guard is None
         return dict.fromkeys(fences) if drains else state

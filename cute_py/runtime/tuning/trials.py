@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from cute_py.emit import cache, nvrtc
 from cute_py.errors import CuteError
-from cute_py.ir import Address, Call, walk
+from cute_py.ir import calls_in
 from cute_py.runtime import driver
 from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.plan.plan import Plan, Runner, make_call
@@ -31,7 +31,6 @@ IMPOSSIBLE = (CuteError, AssertionError, ValueError)
 _FORMAT = "tuning 1"
 _TURN_SECONDS = 0.04
 _ROUNDS = 3
-_READ_NOTHING = ("store", "tma_store", "tma_prefetch_map")
 
 
 class Tuning(NamedTuple):
@@ -191,11 +190,10 @@ def _progress_bar(title: str, total: int, unit: str) -> Any:
 
 def _read_slots(launch: Launch) -> list[int]:
     """Return the arrays whose contents a kernel may depend on."""
-    used = [
-        operand.buffer if isinstance(operand, Address) else operand
-        for call in walk(launch.kernel.body)
-        if isinstance(call, Call) and call.instruction.family not in _READ_NOTHING
-        for operand in call.operands.values()
-    ]
-    read = set(map(id, used))
-    return [source.slot for source in launch.sources if id(source.parameter) in read]
+    read = {
+        call.buffer_of(name)
+        for call in calls_in(launch.kernel.body)
+        for name in call.operands
+        if call.instruction.effects.may_read(name)
+    }
+    return [source.slot for source in launch.sources if source.parameter in read]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.ir import Block, Exit, For, ForEach, If, Labelled, Loop, Statement
+from cute_py.ir import Block, Exit, For, ForEach, If, Labelled, Loop, Statement, may_exit
 from cute_py.sim.interpreter.statements import Context, Step, prepare
 from cute_py.sim.lanes import Mask, first, restrict, union
 from cute_py.sim.limits import livelock
@@ -149,7 +149,7 @@ def _loop(statement: Loop, context: Context) -> Step:
 @prepare.register
 def _for(statement: For, context: Context) -> Step:
     bounds = [context.expressions.evaluator(bound) for bound in statement.expressions()]
-    may_leave = livelock.can_leave_early(statement)
+    may_leave = may_exit(statement.body)
     body = _labelled_body(
         statement, replace(context, in_open_loop=context.in_open_loop or may_leave)
     )

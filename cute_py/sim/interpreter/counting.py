@@ -1,87 +1,52 @@
-"""Fills a profile while instructions run."""
+"""Adds the cost of each access to memory to a profile."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cute_py.analysis import Cost, global_sectors, shared_wavefronts
-from cute_py.hardware import WARPS_PER_GROUP
+from cute_py.analysis import global_sectors, shared_wavefronts
 from cute_py.sim.lanes import Mask
-from cute_py.sim.machine.execution import Execution, Site
-from cute_py.sim.machine.hierarchy import Task, Warp
+from cute_py.sim.machine.execution import Execution
+from cute_py.sim.machine.hierarchy import ThreadBlock
 from cute_py.sim.machine.memory import Access, GlobalMemory
-from cute_py.sim.profile import Counts
-
-_PLAIN = ("load", "store", "ldmatrix", "stmatrix")
 
 
-def counted(model: Callable[..., Any], counts: Counts) -> Callable[..., Any]:
-    """Return `model`, made to add what it does to `counts`."""
+class CountedExecution(Execution):
+    """An execution whose site has counts."""
 
-    def run(call: Execution, **options: Any) -> Any:
-        _count_instruction(call, options, counts)
-        return model(_CountedExecution(call.site, call.warp, call.mask, counts), **options)
-
-    def run_and_wait(call: Execution, **options: Any) -> Task[None]:
-        yield from run(call, **options)
-
-    return run_and_wait if inspect.isgeneratorfunction(model) else run
-
-
-def _count_instruction(call: Execution, options: dict[str, Any], counts: Counts) -> None:
-    family, active = call.site.name, np.broadcast_to(call.mask, call.site.shape)
-    if family in ("mma", "mma_sp", "custom_mma"):
-        counts.mma += int(active.any(axis=1).sum())
-    elif family == "fma":
-        counts.fma += int(active.any(axis=1).sum())
-    elif family in ("wgmma", "wgmma_sp"):
-        m, n, k = options["shape"]
-        a_bytes = 0 if "a" in call.site.operands else m * k * options["dtype_a"].bytes
-        a_bytes //= 2 if family == "wgmma_sp" else 1
-        counts.wgmma += 1
-        counts.wgmma_bytes += (a_bytes + n * k * options["dtype_b"].bytes) // WARPS_PER_GROUP
-    elif family in ("tma_load", "tma_load_im2col", "tma_store"):
-        counts.tma_bytes += int(active.sum()) * call.site.operands["map"].format.box_bytes
-
-
-class _CountedExecution(Execution):
-    __slots__ = ("counts",)
-
-    def __init__(self, site: Site, warp: Warp, mask: Mask, counts: Counts) -> None:
-        super().__init__(site, warp, mask)
-        self.counts = counts
+    __slots__ = ()
 
     def only(self, mask: Mask) -> Execution:
-        return _CountedExecution(self.site, self.warp, mask, self.counts)
+        return CountedExecution(self.site, self.warp, mask)
 
-    def access(self, name: str, *args: Any, **named: Any) -> Access:
-        access, counts, family = super().access(name, *args, **named), self.counts, self.site.name
+    def access(
+        self, name: str, size: int, reach: Any = None, peer: ThreadBlock | None = None
+    ) -> Access:
+        access = super().access(name, size, reach, peer)
+        counts = self.site.counts
+        effects = self.site.effects
+        assert counts is not None
         active = np.broadcast_to(self.mask, self.site.shape)
         addresses = np.zeros(self.site.shape, np.int64)
-        addresses[active] = access.cells * access.size
-        if (family, name) != ("cp_async", "src"):  # one instruction, with two addresses
-            counts.widths[access.size] += int(active.any(axis=1).sum())
+        addresses[active] = access.cells * size
+        reads = name in effects.reads
+        if not (effects.completion and reads):  # an asynchronous copy counts once, as its write
+            counts.widths[size] += self.issued
         if isinstance(access.memory, GlobalMemory):
             # Positions, not CPU addresses: an array starts a sector, as it does on a GPU.
-            actual, ideal = _totals(global_sectors(addresses, active, access.size))
-            counts.sectors += actual
-            counts.ideal_sectors += ideal
+            cost = global_sectors(addresses, active, size)
+            counts.sectors += int(cost.actual.sum())
+            counts.ideal_sectors += int(cost.ideal.sum())
             return access
-        is_load = family == "load" or name == "src"
-        cost = shared_wavefronts(addresses, active, access.size, load=is_load)
-        actual, ideal = _totals(cost)
-        if family in _PLAIN and access.memory is self.warp.block.shared:
-            counts.wavefronts += actual
-            counts.ideal_wavefronts += ideal
+        is_plain_load = reads and not (effects.atomic or effects.convergent)
+        cost = shared_wavefronts(addresses, active, size, load=is_plain_load)
+        is_plain = not (effects.opaque or effects.synchronises)
+        if is_plain and access.memory is self.warp.block.shared:
+            counts.wavefronts += int(cost.actual.sum())
+            counts.ideal_wavefronts += int(cost.ideal.sum())
         else:
-            counts.other_wavefronts += actual
-            counts.ideal_other_wavefronts += ideal
+            counts.other_wavefronts += int(cost.actual.sum())
+            counts.ideal_other_wavefronts += int(cost.ideal.sum())
         return access
-
-
-def _totals(cost: Cost) -> tuple[int, int]:
-    return int(cost.actual.sum()), int(cost.ideal.sum())

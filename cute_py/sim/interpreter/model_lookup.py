@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +10,19 @@ from cute_py.sim.machine.execution import MODELS, Execution
 from cute_py.sim.machine.registers import garbage
 from cute_py.sim.summary import UNKNOWN_LINE, LaunchSummary
 
-# A user's model moves values. It cannot order accesses, or finish later.
-_SYNCHRONISES = re.compile(
-    r"(?<![\w$%.])(?:bar|barrier|fence|membar|atom|red|wgmma)\."
-    r"|\.(?:async|acquire|release|acq_rel|try_wait|test_wait)\b"
-)
-
 
 def model_of(statement: Call, summary: LaunchSummary) -> Callable[..., Any]:
     """Return what runs an instruction. If that hides something, running it tells `summary`."""
     instruction = statement.instruction
     model, user = MODELS.get(instruction.family), instruction.options.get("user")
-    if model is None or (instruction.family == "inline_ptx" and user and user.function is None):
+    if model is None or (user and user.function is None and not user.has_layouts):
         name = user.name if user else instruction.family
         skips = summary.options.unmodelled == "skip"
         reason = f"`{name}` has no model" + ", and was skipped" * skips
         model = _skipping(statement) if skips else _refusing(name, user is not None)
     elif user and user.function is None:
         reason = f"`{user.name}` has no model, so its layouts were taken on trust"
-    elif user and _SYNCHRONISES.search(instruction.ptx):
+    elif user and user.synchronises:
         reason = f"the model of `{user.name}` cannot show how it orders memory accesses"
     else:
         return model

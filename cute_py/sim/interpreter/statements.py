@@ -14,7 +14,7 @@ import numpy as np
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Agreement, Call, Check, Declare, Label, Let, Pin, Read, Statement, Write
-from cute_py.sim.interpreter.counting import counted
+from cute_py.sim.interpreter.counting import CountedExecution
 from cute_py.sim.interpreter.model_lookup import model_of
 from cute_py.sim.lanes import ALL, Mask, first, restrict
 from cute_py.sim.limits.livelock import WorkMeter
@@ -174,10 +174,11 @@ def _agreement(statement: Agreement, context: Context) -> Step:
 @prepare.register
 def _call(statement: Call, context: Context) -> Step:
     model, options = model_of(statement, context.summary), dict(statement.instruction.options)
+    counts = None
     if context.summary.options.profile:
-        line = statement.line or UNKNOWN_LINE
-        model = counted(model, context.summary.counts.setdefault(line, Counts()))
-    site = Site(statement, context.expressions, context.iterations)
+        counts = context.summary.counts.setdefault(statement.line or UNKNOWN_LINE, Counts())
+    execution = Execution if counts is None else CountedExecution
+    site = Site(statement, context.expressions, context.iterations, counts)
     guard = None if statement.guard is None else context.expressions.evaluator(statement.guard)
     zeros = {result: result.dtype.numpy.type(0) for result in statement.results()}
 
@@ -186,7 +187,7 @@ def _call(statement: Call, context: Context) -> Step:
         if lanes is None:
             warp.values.update(zeros.items())
             return ()
-        return model(Execution(site, warp, lanes), **options)
+        return model(execution(site, warp, lanes), **options)
 
     def call_and_wait(warp: Warp, mask: Mask) -> Task[Mask]:
         yield from call(warp, mask)

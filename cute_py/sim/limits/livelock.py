@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir import COMPARISONS, Exit, Expr, Labelled, Op, subexpressions, walk
+from cute_py.ir import COMPARISONS, Expr, Labelled, Op, subexpressions, walk
 from cute_py.sim.lanes import Mask, first
 from cute_py.sim.machine.hierarchy import Warp
 from cute_py.sim.options import Options
@@ -33,13 +33,6 @@ def longest_loop(options: Options) -> float:
     """Return the most iterations that a loop may be known to need."""
     limit = options.step_limit
     return LONGEST_LOOP if limit == "auto" else limit or math.inf
-
-
-def can_leave_early(loop: Labelled) -> bool:
-    """Return whether a loop holds a `break` or a `return`."""
-    statements = list(walk(loop.body))
-    inner = {x.label for x in statements if isinstance(x, Labelled)}
-    return any(isinstance(x, Exit) and x.label not in inner for x in statements)
 
 
 def comparisons_in(loop: Labelled) -> list[Expr]:

@@ -25,6 +25,7 @@ from cute_py.sim.machine.memory import (
 )
 from cute_py.sim.machine.register_hazards import check_unclaimed
 from cute_py.sim.machine.registers import Indexer, gather, indexer, scatter
+from cute_py.sim.profile import Counts
 from cute_py.sim.races.lifetime import KEEP_ALIVE
 
 KEEP_ALL_RUNNING = "Keep every thread running, and give those without work a neutral value."
@@ -48,8 +49,15 @@ def model(*families: str) -> Callable[[Model], Model]:
 class Site:
     """A `Call`, made ready to run. `iterations` is the count of the `ForEach` around it, or 1."""
 
-    def __init__(self, call: Call, expressions: Expressions, iterations: int) -> None:
-        self.name, self.line = call.instruction.family, call.line
+    def __init__(
+        self, call: Call, expressions: Expressions, iterations: int, counts: Counts | None
+    ) -> None:
+        self.name = call.instruction.family
+        """For error messages."""
+        self.line = call.line
+        self.effects = call.instruction.effects
+        self.counts = counts
+        """If there is a profile, those of this line. A model adds all its work but its accesses."""
         self.operands: dict[str, Any] = call.operands
         self.shape = (iterations, WARP_SIZE)
         self.evaluators: dict[str, Evaluator] = {}
@@ -97,6 +105,11 @@ class Execution:
     def only(self, mask: Mask) -> Execution:
         """Return the same execution, in other lanes."""
         return Execution(self.site, self.warp, mask)
+
+    @property
+    def issued(self) -> int:
+        """The number of iterations in which some lane runs."""
+        return int(np.broadcast_to(self.mask, self.site.shape).any(axis=1).sum())
 
     def value(self, name: str) -> Any:
         """Return a scalar operand, or the offset of an address."""

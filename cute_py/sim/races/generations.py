@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-from cute_py.sim.lanes import Mask, first, spell_ranges
-from cute_py.sim.machine.execution import Execution, Site
+from typing import TYPE_CHECKING
+
+from cute_py.sim.lanes import first
 from cute_py.sim.races.clocks import EVERY_LANE, Actor, Clock
 from cute_py.sim.races.phases import Use
 from cute_py.sim.races.reports import at
 
-
-class _Visitors(dict[Site, Mask]):
-    """The lanes with which a warp first came to each barrier."""
-
-
-def require_same_lanes(call: Execution) -> None:
-    """Refuse a barrier that live lanes skip, or in a loop that only some lanes have left.
-
-    The compiler unrolls such a loop as if the lanes agreed, and they then reach different copies.
-    """
-    call.require_whole_warp(but_for_exited=True)
-    before = call.warp.state(_Visitors).setdefault(call.site, call.mask)
-    if before is not call.mask and (gone := (before & ~call.mask).nonzero()[-1].tolist()):
-        raise call.error(
-            f"{call.site.name} needs the whole warp, but lanes {spell_ranges(gone)} have left its "
-            "loop, which is undefined",
-            "Give all lanes the same number of iterations, and put an `if` round the work instead.",
-        )
+if TYPE_CHECKING:
+    from cute_py.sim.machine.execution import Execution
 
 
 class Generations:
@@ -34,18 +19,21 @@ class Generations:
     def __init__(self) -> None:
         self._previous: dict[Actor, Use] = {}
         self._current: dict[Actor, Use] = {}
+        self._has_waited: dict[Actor, bool] = {}
+        """Whether each warp's last arrival was a wait too."""
         self._threads = 0
 
-    def arrive(self, call: Execution, clock: Clock, number: int) -> None:
+    def arrive(self, call: Execution, clock: Clock, number: int, waits: bool) -> None:
         """Refuse an arrival that could have come before the previous round was complete."""
         use = Use.now(call, first(call.mask)[-1])
         own = self._previous.get(clock.actor)
-        if own is None or own.call.site.name == "barrier_arrive":  # else it waited for that round
+        if own is None or not self._has_waited[clock.actor]:
             known = clock.known(EVERY_LANE)
             for actor, other in self._previous.items():
                 if other is not own and not known.lanes(actor, other.time):
                     raise self._too_early(use, other, number)
         self._current[clock.actor] = use
+        self._has_waited[clock.actor] = waits
 
     def complete(self, threads: int) -> None:
         """Begin the next round, now that `threads` have arrived."""

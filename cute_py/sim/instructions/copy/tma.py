@@ -117,6 +117,8 @@ def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
             )
         position = call.shared_position(shared_operand, lane, format.box_bytes, SHARED_ALIGNMENT)
         boxes.append(Box(call, lane, format, tensor, corner, position))
+    if counts := call.site.counts:
+        counts.tma_bytes += len(boxes) * format.box_bytes
     return boxes
 
 

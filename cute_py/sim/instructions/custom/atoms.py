@@ -24,6 +24,8 @@ def multiply(
 ) -> None:
     """Add the product of the fragments `a` and `b` to `d`."""
     _require_threads(call, user, lanes)
+    if counts := call.site.counts:
+        counts.mma += call.issued
     if user.function is not None:
         return run_model(call, user)
     (m, n, k), d = shape, call.fragment("d")

@@ -42,6 +42,11 @@ class Pointer:
 
         Lanes that do not run get zeros.
         """
+        if not self._call.site.effects.may_read(self._name):
+            problem = (
+                f"the model reads through `{self._name}`, but the effects say that it does not"
+            )
+            raise self._call.error(problem, "Name it in their `reads`.")
         element = as_dtype(dtype or self._address.dtype)
         size, call = self._size(1 if count is None else count, element), self._at(offset)
         values = call.expand(self._access(call, size, "load").read())[0].view(element.numpy)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms import BREAKPOINT, Stop
+from cute_py.atoms import Stop
 from cute_py.errors import SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
@@ -27,7 +27,7 @@ class _Followed(dict[Any, tuple[Coordinate, int]]):
     """The block and thread at which each breakpoint of a launch first stopped."""
 
 
-@model(BREAKPOINT)
+@model("breakpoint")
 def stop_in_debugger(call: Execution, stop: Stop) -> None:
     """Stop if the chosen thread is among the lanes."""
     warp, line = call.warp, call.site.line or UNKNOWN_LINE

@@ -14,6 +14,8 @@ _SAFE_EXPONENT = 400  # within it, no step below overflows or loses bits to unde
 @model("fma")
 def multiply_add(call: Execution) -> None:
     """Add the product of `a` and `b` to `d`."""
+    if counts := call.site.counts:
+        counts.fma += call.issued
     d = call.fragment("d")
     a, b, c = np.broadcast_arrays(call.fragment("a").read(), call.fragment("b").read(), d.read())
     d.write(_fma_of_doubles(a, b, c) if c.dtype == np.float64 else FUNCTIONS["fma"](a, b, c))

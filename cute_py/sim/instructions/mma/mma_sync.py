@@ -21,6 +21,8 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 def multiply(call: Execution, shape: tuple[int, int, int], saturate: bool, order: str) -> None:
     """Add the product of the fragments `a` and `b` to `d`."""
     call.require_whole_warp()
+    if counts := call.site.counts:
+        counts.mma += call.issued
     m, n, k = shape
     d = call.fragment("d")
     a, b = call.fragment("a").read(), call.fragment("b").read()

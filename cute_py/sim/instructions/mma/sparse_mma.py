@@ -24,6 +24,8 @@ _ROW, _CHUNK = np.indices((16, 8))
 def multiply(call: Execution, selector: int) -> None:
     """Add the product of the sparse fragment `a` and the fragment `b` to `d`."""
     call.require_whole_warp()
+    if counts := call.site.counts:
+        counts.mma += call.issued
     d, a, b = call.fragment("d"), call.fragment("a").read(), call.fragment("b").read()
     columns = kept_columns(call, call.fragment("metadata").read(), selector)
     kept, right = assemble(a, places_of_a(16, 2), 16), assemble(b, places_of_b(32, 2), 32)

@@ -197,6 +197,9 @@ def multiply(
     accumulate = bool(call.uniform("accumulate"))
     d = _claimed(call, "d", "accumulator")
     sources = [operand.access(call) for operand in (a, b) if isinstance(operand, _SharedOperand)]
+    if counts := call.site.counts:
+        counts.wgmma += 1
+        counts.wgmma_bytes += sum(len(x.cells) * x.size for x in sources) // WARPS_PER_GROUP
     if warpgroup.signal is not None:
         for source in sources:
             for event in source.begin(_OPERAND, writes=False):

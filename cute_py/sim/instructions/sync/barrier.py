@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from cute_py.hardware import WARP_SIZE
-from cute_py.sim.lanes import first
+from cute_py.sim.lanes import Mask, first, spell_ranges
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, Site, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp
 from cute_py.sim.races.clocks import CLUSTER, EVERY_LANE, PROXY_FENCED, Knowledge
-from cute_py.sim.races.generations import Generations, require_same_lanes
+from cute_py.sim.races.generations import Generations
 from cute_py.sim.races.reports import at, side
 
 _BARRIER_COUNT = 16
@@ -69,9 +69,30 @@ class _Barriers(defaultdict[int, _Barrier]):
         super().__init__(_Barrier)
 
 
-def _arrive(call: Execution, number: int, threads: int | None) -> tuple[_Barrier, _Round]:
+class _FirstLanes(dict[Site, Mask]):
+    """The lanes with which a warp first came to each barrier."""
+
+
+def _require_same_lanes(call: Execution) -> None:
+    """Refuse a barrier that live lanes skip, or in a loop that only some lanes have left.
+
+    The compiler unrolls such a loop as if the lanes agreed, and they then reach different copies.
+    """
+    call.require_whole_warp(but_for_exited=True)
+    before = call.warp.state(_FirstLanes).setdefault(call.site, call.mask)
+    if before is not call.mask and (gone := (before & ~call.mask).nonzero()[-1].tolist()):
+        raise call.error(
+            f"{call.site.name} needs the whole warp, but lanes {spell_ranges(gone)} have left its "
+            "loop, which is undefined",
+            "Give all lanes the same number of iterations, and put an `if` round the work instead.",
+        )
+
+
+def _arrive(
+    call: Execution, number: int, threads: int | None, waits: bool
+) -> tuple[_Barrier, _Round]:
     """Count the warp in. Return the barrier, and the round that the warp has joined."""
-    require_same_lanes(call)
+    _require_same_lanes(call)
     block = call.warp.block
     if not 0 <= number < _BARRIER_COUNT:
         raise call.error(f"barriers are numbered from 0 to {_BARRIER_COUNT - 1}, not {number}")
@@ -84,8 +105,7 @@ def _arrive(call: Execution, number: int, threads: int | None) -> tuple[_Barrier
         raise call.error(f"barrier {number} is given {ours} threads here, but {theirs} elsewhere")
     joined = barrier.round
     if clock := call.warp.clock:
-        _check_same_line(call, joined)
-        barrier.checks.arrive(call, clock, number)
+        barrier.checks.arrive(call, clock, number, waits)
         joined.bring(clock.release())
     barrier.threads = threads
     barrier.arrived += WARP_SIZE
@@ -93,9 +113,8 @@ def _arrive(call: Execution, number: int, threads: int | None) -> tuple[_Barrier
     return barrier, joined
 
 
-def _check_same_line(call: Execution, joined: _Round) -> None:
-    if call.site.name != "sync_threads":
-        return
+def _check_same_line(call: Execution) -> None:
+    joined = call.warp.block.state(_Barriers)[0].round
     other = joined.first = joined.first or call
     if other.site.line != call.site.line and other.warp.clock:
         raise call.error(
@@ -107,7 +126,7 @@ def _check_same_line(call: Execution, joined: _Round) -> None:
 
 def _meet(call: Execution, number: int, threads: int | None) -> Task[None]:
     block = call.warp.block
-    barrier, joined = _arrive(call, number, threads)
+    barrier, joined = _arrive(call, number, threads, waits=True)
 
     def is_over() -> bool:
         if barrier.round is joined:  # the warps that were missing may have exited
@@ -125,6 +144,8 @@ def _meet(call: Execution, number: int, threads: int | None) -> Task[None]:
 @model("sync_threads")
 def sync_threads(call: Execution) -> Task[None]:
     """Wait for all threads of the block that have not exited."""
+    if call.warp.clock:
+        _check_same_line(call)
     yield from _meet(call, 0, None)
 
 
@@ -137,7 +158,7 @@ def barrier_sync(call: Execution) -> Task[None]:
 @model("barrier_arrive")
 def barrier_arrive(call: Execution) -> None:
     """Arrive at a numbered barrier, and go on."""
-    _arrive(call, call.uniform("id"), call.uniform("threads"))
+    _arrive(call, call.uniform("id"), call.uniform("threads"), waits=False)
 
 
 @model("sync_warp")
@@ -160,7 +181,7 @@ class _ClusterBarrier:
 @model("cluster_arrive")
 def cluster_arrive(call: Execution, relaxed: bool) -> None:
     """Arrive at the cluster's barrier."""
-    require_same_lanes(call)
+    _require_same_lanes(call)
     barrier = call.warp.block.cluster.state(_ClusterBarrier)
     if barrier.arrivals[call.warp] > barrier.waits[call.warp]:
         raise call.error("this arrives at the cluster barrier twice without waiting in between")
@@ -202,7 +223,7 @@ def block_collective(call: Execution) -> Task[None]:
     """Wait for all threads of the block, none of which may be elsewhere."""
     visits = call.warp.block.state(_Attendance)
     visits[call.site, call.warp] += 1
-    yield from sync_threads(call)
+    yield from _meet(call, 0, None)
     for warp in call.warp.block.warps:
         if visits[call.site, warp] < visits[call.site, call.warp]:
             raise call.error(
