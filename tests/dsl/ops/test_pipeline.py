@@ -5,6 +5,7 @@ import pytest
 
 import cute_py as cute
 from cute_py import Layout
+from cute_py.atoms import Effects
 from tests.devices import on_each_device, run
 
 
@@ -99,6 +100,127 @@ def test_consumers_with_plain_loads_see_every_stage(device, stages, blocks):
 def test_a_missing_release_is_reported_at_the_producer():
     with pytest.raises(cute.DeadlockError, match=r"with pipe.produce\(\)"):
         sum_tiles(np.zeros(1024, np.int32), np.zeros((1, 256), np.int32), 2, False)
+
+
+def by_an_atom(effects):
+    atom = cute.atoms.custom_copy(
+        "ld.shared.v4.f32 $dst, [$src];",
+        dtype="f32",
+        source="shared",
+        destination="register",
+        layout_src="(1,4):(0,1)",
+        effects=effects,
+    )
+
+    def read(part):
+        held = cute.make_fragment_like(part)
+        cute.copy(atom, part, held)
+        return held
+
+    return read
+
+
+def by_inline_ptx(effects):
+    return lambda part: cute.inline_ptx(
+        "ld.shared.v4.f32 $values, [$address];",
+        values=cute.Tensor(4, "f32"),
+        address=part,
+        effects=effects,
+        model=lambda address: address.read(4),
+    )
+
+
+@cute.kernel
+def reading_kernel(load, y, read):
+    shared, pipe = cute.make_smem_tensor((512, 2), y.dtype), cute.Pipeline(2)
+    tiles, thread = cute.local_tile(load.tensor, 512, None), cute.thread_idx().x
+    total = cute.zeros_like(cute.local_tile(y, 4, 0))
+    for k in cute.range(tiles.shape[1]):
+        if thread < 128:
+            total += read(cute.local_tile(shared[:, pipe.wait().index], 4, thread))
+            pipe.release()
+        elif cute.elect_one():
+            with pipe.produce() as stage:
+                cute.copy(load, tiles[:, k], shared[:, stage.index], barrier=stage.full)
+    if thread < 128:
+        cute.local_tile(y, 4, thread).store(total)
+
+
+@cute.jit
+def read_tiles(x, y, read):
+    reading_kernel.launch(cute.make_tma_copy(x, Layout(512)), y, read, grid=1, block=256)
+
+
+def has_proxy_fence(function, *arguments):
+    return "fence.proxy.async" in cute.compile(function, *arguments, arch="sm_90a").asm["cuda"]
+
+
+GENERIC_READS = {
+    "load": lambda part: part.load(),
+    "atomic": lambda part: cute.atomic(part).load(),
+    "atom": by_an_atom(None),
+    "atom with effects": by_an_atom(Effects()),
+    "ptx": by_inline_ptx(None),
+    "ptx with effects": by_inline_ptx(Effects(reads={"address": "shared"})),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", GENERIC_READS)
+def test_a_stage_that_threads_read_themselves_gets_a_proxy_fence(nvrtc, device, name):
+    x, y = np.arange(5 * 512, dtype=np.float32), np.zeros(512, np.float32)
+    run(device, read_tiles, x, y, GENERIC_READS[name])
+    np.testing.assert_array_equal(y, x.reshape(5, 512).sum(axis=0))
+    assert has_proxy_fence(read_tiles, x, y, GENERIC_READS[name])
+
+
+@pytest.mark.parametrize(
+    ("effects", "is_fenced"),
+    [
+        (None, True),
+        (Effects(reads={"raw": "shared"}), True),
+        (Effects(reads={"raw": "shared"}, proxy="async"), False),
+        (Effects(reads={"raw": "global"}), False),
+    ],
+)
+def test_a_raw_address_may_point_into_any_stage(nvrtc, effects, is_fenced):
+    def read(part):
+        return cute.inline_ptx(
+            "ld.shared.f32 $y, [$raw];", y=cute.float32, raw=cute.int32(1024), effects=effects
+        )
+
+    x = np.zeros(512, np.float32)
+    assert has_proxy_fence(read_tiles, x, x.copy(), read) == is_fenced
+
+
+def test_a_stage_that_only_wgmma_reads_gets_no_proxy_fence(nvrtc):
+    @cute.kernel
+    def kernel(load, c, mma):
+        shared, pipe = cute.make_smem_tensor(load.smem_layout, "f16"), cute.Pipeline(1)
+        tiles = cute.local_tile(load.tensor, (64, 64), (0, None))
+        for k in cute.range(tiles.shape[2]):
+            if cute.warpgroup_idx() == 0:
+                thread = mma.get_slice(cute.thread_idx().x)
+                mine = thread.partition_C(cute.local_tile(c, (64, 64), (0, 0)))
+                acc = mine.load()
+                pipe.wait()
+                cute.gemm(mma, acc, thread.partition_A(shared), thread.partition_B(shared), acc)
+                cute.wgmma_wait()
+                pipe.release()
+                mine.store(acc)
+            elif cute.elect_one():
+                with pipe.produce() as stage:
+                    cute.copy(load, tiles[..., k], shared, barrier=stage.full)
+
+    @cute.jit
+    def square(a, c):
+        load = cute.make_tma_copy(a, cute.make_smem_layout((64, 64), "f16"))
+        mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma("f16", 64))
+        kernel.launch(load, c, mma, grid=1, block=256)
+
+    a, c = np.ones((64, 128), np.float16), np.zeros((64, 64), np.float32)
+    square(a, c)
+    assert (c == 128).all() and not has_proxy_fence(square, a, c)
 
 
 @cute.kernel
