@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cute_py.errors import TraceError
+from cute_py.ir.evaluation import Evaluator as Evaluator, Numbers as Numbers, compute as compute
 from cute_py.ir.expr import (
     Const,
     Expr,

@@ -6,23 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import (
     Call,
-    Const,
-    Expr,
+    Evaluator,
     For,
     Kernel,
     Labelled,
     Loop,
-    Op,
-    Parameter,
+    Numbers,
     Special,
     Statement,
-    function_of,
-    subexpressions,
+    Symbol,
 )
 from cute_py.sim.limits.livelock import longest_loop
 from cute_py.sim.options import Options
@@ -50,37 +45,30 @@ def estimate_seconds(
     kernel: Kernel, grid: tuple[int, ...], arguments: Sequence[Any], options: Options
 ) -> float:
     """Return the time if every warp loops as often as the first. Other loops count once."""
-    known: dict[Expr, Any] = {
-        parameter: parameter.dtype.numpy.type(argument)
-        for parameter, argument in zip(kernel.parameters, arguments, strict=True)
-        if isinstance(parameter, Parameter) and parameter.dtype.is_integer
-    }
-    seen = set(known)
+    given: dict[object, Any] = dict(zip(kernel.parameters, arguments, strict=True))
+    extents = {f"nctaid.{axis}": extent for axis, extent in zip("xyz", grid, strict=True)}
 
-    def value(root: Expr) -> Any:
-        for expr in subexpressions(root, seen):
-            if isinstance(expr, Special):
-                is_extent = expr.name.startswith("nctaid")
-                known[expr] = expr.dtype.numpy.type(
-                    grid["xyz".index(expr.name[-1])] if is_extent else 0
-                )
-            elif isinstance(expr, Const):
-                known[expr] = expr.dtype.numpy.type(expr.value)
-            elif isinstance(expr, Op) and all(arg in known for arg in expr.args):
-                known[expr] = function_of(expr.name, expr.dtype)(*map(known.get, expr.args))
-        return known.get(root)
+    def in_first_thread(symbol: Symbol) -> Numbers | None:
+        if isinstance(symbol, Special):
+            return symbol.dtype.numpy.type(extents.get(symbol.name, 0))
+        is_known = symbol in given and symbol.dtype.is_integer
+        return symbol.dtype.numpy.type(given[symbol]) if is_known else None
+
+    evaluate = Evaluator(in_first_thread)
+
+    def iterations(loop: For) -> int:
+        start, stop, step = map(evaluate, loop.expressions())
+        if start is None or stop is None or step is None or step.item() <= 0:
+            return 1
+        count = max(-((start.item() - stop.item()) // step.item()), 0)
+        # A longer loop leaves early, or is reported at its line.
+        return count if count <= longest_loop(options) else 1
 
     def cost(statement: Statement) -> float:
         longest = max((sum(map(cost, body)) for body in statement.bodies), default=0)
         if isinstance(statement, For):
-            bounds = [value(expr) for expr in statement.expressions()]
-            if None not in bounds and bounds[2] > 0:
-                start, stop, step = map(int, bounds)
-                count = max(-((start - stop) // step), 0)
-                # A longer loop leaves early, or is reported at its line.
-                longest *= count if count <= longest_loop(options) else 1
+            longest *= iterations(statement)
         return _own_seconds(statement) + longest
 
     blocks = Selection(options.blocks, grid, kernel.cluster or (1, 1, 1)).count
-    with np.errstate(all="ignore"):
-        return blocks * math.ceil(kernel.threads / WARP_SIZE) * sum(map(cost, kernel.body))
+    return blocks * math.ceil(kernel.threads / WARP_SIZE) * sum(map(cost, kernel.body))

@@ -13,7 +13,7 @@ from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Address, Call, Expr, Fragment, SharedBuffer
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first, restrict, spell_ranges
-from cute_py.sim.machine.expressions import Evaluator, Expressions
+from cute_py.sim.machine.expressions import CompiledExpr, Expressions
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Wait, Warp
 from cute_py.sim.machine.memory import (
     RANK_SHIFT,
@@ -60,7 +60,7 @@ class Site:
         """If there is a profile, those of this line. A model adds all its work but its accesses."""
         self.operands: dict[str, Any] = call.operands
         self.shape = (iterations, WARP_SIZE)
-        self.evaluators: dict[str, Evaluator] = {}
+        self.evaluators: dict[str, CompiledExpr] = {}
         self.indexers: dict[str, Indexer] = {}
         for name, operand in call.operands.items():
             if isinstance(operand, Address):

@@ -18,6 +18,7 @@ from cute_py.ir import (
     Parameter,
     Special,
     Symbol,
+    compute,
     function_of,
     subexpressions,
 )
@@ -56,18 +57,16 @@ class Values(dict[Expr, Any]):
                 stack.pop()
             elif self._outer is not None and self._lifetimes[expr] < self._lifetime:
                 self[expr] = self._outer[expr]
-            elif isinstance(expr, Const):
-                self[expr] = expr.dtype.numpy.type(expr.value)
-            elif not isinstance(expr, Op):
+            elif not isinstance(expr, Const | Op):
                 raise KeyError(f"{getattr(expr, 'name', expr)} is used before it is defined")
             elif missing := [arg for arg in expr.args if arg not in self]:
                 stack += missing
             else:
-                self[expr] = _function_of(expr.name, expr.dtype)(*(self[a] for a in expr.args))
+                self[expr] = compute(expr, self)
         return self[root]
 
 
-Evaluator: TypeAlias = Callable[[Values], Any]
+CompiledExpr: TypeAlias = Callable[[Values], Any]
 
 
 class Expressions:
@@ -97,7 +96,7 @@ class Expressions:
         """Return the special registers that the expressions so far use."""
         return [expr for expr in self._lifetimes if isinstance(expr, Special)]
 
-    def evaluator(self, root: Expr) -> Evaluator:
+    def evaluator(self, root: Expr) -> CompiledExpr:
         """Return a function that computes `root`, and leaves it among the values."""
         self.lifetime(root)
         steps = [
