@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, NoReturn
 
 from cute_py.atoms import warp
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.uniformity import difference_test
+from cute_py.dsl.uniformity import uniformity_of
 from cute_py.dsl.values import PythonInt, as_expr, typed
 from cute_py.errors import TraceError
-from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, has_feature
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, WARPS_PER_GROUP, has_feature
 from cute_py.ir import Const, Expr, Facts, Read, Special, Symbol, Write, build, cast
 from cute_py.ir.passes import place_elections
 from cute_py.tensor import bool_, int32
@@ -138,10 +139,10 @@ def elect_one() -> Any:
         result.birth = 0
         if trace.kernel.threads <= WARP_SIZE:
             return result
-        election = build("and", as_expr(number % 4 == 0), result)
-        differs = difference_test(trace)
+        election = build("and", as_expr(number % WARPS_PER_GROUP == 0), result)
+        uniformity = functools.cache(lambda: uniformity_of(trace))  # few kernels need it
         trace.finishers.append(
-            lambda: place_elections(trace.kernel, election, number.expr, result, differs)
+            lambda: place_elections(trace.kernel, election, number.expr, result, uniformity)
         )
         return election
 

@@ -38,3 +38,59 @@ def test_an_assumption_keeps_the_value():
     x = np.zeros(33, np.int32)
     kernel.launch(x, grid=1, block=32)
     assert (x[1:] == 8).all()
+
+
+def differs_from_the_second_iteration(x):
+    value = 0
+    for _ in cute.range(x.shape[0]):
+        for _ in cute.range(x.shape[1]):
+            cute.require_uniform("this", value * 2)
+        value += cute.thread_idx().x
+
+
+def misses_later_iterations(x):
+    for i in cute.range(x.shape[0]):
+        cute.require_uniform("this")
+        if i == cute.thread_idx().x:
+            break
+
+
+def leaves_with_a_flag(x):
+    flag = 0
+    while True:
+        if x[cute.thread_idx().x, 0] == 0:
+            flag = 1
+            break
+        if x[0, 1] == 0:
+            break
+    cute.require_uniform("this", flag)
+
+
+def differs_only_afterwards(x):
+    value = cute.Var(0)
+    cute.require_uniform("this", value.value)
+    value.value = cute.thread_idx().x
+
+
+def meets_again_after_a_loop(x):
+    for i in cute.range(x.shape[0]):
+        if i == cute.thread_idx().x:
+            break
+    cute.require_uniform("this")
+
+
+def launch(function):
+    cute.kernel(function).launch(np.zeros((32, 4), np.int32), grid=1, block=32)
+
+
+@pytest.mark.parametrize(
+    "function", [differs_from_the_second_iteration, misses_later_iterations, leaves_with_a_flag]
+)
+def test_divergence_is_followed_round_loops_and_along_jumps(function):
+    with pytest.raises(cute.TraceError, match="all threads of the block must"):
+        launch(function)
+
+
+@pytest.mark.parametrize("function", [differs_only_afterwards, meets_again_after_a_loop])
+def test_divergence_elsewhere_does_no_harm(function):
+    launch(function)

@@ -41,8 +41,22 @@ def writes_too_late(x, r, n):
     r.fill(0)
 
 
+def writes_in_the_other_arm(x, r, n):
+    if n > 9:
+        r.fill(0)
+    else:
+        x.store(r)  # here
+
+
 @pytest.mark.parametrize(
-    "body", [swaps_a_copy, sums_onto_nothing, multiplies_onto_nothing, writes_too_late]
+    "body",
+    [
+        writes_in_the_other_arm,
+        swaps_a_copy,
+        sums_onto_nothing,
+        multiplies_onto_nothing,
+        writes_too_late,
+    ],
 )
 def test_refused_at_the_read(body):
     with pytest.raises(cute.TraceError, match="nothing has been written") as raised:

@@ -12,7 +12,8 @@ import math
 from collections.abc import Callable, Mapping
 
 from cute_py.errors import TraceError
-from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
+from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
+from cute_py.ir.analysis import Uniformity
 from cute_py.ir.expr import Const, Expr, Input, Op, Special, Symbol, subexpressions
 from cute_py.ir.operands import Address, Registers
 from cute_py.ir.simplify import FALSE, TRUE, assume, build
@@ -33,7 +34,6 @@ from cute_py.ir.statements import (
 )
 from cute_py.tensor import bool_
 
-_GROUP = WARPGROUP_SIZE // WARP_SIZE
 _Path = tuple[Expr, dict[Registers, Expr]]
 """Whether a warp may come this way, and what is known of its variables."""
 _Loads = dict[Symbol, dict[tuple[Expr, ...], Symbol]]
@@ -55,23 +55,26 @@ def substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = No
 
 
 def place_elections(
-    kernel: Kernel, election: Expr, warp: Expr, is_first_lane: Expr, differs: Callable[[Expr], bool]
+    kernel: Kernel,
+    election: Expr,
+    warp: Expr,
+    is_first_lane: Expr,
+    uniformity: Callable[[], Uniformity],
 ) -> None:
-    """Replace `election`, which picks the first warp, where that warp does not come.
-
-    `differs` tells whether the threads of a block may disagree on a value.
-    """
+    """Replace `election`, which picks the first warp, where that warp does not come."""
     loads: _Loads = {}
     users, count = _users(kernel, election), -(-kernel.threads // WARP_SIZE)
     warps = [_Warp(kernel, number, election, users, loads) for number in range(count)]
-    groups = [warps[start : start + _GROUP] for start in range(0, len(warps), _GROUP)]
+    groups = [
+        warps[start : start + WARPS_PER_GROUP] for start in range(0, len(warps), WARPS_PER_GROUP)
+    ]
     for use in dict.fromkeys(use for each in warps for use in each.uses):
         leaders = {number: x for group in groups for number, x in _leaders(group, use).items()}
         for number, leads in leaders.items():
-            _check_known(use, leads, warps[number].visible[use], differs)
+            _check_known(use, leads, warps[number].visible[use], uniformity)
         if isinstance(use, If):
             _check_reached(use, warps, leaders)
-        if any(number % _GROUP for number in leaders):
+        if any(number % WARPS_PER_GROUP for number in leaders):
             tests = (
                 build("and", build("eq", warp, Const(number, warp.dtype)), leads)
                 for number, leads in leaders.items()
@@ -121,10 +124,11 @@ def _all(tests: list[Expr]) -> Expr:
 
 
 def _check_known(
-    use: Statement, leads: Expr, visible: set[Expr], differs: Callable[[Expr], bool]
+    use: Statement, leads: Expr, visible: set[Expr], uniformity: Callable[[], Uniformity]
 ) -> None:
     for x in subexpressions(leads, set()):
-        if isinstance(x, Symbol) and not isinstance(x, Input) and (x not in visible or differs(x)):
+        is_data = isinstance(x, Symbol) and not isinstance(x, Input)
+        if is_data and (x not in visible or uniformity().differs(x)):
             raise TraceError(
                 "`elect_one()` picks the first warp to come here, but that depends on data which "
                 "the other warps do not have",

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TypeAlias
 
+from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.operands import Registers
 from cute_py.ir.passes.rewriting import Body, map_bodies
-from cute_py.ir.statements import Block, Call, Exit, For, If, Label, Labelled, Pin, Statement
+from cute_py.ir.statements import Call, Pin, Statement
 
 # The fences that may be the latest and the registers that may be in flight, as an ordered set.
 _State: TypeAlias = dict[Call | Registers, None]
@@ -19,10 +20,8 @@ _State: TypeAlias = dict[Call | Registers, None]
 
 def place_pins(body: Body) -> Body:
     """Return `body` with `Pin`s before the fences and after the waits of its `wgmma`s."""
-    flow = _Flow()
-    while flow.changed:
-        flow.changed = False
-        flow.through(body, {})
+    flow = _InFlight()
+    flow.run(body, {})
 
     def rewrite(old: Body) -> Body:
         new: Body = []
@@ -35,42 +34,19 @@ def place_pins(body: Body) -> Body:
     return rewrite(body) if flow.before or flow.after else body
 
 
-class _Flow:
-    """A forward analysis, to be repeated until nothing new comes round a loop."""
+class _InFlight(ForwardAnalysis[_State]):
+    """Finds the registers to pin before each fence, and after each wait."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.before: dict[Statement, dict[Registers, None]] = defaultdict(dict)
         self.after: dict[Statement, dict[Registers, None]] = defaultdict(dict)
-        self.changed = True
-        self._exits: dict[Label, _State] = {}
-        self._back_edges: dict[Label, _State] = {}
 
-    def through(self, body: Body, state: _State) -> _State:
-        """Return the state at the end of `body`."""
-        for statement in body:
-            if isinstance(statement, Call):
-                state = self._call(statement, state)
-            elif isinstance(statement, Exit):
-                self._exits.setdefault(statement.label, {}).update(state)
-                state = {}
-            elif isinstance(statement, If):
-                then = self.through(statement.then, state)
-                state = then | self.through(statement.otherwise, state)
-            elif isinstance(statement, Labelled):
-                state = self._labelled(statement, state) | self._exits.pop(statement.label, {})
-            else:
-                for nested in statement.bodies:
-                    state = self.through(nested, state)
-        return state
+    def join(self, first: _State, second: _State) -> _State:
+        return first | second
 
-    def _labelled(self, statement: Labelled, state: _State) -> _State:
-        if isinstance(statement, Block):
-            return self.through(statement.body, state)
-        carried = self._back_edges.setdefault(statement.label, {})
-        end = self.through(statement.body, state | carried)
-        self.changed |= not end.keys() <= carried.keys()
-        carried.update(end)
-        return state | end if isinstance(statement, For) else {}
+    def transfer(self, statement: Statement, state: _State) -> _State:
+        return self._call(statement, state) if isinstance(statement, Call) else state
 
     def _call(self, call: Call, state: _State) -> _State:
         effects = call.instruction.effects

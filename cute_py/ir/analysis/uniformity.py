@@ -1,0 +1,121 @@
+"""Uniformity analysis: which values, and which control flow, may differ within a block.
+
+Divergence starts at a thread's index, and at instructions whose results are not uniform. It is
+followed through expressions, registers, instructions and control flow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from cute_py.ir.analysis.dataflow import ForwardAnalysis
+from cute_py.ir.expr import Expr, Special, subexpressions
+from cute_py.ir.operands import Registers
+from cute_py.ir.statements import (
+    Call,
+    Exit,
+    For,
+    If,
+    Kernel,
+    Label,
+    Labelled,
+    Read,
+    Statement,
+    Write,
+    walk,
+)
+
+
+class _State(NamedTuple):
+    registers: int
+    """A bit for each variable or array that may differ."""
+    branch: Statement | None
+    """The outermost enclosing `If` or loop whose test differs."""
+    exits: dict[Label, Statement]
+    """The statements that only some threads have left, each with the branch that caused it."""
+
+    @property
+    def cause(self) -> Statement | None:
+        """The branch because of which some threads may be missing here."""
+        return self.branch or next(iter(self.exits.values()), None)
+
+
+class Uniformity(ForwardAnalysis[_State]):
+    """The results for a complete kernel, in which the values of `assumed` count as uniform."""
+
+    def __init__(self, kernel: Kernel, assumed: Collection[Expr]) -> None:
+        super().__init__()
+        self._assumed = assumed
+        self._divergent: set[Expr] = set()
+        self._seen: set[Expr] = set()
+        self._bits: dict[Registers, int] = {}
+        self._causes: dict[Statement, Statement] = {}
+        self.run(kernel.body, _State(0, None, {}))
+
+    def differs(self, *roots: Expr) -> bool:
+        """Return whether the threads of a block may disagree on one of these values."""
+        for root in roots:
+            for expr in subexpressions(root, self._seen):
+                is_index = isinstance(expr, Special) and expr.name.startswith("tid.")
+                if is_index or not self._divergent.isdisjoint(expr.args):
+                    self._mark(expr)
+        return not self._divergent.isdisjoint(roots)
+
+    def divergent_branch(self, statement: Statement) -> Statement | None:
+        """Return the `If` or loop that may keep some threads from `statement`, if there is one."""
+        return self._causes.get(statement)
+
+    def transfer(self, statement: Statement, state: _State) -> _State:
+        cause = state.cause
+        if cause:
+            self._causes.setdefault(statement, cause)
+        if isinstance(statement, Exit) and cause:
+            return state._replace(exits={statement.label: cause} | state.exits)
+        if isinstance(statement, For) and self.differs(statement.start, statement.step):
+            self._mark(statement.index)
+        if not isinstance(statement, Read | Write | Call):
+            return state
+        differs = bool(state.registers & self._mask(statement.storage()))
+        differs = differs or self.differs(*statement.expressions())
+        written = [statement.registers] if isinstance(statement, Write) else []
+        if isinstance(statement, Call):
+            differs = differs or not statement.instruction.effects.uniform
+            written = statement.written_storage()
+        if differs:
+            self._mark(*statement.results())
+        if written and (differs or cause):
+            return state._replace(registers=state.registers | self._mask(written))
+        return state
+
+    def join(self, first: _State, second: _State) -> _State:
+        exits = first.exits | {x: y for x, y in second.exits.items() if x not in first.exits}
+        return _State(first.registers | second.registers, first.branch or second.branch, exits)
+
+    def enter(self, statement: If | Labelled, state: _State, arm: int) -> _State:
+        if state.branch is None and self.differs(*statement.expressions()):
+            return state._replace(branch=statement)
+        return state
+
+    def leave(self, statement: If | Labelled, before: _State, after: _State) -> _State:
+        """The threads that parted at `statement`, or that left it early, meet again."""
+        exits = after.exits
+        if exits and isinstance(statement, Labelled):
+            ended = {x.label for x in walk([statement]) if isinstance(x, Labelled)}
+            exits = {label: cause for label, cause in exits.items() if label not in ended}
+        return _State(after.registers, before.branch, exits)
+
+    def after_exit(self, state: _State) -> _State | None:
+        return state if state.cause else None
+
+    def revisit(self) -> None:
+        self._seen.clear()
+
+    def _mark(self, *values: Expr) -> None:
+        self._divergent.update(value for value in values if value not in self._assumed)
+
+    def _mask(self, storage: list[Registers]) -> int:
+        mask = 0
+        for registers in storage:
+            mask |= 1 << self._bits.setdefault(registers, len(self._bits))
+        return mask
