@@ -96,15 +96,15 @@ def warp_accesses(
         threads, vector = operand_layout(access, side), size(side, 1)
         addressing = _addressing_lanes(side)
     offsets, active = _elements(threads, tiler, memory, operation)
-    vector = 1 if vector is None else as_integer(vector, "`vector`")
+    length = 1 if vector is None else as_integer(vector, "`vector`")
     lengths = _vector_lengths(offsets.shape[-1], memory, dtype)
-    if type(vector) is not int or vector not in lengths:
+    if not isinstance(length, int) or length not in lengths:
         raise LayoutError(
-            f"{access} cannot move {vector} elements of {dtype} at once in {memory}",
+            f"{access} cannot move {length} elements of {dtype} at once in {memory}",
             f"Its values per thread, the alignment and the 16-byte limit allow {lengths}.",
         )
-    offsets = _by_warp(offsets, vector)
-    active = _by_warp(active, vector) & addressing[:, None]
+    offsets = _by_warp(offsets, length)
+    active = _by_warp(active, length) & addressing[:, None]
     result = WarpAccesses(offsets, active, -(-size(threads, 0) // WARP_SIZE), dtype, load)
     _require_whole(result, function)
     return result

@@ -55,18 +55,22 @@ from cute_py.atoms.effects import (
     Proxy as Proxy,
 )
 from cute_py.atoms.instruction import LIST_ITEM as LIST_ITEM, Instruction as Instruction
-from cute_py.atoms.mma import sparse_mma as sparse_mma, wgmma as wgmma
-from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom as RegisterMmaAtom
-from cute_py.atoms.mma.descriptor import (
-    ADDRESS_MASK as ADDRESS_MASK,
-    Descriptor as Descriptor,
-    describe_operand as describe_operand,
+from cute_py.atoms.lowering import (
+    AtomOperand as AtomOperand,
+    Builder as Builder,
+    CopyOp as CopyOp,
+    CopyOperands as CopyOperands,
+    GemmOperands as GemmOperands,
+    TensorSlice as TensorSlice,
 )
+from cute_py.atoms.mma import sparse_mma as sparse_mma, wgmma as wgmma
+from cute_py.atoms.mma.atom import MmaAtom
+from cute_py.atoms.mma.descriptor import ADDRESS_MASK as ADDRESS_MASK
 from cute_py.atoms.mma.fma import fma
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
 from cute_py.atoms.mma.tiled import TiledMMA as TiledMMA, make_tiled_mma as make_tiled_mma
-from cute_py.atoms.mma.wgmma import WarpgroupMmaAtom as WarpgroupMmaAtom, warpgroup_mma
+from cute_py.atoms.mma.wgmma import warpgroup_mma
 from cute_py.atoms.names import by_name
 from cute_py.atoms.smem_layout import (
     CHUNK_BYTES as CHUNK_BYTES,

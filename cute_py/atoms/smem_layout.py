@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.errors import LayoutError
-from cute_py.layout import ColMajor, ComposedLayout, Layout, Major, RowMajor, Swizzle, coalesce
-from cute_py.tensor import DType, as_dtype
+from cute_py.errors import LayoutError, TraceError
+from cute_py.layout import ColMajor, ComposedLayout, Int, Layout, Major, RowMajor, Swizzle, coalesce
+from cute_py.tensor import DType, Tensor, as_dtype
 
 CHUNK_BYTES = 16
 """The unit that the hardware's swizzles move, and the width of a row without one."""
 SWIZZLE_WIDTHS = (128, 64, 32)
+_SWIZZLE_ROWS = 8
+"""The rows after which a swizzle repeats."""
 
 
 def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout | ComposedLayout:
@@ -33,7 +35,7 @@ def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout 
     order = 1 if major is RowMajor else -1
     lines, contiguous = extents[:2][::order]
     widths = [w for w in (*SWIZZLE_WIDTHS, CHUNK_BYTES) if contiguous * dtype.bytes % w == 0]
-    if not widths or lines % 8:
+    if not widths or lines % _SWIZZLE_ROWS:
         raise LayoutError(
             f"a {major} shared tile of {dtype} cannot have the shape {shape}",
             "Its contiguous extent must be a multiple of 16 bytes, and the other a multiple of 8.",
@@ -67,3 +69,18 @@ def swizzle_bytes(layout: Layout | ComposedLayout, dtype: DType) -> int:
         f"TMA and wgmma cannot follow {layout.outer}: on {dtype} their swizzles are {known}",
         "cute.make_smem_layout picks one.",
     )
+
+
+def unswizzled_offset(tile: Tensor) -> Int:
+    """Return where a shared tile starts before its swizzle, as TMA and wgmma are told.
+
+    They swizzle addresses, which is the same as swizzling offsets only from a whole period on.
+    """
+    period = _SWIZZLE_ROWS * swizzle_bytes(tile.layout, tile.dtype)
+    if tile.alignment < period:
+        raise TraceError(
+            f"TMA and wgmma need the swizzle of {tile} to start at a multiple of {period} bytes, "
+            f"but it is only known to be {tile.alignment}-byte aligned",
+            "Pass the swizzled layout to cute.make_smem_tensor, which aligns it.",
+        )
+    return tile.offset + (tile.layout.offset if isinstance(tile.layout, ComposedLayout) else 0)

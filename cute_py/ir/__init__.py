@@ -24,7 +24,7 @@ from cute_py.ir.expr import (
 )
 from cute_py.ir.facts import infer as infer
 from cute_py.ir.functions import FUNCTIONS as FUNCTIONS
-from cute_py.ir.linear import Linear as Linear
+from cute_py.ir.linear import Linear as Linear, is_at_most as is_at_most
 from cute_py.ir.operands import (
     Address as Address,
     Fragment as Fragment,

@@ -47,6 +47,13 @@ class Linear:
                     return
         self.terms[expr] = self.terms.get(expr, 0) + scale
 
+    def substituted(self, term: Expr, value: Expr) -> Linear:
+        """Return the sum with `value` in the place of one of its terms."""
+        form = Linear(dict(self.terms), self.constant)
+        form._add(value, form.terms.pop(term), _DEPTH_LIMIT)
+        form.terms = {x: scale for x, scale in form.terms.items() if scale}
+        return form
+
     def range(self) -> tuple[float, float]:
         """Return the least and the greatest value of the sum."""
         low: float = self.constant
@@ -70,3 +77,20 @@ def difference_range(a: Expr, b: Expr) -> tuple[float, float]:
     """Return the least and the greatest value of `a - b`, computed without wrapping round."""
     low, high = Linear.of(a, minus=b).range()
     return max(low, a.facts.low - b.facts.high), min(high, a.facts.high - b.facts.low)
+
+
+def is_at_most(a: Expr, b: Expr) -> bool:
+    """Return whether `a <= b` is certain. Unlike a range, this knows that `max(x, y) >= x`."""
+    return _is_never_negative(Linear.of(b, minus=a))
+
+
+def _is_never_negative(form: Linear) -> bool:
+    if form.range()[0] >= 0:
+        return True
+    return any(
+        _is_never_negative(form.substituted(term, operand))
+        for term, scale in form.terms.items()
+        if scale > 0 and isinstance(term, Op) and term.name == "max"
+        for operand in term.args
+        if not isinstance(operand, Const)  # the term's range has that bound already
+    )

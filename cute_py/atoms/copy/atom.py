@@ -8,15 +8,21 @@ from numbers import Integral
 from typing import Any
 
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.lowering import (
+    Builder,
+    CopyOp,
+    CopyOperands,
+    TensorSlice,
+)
 from cute_py.display import Drawn
-from cute_py.errors import LayoutError
+from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space
 from cute_py.layout import Layout, size
-from cute_py.tensor import DType
+from cute_py.tensor import DType, Tensor
 
 
 @dataclass(frozen=True, repr=False)
-class CopyAtom(Drawn):
+class CopyAtom(CopyOp, Drawn):
     """One instruction's worth of copying.
 
     Each layout maps (thread, value) to an element of the atom. `layout_src` and `layout_dst` say
@@ -43,8 +49,65 @@ class CopyAtom(Drawn):
         """The number of elements that each thread owns."""
         return size(self.layout_ref, 1)
 
+    def lower_copy(self, builder: Builder, operands: CopyOperands) -> None:
+        """Record an instruction for each thread's worth of values, or plain loads and stores."""
+        operands.refuse_barrier()
+        if self.instruction is None:
+            builder.copy(operands.source, operands.destination, operands.pred)
+        else:
+            self._issue(builder, self.instruction, operands, self._steps(operands))
+
+    def _issue(
+        self, builder: Builder, instruction: Instruction, operands: CopyOperands, steps: int
+    ) -> None:
+        """Copy `src` to `dst` in each of the `steps` that is enabled and in bounds."""
+        source, destination, pred, _ = operands
+        taken = size(self.layout_src, 1)
+        given = size(self.layout_dst, 1)
+        if source.bounds and destination.engine.space is not Space.REGISTER:
+            raise TraceError(
+                f"{self} cannot write zeros to memory for the overhang of {source}",
+                "Copy through registers.",
+            )
+        builder.check_indices(source, destination, pred=pred)
+        if source.engine is destination.engine and not source.engine.space.is_memory:
+            source = source.load()  # the two views may overlap
+        source = _as_operands(builder, source, taken)
+        target = _as_operands(builder, destination, given)
+        with builder.for_each(steps) as step:
+            src = TensorSlice(source, step * taken, taken)
+            dst = TensorSlice(target, step * given, given)
+            enabled = builder.enabled(pred, step)
+            if source.bounds:
+                builder.clear(dst, enabled)
+            inside = builder.in_bounds(src), builder.in_bounds(dst)
+            builder.issue(instruction, enabled, *inside, dst=dst, src=src)
+        if target is not destination:
+            destination.store(target)
+
+    def _steps(self, operands: CopyOperands) -> int:
+        """Return how many instructions a thread issues, having checked that they can be masked."""
+        source, destination, pred, _ = operands
+        steps = size(source) // size(self.layout_src, 1)
+        is_alike = size(destination) // size(self.layout_dst, 1) == steps
+        if not is_alike or source.dtype is not destination.dtype:
+            raise TraceError(f"{self} cannot copy {source} to {destination}")
+        if size(self.thr_id) > 1 and (source.bounds or destination.bounds or pred is not None):
+            raise TraceError(
+                f"the threads of {self} work together, so it takes no overhang and no `pred`"
+            )
+        if isinstance(pred, Tensor) and size(pred) != steps:
+            raise TraceError(
+                f"`pred` needs one bool for each {self.values} elements of {source}, unlike {pred}"
+            )
+        return steps
+
     def __repr__(self) -> str:
         return f"CopyAtom({self.name}, {self.dtype})"
+
+
+def _as_operands(builder: Builder, tensor: Tensor, length: int) -> Tensor:
+    return tensor if tensor.engine.space.is_memory else builder.packed(tensor, length)
 
 
 def one_of(choices: Sequence[int], given: Any, what: str, advice: str = "") -> int:
@@ -61,8 +124,9 @@ def one_thread_atom(
     bits: int,
     spaces: tuple[Space, Space] | None = None,
     instruction: Instruction | None = None,
+    kind: type[CopyAtom] = CopyAtom,
 ) -> CopyAtom:
     """Return an atom in which one thread moves `bits` contiguous bits."""
     count = bits // dtype.bits
     values = Layout((1, count), (0, 1))
-    return CopyAtom(name, dtype, Layout(1, 0), values, values, values, spaces, instruction)
+    return kind(name, dtype, Layout(1, 0), values, values, values, spaces, instruction)

@@ -8,13 +8,34 @@ from typing import Any
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.lowering import (
+    Builder,
+    CopyOperands,
+    TensorSlice,
+)
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, Space
-from cute_py.tensor import as_dtype
+from cute_py.tensor import as_dtype, int32
 
 COMMIT = Instruction(
     "cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"], effects=FENCE
 )
+
+
+class AsyncCopyAtom(CopyAtom):
+    """A `cp.async`, which writes zeros for the part of its source that overhangs."""
+
+    def _issue(
+        self, builder: Builder, instruction: Instruction, operands: CopyOperands, steps: int
+    ) -> None:
+        source, destination, pred, _ = operands
+        builder.check_indices(source, destination, pred=pred)
+        with builder.for_each(steps) as step:
+            src = TensorSlice(source, step * self.values, self.values)
+            dst = src._replace(tensor=destination)
+            read = int32(builder.bytes_in_bounds(src))
+            conditions = builder.enabled(pred, step), builder.in_bounds(dst)
+            builder.issue(instruction, *conditions, dst=dst, src=src, read=read)
 
 
 def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> CopyAtom:
@@ -37,7 +58,9 @@ def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> 
             "Copy 128 bits, or leave out `cache_in_l1`.",
         )
     name = f"SM80_CP_ASYNC_CACHE{'ALWAYS' if in_l1 else 'GLOBAL'}<uint{bits}_t>"
-    return one_thread_atom(name, dtype, bits, (Space.GLOBAL, Space.SHARED), _copy(bits // 8, in_l1))
+    return one_thread_atom(
+        name, dtype, bits, (Space.GLOBAL, Space.SHARED), _copy(bits // 8, in_l1), AsyncCopyAtom
+    )
 
 
 @functools.cache

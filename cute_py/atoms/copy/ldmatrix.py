@@ -8,12 +8,36 @@ from typing import Any
 from cute_py.atoms.copy.atom import CopyAtom, one_of
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.lowering import (
+    Builder,
+    CopyOperands,
+    TensorSlice,
+)
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, Space
-from cute_py.layout import Layout, upcast
+from cute_py.hardware import FEATURES, WARP_SIZE, Space
+from cute_py.layout import Layout, size, upcast
 from cute_py.tensor import DType, as_dtype
 
 _COUNTS = (1, 2, 4)
+
+
+class MatrixCopyAtom(CopyAtom):
+    """An `ldmatrix` or an `stmatrix`: each lane passes a row's `address`, and holds a `value`."""
+
+    def _issue(
+        self, builder: Builder, instruction: Instruction, operands: CopyOperands, steps: int
+    ) -> None:
+        source, destination, _, _ = operands
+        loads = source.engine.space is Space.SHARED
+        shared, held = (source, destination) if loads else (destination, source)
+        row = size(self.layout_src if loads else self.layout_dst, 1)
+        builder.check_indices(shared, held)
+        registers = builder.packed(held, self.values, with_values=not loads)
+        with builder.for_each(steps) as step:
+            value = TensorSlice(registers, step * self.values, self.values)
+            builder.issue(instruction, value=value, address=TensorSlice(shared, step * row))
+        if loads and registers is not held:
+            held.store(registers)
 
 
 def ldmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
@@ -44,11 +68,12 @@ def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
     rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))
     instruction = _instruction(count, transpose, loads)
     form = f"U16x{2 * count}_{{}}_T" if transpose else f"U32x{count}_{{}}_N"
+    lanes = Layout(WARP_SIZE)
     if loads:
         name, spaces = "SM75_" + form.format("LDSM"), (Space.SHARED, Space.REGISTER)
-        return CopyAtom(name, dtype, Layout(32), rows, registers, registers, spaces, instruction)
+        return MatrixCopyAtom(name, dtype, lanes, rows, registers, registers, spaces, instruction)
     name, spaces = "SM90_" + form.format("STSM"), (Space.REGISTER, Space.SHARED)
-    return CopyAtom(name, dtype, Layout(32), registers, rows, registers, spaces, instruction)
+    return MatrixCopyAtom(name, dtype, lanes, registers, rows, registers, spaces, instruction)
 
 
 def _bit_layouts(count: int, transpose: bool) -> tuple[Layout, Layout]:

@@ -8,18 +8,32 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from cute_py.atoms.copy import tma, tma_im2col
 from cute_py.atoms.copy.im2col import Im2col, tma_walk
 from cute_py.atoms.copy.tma import EVICTION_POLICIES, MAX_BOX_EXTENT, MAX_RANK, TensorMapFormat
 from cute_py.atoms.copy.tma_im2col import Im2colFormat
-from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes
+from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.lowering import (
+    AtomOperand,
+    Builder,
+    CopyOp,
+    CopyOperands,
+    TensorSlice,
+)
+from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes, unswizzled_offset
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
+from cute_py.hardware import Space
 from cute_py.layout import (
     ComposedLayout,
+    E,
+    Int,
     Layout,
+    as_coord,
     coalesce,
     depth,
     flat_modes,
+    idx2crd,
     is_static,
     known_at_most,
     known_equal,
@@ -27,10 +41,28 @@ from cute_py.layout import (
     product_each,
     rank,
     select,
+    size,
 )
-from cute_py.tensor import Engine, Tensor, make_identity_tensor, require_tensor, view
+from cute_py.tensor import (
+    Bound,
+    DType,
+    Engine,
+    Tensor,
+    int32,
+    make_identity_tensor,
+    plain_layout,
+    require_tensor,
+    uint16,
+    view,
+)
 
 SHARED_ALIGNMENT = 128
+
+# Each block fetches only a share for all, so different tiles would be mixed.
+_ONE_TILE = (
+    "the blocks of a multicast must load the same tile, but this one's starts at {} and "
+    "another's at {}"
+)
 
 
 class Run(NamedTuple):
@@ -52,7 +84,7 @@ class MappedTensor:
 
 
 @dataclass(frozen=True, eq=False)
-class TmaCopy(Drawn):
+class TmaCopy(CopyOp, Drawn):
     """The atom that copies a tile between a global tensor and shared memory, either way."""
 
     map: Any
@@ -81,15 +113,95 @@ class TmaCopy(Drawn):
         return {"A TMA copy's tile in shared memory": self.smem_layout}
 
     @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self.map.format.dtype
+
+    @property
     def tile_bytes(self) -> int:
         """What one tile adds to a barrier's count."""
-        return math.prod(product_each(self.smem_layout.shape)) * self.map.format.dtype.bytes
+        return self.dtype.bytes_of(size(self.smem_layout))
 
-    def boxes(self, sharer: Any) -> list[tuple[Any, list[Any]]]:
+    def lower_copy(self, builder: Builder, operands: CopyOperands) -> None:
+        """Issue an instruction for each box of one tile, from the calling thread."""
+        loads = operands.destination.engine.space is Space.SHARED
+        tile, shared = self._checked_ends(operands, loads)
+        start = _shared_start(self, shared)
+        origin = _origin(builder, self, tile, loads)
+        sharer, mask = _multicast(builder, self, loads)
+        builder.issue_at_start(tma.PREFETCH_MAP, map=self.map)
+        with builder.only_if(operands.pred):
+            builder.check_indices(shared)  # a tile outside the global tensor is just clipped
+            if mask is not None:
+                builder.require_agreement(
+                    _ONE_TILE, (mask, builder.shared_base(shared), start), origin
+                )
+            for offset, steps in self._boxes(sharer):
+                box = self._box_operands(origin, steps)
+                address = TensorSlice(view(shared.engine, Layout(1), start + offset))
+                if operands.barrier is None:
+                    builder.issue(self.store_instruction(), src=address, **box)
+                    continue
+                if mask is not None:
+                    box["mask"] = uint16(mask)
+                load = tma_im2col.load if self.windows else tma.load
+                instruction = load(self.map.format.rank, mask is not None, self.evict)
+                builder.issue(instruction, dst=address, barrier=operands.barrier, **box)
+            if operands.barrier is not None:
+                operands.barrier.count_copy(self.tile_bytes, multicast=mask is not None)
+
+    def store_instruction(self) -> Instruction:
+        """Return the instruction that takes one box from `src` to `map`."""
+        return tma.store(len(self.modes), self.evict)
+
+    def _checked_ends(self, operands: CopyOperands, loads: bool) -> tuple[Tensor, Tensor]:
+        """Return the tile of coordinates, and the shared tile."""
+        source, destination, _, barrier = operands
+        tile, shared = (source, destination) if loads else (destination, source)
+        if (tile.engine.space, shared.engine.space) != (Space.COORDINATE, Space.SHARED):
+            raise TraceError(
+                f"TMA copies between shared memory and a tile of the atom's `.tensor`, not from "
+                f"{source} to {destination}",
+                "Tile `atom.tensor` in place of the global tensor.",
+            )
+        if tile.engine is not self.coordinates:
+            raise TraceError(
+                "this tile does not come from the `.tensor` of the TMA copy that is to move it",
+                "A TMA copy only reaches the tensor that it was made for. Give each its own tiles.",
+            )
+        if not loads:
+            operands.refuse_barrier()
+        elif barrier is None:
+            raise TraceError(
+                "a TMA load needs an mbarrier as `barrier=`",
+                "With a Pipeline, pass `barrier=stage.full`.",
+            )
+        if isinstance(self.map, MappedTensor):
+            raise TraceError("a TMA copy must be made in a host function and passed to the kernel")
+        if self.windows and not loads:
+            raise TraceError("the windows of an Im2col overlap, so TMA only loads them")
+        return tile, shared
+
+    def _box_operands(self, origin: tuple[Int, ...], steps: list[Int]) -> dict[str, AtomOperand]:
+        corner = [origin[mode] + steps[mode] for mode in self.modes]
+        offsets = []
+        if self.windows:
+            channel, pixel, tap = corner
+            image, channel, *place = self.windows.coordinate(pixel, channel, 0)
+            corner = [channel, *place[::-1], image]
+            offsets = list(as_coord(self.windows.layout[2](tap), self.windows.images.shape))[:1:-1]
+        return {
+            "map": self.map,
+            **{f"x{i}": int32(x) for i, x in enumerate(corner)},
+            **{f"o{i}": uint16(x) for i, x in enumerate(offsets)},
+        }
+
+    def _boxes(self, sharer: Int) -> list[tuple[Int, list[Int]]]:
         """Return each instruction's offset in shared memory, and its offset along each mode."""
         found = []
         for counts in itertools.product(*(range(run.extent) for run in self.repeats)):
-            offset, coord = 0, [0] * len(self.shape)
+            offset: Int = 0
+            coord: list[Int] = [0] * len(self.shape)
             for run, count in zip((*self.repeats, self.share), (*counts, sharer), strict=True):
                 offset += count * run.stride
                 coord[run.mode] += count * run.step
@@ -176,8 +288,8 @@ def _choose_box(tile: Layout) -> tuple[list[Run], list[Run]]:
     for mode, layout in enumerate(tile):
         step = 1
         for extent, stride in flat_modes(coalesce(layout)):
-            runs.append(Run(stride, extent, mode, step))
-            step *= extent
+            runs.append(Run(int(stride), int(extent), mode, step))
+            step *= int(extent)
     runs = sorted(run for run in runs if run.extent > 1)
     box: list[Run] = []
     covered = 1
@@ -225,7 +337,7 @@ def _check_global(tensor: Tensor) -> None:
 
 
 def _check_strides(tensor: Tensor, modes: tuple[int, ...]) -> None:
-    (extent, stride), *outer = flat_modes(select(tensor.layout, modes))
+    (extent, stride), *outer = flat_modes(select(plain_layout(tensor), modes))
     if not known_equal(stride, 1) and not known_equal(extent, 1):
         raise TraceError(
             f"TMA cannot transpose: mode {modes[0]} is contiguous in shared memory, but in "
@@ -241,3 +353,87 @@ def _check_strides(tensor: Tensor, modes: tuple[int, ...]) -> None:
                 f"the stride {stride}",
                 f"Pad its rows to a multiple of {CHUNK_BYTES // tensor.dtype.bytes} elements.",
             )
+
+
+def _shared_start(atom: TmaCopy, shared: Tensor) -> Int:
+    """Return the tile's offset before the swizzle, having checked that it is laid out as mapped."""
+    expected = atom.smem_layout
+    inner = expected.inner if isinstance(expected, ComposedLayout) else expected
+    if (
+        shared.dtype is not atom.dtype
+        or shared.bounds
+        or getattr(shared.layout, "outer", None) != getattr(expected, "outer", None)
+        or not known_equal(coalesce(plain_layout(shared)), coalesce(inner))
+    ):
+        raise TraceError(
+            f"this TMA copy was made for {atom.dtype} laid out as {expected}, not for {shared}"
+        )
+    start = unswizzled_offset(shared)
+    if not known_multiple(start, atom.dtype.count_in(SHARED_ALIGNMENT)):
+        raise TraceError(
+            f"TMA needs a shared tile aligned to {SHARED_ALIGNMENT} bytes, unlike {shared}"
+        )
+    return start
+
+
+def _origin(builder: Builder, atom: TmaCopy, tile: Tensor, loads: bool) -> tuple[Int, ...]:
+    """Return the tile's first coordinate, having checked that the hardware clips it rightly."""
+    extents = product_each(atom.smem_layout.shape)
+    dense = Layout(extents, [E(i) for i in range(len(extents))])
+    if not known_equal(coalesce(tile.layout), coalesce(dense)):
+        raise TraceError(f"this TMA copy moves dense tiles of shape {extents}, not {tile.layout}")
+    origin = as_coord(tile.offset, atom.shape)
+    remaining = [end - first for first, end in zip(origin, atom.shape, strict=True)]
+    if not all(_is_clipped(builder, bound, extents, remaining) for bound in tile.bounds):
+        raise TraceError(
+            "this tile may overhang a range or a larger tile, but TMA only clips at the edges of "
+            "the whole tensor",
+            "Leave a range open, as in `tma.tensor[lo:]`, and drop the surplus afterwards, as by "
+            "storing to `y[lo:hi]` without TMA. Nested tiles must divide each other.",
+        )
+    inner = atom.modes[0]
+    chunk = atom.dtype.count_in(CHUNK_BYTES)
+    if isinstance(origin[inner], int) and origin[inner] % chunk:
+        raise TraceError(
+            f"a TMA tile starts at a multiple of 16 bytes, not at element {origin[inner]}"
+        )
+    if not loads and not known_multiple(atom.shape[inner], chunk):
+        raise TraceError(
+            f"TMA stores whole 16-byte units, so rows of {atom.shape[inner]} elements would "
+            "overwrite what follows them",
+            f"Use rows of a multiple of {chunk} elements, or store without TMA.",
+        )
+    return origin
+
+
+def _is_clipped(
+    builder: Builder, bound: Bound, extents: tuple[int, ...], remaining: list[Int]
+) -> bool:
+    """Return whether `bound` ends a tile along one mode, and no sooner than the tensor ends."""
+    for mode, count in enumerate(remaining):
+        along = coalesce(Layout(extents, [int(i == mode) for i in range(len(extents))]))
+        is_along = known_equal(coalesce(bound.index), along)
+        if is_along and builder.known_at_most(count, bound.limit - bound.offset):
+            return True
+    return False
+
+
+def _multicast(builder: Builder, atom: TmaCopy, loads: bool) -> tuple[Int, Int | None]:
+    """Return this block's number among those that share the tile, and the mask of their ranks."""
+    if math.prod(atom.multicast) == 1:
+        return 0, None
+    cluster = builder.cluster_shape()
+    if not loads or any(
+        n not in (1, extent) for n, extent in zip(atom.multicast, cluster, strict=True)
+    ):
+        raise TraceError(
+            f"a multicast is a load that spans whole axes of the cluster {cluster}, "
+            f"unlike this one over {atom.multicast}"
+        )
+    ranks = Layout(cluster)
+    sharers = Layout(atom.multicast, ranks.stride)
+    here = idx2crd(builder.cluster_rank(), ranks.shape)
+    within = tuple(x if n > 1 else 0 for x, n in zip(here, atom.multicast, strict=True))
+    first = ranks(tuple(0 if n > 1 else x for x, n in zip(here, atom.multicast, strict=True)))
+    mask = sum(1 << sharers(i) for i in range(math.prod(atom.multicast)))
+    return Layout(atom.multicast)(within), mask << first

@@ -5,9 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.lowering import (
+    Builder,
+    GemmOperands,
+    TensorSlice,
+)
 from cute_py.display import Drawn
-from cute_py.layout import Layout, make_layout
-from cute_py.tensor import DType
+from cute_py.errors import TraceError
+from cute_py.hardware import Space
+from cute_py.layout import Int, Layout, make_layout, size
+from cute_py.tensor import DType, Tensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +43,14 @@ class MmaAtom(Drawn):
     layout_e: Layout | None = field(default=None, kw_only=True)
     """For a sparse A: into the positions (M, 4) of two instructions. A is then (M, K / 2)."""
 
+    def space_of(self, matrix: str) -> Space:
+        """Return where `gemm` takes the matrix "A", "B" or "C", or the positions "E"."""
+        return Space.REGISTER
+
+    def lower_gemm(self, builder: Builder, operands: GemmOperands) -> None:
+        """Record the instructions of one call of `gemm`."""
+        raise TraceError(f"{self} has layouts but no instruction", "Use cute.atoms.custom_mma.")
+
     def __repr__(self) -> str:
         return f"MmaAtom({self.name})"
 
@@ -45,6 +60,43 @@ class RegisterMmaAtom(MmaAtom):
     """An atom whose `instruction` adds the product of the fragments `a` and `b` to `d`."""
 
     instruction: Instruction = field(compare=False)
+
+    def lower_gemm(self, builder: Builder, operands: GemmOperands) -> None:
+        rows, columns, depth = operands.repeats
+        if operands.accumulate is not True:
+            operands.d.store(0, pred=~operands.accumulate)
+        a = builder.packed(operands.a, size(operands.a, 0))
+        b = builder.packed(operands.b, size(operands.b, 0))
+        for k in range(depth):
+            with builder.for_each(rows * columns) as index:
+                n, m = divmod(index, rows)
+                instruction, more = self._step(operands, m, k)
+                builder.issue(
+                    instruction,
+                    d=atom_slice(operands.d, index, 0),
+                    a=atom_slice(a, m, k),
+                    b=atom_slice(b, n, k),
+                    **more,
+                )
+
+    def _step(
+        self, operands: GemmOperands, m: Int, k: int
+    ) -> tuple[Instruction, dict[str, TensorSlice]]:
+        """Return the instruction at (m, k) of A, and its operands besides `d`, `a` and `b`."""
+        return self.instruction, {}
+
+
+def atom_slice(tensor: Tensor, row: Int, column: Int) -> TensorSlice:
+    """Return one instruction's part of a thread's partition (values, rows, columns)."""
+    values = size(tensor, 0)
+    return TensorSlice(tensor, (row + size(tensor, 1) * column) * values, values)
+
+
+def metadata_operand(operands: GemmOperands, m: Int, k: int) -> dict[str, TensorSlice]:
+    """Return the positions of a sparse A, of which one register serves two steps along K."""
+    if operands.metadata is None:
+        return {}
+    return {"metadata": atom_slice(operands.metadata, m, k // 2)}
 
 
 def thread_value_layout(threads: Layout, *values: tuple[int, int]) -> Layout:

@@ -7,13 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.smem_layout import CHUNK_BYTES
-from cute_py.errors import LayoutError
-from cute_py.layout import Layout, product_each
-from cute_py.tensor import DType
+from cute_py.atoms.lowering import (
+    AtomOperand,
+    Builder,
+)
+from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes, unswizzled_offset
+from cute_py.errors import LayoutError, TraceError
+from cute_py.layout import Int, Layout, composition, known_multiple, product_each, size
+from cute_py.tensor import DType, Tensor, int32, plain_layout, uint32
 
 _MODE_FIELD = {0: 0, 128: 1, 64: 2, 32: 3}
 ADDRESS_MASK = 0x3FFFF
+"""The rest of a shared address is the block's rank in its cluster."""
 
 
 class Descriptor(NamedTuple):
@@ -37,12 +42,12 @@ class Descriptor(NamedTuple):
 
 
 @functools.lru_cache(256)
-def describe_operand(tile: Layout, swizzle_bytes: int, dtype: DType) -> Descriptor:
+def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
     """Return the descriptor of one instruction's (MN, K) `tile`, given before its swizzle."""
     rows, depth = product_each(tile.shape)
     mn, k = np.ogrid[:rows, :depth]
     actual = np.broadcast_to(tile(mn, k) * dtype.bytes, (rows, depth))
-    width = swizzle_bytes or CHUNK_BYTES
+    width = swizzle or CHUNK_BYTES
     for transposed in (False, True) if dtype.bits == 16 else (False,):
         # The hardware sees blocks of 8 lines of `width` bytes, and a step between blocks each way.
         line, byte = (k, mn * dtype.bytes) if transposed else (mn, k * dtype.bytes)
@@ -57,16 +62,16 @@ def describe_operand(tile: Layout, swizzle_bytes: int, dtype: DType) -> Descript
         if (actual == expected).all() and all(
             step >= 0 and step % CHUNK_BYTES == 0 for step in steps
         ):
-            leading, stride = steps if transposed and not swizzle_bytes else steps[::-1]
-            if swizzle_bytes and not transposed:
+            leading, stride = steps if transposed and not swizzle else steps[::-1]
+            if swizzle and not transposed:
                 if depth > per_line:
                     raise LayoutError(
                         f"this wgmma reads {depth * dtype.bytes} bytes along K, so a K-major "
-                        f"operand cannot have a {swizzle_bytes}-byte swizzle",
+                        f"operand cannot have a {swizzle}-byte swizzle",
                         "Use a wider one, as cute.make_smem_layout gives, or none.",
                     )
                 leading = CHUNK_BYTES  # unused, and set as the ISA's examples set it
-            return Descriptor(transposed, swizzle_bytes, leading, stride)
+            return Descriptor(transposed, swizzle, leading, stride)
     if dtype.bits != 16 and actual[1, 0] == dtype.bytes:
         raise LayoutError(
             f"wgmma reads {dtype} operands only K-major, but {tile} is MN-major",
@@ -74,6 +79,39 @@ def describe_operand(tile: Layout, swizzle_bytes: int, dtype: DType) -> Descript
         )
     raise LayoutError(
         f"wgmma cannot read a {dtype} operand laid out as {tile} with "
-        f"{f'a {swizzle_bytes}-byte' if swizzle_bytes else 'no'} swizzle",
+        f"{f'a {swizzle}-byte' if swizzle else 'no'} swizzle",
         f"It needs blocks of 8 adjacent lines of {width} bytes, as cute.make_smem_layout gives.",
     )
+
+
+class DescriptorIterator:
+    """The descriptors of the pieces of a shared operand, one for each instruction."""
+
+    def __init__(self, builder: Builder, name: str, tensor: Tensor, shape: tuple[int, int]) -> None:
+        if tensor.bounds:
+            raise TraceError(
+                f"`{name}` overhangs its shared tile", "Use a tile that the atoms divide."
+            )
+        self._name = name
+        self._layout = plain_layout(tensor)
+        self._chunk = tensor.dtype.count_in(CHUNK_BYTES)
+        start = unswizzled_offset(tensor)
+        piece = composition(self._layout[0], Layout(shape))
+        swizzle = swizzle_bytes(tensor.layout, tensor.dtype)
+        self.descriptor = describe_operand(piece, swizzle, tensor.dtype)
+        base = builder.shared_base(tensor) // CHUNK_BYTES + self.descriptor.low
+        self._low = base + self._in_chunks(start)
+
+    def operands(self, row: int, column: int) -> dict[str, AtomOperand]:
+        """Return the two halves of the descriptor of one piece."""
+        piece = row + size(self._layout, 1) * column
+        offset = self._layout(piece * size(self._layout, 0))
+        return {
+            f"{self._name}_low": int32(self._low + self._in_chunks(offset)),
+            f"{self._name}_high": uint32(self.descriptor.high),
+        }
+
+    def _in_chunks(self, offset: Int) -> Int:
+        if not known_multiple(offset, self._chunk):
+            raise TraceError(f"wgmma needs each piece of `{self._name}` to be aligned to 16 bytes")
+        return offset // self._chunk

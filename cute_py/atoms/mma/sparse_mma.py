@@ -13,15 +13,28 @@ from typing import Any
 
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.mma.atom import MmaAtom
+from cute_py.atoms.lowering import (
+    GemmOperands,
+    TensorSlice,
+)
+from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, metadata_operand
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.operand_types import mma_types
 from cute_py.atoms.mma.wgmma import shared_operand_layout, warpgroup_mma
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES
-from cute_py.layout import Layout
+from cute_py.layout import Int, Layout
 
 _DEPTH = 32
+
+
+class SparseMmaAtom(RegisterMmaAtom):
+    """An `mma.sp`, whose selector alternates along K."""
+
+    def _step(
+        self, operands: GemmOperands, m: Int, k: int
+    ) -> tuple[Instruction, dict[str, TensorSlice]]:
+        return multiply(self, k % 2), metadata_operand(operands, m, k)
 
 
 def sparse_mma_sync(dtype: Any, accumulator: Any = None) -> MmaAtom:
@@ -31,9 +44,9 @@ def sparse_mma_sync(dtype: Any, accumulator: Any = None) -> MmaAtom:
     MmaAtom(SM80_SPARSE_16x8x32_F32BF16BF16F32_TN)
     """
     _check_types("mma.sp", dtype, accumulator)
-    dense: Any = mma_sync(dtype, accumulator)
+    dense = mma_sync(dtype, accumulator)
     return dataclasses.replace(
-        dense,
+        SparseMmaAtom(**vars(dense)),
         name=dense.name.replace("16x8x16", "SPARSE_16x8x32"),
         shape_mnk=(16, 8, _DEPTH),
         layout_b=Layout(((4, 8), (2, 4)), ((16, 1), (8, 64))),

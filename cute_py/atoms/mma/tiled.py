@@ -153,7 +153,7 @@ def make_tiled_mma(
     chosen = as_tiler(permutation or ())
     if not isinstance(chosen, tuple) or len(chosen) > 3:
         raise LayoutError(f"the permutation {permutation} must be a tuple over M, N and K")
-    tile = []
+    tile: list[Any] = []
     for i, axis in enumerate("MNK"):
         covered = atom.shape_mnk[i] * size(atoms, i)
         tile.append(covered if i >= len(chosen) or chosen[i] is None else chosen[i])

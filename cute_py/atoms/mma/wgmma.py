@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.mma.atom import MmaAtom, thread_value_layout
+from cute_py.atoms.lowering import (
+    Builder,
+    GemmOperands,
+)
+from cute_py.atoms.mma.atom import MmaAtom, atom_slice, metadata_operand, thread_value_layout
+from cute_py.atoms.mma.descriptor import DescriptorIterator
 from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, WARPGROUP_SIZE, Space
-from cute_py.layout import Layout
+from cute_py.layout import Layout, size
+from cute_py.tensor import Tensor
 
 FENCE = Instruction(
     "wgmma_fence",
@@ -36,6 +43,35 @@ class WarpgroupMmaAtom(MmaAtom):
 
     a_in_registers: bool
     saturate: bool
+
+    def space_of(self, matrix: str) -> Space:
+        is_shared = matrix == "B" or (matrix == "A" and not self.a_in_registers)
+        return Space.SHARED if is_shared else Space.REGISTER
+
+    def lower_gemm(self, builder: Builder, operands: GemmOperands) -> None:
+        """Issue one group: a fence, the multiplications and a commit."""
+        rows, columns, depth = operands.repeats
+        atom_m, atom_n, atom_k = self.shape_mnk
+        is_sparse = operands.metadata is not None
+        b = DescriptorIterator(builder, "b", operands.b, (atom_n, atom_k))
+        a: Tensor | DescriptorIterator
+        if self.a_in_registers:
+            a = builder.packed(operands.a, size(operands.a, 0))
+        else:
+            stored_k = atom_k // 2 if is_sparse else atom_k
+            a = DescriptorIterator(builder, "a", operands.a, (atom_m, stored_k))
+        transpose_a = isinstance(a, DescriptorIterator) and a.descriptor.transposed
+        builder.issue(FENCE)
+        for k, n, m in itertools.product(range(depth), range(columns), range(rows)):
+            builder.issue(
+                multiply(self, transpose_a, b.descriptor.transposed, k % 2 if is_sparse else None),
+                d=atom_slice(operands.d, m, n),
+                **({"a": atom_slice(a, m, k)} if isinstance(a, Tensor) else a.operands(m, k)),
+                **b.operands(n, k),
+                **metadata_operand(operands, m, k),
+                accumulate=operands.accumulate if k == 0 else True,
+            )
+        builder.issue(COMMIT)
 
 
 def warpgroup_mma(

@@ -245,7 +245,7 @@ def _symbols_at(target: Call, body: list[Statement], known: set[Symbol]) -> set[
 def _as_array(tensor: Tensor, data: Any, origin: int) -> Any:
     """Return the elements with an axis for each mode, masked where they overhang."""
     dtype, layout = tensor.dtype, tensor.layout
-    origin += tensor.offset * dtype.bytes
+    origin += dtype.bytes_of(int(tensor.offset))
     array = None
     if isinstance(layout, Layout) and depth(layout) == 1 and not tensor.bounds:
         strides = [stride * dtype.bytes for stride in layout.stride]

@@ -44,6 +44,20 @@ def test_mma_sync(device, k, dtype, accumulator):
     check_product(device, warp_kernel, (29, 19, 27), dtype, mma)
 
 
+@on_each_device
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_accumulate_may_be_known_only_at_run_time(device, accumulate):
+    @cute.kernel
+    def kernel(x, accumulate):
+        a, acc = (cute.zeros_like(cute.Tensor((1, 1, 1))) + x[i] for i in range(2))
+        cute.gemm(cute.atoms.fma("f32"), acc, a, a, acc, accumulate=accumulate)
+        x[1] = acc[0]
+
+    x = np.float32([3, 100])
+    run(device, kernel.launch, x, accumulate, grid=1, block=1)
+    assert x[1] == (109 if accumulate else 9)
+
+
 def staged(matrix, layout, threads):
     shared = cute.make_smem_tensor(layout, matrix.dtype)
     tile = cute.local_tile(matrix, cute.product_each(layout.shape), (0, 0))
