@@ -12,7 +12,7 @@ from cute_py.analysis.numeric_layout import Numeric, integers_of, numeric, requi
 from cute_py.analysis.transactions import WIDTHS, Ints, Mask
 from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, Space
 from cute_py.layout import (
     ComposedLayout,
     Layout,
@@ -48,11 +48,11 @@ class WarpAccesses:
     @property
     def width(self) -> int:
         """The bytes that a lane moves at once."""
-        return self.offsets.shape[-1] * self.dtype.bytes
+        return self.dtype.bytes_of(self.offsets.shape[-1])
 
     def lanes(self) -> tuple[Ints, Mask, int]:
-        """Return the addresses, mask and width that `hardware` takes."""
-        return self.offsets[..., 0] * self.dtype.bytes, self.active[..., 0], self.width
+        """Return the addresses, mask and width that `transactions` takes."""
+        return self.offsets[..., 0] * self.dtype.bits // 8, self.active[..., 0], self.width
 
     def locate(self, instruction: int) -> tuple[int, int]:
         """Return the warp of an instruction, and which of that warp's it is."""
@@ -73,7 +73,7 @@ def warp_accesses(
     dtype: Any,
     vector: int | None,
     store: bool,
-    space: str,
+    space: Space,
     operation: str,
 ) -> WarpAccesses:
     """Return what `access` does to `memory` in `space`, and refuse vectors that fall apart."""
@@ -134,7 +134,7 @@ def element_type(access: Any, memory: Any, dtype: Any, operation: str) -> DType:
     types += [access.atom.dtype] if isinstance(access, TiledCopy) else []
     if not types:
         raise LayoutError(f"{operation} needs the type of the elements", 'Pass dtype="f16", say.')
-    if len({each.bytes for each in types}) > 1:
+    if len({each.bits for each in types}) > 1:
         raise LayoutError(
             f"{operation} got elements of different sizes: {' and '.join(map(str, types))}",
             "The atom, the tensor and `dtype` must agree.",
@@ -143,8 +143,9 @@ def element_type(access: Any, memory: Any, dtype: Any, operation: str) -> DType:
 
 
 def _vector_lengths(values: int, memory: Memory, dtype: DType) -> list[int]:
-    widest = max(memory.engine.alignment, dtype.bytes) if isinstance(memory, Tensor) else WIDTHS[-1]
-    lengths = [width // dtype.bytes for width in WIDTHS if dtype.bytes <= width <= widest]
+    narrowest = dtype.bytes_of(1)
+    widest = max(memory.engine.alignment, narrowest) if isinstance(memory, Tensor) else VECTOR_BYTES
+    lengths = [dtype.count_in(width) for width in WIDTHS if narrowest <= width <= widest]
     return [length for length in lengths if values % length == 0]
 
 

@@ -11,7 +11,7 @@ from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.cp_async import async_copy
 from cute_py.atoms.copy.im2col import Im2col as Im2col
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES as WIDEST_ACCESS_BYTES, vector_copy
+from cute_py.atoms.copy.load_store import vector_copy
 from cute_py.atoms.copy.st_async import async_store as async_store
 from cute_py.atoms.copy.tiled import (
     TiledCopy as TiledCopy,
@@ -29,7 +29,6 @@ from cute_py.atoms.copy.tma import (
     TensorMapFormat as TensorMapFormat,
 )
 from cute_py.atoms.copy.tma_copy import (
-    SHARED_ALIGNMENT as SHARED_ALIGNMENT,
     MappedTensor as MappedTensor,
     TmaCopy as TmaCopy,
     make_tma_copy as make_tma_copy,
@@ -73,7 +72,6 @@ from cute_py.atoms.mma.tiled import TiledMMA as TiledMMA, make_tiled_mma as make
 from cute_py.atoms.mma.wgmma import warpgroup_mma
 from cute_py.atoms.names import by_name
 from cute_py.atoms.smem_layout import (
-    CHUNK_BYTES as CHUNK_BYTES,
     SWIZZLE_WIDTHS as SWIZZLE_WIDTHS,
     hardware_swizzle as hardware_swizzle,
     make_smem_layout as make_smem_layout,
@@ -88,6 +86,7 @@ from cute_py.atoms.sync import (
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS as FOLLOW_PREVIOUS
 from cute_py.atoms.sync.mbarrier import MAX_COUNT as MAX_COUNT
 from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_entry
+from cute_py.hardware import VECTOR_BYTES as WIDEST_ACCESS_BYTES  # noqa: F401
 
 __all__ = [
     "CopyAtom",

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError, TraceError
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import ColMajor, ComposedLayout, Int, Layout, Major, RowMajor, Swizzle, coalesce
 from cute_py.tensor import DType, Tensor, as_dtype
 
-CHUNK_BYTES = 16
-"""The unit that the hardware's swizzles move, and the width of a row without one."""
 SWIZZLE_WIDTHS = (128, 64, 32)
+"""In bytes. A swizzle moves 16-byte chunks, and a row without one is a single chunk."""
 _SWIZZLE_ROWS = 8
 """The rows after which a swizzle repeats."""
 
@@ -34,18 +34,18 @@ def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout 
         raise LayoutError(f"`major` is cute.RowMajor or cute.ColMajor, not {major!r}")
     order = 1 if major is RowMajor else -1
     lines, contiguous = extents[:2][::order]
-    widths = [w for w in (*SWIZZLE_WIDTHS, CHUNK_BYTES) if contiguous * dtype.bytes % w == 0]
+    widths = [w for w in (*SWIZZLE_WIDTHS, VECTOR_BYTES) if contiguous % dtype.count_in(w) == 0]
     if not widths or lines % _SWIZZLE_ROWS:
         raise LayoutError(
             f"a {major} shared tile of {dtype} cannot have the shape {shape}",
             "Its contiguous extent must be a multiple of 16 bytes, and the other a multiple of 8.",
         )
-    width = widths[0] // dtype.bytes
+    width = dtype.count_in(widths[0])
     stages = Layout((lines * contiguous, *extents[2:]))[1:]
     modes = [(lines, width), ((width, contiguous // width), (1, lines * width))][::order]
     layout = Layout(*zip(*modes, *zip(stages.shape, stages.stride, strict=True), strict=True))
     layout = coalesce(layout, (1,) * len(extents))
-    if widths[0] == CHUNK_BYTES:
+    if widths[0] == VECTOR_BYTES:
         return layout
     return ComposedLayout(hardware_swizzle(widths[0], dtype), 0, layout)
 
@@ -53,7 +53,7 @@ def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout 
 def hardware_swizzle(width: int, dtype: DType) -> Swizzle:
     """Return the swizzle of rows of `width` bytes, on offsets that count elements."""
     return Swizzle(
-        (width // CHUNK_BYTES).bit_length() - 1, (CHUNK_BYTES // dtype.bytes).bit_length() - 1, 3
+        (width // VECTOR_BYTES).bit_length() - 1, dtype.count_in(VECTOR_BYTES).bit_length() - 1, 3
     )
 
 

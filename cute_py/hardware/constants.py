@@ -12,6 +12,10 @@ MAX_BLOCK_THREADS = 1024
 MAX_CLUSTER_SIZE = 8
 """The most blocks of a cluster that every GPU with clusters can schedule."""
 
+NAMED_BARRIERS = 16
+MBARRIER_BYTES = 8
+
+REGISTER_BITS = 32
 SM_REGISTERS = 65_536
 MAX_THREAD_REGISTERS = 255
 REGISTER_UNIT = 8
@@ -26,6 +30,10 @@ BANKS = 32
 BANK_BYTES = 4
 LINE_BYTES = 128
 """A cache line, and one row of shared memory's banks."""
+TMA_TILE_ALIGNMENT = 128
+"""That of a tile in shared memory, in bytes."""
+SHARED_BASE_ALIGNMENT = 1024
+"""That of a block's shared memory, in bytes: one period of the widest swizzle."""
 
 
 class Space(enum.StrEnum):

@@ -59,6 +59,7 @@ Feature = Literal[
     "fp8",
     "mbarrier",
     "min_max_nan",
+    "mma_f64_m16",
     "mma_m16n8k16",
     "redux",
     "setmaxnreg",
@@ -81,6 +82,7 @@ FEATURES: dict[Feature, Requirement] = {
     "dependent_launch": Requirement(90),
     "elect": Requirement(90),
     "mbarrier": Requirement(90),  # sm_80 lacks `try_wait` and the transaction count
+    "mma_f64_m16": Requirement(90),
     "stmatrix": Requirement(90),
     "tma": Requirement(90),  # and the async proxy
     "vector_atomics": Requirement(90),
@@ -146,6 +148,17 @@ def parts_of(arch: str) -> tuple[int, str]:
     """Return the compute capability and the suffix in a usual name: (90, "a") for sm_90a."""
     digits = arch[3:].rstrip("af")
     return int(digits), arch[3 + len(digits) :]
+
+
+def arch_name(capability: int) -> str:
+    """Return the name, without a suffix, of a compute capability such as 90."""
+    return f"sm_{capability}"
+
+
+def is_among(name: object, capabilities: Collection[int]) -> bool:
+    """Return whether `name` is the usual name of one of a compiler's `capabilities`."""
+    match = re.fullmatch(r"sm_(\d+)[af]?", name) if isinstance(name, str) else None
+    return match is not None and int(match[1]) in capabilities
 
 
 def native_arch(major: int, minor: int) -> str:

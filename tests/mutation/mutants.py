@@ -13,21 +13,29 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.atoms.mma.descriptor import ADDRESS_MASK
-from cute_py.atoms.smem_layout import CHUNK_BYTES
-from cute_py.ir import Call, Kernel, walk
-from cute_py.ir.expr import Expr, subexpressions
-from cute_py.ir.operands import Address, SharedBuffer
+from cute_py.atoms import ADDRESS_MASK
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
+from cute_py.ir import (
+    Address,
+    Call,
+    Expr,
+    Kernel,
+    SharedBuffer,
+    build,
+    calls_in,
+    constant,
+    subexpressions,
+    walk,
+)
 from cute_py.ir.passes.rewriting import map_bodies
-from cute_py.ir.simplify import build, constant
 from cute_py.ops.gemm import warp_loop
 
 # By PTX rather than by family, so that new instructions and inline PTX are mutated too.
 # `follow_previous` is left out: the compiler inserts it, so no line of source can get it wrong.
 _SYNCHRONISES = re.compile(r"\b(m?bar(rier)?|membar)\.|\bfence\b|(wait|commit)_\w+")
-_COUNTS = {"bytes": CHUNK_BYTES, "arrivals": 1, "threads": 32}  # operand: its smallest step
+_COUNTS = {"bytes": VECTOR_BYTES, "arrivals": 1, "threads": WARP_SIZE}  # operand: its smallest step
 _STAGE_MODE = 2  # of a shared tensor (rows, columns, stage, ...)
-_DESCRIPTOR_START = ADDRESS_MASK // CHUNK_BYTES
+_DESCRIPTOR_START = ADDRESS_MASK // VECTOR_BYTES
 
 
 class Mutant(NamedTuple):
@@ -127,8 +135,8 @@ def _changes(kernel, call):
 
 def _forgotten_box(kernel, name):
     """Return the step by which a byte count leaves out a whole TMA copy, if there is one."""
-    calls = (call for call in walk(kernel.body) if isinstance(call, Call))
-    maps = [call.operands["map"] for call in calls if "tma_load" in call.instruction.family]
+    calls = (x for x in calls_in(kernel.body) if "map" in x.instruction.effects.reads)
+    maps = [call.operands["map"] for call in calls]
     return [-maps[-1].format.box_bytes] if name == "bytes" and maps else []
 
 
@@ -190,6 +198,6 @@ def _shift(operand, ring, step):
     if isinstance(operand, Address):
         offset = _apply("add", operand.offset, distance(operand.offset, operand.dtype.bytes))
         return dataclasses.replace(operand, offset=offset)
-    start = _apply("floordiv", _apply("and", buffer, ADDRESS_MASK), CHUNK_BYTES)
+    start = _apply("floordiv", _apply("and", buffer, ADDRESS_MASK), VECTOR_BYTES)
     offset = _apply("sub", _apply("and", operand, _DESCRIPTOR_START), start)
-    return _apply("add", operand, distance(offset, CHUNK_BYTES))
+    return _apply("add", operand, distance(offset, VECTOR_BYTES))

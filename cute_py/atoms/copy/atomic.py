@@ -7,7 +7,7 @@ import functools
 from cute_py.atoms.copy.load_store import in_space
 from cute_py.atoms.effects import FENCE, Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES, OLDEST, Space, has_feature
+from cute_py.hardware import FEATURES, OLDEST, REGISTER_BITS, VECTOR_BITS, Space, has_feature
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
 
 SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
@@ -28,9 +28,8 @@ def widest(operation: str, dtype: DType, space: Space, arch: str) -> int:
     """Return the most elements that one instruction updates. Each is atomic by itself."""
     if operation != "add" or dtype not in (float16, bfloat16, float32):
         return 1
-    return (
-        16 if space == Space.GLOBAL and has_feature(arch, "vector_atomics") else 4
-    ) // dtype.bytes
+    has_vectors = space == Space.GLOBAL and has_feature(arch, "vector_atomics")
+    return (VECTOR_BITS if has_vectors else REGISTER_BITS) // dtype.bits
 
 
 @functools.cache
@@ -45,10 +44,14 @@ def atomic(
         opcode, suffix = operation, f"b{dtype.bits}"
     else:
         opcode, suffix = "atom" if fetch else "red", f"{operation}{_type(operation, dtype, count)}"
-    word = "[0]" * (count > 1 and count * dtype.bytes == 4)  # unlike `ld`, it takes no list of one
-    operands = [f"$old{word}"] * fetch + ["[$address]"]
-    operands += ["$expected"] * (operation == "cas") + [f"$value{word}"] * (operation != "ld")
-    is_new = scope == "cluster" or count * dtype.bytes > max(4, dtype.bytes)
+    bits = count * dtype.bits
+    word = "[0]" if count > 1 and bits == REGISTER_BITS else ""  # it takes no list of one register
+    operands = [f"$old{word}", "[$address]"] if fetch else ["[$address]"]
+    if operation == "cas":
+        operands.append("$expected")
+    if operation != "ld":
+        operands.append(f"$value{word}")
+    is_new = scope == "cluster" or bits > max(REGISTER_BITS, dtype.bits)
     is_new |= operation == "add" and dtype is bfloat16
     name = opcode if opcode == operation else f"{opcode}_{operation}"
     effects = Effects(
@@ -80,7 +83,7 @@ def _type(operation: str, dtype: DType, count: int) -> str:
         return f".b{dtype.bits}"
     if operation == "add" and dtype is int64:  # there is no signed form, and the bits are the same
         return ".u64"
-    words = count * dtype.bytes // 4 if count > 1 else 1
+    words = count * dtype.bits // REGISTER_BITS if count > 1 else 1
     vector = f".v{words}" * (words > 1)
     if dtype.bits == 16:
         return f".noftz{vector}.{dtype.short}{'x2' * (count > 1)}"

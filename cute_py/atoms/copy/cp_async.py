@@ -14,7 +14,7 @@ from cute_py.atoms.lowering import (
     TensorSlice,
 )
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, Space
+from cute_py.hardware import FEATURES, VECTOR_BITS, Space
 from cute_py.tensor import as_dtype, int32
 
 COMMIT = Instruction(
@@ -38,7 +38,7 @@ class AsyncCopyAtom(CopyAtom):
             builder.issue(instruction, *conditions, dst=dst, src=src, read=read)
 
 
-def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> CopyAtom:
+def async_copy(dtype: Any, bits: int = VECTOR_BITS, cache_in_l1: bool | None = None) -> CopyAtom:
     """Return the atom that copies 32, 64 or 128 bits from global to shared memory.
 
     Only 128 bits can bypass the L1 cache, and by default they do.
@@ -49,10 +49,10 @@ def async_copy(dtype: Any, bits: int = 128, cache_in_l1: bool | None = None) -> 
     4
     """
     dtype = as_dtype(dtype)
-    widths = [width for width in (32, 64, 128) if width >= dtype.bits]
+    widths = [width for width in (32, 64, VECTOR_BITS) if width >= dtype.bits]
     bits = one_of(widths, bits, f"cp.async moves {{}} bits of {dtype}")
-    in_l1 = bits < 128 if cache_in_l1 is None else bool(cache_in_l1)
-    if bits < 128 and not in_l1:
+    in_l1 = bits < VECTOR_BITS if cache_in_l1 is None else bool(cache_in_l1)
+    if bits < VECTOR_BITS and not in_l1:
         raise LayoutError(
             f"a cp.async of {bits} bits cannot bypass the L1 cache",
             "Copy 128 bits, or leave out `cache_in_l1`.",

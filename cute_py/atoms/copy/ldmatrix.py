@@ -14,7 +14,7 @@ from cute_py.atoms.lowering import (
     TensorSlice,
 )
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, WARP_SIZE, Space
+from cute_py.hardware import FEATURES, REGISTER_BITS, WARP_SIZE, Space
 from cute_py.layout import Layout, size, upcast
 from cute_py.tensor import DType, as_dtype
 
@@ -62,7 +62,7 @@ def stmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
 
 @functools.cache
 def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
-    if dtype.bits > 32 or dtype.kind == "bool" or (transpose and dtype.bits != 16):
+    if dtype.bits > REGISTER_BITS or dtype.kind == "bool" or (transpose and dtype.bits != 16):
         allowed = "16-bit elements when it transposes" if transpose else "numbers of up to 32 bits"
         raise LayoutError(f"{'ldmatrix' if loads else 'stmatrix'} moves {allowed}, not {dtype}")
     rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))

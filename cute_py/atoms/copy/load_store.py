@@ -9,20 +9,18 @@ from typing import Any
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES, Space
+from cute_py.hardware import FEATURES, REGISTER_BITS, VECTOR_BITS, Space
 from cute_py.tensor import DType, as_dtype
 
-WIDEST_ACCESS_BYTES = 16
 
-
-def vector_copy(dtype: Any, bits: int = 128) -> CopyAtom:
+def vector_copy(dtype: Any, bits: int = VECTOR_BITS) -> CopyAtom:
     """Return the atom that moves `bits` contiguous, aligned bits with plain loads and stores.
 
     >>> vector_copy("f32", 64).values
     2
     """
     dtype = as_dtype(dtype)
-    widths = [width for width in (8, 16, 32, 64, 128) if width >= dtype.bits]
+    widths = [width for width in (8, 16, 32, 64, VECTOR_BITS) if width >= dtype.bits]
     bits = one_of(widths, bits, f"a vector of {dtype} has {{}} bits")
     return one_thread_atom(f"UniversalCopy<uint{bits}_t>", dtype, bits)
 
@@ -55,7 +53,7 @@ def store(space: Space, dtype: DType, count: int) -> Instruction:
 
 
 def _type(dtype: DType, count: int) -> str:
-    register_bits = dtype.bits if count == 1 else max(dtype.bits, 32)
+    register_bits = dtype.bits if count == 1 else max(dtype.bits, REGISTER_BITS)
     registers = count * dtype.bits // register_bits
     return f"{f'.v{registers}' if registers > 1 else ''}.b{register_bits}"
 

@@ -50,7 +50,7 @@ class TensorMapFormat:
     @property
     def box_bytes(self) -> int:
         """What one instruction moves."""
-        return math.prod(self.box) * self.dtype.bytes
+        return self.dtype.bytes_of(math.prod(self.box))
 
 
 @functools.cache

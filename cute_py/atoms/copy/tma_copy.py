@@ -13,17 +13,11 @@ from cute_py.atoms.copy.im2col import Im2col, tma_walk
 from cute_py.atoms.copy.tma import EVICTION_POLICIES, MAX_BOX_EXTENT, MAX_RANK, TensorMapFormat
 from cute_py.atoms.copy.tma_im2col import Im2colFormat
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.lowering import (
-    AtomOperand,
-    Builder,
-    CopyOp,
-    CopyOperands,
-    TensorSlice,
-)
-from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes, unswizzled_offset
+from cute_py.atoms.lowering import AtomOperand, Builder, CopyOp, CopyOperands, TensorSlice
+from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
-from cute_py.hardware import Space
+from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space
 from cute_py.layout import (
     ComposedLayout,
     E,
@@ -55,8 +49,6 @@ from cute_py.tensor import (
     uint16,
     view,
 )
-
-SHARED_ALIGNMENT = 128
 
 # Each block fetches only a share for all, so different tiles would be mixed.
 _ONE_TILE = (
@@ -241,8 +233,8 @@ def make_tma_copy(
     sharers = _sharers(multicast)
     box[-1], share = _share(box[-1], math.prod(sharers))
 
-    row_bytes = box[0].extent * dtype.bytes
-    if row_bytes % CHUNK_BYTES or swizzle not in (0, row_bytes):
+    row_bytes = dtype.bytes_of(box[0].extent)
+    if row_bytes % VECTOR_BYTES or swizzle not in (0, row_bytes):
         need = (
             f"exactly {swizzle} bytes, as its swizzle has" if swizzle else "a multiple of 16 bytes"
         )
@@ -252,10 +244,10 @@ def make_tma_copy(
             "cute.make_smem_layout gives a layout that TMA can follow.",
         )
     for run in (*repeats, share):
-        if run.extent > 1 and run.stride * dtype.bytes % SHARED_ALIGNMENT:
+        if run.extent > 1 and dtype.bytes_of(run.stride) % TMA_TILE_ALIGNMENT:
             raise LayoutError(
-                f"TMA would copy {tile} in boxes that start {run.stride * dtype.bytes} bytes "
-                f"apart, but each must be aligned to {SHARED_ALIGNMENT} bytes"
+                f"TMA would copy {tile} in boxes that start {dtype.bytes_of(run.stride)} bytes "
+                f"apart, but each must be aligned to {TMA_TILE_ALIGNMENT} bytes"
             )
     extents = {run.mode: run.extent for run in box}
     modes = (*extents, *(mode for mode in range(len(shape)) if mode not in extents))
@@ -324,11 +316,15 @@ def _share(outermost: Run, sharers: int) -> tuple[Run, Run]:
 
 
 def _check_global(tensor: Tensor) -> None:
-    if tensor.engine.space != "global" or tensor.bounds or not isinstance(tensor.layout, Layout):
+    if (
+        tensor.engine.space is not Space.GLOBAL
+        or tensor.bounds
+        or not isinstance(tensor.layout, Layout)
+    ):
         raise TraceError(f"a tensor map describes a whole tensor in global memory, not {tensor}")
     if depth(tensor) > 1 or not 1 <= rank(tensor) <= MAX_RANK:
         raise TraceError(f"a tensor map has 1 to {MAX_RANK} modes and no nesting, unlike {tensor}")
-    if tensor.alignment < CHUNK_BYTES:
+    if tensor.alignment < VECTOR_BYTES:
         raise TraceError(
             f"TMA needs a 16-byte aligned tensor, but {tensor} is only known to be "
             f"{tensor.alignment}-byte aligned",
@@ -345,13 +341,13 @@ def _check_strides(tensor: Tensor, modes: tuple[int, ...]) -> None:
             "Pass a tensor that is contiguous along that mode, with rows padded to a multiple of "
             "16 bytes, or change the layout's `major`.",
         )
+    chunk = tensor.dtype.count_in(VECTOR_BYTES)
     for _, stride in outer:
-        aligned = known_multiple(stride * tensor.dtype.bytes, CHUNK_BYTES)
-        if not aligned or not known_at_most(0, stride):
+        if not known_multiple(stride, chunk) or not known_at_most(0, stride):
             raise TraceError(
                 f"TMA needs strides that are non-negative multiples of 16 bytes, but {tensor} has "
                 f"the stride {stride}",
-                f"Pad its rows to a multiple of {CHUNK_BYTES // tensor.dtype.bytes} elements.",
+                f"Pad its rows to a multiple of {chunk} elements.",
             )
 
 
@@ -369,9 +365,9 @@ def _shared_start(atom: TmaCopy, shared: Tensor) -> Int:
             f"this TMA copy was made for {atom.dtype} laid out as {expected}, not for {shared}"
         )
     start = unswizzled_offset(shared)
-    if not known_multiple(start, atom.dtype.count_in(SHARED_ALIGNMENT)):
+    if not known_multiple(start, atom.dtype.count_in(TMA_TILE_ALIGNMENT)):
         raise TraceError(
-            f"TMA needs a shared tile aligned to {SHARED_ALIGNMENT} bytes, unlike {shared}"
+            f"TMA needs a shared tile aligned to {TMA_TILE_ALIGNMENT} bytes, unlike {shared}"
         )
     return start
 
@@ -392,7 +388,7 @@ def _origin(builder: Builder, atom: TmaCopy, tile: Tensor, loads: bool) -> tuple
             "storing to `y[lo:hi]` without TMA. Nested tiles must divide each other.",
         )
     inner = atom.modes[0]
-    chunk = atom.dtype.count_in(CHUNK_BYTES)
+    chunk = atom.dtype.count_in(VECTOR_BYTES)
     if isinstance(origin[inner], int) and origin[inner] % chunk:
         raise TraceError(
             f"a TMA tile starts at a multiple of 16 bytes, not at element {origin[inner]}"

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from cute_py.atoms.copy.atom import CopyAtom
-from cute_py.atoms.copy.load_store import WIDEST_ACCESS_BYTES
 from cute_py.atoms.custom.user_ptx import UserModel, UserPtx
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
-from cute_py.hardware import WARP_SIZE, Requirement, Space
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, Requirement, Space
 from cute_py.layout import Layout, complement, cosize, is_static, make_layout, rank, size
 from cute_py.tensor import as_dtype, is_bijective
 
@@ -126,7 +125,7 @@ def custom_copy(
     owned = _thread_value("layout_dst" if loads else "layout_src", dst if loads else src, once=True)
     ends = {"src": (source, size(src, 1)), "dst": (destination, size(dst, 1))}
     for operand, (space, count) in ends.items():
-        if space != Space.REGISTER and WIDEST_ACCESS_BYTES % (count * dtype.bytes):
+        if space != Space.REGISTER and VECTOR_BYTES % dtype.bytes_of(count):
             raise LayoutError(
                 f"a thread moves 1, 2, 4, 8 or 16 bytes of memory, but `layout_{operand}` gives "
                 f"it {count} elements of {dtype}"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import LIST_ITEM
 from cute_py.errors import CuteError
-from cute_py.hardware import Space
+from cute_py.hardware import REGISTER_BITS, Space
 from cute_py.tensor import DType
 
 BEFORE = "__before"
@@ -104,12 +104,12 @@ class UserPtx:
 
     def list_length(self, name: str, dtype: DType, count: int) -> int:
         """Return the number of registers in a list of `count` elements."""
-        if dtype.kind == "bool" or not count or count * dtype.bits % 32:
+        if dtype.kind == "bool" or not count or count * dtype.bits % REGISTER_BITS:
             raise self.error(
                 f"`{name}` has {count} elements of {dtype}, which do not fill 32-bit registers",
                 "Narrow numbers are packed; bools only go in one at a time.",
             )
-        return count * dtype.bits // max(dtype.bits, 32)
+        return count * dtype.bits // max(dtype.bits, REGISTER_BITS)
 
     def check_lists(self, lists: Mapping[str, tuple[DType, int]]) -> None:
         """Check the operands that are lists of registers, each given by its type and elements."""

@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms.lowering import (
-    AtomOperand,
-    Builder,
-)
-from cute_py.atoms.smem_layout import CHUNK_BYTES, swizzle_bytes, unswizzled_offset
+from cute_py.atoms.lowering import AtomOperand, Builder
+from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
 from cute_py.errors import LayoutError, TraceError
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import Int, Layout, composition, known_multiple, product_each, size
 from cute_py.tensor import DType, Tensor, int32, plain_layout, uint32
 
@@ -33,12 +31,12 @@ class Descriptor(NamedTuple):
     @property
     def low(self) -> int:
         """The low 32 bits, to which the start address in chunks is added."""
-        return (self.leading_bytes // CHUNK_BYTES) << 16
+        return (self.leading_bytes // VECTOR_BYTES) << 16
 
     @property
     def high(self) -> int:
         """The high 32 bits."""
-        return self.stride_bytes // CHUNK_BYTES | _MODE_FIELD[self.swizzle_bytes] << 30
+        return self.stride_bytes // VECTOR_BYTES | _MODE_FIELD[self.swizzle_bytes] << 30
 
 
 @functools.lru_cache(256)
@@ -46,13 +44,14 @@ def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
     """Return the descriptor of one instruction's (MN, K) `tile`, given before its swizzle."""
     rows, depth = product_each(tile.shape)
     mn, k = np.ogrid[:rows, :depth]
-    actual = np.broadcast_to(tile(mn, k) * dtype.bytes, (rows, depth))
-    width = swizzle or CHUNK_BYTES
+    actual = np.broadcast_to(tile(mn, k) * dtype.bits // 8, (rows, depth))
+    width = swizzle or VECTOR_BYTES
     for transposed in (False, True) if dtype.bits == 16 else (False,):
         # The hardware sees blocks of 8 lines of `width` bytes, and a step between blocks each way.
-        line, byte = (k, mn * dtype.bytes) if transposed else (mn, k * dtype.bytes)
+        line, element = (k, mn) if transposed else (mn, k)
+        byte = element * dtype.bits // 8
         table = actual.T if transposed else actual
-        per_line = width // dtype.bytes
+        per_line = dtype.count_in(width)
         next_lines = int(table[8, 0]) if table.shape[0] > 8 else 0
         next_bytes = int(table[0, per_line]) if table.shape[1] > per_line else 0
         expected = (
@@ -60,19 +59,19 @@ def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
         )
         steps = (next_lines, next_bytes)
         if (actual == expected).all() and all(
-            step >= 0 and step % CHUNK_BYTES == 0 for step in steps
+            step >= 0 and step % VECTOR_BYTES == 0 for step in steps
         ):
             leading, stride = steps if transposed and not swizzle else steps[::-1]
             if swizzle and not transposed:
                 if depth > per_line:
                     raise LayoutError(
-                        f"this wgmma reads {depth * dtype.bytes} bytes along K, so a K-major "
+                        f"this wgmma reads {dtype.bytes_of(depth)} bytes along K, so a K-major "
                         f"operand cannot have a {swizzle}-byte swizzle",
                         "Use a wider one, as cute.make_smem_layout gives, or none.",
                     )
-                leading = CHUNK_BYTES  # unused, and set as the ISA's examples set it
+                leading = VECTOR_BYTES  # unused, and set as the ISA's examples set it
             return Descriptor(transposed, swizzle, leading, stride)
-    if dtype.bits != 16 and actual[1, 0] == dtype.bytes:
+    if dtype.bits != 16 and actual[1, 0] == dtype.bits // 8:
         raise LayoutError(
             f"wgmma reads {dtype} operands only K-major, but {tile} is MN-major",
             "Only 16-bit operands can be either. Transpose it on its way into shared memory.",
@@ -94,12 +93,12 @@ class DescriptorIterator:
             )
         self._name = name
         self._layout = plain_layout(tensor)
-        self._chunk = tensor.dtype.count_in(CHUNK_BYTES)
+        self._chunk = tensor.dtype.count_in(VECTOR_BYTES)
         start = unswizzled_offset(tensor)
         piece = composition(self._layout[0], Layout(shape))
         swizzle = swizzle_bytes(tensor.layout, tensor.dtype)
         self.descriptor = describe_operand(piece, swizzle, tensor.dtype)
-        base = builder.shared_base(tensor) // CHUNK_BYTES + self.descriptor.low
+        base = builder.shared_base(tensor) // VECTOR_BYTES + self.descriptor.low
         self._low = base + self._in_chunks(start)
 
     def operands(self, row: int, column: int) -> dict[str, AtomOperand]:

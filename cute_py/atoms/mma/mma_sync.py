@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, thread_value_layout
 from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
-from cute_py.hardware import Requirement
+from cute_py.hardware import FEATURES, OLDEST, WARP_SIZE, Requirement
 from cute_py.layout import Layout
 from cute_py.tensor import (
     DType,
@@ -23,15 +23,29 @@ from cute_py.tensor import (
     uint8,
 )
 
+
+class _Generation(NamedTuple):
+    """What a form of the instruction needs, and how its name begins in CuTe."""
+
+    requires: Requirement
+    series: str
+
+
+_VOLTA = _Generation(OLDEST, "SM70")
+_TURING = _Generation(OLDEST, "SM80")  # CuTe's SM75 atoms are a few of its SM80 ones again
+_AMPERE = _Generation(FEATURES["mma_m16n8k16"], "SM80")
+_ADA = _Generation(FEATURES["fp8"], "SM89")
+_HOPPER = _Generation(FEATURES["mma_f64_m16"], "SM90")
+
 _FORMS = {
-    float16: {(16, 16): 80, (16, 8): 75, (8, 4): 70},
-    bfloat16: {(16, 16): 80, (16, 8): 80},
-    tfloat32: {(16, 8): 80, (16, 4): 80},
-    float64: {(8, 4): 80, (16, 4): 90, (16, 8): 90, (16, 16): 90},
-    **{t: {(16, 32): 80, (16, 16): 80, (8, 16): 75} for t in (int8, uint8)},
-    **{t: {(16, 32): 89} for t in (float8_e4m3, float8_e5m2)},
+    float16: {(16, 16): _AMPERE, (16, 8): _TURING, (8, 4): _VOLTA},
+    bfloat16: {(16, 16): _AMPERE, (16, 8): _AMPERE},
+    tfloat32: {(16, 8): _AMPERE, (16, 4): _AMPERE},
+    float64: {(8, 4): _AMPERE, (16, 4): _HOPPER, (16, 8): _HOPPER, (16, 16): _HOPPER},
+    **{t: {(16, 32): _AMPERE, (16, 16): _AMPERE, (8, 16): _TURING} for t in (int8, uint8)},
+    **{t: {(16, 32): _ADA} for t in (float8_e4m3, float8_e5m2)},
 }
-"""Each (m, k) in order of preference, with the first architecture that has it."""
+"""Each (m, k), in order of preference."""
 _ORDERS = {"TN": "row.col", "NT": "col.row", "NN": "col.col", "TT": "row.row"}
 
 
@@ -57,7 +71,8 @@ def mma_sync(
     """
     a, b, c = mma_types("mma.sync", dtype, accumulator, saturate)
     m, k = _form(a, m, k)
-    since, in_quad_pairs = _FORMS[a][m, k], a is float16 and m == 8
+    requires, series = _FORMS[a][m, k]
+    in_quad_pairs = a is float16 and m == 8
     orders = list(_ORDERS) if in_quad_pairs else ["TN"]
     if order not in orders:
         raise LayoutError(f"the {m} × 8 × {k} atom of {a} has the orders {orders}, not {order!r}")
@@ -68,12 +83,11 @@ def mma_sync(
         f"{mnemonic}{'.satfinite' if saturate else ''} $d, $a, $b, $d;",
         {"shape": (m, 8, k), "saturate": bool(saturate), "order": _ORDERS[order]},
         updates=("d",),
-        requires=Requirement(since),
+        requires=requires,
         variant=f"m{m}n8k{k}_{a.short}",
         effects=Effects(convergent="warp"),
     )
-    series = 80 if since == 75 else since  # CuTe's SM75 atoms are a few of its SM80 ones again
-    name = f"SM{series}_{m}x8x{k}_{''.join(types).upper()}_{order}{'_SATURATE' if saturate else ''}"
+    name = f"{series}_{m}x8x{k}_{''.join(types).upper()}_{order}{'_SATURATE' if saturate else ''}"
     layouts = _quad_pair_layouts(c, order) if in_quad_pairs else _warp_layouts(m, k, a)
     return RegisterMmaAtom(name, (m, 8, k), a, b, c, *layouts, instruction)
 
@@ -91,7 +105,7 @@ def _form(dtype: DType, m: int | None, k: int | None) -> tuple[int, int]:
 
 def _warp_layouts(m: int, k: int, dtype: DType) -> tuple[Layout, Layout, Layout, Layout]:
     run = per_register(dtype)
-    return Layout(32), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
+    return Layout(WARP_SIZE), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
 
 
 def _fragment(rows: int, columns: int, run: int) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute_py.errors import LayoutError
+from cute_py.hardware import REGISTER_BITS
 from cute_py.tensor import (
     DType,
     as_dtype,
@@ -61,4 +62,4 @@ def mma_types(
 
 def per_register(dtype: DType) -> int:
     """Return how many elements one register of an operand holds."""
-    return max(4 // dtype.bytes, 1)
+    return max(REGISTER_BITS // dtype.bits, 1)

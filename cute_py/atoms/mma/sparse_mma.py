@@ -22,7 +22,7 @@ from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.operand_types import mma_types
 from cute_py.atoms.mma.wgmma import shared_operand_layout, warpgroup_mma
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, WGMMA_M
 from cute_py.layout import Int, Layout
 
 _DEPTH = 32
@@ -69,7 +69,7 @@ def sparse_warpgroup_mma(
     return dataclasses.replace(
         dense,
         name=dense.name.replace(f"64x{n}x16", f"SPARSE_64x{n}x32"),
-        shape_mnk=(64, n, _DEPTH),
+        shape_mnk=(WGMMA_M, n, _DEPTH),
         layout_b=shared_operand_layout(n, _DEPTH),
         layout_e=Layout(((4, 8, 4), 2), ((64, 1, 16), 8)),
     )

@@ -17,7 +17,7 @@ from cute_py.atoms.mma.atom import MmaAtom, atom_slice, metadata_operand, thread
 from cute_py.atoms.mma.descriptor import DescriptorIterator
 from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, WARPGROUP_SIZE, Space
+from cute_py.hardware import FEATURES, WARPGROUP_SIZE, WGMMA_M, Space
 from cute_py.layout import Layout, size
 from cute_py.tensor import Tensor
 
@@ -102,7 +102,9 @@ def warpgroup_mma(
         raise LayoutError(
             f"above 32, wgmma's n for {a} is a multiple of 16, not {n}", f"Use {n - 8} or {n + 8}."
         )
-    n, k, run = int(n), _K_BYTES // a.bytes, per_register(a)
+    n = int(n)
+    k = a.count_in(_K_BYTES)
+    run = per_register(a)
     name = f"SM90_64x{n}x{k}_{(c.short + a.short + b.short).upper()}"
     name += ("_RS" if a_in_registers else "_SS") + "_TN" * (a.bits != 16)
     name += "_SATURATE" if saturate else ""
@@ -110,11 +112,11 @@ def warpgroup_mma(
         threads = Layout((4, 8, 4), (64 * run, 1, 16))
         layout_a = thread_value_layout(threads, (run, 64), (2, 8), (2, 256 * run))
     else:
-        layout_a = shared_operand_layout(64, k)
+        layout_a = shared_operand_layout(WGMMA_M, k)
     layout_c = Layout(((4, 8, 4), (2, 2, n // 8)), ((128, 1, 16), (64, 8, 512)))
     layouts = (Layout(WARPGROUP_SIZE), layout_a, shared_operand_layout(n, k), layout_c)
     return WarpgroupMmaAtom(
-        name, (64, n, k), a, b, c, *layouts, bool(a_in_registers), bool(saturate)
+        name, (WGMMA_M, n, k), a, b, c, *layouts, bool(a_in_registers), bool(saturate)
     )
 
 

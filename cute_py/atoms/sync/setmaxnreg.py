@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cute_py.atoms.effects import Effects
 from cute_py.atoms.instruction import Instruction
-from cute_py.hardware import FEATURES
+from cute_py.hardware import FEATURES, MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
 
 
 def set_max_registers(count: int, increase: bool) -> Instruction:
@@ -21,5 +21,4 @@ def set_max_registers(count: int, increase: bool) -> Instruction:
 
 def registers_at_entry(threads: int) -> int:
     """Return the registers per thread with which a block starts if it uses `setmaxnreg`."""
-    # The assembler's most is 255, and a count is a multiple of 8.
-    return min(65536 // threads // 8 * 8, 248)
+    return min(SM_REGISTERS // threads, MAX_THREAD_REGISTERS) // REGISTER_UNIT * REGISTER_UNIT

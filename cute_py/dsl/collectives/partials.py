@@ -22,18 +22,16 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition
 from cute_py.dsl.variables import Var
 from cute_py.errors import user_line
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES, WARP_SIZE
 from cute_py.ir import Expr, build, cast
 from cute_py.layout import Layout
 from cute_py.tensor import DType, Tensor, bool_, int32, uint8, uint16, uint32, view
-
-_WORD_BYTES = 4  # the least that `st.async` moves
 
 
 def share_in_block(items: list[Any], writes: Any, place: Any, places: int) -> list[Any]:
     """Share the items of the threads that `writes` picks."""
     trace = kernel_trace()
-    tables, entries = _tables(items, places, _take_turn("block", 2), 1)
+    tables, entries = _tables(items, places, _take_turn("block", 2), 0)
     with trace.only_if(condition(writes)):
         for table, scalar in entries:
             table[place] = scalar
@@ -50,10 +48,10 @@ def share_in_cluster(items: list[Any], place: Any, places: int) -> list[Any]:
     trace, blocks, lane = kernel_trace(), math.prod(cluster_dim()), lane_idx()
     parity, half = divmod(_take_turn("cluster", 4), 2)
     barrier = trace.once("barriers of partials", _start_barriers)[half]
-    tables, entries = _tables(items, places, half, _WORD_BYTES)
+    tables, entries = _tables(items, places, half, REGISTER_BITS)  # the least that `st.async` moves
     words = [(table, _as_word(scalar)) for table, scalar in entries]
     with trace.only_if(condition(thread_rank() == 0)):
-        barrier.arrive(expect_bytes=places * sum(word.dtype.bytes for _, word in words))
+        barrier.arrive(expect_bytes=sum(word.dtype.bytes_of(places) for _, word in words))
     sync_warp()  # sending also says that the whole warp has read the last call's tables
     # A short warp may have too few lanes to give each block its own.
     ranks = range(blocks) if trace.kernel.threads % WARP_SIZE else [lane]
@@ -90,7 +88,7 @@ def _start_barriers() -> Mbarriers:
 
 
 def _tables(
-    items: list[Any], places: int, half: Any, least_bytes: int
+    items: list[Any], places: int, half: Any, least_bits: int
 ) -> tuple[list[Any], list[tuple[Tensor, Value]]]:
     """Return the items with a table for each scalar, and each table with its scalar."""
     used: Counter[DType] = Counter()
@@ -99,12 +97,14 @@ def _tables(
     def table_for(scalar: Value) -> Tensor:
         dtype = scalar.dtype
         used[dtype] += 1
-        step = max(least_bytes // dtype.bytes, 1)
-        key = ("partials", user_line(in_kernel=True), least_bytes, places, dtype, used[dtype])
+        step = max(least_bits // dtype.bits, 1)
+        key = ("partials", user_line(in_kernel=True), least_bits, places, dtype, used[dtype])
         buffer = kernel_trace().once(
-            key, lambda: allocate_shared("partials", dtype, 2 * places * step, 16)
+            key, lambda: allocate_shared("partials", dtype, 2 * places * step, VECTOR_BYTES)
         )
-        table = view(MemoryEngine(buffer, dtype, 16), Layout(places, step), half * places * step)
+        table = view(
+            MemoryEngine(buffer, dtype, VECTOR_BYTES), Layout(places, step), half * places * step
+        )
         entries.append((table, scalar))
         return table
 
@@ -114,8 +114,8 @@ def _tables(
 def _as_word(scalar: Value) -> Expr:
     """Return at least a word, which starts with the scalar's bytes."""
     value, dtype = scalar.expr, scalar.dtype
-    if dtype.bytes >= _WORD_BYTES:
+    if dtype.bits >= REGISTER_BITS:
         return value
     if dtype is not bool_:
-        value = build("bitcast", value, dtype=uint8 if dtype.bytes == 1 else uint16)
+        value = build("bitcast", value, dtype=uint8 if dtype.bits == 8 else uint16)
     return cast(value, uint32)

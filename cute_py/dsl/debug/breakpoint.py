@@ -248,7 +248,7 @@ def _as_array(tensor: Tensor, data: Any, origin: int) -> Any:
     origin += dtype.bytes_of(int(tensor.offset))
     array = None
     if isinstance(layout, Layout) and depth(layout) == 1 and not tensor.bounds:
-        strides = [stride * dtype.bytes for stride in layout.stride]
+        strides = [stride * dtype.numpy.itemsize for stride in layout.stride]
         with contextlib.suppress(ValueError, TypeError):  # it reaches outside the memory
             array = np.ndarray(layout.shape, dtype.numpy, data, origin, strides)
             array.flags.writeable = False
@@ -262,9 +262,9 @@ def _gathered(tensor: Tensor, data: Any, origin: int) -> Any:
     if size(tensor) > _MOST_GATHERED:
         raise _Unavailable(f"it has {size(tensor)} elements; name a slice of it in the kernel")
     dtype, index = tensor.dtype, np.arange(size(tensor))
-    skipped, start = divmod(origin, dtype.bytes)
-    count = max(len(data) - start, 0) // dtype.bytes
-    elements = data[start : start + count * dtype.bytes].view(dtype.numpy)
+    skipped, start = divmod(origin, dtype.numpy.itemsize)
+    count = dtype.count_in(max(len(data) - start, 0))
+    elements = data[start : start + dtype.bytes_of(count)].view(dtype.numpy)
     places = np.broadcast_to(tensor.layout(index) + skipped, index.shape)
     present = (places >= 0) & (places < count) & inside(tensor.bounds, index)
     values = np.zeros(len(index), dtype.numpy)

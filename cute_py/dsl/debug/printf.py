@@ -19,6 +19,7 @@ from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition, where
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
+from cute_py.hardware import Space
 from cute_py.ir import Expr, calls_in
 from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
 from cute_py.tensor import Tensor, bool_, float64, int64, uint64
@@ -260,7 +261,7 @@ def _holds_traced(value: Any) -> bool:
 def _as_lists(tensor: Tensor) -> Any:
     """Return the elements as nested lists, one level for each mode."""
     elements.element_count(tensor)
-    held = tensor if tensor.engine.space == "coordinate" else registers.in_registers(tensor)
+    held = tensor if tensor.engine.space is Space.COORDINATE else registers.in_registers(tensor)
 
     def nest(extents: tuple[int, ...], index: int, stride: int) -> Any:
         if not extents:

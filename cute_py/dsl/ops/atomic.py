@@ -12,6 +12,7 @@ from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, as_expr, common_type, condition, typed, where
 from cute_py.errors import TraceError
+from cute_py.hardware import Space
 from cute_py.ir import (
     Call,
     Expr,
@@ -74,10 +75,12 @@ def atomic(
     engine = require_tensor(tensor, "the first argument of cute.atomic").engine
     if not isinstance(engine, MemoryEngine):
         raise TraceError(f"atomics work on global and shared memory, not on {tensor}")
-    if scope is None:
-        scope = "gpu" if engine.space == "global" else "cluster" if kernel.cluster else "block"
+    if scope is None and engine.space is Space.GLOBAL:
+        scope = "gpu"
+    elif scope is None:
+        scope = "cluster" if kernel.cluster else "block"
     _check_choice("scope", scope, tuple(instructions.SCOPES))
-    if scope == "block" and engine.space == "cluster":
+    if scope == "block" and engine.space is Space.CLUSTER:
         raise TraceError('the scope "block" does not reach a peer\'s memory', 'Use "cluster".')
     is_tile = coord is ...
     if not is_tile:

@@ -9,11 +9,11 @@ from cute_py.dsl.threads import warpgroup_idx
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr
 from cute_py.errors import TraceError
-from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
+from cute_py.hardware import NAMED_BARRIERS, REGISTER_UNIT, WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir import Expr
 from cute_py.tensor import int32
 
-_LAST_BARRIER = 15
+_LAST_BARRIER = NAMED_BARRIERS - 1
 
 
 def sync_threads() -> None:
@@ -196,7 +196,7 @@ def set_max_registers(count: int) -> None:
     >>> specialised.launch(grid=1, block=384)
     """
     trace = kernel_trace("cute.set_max_registers")
-    if not isinstance(count, int) or count not in range(24, 257, 8):
+    if not isinstance(count, int) or count not in range(24, 257, REGISTER_UNIT):
         raise TraceError(f"a thread has 24 to 256 registers, in steps of 8, not {count!r}")
     if trace.kernel.threads % WARPGROUP_SIZE:
         raise TraceError(f"a block of {trace.kernel.threads} threads is not made of warpgroups")

@@ -13,6 +13,7 @@ from cute_py.dsl.threads import cluster_dim
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import as_expr, as_index
 from cute_py.errors import TraceError
+from cute_py.hardware import MBARRIER_BYTES
 from cute_py.ir import Address, Expr, SharedBuffer
 from cute_py.tensor import check, int32, uint64
 
@@ -72,7 +73,7 @@ class Mbarriers:
     buffer: SharedBuffer
 
     def __len__(self) -> int:
-        return self.buffer.bytes // uint64.bytes
+        return self.buffer.bytes // MBARRIER_BYTES
 
     def __getitem__(self, index: Any) -> Mbarrier:
         if index is None or isinstance(index, slice | tuple | float):
@@ -107,7 +108,7 @@ def make_mbarriers(count: int) -> Mbarriers:
     """
     if not isinstance(count, int) or count < 1:
         raise TraceError(f"the number of barriers is a positive Python int, not {count!r}")
-    return Mbarriers(allocate_shared("barriers", uint64, count, uint64.bytes))
+    return Mbarriers(allocate_shared("barriers", uint64, count, MBARRIER_BYTES))
 
 
 def _count(value: Any, least: int) -> Expr:

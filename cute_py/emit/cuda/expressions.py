@@ -6,6 +6,7 @@ from cute_py.emit.cuda import arithmetic, conversions
 from cute_py.emit.cuda.helpers import Helpers
 from cute_py.emit.cuda.names import Names
 from cute_py.emit.cuda.syntax import Code, converted, infix, literal, prefix, type_name
+from cute_py.hardware import REGISTER_BITS
 from cute_py.ir import (
     Address,
     Const,
@@ -40,8 +41,8 @@ def elements_per_word(registers: Registers) -> int:
     Narrow ones are packed as instructions want them, so that loads feed them with no shuffling.
     """
     dtype = registers.dtype
-    is_packed = registers.size is not None and dtype.bits < 32 and dtype.kind != "bool"
-    return 32 // dtype.bits if is_packed else 1
+    is_packed = registers.size is not None and dtype.bits < REGISTER_BITS and dtype.kind != "bool"
+    return REGISTER_BITS // dtype.bits if is_packed else 1
 
 
 class Expressions:
@@ -127,7 +128,8 @@ class Expressions:
     def address(self, address: Address) -> Code:
         """Return a pointer into global memory, or the 32-bit address of shared memory."""
         buffer, dtype, offset = address.buffer, address.dtype, address.offset
-        base, scale = Code(self.identifiers[buffer]), dtype.bytes
+        base = Code(self.identifiers[buffer])
+        scale = dtype.bytes_of(1)
         if isinstance(buffer, GlobalBuffer):
             scale = 1
             if type_name(dtype) != type_name(buffer.dtype):
@@ -146,4 +148,6 @@ class Expressions:
 def _packing(template: str, registers: Registers) -> str:
     bits = registers.dtype.bits
     mask = hex((1 << bits) - 1)
-    return template.format(T=type_name(registers.dtype), lanes=32 // bits, bits=bits, mask=mask)
+    return template.format(
+        T=type_name(registers.dtype), lanes=REGISTER_BITS // bits, bits=bits, mask=mask
+    )

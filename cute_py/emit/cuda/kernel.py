@@ -13,6 +13,7 @@ from cute_py.emit.cuda.statements import Statements
 from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_name
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
 from cute_py.errors import SourceLine
+from cute_py.hardware import SHARED_BASE_ALIGNMENT
 from cute_py.ir import (
     Expr,
     GlobalBuffer,
@@ -114,12 +115,12 @@ def _shared_memory(expressions: Expressions) -> list[str]:
         return []
     array, base = expressions.names.permanent("shared_memory"), expressions.names.local("shared")
     lines = [
-        f"extern __shared__ __align__(1024) unsigned char {array}[];",
+        f"extern __shared__ __align__({SHARED_BASE_ALIGNMENT}) unsigned char {array}[];",
         f"const int {base} = (int)__cvta_generic_to_shared({array});",
     ]
     for buffer in expressions.kernel.shared:
         address = f"{base} + {buffer.start}" if buffer.start else base
-        contents = f"{buffer.bytes // buffer.element.bytes} x {buffer.element}"
+        contents = f"{buffer.element.count_in(buffer.bytes)} x {buffer.element}"
         lines.append(f"const int {expressions.bind(buffer)} = {address};  // {contents}")
     return lines
 

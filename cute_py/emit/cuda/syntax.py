@@ -120,7 +120,7 @@ def literal(constant: Const) -> Code:
         is_mask = value > 0xFFFF and (value & (value + 1) == 0 or dtype.kind == "uint")
         text = f"{value:#x}{suffix}" if is_mask else f"{value}{suffix}"
     elif is_narrow_float(dtype) or not math.isfinite(value):
-        bits = int(np.array(value, dtype.numpy).view(f"u{dtype.bytes}"))
+        bits = int(np.array(value, dtype.numpy).view(f"u{dtype.numpy.itemsize}"))
         if is_narrow_float(dtype):
             return Code(f"{bits:#x}{'u' * (dtype.bits == 32)} /* {value:g} */")
         function = "__uint_as_float" if dtype is float32 else "__longlong_as_double"

@@ -14,7 +14,7 @@ from cute_py import versions
 from cute_py.emit.toolchain import cache
 from cute_py.emit.toolchain.diagnostics import culprit, excerpt
 from cute_py.errors import CompileError
-from cute_py.hardware import nearest_arch
+from cute_py.hardware import arch_name, is_among, nearest_arch
 
 # `a * b + c` rounds twice, as in Python and the simulator, so it is never fused.
 LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
@@ -141,8 +141,7 @@ def check_target(arch: str) -> None:
     """Refuse an architecture that the installed NVRTC cannot compile for."""
     check_version()
     _, supported = _bindings().nvrtcGetSupportedArchs()
-    match = re.fullmatch(r"sm_(\d+)[af]?", arch) if isinstance(arch, str) else None
-    if match is None or int(match[1]) not in supported:
+    if not is_among(arch, supported):
         raise _unknown_architecture(arch)
 
 
@@ -152,7 +151,7 @@ def _unknown_architecture(arch: str) -> CompileError:
     wheel = _WHEEL_12 if major == 12 else "nvidia-cuda-nvrtc"
     return CompileError(
         f"NVRTC {major}.{minor} does not know the architecture {arch!r}",
-        f"It knows {', '.join(f'sm_{number}' for number in supported)}. From sm_90 on, the suffix "
+        f"It knows {', '.join(map(arch_name, supported))}. From sm_90 on, the suffix "
         "`a` adds the instructions that only that architecture has. A later GPU needs a later "
         f"NVRTC: run `pip install -U {wheel}`.",
     )

@@ -202,7 +202,7 @@ class Execution:
         else:
             memory = block.cluster.arrays[address.buffer]
             extent = memory.extent
-        return memory, extent, value * address.dtype.bytes + extent.origin
+        return memory, extent, value * (address.dtype.bits // 8) + extent.origin
 
     def peer(self, rank: int, lane: int | None = None) -> ThreadBlock:
         """Return the block of the cluster that `lane`, or else every lane, addresses."""

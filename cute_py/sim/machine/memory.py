@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cute_py.atoms import WIDEST_ACCESS_BYTES
 from cute_py.errors import LayoutError, SimulationError, SourceLine
+from cute_py.hardware import SHARED_BASE_ALIGNMENT, VECTOR_BYTES, Space
 from cute_py.ir import Kernel, SharedBuffer
-from cute_py.layout import ComposedLayout, Layout
+from cute_py.layout import ComposedLayout, Layout, round_up
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.hierarchy import Warp
 from cute_py.sim.races.events import Event, Operation
@@ -51,10 +51,10 @@ class Extent(NamedTuple):
         if source is None:
             return f"byte {position - self.origin} of `{self.name}`"
         if isinstance(source, SharedBuffer):
-            size, layout = source.element.bytes, source.layout
+            dtype, layout = source.element, source.layout
         else:
-            size, layout = source.dtype.bytes, Layout(source.shape or 1, source.strides or 1)
-        offset = int(position - self.origin) // size
+            dtype, layout = source.dtype, Layout(source.shape or 1, source.strides or 1)
+        offset = dtype.count_in(int(position - self.origin))
         with contextlib.suppress(LayoutError):
             for coordinate in [] if layout is None else coordinates_at(layout, offset):
                 return f"`{self.name}[{', '.join(map(str, coordinate))}]`"
@@ -64,14 +64,14 @@ class Extent(NamedTuple):
 class GlobalMemory:
     """An argument's bytes, in place. A position is as aligned as the real address is."""
 
-    is_shared = False
+    space = Space.GLOBAL
 
     def __init__(self, name: str, array: Strided) -> None:
         self.array = array
-        low, high = (array.pointer + end * array.dtype.bytes for end in array.span())
-        self.base = base = low - low % WIDEST_ACCESS_BYTES
+        low, high = (array.pointer + array.dtype.bytes_of(end) for end in array.span())
+        self.base = base = low - low % VECTOR_BYTES
         self.extent = Extent(name, array.pointer - base, low - base, high - base, array)
-        size = -(-(high - base) // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES if high > low else 0
+        size = round_up(high - base, VECTOR_BYTES) if high > low else 0
         data: Any = (ctypes.c_uint8 * size).from_address(base) if size else b""
         self.cells = _as_cells(np.frombuffer(data, np.uint8))
         self.watch: GlobalWatch | None = None
@@ -84,11 +84,13 @@ class GlobalMemory:
 class SharedMemory:
     """A block's shared memory."""
 
-    is_shared = True
+    space = Space.SHARED
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self.cells = _as_cells(np.zeros(-(-kernel.shared_bytes // 1024) * 1024, np.uint8))
+        self.cells = _as_cells(
+            np.zeros(round_up(kernel.shared_bytes, SHARED_BASE_ALIGNMENT), np.uint8)
+        )
         self.watch: SharedWatch | None = None
 
     def extent_of(self, buffer: SharedBuffer) -> Extent:

@@ -21,7 +21,7 @@ Indexer: TypeAlias = Callable[[Warp, Mask], Any]
 def garbage(dtype: DType) -> Any:
     """Return what fresh registers hold: a value that shows in any result that depends on it."""
     if dtype.is_integer:
-        return np.frombuffer(b"\xcd" * dtype.bytes, dtype.numpy)[0]
+        return np.frombuffer(b"\xcd" * dtype.numpy.itemsize, dtype.numpy)[0]
     return dtype.numpy.type(np.nan)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cute_py.errors import RaceError, SimulationError, SourceLine, UninitializedError
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import WARP_SIZE, Space
 from cute_py.sim.races import flags
 from cute_py.sim.races.clocks import BLOCK, CLUSTER, NEVER, OVER, VISIBLE, Actor, Clock
 from cute_py.sim.races.events import Event, Race, needed_rows, unknown_lanes
@@ -116,7 +116,7 @@ def _missing(race: Race, clock: Clock, access: Access) -> str:
                 "Use `sync_cluster`, or call `memory_fence` before arriving."
             )
         return f"A proxy fence is missing. {fence}"
-    is_near = earlier.actor.reach(later.actor) == BLOCK or access.memory.is_shared
+    is_near = earlier.actor.reach(later.actor) == BLOCK or access.memory.space is Space.SHARED
     if is_near and (elected := _lane_that_went_ahead(race, clock)) is not None:
         return (
             f"Lane {elected} of warp {earlier.actor.warp} has signalled since, but only for itself "
@@ -159,9 +159,10 @@ def _between_threads(race: Race, access: Access) -> list[str]:
     if may_be_update and later.writes and earlier.footprint == later.footprint:
         return [f"Both threads read and write this element. Leave it to one, or {use_atomic}"]
     is_local = earlier.actor.block == later.actor.block
-    advice = [_barrier(earlier.actor, later.actor, access.memory.is_shared, len(block.warps))]
+    is_shared = access.memory.space is Space.SHARED
+    advice = [_barrier(earlier.actor, later.actor, is_shared, len(block.warps))]
     if order := flags.missing_order(race, block):
-        return [*advice, order] if is_local or access.memory.is_shared else [order]
+        return [*advice, order] if is_local or is_shared else [order]
     if may_be_update and is_local and earlier.line == later.line:
         advice.append(f"If both threads update this element, {use_atomic}")
     return advice

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cute_py.atoms import WIDEST_ACCESS_BYTES
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import reports
 from cute_py.sim.races.atomics import Releases
@@ -77,11 +77,9 @@ class _Cells:
     """A history for each `grain` bytes. A large buffer gets them page by page, when touched."""
 
     def __init__(self, size: int) -> None:
-        self.grain = WIDEST_ACCESS_BYTES
+        self.grain = VECTOR_BYTES
         is_paged = size > _UNPAGED_BYTES
-        self.histories = np.full(
-            0 if is_paged else -(-size // WIDEST_ACCESS_BYTES), _UNTOUCHED, object
-        )
+        self.histories = np.full(0 if is_paged else -(-size // VECTOR_BYTES), _UNTOUCHED, object)
         self._slots = np.zeros((size >> _PAGE_BITS) + 1, np.int32) if is_paged else None
         """For each page, its place among the histories, counted from 1."""
         self._pages = 0

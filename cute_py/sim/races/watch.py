@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cute_py.atoms import WIDEST_ACCESS_BYTES
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import lifetime
 from cute_py.sim.races.clocks import BLOCK, CLUSTER, GPU, ROWS, Actor, Clock, Knowledge, Signal
@@ -58,9 +57,7 @@ class SharedWatch:
 def _disjoint(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """Round the starts of ranges of bytes down to whole cells, and merge those that overlap."""
     merged: list[tuple[int, int]] = []
-    for low, high in sorted(
-        (low - low % WIDEST_ACCESS_BYTES, high) for low, high in spans if high > low
-    ):
+    for low, high in sorted((low - low % VECTOR_BYTES, high) for low, high in spans if high > low):
         if merged and low < merged[-1][1]:
             merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
         else:

@@ -21,7 +21,7 @@ def atomic(
     call: Execution, operation: str, dtype: DType, count: int, order: str, scope: str
 ) -> None:
     """Apply each lane's operation in turn."""
-    size = count * dtype.bytes
+    size = dtype.bytes_of(count)
     kind = {"ld": "load", "st": "store"}.get(operation, "update")
     names = [name for name in ("value", "expected") if name in call.site.operands]
     old = np.zeros((*call.site.shape, size), np.uint8)

@@ -10,18 +10,16 @@ import functools
 
 import numpy as np
 
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.sim.lanes import LANES, Array
 from cute_py.sim.machine.execution import Execution, model
-
-_ROW_BYTES = 16
 
 
 @model("ldmatrix")
 def load(call: Execution, count: int, transpose: bool) -> None:
     """Deal the rows of `count` matrices out to the lanes."""
     rows = _addressing_lanes(call, count)
-    data = rows.expand(rows.access("address", _ROW_BYTES).read())
+    data = rows.expand(rows.access("address", VECTOR_BYTES).read())
     elements = data.view(np.uint16).reshape(len(data), -1)
     call.set_bytes("value", elements.take(_places(count, transpose), axis=1).view(np.uint8))
 
@@ -33,8 +31,8 @@ def store(call: Execution, count: int, transpose: bool) -> None:
     held = call.get_bytes("value").view(np.uint16)
     elements = np.zeros((len(held), WARP_SIZE * 8), np.uint16)
     elements[:, _places(count, transpose)] = held
-    data = elements.view(np.uint8).reshape(len(held), WARP_SIZE, _ROW_BYTES)
-    rows.access("address", _ROW_BYTES).write(rows.active(data, _ROW_BYTES))
+    data = elements.view(np.uint8).reshape(len(held), WARP_SIZE, VECTOR_BYTES)
+    rows.access("address", VECTOR_BYTES).write(rows.active(data, VECTOR_BYTES))
 
 
 def _addressing_lanes(call: Execution, count: int) -> Execution:

@@ -8,16 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms import (
-    CHUNK_BYTES,
-    MAX_BOX_EXTENT,
-    MAX_EXTENT,
-    MAX_RANK,
-    SHARED_ALIGNMENT,
-    STRIDE_LIMIT,
-    TensorMapFormat,
-)
+from cute_py.atoms import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT, TensorMapFormat
 from cute_py.errors import LaunchError, OutOfBoundsError, RaceError
+from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES
 from cute_py.sim.instructions.sync.mbarrier import find_barrier
 from cute_py.sim.lanes import LANES, Array, Mask
 from cute_py.sim.machine.async_groups import GroupQueue
@@ -44,19 +37,22 @@ _STORE_DESTINATION = Operation("TMA store", f"{_WAIT_FOR_STORE}, without `read=T
 
 def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
     """Refuse a tensor map that the driver would not encode, or whose end no coordinate reaches."""
-    size, box, width = format.dtype.bytes, format.box, format.swizzle_bytes
-    strides = [s * size if n > 1 else None for n, s in zip(array.shape, array.strides, strict=True)]
+    bytes_of = format.dtype.bytes_of
+    box = format.box
+    modes = zip(array.shape, array.strides, strict=True)
+    strides = [bytes_of(stride) if extent > 1 else None for extent, stride in modes]
     rules = {
         "have the rank of its box, from 1 to 5": 1 <= format.rank == len(array.shape) <= MAX_RANK,
         "have extents from 1 to 2**31": all(1 <= n <= MAX_EXTENT for n in array.shape),
-        "start at a multiple of 16 bytes": array.pointer % CHUNK_BYTES == 0,
-        "be contiguous in its first dimension": strides[:1] in ([None], [size]),
+        "start at a multiple of 16 bytes": array.pointer % VECTOR_BYTES == 0,
+        "be contiguous in its first dimension": strides[:1] in ([None], [bytes_of(1)]),
         "have strides that are non-negative multiples of 16 bytes, below 2**40": all(
-            x is None or (0 <= x < STRIDE_LIMIT and x % CHUNK_BYTES == 0) for x in strides[1:]
+            x is None or (0 <= x < STRIDE_LIMIT and x % VECTOR_BYTES == 0) for x in strides[1:]
         ),
         "have a box with sides from 1 to 256": all(1 <= side <= MAX_BOX_EXTENT for side in box),
         "have box rows that are a multiple of 16 bytes, and as wide as its swizzle": all(
-            side * size % CHUNK_BYTES == 0 and width in (0, side * size) for side in box[:1]
+            row % VECTOR_BYTES == 0 and format.swizzle_bytes in (0, row)
+            for row in map(bytes_of, box[:1])
         ),
     }
     for rule, holds in rules.items():
@@ -83,7 +79,8 @@ class Box(NamedTuple):
 
     def elements_at(self, indices: Sequence[Array]) -> tuple[Access, Array]:
         """Like `in_global`, given the indices along each dimension, which broadcast to the box."""
-        array, size = self.tensor.array, self.format.dtype.bytes
+        array = self.tensor.array
+        size = self.format.dtype.numpy.itemsize
         cells, inside = np.array(self.tensor.extent.origin // size), np.array(True)
         for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
             cells = index * stride + cells
@@ -95,10 +92,10 @@ class Box(NamedTuple):
 
     def in_shared(self, block: ThreadBlock) -> Access:
         """Return the box's 16-byte cells in `block`."""
-        positions = np.arange(self.position, self.position + self.format.box_bytes, CHUNK_BYTES)
-        cells = swizzle(positions, self.format.swizzle_bytes or CHUNK_BYTES) // CHUNK_BYTES
+        positions = np.arange(self.position, self.position + self.format.box_bytes, VECTOR_BYTES)
+        cells = swizzle(positions, self.format.swizzle_bytes or VECTOR_BYTES) // VECTOR_BYTES
         return Access(
-            block.shared, cells, CHUNK_BYTES, self.call.warp, self.lane, self.call.site.line
+            block.shared, cells, VECTOR_BYTES, self.call.warp, self.lane, self.call.site.line
         )
 
 
@@ -109,13 +106,13 @@ def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
     boxes = []
     for lane in call.mask.nonzero()[0].tolist():
         corner = tuple(call.integer(f"x{i}", lane) for i in range(format.rank))
-        if corner[0] * format.dtype.bytes % CHUNK_BYTES:
+        if corner[0] % format.dtype.count_in(VECTOR_BYTES):
             raise call.error(
                 f"a TMA box of `{tensor.extent.name}` starts at element {corner[0]} of a row, "
-                f"but must start at a multiple of {CHUNK_BYTES} bytes",
+                f"but must start at a multiple of {VECTOR_BYTES} bytes",
                 lane=lane,
             )
-        position = call.shared_position(shared_operand, lane, format.box_bytes, SHARED_ALIGNMENT)
+        position = call.shared_position(shared_operand, lane, format.box_bytes, TMA_TILE_ALIGNMENT)
         boxes.append(Box(call, lane, format, tensor, corner, position))
     if counts := call.site.counts:
         counts.tma_bytes += len(boxes) * format.box_bytes
@@ -178,12 +175,12 @@ def _check_store(box: Box) -> None:
         problem = f"a TMA store to `{name}` cannot start at the negative coordinate {box.corner}"
         raise box.call.error(problem, kind=OutOfBoundsError, lane=box.lane)
     touches = all(start < extent for start, extent in zip(box.corner, shape, strict=True))
-    spill = -shape[0] * box.format.dtype.bytes % CHUNK_BYTES
+    spill = -box.format.dtype.bytes_of(shape[0]) % VECTOR_BYTES
     if touches and spill and box.corner[0] + box.format.box[0] > shape[0]:
         raise box.call.error(
-            f"a TMA store is clipped in units of {CHUNK_BYTES} bytes, so this one overwrites "
+            f"a TMA store is clipped in units of {VECTOR_BYTES} bytes, so this one overwrites "
             f"{spill} bytes beyond the {shape[0]} elements in each row of `{name}`",
-            f"Make the rows a multiple of {CHUNK_BYTES} bytes long, or use plain stores.",
+            f"Make the rows a multiple of {VECTOR_BYTES} bytes long, or use plain stores.",
             OutOfBoundsError,
             box.lane,
         )
@@ -194,7 +191,7 @@ def _issue_store(box: Box, stores: _Stores) -> None:
     destination, inside = box.in_global()
     source = box.in_shared(warp.block)
     # What is clipped need not hold a value.
-    source = source._replace(cells=source.cells[inside[:: CHUNK_BYTES // destination.size]])
+    source = source._replace(cells=source.cells[inside[:: VECTOR_BYTES // destination.size]])
     reads = source.begin(_STORE_SOURCE, writes=False)
     writes = destination.begin(_STORE_DESTINATION, writes=True)
     fetch = functools.cache(source.fetch)

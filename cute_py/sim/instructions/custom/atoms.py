@@ -48,7 +48,7 @@ def copy(call: Execution, user: UserModel, layouts: tuple[Layout, Layout], lanes
     (src, dst), source = layouts, call.site.operands["src"]
     if isinstance(source, Address):
         owners = _owners(call, src, lanes)
-        data = owners.expand(owners.access("src", size(src, 1) * source.dtype.bytes).read())
+        data = owners.expand(owners.access("src", source.dtype.bytes_of(size(src, 1))).read())
     else:
         data = call.get_bytes("src")
     elements = _assemble(data.view(f"u{data.shape[-1] // size(src, 1)}"), src, lanes)

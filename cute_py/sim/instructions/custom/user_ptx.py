@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms import BEFORE, WIDEST_ACCESS_BYTES, UserModel
+from cute_py.atoms import BEFORE, UserModel
 from cute_py.errors import SimulationError, SourceLine
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ir import Address, Fragment
 from cute_py.sim.instructions.sync import mbarrier
 from cute_py.sim.lanes import LANES, Array, Mask, as_mask
@@ -81,15 +81,15 @@ class Pointer:
         return call.access(self._name, size)._replace(atomicity=atomicity)
 
     def _size(self, count: int, dtype: DType) -> int:
-        if count < 1 or WIDEST_ACCESS_BYTES % (count * dtype.bytes):
+        if count < 1 or VECTOR_BYTES % dtype.bytes_of(count):
             problem = f"the model moves {count} elements of {dtype} at `{self._name}` at once"
             raise self._call.error(problem, "Move 1, 2, 4, 8 or 16 bytes at each `offset`.")
-        return count * dtype.bytes
+        return dtype.bytes_of(count)
 
     def _at(self, offset: int, name: str | None = None) -> Execution:
         """Return an execution whose one operand is this address, counted in bytes."""
         name, site = name or self._name, copy.copy(self._call.site)
-        positions = self._offsets.astype(np.int64) * self._address.dtype.bytes + offset
+        positions = self._offsets.astype(np.int64) * self._address.dtype.bytes_of(1) + offset
         site.shape = (1, WARP_SIZE)
         site.operands = {name: replace(self._address, dtype=uint8)}
         site.evaluators = {name: lambda values: positions}

@@ -14,13 +14,12 @@ import numpy as np
 
 from cute_py.atoms import Stop
 from cute_py.errors import SourceLine
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import MBARRIER_BYTES, WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
 from cute_py.sim.lanes import LANES, first, restrict
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.selection import Coordinate, coordinate_of
 from cute_py.sim.summary import UNKNOWN_LINE
-from cute_py.tensor import uint64
 
 
 class _Followed(dict[Any, tuple[Coordinate, int]]):
@@ -88,7 +87,7 @@ class _Thread(contextlib.ExitStack):
 
     def barrier(self, name: str, index: int) -> str:
         _, extent, _ = self._call.pointer(name)
-        return describe_barrier(self._call.warp.block, extent.origin + index * uint64.bytes)
+        return describe_barrier(self._call.warp.block, extent.origin + index * MBARRIER_BYTES)
 
     def specials(self) -> dict[str, int]:
         warp, block = self._call.warp, self._call.warp.block

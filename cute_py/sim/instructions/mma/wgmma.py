@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.atoms import CHUNK_BYTES
-from cute_py.hardware import WARPS_PER_GROUP
+from cute_py.hardware import VECTOR_BYTES, WARPS_PER_GROUP
 from cute_py.sim.instructions.mma.mma_sync import (
     assemble,
     narrowed,
@@ -52,8 +51,8 @@ class _SharedOperand(NamedTuple):
         """Return the matrix's cells."""
         shared = call.warp.block.shared
         cells, low, high = _chunks(self)
-        call.check_place(shared.extent_around(low), low, high - low, CHUNK_BYTES, 0)
-        return Access(shared, cells, CHUNK_BYTES, call.warp, 0, call.site.line)
+        call.check_place(shared.extent_around(low), low, high - low, VECTOR_BYTES, 0)
+        return Access(shared, cells, VECTOR_BYTES, call.warp, 0, call.site.line)
 
     def read(self, call: Execution) -> Array:
         """Return the matrix, in the type that it is multiplied in."""
@@ -65,19 +64,23 @@ class _SharedOperand(NamedTuple):
 def _chunks(operand: _SharedOperand) -> tuple[Array, int, int]:
     """Decode a descriptor into the operand's 16-byte cells, and the range of bytes they lie in."""
     start, leading, stride = ((operand.descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
-    width, size = _WIDTH_BY_MODE[operand.descriptor >> 62], operand.dtype.bytes
+    width = _WIDTH_BY_MODE[operand.descriptor >> 62]
+    bytes_of = operand.dtype.bytes_of
     if operand.mn_major:
-        k, byte = np.arange(operand.k)[:, None], np.arange(0, operand.rows * size, CHUNK_BYTES)
-        if width == CHUNK_BYTES:
+        k, byte = np.arange(operand.k)[:, None], np.arange(0, bytes_of(operand.rows), VECTOR_BYTES)
+        if width == VECTOR_BYTES:
             offsets = byte // 16 * stride + k // 8 * leading + k % 8 * 16
         else:
             offsets = byte // width * leading + byte % width + k // 8 * stride + k % 8 * width
     else:
-        row, byte = np.arange(operand.rows)[:, None], np.arange(0, operand.k * size, CHUNK_BYTES)
-        along_k = byte // 16 * leading if width == CHUNK_BYTES else byte
+        row, byte = (
+            np.arange(operand.rows)[:, None],
+            np.arange(0, bytes_of(operand.k), VECTOR_BYTES),
+        )
+        along_k = byte // 16 * leading if width == VECTOR_BYTES else byte
         offsets = row // 8 * stride + row % 8 * width + along_k
     positions = swizzle(start + offsets, width).reshape(-1) - SHARED_BASE
-    return positions // CHUNK_BYTES, int(positions.min()), int(positions.max()) + CHUNK_BYTES
+    return positions // VECTOR_BYTES, int(positions.min()), int(positions.max()) + VECTOR_BYTES
 
 
 class _Multiply(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import NAMED_BARRIERS, WARP_SIZE
 from cute_py.sim.lanes import Mask, first, spell_ranges
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, Site, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp
@@ -13,7 +13,6 @@ from cute_py.sim.races.clocks import CLUSTER, EVERY_LANE, PROXY_FENCED, Knowledg
 from cute_py.sim.races.generations import Generations
 from cute_py.sim.races.reports import at, side
 
-_BARRIER_COUNT = 16
 _ONE_SYNC_WARP = (
     "Move it out of code that only some threads of a warp run. A GPU also lets lanes meet at "
     "different calls of `sync_warp`; that they must share one is a limit of the simulator."
@@ -94,8 +93,8 @@ def _arrive(
     """Count the warp in. Return the barrier, and the round that the warp has joined."""
     _require_same_lanes(call)
     block = call.warp.block
-    if not 0 <= number < _BARRIER_COUNT:
-        raise call.error(f"barriers are numbered from 0 to {_BARRIER_COUNT - 1}, not {number}")
+    if not 0 <= number < NAMED_BARRIERS:
+        raise call.error(f"barriers are numbered from 0 to {NAMED_BARRIERS - 1}, not {number}")
     if threads is not None and (threads <= 0 or threads % WARP_SIZE):
         raise call.error(f"a barrier counts a positive multiple of 32 threads, not {threads}")
     barrier = block.state(_Barriers)[number]

@@ -10,6 +10,7 @@ import numpy as np
 
 from cute_py.atoms import MAX_COUNT
 from cute_py.errors import UninitializedError
+from cute_py.hardware import MBARRIER_BYTES
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock
 from cute_py.sim.machine.scheduler import may_complete
@@ -17,8 +18,6 @@ from cute_py.sim.races.clocks import INIT_FENCED, Knowledge, as_bits
 from cute_py.sim.races.events import Event
 from cute_py.sim.races.phases import Phases, Use
 from cute_py.sim.races.watch import new_signal
-
-_BYTES = 8
 
 
 @dataclass(eq=False)
@@ -126,7 +125,7 @@ def find_barrier(
 ) -> Barrier:
     """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
     block = block or call.warp.block
-    position = call.shared_position("barrier", lane, _BYTES, _BYTES)
+    position = call.shared_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
     barrier = block.state(_Barriers).get(position)
     if barrier is None:
         owner = "" if block is call.warp.block else f" of block {block.index}"
@@ -152,7 +151,9 @@ def describe_barrier(block: ThreadBlock, position: int) -> str:
 
 def _name(block: ThreadBlock, position: int) -> str:
     extent = block.shared.extent_around(position)
-    index = f"[{(position - extent.origin) // _BYTES}]" * (extent.high - extent.low > _BYTES)
+    index = f"[{(position - extent.origin) // MBARRIER_BYTES}]" * (
+        extent.high - extent.low > MBARRIER_BYTES
+    )
     return f"mbarrier `{extent.name}{index}`"
 
 
@@ -161,7 +162,7 @@ def initialise(call: Execution) -> None:
     """Start a barrier in phase 0."""
     block = call.warp.block
     for lane, _ in call.distinct("barrier", "arrivals"):
-        position = call.shared_position("barrier", lane, _BYTES, _BYTES)
+        position = call.shared_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
         name, arrivals = _name(block, position), call.integer("arrivals", lane)
         if not 1 <= arrivals <= MAX_COUNT:
             raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
