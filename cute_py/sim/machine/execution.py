@@ -240,8 +240,8 @@ class Execution:
             self.check_place(extent, positions[i], ends[i] - positions[i], size, lanes[i])
         return Access(memory, positions // size, size, self.warp, lanes, self.site.line)
 
-    def shared_position(self, name: str, lane: int, size: int, alignment: int) -> int:
-        """Return where one lane's shared address points, having checked `size` bytes there."""
+    def checked_position(self, name: str, lane: int, size: int, alignment: int) -> int:
+        """Return where one lane's address points, having checked `size` bytes there."""
         _, extent, positions = self.pointer(name)
         position = _in_lane(positions, lane)
         self.check_place(extent, position, size, alignment, lane)

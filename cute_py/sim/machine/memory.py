@@ -147,7 +147,7 @@ class Access(NamedTuple):
             check_stored(self, data)
 
     def begin(self, operation: Operation, writes: bool) -> list[Event]:
-        """Begin an asynchronous access, which may `fetch` or `put` until its events have ended."""
+        """Begin an asynchronous access, which may use the cells until its events have ended."""
         event = self._record(writes, operation=operation)
         return [] if event is None else [event]
 
@@ -178,6 +178,10 @@ class Access(NamedTuple):
         Where a cell occurs more than once, each update sees the one before it.
         """
         self._record(writes=True)
+        return self.apply(change, *operands)
+
+    def apply(self, change: Callable[..., Array], *operands: Array) -> Array:
+        """Like `update`, unchecked."""
         cells = self.memory.cells[self.size]
         old = np.empty((len(self.cells), self.size), np.uint8)
         pending = np.arange(len(self.cells))

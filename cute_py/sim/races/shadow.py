@@ -73,6 +73,11 @@ def _extended(events: Events, event: Event) -> Events:
     return (*events, event)
 
 
+def _went_into(earlier: Event, read: Event) -> bool:
+    """Return whether an atomic `read` has surely seen `earlier`, which was recorded before it."""
+    return earlier.writes and earlier.operation is None and are_atomic_together(earlier, read)
+
+
 class _Cells:
     """A history for each `grain` bytes. A large buffer gets them page by page, when touched."""
 
@@ -127,7 +132,9 @@ class Shadow:
         assert clock is not None
         cells = access.cells - start // access.size if start else access.cells
         event = Event(access, cells, clock, writes, data, operation)
-        if access.atomicity is not None:
+        # An asynchronous atomic is not its thread's own, so no fence lets it acquire or release.
+        is_async_atomic = access.atomicity is not None and operation is not None
+        if access.atomicity is not None and not is_async_atomic:
             self._releases.acquire(event, clock)
         places = self._cells.places(event)
         found = self._cells.histories.take(places).tolist()
@@ -142,7 +149,7 @@ class Shadow:
         self._cells.histories[places] = (
             changes[found[0]] if is_uniform else np.fromiter(map(changes.get, found), object)
         )
-        if writes:
+        if writes and not is_async_atomic:
             self._releases.release(event, clock)
         return event
 
@@ -199,7 +206,7 @@ class _Comparison:
                 last = atomics[place]
                 if last.atomicity and last.atomicity.is_observed and self._follows(last):
                     before = atomics[:place]
-                    kept = (x for x in before if not (x.writes and are_atomic_together(x, last)))
+                    kept = (x for x in before if not _went_into(x, last))
                     return (*kept, *atomics[place:])
         return atomics
 

@@ -27,7 +27,7 @@ def store(call: Execution, bytes: int) -> None:
     for lane in call.mask.nonzero()[0].tolist():
         peer = call.peer(call.integer("rank", lane), lane)
         barrier = find_barrier(call, lane, peer, for_copy=True)
-        position = call.shared_position("address", lane, bytes, bytes)
+        position = call.checked_position("address", lane, bytes, bytes)
         cells, last = np.array([position // bytes]), peer.state(_LastStores)
         target = Access(peer.shared, cells, bytes, call.warp, lane, call.site.line)
         _retire(call, lane, last.get(position, []))

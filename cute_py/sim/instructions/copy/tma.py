@@ -25,14 +25,8 @@ _WAIT_FOR_LOAD = (
     "A TMA load is over only for threads that have waited for its phase of the mbarrier, and that "
     "phase must expect its bytes: `arrive(expect_bytes=...)`."
 )
-_WAIT_FOR_STORE = (
-    "The thread that issues a TMA store must call `tma_store_commit`, and then `tma_store_wait` "
-    "with a `pending` low enough to cover it"
-)
 _LOAD_SOURCE = Operation("TMA load", _WAIT_FOR_LOAD)
 _LOAD_DESTINATION = Operation("TMA load", _WAIT_FOR_LOAD, needs_proxy_fence=True)
-_STORE_SOURCE = Operation("TMA store", f"{_WAIT_FOR_STORE}.", needs_proxy_fence=True)
-_STORE_DESTINATION = Operation("TMA store", f"{_WAIT_FOR_STORE}, without `read=True`.")
 
 
 def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
@@ -112,7 +106,7 @@ def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
                 f"but must start at a multiple of {VECTOR_BYTES} bytes",
                 lane=lane,
             )
-        position = call.shared_position(shared_operand, lane, format.box_bytes, TMA_TILE_ALIGNMENT)
+        position = call.checked_position(shared_operand, lane, format.box_bytes, TMA_TILE_ALIGNMENT)
         boxes.append(Box(call, lane, format, tensor, corner, position))
     if counts := call.site.counts:
         counts.tma_bytes += len(boxes) * format.box_bytes
@@ -165,8 +159,17 @@ class _Stores:
 def store(call: Execution) -> None:
     """Add a copy to each thread's open group."""
     for box in boxes_of(call, "src"):
-        _check_store(box)
-        _issue_store(box, call.warp.state(_Stores))
+        issue_bulk_store("TMA store", *store_accesses(box), Access.put)
+
+
+def store_accesses(box: Box) -> tuple[Access, Access]:
+    """Return the shared source and the global destination of the part of `box` in its tensor."""
+    _check_store(box)
+    destination, inside = box.in_global()
+    source = box.in_shared(box.call.warp.block)
+    # What is clipped need not hold a value.
+    cells = source.cells[inside[:: VECTOR_BYTES // destination.size]]
+    return source._replace(cells=cells), destination
 
 
 def _check_store(box: Box) -> None:
@@ -186,16 +189,19 @@ def _check_store(box: Box) -> None:
         )
 
 
-def _issue_store(box: Box, stores: _Stores) -> None:
-    warp = box.call.warp
-    destination, inside = box.in_global()
-    source = box.in_shared(warp.block)
-    # What is clipped need not hold a value.
-    source = source._replace(cells=source.cells[inside[:: VECTOR_BYTES // destination.size]])
-    reads = source.begin(_STORE_SOURCE, writes=False)
-    writes = destination.begin(_STORE_DESTINATION, writes=True)
+def issue_bulk_store(
+    name: str, source: Access, destination: Access, write: Callable[[Access, Array], None]
+) -> None:
+    """Add one lane's store to its open bulk group. It ends in `write(destination, bytes)`."""
+    warp = source.warp
+    advice = (
+        f"The thread that issues a {name} must call `tma_store_commit`, and then `tma_store_wait` "
+        "with a `pending` low enough to cover it"
+    )
+    reads = source.begin(Operation(name, f"{advice}.", needs_proxy_fence=True), writes=False)
+    writes = destination.begin(Operation(name, f"{advice}, without `read=True`."), writes=True)
     fetch = functools.cache(source.fetch)
-    move = functools.cache(lambda: destination.put(fetch()))
+    move = functools.cache(lambda: write(destination, fetch()))
     is_read = False
 
     def finish(work: Callable[[], object], events: list[Event], lanes: Mask) -> None:
@@ -207,10 +213,11 @@ def _issue_store(box: Box, stores: _Stores) -> None:
 
     def check_exit() -> None:
         if reads and not is_read:
-            problem = "the block can exit while this TMA store still reads its shared memory"
-            raise box.call.error(problem, _STORE_SOURCE.advice, RaceError, box.lane)
+            problem = f"the block can exit while this {name} still reads its shared memory"
+            raise source.error(0, problem, f"{advice}.", RaceError)
 
-    lane: Mask = np.equal(LANES, box.lane)
+    lane: Mask = np.equal(LANES, source.lanes)
+    stores = warp.state(_Stores)
     stores.reads.issue(lane, functools.partial(finish, fetch, reads))
     stores.writes.issue(lane, functools.partial(finish, move, writes))
     warp.block.at_exit.append(check_exit)

@@ -125,7 +125,7 @@ def find_barrier(
 ) -> Barrier:
     """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
     block = block or call.warp.block
-    position = call.shared_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
+    position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
     barrier = block.state(_Barriers).get(position)
     if barrier is None:
         owner = "" if block is call.warp.block else f" of block {block.index}"
@@ -162,7 +162,7 @@ def initialise(call: Execution) -> None:
     """Start a barrier in phase 0."""
     block = call.warp.block
     for lane, _ in call.distinct("barrier", "arrivals"):
-        position = call.shared_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
+        position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
         name, arrivals = _name(block, position), call.integer("arrivals", lane)
         if not 1 <= arrivals <= MAX_COUNT:
             raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
