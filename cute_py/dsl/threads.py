@@ -47,10 +47,12 @@ def thread_idx() -> Dim3:
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
     ... def places(x):
-    ...     if cute.thread_idx().x == 161:
+    ...     thread: cute.DynamicNumber = cute.thread_idx().x
+    ...     if thread == 161:
     ...         x[0], x[1], x[2] = cute.warpgroup_idx(), cute.warp_idx(), cute.lane_idx()
     ...         x[3] = cute.grid_dim().x
-    >>> places.launch(x := np.zeros(4, np.int32), grid=1, block=256)
+    >>> x: cute.ArrayLike = np.zeros(4, np.int32)
+    >>> places.launch(x, grid=1, block=256)
     >>> x.tolist()
     [1, 5, 1, 1]
     """
