@@ -12,6 +12,7 @@ from cute_py.atoms import (
     make_tiled_copy_C,
     make_tiled_mma,
     make_tma_copy,
+    make_tma_reduce,
 )
 from cute_py.dsl import (
     Pipeline,
@@ -343,6 +344,7 @@ __all__ = [
     "make_tiled_copy_C",
     "make_tiled_mma",
     "make_tma_copy",
+    "make_tma_reduce",
     "math",
     "matmul",
     "max_common_layout",

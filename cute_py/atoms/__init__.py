@@ -8,6 +8,7 @@ from cute_py.atoms.copy import (
     tma_im2col as tma_im2col,
 )
 from cute_py.atoms.copy.atom import CopyAtom
+from cute_py.atoms.copy.bulk_reduce import bulk_reduce, make_tma_reduce as make_tma_reduce
 from cute_py.atoms.copy.cp_async import async_copy
 from cute_py.atoms.copy.im2col import Im2col as Im2col
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
@@ -93,6 +94,7 @@ __all__ = [
     "Effects",
     "MmaAtom",
     "async_copy",
+    "bulk_reduce",
     "by_name",
     "custom_copy",
     "custom_mma",

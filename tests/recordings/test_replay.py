@@ -16,6 +16,9 @@ NOT_RECORDED = {
     "breakpoint": "it stops only the simulator",
     "printf": "its result is text, which tests/dsl/ops/test_printf.py checks on a GPU",
     **dict.fromkeys(
+        ("bulk_reduce", "tma_reduce"), "tests/dsl/ops/test_bulk_reduce.py checks each form on a GPU"
+    ),
+    **dict.fromkeys(
         ("inline_ptx", "custom_mma", "custom_copy"), "users write both the PTX and its model"
     ),
 }
