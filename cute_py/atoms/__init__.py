@@ -87,7 +87,6 @@ from cute_py.atoms.sync import (
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS as FOLLOW_PREVIOUS
 from cute_py.atoms.sync.mbarrier import MAX_COUNT as MAX_COUNT
 from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_entry
-from cute_py.hardware import VECTOR_BYTES as WIDEST_ACCESS_BYTES  # noqa: F401
 
 __all__ = [
     "CopyAtom",
