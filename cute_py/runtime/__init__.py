@@ -12,9 +12,9 @@ from cute_py.runtime.autograd import (
     refuse_gradient as refuse_gradient,
     withhold_gradient as withhold_gradient,
 )
-from cute_py.runtime.codegen import Decision as Decision, Writer as Writer
+from cute_py.runtime.codegen import FunctionGuard as FunctionGuard, Writer as Writer
 from cute_py.runtime.compilation import compile as compile
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts as Shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache as DispatchCache
 from cute_py.runtime.functions import (
     DeferredCall as DeferredCall,
     JitFunction as JitFunction,
@@ -35,7 +35,7 @@ from cute_py.runtime.signature.annotations import Constexpr as Constexpr
 from cute_py.runtime.signature.arguments import (
     ALIGNMENT as ALIGNMENT,
     Arguments as Arguments,
-    Scalar as Scalar,
+    ScalarKey as ScalarKey,
 )
 from cute_py.runtime.targets import (
     arch_of as arch_of,

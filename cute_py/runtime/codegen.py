@@ -118,7 +118,7 @@ def _as_on_the_device(op: Op) -> Callable[..., Any]:
     return compute
 
 
-class Guard(NamedTuple):
+class ValueGuard(NamedTuple):
     """The trace only holds for calls in which `expr` has `value`."""
 
     expr: Expr
@@ -133,7 +133,7 @@ class Guard(NamedTuple):
         code.lines.append(f"if {found} != {expected}: return MISS")
 
 
-class Decision(NamedTuple):
+class FunctionGuard(NamedTuple):
     """The trace only holds for calls in which a Python function of `exprs` is true."""
 
     holds: Callable[..., bool]
@@ -145,7 +145,7 @@ class Decision(NamedTuple):
         code.lines.append(f"if not {code.constant(self.holds)}({arguments}): return MISS")
 
 
-class Requirement(NamedTuple):
+class Precondition(NamedTuple):
     """A call in which `expr` is false is refused."""
 
     expr: Expr
@@ -163,7 +163,7 @@ class Requirement(NamedTuple):
         code.lines.append(f"if not {holds}: {code.constant(self.refuse)}({values})")
 
 
-class WhileCapturing(NamedTuple):
+class CaptureGuard(NamedTuple):
     """The trace only holds for calls that are captured into a graph."""
 
     is_capturing: Callable[[int], bool]
@@ -173,4 +173,4 @@ class WhileCapturing(NamedTuple):
         code.lines.append(f"if not {code.constant(self.is_capturing)}(stream): return MISS")
 
 
-Condition = Guard | Decision | Requirement | WhileCapturing
+Condition = ValueGuard | FunctionGuard | Precondition | CaptureGuard

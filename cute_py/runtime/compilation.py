@@ -17,13 +17,18 @@ from cute_py.layout import Layout, coalesce, product_each
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.compiled_kernel import CompiledKernel, save_all
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache, through_shortcuts
 from cute_py.runtime.dispatch.torch_calls import run_call
 from cute_py.runtime.functions import DeferredCall, JitFunction, defer
 from cute_py.runtime.plan.plan import Plan, Plans
 from cute_py.runtime.signature import arguments as signature
-from cute_py.runtime.signature.arguments import Arguments, DynamicTensor, Scalar, StaticTensor
-from cute_py.runtime.signature.parameters import Bound
+from cute_py.runtime.signature.arguments import (
+    Arguments,
+    DynamicTensorKey,
+    ScalarKey,
+    StaticTensorKey,
+)
+from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.targets import target_on
 from cute_py.tensor import (
     Device,
@@ -105,7 +110,7 @@ class Compiled:
         self._sm_count = target.sm_count
         self._owner, self._keys = call.owner, call.arguments.keys
         self._plans: dict[tuple[Device | None, bool], Plans] = {}
-        self._shortcuts = Shortcuts(self._call, self._arrange)
+        self._dispatch_cache = DispatchCache(self._call, self._arrange)
         self.arch = target.arch
         self.kernels = [
             CompiledKernel(launch.kernel, self.arch, launch.grid) for launch in self._plan.launches
@@ -142,12 +147,12 @@ class Compiled:
             plans = Plans(device)
             plans.add(self._plan, self._plan.runners(arguments)[0])
             self._plans[device, arguments.on_torch] = plans
-        self._shortcuts.record(args, kwargs, arguments, plans)
+        self._dispatch_cache.record(args, kwargs, arguments, plans)
         if (result := run_call(plans.run, arguments, self._owner._name)) is MISS:
             raise _other_sizes()
         return result
 
-    def _checked(self, bound: Bound) -> Arguments:
+    def _checked(self, bound: BoundArguments) -> Arguments:
         if len(bound.values) != len(self._keys):
             raise LaunchError(
                 f"this was compiled for {len(self._keys)} arguments, not {len(bound.values)}"
@@ -182,10 +187,10 @@ def _other_sizes() -> LaunchError:
 
 def _as_declared(value: Any, key: Any) -> Any:
     """Give an array the static layout that was compiled for, if it has it; an int, its float."""
-    if isinstance(key, Scalar) and key.dtype.is_float and type(value) in (int, float):
+    if isinstance(key, ScalarKey) and key.dtype.is_float and type(value) in (int, float):
         return float(value) if key.is_python else key.dtype(value)
     if (
-        not isinstance(key, StaticTensor)
+        not isinstance(key, StaticTensorKey)
         or not dlpack.is_array(value)
         or not isinstance(key.layout, Layout)
     ):
@@ -198,13 +203,13 @@ def _as_declared(value: Any, key: Any) -> Any:
 
 
 def _takes(compiled: Any, given: Any) -> bool:
-    if isinstance(compiled, DynamicTensor) and isinstance(given, DynamicTensor):
+    if isinstance(compiled, DynamicTensorKey) and isinstance(given, DynamicTensorKey):
         modes = zip(compiled.modes, given.modes, strict=False)
         return (
             (compiled.dtype, len(compiled.modes)) == (given.dtype, len(given.modes))
             and given.aligned >= compiled.aligned
             and all(new == old or new in _ALSO_TAKES.get(old, ()) for old, new in modes)
         )
-    if isinstance(compiled, Scalar) and isinstance(given, Scalar):
+    if isinstance(compiled, ScalarKey) and isinstance(given, ScalarKey):
         return given.dtype is compiled.dtype or (compiled.dtype, given.dtype) in _HOLDS
     return bool(compiled == given)

@@ -21,7 +21,7 @@ from typing import (
 from cute_py.dsl import Traceable, active, chosen_arch
 from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache, through_shortcuts
 from cute_py.runtime.dispatch.torch_calls import has_operator, run_call, through_operator
 from cute_py.runtime.dynamo import breaks_graph, opaque
 from cute_py.runtime.plan.plan import Plan, Plans
@@ -70,7 +70,7 @@ class Decorated:
         self._parameters = Parameters(function)
         self._tables = Tables()
         self._plans: dict[Hashable, Plans] = self._tables.new()
-        self._shortcuts: Shortcuts
+        self._dispatch_cache: DispatchCache
 
     def __reduce__(self) -> str:
         return self.__qualname__  # type: ignore[attr-defined]  # by name, as a function is
@@ -80,7 +80,7 @@ class Decorated:
         device, names = arguments.device, arguments.bound.names
         key = (arguments.keys, names, device, arguments.wide, arguments.on_torch, chosen_arch.get())
         plans = self._plans.get(key) or self._plans.setdefault(key, Plans(device))
-        self._shortcuts.record(call[0], call[1], arguments, plans)
+        self._dispatch_cache.record(call[0], call[1], arguments, plans)
         result = run_call(plans.run, arguments, self._name, self._has_operator)
         if result is MISS:
             sweep_if_due()
@@ -106,7 +106,7 @@ class JitFunction(Decorated, Generic[P, R]):
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
-        self._shortcuts = Shortcuts(self._call, self._parameters.values)
+        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
 
     if TYPE_CHECKING:
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from cute_py.dsl import active
 from cute_py.errors import LaunchError, TraceError
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts, through_shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache, through_shortcuts
 from cute_py.runtime.dynamo import breaks_graph
 from cute_py.runtime.functions import Decorated, DeferredCall
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.kernel_trace import Pass, three_extents, trace_launch
 from cute_py.runtime.signature.arguments import Arguments
-from cute_py.runtime.signature.parameters import Bound
+from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.streams import as_stream
 
 _OPTIONS = ("grid", "block", "cluster", "stream", "overlap")
@@ -32,7 +32,7 @@ class KernelFunction(Decorated):
         if not isinstance(passes, tuple | list) or not all(map(callable, passes)):
             raise TraceError(f"`passes` is a list of functions of a kernel, not {passes!r}")
         self._passes = tuple(passes)
-        self._shortcuts = Shortcuts(self._launch, self._arrange, opened="grid")
+        self._dispatch_cache = DispatchCache(self._launch, self._arrange, opened="grid")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TraceError(
@@ -96,7 +96,7 @@ class KernelFunction(Decorated):
             kwargs["grid"] = three_extents(options[0], "grid")
         return self._run(call.function, call.arguments, args, kwargs)
 
-    def _split(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Bound]:
+    def _split(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], BoundArguments]:
         own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
         try:
             return list(map(kwargs.get, _OPTIONS)), self._parameters.bind(args, own)
@@ -112,7 +112,7 @@ class KernelFunction(Decorated):
         return *(*extents, 1, 1)[:3], *options, *bound.values
 
     def _as_host_function(
-        self, bound: Bound, grid: Any, block: Any, cluster: Any, stream: Any, overlap: Any
+        self, bound: BoundArguments, grid: Any, block: Any, cluster: Any, stream: Any, overlap: Any
     ) -> DeferredCall:
         """Return a launch from plain Python as the call of a host function of one line."""
         form = bound._replace(values=())  # which holds no array
@@ -124,7 +124,7 @@ class KernelFunction(Decorated):
         if stream is not None:
             as_stream(stream)
         shapes = three_extents(block, "block"), three_extents(cluster or 1, "cluster")
-        whole = Bound(
+        whole = BoundArguments(
             (*three_extents(grid, "grid"), *shapes, stream, overlap, *bound.values),
             ("grid_x", "grid_y", "grid_z", "block", "cluster", "stream", "overlap", *bound.names),
             (False, False, False, True, True, False, True, *bound.static),
@@ -132,7 +132,7 @@ class KernelFunction(Decorated):
         )
         return DeferredCall(host_function, Arguments(whole), None)
 
-    def _record(self, bound: Bound, *options: Any) -> None:
+    def _record(self, bound: BoundArguments, *options: Any) -> None:
         trace: Any = active.get()
         trace.functions += self._passes
         trace.steps.append(

@@ -17,7 +17,7 @@ _STRUCT_CODES = {"l": "q", "L": "Q"}  # where NumPy's letter has another size in
 _CACHED_MAPS = 512
 
 
-class Source(NamedTuple):
+class ParameterSource(NamedTuple):
     """Where a kernel's parameter comes from."""
 
     parameter: KernelParameter

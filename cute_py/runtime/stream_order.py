@@ -19,7 +19,7 @@ from cute_py.tensor import Strided, dlpack
 from cute_py.tensor.dlpack import cuda_device
 
 
-class Access(NamedTuple):
+class ArrayUse(NamedTuple):
     """The slots of the arrays that a launch uses, and of those that it may write."""
 
     used: frozenset[int]
@@ -82,7 +82,7 @@ class Fork:
             with self._gpu.beside_captures():
                 call("cuStreamSynchronize", self._origin, purpose="finish this call's kernels")
 
-    def wait_for_hazards(self, accesses: Sequence[Access]) -> None:
+    def wait_for_hazards(self, accesses: Sequence[ArrayUse]) -> None:
         """Make the last of these launches wait for the earlier ones that it would race with."""
         *earlier, last = accesses
         stream = self._launches[len(earlier)]

@@ -11,11 +11,11 @@ import cute_py as cute
 from cute_py.runtime import (
     ALIGNMENT,
     Allocation,
-    Decision,
+    FunctionGuard,
     HostTrace,
     JitFunction,
     Launch,
-    Scalar,
+    ScalarKey,
     Writer,
     defer,
     driver,
@@ -45,7 +45,7 @@ class Effects:
         self.is_tuple = isinstance(result, tuple)
         parts = result if self.is_tuple else () if result is None else (result,)
         steps = [step for step in trace.steps if isinstance(step, Allocation)]
-        unused = dict(zip(map(id, trace.wholes[len(names) :]), steps, strict=True))
+        unused = dict(zip(map(id, trace.base_tensors[len(names) :]), steps, strict=True))
         if len(unused.keys() & map(id, parts)) != len(parts):
             raise cute.TraceError(
                 f"an operator cannot return {result}",
@@ -62,7 +62,9 @@ class Effects:
         code.unpack(self._trace.inputs, "numbers")
         code.unpack(self._trace.addresses, "pointers")
         for condition in self._trace.conditions:
-            (_on_constants(condition) if isinstance(condition, Decision) else condition).write(code)
+            (_on_constants(condition) if isinstance(condition, FunctionGuard) else condition).write(
+                code
+            )
         pairs = [f"(({code.listed(x.shape)}), ({code.listed(x.strides)}))" for x in self.results]
         code.lines.append(f"return [{', '.join(pairs)}]")
         layouts = code.function("numbers", "pointers")(self._numbers(), self._arguments.pointers)
@@ -79,7 +81,7 @@ class Effects:
                 for extent, stride in zip(value.shape, value.stride(), strict=True):
                     # The trace knows these of its signature, so torch must guard them.
                     bool((extent if stride == 1 else stride) * value.itemsize % ALIGNMENT == 0)
-            elif isinstance(key, Scalar):
+            elif isinstance(key, ScalarKey):
                 symbols.append(value)
         plain = self._arguments.numbers  # with defaults, and other strides for modes of size 1
         pairs = zip(symbols, plain, strict=False)
@@ -88,11 +90,11 @@ class Effects:
         ]
 
 
-def _on_constants(decision: Decision) -> Decision:
+def _on_constants(decision: FunctionGuard) -> FunctionGuard:
     def holds(*numbers: Any) -> bool:
         return decision.holds(*[int(x) if isinstance(x, torch.SymInt) else x for x in numbers])
 
-    return Decision(holds, decision.exprs)
+    return FunctionGuard(holds, decision.exprs)
 
 
 def _example(value: Any) -> Any:

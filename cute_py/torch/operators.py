@@ -9,7 +9,15 @@ from typing import Any
 import torch
 
 import cute_py as cute
-from cute_py.runtime import Arguments, DeferredCall, JitFunction, Plan, Shortcuts, defer, flows_of
+from cute_py.runtime import (
+    Arguments,
+    DeferredCall,
+    DispatchCache,
+    JitFunction,
+    Plan,
+    defer,
+    flows_of,
+)
 from cute_py.torch.blame import blames_caller
 from cute_py.torch.definition import define
 from cute_py.torch.effects import Effects
@@ -107,7 +115,7 @@ class _WriteChecked(JitFunction[..., Any]):
         super().__init__(function._traceable.function)
         self._inner, self._check = function, check
         self._parameters = function._parameters  # A tuned function has fewer than it declares.
-        self._shortcuts = Shortcuts(self._call, self._parameters.values)
+        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
 
     def _defer(self, /, *args: Any, **kwargs: Any) -> DeferredCall:
         return defer(self._inner, *args, **kwargs)

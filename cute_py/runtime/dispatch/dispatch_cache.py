@@ -20,14 +20,14 @@ from cute_py.dsl import active, chosen_arch
 from cute_py.errors import CuteError
 from cute_py.runtime import dynamo, streams
 from cute_py.runtime.codegen import Writer
-from cute_py.runtime.dispatch.torch_guards import PROPERTIES, KnownLayouts, is_intercepted, never
+from cute_py.runtime.dispatch.torch_guards import PROPERTIES, LayoutCache, is_intercepted, never
 from cute_py.runtime.plan.plan import Plans
 from cute_py.runtime.signature.arguments import (
     ALIGNMENT,
     Arguments,
-    DynamicTensor,
-    Scalar,
-    StaticTensor,
+    DynamicTensorKey,
+    ScalarKey,
+    StaticTensorKey,
 )
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.lifetimes import Table, Tables
@@ -40,7 +40,7 @@ Arrange = Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]]
 """From a call's positional and keyword arguments to the values of its signature, in order."""
 
 
-class Shortcuts:
+class DispatchCache:
     """Where the calls of one function have led. `call` makes one, by `long_way` if it must."""
 
     def __init__(self, long_way: Callable[..., Any], arrange: Arrange, opened: str = "") -> None:
@@ -67,7 +67,7 @@ class Shortcuts:
     def record(self, args: Any, kwargs: Any, arguments: Arguments, plans: Plans) -> None:
         """Send later calls that look like this one to `plans`."""
         keys = arguments.keys
-        tensors = [key for key in keys if isinstance(key, DynamicTensor | StaticTensor)]
+        tensors = [key for key in keys if isinstance(key, DynamicTensorKey | StaticTensorKey)]
         if not arguments.on_torch or len(tensors) != len(arguments.given) or is_intercepted():
             return
         opened = kwargs.get(self._opened)
@@ -89,11 +89,11 @@ class Shortcuts:
 
 class _Entrance(property):
     # Python calls the getter it was given. Dynamo, which cannot follow that one, looks here.
-    fget = staticmethod(lambda owner: owner._shortcuts.call)
+    fget = staticmethod(lambda owner: owner._dispatch_cache.call)
 
 
-through_shortcuts: Any = _Entrance(operator.attrgetter("_shortcuts.call"))
-"""A method that is its object's `_shortcuts.call`, with no Python frame in between."""
+through_shortcuts: Any = _Entrance(operator.attrgetter("_dispatch_cache.call"))
+"""A method that is its object's `_dispatch_cache.call`, with no Python frame in between."""
 
 
 def _stream_getter(device: Any) -> Callable[[], int]:
@@ -146,9 +146,9 @@ class _Reader:
         """Read a variable or a default value, whose part of the signature is like `key`."""
         constant, is_default = self._code.constant, not isinstance(place, _Variable)
         name, kind = (constant(place), type(place)) if is_default else (place.name, place.kind)
-        if isinstance(key, DynamicTensor | StaticTensor):
-            self._add_tensor(name, isinstance(key, StaticTensor))
-        elif not isinstance(key, Scalar):
+        if isinstance(key, DynamicTensorKey | StaticTensorKey):
+            self._add_tensor(name, isinstance(key, StaticTensorKey))
+        elif not isinstance(key, ScalarKey):
             if kind not in _OWN_KEYS:
                 self._key.append(f"{constant(argument_key)}({name}, '')")
             elif not is_default:
@@ -174,7 +174,7 @@ class _Reader:
     def _reading(self) -> list[str]:
         """Return the lines that find `layouts` and the pointers, unless torch is intercepting."""
         constant, tensors = self._code.constant, ", ".join(self._tensors)
-        known = constant(KnownLayouts(self._groups))
+        known = constant(LayoutCache(self._groups))
         properties = ", ".join(f"{name}.{part}" for name in self._tensors for part in PROPERTIES)
         return [
             # `matches` aborts the process for a tensor that has no storage or no sizes.

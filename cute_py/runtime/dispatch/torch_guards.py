@@ -77,7 +77,7 @@ class Layouts:
         self._is_new = False
 
 
-class KnownLayouts(dict[tuple[Any, ...], Layouts]):
+class LayoutCache(dict[tuple[Any, ...], Layouts]):
     """From the `PROPERTIES` of each tensor of a call, in one tuple, to their `Layouts`."""
 
     def __init__(self, groups: list[list[bool]]) -> None:

@@ -7,15 +7,15 @@ from cute_py.runtime.driver.api import (
 )
 from cute_py.runtime.driver.device import DEFAULT_STREAM_HANDLES, Gpu, gpu, gpu_count
 from cute_py.runtime.driver.events import time_on_gpu
-from cute_py.runtime.driver.function import Function
+from cute_py.runtime.driver.function import LoadedKernel
 from cute_py.runtime.driver.memory import DeviceMemory
 from cute_py.runtime.driver.tensor_map import encode_tensor_map
 
 __all__ = [
     "DEFAULT_STREAM_HANDLES",
     "DeviceMemory",
-    "Function",
     "Gpu",
+    "LoadedKernel",
     "encode_tensor_map",
     "gpu",
     "gpu_count",

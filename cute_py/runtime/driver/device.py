@@ -12,7 +12,7 @@ from cute_py.hardware import native_arch
 from cute_py.runtime.driver.api import bindings, call, check_compiler
 from cute_py.runtime.driver.captures import Graphs
 from cute_py.runtime.driver.events import Action, Waiter, temporary_event
-from cute_py.runtime.driver.function import Function
+from cute_py.runtime.driver.function import LoadedKernel
 
 DEFAULT_STREAM_HANDLES = (0, 1)
 
@@ -34,7 +34,7 @@ class Gpu:
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self.driver_version: int = call("cuDriverGetVersion")
         """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
-        self._functions: dict[tuple[bytes, str, int], Function] = {}
+        self._functions: dict[tuple[bytes, str, int], LoadedKernel] = {}
         self.waiter = Waiter(self)
         self.graphs = Graphs()
 
@@ -102,7 +102,7 @@ class Gpu:
         """Call `action` once what is now queued on `stream` is done. The host goes on."""
         self.waiter.when_done(stream, action)
 
-    def load(self, cubin: bytes, name: str, shared_bytes: int) -> Function:
+    def load(self, cubin: bytes, name: str, shared_bytes: int) -> LoadedKernel:
         """Return the kernel `name` of `cubin`, to be launched with that much shared memory.
 
         A module is loaded once and never unloaded, since a captured graph may still refer to it.
@@ -110,7 +110,7 @@ class Gpu:
         key = cubin, name, shared_bytes
         if key not in self._functions:
             check_compiler(self.driver_version)
-            self._functions[key] = Function(self, cubin, name, shared_bytes)
+            self._functions[key] = LoadedKernel(self, cubin, name, shared_bytes)
         return self._functions[key]
 
 

@@ -19,7 +19,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _GRAPHS_TAKE_OVERLAP = 12030  # the first driver that can capture such a launch
 
 
-class Function:
+class LoadedKernel:
     """A kernel that is loaded on one GPU. See `Gpu.load`."""
 
     def __init__(self, gpu: Gpu, cubin: bytes, name: str, shared_bytes: int) -> None:

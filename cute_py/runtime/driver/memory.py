@@ -12,7 +12,7 @@ from cute_py.runtime.driver.captures import capture_of, is_in_a_capture
 from cute_py.runtime.driver.device import Gpu
 
 
-class Block:
+class MemoryBlock:
     """Allocated bytes. They are freed when this dies, after their tensors and their graphs."""
 
     def __init__(self, gpu: Gpu, pointer: int, stream: int) -> None:
@@ -28,7 +28,7 @@ class DeviceMemory:
 
     def __init__(self, gpu: Gpu, size: int, stream: int) -> None:
         self.stream, self.pointer = stream, 0
-        self.block: Block | None = None
+        self.block: MemoryBlock | None = None
         if not size:
             return
         purpose = f"allocate {size} bytes on cuda:{gpu.index}"
@@ -38,7 +38,7 @@ class DeviceMemory:
                 self.pointer = int(call("cuMemAllocAsync", size, stream, purpose=purpose))
             else:
                 self.pointer = int(call("cuMemAlloc", size, purpose=purpose))
-            self.block = Block(gpu, self.pointer, stream)
+            self.block = MemoryBlock(gpu, self.pointer, stream)
             if gpu.is_capturing(stream) and (capture := capture_of(stream)):
                 gpu.graphs.keep(stream, [self.block])
                 if gpu.has_memory_pools:
@@ -46,7 +46,7 @@ class DeviceMemory:
                     weakref.finalize(self, _free_in_graph, *arguments).atexit = False
 
 
-def _free_in_graph(gpu: Gpu, block: Block, pointer: int, stream: int, number: int) -> None:
+def _free_in_graph(gpu: Gpu, block: MemoryBlock, pointer: int, stream: int, number: int) -> None:
     """Have the graph that allocates a block free it too, so that its later nodes can reuse it."""
     with contextlib.suppress(LaunchError), gpu.current():
         if (capture := capture_of(stream)) and capture[0] == number:

@@ -26,7 +26,7 @@ from cute_py.errors import CuteError, TraceError, user_line
 from cute_py.hardware import Space
 from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
 from cute_py.layout import Layout, cosize, is_one, size
-from cute_py.runtime.codegen import Condition, Guard, Requirement, Writer
+from cute_py.runtime.codegen import Condition, Precondition, ValueGuard, Writer
 from cute_py.runtime.plan.steps import Allocation, Step
 from cute_py.runtime.signature.arguments import (
     ALIGNED,
@@ -36,8 +36,8 @@ from cute_py.runtime.signature.arguments import (
     UNIT,
     UNIT_ALIGNED,
     Arguments,
-    DynamicTensor,
-    Scalar,
+    DynamicTensorKey,
+    ScalarKey,
 )
 from cute_py.tensor import DType, Engine, Tensor, dlpack, float64, int32, int64, view
 
@@ -77,7 +77,7 @@ class HostTrace(Trace):
         self.steps: list[Step] = []
         self.functions: list[Any] = []
         """Those that ran as they are, such as passes, and whose state the trace depends on."""
-        self.wholes: list[Tensor] = []
+        self.base_tensors: list[Tensor] = []
         """The whole tensor of each array: the arguments, then the allocations."""
         self.arguments = arguments
         bound = arguments.bound
@@ -85,7 +85,7 @@ class HostTrace(Trace):
         """What the function gets in place of its arguments."""
 
     def _traced(self, value: Any, name: str, key: Any) -> Any:
-        if isinstance(key, Scalar):
+        if isinstance(key, ScalarKey):
             return traced_scalar(self._input(name, key.dtype, None), key)
 
         def replace(leaf: Any) -> Any:
@@ -101,7 +101,7 @@ class HostTrace(Trace):
         return self.inputs[-1]
 
     def _tensor(self, name: str, given: Any) -> Tensor:
-        slot = len(self.wholes)
+        slot = len(self.base_tensors)
         key = self.arguments.tensor_keys[slot]
         self.addresses.append(Parameter(f"{name}_address", int64, Facts(0)))
         vector = ALIGNMENT // key.dtype.bytes
@@ -111,7 +111,7 @@ class HostTrace(Trace):
             facts = Facts(-math.inf if signed else 0, math.inf, vector if aligned else 1)
             return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
 
-        if isinstance(key, DynamicTensor):
+        if isinstance(key, DynamicTensorKey):
             modes = list(enumerate(key.modes))
             shape = [number(f"shape{i}", False, mode == UNIT_ALIGNED) for i, mode in modes]
             passed = [number(f"stride{i}", mode == NEGATIVE, mode == ALIGNED) for i, mode in modes]
@@ -119,7 +119,7 @@ class HostTrace(Trace):
             tensor = view(engine, Layout(shape, strides))
         else:
             tensor = view(engine, key.layout, number("offset", True, key.aligned), given.bounds)
-        self.wholes.append(tensor)
+        self.base_tensors.append(tensor)
         return tensor
 
     def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
@@ -149,15 +149,19 @@ class HostTrace(Trace):
 
     def specialise(self, expr: Expr) -> Any:
         value = self.evaluate(expr)
-        if not any(isinstance(old, Guard) and old.expr is expr for old in self.conditions):
-            self.conditions.append(Guard(expr, value))
+        if not any(isinstance(old, ValueGuard) and old.expr is expr for old in self.conditions):
+            self.conditions.append(ValueGuard(expr, value))
         return value
 
     def require(self, condition: Expr, message: str, *values: Expr) -> None:
         line = user_line(in_kernel=True)  # a ready kernel blames whoever calls it next
-        requirement = Requirement(condition, message, values, line if line == user_line() else None)
+        requirement = Precondition(
+            condition, message, values, line if line == user_line() else None
+        )
         if not self.evaluate(condition):
-            self.conditions.append(Guard(condition, False))  # for a caller that catches the error
+            self.conditions.append(
+                ValueGuard(condition, False)
+            )  # for a caller that catches the error
             requirement.refuse(*map(self.evaluate, values))
         if not isinstance(condition, Const):
             self.conditions.append(requirement)
@@ -174,11 +178,11 @@ class HostTrace(Trace):
         shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
         self.steps.append(Allocation(shape, strides, dtype, like.engine.slot))
         known = _with_alignment(layout, ALIGNMENT // dtype.bytes)
-        self.wholes.append(view(HostBuffer(len(self.wholes), dtype, ALIGNMENT), known))
-        return self.wholes[-1]
+        self.base_tensors.append(view(HostBuffer(len(self.base_tensors), dtype, ALIGNMENT), known))
+        return self.base_tensors[-1]
 
 
-def traced_scalar(number: Expr, key: Scalar) -> Value:
+def traced_scalar(number: Expr, key: ScalarKey) -> Value:
     """Return the host's value for a number with this signature."""
     if not key.is_python:
         return typed(number)

@@ -38,13 +38,13 @@ from cute_py.ir import (
     walk,
 )
 from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
-from cute_py.runtime.marshalling import Source
+from cute_py.runtime.marshalling import ParameterSource
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
 from cute_py.runtime.plan.overflow import Overflows
 from cute_py.runtime.plan.static import static
 from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import scalar_key
-from cute_py.runtime.signature.parameters import Bound
+from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.streams import as_stream
 from cute_py.tensor import (
     Declared,
@@ -70,7 +70,7 @@ def trace_launch(
     host: HostTrace,
     function: Callable[..., Any],
     passes: Sequence[Pass],
-    bound: Bound,
+    bound: BoundArguments,
     grid: Any,
     block: Any,
     cluster: Any,
@@ -113,7 +113,11 @@ def trace_launch(
 
 
 def _trace(
-    host: HostTrace, function: Callable[..., Any], bound: Bound, launch: Launch, wide: set[Hashable]
+    host: HostTrace,
+    function: Callable[..., Any],
+    bound: BoundArguments,
+    launch: Launch,
+    wide: set[Hashable],
 ) -> Overflows:
     """Record the kernel of `launch`, with int64 at the lines and variables in `wide`."""
     kernel, file = launch.kernel, function.__code__.co_filename
@@ -292,5 +296,5 @@ class _Binder:
         return parameter
 
     def _add(self, parameter: Any, expressions: list[Expr], slot: int = -1) -> None:
-        self._launch.sources.append(Source(parameter, slot, expressions))
+        self._launch.sources.append(ParameterSource(parameter, slot, expressions))
         self._launch.kernel.parameters.append(parameter)

@@ -58,7 +58,7 @@ class Plan:
             track_argument(tracker, identity.value, Provenance(EXTERNAL, ""))
         with trace.activated(), tracker.activated(), no_refusal_swallowed():
             result = arguments.bound.call(function, trace.values)
-            self._result = Result(result, trace.wholes)
+            self._result = Result(result, trace.base_tensors)
         self.guards = collect_guards(tracker, trace.values, result, trace.functions)
         return trace
 

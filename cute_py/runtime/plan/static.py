@@ -9,7 +9,7 @@ from typing import Any
 from cute_py.dsl import Value, active, map_leaves
 from cute_py.errors import TraceError
 from cute_py.ir import Expr
-from cute_py.runtime.codegen import Decision
+from cute_py.runtime.codegen import FunctionGuard
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.signature.keys import constant_key
 
@@ -66,6 +66,6 @@ def _decide(trace: HostTrace, function: Callable[..., Any], arguments: Any) -> A
 
     has_floats = any(expr.dtype.is_float for expr in exprs)  # a cache takes -0.0 for 0.0
     remembered = holds if has_floats else functools.lru_cache(_REMEMBERED_CALLS)(holds)
-    trace.conditions.append(Decision(remembered, exprs))
+    trace.conditions.append(FunctionGuard(remembered, exprs))
     trace.functions.append(function)
     return result

@@ -18,10 +18,10 @@ from cute_py.ir.passes import lower
 from cute_py.runtime import driver, memory
 from cute_py.runtime.codegen import Writer
 from cute_py.runtime.compiled_kernel import CompiledKernel
-from cute_py.runtime.marshalling import Source
+from cute_py.runtime.marshalling import ParameterSource
 from cute_py.runtime.plan.simulation import simulate_if_quick
 from cute_py.runtime.signature.arguments import Arguments
-from cute_py.runtime.stream_order import Access, Fork
+from cute_py.runtime.stream_order import ArrayUse, Fork
 from cute_py.runtime.targets import arch_of, gpu_of
 from cute_py.tensor import DType
 
@@ -60,7 +60,7 @@ class Launch:
 
     grid: list[Expr]
     kernel: Kernel
-    sources: list[Source]
+    sources: list[ParameterSource]
     stream: Expr | None
     overlaps: bool = False
     _compiled: CompiledKernel | None = None
@@ -71,10 +71,10 @@ class Launch:
         return [source.slot for source in self.sources if source.parameter in self.kernel.written]
 
     @property
-    def access(self) -> Access:
+    def access(self) -> ArrayUse:
         """The arrays that the kernel may use and write."""
         used = frozenset(source.slot for source in self.sources if source.slot >= 0)
-        return Access(used, frozenset(self.written_slots))
+        return ArrayUse(used, frozenset(self.written_slots))
 
     def stream_name(self, code: Writer) -> str:
         """Return the name of the kernel's stream in the runner."""

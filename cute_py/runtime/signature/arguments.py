@@ -13,7 +13,7 @@ from cute_py.dsl import flatten_one_level
 from cute_py.errors import LaunchError
 from cute_py.layout import Immutable, Layout, cosize, require_numbers, size
 from cute_py.runtime.signature.keys import argument_key
-from cute_py.runtime.signature.parameters import Bound
+from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.streams import as_stream, borrow
 from cute_py.tensor import (
     Declared,
@@ -44,7 +44,7 @@ UNIT, ALIGNED, ANY, NEGATIVE = "stride 1", "a 16-byte stride", "any stride", "a 
 UNIT_ALIGNED = "stride 1 over a multiple of 16 bytes"
 
 
-class DynamicTensor(NamedTuple):
+class DynamicTensorKey(NamedTuple):
     """A tensor whose extents and strides are numbers of the call."""
 
     dtype: DType
@@ -55,7 +55,7 @@ class DynamicTensor(NamedTuple):
         return f"{_described(self)} whose modes have {'; '.join(self.modes) or 'no extent'}"
 
 
-class StaticTensor(NamedTuple):
+class StaticTensorKey(NamedTuple):
     """A tensor with a fixed layout, whose offset is a number of the call."""
 
     dtype: DType
@@ -67,11 +67,11 @@ class StaticTensor(NamedTuple):
         return f"{_described(self)} with the layout {self.layout}"
 
 
-def _described(key: DynamicTensor | StaticTensor) -> str:
+def _described(key: DynamicTensorKey | StaticTensorKey) -> str:
     return f"{'a 16-byte aligned' if key.aligned else 'an unaligned'} {key.dtype} tensor"
 
 
-class Scalar(NamedTuple):
+class ScalarKey(NamedTuple):
     """A run-time number."""
 
     dtype: DType
@@ -87,7 +87,7 @@ class Scalar(NamedTuple):
 class Arguments:
     """One call, split into its signature `keys`, its `numbers`, and its arrays."""
 
-    def __init__(self, bound: Bound) -> None:
+    def __init__(self, bound: BoundArguments) -> None:
         self.bound = bound
         self.numbers: list[Any] = []
         self.pointers: list[int] = []
@@ -95,7 +95,7 @@ class Arguments:
         """A `Strided` for each tensor, or None if it is only declared."""
         self.given: list[Any] = []
         self.names: list[str] = []
-        self.tensor_keys: list[DynamicTensor | StaticTensor] = []
+        self.tensor_keys: list[DynamicTensorKey | StaticTensorKey] = []
         self.device: Device | None = None
         self.wide = False
         self.keys = tuple(map(self._key, bound.values, bound.names, bound.static))
@@ -129,7 +129,7 @@ class Arguments:
         if not static and (hasattr(value, "wait_event") or hasattr(value, "__cuda_stream__")):
             refuse_proxy(value)  # which has every attribute
             self.numbers.append(as_stream(value))
-            return Scalar(uint64)
+            return ScalarKey(uint64)
         if isinstance(value, Immutable | DType):
             require_numbers(value, "an argument of a kernel")
             return value
@@ -161,15 +161,15 @@ class Arguments:
         self.wide |= max(size(layout), abs(tensor.offset) + cosize(layout)) >= NARROW_INDEX_LIMIT
         aligned = engine.alignment >= ALIGNMENT and tensor.alignment >= ALIGNMENT
         bounds = tuple((bound.index, bound.offset, bound.limit) for bound in tensor.bounds)
-        static = StaticTensor(dtype, aligned, layout, bounds)
+        static = StaticTensorKey(dtype, aligned, layout, bounds)
         return self._add(static, engine.array if stored else None, tensor, name)
 
-    def _dynamic(self, dtype: DType, pointer: int, shape: Any, strides: Any) -> DynamicTensor:
+    def _dynamic(self, dtype: DType, pointer: int, shape: Any, strides: Any) -> DynamicTensorKey:
         strides, modes, wide = classify(shape, strides, dtype.bytes)
         self.numbers += shape
         self.numbers += strides
         self.wide |= wide
-        return DynamicTensor(dtype, pointer % ALIGNMENT == 0, modes)
+        return DynamicTensorKey(dtype, pointer % ALIGNMENT == 0, modes)
 
     def _add(self, key: Any, array: Strided | None, given: Any, name: str) -> Any:
         if array is not None:
@@ -207,16 +207,16 @@ def classify(shape: Any, strides: Any, width: int) -> tuple[tuple[int, ...], tup
     return strides, tuple(modes), max(end - low, size(shape), *shape, 0) >= NARROW_INDEX_LIMIT
 
 
-def scalar_key(value: float | np.generic, name: str) -> Scalar:
+def scalar_key(value: float | np.generic, name: str) -> ScalarKey:
     """Return what the signature holds of a run-time number."""
     if isinstance(value, np.generic):
-        return Scalar(as_dtype(value.dtype))
+        return ScalarKey(as_dtype(value.dtype))
     if isinstance(value, bool):
-        return Scalar(bool_)
+        return ScalarKey(bool_)
     if isinstance(value, float):
-        return Scalar(float64, is_python=True)
+        return ScalarKey(float64, is_python=True)
     if int64.min <= value <= int64.max:
-        return Scalar(int32 if int32.min <= value <= int32.max else int64, is_python=True)
+        return ScalarKey(int32 if int32.min <= value <= int32.max else int64, is_python=True)
     if 0 <= value <= uint64.max:
-        return Scalar(uint64)
+        return ScalarKey(uint64)
     raise LaunchError(f"`{name}` is {value}, which does not fit 64 bits")

@@ -11,7 +11,7 @@ from cute_py.runtime.signature.annotations import as_annotated, meaning_of, scop
 from cute_py.tensor import DType
 
 
-class Bound(NamedTuple):
+class BoundArguments(NamedTuple):
     """The arguments of one call, the positional ones first."""
 
     values: Sequence[Any]
@@ -48,12 +48,16 @@ class Parameters:
         plain = all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in listed)
         self._plain = self._bound([(None, x, x) for x in self._meanings], ())[1:] if plain else None
 
-    def _bound(self, entries: list[tuple[Any, str, str]], keywords: tuple[str, ...]) -> Bound:
+    def _bound(
+        self, entries: list[tuple[Any, str, str]], keywords: tuple[str, ...]
+    ) -> BoundArguments:
         """Return the call that has these values, each with its own name and its parameter's."""
         values, names, parameters = zip(*entries, strict=True) if entries else ((), (), ())
         meanings = [self._meanings[name] for name in parameters]
         dtypes = tuple([meaning.dtype for meaning in meanings]) if self.has_dtypes else ()
-        return Bound(values, names, tuple([x.is_static for x in meanings]), keywords, dtypes)
+        return BoundArguments(
+            values, names, tuple([x.is_static for x in meanings]), keywords, dtypes
+        )
 
     def __str__(self) -> str:
         listed = [x.replace(annotation=x.empty) for x in self._signature.parameters.values()]
@@ -63,10 +67,10 @@ class Parameters:
         """Return the arguments in order, with defaults."""
         return self.bind(args, kwargs).values
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Bound:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> BoundArguments:
         """Return the arguments with their names and defaults."""
         if self._plain and not kwargs and len(args) == len(self._meanings):
-            return Bound(args, *self._plain)  # `Signature.bind` takes as long as a launch
+            return BoundArguments(args, *self._plain)  # `Signature.bind` takes as long as a launch
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -16,15 +16,15 @@ from cute_py.dsl import Guards, PythonFloat, Value, active, map_leaves
 from cute_py.errors import LaunchError, TraceError, user_line
 from cute_py.layout import Layout, is_one, known_multiple, leaves
 from cute_py.runtime import streams
-from cute_py.runtime.codegen import Decision, Guard, Requirement, WhileCapturing
-from cute_py.runtime.dispatch.dispatch_cache import Shortcuts
+from cute_py.runtime.codegen import CaptureGuard, FunctionGuard, Precondition, ValueGuard
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dynamo import breaks_graph
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.static import static
 from cute_py.runtime.signature.arguments import ALIGNMENT, Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
-from cute_py.runtime.signature.parameters import Bound, Parameters
+from cute_py.runtime.signature.parameters import BoundArguments, Parameters
 from cute_py.runtime.targets import gpu_of
 from cute_py.runtime.tuning.trials import IMPOSSIBLE, Trials, Tuning, label, reason, stable_text
 from cute_py.tensor import Tensor
@@ -73,7 +73,7 @@ class TunedFunction(JitFunction[..., R]):
         self._tuned_names = {name for config in configs for name in config}
         whole = inspect.signature(self._traceable.function)
         self._parameters = Parameters(self._traceable.function, self._own_signature(whole))
-        self._shortcuts = Shortcuts(self._call, self._parameters.values)
+        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
         self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = self._tables.new()
 
     def _own_signature(self, whole: inspect.Signature) -> inspect.Signature:
@@ -118,7 +118,7 @@ class TunedFunction(JitFunction[..., R]):
         arguments = Arguments(self._bind(args, kwargs))
         return DeferredCall(self._outermost, arguments, self)
 
-    def _bind(self, args: Any, kwargs: dict[str, Any]) -> Bound:
+    def _bind(self, args: Any, kwargs: dict[str, Any]) -> BoundArguments:
         if taken := self._tuned_names.intersection(kwargs):
             raise LaunchError(
                 f"`{min(taken)}` is chosen by tuning, so a call cannot give it",
@@ -143,22 +143,28 @@ class TunedFunction(JitFunction[..., R]):
             order = tuning.ranking
         errors: dict[int, Exception] = {}
         for index in order:
-            steps, wholes, conditions = len(trace.steps), len(trace.wholes), len(trace.conditions)
+            steps, base_tensors, conditions = (
+                len(trace.steps),
+                len(trace.base_tensors),
+                len(trace.conditions),
+            )
             try:
                 result = self._traceable.rewritten(*args, **kwargs, **self._configs[index])
                 errors.clear()  # Their tracebacks would keep the call's arrays alive.
                 return result
             except IMPOSSIBLE as error:
                 errors[index] = error
-                del trace.steps[steps:], trace.wholes[wholes:]
+                del trace.steps[steps:], trace.base_tensors[base_tensors:]
             finally:  # A later call that this configuration refuses may suit another.
                 trace.conditions[conditions:] = [
-                    Guard(x.expr, True) if isinstance(x, Requirement) else x
+                    ValueGuard(x.expr, True) if isinstance(x, Precondition) else x
                     for x in trace.conditions[conditions:]
                 ]
         raise self._none_possible(errors)
 
-    def _tuning(self, trace: HostTrace, bound: Bound, arguments: Arguments | None) -> Tuning | None:
+    def _tuning(
+        self, trace: HostTrace, bound: BoundArguments, arguments: Arguments | None
+    ) -> Tuning | None:
         """Return the results for this kind of call, which are measured now if they can be."""
         device, given = trace.arguments.device, trace.arguments.given
         if device is None or (gpu := gpu_of(device)) is None:
@@ -188,8 +194,8 @@ class TunedFunction(JitFunction[..., R]):
             if tuning:
                 self._tunings[key] = tuning, trials.guards
                 return tuning
-            trace.conditions.append(WhileCapturing(gpu.is_capturing))
-        trace.conditions.append(Decision(lambda: key not in self._tunings, ()))
+            trace.conditions.append(CaptureGuard(gpu.is_capturing))
+        trace.conditions.append(FunctionGuard(lambda: key not in self._tunings, ()))
         file, line = user_line() or (__file__, 0)
         where = "a graph capture" if arguments else "another jit function"
         message = (
@@ -199,7 +205,7 @@ class TunedFunction(JitFunction[..., R]):
         warnings.warn_explicit(message, RuntimeWarning, file, line)
         return None
 
-    def _size_class(self, bound: Bound) -> Any:
+    def _size_class(self, bound: BoundArguments) -> Any:
         if self._key is not None:
             named = dict(zip(bound.names, bound.values, strict=True))
             values = tuple(named[name] for name in self._key_names)
