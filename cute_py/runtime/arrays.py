@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any
-
 import numpy as np
 
-from cute_py.runtime import memory, streams
-from cute_py.tensor import Strided, Tensor, as_strided, dlpack, from_strided, relaid
+from cute_py.layout import ComposedLayout, IntTuple, Layout
+from cute_py.runtime import memory
+from cute_py.tensor import Strided, Tensor, as_strided, from_strided, interop, relaid
 
 
-def from_dlpack(array: Any) -> Tensor:
+def from_dlpack(array: object) -> Tensor:
     """Return a tensor that shares the memory of an array of any library, or of a DLPack capsule.
 
     Kernels take its extents and strides at run time. It keeps the memory alive.
@@ -21,13 +19,12 @@ def from_dlpack(array: Any) -> Tensor:
     >>> array.tolist()
     [[0, 0, 0], [0, 0, 7]]
     """
-    return array if isinstance(array, Tensor) else from_strided(streams.borrow(array))
+    return array if isinstance(array, Tensor) else from_strided(memory.borrow(array))
 
 
-def make_tensor(array: Any, layout: Any) -> Tensor:
+def make_tensor(array: object, layout: Layout | ComposedLayout | IntTuple) -> Tensor:
     """Return a view of a dense array's memory through `layout`, which kernels take as static.
 
-    >>> from cute_py import Layout
     >>> make_tensor(np.arange(8), Layout((2, 4), (4, 1))).numpy()
     array([[0, 1, 2, 3],
            [4, 5, 6, 7]])
@@ -36,7 +33,7 @@ def make_tensor(array: Any, layout: Any) -> Tensor:
     return relaid(from_dlpack(np.array(array) if is_sequence else array), layout)
 
 
-def to_device(array: Any, index: int = 0) -> Tensor:
+def to_device(array: object, index: int = 0) -> Tensor:
     """Return an array or tensor on GPU `index`, copied there unless it is there already.
 
     >>> x = np.arange(3.0)
@@ -47,7 +44,7 @@ def to_device(array: Any, index: int = 0) -> Tensor:
     return from_strided(memory.to_device(as_strided(from_dlpack(array)), index))
 
 
-def to_host(array: Any) -> Tensor:
+def to_host(array: object) -> Tensor:
     """Return an array or tensor on the CPU, copied there once the current stream's work is done.
 
     See `to_device` for an example.
@@ -55,19 +52,14 @@ def to_host(array: Any) -> Tensor:
     return from_strided(memory.to_host(as_strided(from_dlpack(array))))
 
 
-def like_given(array: Strided, given: Any) -> Any:
+def like_given(array: Strided, given: object) -> object:
     """Return memory yet to be written as the kind of array that `given` is, or else as a tensor."""
     return array.owner if isinstance(given, type(array.owner)) else from_strided(array)
 
 
-def as_result(array: Strided, given: Any) -> Any:
-    """Like `like_given`, for memory whose writers are all launched, so it can be JAX's too."""
-    if dlpack.belongs_to(given, "jax") and array.is_row_major():
-        jax = sys.modules["jax"]
-        # Unless it is told otherwise, JAX rounds 64-bit elements to 32 bits.
-        if jax.dtypes.canonicalize_dtype(array.dtype.numpy) == array.dtype.numpy:
-            result = jax.numpy.from_dlpack(from_strided(array))
-            # DLPack has one CPU, where JAX may have several.
-            (device,) = given.devices()
-            return result if result.devices() == {device} else jax.device_put(result, device)
-    return like_given(array, given)
+def as_result(array: Strided, given: object) -> object:
+    """Like `like_given`, once all writers are launched, so that an immutable array will do too."""
+    result = like_given(array, given)
+    if not isinstance(result, Tensor):
+        return result
+    return interop.adapter_of(given).adopt(result, array, given)

@@ -16,17 +16,15 @@ MISS = object()
 """What generated code returns, having done nothing, for a call that it was not made for."""
 
 # Signed integers are exact on the host. One that does not fit is refused when it is passed.
-_EXACT = {
-    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "floordiv": "{} // {}"},
-    **{"mod": "{} % {}", "neg": "-{}", "abs": "abs({})", "assume": "{}"},
-    **{"min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"},
-    **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"},
-    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "invert": "~{}"},
-    **{"shl": "{} << {}", "shr": "{} >> {}", "pow": "{} ** {}"},
-}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "pow": "**"}
+_SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_SIGNS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_EXACT = {name: f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
+_EXACT |= {"neg": "-{}", "invert": "~{}", "abs": "abs({})", "assume": "{}"}
+_EXACT |= {"min": "{0} if {0} < {1} else {1}", "max": "{0} if {0} > {1} else {1}"}
 _DOUBLE = {
     **{name: _EXACT[name] for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne")},
-    # Where Python's operator would raise or give a complex number, the device's way takes over.
+    # Where Python's operator would raise or give a complex number, the GPU's semantics apply.
     "truediv": "{0} / {1} if {1} else {device}",
     "pow": "{0} ** {1} if 1e-9 < {0} < 1e9 and abs({1}) < 32 else {device}",
 }
@@ -53,7 +51,7 @@ class Writer:
         self._seen.update(inputs)
         self.lines.append(f"[{', '.join(map(self._new_name, inputs))}] = {sequence}")
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         """Return a name for a Python object."""
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
@@ -105,12 +103,12 @@ def _is_exact(expr: Expr) -> bool:
     return expr.dtype in (int32, int64)
 
 
-def _as_on_the_device(op: Op) -> Callable[..., Any]:
+def _as_on_the_device(op: Op) -> Callable[..., object]:
     function = function_of(op.name, op.dtype)
     # An exact int32 may have outgrown its type.
     types = [int64 if op.name == "cast" and _is_exact(arg) else arg.dtype for arg in op.args]
 
-    def compute(*values: Any) -> Any:
+    def compute(*values: float) -> object:
         with np.errstate(all="ignore"):
             args = (np.asarray(x).astype(t.numpy) for x, t in zip(values, types, strict=True))
             return function(*args).item()
@@ -122,13 +120,15 @@ class ValueGuard(NamedTuple):
     """The trace only holds for calls in which `expr` has `value`."""
 
     expr: Expr
-    value: Any
+    value: object
 
     def write(self, code: Writer) -> None:
         """Add the test to `code`."""
         if isinstance(self.value, bool):
-            return code.lines.append(f"if {'not ' * self.value}{code.name(self.expr)}: return MISS")
-        exact = "repr({})" if self.expr.dtype.is_float else "{}"
+            fails = "not {}" if self.value else "{}"
+            code.lines.append(f"if {fails.format(code.name(self.expr))}: return MISS")
+            return
+        exact = "repr({})" if self.expr.dtype.is_float else "{}"  # for NaN and -0.0
         found, expected = map(exact.format, (code.name(self.expr), code.constant(self.value)))
         code.lines.append(f"if {found} != {expected}: return MISS")
 
@@ -153,13 +153,14 @@ class Precondition(NamedTuple):
     values: tuple[Expr, ...]
     line: SourceLine | None
 
-    def refuse(self, *values: Any) -> None:
+    def refuse(self, *values: object) -> None:
         """Raise the error, with this call's values."""
         raise LaunchError(self.message.format(*values), line=self.line)
 
     def write(self, code: Writer) -> None:
         """Add the test to `code`."""
-        holds, values = code.name(self.expr), code.listed(self.values)
+        holds = code.name(self.expr)
+        values = code.listed(self.values)
         code.lines.append(f"if not {holds}: {code.constant(self.refuse)}({values})")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,18 @@ from cute_py.dsl import target as targeting
 from cute_py.emit import nvrtc
 from cute_py.errors import CompileError, LaunchError
 from cute_py.hardware import Target
-from cute_py.layout import Layout, coalesce, product_each
+from cute_py.layout import Layout, coalesce, product_each, require_layout
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.compiled_kernel import CompiledKernel, save_all
-from cute_py.runtime.dispatch.dispatch_cache import DispatchCache, through_shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import run_call
-from cute_py.runtime.functions import DeferredCall, JitFunction, defer
+from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.plan import Plan, Plans
-from cute_py.runtime.signature import arguments as signature
 from cute_py.runtime.signature.arguments import (
     Arguments,
     DynamicTensorKey,
+    ModeKind,
     ScalarKey,
     StaticTensorKey,
 )
@@ -42,17 +42,18 @@ from cute_py.tensor import (
     int64,
     view,
 )
+from cute_py.tensor.interop import InlineAccess, breaks_graph
 
-# A mode that was compiled as the key also takes these.
-_HOLDS = ((int64, int32), (float64, float32))
+# Code that was compiled for the first of a pair, or for a key, is right for the others too.
+_WIDER_SCALARS = ((int64, int32), (float64, float32))
 _ALSO_TAKES = {
-    signature.UNIT: (signature.UNIT_ALIGNED,),
-    signature.ANY: (signature.UNIT, signature.UNIT_ALIGNED, signature.ALIGNED),
-    signature.NEGATIVE: (signature.UNIT, signature.UNIT_ALIGNED, signature.ALIGNED, signature.ANY),
+    ModeKind.UNIT: {ModeKind.UNIT_ALIGNED},
+    ModeKind.ANY: {ModeKind.UNIT, ModeKind.UNIT_ALIGNED, ModeKind.ALIGNED},
+    ModeKind.NEGATIVE: set(ModeKind),
 }
 
 
-def compile(function: Any, *args: Any, arch: str | None = None, **kwargs: Any) -> Compiled:
+def compile(function: object, *args: object, arch: str | None = None, **kwargs: object) -> Compiled:
     """Trace and compile a call without making it. It needs no GPU.
 
     Pass a @cute.jit function and its arguments, whose tensors may be declared ones; or the result
@@ -67,7 +68,7 @@ def compile(function: Any, *args: Any, arch: str | None = None, **kwargs: Any) -
     """
     with targeting(arch) if arch else contextlib.nullcontext():
         if isinstance(function, JitFunction):
-            call = defer(function, *args, **kwargs)
+            call = function._defer(*args, **kwargs)
         elif isinstance(function, DeferredCall):
             if args or kwargs:
                 raise CompileError(
@@ -80,13 +81,17 @@ def compile(function: Any, *args: Any, arch: str | None = None, **kwargs: Any) -
         return Compiled(call, target_on(call.arguments.device))
 
 
-def _deferred_by(function: Callable[..., Any], args: Any, kwargs: Any) -> DeferredCall:
+def _deferred_by(
+    function: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> DeferredCall:
     """Return what a plain dispatcher would call, having given it declared tensors only."""
 
-    def declare(value: Any) -> Any:
-        if not dlpack.is_array(value) or (tensor := from_dlpack(value)).device is None:
+    def declare(value: object) -> object:
+        tensor = from_dlpack(value) if dlpack.is_array(value) else None
+        if tensor is None or tensor.device is None:
             return value
-        return Tensor(tensor.shape, tensor.dtype, tensor.layout, dynamic=True)
+        layout = require_layout(tensor.layout, "declaring a tensor for cute.compile")
+        return Tensor(tensor.shape, tensor.dtype, layout, dynamic=True)
 
     call = None
     if not isinstance(function, types.MethodType):  # which shows its jit function's attributes
@@ -102,15 +107,20 @@ def _deferred_by(function: Callable[..., Any], args: Any, kwargs: Any) -> Deferr
     return call
 
 
+@breaks_graph
 class Compiled:
     """The kernels of one call. Calling it runs them, on any arguments that they are right for."""
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]  # which the dispatch cache fills
 
     def __init__(self, call: DeferredCall, target: Target) -> None:
         self._plan = Plan(call.function, call.arguments, target)
         self._sm_count = target.sm_count
-        self._owner, self._keys = call.owner, call.arguments.keys
-        self._plans: dict[tuple[Device | None, bool], Plans] = {}
-        self._dispatch_cache = DispatchCache(self._call, self._arrange)
+        self._owner = call.owner if isinstance(call.owner, JitFunction) else None
+        self._keys = call.arguments.keys
+        self._plans: dict[tuple[Device | None, InlineAccess | None], Plans] = {}
+        self._dispatch_cache = DispatchCache(self, "__call__", self._call, self._arrange)
         self.arch = target.arch
         self.kernels = [
             CompiledKernel(launch.kernel, self.arch, launch.grid) for launch in self._plan.launches
@@ -128,12 +138,10 @@ class Compiled:
             )
         return self.kernels[0].asm
 
-    __call__: Callable[..., Any] = through_shortcuts
+    def _arrange(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
+        return self._owner._arrange(args, kwargs) if self._owner else ()
 
-    def _arrange(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._owner and self._owner._parameters.values(args, kwargs)
-
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: object, **kwargs: object) -> object:
         if self._owner is None:
             raise LaunchError(
                 "a bare launch can be compiled but not called", "Put it in a @cute.jit function."
@@ -141,14 +149,16 @@ class Compiled:
         arguments = self._checked(self._owner._parameters.bind(args, kwargs))
         device = arguments.device
         if target_on(device).sm_count != self._sm_count:
-            with targeting(self.arch):  # a persistent grid follows the number of multiprocessors
+            with targeting(self.arch):  # a persistent grid follows the number of SMs
                 return arguments.bound.call(self._owner, arguments.bound.values)
-        if (plans := self._plans.get((device, arguments.on_torch))) is None:
+        plans = self._plans.get((device, arguments.inline))
+        if plans is None:
             plans = Plans(device)
             plans.add(self._plan, self._plan.runners(arguments)[0])
-            self._plans[device, arguments.on_torch] = plans
+            self._plans[device, arguments.inline] = plans
         self._dispatch_cache.record(args, kwargs, arguments, plans)
-        if (result := run_call(plans.run, arguments, self._owner._name)) is MISS:
+        result = run_call(plans.run, arguments, self._owner._name)
+        if result is MISS:
             raise _other_sizes()
         return result
 
@@ -185,9 +195,13 @@ def _other_sizes() -> LaunchError:
     )
 
 
-def _as_declared(value: Any, key: Any) -> Any:
+def _as_declared(value: object, key: object) -> object:
     """Give an array the static layout that was compiled for, if it has it; an int, its float."""
-    if isinstance(key, ScalarKey) and key.dtype.is_float and type(value) in (int, float):
+    if (
+        isinstance(key, ScalarKey)
+        and key.dtype.is_float
+        and (type(value) is int or type(value) is float)
+    ):
         return float(value) if key.is_python else key.dtype(value)
     if (
         not isinstance(key, StaticTensorKey)
@@ -202,7 +216,7 @@ def _as_declared(value: Any, key: Any) -> Any:
     return value
 
 
-def _takes(compiled: Any, given: Any) -> bool:
+def _takes(compiled: object, given: object) -> bool:
     if isinstance(compiled, DynamicTensorKey) and isinstance(given, DynamicTensorKey):
         modes = zip(compiled.modes, given.modes, strict=False)
         return (
@@ -211,5 +225,5 @@ def _takes(compiled: Any, given: Any) -> bool:
             and all(new == old or new in _ALSO_TAKES.get(old, ()) for old, new in modes)
         )
     if isinstance(compiled, ScalarKey) and isinstance(given, ScalarKey):
-        return given.dtype is compiled.dtype or (compiled.dtype, given.dtype) in _HOLDS
+        return given.dtype is compiled.dtype or (compiled.dtype, given.dtype) in _WIDER_SCALARS
     return bool(compiled == given)

@@ -7,20 +7,20 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cute_py.emit import Source, emit_cuda, nvdisasm, nvrtc
 from cute_py.errors import CompileError, user_line
 from cute_py.files import write_atomically
+from cute_py.hardware import MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
 from cute_py.ir import Expr, Kernel, format_kernel
 from cute_py.ir.passes import lower
 
 _SUFFIXES = ("ir", "cu", "ptx", "cubin", "log", "sass")
 _LONGEST_STEM = 100
-_BLOCK_REGISTERS, _THREAD_REGISTERS, _REGISTER_UNIT = 65_536, 255, 8
-_FEW_BYTES = 16
+_HARMLESS_SPILL_BYTES = 16
 
 
 class CompiledKernel:
@@ -58,8 +58,11 @@ class CompiledKernel:
 
     def _spills_by_choice(self, binary: nvrtc.Binary) -> bool:
         """The assembler may spill a little with registers to spare, to fit another block."""
-        limit = min(_BLOCK_REGISTERS // self._lowered.threads, _THREAD_REGISTERS)
-        return binary.spill_bytes <= _FEW_BYTES and binary.registers + _REGISTER_UNIT <= limit
+        limit = min(SM_REGISTERS // self._lowered.threads, MAX_THREAD_REGISTERS)
+        return (
+            binary.spill_bytes <= _HARMLESS_SPILL_BYTES
+            and binary.registers + REGISTER_UNIT <= limit
+        )
 
     @property
     def registers(self) -> int:
@@ -137,7 +140,7 @@ def save_all(kernels: Iterable[CompiledKernel], directory: str | os.PathLike[str
     return [folder / f"{stem}.cu" for stem in saved]
 
 
-def _folder(directory: Any) -> Path:
+def _folder(directory: object) -> Path:
     if not isinstance(directory, str | os.PathLike) or directory == "":
         raise CompileError(f"cannot save kernels in {directory!r}", "Give a directory's path.")
     return Path(os.path.expanduser(directory))
@@ -158,11 +161,11 @@ def _write(folder: Path, kernels: Mapping[str, Mapping[str, bytes]]) -> None:
         ) from None
 
 
-class _Stages(Mapping[str, Any]):
-    def __init__(self, **makers: Any) -> None:
+class _Stages(Mapping[str, str | bytes]):
+    def __init__(self, **makers: Callable[[], str | bytes]) -> None:
         self._makers = makers
 
-    def __getitem__(self, stage: str) -> Any:
+    def __getitem__(self, stage: str) -> str | bytes:
         if stage not in self._makers:
             raise KeyError(f"there is no stage {stage!r}, only {', '.join(self)}")
         return self._makers[stage]()

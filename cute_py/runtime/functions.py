@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -21,14 +21,14 @@ from typing import (
 from cute_py.dsl import Traceable, active, chosen_arch
 from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
-from cute_py.runtime.dispatch.dispatch_cache import DispatchCache, through_shortcuts
+from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import has_operator, run_call, through_operator
-from cute_py.runtime.dynamo import breaks_graph, opaque
 from cute_py.runtime.plan.plan import Plan, Plans
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import Tables, sweep_if_due
 from cute_py.runtime.signature.parameters import Parameters
 from cute_py.runtime.targets import target_on
+from cute_py.tensor.interop import breaks_graph
 from cute_py.unpatched import real_builtins
 
 P = ParamSpec("P")
@@ -39,9 +39,9 @@ R = TypeVar("R")
 class DeferredCall(NamedTuple):
     """A call on declared tensors, which cannot run but can be passed to `compile`."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     arguments: Arguments
-    owner: Any
+    owner: Decorated | None
     """The jit function, or None for a bare launch."""
 
     @property
@@ -54,9 +54,9 @@ class DeferredCall(NamedTuple):
 
 
 class Decorated:
-    """A function with its plans, by signature."""
+    """A function with its launch plans, by signature."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         if isinstance(function, Decorated) or not inspect.isfunction(function):
             raise TraceError(
                 f"@cute.jit and @cute.kernel decorate a Python function, not {function!r}"
@@ -75,18 +75,21 @@ class Decorated:
     def __reduce__(self) -> str:
         return self.__qualname__  # type: ignore[attr-defined]  # by name, as a function is
 
-    def _run(self, host_function: Callable[..., Any], arguments: Arguments, *call: Any) -> Any:
-        """Make a call the long way. `call` is its positional and keyword arguments."""
-        device, names = arguments.device, arguments.bound.names
-        key = (arguments.keys, names, device, arguments.wide, arguments.on_torch, chosen_arch.get())
-        plans = self._plans.get(key) or self._plans.setdefault(key, Plans(device))
-        self._dispatch_cache.record(call[0], call[1], arguments, plans)
+    def _run(
+        self, call: DeferredCall, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Make a call on the slow path, and let later ones with such `args` take the fast one."""
+        arguments = call.arguments
+        setting = arguments.device, arguments.wide, arguments.inline, chosen_arch.get()
+        key = arguments.keys, arguments.bound.names, setting
+        plans = self._plans.get(key) or self._plans.setdefault(key, Plans(arguments.device))
+        self._dispatch_cache.record(args, kwargs, arguments, plans)
         result = run_call(plans.run, arguments, self._name, self._has_operator)
         if result is MISS:
             sweep_if_due()
-            plan = self._plan(host_function, arguments)
-            runner, watchful = plan.runners(arguments)
-            plans.add(plan, watchful)
+            plan = self._plan(call)
+            runner, guarded = plan.runners(arguments)
+            plans.add(plan, guarded)
             result = run_call(runner, arguments, self._name, self._has_operator)
         if result is MISS:
             raise TraceError(
@@ -95,25 +98,25 @@ class Decorated:
             )
         return result
 
-    def _plan(self, host_function: Callable[..., Any], arguments: Arguments) -> Plan:
+    def _plan(self, call: DeferredCall) -> Plan:
         with real_builtins():
-            return Plan(host_function, arguments, target_on(arguments.device))
+            return Plan(call.function, call.arguments, target_on(call.arguments.device))
 
 
-@opaque
+@breaks_graph
 class JitFunction(Decorated, Generic[P, R]):
     """A host function, or a helper with run-time control flow. See `jit`."""
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function)
-        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
+        self._dispatch_cache = DispatchCache(self, "__call__", self._call, self._arrange)
 
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
     else:
-        __call__ = through_shortcuts
+        __slots__ = ("__call__",)  # which the dispatch cache fills
 
         def launch(self, /, *args, **kwargs):
             """Refuse what is meant for a kernel. A `__getattr__` would slow every call."""
@@ -125,8 +128,11 @@ class JitFunction(Decorated, Generic[P, R]):
 
         __getitem__ = launch  # Triton's spelling gets the same advice
 
+    def _arrange(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
+        return self._parameters.bind(args, kwargs).values
+
     @breaks_graph
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: object, **kwargs: object) -> object:
         if active.get() is not None:
             if self._parameters.has_dtypes:
                 bound = self._parameters.bind(args, kwargs)
@@ -139,9 +145,9 @@ class JitFunction(Decorated, Generic[P, R]):
         call = self._defer(*args, **kwargs)
         if call.arguments.declared:
             return call
-        return self._run(call.function, call.arguments, args, kwargs)
+        return self._run(call, args, kwargs)
 
-    def _defer(self, /, *args: Any, **kwargs: Any) -> DeferredCall:
+    def _defer(self, /, *args: object, **kwargs: object) -> DeferredCall:
         arguments = Arguments(self._parameters.bind(args, kwargs))
         return DeferredCall(self._traceable.rewritten, arguments, self)
 
@@ -151,16 +157,11 @@ class JitFunction(Decorated, Generic[P, R]):
     def __get__(
         self: JitFunction[Concatenate[Any, Q], R], instance: object, owner: type | None = None
     ) -> Callable[Q, R]: ...
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<jit function {self._parameters}>"
-
-
-def defer(function: JitFunction[..., Any], /, *args: Any, **kwargs: Any) -> DeferredCall:
-    """Return a call without making it."""
-    return function._defer(*args, **kwargs)
 
 
 def jit(function: Callable[P, R]) -> JitFunction[P, R]:

@@ -1,22 +1,39 @@
-"""Getting memory beside a caller's arrays, and copying it between the host and a GPU."""
+"""Borrowing a caller's arrays, allocating beside them, and copying between the host and a GPU."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any
-
-import numpy as np
+import functools
 
 from cute_py.errors import LaunchError
-from cute_py.runtime import driver
-from cute_py.runtime.driver.api import call
-from cute_py.runtime.stream_order import Fork
-from cute_py.runtime.streams import Untyped, borrow, common_stream, current_stream, source_of
-from cute_py.tensor import CPU, Device, DType, Strided, dlpack, float8_e4m3, span, tfloat32
-from cute_py.tensor.dlpack import transfers
+from cute_py.runtime import driver, stream_order
+from cute_py.runtime.streams import common_stream, current_stream, source_of
+from cute_py.tensor import CPU, Device, DType, Strided, dlpack, interop, span
 
-_HOST_ALIGNMENT = 256  # As on a GPU, so that the simulator gets the signature that a GPU would.
-_TORCH_NAMES = {tfloat32: "float32", float8_e4m3: "float8_e4m3fn"}
+
+class _CudaDevice(dlpack.GpuDevice):
+    """The device of every GPU array from `borrow` or `allocate`. Exports reach the driver by it."""
+
+    __slots__ = ()
+
+    def hand_over(self, array: Strided, stream: int) -> object:
+        return stream_order.hand_over(array, stream)
+
+    def transfer(self, array: Strided, device: Device) -> Strided:
+        return to_host(array) if device == CPU else to_device(array, self.index)
+
+
+_cuda_device = functools.lru_cache(typed=True)(functools.partial(_CudaDevice, "cuda"))
+
+
+def borrow(array: object) -> Strided:
+    """Return where an array lies, with its pending work ordered before the current stream."""
+    strided = dlpack.describe(array, common_stream)
+    if strided.device.kind == "cuda":
+        device = strided.device = _cuda_device(strided.device.index)
+        if type(strided.owner) is dlpack.Lease:
+            # The lender does not know our stream, and would reuse the memory under a kernel.
+            strided.owner.postpone = stream_order.HandBack(device, common_stream(device))
+    return strided
 
 
 def allocate(
@@ -26,68 +43,41 @@ def allocate(
     device: Device,
     like_owner: object,
 ) -> Strided:
-    """Return uninitialised memory.
+    """Return uninitialised memory, from the library behind `like_owner` if that has an allocator.
 
-    It comes from the library behind `like_owner` if that is torch or, on a GPU, CuPy or JAX: each
-    keeps memory that others cannot have, and knows when its own work is done with it. Else its
-    owner is a NumPy array or a `DeviceMemory`.
+    Such a library keeps memory that others cannot have, and knows when its work is done with it.
     """
     if len(shape) != len(strides) or (shape and min(shape) < 0):
         raise LaunchError(f"cannot allocate a tensor of shape {shape} with strides {strides}")
-    owner: Any
-    if dlpack.belongs_to(like_owner, "torch"):
-        if strides and min(strides) < 0:
-            raise LaunchError(f"a torch tensor cannot have the negative strides {strides}")
-        empty_strided = sys.modules["torch"].empty_strided
-        owner = empty_strided(shape, strides, dtype=torch_dtype(dtype), device=str(device))
-        return Strided(owner.data_ptr(), dtype, shape, strides, device, owner, False)
-    lowest, end = span(shape, strides)
-    size, origin = (end - lowest) * dtype.bytes, -lowest * dtype.bytes
-    byte_strides = tuple(stride * dtype.bytes for stride in strides)
     like = source_of(like_owner)
-    if device.kind == "cpu":
-        buffer = np.empty(size + _HOST_ALIGNMENT, np.uint8)
-        start = buffer.ctypes.data
-        origin += -(start + origin) % _HOST_ALIGNMENT
-        owner = np.ndarray(shape, dtype.numpy, buffer, origin, byte_strides)
-    elif dlpack.belongs_to(like, "cupy"):
-        pooled = _cupy_bytes(size, device)
-        start, owner = pooled.data.ptr, Untyped(pooled)
-        if dtype.numpy.isbuiltin == 1 or dtype.numpy == like.dtype:
-            owner = sys.modules["cupy"].ndarray(
-                shape, dtype.numpy, pooled[origin:].data, byte_strides
-            )
-    elif dlpack.belongs_to(like, "jax"):
-        lent = _jax_bytes(size, like)
-        start, owner = lent.pointer, lent.owner
+    adapter = interop.adapter_of(like)
+    device = CPU if device.kind == "cpu" else _cuda_device(device.index)
+    array = adapter.empty(shape, strides, dtype, device, like)
+    if device is CPU:
+        return array or interop.empty_on_host(shape, strides, dtype)
+    if array:
+        if not adapter.has_graph_pools:
+            _keep_for_graph(array, adapter.current_stream(device) or 0)
+        return array
+    lowest, end = span(shape, strides)
+    size = dtype.bytes_of(end - lowest)
+    owner: object
+    if (lender := adapter.lend_bytes(size, like)) is not None:
+        lent = borrow(lender)
+        owner = lent.owner
+        start = lent.pointer
     else:
         owner = driver.DeviceMemory(driver.gpu(device.index), size, common_stream(device))
         start = owner.pointer
-    return Strided(start + origin, dtype, shape, strides, device, owner, False)
+    return Strided(start + dtype.bytes_of(-lowest), dtype, shape, strides, device, owner, False)
 
 
-def _cupy_bytes(size: int, device: Device) -> Any:
-    cupy = sys.modules["cupy"]
-    with cupy.cuda.Device(device.index):
-        pooled = cupy.empty(size, np.uint8)
-    gpu, stream = driver.gpu(device.index), current_stream(device, (pooled,))
-    if gpu.is_capturing(stream):  # CuPy's pool would give it out again between replays.
+def _keep_for_graph(array: Strided, stream: int) -> None:
+    """Stop a library's pool from giving captured memory out again between replays."""
+    gpu = driver.gpu(array.device.index)
+    if gpu.is_capturing(stream):
         with gpu.current():
-            gpu.graphs.keep(stream, [pooled])
-    return pooled
-
-
-def _jax_bytes(size: int, like: Any) -> Strided:
-    jax = sys.modules["jax"]
-    (device,) = like.devices()
-    # No one else sees this array, so it may be written. JAX compiles once for each size.
-    with jax.ensure_compile_time_eval():
-        return borrow(jax.numpy.zeros(max(size, 1), np.uint8, device=device))
-
-
-def torch_dtype(dtype: DType) -> Any:
-    """Return the type in which torch stores `dtype`."""
-    return getattr(sys.modules["torch"], _TORCH_NAMES.get(dtype, dtype.name))
+            gpu.graphs.keep(stream, [array.owner])
 
 
 def to_device(strided: Strided, index: int) -> Strided:
@@ -105,34 +95,20 @@ def to_host(strided: Strided) -> Strided:
     """Return `strided` on the CPU: itself if it is there, else a copy with the same strides."""
     if strided.device.kind == "cpu":
         return strided
-    result = allocate(strided.shape, strided.strides, strided.dtype, CPU, None)
+    result = interop.empty_on_host(strided.shape, strided.strides, strided.dtype)
     _copy("cuMemcpyDtoHAsync", result, strided, on_gpu=strided)
     return result
 
 
 def _copy(function: str, target: Strided, source: Strided, on_gpu: Strided) -> None:
     """Copy the whole span, gaps included, after the current stream's work; and wait for it."""
-    lowest, end = source.span()
-    if lowest == end:
+    addresses = stream_order.byte_range(source)
+    if not addresses:
         return
-    offset, size = lowest * source.dtype.bytes, (end - lowest) * source.dtype.bytes
+    destination = stream_order.byte_range(target).start
     stream = current_stream(on_gpu.device, (on_gpu.owner,))
-    purpose = f"copy {size} bytes from {source.device} to {target.device}"
+    purpose = f"copy {len(addresses)} bytes from {source.device} to {target.device}"
     gpu = driver.gpu(on_gpu.device.index)
-    with gpu.current(), Fork(gpu, [on_gpu], stream):
-        call(
-            function,
-            target.pointer + offset,
-            source.pointer + offset,
-            size,
-            stream,
-            purpose=purpose,
-        )
-        call("cuStreamSynchronize", stream, purpose=purpose)
-
-
-def _transfer(strided: Strided, device: Device) -> Strided:
-    return to_host(strided) if device == CPU else to_device(strided, device.index)
-
-
-transfers["cuda"] = _transfer
+    with gpu.current(), stream_order.Fork(gpu, [on_gpu], stream):
+        driver.call(function, destination, addresses.start, len(addresses), stream, purpose=purpose)
+        driver.call("cuStreamSynchronize", stream, purpose=purpose)

@@ -1,4 +1,4 @@
-"""The order of a call's kernels with other streams' work.
+"""Stream order: how a call's kernels are ordered with the work of other streams.
 
 Every array has a home stream, on which its producers ran and its allocator will reuse it. A call
 forks from its arrays' home streams and joins them again, so to each library the kernels seem to
@@ -8,15 +8,45 @@ have run on its own stream. That one rule orders inputs, results and scratch, an
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from cute_py.errors import LaunchError
-from cute_py.runtime import driver, streams
-from cute_py.runtime.driver.api import call
-from cute_py.runtime.marshalling import described
-from cute_py.tensor import Strided, dlpack
-from cute_py.tensor.dlpack import cuda_device
+from cute_py.runtime import driver
+from cute_py.runtime.streams import common_stream, current_stream, source_of
+from cute_py.tensor import Device, Strided, Tensor, dlpack, interop
+from cute_py.tensor.dlpack import DEFAULT_STREAM
+from cute_py.tensor.interop import adapter_of
+
+
+@dataclass(frozen=True)
+class HandBack:
+    """Hands memory back to its lender once the work on a stream is done."""
+
+    device: Device
+    stream: int
+
+    def __call__(self, deleter: Callable[[], None]) -> None:
+        try:
+            driver.gpu(self.device.index).when_done(self.stream, deleter)
+        except LaunchError:  # Without a working GPU, no kernel is running.
+            deleter()
+
+
+def _home_streams(device: Device, owners: Iterable[object]) -> set[int]:
+    """Return the streams in whose order the memory of `owners` is produced, used and freed."""
+    homes = set()
+    for owner in owners:
+        if type(owner) is driver.DeviceMemory:
+            homes.add(owner.stream)
+        elif type(owner) is dlpack.Lease and isinstance(owner.postpone, HandBack):
+            homes.add(owner.postpone.stream)
+        else:
+            homes.add(current_stream(device, [owner]))
+    return homes
 
 
 class ArrayUse(NamedTuple):
@@ -27,23 +57,25 @@ class ArrayUse(NamedTuple):
 
 
 class Fork:
-    """A context for queueing work on `arrays`, which are `Strided`s or torch tensors.
+    """A context for queueing work on `arrays`, which are `Strided`s or a library's own.
 
     `current` is the call's stream, and `launches` has the stream of each of its launches.
     """
 
     def __init__(
-        self, gpu: driver.Gpu, arrays: Sequence[Any], current: int, launches: Sequence[int] = ()
+        self, gpu: driver.Gpu, arrays: Sequence[object], current: int, launches: Sequence[int] = ()
     ) -> None:
-        self._gpu, self._arrays, self._launches = gpu, arrays, launches
+        self._gpu = gpu
+        self._arrays = arrays
+        self._launches = launches
         self._owners = [x.owner if isinstance(x, Strided) else x for x in arrays]
-        self._device = cuda_device(gpu.index)
+        self._device = Device("cuda", gpu.index)
         # Work is recorded if the current stream is being captured, or else if a chosen one is.
         captured = next(filter(gpu.is_capturing, dict.fromkeys((current, *launches))), None)
         self._is_captured = captured is not None
         self._origin = current if captured is None else captured
         self._branches = set(launches) - {self._origin}
-        homes = streams.home_streams(self._device, self._owners) - {self._origin}
+        homes = _home_streams(self._device, self._owners) - {self._origin}
         # A graph can neither wait for work outside it, nor be waited for while it is recorded.
         self._homes = [home for home in homes if gpu.is_capturing(home) == self._is_captured]
 
@@ -70,17 +102,20 @@ class Fork:
                 "Launch all its kernels on the capturing stream, or make that the current one.",
             )
         owners = self._owners
-        if self._origin == streams.common_stream(self._device):  # torch has a pool for each graph.
-            owners = [x for x in owners if not dlpack.belongs_to(streams.source_of(x), "torch")]
-        if kept := [x.block if type(x) is driver.DeviceMemory else x for x in owners]:
+        if self._origin == common_stream(self._device):
+            owners = [x for x in owners if not adapter_of(source_of(x)).has_graph_pools]
+        kept = [x.block if type(x) is driver.DeviceMemory else x for x in owners]
+        if kept:
             with self._gpu.current():
                 self._gpu.graphs.keep(self._origin, kept)
 
     def synchronize_for(self, *written: object) -> None:
         """Wait for the kernels if they write an argument whose library has no known stream."""
-        if not self._is_captured and not all(map(streams.has_known_stream, written)):
+        if not self._is_captured and not all(map(_has_known_stream, written)):
             with self._gpu.beside_captures():
-                call("cuStreamSynchronize", self._origin, purpose="finish this call's kernels")
+                driver.call(
+                    "cuStreamSynchronize", self._origin, purpose="finish this call's kernels"
+                )
 
     def wait_for_hazards(self, accesses: Sequence[ArrayUse]) -> None:
         """Make the last of these launches wait for the earlier ones that it would race with."""
@@ -97,12 +132,49 @@ class Fork:
         for other in hazards:
             self._gpu.order_streams(other, stream)
 
-    def _overlap(self, *groups: frozenset[int]) -> bool:
+    def _overlap(self, first: frozenset[int], second: frozenset[int]) -> bool:
         """Compare addresses, since one array can be passed as several arguments."""
-        ranges = [[_byte_range(described(self._arrays[x])) for x in slots] for slots in groups]
-        pairs = itertools.product(*ranges)
+        pairs = itertools.product(map(self._addresses, first), map(self._addresses, second))
         return any(max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs)
 
+    def _addresses(self, slot: int) -> range:
+        array = self._arrays[slot]
+        return byte_range(array if isinstance(array, Strided) else dlpack.describe(array))
 
-def _byte_range(array: Strided) -> range:
-    return range(*(array.pointer + offset * array.dtype.bytes for offset in array.span()))
+
+def _has_known_stream(array: object) -> bool:
+    return isinstance(array, Tensor) or adapter_of(array).has_streams
+
+
+def byte_range(array: Strided) -> range:
+    """Return the addresses from an array's lowest byte to its highest."""
+    lowest, end = map(array.dtype.bytes_of, array.span())
+    return range(array.pointer + lowest, array.pointer + end)
+
+
+class _Loan:
+    """Memory that a DLPack consumer uses on another stream than the memory's home."""
+
+    def __init__(self, kept: list[object], hand_back: HandBack) -> None:
+        weakref.finalize(self, hand_back, kept.clear).atexit = False
+
+
+def hand_over(array: Strided, consumer_stream: int) -> _Loan | None:
+    """Make a DLPack consumer's stream wait for the kernels that we may have launched."""
+    device = array.device
+    gpu = driver.gpu(device.index)
+    (home,) = _home_streams(device, [array.owner])
+    producers = {current_stream(device, [array.owner])}
+    if not gpu.is_capturing(home):
+        producers.add(home)
+    for producer in producers:
+        # A graph cannot wait for work outside it; the attempt would end the capture.
+        if gpu.is_capturing(producer) or not gpu.is_capturing(consumer_stream):
+            gpu.order_streams(producer, consumer_stream)
+    # A library with streams drops an import while its kernels still use it. Others wait first.
+    libraries = [x for x in interop.WITH_OWN_STREAM if x.module in sys.modules]
+    known = [common_stream(device), *(x.current_stream(device) for x in libraries)]
+    if consumer_stream not in {x or DEFAULT_STREAM for x in known} - {home or DEFAULT_STREAM}:
+        return None
+    kept = [array, *(x.stream_owner(device) for x in libraries)]
+    return _Loan(kept, HandBack(device, consumer_stream))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from cute_py.dsl import active, chosen_arch
 from cute_py.emit import nvrtc
@@ -11,14 +10,13 @@ from cute_py.errors import LaunchError
 from cute_py.hardware import DEFAULT_ARCH, OLDEST, Target
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
-from cute_py.runtime.driver.api import SIMULATE
 from cute_py.sim import SM_COUNT
 from cute_py.tensor import Device
 
 _USUAL_SM_COUNT = 132  # an H100's, for declared tensors
 
 
-def target_of(tensor: Any) -> Target:
+def target_of(tensor: object) -> Target:
     """Return what a call on `tensor` is traced for, minding `with cute.target(...)`.
 
     >>> import numpy as np, cute_py as cute
@@ -32,16 +30,18 @@ def target_of(tensor: Any) -> Target:
 
 def target_on(device: Device | None) -> Target:
     """Return what a call on `device` is traced for."""
-    gpu = gpu_of(device)
-    arch = chosen_arch.get() or (arch_of(gpu) if gpu else DEFAULT_ARCH)
-    return Target(arch, gpu.sm_count if gpu else SM_COUNT if device else _USUAL_SM_COUNT)
+    if gpu := gpu_of(device):
+        return Target(chosen_arch.get() or arch_of(gpu), gpu.sm_count)
+    return Target(chosen_arch.get() or DEFAULT_ARCH, SM_COUNT if device else _USUAL_SM_COUNT)
 
 
 @functools.cache  # Dispatchers ask on every call.
 def arch_of(gpu: driver.Gpu) -> str:
     """Return the architecture that kernels are compiled for, to run on `gpu`."""
     if not OLDEST.met_by(gpu.arch):
-        raise LaunchError(f"kernels need {OLDEST}, but the {gpu.name} is an {gpu.arch}", SIMULATE)
+        raise LaunchError(
+            f"kernels need {OLDEST}, but the {gpu.name} is an {gpu.arch}", driver.SIMULATE
+        )
     return nvrtc.nearest_architecture(gpu.arch)
 
 

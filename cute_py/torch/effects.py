@@ -1,119 +1,76 @@
-"""What a call of a jit function would write and return, found by tracing on declared tensors."""
+"""The fake implementation of an operator: a jit function traced on tensors without elements."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 import cute_py as cute
-from cute_py.runtime import (
-    ALIGNMENT,
-    Allocation,
-    FunctionGuard,
-    HostTrace,
-    JitFunction,
-    Launch,
-    ScalarKey,
-    Writer,
-    defer,
-    driver,
-    target_on,
-    torch_dtype,
-)
+from cute_py.hardware import VECTOR_BYTES
+from cute_py.runtime import AbstractCall, JitFunction
 from cute_py.tensor import CPU, Device
-from cute_py.unpatched import real_builtins
+from cute_py.tensor.interop.torch import private, torch_dtype
 
 
-class Effects:
-    """One traced call on torch tensors, which may be fake and have symbolic extents."""
-
-    def __init__(self, function: JitFunction[..., Any], values: Sequence[Any]) -> None:
-        self._values = values
-        self._like = next(x for x in values if isinstance(x, torch.Tensor))
-        call = defer(function, *map(_declared, values))
-        self.bound = call.arguments.bound
-        self._arguments, target = call.arguments, target_on(_device(self._like.device))
-        self._trace = trace = HostTrace(call.arguments, target.arch, cute.int64, target.sm_count)
-        with real_builtins(), trace.activated():
-            result = call.arguments.bound.call(call.function, trace.values)
-        launches = [step for step in trace.steps if isinstance(step, Launch)]
-        slots, names = {x for step in launches for x in step.written_slots}, call.arguments.names
-        self.written = {name for slot, name in enumerate(names) if slot in slots}
-        """The names of the arguments that a kernel may write."""
-        self.is_tuple = isinstance(result, tuple)
-        parts = result if self.is_tuple else () if result is None else (result,)
-        steps = [step for step in trace.steps if isinstance(step, Allocation)]
-        unused = dict(zip(map(id, trace.base_tensors[len(names) :]), steps, strict=True))
-        if len(unused.keys() & map(id, parts)) != len(parts):
-            raise cute.TraceError(
-                f"an operator cannot return {result}",
-                "Return nothing, or arrays from cute.empty, each once: no argument or view.",
-            )
-        self.results = [unused[id(part)] for part in parts]
-
-    def empty_results(self) -> list[torch.Tensor]:
-        """Return the results without their elements.
-
-        The trace's host code is run on torch's symbols, so its tests become torch's guards.
-        """
-        code = Writer()
-        code.unpack(self._trace.inputs, "numbers")
-        code.unpack(self._trace.addresses, "pointers")
-        for condition in self._trace.conditions:
-            (_on_constants(condition) if isinstance(condition, FunctionGuard) else condition).write(
-                code
-            )
-        pairs = [f"(({code.listed(x.shape)}), ({code.listed(x.strides)}))" for x in self.results]
-        code.lines.append(f"return [{', '.join(pairs)}]")
-        layouts = code.function("numbers", "pointers")(self._numbers(), self._arguments.pointers)
-        return [
-            self._like.new_empty_strided(*layout, dtype=torch_dtype(result.dtype))
-            for layout, result in zip(layouts, self.results, strict=True)
-        ]
-
-    def _numbers(self) -> list[Any]:
-        symbols: list[Any] = []
-        for value, key in zip(self._values, self._arguments.keys, strict=False):
-            if isinstance(value, torch.Tensor):
-                symbols += [*value.shape, *value.stride()]
-                for extent, stride in zip(value.shape, value.stride(), strict=True):
-                    # The trace knows these of its signature, so torch must guard them.
-                    bool((extent if stride == 1 else stride) * value.itemsize % ALIGNMENT == 0)
-            elif isinstance(key, ScalarKey):
-                symbols.append(value)
-        plain = self._arguments.numbers  # with defaults, and other strides for modes of size 1
-        pairs = zip(symbols, plain, strict=False)
-        return [x if _example(x) == number else number for x, number in pairs] + plain[
-            len(symbols) :
-        ]
+def abstract_call(function: JitFunction[..., object], values: Sequence[object]) -> AbstractCall:
+    """Trace a call on torch tensors, which may be fake and have symbolic extents."""
+    device = _first_tensor(values).device
+    devices = {"cpu": CPU, "cuda": Device("cuda", device.index or 0)}
+    return AbstractCall(function, list(map(_declared, values)), devices.get(device.type))
 
 
-def _on_constants(decision: FunctionGuard) -> FunctionGuard:
-    def holds(*numbers: Any) -> bool:
-        return decision.holds(*[int(x) if isinstance(x, torch.SymInt) else x for x in numbers])
-
-    return FunctionGuard(holds, decision.exprs)
-
-
-def _example(value: Any) -> Any:
-    """Return the number that a symbol now stands for, without tying it to that."""
-    if not isinstance(value, torch.SymInt):
-        return value
-    if value.node.hint is None:
-        raise cute.TraceError(f"the size {value} depends on data, so no call can be traced for it")
-    return int(value.node.hint)
+def empty_results(call: AbstractCall, values: Sequence[object]) -> list[torch.Tensor]:
+    """Return the results of `abstract_call` on these values, without their elements."""
+    layouts = call.result_layouts(_symbols(call, values), _guarded_value)
+    return [
+        _first_tensor(values).new_empty_strided(*layout, dtype=torch_dtype(dtype))
+        for layout, dtype in zip(layouts, call.result_dtypes, strict=True)
+    ]
 
 
-def _declared(value: Any) -> Any:
+def _first_tensor(values: Sequence[object]) -> torch.Tensor:
+    return next(x for x in values if isinstance(x, torch.Tensor))
+
+
+def _symbols(call: AbstractCall, values: Sequence[object]) -> list[object]:
+    """Return the call's scalar arguments, as torch's symbols where it has them."""
+    symbols = []
+    for value, is_scalar in zip(values, call.is_scalar, strict=False):
+        if isinstance(value, torch.Tensor):
+            symbols += [*value.shape, *value.stride()]
+            _guard_alignment(value)
+        elif is_scalar:
+            symbols.append(value)
+    scalars = list(call.scalars)  # with defaults, and other strides for modes of size 1
+    for position, symbol in enumerate(symbols):
+        if _hint(symbol) == scalars[position]:
+            scalars[position] = symbol
+    return scalars
+
+
+def _guard_alignment(tensor: torch.Tensor) -> None:
+    """Make torch guard what the trace knows from its signature. `bool` of a symbol does that."""
+    for extent, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        bool((extent if stride == 1 else stride) * tensor.itemsize % VECTOR_BYTES == 0)
+
+
+def _guarded_value(value: object) -> object:
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def _hint(size: torch.SymInt) -> int:
+    """Return the number that a symbol now stands for, without a guard. Other values pass."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if (hint := private.size_hint(size)) is None:
+        raise cute.TraceError(f"the size {size} depends on data, so no call can be traced for it")
+    return int(hint)
+
+
+def _declared(value: object) -> object:
     if not isinstance(value, torch.Tensor):
-        return _example(value)
-    shape, strides = tuple(map(_example, value.shape)), tuple(map(_example, value.stride()))
-    return cute.Tensor(shape, value.dtype, cute.Layout(shape, strides), dynamic=True)
-
-
-def _device(device: torch.device) -> Device | None:
-    if device.type == "cuda" and driver.gpu_count():
-        return Device("cuda", device.index or 0)
-    return CPU if device.type == "cpu" else None
+        return _hint(value)
+    shape = tuple(map(_hint, value.shape))
+    layout = cute.Layout(shape, tuple(map(_hint, value.stride())))
+    return cute.Tensor(shape, value.dtype, layout, dynamic=True)

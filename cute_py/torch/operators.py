@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 import cute_py as cute
-from cute_py.runtime import (
-    Arguments,
-    DeferredCall,
-    DispatchCache,
-    JitFunction,
-    Plan,
-    defer,
-    flows_of,
-)
-from cute_py.torch.blame import blames_caller
-from cute_py.torch.definition import define
-from cute_py.torch.effects import Effects
+from cute_py.runtime import JitFunction, with_write_check
+from cute_py.tensor.interop.torch import private
+from cute_py.torch.definition import as_tuple, blames_caller, define
+from cute_py.torch.effects import abstract_call, empty_results
 
 _SCHEMA_TYPES = {
     bool: "bool",
@@ -33,8 +25,8 @@ _SCHEMA_TYPES = {
 
 
 def operator(
-    name: str, function: Any, /, *examples: Any, backward: Callable[..., Any] | None = None
-) -> Any:
+    name: str, function: object, /, *examples: object, backward: Callable[..., object] | None = None
+) -> torch.library.CustomOpDef:
     """Register a jit function or `Gemm` as an operator like "mine::scale", and return it.
 
     It takes arguments of the kinds in `examples`, where tensors may be on the "meta" device, and
@@ -53,11 +45,14 @@ def operator(
     >>> x.grad
     tensor([6.])
     """
-    function = function.__call__ if isinstance(function, cute.Gemm) else function
-    _check(name, function, examples)
-    first = Effects(function, examples)
-    names = first.bound.names[: len(examples)]
-    written, count, is_tuple = first.written, len(first.results), first.is_tuple
+    jitted = function.__call__ if isinstance(function, cute.Gemm) else function
+    if not isinstance(jitted, JitFunction):
+        raise cute.TraceError(f"an operator is made from a @cute.jit function, not {function!r}")
+    _check(name, examples)
+    first = abstract_call(jitted, examples)
+    names = first.names[: len(examples)]
+    written = first.written
+    count = len(first.result_dtypes)
     if not written and not count:
         raise cute.TraceError(f"{name} would neither write nor return anything")
     if written and backward:
@@ -65,12 +60,13 @@ def operator(
             f"{name} writes `{min(written)}`, so torch allows it no gradient",
             "Return a new array from cute.empty instead.",
         )
-    is_tuple &= count > 1  # A schema has no tuple of one.
 
-    def as_result(tensors: Sequence[Any]) -> Any:
+    def as_result(tensors: Sequence[torch.Tensor]) -> object:
         if len(tensors) != count:
             raise cute.LaunchError(f"{name} returns {len(tensors)} tensors here, not {count}")
-        return tuple(tensors) if is_tuple else tensors[0] if count else None
+        if count > 1:  # A schema has no tuple of one.
+            return tuple(tensors)
+        return tensors[0] if count else None
 
     def check_writes(found: Collection[str]) -> None:
         if undeclared := set(found) - written:
@@ -79,68 +75,47 @@ def operator(
                 "Give examples for which it writes all that it ever does.",
             )
 
-    checked = _WriteChecked(function, check_writes)
+    checked = with_write_check(jitted, check_writes)
 
-    def real(*arguments: Any) -> Any:
-        result = checked(*arguments)
-        return as_result(result if isinstance(result, tuple) else [result] * (result is not None))
+    def real(*arguments: object) -> object:
+        return as_result(as_tuple(checked(*arguments)))
 
-    def fake(*arguments: Any) -> Any:
-        effects = Effects(function, arguments)
-        check_writes(effects.written)
-        return as_result(effects.empty_results())
+    def fake(*arguments: object) -> object:
+        call = abstract_call(jitted, arguments)
+        check_writes(call.written)
+        return as_result(empty_results(call, arguments))
 
     spelled = _schema_names(names)
-    listed = [
-        f"{_schema_type(value, is_static, index if key in written else None)} {spelled[key]}"
-        for index, (key, value, is_static) in enumerate(
-            zip(names, examples, first.bound.static, strict=False)
+    listed = []
+    for index, key in enumerate(names):
+        alias = index if key in written else None
+        listed.append(
+            f"{_schema_type(examples[index], first.is_static[index], alias)} {spelled[key]}"
         )
-    ]
     schema = f"({', '.join(listed)}) -> ({', '.join(['Tensor'] * count)})"
     made = define(name, schema, real, fake, [spelled[key] for key in written])
     if renamed := {key: new for key, new in spelled.items() if new != key}:
-        made.__class__, made.renamed = _Renamed, renamed
+        made.__class__ = _Renamed
+        made.renamed = renamed
+        made.overload = private.overload_of(made)
     if backward is not None:
         made.register_autograd(_with_saved(backward, name, names), setup_context=_save)
     return made
-
-
-class _WriteChecked(JitFunction[..., Any]):
-    """A jit function that gives `check` the names of what each new trace writes, before it runs."""
-
-    def __init__(
-        self, function: JitFunction[..., Any], check: Callable[[Collection[str]], None]
-    ) -> None:
-        super().__init__(function._traceable.function)
-        self._inner, self._check = function, check
-        self._parameters = function._parameters  # A tuned function has fewer than it declares.
-        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
-
-    def _defer(self, /, *args: Any, **kwargs: Any) -> DeferredCall:
-        return defer(self._inner, *args, **kwargs)
-
-    def _plan(self, host_function: Callable[..., Any], arguments: Arguments) -> Plan:
-        plan = super()._plan(host_function, arguments)
-        written = flows_of(plan.launches)
-        self._check([name for slot, name in enumerate(arguments.names) if slot in written])
-        return plan
 
 
 class _Renamed(torch.library.CustomOpDef):  # type: ignore[misc]
     """An operator that takes keywords by the function's names, some of which its schema lacks."""
 
     renamed: dict[str, str]
+    overload: Callable[..., object]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._opoverload(*args, **{self.renamed.get(k, k): x for k, x in kwargs.items()})
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self.overload(*args, **{self.renamed.get(k, k): x for k, x in kwargs.items()})
 
 
-def _check(name: Any, function: Any, examples: Sequence[Any]) -> None:
+def _check(name: object, examples: Sequence[object]) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"(?a)[^\W\d]\w*::[^\W\d]\w*", name):
         raise cute.TraceError(f'an operator has a name like "mine::scale", not {name!r}')
-    if not isinstance(function, JitFunction):
-        raise cute.TraceError(f"an operator is made from a @cute.jit function, not {function!r}")
     for value in examples:
         if not isinstance(value, torch.Tensor) and type(value) not in _SCHEMA_TYPES:
             raise cute.TraceError(
@@ -155,7 +130,7 @@ def _check(name: Any, function: Any, examples: Sequence[Any]) -> None:
         )
 
 
-def _schema_type(example: Any, is_static: bool, alias: int | None) -> str:
+def _schema_type(example: object, is_static: bool, alias: int | None) -> str:
     if isinstance(example, torch.Tensor):
         return "Tensor" if alias is None else f"Tensor(a{alias}!)"
     return "int" if is_static and type(example) is int else _SCHEMA_TYPES[type(example)]
@@ -174,26 +149,23 @@ def _schema_names(names: Sequence[str]) -> dict[str, str]:
 
 def _is_schema_name(name: str) -> bool:
     # `torch.compile` has uses of its own for `self` and for names like `_all_bases`.
-    if not name.isascii() or name.startswith("_") or name in ("self", "self_"):
-        return False
-    try:
-        torch._C.parse_schema(f"f(Tensor {name}) -> ()")
-    except RuntimeError:  # a keyword of TorchScript
-        return False
-    return True
+    is_reserved = name.startswith("_") or name in ("self", "self_")
+    return name.isascii() and not is_reserved and private.is_schema_word(name)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    values = [*inputs, *(output if isinstance(output, tuple) else [output])]
+def _save(ctx: FunctionCtx, inputs: Sequence[object], output: object) -> None:
+    values = [*inputs, *as_tuple(output)]
     ctx.others = {i: x for i, x in enumerate(values) if not isinstance(x, torch.Tensor)}
     ctx.save_for_backward(*[None if i in ctx.others else x for i, x in enumerate(values)])
 
 
-def _with_saved(backward: Callable[..., Any], name: str, names: Sequence[str]) -> Any:
+def _with_saved(
+    backward: Callable[..., object], name: str, names: Sequence[str]
+) -> Callable[..., object]:
     arity = len(names)
 
     @blames_caller
-    def differentiate(ctx: Any, *gradients: Any) -> Any:
+    def differentiate(ctx: FunctionCtx, *gradients: torch.Tensor) -> object:
         values = [ctx.others.get(i, x) for i, x in enumerate(ctx.saved_tensors)]
         if len(gradients) == 1:
             found = backward(gradients[0], values[arity], *values[:arity])

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 import cute_py as cute
-from cute_py.torch.arguments import require_tensors
-from cute_py.torch.definition import define
+from cute_py.torch.definition import define, require_tensors
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Like `torch.matmul`, by `cute.matmul`. See `linear` for an example."""
     return _matmul(_autocast(a), _autocast(b))
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Like `torch.nn.functional.linear`, with the bias added in the same kernel.
 
     >>> x, weight = torch.tensor([[1.0, 2.0]]), torch.ones(1, 2)
@@ -30,25 +30,29 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 def fused_matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | float | None,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | float | None,
     dtype: torch.dtype,
     tf32: bool,
-) -> torch.Tensor:
+) -> Tensor:
     """Do `cute.matmul` with these arguments, by `matmul` or `linear` if one has them all."""
     if dtype is a.dtype and not tf32:  # DTensor has rules for these two.
         if bias is None:
             return _matmul(a, b)
-        is_row = isinstance(bias, torch.Tensor) and b.ndim == 2 and bias.shape == b.shape[1:]
-        if is_row and a.ndim <= 2 and bias.dtype is dtype:  # type: ignore[union-attr]
+        is_matrix = a.ndim <= 2 and b.ndim == 2
+        if (
+            is_matrix
+            and isinstance(bias, Tensor)
+            and (bias.shape, bias.dtype) == (b.shape[1:], dtype)
+        ):
             return _linear(a, b.mT, bias)
-    if bias is not None and not isinstance(bias, torch.Tensor):
+    if bias is not None and not isinstance(bias, Tensor):
         bias = a.new_full((), bias, dtype=torch.promote_types(a.dtype, torch.float32))
     return _fused(a, b, bias, dtype, tf32)
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def _autocast(tensor: Tensor) -> Tensor:
     """Return an operand in the type that torch's own products would now take it in."""
     require_tensors(tensor)
     kind = tensor.device.type
@@ -57,7 +61,9 @@ def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _empty_product(a: Any, b: Any, bias: Any = None, dtype: torch.dtype | None = None) -> Any:
+def _empty_product(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
     """Check the operands, whose extents may be symbols, and allocate the result."""
     operands = [a, b] if bias is None else [a, b, bias]
     if a.dtype not in DTYPES or any((x.dtype, x.device) != (a.dtype, a.device) for x in operands):
@@ -77,7 +83,7 @@ def _empty_product(a: Any, b: Any, bias: Any = None, dtype: torch.dtype | None =
     return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=dtype)
 
 
-def _product(a: Any, b: Any, bias: Any = None) -> Any:
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     out = _empty_product(a, b, bias)
     if a.ndim > 2 and b.ndim == 2 and a.is_contiguous():  # One tall product fills its tiles.
         cute.matmul(a.flatten(0, -2), b, out.flatten(0, -2), bias=bias)
@@ -85,7 +91,7 @@ def _product(a: Any, b: Any, bias: Any = None) -> Any:
     return cute.matmul(a, b, out, bias=bias)
 
 
-def _transposed(x: Any, weight: Any, bias: Any) -> Any:
+def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         found = tuple(weight.shape), None if bias is None else tuple(bias.shape)
         raise cute.LaunchError(
@@ -99,11 +105,13 @@ def _transposed(x: Any, weight: Any, bias: Any) -> Any:
     return weight.mT
 
 
-def _empty_fused(a: Any, b: Any, bias: Any, dtype: torch.dtype, tf32: bool) -> Any:
+def _empty_fused(
+    a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool
+) -> Tensor:
     return _empty_product(a, b, dtype=dtype)
 
 
-def _run_fused(a: Any, b: Any, bias: Any, dtype: torch.dtype, tf32: bool) -> Any:
+def _run_fused(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool) -> Tensor:
     out = _empty_product(a, b, dtype=dtype)
     return cute.matmul(a, b, out, bias=bias, out_dtype=dtype, tf32=tf32)
 
@@ -123,7 +131,7 @@ _fused = define(
 )
 
 
-def _save_operands(ctx: Any, inputs: Any, output: Any) -> None:
+def _save_operands(ctx: FunctionCtx, inputs: Sequence[Tensor], output: Tensor) -> None:
     # Each is only needed for the other's gradient.
     a, b = inputs[:2]
     ctx.shapes = a.shape, b.shape
@@ -131,26 +139,28 @@ def _save_operands(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _matmul_backward(
-    ctx: Any, gradient: Any, multiply: Callable[[Any, Any], Any] = _matmul
-) -> tuple[Any, Any]:
-    (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+    ctx: FunctionCtx, gradient: Tensor, multiply: Callable[[Tensor, Tensor], Tensor] = _matmul
+) -> tuple[Tensor | None, ...]:
+    a, b = ctx.saved_tensors
+    a_shape, b_shape = ctx.shapes
     if len(b_shape) == 1:
         gradient = gradient.unsqueeze(-1)
     if len(a_shape) == 1:
         gradient = gradient.unsqueeze(-2)
-    for_a = for_b = None
+    grad_a = grad_b = None
     if ctx.needs_input_grad[0]:
-        for_a = multiply(gradient, b.mT if b.ndim > 1 else b.unsqueeze(0)).sum_to_size(a_shape)
+        grad_a = multiply(gradient, b.mT if b.ndim > 1 else b.unsqueeze(0)).sum_to_size(a_shape)
     if ctx.needs_input_grad[1]:
         if len(b_shape) > 2:
-            for_b = multiply(torch.atleast_2d(a).mT, gradient).sum_to_size(b_shape)
+            grad_b = multiply(torch.atleast_2d(a).mT, gradient).sum_to_size(b_shape)
         else:  # The product itself sums over the batch, in its wider accumulator.
-            for_b = multiply(_rows(a).mT, _rows(gradient)).reshape(b_shape)
-    return for_a, for_b
+            grad_b = multiply(_rows(a).mT, _rows(gradient)).reshape(b_shape)
+    return grad_a, grad_b
 
 
-def _linear_backward(ctx: Any, gradient: Any) -> tuple[Any, Any, Any]:
-    (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+def _linear_backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    needed = ctx.needs_input_grad
     return (
         _matmul(gradient, weight) if needed[0] else None,
         _matmul(_rows(gradient).mT, _rows(x)) if needed[1] else None,
@@ -158,25 +168,26 @@ def _linear_backward(ctx: Any, gradient: Any) -> tuple[Any, Any, Any]:
     )
 
 
-def _save_fused(ctx: Any, inputs: Any, output: Any) -> None:
+def _save_fused(ctx: FunctionCtx, inputs: Sequence[Tensor], output: Tensor) -> None:
     a, _, bias, _, ctx.tf32 = inputs
-    ctx.dtype, ctx.bias = a.dtype, None if bias is None else (bias.shape, bias.dtype)
+    ctx.dtype = a.dtype
+    ctx.bias = None if bias is None else (bias.shape, bias.dtype)
     _save_operands(ctx, inputs, output)
 
 
-def _fused_backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    def multiply(a: Any, b: Any) -> Any:
+def _fused_backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
         return fused_matmul(a, b, None, ctx.dtype, ctx.tf32)
 
-    for_bias = None
+    grad_bias = None
     if ctx.needs_input_grad[2]:
         shape, dtype = ctx.bias
         wide = torch.float64 if torch.float64 in (dtype, gradient.dtype) else torch.float32
-        for_bias = gradient.to(wide).sum_to_size(shape).to(dtype)
-    return *_matmul_backward(ctx, gradient.to(ctx.dtype), multiply), for_bias, None, None
+        grad_bias = gradient.to(wide).sum_to_size(shape).to(dtype)
+    return *_matmul_backward(ctx, gradient.to(ctx.dtype), multiply), grad_bias, None, None
 
 
-def _rows(tensor: Any) -> Any:
+def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.unsqueeze(0)
 
 

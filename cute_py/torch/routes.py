@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 import cute_py as cute
-from cute_py.runtime import torch_dtype
-from cute_py.tensor import as_dtype
-from cute_py.tensor.dlpack import set_origin
+from cute_py.tensor import DTypeLike
+from cute_py.tensor.interop.torch import set_origin, torch_dtype
 from cute_py.torch import products, rows
-from cute_py.torch.arguments import is_number
+from cute_py.torch.definition import is_number
 
 
-def call_operator(ready_kernel: Any, arguments: dict[str, Any]) -> torch.Tensor | None:
+def call_operator(
+    ready_kernel: Callable[..., object], arguments: dict[str, object]
+) -> Tensor | None:
     """Return the result of a ready kernel's operator, or None if that cannot take `arguments`."""
     route = _ROUTES.get(ready_kernel)
     result = route(**arguments) if route else None
@@ -24,42 +25,51 @@ def call_operator(ready_kernel: Any, arguments: dict[str, Any]) -> torch.Tensor 
     return result
 
 
-def _matmul(a: Any, b: Any, bias: Any, out_dtype: Any, tf32: Any, **others: Any) -> Any:
+def _matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out_dtype: DTypeLike | None,
+    tf32: bool,
+    **others: object,
+) -> Tensor | None:
     if not _are_tensors(a, b) or a.dtype not in products.DTYPES or _given(*others.values()):
         return None
     if isinstance(out_dtype, type | str) and out_dtype in (float, int, "float", "int"):
         return None  # The ready kernel refuses these.
-    dtype = a.dtype if out_dtype is None else torch_dtype(as_dtype(out_dtype))
+    dtype = a.dtype if out_dtype is None else torch_dtype(cute.as_dtype(out_dtype))
     if not dtype.is_floating_point or not (bias is None or _are_tensors(bias) or is_number(bias)):
         return None
     return products.fused_matmul(a, b, bias, dtype, bool(tf32) and a.dtype is torch.float32)
 
 
-def _softmax(x: Any, dim: Any, **others: Any) -> Any:
+def _softmax(x: Tensor, dim: int, **others: object) -> Tensor | None:
     return rows.softmax(x, dim) if _are_tensors(x) and not _given(*others.values()) else None
 
 
-def _layer_norm(x: Any, weight: Any, bias: Any, eps: Any, **others: Any) -> Any:
+def _layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **others: object
+) -> Tensor | None:
     if _given(*others.values()) or not _are_tensors(x, *_given(weight, bias)):
         return None
     return rows.layer_norm(x, weight, bias, eps)
 
 
-def _rms_norm(x: Any, weight: Any, eps: Any, **others: Any) -> Any:
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, **others: object) -> Tensor | None:
     if _given(*others.values()) or not _are_tensors(x, *_given(weight)):
         return None
     return rows.rms_norm(x, weight, eps)
 
 
-def _given(*values: Any) -> list[Any]:
+def _given(*values: object) -> list[object]:
     return [value for value in values if value is not None]
 
 
-def _are_tensors(*values: Any) -> bool:
-    return all(isinstance(value, torch.Tensor) for value in values)
+def _are_tensors(*values: object) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
 
 
-_ROUTES: dict[object, Callable[..., Any]] = {
+_ROUTES: dict[object, Callable[..., Tensor | None]] = {
     cute.matmul: _matmul,
     cute.ops.softmax: _softmax,
     cute.ops.layer_norm: _layer_norm,

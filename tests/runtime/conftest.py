@@ -43,7 +43,7 @@ def jax(request):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """A list with an entry for each time that a host function is traced."""
+    """A list with an entry for each trace of a host function. Only tests/state still uses it."""
     made = []
     monkeypatch.setattr(functions, "Plan", lambda *args: made.append(None) or Plan(*args))
     return made

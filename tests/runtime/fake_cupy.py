@@ -23,7 +23,7 @@ class CupyArray:
         self.strides = strides or self.host.strides
 
     def __getitem__(self, part):
-        data = SimpleNamespace(ptr=self.data.ptr + part.start, memory=self.data.memory)
+        data = SimpleNamespace(ptr=self.data.ptr + part.start, memory=self)
         return SimpleNamespace(data=data)
 
 

@@ -1,5 +1,6 @@
 """What an annotation asks of an argument."""
 
+import importlib.util
 import typing
 from typing import Annotated, Optional
 
@@ -61,6 +62,60 @@ def test_a_local_alias_in_a_postponed_annotation():
     out = np.zeros(1)
     fill.launch(out, 4, grid=1, block=1)
     assert out[0] == 4
+
+
+POSTPONED = """
+from __future__ import annotations
+from typing import TYPE_CHECKING
+import cute_py as cute
+
+if TYPE_CHECKING:
+    from cute_py import Constexpr, Constexpr as Hidden, Int, Tensor
+Early = cute.Constexpr
+
+def make():
+    Local = cute.Constexpr[int]
+
+    @cute.jit
+    def is_static(x: Tensor, n: {annotation}, tuned: Local = 0):
+        return not isinstance(n, cute.Arithmetic)
+
+    return is_static
+
+plain = make()
+tuned = cute.autotune([dict(tuned=1)])(plain)
+Late = cute.Constexpr
+"""
+
+
+@pytest.fixture(params=["plain", "tuned"])
+def postponed(request, tmp_path):
+    def define(annotation):
+        (tmp_path / "program.py").write_text(POSTPONED.format(annotation=annotation))
+        spec = importlib.util.spec_from_file_location("program", tmp_path / "program.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return getattr(module, request.param)
+
+    return define
+
+
+@pytest.mark.parametrize("annotation", ["Early", "Local", "Late", "Late | None", "Constexpr[int]"])
+def test_an_alias_under_postponed_annotations_is_static(postponed, annotation):
+    assert postponed(annotation)(np.zeros(1), 3)
+
+
+@pytest.mark.parametrize("annotation", ["Int", "Tensor | float"])
+def test_a_postponed_type_of_number_is_not_static(postponed, annotation):
+    assert not postponed(annotation)(np.zeros(1), 3)
+
+
+@pytest.mark.parametrize("annotation", ["Hidden", "Hidden[int] | None", "settings.Static"])
+def test_a_number_is_refused_if_its_annotation_is_only_for_type_checkers(postponed, annotation):
+    function = postponed(annotation)
+    assert function(np.zeros(1), None)
+    for call in (lambda x: function(x, 3), lambda x: function(x, n=3)):
+        with pytest.raises(cute.LaunchError, match=r"(?s)`n` of is_static.*TYPE_CHECKING"):
+            call(np.zeros(1))
 
 
 @on_each_device

@@ -74,8 +74,16 @@ def threads_of(gpu, function, *arguments):
     return [launch.block[0] for launch in gpu.launches]
 
 
-def test_the_fastest_is_called_once_and_the_table_says_why(gpu, traces):
-    tuned, x, total = cute.autotune(CONFIGS)(add), ones(), ones()
+def test_the_fastest_is_called_once_and_the_table_says_why(gpu):
+    traces = []
+
+    @cute.autotune(CONFIGS)
+    @cute.jit
+    def tuned(x, total, threads: cute.Constexpr):
+        traces.append(None)
+        add(x, total, threads)
+
+    x, total = ones(), ones()
     assert threads_of(gpu, tuned, x, total)[-1] == 64
     assert cute.to_host(total).numpy()[0] == 2
     assert {before for before, _ in gpu.seen} == {1}  # Each trial starts from the caller's data.

@@ -23,8 +23,8 @@ def on_gpu(count=256):
 
 @pytest.mark.parametrize("seconds", [5e-6, 2e-3])
 def test_times_are_per_call_and_only_short_calls_are_replayed(clocked, seconds):
-    rivals = {"slow": taking(clocked, 2 * seconds), "quick": taking(clocked, seconds)}
-    times = cute.bench(rivals, on_gpu(), **QUICK)
+    candidates = {"slow": taking(clocked, 2 * seconds), "quick": taking(clocked, seconds)}
+    times = cute.bench(candidates, on_gpu(), **QUICK)
     assert dict(times) == pytest.approx({"slow": 2 * seconds, "quick": seconds})
     assert times.control == pytest.approx(1)
     assert bool(clocked.arguments_of("cuGraphLaunch")) == (seconds < 1e-4)
@@ -33,18 +33,18 @@ def test_times_are_per_call_and_only_short_calls_are_replayed(clocked, seconds):
     assert rows[3][:2] == ["slow", "(control)"]
 
 
-def test_nobody_profits_from_the_clock_that_a_cool_rival_leaves(clocked):
+def test_nobody_profits_from_the_clock_that_a_cool_candidate_leaves(clocked):
     cool_until = [0.0]
 
     def cool():
         cool_until[0] = clocked.now + 0.1
         return 1e-3
 
-    rivals = {
+    candidates = {
         "hot": lambda: clocked.work(lambda: 0.8e-3 if clocked.now < cool_until[0] else 1e-3),
         "cool": lambda: clocked.work(cool),
     }
-    assert cute.bench(rivals)["hot"] == pytest.approx(1e-3)
+    assert cute.bench(candidates)["hot"] == pytest.approx(1e-3)
 
 
 @pytest.mark.parametrize("phase", [0, 0.3, 0.6])
@@ -56,7 +56,7 @@ def test_a_clock_that_swings_once_a_second_favours_nobody(clocked, phase):
     assert [times["first"] / times["second"], times.control] == pytest.approx([1, 1], abs=0.005)
 
 
-def test_a_rival_that_cannot_be_captured_is_timed_and_named(clocked):
+def test_a_candidate_that_cannot_be_captured_is_timed_and_named(clocked):
     def waits():
         if clocked.capture is not None:
             raise RuntimeError("not permitted when stream is capturing")
@@ -71,16 +71,16 @@ def test_a_rival_that_cannot_be_captured_is_timed_and_named(clocked):
 def test_copies_rotate_past_the_cache_and_given_sets_are_used_as_they_are(clocked):
     seen = {}
 
-    def rival(x):
+    def candidate(x):
         seen[id(x)] = x
         clocked.work(lambda: 1e-3)
 
     x, y = on_gpu(), on_gpu()
-    assert "L2" not in str(cute.bench(rival, x, **QUICK))
+    assert "L2" not in str(cute.bench(candidate, x, **QUICK))
     assert len(seen) * 1024 == 3 * 4096 and id(x) not in seen
     assert all(cute.to_host(copy).numpy().tolist() == list(range(256)) for copy in seen.values())
     seen.clear()
-    assert "L2" in str(cute.bench(rival, inputs=[(x,), (y,)], **QUICK))
+    assert "L2" in str(cute.bench(candidate, inputs=[(x,), (y,)], **QUICK))
     assert set(seen) == {id(x), id(y)}
 
 
@@ -111,9 +111,9 @@ def test_copies_keep_aliases_strides_and_alignment(torch):
 
 
 @pytest.mark.gpu
-def test_torch_rivals_on_a_side_stream(torch):
+def test_torch_candidates_on_a_side_stream(torch):
     x = torch.ones(2**20, device="cuda")
-    rivals = {
+    candidates = {
         "once": lambda x: x + 1,
         "four times": lambda x: x + 1 + 1 + 1 + 1,
         "waits": lambda x: x.sum().item(),
@@ -121,7 +121,7 @@ def test_torch_rivals_on_a_side_stream(torch):
     }
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        times = cute.bench(rivals, x, graph=True, **QUICK)
+        times = cute.bench(candidates, x, graph=True, **QUICK)
     assert min(times.values()) > 1e-6, times
     assert "waits could not" in str(times) and "once could not" not in str(times), times
     assert 0.4 < torch.rand(10000, device="cuda").mean().item() < 0.6

@@ -55,8 +55,9 @@ def test_scalars_of_each_type(device, factor):
     np.testing.assert_array_equal(run(device, scale, x, factor), x * factor)
 
 
-def test_only_a_new_signature_is_traced(traces):
-    function = cute.jit(lambda x, factor: scale(x, factor))
+def test_only_a_new_signature_is_traced():
+    traces = []
+    function = cute.jit(lambda x, factor: traces.append(None) or scale(x, factor))
     function(normal(64), 2.0)
     function(normal(4096), 5.0)
     assert len(traces) == 1
@@ -65,8 +66,14 @@ def test_only_a_new_signature_is_traced(traces):
     assert len(traces) == 3
 
 
-def test_static_retraces_and_assume_refuses(traces):
-    function = cute.jit(lambda x: cute.static(cute.assume(x.shape[0], divisible_by=8)))
+def test_static_retraces_and_assume_refuses():
+    traces = []
+
+    @cute.jit
+    def function(x):
+        traces.append(None)
+        return cute.static(cute.assume(x.shape[0], divisible_by=8))
+
     assert [function(normal(n)) for n in (8, 16, 8)] == [8, 16, 8]
     assert len(traces) == 2
     with pytest.raises(cute.LaunchError, match="12 is assumed to be divisible by 8"):
@@ -134,15 +141,16 @@ def launch(*args, grid=1, block=32, **options):
     ("mistake", "message"),
     [
         (lambda: scale_kernel(1, 2, 3), "launched rather than called"),
-        (lambda: scale_kernel.launch(1, 2, 3), "needs `grid=` and `block=`"),
+        (lambda: scale_kernel.launch(1, 2, 3), "needs a `grid=` and a `block=`"),
         (lambda: launch(normal(8)), "missing a required argument: 'y'"),
         (lambda: launch(block=1025), "1025 threads.*1024"),
         (lambda: launch(grid=(1, 65536)), "65536.*65535"),
-        (lambda: launch(grid=2.5), "(?s)`grid` is an integer.*not 2.5.*ceil_div"),
-        (lambda: cute.jit(lambda n: launch(1, 2, 3, grid=(2, n / 4)))(10), r"not \(2, 2.5\)"),
-        (lambda: launch(grid=lambda meta: (1,)), "(?s)not a function.*ceil_div"),
-        (lambda: launch(grid=normal(8)), "(?s)not an array.*shape"),
-        (lambda: launch(block=((2, 2), 8)), "(?s)`block` is an integer.*product_each"),
+        (lambda: launch(grid=2.5), "(?s)`grid` is one to three integers.*a float, 2.5.*ceil_div"),
+        (lambda: cute.jit(lambda n: launch(1, 2, 3, grid=(2, n / 4)))(10), "a float64, 2.5"),
+        (lambda: launch(grid=lambda meta: (1,)), "(?s)is a function.*ceil_div"),
+        (lambda: launch(grid=(1, 1, 1, 1)), r"one to three integers, not \(1, 1, 1, 1\)"),
+        (lambda: launch(grid=normal(8)), "(?s)is an array.*shape"),
+        (lambda: launch(block=((2, 2), 8)), "(?s)`block` is one to three integers.*product_each"),
         (lambda: launch(num_warps=4), r"(?s)scale_kernel\(x, y, factor\).*`block=128`"),
         (lambda: launch(blocks=4), "(?s)'blocks'.*`grid=`, `block=`"),
         (lambda: scale.launch(normal(8), 1.0, grid=1), "(?s)called rather than.*@cute.kernel"),
@@ -174,7 +182,7 @@ def test_outside_a_kernel_each_function_without_arguments_names_itself():
         if inspect.isfunction(function) and not inspect.signature(function).parameters
     ]
     assert "thread_idx" in names
-    for name in names:
+    for name in set(names) - {"in_kernel", "source_line"}:  # which work anywhere
         with pytest.raises(cute.TraceError, match=f"cute.{name} only works inside a kernel"):
             functions[name]()
 

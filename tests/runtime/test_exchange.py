@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import cute_py as cute
-from cute_py.runtime import memory
+from cute_py.tensor.interop import adapter_of
 from tests.devices import normal
 from tests.dsl.tracing import python
 from tests.runtime.kernels import copied, double_into, double_kernel, doubled, quadrupled
@@ -259,8 +259,9 @@ def test_jax_arrays_are_never_written(jax):
 
 
 def test_each_allocation_from_jax_has_bytes_of_its_own(jax):
-    first, second = (memory._jax_bytes(1, jax.numpy.ones(1)) for _ in range(2))
-    assert first.pointer != second.pointer
+    x = jax.numpy.ones(1)
+    first, second = (adapter_of(x).lend_bytes(1, x) for _ in range(2))
+    assert first.unsafe_buffer_pointer() != second.unsafe_buffer_pointer()
 
 
 def test_jax_arrays_without_memory_are_refused(jax):

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.tensor.host import from_strided
-from cute_py.tensor.storage import Device, Strided
+from cute_py.tensor import Device, Strided, from_strided
 from tests.devices import normal, on_each_device, run
 from tests.runtime.fake_cupy import CUPY_STREAM, CupyArray
 from tests.runtime.fake_driver import CONTEXTS, OK

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import gc
 import itertools
+import sys
+import time
 import types
 import weakref
 
@@ -11,8 +13,6 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime import functions
-from cute_py.runtime.signature import lifetimes
 from tests.devices import on_each_device
 
 torch = pytest.importorskip("torch")
@@ -23,15 +23,28 @@ config = types.ModuleType("config")
 config.bias = 0
 options = types.SimpleNamespace(sign=1)
 
-on_each_path = pytest.mark.parametrize("ones", [np.ones, torch.ones], ids=["long way", "shortcut"])
+on_each_path = pytest.mark.parametrize(
+    "ones", [np.ones, torch.ones], ids=["slow path", "fast path"]
+)
 
 
 @pytest.fixture
-def long_ways(monkeypatch):
-    """A list with an entry for each call whose signature is worked out."""
-    made, original = [], functions.Arguments
-    monkeypatch.setattr(functions, "Arguments", lambda x: made.append(None) or original(x))
-    return made
+def traces():
+    """For a traced function to append to. A list that is only appended to causes no new trace."""
+    return []
+
+
+def python_calls(function, *args, **kwargs):
+    """Return how many Python frames a call enters, which is what its host time comes from."""
+    events = []
+    gc.disable()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return events.count("call")
 
 
 def twice(call):
@@ -140,7 +153,7 @@ def test_constants_keep_their_type_and_sign(ones):
 
 @on_each_path
 def test_functions_are_keyed_by_code_and_closure(traces, ones):
-    function = cute.jit(lambda x, f: f(1))
+    function = cute.jit(lambda x, f: traces.append(None) or f(1))
     assert [function(ones(1), lambda x, n=n: x + n) for n in (1, 1, 2, 1)] == [2, 2, 3, 2]
     assert len(traces) == 2
 
@@ -154,7 +167,7 @@ def test_a_decision_is_traced_again_only_when_its_result_differs(traces, ones):
     def pick(shape, least):
         return Tile(max(1 << shape[0].bit_length(), least))
 
-    function = cute.jit(lambda x: cute.static(pick, x.shape, 8).width)
+    function = cute.jit(lambda x: traces.append(None) or cute.static(pick, x.shape, 8).width)
     sizes = [1, 3, 7, 9, 15, 5, 17, 9]
     assert [function(ones(n)) for n in sizes] == [pick((n,), 8).width for n in sizes]
     assert len(traces) == 3
@@ -170,7 +183,7 @@ def add_kernel(x, y, amount):
 
 
 @on_each_device
-def test_the_shortcut_tells_apart_all_that_a_signature_does(device, long_ways):
+def test_the_fast_path_tells_apart_all_that_a_signature_does(device):
     bases = [torch.arange(400, device=device).to(dtype) for dtype in (torch.half, torch.int16)]
     geometries = [((8, 1), 0), ((8, 1), 1), ((1, 8), 0), ((0, 1), 0), ((9, 1), 0), ((16, 2), 8)]
     cases = [(bases[0], *geometry, 1) for geometry in geometries]
@@ -178,10 +191,22 @@ def test_the_shortcut_tells_apart_all_that_a_signature_does(device, long_ways):
     for turn, (base, strides, offset, amount) in itertools.product(range(2), cases):
         x = base.as_strided((16 - 8 * turn, 8), strides, offset)
         y = torch.empty(x.shape, dtype=torch.float64, device=device)
-        long_ways.clear()
+        if turn:  # An empty grid leaves only the dispatch. A `Tensor` takes the slow path.
+            fast = python_calls(add_kernel.launch, x, y, amount, grid=0, block=32)
+            add_kernel.launch(x, view := cute.from_dlpack(y), amount, grid=0, block=32)
+            assert 3 * fast < python_calls(add_kernel.launch, x, view, amount, grid=0, block=32)
         add_kernel.launch(x, y, amount, grid=1, block=32)
         assert torch.equal(y, x.double() + float(amount)), (strides, offset, amount)
-        assert not (turn and long_ways)
+
+
+def test_a_repeated_call_enters_only_generated_code():
+    @cute.jit
+    def rows(x, y):
+        return x.shape[0] + y.shape[0]
+
+    x = torch.ones(8, 8)
+    assert [rows(x, x) for _ in range(4)] == [16] * 4
+    assert python_calls(rows, x, x) <= 6
 
 
 def test_checks_run_on_later_calls_too():
@@ -199,7 +224,7 @@ def test_checks_run_on_later_calls_too():
             add_kernel.launch(wrong, y, amount, grid=1, block=32)
 
 
-def test_a_shortcut_holds_no_tensor():
+def test_the_dispatch_cache_holds_no_tensor():
     x, y = torch.ones(8, 8), torch.empty(8, 8, dtype=torch.float64)
     for _ in range(4):
         add_kernel.launch(x, y, 1, grid=(1, 1), block=(32,))
@@ -242,7 +267,7 @@ def test_an_overlap_is_refused_after_calls_that_had_none():
         cute.matmul(a, b, out=memory[:, 8:24])
 
 
-def test_a_compiled_call_checks_on_its_shortcut_too(nvrtc):
+def test_a_compiled_call_checks_on_its_fast_path_too(nvrtc):
     @cute.jit
     def add(x, y):
         add_kernel.launch(x, y, 1, grid=1, block=32)
@@ -260,12 +285,17 @@ def test_a_stream_is_a_run_time_value(nvrtc, fake_driver, traces):
 
     @cute.jit
     def add(x, stream):
+        traces.append(None)
         add_kernel.launch(x, x, 1, grid=1, block=32, stream=stream)
+
+    @cute.kernel
+    def kernel(x):
+        traces.append(None)
 
     for handle in (11, 2**47):
         stream = types.SimpleNamespace(__cuda_stream__=lambda handle=handle: (0, handle))
         add(x, stream)
-        add_kernel.launch(x, x, 1, grid=1, block=32, stream=stream)
+        kernel.launch(x, grid=1, block=32, stream=stream)
     assert [launch.stream for launch in fake_driver.launches] == [11, 11, 2**47, 2**47]
     assert len(traces) == 2
 
@@ -277,6 +307,8 @@ class Layer(torch.nn.Module):
         self.slope, self.options = slope, {"shift": 0.0, "owner": self}
 
     def forward(self, v):
+        if isinstance(v, cute.Arithmetic):
+            print("traced with slope", self.slope)
         return v * self.slope + self.options["shift"] + self.weight[1, 1].item()
 
 
@@ -292,7 +324,7 @@ on_each_epilogue = pytest.mark.parametrize("epilogue_of", EPILOGUES.values(), id
 
 @on_each_epilogue
 @torch.no_grad()
-def test_an_epilogue_may_hold_a_model(traces, epilogue_of):
+def test_an_epilogue_may_hold_a_model(capsys, epilogue_of):
     x, layers = torch.ones(1, 2), [Layer(2.0), Layer(3.0)]
     changes = [
         (lambda: None, 2),
@@ -303,12 +335,11 @@ def test_an_epilogue_may_hold_a_model(traces, epilogue_of):
         (lambda: layers[1].weight.add_(1), 1),
     ]
     for change, new_traces in changes:
-        traces.clear()
         change()
         for layer in layers * 2:
             result = cute.matmul(x, layer.weight, epilogue=epilogue_of(layer))
             assert torch.equal(result, layer(x @ layer.weight))
-        assert len(traces) == new_traces
+        assert len(set(capsys.readouterr().out.splitlines())) == new_traces
 
 
 @on_each_path
@@ -324,41 +355,52 @@ def test_a_model_is_freed_with_its_plans(ones, epilogue_of):
     assert [x() for x in alive] == [None, None]
 
 
-def looked_up(table):
-    return cute.ops.elementwise(lambda v: table[:2][1].item() * (v in table[:2]), np.arange(4))
+def looked_up(table, elementwise=cute.ops.elementwise):
+    return elementwise(lambda v: table[:2][1].item() * (v in table[:2]), np.arange(4))
+
+
+@pytest.fixture
+def counted(traces):
+    return cute.jit(lambda f, x: traces.append(None) or cute.ops.elementwise(f, x))
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
 @pytest.mark.parametrize("length", [3, 1000])
-def test_a_function_may_close_over_an_array(traces, arange, length):
+def test_a_function_may_close_over_an_array(traces, counted, arange, length):
     table = arange(length)
     for second in (1, 3, 3):
         table[1] = second
-        assert looked_up(table).tolist() == [second * (v in (0, second)) for v in range(4)]
+        assert looked_up(table, counted).tolist() == [second * (v in (0, second)) for v in range(4)]
         gc.collect()
-    assert len(traces) <= 2
+    assert 1 <= len(traces) <= 2
     assert looked_up(arange(length) + 1).tolist() == [0, 2, 2, 0]
 
 
-def test_small_numpy_arrays_that_are_equal_share_a_trace(traces):
-    assert looked_up(np.array([2, 7])).tolist() == looked_up(np.array([2, 7])).tolist()
+def test_small_numpy_arrays_that_are_equal_share_a_trace(traces, counted):
+    first, second = (looked_up(np.array([2, 7]), counted) for _ in range(2))
+    assert first.tolist() == second.tolist()
     assert len(traces) == 1
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
-def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
+def test_a_later_trace_frees_an_array_that_was_closed_over(arange):
     looked_up(table := arange(1000))
     alive = weakref.ref(table)
     del table
-    monkeypatch.setattr(lifetimes, "_next_sweep", 0.0)
-    looked_up(arange(1000))
-    gc.collect(1)
+    deadline = time.monotonic() + 60  # Searches for unused objects are spaced out in time.
+    gc.disable()  # A full collection would free it too.
+    try:
+        while alive() is not None and time.monotonic() < deadline:
+            looked_up(arange(1000))
+            gc.collect(1)
+    finally:
+        gc.enable()
     assert alive() is None
 
 
 @on_each_path
 def test_a_closure_over_a_loop_variable_keeps_its_traces(traces, ones):
-    function, layers = cute.jit(lambda x, f: f()), [Layer(2.0), Layer(3.0)]
+    function, layers = cute.jit(lambda x, f: traces.append(None) or f()), [Layer(2.0), Layer(3.0)]
 
     def slopes():
         found = []

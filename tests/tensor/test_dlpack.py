@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from cute_py.errors import LaunchError
-from cute_py.tensor.dlpack import abi, describe, dlpack_device, export, exporting, is_array
-from cute_py.tensor.dtypes import ALL_DTYPES, float32, tfloat32
-from cute_py.tensor.storage import CPU, Device, Strided
+from cute_py.tensor import ALL_DTYPES, CPU, Device, Strided, float32, tfloat32
+from cute_py.tensor.dlpack import GpuDevice, abi, describe, dlpack_device, export, is_array
 from tests.tensor.producers import Producer
 
 VERSIONS = [None, (1, 0)]
@@ -216,6 +215,7 @@ def test_refusals_for_gpu_memory():
         {"dl_device": (1, 0), "copy": False},
         {"dl_device": (2, 0)},
         {"stream": "side"},
+        {"stream": 77},  # Nothing is known of the work on it.
     ):
         with pytest.raises(BufferError) as refusal:
             export(strided, **options)
@@ -225,12 +225,14 @@ def test_refusals_for_gpu_memory():
 
 
 @pytest.mark.parametrize("array", VIEWS.values(), ids=VIEWS)
-def test_gpu_memory_is_copied_on_request(array, monkeypatch):
+def test_gpu_memory_is_copied_on_request(array):
     def moved(x, device):
         return Strided(x.pointer, x.dtype, x.shape, x.strides, device, x.owner, x.readonly)
 
-    monkeypatch.setitem(exporting.transfers, "cuda", moved)
-    on_gpu = moved(describe(array), Device("cuda", 1))
+    class SameMemory(GpuDevice):
+        transfer = staticmethod(moved)
+
+    on_gpu = moved(describe(array), SameMemory("cuda", 1))
     on_host = np.from_dlpack(Exported(on_gpu), device="cpu")
     capsule = export(on_gpu, stream=-1, max_version=(1, 0), copy=True)
     assert abi.contents(capsule).flags == abi.FLAG_COPIED
@@ -252,9 +254,12 @@ def test_a_scalar_needs_neither_shape_nor_strides():
     assert describe(producer.capsule).numpy().tolist() == 2
 
 
-def test_the_producer_learns_our_stream(monkeypatch):
-    streams, device = [], Device("cuda", 1)
-    monkeypatch.setitem(exporting.handshakes, "cuda", lambda _, stream: streams.append(stream))
+def test_the_producer_learns_our_stream():
+    class Recording(GpuDevice):
+        def hand_over(self, array, stream):
+            streams.append(stream)
+
+    streams, device = [], Recording("cuda", 1)
     array = Exported(Strided(256, float32, (4,), (1,), device, None, False))
     for stream in (None, 0, 77, lambda device: 100 + device.index):
         assert describe(array, stream).device == device

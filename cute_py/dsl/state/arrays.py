@@ -1,15 +1,16 @@
-"""Guards on NumPy arrays, torch tensors and cute_py's host tensors."""
+"""Guards on the arrays that a trace reads: other libraries', and cute_py's host tensors."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 from typing import Any
 
 import numpy as np
 
 from cute_py.dsl.state.guards import Guard, Guards
-from cute_py.dsl.state.trace_rules import is_host_tensor, is_torch_tensor
+from cute_py.dsl.state.trace_rules import is_host_tensor
+from cute_py.tensor import CPU, Memory, Tensor
+from cute_py.tensor.interop import GENERIC, Adapter, adapter_of
 
 VIEWS = frozenset({"T", "mT", "data", "real", "imag", "detach"})
 """The attributes and methods that give another array on the same memory."""
@@ -21,75 +22,59 @@ DESCRIPTIONS = (
 _BYTES_PER_GUARD = 4096  # comparing this many takes no longer than checking one part
 
 
-def is_array(value: Any) -> bool:
-    """Return whether `value` is an array whose elements can change. Those of JAX cannot."""
-    kind = type(value)
-    is_cupy = kind.__name__ == "ndarray" and kind.__module__.startswith("cupy")
-    return (
-        isinstance(value, np.ndarray) or is_torch_tensor(kind) or is_cupy or is_host_tensor(value)
-    )
+class _HostTensors(Adapter[Tensor]):
+    """Lets cute_py's own tensors be guarded as other libraries' arrays are."""
+
+    def is_readable(self, array: Tensor) -> bool:
+        return array.device == CPU
+
+    def snapshot(self, array: Tensor) -> tuple[object, ...]:
+        if isinstance(array.engine, Memory) and self.is_readable(array):
+            return array.shape, array.dtype, array.engine.values(array).tobytes()
+        return super().snapshot(array)
 
 
-def is_readable(array: Any) -> bool:
-    """Return whether each call can afford to look at the elements, which on a GPU takes a sync."""
-    if is_host_tensor(array):
-        return bool(array.device.kind == "cpu")
-    if not is_torch_tensor(type(array)):
-        return isinstance(array, np.ndarray)
-    has_memory = array.is_cpu and str(array.layout) == "torch.strided" and not array.is_nested
-    return has_memory and type(array).__torch_dispatch__ is _plain_dispatch(array)
+_HOST_TENSORS = _HostTensors()
 
 
-def _plain_dispatch(tensor: Any) -> Any:
-    base: Any = next(x for x in type(tensor).__mro__ if x.__module__ == "torch")
-    return base.__torch_dispatch__
+def _adapter(value: object) -> Adapter[Any]:
+    return _HOST_TENSORS if is_host_tensor(value) else adapter_of(value)
 
 
-def _placement(array: Any) -> tuple[Any, ...]:
-    if isinstance(array, np.ndarray):  # which keeps its memory for as long as it has views
-        return array.shape, array.strides, array.dtype
-    if is_torch_tensor(type(array)) and is_readable(array):
-        return array.shape, array.stride(), array.dtype, array.data_ptr()
-    return array.shape, array.dtype, array.device
+def is_array(value: object) -> bool:
+    """Return whether `value` is an array whose elements can change."""
+    adapter = _adapter(value)
+    return adapter is not GENERIC and not adapter.is_immutable
 
 
-def placement_guard(array: Any) -> Guard:
+def is_readable(array: object) -> bool:
+    """Return whether each call can afford to read the elements, which on a GPU takes a sync."""
+    return _adapter(array).is_readable(array)
+
+
+def placement_guard(array: object) -> Guard:
     """Return a guard that views of an array would be the same again."""
-    return Guard("{0}({1}) == {2}", (_placement, array, _placement(array)))
+    placement = _adapter(array).placement
+    return Guard("{0}({1}) == {2}", (placement, array, placement(array)))
 
 
-def _elements(array: Any) -> Any:
-    """Return an array's bytes. Of a tensor that is not readable, torch's count of its changes."""
-    is_torch = is_torch_tensor(type(array))
-    if not is_readable(array):
-        return is_torch and not array.is_inference() and array._version
-    if not is_torch:
-        return (array.engine.values(array) if is_host_tensor(array) else array).tobytes()
-    # `numpy()` would forbid the tensor to be resized, and lacks some types.
-    dense = array if array.is_contiguous() else array.detach().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.data_ptr() else b""
-
-
-def _state(array: Any) -> tuple[Any, ...]:
-    requires_grad = getattr(array, "requires_grad", False)
-    return array.shape, array.dtype, requires_grad, _elements(array)
-
-
-def elements_guard(array: Any) -> Guard:
-    """Return a guard on all elements."""
+def elements_guard(array: object) -> Guard:
+    """Return a guard on all elements, or on the array's version if they cannot be read."""
     if type(array) is np.ndarray:  # the usual case, without a Python call
         template = "({0}.shape == {1} and {0}.dtype == {2} and {0}.tobytes() == {3})"
         return Guard(template, (array, array.shape, array.dtype, array.tobytes()))
-    return Guard("{0}({1}) == {2}", (_state, array, _state(array)))
+    snapshot = _adapter(array).snapshot
+    return Guard("{0}({1}) == {2}", (snapshot, array, snapshot(array)))
 
 
-def with_shortcut(array: Any, guards: list[Guard]) -> list[Guard]:
+def with_shortcut(array: object, guards: list[Guard]) -> list[Guard]:
     """Return guards on parts of an array, which are skipped while all of a small one is equal."""
     budget = _BYTES_PER_GUARD * (len(guards) - 1)
     if not is_readable(array) or getattr(array, "nbytes", math.inf) > budget:
         return guards
-    whole, parts = elements_guard(array), Guards(guards)
+    parts = Guards(guards)
     if not parts.hold():  # they have changed since they were read
         return guards
+    whole = elements_guard(array)
     template = f"({whole.template} or {{{len(whole.operands)}}}())"
     return [Guard(template, (*whole.operands, parts.hold))]

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import pickle
 import random
 import sys
 from collections.abc import Callable, Collection
-from typing import Any
 
 from cute_py.dsl.state.volatile import RANDOM
+from cute_py.tensor.interop.torch import generator_state, run_watching_draws
 
-States = dict[str | int, Any]
-"""Of global generators by their library's name, and of others by their `id`."""
+States = dict[str | int, object]
+"""The states of global generators by their library's name, and of others by their `id`."""
 
 
 class Draws:
     """The random generators that one trace may draw from.
 
-    A change of state does not say which thread drew. So it is refused only if there is no other.
-    Otherwise the trace is used for one call only, which is right whoever it was.
+    A change of state does not say which thread drew. So it is refused only in a program of one
+    thread. Otherwise the trace is used for one call only, which is right whichever thread drew.
     """
 
     def __init__(self) -> None:
         self.seeded: set[str] = set()
         """The libraries whose global generators the trace has seeded."""
-        self._held: dict[int, Any] = {}
+        self._generators: dict[int, object] = {}
         self._initial = _global_states()
         self._may_have_drawn = False
 
-    def watch(self, generator: Any) -> None:
+    def watch(self, generator: object) -> None:
         """Take in a generator from outside the trace, which a library can reach."""
-        if id(generator) not in self._held and not _is_global(generator):
-            self._held[id(generator)] = generator
-            self._initial[id(generator)] = _pickled(generator)
+        if id(generator) not in self._generators and not _is_global(generator):
+            self._generators[id(generator)] = generator
+            self._initial[id(generator)] = _state_of(generator)
 
-    def checked(self, name: str, label: str, call: Callable[[], Any]) -> Callable[[], Any]:
+    def checked(self, name: str, label: str, call: Callable[[], object]) -> Callable[[], object]:
         """Return `call`, of the library's function with this full name, refused if it draws."""
         if name.startswith("torch.") and "torch" not in self.seeded:
             call = functools.partial(_refusing_random_operators, label, call)
         is_global = _may_use_globals(name)
-        if not (is_global or (self._held and name.startswith("torch."))):
+        if not (is_global or (self._generators and name.startswith("torch."))):
             return call
 
-        def compared() -> Any:
+        def compared() -> object:
             before = self._states(is_global)
             result = call()
             after = self._states(is_global)
@@ -64,7 +63,7 @@ class Draws:
 
     def _states(self, with_globals: bool) -> States:
         states = _global_states() if with_globals else {}
-        return states | {key: _pickled(generator) for key, generator in self._held.items()}
+        return states | {key: _state_of(generator) for key, generator in self._generators.items()}
 
     def _differ(self, before: States, after: States, keys: Collection[str | int]) -> bool:
         return any(before.get(x) != after.get(x) for x in keys if x not in self.seeded)
@@ -82,7 +81,7 @@ def _is_only_thread() -> bool:
     return len(sys._current_frames()) == 1
 
 
-def _is_global(generator: Any) -> bool:
+def _is_global(generator: object) -> bool:
     homes = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
     return any(generator is getattr(sys.modules.get(module), name, None) for module, name in homes)
 
@@ -92,69 +91,21 @@ def _global_states() -> States:
     if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
         states["numpy"] = pickle.dumps(get_state(legacy=False))
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        states["torch"] = _torch_state(generator)
+        states["torch"] = generator_state(generator)
     return states
 
 
-def _pickled(generator: Any) -> bytes | None:
+def _state_of(generator: object) -> bytes | None:
     if type(generator).__module__.startswith("torch"):
-        return _torch_state(generator) if generator.device.type == "cpu" else None
+        return generator_state(generator)
     try:
         return pickle.dumps(generator)
     except (TypeError, NotImplementedError, pickle.PicklingError):
         return None
 
 
-def _torch_state(generator: Any) -> bytes:
-    internals = sys.modules["torch"]._C
-    # A mode or a transform would wrap the state's tensor, or put it in a graph.
-    with (
-        internals._DisableTorchDispatch(),
-        internals._DisableFuncTorch(),
-        internals.DisableTorchFunction(),
-    ):
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
-
-
-def _refusing_random_operators(label: str, call: Callable[[], Any]) -> Any:
-    """Make a call of torch's under a dispatch mode, which sees only this thread's operators."""
-    internals, mode = sys.modules["torch"]._C, _mode_class()()
-    internals._push_on_torch_dispatch_stack(mode)  # `with` would also set flags of the process
-    try:
-        result = call()
-    finally:
-        internals._pop_torch_dispatch_stack(None)
-    if mode.has_drawn:
+def _refusing_random_operators(label: str, call: Callable[[], object]) -> object:
+    result, has_drawn = run_watching_draws(call)
+    if has_drawn:
         raise RANDOM.refusal(label)
     return result
-
-
-@functools.cache
-def _mode_class() -> Any:
-    torch = sys.modules["torch"]
-
-    class FindDraws(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc,name-defined]
-        has_drawn = False
-        supports_higher_order_operators = True
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # or torch imports Dynamo, which takes seconds
-
-        def __torch_dispatch__(
-            self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            kwargs = kwargs or {}
-            is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
-            given = (*args, *kwargs.values())
-            if not is_random or any(isinstance(x, torch.Generator) for x in given):
-                return operator(*args, **kwargs)
-            # The tag is also on operators that draw only for some arguments, such as attention.
-            before = _torch_state(torch.default_generator)
-            result = operator(*args, **kwargs)
-            is_on_gpu = any(getattr(x, "is_cuda", False) for x in (result, *given))
-            self.has_drawn |= is_on_gpu or _torch_state(torch.default_generator) != before
-            return result
-
-    return FindDraws

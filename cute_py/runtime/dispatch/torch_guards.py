@@ -1,133 +1,85 @@
-"""What the torch tensors of a call add to its signature and its numbers, read quickly."""
+"""Guards on a call's torch tensors, and what those add to its cache key and scalar arguments."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 from cute_py.runtime.signature.arguments import classify
 from cute_py.tensor import as_dtype, span
-from cute_py.tensor.dlpack import tracer
+from cute_py.tensor.interop.torch import private
 
 PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
-_REMEMBERED = 1024
+_CACHED_LAYOUTS = 1024
+_as_dtype = functools.cache(as_dtype)
 
 
-def is_intercepted() -> bool:
-    """Return whether a dispatch mode, a tracer or a transform sees this thread's operations."""
-    internals = sys.modules["torch"]._C
-    return bool(
-        internals._len_torch_dispatch_stack()
-        or internals._is_tracing()
-        or internals._are_functorch_transforms_active()
-        # The modes that come before the dispatcher are also modes of torch's functions.
-        or (internals._is_torch_function_mode_enabled() and tracer())
-    )
-
-
-def never(*tensors: Any) -> bool:
-    """Stand in for `Layouts.matches` until there is a real one."""
+def never(*tensors: object) -> bool:
+    """Stand in for `Layouts.matches` until there is a real guard."""
     return False
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Layouts:
     """The tensors of one call, apart from their addresses."""
 
-    __slots__ = (
-        "_is_new",
-        "matches",
-        "next",
-        "numbers",
-        "pointers",
-        "requires_grad",
-        "sizes",
-        "token",
-    )
+    token: object
+    """It is one object for layouts that give the same signature."""
+    scalars: list[tuple[int, ...]]
+    sizes: list[int]
+    """For each tensor, the bytes of an element, and then those up to the end of its last."""
+    requires_grad: bool
+    pointers: tuple[int, ...] = ()
+    """The addresses at which such tensors were last found to have their memory."""
+    matches: Callable[..., bool] = never
+    """True only for tensors with these `PROPERTIES`, and much quicker than reading them.
 
-    def __init__(
-        self,
-        token: object,
-        numbers: list[tuple[int, ...]],
-        sizes: list[int],
-        requires_grad: bool,
-    ) -> None:
-        self.token = token
-        """It is one object for layouts that give the same signature."""
-        self.numbers = numbers
-        self.requires_grad = requires_grad
-        self.pointers: tuple[int, ...] = ()
-        """The addresses at which such tensors were last found to have their memory."""
-        self.matches: Callable[..., bool] = never
-        """True only for tensors with these `PROPERTIES`, and much quicker than reading them.
+    It also compares the thread's dispatch keys, so it is false under a tracer or a transform.
+    """
+    next: Layouts = field(init=False)
+    """The layouts that last came after these. A model's calls come in the same order."""
+    _is_new: bool = True
 
-        It also compares the thread's dispatch keys, so it is false under a tracer or a transform.
-        """
-        self.sizes = sizes
-        """For each tensor, the bytes of an element, and then those up to the end of its last."""
+    def __post_init__(self) -> None:
         self.next = self
-        """The layouts that last came after these. A model's calls come in the same order."""
-        self._is_new = True
 
-    def learn(self, *tensors: Any) -> None:
+    def learn(self, *tensors: object) -> None:
         """Make `matches`, which is only worth it for layouts that come a second time."""
-        if not self._is_new and _guards_work():
-            self.matches = _guard(*tensors)
+        if not self._is_new and private.tensor_guards_work():
+            self.matches = private.tensor_guard(*tensors)
         self._is_new = False
 
 
-class LayoutCache(dict[tuple[Any, ...], Layouts]):
+class LayoutCache(dict[tuple[object, ...], Layouts]):
     """From the `PROPERTIES` of each tensor of a call, in one tuple, to their `Layouts`."""
 
     def __init__(self, groups: list[list[bool]]) -> None:
-        """Each group's numbers go in one tuple. It says of each tensor whether it is static."""
+        """Each group's scalars go in one tuple. It says of each tensor whether it is static."""
         self.latest = Layouts(None, [], [], False)
         self._groups = groups
         self._tokens: dict[Hashable, object] = {}
 
     def __missing__(self, properties: tuple[Any, ...]) -> Layouts:
-        tensors = zip(*[iter(properties)] * len(PROPERTIES), strict=True)
-        classes, numbers, requires_grad = [], [], False
-        sizes: list[int] = []
+        found = Layouts(None, [], [], False)
+        signature: list[Hashable] = []
         for group in self._groups:
-            gathered: list[int] = []
-            for is_static, described in zip(group, tensors, strict=False):
-                dtype, shape, strides, *place, is_tracked = described
-                width = _bytes_of(dtype)
-                passed, *known = classify(tuple(shape), strides, width)
-                classes.append((dtype, *place, *((shape, strides) if is_static else known)))
-                gathered += (0,) if is_static else (*shape, *passed)
-                sizes += width, span(shape, strides)[1] * width
-                requires_grad |= is_tracked
-            numbers.append(tuple(gathered))
-        if len(self) >= _REMEMBERED:
+            scalars: list[int] = []
+            for is_static in group:
+                start = len(signature) * len(PROPERTIES)
+                own = properties[start : start + len(PROPERTIES)]
+                dtype, shape, strides, is_negated, device, requires_grad = own
+                element = _as_dtype(dtype)
+                passed, modes, wide = classify(tuple(shape), strides, element.bits)
+                layout = (shape, strides) if is_static else (modes, wide)
+                signature.append((dtype, is_negated, device, layout))
+                scalars += (0,) if is_static else (*shape, *passed)  # a static tensor's offset
+                found.sizes += dtype.itemsize, span(shape, strides)[1] * dtype.itemsize
+                found.requires_grad |= requires_grad
+            found.scalars.append(tuple(scalars))
+        found.token = self._tokens.setdefault(tuple(signature), object())
+        if len(self) >= _CACHED_LAYOUTS:
             self.clear()
-        token = self._tokens.setdefault(tuple(classes), object())
-        found = Layouts(token, numbers, sizes, requires_grad)
         self[properties] = found
         return found
-
-
-_bytes_of = functools.cache(lambda dtype: as_dtype(dtype).bytes)
-
-
-def _guard(*tensors: Any) -> Callable[..., bool]:
-    """Return torch.compile's test for tensors like these. It keeps none of them alive."""
-    guards = sys.modules["torch"]._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-@functools.cache
-def _guards_work() -> bool:
-    """Return whether that test, which is private to torch, still does what it is used for."""
-    torch = sys.modules["torch"]
-    x = torch.empty(4, 4, device="cpu", dtype=torch.float32)
-    try:
-        matches, tracked = _guard(x), torch.empty_like(x, requires_grad=True)
-        others = (x[:2], x.T, x.view(16), x.int(), x._neg_view(), x.to("meta"), tracked)
-        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.PreDispatch):
-            misses_tracer = matches(x)
-        return bool(matches(x) and not misses_tracer and not any(map(matches, others)))
-    except (AttributeError, TypeError, RuntimeError):
-        return False

@@ -2,22 +2,18 @@
 
 from cute_py.runtime.driver.api import (
     SIMULATE as SIMULATE,
+    bindings as bindings,
     call as call,
     check_compiler as check_compiler,
 )
-from cute_py.runtime.driver.device import DEFAULT_STREAM_HANDLES, Gpu, gpu, gpu_count
-from cute_py.runtime.driver.events import time_on_gpu
-from cute_py.runtime.driver.function import LoadedKernel
-from cute_py.runtime.driver.memory import DeviceMemory
-from cute_py.runtime.driver.tensor_map import encode_tensor_map
-
-__all__ = [
-    "DEFAULT_STREAM_HANDLES",
-    "DeviceMemory",
-    "Gpu",
-    "LoadedKernel",
-    "encode_tensor_map",
-    "gpu",
-    "gpu_count",
-    "time_on_gpu",
-]
+from cute_py.runtime.driver.device import (
+    DEFAULT_STREAM_HANDLES as DEFAULT_STREAM_HANDLES,
+    Gpu as Gpu,
+    gpu as gpu,
+    gpu_count as gpu_count,
+)
+from cute_py.runtime.driver.events import time_on_gpu as time_on_gpu
+from cute_py.runtime.driver.frame import Triple as Triple
+from cute_py.runtime.driver.function import check_grid as check_grid
+from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory
+from cute_py.runtime.driver.tensor_map import encode_tensor_map as encode_tensor_map

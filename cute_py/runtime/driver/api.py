@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
+from types import ModuleType
 from typing import Any
 
 from cute_py import versions
@@ -17,9 +19,9 @@ _EARLIER_KERNEL = (
 )
 # The reference says of each that the context is lost.
 _KERNEL_FAULTS = (
-    *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION"),
-    *("INVALID_PC", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "ASSERT", "TENSOR_MEMORY_LEAK"),
-)
+    "ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION",
+    "INVALID_PC", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "ASSERT", "TENSOR_MEMORY_LEAK",
+)  # fmt: skip
 _ADVICE = {
     "NO_DEVICE": f"No GPU is visible; check CUDA_VISIBLE_DEVICES. {SIMULATE}",
     "STUB_LIBRARY": "This libcuda is a toolkit's stub. Take its folder off LD_LIBRARY_PATH.",
@@ -41,7 +43,7 @@ _ADVICE = {
 
 
 @functools.cache
-def bindings() -> Any:
+def bindings() -> ModuleType:
     """Return `cuda.bindings.driver`, initialised."""
     try:
         cuda = importlib.import_module("cuda.bindings.driver")
@@ -61,9 +63,10 @@ def bindings() -> Any:
     return cuda
 
 
-def call(name: str, *arguments: Any, purpose: str = "") -> Any:
+def call(name: str, *arguments: object, purpose: str = "") -> Any:
     """Call the driver's function `name`, and return its one result, if it has one."""
-    function, purpose = getattr(bindings(), name), purpose or f"run {name}"
+    function = getattr(bindings(), name)
+    purpose = purpose or f"run {name}"
     try:
         status, *results = function(*arguments)
     except RuntimeError as error:  # The bindings are newer than the driver, which lacks it.
@@ -78,7 +81,7 @@ def call(name: str, *arguments: Any, purpose: str = "") -> Any:
     return results[0] if results else None
 
 
-def failure(purpose: str, status: Any) -> LaunchError:
+def failure(purpose: str, status: enum.Enum) -> LaunchError:
     """Return the error for a status other than success."""
     advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"), "")
     return LaunchError(f"the CUDA driver could not {purpose}: {status.name}", advice)
@@ -86,8 +89,9 @@ def failure(purpose: str, status: Any) -> LaunchError:
 
 def check_compiler(driver_version: int) -> None:
     """Refuse an NVRTC whose cubins the driver cannot load: one of a later major version."""
-    major, minor = driver_version // 1000, driver_version % 1000 // 10
-    if nvrtc.is_available() and (compiler := nvrtc.nvrtc_version())[0] > major:
+    major, minor = divmod(driver_version // 10, 100)
+    compiler = nvrtc.nvrtc_version() if nvrtc.is_available() else (0, 0)
+    if compiler[0] > major:
         raise LaunchError(
             f"kernels from NVRTC {compiler[0]}.{compiler[1]} cannot run on this driver, "
             f"which supports CUDA {major}.{minor}",

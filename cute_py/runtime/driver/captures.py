@@ -11,7 +11,8 @@ from cute_py.runtime.driver.api import bindings, call
 # The driver calls a user object's destructor from a thread of its own, perhaps while Python exits
 # or the GIL's holder waits for the driver. So the destructor is a C function that needs no GIL:
 # the release of one of CPython's locks, for which a Python thread is waiting.
-_POINTER, _INT = ctypes.c_void_p, ctypes.c_int
+_POINTER = ctypes.c_void_p
+_INT = ctypes.c_int
 _new_lock = ctypes.CFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.CFUNCTYPE(_INT, _POINTER, _INT)(("PyThread_acquire_lock", ctypes.pythonapi))
 _free_lock = ctypes.CFUNCTYPE(None, _POINTER)(("PyThread_free_lock", ctypes.pythonapi))
@@ -44,7 +45,8 @@ class Graphs:
 
 def _lock_held_by(graph: object) -> int:
     """Return a lock that the driver releases once `graph` can never run again."""
-    cuda, lock = bindings(), _new_lock()
+    cuda = bindings()
+    lock = _new_lock()
     _acquire(lock, True)
     unordered = int(cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     user_object = call("cuUserObjectCreate", lock, _RELEASE, 1, unordered)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import SupportsInt
 
 from cute_py.errors import CuteError, LaunchError
 from cute_py.hardware import native_arch
@@ -46,7 +46,7 @@ class Gpu:
         return call("cuDeviceGetAttribute", attribute, self._device)
 
     @functools.cached_property
-    def context(self) -> Any:
+    def context(self) -> SupportsInt:
         """The primary context. It takes GPU memory, so it is not made until it is needed."""
         return call("cuDevicePrimaryCtxRetain", self._device, purpose=f"open cuda:{self.index}")
 

@@ -8,7 +8,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call
@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def temporary_event(*flags: str) -> Iterator[Any]:
+def temporary_event(*flags: str) -> Iterator[object]:
     """Give an event of the current context, with flags such as "DISABLE_TIMING"."""
     event = _new_event(*flags)
     try:
@@ -34,7 +34,7 @@ def temporary_event(*flags: str) -> Iterator[Any]:
         bindings().cuEventDestroy(event)
 
 
-def _new_event(*flags: str) -> Any:
+def _new_event(*flags: str) -> object:
     values = [getattr(bindings().CUevent_flags, f"CU_EVENT_{flag}") for flag in flags]
     return call("cuEventCreate", sum(map(int, values)))
 
@@ -103,7 +103,7 @@ class Waiter:
         self._tasks.put(functools.partial(self._await, event, action))
         return True
 
-    def _await(self, event: Any, action: Action) -> None:
+    def _await(self, event: object, action: Action) -> None:
         # This fails only once a kernel has faulted, which the next call reports to a caller.
         with contextlib.suppress(LaunchError), self._gpu.beside_captures():
             call("cuEventSynchronize", event)

@@ -36,7 +36,7 @@ class Frame:
         block: Triple,
         shared_bytes: int,
         cluster: Triple | None,
-        overlaps: bool,
+        uses_pdl: bool,
     ) -> None:
         layout, offsets = _lay_out(formats)
         self.pack = layout.pack_into
@@ -52,7 +52,7 @@ class Frame:
         attributes = []
         if cluster is not None:
             attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster))
-        if overlaps:
+        if uses_pdl:
             attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         address = ctypes.addressof(self._attributes) if attributes else 0
@@ -62,7 +62,9 @@ class Frame:
 
 def _lay_out(formats: Sequence[str]) -> tuple[struct.Struct, list[int]]:
     """Return the format of a configuration followed by aligned parameters, and their offsets."""
-    text, end, offsets = _CONFIG_FORMAT, struct.calcsize(_CONFIG_FORMAT), []
+    text = _CONFIG_FORMAT
+    end = struct.calcsize(text)
+    offsets = []
     for code in formats:
         size = struct.calcsize(f"={code}")
         padding = -end % math.gcd(size, _MAX_ALIGNMENT)

@@ -6,7 +6,7 @@ import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call, failure
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cute_py.runtime.driver.device import Gpu
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
-_GRAPHS_TAKE_OVERLAP = 12030  # the first driver that can capture such a launch
+_GRAPHS_TAKE_PDL = 12030  # the first driver that can capture such a launch
 
 
 class LoadedKernel:
@@ -56,13 +56,13 @@ class LoadedKernel:
         formats: Sequence[str],
         block: Triple,
         cluster: Triple | None = None,
-        overlap_previous: bool = False,
+        pdl: bool = False,
     ) -> Callable[..., None]:
         """Return `launch(grid_x, grid_y, grid_z, stream, *values)`, which never waits for the GPU.
 
-        `formats` has a `struct` code for each parameter. With `overlap_previous` the kernel may
-        start before the stream's previous one ends. That and a cluster need sm_90, which the tracer
-        checks along with their sizes. An empty grid does nothing.
+        `formats` has a `struct` code for each parameter. With `pdl` (programmatic dependent
+        launch) the kernel may start before the stream's previous one ends. That and a cluster need
+        sm_90, which the tracer checks along with their sizes. An empty grid does nothing.
         """
         if math.prod(block) > self.max_threads:
             raise LaunchError(
@@ -70,19 +70,21 @@ class LoadedKernel:
                 f"but `{self.name}` can run with at most {self.max_threads}"
             )
         formats = tuple(formats)
-        overlaps = overlap_previous and self.gpu.driver_version >= _GRAPHS_TAKE_OVERLAP
-        gpu, handle, context = self.gpu, self.handle, int(self.gpu.context)
-        current_context, launch_kernel = bindings().cuCtxGetCurrent, bindings().cuLaunchKernelEx
+        uses_pdl = pdl and self.gpu.driver_version >= _GRAPHS_TAKE_PDL
+        handle = self.handle
+        context = int(self.gpu.context)
+        current_context = bindings().cuCtxGetCurrent
+        launch_kernel = bindings().cuLaunchKernelEx
         is_alone = call("cuDeviceGetCount") == 1
         # The bindings release the GIL while the driver reads a frame, so threads cannot share one.
         local = threading.local()
 
-        def launch(grid_x: int, grid_y: int, grid_z: int, stream: int, *values: Any) -> None:
+        def launch(grid_x: int, grid_y: int, grid_z: int, stream: int, *values: object) -> None:
             try:
                 frame = local.frame
             except AttributeError:
-                with gpu.current():  # which gives a new thread a context
-                    frame = Frame(formats, block, self.shared_bytes, cluster, overlaps)
+                with self.gpu.current():  # which gives a new thread a context
+                    frame = Frame(formats, block, self.shared_bytes, cluster, uses_pdl)
                 local.frame = frame
             try:
                 frame.pack(
@@ -90,7 +92,7 @@ class LoadedKernel:
                     frame.geometry, stream, frame.attribute_list, *values,
                 )  # fmt: skip
             except (struct.error, OverflowError, TypeError):
-                _check_grid((grid_x, grid_y, grid_z))
+                check_grid((grid_x, grid_y, grid_z))
                 raise self._misfit(formats, stream, values) from None
             if not (grid_x and grid_y and grid_z):
                 return
@@ -98,15 +100,15 @@ class LoadedKernel:
             may_be_current = is_alone or int(current_context()[1] or 0) == context
             if may_be_current and not launch_kernel(frame.config, handle, frame.parameters, 0)[0]:
                 return
-            with gpu.current():
+            with self.gpu.current():
                 (status,) = launch_kernel(frame.config, handle, frame.parameters, 0)
             if status:
-                _check_grid((grid_x, grid_y, grid_z))
+                check_grid((grid_x, grid_y, grid_z))
                 raise failure(f"launch `{self.name}`", status)
 
         return launch
 
-    def _misfit(self, formats: Sequence[str], stream: int, values: Sequence[Any]) -> LaunchError:
+    def _misfit(self, formats: Sequence[str], stream: int, values: Sequence[object]) -> LaunchError:
         if len(values) != len(formats):
             return LaunchError(f"`{self.name}` takes {len(formats)} values, not {len(values)}")
         for position, (code, value) in enumerate(zip(formats, values, strict=True)):
@@ -129,7 +131,8 @@ def _describe_format(code: str) -> str:
     return f"{size} bytes long"
 
 
-def _check_grid(grid: Triple) -> None:
+def check_grid(grid: Triple) -> None:
+    """Refuse a grid that no GPU can launch."""
     for axis, extent, limit in zip("xyz", grid, _MAX_GRID, strict=True):
         if not hasattr(extent, "__index__") or not 0 <= extent <= limit:
             raise LaunchError(

@@ -27,7 +27,8 @@ class DeviceMemory:
     """
 
     def __init__(self, gpu: Gpu, size: int, stream: int) -> None:
-        self.stream, self.pointer = stream, 0
+        self.stream = stream
+        self.pointer = 0
         self.block: MemoryBlock | None = None
         if not size:
             return

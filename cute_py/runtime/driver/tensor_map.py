@@ -5,26 +5,26 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from cute_py.atoms import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT, Walk
 from cute_py.errors import LaunchError
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime.driver.api import bindings, call
 from cute_py.runtime.driver.device import Gpu
 from cute_py.tensor import DType
 
 _MAP_BYTES = 128
-_GRANULE = 16
 _CACHED_GEOMETRIES = 1024
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
-# The type matters only to reductions; any other moves as unsigned integers of its width.
+# A reduction computes in the map's type. Loads and stores move the same bits in any of these, and
+# a type that the driver lacks moves as unsigned integers of its width.
 _TYPES = {
     "int32": "INT32",
     "int64": "INT64",
     "float16": "FLOAT16",
     "bfloat16": "BFLOAT16",
     "tfloat32": "FLOAT32",  # The driver's TFLOAT32 would round on the way.
-    "float32": "FLOAT32",
+    "float32": "FLOAT32",  # FLOAT32_FTZ would flush subnormals.
     "float64": "FLOAT64",
 }
 
@@ -53,9 +53,9 @@ def encode_tensor_map(
     """
     geometry = dtype, tuple(extents), tuple(byte_strides), tuple(box), swizzle_bytes, walk
     data_type, rank, rest, span_bytes = _driver_arguments(*geometry)
-    if pointer % _GRANULE:
+    if pointer % VECTOR_BYTES:
         raise LaunchError(
-            f"TMA needs a tensor that is {_GRANULE}-byte aligned, "
+            f"TMA needs a tensor that is {VECTOR_BYTES}-byte aligned, "
             f"but this one is only {pointer & -pointer}-byte aligned",
             "Pass a copy of it.",
         )
@@ -76,20 +76,21 @@ def _driver_arguments(
     box: Extents,
     swizzle_bytes: int,
     walk: Walk | None,
-) -> tuple[Any, Any, tuple[Any, ...], int]:
+) -> tuple[object, object, tuple[object, ...], int]:
     """Return the arguments before and after the pointer, and how many bytes the tensor spans."""
     steps = (1, *walk.steps, 1) if walk else (1,) * len(box)
     _check_shape(extents, byte_strides, steps if walk else box)
     _check_box(dtype, box, swizzle_bytes)
-    strides, span_bytes = [], extents[0] * dtype.bytes
+    strides = []
+    span_bytes = dtype.bytes_of(extents[0])
     for extent, stride in zip(extents[1:], byte_strides, strict=True):
         if extent == 1:  # Its stride is never used, and need only satisfy the driver.
-            stride = span_bytes + -span_bytes % _GRANULE
-        elif stride % _GRANULE or not 0 <= stride < STRIDE_LIMIT:
+            stride = span_bytes + -span_bytes % VECTOR_BYTES
+        elif stride % VECTOR_BYTES or not 0 <= stride < STRIDE_LIMIT:
             raise LaunchError(
-                f"TMA needs strides that are multiples of {_GRANULE} bytes, from 0 to below 2**40, "
-                f"but this {dtype} tensor has one of {stride} bytes",
-                f"Pad its rows to a multiple of {_GRANULE // dtype.bytes} elements.",
+                f"TMA needs strides that are multiples of {VECTOR_BYTES} bytes, from 0 to below "
+                f"2**40, but this {dtype} tensor has one of {stride} bytes",
+                f"Pad its rows to a multiple of {dtype.count_in(VECTOR_BYTES)} elements.",
             )
         strides.append(stride)
         span_bytes += (extent - 1) * stride
@@ -129,9 +130,9 @@ def _check_box(dtype: DType, box: Extents, swizzle_bytes: int) -> None:
         raise LaunchError(f"a TMA box has extents from 1 to 256, not {box}")
     if swizzle_bytes not in _SWIZZLES:
         raise LaunchError(f"TMA swizzles 0, 32, 64 or 128 bytes, not {swizzle_bytes}")
-    row_bytes = box[0] * dtype.bytes
+    row_bytes = dtype.bytes_of(box[0])
     row = f"a row of the {dtype} TMA box {box} has {row_bytes} bytes"
-    if row_bytes % _GRANULE:
-        raise LaunchError(f"{row}, which is not a multiple of {_GRANULE}")
+    if row_bytes % VECTOR_BYTES:
+        raise LaunchError(f"{row}, which is not a multiple of {VECTOR_BYTES}")
     if swizzle_bytes and row_bytes > swizzle_bytes:
         raise LaunchError(f"{row}, which is more than its {swizzle_bytes}-byte swizzle covers")

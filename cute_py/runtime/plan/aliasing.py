@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_py.dsl import active, as_expr, operate, typed
-from cute_py.layout import Layout, cosize, known_sign, leaves
+from cute_py.layout import Int, Layout, cosize, known_sign, leaves
 from cute_py.runtime.arrays import from_dlpack
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace
 from cute_py.runtime.plan.static import static
@@ -17,33 +17,41 @@ from cute_py.tensor import CPU, DType, Strided, Tensor, int64
 class _Footprint(NamedTuple):
     """The bytes of a tensor, overhang included."""
 
-    address: Any
+    address: Int
     dtype: DType
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor, origin: Any) -> _Footprint:
+    def of(cls, tensor: Tensor, origin: Int) -> _Footprint:
         layout = tensor.layout if isinstance(tensor.layout, Layout) else Layout(cosize(tensor))
-        address = origin + _wide(tensor.offset, origin) * tensor.dtype.bytes
+        address = origin + _wide(tensor.offset, origin) * tensor.dtype.numpy.itemsize
         return cls(address, tensor.dtype, leaves(layout.shape), leaves(layout.stride))
 
-    def traced_range(self) -> tuple[Any, Any]:
-        start, end = self.address, self.address + self.dtype.bytes
+    def traced_range(self) -> tuple[Int, Int]:
+        width = self.dtype.numpy.itemsize  # as `_intersect` has it
+        start = self.address
+        end = start + width
         for extent, stride in zip(self.shape, self.strides, strict=True):
-            reach = (_wide(extent, start) - 1) * stride * self.dtype.bytes
+            reach = (_wide(extent, start) - 1) * stride * width
             if known_sign(stride) == 1:
                 end += reach
             else:
-                start, end = start + operate(min, reach, 0), end + operate(max, reach, 0)
+                start += operate(min, reach, 0)
+                end += operate(max, reach, 0)
         return start, end
 
+    def numpy(self) -> np.ndarray:
+        """Return a view of static bytes. It is never read, so a GPU's addresses will do."""
+        shape, strides = (tuple(map(int, x)) for x in (self.shape, self.strides))
+        return Strided(int(self.address), self.dtype, shape, strides, CPU, None, True).numpy()
 
-def _wide(number: Any, like: Any) -> Any:
+
+def _wide(number: Int, like: Int) -> Int:
     return number if isinstance(like, int) else typed(as_expr(number, int64))
 
 
-def shares_memory(first: Any, second: Any) -> bool:
+def shares_memory(first: object, second: object) -> bool:
     """Return whether two arrays or tensors have a byte in common. One with no storage has none.
 
     >>> x = np.zeros(8)
@@ -64,18 +72,18 @@ def _traced(trace: HostTrace, tensors: list[Any]) -> bool:
     if max(slots) < len(trace.addresses):
         origins = [typed(trace.addresses[slot]) for slot in slots]
     elif slots[0] == slots[1]:  # an allocation, whose address is not known yet and does not matter
-        origins = [_wide(1 << 48, None)] * 2
+        origins = [typed(as_expr(1 << 48, int64))] * 2
     else:
         return False
     a, b = map(_Footprint.of, tensors, origins)
-    (start, end), (other_start, other_end) = a.traced_range(), b.traced_range()
+    start, end = a.traced_range()
+    other_start, other_end = b.traced_range()
     apart = (end <= other_start) | (other_end <= start)
     return not apart and static(_intersect, a, b)
 
 
 def _intersect(*footprints: _Footprint) -> bool:
-    # NumPy only looks at the addresses, so those of a GPU will do.
-    a, b = (Strided(*footprint, CPU, None, True).numpy() for footprint in footprints)
+    a, b = (x.numpy() for x in footprints)
     try:
         return bool(np.shares_memory(a, b, max_work=10_000))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:

@@ -1,13 +1,12 @@
-"""Tracing a host function: its allocations and launches, in terms of the call's numbers."""
+"""Tracing a host function: its allocations and launches, in terms of its scalar arguments."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NoReturn
 
 from cute_py.dsl import (
     OVERFLOWING,
@@ -15,6 +14,7 @@ from cute_py.dsl import (
     PythonInt,
     Trace,
     Value,
+    active,
     as_expr,
     condition,
     map_leaves,
@@ -23,20 +23,16 @@ from cute_py.dsl import (
     with_facts,
 )
 from cute_py.errors import CuteError, TraceError, user_line
-from cute_py.hardware import Space
+from cute_py.hardware import VECTOR_BYTES, Space, Target
 from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
-from cute_py.layout import Layout, cosize, is_one, size
+from cute_py.layout import Int, Layout, cosize, is_one, size
 from cute_py.runtime.codegen import Condition, Precondition, ValueGuard, Writer
 from cute_py.runtime.plan.steps import Allocation, Step
 from cute_py.runtime.signature.arguments import (
-    ALIGNED,
-    ALIGNMENT,
     NARROW_INDEX_LIMIT,
-    NEGATIVE,
-    UNIT,
-    UNIT_ALIGNED,
     Arguments,
     DynamicTensorKey,
+    ModeKind,
     ScalarKey,
 )
 from cute_py.tensor import DType, Engine, Tensor, dlpack, float64, int32, int64, view
@@ -54,7 +50,7 @@ class HostBuffer(Engine):
     def recast(self, dtype: DType) -> HostBuffer:
         return HostBuffer(self.slot, dtype, self.alignment)
 
-    def refuse(self, action: str) -> Any:
+    def refuse(self, action: str) -> NoReturn:
         raise TraceError(f"a host function's tensor cannot be {action}", "Do that in a kernel.")
 
 
@@ -63,36 +59,40 @@ class NeedsWideIndices(BaseException):
 
 
 class HostTrace(Trace):
-    """The recorder of one host function. It runs on one call, whose numbers it can look at."""
+    """The recorder of one host function. It runs on one call, whose values it can look at."""
 
     is_host = True
 
-    def __init__(self, arguments: Arguments, arch: str, index_type: DType, sm_count: int) -> None:
-        super().__init__(arch, index_type, sm_count)
+    def __init__(self, arguments: Arguments, target: Target, index_type: DType) -> None:
+        super().__init__(target.arch, index_type, target.sm_count)
         self.float_type = float64
         self.inputs: list[Expr] = []
         self.addresses: list[Expr] = []
         """The pointer of each array among the arguments."""
         self.conditions: list[Condition] = []
         self.steps: list[Step] = []
-        self.functions: list[Any] = []
-        """Those that ran as they are, such as passes, and whose state the trace depends on."""
+        self.functions: list[object] = []
+        """Functions that ran uninstrumented, such as passes, whose state the trace depends on."""
         self.base_tensors: list[Tensor] = []
-        """The whole tensor of each array: the arguments, then the allocations."""
+        """The tensor of each whole array: the arguments, then the allocations."""
         self.arguments = arguments
         bound = arguments.bound
         self.values = list(map(self._traced, bound.values, bound.names, arguments.keys))
         """What the function gets in place of its arguments."""
 
-    def _traced(self, value: Any, name: str, key: Any) -> Any:
+    @staticmethod
+    def current() -> HostTrace:
+        """Return the active trace, in code that only runs inside a host function's."""
+        trace = active.get()
+        assert isinstance(trace, HostTrace)
+        return trace
+
+    def _traced(self, value: object, name: str, key: object) -> object:
         if isinstance(key, ScalarKey):
             return traced_scalar(self._input(name, key.dtype, None), key)
 
-        def replace(leaf: Any) -> Any:
-            is_array = isinstance(leaf, Tensor) or (
-                not isinstance(leaf, np.generic) and dlpack.is_array(leaf)
-            )
-            return self._tensor(name, leaf) if is_array else leaf
+        def replace(leaf: object) -> object:
+            return self._tensor(name, leaf) if dlpack.is_array(leaf) else leaf  # also a `Tensor`
 
         return map_leaves(value, replace, whole=(Tensor,))
 
@@ -100,25 +100,30 @@ class HostTrace(Trace):
         self.inputs.append(Parameter(name, dtype, facts))
         return self.inputs[-1]
 
-    def _tensor(self, name: str, given: Any) -> Tensor:
+    def _tensor(self, name: str, given: object) -> Tensor:
         slot = len(self.base_tensors)
         key = self.arguments.tensor_keys[slot]
         self.addresses.append(Parameter(f"{name}_address", int64, Facts(0)))
-        vector = ALIGNMENT // key.dtype.bytes
-        engine = HostBuffer(slot, key.dtype, ALIGNMENT if key.aligned else key.dtype.bytes)
+        vector = key.dtype.count_in(VECTOR_BYTES)
+        engine = HostBuffer(slot, key.dtype, VECTOR_BYTES if key.aligned else key.dtype.bytes_of(1))
 
-        def number(role: str, signed: bool, aligned: bool) -> Any:
+        def scalar(role: str, signed: bool, aligned: bool) -> PythonInt:
             facts = Facts(-math.inf if signed else 0, math.inf, vector if aligned else 1)
             return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
 
         if isinstance(key, DynamicTensorKey):
-            modes = list(enumerate(key.modes))
-            shape = [number(f"shape{i}", False, mode == UNIT_ALIGNED) for i, mode in modes]
-            passed = [number(f"stride{i}", mode == NEGATIVE, mode == ALIGNED) for i, mode in modes]
-            strides = [1 if mode in (UNIT, UNIT_ALIGNED) else passed[i] for i, mode in modes]
+            shape = [
+                scalar(f"shape{i}", False, mode is ModeKind.UNIT_ALIGNED)
+                for i, mode in enumerate(key.modes)
+            ]
+            strides: list[Int] = []
+            for i, mode in enumerate(key.modes):
+                passed = scalar(f"stride{i}", mode is ModeKind.NEGATIVE, mode is ModeKind.ALIGNED)
+                strides.append(1 if mode in (ModeKind.UNIT, ModeKind.UNIT_ALIGNED) else passed)
             tensor = view(engine, Layout(shape, strides))
         else:
-            tensor = view(engine, key.layout, number("offset", True, key.aligned), given.bounds)
+            assert isinstance(given, Tensor)  # Only those have static layouts.
+            tensor = view(engine, key.layout, scalar("offset", True, key.aligned), given.bounds)
         self.base_tensors.append(tensor)
         return tensor
 
@@ -141,11 +146,9 @@ class HostTrace(Trace):
 
     def evaluate(self, expr: Expr) -> Any:
         """Return the value of `expr` in the call being traced."""
-        code = Writer()
-        code.unpack(self.inputs, "numbers")
-        code.unpack(self.addresses, "pointers")
+        code = writer_for(self.inputs, self.addresses)
         code.lines.append(f"return {code.name(expr)}")
-        return code.function("numbers", "pointers")(self.arguments.numbers, self.arguments.pointers)
+        return code.function("scalars", "pointers")(self.arguments.scalars, self.arguments.pointers)
 
     def specialise(self, expr: Expr) -> Any:
         value = self.evaluate(expr)
@@ -155,16 +158,16 @@ class HostTrace(Trace):
 
     def require(self, condition: Expr, message: str, *values: Expr) -> None:
         line = user_line(in_kernel=True)  # a ready kernel blames whoever calls it next
-        requirement = Precondition(
+        precondition = Precondition(
             condition, message, values, line if line == user_line() else None
         )
         if not self.evaluate(condition):
             self.conditions.append(
                 ValueGuard(condition, False)
             )  # for a caller that catches the error
-            requirement.refuse(*map(self.evaluate, values))
+            precondition.refuse(*map(self.evaluate, values))
         if not isinstance(condition, Const):
-            self.conditions.append(requirement)
+            self.conditions.append(precondition)
 
     def allocate(self, layout: Layout, dtype: DType, like: Tensor) -> Tensor:
         """Record an allocation beside `like`, and return its tensor."""
@@ -177,13 +180,23 @@ class HostTrace(Trace):
             raise NeedsWideIndices
         shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
         self.steps.append(Allocation(shape, strides, dtype, like.engine.slot))
-        known = _with_alignment(layout, ALIGNMENT // dtype.bytes)
-        self.base_tensors.append(view(HostBuffer(len(self.base_tensors), dtype, ALIGNMENT), known))
+        known = _with_alignment(layout, dtype.count_in(VECTOR_BYTES))
+        self.base_tensors.append(
+            view(HostBuffer(len(self.base_tensors), dtype, VECTOR_BYTES), known)
+        )
         return self.base_tensors[-1]
 
 
+def writer_for(inputs: Sequence[Expr], addresses: Sequence[Expr]) -> Writer:
+    """Return the start of a function of a call's `scalars` and `pointers`."""
+    code = Writer()
+    code.unpack(inputs, "scalars")
+    code.unpack(addresses, "pointers")
+    return code
+
+
 def traced_scalar(number: Expr, key: ScalarKey) -> Value:
-    """Return the host's value for a number with this signature."""
+    """Return the host's value for a scalar argument with this key."""
     if not key.is_python:
         return typed(number)
     return PythonFloat(number, number) if key.dtype.is_float else PythonInt(number)
@@ -192,7 +205,7 @@ def traced_scalar(number: Expr, key: ScalarKey) -> Value:
 def _with_alignment(layout: Layout, vector: int) -> Layout:
     """Return a flat layout with as much known of it as a signature would know."""
 
-    def aligned(number: Any) -> Any:
+    def aligned(number: Int) -> Int:
         return with_facts(number, Facts(divisor=vector)) if number % vector == 0 else number
 
     modes = zip(layout.shape, layout.stride, strict=True)

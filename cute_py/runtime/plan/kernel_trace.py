@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -22,14 +20,15 @@ from cute_py.dsl import (
     map_leaves,
     typed_constants,
 )
-from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
-from cute_py.hardware import FEATURES, has_feature
+from cute_py.errors import CuteError, TraceError, tracing_kernel_of, user_line
+from cute_py.hardware import has_feature
 from cute_py.ir import (
     Const,
     Expr,
     Facts,
     GlobalBuffer,
     Kernel,
+    KernelParameter,
     Op,
     Parameter,
     TensorMap,
@@ -40,6 +39,7 @@ from cute_py.ir import (
 from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
 from cute_py.runtime.marshalling import ParameterSource
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
+from cute_py.runtime.plan.launch_options import LaunchOptions, three_extents
 from cute_py.runtime.plan.overflow import Overflows
 from cute_py.runtime.plan.static import static
 from cute_py.runtime.plan.steps import Launch
@@ -61,71 +61,73 @@ from cute_py.tensor import (
 
 Pass = Callable[[Kernel], Kernel | None]
 
-MAX_THREADS = 1024
-_MAX_BLOCK_Z = 64
-_MAX_CLUSTER = 8
-
 
 def trace_launch(
     host: HostTrace,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     passes: Sequence[Pass],
     bound: BoundArguments,
-    grid: Any,
-    block: Any,
-    cluster: Any,
-    stream: Any,
-    overlap: Any,
+    options: LaunchOptions,
 ) -> Launch:
     """Trace `function` as a kernel, and return the step that launches it."""
-    shapes = _block(block), _cluster(cluster, host.arch)
-    extents = three_extents(grid, "grid")
-    for extent, blocks in zip(extents, shapes[1] or (1, 1, 1), strict=True):
+    block = options.block_shape()
+    cluster = options.cluster_shape(host.arch)
+    extents = three_extents(options.grid, "grid")
+    for extent, blocks in zip(extents, cluster or (1, 1, 1), strict=True):
         message = f"the grid's extent {{}} is not a multiple of the cluster's {blocks}"
         host.require(condition(extent % blocks == 0), message, as_index(extent))
-    counts, queue = [as_index(extent) for extent in extents], _stream(stream)
+    grid = [as_index(extent) for extent in extents]
+    stream = _stream(options.stream)
 
     def attempt(wide: set[Hashable]) -> tuple[Launch, Overflows]:
-        launch = Launch(counts, Kernel(function.__name__, host.arch, *shapes), [], queue)
+        launch = Launch(grid, Kernel(function.__name__, host.arch, block, cluster), [], stream)
         return launch, _trace(host, function, bound, launch, wide)
 
-    wide: set[Hashable] = set()
-    launch, overflows = attempt(wide)
-    # If the kernel cannot take an int64 there, its assertions have to do.
-    with contextlib.suppress(CuteError):
-        latest = launch, overflows
-        while latest[1].needs_64_bits:
-            wide |= latest[1].needs_64_bits
-            latest = attempt(wide)
-        launch, overflows = latest
+    launch, overflows = _widened(attempt)
     overflows.check_in_kernel()
-    kernel, parameters = launch.kernel, list(launch.kernel.parameters)
-    verify(kernel)
+    verify(launch.kernel)
+    parameters = list(launch.kernel.parameters)
     for transform in passes:
         launch.kernel = transform(launch.kernel) or launch.kernel
         if not isinstance(launch.kernel, Kernel) or launch.kernel.parameters != parameters:
             raise TraceError(f"the pass {transform!r} must leave a kernel with the same parameters")
         verify(launch.kernel)
     _drop_unused_doubles(launch)
-    if overlap and has_feature(host.arch, "dependent_launch"):
-        launch.kernel.body, launch.overlaps = wait_for_previous(launch.kernel.body), True
+    if options.overlap and has_feature(host.arch, "dependent_launch"):
+        launch.kernel.body = wait_for_previous(launch.kernel.body)
+        launch.uses_pdl = True
     return launch
+
+
+def _widened(
+    attempt: Callable[[set[Hashable]], tuple[Launch, Overflows]],
+) -> tuple[Launch, Overflows]:
+    """Trace again until all that needs int64 has it. If that fails, assertions have to do."""
+    wide: set[Hashable] = set()
+    first = launch, overflows = attempt(wide)
+    try:
+        while overflows.needs_64_bits:
+            wide |= overflows.needs_64_bits
+            launch, overflows = attempt(wide)
+    except CuteError:
+        return first
+    return launch, overflows
 
 
 def _trace(
     host: HostTrace,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     bound: BoundArguments,
     launch: Launch,
     wide: set[Hashable],
 ) -> Overflows:
     """Record the kernel of `launch`, with int64 at the lines and variables in `wide`."""
-    kernel, file = launch.kernel, function.__code__.co_filename
+    kernel = launch.kernel
     trace = KernelTrace(kernel, host)
     trace.integers.wide = wide
     binder = _Binder(host, trace, launch)
     values = list(map(binder.argument, bound.converted(bound.values), bound.names, bound.static))
-    with trace.activated(), typed_constants(), tracing_kernel_of(file):
+    with trace.activated(), typed_constants(), tracing_kernel_of(function.__code__.co_filename):
         if bound.call(function, values) is not None:
             raise TraceError(
                 f"the kernel {kernel.name} returns a value", "Write results to a tensor."
@@ -134,62 +136,12 @@ def _trace(
     return Overflows(host, kernel, trace.integers, launch.grid, binder.inputs)
 
 
-def _stream(stream: Any) -> Expr | None:
+def _stream(stream: object) -> Expr | None:
     if stream is None:
         return None
-    return (
-        as_index(stream, "a stream")
-        if isinstance(stream, Value)
-        else Const(as_stream(stream), uint64)
-    )
-
-
-def three_extents(value: Any, role: str) -> tuple[Any, Any, Any]:
-    """Return one to three integers as (x, y, z)."""
-    extents = tuple(value) if isinstance(value, tuple | list) else (value,)
-    integers = all(
-        isinstance(x, int | np.integer) or (isinstance(x, Value) and x.dtype.is_integer)
-        for x in extents
-    )
-    if not 1 <= len(extents) <= 3 or not integers:
-        raise _not_extents(value, extents, role)
-    x, y, z, *_ = (*(x if isinstance(x, Value) else int(x) for x in extents), 1, 1)
-    return x, y, z
-
-
-def _not_extents(value: Any, extents: tuple[Any, ...], role: str) -> LaunchError:
-    shown, advice = static(value), ""
-    if callable(value):
-        shown, advice = "a function", "Work it out first, as in `cute.ceil_div(n, 128)`."
-    elif dlpack.is_array(value) and not isinstance(value, np.generic):
-        shown, advice = "an array", "Use its shape, as in `cute.ceil_div(x.shape, (64, 64))`."
-    elif any(isinstance(x, float | np.floating) for x in static(extents)):
-        advice = "`/` gives a float. To divide and round up, write `cute.ceil_div(n, 128)`."
-    elif any(isinstance(x, tuple) for x in extents):
-        advice = "`cute.product_each` gives one integer for each nested mode."
-    shown = repr(shown) if isinstance(value, str) else shown
-    return LaunchError(f"`{role}` is an integer, or up to three of them, not {shown}", advice)
-
-
-def _block(block: Any) -> tuple[int, int, int]:
-    extents = static(three_extents(block, "block"))
-    if min(extents) < 1 or math.prod(extents) > MAX_THREADS or extents[2] > _MAX_BLOCK_Z:
-        raise LaunchError(
-            f"a block of {extents} has {math.prod(extents)} threads, but it may have 1 to "
-            f"{MAX_THREADS}, and {_MAX_BLOCK_Z} along z"
-        )
-    return extents
-
-
-def _cluster(cluster: Any, arch: str) -> tuple[int, int, int] | None:
-    extents = static(three_extents(1 if cluster is None else cluster, "cluster"))
-    if extents == (1, 1, 1):
-        return None
-    if not has_feature(arch, "clusters"):
-        raise LaunchError(f"clusters need {FEATURES['clusters']}, but the target is {arch}")
-    if min(extents) < 1 or math.prod(extents) > _MAX_CLUSTER:
-        raise LaunchError(f"a cluster has 1 to {_MAX_CLUSTER} blocks, unlike {extents}")
-    return extents
+    if isinstance(stream, Value):
+        return as_index(stream, "a stream")
+    return Const(as_stream(stream), uint64)
 
 
 class _Double(Parameter):
@@ -200,7 +152,8 @@ class _Double(Parameter):
 
 def _drop_unused_doubles(launch: Launch) -> None:
     kernel = launch.kernel
-    if unused := {x for x in kernel.parameters if isinstance(x, _Double)}:
+    unused = {x for x in kernel.parameters if isinstance(x, _Double)}
+    if unused:
         seen: set[Expr] = set()
         for statement in walk(remove_dead_code(flatten(kernel.body, checks=True))):
             for root in statement.expressions():
@@ -209,25 +162,31 @@ def _drop_unused_doubles(launch: Launch) -> None:
         launch.sources = [x for x in launch.sources if x.parameter not in unused]
 
 
+def _is_plain_number(value: object) -> TypeGuard[float | np.generic]:
+    return type(value) in (bool, int, float) or isinstance(value, np.generic)
+
+
 class _Binder:
     """Gives a kernel a parameter for each run-time value in its arguments."""
 
     def __init__(self, host: HostTrace, trace: KernelTrace, launch: Launch) -> None:
-        self._host, self._trace, self._launch = host, trace, launch
-        self._bound: dict[Any, Any] = {}
+        self._host = host
+        self._trace = trace
+        self._launch = launch
+        self._bound: dict[object, object] = {}
         self.inputs: dict[Expr, Expr] = {}
-        """The host's expression for each number."""
+        """The host's expression for each scalar parameter."""
 
-    def argument(self, value: Any, name: str, is_static: bool) -> Any:
+    def argument(self, value: object, name: str, is_static: bool) -> object:
         if is_static:
             value = static(value)
-        elif type(value) in (bool, int, float) or isinstance(value, np.generic):
+        elif _is_plain_number(value):
             key = scalar_key(value, name)
             value = traced_scalar(as_expr(value, key.dtype), key)
         if isinstance(value, PythonInt) and isinstance(value.expr, Op) and value.dtype is int32:
             value = value if self._fits(value) else PythonInt(as_expr(value, int64))
         if isinstance(value, Value) and isinstance(value.expr, Const):
-            return self._number(value, name, None)
+            return self._scalar(value, name, None)
         return map_leaves(value, lambda leaf: self._leaf(leaf, name), whole=(MappedTensor,))
 
     def _fits(self, computed: PythonInt) -> bool:
@@ -236,10 +195,8 @@ class _Binder:
             return True
         return bool((computed >= int32.min) & (computed <= int32.max))
 
-    def _leaf(self, leaf: Any, name: str) -> Any:
-        if isinstance(leaf, Memory | Declared) or (
-            not isinstance(leaf, np.generic) and dlpack.is_array(leaf)
-        ):
+    def _leaf(self, leaf: object, name: str) -> object:
+        if isinstance(leaf, Memory | Declared) or dlpack.is_array(leaf):
             raise TraceError(
                 f"`{name}` is an array that the host function was not given",
                 "Pass it as an argument, or allocate it with cute.empty.",
@@ -251,13 +208,13 @@ class _Binder:
             self._bound[key] = self._parameter(leaf, name)
         return self._bound[key]
 
-    def _parameter(self, leaf: Value | HostBuffer | MappedTensor, name: str) -> Any:
+    def _parameter(self, leaf: Value | HostBuffer | MappedTensor, name: str) -> object:
         if isinstance(leaf, Value):
             expr = leaf.expr
             own_name = expr.name if isinstance(expr, Parameter) else name
             # The host's exact arithmetic has no limits, but that of a typed integer wraps here.
             is_unlimited = type(leaf) is not PythonInt and expr.facts[:2] == Facts()[:2]
-            return self._number(leaf, own_name, None if is_unlimited else expr.facts)
+            return self._scalar(leaf, own_name, None if is_unlimited else expr.facts)
         if isinstance(leaf, HostBuffer):
             buffer = GlobalBuffer(name, leaf.dtype)
             self._add(buffer, [], leaf.slot)
@@ -272,7 +229,7 @@ class _Binder:
         self._add(tensor_map, [as_index(number) for number in numbers], tensor.engine.slot)
         return tensor_map
 
-    def _number(self, value: Value, name: str, facts: Facts | None) -> Value:
+    def _scalar(self, value: Value, name: str, facts: Facts | None) -> Value:
         is_float = isinstance(value, PythonFloat)
         parameter = self._input(value.expr, name, float32 if is_float else value.dtype, facts)
         if not is_float:
@@ -295,6 +252,6 @@ class _Binder:
         self._trace.examples[parameter] = self._host.example(source)
         return parameter
 
-    def _add(self, parameter: Any, expressions: list[Expr], slot: int = -1) -> None:
+    def _add(self, parameter: KernelParameter, expressions: list[Expr], slot: int = -1) -> None:
         self._launch.sources.append(ParameterSource(parameter, slot, expressions))
         self._launch.kernel.parameters.append(parameter)

@@ -1,8 +1,8 @@
 """Keeping a kernel's Python ints exact, at no cost to the kernel where the sizes allow that.
 
-The host bounds each operation from the numbers of the launch. Where a bound fits the type, later
-calls only check that it still does. Where it does not, the line is traced again in int64. What has
-no bound is checked by an assertion in the kernel.
+The host bounds each operation from the launch's scalar arguments. Where a bound fits the type,
+later calls only check that it still does. Where it does not, the line is traced again in int64.
+What has no bound is checked by an assertion in the kernel.
 """
 
 from __future__ import annotations
@@ -34,13 +34,13 @@ from cute_py.ir.analysis import Magnitudes, Polynomial, greatest
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.tensor import DType, bool_, float64, int32, int64
 
-_RING = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
+_MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "pow": "**"}
 _LONGEST_SHIFT = 64
 
 
 class Overflows:
-    """What may overflow in one trace of a kernel. `inputs` has the host's value of its numbers."""
+    """What may overflow in one trace of a kernel. `inputs` has the host's value of its scalars."""
 
     def __init__(
         self,
@@ -50,7 +50,8 @@ class Overflows:
         grid: list[Expr],
         inputs: Mapping[Expr, Expr],
     ) -> None:
-        self._host, self._kernel = host, kernel
+        self._host = host
+        self._kernel = kernel
         self._on_host = {**inputs, **dict(zip(grid, grid, strict=True))}
         self._too_narrow = integers.too_narrow
         self.needs_64_bits: set[Hashable] = set(self._too_narrow)
@@ -84,12 +85,14 @@ class Overflows:
         polynomial = greatest(bounds) or {}
         if not any(polynomial):
             return sum(polynomial.values()) <= dtype.max
-        fixed, terms = len(polynomial), []  # each term is rounded down
+        fixed = len(polynomial)  # each term is rounded down
+        terms = []
         for monomial, coefficient in polynomial.items():
             if not monomial:
                 fixed += int(coefficient)
                 continue
-            above, below = _factors(coefficient.numerator), _factors(coefficient.denominator)
+            above = _factors(coefficient.numerator)
+            below = _factors(coefficient.denominator)
             for unknown, power in monomial:
                 assert isinstance(unknown, Expr)
                 size = self._magnitude(unknown)
@@ -141,7 +144,8 @@ def _exact(name: str, *args: Expr) -> Expr:
 
 def _harmless(op: Op, args: list[Expr]) -> Expr:
     """Return `op` for the host, which does not know of the tests that guard it in the kernel."""
-    zero, one = Const(0, op.dtype), Const(1, op.dtype)
+    zero = Const(0, op.dtype)
+    one = Const(1, op.dtype)
     if op.dtype.is_integer and op.name in ("floordiv", "mod"):
         args[1] = _exact("select", Op("eq", (args[1], zero), bool_, Facts()), one, args[1])
     elif op.dtype.is_integer and op.name in ("shl", "shr", "pow"):
@@ -159,7 +163,7 @@ def _folded(name: str, operands: list[Expr]) -> Expr:
 
 def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[OverflowCandidate]:
     """Leave out what was computed from a variable before it turned out to have a type."""
-    variables, count = set(integers.wrapping), 0
+    variables = set(integers.wrapping)
     wrapping: set[Expr] = set()
     seen: set[Expr] = set()
 
@@ -170,7 +174,9 @@ def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[O
                 wrapping.add(expr)
         return root in wrapping
 
-    while count < (count := len(variables)):
+    count = 0
+    while count < len(variables):  # to a fixed point
+        count = len(variables)
         seen.clear()
         writes = magnitudes.writes.items()
         variables |= {name for name, values in writes if any(wraps(x) for x, _ in values)}
@@ -198,16 +204,16 @@ def _uses(kernel: Kernel) -> tuple[set[Expr], set[Expr]]:
             found[is_whole].add(expr)
             if _drops_high_bits(expr):
                 is_whole = False
-            elif expr.name not in _RING:
+            elif expr.name not in _MODULAR:
                 is_whole = True
             pending += [(arg, is_whole) for arg in expr.args]
     return found[True], found[False]
 
 
 def _drops_high_bits(op: Op) -> bool:
-    first, last = op.args[0], op.args[-1]
+    last = op.args[-1]
     if op.name == "cast":
-        return op.dtype.is_integer and op.dtype.bits <= first.dtype.bits
+        return op.dtype.is_integer and op.dtype.bits <= op.args[0].dtype.bits
     if not (isinstance(last, Const) and op.dtype.is_integer and last.value >= 0):
         return False
     return op.name == "and" or (op.name == "mod" and last.value.bit_count() == 1)
@@ -221,5 +227,6 @@ def _result_fits(name: str, args: list[Expr]) -> Expr:
     floats = [cast(arg, float64) for arg in args]
     if name == "shl":
         amount = build("min", floats[1], constant(_LONGEST_SHIFT, float64))
-        name, floats[1] = "mul", build("exp2", amount)
+        floats[1] = build("exp2", amount)
+        name = "mul"
     return build("lt", build("abs", build(name, *floats)), constant(dtype.max + 1, float64))

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Literal
 
 from cute_py.ir import Kernel
 from cute_py.sim import Options, Probation, Run, estimate_seconds, simulate
@@ -22,7 +22,7 @@ def simulation(
     checks: bool | EllipsisType = ...,
     schedule: Literal["late", "eager", "random"] | EllipsisType = ...,
     seed: int | EllipsisType = ...,
-    blocks: Any = ...,
+    blocks: object = ...,
     time_limit: float | EllipsisType | None = ...,
     step_limit: int | Literal["auto"] | EllipsisType | None = ...,
     unmodelled: Literal["raise", "skip"] | EllipsisType = ...,
@@ -64,12 +64,16 @@ def simulation(
 
 
 def _options() -> Options:
-    return runs[-1].options if (runs := _runs.get()) else _DEFAULTS
+    runs = _runs.get()
+    return runs[-1].options if runs else _DEFAULTS
 
 
-def simulate_if_quick(kernel: Kernel, grid: Any, arguments: Sequence[Any]) -> None:
+def simulate_if_quick(
+    kernel: Kernel, grid: tuple[int, int, int], arguments: Sequence[object]
+) -> None:
     """Simulate a launch, unless that would take longer than was asked for."""
-    options, probation = _options(), None
+    options = _options()
+    probation = None
     if options.time_limit is not None:
         seconds = estimate_seconds(kernel, grid, arguments, options)
         if seconds > options.time_limit:

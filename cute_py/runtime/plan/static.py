@@ -1,4 +1,4 @@
-"""`static`: what a host function takes from this call's numbers while it is traced."""
+"""`static`: what a host function takes from this call's values while it is traced."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from cute_py.runtime.codegen import FunctionGuard
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.signature.keys import constant_key
 
-_REMEMBERED_CALLS = 1024
+_CACHED_CALLS = 1024
 
 
-def static(value: Any, /, *arguments: Any) -> Any:
+def static(value: object, /, *arguments: object) -> Any:
     """Return this call's value of a traced number, tuple or layout, as plain Python values.
 
     It works in host functions. A later call with another value is traced again.
@@ -43,29 +43,30 @@ def static(value: Any, /, *arguments: Any) -> Any:
         )
     if not isinstance(trace, HostTrace):
         return value(*static(arguments))
-    return _decide(trace, value, arguments)
+    return _guarded_call(trace, value, arguments)
 
 
-def _with_numbers(value: Any, number_of: Callable[[Expr], Any]) -> Any:
+def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
     return map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
 
 
-def _decide(trace: HostTrace, function: Callable[..., Any], arguments: Any) -> Any:
-    now: dict[Expr, Any] = {}
+def _guarded_call(trace: HostTrace, function: Callable[..., object], arguments: object) -> object:
+    now: dict[Expr, object] = {}
     plain = _with_numbers(arguments, lambda expr: now.setdefault(expr, trace.evaluate(expr)))
     token = active.set(None)  # as on later calls
     try:
         result = function(*plain)
     finally:
         active.reset(token)
-    expected, exprs = constant_key(result, "the result for cute.static"), list(now)
+    expected = constant_key(result, "the result for cute.static")
+    exprs = list(now)
 
-    def holds(*numbers: Any) -> bool:
+    def holds(*numbers: object) -> bool:
         found = function(*_with_numbers(arguments, dict(zip(exprs, numbers, strict=True)).get))
         return bool(constant_key(found, "the result for cute.static") == expected)
 
     has_floats = any(expr.dtype.is_float for expr in exprs)  # a cache takes -0.0 for 0.0
-    remembered = holds if has_floats else functools.lru_cache(_REMEMBERED_CALLS)(holds)
-    trace.conditions.append(FunctionGuard(remembered, exprs))
+    cached = holds if has_floats else functools.lru_cache(_CACHED_CALLS)(holds)
+    trace.conditions.append(FunctionGuard(cached, exprs))
     trace.functions.append(function)
     return result

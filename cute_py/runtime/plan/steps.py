@@ -6,10 +6,8 @@ array's address.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from cute_py.errors import LaunchError
 from cute_py.hardware import can_run, is_portable
@@ -25,8 +23,6 @@ from cute_py.runtime.stream_order import ArrayUse, Fork
 from cute_py.runtime.targets import arch_of, gpu_of
 from cute_py.tensor import DType
 
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
-
 
 @dataclass
 class Allocation:
@@ -39,19 +35,19 @@ class Allocation:
 
     def code(self, code: Writer, pointers: list[str], call: Arguments) -> str:
         """Return the line that does this step."""
-        like, dtype = f"arrays[{self.beside}]", self.dtype
-        geometry = f"({code.listed(self.shape)}), ({code.listed(self.strides)})"
-        if call.on_torch:
-            torch_dtype = code.constant(memory.torch_dtype(dtype))
-            new, address = (
-                f"{like}.new_empty_strided({geometry}, dtype={torch_dtype})",
-                "data_ptr()",
-            )
+        like = f"arrays[{self.beside}]"
+        shape = f"({code.listed(self.shape)})"
+        strides = f"({code.listed(self.strides)})"
+        if call.inline:
+            dtype = code.constant(call.inline.native_dtype(self.dtype))
+            new = call.inline.empty.format(like=like, shape=shape, strides=strides, dtype=dtype)
+            address = call.inline.pointer.format("new")
         else:
-            where = f"{code.constant(dtype)}, {code.constant(call.device)}, {like}.owner"
-            new, address = f"{code.constant(memory.allocate)}({geometry}, {where})", "pointer"
+            where = f"{code.constant(self.dtype)}, {code.constant(call.device)}, {like}.owner"
+            new = f"{code.constant(memory.allocate)}({shape}, {strides}, {where})"
+            address = "new.pointer"
         pointers.append(f"allocated{len(pointers)}")
-        return f"arrays = *arrays, (new := {new}); {pointers[-1]} = new.{address}"
+        return f"arrays = *arrays, (new := {new}); {pointers[-1]} = {address}"
 
 
 @dataclass
@@ -62,7 +58,8 @@ class Launch:
     kernel: Kernel
     sources: list[ParameterSource]
     stream: Expr | None
-    overlaps: bool = False
+    uses_pdl: bool = False
+    """Whether it is a programmatic dependent launch, which may overlap the previous kernel."""
     _compiled: CompiledKernel | None = None
 
     @property
@@ -82,7 +79,8 @@ class Launch:
 
     def code(self, code: Writer, pointers: list[str], call: Arguments) -> str:
         """Return the line that does this step, with the kernel compiled and loaded."""
-        gpu, grid = gpu_of(call.device), code.listed(self.grid)
+        gpu = gpu_of(call.device)
+        grid = code.listed(self.grid)
         if gpu is None:
             values = "".join(f"({code.listed(source.values)}), " for source in self.sources)
             return f"{code.constant(self._simulator())}(arrays, ({grid}), ({values}))"
@@ -95,9 +93,10 @@ class Launch:
     def _simulator(self) -> Callable[..., None]:
         lowered = lower(self.kernel, checks=True)
 
-        def run(arrays: list[Any], grid: tuple[int, ...], values: tuple[Any, ...]) -> None:
-            if min(grid) < 0 or any(map(operator.gt, grid, _GRID_LIMITS)):
-                raise LaunchError(f"the grid {grid} is outside the limits {_GRID_LIMITS}")
+        def run(
+            arrays: Sequence[object], grid: driver.Triple, values: Sequence[tuple[int, ...]]
+        ) -> None:
+            driver.check_grid(grid)
             if 0 not in grid:
                 pairs = zip(self.sources, values, strict=True)
                 simulate_if_quick(lowered, grid, [x.for_simulator(arrays, v) for x, v in pairs])
@@ -113,12 +112,14 @@ class Launch:
         return self._compiled
 
     def _launcher(self, gpu: driver.Gpu, formats: list[str]) -> Callable[..., None]:
-        kernel, arch = self.kernel, self.kernel.arch
-        if not can_run(arch, gpu.arch):
-            raise LaunchError(f"a kernel for {arch} cannot run on the {gpu.name}, an {gpu.arch}")
+        kernel = self.kernel
+        if not can_run(kernel.arch, gpu.arch):
+            raise LaunchError(
+                f"a kernel for {kernel.arch} cannot run on the {gpu.name}, an {gpu.arch}"
+            )
         compiled = self.compiled(gpu)
         function = gpu.load(compiled.binary.cubin, compiled.source.entry, kernel.shared_bytes)
-        return function.launcher(formats, kernel.block, kernel.cluster, self.overlaps)
+        return function.launcher(formats, kernel.block, kernel.cluster, self.uses_pdl)
 
 
 Step = Allocation | Launch
@@ -132,8 +133,9 @@ def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Argument
     launches = [step for step in steps if isinstance(step, Launch)]
     lines = [step.code(code, pointers, call) for step in steps if not isinstance(step, Launch)]
     starts = [launch.code(code, pointers, call) for launch in launches]
-    gpu, streams = gpu_of(call.device), [launch.stream_name(code) for launch in launches]
-    if gpu is None or not launches or (call.on_torch and set(streams) == {"stream"}):
+    gpu = gpu_of(call.device)
+    streams = [launch.stream_name(code) for launch in launches]
+    if gpu is None or not launches or (call.inline and set(streams) == {"stream"}):
         return lines + starts
     fork = f"{code.constant(Fork)}({code.constant(gpu)}, arrays, stream, ({', '.join(streams)},))"
     lines.append(f"with {fork} as fork:")
@@ -143,7 +145,7 @@ def code_of(steps: list[Step], code: Writer, pointers: list[str], call: Argument
             lines.append(f"    fork.wait_for_hazards({code.constant(accesses[:count])})")
         lines.append(f"    {start}")
     written = {slot for access in accesses for slot in access.written if slot < len(call.names)}
-    if written and not call.on_torch:
+    if written and not call.inline:
         arrays = ", ".join(f"given[{slot}]" for slot in sorted(written))
         lines.append(f"fork.synchronize_for({arrays})")
     return lines

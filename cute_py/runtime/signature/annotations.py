@@ -25,7 +25,7 @@ from cute_py.dsl import (
 )
 from cute_py.errors import CuteError, LaunchError
 from cute_py.ir import Const, Expr, build, cast
-from cute_py.tensor import ALL_DTYPES, DType, as_dtype
+from cute_py.tensor import ALL_DTYPES, DType, as_dtype, int64, interop, uint64
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -44,6 +44,13 @@ else:
 
 # For names that are only imported for a type checker, which leaves nothing but their spelling.
 _BY_SPELLING: dict[str, object] = {"Constexpr": Constexpr, **{x.name: x for x in ALL_DTYPES}}
+_BY_SPELLING |= {"Int": int, "Scalar": float}
+
+
+class _Undefined(NamedTuple):
+    """A name in a postponed annotation that cannot be looked up."""
+
+    name: str
 
 
 class Meaning(NamedTuple):
@@ -51,51 +58,58 @@ class Meaning(NamedTuple):
 
     is_static: bool
     dtype: DType | None
+    undefined: str = ""
+    """A name that may stand for `Constexpr`, so that a number cannot be taken yet."""
 
 
-def scope_of(function: Callable[..., Any]) -> dict[str, Any]:
+def scope_of(function: Callable[..., object]) -> dict[str, object]:
     """Return the names that the annotations of a function may use, while it is being decorated."""
     function = inspect.unwrap(function)
-    scope, code = getattr(function, "__globals__", {}), getattr(function, "__code__", None)
+    scope = getattr(function, "__globals__", {})
+    code = getattr(function, "__code__", None)
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None and not any(x is code for x in frame.f_code.co_consts):
         frame = frame.f_back
     # Postponed annotations make no closure of the local names that they use.
-    enclosing: dict[str, Any] = {}
+    enclosing: dict[str, object] = {}
     while frame is not None and frame.f_globals is scope and frame.f_locals is not scope:
-        enclosing, code, frame = {**frame.f_locals, **enclosing}, frame.f_code, frame.f_back
+        enclosing = {**frame.f_locals, **enclosing}
+        code = frame.f_code
+        frame = frame.f_back
         if frame is not None and not any(x is code for x in frame.f_code.co_consts):
             break
     return scope | enclosing
 
 
-def meaning_of(annotation: object, scope: dict[str, Any]) -> Meaning:
+def meaning_of(annotation: object, scope: dict[str, object]) -> Meaning:
     """Return what an annotation means, under any alias and inside a union."""
     found = [x for x in _alternatives(annotation, scope) if x is not None and x is not type(None)]
     if any(x is Constexpr for x in found):
         return Meaning(True, None)
+    undefined = [x.name for x in found if isinstance(x, _Undefined)]
+    if undefined and not any(x is int or x is float or x is bool or _dtype(x) for x in found):
+        return Meaning(False, None, undefined[0])
     dtypes = set(map(_dtype, found))
     return Meaning(False, dtypes.pop() if len(dtypes) == 1 else None)
 
 
 def _dtype(annotation: object) -> DType | None:
-    is_numpy = isinstance(annotation, type) and issubclass(annotation, np.generic)
-    if (
-        is_numpy
-        or isinstance(annotation, DType | np.dtype)
-        or type(annotation).__module__ == "torch"
-    ):
-        with contextlib.suppress(CuteError):  # such as `np.floating`
-            return as_dtype(annotation)
+    if isinstance(annotation, DType):
+        return annotation
+    for adapter in interop.ADAPTERS:
+        if adapter.is_dtype(annotation):
+            with contextlib.suppress(CuteError):  # such as `np.floating`
+                return as_dtype(annotation)
     return None
 
 
-def _alternatives(annotation: Any, scope: dict[str, Any]) -> Iterator[object]:
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+def _alternatives(annotation: Any, scope: dict[str, object]) -> Iterator[object]:
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
     if isinstance(annotation, str | typing.ForwardRef):
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         with contextlib.suppress(SyntaxError):  # prose is a legal annotation
-            yield from _written(ast.parse(text.strip(), mode="eval").body, scope)
+            yield from _postponed(ast.parse(text.strip(), mode="eval").body, scope)
     elif origin is Annotated:
         notes = [_alternatives(x, scope) for x in parts[1:] if not isinstance(x, str)]
         yield from _meaningful(notes) or _alternatives(parts[0], scope)
@@ -115,33 +129,36 @@ def _meaningful(notes: list[Iterator[object]]) -> list[object]:
     return [x for note in notes for x in note if x is Constexpr or _dtype(x)]
 
 
-def _written(node: ast.expr, scope: dict[str, Any]) -> Iterator[object]:
+def _postponed(node: ast.expr, scope: dict[str, object]) -> Iterator[object]:
     """Go through a postponed annotation, of which any name may be undefined."""
-    if isinstance(node, ast.BinOp):
-        yield from (*_written(node.left, scope), *_written(node.right, scope))
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        yield from _postponed(node.left, scope)
+        yield from _postponed(node.right, scope)
     elif isinstance(node, ast.Subscript):
-        [head, *_] = *_written(node.value, scope), None
+        head = next(_postponed(node.value, scope), None)
         if not any(head is x for x in (typing.Optional, typing.Union, Annotated, typing.Final)):
             yield head
             return
         first, *rest = getattr(node.slice, "elts", [node.slice])
         if head is Annotated:
-            notes = [_written(x, scope) for x in rest if not isinstance(x, ast.Constant)]
-            yield from _meaningful(notes) or _written(first, scope)
+            notes = [_postponed(x, scope) for x in rest if not isinstance(x, ast.Constant)]
+            yield from _meaningful(notes) or _postponed(first, scope)
             return
         for part in (first, *rest):
-            yield from _written(part, scope)
+            yield from _postponed(part, scope)
     else:
+        text = ast.unparse(node)
         try:
-            value = eval(ast.unparse(node), scope)
+            value = eval(text, scope)
         except Exception:
-            value = _BY_SPELLING.get(ast.unparse(node).rpartition(".")[2], Any)
+            unknown = _Undefined(text) if isinstance(node, ast.Name | ast.Attribute) else object
+            value = _BY_SPELLING.get(text.rpartition(".")[2], unknown)
         # A name that holds text is not a second annotation to look up.
         is_text = isinstance(value, str) and not isinstance(node, ast.Constant)
         yield from () if is_text else _alternatives(value, scope)
 
 
-def as_annotated(value: Any, dtype: DType | None, name: str) -> Any:
+def as_annotated(value: Any, dtype: DType | None, name: str) -> object:
     """Return a number in the type that its parameter is annotated with, if it keeps its value."""
     if dtype is None or not is_scalar(value):
         return value
@@ -161,13 +178,14 @@ def as_annotated(value: Any, dtype: DType | None, name: str) -> Any:
 
 
 def _literal(number: int) -> Expr:
-    return Const(int(number), as_dtype("uint64" if number >= 1 << 63 else "int64"))
+    return Const(int(number), uint64 if number > int64.max else int64)
 
 
 def _fits(number: Expr, dtype: DType) -> Expr:
     if number.dtype.kind == "bool":
         return condition(True)
-    own = number.dtype if number.dtype.kind == "uint" else as_dtype("int64")
-    number, low, high = cast(number, own), max(dtype.min, own.min), min(dtype.max, own.max)
-    ends = Const(int(low), own), Const(int(high), own)
-    return build("and", build("le", ends[0], number), build("le", number, ends[1]))
+    own = number.dtype if number.dtype.kind == "uint" else int64
+    number = cast(number, own)
+    low = Const(int(max(dtype.min, own.min)), own)
+    high = Const(int(min(dtype.max, own.max)), own)
+    return build("and", build("le", low, number), build("le", number, high))

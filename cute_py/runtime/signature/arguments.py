@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import enum
 import functools
-import sys
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from cute_py.dsl import flatten_one_level
 from cute_py.errors import LaunchError
-from cute_py.layout import Immutable, Layout, cosize, require_numbers, size
+from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
+from cute_py.layout import ComposedLayout, Immutable, Layout, cosize, require_numbers, size
+from cute_py.runtime.memory import borrow
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.streams import as_stream, borrow
+from cute_py.runtime.streams import as_stream, is_stream
 from cute_py.tensor import (
     Declared,
     Device,
@@ -33,46 +35,56 @@ from cute_py.tensor import (
     uint64,
     usual_strides,
 )
-from cute_py.tensor.dlpack import refuse_proxy
+from cute_py.tensor.interop import Ints, inline_access, refuse_placeholder
 
-ALIGNMENT = 16
 NARROW_INDEX_LIMIT = 1 << 30
 """Larger tensors get 64-bit indices. The margin is for overhanging tiles and strided loops."""
 _DECLARED_SPACING = 1 << 50  # declared tensors overlap nothing
 
-UNIT, ALIGNED, ANY, NEGATIVE = "stride 1", "a 16-byte stride", "any stride", "a negative stride"
-UNIT_ALIGNED = "stride 1 over a multiple of 16 bytes"
+
+class ModeKind(enum.StrEnum):
+    """What a signature knows of one mode of a dynamic tensor."""
+
+    UNIT = "stride 1"
+    UNIT_ALIGNED = f"stride 1 over a multiple of {VECTOR_BYTES} bytes"
+    ALIGNED = f"a {VECTOR_BYTES}-byte stride"
+    ANY = "any stride"
+    NEGATIVE = "a negative stride"
 
 
 class DynamicTensorKey(NamedTuple):
-    """A tensor whose extents and strides are numbers of the call."""
+    """A tensor whose extents and strides are scalar arguments."""
 
     dtype: DType
     aligned: bool
-    modes: tuple[str, ...]
+    modes: tuple[ModeKind, ...]
 
     def __str__(self) -> str:
         return f"{_described(self)} whose modes have {'; '.join(self.modes) or 'no extent'}"
 
 
 class StaticTensorKey(NamedTuple):
-    """A tensor with a fixed layout, whose offset is a number of the call."""
+    """A tensor with a fixed layout, whose offset is a scalar argument."""
 
     dtype: DType
     aligned: bool
-    layout: Any
-    bounds: tuple[Any, ...]
+    layout: Layout | ComposedLayout
+    bounds: tuple[Hashable, ...]
 
     def __str__(self) -> str:
         return f"{_described(self)} with the layout {self.layout}"
 
 
-def _described(key: DynamicTensorKey | StaticTensorKey) -> str:
-    return f"{'a 16-byte aligned' if key.aligned else 'an unaligned'} {key.dtype} tensor"
+TensorKey = DynamicTensorKey | StaticTensorKey
+
+
+def _described(key: TensorKey) -> str:
+    alignment = f"a {VECTOR_BYTES}-byte aligned" if key.aligned else "an unaligned"
+    return f"{alignment} {key.dtype} tensor"
 
 
 class ScalarKey(NamedTuple):
-    """A run-time number."""
+    """A scalar argument, whose value is known only at run time."""
 
     dtype: DType
     is_python: bool = False
@@ -85,50 +97,45 @@ class ScalarKey(NamedTuple):
 
 
 class Arguments:
-    """One call, split into its signature `keys`, its `numbers`, and its arrays."""
+    """One call, split into the cache key of each argument, its scalar arguments, and its arrays."""
 
     def __init__(self, bound: BoundArguments) -> None:
         self.bound = bound
-        self.numbers: list[Any] = []
+        self.scalars: list[object] = []
         self.pointers: list[int] = []
-        self.arrays: list[Any] = []
+        self.arrays: list[Strided | None] = []
         """A `Strided` for each tensor, or None if it is only declared."""
-        self.given: list[Any] = []
+        self.given: list[object] = []
         self.names: list[str] = []
-        self.tensor_keys: list[DynamicTensorKey | StaticTensorKey] = []
+        self.tensor_keys: list[TensorKey] = []
         self.device: Device | None = None
         self.wide = False
         self.keys = tuple(map(self._key, bound.values, bound.names, bound.static))
+        self.inline = inline_access(self.given)
+        """How a plan can use the given arrays as they are, if it can."""
 
     @property
     def declared(self) -> bool:
         """Whether some tensor has no storage."""
         return None in self.arrays
 
-    @property
-    def on_torch(self) -> bool:
-        """Whether there are arrays, and all are plain torch tensors."""
-        torch = sys.modules.get("torch")
-        plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
-        return bool(self.given) and all(type(array) in plain for array in self.given)
-
-    def _key(self, value: Any, name: str, static: bool) -> Any:
+    def _key(self, value: object, name: str, static: bool) -> object:
         if static and type(value) is int:
             return value
         if isinstance(value, Tensor) and isinstance(value.engine, Memory | Declared):
-            return self._tensor(value, name)
+            return self._tensor(value, value.engine, name)
         if isinstance(value, int | float | np.generic):
             if static or isinstance(value, enum.Enum):
                 return type(value), repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
-            self.numbers.append(value.item() if isinstance(value, np.generic) else value)
+            self.scalars.append(value.item() if isinstance(value, np.generic) else value)
             return scalar_key(value, name)
         if dlpack.is_array(value):
             array = borrow(value)
             key = self._dynamic(array.dtype, array.pointer, array.shape, array.strides)
             return self._add(key, array, value, name)
-        if not static and (hasattr(value, "wait_event") or hasattr(value, "__cuda_stream__")):
-            refuse_proxy(value)  # which has every attribute
-            self.numbers.append(as_stream(value))
+        if not static and is_stream(value):
+            refuse_placeholder(value)  # which has every attribute
+            self.scalars.append(as_stream(value))
             return ScalarKey(uint64)
         if isinstance(value, Immutable | DType):
             require_numbers(value, "an argument of a kernel")
@@ -144,10 +151,9 @@ class Arguments:
             )
         return argument_key(value, name)
 
-    def _tensor(self, tensor: Tensor, name: str) -> Any:
-        engine: Any = tensor.engine
-        layout, dtype = tensor.layout, tensor.dtype
-        stored = isinstance(engine, Memory)
+    def _tensor(self, tensor: Tensor, engine: Memory | Declared, name: str) -> TensorKey:
+        layout = tensor.layout
+        stored = engine.array if isinstance(engine, Memory) else None
         flat = (
             type(layout) is Layout
             and type(layout.shape) is tuple
@@ -155,25 +161,29 @@ class Arguments:
         )
         if engine.dynamic and flat and not tensor.bounds:
             array = as_strided(tensor) if stored else None
-            key = self._dynamic(dtype, array.pointer if array else 0, layout.shape, layout.stride)
+            key = self._dynamic(
+                tensor.dtype, array.pointer if array else 0, layout.shape, layout.stride
+            )
             return self._add(key, array, tensor, name)
-        self.numbers.append(tensor.offset)
-        self.wide |= max(size(layout), abs(tensor.offset) + cosize(layout)) >= NARROW_INDEX_LIMIT
-        aligned = engine.alignment >= ALIGNMENT and tensor.alignment >= ALIGNMENT
+        self.scalars.append(tensor.offset)
+        self.wide |= (
+            max(size(layout), abs(int(tensor.offset)) + cosize(layout)) >= NARROW_INDEX_LIMIT
+        )
+        aligned = engine.alignment >= VECTOR_BYTES and tensor.alignment >= VECTOR_BYTES
         bounds = tuple((bound.index, bound.offset, bound.limit) for bound in tensor.bounds)
-        static = StaticTensorKey(dtype, aligned, layout, bounds)
-        return self._add(static, engine.array if stored else None, tensor, name)
+        static = StaticTensorKey(tensor.dtype, aligned, layout, bounds)
+        return self._add(static, stored, tensor, name)
 
-    def _dynamic(self, dtype: DType, pointer: int, shape: Any, strides: Any) -> DynamicTensorKey:
-        strides, modes, wide = classify(shape, strides, dtype.bytes)
-        self.numbers += shape
-        self.numbers += strides
+    def _dynamic(self, dtype: DType, pointer: int, shape: Ints, strides: Ints) -> DynamicTensorKey:
+        strides, modes, wide = classify(shape, strides, dtype.bits)
+        self.scalars += shape
+        self.scalars += strides
         self.wide |= wide
-        return DynamicTensorKey(dtype, pointer % ALIGNMENT == 0, modes)
+        return DynamicTensorKey(dtype, pointer % VECTOR_BYTES == 0, modes)
 
-    def _add(self, key: Any, array: Strided | None, given: Any, name: str) -> Any:
+    def _add(self, key: TensorKey, array: Strided | None, given: object, name: str) -> TensorKey:
         if array is not None:
-            if array.pointer % array.dtype.bytes:
+            if 8 * array.pointer % array.dtype.bits:
                 raise LaunchError(
                     f"`{name}` is not aligned to the size of its {array.dtype} elements"
                 )
@@ -194,21 +204,23 @@ class Arguments:
 
 
 @functools.lru_cache(4096)
-def classify(shape: Any, strides: Any, width: int) -> tuple[tuple[int, ...], tuple[str, ...], bool]:
+def classify(shape: Ints, strides: Ints, bits: int) -> tuple[Ints, tuple[ModeKind, ...], bool]:
     """Return the strides to pass, what is known of each mode, and whether offsets need 64 bits."""
     strides = usual_strides(shape, strides)
     modes = []
     for extent, stride in zip(shape, strides, strict=True):
         if stride == 1:
-            modes.append(UNIT if extent * width % ALIGNMENT else UNIT_ALIGNED)
+            modes.append(ModeKind.UNIT if extent * bits % VECTOR_BITS else ModeKind.UNIT_ALIGNED)
+        elif stride < 0:
+            modes.append(ModeKind.NEGATIVE)
         else:
-            modes.append(NEGATIVE if stride < 0 else ANY if stride * width % ALIGNMENT else ALIGNED)
+            modes.append(ModeKind.ANY if stride * bits % VECTOR_BITS else ModeKind.ALIGNED)
     low, end = span(shape, strides)
     return strides, tuple(modes), max(end - low, size(shape), *shape, 0) >= NARROW_INDEX_LIMIT
 
 
 def scalar_key(value: float | np.generic, name: str) -> ScalarKey:
-    """Return what the signature holds of a run-time number."""
+    """Return what the signature holds of a scalar argument."""
     if isinstance(value, np.generic):
         return ScalarKey(as_dtype(value.dtype))
     if isinstance(value, bool):

@@ -8,26 +8,23 @@ plans' references from the reference counts. A mistake costs only a trace or a d
 from __future__ import annotations
 
 import collections
-import functools
 import gc
 import sys
 import threading
 import time
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
-from cute_py.dsl import is_stateless_class, is_torch_tensor
+from cute_py.dsl import is_stateless_class
 from cute_py.ir import Expr, Kernel
-from cute_py.runtime import dynamo
+from cute_py.tensor.interop import adapter_of, skip_frames
 
-Table = dict[Any, Any]
+Table = dict[Hashable, object]
 
-_MOST_OBJECTS = 200_000  # Those that are not searched count as users of what they hold.
-_MOST_TIME_SHARE = 0.1
+_MAX_OBJECTS = 200_000  # Those that are not searched count as users of what they hold.
+_MAX_TIME_SHARE = 0.1
 _NOT_SEARCHED = (type, types.ModuleType, types.FrameType, types.GeneratorType, Expr, Kernel)
 
 
@@ -36,13 +33,12 @@ class Identity:
 
     __slots__ = ("__weakref__", "value")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
         identities[id(value)] = self
         if _on_collection not in gc.callbacks:
             gc.callbacks.append(_on_collection)
-        if sys.modules.get("torch"):  # A collection may start under `torch.compile`.
-            dynamo.hide(_on_collection)
+        skip_frames(_on_collection)  # A collection may start under `torch.compile`.
 
     def __repr__(self) -> str:
         return f"the {type(self.value).__name__} at {id(self.value):#x}"
@@ -52,8 +48,8 @@ identities: weakref.WeakValueDictionary[int, Identity] = weakref.WeakValueDictio
 """By the `id` of their objects."""
 
 
-def identities_in(key: Any) -> Iterator[Identity]:
-    """Yield those that a key holds."""
+def identities_in(key: object) -> Iterator[Identity]:
+    """Yield the identities that a cache key holds."""
     if type(key) is Identity:
         yield key
     elif type(key) is tuple:
@@ -68,8 +64,8 @@ class Tables:
         self.made: list[Table] = []
         _all_tables.add(weakref.ref(self, _all_tables.discard))
 
-    def new(self) -> Table:
-        """Return an empty one. It is a plain dict, for the speed of a call."""
+    def new(self) -> dict[Hashable, Any]:
+        """Return an empty table. It is a plain dict, for the speed of a call."""
         self.made.append({})
         return self.made[-1]
 
@@ -86,7 +82,7 @@ def sweep_if_due() -> None:
 
 
 def _on_collection(phase: str, details: dict[str, int]) -> None:
-    # Before it, for the objects that it can then free. After it, for those that garbage held.
+    # Both phases: before, so that the collection frees the objects; after, for what garbage held.
     if details["generation"] == 2:
         _sweep()
 
@@ -99,7 +95,7 @@ def _sweep() -> None:
     try:
         _drop_unused([x for ref in _all_tables.copy() if (owner := ref()) for x in owner.made])
     finally:
-        _next_sweep = start + (time.perf_counter() - start) / _MOST_TIME_SHARE
+        _next_sweep = start + (time.perf_counter() - start) / _MAX_TIME_SHARE
         _sweeping.release()
 
 
@@ -116,7 +112,7 @@ def _drop_unused(tables: list[Table]) -> None:
             table.pop(key, None)
 
 
-def _held_only_by(entries: list[tuple[Table, Any, Any]], tables: set[int]) -> set[int]:
+def _held_only_by(entries: list[tuple[Table, object, object]], tables: set[int]) -> set[int]:
     """Return the `id` of each object that nothing but these entries leads to."""
     objects, parts = _search([x for entry in entries for x in entry[1:]], tables)
     explained = collections.Counter(x for held in parts.values() for x in held)
@@ -133,15 +129,18 @@ def _held_only_by(entries: list[tuple[Table, Any, Any]], tables: set[int]) -> se
     return unused
 
 
-def _search(roots: list[Any], tables: set[int]) -> tuple[dict[int, Any], dict[int, list[int]]]:
+def _search(
+    roots: list[object], tables: set[int]
+) -> tuple[dict[int, object], dict[int, list[int]]]:
     """Return, by `id`, the objects that `roots` lead to, and those that each holds."""
     objects = {id(x): x for x in roots}
     parts: dict[int, list[int]] = {}
     pending = collections.deque(objects.values())
-    viewed: set[int] = set()
-    while pending and len(objects) < _MOST_OBJECTS:
+    counted: set[int] = set()
+    while pending and len(objects) < _MAX_OBJECTS:
         value = pending.popleft()
-        held = [x for x in _referents(value, viewed) if _is_searched(x) and id(x) not in tables]
+        referents = gc.get_referents(value) + adapter_of(value).hidden_referents(value, counted)
+        held = [x for x in referents if _is_searched(x) and id(x) not in tables]
         parts[id(value)] = list(map(id, held))
         for part in held:
             if id(part) not in objects:
@@ -150,37 +149,7 @@ def _search(roots: list[Any], tables: set[int]) -> tuple[dict[int, Any], dict[in
     return objects, parts
 
 
-def _is_searched(value: Any) -> bool:
+def _is_searched(value: object) -> bool:
     kind = type(value)
-    is_globals = kind is dict and "__spec__" in value
+    is_globals = type(value) is dict and "__spec__" in value
     return not (is_stateless_class(kind) or issubclass(kind, _NOT_SEARCHED) or is_globals)
-
-
-def _referents(value: Any, viewed: set[int]) -> list[Any]:
-    """Return what an object holds, with the base of a view, which the collector does not see."""
-    held = gc.get_referents(value)
-    if issubclass(type(value), np.ndarray):
-        held.append(value.base)
-    elif is_torch_tensor(type(value)):
-        with sys.modules["torch"]._C.DisableTorchFunction():
-            base = value._base
-        if id(base) not in viewed and _views_hold_their_base():  # All share one reference.
-            viewed.add(id(base))
-            held.append(base)
-    return held
-
-
-@functools.cache
-def _views_hold_their_base() -> bool:
-    """Return whether this torch counts a reference to a tensor's Python object for its views."""
-    torch = sys.modules["torch"]
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch._C.DisableTorchFunction(),
-        torch.inference_mode(False),
-    ):
-        base = torch.empty(1, device="cpu")
-        alone = sys.getrefcount(base)
-        view = base[0]
-        return view._base is base and sys.getrefcount(base) > alone

@@ -10,31 +10,32 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cute_py.dsl import Guards, PythonFloat, Value, active, map_leaves
 from cute_py.errors import LaunchError, TraceError, user_line
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import Layout, is_one, known_multiple, leaves
 from cute_py.runtime import streams
 from cute_py.runtime.codegen import CaptureGuard, FunctionGuard, Precondition, ValueGuard
-from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
-from cute_py.runtime.dynamo import breaks_graph
+from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.static import static
-from cute_py.runtime.signature.arguments import ALIGNMENT, Arguments, scalar_key
+from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
-from cute_py.runtime.signature.parameters import BoundArguments, Parameters
+from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.targets import gpu_of
 from cute_py.runtime.tuning.trials import IMPOSSIBLE, Trials, Tuning, label, reason, stable_text
-from cute_py.tensor import Tensor
+from cute_py.tensor import Device, Tensor
+from cute_py.tensor.interop import breaks_graph
 
-Config = Mapping[str, Any]
+Config = Mapping[str, object]
 R = TypeVar("R")
 
 
 def autotune(
-    configs: Sequence[Config], *, key: Callable[..., Any] | None = None
+    configs: Sequence[Config], *, key: Callable[..., object] | None = None
 ) -> Callable[[JitFunction[..., R]], TunedFunction[R]]:
     """Decorate a jit function, so that each call gets the fastest of `configs` as keywords.
 
@@ -62,18 +63,23 @@ def autotune(
 class TunedFunction(JitFunction[..., R]):
     """A host function with configurations to choose from. See `autotune`."""
 
-    def __init__(self, function: Any, configs: list[Config], key: Any) -> None:
+    def __init__(
+        self,
+        function: JitFunction[..., R],
+        configs: list[Config],
+        key: Callable[..., object] | None,
+    ) -> None:
         if type(function) is not JitFunction:
             raise TraceError(
                 f"@cute.autotune goes above @cute.jit, not on a {type(function).__name__}",
                 "For a kernel, tune a jit function that launches it.",
             )
         super().__init__(function._traceable.function)
-        self._configs, self._key = configs, key
+        self._configs = configs
+        self._key = key
         self._tuned_names = {name for config in configs for name in config}
         whole = inspect.signature(self._traceable.function)
-        self._parameters = Parameters(self._traceable.function, self._own_signature(whole))
-        self._dispatch_cache = DispatchCache(self._call, self._parameters.values)
+        self._parameters = function._parameters.restricted(self._own_signature(whole))
         self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = self._tables.new()
 
     def _own_signature(self, whole: inspect.Signature) -> inspect.Signature:
@@ -101,7 +107,7 @@ class TunedFunction(JitFunction[..., R]):
 
     @functools.cached_property
     def _key_names(self) -> list[str]:
-        return list(inspect.signature(self._key).parameters)
+        return list(inspect.signature(self._key).parameters) if self._key else []
 
     @property
     def results(self) -> list[Tuning]:
@@ -109,16 +115,16 @@ class TunedFunction(JitFunction[..., R]):
         return [tuning for tuning, _ in self._tunings.copy().values()]
 
     @breaks_graph
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: object, **kwargs: object) -> object:
         if active.get() is not None:
             return self._dispatch(None, *args, **kwargs)
         return super()._call(*args, **kwargs)
 
-    def _defer(self, /, *args: Any, **kwargs: Any) -> DeferredCall:
+    def _defer(self, /, *args: object, **kwargs: object) -> DeferredCall:
         arguments = Arguments(self._bind(args, kwargs))
         return DeferredCall(self._outermost, arguments, self)
 
-    def _bind(self, args: Any, kwargs: dict[str, Any]) -> BoundArguments:
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> BoundArguments:
         if taken := self._tuned_names.intersection(kwargs):
             raise LaunchError(
                 f"`{min(taken)}` is chosen by tuning, so a call cannot give it",
@@ -126,11 +132,10 @@ class TunedFunction(JitFunction[..., R]):
             )
         return self._parameters.bind(args, kwargs)
 
-    def _outermost(self, /, *args: Any, **kwargs: Any) -> Any:
-        trace: Any = active.get()
-        return self._dispatch(trace.arguments, *args, **kwargs)
+    def _outermost(self, /, *args: object, **kwargs: object) -> object:
+        return self._dispatch(HostTrace.current().arguments, *args, **kwargs)
 
-    def _dispatch(self, arguments: Arguments | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _dispatch(self, arguments: Arguments | None, /, *args: object, **kwargs: object) -> object:
         """Trace the best configuration that can run. Only an outermost call has real arguments."""
         trace = active.get()
         if not isinstance(trace, HostTrace):
@@ -143,11 +148,9 @@ class TunedFunction(JitFunction[..., R]):
             order = tuning.ranking
         errors: dict[int, Exception] = {}
         for index in order:
-            steps, base_tensors, conditions = (
-                len(trace.steps),
-                len(trace.base_tensors),
-                len(trace.conditions),
-            )
+            steps = len(trace.steps)
+            base_tensors = len(trace.base_tensors)
+            conditions = len(trace.conditions)
             try:
                 result = self._traceable.rewritten(*args, **kwargs, **self._configs[index])
                 errors.clear()  # Their tracebacks would keep the call's arrays alive.
@@ -166,33 +169,23 @@ class TunedFunction(JitFunction[..., R]):
         self, trace: HostTrace, bound: BoundArguments, arguments: Arguments | None
     ) -> Tuning | None:
         """Return the results for this kind of call, which are measured now if they can be."""
-        device, given = trace.arguments.device, trace.arguments.given
-        if device is None or (gpu := gpu_of(device)) is None:
+        if (gpu := gpu_of(trace.arguments.device)) is None:
             return None
-        kinds = tuple(map(_kind, bound.values, bound.names, bound.static))
+        summaries = tuple(map(_summary, bound.values, bound.names, bound.static))
         size_class = self._size_class(bound)
         size_key = constant_key(size_class, "the result of `key`")
-        key = gpu.name, trace.arch, argument_key(kinds, "an argument"), size_key
-        if (known := self._tunings.get(key)) and all(x.hold() for x in known[1]):
-            return known[0]
+        key = gpu.name, trace.arch, argument_key(summaries, "an argument"), size_key
+        tuning, guards = self._tunings.get(key, (None, []))
+        if tuning and all(x.hold() for x in guards):
+            return tuning
         self._tunings.pop(key, None)
         if arguments is not None and not arguments.declared:
-            listed = ", ".join(
-                f"{x}={stable_text(y)}" for x, y in zip(bound.names, kinds, strict=True)
-            )
+            pairs = zip(bound.names, summaries, strict=True)
+            listed = ", ".join(f"{name}={stable_text(summary)}" for name, summary in pairs)
             title = f"{self._name}({listed}) for {stable_text(size_class)} on {gpu.name}"
-            is_capturing = gpu.is_capturing(streams.current_stream(device, given))
-            token = active.set(None)
-            try:
-                trials = Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)
-                tuning = trials.recall() or (None if is_capturing else trials.run(self._name))
-            finally:
-                active.reset(token)
-            if len(trials.errors) == len(self._configs):
-                raise self._none_possible(trials.errors)
-            trials.errors.clear()
+            tuning, guards = self._measure(arguments, gpu, title)
             if tuning:
-                self._tunings[key] = tuning, trials.guards
+                self._tunings[key] = tuning, guards
                 return tuning
             trace.conditions.append(CaptureGuard(gpu.is_capturing))
         trace.conditions.append(FunctionGuard(lambda: key not in self._tunings, ()))
@@ -205,15 +198,34 @@ class TunedFunction(JitFunction[..., R]):
         warnings.warn_explicit(message, RuntimeWarning, file, line)
         return None
 
-    def _size_class(self, bound: BoundArguments) -> Any:
+    def _measure(
+        self, arguments: Arguments, gpu: Gpu, title: str
+    ) -> tuple[Tuning | None, list[Guards]]:
+        """Time the configurations, unless the disk has their times or a graph is being captured."""
+        stream = streams.current_stream(Device("cuda", gpu.index), arguments.given)
+        token = active.set(None)
+        try:
+            trials = Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)
+            tuning = trials.recall()
+            if tuning is None and not gpu.is_capturing(stream):
+                tuning = trials.run(self._name)
+        finally:
+            active.reset(token)
+        if len(trials.errors) == len(self._configs):
+            raise self._none_possible(trials.errors)
+        trials.errors.clear()
+        return tuning, trials.guards
+
+    def _size_class(self, bound: BoundArguments) -> object:
         if self._key is not None:
             named = dict(zip(bound.names, bound.values, strict=True))
             values = tuple(named[name] for name in self._key_names)
             return static(functools.partial(_apply, self._key, self._key_names), values)
-        shapes: list[Any] = []
+        shapes: list[object] = []
 
-        def note(leaf: Any) -> Any:
-            shapes.extend([tuple(leaves(leaf.shape))] if isinstance(leaf, Tensor) else [])
+        def note(leaf: object) -> object:
+            if isinstance(leaf, Tensor):
+                shapes.append(tuple(leaves(leaf.shape)))
             return leaf
 
         map_leaves(tuple(bound.values), note, whole=(Tensor,))
@@ -227,7 +239,7 @@ class TunedFunction(JitFunction[..., R]):
         return TraceError(f"no configuration of {self._name} can run this call", "\n".join(lines))
 
 
-def _apply(function: Callable[..., Any], names: list[str], values: Sequence[Any]) -> Any:
+def _apply(function: Callable[..., object], names: list[str], values: Sequence[object]) -> object:
     return function(**dict(zip(names, values, strict=True)))
 
 
@@ -235,26 +247,25 @@ def _rounded_up(shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(x and 1 << (x - 1).bit_length() for x in shape) for shape in shapes)
 
 
-def _kind(value: Any, name: str, is_static: bool) -> Any:
-    """Return what a signature holds of a traced argument, the same in a nested call as in any."""
+def _summary(value: object, name: str, is_static: bool) -> object:
+    """Return a traced argument's part of the cache key, the same in a nested call as in any."""
     if is_static:
         value = static(value)
     elif isinstance(value, bool | int | float):
         return "float32" if isinstance(value, float) else str(scalar_key(value, name).dtype)
+    return map_leaves(value, _leaf_summary, whole=(Tensor,))
 
-    def describe(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            if isinstance(leaf, PythonFloat):
-                return "float32"  # as it is in a kernel
-            return str(leaf.dtype) if isinstance(leaf, Value) else leaf
-        if not isinstance(leaf.layout, Layout):
-            return str(leaf.dtype)
-        modes = list(zip(leaves(leaf.shape), leaves(leaf.layout.stride), strict=True))
-        steps = [(extent if is_one(x) else x) * leaf.dtype.bytes for extent, x in modes]
-        is_aligned = leaf.alignment >= ALIGNMENT and all(
-            known_multiple(x, ALIGNMENT) for x in steps
-        )
-        strides = ",".join("1" if is_one(stride) else "?" for _, stride in modes)
-        return f"{leaf.dtype}:({strides}){'' if is_aligned else ' unaligned'}"
 
-    return map_leaves(value, describe, whole=(Tensor,))
+def _leaf_summary(leaf: object) -> object:
+    if isinstance(leaf, PythonFloat):
+        return "float32"  # as it is in a kernel
+    if not isinstance(leaf, Tensor | Value):
+        return leaf
+    if isinstance(leaf, Value) or not isinstance(leaf.layout, Layout):
+        return str(leaf.dtype)
+    modes = list(zip(leaves(leaf.shape), leaves(leaf.layout.stride), strict=True))
+    steps = [extent if is_one(stride) else stride for extent, stride in modes]
+    vector = leaf.dtype.count_in(VECTOR_BYTES)
+    is_aligned = leaf.alignment >= VECTOR_BYTES and all(known_multiple(x, vector) for x in steps)
+    strides = ",".join("1" if is_one(stride) else "?" for _, stride in modes)
+    return f"{leaf.dtype}:({strides}){'' if is_aligned else ' unaligned'}"

@@ -1,4 +1,4 @@
-"""`bench`: timing rivals fairly, on a GPU whose clock follows the power that it has just drawn."""
+"""`bench`: timing candidates fairly, on a GPU whose clock follows the power it has just drawn."""
 
 from __future__ import annotations
 
@@ -7,33 +7,32 @@ import functools
 import math
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from cute_py.dsl import active
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver, streams
 from cute_py.runtime.tuning import cuda_graphs
 from cute_py.runtime.tuning.rotating_buffers import Originals
-from cute_py.tensor import Device
+from cute_py.tensor import Device, interop
 
 _GRAPH_BELOW_SECONDS = 100e-6
 _CALLS_IN_A_GRAPH = 50
 _CACHES_TO_ROTATE = 3
-_MOST_SETS = 256
+_MAX_SETS = 256
 _SETTLING_SECONDS = 0.25
-_SHORTEST_SECONDS = 1e-6  # Events cannot tell less.
+_EVENT_RESOLUTION = 1e-6  # Events cannot tell less.
 
 
 class Timings(Mapping[str, float]):
-    """Each rival's median seconds per call, by name. It prints as a table."""
+    """Each candidate's median seconds per call, by name. It prints as a table."""
 
     def __init__(self, seconds: dict[str, float], control: float, notes: Sequence[str]) -> None:
-        self._seconds, self._notes = seconds, notes
+        self._seconds = seconds
+        self._notes = notes
         self.control = control
-        """The first rival's speed over its own. A ratio no further from 1 than this is noise."""
+        """The first candidate's speed over its own. A ratio no further from 1 is noise."""
 
     def __getitem__(self, name: str) -> float:
         return self._seconds[name]
@@ -58,27 +57,28 @@ def speed_table(rows: Sequence[tuple[str, float]], base: float) -> list[str]:
 
 
 def bench(
-    rivals: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+    rivals: Callable[..., object] | Mapping[str, Callable[..., object]],
     /,
-    *arguments: Any,
-    inputs: Sequence[Sequence[Any]] | None = None,
+    *arguments: object,
+    inputs: Sequence[Sequence[object]] | None = None,
     turn_seconds: float = 1.25,
     rounds: int = 3,
     graph: bool | None = None,
 ) -> Timings:
     """Time one function, or several by name, on the current stream of a GPU.
 
-    After a short round that warms the card, each of `rounds` gives every rival a turn, in shuffled
-    order. The first 0.25 s of a turn, but at most half, is not timed. The first rival gets a second
-    turn, as a control. Short calls are replayed from a CUDA graph if they can be captured; `graph`
-    overrides "short".
+    After a short round that warms the GPU, each of `rounds` gives every candidate a turn, in
+    shuffled order. The first 0.25 s of a turn, but at most half, is not timed. The first candidate
+    gets a second turn, as a control. Short calls are replayed from a CUDA graph if they can be
+    captured; `graph` overrides "short".
 
-    Rivals get enough copies of `arguments` to flush the L2 cache, or else the very `inputs`.
+    Candidates get rotating buffers: enough copies of `arguments` to flush the L2 cache. With
+    `inputs` they get those instead.
 
     >>> import numpy as np, cute_py as cute
-    >>> rivals = {"gelu": cute.ops.gelu, "softmax": cute.ops.softmax}
+    >>> candidates = {"gelu": cute.ops.gelu, "softmax": cute.ops.softmax}
     >>> x = np.ones((1024, 1024), np.float16)
-    >>> print(cute.bench(rivals, cute.to_device(x), turn_seconds=0.1, rounds=3))  # doctest: +SKIP
+    >>> print(cute.bench(candidates, cute.to_device(x), turn_seconds=0.1))  # doctest: +SKIP
     """
     named = _named(rivals)
     if not (isinstance(rounds, int) and rounds >= 1 and 0 < turn_seconds < math.inf):
@@ -88,7 +88,7 @@ def bench(
     ):
         raise LaunchError(
             "`inputs` is a list of tuples of arguments, and takes the place of other arguments",
-            "Write `bench(rivals, a, b)` or `bench(rivals, inputs=[(a0, b0), (a1, b1)])`.",
+            "Write `bench(candidates, a, b)` or `bench(candidates, inputs=[(a0, b0), (a1, b1)])`.",
         )
     originals = Originals(arguments if inputs is None else map(tuple, inputs))
     timer = Timer(originals)
@@ -110,15 +110,15 @@ def bench(
     return Timings(dict(zip(named, seconds, strict=True)), seconds[0] / again, notes)
 
 
-def _named(rivals: Any) -> dict[str, Callable[..., Any]]:
-    if callable(rivals):
-        return {getattr(rivals, "__name__", "function"): rivals}
-    if not isinstance(rivals, Mapping) or not rivals or not all(map(callable, rivals.values())):
+def _named(given: object) -> dict[str, Callable[..., object]]:
+    if callable(given):
+        return {getattr(given, "__name__", "function"): given}
+    if not isinstance(given, Mapping) or not given or not all(map(callable, given.values())):
         raise LaunchError(
-            f"cute.bench times a function, or a dict of functions, not a {type(rivals).__name__}",
+            f"cute.bench times a function or a dict of functions, not a {type(given).__name__}",
             'Write `cute.bench({"old": f, "new": g}, *arguments)`.',
         )
-    return dict(rivals)
+    return dict(given)
 
 
 class Timer:
@@ -126,18 +126,19 @@ class Timer:
 
     def __init__(self, originals: Originals) -> None:
         device = _device_of(originals)
-        self.gpu, self._given = driver.gpu(device.index), originals.given
+        self.gpu = driver.gpu(device.index)
+        self._given = originals.given
         self._stream = streams.current_stream(device, self._given)
         if active.get() is not None or self.gpu.is_capturing(self._stream):
             raise LaunchError("nothing can be timed while it is traced or captured into a graph")
         self.gpu.synchronize()  # The arrays are copied next, whichever stream produces them.
         wanted = _CACHES_TO_ROTATE * self.gpu.l2_bytes
-        self.sets_needed = min(_MOST_SETS, -(-wanted // (originals.bytes or wanted)))
+        self.sets_needed = min(_MAX_SETS, math.ceil(wanted / (originals.bytes or wanted)))
 
     def compare(
         self,
-        functions: Sequence[Callable[..., Any]],
-        inputs: Sequence[Sequence[Any]],
+        functions: Sequence[Callable[..., object]],
+        inputs: Sequence[Sequence[object]],
         turn_seconds: float,
         rounds: int,
         graph: bool | None = None,
@@ -147,7 +148,7 @@ class Timer:
         is_short = [self._is_short(function, inputs) for function in functions]
         are_graphs = [any(is_short) if graph is None else graph] * len(functions)
         samples: list[list[float]] = [[] for _ in functions]
-        order = random.Random()  # With a seed, the same rival would be lucky in every comparison.
+        order = random.Random()  # With a seed, one candidate would be lucky every time.
         for length in (min(turn_seconds, _SETTLING_SECONDS), *[turn_seconds] * rounds):
             for index in order.sample(range(len(functions)), len(functions)):
                 seconds, are_graphs[index] = self._turn(
@@ -157,9 +158,13 @@ class Timer:
                 after_turn()
         return [statistics.median(times[1:]) for times in samples], are_graphs
 
-    def _is_short(self, function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> bool:
+    def _is_short(
+        self, function: Callable[..., object], inputs: Sequence[Sequence[object]]
+    ) -> bool:
         """Whether the host's time would show in a call's."""
-        lap, host_seconds = functools.partial(_laps, function, inputs[:8], 1), []
+        inputs = inputs[:8]
+        lap = functools.partial(_laps, function, inputs, 1)
+        host_seconds = []
 
         def timed_lap() -> None:
             start = time.perf_counter()
@@ -168,16 +173,21 @@ class Timer:
 
         lap()  # It may compile.
         seconds = self._time(timed_lap, 2)
-        return seconds < max(_GRAPH_BELOW_SECONDS * len(inputs[:8]), 2 * min(host_seconds))
+        return seconds < max(_GRAPH_BELOW_SECONDS * len(inputs), 2 * min(host_seconds))
 
     def _turn(
-        self, function: Any, inputs: Sequence[Sequence[Any]], seconds: float, as_graph: bool
+        self,
+        function: Callable[..., object],
+        inputs: Sequence[Sequence[object]],
+        seconds: float,
+        as_graph: bool,
     ) -> tuple[float, bool]:
-        laps = -(-_CALLS_IN_A_GRAPH // len(inputs))
+        laps = math.ceil(_CALLS_IN_A_GRAPH / len(inputs))
         recorded = functools.partial(_laps, function, inputs, laps)
         capture = cuda_graphs.replayed(recorded, self.gpu, self._stream, self._given)
         with capture if as_graph else contextlib.nullcontext() as replay:
-            batch = replay or functools.partial(_laps, function, inputs, laps := 1)
+            laps = laps if replay else 1
+            batch = replay or functools.partial(_laps, function, inputs, laps)
             batch()
             settling = min(seconds / 2, _SETTLING_SECONDS)
             settled = self._time(batch, max(1, round(settling / self._time(batch, 1))))
@@ -186,10 +196,10 @@ class Timer:
             return self._time(batch, repeats) / laps / len(inputs), replay is not None
 
     def _time(self, batch: Callable[[], object], repeats: int) -> float:
-        return max(driver.time_on_gpu(self.gpu, batch, repeats, self._stream), _SHORTEST_SECONDS)
+        return max(driver.time_on_gpu(self.gpu, batch, repeats, self._stream), _EVENT_RESOLUTION)
 
 
-def _laps(function: Callable[..., Any], inputs: Sequence[Sequence[Any]], count: int) -> None:
+def _laps(function: Callable[..., object], inputs: Sequence[Sequence[object]], count: int) -> None:
     for _ in range(count):
         for arguments in inputs:
             function(*arguments)
@@ -198,9 +208,7 @@ def _laps(function: Callable[..., Any], inputs: Sequence[Sequence[Any]], count: 
 def _device_of(originals: Originals) -> Device:
     devices = {array.device for array in originals.arrays}
     if not devices:
-        torch = sys.modules.get("torch")
-        is_active = torch is not None and torch.cuda.is_initialized()
-        return Device("cuda", torch.cuda.current_device() if torch and is_active else 0)
+        return interop.COMMON.current_gpu() or Device("cuda", 0)
     if len(devices) > 1 or min(devices).kind != "cuda":
         places = " and ".join(sorted(map(str, devices)))
         raise LaunchError(

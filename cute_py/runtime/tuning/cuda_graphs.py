@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from cute_py.errors import LaunchError
 from cute_py.runtime import streams
-from cute_py.runtime.driver import Gpu
-from cute_py.runtime.driver.api import bindings, call
+from cute_py.runtime.driver import Gpu, bindings, call
+from cute_py.tensor import Device, interop
 
 
 @contextlib.contextmanager
 def replayed(
-    function: Callable[[], object], gpu: Gpu, stream: int, arrays: Sequence[Any]
+    function: Callable[[], object], gpu: Gpu, stream: int, arrays: Sequence[object]
 ) -> Iterator[Callable[[], object] | None]:
     """Give a function that queues on `stream` what `function` would, or None if none can.
 
-    Use it at once: torch's temporaries go back to its pool, which may later release them.
+    Use it at once: a library's temporaries go back to its pool, which may later release them.
     """
     with gpu.current():
         gpu.synchronize()
@@ -37,9 +35,10 @@ def replayed(
             bindings().cuGraphExecDestroy(executable)
 
 
-def _capture(function: Callable[[], object], stream: int) -> Any:
+def _capture(function: Callable[[], object], stream: int) -> object:
     """Capture through the driver, since a failed capture of torch's own disables its generator."""
-    cuda, graph = bindings(), None
+    cuda = bindings()
+    graph = None
     call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         try:
@@ -50,49 +49,31 @@ def _capture(function: Callable[[], object], stream: int) -> Any:
             return None
         flag = cuda.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
         return call("cuGraphInstantiate", graph, int(flag))
-    except (LaunchError, RuntimeError):  # It has just run, so it is the capture that it minds.
-        _forget_error()
+    except (LaunchError, RuntimeError):  # It has just run, so only the capture can be at fault.
+        interop.COMMON.clear_error()
         return None
     finally:
         if graph is not None:
             cuda.cuGraphDestroy(graph)
 
 
-def _forget_error() -> None:
-    """Let a launch of torch's take the blame for the CUDA runtime's last error, if one is left."""
-    if (torch := _active_torch()) is not None:
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device="cuda")
-
-
-def _active_torch() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and torch.cuda.is_initialized() else None
-
-
 @contextlib.contextmanager
-def _on_side_stream(gpu: Gpu, arrays: Sequence[Any]) -> Iterator[int]:
+def _on_side_stream(gpu: Gpu, arrays: Sequence[object]) -> Iterator[int]:
     """Make current a stream that can be captured, unlike the default one."""
-    if arrays and all(map(streams.is_cupys, arrays)):
-        with sys.modules["cupy"].cuda.Device(gpu.index), _cupy_stream(gpu) as cupys:
-            yield cupys.ptr
-    elif (torch := _active_torch()) is not None:
-        with torch.cuda.stream(torch.cuda.ExternalStream(_own_stream(gpu), gpu.index)):
-            yield _own_stream(gpu)
-    else:
-        token = streams.plain_stream.set(_own_stream(gpu))
-        try:
-            yield _own_stream(gpu)
-        finally:
-            streams.plain_stream.reset(token)
+    device = Device("cuda", gpu.index)
+    adapters = {interop.adapter_of(streams.source_of(array)) for array in arrays}
+    adapter = next((x for x in interop.WITH_OWN_STREAM if adapters == {x}), interop.COMMON)
+    if adapter.current_stream(device) is not None:
+        with adapter.side_stream(device, _own_stream(gpu)) as stream:
+            yield stream
+        return
+    token = streams.plain_stream.set(_own_stream(gpu))
+    try:
+        yield _own_stream(gpu)
+    finally:
+        streams.plain_stream.reset(token)
 
 
-# These streams live for ever, since memory that was allocated on one is freed on it.
-@functools.cache
+@functools.cache  # It lives for ever, since memory that was allocated on it is freed on it.
 def _own_stream(gpu: Gpu) -> int:
     return int(call("cuStreamCreate", int(bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-
-
-@functools.cache
-def _cupy_stream(gpu: Gpu) -> Any:
-    return sys.modules["cupy"].cuda.Stream(non_blocking=True)

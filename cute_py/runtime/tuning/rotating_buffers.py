@@ -1,20 +1,15 @@
-"""Copies of a call's arrays that a kernel cannot tell from the originals."""
+"""Rotating buffers: copies of a call's arrays, cycled through so that none stays in L2."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from cute_py.dsl import map_leaves
 from cute_py.runtime import driver, memory, streams
-from cute_py.runtime.driver.api import call
+from cute_py.runtime.stream_order import byte_range
 from cute_py.tensor import Memory, Strided, Tensor, dlpack, from_strided, uint8, view
-
-_ALIGNMENT = 256  # of every allocation, so addresses keep their remainder by it
+from cute_py.tensor.interop import ALLOCATION_ALIGNMENT, adapter_of
 
 
 @dataclass
@@ -29,31 +24,34 @@ class Region:
 class Originals:
     """The arrays among some values. Those that overlap are copied as one, so aliases stay so."""
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    def __init__(self, values: Iterable[object]) -> None:
         self._values = tuple(values)
-        self.given: list[Any] = []
+        self.given: list[object] = []
         map_leaves(self._values, self._note, whole=(Tensor,))
         self.arrays = list(map(_storage, self.given))
         self.regions = _regions(self.arrays)
         self.bytes = sum(region.end - region.start for region in self.regions)
 
-    def _note(self, leaf: Any) -> Any:
+    def _note(self, leaf: object) -> object:
         if _is_stored(leaf):
             self.given.append(leaf)
         return leaf
 
-    def replicate(self, only: set[int] | None = None) -> tuple[tuple[Any, ...], list[int]]:
+    def replicate(self, only: set[int] | None = None) -> tuple[tuple[object, ...], list[int]]:
         """Return the values with copies of their arrays, and where each region's copy starts.
 
         With `only`, arrays that overlap none at those positions stay as they are.
         """
-        copies, starts = list(self.given), []
+        copies = list(self.given)
+        starts = []
         for region in self.regions:
             if only is not None and only.isdisjoint(region.members):
                 starts.append(region.start)
                 continue
-            first, skew = self.arrays[region.members[0]], region.start % _ALIGNMENT
-            size = -(-(skew + region.end - region.start) // _ALIGNMENT) * _ALIGNMENT
+            first = self.arrays[region.members[0]]
+            skew = region.start % ALLOCATION_ALIGNMENT  # A copy is aligned as its original is.
+            size = skew + region.end - region.start
+            size += -size % ALLOCATION_ALIGNMENT
             block = memory.allocate((size,), (1,), uint8, first.device, first.owner)
             starts.append(block.pointer + skew)
             self.restore(region, starts[-1])
@@ -71,26 +69,22 @@ class Originals:
         device = self.arrays[0].device
         stream = streams.current_stream(device, self.given)
         with driver.gpu(device.index).current():
-            call("cuMemcpyDtoDAsync", start, region.start, region.end - region.start, stream)
+            driver.call("cuMemcpyDtoDAsync", start, region.start, region.end - region.start, stream)
 
 
-def _is_stored(value: Any) -> bool:
+def _is_stored(value: object) -> bool:
     if isinstance(value, Tensor):
         return isinstance(value.engine, Memory)
-    return not isinstance(value, np.generic) and dlpack.is_array(value)
+    return dlpack.is_array(value)
 
 
-def _storage(value: Any) -> Strided:
+def _storage(value: object) -> Strided:
     engine = value.engine if isinstance(value, Tensor) else None
-    return engine.array if isinstance(engine, Memory) else streams.borrow(value)
+    return engine.array if isinstance(engine, Memory) else memory.borrow(value)
 
 
 def _regions(arrays: Sequence[Strided]) -> list[Region]:
-    ranges = [
-        (*(array.pointer + offset * array.dtype.bytes for offset in array.span()), index)
-        for index, array in enumerate(arrays)
-        if 0 not in array.shape
-    ]
+    ranges = [(x.start, x.stop, i) for i, x in enumerate(map(byte_range, arrays)) if x]
     regions: list[Region] = []
     for start, end, index in sorted(ranges):
         if not regions or start >= regions[-1].end:
@@ -100,18 +94,15 @@ def _regions(arrays: Sequence[Strided]) -> list[Region]:
     return regions
 
 
-def _moved(given: Any, array: Strided, block: Strided, offset: int) -> Any:
+def _moved(given: object, array: Strided, block: Strided, offset: int) -> object:
     """Return an array like `given` at `offset` in a block of bytes, or else a tensor like it."""
-    shape, strides, width = array.shape, array.strides, array.dtype.bytes
-    owner: Any = block.owner
-    if dlpack.belongs_to(given, "torch") and dlpack.belongs_to(owner, "torch"):
-        return owner.view(given.dtype).as_strided(shape, strides, offset // width)
-    if dlpack.belongs_to(given, "cupy") and dlpack.belongs_to(owner, "cupy"):
-        return sys.modules["cupy"].ndarray(shape, given.dtype, owner.data + offset, given.strides)
-    copy = Strided(
-        block.pointer + offset, array.dtype, shape, strides, array.device, owner, array.readonly
-    )
-    if not isinstance(given, Tensor):
+    adapter = adapter_of(given)
+    if adapter is adapter_of(block.owner):
+        native = adapter.view(block.owner, offset, array, given)
+        if native is not None:
+            return native
+    copy = block.view(offset, array.dtype, array.shape, array.strides)
+    copy.readonly = array.readonly
+    if not (isinstance(given, Tensor) and isinstance(given.engine, Memory)):
         return from_strided(copy)
-    engine: Any = given.engine
-    return view(Memory(copy, engine.dynamic), given.layout, given.offset, given.bounds)
+    return view(Memory(copy, given.engine.dynamic), given.layout, given.offset, given.bounds)

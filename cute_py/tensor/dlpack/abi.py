@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from cute_py.tensor import dtypes
@@ -65,7 +66,7 @@ class Versioned(ctypes.Structure):
 Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
-def _python_function(name: str, result: Any, *rest: Any) -> Any:
+def _python_function(name: str, result: type | None, *rest: type) -> Callable[..., Any]:
     # A prototype of our own: other libraries set `argtypes` on the shared `ctypes.pythonapi`.
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, *rest)((name, ctypes.pythonapi))
 

@@ -9,33 +9,34 @@ which is written in C, does nothing but free the structure and drop that array.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from typing import Any, cast
 
 import numpy as np
 
 from cute_py.errors import LaunchError
 from cute_py.tensor.dlpack import abi
-from cute_py.tensor.dlpack.libraries import belongs_to
-from cute_py.tensor.dlpack.torch_history import needs_gradient, origin_of
+from cute_py.tensor.interop import adapter_of
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
-handshakes: dict[str, Callable[[Strided, int], object]] = {}
-"""By kind of device, how to make a stream wait for the work pending on an array.
 
-It may return an object, which lives for as long as that stream's library has the memory.
-The runtime fills this in, since only it knows the driver and which stream it launches on.
-"""
+class GpuDevice(Device):
+    """A GPU that can do what an export needs. The runtime puts all its GPU arrays on one."""
 
-transfers: dict[str, Callable[[Strided, Device], Strided]] = {}
-"""By kind of device, how to copy an array from the host to it, or back. The runtime's too."""
+    __slots__ = ()
+
+    def hand_over(self, array: Strided, stream: int) -> object:
+        """Make `stream` wait for the work on `array`. The result lives as long as the export."""
+        raise NotImplementedError
+
+    def transfer(self, array: Strided, device: Device) -> Strided:
+        """Return a copy of `array` on `device`, from this GPU to the host or back."""
+        raise NotImplementedError
 
 
 class ExportError(LaunchError, BufferError):
     """A tensor cannot be exported as asked. The protocol wants a `BufferError` for that."""
 
 
-class _Carrier(np.ndarray[Any, Any]):
+class _Carrier(np.ndarray[tuple[int], np.dtype[np.uint8]]):
     """An array that exists to keep other objects alive."""
 
     cargo: tuple[object, ...]
@@ -55,13 +56,17 @@ def export(
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
-) -> Any:
+) -> object:
     """Return a DLPack capsule of `strided`; the keywords are those of `__dlpack__`.
 
     Negative strides make some consumers abort the process, so they are never handed over: an
     array that has them is copied, on the host unless `copy` is False, and on a GPU if it is True.
     """
-    _check_no_history(strided.owner)
+    if name := adapter_of(strided.owner).recorded_writer(strided.owner):
+        raise ExportError(  # `backward` could no longer report that the gradient is missing
+            f"{name} computed this from a tensor that requires a gradient, which DLPack would drop",
+            "If no gradient is wanted, `.detach()` the inputs or use `torch.no_grad()`.",
+        )
     device = _destination(strided, dl_device, copy)
     backwards = strided.span()[0] < 0
     if backwards and (copy is False or (copy is None and device != CPU)):
@@ -82,15 +87,6 @@ def export(
     return _capsule(strided, _hand_over(strided, stream), versioned, copied)
 
 
-def _check_no_history(owner: object) -> None:
-    """Refuse to give out a result whose missing gradient `backward` could then not report."""
-    if belongs_to(owner, "torch") and needs_gradient(owner) and (name := origin_of(owner)):
-        raise ExportError(
-            f"{name} computed this from a tensor that requires a gradient, which DLPack would drop",
-            "If no gradient is wanted, `.detach()` the inputs or use `torch.no_grad()`.",
-        )
-
-
 def _destination(strided: Strided, dl_device: tuple[int, int] | None, copy: bool | None) -> Device:
     """Return the device to export on. Of the other devices, the standard asks only for the CPU."""
     if dl_device is None or tuple(dl_device) == dlpack_device(strided):
@@ -105,18 +101,21 @@ def _destination(strided: Strided, dl_device: tuple[int, int] | None, copy: bool
 
 def _copy(strided: Strided, device: Device) -> Strided:
     """Return a dense copy on `device`. It goes through the host, where NumPy reorders it."""
-    array = _transfer(strided, CPU).numpy().copy()
+    source = strided.device
+    on_host = strided if source == CPU else _gpu(source).transfer(strided, CPU)
+    array = on_host.numpy().copy()
     shape = strided.shape
     dense = Strided(array.ctypes.data, strided.dtype, shape, row_major(shape), CPU, array, False)
-    return _transfer(dense, device)
+    return dense if device == CPU else _gpu(source).transfer(dense, device)
 
 
-def _transfer(strided: Strided, device: Device) -> Strided:
-    if strided.device == device:
-        return strided
-    if (transfer := transfers.get("cuda")) is None:
-        raise ExportError("a tensor on a GPU cannot be copied here", "Use `cute.to_host` first.")
-    return transfer(strided, device)
+def _gpu(device: Device) -> GpuDevice:
+    if not isinstance(device, GpuDevice):
+        raise ExportError(
+            f"nothing is known of the work on this memory of {device}",
+            "Export the result of `cute.from_dlpack`.",
+        )
+    return device
 
 
 def _hand_over(strided: Strided, stream: int | None) -> object:
@@ -124,11 +123,12 @@ def _hand_over(strided: Strided, stream: int | None) -> object:
         return None
     if stream is not None and (not isinstance(stream, int) or stream < 0):
         raise ExportError(f"`stream` must be a stream's integer handle, -1 or None, not {stream!r}")
-    handshake = handshakes.get(strided.device.kind)
-    return handshake(strided, stream or abi.DEFAULT_STREAM) if handshake else None
+    if strided.device.kind == "cpu":
+        return None
+    return _gpu(strided.device).hand_over(strided, stream or abi.DEFAULT_STREAM)
 
 
-def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> Any:
+def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> object:
     rank = len(strided.shape)
     shape = (ctypes.c_int64 * rank)(*strided.shape)
     # Some consumers infer a layout even from the strides of modes that are never stepped along,
@@ -138,7 +138,8 @@ def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> A
     carrier = _Carrier((0,), np.uint8)
     carrier.cargo = strided, loan, shape, strides
     capsule = carrier.__dlpack__(max_version=abi.VERSION) if versioned else carrier.__dlpack__()
-    managed = cast("abi.Legacy | abi.Versioned", abi.contents(capsule))
+    managed = abi.contents(capsule)
+    assert managed is not None
     element = abi.TYPE_CODES[strided.dtype], strided.dtype.bits, 1
     pointer = None if 0 in strided.shape else strided.pointer  # as the standard asks
     managed.tensor = abi.DLTensor(
@@ -146,5 +147,6 @@ def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> A
     )
     if isinstance(managed, abi.Versioned):
         managed.major, managed.minor = abi.VERSION
-        managed.flags = abi.FLAG_READ_ONLY * strided.readonly | abi.FLAG_COPIED * copied
+        managed.flags = abi.FLAG_READ_ONLY if strided.readonly else 0
+        managed.flags |= abi.FLAG_COPIED if copied else 0
     return capsule

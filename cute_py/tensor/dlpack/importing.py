@@ -10,18 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cute_py import versions
 from cute_py.errors import CuteError, LaunchError
 from cute_py.tensor import dtypes
 from cute_py.tensor.dlpack import abi
-from cute_py.tensor.dlpack.libraries import (
-    belongs_to,
-    check_pointer,
-    cuda_device,
-    describe_in_bytes,
-    describe_numpy,
-)
-from cute_py.tensor.dlpack.torch_tensors import describe_torch
+from cute_py.tensor.interop import adapter_of, check_pointer, refuse_placeholder
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
 StreamChoice = int | Callable[[Device], int] | None
@@ -31,8 +23,6 @@ _DTYPES_BY_CODE = {
     for dtype, code in abi.TYPE_CODES.items()
     if dtype is not dtypes.tfloat32
 }
-
-_torch_types: set[type] = set()  # Those met so far: a lookup is quicker than finding torch.
 
 
 class Lease:
@@ -67,31 +57,24 @@ def is_array(value: object) -> bool:
     return abi.is_capsule(value)
 
 
-def describe(array: Any, stream: StreamChoice = None) -> Strided:
+def describe(array: object, stream: StreamChoice = None) -> Strided:
     """Return where and how `array` lies in memory. Nothing is copied, and no gradient is recorded.
 
     `stream` is the CUDA stream that will use it, or a function from its device to that stream.
     A DLPack producer orders its pending work before that stream (by default, the default stream).
-    Arrays of torch and CuPy are taken to be ready on their library's current stream.
+    An array that its adapter describes is taken to be ready on its library's current stream.
 
     >>> describe(np.zeros((2, 3), np.float32).T)
     Strided(float32, (3, 2):(1, 3), cpu)
     """
-    if type(array) in _torch_types:
-        return describe_torch(array)
-    if isinstance(array, np.ndarray):
-        return describe_numpy(array)
-    if belongs_to(array, "torch"):
-        versions.require(sys.modules["torch"])
-        _torch_types.add(type(array))
-        return describe_torch(array)
-    if belongs_to(array, "cupy"):
-        return describe_in_bytes(array, array.data.ptr, cuda_device(array.device.id), False)
+    adapter = adapter_of(array)
+    if (strided := adapter.describe(array)) is not None:
+        return strided
     if abi.is_capsule(array):
         return _consume(array, source=None)
     if is_array(array):
         strided = _consume(_request_capsule(array, stream), source=array)
-        strided.readonly |= belongs_to(array, "jax")  # Immutable, though its capsules don't say so.
+        strided.readonly |= adapter.is_immutable  # which a capsule need not say
         return strided
     raise LaunchError(
         f"expected an array, but got a value of type `{type(array).__name__}`",
@@ -103,7 +86,7 @@ def _device(device_type: int, index: int) -> Device:
     if device_type in (abi.DEVICE_CPU, abi.DEVICE_PINNED):
         return CPU
     if device_type in (abi.DEVICE_CUDA, abi.DEVICE_MANAGED):
-        return cuda_device(int(index))
+        return Device("cuda", int(index))
     raise LaunchError(
         f"this array is on a device of DLPack type {int(device_type)}",
         "Move it to the CPU or to a CUDA GPU.",
@@ -125,11 +108,7 @@ def _request_capsule(array: Any, stream: StreamChoice) -> object:
     except CuteError:
         raise
     except Exception as error:
-        if belongs_to(array, "jax") and isinstance(array, sys.modules["jax"].core.Tracer):
-            raise LaunchError(
-                "this array is being traced by JAX, so it has no memory yet",
-                "Make the call outside `jax.jit`, `jax.grad` and `jax.vmap`.",
-            ) from None
+        refuse_placeholder(array)
         raise LaunchError(
             f"this `{type(array).__name__}` refused to export itself through DLPack: {error}"
         ) from error

@@ -9,7 +9,7 @@ import pytest
 from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
-from cute_py.tensor.dtypes import bfloat16, float16, int8
+from cute_py.tensor import as_dtype, bfloat16, float16, int8
 from tests.runtime.fake_driver import CONTEXTS, OK, cuda, installed
 
 BLOCK = (128, 1, 1)
@@ -155,7 +155,7 @@ def test_launches_overlap_only_where_a_graph_can_hold_that(
 ):
     monkeypatch.setattr(nvrtc, "is_available", lambda: False)
     fake_driver.version = version
-    load().launcher([], BLOCK, overlap_previous=True)(1, 1, 1, 0)
+    load().launcher([], BLOCK, pdl=True)(1, 1, 1, 0)
     assert fake_driver.launches[0].attributes == attributes
 
 
@@ -256,6 +256,22 @@ def test_tensor_map_arguments(fake_driver):
     assert [list(map(int, array)) for array in arrays] == [[100, 7], [208], [64, 8], [1, 1]]
     endings = [option.name.rpartition("_")[2] for option in (kind, swizzle, promotion, fill)]
     assert endings == ["BFLOAT16", "128B", "128B", "NONE"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "encoded"),
+    [
+        *((x, x.upper()) for x in ("int32", "int64", "uint8", "uint16", "uint32", "uint64")),
+        *((x, x.upper()) for x in ("float16", "bfloat16", "float32", "float64")),
+        ("tfloat32", "FLOAT32"),  # which neither rounds nor flushes
+        ("int16", "UINT16"),
+        *((x, "UINT8") for x in ("int8", "bool", "float8_e4m3", "float8_e5m2")),
+    ],
+)
+def test_a_tensor_map_has_the_type_that_a_reduction_computes_in(fake_driver, dtype, encoded):
+    driver.encode_tensor_map(driver.gpu(0), as_dtype(dtype), 4096, (64,), (), (16,), 0)
+    ((kind, *_),) = fake_driver.arguments_of("cuTensorMapEncodeTiled")
+    assert kind.name == f"CU_TENSOR_MAP_DATA_TYPE_{encoded}"
 
 
 def test_tensor_map_ignores_the_stride_of_a_single_row(fake_driver):

@@ -171,7 +171,7 @@ def test_allocation_through_torch(torch):
 
 def test_exchange_with_torch_on_a_side_stream(torch):
     x, side = torch.zeros(4, device="cuda"), torch.cuda.Stream()
-    imported = describe(x.__dlpack__())
+    imported = memory.borrow(x.__dlpack__())
     assert (imported.device, imported.pointer) == (GPU, x.data_ptr())
     torch.cuda._sleep(20_000_000)  # Without the handshake, the side stream would read zeros.
     x += 1

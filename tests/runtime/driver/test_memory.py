@@ -7,9 +7,8 @@ import pytest
 from cute_py.errors import LaunchError
 from cute_py.runtime.memory import allocate, to_device, to_host
 from cute_py.runtime.streams import as_stream, current_stream
+from cute_py.tensor import ALL_DTYPES, CPU, Device, bfloat16, float32
 from cute_py.tensor.dlpack import describe, export
-from cute_py.tensor.dtypes import ALL_DTYPES, bfloat16, float32
-from cute_py.tensor.storage import CPU, Device
 
 GPU = Device("cuda", 1)
 LAYOUTS = [((3, 5), (1, 8)), ((), ()), ((0, 3), (3, 1)), ((4, 2), (0, 1))]
