@@ -68,6 +68,17 @@ def launched(x):
     return y
 
 
+@cute.tile.kernel
+def tile_kernel(x, y):
+    cute.tile.store(y, 2 * cute.tile.load(x, 8))
+
+
+def tile_launched(x):
+    y = torch.empty_like(x)
+    tile_kernel.launch(x, y, grid=1)
+    return y
+
+
 tuned = cute.autotune([{"tf32": False}])(cute.matmul)
 PLAIN = {
     "matmul": (lambda x: cute.matmul(x, x, epilogue=lambda v: v + 2) + 1, 11),
@@ -75,6 +86,7 @@ PLAIN = {
     "tuned": (lambda x: tuned(x, x) + 1, 9),
     "jit": (lambda x: doubled(x + 1) + 1, 5),
     "launch": (lambda x: launched(x) + 1, 3),
+    "tile launch": (lambda x: tile_launched(x) + 1, 3),
 }
 
 
@@ -91,7 +103,7 @@ def test_a_plain_call_is_a_graph_break(case):
         files.update(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
         return graph
 
-    for _ in range(2):  # the long way, and then a shortcut
+    for _ in range(2):  # the slow path, and then the fast one
         torch.compiler.reset()
         with pytest.raises(Exception, match=reason):
             torch.compile(function, backend=backend, fullgraph=True)(torch.ones(8))
