@@ -11,7 +11,8 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,17 @@ from cute_py.errors import CuteError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime import streams
 from cute_py.runtime.codegen import Writer
-from cute_py.runtime.dispatch.torch_guards import PROPERTIES, LayoutCache, never
 from cute_py.runtime.plan.plan import Plans
-from cute_py.runtime.signature.arguments import Arguments, ScalarKey, StaticTensorKey, TensorKey
+from cute_py.runtime.signature.arguments import (
+    Arguments,
+    ScalarKey,
+    StaticTensorKey,
+    TensorKey,
+    classify,
+)
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.lifetimes import Table, Tables
-from cute_py.tensor import Device, DType
+from cute_py.tensor import Device, DType, as_dtype, span
 from cute_py.tensor.interop import breaks_graph, skip_frames
 from cute_py.tensor.interop.torch import private
 
@@ -35,6 +41,9 @@ _OWN_KEYS = (int, bool, str, bytes, type(None), DType)
 Entry = Callable[..., object]
 Arrange = Callable[[Sequence[object], Mapping[str, object]], Sequence[object]]
 """From a call's positional and keyword arguments to the values of its signature, in order."""
+_PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
+_CACHED_LAYOUTS = 1024
+_as_dtype = functools.cache(as_dtype)
 
 
 class DispatchCache:
@@ -189,8 +198,8 @@ class _FastPathWriter:
         """The lines that find `layouts` and the pointers, unless torch is intercepting."""
         constant = self._code.constant
         tensors = ", ".join(self._tensors)
-        known = constant(LayoutCache(self._groups))
-        properties = ", ".join(f"{name}.{part}" for name in self._tensors for part in PROPERTIES)
+        known = constant(_LayoutCache(self._groups))
+        properties = ", ".join(f"{name}.{part}" for name in self._tensors for part in _PROPERTIES)
         return [
             # `matches` aborts the process for a tensor that has no storage or no sizes.
             *(f"{name}_pointer = {name}.data_ptr()" for name in self._tensors),
@@ -199,7 +208,7 @@ class _FastPathWriter:
             f"    if not (layouts := (last := layouts).next).matches({tensors}):",
             f"        if {constant(private.is_intercepted)}(): raise KeyError",
             f"        layouts = last.next = {known}[{properties}]",
-            f"        if layouts.matches is {constant(never)}: layouts.learn({tensors})",
+            f"        if layouts.matches is {constant(_never)}: layouts.learn({tensors})",
             f"    {known}.latest = layouts",
         ]
 
@@ -257,3 +266,72 @@ class _FastPathWriter:
             f"return {constant(slow_path)}(*args, **kwargs)",
         ]
         return self._code.function("*args", "**kwargs")
+
+
+def _never(*tensors: object) -> bool:
+    """Stand in for `_Layouts.matches` until there is a real guard."""
+    return False
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Layouts:
+    """The tensors of one call, apart from their addresses."""
+
+    token: object
+    """It is one object for layouts that give the same signature."""
+    scalars: list[tuple[int, ...]]
+    sizes: list[int]
+    """For each tensor, the bytes of an element, and then those up to the end of its last."""
+    requires_grad: bool
+    pointers: tuple[int, ...] = ()
+    """The addresses at which such tensors were last found to have their memory."""
+    matches: Callable[..., bool] = _never
+    """True only for tensors with these `_PROPERTIES`, and much quicker than reading them.
+
+    It also compares the thread's dispatch keys, so it is false under a tracer or a transform.
+    """
+    next: _Layouts = field(init=False)
+    """The layouts that last came after these. A model's calls come in the same order."""
+    _is_new: bool = True
+
+    def __post_init__(self) -> None:
+        self.next = self
+
+    def learn(self, *tensors: object) -> None:
+        """Make `matches`, which is only worth it for layouts that come a second time."""
+        if not self._is_new and private.tensor_guards_work():
+            self.matches = private.tensor_guard(*tensors)
+        self._is_new = False
+
+
+class _LayoutCache(dict[tuple[object, ...], _Layouts]):
+    """From the `_PROPERTIES` of each tensor of a call, in one tuple, to their `_Layouts`."""
+
+    def __init__(self, groups: list[list[bool]]) -> None:
+        """Each group's scalars go in one tuple. It says of each tensor whether it is static."""
+        self.latest = _Layouts(None, [], [], False)
+        self._groups = groups
+        self._tokens: dict[Hashable, object] = {}
+
+    def __missing__(self, properties: tuple[Any, ...]) -> _Layouts:
+        found = _Layouts(None, [], [], False)
+        signature: list[Hashable] = []
+        for group in self._groups:
+            scalars: list[int] = []
+            for is_static in group:
+                start = len(signature) * len(_PROPERTIES)
+                own = properties[start : start + len(_PROPERTIES)]
+                dtype, shape, strides, is_negated, device, requires_grad = own
+                element = _as_dtype(dtype)
+                passed, modes, wide = classify(tuple(shape), strides, element.bits)
+                layout = (shape, strides) if is_static else (modes, wide)
+                signature.append((dtype, is_negated, device, layout))
+                scalars += (0,) if is_static else (*shape, *passed)  # a static tensor's offset
+                found.sizes += dtype.itemsize, span(shape, strides)[1] * dtype.itemsize
+                found.requires_grad |= requires_grad
+            found.scalars.append(tuple(scalars))
+        found.token = self._tokens.setdefault(tuple(signature), object())
+        if len(self) >= _CACHED_LAYOUTS:
+            self.clear()
+        self[properties] = found
+        return found

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.plan.plan import Runner, make_call
-from cute_py.runtime.plan.writes import Flows, ObservedArrays
+from cute_py.runtime.plan.steps import Flows, ObservedArrays
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.parameters import Parameters
 from cute_py.tensor import Strided, Tensor

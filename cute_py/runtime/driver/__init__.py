@@ -13,7 +13,6 @@ from cute_py.runtime.driver.device import (
     gpu_count as gpu_count,
 )
 from cute_py.runtime.driver.events import time_on_gpu as time_on_gpu
-from cute_py.runtime.driver.frame import Triple as Triple
-from cute_py.runtime.driver.function import check_grid as check_grid
+from cute_py.runtime.driver.function import Triple as Triple, check_grid as check_grid
 from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory
 from cute_py.runtime.driver.tensor_map import encode_tensor_map as encode_tensor_map

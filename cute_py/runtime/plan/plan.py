@@ -19,8 +19,7 @@ from cute_py.runtime import streams
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.plan.host_trace import HostTrace, NeedsWideIndices, writer_for
 from cute_py.runtime.plan.results import Result
-from cute_py.runtime.plan.steps import Launch, code_of
-from cute_py.runtime.plan.writes import ObservedArrays, around_launches
+from cute_py.runtime.plan.steps import Launch, ObservedArrays, around_launches, code_of
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import identities_in
 from cute_py.tensor import Device, DType, int32, int64
