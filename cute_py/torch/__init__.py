@@ -11,9 +11,9 @@ from cute_py.unpatched import real_builtins as _real_builtins
 _versions.require(_torch)
 
 with _real_builtins():  # A model may be the first to import this, while it is being exported.
+    from cute_py.torch.gemm import linear, matmul
+    from cute_py.torch.normalization import layer_norm, rms_norm, softmax
     from cute_py.torch.operators import operator
-    from cute_py.torch.products import linear, matmul
-    from cute_py.torch.rows import layer_norm, rms_norm, softmax
 
     if _torch.distributed.is_available():
         from cute_py.torch import sharding as sharding

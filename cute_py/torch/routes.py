@@ -10,7 +10,7 @@ from torch import Tensor
 import cute_py as cute
 from cute_py.tensor import DTypeLike
 from cute_py.tensor.interop.torch import set_origin, torch_dtype
-from cute_py.torch import products, rows
+from cute_py.torch import gemm, normalization
 from cute_py.torch.definition import is_number
 
 
@@ -33,18 +33,20 @@ def _matmul(
     tf32: bool,
     **others: object,
 ) -> Tensor | None:
-    if not _are_tensors(a, b) or a.dtype not in products.DTYPES or _given(*others.values()):
+    if not _are_tensors(a, b) or a.dtype not in gemm.DTYPES or _given(*others.values()):
         return None
     if isinstance(out_dtype, type | str) and out_dtype in (float, int, "float", "int"):
         return None  # The ready kernel refuses these.
     dtype = a.dtype if out_dtype is None else torch_dtype(cute.as_dtype(out_dtype))
     if not dtype.is_floating_point or not (bias is None or _are_tensors(bias) or is_number(bias)):
         return None
-    return products.fused_matmul(a, b, bias, dtype, bool(tf32) and a.dtype is torch.float32)
+    return gemm.fused_matmul(a, b, bias, dtype, bool(tf32) and a.dtype is torch.float32)
 
 
 def _softmax(x: Tensor, dim: int, **others: object) -> Tensor | None:
-    return rows.softmax(x, dim) if _are_tensors(x) and not _given(*others.values()) else None
+    return (
+        normalization.softmax(x, dim) if _are_tensors(x) and not _given(*others.values()) else None
+    )
 
 
 def _layer_norm(
@@ -52,13 +54,13 @@ def _layer_norm(
 ) -> Tensor | None:
     if _given(*others.values()) or not _are_tensors(x, *_given(weight, bias)):
         return None
-    return rows.layer_norm(x, weight, bias, eps)
+    return normalization.layer_norm(x, weight, bias, eps)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, **others: object) -> Tensor | None:
     if _given(*others.values()) or not _are_tensors(x, *_given(weight)):
         return None
-    return rows.rms_norm(x, weight, eps)
+    return normalization.rms_norm(x, weight, eps)
 
 
 def _given(*values: object) -> list[object]:

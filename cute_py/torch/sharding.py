@@ -10,7 +10,6 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from cute_py.tensor.interop.torch import private
-from cute_py.torch import products, rows  # noqa: F401  (they define the operators)
 
 Rule = tuple[list[Placement], list[Placement | None]]
 """The placements of the results, and those of the arguments."""
