@@ -11,7 +11,11 @@ from cute_py.runtime.arrays import (
     to_host as to_host,
 )
 from cute_py.runtime.compilation import compile as compile
-from cute_py.runtime.functions import JitFunction as JitFunction, jit as jit
+from cute_py.runtime.functions import (
+    DeferredCall as DeferredCall,
+    JitFunction as JitFunction,
+    jit as jit,
+)
 from cute_py.runtime.kernels import Launchable as Launchable, kernel as kernel
 from cute_py.runtime.plan.aliasing import shares_memory as shares_memory
 from cute_py.runtime.plan.allocation import empty as empty

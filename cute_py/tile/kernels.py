@@ -8,8 +8,9 @@ import inspect
 from collections.abc import Callable, Mapping
 
 import cute_py as cute
+from cute_py.atoms import TmaCopy
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
-from cute_py.runtime import BoundArguments, Launchable, LaunchOptions
+from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions
 from cute_py.tile import advice, checks
 from cute_py.tile.api.dot import Product
 from cute_py.tile.inference import MOST_THREADS, choose_threads, infer_layouts
@@ -17,7 +18,7 @@ from cute_py.tile.lower.stages import Ring
 from cute_py.tile.program import Program
 from cute_py.tile.report import Choices
 
-Copies = tuple[tuple[object, ...], ...]
+Copies = tuple[tuple[TmaCopy, ...], ...]
 
 
 class _Rehearsed(BaseException):
@@ -55,7 +56,7 @@ class TileKernel(Launchable):
     """A function of tiles that every block of a grid runs. See `kernel`."""
 
     _required = ("grid",)
-    launch: Callable[..., object]
+    launch: Callable[..., DeferredCall | None]
     """Runs it, as `cute.kernel`'s `launch` does. Without `block=`, the tiles decide its size."""
 
     def choices(self, /, *args: object, **kwargs: object) -> Choices:

@@ -44,9 +44,9 @@ def _matmul(
 
 
 def _softmax(x: Tensor, dim: int, **others: object) -> Tensor | None:
-    return (
-        normalization.softmax(x, dim) if _are_tensors(x) and not _given(*others.values()) else None
-    )
+    if _given(*others.values()) or not _are_tensors(x):
+        return None
+    return normalization.softmax(x, dim)
 
 
 def _layer_norm(

@@ -37,13 +37,13 @@ from cute_py.tensor.interop.torch import private
 
 _MAX_FORMS = 12  # a call tries them one after another
 _OWN_KEYS = (int, bool, str, bytes, type(None), DType)
+_PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
+_CACHED_LAYOUTS = 1024
+_as_dtype = functools.cache(as_dtype)
 
 Entry = Callable[..., object]
 Arrange = Callable[[Sequence[object], Mapping[str, object]], Sequence[object]]
 """From a call's positional and keyword arguments to the values of its signature, in order."""
-_PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
-_CACHED_LAYOUTS = 1024
-_as_dtype = functools.cache(as_dtype)
 
 
 class DispatchCache:

@@ -15,10 +15,10 @@ from cute_py.runtime.driver.api import bindings, call, failure
 if TYPE_CHECKING:
     from cute_py.runtime.driver.device import Gpu
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_GRAPHS_TAKE_PDL = 12030  # the first driver that can capture such a launch
 Triple = tuple[int, int, int]
 
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_GRAPHS_TAKE_PDL = 12030  # the first driver that can capture such a launch
 _MAX_ALIGNMENT = 64  # A tensor map's.
 
 # We write `CUlaunchConfig` as bytes, so that one `pack_into` fills it and the parameters after it.
