@@ -34,22 +34,22 @@ def triton_add(x, y, out, n, BLOCK: tl.constexpr):
     tl.store(out + i, tl.load(x + i, mask=i < n) + tl.load(y + i, mask=i < n), mask=i < n)
 
 
-def host_times(rivals):
-    """Return each rival's median microseconds a call, from shuffled turns."""
-    samples = {name: [] for name in rivals}
+def host_times(candidates):
+    """Return each candidate's median microseconds a call, from shuffled turns."""
+    samples = {name: [] for name in candidates}
     order = random.Random(0)
     for _ in range(1 + ROUNDS):
-        for name in order.sample(list(rivals), len(rivals)):
+        for name in order.sample(list(candidates), len(candidates)):
             torch.cuda.synchronize()
-            call, start = rivals[name], time.perf_counter()
+            call, start = candidates[name], time.perf_counter()
             for _ in range(CALLS):
                 call()
             samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def report(rivals):
-    times = host_times(rivals)
+def report(candidates):
+    times = host_times(candidates)
     peer = next(iter(times.values()))
     for name, microseconds in times.items():
         print(f"{name:28}{microseconds:6.1f} µs{microseconds / peer:7.2f}")

@@ -15,8 +15,7 @@ import time
 from pathlib import Path
 
 import cute_py as cute
-from cute_py.emit import emit_cuda
-from cute_py.emit.toolchain import nvrtc
+from cute_py.emit import emit_cuda, nvrtc
 from cute_py.ir.passes import lower
 from cute_py.runtime.plan.plan import Plan
 from cute_py.runtime.targets import target_on

@@ -15,14 +15,14 @@ Rule = tuple[list[Placement], list[Placement | None]]
 """The placements of the results, and those of the arguments."""
 
 
-class Operand(Protocol):
+class TensorSpec(Protocol):
     """What DTensor passes to a rule in place of a tensor."""
 
     ndim: int
     shape: tuple[int, ...]
 
 
-def _matmul_rules(a: Operand, b: Operand) -> list[Rule]:
+def _matmul_rules(a: TensorSpec, b: TensorSpec) -> list[Rule]:
     replicated = Replicate()
     batches = max(a.ndim, b.ndim, 2) - 2
     rules = [
@@ -41,7 +41,7 @@ def _matmul_rules(a: Operand, b: Operand) -> list[Rule]:
     return rules
 
 
-def _linear_rules(x: Operand, weight: Operand, bias: Operand | None) -> list[Rule]:
+def _linear_rules(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> list[Rule]:
     replicated = Replicate()
     last = x.ndim - 1
     rules = [
@@ -53,7 +53,7 @@ def _linear_rules(x: Operand, weight: Operand, bias: Operand | None) -> list[Rul
     return [([out], [*operands, None if bias is None else term]) for out, *operands, term in rules]
 
 
-def _whole_rows(x: Operand, dim: int = -1) -> list[Placement]:
+def _whole_rows(x: TensorSpec, dim: int = -1) -> list[Placement]:
     """Return the placements of `x` that leave each row along `dim` on one rank."""
     return [Replicate(), *(Shard(mode) for mode in range(x.ndim) if mode != dim % x.ndim)]
 
@@ -62,19 +62,19 @@ def _replicated(*arguments: object) -> list[Placement | None]:
     return [Replicate() if hasattr(x, "placements") else None for x in arguments]
 
 
-def _softmax_rules(x: Operand, dim: int) -> list[Rule]:
+def _softmax_rules(x: TensorSpec, dim: int) -> list[Rule]:
     return [([split], [split, None]) for split in _whole_rows(x, dim)]
 
 
-def _softmax_gradient_rules(y: Operand, gradient: Operand, dim: int) -> list[Rule]:
+def _softmax_gradient_rules(y: TensorSpec, gradient: TensorSpec, dim: int) -> list[Rule]:
     return [([split], [split, split, None]) for split in _whole_rows(y, dim)]
 
 
-def _norm_rules(x: Operand, *others: object) -> list[Rule]:
+def _norm_rules(x: TensorSpec, *others: object) -> list[Rule]:
     return [([split], [split, *_replicated(*others)]) for split in _whole_rows(x)]
 
 
-def _norm_gradient_rules(x: Operand, gradient: Operand, *others: object) -> list[Rule]:
+def _norm_gradient_rules(x: TensorSpec, gradient: TensorSpec, *others: object) -> list[Rule]:
     # The gradients of the weight and the bias are sums over the rows.
     return [
         ([split, Partial() if split.is_shard() else split], [split, split, *_replicated(*others)])

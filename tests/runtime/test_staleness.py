@@ -5,7 +5,6 @@ import functools
 import gc
 import itertools
 import sys
-import time
 import types
 import weakref
 
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
+from cute_py.runtime.signature import lifetimes
 from tests.devices import on_each_device
 
 torch = pytest.importorskip("torch")
@@ -383,18 +383,13 @@ def test_small_numpy_arrays_that_are_equal_share_a_trace(traces, counted):
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
-def test_a_later_trace_frees_an_array_that_was_closed_over(arange):
+def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
     looked_up(table := arange(1000))
     alive = weakref.ref(table)
     del table
-    deadline = time.monotonic() + 60  # Searches for unused objects are spaced out in time.
-    gc.disable()  # A full collection would free it too.
-    try:
-        while alive() is not None and time.monotonic() < deadline:
-            looked_up(arange(1000))
-            gc.collect(1)
-    finally:
-        gc.enable()
+    monkeypatch.setattr(lifetimes, "_next_sweep", 0.0)  # Sweeps are spaced out in time.
+    looked_up(arange(1000))
+    gc.collect(1)
     assert alive() is None
 
 

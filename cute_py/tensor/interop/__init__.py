@@ -6,7 +6,6 @@ No library but NumPy is imported here: an adapter finds its own in `sys.modules`
 from cute_py.tensor.interop.adapter import (
     ALLOCATION_ALIGNMENT as ALLOCATION_ALIGNMENT,
     Adapter as Adapter,
-    ForeignOperandError as ForeignOperandError,
     InlineAccess as InlineAccess,
     Ints as Ints,
     RawBytes as RawBytes,

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeGuard, TypeVar
 
-from cute_py.errors import CuteError, LaunchError, TraceError
+from cute_py.errors import CuteError, LaunchError
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype
 from cute_py.tensor.storage import Device, Strided
 
@@ -31,10 +31,6 @@ class Array(Protocol):
 
 
 A = TypeVar("A", bound=Array)
-
-
-class ForeignOperandError(TraceError):
-    """Another library's array or function is applied to one of cute_py's values."""
 
 
 class RawBytes(NamedTuple):

@@ -74,7 +74,8 @@ class TorchAdapter(Adapter["Tensor"]):
         try:
             device = _device_of(array)
             storage = array.untyped_storage()
-            shape, strides = tuple(array.shape), array.stride()
+            shape = tuple(array.shape)
+            strides = array.stride()
             has_address = bool(storage.data_ptr())
         except (RuntimeError, ValueError) as error:  # The latter is a lazy module's parameter's.
             raise LaunchError(
