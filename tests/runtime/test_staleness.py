@@ -384,6 +384,7 @@ def test_small_numpy_arrays_that_are_equal_share_a_trace(traces, counted):
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
 def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
+    looked_up(arange(1000))  # A process's first trace leaves garbage in the oldest generation.
     looked_up(table := arange(1000))
     alive = weakref.ref(table)
     del table
