@@ -30,6 +30,9 @@ class NodeType(NamedTuple):
     unflatten: Callable[[Any, Sequence[Any]], object] = lambda kind, children: kind(*children)
 
 
+Nodes = Mapping[type, NodeType | None]
+
+
 def is_frozen_dataclass(value: object) -> bool:
     """Return whether `value` is an instance of a frozen dataclass."""
     options = getattr(type(value), "__dataclass_params__", None)
@@ -66,27 +69,29 @@ METHOD = attributes("__self__", "__func__")
 PARTIAL = attributes("func", "args", "keywords")
 
 
-@dataclasses.dataclass(frozen=True)
 class Registry:
-    """A choice of nodes. The first class that matches decides, and None makes it a leaf."""
+    """A choice of nodes. The first class that matches decides, and None makes it a leaf.
 
-    nodes: Mapping[type, NodeType | None]
-    with_subclasses: bool = True
-    with_dataclasses: bool = False
-    """Whether any other frozen dataclass is a node."""
+    With `exact`, subclasses do not match. With `records`, any other frozen dataclass is a node.
+    """
 
-    def extended(self, nodes: Mapping[type, NodeType | None]) -> Registry:
+    def __init__(self, nodes: Nodes, *, exact: bool = False, records: bool = False) -> None:
+        self.nodes = nodes
+        self._exact = exact
+        self._records = records
+        self._bases = () if exact else tuple(nodes)
+
+    def extended(self, nodes: Nodes) -> Registry:
         """Return a registry in which `nodes` take precedence."""
         kept = {kind: node for kind, node in self.nodes.items() if kind not in nodes}
-        return dataclasses.replace(self, nodes={**nodes, **kept})
+        return Registry({**nodes, **kept}, exact=self._exact, records=self._records)
 
     def _node_type(self, value: object) -> NodeType | None:
-        if type(value) in self.nodes or not self.with_subclasses:
-            return self.nodes.get(type(value))
-        for kind, node in self.nodes.items():
-            if isinstance(value, kind):
-                return node
-        return DATACLASS if self.with_dataclasses and is_frozen_dataclass(value) else None
+        if type(value) in self.nodes:
+            return self.nodes[type(value)]
+        if isinstance(value, self._bases):
+            return next(node for kind, node in self.nodes.items() if isinstance(value, kind))
+        return DATACLASS if self._records and is_frozen_dataclass(value) else None
 
     def children(self, value: object) -> Children | None:
         """Return the children of a node, or None for a leaf."""
@@ -122,15 +127,14 @@ class Registry:
 
 
 IMMUTABLES = Registry(
-    {tuple: TUPLE, Tensor: TENSOR, Immutable: LAYOUT, Engine: None, DType: None},
-    with_dataclasses=True,
+    {tuple: TUPLE, Tensor: TENSOR, Immutable: LAYOUT, Engine: None, DType: None}, records=True
 )
 """What may hold traced values as an argument of a kernel or through run-time control flow."""
 CONTAINERS = IMMUTABLES.extended({list: LIST, dict: DICT})
 _COLLECTIONS = Registry({tuple: TUPLE, list: LIST, set: SET, frozenset: SET, dict: DICT})
 STATIC_ARGUMENTS = _COLLECTIONS.extended({MethodType: METHOD, partial: PARTIAL})
 """What is often made anew for each call, and so must be compared by its children."""
-PLAIN_TUPLES = Registry({tuple: TUPLE}, with_subclasses=False)
+PLAIN_TUPLES = Registry({tuple: TUPLE}, exact=True)
 PLAIN_SEQUENCES = PLAIN_TUPLES.extended({list: LIST})
 
 flatten_one_level = IMMUTABLES.flatten_one_level

@@ -82,7 +82,8 @@ def _key(value: object, name: str, parents: tuple[int, ...], role: str) -> Hasha
         head = value.__code__, id(value.__globals__)
     elif type(value) is tuple and len(value) == 2 and type(value[0]) is str:
         name = f"{name}.{value[0]}" if dlpack.is_array(value[1]) else name  # an array attribute
-    return head, *[_key(child, name, parents, role) for child in _children(value, name)]
+    children = value if type(value) is tuple else _children(value, name)  # the usual case, inline
+    return head, *[_key(child, name, parents, role) for child in children]
 
 
 def _captured_key(value: object, name: str, parents: tuple[int, ...]) -> Hashable:
