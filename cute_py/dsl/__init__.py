@@ -55,7 +55,6 @@ from cute_py.dsl.state.session import (
 from cute_py.dsl.state.trace_rules import (
     ABSENT as ABSENT,
     is_stateless_class as is_stateless_class,
-    is_torch_tensor as is_torch_tensor,
     is_value_class as is_value_class,
 )
 from cute_py.dsl.state.tracker import EXTERNAL as EXTERNAL, Provenance as Provenance

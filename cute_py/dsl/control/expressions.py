@@ -17,6 +17,7 @@ from cute_py.dsl.control.phi import is_phi_result
 from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.control.side_effects import SideEffectCheck, run_conditionally
 from cute_py.dsl.frames import DSL_PACKAGE
+from cute_py.dsl.promotion import float_type, index_type
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition, is_scalar, is_undecided, typed, where
 from cute_py.dsl.variables import Var
@@ -24,7 +25,7 @@ from cute_py.errors import TraceError
 from cute_py.ir import If, Statement, build
 from cute_py.layout import Int, all_of
 from cute_py.tensor import Bool, Tensor, float64, int64, uint64
-from cute_py.tensor.dlpack import belongs_to
+from cute_py.tensor.interop import adapter_of
 
 T = TypeVar("T")
 Lazy = Callable[[], object]
@@ -102,12 +103,10 @@ def contains(item: Any, collection: Any) -> object:
     if isinstance(collection, Tensor):
         found: Any = collection.load() == item
         return (found & collection.in_bounds() if collection.bounds else found).reduce(operator.or_)
-    if isinstance(item, Value) and belongs_to(collection, "torch"):
-        # NumPy lacks some narrow floats, and `numpy()` forbids a tensor to be resized.
-        is_narrow = collection.is_floating_point() and collection.element_size() < 4
-        collection = (collection.float() if is_narrow else collection.clone()).numpy(force=True)
-    if isinstance(item, Value) and isinstance(collection, np.ndarray):
-        collection = list(np.unique(collection))
+    if isinstance(item, Value):
+        collection = adapter_of(collection).to_numpy(collection)
+        if isinstance(collection, np.ndarray):
+            collection = list(np.unique(collection))
     is_integer = item.dtype.is_integer if isinstance(item, Value) else isinstance(item, int)
     is_mapped = isinstance(collection, RunTimeRange) and collection.function
     if is_integer and isinstance(collection, range | RunTimeRange) and not is_mapped:
@@ -235,14 +234,14 @@ def _conversion(kind: type, convert: Callable[[Value], object]) -> Overload:
 def _to_int(value: Value) -> Value:
     if value.dtype is uint64:
         return value
-    fits = not value.dtype.is_integer or value.dtype.max <= values.index_type().max
-    return values.PythonInt(as_expr(value, values.index_type() if fits else int64))
+    fits = not value.dtype.is_integer or value.dtype.max <= index_type().max
+    return values.PythonInt(as_expr(value, index_type() if fits else int64))
 
 
 def _to_float(value: Value) -> Value:
     if value.dtype is float64:
         return value
-    return values.PythonFloat(as_expr(value, values.float_type()), as_expr(value, float64))
+    return values.PythonFloat(as_expr(value, float_type()), as_expr(value, float64))
 
 
 def _range(*bounds: Int) -> range | RunTimeRange:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-from cute_py.dsl import values
 from cute_py.dsl.control.merge_points import Bindings, MaybeUndefined, MergePoint, Undefined
 from cute_py.dsl.control.phi import Phi, PhiMismatch, make_phi
 from cute_py.dsl.control.ranges import RunTimeRange, has_items, item_at
 from cute_py.dsl.control.scopes import FunctionScope, Jump, JumpTarget, StatementScope, end_path
 from cute_py.dsl.control.side_effects import SideEffectCheck
+from cute_py.dsl.promotion import common_type
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import PythonInt, as_expr, common_type, condition, typed, where
+from cute_py.dsl.values import PythonInt, as_expr, condition, operate, typed, where, with_facts
 from cute_py.errors import TraceError
 from cute_py.ir import TRUE, Expr, Facts, For, Loop, Symbol
 from cute_py.layout import Int, ceil_div, known_at_most
@@ -234,8 +234,8 @@ class _RunTimeLoop(_LoopScope):
         if not rising:  # then the loop counts iterations
             self._trace.require(condition(step != 0), "the step of this range is zero")
             # Unsigned bounds in the wrong order must not wrap round.
-            distance = values.operate(max, start, stop) - where(step > 0, start, stop)
-            trip_count = ceil_div(distance, values.with_facts(abs(step), Facts(1)))
+            distance = operate(max, start, stop) - where(step > 0, start, stop)
+            trip_count = ceil_div(distance, with_facts(abs(step), Facts(1)))
             start, stop, step = 0, trip_count, 1
         dtype = common_type(start, stop, step)
         if dtype is int32 and not known_at_most(step, 1):  # the last step may pass the type's end

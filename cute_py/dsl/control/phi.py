@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from cute_py.dsl import pytree
+from cute_py.dsl.promotion import common_type
 from cute_py.dsl.state.guards import is_same_leaf
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import Value, as_expr, common_type, dtype_of, is_scalar
+from cute_py.dsl.values import Value, as_expr, dtype_of, is_scalar
 from cute_py.dsl.variables import Variable, variable_for
 from cute_py.errors import TraceError
 from cute_py.hardware import VECTOR_BYTES, Space

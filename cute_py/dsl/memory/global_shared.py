@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from cute_py.atoms import load_store, swizzle_bytes
+from cute_py.atoms import load_store
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
@@ -13,7 +13,7 @@ from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
-from cute_py.hardware import LINE_BYTES, Space
+from cute_py.hardware import SHARED_BASE_ALIGNMENT, TMA_TILE_ALIGNMENT, Space
 from cute_py.ir import TRUE, Address, Expr, GlobalBuffer, Operand, SharedBuffer, Symbol, build, cast
 from cute_py.layout import (
     ComposedLayout,
@@ -39,9 +39,6 @@ from cute_py.tensor import (
     uint8,
     view,
 )
-
-_SWIZZLE_ROWS = 8
-"""The hardware's swizzles repeat after this many rows, each of at most a line."""
 
 
 @dataclass(eq=False)
@@ -174,17 +171,6 @@ def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
     return tensor.engine.address(offset_at(tensor, index), write)
 
 
-def check_swizzle_origin(tile: Tensor) -> None:
-    """Refuse a tile whose swizzle of offsets is not the hardware's swizzle of addresses."""
-    period = _SWIZZLE_ROWS * swizzle_bytes(tile.layout, tile.dtype)
-    if tile.alignment < period:
-        raise TraceError(
-            f"TMA and wgmma need the swizzle of {tile} to start at a multiple of {period} bytes, "
-            f"but it is only known to be {tile.alignment}-byte aligned",
-            "Pass the swizzled layout to cute.make_smem_tensor, which aligns it.",
-        )
-
-
 def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: DTypeLike) -> Tensor:
     """Return an uninitialised tensor in the block's shared memory, of a static layout or shape.
 
@@ -206,11 +192,11 @@ def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: DTypeLik
         raise TraceError(
             f"shared memory needs a static layout without negative strides, not {layout}"
         )
-    alignment = LINE_BYTES  # what TMA asks for
+    alignment = TMA_TILE_ALIGNMENT
     if isinstance(layout, ComposedLayout) and isinstance(layout.outer, Swizzle):
         # The hardware swizzles addresses, which agree with offsets from a whole period on.
         period = dtype.bytes_of(layout.outer.period)
-        alignment = min(max(alignment, period), _SWIZZLE_ROWS * LINE_BYTES)
+        alignment = min(max(alignment, period), SHARED_BASE_ALIGNMENT)
     buffer = allocate_shared("shared", dtype, cosize(layout), alignment)
     buffer.layout = layout
     return view(MemoryEngine(buffer, dtype, alignment), layout)

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from cute_py import ir
-from cute_py.dsl import values
 from cute_py.dsl.combining import combine
 from cute_py.dsl.control.phi import Commit, KernelEngine, Phi, PhiMismatch, as_phi_result
 from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements
 from cute_py.dsl.memory.elements import for_each, offset_at
-from cute_py.dsl.memory.vectorize import WORD_BITS
+from cute_py.dsl.promotion import default_float_type
 from cute_py.dsl.trace import in_kernel, kernel_trace
-from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
+from cute_py.dsl.values import Value, as_expr, as_index, condition, is_scalar, typed
 from cute_py.errors import TraceError, user_line
-from cute_py.hardware import VECTOR_BYTES, Space
+from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES, Space
 from cute_py.ir import TRUE, Expr, Fragment, Registers, Statement, Write, build, now
 from cute_py.layout import (
     ComposedLayout,
@@ -101,9 +100,9 @@ class TracedEngine(KernelEngine):
         float_type = float64 if source.dtype is float64 else trace.float_type
 
         def value_at(index: Int) -> Expr:
-            with values.default_float_type(float_type):
+            with default_float_type(float_type):
                 value = function(element_at(source, index))
-                if values.is_scalar(value):
+                if is_scalar(value):
                     return as_expr(value)
             raise TraceError(f"the function must return one number, not a {type(value).__name__}")
 
@@ -125,7 +124,7 @@ class TracedEngine(KernelEngine):
                     set_element(result, index, value_at(index))
         return result
 
-    def reduce(self, tensor: Tensor, function: _Function, modes: IntTuple) -> Tensor:
+    def reduce(self, tensor: Tensor, function: _Function, modes: IntTuple | None) -> Tensor:
         elements.element_count(tensor)
         shape, starts, steps = group(tensor.shape, modes)
         working, final = types(function, self.dtype)
@@ -460,7 +459,7 @@ def fits_fragments(tensor: Tensor, count: int) -> bool:
     offsets = _offsets(tensor.layout, size(tensor)) + int(tensor.offset)
     runs = offsets.reshape(-1, count)
     steps = runs - runs[:, :1]
-    per_word = min(max(WORD_BITS // tensor.dtype.bits, 1), count)
+    per_word = min(max(REGISTER_BITS // tensor.dtype.bits, 1), count)
     words = offsets.reshape(-1, per_word)
     whole_words = words[:, :1] // per_word * per_word + np.arange(per_word)
     return bool((steps == steps[:1]).all() and (words == whole_words).all())

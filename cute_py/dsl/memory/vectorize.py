@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from cute_py.errors import LayoutError
-from cute_py.hardware import VECTOR_BYTES
+from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES
 from cute_py.layout import (
     ComposedLayout,
     Int,
@@ -23,9 +23,6 @@ from cute_py.layout import (
 )
 from cute_py.tensor import Bound, Tensor, bool_, plain_layout, require_tensor
 
-WORD_BITS = 32
-"""The size of a register, and so of the narrowest vector."""
-
 
 def vector_width(tensor: Tensor) -> int:
     """Return how many elements of a thread's view of memory `copy` would move at once."""
@@ -36,7 +33,7 @@ def vector_width(tensor: Tensor) -> int:
 def widest(tensor: Tensor) -> int:
     """Return the most elements that every access, in index order, can move under one mask."""
     width = tensor.dtype.count_in(VECTOR_BYTES)
-    while width * tensor.dtype.bits >= WORD_BITS and width > 1 and tensor.dtype is not bool_:
+    while width * tensor.dtype.bits >= REGISTER_BITS and width > 1 and tensor.dtype is not bool_:
         if not obstacle(tensor, width) and all(is_uniform(b, width) for b in tensor.bounds):
             return width
         width //= 2

@@ -32,7 +32,6 @@ Thunk = Callable[[], object]
 """A `partial` where possible, so that the callee finds its caller's frame next on the stack."""
 
 _CACHED_FUNCTION = type(cache(len))
-_LAUNCH_OPTIONS = ("grid", "block", "cluster")
 _OBJECT_METHODS = ("__setattr__", "__delattr__", "__getattribute__", "__init__")
 _NUMBERS = frozenset({bool, int, float})
 _ARITHMETIC = frozenset(
@@ -118,7 +117,7 @@ def _call_internal(tracker: Tracker, function: Callee, args: Args, kwargs: Kwarg
         provenance = Provenance(tracker.generation, "")
         for value in (*args, *kwargs.values()):
             track_argument(tracker, value, provenance)
-        escape(tracker, map(kwargs.get, _LAUNCH_OPTIONS))
+        escape(tracker, map(kwargs.get, getattr(decorated, "extent_options", ())))
     else:
         escape(tracker, (function, *args, *kwargs.values()))
     return partial(function, *args, **kwargs)
@@ -126,7 +125,7 @@ def _call_internal(tracker: Tracker, function: Callee, args: Args, kwargs: Kwarg
 
 def _decorated_callee(function: object, args: Args) -> object:
     """Return the object that may be a jit function or a kernel, which this calls or launches."""
-    if getattr(function, "__name__", "") in ("launch", "_launch"):
+    if getattr(function, "__name__", "") == "_launch":
         bound = instance_dict(function).get("__wrapped__")
         return bound.__self__ if isinstance(bound, MethodType) else args[0]
     return None if type(function) is FunctionType else function
@@ -243,7 +242,7 @@ def _is_seeded(tracker: Tracker, name: str, owner: object) -> bool:
     """Return whether a call uses a library's global random generator, seeded by the trace."""
     library = name.partition(".")[0].lstrip("_")
     is_global = owner is None or tracker.is_external(owner)
-    if library not in ("random", "numpy", "torch") or not is_global:
+    if library not in volatile.GLOBAL_GENERATORS or not is_global:
         return False
     if name.endswith((".seed", ".manual_seed")):
         tracker.draws.seeded.add(library)

@@ -15,6 +15,7 @@ import numpy as np
 from cute_py.errors import PACKAGE
 from cute_py.layout import Immutable
 from cute_py.tensor import Arithmetic, DType, Engine, Memory, Tensor
+from cute_py.tensor.interop import COMMON
 
 T = TypeVar("T")
 
@@ -123,8 +124,8 @@ def is_value_class(kind: type) -> bool:
 
 
 def is_torch_tensor(kind: type) -> bool:
-    """Return whether a class is that of a torch tensor."""
-    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+    """Return whether a class is that of a torch tensor, which alone is hashed by identity."""
+    return issubclass(kind, COMMON.array_classes())
 
 
 def class_member(kind: type, name: str, default: object = None) -> object:

@@ -18,6 +18,8 @@ from typing import NamedTuple
 from cute_py.dsl.state.trace_rules import LOGGERS, is_user_class, is_value_class, per_class
 from cute_py.errors import SourceLine, TraceError
 
+GLOBAL_GENERATORS = ("random", "numpy", "torch")
+"""The libraries whose global random generator a trace may seed, and then use."""
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."
 
 

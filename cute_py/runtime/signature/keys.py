@@ -8,16 +8,17 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
+from cute_py.atoms import Effects
 from cute_py.dsl import ABSENT, IMMUTABLES, STATIC_ARGUMENTS, captured_values, is_value_class
 from cute_py.errors import LaunchError
 from cute_py.layout import Immutable
 from cute_py.runtime.signature.lifetimes import Identity, identities
-from cute_py.tensor import DType, dlpack
+from cute_py.tensor import DType, dlpack, interop
 
 _MAX_DEPTH = 32
 _MAX_COMPARED_BYTES = 1024
 _NUMBERS = (int, float, complex, np.generic)
-_BY_VALUE = (str, bytes, enum.Enum, type, range, np.dtype, type(None), type(...))
+_BY_VALUE = (str, bytes, enum.Enum, type, range, np.dtype, Effects, type(None), type(...))
 _BY_IDENTITY = (Immutable, DType, types.ModuleType, types.BuiltinFunctionType, np.ufunc)
 _BY_CHILDREN = frozenset({types.FunctionType, *STATIC_ARGUMENTS.nodes})
 
@@ -61,10 +62,9 @@ def _key(value: object, name: str, parents: tuple[int, ...], role: str) -> Hasha
             return kind, value
         if isinstance(value, _NUMBERS):
             return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
-        is_dtype = kind.__name__ == "dtype" and kind.__module__ == "torch"
         is_callable = callable(value)
         is_wrapper = is_callable and hasattr(value, "__wrapped__")
-        if is_dtype or is_wrapper or isinstance(value, _BY_IDENTITY):
+        if is_wrapper or isinstance(value, _BY_IDENTITY) or interop.COMMON.is_dtype(value):
             return value
         if role is _CAPTURED or (role is _GIVEN and is_callable):
             return _captured_key(value, name, parents)
