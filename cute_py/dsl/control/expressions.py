@@ -44,7 +44,7 @@ def choose(test: object, if_true: Lazy, if_false: Lazy) -> object:
     bodies: list[list[Statement]] = [[], []]
     statements_before = trace.recorded
     overflows_before = len(trace.integers.operations)
-    results = []
+    results: list[Any] = []
     for body, operand in zip(bodies, (if_true, if_false), strict=True):
         with trace.recording(body):
             results.append(run_conditionally(operand))

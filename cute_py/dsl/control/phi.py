@@ -70,7 +70,7 @@ class _ScalarPhi(Phi):
     def __init__(self, variable: Variable) -> None:
         self._variable = variable
 
-    def stage(self, value: object) -> list[Commit]:
+    def stage(self, value: Any) -> list[Commit]:
         dtype = self._variable.dtype
         if not (is_scalar(value) and self._variable.holds(value)):
             other = dtype_of(value) if is_scalar(value) else type(value).__name__

@@ -31,6 +31,7 @@ from cute_py.tensor import (
     DTypeLike,
     ScalarLike,
     Tensor,
+    TensorOrScalar,
     as_dtype,
     bool_,
     indices_of,
@@ -121,14 +122,14 @@ class MemoryEngine(TracedEngine):
         self.transfer(tensor, result, pred, write=False)
         return result
 
-    def store(self, tensor: Tensor, source: Tensor | ScalarLike, pred: Predicate) -> None:
+    def store(self, tensor: Tensor, source: TensorOrScalar, pred: Predicate) -> None:
         elements.element_count(tensor)
         if isinstance(source, Tensor):
             registers.check_copy(source, tensor)
             fragment = registers.in_registers(source)
         else:
             fragment = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
-            fragment.fill(source)
+            fragment.store(source)
         self.transfer(tensor, fragment, pred, write=True)
 
     def transfer(self, tensor: Tensor, fragment: Tensor, pred: Predicate, write: bool) -> None:

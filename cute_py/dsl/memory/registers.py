@@ -42,6 +42,7 @@ from cute_py.tensor import (
     DTypeLike,
     ScalarLike,
     Tensor,
+    TensorOrScalar,
     as_dtype,
     bool_,
     check_same_dtype,
@@ -59,8 +60,7 @@ from cute_py.tensor import (
 )
 
 _Function = Callable[..., ScalarLike]
-_Operand = Tensor | ScalarLike
-Predicate = _Operand | None
+Predicate = TensorOrScalar | None
 """A `pred=` argument: None, one bool, or a register tensor of bools."""
 
 
@@ -70,7 +70,7 @@ class TracedEngine(KernelEngine):
     def in_bounds(self, tensor: Tensor) -> Tensor:
         return tabulate(tensor, bool_, lambda index: elements.mask_at(tensor, index))
 
-    def apply(self, function: _Function, like: Tensor, *operands: _Operand) -> Tensor:
+    def apply(self, function: _Function, like: Tensor, *operands: TensorOrScalar) -> Tensor:
         if any(isinstance(x, Arithmetic) and not isinstance(x, Value | Tensor) for x in operands):
             return NotImplemented  # a type that is built on tensors knows better what to do or say
         loaded = [in_registers(x) if isinstance(x, Tensor) else x for x in operands]
@@ -154,7 +154,7 @@ def _has_effects(body: list[Statement]) -> bool:
     return not written <= own or any(isinstance(x, ir.Call | ir.Check | ir.Loop) for x in body)
 
 
-def _broadcast_element(operand: _Operand, shape: IntTuple, index: Int) -> ScalarLike:
+def _broadcast_element(operand: TensorOrScalar, shape: IntTuple, index: Int) -> object:
     if isinstance(operand, Tensor) and size(operand) != size(shape):
         index = source_index(operand.shape, shape)(index)
     return element(operand, index)
@@ -215,7 +215,7 @@ class RegisterEngine(TracedEngine):
 
         return tabulate(tensor, self.dtype, pick)
 
-    def store(self, tensor: Tensor, source: _Operand, pred: Predicate) -> None:
+    def store(self, tensor: Tensor, source: TensorOrScalar, pred: Predicate) -> None:
         check_access(tensor, pred)
         if isinstance(source, Tensor):
             check_copy(source, tensor)
@@ -408,7 +408,7 @@ def enabled(pred: Predicate, index: Int) -> Expr:
     return TRUE if pred is None else condition(element(pred, index))
 
 
-def element(operand: _Operand, index: Int) -> ScalarLike:
+def element(operand: TensorOrScalar, index: Int) -> object:
     """Return a register tensor's element at `index`, or a scalar as it is."""
     return element_at(operand, index) if isinstance(operand, Tensor) else operand
 
