@@ -77,12 +77,12 @@ HARMLESS |= {
         ("pipe.release() #2", "delete"),
     ]
 }
-_CLUSTER_TOTAL = "return cute.cluster_reduce(summary, merge, width=tiling.threads)"
-HARMLESS["rows/cluster", _CLUSTER_TOTAL, "sync_warp", "delete"] = (
+_CLUSTER_TOTAL = "return cute.cluster_reduce(state, merge, width=tiling.threads)"
+HARMLESS["normalization/cluster", _CLUSTER_TOTAL, "sync_warp", "delete"] = (
     "It protects the tables of an earlier call, and there is none."
 )
 _FINAL_SUMS = "tile.store(sums, parts.sum(0), (which, strip))"
-HARMLESS["rows/gradients", _FINAL_SUMS, "sync_threads", "delete copy 2 of 2"] = (
+HARMLESS["normalization/gradients", _FINAL_SUMS, "sync_threads", "delete copy 2 of 2"] = (
     "It guards a store in place, but the sum's barrier already follows every load."
 )
 _ATTENTION_RING = "self.pipe = cute.Pipeline(cute.size(self.stages, 2), tiling.consumers)"
