@@ -14,7 +14,6 @@ from typing import NamedTuple
 from cute_py.code_cache import line_number
 
 PACKAGE = os.path.dirname(__file__) + os.sep
-_READY_KERNELS = PACKAGE + "ops" + os.sep
 _PLUMBING = tuple(
     os.path.join(os.path.dirname(contextlib.__file__), f"{module}.py")
     for module in ("contextlib", "copy", "dataclasses", "functools", f"importlib{os.sep}__init__")
@@ -23,6 +22,7 @@ _INTERNAL = (PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
 _users_files: set[str] = set()
+_kernel_packages: tuple[str, ...] = ()
 _in_users_kernel = ContextVar("in_users_kernel", default=False)
 on_error: ContextVar[Callable[[CuteError], None] | None] = ContextVar("on_error", default=None)
 """Told of each error that is made, so that a trace can find the refusals that were caught."""
@@ -53,15 +53,15 @@ class SourceLine(NamedTuple):
 def user_line(*, in_kernel: bool = False) -> SourceLine | None:
     """Return the innermost line of the user's on the call stack, or else of another library's.
 
-    With `in_kernel`, the ready kernels count as user code, since they are written as a user's are.
-    Their parts do not when a user's kernel calls them.
+    With `in_kernel`, the packages given to `note_kernel_package` count as user code, unless it is a
+    user's kernel that calls them.
     """
     in_kernel = in_kernel and not _in_users_kernel.get()
     frame: FrameType | None = sys._getframe(1)
     fallback = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if in_kernel and file.startswith(_READY_KERNELS):
+        if in_kernel and file.startswith(_kernel_packages):
             return SourceLine(file, line_number(frame))
         generated = file == "<string>" and frame.f_code.co_name == "__init__"  # by `dataclass`
         if not (generated or file.startswith(_INTERNAL)):
@@ -75,6 +75,12 @@ def user_line(*, in_kernel: bool = False) -> SourceLine | None:
 def note_users_file(file: str) -> None:
     """Count the lines of a file as the user's, even if it is part of an installed package."""
     _users_files.add(file)
+
+
+def note_kernel_package(init_file: str) -> None:
+    """Register a package of ours whose kernels are written as a user's are. See `user_line`."""
+    global _kernel_packages
+    _kernel_packages += (os.path.dirname(init_file) + os.sep,)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Ready kernels, written only with what users have."""
 
+from cute_py.errors import note_kernel_package
 from cute_py.ops import gemm
 from cute_py.ops.convolution.dispatch import conv2d, conv3d
 from cute_py.ops.copies.dispatch import transpose
@@ -22,6 +23,8 @@ from cute_py.ops.pointwise.activations import gelu
 from cute_py.ops.pointwise.elementwise import elementwise
 from cute_py.ops.sparse.dispatch import spmm
 from cute_py.ops.sparse.tensor import SparseTensor as SparseTensor
+
+note_kernel_package(__file__)
 
 __all__ = [
     "attention",

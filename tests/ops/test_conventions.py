@@ -41,4 +41,5 @@ def private_uses(path):
 
 def test_they_use_only_what_users_have():
     found = {name for path in SOURCES for name in private_uses(path)}
-    assert found == {"_arrays", "_partial_rows"}  # `spmm` alone reads a SparseTensor's storage
+    # A door registers its package, and `spmm` alone reads a SparseTensor's storage.
+    assert found == {"cute_py.errors", "_arrays", "_partial_rows"}
