@@ -14,10 +14,10 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.flash_attention.tilings import Tiling as AttentionTiling
+from cute_py.ops.flash_attention.heuristic import Tiling as AttentionTiling
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
+from cute_py.pipeline.tiling import Plan
 from tests.mutation import convolution, copies, normalization, sparse
 from tests.ops import attentions
 from tests.ops.gemm.products import tiled

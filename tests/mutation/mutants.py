@@ -28,7 +28,7 @@ from cute_py.ir import (
     walk,
 )
 from cute_py.ir.passes.rewriting import map_bodies
-from cute_py.ops.gemm import warp_loop
+from cute_py.pipeline import multistage
 
 # By PTX rather than by family, so that new instructions and inline PTX are mutated too.
 # `follow_previous` is left out: the compiler inserts it, so no line of source can get it wrong.
@@ -173,7 +173,7 @@ def _ring(kernel, call, buffer, kind):
         return buffer.bytes // size, size
     if buffer.name == "partials":  # the collectives use two halves in turn
         return 2, buffer.bytes // 2
-    if call.line and call.line.file == warp_loop.__file__:
+    if call.line and call.line.file == multistage.__file__:
         # Plain bytes, which the epilogue reuses. With a square tile, A's ring and B's are halves.
         calls = (x.instruction for x in walk(kernel.body) if isinstance(x, Call))
         stages = next(x.options["pending"] for x in calls if x.family == "cp_async_wait") + 2

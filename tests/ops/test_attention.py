@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cute_py as cute
-from cute_py.ops.flash_attention.schedule import Schedule
-from cute_py.ops.flash_attention.tilings import Tiling
+from cute_py.ops.flash_attention.heuristic import Tiling
+from cute_py.ops.flash_attention.scheduler import Schedule
 from tests.devices import normal, on_each_device, run
 from tests.ops.attentions import assert_close, exact, inputs, tiled
 from tests.ops.gemm.products import on_each_device_slowly

@@ -9,8 +9,8 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops.gemm import ampere
 from cute_py.ops.gemm.problem import Operand, Problem
-from cute_py.ops.gemm.warp_loop import Feed
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
+from cute_py.pipeline.multistage import Feed
 
 
 class WindowFeed(Feed):

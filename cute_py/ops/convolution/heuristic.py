@@ -9,7 +9,7 @@ from dataclasses import replace
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ops.gemm.heuristic import Case, step_microseconds
-from cute_py.ops.gemm.tiles import Plan
+from cute_py.pipeline.tiling import Plan
 
 # (pixels, filters, warpgroups), with the pixels along M.
 _TILES = [

@@ -8,7 +8,7 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.flash_attention import hopper, portable, tilings
+from cute_py.ops.flash_attention import heuristic, hopper, portable
 from cute_py.ops.flash_attention.softmax import Scale
 from cute_py.ops.pointwise.kernel import apply
 
@@ -58,7 +58,7 @@ def attention(
     sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2]
     q, k, v, rows = map(with_known_rows, (*map(_readable, inputs.values()), result))
     if (target := cute.target_of(q)).has("wgmma"):
-        tiling = cute.static(tilings.choose, dim, bool(causal), *sizes, target.sm_count)
+        tiling = cute.static(heuristic.choose, dim, bool(causal), *sizes, target.sm_count)
         hopper.attend(q, k, v, rows, bool(causal), factor, tiling)
     else:
         portable.attend(q, k, v, rows, bool(causal), factor)

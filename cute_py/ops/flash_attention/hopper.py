@@ -12,9 +12,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.ops.flash_attention.schedule import Schedule, Work
+from cute_py.ops.flash_attention.heuristic import ROWS, Tiling
+from cute_py.ops.flash_attention.scheduler import Schedule, Work
 from cute_py.ops.flash_attention.softmax import LOWEST, Scale, normaliser
-from cute_py.ops.flash_attention.tilings import ROWS, Tiling
 
 # By the number of consumers: the registers of the producer's threads, and of theirs.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm.operands import is_promoted, packed, sliceable
 from cute_py.ops.gemm.problem import Operand, Problem
-from cute_py.ops.gemm.warp_loop import Feed, major_of, multiply
 from cute_py.ops.gemm.warp_store import StagedStore
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling, make_mma
+from cute_py.pipeline.multistage import Feed, major_of, multiply
+from cute_py.pipeline.operands import is_promoted, packed, sliceable
 
 
 def working_dtype(problem: Problem) -> cute.DType:

@@ -13,11 +13,11 @@ from cute_py.ops.checks import positive
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.block_shapes import CtaTile
 from cute_py.ops.gemm.dispatch import matmul, multiply_by
-from cute_py.ops.gemm.operands import sliceable
 from cute_py.ops.gemm.problem import Problem
 from cute_py.ops.gemm.rules import Choices, Setting
-from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling
+from cute_py.pipeline.operands import sliceable
+from cute_py.pipeline.tiling import Plan
 
 _USUAL_STAGES = 3
 

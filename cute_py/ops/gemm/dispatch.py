@@ -9,8 +9,8 @@ import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper, split_k
 from cute_py.ops.gemm.arguments import make_problem
 from cute_py.ops.gemm.heuristic import Case, choose
-from cute_py.ops.gemm.operands import vector_major, vector_ready
 from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.pipeline.operands import vector_major, vector_ready
 
 
 @cute.jit

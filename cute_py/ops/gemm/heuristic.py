@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_M
-from cute_py.ops.gemm.operands import is_promoted
 from cute_py.ops.gemm.patches import in_patches
-from cute_py.ops.gemm.tiles import Plan, Tiling
+from cute_py.pipeline.operands import is_promoted
+from cute_py.pipeline.tiling import Plan, Tiling
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm.mainloop import Mainloop
 from cute_py.ops.gemm.problem import Fusion, Problem
 from cute_py.ops.gemm.split_k import add_partials, with_partials
-from cute_py.ops.gemm.stores import Store, best_store, own_elements
-from cute_py.ops.gemm.tiles import Plan
+from cute_py.pipeline.epilogue import Store, best_store, own_elements
+from cute_py.pipeline.mainloop import Mainloop
+from cute_py.pipeline.tiling import Plan
 
 
 def can_solve(problem: Problem) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_py.ops.gemm.tiles import Plan
+from cute_py.pipeline.tiling import Plan
 
 _GROUP = 16
 _BANDS = (1, 2, 4)

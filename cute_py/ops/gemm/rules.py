@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import cute_py as cute
 from cute_py.hardware import WARP_SIZE
 from cute_py.ops.gemm.block_shapes import CtaTile, nearest_multiple
-from cute_py.ops.gemm.operands import is_promoted
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT, step_depth
+from cute_py.pipeline.operands import is_promoted
 
 _CLUSTERS = (1, 2, 4, 8)
 _LEAST_STAGES, _MOST_STAGES = 2, 16

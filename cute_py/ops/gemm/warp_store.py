@@ -8,9 +8,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
-from cute_py.ops.gemm.operands import vector_major, with_known_alignment
 from cute_py.ops.gemm.problem import Fusion, Problem
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT, WarpTiling
+from cute_py.pipeline.operands import vector_major, with_known_alignment
 
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import WARP_SIZE
-from cute_py.ops.gemm.operands import is_promoted
+from cute_py.pipeline.operands import is_promoted
 
 WARP_TILE_UNIT = 16
 """Each warp's share of a tile is a multiple of this, along M and N."""

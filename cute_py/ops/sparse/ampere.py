@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm.operands import vector_major
 from cute_py.ops.sparse import packing
 from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
+from cute_py.pipeline.operands import vector_major
 
 _TILE = (128, 128)
 _WARPS = (2, 4)

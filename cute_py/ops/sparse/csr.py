@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
-from cute_py.ops.gemm.operands import packed
 from cute_py.ops.modes import UNIT, modes_of, with_modes
 from cute_py.ops.sparse.segments import PACK, Segments
+from cute_py.pipeline.operands import packed
 
 
 class Group(NamedTuple):

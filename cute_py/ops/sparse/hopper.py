@@ -7,11 +7,11 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.ops.gemm.operands import vector_major
-from cute_py.ops.gemm.stores import Store, best_store
-from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan
 from cute_py.ops.sparse import packing
 from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
+from cute_py.pipeline.epilogue import Store, best_store
+from cute_py.pipeline.operands import vector_major
+from cute_py.pipeline.tiling import BARRIER_BYTES, Plan
 
 _MOST_STAGES = 8
 # A sparse product reads B twice as fast as a dense one, hence the tall tiles and the multicast.

@@ -6,8 +6,8 @@ import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.heuristic import Case, choose
 from cute_py.ops.gemm.patches import in_patches
-from cute_py.ops.gemm.tiles import Plan
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
+from cute_py.pipeline.tiling import Plan
 from tests.devices import on_each_device
 from tests.ops.gemm.products import check, fused, on_each_device_slowly, operand, pair, tiled
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
-from cute_py.ops.gemm.part_checks import check_matrices
+from cute_py.pipeline.checks import check_matrices
 
 _PACK_ROWS, _PACK_ROW_BYTES = 32, 512
 _PACK_THREADS = 256

@@ -7,8 +7,8 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
-from cute_py.ops.gemm.operands import is_promoted
 from cute_py.ops.gemm.warp_tiles import WarpTiling, step_depth
+from cute_py.pipeline.operands import is_promoted
 
 _LINE_VECTORS = 8
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.ops.flash_attention.tilings import Tiling
+from cute_py.ops.flash_attention.heuristic import Tiling
 
 
 class Work(NamedTuple):

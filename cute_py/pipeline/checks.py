@@ -6,7 +6,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.pipeline.tiling import Tiling
 
 
 def check_matrices(matrices: Any, name: str, modes: str) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.ops.gemm.feeds import Feed
-from cute_py.ops.gemm.operands import is_promoted, vector_major
-from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
-from cute_py.ops.gemm.tiles import BARRIER_BYTES, Plan, Tiling
+from cute_py.pipeline.checks import check_coordinate, check_matrices, check_mma
+from cute_py.pipeline.loaders import Feed
+from cute_py.pipeline.operands import is_promoted, vector_major
+from cute_py.pipeline.tiling import BARRIER_BYTES, Plan, Tiling
 
 _LEAST_STAGES, _MOST_STAGES = 2, 12
 

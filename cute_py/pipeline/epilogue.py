@@ -10,9 +10,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
-from cute_py.ops.gemm.operands import vector_major
-from cute_py.ops.gemm.part_checks import check_coordinate, check_matrices, check_mma
-from cute_py.ops.gemm.tiles import Tiling
+from cute_py.pipeline.checks import check_coordinate, check_matrices, check_mma
+from cute_py.pipeline.operands import vector_major
+from cute_py.pipeline.tiling import Tiling
 
 _WIDEST_PIECE = 64
 _MOST_SUMS_WITH_ROOM = 128  # a thread then has the registers for half as many again
