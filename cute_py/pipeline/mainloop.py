@@ -11,7 +11,7 @@ from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.pipeline.checks import check_coordinate, check_matrices, check_mma
 from cute_py.pipeline.loaders import Feed
 from cute_py.pipeline.operands import is_promoted, vector_major
-from cute_py.pipeline.tiling import BARRIER_BYTES, Plan, Tiling
+from cute_py.pipeline.tiling import BARRIER_BYTES, HopperConfig, Tiling
 
 _LEAST_STAGES, _MOST_STAGES = 2, 12
 
@@ -83,7 +83,7 @@ class Mainloop:
             for x, rows in ((a, tiling.m), (b, tiling.n))
         )
         evict_a, evict_b, _ = tiling.evict
-        piece_a, piece_b = tiling.pieces if isinstance(tiling, Plan) else (0, 0)
+        piece_a, piece_b = tiling.pieces if isinstance(tiling, HopperConfig) else (0, 0)
         feed_a = Feed.of(a, ring_a, 1, evict_a, piece_a)
         feed_b = Feed.of(b, ring_b, tiling.cluster, evict_b, piece_b)
         return cls(tiling, mma, (ring_a, ring_b), (feed_a, feed_b))

@@ -67,7 +67,7 @@ class Tiling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Tiling):
+class HopperConfig(Tiling):
     """A tiling, and how the ready kernels go through its tiles."""
 
     splits: int = 1

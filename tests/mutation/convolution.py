@@ -6,10 +6,10 @@ import numpy as np
 
 import cute_py as cute
 from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.ops.convolutions import planned
 
-_NARROW = Plan(64, 16, 16, warpgroups=(1, 1), stages=3, defers=False)
+_NARROW = HopperConfig(64, 16, 16, warpgroups=(1, 1), stages=3, defers=False)
 
 
 def cases():

@@ -14,17 +14,17 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.flash_attention.heuristic import Tiling as AttentionTiling
+from cute_py.ops.flash_attention.heuristic import AttentionConfig
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.mutation import convolution, copies, normalization, sparse
 from tests.ops import attentions
 from tests.ops.gemm.products import tiled
 
 ROOT = pathlib.Path(__file__).parents[2]
 _PLACES = {"cpu": cute.to_host, "cuda": cute.to_device}
-_NARROW = Plan(64, 16, 16, warpgroups=(1, 1), stages=3)
+_NARROW = HopperConfig(64, 16, 16, warpgroups=(1, 1), stages=3)
 
 
 def cases():
@@ -128,7 +128,7 @@ def _attention(arch, place):
     q, k, v = attentions.inputs(100, 60 if arch == "sm_90a" else 260, heads=(heads, 1))
     arrays = [place(x) for x in (q, k, v, _integers(q.shape, "f16"))]
     if arch == "sm_90a":
-        attentions.tiled(*arrays, False, AttentionTiling(128, 16, piece=32))
+        attentions.tiled(*arrays, False, AttentionConfig(128, 16, piece=32))
     else:
         with cute.target(arch):
             cute.ops.attention(*arrays[:3], out=arrays[3])

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.ops.sparse_products import pruned, tiled_2_4, uneven
 
-_NARROW = Plan(64, 16, warpgroups=(1, 1), stages=3)
+_NARROW = HopperConfig(64, 16, warpgroups=(1, 1), stages=3)
 
 
 def cases():

@@ -6,7 +6,7 @@ import torch
 import cute_py as cute
 from cute_py.ops.flash_attention import hopper
 from cute_py.ops.flash_attention.dispatch import with_known_rows
-from cute_py.ops.flash_attention.softmax import Scale
+from cute_py.ops.flash_attention.softmax import SoftmaxScale
 from tests.devices import normal
 
 
@@ -32,5 +32,5 @@ def assert_close(found, expected):
 
 @cute.jit
 def tiled(q, k, v, out, causal: cute.Constexpr, tiling):
-    scale = Scale.of(cute.static(q.shape[3]) ** -0.5)
+    scale = SoftmaxScale.of(cute.static(q.shape[3]) ** -0.5)
     hopper.attend(*map(with_known_rows, (q, k, v, out)), causal, scale, tiling)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cute_py as cute
-from cute_py.ops.flash_attention.heuristic import Tiling
-from cute_py.ops.flash_attention.scheduler import Schedule
+from cute_py.ops.flash_attention.heuristic import AttentionConfig
+from cute_py.ops.flash_attention.scheduler import AttentionScheduler
 from tests.devices import normal, on_each_device, run
 from tests.ops.attentions import assert_close, exact, inputs, tiled
 from tests.ops.gemm.products import on_each_device_slowly
@@ -55,9 +55,9 @@ def test_dims_types_and_lengths(device, arch, dim, dtype, causal):
 @pytest.mark.parametrize(
     ("dim", "causal", "tiling"),
     [
-        (64, True, Tiling(192, 128, stages=3, band_waves=1)),
-        (128, False, Tiling(128, 176)),
-        (256, False, Tiling(128, 64, piece=128)),
+        (64, True, AttentionConfig(192, 128, stages=3, band_waves=1)),
+        (128, False, AttentionConfig(128, 176)),
+        (256, False, AttentionConfig(128, 64, piece=128)),
     ],
 )
 def test_blocks_take_several_tiles(device, dim, causal, tiling):
@@ -202,7 +202,7 @@ def dealing_kernel(schedule, visits, steps):
 
 @cute.jit
 def deal(q, visits, steps, causal: cute.Constexpr):
-    schedule = Schedule.of(q, q, causal, Tiling(128, 128))
+    schedule = AttentionScheduler.of(q, q, causal, AttentionConfig(128, 128))
     dealing_kernel.launch(schedule, visits, steps, grid=schedule.grid, block=1)
 
 

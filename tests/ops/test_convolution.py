@@ -6,7 +6,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.devices import on_each_device, run
 from tests.ops.convolutions import planned
 from tests.ops.gemm.products import leaky, on_each_device_slowly, on_each_path, operand, poisoned
@@ -104,9 +104,9 @@ def test_what_tma_cannot_follow_is_gathered(device):
 @pytest.mark.parametrize(
     "plan",
     [
-        Plan(256, 64),
-        Plan(192, 128, warpgroups=(3, 1), cluster=2),
-        Plan(128, 64, splits=4),
+        HopperConfig(256, 64),
+        HopperConfig(192, 128, warpgroups=(3, 1), cluster=2),
+        HopperConfig(128, 64, splits=4),
         WarpTiling(128, 128, 64, (4, 2, 1)),
     ],
     ids=str,

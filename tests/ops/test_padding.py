@@ -6,7 +6,7 @@ import pytest
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.devices import on_each_device, run
 from tests.ops.gemm.products import on_each_path, tiled
 
@@ -40,9 +40,9 @@ EPILOGUES = {
 }
 KERNELS = {
     "hopper": ("sm_90a", cute.matmul),
-    "transposed": ("sm_90a", tiled(hopper.gemm, Plan(64, 16, warpgroups=(1, 1)), True)),
-    "cluster": ("sm_90a", tiled(hopper.gemm, Plan(128, 16, cluster=2))),
-    "split": ("sm_90a", tiled(hopper.gemm, Plan(64, 16, warpgroups=(1, 1), splits=2))),
+    "transposed": ("sm_90a", tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1)), True)),
+    "cluster": ("sm_90a", tiled(hopper.gemm, HopperConfig(128, 16, cluster=2))),
+    "split": ("sm_90a", tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), splits=2))),
     "ampere": ("sm_80", cute.matmul),
     "warps along k": ("sm_80", tiled(ampere.gemm, WarpTiling(16, 16, 64, (1, 1, 4), 2))),
     "configured": ("sm_80", cute.Gemm(cute.CtaTile(128, [2, 2, 1]), 64, 32, 32)),

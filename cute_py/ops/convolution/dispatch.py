@@ -20,7 +20,7 @@ from cute_py.ops.convolution.arguments import (
 from cute_py.ops.convolution.heuristic import choose
 from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.gemm import hopper
-from cute_py.ops.gemm.problem import Fusion, Operand, Problem
+from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from cute_py.ops.modes import UNIT, modes_of, with_modes
 
@@ -86,7 +86,7 @@ def convolve(
 ) -> Any:
     """Convolve over so many `axes`. `spacing` is the stride, the padding and the dilation.
 
-    `plan` overrides the choice: a `Plan` for TMA, or a `WarpTiling` for gathering.
+    `plan` overrides the choice: a `HopperConfig` for TMA, or a `WarpTiling` for gathering.
     """
     name = f"conv{axes}d"
     check_operands(name, axes, x, weight, bias, epilogue)
@@ -128,8 +128,8 @@ def _multiply(
     taps = with_modes(weight, filters, channels, joined)
     if bias is not None:
         bias = with_modes(bias, (c.shape[0], 0), *modes_of(bias), UNIT)
-    fusion = Fusion(bias=bias, epilogue=epilogue)
-    problem = Problem(Operand(windows, None), Operand(taps, None), c, fusion)
+    fusion = EpilogueFusion(bias=bias, epilogue=epilogue)
+    problem = GemmProblem(BatchedOperand(windows, None), BatchedOperand(taps, None), c, fusion)
     if isinstance(plan, WarpTiling) or not (hopper.can_solve(problem) and windows.fits_tma):
         return gather.convolve(problem, weight, plan)
     case = windows.shape, filters[0], not fusion.is_empty, cute.target_of(c).sm_count

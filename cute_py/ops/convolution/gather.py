@@ -8,7 +8,7 @@ from typing import Any
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops.gemm import ampere
-from cute_py.ops.gemm.problem import Operand, Problem
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
 from cute_py.pipeline.multistage import Feed
 
@@ -41,11 +41,11 @@ def _vectors(windows: cute.Im2col) -> int:
     return cute.ceil_div(windows.shape[1] * windows.dtype.bytes, VECTOR_BYTES)
 
 
-def convolve(problem: Problem, weight: cute.Tensor, tiling: WarpTiling | None = None) -> None:
+def convolve(problem: GemmProblem, weight: cute.Tensor, tiling: WarpTiling | None = None) -> None:
     """Solve a problem whose A is an `Im2col`, and whose B stands for `weight`."""
     # Each filter is an image with one window, so it too is gathered, with zeros for padding.
     filters = cute.Im2col(weight, weight.shape[2:])
-    problem = replace(problem, b=Operand(filters, None))
+    problem = replace(problem, b=BatchedOperand(filters, None))
     if tiling is None:
         sm_count = cute.target_of(weight).sm_count
         tiling = cute.static(_choose, problem.sizes, weight.dtype, sm_count)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.ops.gemm.heuristic import Case, step_microseconds
-from cute_py.pipeline.tiling import Plan
+from cute_py.ops.gemm.heuristic import Workload, step_microseconds
+from cute_py.pipeline.tiling import HopperConfig
 
 # (pixels, filters, warpgroups), with the pixels along M.
 _TILES = [
@@ -31,13 +31,15 @@ _SECOND_KERNEL, _PER_PARTIAL_SUM = 0.7, 3.5e-6
 
 
 @functools.lru_cache(4096)
-def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: int) -> Plan:
+def choose(
+    shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: int
+) -> HopperConfig:
     """Return the tiling for an `Im2col` of `shape`."""
     pixels, channels, taps = shape
     depth = min(_DEPTHS, key=lambda k: cute.ceil_div(channels, k) * (k + _DEPTHS[-1]))
     steps = taps * cute.ceil_div(channels, depth)
     majors = (cute.RowMajor,) * 3
-    case = Case((pixels, filters, steps * depth, 1), cute.bfloat16, majors, is_fused, sm_count)
+    case = Workload((pixels, filters, steps * depth, 1), cute.bfloat16, majors, is_fused, sm_count)
     tiling = min(_candidates(case, depth), key=functools.partial(_microseconds, case))
     waves, blocks = case.waves(tiling)
     overlaps = tiling.splits == 1 and blocks >= 0.95 * sm_count
@@ -45,13 +47,13 @@ def choose(shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: 
     return replace(tiling, defers=defers, overlaps=overlaps, persists=waves > 1)
 
 
-def _sums(tiling: Plan) -> int:
+def _sums(tiling: HopperConfig) -> int:
     return cute.size(tiling.part) // WARPGROUP_SIZE
 
 
-def _candidates(case: Case, depth: int) -> Iterator[Plan]:
+def _candidates(case: Workload, depth: int) -> Iterator[HopperConfig]:
     for m, n, warpgroups in _TILES:
-        tiling = Plan(m, n, depth, warpgroups=warpgroups)
+        tiling = HopperConfig(m, n, depth, warpgroups=warpgroups)
         if case.is_fused and _sums(tiling) > _MOST_FUSED_SUMS:
             continue
         yield tiling
@@ -61,7 +63,7 @@ def _candidates(case: Case, depth: int) -> Iterator[Plan]:
             yield replace(tiling, splits=splits)
 
 
-def _microseconds(case: Case, tiling: Plan) -> float:
+def _microseconds(case: Workload, tiling: HopperConfig) -> float:
     (m, n, _, _), (waves, _) = case.sizes, case.waves(tiling)
     step = max(step_microseconds(tiling), (tiling.m + tiling.n) * _PER_LOADED_LINE, _LEAST_STEP)
     time = waves * cute.ceil_div(case.steps, tiling.splits) * step

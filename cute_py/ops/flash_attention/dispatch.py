@@ -9,7 +9,7 @@ from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.flash_attention import heuristic, hopper, portable
-from cute_py.ops.flash_attention.softmax import Scale
+from cute_py.ops.flash_attention.softmax import SoftmaxScale
 from cute_py.ops.pointwise.kernel import apply
 
 _DTYPES = (cute.float16, cute.bfloat16)
@@ -98,7 +98,7 @@ def _checked_dim(inputs: dict[str, Any]) -> int:
     return int(dim)
 
 
-def _checked_scale(scale: Any) -> Scale:
+def _checked_scale(scale: Any) -> SoftmaxScale:
     if isinstance(scale, cute.Tensor) or not hasattr(scale, "__abs__"):
         raise cute.LaunchError(f"attention takes a number as `scale`, not {scale!r}")
     scale = cute.float32(scale)
@@ -107,7 +107,7 @@ def _checked_scale(scale: Any) -> Scale:
             f"attention takes a `scale` of 0, or of a size from {_LEAST_SCALE} to {_MOST_SCALE}, "
             f"not {cute.static(scale)}"
         )
-    return Scale.of(scale)
+    return SoftmaxScale.of(scale)
 
 
 def _has_vectors(x: cute.Tensor) -> bool:

@@ -12,7 +12,7 @@ ROWS = WGMMA_M
 _BEARABLE_WASTE = 1.2  # about how much faster three consumers get through queries than two
 
 
-class Tiling(NamedTuple):
+class AttentionConfig(NamedTuple):
     """A block has `queries` of one head, and goes through its keys `keys` at a time."""
 
     queries: int
@@ -29,7 +29,9 @@ class Tiling(NamedTuple):
         return self.queries // ROWS
 
 
-def choose(dim: int, causal: bool, heads: int, queries: int, keys: int, sm_count: int) -> Tiling:
+def choose(
+    dim: int, causal: bool, heads: int, queries: int, keys: int, sm_count: int
+) -> AttentionConfig:
     """Return the tiling for `heads` pairs of sequences, those of all batches."""
 
     def rows_per_block(rows: int) -> int:
@@ -38,9 +40,9 @@ def choose(dim: int, causal: bool, heads: int, queries: int, keys: int, sm_count
     if dim == 64:
         # The softmax takes as long as the products, and a third warpgroup hides more of it.
         has_three = rows_per_block(192) <= _BEARABLE_WASTE * rows_per_block(128)
-        return Tiling(192 if has_three else 128, 128, stages=3, band_waves=6)
+        return AttentionConfig(192 if has_three else 128, 128, stages=3, band_waves=6)
     if dim == 256:
-        return Tiling(128, 64, piece=128)
+        return AttentionConfig(128, 64, piece=128)
     if not causal and keys >= 4096:  # where the overhang is small
-        return Tiling(128, 176)
-    return Tiling(128, 128, piece=128)
+        return AttentionConfig(128, 176)
+    return AttentionConfig(128, 128, piece=128)

@@ -12,9 +12,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.ops.flash_attention.heuristic import ROWS, Tiling
-from cute_py.ops.flash_attention.scheduler import Schedule, Work
-from cute_py.ops.flash_attention.softmax import LOWEST, Scale, normaliser
+from cute_py.ops.flash_attention.heuristic import ROWS, AttentionConfig
+from cute_py.ops.flash_attention.scheduler import AttentionScheduler, WorkTile
+from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser
 
 # By the number of consumers: the registers of the producer's threads, and of theirs.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -24,10 +24,16 @@ _ROW_THREADS = 4
 
 @cute.jit
 def attend(
-    q: Any, k: Any, v: Any, out: Any, causal: cute.Constexpr[bool], scale: Scale, tiling: Tiling
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    causal: cute.Constexpr[bool],
+    scale: SoftmaxScale,
+    tiling: AttentionConfig,
 ) -> None:
     """Launch on (batch, head, sequence, dim) tensors that TMA can reach. None is empty."""
-    schedule, dim = Schedule.of(q, k, causal, tiling), cute.static(q.shape[3])
+    schedule, dim = AttentionScheduler.of(q, k, causal, tiling), cute.static(q.shape[3])
 
     def operand(x: Any, modes: tuple[int, int], shape: Any) -> Operand:
         major = cute.RowMajor if modes == (2, 3) else cute.ColMajor
@@ -64,7 +70,7 @@ class Operand:
 class Ring:
     """The stages of an input."""
 
-    def __init__(self, operand: Operand, dtype: cute.DType, tiling: Tiling) -> None:
+    def __init__(self, operand: Operand, dtype: cute.DType, tiling: AttentionConfig) -> None:
         self.operand, self.stages = operand, cute.make_smem_tensor(operand.layout, dtype)
         self.pipe = cute.Pipeline(cute.size(self.stages, 2), tiling.consumers)
 
@@ -84,9 +90,9 @@ def hopper_attention_kernel(
     operands: tuple[Operand, ...],
     out: Operand | cute.Tensor,
     dtype: Any,
-    scale: Scale,
-    schedule: Schedule,
-    tiling: Tiling,
+    scale: SoftmaxScale,
+    schedule: AttentionScheduler,
+    tiling: AttentionConfig,
 ) -> None:
     """An `out` that is wider than the inputs comes as a tensor, and is stored from registers."""
     q, k, v = (Ring(x, dtype, tiling) for x in operands)
@@ -114,7 +120,7 @@ def hopper_attention_kernel(
 
 
 @cute.jit
-def _produce(q: Ring, k: Ring, v: Ring, work: Work) -> None:
+def _produce(q: Ring, k: Ring, v: Ring, work: WorkTile) -> None:
     """Fetch in the order of use: from the last keys to the first, with values a step behind."""
     where = work.key_head, work.batch
     k.load(work.steps - 1, 0, *where)
@@ -130,7 +136,13 @@ class Consumer:
     """A warpgroup, and the registers that it carries from step to step."""
 
     def __init__(
-        self, q: Ring, k: Ring, v: Ring, scale: Scale, schedule: Schedule, tiling: Tiling
+        self,
+        q: Ring,
+        k: Ring,
+        v: Ring,
+        scale: SoftmaxScale,
+        schedule: AttentionScheduler,
+        tiling: AttentionConfig,
     ) -> None:
         self.q, self.k, self.v = q, k, v
         self.scale, self.schedule, self.tiling = scale, schedule, tiling
@@ -150,7 +162,7 @@ class Consumer:
         )
 
     @cute.jit
-    def attend(self, work: Work) -> Any:
+    def attend(self, work: WorkTile) -> Any:
         """Return this warpgroup's rows of the result."""
         top, last = work.tile * self.tiling.queries + self.index * ROWS, work.steps - 1
         self.peak.fill(LOWEST)
@@ -247,7 +259,7 @@ class Consumer:
         cute.barrier_arrive(1 + (self.index + 1) % self.tiling.consumers, 2 * WARPGROUP_SIZE)
 
     @cute.jit
-    def store(self, results: Any, buffer: Any, out: Operand, work: Work) -> None:
+    def store(self, results: Any, buffer: Any, out: Operand, work: WorkTile) -> None:
         """Send this warpgroup's rows out through its shared buffer, a piece at a time."""
         stmatrix = cute.atoms.stmatrix(results.dtype)
         r2s = cute.make_tiled_copy_C(stmatrix, self.pv, columns=self.tiling.piece)
@@ -265,7 +277,7 @@ class Consumer:
                 cute.tma_store_commit()
 
     @cute.jit
-    def store_directly(self, results: Any, out: cute.Tensor, work: Work) -> None:
+    def store_directly(self, results: Any, out: cute.Tensor, work: WorkTile) -> None:
         """Write this warpgroup's rows to `out`, (batch, head, sequence, dim)."""
         row = work.tile * self.tiling.consumers + self.index
         if row * ROWS < out.shape[2]:

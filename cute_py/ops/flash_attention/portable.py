@@ -6,14 +6,16 @@ from typing import Any
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.ops.flash_attention.softmax import LOWEST, Scale, normaliser
+from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser
 
 _QUERIES = 64
 _KEYS = {64: 64, 128: 64, 256: 32}  # by dim; all fit the 99 KiB of the smaller GPUs
 
 
 @cute.jit
-def attend(q: Any, k: Any, v: Any, out: Any, causal: cute.Constexpr[bool], scale: Scale) -> None:
+def attend(
+    q: Any, k: Any, v: Any, out: Any, causal: cute.Constexpr[bool], scale: SoftmaxScale
+) -> None:
     """Launch on (batch, head, sequence, dim) tensors. None is empty."""
     batches, heads, queries, dim = q.shape
     blocks = cute.ceil_div(queries, _QUERIES) * heads * batches
@@ -27,7 +29,7 @@ def attention_kernel(
     v: Any,
     out: Any,
     causal: cute.Constexpr[bool],
-    scale: Scale,
+    scale: SoftmaxScale,
     dim: cute.Constexpr[int],
 ) -> None:
     tiles, width = cute.ceil_div(q.shape[2], _QUERIES), _KEYS[dim]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.ops.flash_attention.heuristic import Tiling
+from cute_py.ops.flash_attention.heuristic import AttentionConfig
 
 
-class Work(NamedTuple):
+class WorkTile(NamedTuple):
     """A `tile` of one head's queries, which sees the first `steps` tiles of keys."""
 
     tile: Any
@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class AttentionScheduler:
     """Make it on the host, launch with its `grid`, and loop over it in the kernel.
 
     Blocks that run together have few heads, whose keys and values so stay in the L2 cache.
@@ -29,7 +29,7 @@ class Schedule:
     the next backwards then gives all blocks nearly the same sum.
     """
 
-    tiling: Tiling
+    tiling: AttentionConfig
     causal: bool
     tiles: Any
     """Of each head."""
@@ -44,7 +44,9 @@ class Schedule:
     grid: Any
 
     @classmethod
-    def of(cls, q: cute.Tensor, k: cute.Tensor, causal: bool, tiling: Tiling) -> Schedule:
+    def of(
+        cls, q: cute.Tensor, k: cute.Tensor, causal: bool, tiling: AttentionConfig
+    ) -> AttentionScheduler:
         """Return the schedule for (batch, head, sequence, dim) tensors that are not empty."""
         batches, heads, queries, key_heads, keys = map(_positive, (*q.shape[:3], *k.shape[1:3]))
         tiles, layers = _parts(queries, tiling.queries), batches * heads
@@ -70,7 +72,7 @@ class Schedule:
         waves += number(waves) < count
         return cute.range(waves, unroll=1).map(lambda wave: self._work(number(wave)))
 
-    def _work(self, number: Any) -> Work:
+    def _work(self, number: Any) -> WorkTile:
         if self.causal:
             band, within = divmod(number, self.band * self.tiles)
             first = band * self.band
@@ -83,7 +85,7 @@ class Schedule:
             layer, tile = divmod(number, self.tiles)
         tile, (batch, head) = cute.assume(tile, at_least=0), divmod(layer, self.heads)
         steps = _parts(self.keys_seen((tile + 1) * self.tiling.queries - 1), self.tiling.keys)
-        return Work(tile, head, head // self.group, batch, steps)
+        return WorkTile(tile, head, head // self.group, batch, steps)
 
 
 def _positive(number: Any) -> Any:

@@ -15,14 +15,14 @@ _EXPONENT_BITS = 0x7F80_0000
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class SoftmaxScale:
     """The factor of the scores, as a static sign and a positive rate for `exp2`."""
 
     sign: int
     rate: Any
 
     @classmethod
-    def of(cls, scale: Any) -> Scale:
+    def of(cls, scale: Any) -> SoftmaxScale:
         """Return the parts of a number."""
         sign = 1 if scale > 0 else -1 if scale < 0 else 0
         return cls(sign, scale * (sign * cute.math.log2e) if sign else 1.0)

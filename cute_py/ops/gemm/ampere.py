@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm.problem import Operand, Problem
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.warp_store import StagedStore
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling, make_mma
 from cute_py.pipeline.multistage import Feed, major_of, multiply
 from cute_py.pipeline.operands import is_promoted, packed, sliceable
 
 
-def working_dtype(problem: Problem) -> cute.DType:
+def working_dtype(problem: GemmProblem) -> cute.DType:
     """Return the type in which A is multiplied: before sm_89, float8 becomes float16."""
     dtype = problem.a.tensor.dtype
     has_fp8 = cute.target_of(problem.c).has("fp8")
@@ -21,7 +21,7 @@ def working_dtype(problem: Problem) -> cute.DType:
 
 
 @cute.jit
-def gemm(problem: Problem, tiling: WarpTiling | None = None) -> None:
+def gemm(problem: GemmProblem, tiling: WarpTiling | None = None) -> None:
     """Solve a problem whose operands are `vector_ready`."""
     if (dtype := working_dtype(problem)) is not problem.a.tensor.dtype:
         problem = problem.with_operands(lambda x: packed(x, dtype))
@@ -38,7 +38,7 @@ def gemm(problem: Problem, tiling: WarpTiling | None = None) -> None:
     launch(replace(problem, a=a, b=b), tiling, problem.sizes[2], Feed)
 
 
-def launch(problem: Problem, tiling: WarpTiling, depth: Any, feeds: type[Feed]) -> None:
+def launch(problem: GemmProblem, tiling: WarpTiling, depth: Any, feeds: type[Feed]) -> None:
     """Launch the kernel, in which `feeds` fetch `depth` columns of A and of B."""
     rows, columns = cute.ceil_div(problem.sizes[:2], (tiling.m, tiling.n))
     ring_bytes = tiling.stages * tiling.stage_bytes(problem.a.tensor.dtype)
@@ -53,8 +53,8 @@ def launch(problem: Problem, tiling: WarpTiling, depth: Any, feeds: type[Feed]) 
 
 @cute.kernel
 def ampere_gemm_kernel(
-    a: Operand,
-    b: Operand,
+    a: BatchedOperand,
+    b: BatchedOperand,
     store: StagedStore,
     tiling: WarpTiling,
     counts: tuple[Any, ...],
@@ -70,7 +70,7 @@ def ampere_gemm_kernel(
     ring_bytes = tiling.stages * tiling.stage_bytes(a.tensor.dtype)
     shared = cute.make_smem_tensor(max(ring_bytes, store.shared_bytes), cute.uint8)
 
-    def feed(operand: Operand, row: Any, height: int, rows_before: int) -> Feed:
+    def feed(operand: BatchedOperand, row: Any, height: int, rows_before: int) -> Feed:
         matrix = operand.tensor
         if operand.batch is not None:
             matrix = matrix[..., operand.batch(product)]

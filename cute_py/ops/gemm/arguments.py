@@ -1,4 +1,4 @@
-"""From the arguments of `matmul`, checked and broadcast as torch would, to a `Problem`."""
+"""From the arguments of `matmul`, checked and broadcast as torch would, to a `GemmProblem`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
-from cute_py.ops.gemm.problem import Fusion, Operand, Problem, exceeds_int32
+from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem, exceeds_int32
 from cute_py.ops.modes import UNIT, Mode, merged, modes_of, with_modes
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
@@ -18,8 +18,8 @@ _FLOATS = (cute.float16, cute.bfloat16, cute.tfloat32, cute.float32, cute.float6
 
 
 def make_problem(
-    a: Any, b: Any, out: Any, out_dtype: Any, fusion: Fusion, tf32: Any = False
-) -> tuple[Problem, cute.Tensor]:
+    a: Any, b: Any, out: Any, out_dtype: Any, fusion: EpilogueFusion, tf32: Any = False
+) -> tuple[GemmProblem, cute.Tensor]:
     """Return the problem and its result, which is `out` or a new array. Nothing is launched."""
     _check_operands(a, b)
     out_dtype = _out_dtype(out_dtype)
@@ -61,11 +61,11 @@ def make_problem(
     if out_dtype is None and out.dtype is cute.int32:
         _check_integer_bias(fusion.bias)
     stays_integer = out_dtype is None and out.dtype.is_integer
-    fusion = Fusion(**shaped, epilogue=fusion.epilogue, stays_integer=stays_integer)
+    fusion = EpilogueFusion(**shaped, epilogue=fusion.epilogue, stays_integer=stays_integer)
     if tf32 and a.dtype is cute.float32:
         a, b = cute.recast(a, cute.tfloat32), cute.recast(b, cute.tfloat32)
     operands = _operand(a, m, k, batch_a, batch), _operand(b, n, depth, batch_b, batch)
-    return Problem(*operands, as_result(out, modes_of(out)), fusion), out
+    return GemmProblem(*operands, as_result(out, modes_of(out)), fusion), out
 
 
 def _view(tensor: cute.Tensor, rows: Mode, columns: Mode, batch: list[Mode]) -> cute.Tensor:
@@ -75,7 +75,9 @@ def _view(tensor: cute.Tensor, rows: Mode, columns: Mode, batch: list[Mode]) -> 
     return with_modes(tensor, rows, columns, last)
 
 
-def _operand(tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: Any) -> Operand:
+def _operand(
+    tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: Any
+) -> BatchedOperand:
     own = [UNIT] * (len(batch) - len(own)) + own
     own = [UNIT if extent == 1 or stride == 0 else (extent, stride) for extent, stride in own]
     steps, below = [], 1
@@ -83,7 +85,7 @@ def _operand(tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: A
         steps.append(0 if mode is UNIT else below)
         below *= mode[0]
     index = cute.coalesce(cute.Layout((*reversed(batch), 1), (*steps, 0)))
-    return Operand(_view(tensor, rows, k, own), index)
+    return BatchedOperand(_view(tensor, rows, k, own), index)
 
 
 def _broadcast(first: list[Mode], second: list[Mode], a: cute.Tensor, b: cute.Tensor) -> list[Any]:
@@ -136,7 +138,7 @@ def _check_integer_bias(bias: Any) -> None:
         )
 
 
-def _usual_dtype(dtype: cute.DType, fusion: Fusion) -> cute.DType:
+def _usual_dtype(dtype: cute.DType, fusion: EpilogueFusion) -> cute.DType:
     if dtype in _INT8:
         return cute.float32 if fusion.has_floats else cute.int32
     return cute.bfloat16 if dtype in _FLOAT8 else cute.float32 if dtype is cute.tfloat32 else dtype
@@ -160,7 +162,7 @@ def _check_out(out: Any, shape: tuple[Any, ...], out_dtype: Any, inputs: dict[st
     checks.check_out("matmul", out, shape, None)
     if out_dtype is not None and out.dtype is not out_dtype:
         raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {out_dtype}")
-    terms = Fusion(inputs["scale_a"], inputs["scale_b"], inputs["bias"])
+    terms = EpilogueFusion(inputs["scale_a"], inputs["scale_b"], inputs["bias"])
     usual = _usual_dtype(inputs["a"].dtype, terms)
     if out_dtype is None and not checks.holds(out.dtype, usual):
         raise cute.LaunchError(

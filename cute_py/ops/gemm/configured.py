@@ -13,11 +13,11 @@ from cute_py.ops.checks import positive
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.block_shapes import CtaTile
 from cute_py.ops.gemm.dispatch import matmul, multiply_by
-from cute_py.ops.gemm.problem import Problem
+from cute_py.ops.gemm.problem import GemmProblem
 from cute_py.ops.gemm.rules import Choices, Setting
 from cute_py.ops.gemm.warp_tiles import WarpTiling
 from cute_py.pipeline.operands import sliceable
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 
 _USUAL_STAGES = 3
 
@@ -69,7 +69,7 @@ class Gemm:
     def _choices(self) -> Choices:
         return Choices(**self.__getstate__())
 
-    def _solve(self, problem: Problem) -> None:
+    def _solve(self, problem: GemmProblem) -> None:
         dtype, room = ampere.working_dtype(problem), cute.target_of(problem.c).max_shared_bytes
         choices, setting = self._choices, Setting(dtype, room, hopper.can_solve(problem))
         choices.check(setting)
@@ -80,7 +80,7 @@ class Gemm:
                 for x, share in zip((problem.a, problem.b), shares, strict=True)
             )
             options: dict[str, Any] = {"cluster": self.cluster, "stages": self.stages}
-            plan = Plan(self.m, self.n, self.k, warpgroups=warpgroups, **options)
+            plan = HopperConfig(self.m, self.n, self.k, warpgroups=warpgroups, **options)
             return hopper.gemm(replace(problem, a=a, b=b), plan)
         stages = self.stages or min(room // choices.stage_bytes(dtype), _USUAL_STAGES)
         warps: Any = self.cta.warps

@@ -8,8 +8,8 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper, split_k
 from cute_py.ops.gemm.arguments import make_problem
-from cute_py.ops.gemm.heuristic import Case, choose
-from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.ops.gemm.heuristic import Workload, choose
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 from cute_py.pipeline.operands import vector_major, vector_ready
 
 
@@ -42,7 +42,7 @@ def matmul(
 
 
 def multiply_by(
-    solve: Callable[[Problem], None],
+    solve: Callable[[GemmProblem], None],
     a: Any,
     b: Any,
     out: Any,
@@ -51,7 +51,7 @@ def multiply_by(
     **terms: Any,
 ) -> Any:
     """Do `matmul` with the kernel that `solve` picks for a problem that has elements."""
-    problem, out = make_problem(a, b, out, out_dtype, Fusion(**terms), tf32)
+    problem, out = make_problem(a, b, out, out_dtype, EpilogueFusion(**terms), tf32)
     if cute.size(problem.c) == 0:
         return out
     if split_k.may_overflow(problem):
@@ -61,12 +61,12 @@ def multiply_by(
     return out
 
 
-def _solve(problem: Problem) -> None:
+def _solve(problem: GemmProblem) -> None:
     if not hopper.can_solve(problem):
         return ampere.gemm(problem)
     a, b, c, fusion = problem.a.tensor, problem.b.tensor, problem.c, problem.fusion
     by_columns = c.layout.stride[1] != 1 and c.layout.stride[0] == 1
     majors = vector_major(a), vector_major(b), cute.ColMajor if by_columns else cute.RowMajor
-    case = Case(problem.sizes, a.dtype, majors, not fusion.is_empty, cute.target_of(c).sm_count)
+    case = Workload(problem.sizes, a.dtype, majors, not fusion.is_empty, cute.target_of(c).sm_count)
     tiling, transposes = cute.static(choose, case)
     hopper.gemm(problem.transposed() if transposes else problem, tiling)

@@ -12,7 +12,7 @@ import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_M
 from cute_py.ops.gemm.patches import in_patches
 from cute_py.pipeline.operands import is_promoted
-from cute_py.pipeline.tiling import Plan, Tiling
+from cute_py.pipeline.tiling import HopperConfig, Tiling
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),
@@ -39,7 +39,7 @@ _SHORT = 8.0
 _IDLE_DISCOUNT = 0.5  # idle multiprocessors leave power and bandwidth to the others
 
 
-class Case(NamedTuple):
+class Workload(NamedTuple):
     """What the choice depends on."""
 
     sizes: tuple[int, int, int, int]
@@ -50,7 +50,7 @@ class Case(NamedTuple):
     is_fused: bool
     sm_count: int
 
-    def transposed(self) -> Case:
+    def transposed(self) -> Workload:
         """Return the case of B times A."""
         (m, n, k, batch), (a, b, c) = self.sizes, self.majors
         other = cute.RowMajor if c is cute.ColMajor else cute.ColMajor
@@ -72,7 +72,7 @@ class Case(NamedTuple):
         """Whether a thread holds much beside its sums."""
         return self.is_fused or is_promoted(self.dtype)
 
-    def waves(self, tiling: Plan) -> tuple[int, int]:
+    def waves(self, tiling: HopperConfig) -> tuple[int, int]:
         """Return how many tiles the busiest block has, and how many blocks there are."""
         m, n, _, batch = self.sizes
         tiles = -(-m // (tiling.m * tiling.cluster)) * -(-n // tiling.n) * batch * tiling.splits
@@ -81,7 +81,7 @@ class Case(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def choose(case: Case) -> tuple[Plan, bool]:
+def choose(case: Workload) -> tuple[HopperConfig, bool]:
     """Return the tiling that should end soonest, and whether it is for the transposed problem."""
     options = [
         (_microseconds(oriented, tiling), transposes, tiling, oriented)
@@ -92,7 +92,7 @@ def choose(case: Case) -> tuple[Plan, bool]:
     return _refined(oriented, tiling, time), bool(transposes)
 
 
-def _candidates(case: Case) -> Iterator[Plan]:
+def _candidates(case: Workload) -> Iterator[HopperConfig]:
     # float8 has two sets of accumulators, and ragged rows are stored through many addresses.
     is_ragged = case.sizes[1] * cute.bfloat16.bytes % VECTOR_BYTES > 0
     is_crowded = is_promoted(case.dtype) or (case.is_fused and is_ragged)
@@ -112,9 +112,9 @@ def _candidates(case: Case) -> Iterator[Plan]:
 
 
 @functools.cache  # Each new size of a call goes through all the candidates.
-def _plain(m: int, n: int, dtype: cute.DType, splits: int) -> Plan:
+def _plain(m: int, n: int, dtype: cute.DType, splits: int) -> HopperConfig:
     warpgroups = (min(m // WGMMA_M, 2), 1)
-    return Plan(m, n, LINE_BYTES // dtype.bytes, warpgroups=warpgroups, splits=splits)
+    return HopperConfig(m, n, LINE_BYTES // dtype.bytes, warpgroups=warpgroups, splits=splits)
 
 
 def step_microseconds(tiling: Tiling) -> float:
@@ -124,7 +124,7 @@ def step_microseconds(tiling: Tiling) -> float:
     return lines * _PER_SHARED_LINE + tiling.m * tiling.n * _PER_STEP_OUTPUT
 
 
-def _microseconds(case: Case, tiling: Plan) -> float:
+def _microseconds(case: Workload, tiling: HopperConfig) -> float:
     (m, n, _, batch), (waves, blocks) = case.sizes, case.waves(tiling)
     outputs = tiling.m * tiling.n
     # TMA is slow to fill with zeros, which shows unless a few rows wait for memory anyway.
@@ -144,11 +144,11 @@ def _microseconds(case: Case, tiling: Plan) -> float:
     return time
 
 
-def _reading(case: Case) -> float:
+def _reading(case: Workload) -> float:
     return case.operand_bytes * _PER_BYTE_OF_MEMORY
 
 
-def _refined(case: Case, plan: Plan, time: float) -> Plan:
+def _refined(case: Workload, plan: HopperConfig, time: float) -> HopperConfig:
     """Add the options that matter too little to change which tile is best."""
     waves, blocks = case.waves(plan)
     defers = waves > 1 and not case.is_fused and case.steps <= _MOST_STEPS_TO_DEFER
@@ -166,7 +166,7 @@ def _refined(case: Case, plan: Plan, time: float) -> Plan:
     return plan
 
 
-def _overlaps(case: Case, plan: Plan, time: float) -> bool:
+def _overlaps(case: Workload, plan: HopperConfig, time: float) -> bool:
     """Blocks that start early take whatever is free, which only a short product can afford.
 
     It spreads a partial grid unevenly, and parts small tiles whose requests the cache would merge.
@@ -181,7 +181,7 @@ def _overlaps(case: Case, plan: Plan, time: float) -> bool:
     return plan.splits == 1 and time < longest
 
 
-def _waits_for_cache(case: Case, plan: Plan) -> bool:
+def _waits_for_cache(case: Workload, plan: HopperConfig) -> bool:
     """Small tiles load much for their work, more than the L2 cache gives unless requests merge."""
     outputs = plan.m * plan.n
     is_small = outputs < _EVEN_TILE or (outputs == _EVEN_TILE and not plan.overlaps)
@@ -190,7 +190,7 @@ def _waits_for_cache(case: Case, plan: Plan) -> bool:
     return is_small and is_long and can_merge
 
 
-def _pieces(case: Case, plan: Plan) -> tuple[int, int]:
+def _pieces(case: Workload, plan: HopperConfig) -> tuple[int, int]:
     """A single wave waits for its last tiles, and small ones cannot hide a slow fill with zeros."""
     is_long = case.steps >= _FEWEST_STEPS_IN_PIECES * plan.splits
     shows = is_long and not plan.persists and plan.m * plan.n <= _EVEN_TILE
@@ -203,7 +203,7 @@ def _pieces(case: Case, plan: Plan) -> tuple[int, int]:
     return rows(0, plan.m * plan.cluster), rows(1, plan.n)
 
 
-def _shares_b(case: Case, plan: Plan) -> bool:
+def _shares_b(case: Workload, plan: HopperConfig) -> bool:
     """Sharing saves power in a long run, and the L2 cache's bandwidth if few rows read B.
 
     Where many do at the same moment, the cache merges their requests, unless they are multicast.
@@ -215,7 +215,7 @@ def _shares_b(case: Case, plan: Plan) -> bool:
     return gains and fits and plan.n > _WIDEST_NARROW and case.steps >= 32
 
 
-def _policies(case: Case, plan: Plan) -> tuple[str, str, str]:
+def _policies(case: Workload, plan: HopperConfig) -> tuple[str, str, str]:
     """Keep in the L2 cache what will be read again: partial sums, or a band of A."""
     if plan.splits > 1 and case.operand_bytes > _L2_BYTES:
         return "first", "first", "normal"

@@ -6,21 +6,21 @@ import functools
 from typing import Any
 
 import cute_py as cute
-from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 from cute_py.ops.gemm.split_k import add_partials, with_partials
 from cute_py.pipeline.epilogue import Store, best_store, own_elements
 from cute_py.pipeline.mainloop import Mainloop
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 
 
-def can_solve(problem: Problem) -> bool:
+def can_solve(problem: GemmProblem) -> bool:
     """Return whether the target has `wgmma` for the problem's operands."""
     has_type = problem.a.tensor.dtype not in (cute.float32, cute.float64)
     return has_type and cute.target_of(problem.c).has("wgmma")
 
 
 @cute.jit
-def gemm(problem: Problem, plan: Plan) -> None:
+def gemm(problem: GemmProblem, plan: HopperConfig) -> None:
     """Solve a problem whose operands are `vector_ready`."""
     k_tiles = cute.assume(cute.ceil_div(problem.sizes[2], plan.k) * problem.terms, at_least=1)
     if plan.splits == 1:
@@ -31,7 +31,9 @@ def gemm(problem: Problem, plan: Plan) -> None:
     add_partials(parts.c, problem, problem.sum_dtype)
 
 
-def _launch(problem: Problem, plan: Plan, k_tiles: Any, per_split: Any, batch: Any = None) -> None:
+def _launch(
+    problem: GemmProblem, plan: HopperConfig, k_tiles: Any, per_split: Any, batch: Any = None
+) -> None:
     a, b, c = problem.a.tensor, problem.b.tensor, problem.c
     atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), plan.part[1], problem.sum_dtype)
     mma = cute.make_tiled_mma(atom)
@@ -51,9 +53,9 @@ def _launch(problem: Problem, plan: Plan, k_tiles: Any, per_split: Any, batch: A
 
 @cute.kernel
 def hopper_gemm_kernel(
-    plan: Plan,
+    plan: HopperConfig,
     loop: Mainloop,
-    fusion: Fusion,
+    fusion: EpilogueFusion,
     store: Store,
     scheduler: cute.TileScheduler | None,
     extents: tuple[Any, ...],

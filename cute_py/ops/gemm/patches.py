@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 
 _GROUP = 16
 _BANDS = (1, 2, 4)
 
 
-def in_patches(plan: Plan, rows: int, columns: int) -> Plan:
+def in_patches(plan: HopperConfig, rows: int, columns: int) -> HopperConfig:
     """Return the plan for one wave of `rows` by `columns` tiles.
 
     It does not overlap the previous kernel, since blocks that start early go wherever is free.

@@ -10,7 +10,7 @@ import cute_py as cute
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class BatchedOperand:
     """The matrices of A or B."""
 
     tensor: Any
@@ -23,7 +23,7 @@ class Operand:
 
 
 @dataclass(frozen=True, eq=False)
-class Fusion:
+class EpilogueFusion:
     """What is done to each sum before it is stored: `epilogue(sum * scale_a * scale_b + bias)`.
 
     Each of the three is None, a number, or a tensor with the shape (M, N, batch) of the result.
@@ -88,7 +88,7 @@ class Fusion:
         may_wrap = self.bias is not None and (result.is_float or exceeds_int32(self.bias))
         return cute.int64 if result.bits == 64 or may_wrap else sums
 
-    def transposed(self) -> Fusion:
+    def transposed(self) -> EpilogueFusion:
         """Return the fusion for the transposed result."""
         scale_a, scale_b, bias = map(_transposed, (self.scale_a, self.scale_b, self.bias))
         return replace(self, scale_a=scale_a, scale_b=scale_b, bias=bias)
@@ -136,13 +136,13 @@ def _transposed(term: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class GemmProblem:
     """`c[m, n, l] = fusion(sum over k of a[m, k] * b[n, k])`, for each product l of the batch."""
 
-    a: Operand
-    b: Operand
+    a: BatchedOperand
+    b: BatchedOperand
     c: cute.Tensor
-    fusion: Fusion = Fusion()
+    fusion: EpilogueFusion = EpilogueFusion()
 
     @property
     def sizes(self) -> tuple[Any, Any, Any, Any]:
@@ -162,11 +162,11 @@ class Problem:
         dtype = self.a.tensor.dtype
         return cute.int32 if dtype.is_integer else dtype if dtype.bits == 64 else cute.float32
 
-    def transposed(self) -> Problem:
+    def transposed(self) -> GemmProblem:
         """Return the same work as B times A, into the transpose of C."""
-        return Problem(self.b, self.a, _transposed(self.c), self.fusion.transposed())
+        return GemmProblem(self.b, self.a, _transposed(self.c), self.fusion.transposed())
 
-    def with_operands(self, change: Callable[[cute.Tensor], cute.Tensor]) -> Problem:
+    def with_operands(self, change: Callable[[cute.Tensor], cute.Tensor]) -> GemmProblem:
         """Return the problem with `change` applied to the tensors of A and B."""
         a, b = (replace(x, tensor=change(x.tensor)) for x in (self.a, self.b))
         return replace(self, a=a, b=b)

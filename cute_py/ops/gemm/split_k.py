@@ -9,21 +9,21 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 
 _THREADS, _WIDTH = 128, 4
 
 
-def with_partials(problem: Problem, splits: Any) -> Problem:
+def with_partials(problem: GemmProblem, splits: Any) -> GemmProblem:
     """Return the problem whose result is scratch memory (M, N, batch * splits) for plain sums."""
     m, n, _, batch = problem.sizes
     pitch = cute.ceil_div(n, _WIDTH) * _WIDTH
     shape, strides = (m, n, batch * splits), (pitch, 1, m * pitch)
     partials = cute.empty(shape, problem.sum_dtype, like=problem.c, strides=strides)
-    return replace(problem, c=partials, fusion=Fusion())
+    return replace(problem, c=partials, fusion=EpilogueFusion())
 
 
-def may_overflow(problem: Problem) -> bool:
+def may_overflow(problem: GemmProblem) -> bool:
     """Return whether int32 sums could wrap, unless the caller has asked for just that."""
     if problem.sum_dtype is not cute.int32:
         return False
@@ -32,13 +32,13 @@ def may_overflow(problem: Problem) -> bool:
     return not wraps and bool(problem.sizes[2] > _safe_depth(problem))
 
 
-def _safe_depth(problem: Problem) -> int:
+def _safe_depth(problem: GemmProblem) -> int:
     """Return how many terms always fit in an int32 sum, in whole lines so that parts align."""
     a, b = (max(-x.tensor.dtype.min, x.tensor.dtype.max) for x in (problem.a, problem.b))
     return cute.int32.max // (a * b) // LINE_BYTES * LINE_BYTES
 
 
-def solve_in_int64(problem: Problem, solve: Callable[[Problem], None]) -> None:
+def solve_in_int64(problem: GemmProblem, solve: Callable[[GemmProblem], None]) -> None:
     """Cut K into parts whose sums fit in int32, `solve` each, and add them up in int64."""
     _, _, depth, batch = problem.sizes
     step = _safe_depth(problem)
@@ -51,7 +51,7 @@ def solve_in_int64(problem: Problem, solve: Callable[[Problem], None]) -> None:
     add_partials(parts.c, problem, cute.int64)
 
 
-def add_partials(partials: cute.Tensor, problem: Problem, dtype: cute.DType) -> None:
+def add_partials(partials: cute.Tensor, problem: GemmProblem, dtype: cute.DType) -> None:
     """Finish `problem` from its partial sums, which are added in `dtype`."""
     m, n, _, batch = problem.sizes
     shape = (cute.ceil_div(n, _WIDTH), m, batch)
@@ -63,7 +63,7 @@ def add_partials(partials: cute.Tensor, problem: Problem, dtype: cute.DType) -> 
 
 @cute.kernel
 def add_partials_kernel(
-    partials: cute.Tensor, c: cute.Tensor, fusion: Fusion, shape: Any, dtype: cute.DType
+    partials: cute.Tensor, c: cute.Tensor, fusion: EpilogueFusion, shape: Any, dtype: cute.DType
 ) -> None:
     index = cute.block_idx().x * _THREADS + cute.thread_idx().x
     if index < cute.size(shape):

@@ -8,7 +8,7 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
-from cute_py.ops.gemm.problem import Fusion, Problem
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT, WarpTiling
 from cute_py.pipeline.operands import vector_major, with_known_alignment
 
@@ -20,7 +20,7 @@ class StagedStore:
     """What the host prepares. Pass it to the kernel, and call `write`."""
 
     c: cute.Tensor
-    fusion: Fusion
+    fusion: EpilogueFusion
     layout: cute.Layout
     """(rows of one pass, N, warp along K) in shared memory."""
     dtype: cute.DType
@@ -28,7 +28,7 @@ class StagedStore:
     s2g: cute.TiledCopy
 
     @classmethod
-    def of(cls, problem: Problem, tiling: WarpTiling, room: int) -> StagedStore:
+    def of(cls, problem: GemmProblem, tiling: WarpTiling, room: int) -> StagedStore:
         """Return the store with the fewest passes that fit in `room` bytes, if any do."""
         c, width = problem.c, VECTOR_BYTES // problem.c.dtype.bytes
         if vector_major(c) is cute.RowMajor and c.shape[1] % width == 0:

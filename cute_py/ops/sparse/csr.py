@@ -11,7 +11,7 @@ from cute_py.ops.sparse.segments import PACK, Segments
 from cute_py.pipeline.operands import packed
 
 
-class Group(NamedTuple):
+class ThreadGroup(NamedTuple):
     """The threads that share a segment."""
 
     width: int
@@ -34,12 +34,12 @@ class Group(NamedTuple):
         return self.block // (self.across * self.ways)
 
 
-def choose_group(columns: int, element_bytes: int, packs: int, segments: int) -> Group:
+def choose_group(columns: int, element_bytes: int, packs: int, segments: int) -> ThreadGroup:
     """Return a group as wide as B, up to a warp. For a narrow B it also spreads along the row."""
     width = min(VECTOR_BYTES // element_bytes, _power_above(columns))
     across = min(_power_above(cute.ceil_div(columns, width)), WARP_SIZE)
     ways = min(WARP_SIZE // across, _power_above(packs // (2 * segments))) if across < 8 else 1
-    return Group(width, across, ways)
+    return ThreadGroup(width, across, ways)
 
 
 def _power_above(n: int) -> int:
@@ -48,7 +48,7 @@ def _power_above(n: int) -> int:
 
 @cute.jit
 def multiply(
-    a: Segments, partial_rows: Any, b: cute.Tensor, c: cute.Tensor, group: Group | None = None
+    a: Segments, partial_rows: Any, b: cute.Tensor, c: cute.Tensor, group: ThreadGroup | None = None
 ) -> None:
     """Set `c` (M, N) to the product with `b` (K, N). `a` has `partial_rows` partial sums."""
     columns, segments = c.shape[1], a.table.shape[0]
@@ -77,7 +77,7 @@ def csr_kernel(
     b: cute.Tensor,
     c: cute.Tensor,
     partials: cute.Tensor | None,
-    group: Group,
+    group: ThreadGroup,
     sum_dtype: cute.DType,
     blocks: Any,
 ) -> None:

@@ -11,22 +11,22 @@ from cute_py.ops.sparse import packing
 from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
 from cute_py.pipeline.epilogue import Store, best_store
 from cute_py.pipeline.operands import vector_major
-from cute_py.pipeline.tiling import BARRIER_BYTES, Plan
+from cute_py.pipeline.tiling import BARRIER_BYTES, HopperConfig
 
 _MOST_STAGES = 8
 # A sparse product reads B twice as fast as a dense one, hence the tall tiles and the multicast.
 TILINGS = (
-    Plan(256, 192, cluster=2, band=8),
-    Plan(256, 128, cluster=2, band=8),
-    Plan(128, 128),
-    Plan(64, 64, warpgroups=(1, 1)),
+    HopperConfig(256, 192, cluster=2, band=8),
+    HopperConfig(256, 128, cluster=2, band=8),
+    HopperConfig(128, 128),
+    HopperConfig(64, 64, warpgroups=(1, 1)),
 )
 
 
-def choose_tiling(m: int, n: int, sm_count: int) -> Plan:
+def choose_tiling(m: int, n: int, sm_count: int) -> HopperConfig:
     """Return the tiling whose waves take the least time, if that follows the bytes loaded."""
 
-    def cost(tiling: Plan) -> float:
+    def cost(tiling: HopperConfig) -> float:
         rows, columns = cute.ceil_div((m, n), (tiling.m * tiling.cluster, tiling.n))
         waves = cute.ceil_div(rows * columns, max(sm_count // tiling.cluster, 1))
         loaded = tiling.m * 9 / 16 + tiling.n / tiling.cluster
@@ -44,7 +44,12 @@ class Loads:
 
     @classmethod
     def of(
-        cls, values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, tiling: Plan, room: int
+        cls,
+        values: cute.Tensor,
+        positions: cute.Tensor,
+        b: cute.Tensor,
+        tiling: HopperConfig,
+        room: int,
     ) -> Loads:
         """Return as many stages as fit in `room` bytes."""
         lines = tiling.m // VALUE_ROWS, tiling.m // POSITION_ROWS
@@ -66,7 +71,7 @@ def multiply(
     positions: cute.Tensor,
     b: cute.Tensor,
     c: cute.Tensor,
-    tiling: Plan | None = None,
+    tiling: HopperConfig | None = None,
 ) -> None:
     """Set `c` (M, N, 1) from A's (LINE, line, step) and a `vector_ready` `b` (N, K, 1)."""
     target, steps = cute.target_of(c), cute.assume(values.shape[2], at_least=1)
@@ -91,7 +96,7 @@ def hopper_sparse_kernel(
     mma: cute.TiledMMA,
     store: Store,
     tiles: cute.TileScheduler,
-    tiling: Plan,
+    tiling: HopperConfig,
     steps: Any,
 ) -> None:
     dtypes = mma.atom.dtype_a, cute.uint16, mma.atom.dtype_b
@@ -126,7 +131,7 @@ def hopper_sparse_kernel(
 
 
 def _partitions(
-    mma: cute.TiledMMA, rings: list[cute.Tensor], tiling: Plan, part: Any
+    mma: cute.TiledMMA, rings: list[cute.Tensor], tiling: HopperConfig, part: Any
 ) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
     """Return this thread's views (MMA, MMA_MN, MMA_K, stage) of the three rings."""
     stages, (rows, columns) = cute.size(rings[0], 2), tiling.part

@@ -6,7 +6,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm.arguments import make_problem
-from cute_py.ops.gemm.problem import Fusion
+from cute_py.ops.gemm.problem import EpilogueFusion
 from cute_py.pipeline.operands import vector_ready
 from tests.devices import run
 
@@ -112,7 +112,7 @@ def check(device, function, a, b, dtype=None, form="rows", repeats=1, **options)
 
 @cute.jit
 def _solve(a, b, out, kernel, tiling, transposes: cute.Constexpr, scale_a, bias, epilogue):
-    problem, _ = make_problem(a, b, out, out.dtype, Fusion(scale_a, None, bias, epilogue))
+    problem, _ = make_problem(a, b, out, out.dtype, EpilogueFusion(scale_a, None, bias, epilogue))
     problem = problem.with_operands(vector_ready)
     kernel(problem.transposed() if transposes else problem, tiling)
     return out

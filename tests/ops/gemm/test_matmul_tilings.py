@@ -4,10 +4,10 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.heuristic import Case, choose
+from cute_py.ops.gemm.heuristic import Workload, choose
 from cute_py.ops.gemm.patches import in_patches
 from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
-from cute_py.pipeline.tiling import Plan
+from cute_py.pipeline.tiling import HopperConfig
 from tests.devices import on_each_device
 from tests.ops.gemm.products import check, fused, on_each_device_slowly, operand, pair, tiled
 
@@ -18,17 +18,23 @@ K_MAJOR, MN_MAJOR = ("rows", "columns"), ("columns", "rows")
 @pytest.mark.parametrize(
     ("tiling", "dtype", "result", "forms", "n"),
     [
-        (Plan(128, 256, cluster=2, band=2), "bf16", "bf16", K_MAJOR, 520),
-        (Plan(128, 128, cluster=2, stages=2), "f16", "f16", MN_MAJOR, 264),
-        (Plan(64, 64, warpgroups=(1, 1), cluster=4), "bf16", "f32", K_MAJOR, 131),
-        (Plan(64, 128, warpgroups=(1, 2)), "bf16", "bf16", MN_MAJOR, 264),
-        (Plan(128, 128, 32, warpgroups=(2, 2)), "f16", "f16", K_MAJOR, 136),
-        (Plan(192, 48, warpgroups=(3, 1)), "bf16", "bf16", K_MAJOR, 104),
-        (Plan(256, 64, 128), "e4m3", "bf16", K_MAJOR, 72),
-        (Plan(128, 64, 128, splits=2), "s8", "s32", K_MAJOR, 70),
-        (Plan(128, 64, cluster=2, splits=4), "bf16", "bf16", MN_MAJOR, 67),
-        (Plan(128, 128, cluster=2, persists=False), "f16", "f16", K_MAJOR, 264),
-        (Plan(64, 32, warpgroups=(1, 1), splits=3, persists=False), "bf16", "f32", MN_MAJOR, 67),
+        (HopperConfig(128, 256, cluster=2, band=2), "bf16", "bf16", K_MAJOR, 520),
+        (HopperConfig(128, 128, cluster=2, stages=2), "f16", "f16", MN_MAJOR, 264),
+        (HopperConfig(64, 64, warpgroups=(1, 1), cluster=4), "bf16", "f32", K_MAJOR, 131),
+        (HopperConfig(64, 128, warpgroups=(1, 2)), "bf16", "bf16", MN_MAJOR, 264),
+        (HopperConfig(128, 128, 32, warpgroups=(2, 2)), "f16", "f16", K_MAJOR, 136),
+        (HopperConfig(192, 48, warpgroups=(3, 1)), "bf16", "bf16", K_MAJOR, 104),
+        (HopperConfig(256, 64, 128), "e4m3", "bf16", K_MAJOR, 72),
+        (HopperConfig(128, 64, 128, splits=2), "s8", "s32", K_MAJOR, 70),
+        (HopperConfig(128, 64, cluster=2, splits=4), "bf16", "bf16", MN_MAJOR, 67),
+        (HopperConfig(128, 128, cluster=2, persists=False), "f16", "f16", K_MAJOR, 264),
+        (
+            HopperConfig(64, 32, warpgroups=(1, 1), splits=3, persists=False),
+            "bf16",
+            "f32",
+            MN_MAJOR,
+            67,
+        ),
     ],
 )
 def test_hopper(device, tiling, dtype, result, forms, n):
@@ -41,7 +47,7 @@ def test_hopper(device, tiling, dtype, result, forms, n):
 @pytest.mark.parametrize("splits", [1, 3])
 def test_hopper_transposed_with_batches_and_fusion(device, splits):
     a, b = operand((2, 11, 200), "bf16"), operand((200, 70), "bf16")
-    function = tiled(hopper.gemm, Plan(64, 16, warpgroups=(1, 1), splits=splits), True)
+    function = tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), splits=splits), True)
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(11, 70))
 
@@ -76,7 +82,7 @@ def test_the_last_band_of_rows_may_be_short(device):
 @on_each_device
 @pytest.mark.parametrize("splits", [1, 2])
 def test_one_wave_in_patches(device, splits):
-    plan = in_patches(Plan(64, 16, warpgroups=(1, 1), splits=splits, defers=False), 5, 9)
+    plan = in_patches(HopperConfig(64, 16, warpgroups=(1, 1), splits=splits, defers=False), 5, 9)
     assert (plan.persists, plan.band) == (True, 1)
     with cute.target("sm_90a"):
         check(device, tiled(hopper.gemm, plan), *pair(300, 136, 128, "bf16", K_MAJOR), "bf16")
@@ -84,7 +90,7 @@ def test_one_wave_in_patches(device, splits):
 
 @pytest.mark.parametrize(("sizes", "band"), [((1536, 1024, 8192), 4), ((3072, 512, 2048), 1)])
 def test_a_long_wave_of_small_tiles_goes_in_patches(sizes, band):
-    plan, _ = choose(Case((*sizes, 1), cute.bfloat16, (cute.RowMajor,) * 3, False, 132))
+    plan, _ = choose(Workload((*sizes, 1), cute.bfloat16, (cute.RowMajor,) * 3, False, 132))
     assert (plan.persists, plan.band, plan.overlaps) == (True, band, False)
 
 
@@ -92,9 +98,19 @@ def test_a_long_wave_of_small_tiles_goes_in_patches(sizes, band):
 @pytest.mark.parametrize(
     ("plan", "dtype", "result", "m"),
     [
-        (Plan(128, 112, persists=False, pieces=(32, 16)), "bf16", "bf16", 150),
-        (Plan(64, 96, warpgroups=(1, 1), cluster=2, splits=2, pieces=(32, 32)), "f16", "f32", 22),
-        (Plan(64, 112, 128, warpgroups=(1, 1), cluster=2, pieces=(32, 16)), "s8", "s32", 129),
+        (HopperConfig(128, 112, persists=False, pieces=(32, 16)), "bf16", "bf16", 150),
+        (
+            HopperConfig(64, 96, warpgroups=(1, 1), cluster=2, splits=2, pieces=(32, 32)),
+            "f16",
+            "f32",
+            22,
+        ),
+        (
+            HopperConfig(64, 112, 128, warpgroups=(1, 1), cluster=2, pieces=(32, 16)),
+            "s8",
+            "s32",
+            129,
+        ),
     ],
 )
 def test_last_tiles_in_pieces(device, plan, dtype, result, m):
@@ -105,7 +121,7 @@ def test_last_tiles_in_pieces(device, plan, dtype, result, m):
 @on_each_device
 def test_pieces_with_batches_and_fusion(device):
     a, b = operand((2, 70, 136), "bf16"), operand((136, 8), "bf16", "columns")
-    function = tiled(hopper.gemm, Plan(64, 64, warpgroups=(1, 1), pieces=(32, 32)))
+    function = tiled(hopper.gemm, HopperConfig(64, 64, warpgroups=(1, 1), pieces=(32, 32)))
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(70, 8))
 
@@ -120,5 +136,7 @@ def test_pieces_with_batches_and_fusion(device):
     ],
 )
 def test_only_row_major_tiles_that_lack_many_rows_come_in_pieces(sizes, major, pieces):
-    plan, _ = choose(Case((*sizes, 1), cute.bfloat16, (major, major, cute.RowMajor), False, 132))
+    plan, _ = choose(
+        Workload((*sizes, 1), cute.bfloat16, (major, major, cute.RowMajor), False, 132)
+    )
     assert plan.pieces == pieces
