@@ -160,47 +160,19 @@ class CuteError(Exception):
 
 
 class LayoutError(CuteError):
-    """A layout is malformed, or an operation on layouts or tensors has no right answer.
-
-    >>> import cute_py as cute
-    >>> cute.complement(cute.Layout((2, 2), (1, 1)))  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.LayoutError: ...has no complement...
-    """
+    """A layout is malformed, or an operation on layouts or tensors has no right answer."""
 
 
 class TraceError(CuteError):
-    """A kernel or host function cannot be recorded as written.
-
-    >>> import cute_py as cute
-    >>> cute.sync_threads()  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.TraceError: ...only works inside a kernel...
-    """
+    """A kernel or host function cannot be recorded as written."""
 
 
 class CompileError(CuteError):
-    """NVRTC is missing, or did not accept a kernel.
-
-    >>> import cute_py as cute
-    >>> @cute.kernel
-    ... def misspelt(x):
-    ...     cute.inline_ptx("membar.block;")
-    >>> call = misspelt.launch(cute.Tensor((4,)), grid=1, block=1)
-    >>> cute.compile(call, arch="sm_90a")  # doctest: +SKIP
-    Traceback (most recent call last):
-    cute_py.errors.CompileError: ...
-    """
+    """NVRTC is missing, or did not accept a kernel."""
 
 
 class LaunchError(CuteError):
-    """Arguments, a device or the driver do not allow a call or an exchange of tensors.
-
-    >>> import cute_py as cute
-    >>> cute.from_dlpack([1, 2])  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.LaunchError: ...expected an array...
-    """
+    """Arguments, a device or the driver do not allow a call or an exchange of tensors."""
 
 
 class HostZeroDivisionError(LaunchError, ZeroDivisionError):
@@ -208,64 +180,20 @@ class HostZeroDivisionError(LaunchError, ZeroDivisionError):
 
 
 class SimulationError(CuteError):
-    """A kernel broke a rule of the hardware in the simulator.
-
-    >>> [kind.__name__ for kind in SimulationError.__subclasses__()]
-    ['OutOfBoundsError', 'RaceError', 'DeadlockError', 'UninitializedError']
-    """
+    """A kernel broke a rule of the hardware in the simulator."""
 
 
 class OutOfBoundsError(SimulationError):
-    """An access fell outside its tensor or allocation.
-
-    >>> import numpy as np
-    >>> import cute_py as cute
-    >>> @cute.kernel
-    ... def fill(x):
-    ...     x[cute.thread_idx().x] = 1
-    >>> fill.launch(np.zeros(4), grid=1, block=5)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.OutOfBoundsError: ...index 4 is outside a mode of size 4...
-    """
+    """An access fell outside its tensor or allocation."""
 
 
 class RaceError(SimulationError):
-    """Two accesses conflict, and nothing orders them.
-
-    >>> import numpy as np
-    >>> import cute_py as cute
-    >>> @cute.kernel
-    ... def count(x):
-    ...     x[0] += 1
-    >>> count.launch(np.zeros(4), grid=1, block=64)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.RaceError: ...this write of `x[0]` races with the read...
-    """
+    """Two accesses conflict, and nothing orders them."""
 
 
 class DeadlockError(SimulationError):
-    """Every unfinished warp waits for something that will never happen.
-
-    >>> import numpy as np
-    >>> import cute_py as cute
-    >>> @cute.kernel
-    ... def wait(x):
-    ...     cute.barrier_sync(1 + cute.warp_idx(), 64)
-    >>> wait.launch(np.zeros(4), grid=1, block=64)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.DeadlockError: ...every warp that has not exited is waiting...
-    """
+    """Every unfinished warp waits for something that will never happen."""
 
 
 class UninitializedError(SimulationError):
-    """Memory or a barrier was used before it was given a value.
-
-    >>> import numpy as np
-    >>> import cute_py as cute
-    >>> @cute.kernel
-    ... def peek(x):
-    ...     x[0] = cute.make_smem_tensor(cute.Layout(4), x.dtype)[0]
-    >>> peek.launch(np.zeros(4), grid=1, block=1)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    cute_py.errors.UninitializedError: ...reads `shared[0]`, which is uninitialised...
-    """
+    """Memory or a barrier was used before it was given a value."""

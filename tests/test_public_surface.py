@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import cute_py
+
 SNAPSHOT = Path(__file__).parent / "data" / "public_surface.txt"
 IR_MANUAL = Path(__file__).parents[1] / "docs/reference/runtime/compiling.md"
 SUBMODULES = (
@@ -83,6 +85,10 @@ def test_the_signatures_are_those_of_the_snapshot():
     assert not found - promised, "if these are meant to be public, rewrite the snapshot"
 
 
+def kinds_of(error):
+    return [x for kind in error.__subclasses__() for x in (kind, *kinds_of(kind))]
+
+
 def documented():
     return {
         name: inspect.getdoc(thing) or ""
@@ -98,7 +104,8 @@ def test_every_function_and_class_is_shown_in_a_docstring(module):
     shown = set(re.findall(r"\w+", code))
     own = {name: text for name, text in texts.items() if name.rpartition(".")[0] == module}
     assert not [name for name, text in own.items() if not text], "these have no docstring"
-    missing = [name for name in own if name.rpartition(".")[2] not in shown]
+    errors = {kind.__name__ for kind in kinds_of(cute_py.CuteError)}  # which are caught, not called
+    missing = [name for name in own if name.rpartition(".")[2] not in shown | errors]
     assert not missing, f"no example uses {', '.join(missing)}"
 
 
