@@ -21,6 +21,7 @@ SUBMODULES = (
     "math",
     "ops",
     "ops.gemm",
+    "pipeline",
     "testing",
     "tile",
     "torch",

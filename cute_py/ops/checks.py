@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import cute_py as cute
 from cute_py.ops.modes import modes_of, shape_of
 
 FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def check_on_host(operation: str) -> None:
@@ -25,32 +26,23 @@ def check_on_host(operation: str) -> None:
     )
 
 
-def check_sm80(operation: str, array: cute.Tensor) -> None:
+def check_cp_async(operation: str, array: cute.Tensor) -> None:
     """Refuse a target that has no `cp.async`."""
     target = cute.target_of(array)
     if not target.has("cp_async"):
         raise cute.LaunchError(f"{operation} needs sm_80 or later, but the target is {target.arch}")
 
 
-def check_epilogue(epilogue: Any) -> None:
+def check_epilogue(epilogue: object) -> None:
     """Refuse all but a function or None."""
     if epilogue is not None and not callable(epilogue):
         raise cute.LaunchError(f"`epilogue` is a function of one number, not {epilogue!r}")
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Return whether `value` is a scalar, of Python, NumPy or a trace."""
     is_typed = hasattr(value, "dtype") and not isinstance(value, cute.Tensor)
     return is_typed or isinstance(value, int | float)
-
-
-def positive(value: Any, name: str, least: int = 1) -> int:
-    """Return an integer of any kind as a Python int, and refuse one below `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise cute.LayoutError(f"`{name}` is a whole number, not {value!r}")
-    if (number := operator.index(value)) < least:
-        raise cute.LayoutError(f"`{name}` is at least {least}, not {number}")
-    return number
 
 
 def shown_shape(tensor: cute.Tensor) -> tuple[int, ...]:
@@ -59,7 +51,7 @@ def shown_shape(tensor: cute.Tensor) -> tuple[int, ...]:
 
 
 def check_array(
-    operation: str, name: str, array: Any, dtypes: Collection[cute.DType] | None = None
+    operation: str, name: str, array: object, dtypes: Collection[cute.DType] | None = None
 ) -> None:
     """Refuse all but a plain strided array, of one of `dtypes` if they are given."""
     check_on_host(operation)
@@ -69,7 +61,8 @@ def check_array(
                 f"`{name}` of {operation} is an array that the host function was not given",
                 "Pass it as an argument, or allocate it with cute.empty.",
             )
-        given, advice = cute.static(array), ""
+        given = cute.static(array)
+        advice = ""
         if isinstance(given, tuple):
             advice = "Make it one, with `np.array(..., np.float32)` or `torch.tensor(...)`."
         elif isinstance(given, int | float) and operation in cute.math.__all__:
@@ -89,9 +82,10 @@ def check_array(
         )
 
 
-def checked_dim(operation: str, name: str, dim: Any, ndim: int) -> int:
+def checked_dim(operation: str, name: str, dim: int, ndim: int) -> int:
     """Return the mode that `dim` names, which may count back from the end."""
-    dim, count = cute.static(dim), max(ndim, 1)
+    dim = cute.static(dim)
+    count = max(ndim, 1)
     if isinstance(dim, bool) or not hasattr(dim, "__index__") or not -count <= dim < count:
         raise cute.LaunchError(
             f"{operation} of a {ndim}-d array takes `{name}` from {-count} to {count - 1}, "
@@ -102,10 +96,10 @@ def checked_dim(operation: str, name: str, dim: Any, ndim: int) -> int:
 
 def result_array(
     operation: str,
-    out: Any,
-    shape: Sequence[Any],
+    out: cute.Tensor | None,
+    shape: Sequence[cute.Int],
     dtype: cute.DType,
-    inputs: Mapping[str, Any],
+    inputs: Mapping[str, object],
     in_place: Collection[str] = (),
 ) -> cute.Tensor:
     """Return `out`, checked, or else a new row-major array like the first array in `inputs`."""
@@ -117,7 +111,9 @@ def result_array(
     return out
 
 
-def check_out(operation: str, out: Any, shape: Sequence[Any], dtype: cute.DType | None) -> None:
+def check_out(
+    operation: str, out: cute.Tensor, shape: Sequence[cute.Int], dtype: cute.DType | None
+) -> None:
     """Refuse an `out` of another shape, or one that cannot hold a `dtype` that is given."""
     check_array(operation, "out", out)
     if shape_of(out) != tuple(shape):
@@ -144,7 +140,7 @@ def holds(wide: cute.DType, dtype: cute.DType) -> bool:
 
 
 def check_writable(
-    out: cute.Tensor, inputs: Mapping[str, Any], in_place: Collection[str] = ()
+    out: cute.Tensor, inputs: Mapping[str, object], in_place: Collection[str] = ()
 ) -> None:
     """Refuse an `out` that overlaps itself or an input. It may be exactly one named `in_place`."""
     for name, array in inputs.items():
@@ -176,7 +172,7 @@ def _is_same_view(a: cute.Tensor, b: cute.Tensor) -> bool:
     ours, theirs = ([mode for mode in modes_of(x) if mode[0] != 1] for x in (a, b))
     ranks = (shape_of(x)[::-1] for x in (a, b))
     if (
-        a.dtype.bytes != b.dtype.bytes
+        a.dtype.bits != b.dtype.bits
         or ours != theirs
         or any(x != y for x, y in zip(*ranks, strict=False))
     ):
@@ -184,10 +180,10 @@ def _is_same_view(a: cute.Tensor, b: cute.Tensor) -> bool:
     return cute.shares_memory(*(cute.make_tensor(x, cute.Layout(1)) for x in (a, b)))
 
 
-def known_as(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def known_as(name: str) -> Callable[[Function], Function]:
     """Give a private host function, for its errors, the name that its users call."""
 
-    def rename(function: Callable[..., Any]) -> Callable[..., Any]:
+    def rename(function: Function) -> Function:
         function.__name__ = name
         return function
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import cute_py as cute
 
-Mode = tuple[Any, ...]
+Mode = tuple[cute.Int, ...]
 """An extent, and then its stride in each of some tensors."""
 UNIT: Mode = (1, 0)
 
@@ -19,12 +18,12 @@ def modes_of(*tensors: cute.Tensor) -> list[Mode]:
     return list(zip([mode.shape for mode in tensors[0].layout], *strides, strict=True))
 
 
-def with_modes(tensor: cute.Tensor, *modes: Mode) -> cute.Tensor:
-    """Return a view of `tensor` with these (extent, stride) pairs."""
+def with_modes(tensor: cute.Tensor, *modes: tuple[cute.IntTuple, ...]) -> cute.Tensor:
+    """Return a view of `tensor` with these (extent, stride) pairs, which may be nested."""
     return cute.make_tensor(tensor, cute.Layout(*zip(*modes, strict=True)))
 
 
-def shape_of(tensor: cute.Tensor) -> tuple[Any, ...]:
+def shape_of(tensor: cute.Tensor) -> tuple[cute.Int, ...]:
     """Return one extent for each mode."""
     return tuple(cute.size(mode) for mode in tensor.layout)
 
@@ -53,13 +52,13 @@ def fastest_first(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda i: (abs(strides[i]) or math.inf, -i)))
 
 
-def offset_view(tensor: cute.Tensor, offset: Any, layout: cute.Layout) -> cute.Tensor:
+def offset_view(tensor: cute.Tensor, offset: cute.Int, layout: cute.Layout) -> cute.Tensor:
     """Return the memory from `offset` elements past the tensor's origin on, through `layout`."""
     both = cute.make_tensor(tensor, cute.make_layout(layout, cute.Layout(2, offset)))
     modes = (None,) * len(layout) if isinstance(layout.shape, tuple) else None
     return both[modes, 1]
 
 
-def known_multiple(number: Any, width: int) -> Any:
+def known_multiple(number: cute.Int, width: int) -> cute.Int:
     """Return `number`. If it is a multiple of `width`, kernels will know."""
     return cute.assume(number, divisible_by=width) if number % width == 0 else number

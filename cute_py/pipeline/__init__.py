@@ -1,8 +1,60 @@
-"""The parts of a pipelined kernel: stages, loaders, mainloops, epilogues and tile schedulers."""
+"""The parts of a pipelined kernel: stages, loaders, mainloops, epilogues and tile schedulers.
+
+The ready kernels are made of them, and they are written only with what users have.
+"""
 
 from cute_py.errors import note_kernel_package
-from cute_py.pipeline.scheduler import TileScheduler
+from cute_py.pipeline.checks import whole_number as whole_number
+from cute_py.pipeline.epilogue import DirectStore, StagedStore, TmaStore, best_store
+from cute_py.pipeline.loaders import CpAsyncLoader, TmaLoader
+from cute_py.pipeline.mainloop import Mainloop, Ring, warp_specialize, wgmma_mainloop
+from cute_py.pipeline.multistage import MultistageMainloop
+from cute_py.pipeline.operands import (
+    assume_vectors,
+    has_vectors,
+    padded_copy,
+    vector_major,
+    vector_ready,
+)
+from cute_py.pipeline.scheduler import TileScheduler, rasterize
+from cute_py.pipeline.stages import (
+    BARRIER_BYTES,
+    MAX_STAGES,
+    MIN_STAGES,
+    CpAsyncStages,
+    TmaStages,
+    auto_stage_count,
+)
+from cute_py.pipeline.tiling import Tiling, WarpTiling, needs_promotion
 
 note_kernel_package(__file__)
 
-__all__ = ["TileScheduler"]
+__all__ = [
+    "BARRIER_BYTES",
+    "MAX_STAGES",
+    "MIN_STAGES",
+    "CpAsyncLoader",
+    "CpAsyncStages",
+    "DirectStore",
+    "Mainloop",
+    "MultistageMainloop",
+    "Ring",
+    "StagedStore",
+    "TileScheduler",
+    "Tiling",
+    "TmaLoader",
+    "TmaStages",
+    "TmaStore",
+    "WarpTiling",
+    "assume_vectors",
+    "auto_stage_count",
+    "best_store",
+    "has_vectors",
+    "needs_promotion",
+    "padded_copy",
+    "rasterize",
+    "vector_major",
+    "vector_ready",
+    "warp_specialize",
+    "wgmma_mainloop",
+]

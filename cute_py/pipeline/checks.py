@@ -1,19 +1,30 @@
-"""How the parts of the Hopper kernel check what a kernel's author gives them."""
+"""How the parts check what a kernel's author gives them."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from collections.abc import Sequence
 
 import cute_py as cute
-from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.pipeline.tiling import Tiling
+
+Matrices = cute.Tensor | cute.Im2col
 
 
-def check_matrices(matrices: Any, name: str, modes: str) -> None:
+def whole_number(value: object, name: str, least: int = 1) -> int:
+    """Return an integer of any kind as a Python int, and refuse one below `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise cute.LayoutError(f"`{name}` is a whole number, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise cute.LayoutError(f"`{name}` is at least {least}, not {number}")
+    return number
+
+
+def check_matrices(matrices: object, name: str, modes: str, max_rank: int = 3) -> None:
     """Refuse all but a batch of matrices, whose first two `modes` are named for the error."""
-    if not isinstance(matrices, cute.Tensor | cute.Im2col):
+    if not isinstance(matrices, Matrices):
         raise cute.LayoutError(f"`{name}` is a tensor ({modes}, batch), not {matrices!r}")
-    if cute.rank(matrices.shape) != 3:
+    if not 3 <= cute.rank(matrices.shape) <= max_rank:
         raise cute.LayoutError(
             f"`{name}` has the modes ({modes}, batch), not the shape {cute.static(matrices.shape)}",
             "Give a lone matrix a batch of 1: "
@@ -21,20 +32,34 @@ def check_matrices(matrices: Any, name: str, modes: str) -> None:
         )
 
 
-def check_mma(mma: Any, tiling: Any) -> None:
-    """Refuse an MMA that is not one warpgroup's, or not as wide as its part."""
-    if not isinstance(tiling, Tiling):
-        raise cute.LayoutError(f"`tiling` is a Tiling, not {tiling!r}")
-    needed = WARPGROUP_SIZE, (WGMMA_M, tiling.part[1])
-    if not isinstance(mma, cute.TiledMMA) or (cute.size(mma), mma.atom.shape_mnk[:2]) != needed:
-        raise cute.LayoutError(
-            f"`mma` is one warpgroup's, and as wide as its part {tiling.part}, unlike {mma!r}",
-            "Use `cute.make_tiled_mma(cute.atoms.warpgroup_mma(dtype, tiling.part[1]))`. The "
-            "tiling's `warpgroups` place it.",
-        )
-
-
-def check_coordinate(value: Any, name: str, *entries: str) -> None:
+def check_coordinate(value: object, name: str, *entries: str) -> None:
     """Refuse all but a tuple with one value for each of `entries`."""
     if not isinstance(value, tuple | list) or len(value) != len(entries):
         raise cute.TraceError(f"`{name}` is ({', '.join(entries)}), not {value!r}")
+
+
+def check_launch(keyword: str, found: Sequence[int], field: str, needed: int) -> None:
+    """Refuse a launch whose `keyword`, the block or the cluster, is not the tiling's `field`."""
+    if tuple(found) != (needed, 1, 1):
+        raise cute.LaunchError(
+            f"the tiling needs a {keyword} of {needed}, but the launch has {tuple(found)}",
+            f"Launch with `{keyword}=tiling.{field}`.",
+        )
+
+
+def b_operands(b: Matrices | Sequence[Matrices]) -> list[Matrices]:
+    """Return the one or more operands that a mainloop multiplies by A."""
+    if isinstance(b, Sequence) and not b:
+        raise cute.LayoutError("`b` is a tensor or a tuple of tensors, but this one is empty")
+    return list(b) if isinstance(b, Sequence) else [b]
+
+
+def accumulators_of(acc: cute.Tensor | Sequence[cute.Tensor], count: int) -> list[cute.Tensor]:
+    """Return the accumulators of a mainloop that has `count` B operands."""
+    accumulators = list(acc) if isinstance(acc, Sequence) else [acc]
+    if len(accumulators) != count:
+        raise cute.TraceError(
+            f"this mainloop has {count} B operands, but `acc` has {len(accumulators)} accumulators",
+            "Pass one from `make_accumulator()` for each B.",
+        )
+    return accumulators

@@ -1,4 +1,4 @@
-"""The ways in which a warpgroup's results reach global memory."""
+"""Epilogues, which take an accumulator to global memory: directly, by TMA, or staged."""
 
 from __future__ import annotations
 
@@ -6,29 +6,42 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar
 
 import cute_py as cute
-from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
-from cute_py.pipeline.checks import check_coordinate, check_matrices, check_mma
-from cute_py.pipeline.operands import vector_major
-from cute_py.pipeline.tiling import Tiling
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, WARPGROUP_SIZE, WGMMA_M
+from cute_py.pipeline.checks import check_coordinate, check_matrices, whole_number
+from cute_py.pipeline.operands import assume_vectors, has_vectors
+from cute_py.pipeline.tiling import Tiling, WarpTiling, check_mma
 
-_WIDEST_PIECE = 64
-_MOST_SUMS_WITH_ROOM = 128  # a thread then has the registers for half as many again
+if TYPE_CHECKING:
+    from cute_py.atoms import TmaCopy
 
-Place = tuple[Any, Any, Any]
-"""A part's row and column among those of C, and its batch."""
+_MAX_RANK = 5  # of a tensor map
+_STMATRIX_COLUMNS = 16
+_USUAL_SUBTILE = 64
+_MOST_DEFERRED = 128  # accumulators of a thread, which then has registers for half as many again
+_PADDING = 8  # elements, which keep the rows of an accumulator in different banks
+
+Place = tuple[cute.Int, ...]
+Partition = Callable[[cute.Tensor], cute.Tensor]
 
 
-def own_elements(whole: cute.Tensor, mma: cute.TiledMMA, part: Any, place: Place) -> cute.Tensor:
-    """Return this thread's view (MMA, MMA_M, MMA_N) of one part of a tensor (M, N, batch)."""
-    thread = mma.get_slice(cute.thread_idx().x % cute.size(mma))
-    return thread.partition_C(cute.local_tile(whole, part, place))
+@dataclass(frozen=True, eq=False)
+class _WarpgroupStore:
+    """What the epilogues of wgmma share. A `place` is (row, column, batch), in warpgroup tiles."""
+
+    _mma: cute.TiledMMA
+    _tiling: Tiling
+
+    def partition(self, tensor: cute.Tensor, place: Place) -> cute.Tensor:
+        """Return this thread's view (MMA, MMA_M, MMA_N) of a tensor shaped as C, like a bias."""
+        mine = self._mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
+        return mine.partition_C(cute.local_tile(tensor, self._tiling.part, place))
 
 
-def _check_part(results: cute.Tensor, place: Place, dtype: cute.DType) -> None:
-    check_coordinate(place, "place", "row", "column", "batch")
+def _check_write(results: cute.Tensor, place: object, dtype: cute.DType, rank: int) -> None:
+    check_coordinate(place, "place", "row", "column", *["batch"] * (rank - 2))
     if results.dtype is not dtype:
         raise cute.TraceError(
             f"this store writes {dtype}, but the results are {results.dtype}",
@@ -37,69 +50,84 @@ def _check_part(results: cute.Tensor, place: Place, dtype: cute.DType) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class DirectStore:
-    """Each thread stores its own elements. It works for any type and strides. See `Mainloop`."""
+class DirectStore(_WarpgroupStore):
+    """The epilogue in which each thread stores its own elements, of any type and strides."""
 
     _c: cute.Tensor
-    _mma: cute.TiledMMA
-    _part: tuple[int, int]
     shared_bytes = 0
     chores = ()
 
     @classmethod
     def of(cls, c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling) -> DirectStore:
-        """Return the store into `c` (M, N, batch)."""
+        """Return the store into `c` (M, N, batch), which may have up to three batch modes."""
         check_mma(mma, tiling)
-        check_matrices(c, "c", "M, N")
-        return cls(c, mma, tiling.part)
+        check_matrices(c, "c", "M, N", _MAX_RANK)
+        return cls(mma, tiling, c)
 
     @property
     def dtype(self) -> cute.DType:
         """The type of the results."""
         return self._c.dtype
 
-    def start(self, consumer: Any) -> DirectStore:
-        """Return the writer of a warpgroup, given its number among those that multiply."""
+    def start(self, consumer: cute.Int) -> DirectStore:
+        """Return the writer of a warpgroup, given its number among the consumers."""
         return self
 
     @cute.jit
     def write(self, results: cute.Tensor, place: Place) -> None:
-        """Store what lies inside C of a part."""
-        _check_part(results, place, self.dtype)
-        rows, columns, _ = cute.product_each(self._c.shape)
-        if place[0] * self._part[0] < rows and place[1] * self._part[1] < columns:
+        """Store what lies inside C of a warpgroup tile."""
+        _check_write(results, place, self.dtype, cute.rank(self._c))
+        height, width = self._tiling.part
+        if place[0] * height < cute.size(self._c, 0) and place[1] * width < cute.size(self._c, 1):
             self.write_unchecked(results, place)
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
-        """Like `write` with no test, for a part that starts inside C."""
-        _check_part(results, place, self.dtype)
-        cute.copy(results, own_elements(self._c, self._mma, self._part, place))
+        """Like `write` with no test, for a warpgroup tile that starts inside C."""
+        _check_write(results, place, self.dtype, cute.rank(self._c))
+        cute.copy(results, self.partition(self._c, place))
 
     def finish(self) -> None:
         """Nothing is left in flight."""
 
 
 @dataclass(frozen=True, eq=False)
-class TmaStore:
-    """Pieces go through shared buffers in turn, and TMA writes them. See `Mainloop`."""
+class TmaStore(_WarpgroupStore):
+    """The epilogue in which `stmatrix` puts subtiles in shared buffers, and TMA stores them."""
 
-    _tma: Any
+    WARPGROUP_BYTES: ClassVar[int] = 2 * cute.float16.bytes_of(WGMMA_M * _USUAL_SUBTILE)
+    """The most shared memory that a consumer needs by default."""
+
+    _tma: TmaCopy
     _r2s: cute.TiledCopy
-    _mma: cute.TiledMMA
-    _tiling: Tiling
+    _subtiles: int
+    _buffers: int
     _defers: bool
-    """Whether a part waits in registers, and leaves a piece at a time during the next one."""
 
     @staticmethod
     def can_write(c: cute.Tensor, tiling: Tiling) -> bool:
         """Return whether `c` has aligned 16-bit rows that end on 16 bytes, where TMA clips."""
-        check_matrices(c, "c", "M, N")
-        fits = c.dtype.bits == 16 and tiling.part[1] % 16 == 0 and vector_major(c) is cute.RowMajor
-        return fits and c.shape[1] * c.dtype.bytes % VECTOR_BYTES == 0
+        check_matrices(c, "c", "M, N", _MAX_RANK)
+        if c.dtype.bits != 16 or tiling.part[1] % _STMATRIX_COLUMNS or not has_vectors(c, 1):
+            return False
+        return bool(c.shape[1] % c.dtype.count_in(VECTOR_BYTES) == 0)
 
     @classmethod
-    def of(cls, c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: Any = 0) -> TmaStore:
-        """Return the store for a main loop with at least `steps` stages in each tile."""
+    def of(
+        cls,
+        c: cute.Tensor,
+        mma: cute.TiledMMA,
+        tiling: Tiling,
+        steps: cute.Int = 0,
+        *,
+        subtile: int | None = None,
+        double_buffered: bool = True,
+    ) -> TmaStore:
+        """Return the store into `c` (M, N, batch), in epilogue subtiles of `subtile` columns.
+
+        `steps` is the least number of k-tiles in a mainloop. If it has one for each subtile and
+        registers allow, stores are deferred: the results wait in registers, and the writer's
+        `chores` send them during the next mainloop.
+        """
         check_mma(mma, tiling)
         if not cls.can_write(c, tiling):
             raise cute.LayoutError(
@@ -108,14 +136,24 @@ class TmaStore:
                 "It needs a 16-bit type, contiguous rows that start and end on 16 bytes, and a "
                 "multiple of 16 columns in a part. Use DirectStore where `can_write` is False.",
             )
-        columns = math.gcd(tiling.part[1], _WIDEST_PIECE)
+        width = tiling.part[1]
+        columns = whole_number(subtile or math.gcd(width, _USUAL_SUBTILE), "subtile")
+        if width % columns or columns % _STMATRIX_COLUMNS:
+            raise cute.LayoutError(
+                f"`subtile` is a multiple of {_STMATRIX_COLUMNS} that divides a part's {width} "
+                f"columns, not {columns}"
+            )
         r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(c.dtype), mma, columns=columns)
-        layout = cute.make_smem_layout(r2s.tiler, c.dtype)
-        tma = cute.make_tma_copy(c, layout, evict=tiling.evict[2])
-        outputs, promotes = cute.size(tiling.part), mma.atom.dtype_a.bits == 8
-        has_room = outputs <= _MOST_SUMS_WITH_ROOM * WARPGROUP_SIZE and tiling.consumers <= 2
-        defers = has_room and not promotes and steps >= outputs // cute.size(r2s.tiler)
-        return cls(tma, r2s, mma, tiling, bool(defers))
+        tma = cute.make_tma_copy(
+            c, cute.make_smem_layout(r2s.tiler, c.dtype), evict=tiling.evict[2]
+        )
+        outputs = cute.size(tiling.part)
+        subtiles = outputs // cute.size(r2s.tiler)
+        # Each warpgroup tile starts at the first buffer, so two need an even number of subtiles.
+        buffers = 2 if double_buffered and subtiles % 2 == 0 else 1
+        has_registers = outputs <= _MOST_DEFERRED * WARPGROUP_SIZE and tiling.consumers <= 2
+        defers = has_registers and mma.atom.dtype_a.bits > 8 and steps >= subtiles
+        return cls(mma, tiling, tma, r2s, subtiles, buffers, bool(defers))
 
     @property
     def dtype(self) -> cute.DType:
@@ -123,70 +161,57 @@ class TmaStore:
         return self._r2s.atom.dtype
 
     @property
-    def _pieces(self) -> int:
-        """How many make up a part."""
-        return cute.size(self._tiling.part) // cute.size(self._r2s.tiler)
-
-    @property
-    def _buffers(self) -> int:
-        """How many pieces of a warpgroup can be on their way. Each part starts at the first."""
-        return 1 if self._pieces % 2 else 2
-
-    @property
     def shared_bytes(self) -> int:
         """What the block needs."""
         return self._buffers * self._tiling.consumers * self._tma.tile_bytes
 
-    def start(self, consumer: Any) -> _TmaWriter:
-        """Return the writer of a warpgroup, given its number among those that multiply."""
+    def start(self, consumer: cute.Int) -> _TmaWriter:
+        """Return the writer of a warpgroup, given its number among the consumers."""
         return _TmaWriter(self, consumer)
 
 
-Store = DirectStore | TmaStore
-
-
-def best_store(c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: Any = 0) -> Store:
-    """Return a `TmaStore` if one can write `c`."""
+def best_store(
+    c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: cute.Int = 0
+) -> TmaStore | DirectStore:
+    """Return a `TmaStore` if one can write `c`, and else a `DirectStore`. See `Mainloop`."""
     if TmaStore.can_write(c, tiling):
         return TmaStore.of(c, mma, tiling, steps)
     return DirectStore.of(c, mma, tiling)
 
 
 class _TmaWriter:
-    def __init__(self, store: TmaStore, consumer: Any) -> None:
-        dtype, shape = store._r2s.atom.dtype, (store._buffers, store._tiling.consumers)
-        layout = cute.make_smem_layout((*store._r2s.tiler, *shape), dtype)
+    def __init__(self, store: TmaStore, consumer: cute.Int) -> None:
+        shape = (*store._r2s.tiler, store._buffers, store._tiling.consumers)
         try:
-            sC = cute.make_smem_tensor(layout, dtype)
+            sC = cute.make_smem_tensor(cute.make_smem_layout(shape, store.dtype), store.dtype)
         except cute.TraceError as error:
             advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
             raise cute.TraceError(error.problem, advice) from None
-        self._store, self._sC = store, sC[..., consumer]
+        self._store = store
+        self._sC = sC[..., consumer]  # (M, N, buffer)
         self.chores: list[Callable[[], None]] = []
         self._is_unfinished = self._chores_are_traced = False
-        self._refusal = cute.TraceError(  # made now, to name the line that started the writer
-            "this writer is not finished, so its last part may be lost",
-            "Call `writer.finish()` after the last `write`.",
-        )
+        self._line = cute.source_line()
         cute.at_kernel_end(self._check_finished)
         if store._defers:
-            self._held = cute.make_rmem_tensor(
-                store._mma.partition_shape_C(store._tiling.part), dtype
-            )
-            self._held.fill(0)  # Outside a loop, the first chores would read unwritten registers.
-            self._place = [cute.Var(0) for _ in range(3)]
+            shape = store._mma.partition_shape_C(store._tiling.part)
+            self._deferred = cute.make_rmem_tensor(shape, store.dtype)
+            self._deferred.fill(0)  # Outside a loop, the first chores would read it unwritten.
+            self._place = [cute.Var(0) for _ in store._tma.shape]
             self._is_due = cute.Var(False)
-            self.chores = [functools.partial(self._send_held, i) for i in range(store._pieces)]
+            self.chores = [
+                functools.partial(self._send_deferred, i) for i in range(store._subtiles)
+            ]
 
     def write(self, results: cute.Tensor, place: Place) -> None:
-        """Start storing a part."""
-        for chore in self.chores:  # These do nothing if `multiply` has done them.
+        """Start storing a warpgroup tile."""
+        for chore in self.chores:  # These do nothing if the mainloop has run them.
             chore()
         self.write_unchecked(results, place)
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
-        """Like `write` with no test, when `multiply` has done the chores since the last part."""
-        _check_part(results, place, self._store.dtype)
+        """Like `write` with no test, when a mainloop has run the chores since the last write."""
+        _check_write(results, place, self._store.dtype, len(self._store._tma.shape))
         if self.chores and not self._chores_are_traced:
             raise cute.TraceError(
                 "this writer may still hold its last part, which would be lost",
@@ -195,51 +220,156 @@ class _TmaWriter:
         self._chores_are_traced = False
         self._is_unfinished = True
         if not self._store._defers:
-            for piece in range(self._store._pieces):
-                self._send(results, place, piece)
+            for subtile in range(self._store._subtiles):
+                self._send(results, place, subtile)
             return
-        self._held.store(results)
+        self._deferred.store(results)
         self._is_due.value = True
         for variable, value in zip(self._place, place, strict=True):
             variable.value = value
 
     @cute.jit
-    def _send_held(self, piece: int) -> None:
-        if self._is_due.value:
-            self._send(self._held, tuple(x.value for x in self._place), piece)
-        if piece == self._store._pieces - 1:
-            self._is_due.value, self._chores_are_traced = False, True
-
     def finish(self) -> None:
-        """Store what is held. Wait until the buffers are read: they end with the block."""
+        """Store what is deferred. Wait until the buffers are read: they end with the block."""
         self._is_unfinished = False
-        self._drain()
-
-    def _check_finished(self) -> None:
-        if self._is_unfinished:
-            raise self._refusal
-
-    @cute.jit
-    def _drain(self) -> None:
         for chore in self.chores:
             chore()
         if cute.elect_one():
             cute.tma_store_wait(read=True)
 
+    def _check_finished(self) -> None:
+        if self._is_unfinished:
+            raise cute.TraceError(
+                "this writer is not finished, so its last part may be lost",
+                "Call `writer.finish()` after the last `write`.",
+                self._line,
+            )
+
     @cute.jit
-    def _send(self, results: cute.Tensor, place: Any, piece: int) -> None:
-        store, r2s = self._store, self._store._r2s
+    def _send_deferred(self, subtile: int) -> None:
+        if self._is_due.value:
+            self._send(self._deferred, tuple(x.value for x in self._place), subtile)
+        if subtile == self._store._subtiles - 1:
+            self._is_due.value = False
+            self._chores_are_traced = True
+
+    @cute.jit
+    def _send(self, results: cute.Tensor, place: Place, subtile: int) -> None:
+        store = self._store
+        r2s = store._r2s
         gC = cute.local_tile(store._tma.tensor, store._tiling.part, place)
-        gC = cute.local_tile(gC, r2s.tiler, (None, None))  # (M, N, m, n)
-        where = cute.idx2crd(piece, gC.shape[2:])
-        buffer = self._sC[..., piece % store._buffers]
+        gC = cute.local_tile(gC, r2s.tiler, (None, None))  # (M, N, EPI_M, EPI_N)
+        coord = cute.idx2crd(subtile, gC.shape[2:])
+        buffer = self._sC[..., subtile % store._buffers]
         if cute.elect_one():
             cute.tma_store_wait(pending=store._buffers - 1, read=True)
         cute.sync_warpgroup()
         mine = r2s.get_slice(cute.thread_idx().x % WARPGROUP_SIZE).partition_D(buffer)
-        cute.copy(r2s, r2s.retile(results)[None, *where], mine)
+        cute.copy(r2s, r2s.retile(results)[None, *coord], mine)
         cute.fence_proxy_async()
         cute.sync_warpgroup()
         if cute.elect_one():
-            cute.copy(store._tma, buffer, gC[..., *where])
+            cute.copy(store._tma, buffer, gC[..., *coord])
             cute.tma_store_commit()
+
+
+@dataclass(frozen=True, eq=False)
+class StagedStore:
+    """The epilogue through shared memory, where warps along K add up and rows become vectors.
+
+    Make it on the host. See `MultistageMainloop` for an example.
+    """
+
+    c: cute.Tensor
+    _tile: tuple[int, int]
+    _layout: cute.Layout
+    _dtype: cute.DType
+    _s2g: cute.TiledCopy
+
+    @classmethod
+    def of(
+        cls,
+        c: cute.Tensor,
+        tiling: WarpTiling,
+        staged: cute.DType | None = None,
+        room: int | None = None,
+    ) -> StagedStore:
+        """Return the store into `c` (M, N, batch) with the fewest passes that fit `room` bytes.
+
+        `staged` is the type in shared memory, by default that of `c`.
+        """
+        check_matrices(c, "c", "M, N")
+        staged = staged or c.dtype
+        width = c.dtype.count_in(VECTOR_BYTES)
+        if has_vectors(c, 1) and c.shape[1] % width == 0:
+            shape = (c.shape[0], cute.assume(c.shape[1], divisible_by=width), c.shape[2])
+            c = assume_vectors(cute.make_tensor(c, cute.Layout(shape, c.layout.stride)), 1)
+        else:
+            width = 1
+        across = math.gcd(tiling.n // width, WARP_SIZE)
+        threads = cute.Layout((tiling.threads // across, across), cute.RowMajor)
+        atom = cute.atoms.vector_copy(c.dtype, width * c.dtype.bits)
+        s2g = cute.make_tiled_copy(atom, threads, (1, width))
+        return cls(c, (tiling.m, tiling.n), cls.smem_layout(tiling, staged, room), staged, s2g)
+
+    @staticmethod
+    def smem_layout(tiling: WarpTiling, staged: cute.DType, room: int | None) -> cute.Layout:
+        """Return (rows of a pass, N, warp along K). If no pass fits `room`, it is the smallest."""
+        pitch = tiling.n + max(_PADDING, staged.count_in(VECTOR_BYTES))
+        least = tiling.UNIT * tiling.warps[0]
+        fitting = tiling.m if room is None else room // staged.bytes_of(pitch * tiling.warps[2])
+        rows = max(x for x in range(least, max(fitting, least) + 1, least) if tiling.m % x == 0)
+        return cute.Layout((rows, tiling.n, tiling.warps[2]), (pitch, 1, rows * pitch))
+
+    @property
+    def shared_bytes(self) -> int:
+        """What the block needs."""
+        return self._dtype.bytes_of(cute.cosize(self._layout))
+
+    def write(
+        self,
+        acc: cute.Tensor,
+        mma: cute.TiledMMA,
+        memory: cute.Tensor,
+        place: Place,
+        fusion: Callable[[cute.Tensor, Partition], cute.Tensor] | None = None,
+    ) -> None:
+        """Store the tile at `place` (m, n, batch) through the bytes `memory`, which may be in use.
+
+        `fusion(values, partition)` turns a thread's finished sums into results. `partition` gives
+        its matching elements of a tensor that is shaped as C, like a bias.
+        """
+        self._check_write(acc, memory, place)
+        staged = cute.make_tensor(cute.recast(memory, self._dtype), self._layout)
+        rows, columns, slices = self._layout.shape
+        k_slice, thread = divmod(cute.thread_idx().x, cute.size(mma))
+        target = mma.get_slice(thread).partition_C(staged[..., k_slice])
+        passes = cute.logical_divide(acc.to(self._dtype), (None, cute.size(target, 1)))
+        mine = self._s2g.get_slice(cute.thread_idx().x)
+        for index in range(self._tile[0] // rows):
+
+            def partition(tensor: cute.Tensor, index: int = index) -> cute.Tensor:
+                tile = cute.local_tile(tensor, self._tile, place)
+                return mine.partition_D(cute.local_tile(tile, (rows, columns), (index, 0)))
+
+            cute.sync_threads()
+            cute.copy(passes[None, (None, index), None], target)
+            cute.sync_threads()
+            values = mine.partition_S(staged[..., 0]).load()
+            for other in range(1, slices):  # always in this order, so that results repeat
+                values += mine.partition_S(staged[..., other]).load()
+            results = fusion(values, partition) if fusion else values.to(self.c.dtype)
+            cute.copy(results, partition(self.c))
+
+    def _check_write(self, acc: cute.Tensor, memory: cute.Tensor, place: object) -> None:
+        check_coordinate(place, "place", "m", "n", "batch")
+        if cute.size(memory) < self.shared_bytes:
+            raise cute.TraceError(
+                f"this store needs {self.shared_bytes} bytes, but `memory` has {cute.size(memory)}",
+                "Pass `store.shared_bytes` to the mainloop as `reserved`.",
+            )
+        if self._layout.shape[2] > 1 and acc.dtype is not self._dtype:
+            raise cute.TraceError(
+                f"the warps along K would round their {acc.dtype} partial sums to {self._dtype}",
+                f"Pass `staged={acc.dtype!r}` to `StagedStore.of`.",
+            )

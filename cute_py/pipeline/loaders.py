@@ -1,50 +1,199 @@
-"""How TMA fetches one operand's tiles.
-
-It takes longer over a row past the operand's end than over one that it reads. So the last tile can
-come in pieces, of which those past the end fetch the first rows again. Their sums are never stored.
-"""
+"""Loaders, which copy one operand's tiles from global memory into stages: by TMA or `cp.async`."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cute_py as cute
+from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
+from cute_py.pipeline.checks import Matrices, check_coordinate
+from cute_py.pipeline.operands import vector_major
+
+if TYPE_CHECKING:
+    from cute_py.atoms import TmaCopy
+    from cute_py.dsl.sync.mbarrier import Mbarrier
+    from cute_py.layout import Major
+
+SmemLayout = cute.Layout | cute.ComposedLayout
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
-    """The TMA copies of an operand (MN, K, batch): of a whole tile, and perhaps of a piece."""
+class TmaLoader:
+    """The TMA loads of one operand. Make it on the host, for `TmaStages`."""
 
-    whole: Any
-    piece: Any
+    layout: SmemLayout
+    """Of one tile in shared memory."""
+    dtype: cute.DType
+    multicast: int
+    _whole: TmaCopy
+    _piece: TmaCopy | None
 
     @classmethod
-    def of(cls, operand: Any, ring: Any, multicast: int, evict: str, piece_rows: int) -> Feed:
-        """Return the feed of the stages `ring`. Only a row-major operand can have `piece_rows`."""
-        whole = cute.make_tma_copy(operand, cute.select(ring, (0, 1)), multicast, evict)
+    def of(
+        cls,
+        tensor: Matrices,
+        tile: tuple[int, int] | SmemLayout,
+        multicast: int = 1,
+        evict: str = "normal",
+        piece_rows: int = 0,
+    ) -> TmaLoader:
+        """Return the loader of tiles of the leading modes of `tensor`, or of an im2col view.
+
+        `tile` is a layout, or a shape that gets the widest swizzle. `multicast` and `evict` are as
+        in `make_tma_copy`.
+
+        TMA is slower to fill a row past the end with zeros than to read one. With `piece_rows`, the
+        last tile of a row-major tensor comes in pieces of so many rows, and those past the end
+        read the first rows again. So its overhang is arbitrary, and must not be stored.
+        """
+        major = vector_major(tensor)
+        if not isinstance(tile, SmemLayout):
+            if major is None:
+                raise cute.LayoutError(
+                    f"TMA cannot read {cute.static(tensor.layout)}: its rows or columns must be "
+                    "contiguous and start on 16 bytes",
+                    "Pass it through `vector_ready`.",
+                )
+            tile = cute.make_smem_layout(tile, tensor.dtype, major)
+        whole = cute.make_tma_copy(tensor, tile, multicast, evict)
         if not piece_rows:
-            return cls(whole, None)
-        layout = cute.make_smem_layout((piece_rows, cute.size(ring, 1)), operand.dtype)
-        return cls(whole, cute.make_tma_copy(operand, layout, multicast, evict))
+            return cls(tile, tensor.dtype, multicast, whole, None)
+        rows, columns = cute.product_each(tile.shape)
+        if major is not cute.RowMajor or rows % piece_rows:
+            raise cute.LayoutError(
+                f"a {major} tile of {rows} rows cannot come in pieces of {piece_rows}",
+                "It must be row-major, and `piece_rows` must divide its rows.",
+            )
+        layout = cute.make_smem_layout((piece_rows, columns), tensor.dtype)
+        piece = cute.make_tma_copy(tensor, layout, multicast, evict)
+        return cls(tile, tensor.dtype, multicast, whole, piece)
+
+    @property
+    def shape(self) -> tuple[cute.Int, ...]:
+        """The extents of the tensor."""
+        return self._whole.shape
+
+    @property
+    def tile_bytes(self) -> int:
+        """What it needs of each stage."""
+        return self._whole.tile_bytes
 
     @cute.jit
-    def fetch(self, row: Any, batch: Any, k: Any, shared: cute.Tensor, barrier: Any) -> None:
-        """Start to load tile `k` of a row of tiles. Without a batch, all matrices are in a row."""
+    def load(self, coord: Sequence[cute.Int], stage: cute.Tensor, barrier: Mbarrier) -> None:
+        """In one thread, start loading the tile at `coord`, which is as in `local_tile`."""
+        check_coordinate(coord, "coord", *(f"mode {i}" for i in range(len(self.shape))))
 
-        def load(tma: Any, row: Any, target: cute.Tensor) -> None:
-            tiles = cute.local_tile(tma.tensor, cute.product_each(target.shape), (row, None, batch))
-            tiles = cute.group_modes(tiles, 2, 4) if batch is None else tiles
-            cute.copy(tma, tiles[..., k], target, barrier=barrier)
+        def copy(tma: TmaCopy, row: cute.Int, target: cute.Tensor) -> None:
+            tile = cute.local_tile(tma.tensor, cute.product_each(target.shape), (row, *coord[1:]))
+            cute.copy(tma, tile, target, barrier=barrier)
 
-        if self.piece is None:
-            return load(self.whole, row, shared)
-        shape = cute.product_each(self.piece.smem_layout.shape)
-        count = cute.size(shared, 0) // shape[0]
-        first, present = row * count, cute.ceil_div(self.piece.shape[0], shape[0])
-        if first + count <= present:
-            load(self.whole, row, shared)
+        if self._piece is None:
+            return copy(self._whole, coord[0], stage)
+        shape = cute.product_each(self._piece.smem_layout.shape)
+        count = cute.size(stage, 0) // shape[0]
+        first = coord[0] * count
+        inside = cute.ceil_div(self._piece.shape[0], shape[0])
+        if first + count <= inside:
+            copy(self._whole, coord[0], stage)
         else:
             for i in range(count):
-                piece = cute.local_tile(shared, shape, (i, 0))
-                load(self.piece, first + i if first + i < present else 0, piece)
+                piece = cute.local_tile(stage, shape, (i, 0))
+                copy(self._piece, first + i if first + i < inside else 0, piece)
+
+
+class CpAsyncLoader:
+    """The `cp.async` loads of a row of tiles, by all threads. Make it in the kernel.
+
+    `tile` is a layout, or a shape that gets the widest swizzle. `coord` is as in `local_tile`,
+    with None where the k-tiles count. What lies outside the tensor reads as zeros. By default, each
+    thread copies 16 bytes and neighbours cover a cache line. See `CpAsyncStages` for an example.
+
+    An `Im2col` is gathered as a matrix of pixels, whose K goes through the channels of each tap,
+    padded to whole vectors.
+    """
+
+    def __init__(
+        self,
+        tensor: Matrices,
+        tile: tuple[int, int] | SmemLayout,
+        coord: Sequence[cute.Int | None],
+        tiled_copy: cute.TiledCopy | None = None,
+    ) -> None:
+        if sum(x is None for x in coord) != 1:
+            raise cute.TraceError(f"`coord` has one None, where the k-tiles count, unlike {coord}")
+        self._tensor = tensor
+        self._coord = coord
+        self.dtype = tensor.dtype
+        self.major = _known_major(tensor)
+        if not isinstance(tile, SmemLayout):
+            tile = cute.make_smem_layout(tile, self.dtype, self.major)
+        self.layout = tile
+        self._tile = cute.product_each(self.layout.shape)
+        self._g2s = tiled_copy or self._line_copy()
+
+    def _line_copy(self) -> cute.TiledCopy:
+        order = 1 if self.major is cute.RowMajor else -1
+        width = self.dtype.count_in(VECTOR_BYTES)
+        across = math.gcd(self._tile[::order][1] // width, LINE_BYTES // VECTOR_BYTES)
+        threads = cute.Layout((cute.block_dim().x // across, across)[::order], self.major)
+        return cute.make_tiled_copy(cute.atoms.async_copy(self.dtype), threads, (1, width)[::order])
+
+    @property
+    def is_interior(self) -> cute.Bool:
+        """Whether the tiles can overhang only along K. An `Im2col` masks every load anyway."""
+        is_interior = True
+        if isinstance(self._tensor, cute.Tensor):
+            for index, extent, unit in zip(
+                self._coord, self._tensor.shape, self._tile, strict=False
+            ):
+                if index is not None:
+                    is_interior &= index < extent // unit
+        return is_interior
+
+    def load(self, k: cute.Int, stage: cute.Tensor, masked: bool = True) -> None:
+        """Start loading k-tile `k`. Only one that lies inside the tensor need not be `masked`."""
+        tensor = self._tensor
+        mine = self._g2s.get_slice(cute.thread_idx().x)
+        target = mine.partition_D(stage)  # (CPY, CPY_MN, CPY_K)
+        if isinstance(tensor, cute.Im2col):
+            return self._gather(tensor, k, target)
+        if not masked:  # The tiles of a tensor that they divide have no bounds.
+            shape = list(tensor.shape)
+            for mode, unit in enumerate(self._tile):
+                shape[mode] = shape[mode] // unit * unit
+            tensor = cute.make_tensor(tensor, cute.Layout(shape, tensor.layout.stride))
+        tile = cute.local_tile(
+            tensor, self._tile, tuple(k if x is None else x for x in self._coord)
+        )
+        cute.copy(self._g2s, mine.partition_S(tile), target)
+
+    def _gather(self, windows: cute.Im2col, k: cute.Int, target: cute.Tensor) -> None:
+        height, depth = self._tile
+        row = next(x for x in self._coord if x is not None)
+        mine = self._g2s.get_slice(cute.thread_idx().x)
+        places = mine.partition_S(cute.make_identity_tensor(self._tile))  # (CPY, CPY_MN, CPY_K)
+        width, rows, columns = cute.product_each(places.shape)
+        for j in range(columns):
+            column = k * (depth // width) + places[0, 0, j][1] // width
+            tap, vector = divmod(column, cute.ceil_div(windows.shape[1], width))
+            for i in range(rows):
+                pixel = row * height + places[0, i, j][0]
+                source = windows.run(pixel, vector * width, tap, width)
+                cute.copy(self._g2s, source, target[None, i, j])
+
+
+def _known_major(tensor: Matrices) -> Major:
+    """Like `vector_major`, in a kernel, where only a static stride can decide."""
+    if isinstance(tensor, cute.Im2col):
+        return cute.RowMajor
+    for major, mode in ((cute.RowMajor, 1), (cute.ColMajor, 0)):
+        stride = tensor.layout.stride[mode]
+        if isinstance(stride, int) and stride == 1:
+            return major
+    raise cute.LayoutError(
+        f"cp.async cannot read {tensor.layout}: its rows or columns must be contiguous",
+        "On the host, pass it through `vector_ready`.",
+    )

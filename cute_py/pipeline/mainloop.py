@@ -1,48 +1,151 @@
-"""Hopper's main loop: TMA fills a ring of stages, and warpgroups multiply them."""
+"""Hopper's mainloop, with warp specialisation: TMA fills the stages, and wgmma multiplies them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.pipeline.checks import check_coordinate, check_matrices, check_mma
-from cute_py.pipeline.loaders import Feed
-from cute_py.pipeline.operands import is_promoted, vector_major
-from cute_py.pipeline.tiling import BARRIER_BYTES, HopperConfig, Tiling
+from cute_py.pipeline.checks import (
+    Matrices,
+    accumulators_of,
+    b_operands,
+    check_coordinate,
+    check_launch,
+    check_matrices,
+)
+from cute_py.pipeline.loaders import TmaLoader
+from cute_py.pipeline.operands import vector_major
+from cute_py.pipeline.stages import TmaStages, auto_stage_count
+from cute_py.pipeline.tiling import Tiling, check_mma, needs_promotion
 
-_LEAST_STAGES, _MOST_STAGES = 2, 12
+Issue = Callable[[cute.Int, bool], None]
+
+
+@cute.jit
+def warp_specialize(
+    producer: Callable[[], None],
+    consumer: Callable[[cute.Int], None],
+    registers: tuple[int, int] | None = None,
+) -> None:
+    """Run `producer()` in one thread of warpgroup 0, and `consumer(i)` in each warpgroup i + 1.
+
+    `registers` gives a producer thread's and a consumer thread's, as in `set_max_registers`.
+    Define both functions inside the kernel, or give them `@cute.jit`. See `Mainloop`.
+    """
+    threads = cute.block_dim().x
+    if threads % WARPGROUP_SIZE or threads == WARPGROUP_SIZE:
+        raise cute.LaunchError(
+            f"a block of {threads} threads is not a producer and one or more consumers",
+            f"Launch with {WARPGROUP_SIZE} threads for each of them.",
+        )
+    if cute.warpgroup_idx() == 0:
+        if registers:
+            cute.set_max_registers(registers[0])
+        if cute.elect_one():
+            producer()
+    else:
+        if registers:
+            cute.set_max_registers(registers[1])
+        consumer(cute.warpgroup_idx() - 1)
+
+
+@cute.jit
+def wgmma_mainloop(
+    pipeline: cute.Pipeline,
+    count: cute.Int,
+    issue: Issue,
+    *,
+    groups: int = 1,
+    alternate: Issue | None = None,
+    chores: Sequence[Callable[[], None]] = (),
+) -> None:
+    """Consume the next `count` stages, releasing each while the next one's wgmmas run.
+
+    `issue(stage, accumulate)` makes `groups` calls of `cute.gemm`, and `accumulate` is False the
+    first time. A running wgmma owns its register operands, so if it has any, `alternate` takes
+    every second stage with others. One of `chores` is called during each of the first stages.
+
+    >>> import numpy as np
+    >>> @cute.kernel
+    ... def gram_kernel(loader, y):
+    ...     stages = TmaStages([loader], 2)
+    ...     mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma(loader.dtype, 64))
+    ...     def producer():
+    ...         for k in cute.range(3):
+    ...             stages.load((0, k))
+    ...     def consumer(_):
+    ...         mine = mma.get_slice(cute.thread_idx().x % 128)
+    ...         acc = cute.make_rmem_tensor(mma.partition_shape_C((64, 64)), "f32")
+    ...         def issue(stage, accumulate):
+    ...             sX = stages.buffers[0][..., stage]
+    ...             a, b = mine.partition_A(sX), mine.partition_B(sX)
+    ...             cute.gemm(mma, acc, a, b, acc, accumulate=accumulate)
+    ...         wgmma_mainloop(stages.pipeline, 3, issue)
+    ...         cute.copy(acc, mine.partition_C(cute.local_tile(y, (64, 64), (0, 0))))
+    ...     warp_specialize(producer, consumer)
+    >>> @cute.jit
+    ... def gram(x, y):
+    ...     gram_kernel.launch(TmaLoader.of(x, (64, 16)), y, grid=1, block=256)
+    >>> gram(np.ones((1, 48), np.float16), y := np.zeros((1, 1), np.float32))
+    >>> y.tolist()
+    [[48.0]]
+    """
+    issues = (issue, alternate) if alternate else (issue,)
+
+    def step(k: int) -> None:
+        issues[k % len(issues)](pipeline.wait().index, k > 0)
+        if k > 0:
+            cute.wgmma_wait(pending=groups)
+            pipeline.release()
+
+    # The first stages are peeled, so that the loop holds nothing but the products.
+    peeled = max(len(chores), 1)
+    if isinstance(count, int) and count < peeled:
+        raise cute.TraceError(
+            f"`count` is {count} stages, but must be at least 1, and fit {len(chores)} chores",
+            "The `steps` of `TmaStore.of` is the least `count`.",
+        )
+    cute.assume(count, at_least=peeled)  # One for each chore: is the store's `steps` too high?
+    for k in range(peeled):
+        step(k)
+        if chores:
+            chores[k]()
+    for _ in cute.range((count - peeled) // len(issues), unroll=1):
+        for k in range(len(issues)):
+            step(peeled + k)
+    if alternate and count % 2 == (peeled + 1) % 2:
+        step(peeled)
+    cute.wgmma_wait()
+    pipeline.release()
 
 
 @dataclass(frozen=True, eq=False)
 class Mainloop:
-    """What the host prepares. Pass it to the kernel, where `start` gives the ring.
-
-    This is one tile of a product, made of all the parts:
+    """A GEMM's collective mainloop, as the host prepares it. In the kernel, `start` it.
 
     >>> import numpy as np
-    >>> from cute_py.ops.gemm import DirectStore, TmaStore, vector_ready
+    >>> from cute_py.pipeline import DirectStore, TmaStore, best_store, vector_ready
     >>> @cute.kernel
-    ... def tile_kernel(loop: Mainloop, store):
+    ... def tile_kernel(loop: Mainloop, store: TmaStore | DirectStore):
     ...     ring: Ring = loop.start()
-    ...     if cute.warpgroup_idx() == 1:
-    ...         acc, writer = ring.make_accumulator(), store.start(0)
-    ...         ring.multiply(acc, (0, 0), 1)
-    ...         writer.write(acc.to(store.dtype), (0, 0, 0))
+    ...     def consumer(index):
+    ...         acc = ring.make_accumulator()
+    ...         ring.multiply(acc, (index, 0), 1)
+    ...         writer = store.start(index)
+    ...         writer.write(acc.to(store.dtype), (index, 0, 0))
     ...         writer.finish()
-    ...     elif cute.elect_one():
-    ...         ring.load((0, 0), (0, 0), 0, 1)
+    ...     warp_specialize(lambda: ring.load((0, 0), (0, 0), 0, 1), consumer)
     >>> @cute.jit
     ... def one_tile(a, b, c):
     ...     tiling = Tiling(64, 16, warpgroups=(1, 1))
     ...     mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma(a.dtype, tiling.n))
-    ...     store = (TmaStore if TmaStore.can_write(c, tiling) else DirectStore).of(c, mma, tiling)
+    ...     store = best_store(c, mma, tiling)
     ...     loop = Mainloop.of(vector_ready(a), vector_ready(b), mma, tiling, store.shared_bytes)
     ...     tile_kernel.launch(loop, store, grid=1, block=tiling.threads)
-    >>> a, c = np.ones((2, 8, 1), np.float16), np.zeros((2, 2, 1), np.float16)
-    >>> one_tile(a, a, c)
+    >>> a = np.ones((2, 8, 1), np.float16)
+    >>> one_tile(a, a, c := np.zeros((2, 2, 1), np.float16))
     >>> c[..., 0].tolist()
     [[8.0, 8.0], [8.0, 8.0]]
     """
@@ -50,159 +153,163 @@ class Mainloop:
     tiling: Tiling
     mma: cute.TiledMMA
     """One warpgroup's."""
-    _layouts: tuple[Any, Any]
-    _feeds: tuple[Feed, Feed]
+    _loaders: tuple[TmaLoader, ...]
+    _stages: int
 
     @classmethod
     def of(
         cls,
-        a: cute.Tensor | cute.Im2col,
-        b: cute.Tensor | cute.Im2col,
+        a: Matrices,
+        b: Matrices | Sequence[Matrices],
         mma: cute.TiledMMA,
         tiling: Tiling,
         reserved: int = 0,
+        *,
+        piece_rows: tuple[int, int] = (0, 0),
     ) -> Mainloop:
-        """Return the loop over `a` (M, K, batch) and `b` (N, K, batch), which TMA can read.
+        """Return the mainloop over `a` (M, K, batch) and `b` (N, K, batch), which TMA can read.
 
-        It leaves `reserved` bytes of shared memory to the rest of the kernel.
+        With a tuple as `b`, several products share the loads of `a`. The stages leave `reserved`
+        bytes of shared memory to the epilogue. `piece_rows` has that of A's `TmaLoader` and B's.
         """
         check_mma(mma, tiling)
-        for name, modes, x in (("a", "M, K", a), ("b", "N, K", b)):
-            check_matrices(x, name, modes)
-            if vector_major(x) is None:
-                raise cute.LayoutError(
-                    f"TMA cannot read `{name}`, {cute.static(x.layout)}: its rows or columns must "
-                    "be contiguous and start on 16 bytes",
-                    f"Pass `vector_ready({name})`.",
-                )
-        room = cute.target_of(a).max_shared_bytes - BARRIER_BYTES - reserved
-        fitting = room // ((tiling.m + tiling.n) * tiling.k * a.dtype.bytes)
-        stages = tiling.stages or min(max(fitting, _LEAST_STAGES), _MOST_STAGES)
-        ring_a, ring_b = (
-            cute.make_smem_layout((rows, tiling.k, stages), x.dtype, vector_major(x))
-            for x, rows in ((a, tiling.m), (b, tiling.n))
-        )
+        _check_operand(a, "a", "M, K")
         evict_a, evict_b, _ = tiling.evict
-        piece_a, piece_b = tiling.pieces if isinstance(tiling, HopperConfig) else (0, 0)
-        feed_a = Feed.of(a, ring_a, 1, evict_a, piece_a)
-        feed_b = Feed.of(b, ring_b, tiling.cluster, evict_b, piece_b)
-        return cls(tiling, mma, (ring_a, ring_b), (feed_a, feed_b))
+        piece_a, piece_b = piece_rows
+        loaders = [TmaLoader.of(a, (tiling.m, tiling.k), 1, evict_a, piece_a)]
+        for x in b_operands(b):
+            _check_operand(x, "b", "N, K")
+            loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), tiling.cluster, evict_b, piece_b))
+        room = cute.target_of(a).max_shared_bytes - reserved
+        stages = tiling.stages or auto_stage_count(sum(x.tile_bytes for x in loaders), room)
+        return cls(tiling, mma, tuple(loaders), stages)
 
     def start(self) -> Ring:
-        """Return the block's ring. All threads call this together."""
-        atom, tiling = self.mma.atom, self.tiling
-        for name, field, found in (
-            ("block", "threads", cute.block_dim()),
-            ("cluster", "cluster", cute.cluster_dim()),
-        ):
-            if tuple(found) != (needed := getattr(tiling, field), 1, 1):
-                raise cute.LaunchError(
-                    f"the tiling needs a {name} of {needed}, but the launch has {tuple(found)}",
-                    f"Launch with `{name}=tiling.{field}`.",
-                )
-        sA = cute.make_smem_tensor(self._layouts[0], atom.dtype_a)
-        sB = cute.make_smem_tensor(self._layouts[1], atom.dtype_b)
-        pipe = cute.Pipeline(cute.size(sA, 2), self.tiling.consumers, multicast=True)
-        return Ring(self, sA, sB, pipe)
+        """Allocate the stages, and return the block's `Ring`. All threads call this together."""
+        check_launch("block", cute.block_dim(), "threads", self.tiling.threads)
+        check_launch("cluster", cute.cluster_dim(), "cluster", self.tiling.cluster)
+        return Ring(self, TmaStages(self._loaders, self._stages, self.tiling.consumers))
+
+
+def _check_operand(matrices: Matrices, name: str, modes: str) -> None:
+    check_matrices(matrices, name, modes)
+    if vector_major(matrices) is None:
+        raise cute.LayoutError(
+            f"TMA cannot read `{name}`, {cute.static(matrices.layout)}: its rows or columns must "
+            "be contiguous and start on 16 bytes",
+            f"Pass `vector_ready({name})`.",
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """The stages of A (M, K, stage) and B (N, K, stage), from `Mainloop.start`."""
+    """A started `Mainloop`: its multistage buffer, the producer's `load` and the consumers' MMA."""
 
     _loop: Mainloop
-    _sA: cute.Tensor
-    _sB: cute.Tensor
-    _pipe: cute.Pipeline
+    _stages: TmaStages
 
     @cute.jit
-    def load(self, of_a: tuple[Any, Any], of_b: tuple[Any, Any], first: Any, count: Any) -> None:
-        """In one thread, fetch `count` tiles along K. `of_a` and `of_b` are (tile, batch).
+    def load(
+        self,
+        of_a: tuple[cute.Int, cute.Int | None],
+        of_b: tuple[cute.Int, cute.Int | None],
+        first: cute.Int,
+        count: cute.Int,
+    ) -> None:
+        """In one thread, load `count` k-tiles. `of_a` and `of_b` are (tile, batch).
 
-        Where the batch is None, the tiles of each matrix follow those of the one before.
+        Where the batch is None, K goes on through all the matrices, as through a filter's taps.
         """
         check_coordinate(of_a, "of_a", "tile along M", "batch")
         check_coordinate(of_b, "of_b", "tile along N", "batch")
-        feed_a, feed_b = self._loop._feeds
+
+        def coord(loader: TmaLoader, k: cute.Int) -> tuple[cute.Int, ...]:
+            row, batch = of_a if loader is self._stages.loaders[0] else of_b
+            if batch is None:
+                _, depth, batches = loader.shape
+                k, batch = cute.idx2crd(k, (cute.ceil_div(depth, self._loop.tiling.k), batches))
+            return row, k, batch
+
         for k in cute.range(first, first + count):
-            with self._pipe.produce() as stage:
-                feed_a.fetch(*of_a, k, self._sA[..., stage.index], stage.full)
-                feed_b.fetch(*of_b, k, self._sB[..., stage.index], stage.full)
+            self._stages.load(*[coord(loader, k) for loader in self._stages.loaders])
 
     def make_accumulator(self) -> cute.Tensor:
-        """Return the registers (MMA, MMA_M, 1) of a warpgroup's part of the tile."""
+        """Return the registers (MMA, MMA_M, 1) of a warpgroup tile."""
         mma = self._loop.mma
-        return cute.make_rmem_tensor(
-            mma.partition_shape_C(self._loop.tiling.part), mma.atom.dtype_c
-        )
+        shape = mma.partition_shape_C(self._loop.tiling.part)
+        return cute.make_rmem_tensor(shape, mma.atom.dtype_c)
 
     @cute.jit
     def multiply(
         self,
-        acc: cute.Tensor,
-        warpgroup: tuple[Any, Any],
-        count: Any,
+        acc: cute.Tensor | Sequence[cute.Tensor],
+        warpgroup: tuple[cute.Int, cute.Int],
+        count: cute.Int,
         chores: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """Set `acc` to this warpgroup's part of the product of the next `count` stages.
+        """Set `acc`, one for each B, to this warpgroup's part of the next `count` stages' product.
 
         `warpgroup` is its coordinate among the tiling's. `count` is at least 1, and at least the
-        number of `chores`: each is called during one stage, while the tensor cores are busy.
+        number of `chores`, the deferred epilogue stores: one runs beside each stage's wgmmas.
         """
         check_coordinate(warpgroup, "warpgroup", "row", "column")
-        tiling, mma, (row, column) = self._loop.tiling, self._loop.mma, warpgroup
-        thread = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
-        tA = thread.partition_A(cute.local_tile(self._sA, (tiling.part[0], tiling.k), (row, 0)))
-        tB = thread.partition_B(cute.local_tile(self._sB, (tiling.part[1], tiling.k), (column, 0)))
-        if is_promoted(self._sA.dtype):
-            for chore in chores:
-                chore()
-            self._multiply_and_promote(acc, tA, tB, count)
-            return
+        tiling = self._loop.tiling
+        mma = self._loop.mma
+        sA, *sBs = self._stages.buffers
+        accumulators = accumulators_of(acc, len(sBs))
+        mine = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
 
-        def step(is_first: bool) -> None:
-            stage = self._pipe.wait().index
-            cute.gemm(mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=not is_first)
-            if not is_first:
-                cute.wgmma_wait(pending=1)
-                self._pipe.release()
+        def part_of(buffer: cute.Tensor, mode: int) -> cute.Tensor:
+            return cute.local_tile(buffer, (tiling.part[mode], tiling.k), (warpgroup[mode], 0))
 
-        # The first stages are written out, so that the loop holds nothing but the products.
-        ahead = max(len(chores), 1)
-        if isinstance(count, int) and count < ahead:
-            raise cute.TraceError(
-                f"`count` is {count} stages, but must be at least 1, and fit {len(chores)} chores",
-                "The `steps` of `TmaStore.of` is the least `count`.",
+        tA = mine.partition_A(part_of(sA, 0))  # (MMA, MMA_M, MMA_K, stage)
+        tBs = []
+        for buffer in sBs:
+            sB = part_of(buffer, 1)  # The emitted code and the simulator's reports use this name.
+            tBs.append(mine.partition_B(sB))  # (MMA, 1, MMA_K, stage)
+
+        def issue(stage: cute.Int, accumulate: bool) -> None:
+            for acc, tB in zip(accumulators, tBs, strict=True):
+                cute.gemm(mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=accumulate)
+
+        if not needs_promotion(sA.dtype):
+            return wgmma_mainloop(
+                self._stages.pipeline, count, issue, groups=len(tBs), chores=chores
             )
-        cute.assume(count, at_least=ahead)  # One for each chore: is the store's `steps` too high?
-        for k in range(ahead):
-            step(k == 0)
-            if chores:
-                chores[k]()
-        for _ in cute.range(count - ahead, unroll=1):
-            step(False)
-        cute.wgmma_wait()
-        self._pipe.release()
+        for chore in chores:
+            chore()
+        self._multiply_and_promote(accumulators, tA, tBs, count)
 
     @cute.jit
     def _multiply_and_promote(
-        self, acc: cute.Tensor, tA: cute.Tensor, tB: cute.Tensor, count: Any
+        self,
+        accumulators: list[cute.Tensor],
+        tA: cute.Tensor,
+        tBs: list[cute.Tensor],
+        count: cute.Int,
     ) -> None:
-        """Add up each stage apart: tensor cores keep only about 14 bits of a sum of float8.
+        """Sum each stage apart, one wgmma's 64 rows at a time.
 
         Two stages at a time are slightly faster, but triple the bias of a sum of positive terms.
         """
-        strips = self._loop.tiling.part[0] // WGMMA_M
-        rows = cute.logical_divide(tA, (None, 1))  # (MMA, (1, strip), MMA_K, stage)
-        sums = cute.logical_divide(acc, (None, 1))
-        partial = cute.make_fragment_like(sums[None, (None, 0), None])
-        acc.fill(0)
+
+        def strip(tensor: cute.Tensor, index: int) -> cute.Tensor:
+            return cute.logical_divide(tensor, (None, 1))[None, (None, index), ...]
+
+        products = [
+            (strip(acc, index), strip(tA, index), tB)
+            for acc, tB in zip(accumulators, tBs, strict=True)
+            for index in range(self._loop.tiling.part[0] // WGMMA_M)
+        ]
+        mma = self._loop.mma
+        partial = cute.make_fragment_like(products[0][0])
+        for acc in accumulators:
+            acc.fill(0)
         for _ in cute.range(count):
-            stage = self._pipe.wait().index
-            for strip in range(strips):
-                a, total = rows[None, (None, strip), None, stage], sums[None, (None, strip), None]
-                cute.gemm(self._loop.mma, partial, a, tB[..., stage], partial, accumulate=False)
+            stage = self._stages.pipeline.wait().index
+            for number, (total, a, b) in enumerate(products, 1):
+                cute.gemm(mma, partial, a[..., stage], b[..., stage], partial, accumulate=False)
                 cute.wgmma_wait()
-                if strip == strips - 1:
-                    self._pipe.release()
+                if number == len(products):
+                    self._stages.pipeline.release()
                 total.store(total + partial)

@@ -1,149 +1,216 @@
-"""The main loop without TMA: `cp.async` fills a ring of stages, and warps multiply them."""
+"""The multistage mainloop: `cp.async` fills the stages, and warps multiply in their registers."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import cute_py as cute
-from cute_py.hardware import VECTOR_BYTES
-from cute_py.ops.gemm.warp_tiles import WarpTiling, step_depth
-from cute_py.pipeline.operands import is_promoted
+from cute_py.pipeline.checks import (
+    Matrices,
+    accumulators_of,
+    b_operands,
+    check_coordinate,
+    check_launch,
+)
+from cute_py.pipeline.loaders import CpAsyncLoader
+from cute_py.pipeline.stages import CpAsyncStages
+from cute_py.pipeline.tiling import WarpTiling, needs_promotion
 
-_LINE_VECTORS = 8
 
+class MultistageMainloop:
+    """A GEMM's mainloop with `mma.sync` or FMA, from sm_80 on. All threads make it in the kernel.
 
-class Feed:
-    """A or B on its way from global memory, through the ring, into a thread's fragments."""
+    It is for the `tile` (m, n) of `a` (M, K) times `b` (N, K), over `depth` columns. With a tuple
+    as `b`, several products share the loads of `a`. The stages lie in `memory`, which has at least
+    `reserved` bytes, since the epilogue reuses it.
+
+    >>> import numpy as np
+    >>> from cute_py.pipeline import StagedStore
+    >>> tiling = WarpTiling(32, 32, 16)
+    >>> @cute.kernel
+    ... def tile_kernel(a, b, store):
+    ...     loop = MultistageMainloop(a, b, tiling, (0, 0), a.shape[1], store.shared_bytes)
+    ...     acc = loop.make_accumulator()
+    ...     loop.multiply(acc)
+    ...     store.write(acc, loop.mma, loop.memory, (0, 0, 0))
+    >>> @cute.jit
+    ... def one_tile(a, b, c):
+    ...     tile_kernel.launch(a, b, StagedStore.of(c, tiling), grid=1, block=tiling.threads)
+    >>> a = np.ones((2, 40), np.float16)
+    >>> one_tile(a, a, c := np.zeros((2, 2, 1), np.float16))
+    >>> c[..., 0].tolist()
+    [[40.0, 40.0], [40.0, 40.0]]
+    """
 
     def __init__(
         self,
-        matrix: Any,
-        row: Any,
-        ring: cute.Tensor,
+        a: Matrices,
+        b: Matrices | Sequence[Matrices],
+        tiling: WarpTiling,
+        tile: tuple[cute.Int, cute.Int],
+        depth: cute.Int,
+        reserved: int = 0,
+    ) -> None:
+        bs = b_operands(b)
+        _check_arguments([a, *bs], tiling)
+        check_coordinate(tile, "tile", "m", "n")
+        self._tiling = tiling
+        self._depth = depth
+        self.mma = tiling.make_mma(a.dtype, bs[0].dtype)
+        loaders = [CpAsyncLoader(a, (tiling.m, tiling.k), (tile[0], None))]
+        loaders += [CpAsyncLoader(x, (tiling.n, tiling.k), (tile[1], None)) for x in bs]
+        stage_bytes = sum(x.dtype.bytes_of(cute.size(x.layout)) for x in loaders)
+        self.memory = cute.make_smem_tensor(max(tiling.stages * stage_bytes, reserved), cute.uint8)
+        k_tiles = cute.ceil_div(depth, tiling.k)
+        self._stages = CpAsyncStages(loaders, tiling.stages, k_tiles, self.memory)
+        self._operands = [
+            _Fragments(loader, buffer, self.mma, tiling, is_a=loader is loaders[0])
+            for loader, buffer in zip(loaders, self._stages.buffers, strict=True)
+        ]
+
+    def make_accumulator(self) -> cute.Tensor:
+        """Return a thread's registers (MMA, MMA_M, MMA_N) of the tile."""
+        shape = self.mma.partition_shape_C((self._tiling.m, self._tiling.n))
+        return cute.make_rmem_tensor(shape, self.mma.atom.dtype_c)
+
+    @cute.jit
+    def multiply(self, acc: cute.Tensor | Sequence[cute.Tensor]) -> None:
+        """Set `acc`, one for each B, to the product. Each warp along K gets a partial sum."""
+        stages = self._stages
+        accumulators = accumulators_of(acc, len(self._operands) - 1)
+        for x in accumulators:
+            x.fill(0)
+        partials = None
+        if needs_promotion(self.mma.atom.dtype_a):
+            partials = [cute.make_fragment_like(x) for x in accumulators]
+        write_stage = cute.Var(stages.count - 1)
+        read_stage = cute.Var(0)
+
+        def k_tile(k: cute.Int, is_steady: bool) -> None:
+            # Knowing their range takes the swizzle's arithmetic out of the loop.
+            write, read = (
+                min(cute.assume(x.value, at_least=0), stages.count - 1)
+                for x in (write_stage, read_stage)
+            )
+            following = 0 if read == stages.count - 1 else read + 1
+            write_stage.value = read
+            read_stage.value = following
+            self._k_blocks(k, write, read, following, partials or accumulators, is_steady)
+            for total, partial in zip(accumulators, partials or (), strict=False):
+                total.store(total + partial)
+
+        stages.prefetch()
+        self._load_fragments(0, 0)
+        # Most k-tiles need neither masks nor branches, so the steady state has a loop of its own.
+        steady = cute.assume(max(self._depth // self._tiling.k - (stages.count - 1), 0), at_least=0)
+        if all(x.is_interior for x in stages.loaders) and steady > 0:
+            for k in cute.range(steady):
+                k_tile(k, is_steady=True)
+        else:
+            steady = 0
+        for k in cute.range(cute.assume(steady, at_least=0), stages.k_tiles):
+            k_tile(k, is_steady=False)
+
+    @cute.jit
+    def _k_blocks(
+        self,
+        k: cute.Int,
+        write: cute.Int,
+        read: cute.Int,
+        following: cute.Int,
+        accumulators: list[cute.Tensor],
+        is_steady: bool,
+    ) -> None:
+        """Multiply the stage `read`. Each k-block's fragments are loaded during the one before."""
+        a, *bs = self._operands
+        count = len(a.blocks)
+        ahead = k + self._stages.count - 1
+
+        def load_following() -> None:
+            if is_steady or k + 1 < self._stages.k_tiles:
+                self._load_fragments(following, 0)
+
+        if not is_steady:
+            self._stages.load(ahead, write)
+        for block in range(count):
+            if block + 1 < count:
+                self._load_fragments(read, block + 1)
+            if is_steady:
+                self._load_unmasked(ahead, write, block, count)
+            if block + 1 == count and count > 1:
+                load_following()
+            accumulate = block > 0 or not needs_promotion(self.mma.atom.dtype_a)
+            for acc, b in zip(accumulators, bs, strict=True):
+                cute.gemm(
+                    self.mma, acc, a.blocks[block], b.blocks[block], acc, accumulate=accumulate
+                )
+        if count == 1:  # Its only fragments were in use until now.
+            load_following()
+
+    def _load_unmasked(self, k: cute.Int, stage: cute.Int, block: int, count: int) -> None:
+        """Spread the loads of a k-tile among the MMAs: A in the first k-block, B in the second."""
+        (a, sA), *bs = zip(self._stages.loaders, self._stages.buffers, strict=True)
+        if block == 0:
+            a.load(k, sA[..., stage], masked=False)
+        if block == min(1, count - 1):
+            for b, sB in bs:
+                b.load(k, sB[..., stage], masked=False)
+            cute.cp_async_commit()
+
+    def _load_fragments(self, stage: cute.Int, block: int) -> None:
+        if block == 0:
+            self._stages.wait()
+        for operand in self._operands:
+            operand.load(stage, block)
+
+
+def _check_arguments(operands: Sequence[object], tiling: object) -> None:
+    if not isinstance(tiling, WarpTiling):
+        raise cute.LayoutError(f"`tiling` is a WarpTiling, not {tiling!r}")
+    check_launch("block", cute.block_dim(), "threads", tiling.threads)
+    for x in operands:
+        if not (isinstance(x, cute.Im2col) or (isinstance(x, cute.Tensor) and cute.rank(x) == 2)):
+            raise cute.LayoutError(
+                f"`a` and `b` are matrices (M, K) and (N, K), unlike {x}",
+                "Select one of a batch, as in `a[..., batch]`.",
+            )
+        unit = tiling.k_block(x.dtype) * tiling.warps[2]
+        if tiling.k % unit:
+            raise cute.LayoutError(
+                f"with {x.dtype} and warps={tiling.warps}, `k` is a multiple of {unit}, "
+                f"not {tiling.k}"
+            )
+
+
+class _Fragments:
+    """A thread's registers for an operand: `blocks` has (MMA, MMA_MN, MMA_K) for each k-block."""
+
+    def __init__(
+        self,
+        loader: CpAsyncLoader,
+        buffer: cute.Tensor,
         mma: cute.TiledMMA,
         tiling: WarpTiling,
         is_a: bool,
     ) -> None:
-        """`row` is the block's among the tiles of `matrix` (MN, K). `ring` is (MN, K, stage)."""
-        dtype, thread = matrix.dtype, cute.thread_idx().x
-        self.matrix, self.row, self.tile = matrix, row, cute.product_each(ring.shape)[:2]
-        major = major_of(matrix)
-        order, width = 1 if major is cute.RowMajor else -1, VECTOR_BYTES // dtype.bytes
-        across = math.gcd(self.tile[::order][1] // width, _LINE_VECTORS)
-        threads = cute.Layout((tiling.threads // across, across)[::order], major)
-        self.g2s = cute.make_tiled_copy(cute.atoms.async_copy(dtype), threads, (1, width)[::order])
-        self.stages = self.g2s.get_slice(thread).partition_D(ring)  # (CPY, CPY_MN, CPY_K, stage)
-
-        self._turns = tiling.warps[2]
-        self._turn, thread = divmod(thread, cute.size(mma))
-        steps = cute.local_tile(ring, (self.tile[0], step_depth(dtype)), (0, None))
+        dtype = buffer.dtype
+        self._slices = tiling.warps[2]
+        self._slice, thread = divmod(cute.thread_idx().x, cute.size(mma))
+        blocks = cute.local_tile(buffer, (cute.size(buffer, 0), tiling.k_block(dtype)), (0, None))
         mine = mma.get_slice(thread)
-        self._steps = (mine.partition_A if is_a else mine.partition_B)(steps)
-        self.fragments = [  # each (MMA, MMA_MN, MMA_K)
-            cute.make_fragment_like(self._steps[..., 0, 0])
-            for _ in range(cute.size(steps, 2) // self._turns)
-        ]
+        self._source = (mine.partition_A if is_a else mine.partition_B)(blocks)
+        count = cute.size(blocks, 2) // self._slices
+        self.blocks = [cute.make_fragment_like(self._source[..., 0, 0]) for _ in range(count)]
         self._s2r = None
         if dtype not in (cute.float32, cute.float64):
-            atom = cute.atoms.ldmatrix(dtype, transpose=major is cute.ColMajor)
+            atom = cute.atoms.ldmatrix(dtype, transpose=loader.major is cute.ColMajor)
             self._s2r = (cute.make_tiled_copy_A if is_a else cute.make_tiled_copy_B)(atom, mma)
-            self._steps = self._s2r.get_slice(thread).partition_S(steps)
+            self._source = self._s2r.get_slice(thread).partition_S(blocks)
 
-    @property
-    def is_inside(self) -> Any:
-        """Whether the matrix has all of the block's rows."""
-        return self.row < self.matrix.shape[0] // self.tile[0]
-
-    def fetch(self, k: Any, stage: Any, is_whole: bool = False) -> None:
-        """Start copying tile `k` into `stage`. One that `is_whole` needs no masks."""
-        matrix = self.matrix
-        if is_whole:
-            shape = [x // unit * unit for x, unit in zip(matrix.shape, self.tile, strict=True)]
-            matrix = cute.make_tensor(matrix, cute.Layout(shape, matrix.layout.stride))
-        tile = cute.local_tile(matrix, self.tile, (self.row, k))
-        source = self.g2s.get_slice(cute.thread_idx().x).partition_S(tile)
-        cute.copy(self.g2s, source, self.stages[..., stage])
-
-    def load(self, stage: Any, step: int) -> None:
-        """Load the fragment for one of this warp's steps through `stage`."""
-        source, fragment = (
-            self._steps[..., step * self._turns + self._turn, stage],
-            self.fragments[step],
-        )
+    def load(self, stage: cute.Int, block: int) -> None:
+        """Load one of this warp's k-blocks from `stage`."""
+        source = self._source[..., block * self._slices + self._slice, stage]
         if self._s2r:
-            cute.copy(self._s2r, source, self._s2r.retile(fragment))
+            cute.copy(self._s2r, source, self._s2r.retile(self.blocks[block]))
         else:
-            fragment.store(source.load())
-
-
-def major_of(matrix: cute.Tensor | cute.Im2col) -> Any:
-    """Return RowMajor or ColMajor for a matrix that is `vector_ready`."""
-    if isinstance(matrix, cute.Im2col):
-        return cute.RowMajor
-    along_k = matrix.layout.stride[1]
-    return cute.RowMajor if isinstance(along_k, int) and along_k == 1 else cute.ColMajor
-
-
-@cute.jit
-def multiply(a: Feed, b: Feed, depth: Any, mma: cute.TiledMMA, tiling: WarpTiling) -> cute.Tensor:
-    """Return this thread's sums (MMA, MMA_M, MMA_N), of its warp's steps along `depth`."""
-    stages, steps = tiling.stages, len(a.fragments)
-    acc = cute.make_rmem_tensor(mma.partition_shape_C((tiling.m, tiling.n)), mma.atom.dtype_c)
-    acc.fill(0)
-    promotes = is_promoted(mma.atom.dtype_a)
-    sums = cute.make_fragment_like(acc) if promotes else acc
-    k_tiles = cute.ceil_div(depth, tiling.k)
-    ring = cute.Var(stages - 1), cute.Var(0)  # the stage to fill, and the one to read
-
-    def fetch(k: Any, stage: Any) -> None:
-        if k < k_tiles:
-            a.fetch(k, stage)
-            b.fetch(k, stage)
-        cute.cp_async_commit()
-
-    def load(stage: Any, step: int) -> None:
-        if step == 0:
-            cute.cp_async_wait(pending=stages - 2)
-            cute.sync_threads()  # this stage has landed, and everyone has loaded the one before
-        a.load(stage, step)
-        b.load(stage, step)
-
-    def consume(k: Any, is_steady: bool) -> None:
-        # Knowing their range takes the swizzle's arithmetic out of the loop.
-        free, stage = (min(cute.assume(x.value, at_least=0), stages - 1) for x in ring)
-        ahead = k + stages - 1
-        following = 0 if stage == stages - 1 else stage + 1
-        ring[0].value, ring[1].value = stage, following
-        if not is_steady:
-            fetch(ahead, free)
-        for step in range(steps):  # each step's fragments are loaded during the step before
-            if step + 1 < steps:
-                load(stage, step + 1)
-            if is_steady and step == 0:
-                a.fetch(ahead, free, is_whole=True)
-            if is_steady and step == min(1, steps - 1):
-                b.fetch(ahead, free, is_whole=True)
-                cute.cp_async_commit()
-            if step + 1 == steps > 1 and (is_steady or k + 1 < k_tiles):
-                load(following, 0)
-            left, right = a.fragments[step], b.fragments[step]
-            cute.gemm(mma, sums, left, right, sums, accumulate=step > 0 or not promotes)
-        if steps == 1 and (is_steady or k + 1 < k_tiles):
-            load(following, 0)
-        if promotes:
-            acc.store(acc + sums)
-
-    for k in range(stages - 1):
-        fetch(k, k)
-    load(0, 0)
-    # Most of the work needs neither masks nor branches, so it has a loop of its own.
-    steady = cute.assume(max(depth // tiling.k - (stages - 1), 0), at_least=0)
-    if a.is_inside and b.is_inside and steady > 0:
-        for k in cute.range(steady):
-            consume(k, True)
-    else:
-        steady = 0
-    for k in cute.range(cute.assume(steady, at_least=0), k_tiles):
-        consume(k, False)
-    return acc
+            self.blocks[block].store(source.load())

@@ -1,95 +1,109 @@
-"""Matrices in the form that 16-byte copies need."""
+"""Operands in the form that TMA and 16-byte `cp.async` need: aligned, contiguous lines."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cute_py as cute
-from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
-from cute_py.pipeline.checks import check_matrices
+from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WARP_SIZE
+from cute_py.pipeline.checks import Matrices, check_matrices
 
-_PACK_ROWS, _PACK_ROW_BYTES = 32, 512
-_PACK_THREADS = 256
+if TYPE_CHECKING:
+    from cute_py.layout import Major
 
-
-def is_promoted(dtype: cute.DType) -> bool:
-    """Return whether each stage is added up apart: tensor cores keep few bits of a float8 sum."""
-    return dtype.is_float and dtype.bits == 8
+_PACK_WARPS = 8
+_PACK_ROW_BYTES = WARP_SIZE * VECTOR_BYTES
 
 
-def vector_major(matrices: cute.Tensor | cute.Im2col) -> Any:
-    """Return RowMajor or ColMajor if all lines of (MN, K, batch) are contiguous and aligned."""
-    if isinstance(matrices, cute.Im2col):  # Its copies refuse any other.
-        return cute.RowMajor
-    width, (*strides, between) = VECTOR_BYTES // matrices.dtype.bytes, matrices.layout.stride
-    if matrices.alignment >= VECTOR_BYTES and not isinstance(between, tuple):
-        for major, (pitch, step) in ((cute.RowMajor, strides), (cute.ColMajor, strides[::-1])):
-            if step == 1 and all(x % width == 0 and x >= 0 for x in (pitch, between)):
-                return major
-    return None
+def has_vectors(tensor: cute.Tensor, mode: int) -> bool:
+    """Return whether the lines along `mode` are contiguous and start on 16 bytes. For the host.
+
+    >>> x = cute.Tensor((5, 24), "f16")
+    >>> has_vectors(x, 1), has_vectors(x, 0), vector_major(x)
+    (True, False, RowMajor)
+    >>> print(assume_vectors(x, 1).layout)
+    (5,24):(24,1)
+    """
+    strides = list(tensor.layout.stride)
+    if tensor.alignment < VECTOR_BYTES or any(isinstance(x, tuple) for x in strides):
+        return False
+    width = tensor.dtype.count_in(VECTOR_BYTES)
+    return bool(strides.pop(mode) == 1) and all(x % width == 0 and x >= 0 for x in strides)
+
+
+def assume_vectors(tensor: cute.Tensor, mode: int) -> cute.Tensor:
+    """Return a tensor that `has_vectors` along `mode`, with that known to kernels."""
+    width = tensor.dtype.count_in(VECTOR_BYTES)
+    strides = [
+        1 if i == mode else cute.assume(x, divisible_by=width, at_least=0)
+        for i, x in enumerate(tensor.layout.stride)
+    ]
+    return cute.make_tensor(tensor, cute.Layout(tensor.shape, strides))
+
+
+def vector_major(matrices: Matrices) -> Major | None:
+    """Return RowMajor or ColMajor if the rows or columns of matrices `has_vectors`, else None."""
+    if isinstance(matrices, cute.Im2col) or has_vectors(matrices, 1):
+        return cute.RowMajor  # The copies of an Im2col refuse any other.
+    return cute.ColMajor if has_vectors(matrices, 0) else None
 
 
 def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
-    """Return (MN, K, batch), or if tensor cores cannot read it in place, a padded copy.
+    """Return (MN, K, batch), or its `padded_copy` if tensor cores cannot read it in place.
 
-    They transpose only 16-bit elements. The padding along K is zeros. See `Mainloop`.
+    They transpose only 16-bit elements. See `Mainloop` for an example.
     """
     check_matrices(matrices, "matrices", "M or N, K")
-    depth, major = matrices.shape[1], vector_major(matrices)
-    if depth > 0 and (major is cute.RowMajor or (major and matrices.dtype.bits == 16)):
-        return with_known_alignment(matrices)
-    return packed(matrices, matrices.dtype)
+    major = vector_major(matrices)
+    is_readable = major is cute.RowMajor or (major is cute.ColMajor and matrices.dtype.bits == 16)
+    if is_readable and matrices.shape[1] > 0:
+        return assume_vectors(matrices, 1 if major is cute.RowMajor else 0)
+    return padded_copy(matrices)
 
 
-def sliceable(matrices: cute.Tensor, parts: int) -> cute.Tensor:
-    """Return ready matrices whose swizzled tiles can be cut along MN at multiples of `parts`."""
-    is_regular = parts.bit_count() == 1 or vector_major(matrices) is cute.RowMajor
-    return matrices if is_regular else packed(matrices, matrices.dtype)
+def padded_copy(matrices: cute.Tensor, dtype: cute.DType | None = None) -> cute.Tensor:
+    """Return a K-major copy of (MN, K, batch) as `dtype`, with zeros up to whole cache lines.
 
-
-def packed(matrices: cute.Tensor, dtype: cute.DType) -> cute.Tensor:
-    """Return a copy of (MN, K, batch) as `dtype`, in rows along K that are padded with zeros."""
+    >>> import numpy as np
+    >>> cute.jit(lambda x: padded_copy(x))(np.ones((2, 5, 1), np.float16)).shape
+    (2, 64, 1)
+    """
+    check_matrices(matrices, "matrices", "M or N, K")
+    dtype = dtype or matrices.dtype
     rows, depth, batch = cute.product_each(matrices.shape)
-    line = LINE_BYTES // dtype.bytes
+    line = dtype.count_in(LINE_BYTES)
     pitch = cute.ceil_div(depth, line) * line if depth > 0 else line
-    strides = (pitch, 1, rows * pitch)
-    copy = cute.empty((rows, pitch, batch), dtype, like=matrices, strides=strides)
-    tile = (_PACK_ROWS, _PACK_ROW_BYTES // dtype.bytes)
+    copy = cute.empty((rows, pitch, batch), dtype, like=matrices, strides=(pitch, 1, rows * pitch))
+    tile = (WARP_SIZE, dtype.count_in(_PACK_ROW_BYTES))
     blocks = cute.size(cute.ceil_div(copy.shape, tile))
     step_m, step_k, _ = matrices.layout.stride
-    turns = bool(step_m == 1 and step_k != 1)
-    pack_kernel.launch(matrices, copy, tile, turns, grid=blocks, block=_PACK_THREADS, overlap=True)
+    transposes = bool(step_m == 1 and step_k != 1)
+    pack_kernel.launch(
+        matrices, copy, tile, transposes, grid=blocks, block=_PACK_WARPS * WARP_SIZE, overlap=True
+    )
     return copy
-
-
-def with_known_alignment(matrices: cute.Tensor) -> cute.Tensor:
-    """Return matrices that have a `vector_major`, with that known of their strides."""
-    width = VECTOR_BYTES // matrices.dtype.bytes
-    strides = [
-        1 if stride == 1 else cute.assume(stride, divisible_by=width, at_least=0)
-        for stride in matrices.layout.stride
-    ]
-    return cute.make_tensor(matrices, cute.Layout(matrices.shape, strides))
 
 
 @cute.kernel
 def pack_kernel(
-    source: cute.Tensor, packed: cute.Tensor, tile: tuple[int, int], turns: cute.Constexpr[bool]
+    source: cute.Tensor, copy: cute.Tensor, tile: tuple[int, int], transposes: cute.Constexpr[bool]
 ) -> None:
-    """Copy through shared memory, so that lanes read neighbours and write whole vectors."""
-    rows, columns, batches = cute.ceil_div(packed.shape, tile)
+    """Copy through shared memory, so that reads are coalesced and writes are whole vectors."""
+    rows, columns, batches = cute.ceil_div(copy.shape, tile)
     column, row, batch = cute.idx2crd(cute.block_idx().x, (columns, rows, batches))
-    thread, width = cute.thread_idx().x, VECTOR_BYTES // packed.dtype.bytes
-    shared = cute.make_smem_tensor(cute.Layout(tile, (tile[1] + width, 1)), packed.dtype)
-    readers = cute.Layout((32, 8)) if turns else cute.Layout((8, 32), cute.RowMajor)
+    thread = cute.thread_idx().x
+    width = copy.dtype.count_in(VECTOR_BYTES)
+    shared = cute.make_smem_tensor(cute.Layout(tile, (tile[1] + width, 1)), copy.dtype)
+    writers = cute.Layout((_PACK_WARPS, WARP_SIZE), cute.RowMajor)
+    readers = cute.Layout((WARP_SIZE, _PACK_WARPS)) if transposes else writers
     staged = cute.local_partition(shared, readers, thread)
     if source.shape[1] > 0:
         given = cute.local_tile(source[..., batch], tile, (row, column))
-        cute.copy(cute.local_partition(given, readers, thread).to(packed.dtype), staged)
+        cute.copy(cute.local_partition(given, readers, thread).to(copy.dtype), staged)
     else:
         staged.fill(0)
     cute.sync_threads()
-    writers = cute.Layout((8, 32), cute.RowMajor)
-    write = cute.make_tiled_copy(cute.atoms.vector_copy(packed.dtype), writers, (1, width))
-    target, mine = cute.local_tile(packed[..., batch], tile, (row, column)), write.get_slice(thread)
+    s2g = cute.make_tiled_copy(cute.atoms.vector_copy(copy.dtype), writers, (1, width))
+    mine = s2g.get_slice(thread)
+    target = cute.local_tile(copy[..., batch], tile, (row, column))
     cute.copy(mine.partition_S(shared), mine.partition_D(target))

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.pipeline import WarpTiling
 from tests.ops.convolutions import planned
 
-_NARROW = HopperConfig(64, 16, 16, warpgroups=(1, 1), stages=3, defers=False)
+_NARROW = HopperConfig(64, 16, 16, warpgroups=(1, 1), stages=3, defers_stores=False)
 
 
 def cases():

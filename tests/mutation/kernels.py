@@ -16,8 +16,8 @@ import numpy as np
 import cute_py as cute
 from cute_py.ops.flash_attention.heuristic import AttentionConfig
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.pipeline import WarpTiling
 from tests.mutation import convolution, copies, normalization, sparse
 from tests.ops import attentions
 from tests.ops.gemm.products import tiled
@@ -37,13 +37,13 @@ def cases():
         "ampere/packed": _packed,
         "hopper/deferred": _hopper(replace(_NARROW, n=128)),
         "hopper/deferred_one_buffer": _hopper(_NARROW),
-        "hopper/immediate": _hopper(replace(_NARROW, n=128, defers=False)),
-        "hopper/immediate_one_buffer": _hopper(replace(_NARROW, defers=False)),
+        "hopper/immediate": _hopper(replace(_NARROW, n=128, defers_stores=False)),
+        "hopper/immediate_one_buffer": _hopper(replace(_NARROW, defers_stores=False)),
         "hopper/direct_store": _hopper(_NARROW, overhang=3),
         "hopper/multicast": _hopper(replace(_NARROW, m=128, warpgroups=(2, 1), cluster=2)),
         "hopper/split_k": _hopper(replace(_NARROW, splits=2), laps=1, steps=8),
         "hopper/one_wave": _hopper(
-            replace(_NARROW, n=256, defers=False, persists=False), laps=0, overhang=200
+            replace(_NARROW, n=256, defers_stores=False, persistent=False), laps=0, overhang=200
         ),
         "hopper/promotion": _hopper(replace(_NARROW, m=128, k=32), "e4m3"),
         "ampere/staged_store": _ampere(WarpTiling(64, 64, 16, (2, 1, 1)), "f16", "f32"),
@@ -128,7 +128,7 @@ def _attention(arch, place):
     q, k, v = attentions.inputs(100, 60 if arch == "sm_90a" else 260, heads=(heads, 1))
     arrays = [place(x) for x in (q, k, v, _integers(q.shape, "f16"))]
     if arch == "sm_90a":
-        attentions.tiled(*arrays, False, AttentionConfig(128, 16, piece=32))
+        attentions.tiled(*arrays, False, AttentionConfig(128, 16, subtile=32))
     else:
         with cute.target(arch):
             cute.ops.attention(*arrays[:3], out=arrays[3])

@@ -28,7 +28,7 @@ from cute_py.ir import (
     walk,
 )
 from cute_py.ir.passes.rewriting import map_bodies
-from cute_py.pipeline import multistage
+from cute_py.pipeline import loaders, multistage
 
 # By PTX rather than by family, so that new instructions and inline PTX are mutated too.
 # `follow_previous` is left out: the compiler inserts it, so no line of source can get it wrong.
@@ -173,7 +173,8 @@ def _ring(kernel, call, buffer, kind):
         return buffer.bytes // size, size
     if buffer.name == "partials":  # the collectives use two halves in turn
         return 2, buffer.bytes // 2
-    if call.line and call.line.file == multistage.__file__:
+    in_multistage = call.line and call.line.file in (loaders.__file__, multistage.__file__)
+    if in_multistage and buffer.element is cute.uint8:
         # Plain bytes, which the epilogue reuses. With a square tile, A's ring and B's are halves.
         calls = (x.instruction for x in walk(kernel.body) if isinstance(x, Call))
         stages = next(x.options["pending"] for x in calls if x.family == "cp_async_wait") + 2

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.ops.gemm.hopper import HopperConfig
 from tests.ops.sparse_products import pruned, tiled_2_4, uneven
 
 _NARROW = HopperConfig(64, 16, warpgroups=(1, 1), stages=3)

@@ -57,7 +57,7 @@ def test_every_kernel_has_a_case():
     ("case", "family", "texts"),
     [
         ("pipeline/plain_reads", "fence_proxy_async", ["pipe.release()"]),
-        ("hopper/multicast", "mbarrier_wait", ["cute.Pipeline(", ".produce()", ".wait()"]),
+        ("hopper/multicast", "mbarrier_wait", ["self.pipeline = kind(", ".produce()", ".wait()"]),
     ],
 )
 def test_what_a_pipeline_adds_at_the_end_has_the_line_that_asked_for_it(case, family, texts):

@@ -12,5 +12,5 @@ def _convolve(plan, x, weight, bias, padding: cute.Constexpr, epilogue=None, out
 
 
 def planned(plan):
-    """Return a function like `conv2d` for a `Tiling` or a `WarpTiling`."""
+    """Return a function like `conv2d` for a `HopperConfig` or a `WarpTiling`."""
     return functools.partial(_convolve, plan)

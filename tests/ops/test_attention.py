@@ -57,7 +57,7 @@ def test_dims_types_and_lengths(device, arch, dim, dtype, causal):
     [
         (64, True, AttentionConfig(192, 128, stages=3, band_waves=1)),
         (128, False, AttentionConfig(128, 176)),
-        (256, False, AttentionConfig(128, 64, piece=128)),
+        (256, False, AttentionConfig(128, 64, subtile=128)),
     ],
 )
 def test_blocks_take_several_tiles(device, dim, causal, tiling):
@@ -197,7 +197,7 @@ def test_out_may_not_be_an_input():
 def dealing_kernel(schedule, visits, steps):
     for work in schedule:
         cute.atomic(visits, (work.batch, work.head, work.tile)).add(1)
-        cute.atomic(steps, cute.block_idx().x).add(work.steps)
+        cute.atomic(steps, cute.block_idx().x).add(work.key_tiles)
 
 
 @cute.jit

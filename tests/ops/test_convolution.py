@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.pipeline import WarpTiling
 from tests.devices import on_each_device, run
 from tests.ops.convolutions import planned
 from tests.ops.gemm.products import leaky, on_each_device_slowly, on_each_path, operand, poisoned

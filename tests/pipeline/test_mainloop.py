@@ -1,10 +1,12 @@
-"""The parts of the Hopper kernel, in a kernel whose author makes mistakes."""
+"""The Hopper mainloop and its epilogues, in a kernel whose author makes mistakes."""
+
+import re
 
 import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.gemm import DirectStore, Mainloop, Tiling, TmaStore, vector_ready
+from cute_py.pipeline import DirectStore, Mainloop, Tiling, TmaStore, vector_ready
 from tests.devices import on_each_device, run
 from tests.ops.gemm.products import assert_right, operand, poisoned
 
@@ -128,7 +130,13 @@ def test_what_the_host_prepares_is_checked(make, message):
         make()
 
 
+def test_the_released_names_are_the_same_parts():
+    for name in cute.ops.gemm.__all__:
+        assert getattr(cute.ops.gemm, name) is getattr(cute.pipeline, name)
+
+
 def test_the_simulator_names_the_line_that_calls_a_part():
-    with pytest.raises(cute.DeadlockError, match=r"test_gemm_parts\.py") as raised:
+    with pytest.raises(cute.DeadlockError, match=r"test_mainloop\.py") as raised:
         product(*arrays(), way="nothing loaded")
-    assert "ring.multiply" in str(raised.value) and "mainloop.py" not in str(raised.value)
+    assert "ring.multiply" in str(raised.value)
+    assert set(re.findall(r"\w+\.py", str(raised.value))) == {"test_mainloop.py"}

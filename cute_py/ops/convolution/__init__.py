@@ -1,1 +1,1 @@
-"""Convolutions, as the GEMM's kernels on an `Im2col`."""
+"""Convolutions as implicit GEMMs: the GEMM's kernels on an `Im2col`."""

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.modes import UNIT, Mode, merged, modes_of, shape_of, with_modes
+from cute_py.pipeline import assume_vectors, has_vectors
+
+Steps = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
 
 
-def check_operands(name: str, axes: int, x: Any, weight: Any, bias: Any, epilogue: Any) -> None:
+def check_operands(
+    name: str,
+    axes: int,
+    x: cute.Tensor,
+    weight: cute.Tensor,
+    bias: cute.Tensor | None,
+    epilogue: object,
+) -> None:
     """Refuse what the convolution `name`, over so many `axes`, cannot take."""
     checks.check_array(name, "x", x, checks.FLOATS)
     checks.check_array(name, "weight", weight)
-    checks.check_sm80(name, x)
+    checks.check_cp_async(name, x)
     if weight.dtype is not x.dtype:
         raise cute.LaunchError(f"`weight` is {weight.dtype}, but `x` is {x.dtype}", "Convert one.")
     spatial = ", ".join("DHW"[-axes:])
@@ -44,7 +54,7 @@ def check_operands(name: str, axes: int, x: Any, weight: Any, bias: Any, epilogu
 
 
 def windows_of(
-    images: cute.Tensor, filter: tuple[int, ...], stride: Any, padding: Any, dilation: Any
+    images: cute.Tensor, filter: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps
 ) -> cute.Im2col:
     """Return the windows for torch's forms of the arguments."""
     try:
@@ -59,7 +69,7 @@ def windows_of(
         raise cute.LaunchError(error.problem) from None
 
 
-def _same_padding(filter: tuple[int, ...], stride: Any, dilation: Any) -> list[tuple[int, int]]:
+def _same_padding(filter: tuple[int, ...], stride: Steps, dilation: Steps) -> list[tuple[int, int]]:
     # The windows of a one-tap filter check the arguments, and give them one entry for each axis.
     plain = cute.Im2col(cute.make_identity_tensor((1, 1, *filter)), 1, stride, 0, dilation)
     if max(plain.stride) > 1:
@@ -73,39 +83,36 @@ def batched(tensor: cute.Tensor, axes: int) -> cute.Tensor:
     return with_modes(tensor, *[UNIT, *modes_of(tensor)][-axes - 2 :])
 
 
-def channels_last(shape: Sequence[Any], axes: int, unit: int = 1) -> list[Any]:
+def channels_last(shape: Sequence[cute.Int], axes: int, unit: int = 1) -> list[cute.Int]:
     """Return the strides with contiguous channels, padded to a multiple of `unit`."""
     channel = len(shape) - axes - 1
-    strides, below = [1] * len(shape), cute.ceil_div(shape[channel], unit) * unit
+    strides: list[cute.Int] = [1] * len(shape)
+    below = cute.ceil_div(shape[channel], unit) * unit
     for mode in reversed(range(len(shape))):
         if mode != channel:
-            strides[mode], below = below, below * shape[mode]
+            strides[mode] = below
+            below *= shape[mode]
     return strides
 
 
-def vector_pixels(images: cute.Tensor, fixed: slice, joined: bool = False) -> cute.Tensor:
+def vector_pixels(images: cute.Tensor, fixed: slice, joins_axes: bool = False) -> cute.Tensor:
     """Return (N, C, axes...), or a copy if the channels of each pixel are not an aligned run.
 
-    The extents of the modes `fixed` become static. With `joined`, the axes merge into one mode.
+    The extents of the modes `fixed` become static. With `joins_axes`, the axes make one mode.
     """
-    width, shape = VECTOR_BYTES // images.dtype.bytes, list(images.shape)
+    shape = list(images.shape)
     shape[fixed] = cute.static(tuple(shape[fixed]))
     strides = [0 if extent == 1 else stride for extent, stride in modes_of(images)]
-    outer, step, *inner = strides
-    fits = images.alignment >= VECTOR_BYTES and (step == 1 or shape[1] == 1)
-    fits = fits and all(x % width == 0 and x >= 0 for x in (outer, *inner))
-    if not fits or (joined and as_one_mode(modes_of(images)[2:]) is None):
-        strides = channels_last(shape, len(inner), width)
-        source, images = images, cute.empty(shape, like=images, strides=strides)
-        copy_strided(source, images)
-    strides = [
-        1 if mode == 1 else cute.assume(stride, divisible_by=width, at_least=0)
-        for mode, stride in enumerate(strides)
-    ]
-    return cute.make_tensor(images, cute.Layout(shape, strides))
+    if shape[1] == 1:
+        strides[1] = 1
+    pixels = cute.make_tensor(images, cute.Layout(shape, strides))
+    if not has_vectors(pixels, 1) or (joins_axes and len(joined(modes_of(images)[2:])) > 1):
+        strides = channels_last(shape, len(shape) - 2, images.dtype.count_in(VECTOR_BYTES))
+        pixels = cute.empty(shape, like=images, strides=strides)
+        copy_strided(images, pixels)
+    return assume_vectors(pixels, 1)
 
 
-def as_one_mode(modes: Sequence[Mode]) -> Mode | None:
-    """Return the one mode that counts through `modes`, the last fastest, if there is one."""
-    first, *others = merged(modes[::-1]) or [modes[-1]]
-    return None if others else first
+def joined(modes: Sequence[Mode]) -> list[Mode]:
+    """Return the fewest modes, at least one, that count through `modes` with the last fastest."""
+    return merged(modes[::-1]) or [modes[-1]]

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
-from cute_py.ops.convolution import gather
+from cute_py.ops.convolution import heuristic
 from cute_py.ops.convolution.arguments import (
-    as_one_mode,
+    Padding,
+    Steps,
     batched,
     channels_last,
     check_operands,
+    joined,
     vector_pixels,
     windows_of,
 )
-from cute_py.ops.convolution.heuristic import choose
 from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.gemm import hopper
-from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem
-from cute_py.ops.gemm.warp_tiles import WarpTiling
+from cute_py.ops.gemm import ampere, hopper
+from cute_py.ops.gemm.fusion import Activation, EpilogueFusion
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.modes import UNIT, modes_of, with_modes
+from cute_py.pipeline import WarpTiling
 
-Steps = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
+Config = hopper.HopperConfig | WarpTiling | None
 
 
 @cute.jit
@@ -76,17 +78,17 @@ def conv3d(
 
 def convolve(
     axes: int,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    spacing: tuple[Any, Any, Any],
-    epilogue: Any,
-    out: Any,
-    plan: Any = None,
-) -> Any:
+    x: cute.Tensor,
+    weight: cute.Tensor,
+    bias: cute.Tensor | None,
+    spacing: tuple[Steps, Padding, Steps],
+    epilogue: Activation | None,
+    out: cute.Tensor | None,
+    config: Config = None,
+) -> cute.Tensor:
     """Convolve over so many `axes`. `spacing` is the stride, the padding and the dilation.
 
-    `plan` overrides the choice: a `HopperConfig` for TMA, or a `WarpTiling` for gathering.
+    `config` overrides the heuristic: a `HopperConfig` for TMA, or a `WarpTiling` for gathering.
     """
     name = f"conv{axes}d"
     check_operands(name, axes, x, weight, bias, epilogue)
@@ -99,38 +101,40 @@ def convolve(
         out = checks.result_array(name, out, shape, x.dtype, inputs)
     if cute.size(out) == 0:
         return out
-    target = batched(out, axes)
-    if (c := _as_product(target)) is not None:
-        _multiply(windows, weight, bias, epilogue, c, plan)
-    else:
-        scratch = cute.empty(target.shape, like=out, strides=channels_last(target.shape, axes))
-        _multiply(windows, weight, bias, epilogue, _as_product(scratch), plan)
-        copy_strided(scratch, target)
+    target = result = batched(out, axes)
+    images, filters, *spatial = modes_of(target)
+    if len(joined([images, *spatial])) > 1 or filters[1] != 1:  # C needs (pixel, filter) rows.
+        result = cute.empty(target.shape, like=out, strides=channels_last(target.shape, axes))
+        images, filters, *spatial = modes_of(result)
+    c = with_modes(result, *joined([images, *spatial]), (filters[0], 1), UNIT)
+    if bias is not None:
+        bias = with_modes(bias, (c.shape[0], 0), *modes_of(bias), UNIT)
+    _implicit_gemm(windows, weight, c, EpilogueFusion(bias=bias, epilogue=epilogue), config)
+    if result is not target:
+        copy_strided(result, target)
     return out
 
 
-def _as_product(result: cute.Tensor) -> cute.Tensor | None:
-    """Return (pixel, filter, 1), if that is a view with contiguous rows."""
-    images, filters, *axes = modes_of(result)
-    pixels = as_one_mode([images, *axes])
-    if pixels is None or filters[1] != 1:
-        return None
-    return with_modes(result, pixels, (filters[0], 1), UNIT)
-
-
-def _multiply(
-    windows: cute.Im2col, weight: cute.Tensor, bias: Any, epilogue: Any, c: Any, plan: Any
+def _implicit_gemm(
+    windows: cute.Im2col,
+    weight: cute.Tensor,
+    c: cute.Tensor,
+    fusion: EpilogueFusion,
+    config: Config,
 ) -> None:
+    """Multiply the windows by the filters: with TMA's im2col mode, or gathered by `cp.async`."""
     windows = replace(windows, images=vector_pixels(windows.images, slice(1, 2)))
-    weight = vector_pixels(weight, slice(1, None), joined=True)
+    weight = vector_pixels(weight, slice(1, None), joins_axes=True)
     filters, channels, *axes = modes_of(weight)
-    joined: Any = as_one_mode(axes)  # `vector_pixels` has seen to that
-    taps = with_modes(weight, filters, channels, joined)
-    if bias is not None:
-        bias = with_modes(bias, (c.shape[0], 0), *modes_of(bias), UNIT)
-    fusion = EpilogueFusion(bias=bias, epilogue=epilogue)
+    taps = with_modes(weight, filters, channels, *joined(axes))
     problem = GemmProblem(BatchedOperand(windows, None), BatchedOperand(taps, None), c, fusion)
-    if isinstance(plan, WarpTiling) or not (hopper.can_solve(problem) and windows.fits_tma):
-        return gather.convolve(problem, weight, plan)
-    case = windows.shape, filters[0], not fusion.is_empty, cute.target_of(c).sm_count
-    hopper.gemm(problem, plan or cute.static(choose, *case))
+    sm_count = cute.target_of(c).sm_count
+    if not isinstance(config, WarpTiling) and hopper.can_solve(problem) and windows.fits_tma:
+        sizes = windows.shape, filters[0], not fusion.is_empty, sm_count
+        return hopper.gemm(problem, config or cute.static(heuristic.choose, *sizes))
+    # Each filter is an image with one window, so it too is gathered, with zeros for padding.
+    problem = replace(problem, b=BatchedOperand(cute.Im2col(weight, weight.shape[2:]), None))
+    if not isinstance(config, WarpTiling):
+        config = cute.static(heuristic.choose_for_gathering, problem.sizes, weight.dtype, sm_count)
+    depth = problem.taps * cute.round_up(channels[0], weight.dtype.count_in(VECTOR_BYTES))
+    ampere.launch(problem, config, depth)

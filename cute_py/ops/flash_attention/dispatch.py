@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import cute_py as cute
-from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
 from cute_py.ops.flash_attention import heuristic, hopper, portable
 from cute_py.ops.flash_attention.softmax import SoftmaxScale
 from cute_py.ops.pointwise.kernel import apply
+from cute_py.pipeline import assume_vectors, has_vectors
 
 _DTYPES = (cute.float16, cute.bfloat16)
 _DIMS = (64, 128, 256)
-_VECTOR = 8  # elements in 16 bytes
-_LEAST_SCALE, _MOST_SCALE = 1e-37, 1e38
+_LEAST_SCALE = 1e-37
+_MOST_SCALE = 1e38
 
 
 @cute.jit
@@ -41,7 +41,7 @@ def attention(
     """
     inputs = {"q": q, "k": k, "v": v}
     dim = _checked_dim(inputs)
-    checks.check_sm80("attention", q)
+    checks.check_cp_async("attention", q)
     if isinstance(causal, cute.Tensor) or causal not in (True, False):
         raise cute.LaunchError(
             f"attention takes True or False as `causal`, not {causal!r}",
@@ -54,12 +54,13 @@ def attention(
     if k.shape[2] == 0:
         apply(lambda zero: zero, [out.dtype(0)], out)
         return out
-    result = out if _has_vectors(out) else cute.empty(out.shape, like=out)
+    result = out if has_vectors(out, 3) else cute.empty(out.shape, like=out)
     sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2]
     q, k, v, rows = map(with_known_rows, (*map(_readable, inputs.values()), result))
-    if (target := cute.target_of(q)).has("wgmma"):
-        tiling = cute.static(heuristic.choose, dim, bool(causal), *sizes, target.sm_count)
-        hopper.attend(q, k, v, rows, bool(causal), factor, tiling)
+    target = cute.target_of(q)
+    if target.has("wgmma"):
+        config = cute.static(heuristic.choose, dim, bool(causal), *sizes, target.sm_count)
+        hopper.attend(q, k, v, rows, bool(causal), factor, config)
     else:
         portable.attend(q, k, v, rows, bool(causal), factor)
     if result is not out:
@@ -67,7 +68,7 @@ def attention(
     return out
 
 
-def _checked_dim(inputs: dict[str, Any]) -> int:
+def _checked_dim(inputs: dict[str, cute.Tensor]) -> int:
     """Refuse arrays that do not go together, and return their last extent."""
     for name, array in inputs.items():
         checks.check_array("attention", name, array, _DTYPES)
@@ -92,13 +93,14 @@ def _checked_dim(inputs: dict[str, Any]) -> int:
         raise refuse("queries and keys with the same batch and dim", order)
     if q.shape[1] > 0 and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
         raise refuse("the heads of the keys to divide those of the queries", order)
-    if (dim := cute.static(q.shape[3])) not in _DIMS:
+    dim = cute.static(q.shape[3])
+    if dim not in _DIMS:
         advice = "Pad them with zeros, and pass the `scale` of the true dim."
         raise refuse("a dim of 64, 128 or 256", advice)
     return int(dim)
 
 
-def _checked_scale(scale: Any) -> SoftmaxScale:
+def _checked_scale(scale: cute.Scalar) -> SoftmaxScale:
     if isinstance(scale, cute.Tensor) or not hasattr(scale, "__abs__"):
         raise cute.LaunchError(f"attention takes a number as `scale`, not {scale!r}")
     scale = cute.float32(scale)
@@ -110,18 +112,8 @@ def _checked_scale(scale: Any) -> SoftmaxScale:
     return SoftmaxScale.of(scale)
 
 
-def _has_vectors(x: cute.Tensor) -> bool:
-    """Return whether all rows are contiguous and aligned, as TMA and `cp.async` need."""
-    *outer, step = x.layout.stride
-    return (
-        x.alignment >= VECTOR_BYTES
-        and step == 1
-        and all(s % _VECTOR == 0 and s >= 0 for s in outer)
-    )
-
-
-def _readable(x: cute.Tensor) -> Any:
-    if _has_vectors(x):
+def _readable(x: cute.Tensor) -> cute.Tensor:
+    if has_vectors(x, 3):
         return x
     copy = cute.empty(x.shape, like=x)
     copy_strided(x, copy)
@@ -130,6 +122,5 @@ def _readable(x: cute.Tensor) -> Any:
 
 def with_known_rows(x: cute.Tensor) -> cute.Tensor:
     """Return a tensor that has vectors and is not empty, with that and its dim known."""
-    strides = (cute.assume(s, divisible_by=_VECTOR, at_least=0) for s in x.layout.stride[:3])
-    extents = (cute.assume(n, at_least=1) for n in x.shape[:3])
-    return cute.make_tensor(x, cute.Layout((*extents, cute.static(x.shape[3])), (*strides, 1)))
+    shape = (*(cute.assume(n, at_least=1) for n in x.shape[:3]), cute.static(x.shape[3]))
+    return assume_vectors(cute.make_tensor(x, cute.Layout(shape, x.layout.stride)), 3)

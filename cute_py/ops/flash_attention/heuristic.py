@@ -1,4 +1,4 @@
-"""How the Hopper kernel cuts up a problem."""
+"""The choice of the Hopper kernel's tiles."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import NamedTuple
 import cute_py as cute
 from cute_py.hardware import WGMMA_M
 
-ROWS = WGMMA_M
-"""The queries of one wgmma, and so of each consumer."""
 _BEARABLE_WASTE = 1.2  # about how much faster three consumers get through queries than two
 
 
@@ -18,21 +16,21 @@ class AttentionConfig(NamedTuple):
     queries: int
     keys: int
     stages: int = 2
-    piece: int = 64
-    """The columns of the result that leave in one store."""
+    subtile: int = 64
+    """The columns of an epilogue subtile."""
     band_waves: int = 4
     """About how many tiles each block gets from one band of causal heads."""
 
     @property
     def consumers(self) -> int:
-        """The warpgroups that multiply."""
-        return self.queries // ROWS
+        """The warpgroups that multiply, each with one wgmma's rows."""
+        return self.queries // WGMMA_M
 
 
 def choose(
     dim: int, causal: bool, heads: int, queries: int, keys: int, sm_count: int
 ) -> AttentionConfig:
-    """Return the tiling for `heads` pairs of sequences, those of all batches."""
+    """Return the configuration for `heads` pairs of sequences, those of all batches."""
 
     def rows_per_block(rows: int) -> int:
         return int(cute.ceil_div(heads * cute.ceil_div(queries, rows), sm_count) * rows)
@@ -42,7 +40,7 @@ def choose(
         has_three = rows_per_block(192) <= _BEARABLE_WASTE * rows_per_block(128)
         return AttentionConfig(192 if has_three else 128, 128, stages=3, band_waves=6)
     if dim == 256:
-        return AttentionConfig(128, 64, piece=128)
+        return AttentionConfig(128, 64, subtile=128)
     if not causal and keys >= 4096:  # where the overhang is small
         return AttentionConfig(128, 176)
-    return AttentionConfig(128, 128, piece=128)
+    return AttentionConfig(128, 128, subtile=128)

@@ -1,18 +1,16 @@
-"""Attention on Hopper: one thread fetches by TMA, and each other warpgroup has 64 queries.
+"""Attention on Hopper, warp-specialised: one thread loads by TMA, and each consumer has 64 queries.
 
-A softmax keeps the tensor cores idle, so it is hidden twice, as in FlashAttention-3. A warpgroup
-weighs one step's scores while it multiplies the last step's weights by their values. And the
-warpgroups take turns to start their products, so one multiplies while another weighs.
+A softmax keeps the tensor cores idle, so it is hidden twice, as in FlashAttention-3. Within a
+warpgroup, the online softmax of one tile of keys runs while the previous tile's P @ V does. And the
+warpgroups issue their wgmmas in ping-pong order, so one multiplies during another's softmax.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
 import cute_py as cute
-from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.ops.flash_attention.heuristic import ROWS, AttentionConfig
+from cute_py import pipeline
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
+from cute_py.ops.flash_attention.heuristic import AttentionConfig
 from cute_py.ops.flash_attention.scheduler import AttentionScheduler, WorkTile
 from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser
 
@@ -24,262 +22,200 @@ _ROW_THREADS = 4
 
 @cute.jit
 def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.Tensor,
     causal: cute.Constexpr[bool],
     scale: SoftmaxScale,
-    tiling: AttentionConfig,
+    config: AttentionConfig,
 ) -> None:
     """Launch on (batch, head, sequence, dim) tensors that TMA can reach. None is empty."""
-    schedule, dim = AttentionScheduler.of(q, k, causal, tiling), cute.static(q.shape[3])
-
-    def operand(x: Any, modes: tuple[int, int], shape: Any) -> Operand:
-        major = cute.RowMajor if modes == (2, 3) else cute.ColMajor
-        layout = cute.make_smem_layout(shape, x.dtype, major)
-        tile = cute.select(layout, (0, 1))
-        return Operand(cute.make_tma_copy(cute.select(x, (*modes, 1, 0)), tile), layout)
-
-    operands = (
-        operand(q, (2, 3), (tiling.queries, dim, 1)),
-        operand(k, (2, 3), (tiling.keys, dim, tiling.stages)),
-        operand(v, (3, 2), (dim, tiling.keys, tiling.stages)),
+    scheduler = AttentionScheduler.of(q, k, causal, config)
+    dim = cute.static(q.shape[3])
+    loaders = (
+        pipeline.TmaLoader.of(cute.select(q, (2, 3, 1, 0)), (config.queries, dim)),
+        pipeline.TmaLoader.of(cute.select(k, (2, 3, 1, 0)), (config.keys, dim)),
+        pipeline.TmaLoader.of(cute.select(v, (3, 2, 1, 0)), (dim, config.keys)),
     )
-    if out.dtype is q.dtype:
-        out = operand(out, (2, 3), (ROWS, tiling.piece, tiling.consumers))
+    pv = cute.make_tiled_mma(cute.atoms.warpgroup_mma(q.dtype, dim, a_in_registers=True))
+    tiling = pipeline.Tiling(config.queries, dim, warpgroups=(config.consumers, 1))
+    out = cute.select(out, (2, 3, 1, 0))
+    store: pipeline.TmaStore | pipeline.DirectStore
+    if pipeline.TmaStore.can_write(out, tiling):
+        store = pipeline.TmaStore.of(out, pv, tiling, subtile=config.subtile, double_buffered=False)
+    else:
+        store = pipeline.DirectStore.of(out, pv, tiling)
     hopper_attention_kernel.launch(
-        *(operands, out, q.dtype, scale, schedule, tiling),
-        grid=schedule.grid,
-        block=WARPGROUP_SIZE * (1 + tiling.consumers),
+        loaders, pv, store, scale, scheduler, grid=scheduler.grid, block=tiling.threads
     )
-
-
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """A tensor (rows, columns, head, batch), and the layout of its tiles in shared memory."""
-
-    tma: Any
-    layout: Any
-
-    def tile(self, coord: tuple[Any, ...]) -> Any:
-        """Return a tile for TMA to copy."""
-        return cute.local_tile(self.tma.tensor, cute.product_each(self.layout.shape)[:2], coord)
-
-
-class Ring:
-    """The stages of an input."""
-
-    def __init__(self, operand: Operand, dtype: cute.DType, tiling: AttentionConfig) -> None:
-        self.operand, self.stages = operand, cute.make_smem_tensor(operand.layout, dtype)
-        self.pipe = cute.Pipeline(cute.size(self.stages, 2), tiling.consumers)
-
-    def load(self, *coord: Any) -> None:
-        """Fetch a tile into the next free stage."""
-        with self.pipe.produce() as stage:
-            tile, target = self.operand.tile(coord), self.stages[..., stage.index]
-            cute.copy(self.operand.tma, tile, target, barrier=stage.full)
-
-    def wait(self) -> Any:
-        """Return the next tile, once it has come."""
-        return self.stages[..., self.pipe.wait().index]
 
 
 @cute.kernel
 def hopper_attention_kernel(
-    operands: tuple[Operand, ...],
-    out: Operand | cute.Tensor,
-    dtype: Any,
+    loaders: tuple[pipeline.TmaLoader, ...],
+    pv: cute.TiledMMA,
+    store: pipeline.TmaStore | pipeline.DirectStore,
     scale: SoftmaxScale,
-    schedule: AttentionScheduler,
-    tiling: AttentionConfig,
+    scheduler: AttentionScheduler,
 ) -> None:
-    """An `out` that is wider than the inputs comes as a tensor, and is stored from registers."""
-    q, k, v = (Ring(x, dtype, tiling) for x in operands)
-    if isinstance(out, Operand):
-        pieces = cute.make_smem_tensor(out.layout, dtype)
-    registers = _REGISTERS[tiling.consumers]
-    if cute.warpgroup_idx() == 0:
-        cute.set_max_registers(registers[0])
-        if cute.elect_one():
-            for work in schedule:
-                _produce(q, k, v, work)
-    else:
-        cute.set_max_registers(registers[1])
-        consumer = Consumer(q, k, v, scale, schedule, tiling)
-        if consumer.index == tiling.consumers - 1:
-            consumer.pass_turn()  # the first turn is the first consumer's
-        for work in schedule:
-            results = consumer.attend(work)
-            if isinstance(out, Operand):
-                consumer.store(results.to(dtype), pieces[..., consumer.index], out, work)
-            else:
-                consumer.store_directly(results.to(out.dtype), out, work)
-        if cute.elect_one():
-            cute.tma_store_wait(read=True)  # shared memory ends with the block
+    config = scheduler.config
+    q, k, v = (  # Each has barriers of its own, since they are released at different times.
+        pipeline.TmaStages([loader], count, config.consumers)
+        for loader, count in zip(loaders, (1, config.stages, config.stages), strict=True)
+    )
+
+    def producer() -> None:
+        """Load in the order of use: from the last keys to the first, with values a tile behind."""
+        for work in scheduler:
+            head = work.key_head, work.batch
+            k.load((work.key_tiles - 1, 0, *head))
+            q.load((work.tile, 0, work.head, work.batch))
+            if work.key_tiles > 1:  # a loop known to be empty is still traced, with the tile -1
+                for n in cute.range(work.key_tiles - 1, 0, -1, unroll=1):
+                    k.load((n - 1, 0, *head))
+                    v.load((0, n, *head))
+            v.load((0, 0, *head))
+
+    def consumer(index: cute.Int) -> None:
+        mainloop = AttentionMainloop(index, (q, k, v), pv, scale, scheduler)
+        writer = store.start(index)
+        if index == config.consumers - 1:
+            mainloop.ping_pong_signal()  # so that the first consumer starts
+        for work in scheduler:
+            place = (work.tile * config.consumers + index, 0, work.head, work.batch)
+            writer.write(mainloop.attend(work).to(store.dtype), place)
+        writer.finish()
+
+    pipeline.warp_specialize(producer, consumer, _REGISTERS[config.consumers])
 
 
-@cute.jit
-def _produce(q: Ring, k: Ring, v: Ring, work: WorkTile) -> None:
-    """Fetch in the order of use: from the last keys to the first, with values a step behind."""
-    where = work.key_head, work.batch
-    k.load(work.steps - 1, 0, *where)
-    q.load(work.tile, 0, work.head, work.batch)
-    if work.steps > 1:  # a loop known to be empty is still traced, here with the tile -1
-        for step in cute.range(work.steps - 1, 0, -1, unroll=1):
-            k.load(step - 1, 0, *where)
-            v.load(0, step, *where)
-    v.load(0, 0, *where)
-
-
-class Consumer:
-    """A warpgroup, and the registers that it carries from step to step."""
+class AttentionMainloop:
+    """A consumer warpgroup, and the registers that it carries from one tile of keys to the next."""
 
     def __init__(
         self,
-        q: Ring,
-        k: Ring,
-        v: Ring,
+        index: cute.Int,
+        stages: tuple[pipeline.TmaStages, ...],
+        pv: cute.TiledMMA,
         scale: SoftmaxScale,
-        schedule: AttentionScheduler,
-        tiling: AttentionConfig,
+        scheduler: AttentionScheduler,
     ) -> None:
-        self.q, self.k, self.v = q, k, v
-        self.scale, self.schedule, self.tiling = scale, schedule, tiling
-        self.index, self.thread = cute.warpgroup_idx() - 1, cute.thread_idx().x % WARPGROUP_SIZE
-        dtype, self.dim = q.stages.dtype, cute.size(q.stages, 1)
-        self.qk = cute.make_tiled_mma(cute.atoms.warpgroup_mma(dtype, tiling.keys))
-        self.pv = cute.make_tiled_mma(
-            cute.atoms.warpgroup_mma(dtype, self.dim, a_in_registers=True)
-        )
-        self.scores = cute.make_rmem_tensor(self.qk.partition_shape_C((ROWS, tiling.keys)), "f32")
-        self.weights = cute.make_fragment_like(self.scores, dtype)
-        self.sums = cute.make_rmem_tensor(self.pv.partition_shape_C((ROWS, self.dim)), "f32")
+        self.index = index
+        self.thread = cute.thread_idx().x % WARPGROUP_SIZE
+        self.q, self.k, self.v = (x.pipeline for x in stages)
+        self.sQ, self.sK, self.sV = (x.buffers[0] for x in stages)
+        self.scale = scale
+        self.scheduler = scheduler
+        self.config = config = scheduler.config
+        self.dim = cute.size(self.sQ, 1)
+        self.qk = cute.make_tiled_mma(cute.atoms.warpgroup_mma(self.sQ.dtype, config.keys))
+        self.pv = pv
+        self.acc_s = cute.make_rmem_tensor(self.qk.partition_shape_C((WGMMA_M, config.keys)), "f32")
+        self.p = cute.make_fragment_like(self.acc_s, self.sQ.dtype)
+        self.acc_o = cute.make_rmem_tensor(pv.partition_shape_C((WGMMA_M, self.dim)), "f32")
         self.key_stage = cute.Var(0)
-        # For each of a thread's two rows. Its total covers only its own columns.
-        self.peak, self.total, self.fade = (
+        # For each of a thread's two rows. Its `row_sum` covers only its own columns.
+        self.row_max, self.row_sum, self.rescale = (
             cute.make_rmem_tensor(((1, 2, 1), 1, 1), "f32") for _ in range(3)
         )
 
     @cute.jit
-    def attend(self, work: WorkTile) -> Any:
+    def attend(self, work: WorkTile) -> cute.Tensor:
         """Return this warpgroup's rows of the result."""
-        top, last = work.tile * self.tiling.queries + self.index * ROWS, work.steps - 1
-        self.peak.fill(LOWEST)
-        self.total.fill(0)
-        self.sums.fill(0)
-        queries = cute.local_tile(self.q.wait(), (ROWS, self.dim), (self.index, 0))
-        self.await_keys()
-        self.start_scores(queries)
+        top = work.tile * self.config.queries + self.index * WGMMA_M
+        last = work.key_tiles - 1
+        self.row_max.fill(LOWEST)
+        self.row_sum.fill(0)
+        self.acc_o.fill(0)
+        queries = self.sQ[..., self.q.wait().index]
+        queries = cute.local_tile(queries, (WGMMA_M, self.dim), (self.index, 0))
+        self.wait_for_keys()
+        self.issue_qk(queries)
         cute.wgmma_wait()
-        self.weigh(top, last, masks=True)
-        self.weights.store(self.scores.to(self.weights.dtype))
+        self.online_softmax(top, last, masked=True)
+        self.p.store(self.acc_s.to(self.p.dtype))
 
-        clear = last  # how many steps need no mask
-        if self.schedule.causal and self.tiling.keys % self.tiling.queries:
-            clear = min(last, top // self.tiling.keys)
-            for step in cute.range(last - 1, clear - 1, -1, unroll=1):
-                self.step(queries, top, step, masks=True)
-        for step in cute.range(clear - 1, -1, -1, unroll=1):
-            self.step(queries, top, step, masks=False)
-        self.q.pipe.release()
+        unmasked = last  # how many tiles of keys need no mask
+        if self.scheduler.causal and self.config.keys % self.config.queries:
+            unmasked = min(last, top // self.config.keys)
+            for n in cute.range(last - 1, unmasked - 1, -1, unroll=1):
+                self.step(queries, top, n, masked=True)
+        for n in cute.range(unmasked - 1, -1, -1, unroll=1):
+            self.step(queries, top, n, masked=False)
+        self.q.release()
 
-        self.start_sums()
-        factor = normaliser(cute.warp_reduce(self.total, width=_ROW_THREADS))
+        self.issue_pv()
+        factor = normaliser(cute.warp_reduce(self.row_sum, width=_ROW_THREADS))
         cute.wgmma_wait()
-        self.v.pipe.release()
-        return self.sums * factor
+        self.v.release()
+        return self.acc_o * factor
 
-    def step(self, queries: Any, top: Any, step: Any, masks: bool) -> None:
-        """Weigh the next keys, while the last ones' values are added."""
-        self.take_turn()
-        self.start_scores(queries)
-        self.start_sums()
-        self.pass_turn()
+    def step(self, queries: cute.Tensor, top: cute.Int, n: cute.Int, masked: bool) -> None:
+        """Take the softmax over tile `n` of the keys, while the previous tile's P @ V runs."""
+        self.ping_pong_wait()
+        self.issue_qk(queries)
+        self.issue_pv()
+        self.ping_pong_signal()
         cute.wgmma_wait(pending=1)
-        self.weigh(top, step, masks)
+        self.online_softmax(top, n, masked)
         cute.wgmma_wait()
-        self.v.pipe.release()
-        self.weights.store(self.scores.to(self.weights.dtype))
-        self.sums.store(self.sums * self.fade)
+        self.v.release()
+        self.p.store(self.acc_s.to(self.p.dtype))
+        self.acc_o.store(self.acc_o * self.rescale)
 
-    def await_keys(self) -> None:
+    def wait_for_keys(self) -> None:
         """Wait for the next tile of keys."""
-        self.key_stage.value = self.k.pipe.wait().index
+        self.key_stage.value = self.k.wait().index
 
-    def start_scores(self, queries: Any) -> None:
-        """Start `scores = queries @ keys.T`."""
+    def issue_qk(self, queries: cute.Tensor) -> None:
+        """Start `S = Q @ K.T`."""
         mine = self.qk.get_slice(self.thread)
-        a, b = mine.partition_A(queries), mine.partition_B(self.k.stages[..., self.key_stage.value])
-        cute.gemm(self.qk, self.scores, a, b, self.scores, accumulate=False)
+        a = mine.partition_A(queries)
+        b = mine.partition_B(self.sK[..., self.key_stage.value])
+        cute.gemm(self.qk, self.acc_s, a, b, self.acc_s, accumulate=False)
 
-    def start_sums(self) -> None:
-        """Start `sums += weights @ values`."""
+    def issue_pv(self) -> None:
+        """Start `O += P @ V`."""
         # Each 16 columns of an accumulator are in the registers where an A operand has them.
-        a = cute.composition(self.weights, cute.Layout((8, 1, self.tiling.keys // 16)))
-        b = self.pv.get_slice(self.thread).partition_B(self.v.wait())
-        cute.gemm(self.pv, self.sums, a, b, self.sums)
+        a = cute.composition(self.p, cute.Layout((8, 1, self.config.keys // 16)))
+        b = self.pv.get_slice(self.thread).partition_B(self.sV[..., self.v.wait().index])
+        cute.gemm(self.pv, self.acc_o, a, b, self.acc_o)
 
     @cute.jit
-    def weigh(self, top: Any, step: Any, masks: bool) -> None:
-        """Turn the scores of the queries from `top` on into weights, and move to the next keys."""
-        self.k.pipe.release()
-        scores = self.scale.signed(self.scores)
-        if masks:
-            scores = cute.math.where(self.is_visible(top, step), scores, -cute.math.inf)
-        peak = cute.math.maximum(self.peak, scores.max(_ALONG_ROW))
-        peak = cute.warp_reduce(peak, "max", width=_ROW_THREADS)
-        self.fade.store(self.scale.fade(self.peak, peak))
-        self.peak.store(peak)
-        self.scores.store(self.scale.weights(scores, peak))
-        self.total.store(cute.math.fma(self.total, self.fade, self.scores.sum(_ALONG_ROW)))
-        # This branch also stops the assembler from moving the wait for the sums above the softmax.
-        if step > 0:
-            self.await_keys()
+    def online_softmax(self, top: cute.Int, n: cute.Int, masked: bool) -> None:
+        """Turn S, of the queries from `top` on, into P in place, and move to the next keys."""
+        self.k.release()
+        scores = self.scale.signed(self.acc_s)
+        if masked:
+            scores = cute.math.where(self.is_visible(top, n), scores, -cute.math.inf)
+        row_max = cute.math.maximum(self.row_max, scores.max(_ALONG_ROW))
+        row_max = cute.warp_reduce(row_max, "max", width=_ROW_THREADS)
+        self.rescale.store(self.scale.rescale(self.row_max, row_max))
+        self.row_max.store(row_max)
+        self.acc_s.store(self.scale.exp(scores, row_max))
+        self.row_sum.store(cute.math.fma(self.row_sum, self.rescale, self.acc_s.sum(_ALONG_ROW)))
+        # This branch also stops the assembler from moving the wait for P @ V above the softmax.
+        if n > 0:
+            self.wait_for_keys()
 
-    def is_visible(self, top: Any, step: Any) -> Any:
-        """Return which scores count. Each is one comparison of a constant with its row's end."""
-        places = cute.make_identity_tensor((ROWS, self.tiling.keys))
+    def is_visible(self, top: cute.Int, n: cute.Int) -> cute.Tensor:
+        """Return the mask of S. Each entry is one comparison of a constant with its row's end."""
+        places = cute.make_identity_tensor((WGMMA_M, self.config.keys))
         mine, first = (self.qk.get_slice(i).partition_C(places) for i in (self.thread, 0))
-        columns = cute.make_fragment_like(self.scores, cute.int32)
-        ends = cute.make_fragment_like(self.peak, cute.int32)
+        columns = cute.make_fragment_like(self.acc_s, cute.int32)
+        ends = cute.make_fragment_like(self.row_max, cute.int32)
         for i in range(cute.size(columns)):
             columns[i] = first[i][1]
         for i in range(cute.size(ends)):
             row, column = mine[2 * i]
-            ends[i] = self.schedule.keys_seen(top + row) - step * self.tiling.keys - column
+            ends[i] = self.scheduler.keys_seen(top + row) - n * self.config.keys - column
         return columns < ends
 
-    def take_turn(self) -> None:
-        """Wait until the warpgroup before this one has started its products."""
+    def ping_pong_wait(self) -> None:
+        """Wait until the consumer before this one has issued its wgmmas."""
         cute.barrier_sync(1 + self.index, 2 * WARPGROUP_SIZE)
 
-    def pass_turn(self) -> None:
-        """Let the next warpgroup start its products."""
-        cute.barrier_arrive(1 + (self.index + 1) % self.tiling.consumers, 2 * WARPGROUP_SIZE)
-
-    @cute.jit
-    def store(self, results: Any, buffer: Any, out: Operand, work: WorkTile) -> None:
-        """Send this warpgroup's rows out through its shared buffer, a piece at a time."""
-        stmatrix = cute.atoms.stmatrix(results.dtype)
-        r2s = cute.make_tiled_copy_C(stmatrix, self.pv, columns=self.tiling.piece)
-        pieces, mine = r2s.retile(results), r2s.get_slice(self.thread).partition_D(buffer)
-        row = work.tile * self.tiling.consumers + self.index
-        for piece in range(cute.size(pieces, 2)):
-            if cute.elect_one():
-                cute.tma_store_wait(read=True)
-            cute.sync_warpgroup()
-            cute.copy(r2s, pieces[None, 0, piece], mine)
-            cute.fence_proxy_async()
-            cute.sync_warpgroup()
-            if cute.elect_one():
-                cute.copy(out.tma, buffer, out.tile((row, piece, work.head, work.batch)))
-                cute.tma_store_commit()
-
-    @cute.jit
-    def store_directly(self, results: Any, out: cute.Tensor, work: WorkTile) -> None:
-        """Write this warpgroup's rows to `out`, (batch, head, sequence, dim)."""
-        row = work.tile * self.tiling.consumers + self.index
-        if row * ROWS < out.shape[2]:
-            own = cute.local_tile(out[work.batch, work.head, ...], (ROWS, self.dim), (row, 0))
-            cute.copy(results, self.pv.get_slice(self.thread).partition_C(own))
+    def ping_pong_signal(self) -> None:
+        """Let the next consumer issue its wgmmas."""
+        cute.barrier_arrive(1 + (self.index + 1) % self.config.consumers, 2 * WARPGROUP_SIZE)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cute_py as cute
 from cute_py import tile
 from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser
@@ -12,9 +10,13 @@ _QUERIES = 64
 _KEYS = {64: 64, 128: 64, 256: 32}  # by dim; all fit the 99 KiB of the smaller GPUs
 
 
-@cute.jit
 def attend(
-    q: Any, k: Any, v: Any, out: Any, causal: cute.Constexpr[bool], scale: SoftmaxScale
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.Tensor,
+    causal: bool,
+    scale: SoftmaxScale,
 ) -> None:
     """Launch on (batch, head, sequence, dim) tensors. None is empty."""
     batches, heads, queries, dim = q.shape
@@ -24,15 +26,16 @@ def attend(
 
 @tile.kernel
 def attention_kernel(
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
+    q: cute.Tensor,
+    k: cute.Tensor,
+    v: cute.Tensor,
+    out: cute.Tensor,
     causal: cute.Constexpr[bool],
     scale: SoftmaxScale,
     dim: cute.Constexpr[int],
 ) -> None:
-    tiles, width = cute.ceil_div(q.shape[2], _QUERIES), _KEYS[dim]
+    tiles = cute.ceil_div(q.shape[2], _QUERIES)
+    width = _KEYS[dim]
     rank, head, batch = cute.idx2crd(cute.block_idx().x, (tiles, q.shape[1], q.shape[0]))
     m = tiles - 1 - rank  # causal tiles start with the longest
     key_head = head // (q.shape[1] // k.shape[1])
@@ -40,16 +43,19 @@ def attention_kernel(
     stop = cute.ceil_div((m + 1) * _QUERIES, width) if causal else None
 
     queries = tile.load(q, (_QUERIES, dim), (batch, head, m, 0))
-    peak, total = tile.full((_QUERIES, 1), LOWEST), tile.zeros((_QUERIES, 1))
-    sums = tile.zeros((_QUERIES, dim))
+    row_max = tile.full((_QUERIES, 1), LOWEST)
+    row_sum = tile.zeros((_QUERIES, 1))
+    row_out = tile.zeros((_QUERIES, dim))
     for n, keys, values in tile.pipeline(*rows, stages=2, stop=stop):
         column = n * width + tile.arange(width)[None, :]
         is_visible = column < k.shape[2]
         if causal:
             is_visible &= column <= m * _QUERIES + tile.arange(_QUERIES)[:, None]
         scores = tile.where(is_visible, scale.signed(queries @ keys.T), -cute.math.inf)
-        higher = cute.math.maximum(peak, scores.max(1, keepdims=True))
-        weights, fade = scale.weights(scores, higher), scale.fade(peak, higher)
-        total, peak = total * fade + weights.sum(1, keepdims=True), higher
-        sums = tile.dot(weights.to(q.dtype), values, sums * fade)
-    tile.store(out, sums * normaliser(total), (batch, head, m, 0))
+        new_max = cute.math.maximum(row_max, scores.max(1, keepdims=True))
+        p = scale.exp(scores, new_max)
+        rescale = scale.rescale(row_max, new_max)
+        row_sum = row_sum * rescale + p.sum(1, keepdims=True)
+        row_max = new_max
+        row_out = tile.dot(p.to(q.dtype), values, row_out * rescale)
+    tile.store(out, row_out * normaliser(row_sum), (batch, head, m, 0))

@@ -1,51 +1,55 @@
-"""The arithmetic of a softmax that sees a row piece by piece, on tiles or register tensors."""
+"""The arithmetic of the online softmax, on tiles or register tensors."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import cute_py as cute
+from cute_py.tile import Tile
 
 LOWEST = -cute.float32.max
-"""A row's first peak. It is finite, so that scores of -inf weigh 0 and not NaN."""
+"""The first `row_max`. It is finite, so that scores of -inf give 0 and not NaN."""
 
 _COARSE = 2.0**24  # from here on, float32 has no fractions
 _EXPONENT_BITS = 0x7F80_0000
 
+Rows = TypeVar("Rows", cute.Tensor, Tile)
+
 
 @dataclass(frozen=True, eq=False)
 class SoftmaxScale:
-    """The factor of the scores, as a static sign and a positive rate for `exp2`."""
+    """The factor of the scores, as a static sign and a positive factor for `exp2`."""
 
     sign: int
-    rate: Any
+    scale_log2: cute.Scalar
 
     @classmethod
-    def of(cls, scale: Any) -> SoftmaxScale:
+    def of(cls, scale: cute.Scalar) -> SoftmaxScale:
         """Return the parts of a number."""
-        sign = 1 if scale > 0 else -1 if scale < 0 else 0
-        return cls(sign, scale * (sign * cute.math.log2e) if sign else 1.0)
+        if scale > 0:
+            return cls(1, scale * cute.math.log2e)
+        return cls(-1, scale * -cute.math.log2e) if scale < 0 else cls(0, 1.0)
 
-    def signed(self, scores: Any) -> Any:
-        """Return scores of which the highest weighs most."""
+    def signed(self, scores: Rows) -> Rows:
+        """Return scores of which the highest has the greatest probability."""
         return scores if self.sign == 1 else scores * self.sign
 
-    def weights(self, scores: Any, peak: Any) -> Any:
-        """Return `exp2((scores - peak) * rate)`, in two instructions for each score."""
-        # The fma sees the rounding error of `peak * rate`, which for a huge peak would overflow
-        # `exp2`. A power of two has none, and moves such scores less than their own rounding.
-        bits = cute.math.bitcast(cute.float32(self.rate), cute.uint32) & _EXPONENT_BITS
+    def exp(self, scores: Rows, row_max: Rows) -> Rows:
+        """Return P, `exp2((scores - row_max) * scale_log2)`, in two instructions for each score."""
+        # The fma sees the rounding error of `row_max * scale`, which if huge would overflow `exp2`.
+        # A power of two has none, and moves such scores less than their own rounding.
+        bits = cute.math.bitcast(cute.float32(self.scale_log2), cute.uint32) & _EXPONENT_BITS
         power = cute.math.bitcast(bits, cute.float32)
-        rate = cute.math.where(abs(peak * self.rate) < _COARSE, self.rate, power)
-        shift = cute.math.maximum(peak * rate, LOWEST)
-        return cute.math.exp2(cute.math.fma(scores, rate, -shift), approx=True)
+        scale = cute.math.where(abs(row_max * self.scale_log2) < _COARSE, self.scale_log2, power)
+        shift = cute.math.maximum(row_max * scale, LOWEST)
+        return cute.math.exp2(cute.math.fma(scores, scale, -shift), approx=True)
 
-    def fade(self, old_peak: Any, peak: Any) -> Any:
-        """Return the factor that moves earlier weights to a new peak."""
-        return cute.math.exp2((old_peak - peak) * self.rate, approx=True)
+    def rescale(self, old_max: Rows, row_max: Rows) -> Rows:
+        """Return the factor that moves `row_sum` and the output to a new `row_max`."""
+        return cute.math.exp2((old_max - row_max) * self.scale_log2, approx=True)
 
 
-def normaliser(total: Any) -> Any:
-    """Return `1 / total`, or 0 for a row in which nothing has any weight."""
-    return cute.math.where(total == 0, 0.0, cute.math.reciprocal(total, approx=True))
+def normaliser(row_sum: Rows) -> Rows:
+    """Return `1 / row_sum`, or 0 for a row that is masked throughout."""
+    return cute.math.where(row_sum == 0, 0.0, cute.math.reciprocal(row_sum, approx=True))

@@ -1,8 +1,5 @@
-"""Matrix products. These parts of the Hopper kernel also serve in other kernels."""
+"""Dense matrix products. The names here are those of `cute_py.pipeline`."""
 
-from cute_py.pipeline.epilogue import DirectStore, TmaStore
-from cute_py.pipeline.mainloop import Mainloop, Ring
-from cute_py.pipeline.operands import vector_ready
-from cute_py.pipeline.tiling import Tiling
+from cute_py.pipeline import DirectStore, Mainloop, Ring, Tiling, TmaStore, vector_ready
 
 __all__ = ["DirectStore", "Mainloop", "Ring", "Tiling", "TmaStore", "vector_ready"]

@@ -1,50 +1,86 @@
-"""The GEMM for sm_80 and later GPUs: a ring of `cp.async` stages, and `mma.sync` or FMA."""
+"""The GEMM for sm_80 and later GPUs: a `cp.async` multistage mainloop, with `mma.sync` or FMA."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+import functools
 
 import cute_py as cute
+from cute_py import pipeline
+from cute_py.hardware import LINE_BYTES
+from cute_py.ops.gemm.fusion import EpilogueFusion
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
-from cute_py.ops.gemm.warp_store import StagedStore
-from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling, make_mma
-from cute_py.pipeline.multistage import Feed, major_of, multiply
-from cute_py.pipeline.operands import is_promoted, packed, sliceable
+from cute_py.pipeline import WarpTiling
 
 
 def working_dtype(problem: GemmProblem) -> cute.DType:
     """Return the type in which A is multiplied: before sm_89, float8 becomes float16."""
     dtype = problem.a.tensor.dtype
-    has_fp8 = cute.target_of(problem.c).has("fp8")
-    return cute.float16 if is_promoted(dtype) and not has_fp8 else dtype
+    is_fp8 = dtype in (cute.float8_e4m3, cute.float8_e5m2)
+    return cute.float16 if is_fp8 and not cute.target_of(problem.c).has("fp8") else dtype
+
+
+def choose_tiling(sizes: tuple[int, int, int, int], dtype: cute.DType, sm_count: int) -> WarpTiling:
+    """Return the largest tiling that keeps most SMs busy and is mostly inside C."""
+    m, n, _, batch = sizes
+    *larger, smallest = _tilings(dtype)
+    for tiling in larger:
+        blocks = cute.size(cute.ceil_div((m, n), (tiling.m, tiling.n))) * batch
+        if 4 * blocks >= 3 * sm_count and 2 * m > tiling.m and 2 * n > tiling.n:
+            return tiling
+    return smallest
+
+
+@functools.cache
+def _tilings(dtype: cute.DType) -> tuple[WarpTiling, ...]:
+    """Return the candidates, largest first. None needs more than 96 KiB, which every GPU has."""
+    k = dtype.count_in(LINE_BYTES)
+    if dtype is cute.float64:
+        large = WarpTiling(128, 64, k, (4, 2, 1), 4)
+    elif dtype is cute.float32 or pipeline.needs_promotion(dtype):  # these need more registers
+        large = WarpTiling(128, 128, k, (4, 2, 1))
+    else:
+        large = WarpTiling(128, 128, k)
+    return large, WarpTiling(64, 64, k, (2, 2, 1), 4), WarpTiling(32, 32, 2 * k, (2, 1, 2), 4)
 
 
 @cute.jit
 def gemm(problem: GemmProblem, tiling: WarpTiling | None = None) -> None:
     """Solve a problem whose operands are `vector_ready`."""
-    if (dtype := working_dtype(problem)) is not problem.a.tensor.dtype:
-        problem = problem.with_operands(lambda x: packed(x, dtype))
-    step_m, step_n, _ = problem.c.layout.stride
-    if step_m == 1 and step_n != 1:  # neighbouring threads store along N
-        problem, tiling = problem.transposed(), tiling and tiling.transposed()
+    dtype = working_dtype(problem)
+    if dtype is not problem.a.tensor.dtype:
+        problem = problem.with_operands(lambda x: pipeline.padded_copy(x, dtype))
+    if problem.c_major is cute.ColMajor:  # neighbouring threads store along N
+        problem = problem.transposed()
+        tiling = tiling and tiling.transposed()
     if tiling is None:
         sm_count = cute.target_of(problem.c).sm_count
-        tiling = cute.static(choose_warp_tiling, problem.sizes, dtype, sm_count)
-    a, b = (
-        replace(x, tensor=sliceable(x.tensor, warps))
-        for x, warps in zip((problem.a, problem.b), tiling.warps, strict=False)
-    )
-    launch(replace(problem, a=a, b=b), tiling, problem.sizes[2], Feed)
+        tiling = cute.static(choose_tiling, problem.sizes, dtype, sm_count)
+    launch(problem.sliceable(*tiling.warps[:2]), tiling, problem.sizes[2])
 
 
-def launch(problem: GemmProblem, tiling: WarpTiling, depth: Any, feeds: type[Feed]) -> None:
-    """Launch the kernel, in which `feeds` fetch `depth` columns of A and of B."""
+def least_epilogue_bytes(problem: GemmProblem, tiling: WarpTiling) -> int:
+    """Return the shared memory that `gemm` needs to store in the smallest passes."""
+    staged = _staged_dtype(problem, tiling)
+    tiling = tiling.transposed() if problem.c_major is cute.ColMajor else tiling
+    return staged.bytes_of(cute.cosize(pipeline.StagedStore.smem_layout(tiling, staged, 0)))
+
+
+def _staged_dtype(problem: GemmProblem, tiling: WarpTiling) -> cute.DType:
+    is_final = problem.fusion.is_empty and tiling.warps[2] == 1
+    return problem.c.dtype if is_final else problem.accumulator_dtype
+
+
+def launch(problem: GemmProblem, tiling: WarpTiling, depth: cute.Int) -> None:
+    """Launch the kernel, whose mainloop goes through `depth` columns of A and of B."""
     rows, columns = cute.ceil_div(problem.sizes[:2], (tiling.m, tiling.n))
-    ring_bytes = tiling.stages * tiling.stage_bytes(problem.a.tensor.dtype)
-    store = StagedStore.of(problem, tiling, ring_bytes)
+    room = problem.a.tensor.dtype.bytes_of(tiling.stages * (tiling.m + tiling.n) * tiling.k)
     ampere_gemm_kernel.launch(
-        *(problem.a, problem.b, store, tiling, (rows, columns, depth), feeds),
+        problem.a,
+        problem.b,
+        pipeline.StagedStore.of(problem.c, tiling, _staged_dtype(problem, tiling), room),
+        problem.fusion,
+        tiling,
+        (rows, columns, depth),
         grid=rows * columns * problem.sizes[3],
         block=tiling.threads,
         overlap=True,
@@ -55,32 +91,18 @@ def launch(problem: GemmProblem, tiling: WarpTiling, depth: Any, feeds: type[Fee
 def ampere_gemm_kernel(
     a: BatchedOperand,
     b: BatchedOperand,
-    store: StagedStore,
+    store: pipeline.StagedStore,
+    fusion: EpilogueFusion,
     tiling: WarpTiling,
-    counts: tuple[Any, ...],
-    feeds: type[Feed],
+    counts: tuple[cute.Int, ...],
 ) -> None:
     rows, columns, depth = (cute.assume(x, at_least=1) for x in counts)
     product, index = divmod(cute.block_idx().x, rows * columns)
-    band, index = divmod(index, tiling.band * columns)
-    n, m = divmod(index, cute.assume(min(rows - band * tiling.band, tiling.band), at_least=1))
-    m += band * tiling.band
-
-    mma = make_mma(a.tensor.dtype, b.tensor.dtype, tiling)
-    ring_bytes = tiling.stages * tiling.stage_bytes(a.tensor.dtype)
-    shared = cute.make_smem_tensor(max(ring_bytes, store.shared_bytes), cute.uint8)
-
-    def feed(operand: BatchedOperand, row: Any, height: int, rows_before: int) -> Feed:
-        matrix = operand.tensor
-        if operand.batch is not None:
-            matrix = matrix[..., operand.batch(product)]
-        row_bytes = ring_bytes // (tiling.m + tiling.n)
-        starts = cute.Layout((height * row_bytes, 2), (1, rows_before * row_bytes))
-        memory = cute.recast(cute.make_tensor(shared, starts)[None, 1], matrix.dtype)
-        shape = (height, tiling.k, tiling.stages)
-        layout = cute.make_smem_layout(shape, matrix.dtype, major_of(matrix))
-        ring = cute.make_tensor(memory, layout)
-        return feeds(matrix, row, ring, mma, tiling, is_a=rows_before == 0)
-
-    acc = multiply(feed(a, m, tiling.m, 0), feed(b, n, tiling.n, tiling.m), depth, mma, tiling)
-    store.write(acc, mma, shared, (tiling.m, tiling.n), (m, n, product))
+    tile = pipeline.rasterize(index, rows, columns, tiling.band)
+    loop = pipeline.MultistageMainloop(
+        a.matrix(product), b.matrix(product), tiling, tile, depth, store.shared_bytes
+    )
+    acc = loop.make_accumulator()
+    loop.multiply(acc)
+    fuse = functools.partial(fusion.apply, shape=store.c.shape, dtype=store.c.dtype)
+    store.write(acc, loop.mma, loop.memory, (*tile, product), fuse)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
-from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem, exceeds_int32
+from cute_py.ops.gemm.fusion import EpilogueFusion, Term, exceeds_int32
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.modes import UNIT, Mode, merged, modes_of, with_modes
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
@@ -18,15 +18,19 @@ _FLOATS = (cute.float16, cute.bfloat16, cute.tfloat32, cute.float32, cute.float6
 
 
 def make_problem(
-    a: Any, b: Any, out: Any, out_dtype: Any, fusion: EpilogueFusion, tf32: Any = False
+    a: cute.Tensor,
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    out_dtype: cute.DTypeLike | None,
+    fusion: EpilogueFusion,
+    tf32: bool = False,
 ) -> tuple[GemmProblem, cute.Tensor]:
     """Return the problem and its result, which is `out` or a new array. Nothing is launched."""
     _check_operands(a, b)
     out_dtype = _out_dtype(out_dtype)
-    checks.check_sm80("matmul", a)
-    rows, columns = modes_of(a), modes_of(b)
-    *batch_a, m, k = rows if a.ndim > 1 else [UNIT, *rows]
-    *batch_b, depth, n = columns if b.ndim > 1 else [*columns, UNIT]
+    checks.check_cp_async("matmul", a)
+    *batch_a, m, k = modes_of(a) if a.ndim > 1 else [UNIT, *modes_of(a)]
+    *batch_b, depth, n = modes_of(b) if b.ndim > 1 else [*modes_of(b), UNIT]
     if k[0] != depth[0]:
         raise cute.LaunchError(
             f"matmul takes (M, K) and (K, N), but `a` is {shown_shape(a)} and `b` is "
@@ -43,7 +47,7 @@ def make_problem(
         *batches, row, column = [next(remaining) if is_kept else UNIT for is_kept in kept]
         return _view(tensor, row, column, batches)
 
-    def term(value: Any, name: str) -> Any:
+    def term(value: Term, name: str) -> Term:
         if not isinstance(value, cute.Tensor):
             return _number(value, name, a.dtype)
         modes = modes_of(value)
@@ -51,19 +55,19 @@ def make_problem(
             modes.append(UNIT)
         return as_result(value, _stretched(modes, shape, value, name))
 
-    terms = {name: getattr(fusion, name) for name in ("scale_a", "scale_b", "bias")}
-    shaped = {name: term(value, name) for name, value in terms.items()}
+    shaped = {name: term(value, name) for name, value in fusion.terms.items()}
     checks.check_epilogue(fusion.epilogue)
     if out is None:
         out = cute.empty(shape, out_dtype or _usual_dtype(a.dtype, fusion), like=a)
     else:
-        _check_out(out, shape, out_dtype, {"a": a, "b": b, **terms})
+        _check_out(out, shape, out_dtype, a.dtype, fusion)
+        checks.check_writable(out, {"a": a, "b": b, **fusion.terms})
     if out_dtype is None and out.dtype is cute.int32:
         _check_integer_bias(fusion.bias)
     stays_integer = out_dtype is None and out.dtype.is_integer
     fusion = EpilogueFusion(**shaped, epilogue=fusion.epilogue, stays_integer=stays_integer)
     if tf32 and a.dtype is cute.float32:
-        a, b = cute.recast(a, cute.tfloat32), cute.recast(b, cute.tfloat32)
+        a, b = (cute.recast(x, cute.tfloat32) for x in (a, b))
     operands = _operand(a, m, k, batch_a, batch), _operand(b, n, depth, batch_b, batch)
     return GemmProblem(*operands, as_result(out, modes_of(out)), fusion), out
 
@@ -76,11 +80,12 @@ def _view(tensor: cute.Tensor, rows: Mode, columns: Mode, batch: list[Mode]) -> 
 
 
 def _operand(
-    tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: Any
+    tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: list[cute.Int]
 ) -> BatchedOperand:
     own = [UNIT] * (len(batch) - len(own)) + own
     own = [UNIT if extent == 1 or stride == 0 else (extent, stride) for extent, stride in own]
-    steps, below = [], 1
+    steps = []
+    below: cute.Int = 1
     for mode in reversed(own):
         steps.append(0 if mode is UNIT else below)
         below *= mode[0]
@@ -88,7 +93,9 @@ def _operand(
     return BatchedOperand(_view(tensor, rows, k, own), index)
 
 
-def _broadcast(first: list[Mode], second: list[Mode], a: cute.Tensor, b: cute.Tensor) -> list[Any]:
+def _broadcast(
+    first: list[Mode], second: list[Mode], a: cute.Tensor, b: cute.Tensor
+) -> list[cute.Int]:
     extents = []
     for (x, _), (y, _) in itertools.zip_longest(first[::-1], second[::-1], fillvalue=UNIT):
         if x != y and x != 1 and y != 1:
@@ -99,18 +106,20 @@ def _broadcast(first: list[Mode], second: list[Mode], a: cute.Tensor, b: cute.Te
     return extents[::-1]
 
 
-def _stretched(modes: list[Mode], shape: Sequence[Any], term: cute.Tensor, name: str) -> list[Mode]:
+def _stretched(
+    modes: list[Mode], shape: Sequence[cute.Int], term: cute.Tensor, name: str
+) -> list[Mode]:
     pairs = list(zip([UNIT] * (len(shape) - len(modes)) + modes, shape, strict=False))
     if len(modes) > len(shape) or any(own != 1 and own != extent for (own, _), extent in pairs):
         raise cute.LaunchError(
             f"`{name}` has the shape {shown_shape(term)}, which does not broadcast to the "
             f"product's {cute.static(tuple(shape))}",
-            "A vector has one entry for each row of `a`." * (name == "scale_a"),
+            "A vector has one entry for each row of `a`." if name == "scale_a" else "",
         )
     return [(extent, 0 if own == 1 else stride) for (own, stride), extent in pairs]
 
 
-def _number(value: Any, name: str, operands: cute.DType) -> Any:
+def _number(value: Term, name: str, operands: cute.DType) -> Term:
     if value is not None and not checks.is_number(value):
         raise cute.LaunchError(f"`{name}` is an array or a number, not {value!r}")
     # As a run-time value, a Python float would be rounded to float32.
@@ -118,7 +127,7 @@ def _number(value: Any, name: str, operands: cute.DType) -> Any:
     return cute.static(value) if is_rounded else value
 
 
-def _out_dtype(name: Any) -> cute.DType | None:
+def _out_dtype(name: cute.DTypeLike | None) -> cute.DType | None:
     if name is float or name is int or (isinstance(name, str) and name in ("float", "int")):
         kind = getattr(name, "__name__", name)
         raise cute.LaunchError(
@@ -128,12 +137,11 @@ def _out_dtype(name: Any) -> cute.DType | None:
     return None if name is None else cute.as_dtype(name)
 
 
-def _check_integer_bias(bias: Any) -> None:
-    is_array = isinstance(bias, cute.Tensor)
-    if exceeds_int32(bias) and (is_array or cute.static(exceeds_int32, bias)):
+def _check_integer_bias(bias: Term) -> None:
+    if exceeds_int32(bias) and (isinstance(bias, cute.Tensor) or cute.static(exceeds_int32, bias)):
         raise cute.LaunchError(
-            f"`bias` is {bias.dtype if is_array else cute.static(bias)}, which does not fit in "
-            "the int32 of a product of integers",
+            f"`bias` is {bias.dtype if isinstance(bias, cute.Tensor) else cute.static(bias)}, "
+            "which does not fit in the int32 of a product of integers",
             "Pass `out_dtype`: int64 to keep all its bits, or int32 to wrap.",
         )
 
@@ -141,10 +149,12 @@ def _check_integer_bias(bias: Any) -> None:
 def _usual_dtype(dtype: cute.DType, fusion: EpilogueFusion) -> cute.DType:
     if dtype in _INT8:
         return cute.float32 if fusion.has_floats else cute.int32
-    return cute.bfloat16 if dtype in _FLOAT8 else cute.float32 if dtype is cute.tfloat32 else dtype
+    if dtype in _FLOAT8:
+        return cute.bfloat16
+    return cute.float32 if dtype is cute.tfloat32 else dtype
 
 
-def _check_operands(a: Any, b: Any) -> None:
+def _check_operands(a: cute.Tensor, b: cute.Tensor) -> None:
     for name, operand in (("a", a), ("b", b)):
         checks.check_array("matmul", name, operand)
         if operand.ndim == 0:
@@ -158,15 +168,19 @@ def _check_operands(a: Any, b: Any) -> None:
         raise cute.LaunchError(f"`b` is {b.dtype}, but `a` is {a.dtype}", "Convert one.")
 
 
-def _check_out(out: Any, shape: tuple[Any, ...], out_dtype: Any, inputs: dict[str, Any]) -> None:
+def _check_out(
+    out: cute.Tensor,
+    shape: Sequence[cute.Int],
+    out_dtype: cute.DType | None,
+    operands: cute.DType,
+    fusion: EpilogueFusion,
+) -> None:
     checks.check_out("matmul", out, shape, None)
     if out_dtype is not None and out.dtype is not out_dtype:
         raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {out_dtype}")
-    terms = EpilogueFusion(inputs["scale_a"], inputs["scale_b"], inputs["bias"])
-    usual = _usual_dtype(inputs["a"].dtype, terms)
+    usual = _usual_dtype(operands, fusion)
     if out_dtype is None and not checks.holds(out.dtype, usual):
         raise cute.LaunchError(
-            f"`out` is {out.dtype}, but the product of {inputs['a'].dtype} is {usual}",
+            f"`out` is {out.dtype}, but the product of {operands} is {usual}",
             f"That can lose digits or range. If it is meant, also pass `out_dtype={out.dtype!r}`.",
         )
-    checks.check_writable(out, inputs)

@@ -5,20 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cute_py as cute
-from cute_py.hardware import WARP_SIZE
-from cute_py.ops.checks import positive
-from cute_py.ops.gemm.warp_tiles import WARP_TILE_UNIT
+from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE
+from cute_py.pipeline import WarpTiling, whole_number
 
-_MOST_THREADS = 1024
-_LARGEST_TILE = 256
-
-
-def nearest_multiple(value: int, unit: int) -> int:
-    """Return the positive multiple of `unit` that is closest to `value`."""
-    return max((value + unit // 2) // unit, 1) * unit
+LARGEST_TILE = 256
+"""The longest side of TMA's box, and wgmma's largest N."""
 
 
 @dataclass(frozen=True)
@@ -35,23 +28,24 @@ class CtaTile:
     warps: Sequence[int]
 
     def __post_init__(self) -> None:
-        threads = positive(self.threads, "threads")
+        threads = whole_number(self.threads, "threads")
         if not hasattr(self.warps, "__len__") or len(self.warps) != 3:
             raise cute.LayoutError(f"`warps` has three counts, for M, N and K, not {self.warps!r}")
-        asked = [positive(count, "a count of warps") for count in self.warps]
-        warps, room = list(asked), min(cute.ceil_div(threads, WARP_SIZE) * WARP_SIZE, _MOST_THREADS)
+        asked = [whole_number(count, "a count of warps") for count in self.warps]
+        warps = list(asked)
+        room = min(cute.round_up(threads, WARP_SIZE), MAX_BLOCK_THREADS)
         for axis in (2, 1, 0):
             while WARP_SIZE * cute.size(tuple(warps)) > room and warps[axis] > 1:
                 warps[axis] //= 2
-        if (used := WARP_SIZE * cute.size(tuple(warps))) != threads:
+        used = WARP_SIZE * cute.size(tuple(warps))
+        if used != threads:
             raise cute.LayoutError(
                 f"the warps {asked} do not fill {threads} threads"
                 if threads == room
-                else f"a block has whole warps and at most {_MOST_THREADS} threads, not {threads}",
+                else f"a block is whole warps, up to {MAX_BLOCK_THREADS} threads, not {threads}",
                 f"The nearest possible is CtaTile({used}, {warps}).",
             )
-        object.__setattr__(self, "threads", threads)
-        object.__setattr__(self, "warps", tuple(warps))
+        vars(self).update(threads=threads, warps=tuple(warps))
         if warps != asked:
             message = f"the warps {asked} need more than {threads} threads, so this is {self}"
             warnings.warn(message, stacklevel=3)
@@ -61,9 +55,9 @@ class CtaTile:
 
 
 def auto_tile(
-    extent: Any,
+    extent: cute.Int,
     min_size: int = 1,
-    max_size: int = _LARGEST_TILE,
+    max_size: int = LARGEST_TILE,
     multiple_of: int | None = None,
     *,
     granularity: int | None = None,
@@ -75,15 +69,15 @@ def auto_tile(
     >>> auto_tile(4096, max_size=128), auto_tile(300, max_size=256, multiple_of=32), auto_tile(5)
     (128, 160, 16)
     """
-    units = {positive(x, "multiple_of") for x in (multiple_of, granularity) if x is not None}
+    units = {whole_number(x, "multiple_of") for x in (multiple_of, granularity) if x is not None}
     if len(units) > 1:
         raise cute.LayoutError(
             f"`multiple_of` is {multiple_of}, but its synonym `granularity` is {granularity}",
             "Pass one of them.",
         )
-    unit = units.pop() if units else WARP_TILE_UNIT
-    least = cute.ceil_div(positive(min_size, "min_size"), unit) * unit
-    most = positive(max_size, "max_size") // unit * unit
+    unit = units.pop() if units else WarpTiling.UNIT
+    least = cute.ceil_div(whole_number(min_size, "min_size"), unit) * unit
+    most = whole_number(max_size, "max_size") // unit * unit
     if least > most:
         raise cute.LayoutError(
             f"no multiple of {unit} lies between {min_size} and {max_size}",
@@ -92,6 +86,6 @@ def auto_tile(
     return cute.static(_evenest, extent, least, most, unit)
 
 
-def _evenest(extent: Any, least: int, most: int, unit: int) -> int:
-    extent = max(positive(extent, "extent", least=0), 1)
+def _evenest(extent: int, least: int, most: int, unit: int) -> int:
+    extent = max(whole_number(extent, "extent", least=0), 1)
     return max(cute.ceil_div(extent, cute.ceil_div(extent, most) * unit) * unit, least)

@@ -1,32 +1,41 @@
-"""`Gemm`: `matmul` with a tile and an arrangement of warps that the user picks."""
+"""`Gemm`: `matmul` with a tile and warps that the user picks, and the rules for them."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import operator
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import cute_py as cute
-from cute_py.ops.checks import positive
+from cute_py import hardware, pipeline
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.block_shapes import CtaTile
+from cute_py.ops.gemm.block_shapes import LARGEST_TILE, CtaTile
 from cute_py.ops.gemm.dispatch import matmul, multiply_by
 from cute_py.ops.gemm.problem import GemmProblem
-from cute_py.ops.gemm.rules import Choices, Setting
-from cute_py.ops.gemm.warp_tiles import WarpTiling
-from cute_py.pipeline.operands import sliceable
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.pipeline import MAX_STAGES, MIN_STAGES, WarpTiling, whole_number
 
-_USUAL_STAGES = 3
+_USUAL_CP_ASYNC_STAGES = 3
+_CLUSTERS = (1, 2, 4, 8)
+_MOST_WARPGROUPS = 4
+_OTHER_REGISTERS = 32  # of a thread, beside its accumulator
+
+
+class _Violation(NamedTuple):
+    """A broken rule, and changes to the fields that go toward keeping it."""
+
+    rule: str
+    changes: Mapping[str, object]
 
 
 @dataclass(frozen=True)
 class Gemm:
     """A product in which each block of `cta` makes an `m` × `n` tile, `k` deep at a time.
 
-    Call it as `matmul`. `stages` is the depth of the ring in shared memory, and `cluster` the
+    Call it as `matmul`. `stages` is the depth of the pipeline in shared memory, and `cluster` the
     number of blocks along M that share their tiles of B.
 
     >>> import numpy as np
@@ -46,12 +55,15 @@ class Gemm:
     def __post_init__(self) -> None:
         if not isinstance(self.cta, CtaTile):
             raise cute.LayoutError(f"Gemm starts with a cute.CtaTile, not {self.cta!r}")
-        for name in ("m", "n", "k", "cluster", *["stages"] * (self.stages is not None)):
-            object.__setattr__(self, name, positive(getattr(self, name), name))
-        self._choices.check()
+        for name in ("m", "n", "k", "cluster", "stages"):
+            if name != "stages" or self.stages is not None:
+                vars(self)[name] = whole_number(getattr(self, name), name)
+        _check(self, None)
 
     def __repr__(self) -> str:
-        return str(self._choices)
+        stages = f", stages={self.stages}" if self.stages else ""
+        cluster = f", cluster={self.cluster}" if self.cluster > 1 else ""
+        return f"Gemm({self.cta}, {self.m}, {self.n}, {self.k}{stages}{cluster})"
 
     if TYPE_CHECKING:
         __call__ = staticmethod(matmul)
@@ -59,32 +71,23 @@ class Gemm:
         __call__ = property(operator.attrgetter("_function"))
 
     @functools.cached_property
-    def _function(self) -> Any:
+    def _function(self) -> Callable[..., object]:
         return _function_of(replace(self))  # a copy, which does not lead back to the function
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    @property
-    def _choices(self) -> Choices:
-        return Choices(**self.__getstate__())
-
     def _solve(self, problem: GemmProblem) -> None:
-        dtype, room = ampere.working_dtype(problem), cute.target_of(problem.c).max_shared_bytes
-        choices, setting = self._choices, Setting(dtype, room, hopper.can_solve(problem))
-        choices.check(setting)
-        if warpgroups := choices.warpgroups(setting):
-            shares = (self.m // warpgroups[0], self.n // warpgroups[1])
-            a, b = (
-                replace(x, tensor=sliceable(x.tensor, share))
-                for x, share in zip((problem.a, problem.b), shares, strict=True)
+        _check(self, problem)
+        if warpgroups := _warpgroups(self, problem):
+            tile = self.m, self.n, self.k
+            config = hopper.HopperConfig(
+                *tile, warpgroups=warpgroups, cluster=self.cluster, stages=self.stages
             )
-            options: dict[str, Any] = {"cluster": self.cluster, "stages": self.stages}
-            plan = HopperConfig(self.m, self.n, self.k, warpgroups=warpgroups, **options)
-            return hopper.gemm(replace(problem, a=a, b=b), plan)
-        stages = self.stages or min(room // choices.stage_bytes(dtype), _USUAL_STAGES)
-        warps: Any = self.cta.warps
-        return ampere.gemm(problem, WarpTiling(self.m, self.n, self.k, warps, stages))
+            return hopper.gemm(problem.sliceable(*config.part), config)
+        fitting = cute.target_of(problem.c).max_shared_bytes // _stage_bytes(self, problem)
+        stages = self.stages or min(fitting, _USUAL_CP_ASYNC_STAGES)
+        return ampere.gemm(problem, _warp_tiling(self, stages))
 
 
 # torch.compile follows these two names, and so ends its graph at a call as it does for `matmul`.
@@ -93,13 +96,122 @@ setattr(Gemm, "__original_fn", staticmethod(matmul))
 
 
 @functools.lru_cache(256)  # equal Gemms share their traces
-def _function_of(configuration: Gemm) -> Any:
+def _function_of(configuration: Gemm) -> Callable[..., object]:
     signature = inspect.signature(matmul)
 
-    def gemm(*args: Any, **kwargs: Any) -> Any:
+    def gemm(*args: object, **kwargs: object) -> cute.Tensor:
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
         return multiply_by(configuration._solve, **call.arguments)
 
     vars(gemm)["__signature__"] = signature
     return cute.jit(gemm)
+
+
+def _warpgroups(gemm: Gemm, problem: GemmProblem) -> tuple[int, int] | None:
+    """Return the consumers along M and N, if the kernel is the one with wgmma."""
+    along_m, along_n, along_k = gemm.cta.warps
+    rows, spare_warps = divmod(along_m, hardware.WARPS_PER_GROUP)
+    is_small = rows * along_n <= _MOST_WARPGROUPS and max(gemm.m, gemm.n) <= LARGEST_TILE
+    fits = hopper.can_solve(problem) and is_small and spare_warps == 0 and along_k == 1
+    return (rows, along_n) if fits else None
+
+
+def _warp_tiling(gemm: Gemm, stages: int) -> WarpTiling:
+    along_m, along_n, along_k = gemm.cta.warps
+    return WarpTiling(gemm.m, gemm.n, gemm.k, (along_m, along_n, along_k), stages)
+
+
+def _stage_bytes(gemm: Gemm, problem: GemmProblem) -> int:
+    return ampere.working_dtype(problem).bytes_of((gemm.m + gemm.n) * gemm.k)
+
+
+def _check(gemm: Gemm, problem: GemmProblem | None) -> None:
+    """Refuse an impossible choice, and name the nearest that keeps every rule known so far."""
+    if first := _violation(gemm, problem):
+        nearest = copy.copy(gemm)
+        while violation := _violation(nearest, problem):  # Mending one rule may break another.
+            vars(nearest).update(violation.changes)
+        raise cute.LayoutError(f"{gemm} {first.rule}", f"The nearest possible is {nearest}.")
+
+
+def _violation(gemm: Gemm, problem: GemmProblem | None) -> _Violation | None:
+    """Return the first broken rule. Without a problem, only those that hold for any are known."""
+    if problem is None:
+        return _check_ranges(gemm) or _check_registers(gemm, cute.float32)
+    dtype = ampere.working_dtype(problem)
+    if found := _check_ranges(gemm) or _check_registers(gemm, dtype):
+        return found
+    if gemm.cluster > 1 and not _warpgroups(gemm, problem):
+        return _Violation("does not use wgmma for this call, so it has no clusters", {"cluster": 1})
+    return _check_depth(gemm, dtype) or _check_shared_memory(gemm, problem)
+
+
+def _check_ranges(gemm: Gemm) -> _Violation | None:
+    rows, columns = (WarpTiling.UNIT * count for count in gemm.cta.warps[:2])
+    if gemm.m % rows or gemm.n % columns:
+        changes = {"m": _nearest_multiple(gemm.m, rows), "n": _nearest_multiple(gemm.n, columns)}
+        return _Violation(f"needs multiples of {rows} along M and {columns} along N", changes)
+    if gemm.k > LARGEST_TILE:
+        return _Violation(f"can be at most {LARGEST_TILE} deep", {"k": LARGEST_TILE})
+    if gemm.stages and not MIN_STAGES <= gemm.stages <= MAX_STAGES:
+        nearest = min(max(gemm.stages, MIN_STAGES), MAX_STAGES)
+        return _Violation(f"needs {MIN_STAGES} to {MAX_STAGES} stages", {"stages": nearest})
+    clusters = [x for x in _CLUSTERS if gemm.n % (8 * x) == 0]
+    if gemm.cluster not in clusters:
+        nearest = min(clusters, key=lambda x: abs(x - gemm.cluster))
+        return _Violation(f"can share B among {clusters} blocks", {"cluster": nearest})
+    return None
+
+
+def _check_registers(gemm: Gemm, dtype: cute.DType) -> _Violation | None:
+    words = 2 if dtype.bits == 64 or pipeline.needs_promotion(dtype) else 1
+    needed = gemm.m * gemm.n * words * gemm.cta.warps[2] // gemm.cta.threads
+    most = cute.round_up(hardware.MAX_THREAD_REGISTERS, hardware.REGISTER_UNIT)
+    room = min(hardware.SM_REGISTERS // gemm.cta.threads, most) - _OTHER_REGISTERS
+    rule = f"needs {needed} registers of each thread for its accumulator, but has {room}"
+    return _Violation(rule, _halved(gemm)) if needed > room else None
+
+
+def _check_depth(gemm: Gemm, dtype: cute.DType) -> _Violation | None:
+    *across, along_k = gemm.cta.warps
+    unit = WarpTiling.k_block(dtype) * along_k
+    rule = f"needs a multiple of {unit} along K for {dtype}"
+    if unit > LARGEST_TILE:
+        warps = (*across, LARGEST_TILE // WarpTiling.k_block(dtype))
+        return _Violation(rule, {"cta": CtaTile(hardware.WARP_SIZE * cute.size(warps), warps)})
+    nearest = min(_nearest_multiple(gemm.k, unit), LARGEST_TILE // unit * unit)
+    return _Violation(rule, {"k": nearest}) if gemm.k % unit else None
+
+
+def _check_shared_memory(gemm: Gemm, problem: GemmProblem) -> _Violation | None:
+    dtype = ampere.working_dtype(problem)
+    room = cute.target_of(problem.c).max_shared_bytes
+    if warpgroups := _warpgroups(gemm, problem):
+        room -= pipeline.BARRIER_BYTES + pipeline.TmaStore.WARPGROUP_BYTES * cute.size(warpgroups)
+    stage = _stage_bytes(gemm, problem)
+    needed = (gemm.stages or MIN_STAGES) * stage
+    if needed > room:
+        rule = f"needs {needed} bytes of shared memory for {dtype}, but has {room}"
+        if room // stage >= MIN_STAGES:
+            return _Violation(rule, {"stages": room // stage})
+        unit = WarpTiling.k_block(dtype) * gemm.cta.warps[2]
+        k = room * gemm.k // (MIN_STAGES * stage * unit) * unit
+        shallower = {"k": k, "stages": gemm.stages and MIN_STAGES}
+        return _Violation(rule, shallower if k else _halved(gemm))
+    if warpgroups:
+        return None
+    needed = ampere.least_epilogue_bytes(problem, _warp_tiling(gemm, MIN_STAGES))
+    rule = f"needs {needed} bytes of shared memory for its epilogue, but has {room}"
+    return _Violation(rule, _halved(gemm)) if needed > room else None
+
+
+def _halved(gemm: Gemm) -> dict[str, int]:
+    """Return half of the side on which each warp has more."""
+    along_m, along_n, _ = gemm.cta.warps
+    side, warps = ("m", along_m) if gemm.m // along_m > gemm.n // along_n else ("n", along_n)
+    return {side: cute.round_up(getattr(gemm, side) // 2, WarpTiling.UNIT * warps)}
+
+
+def _nearest_multiple(value: int, unit: int) -> int:
+    return max((value + unit // 2) // unit, 1) * unit

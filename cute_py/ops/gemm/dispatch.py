@@ -8,9 +8,11 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper, split_k
 from cute_py.ops.gemm.arguments import make_problem
-from cute_py.ops.gemm.heuristic import Workload, choose
-from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
-from cute_py.pipeline.operands import vector_major, vector_ready
+from cute_py.ops.gemm.cost_model import Workload
+from cute_py.ops.gemm.fusion import Activation, EpilogueFusion, Term
+from cute_py.ops.gemm.heuristic import choose
+from cute_py.ops.gemm.problem import GemmProblem
+from cute_py.pipeline import vector_major, vector_ready
 
 
 @cute.jit
@@ -21,7 +23,7 @@ def matmul(
     *,
     bias: Any = None,
     epilogue: Callable[[Any], Any] | None = None,
-    out_dtype: Any = None,
+    out_dtype: cute.DTypeLike | None = None,
     scale_a: Any = None,
     scale_b: Any = None,
     tf32: cute.Constexpr[bool] = False,
@@ -37,21 +39,24 @@ def matmul(
     array([[3.5, 3.5],
            [3.5, 3.5]], dtype=float16)
     """
-    terms = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias, "epilogue": epilogue}
-    return multiply_by(_solve, a, b, out, out_dtype, tf32, **terms)
+    return multiply_by(_solve, a, b, out, bias, epilogue, out_dtype, scale_a, scale_b, tf32)
 
 
 def multiply_by(
     solve: Callable[[GemmProblem], None],
-    a: Any,
-    b: Any,
-    out: Any,
-    out_dtype: Any,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    bias: Term,
+    epilogue: Activation | None,
+    out_dtype: cute.DTypeLike | None,
+    scale_a: Term,
+    scale_b: Term,
     tf32: bool,
-    **terms: Any,
-) -> Any:
+) -> cute.Tensor:
     """Do `matmul` with the kernel that `solve` picks for a problem that has elements."""
-    problem, out = make_problem(a, b, out, out_dtype, EpilogueFusion(**terms), tf32)
+    fusion = EpilogueFusion(scale_a, scale_b, bias, epilogue)
+    problem, out = make_problem(a, b, out, out_dtype, fusion, tf32)
     if cute.size(problem.c) == 0:
         return out
     if split_k.may_overflow(problem):
@@ -64,9 +69,9 @@ def multiply_by(
 def _solve(problem: GemmProblem) -> None:
     if not hopper.can_solve(problem):
         return ampere.gemm(problem)
-    a, b, c, fusion = problem.a.tensor, problem.b.tensor, problem.c, problem.fusion
-    by_columns = c.layout.stride[1] != 1 and c.layout.stride[0] == 1
-    majors = vector_major(a), vector_major(b), cute.ColMajor if by_columns else cute.RowMajor
-    case = Workload(problem.sizes, a.dtype, majors, not fusion.is_empty, cute.target_of(c).sm_count)
-    tiling, transposes = cute.static(choose, case)
-    hopper.gemm(problem.transposed() if transposes else problem, tiling)
+    a, b = (x.tensor for x in (problem.a, problem.b))
+    majors = vector_major(a), vector_major(b), problem.c_major
+    sm_count = cute.target_of(problem.c).sm_count
+    work = Workload(problem.sizes, a.dtype, majors, not problem.fusion.is_empty, sm_count)
+    config, transposes = cute.static(choose, work)
+    hopper.gemm(problem.transposed() if transposes else problem, config)

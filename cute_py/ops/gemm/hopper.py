@@ -1,16 +1,65 @@
-"""The Hopper GEMM: persistent blocks, a TMA producer, and warpgroups that multiply and store."""
+"""The Hopper GEMM: persistent and warp-specialised, with TMA, wgmma and a fused epilogue."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from dataclasses import dataclass, replace
 
 import cute_py as cute
-from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
+from cute_py import pipeline
+from cute_py.ops.gemm.fusion import EpilogueFusion
+from cute_py.ops.gemm.problem import GemmProblem
 from cute_py.ops.gemm.split_k import add_partials, with_partials
-from cute_py.pipeline.epilogue import Store, best_store, own_elements
-from cute_py.pipeline.mainloop import Mainloop
-from cute_py.pipeline.tiling import HopperConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperConfig(pipeline.Tiling):
+    """A tiling, and how a ready kernel schedules it. It gets fewer `stages` if they do not fit."""
+
+    splits: int = 1
+    """Split-K: into how many slices K is cut, each with a block of its own."""
+    persistent: bool = True
+    """Whether a block takes tile after tile. If not, it finds its only one without dividing."""
+    band: int = 16
+    """For the tile scheduler's rasterisation."""
+    defers_stores: bool = True
+    """Whether a tile's epilogue stores run during the next mainloop, if registers allow."""
+    dependent_launch: bool = True
+    """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
+    piece_rows: tuple[int, int] = (0, 0)
+    """For the `TmaLoader` of A and of B."""
+
+    def waves(self, m: int, n: int, batch: int, sm_count: int) -> tuple[int, int]:
+        """Return how many tiles the busiest block has, and how many blocks there are."""
+        tiles = -(-m // (self.m * self.cluster)) * -(-n // self.n) * batch * self.splits
+        waves = -(-tiles // max(sm_count // self.cluster, 1))
+        return waves, -(-tiles // waves) * self.cluster
+
+    def stage_count(self, stage_bytes: int, room: int) -> int:
+        """Return how many of its stages fit in `room` bytes."""
+        fitting = pipeline.auto_stage_count(stage_bytes, room)
+        return min(self.stages or fitting, fitting)
+
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    """What the scheduler's layers stand for: the products of a batch, in each slice of split-K."""
+
+    batch_a: cute.Layout | None
+    batch_b: cute.Layout | None
+    products: cute.Int | None
+    """None without split-K."""
+    k_tiles: cute.Int
+    per_split: cute.Int
+
+    def locate(self, layer: cute.Int) -> tuple[cute.Int, cute.Int, cute.Int]:
+        """Return a layer's product, its first k-tile, and how many it has."""
+        if self.products is None:
+            return layer, 0, self.k_tiles
+        split, product = divmod(layer, cute.assume(self.products, at_least=1))
+        first = split * self.per_split
+        count = cute.math.minimum(self.per_split, self.k_tiles - first)
+        return product, first, cute.assume(count, at_least=1)
 
 
 def can_solve(problem: GemmProblem) -> bool:
@@ -20,78 +69,82 @@ def can_solve(problem: GemmProblem) -> bool:
 
 
 @cute.jit
-def gemm(problem: GemmProblem, plan: HopperConfig) -> None:
+def gemm(problem: GemmProblem, config: HopperConfig) -> None:
     """Solve a problem whose operands are `vector_ready`."""
-    k_tiles = cute.assume(cute.ceil_div(problem.sizes[2], plan.k) * problem.terms, at_least=1)
-    if plan.splits == 1:
-        return _launch(problem, plan, k_tiles, k_tiles)
-    per_split = cute.assume(cute.ceil_div(k_tiles, plan.splits), at_least=1)
-    parts = with_partials(problem, cute.ceil_div(k_tiles, per_split))
-    _launch(parts, plan, k_tiles, per_split, problem.sizes[3])
-    add_partials(parts.c, problem, problem.sum_dtype)
+    _, _, depth, batch = problem.sizes
+    k_tiles = cute.assume(cute.ceil_div(depth, config.k) * problem.taps, at_least=1)
+    layers = Layers(problem.a.batch, problem.b.batch, None, k_tiles, k_tiles)
+    if config.splits == 1:
+        return _launch(problem, config, layers)
+    per_split = cute.assume(cute.ceil_div(k_tiles, config.splits), at_least=1)
+    partial = with_partials(problem, cute.ceil_div(k_tiles, per_split))
+    _launch(partial, config, replace(layers, products=batch, per_split=per_split))
+    add_partials(partial.c, problem, problem.accumulator_dtype)
 
 
-def _launch(
-    problem: GemmProblem, plan: HopperConfig, k_tiles: Any, per_split: Any, batch: Any = None
-) -> None:
-    a, b, c = problem.a.tensor, problem.b.tensor, problem.c
-    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), plan.part[1], problem.sum_dtype)
+def _launch(problem: GemmProblem, config: HopperConfig, layers: Layers) -> None:
+    a, b = (x.tensor for x in (problem.a, problem.b))
+    c = problem.c
+    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), config.part[1], problem.accumulator_dtype)
     mma = cute.make_tiled_mma(atom)
-    counts = cute.ceil_div(cute.product_each(c.shape), (plan.m, plan.n))
-    tiles = cute.TileScheduler(counts, plan.cluster, plan.band) if plan.persists else None
-    store = best_store(c, mma, plan, k_tiles if plan.defers else 0)
-    loop = Mainloop.of(a, b, mma, plan, store.shared_bytes)
+    counts = cute.ceil_div(cute.product_each(c.shape), (config.m, config.n))
+    scheduler = None
+    if config.persistent:
+        scheduler = cute.TileScheduler(counts, config.cluster, config.band)
+    store = pipeline.best_store(c, mma, config, layers.k_tiles if config.defers_stores else 0)
+    room = cute.target_of(c).max_shared_bytes - store.shared_bytes
+    stages = config.stage_count(a.dtype.bytes_of((config.m + config.n) * config.k), room)
     hopper_gemm_kernel.launch(
-        *(plan, loop, problem.fusion, store, tiles, c.shape),
-        (problem.a.batch, problem.b.batch, batch, k_tiles, per_split),
-        grid=tiles.grid if tiles else (cute.round_up(counts[0], plan.cluster), *counts[1:]),
-        block=plan.threads,
-        cluster=plan.cluster,
-        overlap=plan.overlaps,
+        pipeline.Mainloop.of(
+            a, b, mma, replace(config, stages=stages), piece_rows=config.piece_rows
+        ),
+        problem.fusion,
+        store,
+        scheduler,
+        c.shape,
+        layers,
+        grid=scheduler.grid
+        if scheduler
+        else (cute.round_up(counts[0], config.cluster), *counts[1:]),
+        block=config.threads,
+        cluster=config.cluster,
+        overlap=config.dependent_launch,
     )
 
 
 @cute.kernel
 def hopper_gemm_kernel(
-    plan: HopperConfig,
-    loop: Mainloop,
+    loop: pipeline.Mainloop,
     fusion: EpilogueFusion,
-    store: Store,
+    store: pipeline.TmaStore | pipeline.DirectStore,
     scheduler: cute.TileScheduler | None,
-    extents: tuple[Any, ...],
-    layers: tuple[Any, ...],
+    extents: tuple[cute.Int, ...],
+    layers: Layers,
 ) -> None:
-    batch_a, batch_b, batch, k_tiles, per_split = layers
-    tiles, registers = scheduler or [cute.block_idx()], plan.registers
-
-    def along_k(layer: Any) -> tuple[Any, Any, Any]:
-        """Return a layer's product, its first tile along K, and how many it has."""
-        if batch is None:
-            return layer, 0, k_tiles
-        split, product = divmod(layer, cute.assume(batch, at_least=1))
-        first = split * per_split
-        return product, first, cute.assume(min(per_split, k_tiles - first), at_least=1)
-
+    tiling = loop.tiling
+    tiles = scheduler or [cute.block_idx()]
     ring = loop.start()
-    if cute.warpgroup_idx() == 0:
-        if registers:
-            cute.set_max_registers(registers[0])
-        if cute.elect_one():
-            for m, n, layer in tiles:
-                product, first, count = along_k(layer)
-                of_a, of_b = (None if x is None else x(product) for x in (batch_a, batch_b))
-                ring.load((m, of_a), (n, of_b), first, count)
-    else:
-        if registers:
-            cute.set_max_registers(registers[1])
-        consumer = cute.assume(cute.warpgroup_idx() - 1, at_least=0)
-        part = cute.idx2crd(consumer, plan.warpgroups)
-        acc, writer = ring.make_accumulator(), store.start(consumer)
+
+    def producer() -> None:
         for m, n, layer in tiles:
-            ring.multiply(acc, part, along_k(layer)[2], writer.chores)
-            place = (m * plan.warpgroups[0] + part[0], n * plan.warpgroups[1] + part[1], layer)
-            if place[0] * plan.part[0] < extents[0] and place[1] * plan.part[1] < extents[1]:
-                own = functools.partial(own_elements, mma=loop.mma, part=plan.part, place=place)
-                results = fusion.apply(acc, own, extents, store.dtype)
-                writer.write_unchecked(results, place)
+            product, first, count = layers.locate(layer)
+            of_a, of_b = (
+                None if x is None else x(product) for x in (layers.batch_a, layers.batch_b)
+            )
+            ring.load((m, of_a), (n, of_b), first, count)
+
+    def consumer(index: cute.Int) -> None:
+        index = cute.assume(index, at_least=0)
+        warpgroup = cute.idx2crd(index, tiling.warpgroups)
+        acc = ring.make_accumulator()
+        writer = store.start(index)
+        for m, n, layer in tiles:
+            _, _, count = layers.locate(layer)
+            ring.multiply(acc, warpgroup, count, writer.chores)
+            place = tiling.place((m, n, layer), warpgroup)
+            if place[0] * tiling.part[0] < extents[0] and place[1] * tiling.part[1] < extents[1]:
+                partition = functools.partial(store.partition, place=place)
+                writer.write_unchecked(fusion.apply(acc, partition, extents, store.dtype), place)
         writer.finish()
+
+    pipeline.warp_specialize(producer, consumer, tiling.registers)

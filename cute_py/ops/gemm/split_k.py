@@ -5,27 +5,29 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
+from cute_py.ops.gemm.fusion import EpilogueFusion
+from cute_py.ops.gemm.problem import GemmProblem
 
-_THREADS, _WIDTH = 128, 4
+_THREADS = 128
+_WIDTH = 4  # the columns of a thread
 
 
-def with_partials(problem: GemmProblem, splits: Any) -> GemmProblem:
+def with_partials(problem: GemmProblem, splits: cute.Int) -> GemmProblem:
     """Return the problem whose result is scratch memory (M, N, batch * splits) for plain sums."""
     m, n, _, batch = problem.sizes
     pitch = cute.ceil_div(n, _WIDTH) * _WIDTH
-    shape, strides = (m, n, batch * splits), (pitch, 1, m * pitch)
-    partials = cute.empty(shape, problem.sum_dtype, like=problem.c, strides=strides)
+    shape = (m, n, batch * splits)
+    strides = (pitch, 1, m * pitch)
+    partials = cute.empty(shape, problem.accumulator_dtype, like=problem.c, strides=strides)
     return replace(problem, c=partials, fusion=EpilogueFusion())
 
 
 def may_overflow(problem: GemmProblem) -> bool:
     """Return whether int32 sums could wrap, unless the caller has asked for just that."""
-    if problem.sum_dtype is not cute.int32:
+    if problem.accumulator_dtype is not cute.int32:
         return False
     fusion = problem.fusion
     wraps = problem.c.dtype is cute.int32 and fusion.is_empty and not fusion.stays_integer
@@ -63,25 +65,31 @@ def add_partials(partials: cute.Tensor, problem: GemmProblem, dtype: cute.DType)
 
 @cute.kernel
 def add_partials_kernel(
-    partials: cute.Tensor, c: cute.Tensor, fusion: EpilogueFusion, shape: Any, dtype: cute.DType
+    partials: cute.Tensor,
+    c: cute.Tensor,
+    fusion: EpilogueFusion,
+    shape: tuple[cute.Int, ...],
+    dtype: cute.DType,
 ) -> None:
     index = cute.block_idx().x * _THREADS + cute.thread_idx().x
     if index < cute.size(shape):
         column, row, product = cute.idx2crd(index, shape)
 
-        def own(whole: cute.Tensor, layer: Any = product) -> cute.Tensor:
-            return cute.local_tile(whole[row, None, layer], _WIDTH, column)
+        def partition(tensor: cute.Tensor, layer: cute.Int = product) -> cute.Tensor:
+            return cute.local_tile(tensor[row, None, layer], _WIDTH, column)
 
-        sums = cute.zeros_like(own(partials), dtype)
+        sums = cute.zeros_like(partition(partials), dtype)
         for layer in cute.range(product, partials.shape[2], shape[2], unroll=8):
-            sums += own(partials, layer).load()
+            sums += partition(partials, layer).load()
         if dtype is cute.int64 and c.dtype is cute.int32 and fusion.stays_integer:
-            results = fusion.apply(sums, own, c.shape, dtype).map(_as_int32, own(c).in_bounds())
+            results = fusion.apply(sums, partition, c.shape, dtype).map(
+                _as_int32, partition(c).in_bounds()
+            )
         else:
-            results = fusion.apply(sums, own, c.shape, c.dtype)
-        cute.copy(results, own(c))
+            results = fusion.apply(sums, partition, c.shape, c.dtype)
+        cute.copy(results, partition(c))
 
 
-def _as_int32(result: Any) -> Any:
+def _as_int32(result: cute.Scalar) -> cute.Scalar:
     assert cute.int32(result) == result, "a product overflows int32; pass `out_dtype=cute.int64`"
     return cute.int32(result)

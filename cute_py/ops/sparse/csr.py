@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.modes import UNIT, modes_of, with_modes
 from cute_py.ops.sparse.segments import PACK, Segments
-from cute_py.pipeline.operands import packed
+from cute_py.pipeline import padded_copy
 
 
 class ThreadGroup(NamedTuple):
@@ -21,7 +21,6 @@ class ThreadGroup(NamedTuple):
     ways: int = 1
     """How many take the segment's packs in turn."""
     block: int = 128
-    unroll: int = 1
 
     @property
     def slab(self) -> int:
@@ -34,9 +33,9 @@ class ThreadGroup(NamedTuple):
         return self.block // (self.across * self.ways)
 
 
-def choose_group(columns: int, element_bytes: int, packs: int, segments: int) -> ThreadGroup:
+def choose_group(columns: int, dtype: cute.DType, packs: int, segments: int) -> ThreadGroup:
     """Return a group as wide as B, up to a warp. For a narrow B it also spreads along the row."""
-    width = min(VECTOR_BYTES // element_bytes, _power_above(columns))
+    width = min(dtype.count_in(VECTOR_BYTES), _power_above(columns))
     across = min(_power_above(cute.ceil_div(columns, width)), WARP_SIZE)
     ways = min(WARP_SIZE // across, _power_above(packs // (2 * segments))) if across < 8 else 1
     return ThreadGroup(width, across, ways)
@@ -48,23 +47,27 @@ def _power_above(n: int) -> int:
 
 @cute.jit
 def multiply(
-    a: Segments, partial_rows: Any, b: cute.Tensor, c: cute.Tensor, group: ThreadGroup | None = None
+    a: Segments[cute.Tensor],
+    partial_rows: cute.Int,
+    b: cute.Tensor,
+    c: cute.Tensor,
+    group: ThreadGroup | None = None,
 ) -> None:
     """Set `c` (M, N) to the product with `b` (K, N). `a` has `partial_rows` partial sums."""
-    columns, segments = c.shape[1], a.table.shape[0]
+    columns = c.shape[1]
+    segments = a.table.shape[0]
     # Gathered from rows that are not contiguous, each element would cost a whole sector.
     if columns > 1 and b.layout.stride[1] != 1 and b.shape[0] > 0:
-        batch = with_modes(b, *modes_of(b), UNIT)
-        b = packed(batch, b.dtype)[..., 0]
-    group = group or cute.static(choose_group, columns, b.dtype.bytes, a.values.shape[0], segments)
+        b = padded_copy(with_modes(b, *modes_of(b), UNIT))[..., 0]
+    group = group or cute.static(choose_group, columns, b.dtype, a.values.shape[0], segments)
     slabs = cute.ceil_div(columns, group.slab)
-    sum_dtype = cute.float64 if b.dtype is cute.float64 else cute.float32
+    acc_dtype = cute.float64 if b.dtype is cute.float64 else cute.float32
     partials = None
     if partial_rows > 0:
-        partials = cute.empty((partial_rows, slabs * group.slab), sum_dtype, like=c)
+        partials = cute.empty((partial_rows, slabs * group.slab), acc_dtype, like=c)
     blocks = cute.ceil_div(segments, group.per_block)
     csr_kernel.launch(
-        a, b, c, partials, group, sum_dtype, blocks, grid=blocks * slabs, block=group.block
+        a, b, c, partials, group, acc_dtype, blocks, grid=blocks * slabs, block=group.block
     )
     if partials is not None:
         blocks = cute.ceil_div(a.splits.shape[0] * columns, group.block)
@@ -73,44 +76,46 @@ def multiply(
 
 @cute.kernel
 def csr_kernel(
-    a: Segments,
+    a: Segments[cute.Tensor],
     b: cute.Tensor,
     c: cute.Tensor,
     partials: cute.Tensor | None,
     group: ThreadGroup,
-    sum_dtype: cute.DType,
-    blocks: Any,
+    acc_dtype: cute.DType,
+    blocks: cute.Int,
 ) -> None:
     # Slabs go one after another, so that the part of B in use stays in the L2 cache.
     slab, block = divmod(cute.block_idx().x, cute.assume(blocks, at_least=1))
     way, lane, member = cute.idx2crd(
         cute.thread_idx().x, (group.ways, group.across, group.per_block)
     )
-    segment, piece = block * group.per_block + member, slab * group.across + lane
-    is_active = segment < a.table.shape[0] and piece * group.width < c.shape[1]
+    segment = block * group.per_block + member
+    vector = slab * group.across + lane
+    is_active = segment < a.table.shape[0] and vector * group.width < c.shape[1]
 
-    def mine(matrix: cute.Tensor, row: Any) -> cute.Tensor:
-        return cute.local_tile(matrix[row, None], group.width, piece)
+    def mine(matrix: cute.Tensor, row: cute.Int) -> cute.Tensor:
+        return cute.local_tile(matrix[row, None], group.width, vector)
 
-    def fetch(array: cute.Tensor, row: Any, pred: Any = None) -> cute.Tensor:
+    def fetch(array: cute.Tensor, row: cute.Int, pred: cute.Bool | None = None) -> cute.Tensor:
         rows = cute.make_tensor(array, cute.Layout((array.shape[0], PACK), (PACK, 1)))
         return rows[row, None].load(pred=pred)
 
     first, end, row, place = fetch(a.table, segment, is_active)
-    sums = cute.make_rmem_tensor(group.width, sum_dtype)
-    sums.fill(0)
-    for pack in cute.range(first + way, end, group.ways, unroll=group.unroll):
-        columns, values = fetch(a.columns, pack), fetch(a.values, pack).to(sum_dtype)
+    acc = cute.make_rmem_tensor(group.width, acc_dtype)
+    acc.fill(0)
+    for pack in cute.range(first + way, end, group.ways, unroll=1):
+        columns = fetch(a.columns, pack)
+        values = fetch(a.values, pack).to(acc_dtype)
         rows = [mine(b, column).load(pred=column >= 0) for column in columns]
         for value, terms in zip(values, rows, strict=True):
-            sums.store(cute.math.fma(value, terms.to(sum_dtype), sums))
+            acc.store(cute.math.fma(value, terms.to(acc_dtype), acc))
     if group.ways > 1:
-        sums.store(cute.warp_reduce(sums, width=group.ways))
+        acc.store(cute.warp_reduce(acc, width=group.ways))
     if is_active and way == 0:
         if partials is not None and place >= 0:
-            cute.copy(sums, mine(partials, place))
+            cute.copy(acc, mine(partials, place))
         else:
-            cute.copy(sums.to(c.dtype), mine(c, row))
+            cute.copy(acc.to(c.dtype), mine(c, row))
 
 
 @cute.kernel

@@ -6,11 +6,11 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
-from cute_py.ops.gemm import vector_ready
 from cute_py.ops.modes import UNIT, modes_of, shape_of, with_modes
 from cute_py.ops.sparse import ampere, csr, hopper
 from cute_py.ops.sparse.segments import Segments
 from cute_py.ops.sparse.tensor import SparseTensor
+from cute_py.pipeline import vector_ready
 
 
 def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
@@ -36,16 +36,16 @@ def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
 @cute.jit
 @checks.known_as("spmm")
 def _spmm_csr(
-    b: Any,
-    out: Any,
-    m: Any,
-    k: Any,
-    partial_rows: Any,
-    a: Any,
-    columns: Any,
-    table: Any,
-    splits: Any,
-) -> Any:
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    m: cute.Int,
+    k: cute.Int,
+    partial_rows: cute.Int,
+    a: cute.Tensor,
+    columns: cute.Tensor,
+    table: cute.Tensor,
+    splits: cute.Tensor,
+) -> cute.Tensor:
     out = _result(a, b, out, m, k)
     if cute.size(out) > 0:
         csr.multiply(Segments(a, columns, table, splits), partial_rows, _matrix(b), _matrix(out))
@@ -54,22 +54,33 @@ def _spmm_csr(
 
 @cute.jit
 @checks.known_as("spmm")
-def _spmm_2_4(b: Any, out: Any, m: Any, k: Any, a: Any, positions: Any) -> Any:
+def _spmm_2_4(
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    m: cute.Int,
+    k: cute.Int,
+    a: cute.Tensor,
+    positions: cute.Tensor,
+) -> cute.Tensor:
     out = _result(a, b, out, m, k)
-    checks.check_sm80("a 2:4 product", b)
+    checks.check_cp_async("a 2:4 product", b)
     if cute.size(out) > 0:
         multiply = hopper.multiply if cute.target_of(b).has("wgmma") else ampere.multiply
         multiply(*structured_operands(a, positions, b, out))
     return out
 
 
-def structured_operands(values: Any, positions: Any, b: Any, out: Any) -> tuple[cute.Tensor, ...]:
+def structured_operands(
+    values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, out: cute.Tensor
+) -> tuple[cute.Tensor, ...]:
     """Return the tensors of a 2:4 product, with their modes as its kernels take them."""
     lines = (cute.select(x, (2, 1, 0)) for x in (values, positions))
     return *lines, vector_ready(cute.select(_matrix(b, 3), (1, 0, 2))), _matrix(out, 3)
 
 
-def _result(a: cute.Tensor, b: Any, out: Any, m: Any, k: Any) -> cute.Tensor:
+def _result(
+    a: cute.Tensor, b: cute.Tensor, out: cute.Tensor | None, m: cute.Int, k: cute.Int
+) -> cute.Tensor:
     checks.check_array("spmm", "b", b)
     if b.ndim not in (1, 2) or shape_of(b)[0] != k:
         raise cute.LaunchError(

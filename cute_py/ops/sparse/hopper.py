@@ -1,68 +1,36 @@
-"""The 2:4 product on Hopper: the GEMM's tiles and stores round a ring for `wgmma.sp`."""
+"""The 2:4 product on Hopper: the GEMM's pipeline with a third operand, and `wgmma.sp`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import functools
 
 import cute_py as cute
+from cute_py import pipeline
 from cute_py.hardware import WARPGROUP_SIZE
+from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.ops.sparse import packing
-from cute_py.ops.sparse.packing import LINE, POSITION_ROWS, STEP, VALUE_ROWS
-from cute_py.pipeline.epilogue import Store, best_store
-from cute_py.pipeline.operands import vector_major
-from cute_py.pipeline.tiling import BARRIER_BYTES, HopperConfig
+from cute_py.ops.sparse.packing import K_TILE, LINE, POSITION_ROWS, VALUE_ROWS
 
-_MOST_STAGES = 8
 # A sparse product reads B twice as fast as a dense one, hence the tall tiles and the multicast.
-TILINGS = (
-    HopperConfig(256, 192, cluster=2, band=8),
-    HopperConfig(256, 128, cluster=2, band=8),
-    HopperConfig(128, 128),
-    HopperConfig(64, 64, warpgroups=(1, 1)),
+CONFIGS = (
+    HopperConfig(256, 192, cluster=2, band=8, stages=8),
+    HopperConfig(256, 128, cluster=2, band=8, stages=8),
+    HopperConfig(128, 128, stages=8),
+    HopperConfig(64, 64, warpgroups=(1, 1), stages=8),
 )
 
 
-def choose_tiling(m: int, n: int, sm_count: int) -> HopperConfig:
-    """Return the tiling whose waves take the least time, if that follows the bytes loaded."""
+def choose(m: int, n: int, sm_count: int) -> HopperConfig:
+    """Return the configuration whose waves take the least time, if that follows the loads."""
 
-    def cost(tiling: HopperConfig) -> float:
-        rows, columns = cute.ceil_div((m, n), (tiling.m * tiling.cluster, tiling.n))
-        waves = cute.ceil_div(rows * columns, max(sm_count // tiling.cluster, 1))
-        loaded = tiling.m * 9 / 16 + tiling.n / tiling.cluster
-        return waves * (tiling.m * tiling.n / 128 + loaded)
+    def cost(config: HopperConfig) -> float:
+        waves, _ = config.waves(m, n, 1, sm_count)
+        loaded = (
+            config.m * 9 / 16 + config.n / config.cluster
+        )  # A has half its values, and metadata
+        return waves * (config.m * config.n / 128 + loaded)
 
-    return min(TILINGS, key=cost)
-
-
-@dataclass(frozen=True, eq=False)
-class Loads:
-    """The copies of A's values, of its positions and of B, and the layouts of their rings."""
-
-    copies: tuple[Any, Any, Any]
-    layouts: tuple[Any, Any, Any]
-
-    @classmethod
-    def of(
-        cls,
-        values: cute.Tensor,
-        positions: cute.Tensor,
-        b: cute.Tensor,
-        tiling: HopperConfig,
-        room: int,
-    ) -> Loads:
-        """Return as many stages as fit in `room` bytes."""
-        lines = tiling.m // VALUE_ROWS, tiling.m // POSITION_ROWS
-        stage_bytes = (sum(lines) * LINE + tiling.n * STEP) * b.dtype.bytes
-        stages = tiling.stages or min(room // stage_bytes, _MOST_STAGES)
-        ring_a, ring_e = (cute.Layout((LINE, count, stages)) for count in lines)
-        ring_b = cute.make_smem_layout((tiling.n, STEP, stages), b.dtype, vector_major(b))
-        copies = (
-            cute.make_tma_copy(values, cute.select(ring_a, (0, 1))),
-            cute.make_tma_copy(positions, cute.select(ring_e, (0, 1))),
-            cute.make_tma_copy(b, cute.select(ring_b, (0, 1)), tiling.cluster),
-        )
-        return cls(copies, (ring_a, ring_e, ring_b))
+    return min(CONFIGS, key=cost)
 
 
 @cute.jit
@@ -71,104 +39,81 @@ def multiply(
     positions: cute.Tensor,
     b: cute.Tensor,
     c: cute.Tensor,
-    tiling: HopperConfig | None = None,
+    config: HopperConfig | None = None,
 ) -> None:
-    """Set `c` (M, N, 1) from A's (LINE, line, step) and a `vector_ready` `b` (N, K, 1)."""
-    target, steps = cute.target_of(c), cute.assume(values.shape[2], at_least=1)
-    tiling = tiling or cute.static(choose_tiling, *c.shape[:2], target.sm_count)
-    mma = cute.make_tiled_mma(cute.atoms.sparse_warpgroup_mma(b.dtype, tiling.part[1]))
-    store = best_store(c, mma, tiling)
-    room = target.max_shared_bytes - BARRIER_BYTES - store.shared_bytes
-    counts = cute.ceil_div(c.shape[:2], (tiling.m, tiling.n))
-    tiles = cute.TileScheduler(counts, tiling.cluster, tiling.band)
+    """Set `c` (M, N, 1) from A's (LINE, line, k-tile) and a `vector_ready` `b` (N, K, 1)."""
+    target = cute.target_of(c)
+    k_tiles = cute.assume(values.shape[2], at_least=1)
+    config = config or cute.static(choose, *c.shape[:2], target.sm_count)
+    mma = cute.make_tiled_mma(cute.atoms.sparse_warpgroup_mma(b.dtype, config.part[1]))
+    store = pipeline.best_store(c, mma, config)
+    loaders = (
+        pipeline.TmaLoader.of(values, cute.Layout((LINE, config.m // VALUE_ROWS))),
+        pipeline.TmaLoader.of(positions, cute.Layout((LINE, config.m // POSITION_ROWS))),
+        pipeline.TmaLoader.of(b, (config.n, K_TILE), multicast=config.cluster),
+    )
+    room = target.max_shared_bytes - store.shared_bytes
+    counts = cute.ceil_div(c.shape[:2], (config.m, config.n))
+    tiles = cute.TileScheduler(counts, config.cluster, config.band)
     hopper_sparse_kernel.launch(
-        *(Loads.of(values, positions, b, tiling, room), mma, store, tiles, tiling, steps),
+        loaders,
+        mma,
+        store,
+        tiles,
+        config,
+        config.stage_count(sum(x.tile_bytes for x in loaders), room),
+        k_tiles,
         grid=tiles.grid,
-        block=tiling.threads,
-        cluster=tiling.cluster,
-        overlap=tiling.overlaps,
+        block=config.threads,
+        cluster=config.cluster,
+        overlap=config.dependent_launch,
     )
 
 
 @cute.kernel
 def hopper_sparse_kernel(
-    loads: Loads,
+    loaders: tuple[pipeline.TmaLoader, ...],
     mma: cute.TiledMMA,
-    store: Store,
+    store: pipeline.TmaStore | pipeline.DirectStore,
     tiles: cute.TileScheduler,
-    tiling: HopperConfig,
-    steps: Any,
+    config: HopperConfig,
+    stage_count: cute.Constexpr[int],
+    k_tiles: cute.Int,
 ) -> None:
-    dtypes = mma.atom.dtype_a, cute.uint16, mma.atom.dtype_b
-    rings = [cute.make_smem_tensor(*x) for x in zip(loads.layouts, dtypes, strict=True)]
-    pipe = cute.Pipeline(cute.size(rings[0], 2), tiling.consumers, multicast=True)
-    registers = tiling.registers
-    if cute.warpgroup_idx() == 0:
-        if registers:
-            cute.set_max_registers(registers[0])
-        if cute.elect_one():
-            for m, n in tiles:
-                for k in cute.range(steps):
-                    places = (0, m, k), (0, m, k), (n, k, 0)
-                    with pipe.produce() as stage:
-                        for tma, ring, place in zip(loads.copies, rings, places, strict=True):
-                            tile = cute.local_tile(
-                                tma.tensor, cute.product_each(ring.shape)[:2], place
-                            )
-                            cute.copy(tma, tile, ring[..., stage.index], barrier=stage.full)
-    else:
-        if registers:
-            cute.set_max_registers(registers[1])
-        consumer = cute.assume(cute.warpgroup_idx() - 1, at_least=0)
-        part = cute.idx2crd(consumer, tiling.warpgroups)
-        acc = cute.make_rmem_tensor(mma.partition_shape_C(tiling.part), cute.float32)
-        writer = store.start(consumer)
+    stages = pipeline.TmaStages(loaders, stage_count, config.consumers)
+
+    def producer() -> None:
         for m, n in tiles:
-            _multiply_tile(mma, acc, _partitions(mma, rings, tiling, part), pipe, steps)
-            place = (m * tiling.warpgroups[0] + part[0], n * tiling.warpgroups[1] + part[1], 0)
-            writer.write(acc.to(store.dtype), place)
+            for k in cute.range(k_tiles):
+                stages.load((0, m, k), (0, m, k), (n, k, 0))
+
+    def consumer(index: cute.Int) -> None:
+        index = cute.assume(index, at_least=0)
+        warpgroup = cute.idx2crd(index, config.warpgroups)
+        acc = cute.make_rmem_tensor(mma.partition_shape_C(config.part), cute.float32)
+        writer = store.start(index)
+        *lines, sB = stages.buffers
+        sA, sE, sB = (
+            cute.local_tile(x, (config.part[mode], cute.size(x, 1)), (warpgroup[mode], 0))
+            for x, mode in zip((*packing.as_matrices(*lines), sB), (0, 0, 1), strict=True)
+        )
+        mine = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
+        tA = mine.partition_A(sA)  # (MMA, MMA_M, MMA_K, stage)
+        tE = mine.partition_E(sE)
+        tB = mine.partition_B(sB)
+
+        def issue(e: cute.Tensor, stage: cute.Int, accumulate: bool) -> None:
+            e.store(tE[..., stage].load() ^ packing.FIRST_TWO)
+            a, b = (x[..., stage] for x in (tA, tB))
+            cute.gemm(mma, acc, a, b, acc, accumulate=accumulate, metadata=e)
+
+        for m, n in tiles:
+            # A running wgmma owns its metadata, so two sets of registers take turns.
+            even, odd = (
+                functools.partial(issue, cute.make_fragment_like(tE[..., 0])) for _ in range(2)
+            )
+            pipeline.wgmma_mainloop(stages.pipeline, k_tiles, even, alternate=odd)
+            writer.write(acc.to(store.dtype), config.place((m, n, 0), warpgroup))
         writer.finish()
 
-
-def _partitions(
-    mma: cute.TiledMMA, rings: list[cute.Tensor], tiling: HopperConfig, part: Any
-) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
-    """Return this thread's views (MMA, MMA_MN, MMA_K, stage) of the three rings."""
-    stages, (rows, columns) = cute.size(rings[0], 2), tiling.part
-    sA = cute.make_tensor(rings[0], packing.value_layout(tiling.m, stages))
-    sE = cute.make_tensor(rings[1], packing.position_layout(tiling.m, stages))
-    thread = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
-    return (
-        thread.partition_A(cute.local_tile(sA, (rows, cute.size(sA, 1)), (part[0], 0))),
-        thread.partition_E(cute.local_tile(sE, (rows, cute.size(sE, 1)), (part[0], 0))),
-        thread.partition_B(cute.local_tile(rings[2], (columns, STEP), (part[1], 0))),
-    )
-
-
-@cute.jit
-def _multiply_tile(
-    mma: cute.TiledMMA, acc: cute.Tensor, views: Any, pipe: cute.Pipeline, steps: Any
-) -> None:
-    """Set `acc` to the product of the next `steps` stages."""
-    tA, tE, tB = views
-    # A running wgmma owns its positions, so two sets of registers take turns.
-    even, odd = (cute.make_fragment_like(tE[..., 0]) for _ in range(2))
-
-    def step(e: cute.Tensor, is_first: bool = False) -> None:
-        stage = pipe.wait().index
-        e.store(tE[..., stage].load() ^ packing.FIRST_TWO)
-        cute.gemm(
-            mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=not is_first, metadata=e
-        )
-        if not is_first:
-            cute.wgmma_wait(pending=1)
-            pipe.release()
-
-    step(even, is_first=True)
-    for _ in cute.range((steps - 1) // 2, unroll=1):
-        step(odd)
-        step(even)
-    if steps % 2 == 0:
-        step(odd)
-    cute.wgmma_wait()
-    pipe.release()
+    pipeline.warp_specialize(producer, consumer, config.registers)

@@ -1,9 +1,9 @@
-"""How a CSR matrix is stored: its rows cut into segments of bounded length, longest first."""
+"""How a CSR matrix is stored: its rows cut into segments of about 256 entries, longest first."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,29 +12,35 @@ PACK = 4
 LONGEST = 64
 """The packs in a segment, unless a row has more than the square of this."""
 
+Array = TypeVar("Array")
 
-class Segments(NamedTuple):
+
+class Segments(NamedTuple, Generic[Array]):
     """The arrays of a CSR matrix."""
 
-    values: Any
+    values: Array
     """(pack, PACK)."""
-    columns: Any
+    columns: Array
     """(pack, PACK)."""
-    table: Any
+    table: Array
     """For each segment: its first pack, the end, its row, and its partial sum's place or -1."""
-    splits: Any
+    splits: Array
     """For each row that has several segments: its first partial sum, the end, and the row."""
 
 
-def cut(values: Any, offsets: Any, columns: Any, width: int) -> Segments:
+def cut(
+    values: np.ndarray, offsets: np.ndarray, columns: np.ndarray, width: int
+) -> Segments[np.ndarray]:
     """Return the segments of checked NumPy arrays, for a matrix of `width` columns."""
     lengths = np.diff(offsets)
     packs = -(-lengths // PACK)
-    ends, total = np.cumsum(packs), int(packs.sum())
+    ends = np.cumsum(packs)
+    total = int(packs.sum())
     index = np.int32 if max(width, total + len(lengths)) < 2**30 else np.int64
     places = np.arange(len(values)) + np.repeat((ends - packs) * PACK - offsets[:-1], lengths)
     padded = np.zeros(total * PACK, values.dtype), np.full(total * PACK, -1, index)
-    padded[0][places], padded[1][places] = values, columns
+    padded[0][places] = values
+    padded[1][places] = columns
 
     # One thread adds up a row's partial sums, so they must not be many more than a segment's terms.
     longest = max(LONGEST, math.isqrt(int(packs.max(initial=0))))
@@ -51,11 +57,11 @@ def cut(values: Any, offsets: Any, columns: Any, width: int) -> Segments:
     (split,) = np.nonzero(counts > 1)
     last = np.cumsum(counts[split])
     splits = np.stack([last - counts[split], last, split], axis=1)
-    packed = (x.reshape(total, PACK) for x in padded)
-    return Segments(*packed, *(x.astype(index) for x in (table, splits)))
+    values, columns = (x.reshape(total, PACK) for x in padded)
+    return Segments(values, columns, table.astype(index), splits.astype(index))
 
 
-def expand(segments: Segments, shape: tuple[int, int]) -> Any:
+def expand(segments: Segments[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
     """Return the dense matrix of NumPy segments. Repeated columns are added, and rounded once."""
     values, columns, table, _ = segments
     first, end, row, _ = table[np.argsort(table[:, 0])].T

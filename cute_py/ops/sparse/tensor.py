@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.modes import shape_of
 from cute_py.ops.pointwise.elementwise import elementwise
 from cute_py.ops.sparse import packing, segments
 from cute_py.ops.sparse.validation import checked_format, checked_indices, checked_shape
+
+if TYPE_CHECKING:
+    from cute_py.tensor import Device
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -34,7 +37,9 @@ class SparseTensor:
     _arrays: tuple[Any, ...]
     _partial_rows: int
 
-    def __init__(self, values: Any, indices: Any, shape: Any, format: str = "CSR") -> None:
+    def __init__(
+        self, values: object, indices: Sequence[object], shape: Sequence[int], format: str = "CSR"
+    ) -> None:
         if checked_format(format) != "CSR":
             raise cute.LaunchError(
                 "a 2:4 SparseTensor is not made from indices",
@@ -50,7 +55,7 @@ class SparseTensor:
         self._set_csr(_on_host(values), _on_host(offsets), _on_host(columns), shape, values)
 
     @classmethod
-    def from_dense(cls, x: Any, format: str = "CSR") -> SparseTensor:
+    def from_dense(cls, x: object, format: str = "CSR") -> SparseTensor:
         """Return a matrix's nonzeros. For "2:4", each four columns of a row have at most two."""
         result = object.__new__(cls)
         if checked_format(format) == "2:4":
@@ -78,7 +83,7 @@ class SparseTensor:
         )
 
     @property
-    def device(self) -> Any:
+    def device(self) -> Device | None:
         """Where its arrays are."""
         return cute.from_dlpack(self._arrays[0]).device
 
@@ -97,15 +102,23 @@ class SparseTensor:
     def __repr__(self) -> str:
         return f"SparseTensor({self.format}, shape={self.shape}, dtype={self.dtype})"
 
-    def _set_csr(self, values: Any, offsets: Any, columns: Any, shape: Any, like: Any) -> None:
+    def _set_csr(
+        self,
+        values: np.ndarray,
+        offsets: np.ndarray,
+        columns: np.ndarray,
+        shape: tuple[int, int],
+        like: object,
+    ) -> None:
         cut = segments.cut(values, *checked_indices(len(values), offsets, columns, shape), shape[1])
         arrays = tuple(_placed(x, like) for x in cut)
         self._set(shape, "CSR", arrays, int(cut.splits[:, 1].max(initial=0)))
 
     def _set_2_4(self, x: Any) -> None:
-        shape = shape_of(cute.from_dlpack(x))
+        shape = cute.from_dlpack(x).shape
         values, positions, fault = packing.compress(x)
-        if (number := int(_on_host(fault)[0])) != packing.NO_FAULT:
+        number = int(_on_host(fault)[0])
+        if number != packing.NO_FAULT:
             row, column = divmod(number, shape[1])
             raise cute.LaunchError(
                 f"the matrix is not 2:4: row {row} has more than two nonzeros in columns {column} "
@@ -114,14 +127,18 @@ class SparseTensor:
             )
         self._set(shape, "2:4", (values, positions), 0)
 
-    def _set(self, shape: Any, format: str, arrays: tuple[Any, ...], partial_rows: int) -> None:
+    def _set(
+        self, shape: tuple[int, int], format: str, arrays: tuple[Any, ...], partial_rows: int
+    ) -> None:
         dtype = cute.from_dlpack(arrays[0]).dtype
         vars(self).update(
             shape=shape, format=format, dtype=dtype, _arrays=arrays, _partial_rows=partial_rows
         )
 
 
-def _array(given: Any, name: str, ndim: int | None = None, dtypes: Any = None) -> Any:
+def _array(
+    given: object, name: str, ndim: int | None = None, dtypes: Collection[cute.DType] | None = None
+) -> object:
     """Return an array as it is, and a list as NumPy's."""
     try:
         array = np.array(given) if isinstance(given, list | tuple | range) else given
@@ -135,14 +152,14 @@ def _array(given: Any, name: str, ndim: int | None = None, dtypes: Any = None) -
     return array
 
 
-def _on_host(array: Any) -> Any:
+def _on_host(array: object) -> np.ndarray:
     return cute.to_host(array).numpy()
 
 
-def _placed(array: Any, like: Any) -> Any:
+def _placed(array: np.ndarray, like: Any) -> object:
     """Return a copy of a NumPy array, of the kind and on the device of `like`."""
     device = cute.from_dlpack(like).device
-    if device.kind != "cpu":
+    if device and device.kind != "cpu":
         return _copy(like, cute.to_device(np.ascontiguousarray(array), device.index))
     copy = cute.empty(array.shape, array.dtype, like=like)
     cute.from_dlpack(copy).numpy()[...] = array
@@ -152,7 +169,7 @@ def _placed(array: Any, like: Any) -> Any:
 
 @cute.jit
 @checks.known_as("SparseTensor")
-def _copy(like: Any, source: cute.Tensor) -> Any:
+def _copy(like: cute.Tensor, source: cute.Tensor) -> cute.Tensor:
     copy = cute.empty(source.shape, source.dtype, like=like)
     flat = cute.Layout(cute.size(source))
     copy_strided(cute.make_tensor(source, flat), cute.make_tensor(copy, flat))
@@ -160,12 +177,12 @@ def _copy(like: Any, source: cute.Tensor) -> Any:
     return copy
 
 
-def _declare_source(copy: Any, source: Any) -> None:
+def _declare_source(copy: object, source: object) -> None:
     """Tell autograd that values which went through NumPy depend on `source`.
 
     It learns that from a kernel's arguments, so a kernel that takes `source` rewrites one value.
     """
-    copy, source = cute.from_dlpack(copy), cute.from_dlpack(source)
+    copy, source = map(cute.from_dlpack, (copy, source))
     if copy.dtype.is_float and cute.size(copy) > 0 and cute.size(source) > 0:
         first = _first(copy)
         elementwise(lambda value, _: value, first, _first(source), out=first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,14 +12,14 @@ import cute_py as cute
 FORMATS = ("CSR", "2:4")
 
 
-def checked_format(format: Any) -> str:
+def checked_format(format: object) -> str:
     """Return a format's usual spelling."""
     if not isinstance(format, str) or format.strip().upper() not in FORMATS:
         raise cute.LaunchError(f'a SparseTensor\'s format is "CSR" or "2:4", not {format!r}')
     return format.strip().upper()
 
 
-def checked_shape(shape: Any) -> tuple[int, int]:
+def checked_shape(shape: Iterable[int]) -> tuple[int, int]:
     """Return (rows, columns) as Python ints."""
     try:
         rows, columns = map(operator.index, shape)
@@ -31,8 +31,8 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def checked_indices(
-    count: int, offsets: Any, columns: Any, shape: tuple[int, int]
-) -> tuple[Any, Any]:
+    count: int, offsets: np.ndarray, columns: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
     """Return NumPy's row offsets and columns as int64, if they place `count` values in `shape`."""
     for name, array in (("row_offsets", offsets), ("columns", columns)):
         if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
@@ -48,7 +48,8 @@ def checked_indices(
         raise cute.LaunchError(f"there are {count} values, but {len(columns)} columns")
     if offsets[0] != 0:
         raise cute.LaunchError(f"row 0 starts at offset {offsets[0]}, but it must start at 0")
-    if (falls := offsets[1:] < offsets[:-1]).any():
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
         row = int(falls.argmax())
         raise cute.LaunchError(
             f"the row offsets decrease: row {row} starts at {offsets[row]} and ends at "
@@ -61,7 +62,8 @@ def checked_indices(
             f"{place}, but there are {count} values", "The last offset is the number of values."
         )
     offsets = offsets.astype(np.int64)
-    if (outside := (columns < 0) | (columns >= shape[1])).any():
+    outside = (columns < 0) | (columns >= shape[1])
+    if outside.any():
         entry = int(outside.argmax())
         row = int(np.searchsorted(offsets, entry, side="right")) - 1
         raise cute.LaunchError(

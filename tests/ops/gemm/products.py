@@ -6,8 +6,8 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm.arguments import make_problem
-from cute_py.ops.gemm.problem import EpilogueFusion
-from cute_py.pipeline.operands import vector_ready
+from cute_py.ops.gemm.fusion import EpilogueFusion
+from cute_py.pipeline import vector_ready
 from tests.devices import run
 
 on_each_path = pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -113,6 +113,7 @@ def called(gemm, dtype="f16"):
         (lambda: called(Gemm(FOUR, 128, 128, 64, stages=8)), Gemm(FOUR, 128, 128, 64, stages=3)),
         (lambda: called(Gemm(FOUR, 128, 128, 256)), Gemm(FOUR, 128, 128, 96)),
         (lambda: called(Gemm(FOUR, 128, 128, 16), "f64"), Gemm(FOUR, 128, 64, 16)),
+        (lambda: called(Gemm(EIGHT, 64, 256, 16), "f64"), Gemm(EIGHT, 64, 128, 16)),
         (lambda: cute.auto_tile(100, 40, 50, 32), "max_size=64"),
     ],
 )
@@ -122,9 +123,11 @@ def test_impossible_choices_name_the_nearest(make, nearest):
     assert raised.value.line.file == __file__
 
 
-def test_the_nearest_is_itself_possible(monkeypatch):
-    for kernel in ("ampere", "hopper"):
-        monkeypatch.setattr(f"cute_py.ops.gemm.{kernel}.gemm", lambda *_: None)
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 30))]
+)
+def test_the_nearest_is_itself_possible(seed):
+    """It runs, and gives the right product."""
 
     def mended(text, use):
         try:
@@ -134,16 +137,30 @@ def test_the_nearest_is_itself_possible(monkeypatch):
             use(eval(text))
         return text
 
-    pick = random.Random(0).choice
+    pick = random.Random(seed).choice
     assert mended("Gemm(FOUR, 250, 250, 64)", repr) == repr(Gemm(FOUR, 128, 128, 64))
-    for _ in range(150):
+    for _ in range(5):
         warps = pick([[4, 2, 1], [8, 1, 1], [2, 2, 2], [1, 1, 3], [1, 1, 32], [1, 8, 4], [3, 1, 1]])
         cta = mended(f"CtaTile({32 * cute.size(tuple(warps)) + pick([0, -5, 5, 64])}, {warps})", id)
         tile = ", ".join(str(pick([8, 64, 100, 250, 256, 2000])) for _ in "mnk")
         options = f"stages={pick([None, 1, 8, 40])}, cluster={pick([1, 2, 3, 16])}"
         a = np.ones((16, 16), numpy_type(pick(["f16", "f32", "f64", "s8", "e4m3"])))
+
+        def multiply(gemm, a=a):
+            assert (gemm(a, a.T) == 16).all()
+
         with cute.target(pick(["sm_86", "sm_90a"])):
-            mended(mended(f"Gemm({cta}, {tile}, {options})", id), lambda gemm, a=a: gemm(a, a.T))
+            mended(mended(f"Gemm({cta}, {tile}, {options})", id), multiply)
+
+
+@pytest.mark.parametrize("n", [16, 32, 128])
+def test_by_default_wgmma_gets_all_the_stages_that_fit_and_may_be_asked_for(nvrtc, n):
+    a, b = (cute.Tensor((256, 256), "f16", x) for x in (cute.RowMajor, cute.ColMajor))
+    call = Gemm(CtaTile(128, [4, 1, 1]), 64, n, 64)(a, b)
+    (kernel,) = cute.compile(call, arch="sm_90a").kernels
+    stage = 2 * (64 + n) * 64
+    is_full = kernel.shared_bytes + stage > 227 * 1024 - cute.pipeline.BARRIER_BYTES
+    assert is_full or kernel.shared_bytes // stage == cute.pipeline.MAX_STAGES
 
 
 @pytest.mark.parametrize(

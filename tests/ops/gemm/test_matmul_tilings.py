@@ -1,13 +1,15 @@
-"""Each kernel with tilings that only large shapes would choose."""
+"""Each kernel with tilings that only large shapes would choose, and what every choice keeps."""
+
+import random
 
 import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.heuristic import Workload, choose
-from cute_py.ops.gemm.patches import in_patches
-from cute_py.ops.gemm.warp_tiles import WarpTiling, choose_warp_tiling
-from cute_py.pipeline.tiling import HopperConfig
+from cute_py.ops.gemm.cost_model import Workload
+from cute_py.ops.gemm.heuristic import choose
+from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.pipeline import WarpTiling
 from tests.devices import on_each_device
 from tests.ops.gemm.products import check, fused, on_each_device_slowly, operand, pair, tiled
 
@@ -27,9 +29,9 @@ K_MAJOR, MN_MAJOR = ("rows", "columns"), ("columns", "rows")
         (HopperConfig(256, 64, 128), "e4m3", "bf16", K_MAJOR, 72),
         (HopperConfig(128, 64, 128, splits=2), "s8", "s32", K_MAJOR, 70),
         (HopperConfig(128, 64, cluster=2, splits=4), "bf16", "bf16", MN_MAJOR, 67),
-        (HopperConfig(128, 128, cluster=2, persists=False), "f16", "f16", K_MAJOR, 264),
+        (HopperConfig(128, 128, cluster=2, persistent=False), "f16", "f16", K_MAJOR, 264),
         (
-            HopperConfig(64, 32, warpgroups=(1, 1), splits=3, persists=False),
+            HopperConfig(64, 32, warpgroups=(1, 1), splits=3, persistent=False),
             "bf16",
             "f32",
             MN_MAJOR,
@@ -66,7 +68,7 @@ def test_hopper_transposed_with_batches_and_fusion(device, splits):
 )
 def test_the_largest_warp_tilings(device, dtype, result, forms):
     a, b = pair(130, 144, 8 + 640 // cute.Tensor((), dtype).dtype.bytes, dtype, forms)
-    tiling = choose_warp_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, 132)
+    tiling = ampere.choose_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, 132)
     with cute.target("sm_89"):
         check(device, tiled(ampere.gemm, tiling), a, b, result)
 
@@ -81,32 +83,25 @@ def test_the_last_band_of_rows_may_be_short(device):
 
 @on_each_device
 @pytest.mark.parametrize("splits", [1, 2])
-def test_one_wave_in_patches(device, splits):
-    plan = in_patches(HopperConfig(64, 16, warpgroups=(1, 1), splits=splits, defers=False), 5, 9)
-    assert (plan.persists, plan.band) == (True, 1)
+def test_one_wave_rasterised_along_its_rows(device, splits):
+    plan = HopperConfig(64, 16, warpgroups=(1, 1), splits=splits, defers_stores=False, band=1)
     with cute.target("sm_90a"):
         check(device, tiled(hopper.gemm, plan), *pair(300, 136, 128, "bf16", K_MAJOR), "bf16")
-
-
-@pytest.mark.parametrize(("sizes", "band"), [((1536, 1024, 8192), 4), ((3072, 512, 2048), 1)])
-def test_a_long_wave_of_small_tiles_goes_in_patches(sizes, band):
-    plan, _ = choose(Workload((*sizes, 1), cute.bfloat16, (cute.RowMajor,) * 3, False, 132))
-    assert (plan.persists, plan.band, plan.overlaps) == (True, band, False)
 
 
 @on_each_device
 @pytest.mark.parametrize(
     ("plan", "dtype", "result", "m"),
     [
-        (HopperConfig(128, 112, persists=False, pieces=(32, 16)), "bf16", "bf16", 150),
+        (HopperConfig(128, 112, persistent=False, piece_rows=(32, 16)), "bf16", "bf16", 150),
         (
-            HopperConfig(64, 96, warpgroups=(1, 1), cluster=2, splits=2, pieces=(32, 32)),
+            HopperConfig(64, 96, warpgroups=(1, 1), cluster=2, splits=2, piece_rows=(32, 32)),
             "f16",
             "f32",
             22,
         ),
         (
-            HopperConfig(64, 112, 128, warpgroups=(1, 1), cluster=2, pieces=(32, 16)),
+            HopperConfig(64, 112, 128, warpgroups=(1, 1), cluster=2, piece_rows=(32, 16)),
             "s8",
             "s32",
             129,
@@ -121,22 +116,44 @@ def test_last_tiles_in_pieces(device, plan, dtype, result, m):
 @on_each_device
 def test_pieces_with_batches_and_fusion(device):
     a, b = operand((2, 70, 136), "bf16"), operand((136, 8), "bf16", "columns")
-    function = tiled(hopper.gemm, HopperConfig(64, 64, warpgroups=(1, 1), pieces=(32, 32)))
+    function = tiled(hopper.gemm, HopperConfig(64, 64, warpgroups=(1, 1), piece_rows=(32, 32)))
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(70, 8))
 
 
-@pytest.mark.parametrize(
-    ("sizes", "major", "pieces"),
-    [
-        ((814, 1920, 6656), cute.RowMajor, (32, 16)),
-        ((288, 4352, 5248), cute.RowMajor, (32, 0)),
-        ((288, 4352, 5248), cute.ColMajor, (0, 0)),
-        ((1024, 1024, 8192), cute.RowMajor, (0, 0)),
-    ],
-)
-def test_only_row_major_tiles_that_lack_many_rows_come_in_pieces(sizes, major, pieces):
-    plan, _ = choose(
-        Workload((*sizes, 1), cute.bfloat16, (major, major, cute.RowMajor), False, 132)
-    )
-    assert plan.pieces == pieces
+def choices(count=400):
+    """Yield random workloads, each turned as its chosen configuration takes it, with that."""
+    draws = random.Random(0)
+    for _ in range(count):
+        sizes = (*(round(2 ** draws.uniform(0, 14)) for _ in "mnk"), draws.choice([1, 1, 1, 6]))
+        majors = tuple(draws.choice([cute.RowMajor, cute.ColMajor]) for _ in "abc")
+        work = Workload(sizes, cute.bfloat16, majors, draws.random() < 0.3, draws.choice([78, 132]))
+        config, transposes = choose(work)
+        yield work.transposed() if transposes else work, config
+
+
+def tiles_of(work, config):
+    m, n, _, batch = work.sizes
+    return cute.size(cute.ceil_div((m, n), (config.m, config.n))) * batch
+
+
+def test_every_choice_suits_its_workload():
+    for work, config in choices():
+        blocks = tiles_of(work, config) * config.splits
+        assert config.persistent or blocks <= work.sm_count, (work, config)
+        assert config.splits == 1 or blocks <= work.sm_count, (work, config)
+        assert config.splits <= cute.ceil_div(work.sizes[2], config.k), (work, config)
+        assert config.cluster == 1 or work.sizes[0] > config.m, (work, config)
+        for mode, tile in enumerate((config.m, config.n)):
+            if rows := config.piece_rows[mode]:
+                assert work.majors[mode] is cute.RowMajor and tile % rows == 0, (work, config)
+                assert work.sizes[mode] % (tile * config.cluster) > 0, (work, config)
+
+
+def test_a_large_product_fills_the_gpu_and_wastes_little():
+    large = [x for x in choices(2000) if min(x[0].sizes[:3]) >= 2048]
+    assert large
+    for work, config in large:
+        m, n, _, batch = work.sizes
+        assert tiles_of(work, config) * config.splits >= 0.75 * work.sm_count, (work, config)
+        assert tiles_of(work, config) * config.m * config.n <= 1.2 * m * n * batch, (work, config)
