@@ -11,11 +11,11 @@ from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, has_symbols
 from cute_py.tensor import Tensor
+from cute_py.viz.arguments import as_access, as_layout, named_atom
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import resolved
 from cute_py.viz.pictures import banks, layouts, ownership, parts
 from cute_py.viz.pictures.elements import Elements, Viewed
-from cute_py.viz.reading import as_access, as_layout, named_atom
 from cute_py.viz.render.scene import Block, Flow, Stack, Text
 
 MOST_THINGS = 64

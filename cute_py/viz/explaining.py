@@ -14,25 +14,25 @@ from cute_py import layout as algebra
 from cute_py.errors import CuteError, LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, show
 from cute_py.viz import explain_page, saving
-from cute_py.viz.steps import complementing, composing, dividing, inverting, merging, multiplying
+from cute_py.viz.steps import complement, composition, inverting, merging, multiplying, tiling
 from cute_py.viz.steps.operands import modes_in, parse_tiler, symbols_in
 from cute_py.viz.steps.story import Step, Story, listed
 
 _WIDTH = 96
 _MOST_MODES = 128  # The text grows with the square of their number.
-_FORMS = ("logical", *dividing.ARRANGEMENTS)
+_FORMS = ("logical", *tiling.ARRANGEMENTS)
 _DIVIDE = "A divide cuts a layout into tiles, and indexes it by (position in a tile, which tile)."
 _PRODUCT = "A product repeats a block, with one copy for each coordinate of the second operand."
 _OPERATIONS: dict[str, tuple[Callable[..., Layout], str]] = {
     "composition": (
-        composing.composition,
+        composition.composition,
         "The right operand picks indices, and the left one looks them up: R(i) = left(right(i)).",
     ),
     "complement": (
-        complementing.complement,
+        complement.complement,
         "The complement lists the offsets at which copies of a layout fit together.",
     ),
-    **{f"{form}_divide": (partial(dividing.divide, form=form), _DIVIDE) for form in _FORMS},
+    **{f"{form}_divide": (partial(tiling.divide, form=form), _DIVIDE) for form in _FORMS},
     **{f"{form}_product": (partial(multiplying.multiply, form=form), _PRODUCT) for form in _FORMS},
     "blocked_product": (partial(multiplying.interleave, block_first=True), _PRODUCT),
     "raked_product": (partial(multiplying.interleave, block_first=False), _PRODUCT),

@@ -13,9 +13,9 @@ from cute_py.errors import CuteError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, show
 from cute_py.tensor import as_dtype
 from cute_py.viz import explore_view
+from cute_py.viz.arguments import as_access
 from cute_py.viz.figure import Figure
 from cute_py.viz.patterns import PATTERNS
-from cute_py.viz.reading import as_access
 from cute_py.viz.render.style import LEAST_SCALE
 
 _DTYPES = ("int8", "float16", "float32", "float64")

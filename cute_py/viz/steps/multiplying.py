@@ -27,10 +27,10 @@ from cute_py.layout import (
     require_offsets,
     size,
 )
-from cute_py.viz.steps.complementing import fill_gaps
-from cute_py.viz.steps.composing import look_up, walk
-from cute_py.viz.steps.dividing import regroup
+from cute_py.viz.steps.complement import fill_gaps
+from cute_py.viz.steps.composition import look_up, walk
 from cute_py.viz.steps.story import Story, first_values
+from cute_py.viz.steps.tiling import regroup
 
 
 def multiply(story: Story, block: Layout, tiler: Any, *, form: str) -> Layout:

@@ -30,8 +30,8 @@ from cute_py.layout import (
     times,
     unchecked_layout,
 )
-from cute_py.viz.steps.complementing import fill_gaps, repeats
-from cute_py.viz.steps.composing import walk
+from cute_py.viz.steps.complement import fill_gaps, repeats
+from cute_py.viz.steps.composition import walk
 from cute_py.viz.steps.merging import simplify
 from cute_py.viz.steps.story import Story, counted, factor, first_values, picked, spelled
 
