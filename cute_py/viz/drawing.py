@@ -4,32 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from cute_py.analysis import integers_of, is_tile_and_layout
+from cute_py.analysis import Access, integers_of, is_tile_and_layout
 from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, has_symbols
-from cute_py.tensor import Tensor
-from cute_py.viz.arguments import as_access, as_layout, named_atom
+from cute_py.tensor import DTypeLike, Tensor
+from cute_py.viz.arguments import as_access, as_layout, named_atom, resolve_access
 from cute_py.viz.figure import Figure
-from cute_py.viz.patterns import resolved
 from cute_py.viz.pictures import banks, layouts, ownership, parts
-from cute_py.viz.pictures.elements import Elements, Viewed
-from cute_py.viz.render.scene import Block, Flow, Stack, Text
+from cute_py.viz.pictures.layouts import Elements, Viewed
+from cute_py.viz.render.scene import Flow, Scene, Stack, Text
 
 MOST_THINGS = 64
 
 
 def draw(
-    thing: Any,
+    thing: object,
     title: str | None = None,
     *,
-    dtype: Any = None,
-    access: Any = None,
+    dtype: DTypeLike | None = None,
+    access: Access | str | None = None,
     vector: int | None = None,
     store: bool = False,
-    within: Any = None,
+    within: object = None,
 ) -> Figure:
     """Return the picture of a thing, or of a list or dict of things side by side.
 
@@ -54,12 +52,12 @@ def draw(
         )
     if access is None and (vector is not None or store):
         raise LayoutError("`vector` and `store` describe an access", "Pass `access` too.")
-    scene = _Request(dtype, as_access(access), vector, store, as_layout(within)).scene(thing)
+    scene = _SceneBuilder(dtype, as_access(access), vector, store, as_layout(within)).scene(thing)
     title = None if title is None else str(title)
     return Figure(Stack([Text(title, "title"), scene]) if title else scene, title)
 
 
-def print_layout(layout: Any) -> None:
+def print_layout(layout: object) -> None:
     """Print a layout, or anything else that `draw` takes, as a grid of text.
 
     >>> print_layout(Layout((2, 3)))
@@ -74,15 +72,17 @@ def print_layout(layout: Any) -> None:
 
 
 @dataclass
-class _Request:
-    dtype: Any
-    access: Any
+class _SceneBuilder:
+    """The options of one call of `draw`, which hold for each thing in it."""
+
+    dtype: DTypeLike | None
+    access: Access | str | None
     vector: int | None
     store: bool
-    within: Any
+    within: object
     things: int = 0
 
-    def scene(self, thing: Any) -> Block:
+    def scene(self, thing: object) -> Scene:
         self.things += 1
         if self.things > MOST_THINGS + 1:
             raise LayoutError(f"a figure holds at most {MOST_THINGS} things", "Draw fewer at once.")
@@ -91,18 +91,24 @@ class _Request:
                 return _whole_picture(atom)
             thing = atom
         thing = as_layout(thing)
-        if hasattr(type(thing), "__drawn_as__"):  # see `cute_py.display.Drawn`
-            return self.scene(thing.__drawn_as__())
-        if isinstance(thing, Figure):
-            return thing._scene
-        if isinstance(thing, Swizzle) and self._has_options:
-            thing = layouts.swizzled_tile(thing)
-        if isinstance(thing, Viewed):
-            return self._memory(thing)
-        if _is_slice_and_offset(thing):
-            return self._memory(*thing)
-        if isinstance(thing, Mapping | list | tuple) and not is_tile_and_layout(thing):
-            return self._several(thing)
+        if drawn_as := getattr(type(thing), "__drawn_as__", None):  # see `cute_py.display.Drawn`
+            return self.scene(drawn_as(thing))
+        match thing:
+            case Figure():
+                return thing._scene
+            case Layout() | ComposedLayout() | Tensor():
+                return self._memory(thing)
+            case Swizzle() if self._has_options:
+                return self._memory(layouts.swizzled_tile(thing))
+            case tuple((Layout() | ComposedLayout() as piece, int(offset))):  # `slice_and_offset`
+                return self._memory(piece, offset)
+            case Mapping() | list() | tuple() if not thing:
+                raise LayoutError(f"there is nothing to draw in {thing!r}")
+            case Mapping():
+                titled = ([Text(str(key), "title"), self.scene(thing[key])] for key in thing)
+                return Flow(list(map(Stack, titled)))
+            case list() | tuple() if not is_tile_and_layout(thing):
+                return Flow([self.scene(each) for each in thing])
         scene = _whole_picture(thing)
         if self._has_options:
             raise LayoutError(
@@ -115,16 +121,7 @@ class _Request:
     def _has_options(self) -> bool:
         return any(option is not None for option in (self.dtype, self.access, self.within))
 
-    def _several(self, things: Any) -> Block:
-        if not things:
-            raise LayoutError(f"there is nothing to draw in {things!r}")
-        if not isinstance(things, Mapping):
-            return Flow([self.scene(each) for each in things])
-        return Flow(
-            [Stack([Text(str(key), "title"), self.scene(each)]) for key, each in things.items()]
-        )
-
-    def _memory(self, thing: Viewed, origin: Any = 0) -> Block:
+    def _memory(self, thing: Viewed, origin: int = 0) -> Scene:
         layout = thing.layout if isinstance(thing, Tensor) else thing
         if not self._has_options and has_symbols(integers_of(layout)):
             return layouts.formula_picture(layout)
@@ -132,28 +129,23 @@ class _Request:
         if self.within is not None:
             return parts.part_picture(elements, self.within)
         if self.access is not None:
-            access = resolved(self.access, thing, self.dtype)
+            access = resolve_access(self.access, thing, self.dtype)
             return banks.conflict_picture(elements, self.dtype, access, self.vector, self.store)
         if self.dtype is not None:
             return banks.bank_picture(elements, self.dtype)
         return layouts.layout_picture(elements)
 
 
-def _is_slice_and_offset(thing: Any) -> bool:
-    is_pair = isinstance(thing, tuple) and len(thing) == 2
-    return is_pair and isinstance(thing[0], Layout | ComposedLayout) and type(thing[1]) is int
-
-
-def _whole_picture(thing: Any) -> Block:
+def _whole_picture(thing: object) -> Scene:
     if isinstance(thing, Swizzle):
         return layouts.swizzle_picture(thing)
-    if is_tile_and_layout(thing):
+    if isinstance(thing, tuple) and is_tile_and_layout(thing):
         return ownership.ownership_picture(*thing)
     if isinstance(thing, MmaAtom | TiledMMA):
         return ownership.mma_picture(thing)
     if isinstance(thing, CopyAtom | TiledCopy):
         return ownership.copy_picture(thing)
-    from cute_py.viz.pictures import profiles
+    from cute_py.viz.pictures import profiles  # which loads the simulator
 
     if isinstance(thing, profiles.Profiled):
         return profiles.profile_picture(thing)
@@ -163,4 +155,5 @@ def _whole_picture(thing: Any) -> Block:
     elif isinstance(thing, int):
         advice = "For the picture of a shape, pass a tuple or Layout(shape)."
     kind = type(thing).__name__
-    raise LayoutError(f"there is no picture of a{'n' * (kind[0] in 'aeiouAEIOU')} {kind}", advice)
+    article = "an" if kind[0] in "aeiouAEIOU" else "a"
+    raise LayoutError(f"there is no picture of {article} {kind}", advice)

@@ -32,7 +32,8 @@ def ldmatrix_copy():
 def figures():
     m, n = sympy.symbols("M N", positive=True, integer=True)
     data = cute.from_dlpack(np.arange(70, dtype=np.float32).reshape(7, 10) / 4)
-    corner, where = cute.local_tile(data, (4, 4), (1, 2)), cute.make_identity_tensor((5, 6))
+    corner = cute.local_tile(data, (4, 4), (1, 2))
+    where = cute.make_identity_tensor((5, 6))
     huge = cute.Tensor((65536, 65536))
     atom = cute.atoms.mma_sync("f16")
     tiles = {"plain": "(16,64):(64,1)", "swizzled": cute.make_smem_layout((16, 64), "f16")}

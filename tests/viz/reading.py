@@ -26,9 +26,12 @@ def texts(figure, style=None):
 def cells(figure):
     """Return {(row, column): cell} for each grid, in the order in which they were drawn."""
     root = ElementTree.fromstring(figure.svg)
-    axes, previous = [], None
+    axes = []
+    previous = None
     for text in root.findall(f"{SVG}text"):
-        kind, x, y = text.get("class"), int(text.get("x")), int(text.get("y"))
+        kind = text.get("class")
+        x = int(text.get("x"))
+        y = int(text.get("y"))
         if kind == "axis":
             if previous != ("axis", y):
                 axes.append(({}, {}, y))

@@ -3,6 +3,8 @@
 import html
 import random
 import re
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -10,17 +12,21 @@ import sympy
 
 import cute_py as cute
 from cute_py import Layout, LayoutError, Swizzle
-from cute_py.viz.explaining import _OPERATIONS
-from cute_py.viz.steps.operands import parse_tiler
 from tests.conformance import cases
+from tests.viz.reading import cells
 
 M, N = sympy.symbols("M N", integer=True, positive=True)
+FORMS = ("logical", "zipped", "tiled", "flat")
+OPERATIONS = ["composition", "complement", "coalesce", "right_inverse", "left_inverse"]
+OPERATIONS += [f"{form}_divide" for form in FORMS]
+OPERATIONS += [f"{form}_product" for form in (*FORMS, "blocked", "raked")]
 ARITHMETIC = re.compile(r"(?<![\w*/])\(?(-?\d+)\)? ([*/]) \(?(-?\d+)\)? = (-?\d+)(?![\w*@/])")
 
 
 def check(name, *args):
     explanation = cute.explain(name, *args)
-    text, steps = str(explanation), explanation.steps
+    text = str(explanation)
+    steps = explanation.steps
     assert text.isascii()
     for a, sign, b, c in ARITHMETIC.findall(" ".join(text.split())):
         assert int(a) * int(b) == int(c) if sign == "*" else int(a) == int(b) * int(c), text
@@ -38,7 +44,7 @@ def check(name, *args):
     assert steps[-1].layout == layout, text
     for step in steps:
         if kept := re.findall(r"keep (-?\d+):(-?\d+)\.", " ".join(step.lines)):
-            pairs = zip(*map(cute.layout.leaves, step.layout._parts()), strict=True)
+            pairs = cute.layout.flat_modes(step.layout)
             assert kept == [(str(a), str(b)) for a, b in pairs] or "@" in text or symbolic(args)
     return explanation
 
@@ -48,7 +54,7 @@ def symbolic(args):
 
 
 def check_the_cases_of_cpp(every):
-    chosen = [case for case in cases("algebra") if case["op"] in _OPERATIONS][::every]
+    chosen = [case for case in cases("algebra") if case["op"] in OPERATIONS][::every]
     refused = [check(case["op"], *case["args"]).error is not None for case in chosen]
     assert 0 < sum(refused) < len(refused)
 
@@ -106,14 +112,14 @@ def check_random_operands(name, pool, scale):
 
 
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("name", _OPERATIONS)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_random_operands(name, pool):
     check_random_operands(name, pool, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("name", _OPERATIONS)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_many_random_operands(name, pool):
     check_random_operands(name, pool, 15)
 
@@ -142,11 +148,14 @@ def numbers(pattern, text):
 
 
 def test_a_divide_quotes_the_numbers_of_its_result():
-    rng, listing, uneven = random.Random(7), r"(\d+(?:, \d+)*)", 0
+    rng = random.Random(7)
+    listing = r"(\d+(?:, \d+)*)"
+    uneven = 0
     for _ in range(500):
         extents = tuple(rng.randint(2, 8) for _ in range(rng.randint(2, 3)))
         layout = Layout(extents, (1, 100, 10000)[: len(extents)])
-        explanation = check("logical_divide", layout, Layout(rng.randint(2, 8), rng.randint(1, 4)))
+        tiler = Layout(rng.randint(2, 8), rng.randint(1, 4))
+        explanation = check("logical_divide", layout, tiler)
         text = said(explanation)
         if explanation.result is None:
             assert "Tiles start" not in text
@@ -161,7 +170,7 @@ def test_a_divide_quotes_the_numbers_of_its_result():
             for indices in numbers(f"picks the indices {listing}", " ".join(step.lines)):
                 assert all(layout(at) == step.layout(i) for i, at in enumerate(indices)), text
         [[runs]] = numbers(r"(?:indices, it takes(?: \d+ / \d+ =)?|that makes) (\d+) run", text)
-        assert runs * explanation._operands["tiler"].stride == len(rest), text
+        assert runs * tiler.stride == len(rest), text
         uneven += "mode by mode" in text
     assert uneven > 20
 
@@ -191,7 +200,7 @@ def test_a_refusal_ends_at_its_step():
     assert "Refused at step 3. The left layout coalesces to" in said(explanation)
 
 
-@pytest.mark.parametrize("name", _OPERATIONS)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_tensors_and_swizzles(name):
     tensor = cute.from_dlpack(np.zeros((6, 10), np.float32))
     others = [] if name.endswith(("inverse", "complement", "coalesce")) else [Layout((2, 2))]
@@ -229,7 +238,10 @@ def test_huge_layouts_take_few_words():
     ],
 )
 def test_tilers_as_people_type_them(text, tiler):
-    assert parse_tiler(text) == tiler
+    layout = Layout(((8, 12), 16))
+    typed, meant = (cute.explain("logical_divide", layout, each) for each in (text, tiler))
+    assert typed.result == cute.logical_divide(layout, tiler)
+    assert str(typed) == str(meant)
 
 
 @pytest.mark.parametrize(
@@ -290,9 +302,14 @@ def test_a_walk_marks_only_the_cells_that_it_picks():
     pictured = 0
     for count in range(2, 7):
         for stride in range(1, 8):
-            walk = cute.explain("composition", matrix, Layout(count, stride)).steps[0]
-            for part in walk._pictures.values():
-                assert all(part.layout(i) == matrix(i * stride) for i in range(count))
-                pictured += 1
+            page = cute.explain("composition", matrix, Layout(count, stride))._repr_html_()
+            for svg in map(unquote, re.findall(r'src="data:image/svg\+xml,([^"]*)"', page)):
+                if f"what {count}:{stride} picks" in svg:
+                    [grid] = cells(SimpleNamespace(svg=svg))
+                    own = Layout.parse(re.search(r"class='heading'>([^<]*)", svg)[1])
+                    picks = [matrix(i * stride) for i in range(count)]
+                    assert [own(i) for i in range(count)] == picks
+                    assert {int(cell.label) for cell in grid.values() if cell.color} == set(picks)
+                    pictured += 1
     assert pictured > 10
     assert "only a guess" in str(cute.explain("composition", matrix, "4:3"))

@@ -109,7 +109,8 @@ def test_sliders_follow_a_typed_swizzle():
 )
 def test_a_mistake_shows_in_place_and_keeps_the_picture(change, message):
     explorer = cute.viz.explore("(8,8):(8,1)", dtype="f32", access="rows")
-    figure, before = explorer.figure, {name: control(explorer, name).value for name in change}
+    figure = explorer.figure
+    before = {name: control(explorer, name).value for name in change}
     enter(explorer, **change)
     assert message in shown(explorer) and figure.svg in shown(explorer)
     assert explorer.figure is figure

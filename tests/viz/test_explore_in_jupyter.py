@@ -99,7 +99,8 @@ def test_in_jupyterlab(page, notebook_url, theme):
     for index in range(len(CELLS)):
         page.locator(".jp-Cell .cm-content").nth(index).press("Shift+Enter")
     widget, steps = (page.locator(".jp-Cell-outputArea").nth(index) for index in range(2))
-    status, alert = widget.get_by_role("status"), widget.get_by_role("alert")
+    status = widget.get_by_role("status")
+    alert = widget.get_by_role("alert")
     status.get_by_text("8-way bank conflicts").wait_for()
     keep("conflicts", widget)
 

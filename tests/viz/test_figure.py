@@ -132,7 +132,8 @@ def test_saving(tmp_path):
 
 def test_a_png_has_its_text(tmp_path):
     pytest.importorskip("resvg_py")
-    file, seen = tmp_path / "a.png", set()
+    file = tmp_path / "a.png"
+    seen = set()
     for title in "ab":
         draw("(4,8):(8,1)", title).save(file)
         seen.add(file.read_bytes())
@@ -149,7 +150,8 @@ def test_a_missing_extra_leaves_the_old_file(tmp_path, monkeypatch):
 
 def test_things_draw_themselves_in_a_notebook():
     formatter = pytest.importorskip("IPython.core.formatters").DisplayFormatter()
-    copy, atom = gallery.ldmatrix_copy(), cute.atoms.mma_sync("f16")
+    copy = gallery.ldmatrix_copy()
+    atom = cute.atoms.mma_sync("f16")
     things = [Layout((2, 2)), cute.make_smem_layout((8, 8, 2), "f32"), cute.Swizzle(1, 0, 1)]
     things += [cute.Tensor((2, 2)), copy, copy.atom, atom, cute.make_tiled_mma(atom)]
     for thing in (*things, gallery.profiled_run().profile):
@@ -182,7 +184,8 @@ def test_a_terminal_shows_the_grid(tmp_path, capsys):
 
 
 def test_the_picture_in_the_manual_is_current():
-    page, names = (ROOT / "docs/reference/layouts/pictures.md").read_text("utf-8"), {}
+    page = (ROOT / "docs/reference/layouts/pictures.md").read_text("utf-8")
+    names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     file = ROOT / "docs/images/conflicts.svg"
     if os.environ.get("UPDATE_PICTURES"):
@@ -192,7 +195,8 @@ def test_the_picture_in_the_manual_is_current():
 
 
 def test_a_tma_copy_shows_its_tile():
-    layout, drawn = cute.make_smem_layout((8, 32), "f16"), []
+    layout = cute.make_smem_layout((8, 32), "f16")
+    drawn = []
 
     @cute.jit
     def host(x):

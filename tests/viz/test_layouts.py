@@ -10,6 +10,7 @@ import sympy
 import cute_py as cute
 from cute_py import Layout, Swizzle
 from cute_py.errors import LayoutError
+from cute_py.tensor import Device, Strided, from_strided
 from cute_py.viz import draw
 from tests.viz.reading import cells, labels, texts
 
@@ -133,9 +134,6 @@ def test_overhang_is_never_read():
 
 
 def test_a_tensor_on_a_gpu_shows_offsets():
-    from cute_py.tensor.host import from_strided
-    from cute_py.tensor.storage import Device, Strided
-
     array = Strided(256, cute.float32, (2, 3), (1, 2), Device("cuda", 0), None, False)
     assert labels(*cells(draw(from_strided(array)))) == {
         (i, j): str(i + 2 * j) for i, j in coords(2, 3)

@@ -19,7 +19,8 @@ def test_every_kind_fits_the_page_and_names_no_colour():
 
 @pytest.mark.parametrize("columns", [24, 50, 128])
 def test_a_wide_grid_loses_nothing(columns):
-    layout, rows = cute.Layout((3, columns), (1000, 1)), {}
+    layout = cute.Layout((3, columns), (1000, 1))
+    rows = {}
     for row, entries in re.findall(r"(?m)^(\d) │(.*)│$", str(draw(layout))):
         rows.setdefault(int(row), []).extend(map(int, entries.split()))
     assert rows == {i: [layout(i, j) for j in range(columns)] for i in range(3)}

@@ -89,7 +89,8 @@ def test_a_copy_has_a_source_and_a_destination():
     assert owners(destination) == {
         (i, j): (f"T{i % 8 * 4 + j // 2}", f"V{i // 8 * 2 + j % 2}") for i, j in everywhere
     }
-    copy, where = ldmatrix_copy(), cute.make_identity_tensor((16, 16))
+    copy = ldmatrix_copy()
+    where = cute.make_identity_tensor((16, 16))
     for grid, side in zip(cells(draw(copy)), ("partition_S", "partition_D"), strict=True):
         assert owners(grid) == {
             coord: (f"T{thread}", f"V{value}")
@@ -116,7 +117,8 @@ def test_banks(dtype, size):
     ],
 )
 def test_an_ldmatrix_marks_its_conflicts(text, verdict):
-    layout, figure = Layout.parse(text), draw(text, access=ldmatrix_copy())
+    layout = Layout.parse(text)
+    figure = draw(text, access=ldmatrix_copy())
     [grid] = cells(figure)
     read = {(lane % 16, lane // 16 * 8): f"T{lane}" for lane in range(32)}
     assert verdict in texts(figure)
@@ -144,7 +146,8 @@ def test_the_worst_warp_is_the_one_shown():
 @pytest.mark.parametrize(("store", "phases"), [(False, 1), (True, 2)])
 def test_vector_and_store_reach_the_count(store, phases):
     # Neighbours share an address, so a load serves twice the lanes that a store does.
-    access, memory = Layout(((2, 16), 2), ((0, 2), 1)), Layout(32)
+    access = Layout(((2, 16), 2), ((0, 2), 1))
+    memory = Layout(32)
     figure = draw(memory, dtype="f32", access=access, vector=2, store=store)
     assert re.search(f"{phases} wavefronts? of 8-byte accesses", str(figure))
     assert ("T0-15, T16-31" in str(figure)) == store

@@ -2,115 +2,102 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from cute_py import analysis
-from cute_py.analysis import (
-    Access,
-    WarpAccesses,
-    bank_conflicts,
-    element_type,
-    numeric,
-    warp_accesses,
-)
-from cute_py.viz.pictures.elements import Elements
-from cute_py.viz.pictures.layouts import overhang_cell
+from cute_py.analysis import Access, WarpAccesses
+from cute_py.hardware import BANK_BYTES, VECTOR_BYTES, WARP_SIZE, Space
+from cute_py.tensor import DType, DTypeLike
+from cute_py.viz.pictures.layouts import Elements
 from cute_py.viz.pictures.window import CROPPED_SIDE, Window, extents, window_on
-from cute_py.viz.render.scene import Block, Cell, Stack, Text
-from cute_py.viz.render.style import category
+from cute_py.viz.render.scene import Cell, Scene, Stack, Text, category
 
-_CHUNK_BYTES = analysis.WIDTHS[-1]
+_BANKS_PER_COLOR = VECTOR_BYTES // BANK_BYTES
 
 
-def bank_picture(elements: Elements, dtype: Any) -> Block:
+def bank_picture(elements: Elements, dtype: DTypeLike) -> Scene:
     """Return each element's offset and bank."""
-    numeric(elements.thing, "a picture of banks")
-    dtype = element_type(None, elements.thing, dtype, "draw")
+    analysis.numeric(elements.thing, "a picture of banks")
+    element = analysis.element_type(None, elements.thing, dtype, "draw")
     is_wide = extents(elements.layout.shape)[1] > CROPPED_SIDE
-    window, run = _window(elements, _CHUNK_BYTES // dtype.bytes if is_wide else 1)
-
-    def paint(index: int, coord: str) -> Cell:
-        if not elements.is_inside(index):
-            return overhang_cell(elements, index, coord)
-        offset = elements.place(index)
-        bank, banks = _banks(offset * dtype.bytes, run * dtype.bytes)
-        hint = f"{coord} offset {offset}, bank {banks}"
-        return Cell(str(offset), hint, _color(bank), f"b{banks}", (("bank", bank),))
-
-    legend = f"offset and bank (b) of {dtype} elements{_run_note(run)}"
-    return Stack([Text(str(elements.thing), "heading"), window.draw(paint), _legend(legend)])
+    window, run = _window(elements, element.count_in(VECTOR_BYTES) if is_wide else 1)
+    blocks = elements.draw(window, lambda i, coord: _cell(elements.place(i), coord, element, run))
+    return Stack([*blocks, _legend(f"offset and bank (b) of {element} elements", run)])
 
 
 def conflict_picture(
-    elements: Elements, dtype: Any, access: Access, vector: int | None, store: bool
-) -> Block:
+    elements: Elements, dtype: DTypeLike | None, access: Access, vector: int | None, store: bool
+) -> Scene:
     """Return the banks, and on them the threads of the instruction that conflicts most."""
-    report = bank_conflicts(access, elements.thing, dtype, vector=vector, store=store)
-    accesses = warp_accesses(access, elements.thing, dtype, vector, store, "shared", "draw")
-    size, (warp, turn) = accesses.dtype.bytes, report.worst
+    memory = elements.thing
+    report = analysis.bank_conflicts(access, memory, dtype, vector=vector, store=store)
+    accesses = analysis.warp_accesses(access, memory, dtype, vector, store, Space.SHARED, "draw")
     window, run = _window(elements, accesses.offsets.shape[-1])
     shown = {elements.place(index) for index in window.indices()}
-    worst = warp * (len(accesses.offsets) // accesses.warps) + turn
+    warp, instruction = report.worst
+    worst = warp * (len(accesses.offsets) // accesses.warps) + instruction
     readers: dict[int, list[int]] = {}
     for lane, element in np.argwhere(accesses.active[worst]).tolist():
         offset = int(accesses.offsets[worst, lane, element])
-        readers.setdefault(offset, []).append(warp * analysis.LANES + lane)
-    colliding = {warp * analysis.LANES + lane for each in report.collisions for lane in each.lanes}
-    owners, phases = _first_threads(accesses, shown), _phases(accesses, worst, warp)
+        readers.setdefault(offset, []).append(warp * WARP_SIZE + lane)
+    colliding = {warp * WARP_SIZE + lane for each in report.collisions for lane in each.lanes}
+    owners = _first_threads(accesses, shown)
+    phases = _phases(accesses, worst, warp)
 
     def paint(index: int, coord: str) -> Cell:
-        if not elements.is_inside(index):
-            return overhang_cell(elements, index, coord)
         offset = elements.place(index)
-        bank, banks = _banks(offset * size, run * size)
-        hint = f"{coord} offset {offset}, bank {banks}"
+        _, hint, color, banks, *_ = _cell(offset, coord, accesses.dtype, run)
         threads = readers.get(offset) or ([owners[offset]] if offset in owners else [])
         groups = tuple(("thread", thread) for thread in threads)
-        hint += f", thread {', '.join(map(str, threads))}" * bool(threads)
+        if threads:
+            hint += f", thread {', '.join(map(str, threads))}"
         if offset not in readers:
-            return Cell("", hint, _color(bank), f"b{banks}", groups, "pale")
+            return Cell("", hint, color, banks, groups, "pale")
         if len(phases) > 1:
             served = [str(n) for n, phase in enumerate(phases) if set(phase) & set(threads)]
             hint += f", phase {' and '.join(served)}"
-        cell = Cell(f"T{threads[0]}{'+' * (len(threads) > 1)}", hint, _color(bank), f"b{banks}")
+        label = f"T{threads[0]}+" if len(threads) > 1 else f"T{threads[0]}"
         if colliding.isdisjoint(threads):
-            return cell._replace(groups=groups)
-        return cell._replace(hint=f"{hint}, in conflict", groups=groups, style="marked")
+            return Cell(label, hint, color, banks, groups)
+        return Cell(label, f"{hint}, in conflict", color, banks, groups, "marked")
 
-    legend = f"T: threads in instruction {turn} of warp {warp}"
-    legend += ", the worst, marked if they conflict" * bool(report) + "; b: banks"
+    verdict = repr(report).partition("\n")[0].replace(": ", "\n")
+    marks = ", the worst, marked if they conflict" if report else ""
+    legend = f"T: threads in instruction {instruction} of warp {warp}{marks}; b: banks"
     if not shown.issuperset(set(accesses.offsets[worst, :, 0].tolist()) & set(readers)):
         legend += "; some are cropped away"
-    return Stack(
-        [
-            Text(str(elements.thing), "heading"),
-            window.draw(paint),
-            Text(repr(report).partition("\n")[0].replace(": ", "\n"), "bad" if report else "good"),
-            _legend(legend + _run_note(run)),
-            *_phase_note(phases),
-        ]
-    )
+    blocks = elements.draw(window, paint)
+    blocks += [Text(verdict, "bad" if report else "good"), _legend(legend, run)]
+    if len(phases) > 1:
+        spans = ", ".join(f"T{phase[0]}-{phase[-1]}" for phase in phases)
+        blocks.append(Text(f"threads conflict only within a phase: {spans}", "note"))
+    return Stack(blocks)
+
+
+def _cell(offset: int, coord: str, dtype: DType, run: int) -> Cell:
+    """Return the cell of `run` elements from `offset` on, with their banks."""
+    first = analysis.bank(offset * dtype.bits // 8)
+    last = analysis.bank(dtype.bytes_of(offset + run) - 1)
+    banks = str(first) if first == last else f"{first}-{last}"
+    hint = f"{coord} offset {offset}, bank {banks}"
+    color = category(first // _BANKS_PER_COLOR)
+    return Cell(str(offset), hint, color, f"b{banks}", (("bank", first),))
 
 
 def _phases(accesses: WarpAccesses, instruction: int, warp: int) -> list[list[int]]:
     """Return the threads that each phase of an instruction serves."""
-    addresses, active, width = accesses.lanes()
-    addresses, active = addresses[instruction], active[instruction]
-    phases = analysis.phases(addresses, active, width, load=accesses.load)
-    threads = warp * analysis.LANES + np.arange(analysis.LANES)
+    addresses, masks, width = accesses.lanes()
+    active = masks[instruction]
+    phases = analysis.phases(addresses[instruction], active, width, load=accesses.load)
+    threads = warp * WARP_SIZE + np.arange(WARP_SIZE)
     return [threads[active & (phases == phase)].tolist() for phase in np.unique(phases[active])]
 
 
-def _phase_note(phases: list[list[int]]) -> list[Text]:
-    spans = ", ".join(f"T{phase[0]}-{phase[-1]}" for phase in phases)
-    return [Text(f"threads conflict only within a phase: {spans}", "note")] * (len(phases) > 1)
-
-
-def _legend(text: str) -> Text:
-    colors = f"; a colour is {_CHUNK_BYTES // analysis.BANK_BYTES} banks"
-    return Text(text + colors, "note", text.replace("marked", "with *"))
+def _legend(text: str, run: int) -> Text:
+    if run > 1:
+        text += f"; a cell is {run} elements"
+    in_terminal = text.replace("marked", "with *")
+    return Text(f"{text}; a colour is {_BANKS_PER_COLOR} banks", "note", in_terminal)
 
 
 def _window(elements: Elements, run: int) -> tuple[Window, int]:
@@ -126,10 +113,10 @@ def _window(elements: Elements, run: int) -> tuple[Window, int]:
 
 
 def _is_run(elements: Elements, index: int, step: int, run: int) -> bool:
-    first, inside = elements.place(index), elements.is_inside(index)
+    first = elements.place(index)
     return first % run == 0 and all(
         elements.place(index + i * step) == first + i
-        and elements.is_inside(index + i * step) == inside
+        and elements.is_inside(index + i * step) == elements.is_inside(index)
         for i in range(1, run)
     )
 
@@ -139,18 +126,5 @@ def _first_threads(accesses: WarpAccesses, wanted: set[int]) -> dict[int, int]:
     hits = accesses.active & np.isin(accesses.offsets, list(wanted))
     offsets, first = np.unique(accesses.offsets[hits], return_index=True)
     instructions, lanes, _ = (axis[first] for axis in np.nonzero(hits))
-    threads = instructions // (len(accesses.offsets) // accesses.warps) * analysis.LANES + lanes
+    threads = instructions // (len(accesses.offsets) // accesses.warps) * WARP_SIZE + lanes
     return dict(zip(offsets.tolist(), threads.tolist(), strict=True))
-
-
-def _banks(address: int, width: int) -> tuple[int, str]:
-    first, last = analysis.bank(address), analysis.bank(address + width - 1)
-    return first, str(first) if first == last else f"{first}-{last}"
-
-
-def _color(bank: int) -> str:
-    return category(bank * analysis.BANK_BYTES // _CHUNK_BYTES)
-
-
-def _run_note(run: int) -> str:
-    return f"; a cell is {run} elements" * (run > 1)

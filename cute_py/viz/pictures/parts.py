@@ -8,23 +8,22 @@ from typing import Any
 
 from cute_py.analysis import coordinates_at
 from cute_py.errors import LayoutError
-from cute_py.layout import Layout, crd2idx, idx2crd, leaves, product_each, show, size, wrap
+from cute_py.layout import IntTuple, Layout, crd2idx, depth, idx2crd, product_each, show, size, wrap
 from cute_py.tensor import Memory
-from cute_py.viz.pictures.elements import Elements, Viewed
-from cute_py.viz.pictures.layouts import layout_picture, overhang_cell
+from cute_py.viz.pictures.layouts import Elements, Viewed, layout_picture
 from cute_py.viz.pictures.window import window_on
-from cute_py.viz.render.scene import Block, Cell, Flow, Stack, Text
-from cute_py.viz.render.style import category
+from cute_py.viz.render.scene import Cell, Flow, Scene, Stack, Text, category
 from cute_py.viz.render.text import counted
 
 _MOST_LISTED = 1 << 16
 
 
-def part_picture(part: Elements, whole: Any) -> Block:
+def part_picture(part: Elements, whole: object) -> Scene:
     """Return the parent with the part's elements lit, and its overhang beyond the edges."""
     if not isinstance(whole, Viewed):
         raise LayoutError(f"`within` is a layout or a tensor, not {type(whole).__name__}")
-    parent, count = Elements(whole), size(part.layout)
+    parent = Elements(whole)
+    count = size(part.layout)
     if count > _MOST_LISTED:
         raise LayoutError(
             f"{part.thing} has {count:,} elements; the limit for a part is {_MOST_LISTED:,}",
@@ -32,7 +31,7 @@ def part_picture(part: Elements, whole: Any) -> Block:
         )
     if shift := _distance(part, parent):
         part = Elements(part.thing, shift)
-    members: dict[Any, int] = {}
+    members: dict[IntTuple, int] = {}
     outside = []
     for index in range(count):
         if part.is_inside(index):
@@ -46,50 +45,52 @@ def part_picture(part: Elements, whole: Any) -> Block:
         shape = tuple(map(max, extents, (max(axis) + 1 for axis in zip(*beyond, strict=True))))
     first = _locate(parent, next(iter(members))) if members else next(iter(beyond), None)
     window = window_on(shape, near=crd2idx(first, shape) if first else 0)
-    own_extents, found = product_each(part.layout.shape), set()
+    own_extents = product_each(part.layout.shape)
+    found = set()
 
     def paint(index: int, coord: str) -> Cell | None:
         if beyond:
             at = idx2crd(index, shape)
             if at in beyond:
-                own = _name(beyond[at], own_extents)
+                own = show(idx2crd(beyond[at], own_extents))
                 return Cell("", f"{coord} overhang, {own} of the part", "", own, (), "overhang")
             if any(entry >= extent for entry, extent in zip(at, extents, strict=True)):
                 return None
             index = crd2idx(at, extents)
         if not parent.is_inside(index):
-            return overhang_cell(parent, index, coord)
+            return parent.overhang_cell(index, coord)
         place = parent.place(index)
         label, words = parent.describe(place)
         if place not in members:
             return Cell(label, f"{coord} {words}")
         found.add(place)
-        own = _name(members[place], own_extents)
+        own = show(idx2crd(members[place], own_extents))
         return Cell(label, f"{coord} {words}, {own} of the part", category(0), own)
 
     blocks = [Text(f"{part.thing}\nwithin {whole}", "heading"), window.draw(paint)]
-    legend = "coloured: the part, with its own coordinates" + "; dashed: overhang" * bool(beyond)
-    plain = "after /: the part's own coordinates" + "; !: overhang" * bool(beyond)
+    legend = "coloured: the part, with its own coordinates"
+    plain = "after /: the part's own coordinates"
+    if beyond:
+        legend += "; dashed: overhang"
+        plain += "; !: overhang"
     blocks.append(Text(legend, "note", plain))
-    astray = 0 if window.cropped else len(members) - len(found)
-    if unplaced := astray + (0 if beyond else len(outside)):
+    astray = 0 if window.notes() else len(members) - len(found)  # or else they may be cropped
+    unplaced = astray if beyond else astray + len(outside)
+    if unplaced:
         blocks.append(Text(f"outside the parent: {counted(unplaced, 'element')}", "bad"))
         return Flow([Stack(blocks), layout_picture(part)])
     return Stack(blocks)
 
 
-def _name(index: int, extents: tuple[int, ...]) -> str:
-    return show(idx2crd(index, extents)) if len(extents) != 1 else f"({index})"
-
-
 def _distance(part: Elements, parent: Elements) -> int:
     """Return the offset, in the parent's memory, from which the part's offsets count."""
-    ours, theirs = part.engine, parent.engine
+    ours = part.engine
+    theirs = parent.engine
     related = part.gives_offsets == parent.gives_offsets
     if related and (ours is None or theirs is None or ours is theirs):
         return 0
     if isinstance(ours, Memory) and isinstance(theirs, Memory):
-        distance, rest = divmod(ours.array.pointer - theirs.array.pointer, theirs.dtype.bytes)
+        distance, rest = divmod(8 * (ours.array.pointer - theirs.array.pointer), theirs.dtype.bits)
         low, end = theirs.array.span()
         alike = (ours.device, ours.dtype) == (theirs.device, theirs.dtype)
         if alike and not rest and low <= distance < end:
@@ -118,10 +119,10 @@ def _overhang_coordinates(
     """Return the index of the part at each coordinate beyond the parent, if they can be told.
 
     An offset past the end of a row is also one in the next row, so offsets alone cannot tell.
-    But each bound follows some mode of the parent, and the right match explains every offset.
+    Each bound limits one mode of the parent: find the assignment that explains every offset.
     """
     extents = wrap(parent.layout.shape)
-    if not outside or extents != leaves(extents) or parent.engine is None:
+    if not outside or depth(extents) > 1 or parent.engine is None:
         return {}
     answers = []
     for modes in itertools.permutations(range(len(extents)), len(part.bounds)):
@@ -148,10 +149,10 @@ def _completed(known: dict[int, int], place: Any, parent: Elements) -> tuple[int
     if not parent.gives_offsets:
         fits = len(wrap(place)) == len(extents) and all(wrap(place)[m] == known[m] for m in known)
         return wrap(place) if fits and parent.place(0) in (0, (0,) * len(extents)) else None
-    layout = parent.layout
-    if not isinstance(layout, Layout):
+    if not isinstance(parent.layout, Layout):
         return None
-    strides, free = wrap(layout.stride), [m for m in range(len(extents)) if m not in known]
+    strides = wrap(parent.layout.stride)
+    free = [mode for mode in range(len(extents)) if mode not in known]
     rest = place - parent.origin - sum(entry * strides[mode] for mode, entry in known.items())
     entries = dict(known)
     for mode in sorted(free, key=lambda mode: -abs(strides[mode])):

@@ -9,7 +9,7 @@ import textwrap
 
 from cute_py.errors import SourceLine
 from cute_py.sim import Counts, LaunchSummary, Profile, Run, table_cells
-from cute_py.viz.render.scene import Block, Line, Listing, Stack, Text
+from cute_py.viz.render.scene import Line, Listing, Scene, Stack, Text
 from cute_py.viz.render.text import visible
 
 Profiled = Profile | LaunchSummary | Run
@@ -18,7 +18,7 @@ _CONTEXT = 2
 _LONGEST_SOURCE = 100
 
 
-def profile_picture(thing: Profiled) -> Block:
+def profile_picture(thing: Profiled) -> Scene:
     """Return a profile; for a run or a launch, under its verdict."""
     if not isinstance(thing, Profile):
         return Stack([Text(repr(thing)), profile_picture(thing.profile)])
@@ -48,7 +48,8 @@ def _functions(file: str) -> list[range]:
 
 
 def _excerpt(file: str, counts: dict[int, Counts], titles: list[str]) -> list[Line]:
-    functions, near = _functions(file), set(counts)
+    functions = _functions(file)
+    near = set(counts)
     for number in counts:
         own = min((lines for lines in functions if number in lines), key=len, default=range(0))
         near.update(n for n in range(number - _CONTEXT, number + _CONTEXT + 1) if n in own)

@@ -1,13 +1,43 @@
-"""What a picture holds, before it becomes SVG or text."""
+"""What a picture holds, and its colours, before it becomes SVG or text."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Group = tuple[str, int]
+HoverGroup = tuple[str, int]
 """Cells that light up together, such as ("thread", 5)."""
+
+# Tints of Okabe and Ito's hues, which colour-blind readers tell apart, with neighbours far apart.
+# Every fill is light, so that one dark ink serves in both themes.
+_CATEGORIES = (
+    "#8ecbf0",
+    "#f5bd56",
+    "#62c9a9",
+    "#f6ee8d",
+    "#e3a9ca",
+    "#7f9fe0",
+    "#ee9468",
+    "#d5d9de",
+)
+_RAMP = ((253, 246, 200), (166, 222, 196), (110, 168, 228))
+
+
+def category(number: int) -> str:
+    """Return the colour of a thread or of a group of banks."""
+    return _CATEGORIES[number % len(_CATEGORIES)]
+
+
+def shade(value: int, lowest: int, highest: int) -> str:
+    """Return a colour that darkens steadily from `lowest` to `highest`."""
+    position = (value - lowest) * (len(_RAMP) - 1) / max(highest - lowest, 1)
+    below = min(int(position), len(_RAMP) - 2)
+    part = position - below
+    red, green, blue = (
+        round(a + (b - a) * part) for a, b in zip(_RAMP[below], _RAMP[below + 1], strict=True)
+    )
+    return f"#{red:02x}{green:02x}{blue:02x}"
 
 
 class Cell(NamedTuple):
@@ -15,12 +45,12 @@ class Cell(NamedTuple):
 
     label: str
     hint: str
-    """What hovering tells."""
+    """The tooltip."""
     color: str = ""
-    """Without one, the cell recedes."""
+    """Without one, the cell is greyed out."""
     detail: str = ""
     """A smaller second line."""
-    groups: tuple[Group, ...] = ()
+    groups: tuple[HoverGroup, ...] = ()
     """Hovering lights the first. The cell is outlined when any other is lit."""
     style: Literal["", "pale", "marked", "overhang"] = ""
 
@@ -30,7 +60,7 @@ class Axis(NamedTuple):
 
     labels: Sequence[str]
     borders: Sequence[int]
-    """For each, how many nested modes end just before it."""
+    """For each row or column, how many nested modes end just before it."""
     cropped: bool
 
 
@@ -42,6 +72,16 @@ class Grid:
     columns: Axis
     cells: Sequence[Sequence[Cell | None]]
     caption: str = ""
+
+    def bands(self, count: int) -> Iterator[Grid]:
+        """Yield the grid in pieces of `count` columns."""
+        labels, borders, cropped = self.columns
+        caption = self.caption
+        for start in range(0, len(labels), count):
+            part = slice(start, start + count)
+            columns = Axis(labels[part], borders[part], cropped and part.stop >= len(labels))
+            yield Grid(self.rows, columns, [row[part] for row in self.cells], caption)
+            caption = self.caption and f"{self.caption}, continued"
 
 
 @dataclass(frozen=True)
@@ -58,14 +98,14 @@ class Text:
 class Stack:
     """Blocks from top to bottom."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[Scene]
 
 
 @dataclass(frozen=True)
 class Flow:
     """Blocks side by side, wrapping."""
 
-    blocks: Sequence[Block]
+    blocks: Sequence[Scene]
 
 
 @dataclass(frozen=True)
@@ -95,4 +135,4 @@ class Listing:
     lines: Sequence[Line]
 
 
-Block = Grid | Text | Stack | Flow | Product | Listing
+Scene = Grid | Text | Stack | Flow | Product | Listing

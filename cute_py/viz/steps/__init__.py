@@ -1,5 +1,5 @@
 """The operations of the algebra, told as steps.
 
-Each narrator takes a `Story` and the operands, adds steps, and returns what those steps arrive at.
+A narrator is named after its operation: it adds steps to a `Story`, and returns their result.
 The numbers come from the functions that the algebra itself runs, and so do the refusals.
 """

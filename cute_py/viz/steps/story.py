@@ -1,27 +1,17 @@
-"""The steps of an explanation, and the phrases that all of them share."""
+"""The steps of an explanation, and the phrases that all operations share."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from cute_py import layout as algebra
 from cute_py.errors import CuteError, LayoutError
-from cute_py.layout import (
-    Layout,
-    Mode,
-    SplitError,
-    Tiler,
-    concatenate,
-    is_one,
-    is_static,
-    offset_range,
-    pair_modes,
-    product,
-    show,
-)
+from cute_py.layout import ComposedLayout, Int, Layout, Mode, Tiler, is_static, show, size
 
+_Result = TypeVar("_Result", bound=Layout | ComposedLayout | None)
 _LISTED = 8
 
 
@@ -38,12 +28,12 @@ def picked(caption: str, part: Layout, parent: Layout, tiler: Tiler) -> dict[str
 
 
 def _stays_within(parent: Layout, tiler: Tiler) -> bool:
-    if type(tiler) is tuple:
+    if isinstance(tiler, tuple):
         return all(map(_stays_within, parent, tiler))
     if tiler is None or not is_static((parent, tiler)):
         return False
-    least, greatest = offset_range(tiler if isinstance(tiler, Layout) else Layout(tiler))
-    return bool(least >= 0 and greatest < product(parent.shape))
+    least, greatest = algebra.offset_range(tiler if isinstance(tiler, Layout) else Layout(tiler))
+    return bool(least >= 0 and greatest < size(parent))
 
 
 @dataclass
@@ -52,11 +42,11 @@ class Step:
 
     title: str
     lines: list[str] = field(default_factory=list)
-    layout: Any = None
+    layout: Layout | ComposedLayout | None = None
     failed: bool = False
     """Whether the operation is refused here. The last line then says why."""
-    _pictures: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What to draw, by caption: a layout or a `Part`."""
+    _pictures: Mapping[str, Layout | Part] = field(default_factory=dict, repr=False)
+    """What to draw, by caption."""
 
 
 class Story:
@@ -75,13 +65,13 @@ class Story:
         self.steps.append(step)
         try:
             yield step
-        except (SplitError, CuteError) as error:
+        except (algebra.SplitError, CuteError) as error:
             reason = error.problem if isinstance(error, CuteError) else str(error)
             step.lines.append(f"This fails: {reason.rstrip('.')}.")
             step.failed = True
             raise LayoutError(reason) from None
 
-    def tell(self, title: str, *lines: str, layout: Any = None) -> Any:
+    def tell(self, title: str, *lines: str, layout: _Result) -> _Result:
         """Add a step that cannot fail, and return its layout."""
         with self.step(title, *lines) as step:
             step.layout = layout
@@ -89,7 +79,7 @@ class Story:
 
     def by_mode(
         self,
-        narrator: Callable[[Story, Layout, Any], Layout],
+        narrator: Callable[[Story, Layout, Layout | Int], Layout],
         layout: Layout,
         tiler: Tiler,
         *,
@@ -98,11 +88,11 @@ class Story:
         """Run `narrator` on the whole of `layout`, or on each mode if `tiler` is a tuple."""
         if tiler is None:
             return self.tell(f"Keep {layout}", "None leaves a mode as it is.", layout=layout)
-        if type(tiler) is not tuple:
+        if not isinstance(tiler, tuple):
             return narrator(self, layout, tiler)
         with self.step(f"Pair the modes of {layout} with {show(tiler)}") as step:
             step.lines.append("A tuple applies mode by mode: each pair is a problem of its own.")
-            zipped, others = pair_modes(layout, tiler)
+            zipped, others = algebra.pair_modes(layout, tiler)
             pairs = list(zipped)
             step.lines += [
                 f"Mode {index} is {mode}, and goes with {show(entry)}."
@@ -116,7 +106,7 @@ class Story:
             self._path.append(index)
             results.append(self.by_mode(narrator, mode, entry, drop_others=drop_others))
             self._path.pop()
-        joined = concatenate(results if drop_others else results + others)
+        joined = algebra.concatenate(results if drop_others else results + others)
         return self.tell("Put the modes side by side", layout=joined)
 
 
@@ -125,25 +115,25 @@ def spelled(mode: Mode) -> str:
     return f"{show(mode[0])}:{show(mode[1])}"
 
 
-def factor(value: Any) -> str:
+def factor(value: object) -> str:
     """Return an integer as an operand of `*` or `/`: in brackets if it is a formula."""
     text = str(value)
     return text if text.isalnum() else f"({text})"
 
 
-def counted(number: Any, noun: str, plural: str = "") -> str:
+def counted(number: Int, noun: str, plural: str = "") -> str:
     """Return "1 step" or "4 steps"."""
-    return f"{factor(number)} {noun if is_one(number) else plural or noun + 's'}"
+    return f"{factor(number)} {noun if algebra.is_one(number) else plural or noun + 's'}"
 
 
-def listed(things: Iterable[Any]) -> str:
+def listed(things: Iterable[object]) -> str:
     """Return the things with commas between them."""
     return ", ".join(map(str, things))
 
 
-def first_values(layout: Any, through: Callable[[Any], Any] = lambda value: value) -> str:
-    """Return the first few values of a layout, or "" if it has none that are plain to see."""
-    if not is_static(layout) or not (size := product(layout.shape)):
+def first_values(layout: Layout, through: Callable[[int], int] = lambda value: value) -> str:
+    """Return the first few values of a static layout, and "" for any other."""
+    if not is_static(layout):
         return ""
-    values = (through(layout(index)) for index in range(min(size, _LISTED)))
-    return listed(values) + " and so on" * (size > _LISTED)
+    values = listed(through(layout(index)) for index in range(min(size(layout), _LISTED)))
+    return f"{values} and so on" if size(layout) > _LISTED else values
