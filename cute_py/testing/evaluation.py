@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, Swizzle
+from cute_py.layout import ComposedLayout, IntTuple, Layout, Swizzle
 
 MAX_SIZE = 1 << 20
 
@@ -15,7 +14,7 @@ AnyLayout = Layout | ComposedLayout
 Modes = list[tuple[int, int]]  # the extent and stride of each leaf
 
 
-def integers(nested: Any) -> list[int]:
+def integers(nested: object) -> list[int]:
     """Return the leaves of an int tuple, which must all be plain integers."""
     if isinstance(nested, tuple):
         return [leaf for entry in nested for leaf in integers(entry)]
@@ -48,20 +47,21 @@ def require_small(count: int) -> None:
 
 def at(leaves: Modes, index: int) -> int:
     """Return an offset. An index runs on along the last mode, and a negative one mirrors."""
-    left, total = abs(index), 0
+    left = abs(index)
+    total = 0
     for position, (extent, stride) in enumerate(leaves, 1):
         left, digit = divmod(left, extent) if extent and position < len(leaves) else (0, left)
         total += digit * stride
     return -total if index < 0 else total
 
 
-def sums(parts: Iterable[Any]) -> list[int]:
+def sums(parts: Iterable[Sequence[int]]) -> list[int]:
     """Return every sum of one offset from each part, the first part fastest."""
     parts = list(parts)
     count = math.prod(map(len, parts))
     require_small(count)
     totals = [0] if count else []
-    for part in parts if count else ():
+    for part in parts:
         totals = [total + offset for offset in part for total in totals]
     return totals
 
@@ -82,7 +82,8 @@ def through(layout: AnyLayout, inner: list[int]) -> list[int]:
     """Return where `layout` sends offsets of its strided part."""
     if isinstance(layout, Layout):
         return inner
-    (start,), outer = integers(layout.offset), layout.outer
+    (start,) = integers(layout.offset)
+    outer = layout.outer
     if isinstance(outer, Swizzle):
         return [_swizzled(outer, start + offset) for offset in inner]
     leaves = modes(strided(outer))
@@ -106,7 +107,8 @@ def gaps(leaves: Modes) -> tuple[Modes, int] | None:
     """
     if any(extent == 0 for extent, _ in leaves):
         return None
-    filling, span = [], 1
+    filling = []
+    span = 1
     for stride, extent in sorted((d, n) for n, d in leaves if d != 0 and n != 1):
         if stride < span:
             return None
@@ -115,17 +117,19 @@ def gaps(leaves: Modes) -> tuple[Modes, int] | None:
     return filling, span
 
 
-def ordered_strides(shape: Any, order: Any) -> list[int]:
+def ordered_strides(shape: IntTuple, order: IntTuple) -> list[int]:
     """Return the flat strides of the compact layout in which the lowest `order` is fastest."""
-    extents, priorities = integers(shape), _priorities(shape, order)
-    strides, span = [0] * len(extents), 1
+    extents = integers(shape)
+    priorities = _priorities(shape, order)
+    strides = [0] * len(extents)
+    span = 1
     for leaf in sorted(range(len(extents)), key=priorities.__getitem__):
         strides[leaf] = span
         span *= extents[leaf]
     return strides
 
 
-def _priorities(shape: Any, order: Any) -> list[int]:
+def _priorities(shape: IntTuple, order: IntTuple) -> list[int]:
     if not isinstance(order, tuple):
         return integers(order) * len(integers(shape))
     if not isinstance(shape, tuple) or len(shape) != len(order):

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, TypedDict, TypeVar, Unpack
 
+from cute_py import layout as algebra
 from cute_py.errors import LayoutError
-from cute_py.layout import IntTuple, Layout, Swizzle, Tiler, as_integer, require_layout, unflatten
-from cute_py.testing.evaluation import AnyLayout, Modes, integers, strided
+from cute_py.layout import IntTuple, Layout, Mode, Swizzle, Tiler
+from cute_py.testing.evaluation import AnyLayout, integers, strided
 
 if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
+    from hypothesis.strategies import DrawFn, SearchStrategy
 
 T = TypeVar("T")
 Pick = Callable[[int, int], int]  # draws an integer between two bounds, both included
@@ -79,16 +80,18 @@ def injective_layouts(
     >>> print(find(injective_layouts(max_depth=0), lambda layout: layout(1) > 1))
     1:2
     """
-    max_gap, draw_shape = _limit("max_gap", max_gap, 1), _shape(**limits)
+    max_gap = _limit("max_gap", max_gap, 1)
+    draw_shape = _shape(**limits)
 
     def build(pick: Pick) -> Layout:
         shape = draw_shape(pick)
         extents = integers(shape)
-        strides, span = [0] * len(extents), 1
+        strides = [0] * len(extents)
+        span = 1
         for leaf in _shuffled(pick, list(range(len(extents)))):
             strides[leaf] = span * pick(1, max_gap) + (pick(0, 3) if padded else 0)
             span = strides[leaf] * max(extents[leaf], 1)
-        return Layout(shape, unflatten(strides, shape))
+        return Layout(shape, algebra.unflatten(strides, shape))
 
     return _strategy("injective_layouts", build)
 
@@ -113,7 +116,7 @@ def composable_pairs(**limits: Unpack[_LayoutLimits]) -> SearchStrategy[tuple[La
         chosen = _tile_modes(pick, outer)
         if pick(0, 3) == 3:
             chosen.insert(pick(0, len(chosen)), (pick(1, 3), 0))
-        return outer, _flat(chosen)
+        return outer, algebra.from_modes(chosen)
 
     return _strategy("composable_pairs", build)
 
@@ -127,7 +130,8 @@ def tilers(layout: AnyLayout, *, max_depth: int = 2) -> SearchStrategy[Tiler]:
     >>> find(tilers(Layout(9)), lambda tiler: type(tiler) is int and tiler > 1)
     3
     """
-    plain, max_depth = require_layout(strided(layout), "tilers"), _limit("max_depth", max_depth, 0)
+    plain = algebra.require_layout(strided(layout), "tilers")
+    max_depth = _limit("max_depth", max_depth, 0)
     integers(plain.shape)  # refuses symbols now, rather than at the first draw
 
     def build(pick: Pick, mode: Layout = plain, depth: int = max_depth) -> Tiler:
@@ -136,7 +140,7 @@ def tilers(layout: AnyLayout, *, max_depth: int = 2) -> SearchStrategy[Tiler]:
             factors = _factors(pick, mode)
             return math.prod(factors[: pick(0, len(factors))])
         if kind == 1:
-            return _flat(_tile_modes(pick, mode))
+            return algebra.from_modes(_tile_modes(pick, mode))
         return tuple(build(pick, part, depth - 1) for part in mode[: pick(1, len(mode))])
 
     return _strategy("tilers", build)
@@ -151,11 +155,13 @@ def swizzles(
     >>> find(swizzles(), lambda swizzle: swizzle.bits)
     Swizzle(1, 0, 1)
     """
-    max_bits, max_base = _limit("max_bits", max_bits, 0), _limit("max_base", max_base, 0)
+    max_bits = _limit("max_bits", max_bits, 0)
+    max_base = _limit("max_base", max_base, 0)
     max_shift = _limit("max_shift", max_shift, 0)
 
     def build(pick: Pick) -> Swizzle:
-        bits, base = pick(0, min(max_bits, max_shift)), pick(0, max_base)
+        bits = pick(0, min(max_bits, max_shift))
+        base = pick(0, max_base)
         return Swizzle(bits, base, pick(bits, max_shift) * (-1 if pick(0, 3) == 3 else 1))
 
     return _strategy("swizzles", build)
@@ -169,15 +175,15 @@ def _strategy(name: str, build: Build[T]) -> SearchStrategy[T]:
             f"cute_py.testing.{name} needs Hypothesis. Run: pip install 'cute-py[testing]'"
         ) from error
 
-    def drawn(draw: Any) -> T:
+    def drawn(draw: DrawFn) -> T:
         return build(lambda low, high: draw(strategies.integers(low, high)))
 
     drawn.__name__ = drawn.__qualname__ = name  # which Hypothesis prints
     return strategies.composite(drawn)()
 
 
-def _limit(name: str, value: Any, least: float = -math.inf) -> int:
-    number = as_integer(value, name)
+def _limit(name: str, value: object, least: float = -math.inf) -> int:
+    number = algebra.as_integer(value, name)
     if type(number) is not int or number < least:
         raise LayoutError(f"{name} must be an integer from {least} up, but got {value}")
     return number
@@ -198,11 +204,10 @@ def _shape(
         )
     min_extent = _limit("min_extent", min_extent, 0)
     least = max(min_extent, 1)
-    max_size, max_extent = (
-        _limit("max_size", max_size, least),
-        _limit("max_extent", max_extent, least),
-    )
-    max_rank, max_depth = _limit("max_rank", max_rank, 1), _limit("max_depth", max_depth, 0)
+    max_size = _limit("max_size", max_size, least)
+    max_extent = _limit("max_extent", max_extent, least)
+    max_rank = _limit("max_rank", max_rank, 1)
+    max_depth = _limit("max_depth", max_depth, 0)
 
     def build(pick: Pick) -> IntTuple:
         room = max_size
@@ -224,17 +229,20 @@ def _shape(
 
 def _layout(min_stride: int = 0, max_stride: int = 24, **limits: int) -> Build[Layout]:
     low = _limit("min_stride", min_stride)
-    high, draw_shape = _limit("max_stride", max_stride, low), _shape(**limits)
+    high = _limit("max_stride", max_stride, low)
+    draw_shape = _shape(**limits)
 
     def build(pick: Pick) -> Layout:
         shape = draw_shape(pick)
-        strides, end = [], 1
+        strides = []
+        end = 1
         for extent in integers(shape):
             # A mode that continues the last one matters to the algebra, and is rare by chance.
-            continues, stride = pick(0, 3) == 3, pick(low, high)
+            continues = pick(0, 3) == 3
+            stride = pick(low, high)
             strides.append(end if continues and low <= end <= high else stride)
             end = strides[-1] * extent
-        return Layout(shape, unflatten(strides, shape))
+        return Layout(shape, algebra.unflatten(strides, shape))
 
     return build
 
@@ -253,26 +261,21 @@ def _factors(pick: Pick, layout: Layout) -> list[int]:
             while extent % divisor == 0:
                 primes.append(divisor)
                 extent //= divisor
-        primes += [extent] * (extent > 1)
+        if extent > 1:
+            primes.append(extent)
         factors += _shuffled(pick, primes) if len(set(primes)) > 1 else primes
     return factors
 
 
-def _tile_modes(pick: Pick, layout: Layout) -> Modes:
+def _tile_modes(pick: Pick, layout: Layout) -> list[Mode]:
     """Return modes over the indices of `layout` that each take a run of its factors."""
-    chosen: Modes = []
+    chosen: list[Mode] = []
     below = 1
     for factor in _factors(pick, layout):
         use = pick(0, 2)  # skip it, start a mode with it, or join it to the last one
-        if use == 2 and chosen and math.prod(chosen[-1]) == below:
+        if use == 2 and chosen and chosen[-1][0] * chosen[-1][1] == below:
             chosen[-1] = (chosen[-1][0] * factor, chosen[-1][1])
         elif use:
             chosen.append((factor, below))
         below *= factor
     return _shuffled(pick, chosen)
-
-
-def _flat(leaves: Modes) -> Layout:
-    if len(leaves) > 1:
-        return Layout(*zip(*leaves, strict=True))
-    return Layout(*leaves[0]) if leaves else Layout(1, 0)

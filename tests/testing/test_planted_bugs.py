@@ -45,7 +45,8 @@ def composition(a, b, bug):
 
 def complement(layout, target, bug):
     modes = [mode for mode in indexed(layout) if mode[1] > 1]
-    filling, span = [], 1
+    filling = []
+    span = 1
     for stride, extent, _ in modes if bug == "does not sort" else sorted(modes):
         gap = -(-stride // span) if bug == "rounds gaps up" else stride // span
         filling.append((1 if bug == "skips the gaps" else gap, span))
@@ -56,7 +57,8 @@ def complement(layout, target, bug):
 
 def right_inverse(layout, bug):
     modes = [mode for mode in indexed(layout) if mode[1] > 1]
-    inverse, reached = [], 1
+    inverse = []
+    reached = 1
     for stride, extent, below in modes if bug == "does not sort" else sorted(modes):
         if stride == reached or bug == "jumps over gaps":
             inverse.append((extent, stride if bug == "keeps the strides" else below))
@@ -66,11 +68,15 @@ def right_inverse(layout, bug):
 
 def left_inverse(layout, bug):
     modes = sorted(mode for mode in indexed(layout) if mode[1] > 1)
-    inverse, lower_stride, lower_extent, lower_below = [], 1, 1, 0
+    inverse = []
+    lower_stride = 1
+    lower_extent = 1
+    lower_below = 0
     for stride, extent, below in modes:
         room = lower_extent if bug == "ignores gaps" else stride // lower_stride
         inverse.append((room, below if bug == "is off by one mode" else lower_below))
-        lower_stride, lower_extent = stride, extent
+        lower_stride = stride
+        lower_extent = extent
         lower_below = stride if bug == "keeps the strides" else below
     return flat(
         inverse if bug == "drops the last mode" else [*inverse, (lower_extent, lower_below)]

@@ -9,8 +9,12 @@ from hypothesis import find, given, settings, strategies as st
 import cute_py as cute
 from cute_py import Layout, Swizzle, testing
 from cute_py.layout import leaves
-from cute_py.testing.evaluation import values
 from tests.testing.seeding import seeded
+
+
+def values(layout):
+    return cute.analysis.offsets(layout).ravel().tolist()
+
 
 LIMITS = st.fixed_dictionaries(
     {
@@ -90,7 +94,8 @@ def test_swizzles_permute_their_period(swizzle):
     ids=repr,
 )
 def test_no_draw_is_thrown_away(strategy):
-    started, finished = [], []
+    started = []
+    finished = []
 
     @seeded(40)
     @given(st.data())
