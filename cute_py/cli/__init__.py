@@ -20,7 +20,8 @@ _COMMANDS = {
     "info": "list versions, GPUs and the cache, and what to install if something is missing",
     "gemm": "run a GEMM on the GPU, or else in the simulator, and check it against float64",
 }
-_BROKEN_PIPE, _INTERRUPTED = 141, 130  # as a shell reports those signals
+_INTERRUPTED = 130  # as a shell reports SIGINT
+_BROKEN_PIPE = 141  # and SIGPIPE
 _ASCII = dict(zip("─│┌┬┐├┼┤└┴┘·×…→≤", [*"-|+++++++++.x", "...", "->", "<="], strict=True))
 
 
@@ -63,7 +64,8 @@ def _run(words: list[str]) -> int:
         print("cute-py", importlib.import_module(f"{__name__}.info").own_version())
         return 0
     # Only the chosen command is imported, so that `show` does not wait for the kernel language.
-    command, parser = importlib.import_module(f"{__name__}.{words[0]}"), parsers[words[0]]
+    command = importlib.import_module(f"{__name__}.{words[0]}")
+    parser = parsers[words[0]]
     command.add_arguments(parser)
     # A word such as "-1)" is the end of a layout. The space tells argparse that it is no option.
     rest = [" " + word if re.match(r"-[\d_(].*[,)]", word) else word for word in words[1:]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import time
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,9 +14,9 @@ from cute_py.emit import nvrtc
 from cute_py.hardware import FEATURES, has_feature
 from cute_py.runtime import arch_of, driver
 from cute_py.runtime.driver import SIMULATE, check_compiler
-from cute_py.tensor import as_dtype
 
-_GPU_SIZE, _SIMULATED_SIZE = 4096, 256
+_GPU_SIZE = 4096
+_SIMULATED_SIZE = 256
 _CHECKED_ROWS = 256  # float64 on the CPU is slow, so a large product is checked on a sample
 _TIMED_SECONDS = 0.5
 
@@ -57,10 +56,12 @@ def _extents(text: str) -> list[int]:
 def _gemm(options: argparse.Namespace) -> int:
     obstacle = "" if options.simulate else _gpu_obstacle()
     on_gpu = not (options.simulate or obstacle)
-    m, n, k = (3 * (options.size or [_GPU_SIZE if on_gpu else _SIMULATED_SIZE]))[:3]
-    dtype, random = as_dtype(options.dtype), np.random.default_rng(0)
+    sizes = options.size or [_GPU_SIZE if on_gpu else _SIMULATED_SIZE]
+    m, n, k = sizes * 3 if len(sizes) == 1 else sizes
+    dtype = cute.as_dtype(options.dtype)
     if dtype not in (cute.float16, cute.bfloat16):
         raise cute.LaunchError(f"this command takes float16 or bfloat16, not {dtype}")
+    random = np.random.default_rng(0)
     a, b = (random.standard_normal((rows, k), np.float32).astype(dtype.numpy) for rows in (m, n))
     print(f"C = A @ B.T in {dtype}, with M = {m}, N = {n}, K = {k}")
     if obstacle:
@@ -91,8 +92,9 @@ def _gpu_obstacle() -> str:
     return ""
 
 
-def _on_gpu(a: Any, b: Any) -> Any:
-    gpu, left, right = driver.gpu(0), cute.to_device(a), cute.to_device(b.T)
+def _on_gpu(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    gpu = driver.gpu(0)
+    left, right = map(cute.to_device, (a, b.T))
     c = cute.matmul(left, right)
 
     def seconds_per_call(repeats: int) -> float:
@@ -105,7 +107,7 @@ def _on_gpu(a: Any, b: Any) -> Any:
     return cute.to_host(c).numpy()
 
 
-def _in_simulator(a: Any, b: Any) -> Any:
+def _in_simulator(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     start = time.perf_counter()
     c = cute.matmul(a, b.T)
     arch = cute.target_of(a).arch

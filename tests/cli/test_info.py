@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from cute_py.cli import info, main
-from cute_py.emit.toolchain import cache
+from cute_py.cli import main
+from cute_py.emit import cache
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
@@ -48,10 +48,11 @@ def test_what_is_missing_comes_with_an_extra_that_has_it(capsys, monkeypatch):
 
     monkeypatch.setattr(importlib.metadata, "version", version)
     lines = report(capsys)
-    for name in set(info._OPTIONAL) - {"torch"}:
+    for name in ("hypothesis", "resvg-py", "ipywidgets"):
         extra = re.search(r"pip install 'cute-py\[(\w+)\]'", lines[name])[1]
         assert PROJECT["optional-dependencies"][extra][0].startswith(name)
-    assert [re.match(r"\w+", each)[0] for each in PROJECT["dependencies"]] == [*info._REQUIRED]
+    required = [name for name, line in lines.items() if line.startswith("missing: for cute-py,")]
+    assert required == [re.match(r"\w+", each)[0] for each in PROJECT["dependencies"]]
 
 
 @pytest.mark.parametrize(("broken", "line"), [("cuda", "cute-py[cu13]"), ("numpy", "unknown: ")])

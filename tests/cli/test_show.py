@@ -71,7 +71,8 @@ def test_pasted_output(capsys, text, thing):
 
 
 def test_a_file_with_a_title_and_banks(tmp_path):
-    file, title = tmp_path / "a.svg", "a < b & <b>"
+    file = tmp_path / "a.svg"
+    title = "a < b & <b>"
     assert main(["show", "(4,8):", "-o", str(file), "(8,1)", "--title", title, "--dtype=f32"]) == 0
     assert {title, "b31"} <= set(ElementTree.parse(file).getroot().itertext())
 
