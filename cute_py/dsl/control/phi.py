@@ -109,7 +109,7 @@ class _NodePhi(Phi):
         return as_phi_result(self._unflatten([phi.load() for phi in self._children]))
 
 
-class _Carrier(Protocol):
+class _CustomStorage(Protocol):
     """The storage that a class's `__carrier__` method returns."""
 
     def stage(self, value: object) -> Commit: ...
@@ -117,17 +117,17 @@ class _Carrier(Protocol):
 
 
 class _CustomPhi(Phi):
-    def __init__(self, carrier: _Carrier) -> None:
-        self._carrier = carrier
+    def __init__(self, storage: _CustomStorage) -> None:
+        self._storage = storage
 
     def stage(self, value: object) -> list[Commit]:
         try:
-            return [self._carrier.stage(value)]
+            return [self._storage.stage(value)]
         except TraceError as error:
             raise PhiMismatch(error.problem) from None
 
     def load(self) -> object:
-        return as_phi_result(self._carrier.load())
+        return as_phi_result(self._storage.load())
 
 
 def as_phi_result(value: T) -> T:
