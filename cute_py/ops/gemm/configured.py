@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -14,7 +13,7 @@ import cute_py as cute
 from cute_py import hardware, pipeline
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.block_shapes import LARGEST_TILE, CtaTile
-from cute_py.ops.gemm.dispatch import matmul, multiply_by
+from cute_py.ops.gemm.dispatch import matmul, matmul_with
 from cute_py.ops.gemm.problem import GemmProblem
 from cute_py.pipeline import MAX_STAGES, MIN_STAGES, WarpTiling, whole_number
 
@@ -97,15 +96,7 @@ setattr(Gemm, "__original_fn", staticmethod(matmul))
 
 @functools.lru_cache(256)  # equal Gemms share their traces
 def _function_of(configuration: Gemm) -> Callable[..., object]:
-    signature = inspect.signature(matmul)
-
-    def gemm(*args: object, **kwargs: object) -> cute.Tensor:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        return multiply_by(configuration._solve, **call.arguments)
-
-    vars(gemm)["__signature__"] = signature
-    return cute.jit(gemm)
+    return matmul_with(configuration._solve)
 
 
 def _warpgroups(gemm: Gemm, problem: GemmProblem) -> tuple[int, int] | None:

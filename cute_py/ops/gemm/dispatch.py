@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -39,10 +40,23 @@ def matmul(
     array([[3.5, 3.5],
            [3.5, 3.5]], dtype=float16)
     """
-    return multiply_by(_solve, a, b, out, bias, epilogue, out_dtype, scale_a, scale_b, tf32)
+    return _multiply(_solve, a, b, out, bias, epilogue, out_dtype, scale_a, scale_b, tf32)
 
 
-def multiply_by(
+def matmul_with(solve: Callable[[GemmProblem], None]) -> Callable[..., object]:
+    """Return a `matmul` whose kernel `solve` picks. Its annotations need this module's names."""
+    signature = inspect.signature(matmul)
+
+    def gemm(*args: object, **kwargs: object) -> cute.Tensor:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return _multiply(solve, **call.arguments)
+
+    vars(gemm)["__signature__"] = signature
+    return cute.jit(gemm)
+
+
+def _multiply(
     solve: Callable[[GemmProblem], None],
     a: cute.Tensor,
     b: cute.Tensor,
