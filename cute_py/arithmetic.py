@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from cute_py.errors import TraceError
+from cute_py.errors import ForeignOperandError, TraceError
 
 if TYPE_CHECKING:
     from cute_py.tensor import DType, DTypeLike
@@ -62,13 +62,13 @@ class Arithmetic:
         kwargs: object = None,
     ) -> NoReturn:
         if any(isinstance(x, sys.modules["torch"].Tensor) for x in args):
-            raise TraceError(
+            raise ForeignOperandError(
                 "a torch tensor cannot be combined with cute_py's values",
                 "Pass the tensor as an argument of the call. To make a constant of one number on "
                 "the CPU, which gets no gradient, use its `.item()`. Outside a trace, convert one "
                 "side with cute.from_dlpack or torch.from_dlpack.",
             )
-        raise TraceError(
+        raise ForeignOperandError(
             f"torch's `{getattr(function, '__name__', function)}` does not take cute_py's values",
             "Use cute.empty to allocate and cute.math to compute. Outside a trace, convert a "
             "tensor with torch.from_dlpack.",

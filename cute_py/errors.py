@@ -167,6 +167,10 @@ class TraceError(CuteError):
     """A kernel or host function cannot be recorded as written."""
 
 
+class ForeignOperandError(TraceError):
+    """Another library's array or function is applied to one of cute_py's values."""
+
+
 class CompileError(CuteError):
     """NVRTC is missing, or did not accept a kernel."""
 

@@ -13,7 +13,7 @@ from cute_py import layout as algebra
 from cute_py.advice import Spellings
 from cute_py.arithmetic import Arithmetic, DynamicNumber, Int, ScalarLike
 from cute_py.display import Drawn
-from cute_py.errors import LayoutError, TraceError
+from cute_py.errors import ForeignOperandError, LayoutError, TraceError
 from cute_py.hardware import Space
 from cute_py.layout import ComposedLayout, Coord, IntTuple, Layout, LayoutHolder, Major, RowMajor
 from cute_py.tensor import indexing, reducing
@@ -197,7 +197,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
             raise TraceError(f"`map` takes a function of one number, not {function!r}")
         if str(getattr(function, "__module__", "")).partition(".")[0] == "torch":
             name = getattr(function, "__name__", type(function).__name__)
-            raise TraceError(
+            raise ForeignOperandError(
                 f"torch's `{name}` takes torch's tensors, but this needs a function of one number",
                 "Use one from cute.math, such as `cute.math.tanh`, or `lambda x: max(x, 0)`.",
             )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import cute_py as cute
+from cute_py.errors import ForeignOperandError
 
 Term = cute.Tensor | cute.Scalar | None
 Activation = Callable[[cute.Scalar], cute.Scalar]
@@ -106,9 +107,7 @@ def exceeds_int32(term: Term) -> bool:
 def _mapped(acc: cute.Tensor, epilogue: Activation, inside: cute.Tensor) -> cute.Tensor:
     try:
         return acc.map(epilogue, inside)
-    except cute.TraceError as error:
-        if not error.problem.startswith(("torch's", "a torch tensor")):
-            raise
+    except ForeignOperandError as error:
         advice = (
             "An epilogue works on one number, with operators and cute.math. Pass a tensor as "
             "`scale_a`, `scale_b` or `bias`, which are read on each call."

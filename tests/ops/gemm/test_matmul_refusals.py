@@ -53,6 +53,15 @@ def test_refusals(function, changes, message):
     assert (arguments["out"] == 1).all()
 
 
+def test_torchs_functions_and_tensors_in_an_epilogue_get_its_own_advice():
+    import torch
+
+    one = torch.ones(())
+    for epilogue in (torch.tanh, lambda x: torch.tanh(x), lambda x: one * x):
+        with pytest.raises(cute.TraceError, match="An epilogue works on one number"):
+            cute.matmul(SQUARE, SQUARE, epilogue=epilogue)
+
+
 def test_a_repeat_call_is_checked_too():
     whole, b = half(16, 8), half(8, 8)
     cute.matmul(whole[:8], b, whole[8:])
