@@ -205,6 +205,7 @@ from cute_py.tensor import (
     uint32,
     uint64,
 )
+from cute_py.tensor.interop import breaks_graph
 from cute_py.viz import explain, print_layout
 
 __all__ = [
@@ -266,6 +267,7 @@ __all__ = [
     "blocked_product",
     "bool_",
     "breakpoint",
+    "breaks_graph",
     "ceil_div",
     "cluster_arrive",
     "cluster_dim",

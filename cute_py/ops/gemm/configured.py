@@ -30,6 +30,7 @@ class _Violation(NamedTuple):
     changes: Mapping[str, object]
 
 
+@cute.breaks_graph
 @dataclass(frozen=True)
 class Gemm:
     """A product in which each block of `cta` makes an `m` × `n` tile, `k` deep at a time.
@@ -87,11 +88,6 @@ class Gemm:
         fitting = cute.target_of(problem.c).max_shared_bytes // _stage_bytes(self, problem)
         stages = self.stages or min(fitting, _USUAL_CP_ASYNC_STAGES)
         return ampere.gemm(problem, _warp_tiling(self, stages))
-
-
-# torch.compile follows these two names, and so ends its graph at a call as it does for `matmul`.
-setattr(Gemm, "__script_if_tracing_wrapper", True)
-setattr(Gemm, "__original_fn", staticmethod(matmul))
 
 
 @functools.lru_cache(256)  # equal Gemms share their traces
