@@ -59,6 +59,6 @@ def offset_view(tensor: cute.Tensor, offset: cute.Int, layout: cute.Layout) -> c
     return both[modes, 1]
 
 
-def known_multiple(number: cute.Int, width: int) -> cute.Int:
+def assume_multiple(number: cute.Int, width: int) -> cute.Int:
     """Return `number`. If it is a multiple of `width`, kernels will know."""
     return cute.assume(number, divisible_by=width) if number % width == 0 else number

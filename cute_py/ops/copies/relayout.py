@@ -10,7 +10,7 @@ from typing import Any
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.copies.dispatch import as_bits, copy_strided
-from cute_py.ops.modes import Mode, merged, modes_of, offset_view, shape_of
+from cute_py.ops.modes import merged, modes_of, offset_view, shape_of
 from cute_py.ops.pointwise.kernel import apply
 
 IndexBox = tuple[int, list[tuple[int, int]]]
@@ -66,7 +66,7 @@ def _modes(tensor: cute.Tensor) -> list[cute.Layout]:
     return [cute.Layout(shape, stride) for shape, stride in modes_of(tensor)]
 
 
-def _leaves(layout: cute.Layout) -> list[Mode]:
+def _leaves(layout: cute.Layout) -> list[tuple[int, int]]:
     return [(leaf.shape, leaf.stride) for leaf in cute.flatten(layout)]
 
 
@@ -159,5 +159,5 @@ def _zero_padding(target: cute.Tensor, shape: tuple[int, ...], memory: cute.Tens
     steps = [_leaf_steps(mode) for mode in _modes(target)]
     for padded in range(len(shape)):
         starts = [extent if i == padded else 0 for i, extent in enumerate(shape)]
-        for boxes in itertools.product(*map(_boxes, starts, shape_of(target), steps)):
+        for boxes in itertools.product(*map(_boxes, starts, cute.static(shape_of(target)), steps)):
             apply(lambda: 0, [], as_bits(_view_of(target, boxes)))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import cute_py as cute
 from cute_py import tile
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_SIZE
-from cute_py.ops.modes import Mode, known_multiple, offset_view, with_modes
+from cute_py.ops.modes import Mode, assume_multiple, offset_view, with_modes
 
 _MIN_SKEWED_VECTORS = 8  # of a line; shorter ones move in narrower vectors instead
 _MAX_TILE_BYTES = 32_768
@@ -99,8 +99,8 @@ def _as_lines(tensor: cute.Tensor, modes: list[Mode]) -> tuple[cute.Tensor, _Lin
     widest = tensor.dtype.count_in(min(tensor.alignment, VECTOR_BYTES)) if step == 1 else 1
     access = cute.static(_line_access, widest, length, tuple(stride for _, stride in others))
     if not access.is_skewed:
-        length = known_multiple(length, access.width)
-        others = [(extent, known_multiple(stride, access.width)) for extent, stride in others]
+        length = assume_multiple(length, access.width)
+        others = [(extent, assume_multiple(stride, access.width)) for extent, stride in others]
     batch = tuple(zip(*others[1:], strict=True)) or (1, 0)
     return with_modes(tensor, (length, 1 if step == 1 else step), others[0], batch), access
 
@@ -146,7 +146,7 @@ class _LineView(NamedTuple):
         step, pitch, _ = self.tensor.layout.stride
         return _vector_at(self.tensor, self.start + line * pitch + first * step, width)
 
-    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Int:
+    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Bool:
         """Return whether the elements of that vector all exist."""
         length, lines, _ = self.tensor.shape
         return (line >= 0) & (line < lines) & (first >= 0) & (first + width <= length)

@@ -22,7 +22,7 @@ def recompute_in_float64(
     tiling: RowTiling,
     eps: cute.Scalar,
     first_row: cute.Int,
-    is_accurate: cute.Int,
+    is_accurate: cute.Bool,
 ) -> None:
     """Recompute the thread's row unless it `is_accurate`. The block's rows start at `first_row`."""
     if problem.may_leave_range and in_any_row(not is_accurate, problem.access, tiling):

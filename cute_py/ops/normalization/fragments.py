@@ -68,7 +68,7 @@ class RowFragment:
             cute.copy(view, slot, pred=self.in_bounds[i])
         return registers
 
-    def store(self, tensor: cute.Tensor, registers: cute.Tensor, mask: cute.Int | None) -> None:
+    def store(self, tensor: cute.Tensor, registers: cute.Tensor, mask: cute.Bool | None) -> None:
         """Write the thread's elements in the tensor's type, if `mask` is true or None."""
         registers = registers.to(tensor.dtype)
         for i, view in enumerate(self.partition(tensor)):

@@ -153,7 +153,9 @@ def _weight_loader(fragment: RowFragment, weights: Sequence[cute.Tensor | None])
 
 
 @cute.jit
-def _store_results(problem: RowProblem, op: ReductionOp, total: State, is_leader: cute.Int) -> None:
+def _store_results(
+    problem: RowProblem, op: ReductionOp, total: State, is_leader: cute.Bool
+) -> None:
     """Store a thread's results. The row's leader also stores its statistics."""
     results = op.finish(total)
     op.fragment.store(problem.out, results, op.is_accurate(total) if problem.masks_stores else None)

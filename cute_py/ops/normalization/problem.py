@@ -121,7 +121,7 @@ def reduce_row(
     return functools.reduce(merge, partials)
 
 
-def in_any_row(flag: cute.Int, access: RowAccess, tiling: RowTiling) -> cute.Int:
+def in_any_row(flag: cute.Bool, access: RowAccess, tiling: RowTiling) -> cute.Bool:
     """Return whether a row's `flag` is set in any of the rows that call `reduce_row` together."""
     # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
     if tiling.rows_per_block == 1 or (tiling.threads <= WARP_SIZE and not access.is_interleaved):

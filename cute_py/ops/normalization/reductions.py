@@ -56,7 +56,7 @@ class ReductionOp:
         """Return the thread's results, given the state of the whole row."""
         raise NotImplementedError
 
-    def is_accurate(self, total: State) -> cute.Int:
+    def is_accurate(self, total: State) -> cute.Bool:
         """Return whether float32 has sufficed. If not, the row is recomputed in float64."""
         return True
 
@@ -131,7 +131,7 @@ class RmsNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._x * self._rstd(total[0]))
 
-    def is_accurate(self, total: State) -> cute.Int:
+    def is_accurate(self, total: State) -> cute.Bool:
         return is_in_range(self._variance(total[0]))
 
 
@@ -148,7 +148,7 @@ class RmsNormGradient(RmsNorm):
         rstd = self._rstd(m2)
         return (self._dy - self._x * rstd * _average(comoment * rstd, self.fragment.length)) * rstd
 
-    def is_accurate(self, total: State) -> cute.Int:
+    def is_accurate(self, total: State) -> cute.Bool:
         m2, comoment = total
         return super().is_accurate(total) & cute.math.isfinite(comoment * self._rstd(m2))
 
@@ -206,7 +206,7 @@ class LayerNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._normalised(total))
 
-    def is_accurate(self, total: State) -> cute.Int:
+    def is_accurate(self, total: State) -> cute.Bool:
         _, mean, _, m2 = total[:4]
         return is_in_range(self._variance(m2)) & (abs(mean) * self._rstd(m2) < _MAX_MEAN)
 
@@ -226,7 +226,7 @@ class LayerNormGradient(LayerNorm):
         slope = _average(comoment * rstd, self.fragment.length)
         return (self._dy - dy_mean - self._normalised(total) * slope) * rstd
 
-    def is_accurate(self, total: State) -> cute.Int:
+    def is_accurate(self, total: State) -> cute.Bool:
         m2, dy_mean, comoment = total[3:]
         return super().is_accurate(total) & cute.math.isfinite(dy_mean + comoment * self._rstd(m2))
 

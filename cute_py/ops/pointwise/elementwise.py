@@ -137,7 +137,7 @@ def _broadcast_shape(arrays: Sequence[cute.Tensor]) -> tuple[cute.Int, ...]:
 
 def _broadcast_to(array: cute.Tensor, shape: tuple[cute.Int, ...]) -> cute.Tensor:
     strides = [0 if extent == 1 else stride for extent, stride in modes_of(array)]
-    return cute.make_tensor(array, cute.Layout(shape, [0] * (len(shape) - array.ndim) + strides))
+    return cute.make_tensor(array, cute.Layout(shape, [*[0] * (len(shape) - array.ndim), *strides]))
 
 
 def _weakly_typed(number: cute.Scalar, dtypes: set[cute.DType]) -> cute.Scalar:

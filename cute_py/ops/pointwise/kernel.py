@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
-from cute_py.ops.modes import Mode, fastest_first, known_multiple, merged, modes_of, offset_view
+from cute_py.ops.modes import Mode, assume_multiple, fastest_first, merged, modes_of, offset_view
 
 ArrayOrScalar = cute.Tensor | cute.Scalar
 ScalarFunction = Callable[..., cute.Scalar]
@@ -39,7 +39,7 @@ def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute
     for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
         if step == 1 or step == 0:  # As Python ints, these give vectors and broadcasts.
             step = 1 if step == 1 else 0
-        strides = [known_multiple(mode[1 + i], width) for mode in outer]
+        strides = [assume_multiple(mode[1 + i], width) for mode in outer]
         shape = (width, (count, *(mode[0] for mode in outer)))
         layout = cute.Layout(shape, (step, (step * width, *strides)))
         bodies.append(cute.make_tensor(tensor, layout))
@@ -93,7 +93,7 @@ def _map_vectors(
 
 
 def _elements(
-    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Int, width: int
+    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Bool, width: int
 ) -> cute.Tensor | list[cute.Scalar]:
     if not isinstance(operand, cute.Tensor):
         return [operand] * width
