@@ -39,6 +39,11 @@ from cute_py.dsl.ops.atomic import atomic as atomic, memory_fence as memory_fenc
 from cute_py.dsl.ops.copy import copy as copy
 from cute_py.dsl.ops.gemm import gemm as gemm
 from cute_py.dsl.ops.inline_ptx import inline_ptx as inline_ptx
+from cute_py.dsl.promotion import (
+    common_type as common_type,
+    float_type as float_type,
+    index_type as index_type,
+)
 from cute_py.dsl.pytree import (
     CONTAINERS as CONTAINERS,
     IMMUTABLES as IMMUTABLES,
@@ -76,7 +81,7 @@ from cute_py.dsl.sync.barriers import (
     tma_store_wait as tma_store_wait,
     wgmma_wait as wgmma_wait,
 )
-from cute_py.dsl.sync.mbarrier import make_mbarriers as make_mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarrier as Mbarrier, make_mbarriers as make_mbarriers
 from cute_py.dsl.sync.pipeline import Pipeline as Pipeline
 from cute_py.dsl.targeting import chosen_arch as chosen_arch, target as target
 from cute_py.dsl.threads import (
@@ -107,13 +112,10 @@ from cute_py.dsl.values import (
     Value as Value,
     as_expr as as_expr,
     as_index as as_index,
-    common_type as common_type,
     condition as condition,
     dtype_of as dtype_of,
-    float_type as float_type,
     following_python as following_python,
     in_working_type as in_working_type,
-    index_type as index_type,
     is_python_number as is_python_number,
     is_scalar as is_scalar,
     operate as operate,

@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 
 from cute_py.dsl import pytree
+from cute_py.dsl.trace import setting
 from cute_py.dsl.values import Value
 from cute_py.errors import PACKAGE, CuteError, LayoutError, TraceError, on_error
 from cute_py.layout import Immutable, is_static
@@ -23,7 +24,6 @@ from cute_py.tensor import Arithmetic
 _ALGEBRA = tuple(PACKAGE + folder + os.sep for folder in ("layout", "tensor"))
 _CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "__hash__")
 _DEEPEST_CONVERSION = 8
-_TUPLES = pytree.Registry({tuple: pytree.TUPLE})
 
 
 @contextlib.contextmanager
@@ -43,16 +43,15 @@ def no_refusal_swallowed() -> Iterator[None]:
                 error.add_note("It was caught, but Python would not have raised it.")
                 raise error
 
-    token = on_error.set(note)
     try:
-        yield
+        with setting(on_error, note):
+            yield
     except Exception as error:
         raise_swallowed(error)  # a swallowed refusal may be the cause of this error
         raise
     else:
         raise_swallowed(None)
     finally:
-        on_error.reset(token)
         errors.clear()  # their tracebacks would keep the call's arrays alive
 
 
@@ -75,7 +74,7 @@ def is_refusal(error: BaseException | None) -> bool:
     operands = tuple(getattr(x, "layout", x) for x in entry.f_locals.values()) if entry else ()
     return any(
         isinstance(leaf, Value) or (isinstance(leaf, Immutable) and not is_static(leaf))
-        for leaf in _TUPLES.leaves(operands)
+        for leaf in pytree.TUPLES.leaves(operands)
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
 from cute_py.errors import SourceLine, direct_user_line
-from cute_py.ir import Expr, Facts, Registers, Statement, cast, infer, integer_operation
+from cute_py.ir import Expr, Registers, Statement, cast, infer, integer_operation
 from cute_py.tensor import DType, int32, int64
 
 OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
@@ -59,7 +59,8 @@ class ExactIntegers:
         if line and _may_overflow(name, args):
             self.operations.append(OverflowCandidate(name, args, result, line, self._place()))
         # A result that fits, as `i * i % 7` does, is an int32 again, as it is for smaller sizes.
-        return cast(result, int32) if self.wide and _lies_within(result.facts, int32) else result
+        fits = self.wide and int32.min <= result.facts.low and result.facts.high <= int32.max
+        return cast(result, int32) if fits else result
 
     def counter_type(self, stop: Expr, step: Expr) -> DType:
         """Return the type in which a loop can take its last step, past `stop`."""
@@ -77,7 +78,3 @@ def _may_overflow(name: str, args: list[Expr]) -> bool:
         return False
     facts, wraps = infer(name, tuple(args), args[0].dtype)
     return wraps or name == "pow" or math.isinf(facts.high - facts.low)
-
-
-def _lies_within(facts: Facts, dtype: DType) -> bool:
-    return bool(dtype.min <= facts.low and facts.high <= dtype.max)

@@ -34,7 +34,6 @@ Nodes = Mapping[type, NodeType | None]
 
 
 def is_frozen_dataclass(value: object) -> bool:
-    """Return whether `value` is an instance of a frozen dataclass."""
     options = getattr(type(value), "__dataclass_params__", None)
     return options is not None and options.frozen
 
@@ -106,7 +105,6 @@ class Registry:
         return node.children(value), partial(node.unflatten, type(value))
 
     def leaves(self, value: object) -> Iterator[object]:
-        """Yield the leaves, from left to right."""
         children = self.children(value)
         if children is None:
             yield value
@@ -134,6 +132,7 @@ CONTAINERS = IMMUTABLES.extended({list: LIST, dict: DICT})
 _COLLECTIONS = Registry({tuple: TUPLE, list: LIST, set: SET, frozenset: SET, dict: DICT})
 STATIC_ARGUMENTS = _COLLECTIONS.extended({MethodType: METHOD, partial: PARTIAL})
 """What is often made anew for each call, and so must be compared by its children."""
+TUPLES = Registry({tuple: TUPLE})
 PLAIN_TUPLES = Registry({tuple: TUPLE}, exact=True)
 PLAIN_SEQUENCES = PLAIN_TUPLES.extended({list: LIST})
 

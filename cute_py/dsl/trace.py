@@ -31,12 +31,22 @@ from cute_py.ir import (
     Symbol,
     integer_operation,
 )
-from cute_py.ir.analysis import check_written
+from cute_py.ir.analysis import Uniformity, check_written
 from cute_py.tensor import DType, float32
 
 T = TypeVar("T")
 
 active: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Within this block, a context variable has `value`."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class Trace:
@@ -53,20 +63,14 @@ class Trace:
         self.is_printing = False
         """Whether the f-strings being formatted go straight to `print` or to a log."""
 
-    @contextlib.contextmanager
-    def activated(self) -> Iterator[None]:
-        """Make this the trace that the language's functions act on."""
-        token = active.set(self)
-        try:
-            yield
-        finally:
-            active.reset(token)
+    def activated(self) -> contextlib.AbstractContextManager[None]:
+        return setting(active, self)
 
-    def example(self, expr: Expr) -> Any:
+    def example(self, expr: Expr) -> float | None:
         """Return the value of `expr` in the call being traced, or None if that is not known."""
         raise NotImplementedError
 
-    def specialise(self, expr: Expr) -> Any:
+    def specialise(self, expr: Expr) -> float:
         """Return the value of `expr` as a Python number that the trace may depend on."""
         raise NotImplementedError
 
@@ -91,7 +95,7 @@ class KernelTrace(Trace):
         self.kernel = kernel
         self.body = kernel.body
         self.prologue = self.place()
-        self.examples: dict[Expr, Any] = {}
+        self.examples: dict[Expr, float | None] = {}
         self.finishers: list[Callable[[], None]] = []
         """What runs when the kernel's function has returned, and may record more."""
         self.recorded = 0
@@ -103,12 +107,14 @@ class KernelTrace(Trace):
         self.abandoned: list[BaseException] = []
         self.loop_starts: list[int] = []
         """When each run-time loop round this point began, on the clock of `now`."""
+        self.assumed_uniform: set[Expr] = set()
+        self.phi_results: dict[int, object] = {}
         self._singletons: dict[object, Any] = {}
 
-    def example(self, expr: Expr) -> Any:
+    def example(self, expr: Expr) -> float | None:
         return self.examples.get(expr)
 
-    def specialise(self, expr: Expr) -> Any:
+    def specialise(self, expr: Expr) -> float:
         problem = f"this {expr.dtype} is only known when the kernel runs, but Python needs it now"
         raise TraceError(problem, advice_on_run_time_values())
 
@@ -130,7 +136,6 @@ class KernelTrace(Trace):
         return self.integers.compute(name, args) if is_python else integer_operation(name, *args)
 
     def record(self, statement: Statement) -> None:
-        """Append `statement` to the body being recorded."""
         statement.line = statement.line or user_line(in_kernel=True)
         self.body.append(statement)
         self.recorded += 1
@@ -144,7 +149,6 @@ class KernelTrace(Trace):
 
     @contextlib.contextmanager
     def recording(self, body: list[Statement]) -> Iterator[None]:
-        """Record into `body` for a while."""
         outer, self.body = self.body, body
         try:
             yield
@@ -161,29 +165,31 @@ class KernelTrace(Trace):
 
     def abandon(self, error: BaseException) -> None:
         """Note that `error` leaves run-time control flow half recorded, in case it is caught."""
-        refusal = TraceError(
+        self._refusal = TraceError(
             f"a {type(error).__name__} is raised under run-time control flow and caught outside it",
             "A kernel has no exceptions. Set a flag, or catch it inside the branch or loop.",
         )
-
-        def refuse() -> None:
-            raise refusal from error
-
         self.abandoned.append(error)
-        self.finishers.insert(0, refuse)
 
     def finish(self) -> None:
         """Complete the kernel, whose function has returned."""
+        if self.abandoned:
+            raise self._refusal from self.abandoned[-1]
         for finisher in self.finishers:
             finisher()
         check_written(self.kernel)
+
+    def uniformity(self) -> Uniformity:
+        """Return the uniformity analysis of the kernel, once that is complete."""
+        return Uniformity(self.kernel, self.assumed_uniform)
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Return what `make` gave for `key`; the first time, record it at the kernel's start."""
         if key not in self._singletons:
             with self.recording(self.prologue):
                 self._singletons[key] = make()
-        return self._singletons[key]
+        result: T = self._singletons[key]
+        return result
 
     def call(self, instruction: Instruction, guard: Expr = TRUE, /, **operands: Operand) -> None:
         """Record `instruction`, for the threads in which `guard` holds."""
@@ -205,9 +211,8 @@ class KernelTrace(Trace):
         self, registers: Registers, index: Expr | None = None, facts: Facts | None = None
     ) -> Symbol:
         """Return a snapshot of a variable or an element."""
-        result = Symbol(
-            "t" if index is not None else f"{registers.name}_now", registers.dtype, facts
-        )
+        name = f"{registers.name}_now" if index is None else "t"
+        result = Symbol(name, registers.dtype, facts)
         self.record(Read(result, registers, index))
         return result
 

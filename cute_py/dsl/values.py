@@ -11,7 +11,7 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -22,13 +22,12 @@ from cute_py.dsl.frames import is_asked_by_program
 from cute_py.dsl.promotion import (
     NOT_A_NUMBER,
     adapted,
-    common_type as common_type,
-    default_float_type as default_float_type,
-    float_type as float_type,
-    index_type as index_type,
+    common_type,
+    default_float_type,
+    index_type,
     operand_type,
 )
-from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel
+from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, setting
 from cute_py.errors import HostZeroDivisionError, TraceError
 from cute_py.ir import (
     COMPARISONS,
@@ -85,11 +84,9 @@ class Value(DynamicNumber):
 
     @property
     def dtype(self) -> DType:
-        """Its type."""
         return self.expr.dtype
 
     def to(self, dtype: DTypeLike) -> Value:
-        """Return it converted to `dtype`."""
         return typed(as_expr(self, as_dtype(dtype)))
 
     _cast = to
@@ -113,7 +110,7 @@ class Value(DynamicNumber):
     def __format__(self, specification: str) -> str:
         return format(_python_value(self.expr), specification) if _is_text_data() else repr(self)
 
-    def _for_python(self, functions: str) -> Any:
+    def _for_python(self, functions: str) -> float:
         if in_kernel() and not isinstance(self.expr, Const):
             raise TraceError(
                 f"{functions} cannot take a run-time value",
@@ -148,7 +145,7 @@ class Value(DynamicNumber):
 
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             advice = "convert it with `.to(dtype)`, and find functions in cute.math"
             if name[0] != "_" and hasattr(0.0 if self.dtype.is_float else 0, name):
                 if is_python_number(self) and not in_kernel():
@@ -250,7 +247,7 @@ class PythonFloat(Value):
         self.double = double
 
 
-def _python_value(expr: Expr) -> Any:
+def _python_value(expr: Expr) -> float:
     return expr.value if isinstance(expr, Const) else any_trace("a traced value").specialise(expr)
 
 
@@ -260,12 +257,10 @@ def _is_text_data() -> bool:
 
 
 def is_scalar(value: object) -> bool:
-    """Return whether `value` is one number, traced or not."""
     return isinstance(value, Value | int | float | np.generic)
 
 
 def typed(expr: Expr) -> Value:
-    """Return `expr` as a traced value."""
     return IntValue(expr) if expr.dtype.is_integer else Value(expr)
 
 
@@ -294,18 +289,12 @@ def following_python(rule: Callable[..., Expr], *operands: ScalarLike) -> Value:
         return PythonFloat(result, result if result.dtype is float64 else rule(*operands))
 
 
-@contextlib.contextmanager
-def typed_constants() -> Iterator[None]:
+def typed_constants() -> contextlib.AbstractContextManager[None]:
     """Within this block, `cute.int8(100)` and the like give traced constants."""
-    token = traced_cast.set(lambda number, dtype: typed(as_expr(number, dtype)))
-    try:
-        yield
-    finally:
-        traced_cast.reset(token)
+    return setting(traced_cast, lambda number, dtype: typed(as_expr(number, dtype)))
 
 
 def dtype_of(value: object) -> DType:
-    """Return the type that a scalar has by itself."""
     return common_type(value)
 
 

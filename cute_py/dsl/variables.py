@@ -8,16 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cute_py.arithmetic import DynamicNumber, ScalarLike
+from cute_py.dsl.promotion import common_type
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import (
-    PythonFloat,
-    PythonInt,
-    Value,
-    as_expr,
-    common_type,
-    is_python_number,
-    typed,
-)
+from cute_py.dsl.values import PythonFloat, PythonInt, Value, as_expr, is_python_number, typed
 from cute_py.errors import TraceError, user_line
 from cute_py.ir import Facts, Write
 from cute_py.tensor import DType, DTypeLike, as_dtype, float64, int64

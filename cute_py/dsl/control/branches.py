@@ -133,7 +133,8 @@ def assertion(function: FunctionScope, value: object, source: str, message: Mess
         with trace.only_if(build("invert", condition(test))):
             _record_failure(trace, source, message)
         return True
-    if source in ("False", "0") and function.is_conditional:
+    is_conditional = function.open_targets or function.checks
+    if source in ("False", "0") and is_conditional:
         _record_failure(trace, source, message)
         raise Jump(None)
     return test

@@ -13,7 +13,6 @@ import numpy as np
 
 from cute_py.dsl import pytree, values
 from cute_py.dsl.control.merge_points import MergePoint, Undefined
-from cute_py.dsl.control.phi import is_phi_result
 from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.control.side_effects import SideEffectCheck, run_conditionally
 from cute_py.dsl.frames import DSL_PACKAGE
@@ -70,19 +69,16 @@ def truth(value: object) -> Bool:
 
 
 def logical_and(first: object, rest: Lazy) -> object:
-    """`first and rest()`."""
     is_bool = isinstance(first, Value) and first.dtype.kind == "bool"
     return choose(first, rest, lambda: False if is_bool else first)
 
 
 def logical_or(first: object, rest: Lazy) -> object:
-    """`first or rest()`."""
     is_bool = isinstance(first, Value) and first.dtype.kind == "bool"
     return choose(first, lambda: True if is_bool else first, rest)
 
 
 def logical_not(value: object) -> Bool:
-    """`not value`."""
     if isinstance(value, Value):
         return typed(build("invert", condition(value)))
     return not truth(value)
@@ -130,7 +126,6 @@ def equals(a: Any, b: Any) -> Any:
 
 
 def differs(a: object, b: object) -> object:
-    """`a != b`."""
     return logical_not(equals(a, b)) if _are_traced_sequences(a, b) else a != b
 
 
@@ -143,7 +138,8 @@ def _are_traced_sequences(a: object, b: object) -> bool:
 def identical(a: object, b: object) -> bool:
     """`a is b`."""
     is_traced = is_scalar(a) and is_scalar(b) and (isinstance(a, Value) or isinstance(b, Value))
-    is_merged = type(a) is type(b) and in_kernel() and (is_phi_result(a) or is_phi_result(b))
+    merged = kernel_trace().phi_results if in_kernel() else ()
+    is_merged = type(a) is type(b) and (id(a) in merged or id(b) in merged)
     if is_traced or is_merged:
         raise TraceError(
             "`is` compares Python objects, and here one stands for a run-time value",

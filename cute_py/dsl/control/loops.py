@@ -5,12 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-from cute_py.dsl.control.merge_points import Bindings, MaybeUndefined, MergePoint, Undefined
-from cute_py.dsl.control.phi import Phi, PhiMismatch, make_phi
+from cute_py.dsl.control.merge_points import (
+    Bindings,
+    MaybeUndefined,
+    MergePoint,
+    Undefined,
+    store_all,
+)
+from cute_py.dsl.control.phi import Phi, make_phi
 from cute_py.dsl.control.ranges import RunTimeRange, has_items, item_at
 from cute_py.dsl.control.scopes import FunctionScope, Jump, JumpTarget, StatementScope, end_path
 from cute_py.dsl.control.side_effects import SideEffectCheck
@@ -38,7 +44,6 @@ class LoopNames(NamedTuple):
 
 
 def for_loop(function: FunctionScope, names: LoopNames, iterable: Iterable[object]) -> _LoopScope:
-    """Return the scope of a `for` statement."""
     items = iter(iterable)
     if function.trace and isinstance(items, RunTimeRange):
         return _RunTimeLoop(function, names, items)
@@ -58,7 +63,7 @@ def _counter(expr: Expr) -> Int:
 
 
 class _LoopScope(StatementScope):
-    item: object
+    item: object = None
     completed = False
     """Whether the `else` block runs."""
     next_iteration: JumpTarget
@@ -182,15 +187,16 @@ class _RunTimeLoop(_LoopScope):
         self._outer = trace.body
         self._check = SideEffectCheck(frame, self.assigned)
         self.function.checks.append(self._check)
-        loop: Loop | For = Loop(self._merge.label, [])
-        item = None
-        if self._items is not None:
-            loop, item = self._counted(self._items)
+        items = self._items
+        loop = Loop(self._merge.label, []) if items is None else self._counted(items)
         trace.record(loop)
         trace.body = loop.body
         trace.loop_starts.append(self._merge.start)
         self.rebind(self._load())
-        self.item = item() if item else None
+        if items is not None and isinstance(loop, For):
+            index = _counter(loop.index)
+            is_rising = known_at_most(1, items.step)
+            self.item = item_at(items, index if is_rising else items.start + index * items.step)
         self._start_iteration()
         self._traced = True
         return True
@@ -227,11 +233,9 @@ class _RunTimeLoop(_LoopScope):
                 dtype = common_type(items.start, items.stop, items.step)
                 entry[target] = _counter(as_expr(items.start, dtype))
 
-    def _counted(self, items: RunTimeRange) -> tuple[For, Callable[[], object]]:
-        """Return the loop, and a function that gives the item inside it."""
+    def _counted(self, items: RunTimeRange) -> For:
         start, stop, step = items.start, items.stop, items.step
-        rising = known_at_most(1, step)
-        if not rising:  # then the loop counts iterations
+        if not known_at_most(1, step):  # then the loop counts iterations
             self._trace.require(condition(step != 0), "the step of this range is zero")
             # Unsigned bounds in the wrong order must not wrap round.
             distance = operate(max, start, stop) - where(step > 0, start, stop)
@@ -244,27 +248,15 @@ class _RunTimeLoop(_LoopScope):
         divisor = math.gcd(first.facts.divisor, stride.facts.divisor)
         facts = Facts(first.facts.low, max(end.facts.high - 1, first.facts.low), divisor)
         index = Symbol(self.names.target or "step", dtype, facts)
-        loop = For(self._merge.label, [], index, first, end, stride, items.unroll)
-        if rising:
-            return loop, lambda: item_at(items, _counter(index))
-        return loop, lambda: item_at(items, items.start + _counter(index) * items.step)
+        return For(self._merge.label, [], index, first, end, stride, items.unroll)
 
     def _load(self) -> Bindings:
         return self._invariant | {name: phi.load() for name, phi in self._phis.items()}
 
     def _store(self, bindings: Mapping[str, object]) -> None:
-        commits = []
-        for name, phi in self._phis.items():
-            value = bindings[name]
-            try:
-                if isinstance(value, Undefined):
-                    raise PhiMismatch(value.reason or "it is deleted")
-                commits += phi.stage(value)
-            except PhiMismatch as mismatch:
-                message = f"`{name}` cannot be carried round this run-time loop: {mismatch}"
-                raise TraceError(message, line=self._merge.line) from None
-        for commit in commits:
-            commit()
+        for name, reason in store_all(self._phis, bindings).items():
+            message = f"`{name}` cannot be carried round this run-time loop: {reason}"
+            raise TraceError(message, line=self._merge.line)
 
     def _store_on_edges(self, merge: MergePoint) -> None:
         for edge in merge.edges:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,8 +85,10 @@ class MergePoint:
         with self.trace.recording(declarations):
             phis = {name: self._phi(name) for name in self.names}
         for edge in self.edges:
+            fitting = {name: phi for name, phi in phis.items() if isinstance(phi, Phi)}
             with self.trace.recording(edge.statements):
-                self._store(edge, phis)
+                for name, reason in store_all(fitting, edge.values).items():
+                    phis[name] = Undefined(f"after the run-time branch at {self.line}, {reason}")
         self._body[self._position : self._position] = declarations
         return {name: x if isinstance(x, Undefined) else x.load() for name, x in phis.items()}
 
@@ -98,14 +100,19 @@ class MergePoint:
                 return sample if sample.reason else Undefined(reason)
         return make_phi(name, samples, self.start, in_loop=False)
 
-    def _store(self, edge: Edge, phis: dict[str, Phi | Undefined]) -> None:
-        """Write an edge's values to the phis. A name whose value does not fit becomes undefined."""
-        commits = []
-        for name, phi in phis.items():
-            if isinstance(phi, Phi):
-                try:
-                    commits += phi.stage(edge.values[name])
-                except PhiMismatch as mismatch:
-                    phis[name] = Undefined(f"after the run-time branch at {self.line}, {mismatch}")
-        for commit in commits:
-            commit()
+
+def store_all(phis: Mapping[str, Phi], values: Mapping[str, object]) -> dict[str, str]:
+    """Write one path's values to their phis. Return the reason for each that does not fit."""
+    commits = []
+    mismatches = {}
+    for name, phi in phis.items():
+        value = values[name]
+        try:
+            if isinstance(value, Undefined):
+                raise PhiMismatch(value.reason or "it is deleted")
+            commits += phi.stage(value)
+        except PhiMismatch as mismatch:
+            mismatches[name] = str(mismatch)
+    for commit in commits:
+        commit()
+    return mismatches

@@ -56,10 +56,8 @@ class Phi:
 class KernelEngine(Engine):
     """What control flow asks of the engines inside a kernel, which are in `dsl.memory`."""
 
-    @property
-    def storage(self) -> Registers | SharedBuffer | None:
-        """What takes the name of the first variable that holds a tensor of this engine."""
-        return None
+    storage: Registers | SharedBuffer | None = None
+    """What takes the name of the first variable that holds a tensor of this engine."""
 
     def copying_phi(self, name: str, sample: Tensor, loop_start: int | None) -> Phi:
         """Return a phi for tensors in registers, which have no address that could be carried."""
@@ -131,18 +129,9 @@ class _CustomPhi(Phi):
 
 
 def as_phi_result(value: T) -> T:
-    """Note that `value` was made to stand for whichever object some path brings."""
-    _phi_results()[id(value)] = value
+    """Note that `value` stands for whichever object some path brings, so `is` cannot test it."""
+    kernel_trace().phi_results[id(value)] = value
     return value
-
-
-def is_phi_result(value: object) -> bool:
-    """Return whether `value` came out of a phi, so that its identity means nothing."""
-    return id(value) in _phi_results()
-
-
-def _phi_results() -> dict[int, object]:
-    return kernel_trace().once(_phi_results, dict)
 
 
 def make_phi(name: str, samples: Sequence[Any], start: int, in_loop: bool, divisor: int = 1) -> Phi:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, cast
 
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_index, where
@@ -12,15 +12,23 @@ from cute_py.errors import TraceError
 from cute_py.layout import Int
 from cute_py.tensor import Bool, int32
 
+if TYPE_CHECKING:
+    import typing_extensions
 
-class RunTimeRange:
+    Item = typing_extensions.TypeVar("Item", covariant=True, default=Any)
+else:
+    Item = TypeVar("Item", covariant=True)
+Mapped = TypeVar("Mapped")
+
+
+class RunTimeRange(Generic[Item]):
     """Like `range`, but in a kernel `for` makes it a loop instead of unrolling it.
 
     The bounds may be run-time values. `unroll` asks the compiler to unroll that many iterations.
     An object whose `__iter__` returns a `RunTimeRange` is looped over in the same way.
     """
 
-    def __init__(self, *bounds: Int, unroll: int | None = None) -> None:
+    def __init__(self: RunTimeRange[Int], *bounds: Int, unroll: int | None = None) -> None:
         if not 1 <= len(bounds) <= 3:
             raise TraceError(
                 f"a range takes (stop) or (start, stop, step), not {len(bounds)} values"
@@ -36,26 +44,28 @@ class RunTimeRange:
         if isinstance(self.step, int) and self.step == 0:
             raise TraceError("the step of a range must not be zero")
         self.unroll = unroll
-        self.function: Callable[[Int], object] | None = None
+        self.function: Callable[[Int], Item] | None = None
         self.endings: tuple[Callable[[], None], ...] = ()
         self._is_iterator = False
         self._on_host: Iterator[int] | None = None
 
-    def map(self, function: Callable[[Any], object]) -> RunTimeRange:
+    def map(self, function: Callable[[Item], Mapped]) -> RunTimeRange[Mapped]:
         """Return the loop over `function` of each item."""
-        result = RunTimeRange(self.start, self.stop, self.step, unroll=self.unroll)
+        result: RunTimeRange[Any] = RunTimeRange(
+            self.start, self.stop, self.step, unroll=self.unroll
+        )
         result.function = lambda index: function(item_at(self, index))
         result.endings = self.endings
         return result
 
-    def then(self, finish: Callable[[], None]) -> RunTimeRange:
+    def then(self, finish: Callable[[], None]) -> Self:
         """Return the loop that calls `finish` at its end, after a `break` too."""
         kernel_trace("a range's `then`")
         result = copy.copy(self)
         result.endings += (finish,)
         return result
 
-    def __iter__(self) -> RunTimeRange:
+    def __iter__(self) -> Self:
         if self._is_iterator:
             if in_kernel():
                 raise _not_a_for_statement()
@@ -77,16 +87,15 @@ class RunTimeRange:
     def __reversed__(self) -> NoReturn:
         raise TraceError("a run-time range cannot be reversed", "Give it a negative step.")
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Item:
         if in_kernel():
             raise _not_a_for_statement()
         self._on_host = self._on_host or iter(range(self.start, self.stop, self.step))
         return item_at(self, next(self._on_host))
 
 
-def item_at(items: RunTimeRange, index: Int) -> object:
-    """Return what the loop gives at `index`."""
-    return items.function(index) if items.function else index
+def item_at(items: RunTimeRange[Item], index: Int) -> Item:
+    return items.function(index) if items.function else cast(Item, index)
 
 
 def has_items(items: RunTimeRange) -> Bool:

@@ -135,11 +135,6 @@ class FunctionScope:
         self.exit = JumpTarget(self, "returned", (RESULT,))
         self.result: object = None
 
-    @property
-    def is_conditional(self) -> bool:
-        """Whether a call of this function may fail to reach the point being traced."""
-        return bool(self.open_targets or self.checks)
-
     def note_statement(self) -> None:
         """Follow a statement that may have changed an object, so that a refusal can name it."""
         if self.checks:

@@ -32,7 +32,6 @@ from cute_py.tensor import Tensor
 
 
 def is_undefined(value: object) -> bool:
-    """Return whether a name that was just bound to `value` is to be unbound."""
     return isinstance(value, Undefined)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,26 +30,28 @@ from cute_py.ir import (
     For,
     ForEach,
     Fragment,
+    GlobalBuffer,
     Group,
     Input,
     Kernel,
     Operand,
-    Registers,
+    SharedBuffer,
     Special,
     Statement,
     Symbol,
     subexpressions,
 )
 from cute_py.layout import Layout, depth, product_each, size
-from cute_py.tensor import Tensor, inside, int32, uint8, view
+from cute_py.tensor import Bool, Tensor, inside, int32, uint8, view
 
 _DEEPEST = 8  # of lists in lists, which may hold themselves
 _MOST_GATHERED = 1 << 22
 _ZERO = Const(0, int32)
 _SHOWN_WHOLE = (Tensor, Mbarrier, Mbarriers)
+_Place = int | tuple[int, ...] | None
 
 
-def breakpoint(*, block: Any = None, thread: Any = None, when: Any = True) -> None:
+def breakpoint(*, block: _Place = None, thread: _Place = None, when: Bool = True) -> None:
     """In the simulator, stop in pdb with one thread's values. On a GPU, do nothing.
 
     `block` and `thread` are numbers or coordinates, and `when` a run-time condition. The first
@@ -64,21 +66,18 @@ def breakpoint(*, block: Any = None, thread: Any = None, when: Any = True) -> No
     ...     x[cute.thread_idx().x] = value // 2
     >>> halve.launch(np.array([2, 4]), grid=1, block=2)
     """
-    trace, frame = kernel_trace("cute.breakpoint"), sys._getframe(1)
-    number, guard = _thread_number(thread, trace.kernel.block), condition(when)
+    trace = kernel_trace("cute.breakpoint")
+    frame = sys._getframe(1)
+    code = frame.f_code
+    number = None if thread is None else _thread_number(thread, trace.kernel.block)
+    guard = condition(when)
     if block is not None:
         _integers(block, "block")
-    leaves: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        leaves.append(leaf)
-        return leaf
-
+    operands = _Watched()
     names = [x for x in frame.f_locals if x.isidentifier() and not x.startswith(SUPPORT)]
-    variables = {name: _mapped(frame.f_locals[name], note) for name in names}
-    operands, code = _Operands(), frame.f_code
+    variables = {name: _mapped(frame.f_locals[name], operands.watch) for name in names}
 
-    def values_of(stopped: Any) -> dict[str, Any]:
+    def values_of(stopped: StoppedThread) -> dict[str, object]:
         convert = functools.partial(operands.value_of, stopped)
         values = {name: _mapped(value, convert) for name, value in variables.items()}
         stopped.enter_context(_Prompt(trace, stopped).activated())
@@ -88,7 +87,7 @@ def breakpoint(*, block: Any = None, thread: Any = None, when: Any = True) -> No
     call = Call(breakpoint_at(stop), {}, None if guard is TRUE else guard)
     trace.record(call)
     # Late, so that looking at a variable does not count as a use while control flow is traced.
-    trace.finishers.append(lambda: operands.attach(call, leaves, trace.kernel))
+    trace.finishers.append(lambda: operands.attach(call, trace.kernel))
 
 
 class _Prompt(KernelTrace):
@@ -103,7 +102,7 @@ class _Prompt(KernelTrace):
         raise TraceError("a breakpoint can look at a thread, but cannot run instructions in it")
 
 
-def _integers(value: Any, role: str) -> tuple[int, ...]:
+def _integers(value: object, role: str) -> tuple[int, ...]:
     parts = tuple(value) if isinstance(value, tuple) else (value,)
     are_integers = all(isinstance(x, int | np.integer) and not isinstance(x, bool) for x in parts)
     if not are_integers or not 1 <= len(parts) <= 3:
@@ -114,21 +113,18 @@ def _integers(value: Any, role: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def _thread_number(thread: Any, shape: tuple[int, int, int]) -> int | None:
-    if thread is None:
-        return None
-    parts, number, stride = _integers(thread, "thread"), 0, 1
-    for part, extent in zip(parts, shape if len(parts) > 1 else (size(shape),), strict=False):
-        if not -extent <= part < extent:
-            raise TraceError(f"a block of {shape} has no thread {thread}")
-        number, stride = number + part % extent * stride, stride * extent
-    return number
+def _thread_number(thread: _Place, shape: tuple[int, int, int]) -> int:
+    coord = _integers(thread, "thread")
+    extents = shape[: len(coord)] if len(coord) > 1 else (size(shape),)
+    if not all(-n <= x < n for x, n in zip(coord, extents, strict=True)):
+        raise TraceError(f"a block of {shape} has no thread {thread}")
+    return int(np.ravel_multi_index(coord, extents, mode="wrap", order="F"))
 
 
-def _mapped(value: Any, convert: Callable[[Any], Any], level: int = 0) -> Any:
+def _mapped(value: object, convert: Callable[[object], object], level: int = 0) -> object:
     """Return a copy of `value`, with `convert` applied to its scalars, tensors and barriers."""
 
-    def leaf(part: Any) -> Any:
+    def leaf(part: object) -> object:
         if isinstance(part, (Value, Var, *_SHOWN_WHOLE)):
             return convert(part)
         if type(part) is list and level < _DEEPEST:
@@ -159,20 +155,25 @@ class _Description(str):
         return f"<{self}>"
 
 
-class _Operands:
+class _Watched:
     """The expressions, registers and buffers that a breakpoint looks at."""
 
     def __init__(self) -> None:
-        self._names: dict[Any, str] = {}
+        self._parts: list[object] = []
+        self._names: dict[Hashable, str] = {}
 
-    def attach(self, call: Call, leaves: list[Any], kernel: Kernel) -> None:
-        """Give `call` an operand for each part of `leaves` that exists where it stands."""
+    def watch(self, value: object) -> object:
+        self._parts += pytree.IMMUTABLES.leaves(value)
+        return value
+
+    def attach(self, call: Call, kernel: Kernel) -> None:
+        """Give `call` an operand for each watched part that exists where it stands."""
         symbols = _symbols_at(call, kernel.body, set())
         if symbols is None:  # this was a trial of a loop's body
             return
-        known: set[Any] = {*symbols, *kernel.parameters, *kernel.shared}
+        known = {*symbols, *kernel.parameters, *kernel.shared}
 
-        def add(key: Any, operand: Operand) -> None:
+        def add(key: Hashable, operand: Operand) -> None:
             call.operands[self._names.setdefault(key, f"v{len(self._names)}")] = operand
 
         def add_expr(expr: Expr) -> None:
@@ -180,24 +181,17 @@ class _Operands:
             if all(part in known or isinstance(part, Special) for part in parts):
                 add(expr, expr)
 
-        def visit(part: Any) -> Any:
+        for part in self._parts:
+            buffer = part.buffer if isinstance(part, MemoryEngine) else part
             if isinstance(part, Value):
                 add_expr(part.expr)
             elif isinstance(part, Var | RegisterEngine):
                 add(part.registers, Fragment(part.registers, _ZERO, (0,)))
-            elif isinstance(part, MemoryEngine) and part.buffer in known:
-                add(("memory", part.buffer), Address(part.buffer, uint8, _ZERO))
-                add_expr(part.rank or _ZERO)
-            elif isinstance(part, Mbarrier | Mbarriers) and part.buffer in known:
-                add(("memory", part.buffer), Address(part.buffer, uint8, _ZERO))
-                if isinstance(part, Mbarrier):
-                    visit(part.index)
-            return part
+            elif isinstance(buffer, GlobalBuffer | SharedBuffer) and buffer in known:
+                add(("memory", buffer), Address(buffer, uint8, _ZERO))
+                add_expr(getattr(part, "rank", None) or _ZERO)
 
-        for leaf in leaves:
-            pytree.map_leaves(leaf, visit, whole=(Mbarrier, Mbarriers))
-
-    def value_of(self, stopped: StoppedThread, leaf: Any) -> Any:
+    def value_of(self, stopped: StoppedThread, leaf: object) -> Any:
         """Return a number for a scalar, an array for a tensor, and the state of an mbarrier."""
         if isinstance(leaf, Mbarriers):
             return [self.value_of(stopped, Mbarrier(leaf.buffer, i)) for i in range(len(leaf))]
@@ -212,9 +206,10 @@ class _Operands:
             return stopped.registers(self._name(leaf.registers)).item()
         if not isinstance(leaf, Tensor):
             return leaf
+        engine = leaf.engine
         parts = (leaf.layout, leaf.offset, leaf.bounds)
-        tensor = view(leaf.engine, *pytree.map_leaves(parts, lambda x: self.value_of(stopped, x)))
-        if isinstance(engine := tensor.engine, RegisterEngine):
+        tensor = view(engine, *pytree.map_leaves(parts, lambda x: self.value_of(stopped, x)))
+        if isinstance(engine, RegisterEngine):
             held = stopped.registers(self._name(engine.registers))
             return _as_array(tensor, held.view(np.uint8), 0)
         if isinstance(engine, MemoryEngine):
@@ -222,7 +217,7 @@ class _Operands:
             return _as_array(tensor, *stopped.memory(self._name(("memory", engine.buffer)), rank))
         return tensor
 
-    def _name(self, key: Expr | Registers | tuple[str, Any]) -> str:
+    def _name(self, key: Hashable) -> str:
         if key not in self._names:
             raise _Unavailable("it belongs to a branch, loop or function that has ended")
         return self._names[key]
@@ -242,9 +237,10 @@ def _symbols_at(target: Call, body: list[Statement], known: set[Symbol]) -> set[
     return None
 
 
-def _as_array(tensor: Tensor, data: Any, origin: int) -> Any:
+def _as_array(tensor: Tensor, data: np.ndarray, origin: int) -> np.ndarray:
     """Return the elements with an axis for each mode, masked where they overhang."""
-    dtype, layout = tensor.dtype, tensor.layout
+    dtype = tensor.dtype
+    layout = tensor.layout
     origin += dtype.bytes_of(int(tensor.offset))
     array = None
     if isinstance(layout, Layout) and depth(layout) == 1 and not tensor.bounds:
@@ -258,10 +254,11 @@ def _as_array(tensor: Tensor, data: Any, origin: int) -> Any:
     return array.astype(np.float32) if is_foreign else array
 
 
-def _gathered(tensor: Tensor, data: Any, origin: int) -> Any:
+def _gathered(tensor: Tensor, data: np.ndarray, origin: int) -> np.ndarray:
     if size(tensor) > _MOST_GATHERED:
         raise _Unavailable(f"it has {size(tensor)} elements; name a slice of it in the kernel")
-    dtype, index = tensor.dtype, np.arange(size(tensor))
+    dtype = tensor.dtype
+    index = np.arange(size(tensor))
     skipped, start = divmod(origin, dtype.numpy.itemsize)
     count = dtype.count_in(max(len(data) - start, 0))
     elements = data[start : start + dtype.bytes_of(count)].view(dtype.numpy)

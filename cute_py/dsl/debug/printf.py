@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import re
 import string
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol, TypeGuard
+
+import numpy as np
 
 from cute_py.atoms import printf as printing
 from cute_py.dsl import pytree
@@ -15,13 +19,13 @@ from cute_py.dsl.control.ranges import RunTimeRange
 from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.threads import block_idx, thread_idx
-from cute_py.dsl.trace import KernelTrace, kernel_trace
+from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, condition, where
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
 from cute_py.hardware import Space
 from cute_py.ir import Expr, calls_in
-from cute_py.layout import ComposedLayout, Layout, idx2crd, product_each
+from cute_py.layout import ComposedLayout, Int, Layout, idx2crd, product_each
 from cute_py.tensor import Tensor, bool_, float64, int64, uint64
 
 _SPECIFICATION = re.compile(
@@ -29,9 +33,17 @@ _SPECIFICATION = re.compile(
     r"(?P<precision>\.\d+)?(?P<type>[dxXoeEfgG]?)"
 )
 _PER_LINE = 16  # elements of a tile that has lines of its own
+_SHOWN = pytree.CONTAINERS.extended({Tensor: None})
+_NUL = "\0"  # stands round each C conversion in a line's text, since C cannot print it
 
 
-def printf(text: str, /, *args: Any, **named: Any) -> None:
+class _Tile(Protocol):
+    shape: tuple[int, ...]
+
+    def __gather__(self) -> Tensor: ...
+
+
+def printf(text: str, /, *args: object, **named: object) -> None:
     """Print a line from each thread that gets here, with `{}` filled in as by `str.format`.
 
     It takes scalars, tuples, layouts and small tensors, with at most 32 run-time numbers in all.
@@ -63,7 +75,7 @@ def printf(text: str, /, *args: Any, **named: Any) -> None:
         for tile, specification in line.tiles:
             traceable(_print_rows)(tile.__gather__(), specification)
     place = user_line(in_kernel=True)
-    trace.once("printf", lambda: trace.finishers.append(lambda: _warn_of_wgmma(trace, place)))
+    trace.once(printf, lambda: trace.finishers.append(lambda: _warn_of_wgmma(place)))
 
 
 def _print_rows(tensor: Tensor, specification: str) -> None:
@@ -72,7 +84,7 @@ def _print_rows(tensor: Tensor, specification: str) -> None:
     whole = columns - columns % _PER_LINE
     text = "block {} [" + "{}, " * len(outer) + "{}:{}] = {:{}}"
 
-    def print_piece(row: tuple[Value, ...], start: Value | int, count: int) -> None:
+    def print_piece(row: tuple[Int, ...], start: Int, count: int) -> None:
         piece = [tensor[*row, start + i] for i in range(count)]
         parts = tuple(block_idx()), *row, start, start + count, piece, specification
         _Line(text, parts, {}).print_once()
@@ -96,8 +108,8 @@ def _is_written_out(text: str) -> bool:
     return False
 
 
-def _warn_of_wgmma(trace: KernelTrace, line: SourceLine | None) -> None:
-    calls = calls_in(trace.kernel.body)
+def _warn_of_wgmma(line: SourceLine | None) -> None:
+    calls = calls_in(kernel_trace().kernel.body)
     if line and any(call.instruction.effects.completion == "wgmma_group" for call in calls):
         message = "printf is a function call, so this kernel's wgmmas will run one at a time"
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
@@ -110,108 +122,97 @@ class _Line:
     """
 
     def __init__(
-        self, text: str, args: tuple[Any, ...], named: dict[str, Any], gathers: bool = False
+        self, text: str, args: Sequence[object], named: dict[str, object], gathers: bool = False
     ) -> None:
-        self.pieces = [""]
         self.values: list[Expr] = []
-        self.tiles: list[tuple[Any, str]] = []
+        self.tiles: list[tuple[_Tile, str]] = []
         self._gathers = gathers
         try:
-            self.format(text, args, named)
+            text = self._format(text, args, named)
         except (LookupError, ValueError, TypeError, AttributeError) as error:
             raise TraceError(f"the format {text!r} does not suit its arguments: {error}") from None
-        if not self.pieces[-1].endswith("\n"):
-            self.write("\n")
+        text = text.encode(errors="backslashreplace").decode().removesuffix("\n") + "\n"
+        self._pieces = tuple(text.split(_NUL))
+        if len(self._pieces) > 2 * len(self.values) + 1:
+            raise TraceError("printf cannot print the character NUL")
 
     def print(self) -> None:
         operands = {f"v{i}": value for i, value in enumerate(self.values)}
         dtypes = tuple(value.dtype for value in self.values)
-        kernel_trace().call(printing.printf(tuple(self.pieces), dtypes), **operands)
+        kernel_trace().call(printing.printf(self._pieces, dtypes), **operands)
 
     def print_once(self) -> None:
         with kernel_trace().only_if(condition(sum(thread_idx()) == 0)):
             self.print()
 
-    def write(self, text: str) -> None:
-        if "\0" in text:
-            raise TraceError("printf cannot print the character NUL")
-        self.pieces[-1] += text.encode(errors="backslashreplace").decode()
+    def _format(self, text: str, args: Sequence[object], named: dict[str, object]) -> str:
+        formatter = string.Formatter()
+        unused = set(range(len(args)))
+        numbers = itertools.count()
 
-    def format(self, text: str, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        formatter, unused = string.Formatter(), set(range(len(args)))
-        numbers = iter(range(len(text)))
-
-        def look_up(field: str) -> Any:
+        def look_up(field: str) -> object:
             field = f"{next(numbers)}{field}" if field[:1] in ("", ".", "[") else field
             value, key = formatter.get_field(field, args, named)
             unused.discard(key)
             return value
 
+        result = ""
         for literal, field, specification, conversion in formatter.parse(text):
-            self.write(literal)
-            if field is None:
-                continue
-            value = look_up(field)
-            specification = re.sub(r"{(.*?)}", lambda m: str(look_up(m[1])), specification or "")
-            if conversion and not _holds_traced(value):
-                value = formatter.convert_field(value, conversion)
-            self.show(value, specification)
+            result += literal
+            if field is not None:
+                value = look_up(field)
+                nested = re.sub(r"{(.*?)}", lambda m: str(look_up(m[1])), specification or "")
+                if conversion and not _holds_traced(value):
+                    value = formatter.convert_field(value, conversion)
+                result += self._show(value, nested)
         if unused:
             raise TraceError(
                 f"the format {text!r} has no place for argument {min(unused) + 1}",
                 "Mark each place with `{}`, not with `%`.",
             )
+        return result
 
-    def show(self, value: Any, specification: str, comma: str = ", ") -> None:
+    def _show(self, value: object, specification: str, comma: str = ", ") -> str:
+        value = value.value if isinstance(value, Var) else value
         if isinstance(value, Value):
-            self._number(value, specification)
-        elif isinstance(value, Tensor):
-            self.show(_as_lists(value), specification)
-        elif isinstance(value, Var):
-            self.show(value.value, specification)
-        elif _is_tile(value) and self._gathers:
-            self.show(value.__gather__(), specification)
-        elif _is_tile(value):
-            self.write(repr(value))
+            return self._number(value, specification)
+        if isinstance(value, Tensor):
+            return self._show(_as_lists(value), specification)
+        if _is_tile(value):
+            if self._gathers:
+                return self._show(value.__gather__(), specification)
             self.tiles.append((value, specification))
-        elif isinstance(value, tuple | list):
-            self.write("[" if isinstance(value, list) else "(")
-            for i, part in enumerate(value):
-                self.write(comma * (i > 0))
-                self.show(part, specification, comma)
-            lone = len(value) == 1 and comma == ", "
-            self.write("]" if isinstance(value, list) else "," * lone + ")")
-        elif not _holds_traced(value):
-            self.write(format(value, specification))
-        elif isinstance(value, Layout):
-            self.show(value.shape, specification, ",")
-            self.write(":")
-            self.show(value.stride, specification, ",")
-        elif isinstance(value, ComposedLayout):
-            for i, part in enumerate((value.outer, value.offset, value.inner)):
-                self.write(" o " * (i > 0))
-                self.show(part, specification, ",")
-        else:
-            raise TraceError(
-                f"printf cannot show a {type(value).__name__} that holds run-time values",
-                "Print its parts.",
-            )
+            return repr(value)
+        if isinstance(value, tuple | list):
+            items = comma.join([self._show(part, specification, comma) for part in value])
+            if isinstance(value, list):
+                return f"[{items}]"
+            return f"({items},)" if len(value) == 1 and comma == ", " else f"({items})"
+        if not _holds_traced(value):
+            return format(value, specification)
+        if isinstance(value, Layout | ComposedLayout):
+            parts = [self._show(part, specification, ",") for part in value._parts()]
+            return (":" if isinstance(value, Layout) else " o ").join(parts)
+        raise TraceError(
+            f"printf cannot show a {type(value).__name__} that holds run-time values",
+            "Print its parts.",
+        )
 
-    def _number(self, value: Value, specification: str) -> None:
+    def _number(self, value: Value, specification: str) -> str:
         if len(self.values) == printing.MAX_VALUES:
             raise TraceError(
                 f"one printf shows at most {printing.MAX_VALUES} run-time numbers",
                 "Print a slice at a time.",
             )
         prefix, conversion, expr = _conversion(value, specification)
-        self.write(prefix)
-        self.pieces += [conversion, ""]
         self.values.append(expr)
+        return f"{prefix}{_NUL}{conversion}{_NUL}"
 
 
 def _conversion(value: Value, specification: str) -> tuple[str, str, Expr]:
     """Return the text before a number, its C conversion, and the operand for that."""
-    dtype, match = value.dtype, _SPECIFICATION.fullmatch(specification)
+    dtype = value.dtype
+    match = _SPECIFICATION.fullmatch(specification)
     refusal = TraceError(
         f"printf cannot show a run-time {dtype} with the format {specification!r}",
         "It takes [<>][+ ][#][0][width][.precision] and one of d, e, f, g; and x or o for "
@@ -221,12 +222,10 @@ def _conversion(value: Value, specification: str) -> tuple[str, str, Expr]:
         raise refusal
     if dtype is bool_ and not specification:
         return "", "%s", value.expr
-    kind, width, sign = (
-        match["type"] or ("g" if dtype.is_float else "d"),
-        match["width"],
-        match["sign"].strip("-"),
-    )
-    flags = "-" * (match["align"] == "<") + sign
+    kind = match["type"] or ("g" if dtype.is_float else "d")
+    width = match["width"]
+    sign = match["sign"].strip("-")
+    flags = f"-{sign}" if match["align"] == "<" else sign
     if kind in "eEfgG":
         number = value.to(float64)
         number = where(number != number, float("nan"), number)  # C shows the sign of a NaN
@@ -245,28 +244,17 @@ def _conversion(value: Value, specification: str) -> tuple[str, str, Expr]:
     return prefix, f"%{flags}{match['zero']}{width}ll{kind}", as_expr(value, wide)
 
 
-def _is_tile(value: object) -> bool:
+def _is_tile(value: object) -> TypeGuard[_Tile]:
     return hasattr(type(value), "__gather__")
 
 
-def _holds_traced(value: Any) -> bool:
-    if isinstance(value, Value | Tensor | Var) or _is_tile(value):
-        return True
-    if isinstance(value, dict):
-        return _holds_traced(list(value.items()))
-    parts = value if isinstance(value, list) else (pytree.flatten_one_level(value) or ((),))[0]
-    return any(map(_holds_traced, parts))
+def _holds_traced(value: object) -> bool:
+    return any(isinstance(x, Value | Tensor | Var) or _is_tile(x) for x in _SHOWN.leaves(value))
 
 
-def _as_lists(tensor: Tensor) -> Any:
+def _as_lists(tensor: Tensor) -> object:
     """Return the elements as nested lists, one level for each mode."""
-    elements.element_count(tensor)
+    count = elements.element_count(tensor)
     held = tensor if tensor.engine.space is Space.COORDINATE else registers.in_registers(tensor)
-
-    def nest(extents: tuple[int, ...], index: int, stride: int) -> Any:
-        if not extents:
-            return held[index]
-        first, rest = extents[0], extents[1:]
-        return [nest(rest, index + i * stride, stride * first) for i in range(first)]
-
-    return nest(product_each(tensor.shape), 0, 1)
+    indices = np.arange(count).reshape(product_each(tensor.shape), order="F").tolist()
+    return pytree.PLAIN_SEQUENCES.map_leaves(indices, held.__getitem__)

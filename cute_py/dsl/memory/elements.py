@@ -66,7 +66,6 @@ def _extents(tensor: Tensor) -> list[int]:
 
 
 def offset_at(tensor: Tensor, index: Int) -> Int:
-    """Return the offset in its engine of the element at `index`."""
     return plus(tensor.offset, coalesce(tensor.layout)(index))
 
 

@@ -10,6 +10,7 @@ from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
 from cute_py.dsl.smem_allocation import allocate_shared
+from cute_py.dsl.threads import as_rank
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
@@ -54,39 +55,29 @@ class MemoryEngine(TracedEngine):
     lone_rank: Expr | None = None
     """The run-time rank that was asked for in a cluster of one block, which has to be 0."""
 
-    @property
-    def space(self) -> Space:  # type: ignore[override]
+    def __post_init__(self) -> None:
+        self.stored = uint8 if self.dtype is bool_ else self.dtype
+        """The type that instructions move."""
         if isinstance(self.buffer, GlobalBuffer):
-            return Space.GLOBAL
-        return Space.SHARED if self.rank is None else Space.CLUSTER
-
-    @property
-    def storage(self) -> SharedBuffer | None:
-        return self.buffer if isinstance(self.buffer, SharedBuffer) and self.rank is None else None
+            self.space = Space.GLOBAL
+        elif self.rank is None:
+            self.space = Space.SHARED
+            self.storage = self.buffer
+        else:
+            self.space = Space.CLUSTER
 
     def __str__(self) -> str:
         return f"`{kernel_trace().kernel.name_of(self.buffer)}`"
 
-    @property
-    def stored(self) -> DType:
-        """The type that instructions move."""
-        return uint8 if self.dtype is bool_ else self.dtype
-
     def recast(self, dtype: DType) -> MemoryEngine:
         return replace(self, dtype=dtype)
 
-    def address(self, offset: Int, write: bool) -> Address:
-        """Return the operand for an instruction that cannot reach another block."""
-        if self.rank is not None:
-            raise TraceError(f"only plain copies and atomics reach {self} in another block")
-        return self._address(offset, write)
-
     def operands(self, offset: Int, write: bool) -> dict[str, Operand]:
         """Return the operands that place a load, a store or an atomic at `offset`."""
-        address: dict[str, Operand] = {"address": self._address(offset, write)}
+        address: dict[str, Operand] = {"address": self.address(offset, write)}
         return address if self.rank is None else address | {"rank": self.rank}
 
-    def _address(self, offset: Int, write: bool) -> Address:
+    def address(self, offset: Int, write: bool) -> Address:
         if write and isinstance(self.buffer, GlobalBuffer):
             kernel_trace().kernel.written.add(self.buffer)
         if self.lone_rank is not None:
@@ -116,9 +107,7 @@ class MemoryEngine(TracedEngine):
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
         elements.element_count(tensor)
-        result = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
-        if tensor.bounds or pred is not None:
-            result.fill(fill)
+        result = registers.staging(tensor, fill if tensor.bounds or pred is not None else None)
         self.transfer(tensor, result, pred, write=False)
         return result
 
@@ -128,16 +117,14 @@ class MemoryEngine(TracedEngine):
             registers.check_copy(source, tensor)
             fragment = registers.in_registers(source)
         else:
-            fragment = registers.make_rmem_tensor(vectorize.register_order(tensor), self.dtype)
-            fragment.store(source)
+            fragment = registers.staging(tensor, source)
         self.transfer(tensor, fragment, pred, write=True)
 
     def transfer(self, tensor: Tensor, fragment: Tensor, pred: Predicate, write: bool) -> None:
         """Move elements between memory and registers, in the widest vectors that are safe."""
         registers.check_access(tensor, pred)
-        if isinstance(pred, Tensor):
-            width = 1
-        else:
+        width = 1
+        if not isinstance(pred, Tensor):
             tensor, fragment = vectorize.contiguous_first(tensor, fragment)
             width = vectorize.widest(tensor)
         if width > 1 and not registers.fits_fragments(fragment, width):
@@ -145,7 +132,6 @@ class MemoryEngine(TracedEngine):
                 fragment = registers.packed(fragment, width)
             else:
                 width = 1
-        trace = kernel_trace()
         with for_each(size(tensor) // width) as step:
             index = step * width
             offset = offset_at(tensor, index)
@@ -153,8 +139,8 @@ class MemoryEngine(TracedEngine):
             if width > 1:
                 access = load_store.store if write else load_store.load
                 value = registers.fragment(fragment, index, width, not write)
-                place = self.operands(offset, write)
-                trace.call(access(self.space, self.dtype, width), mask, **place, value=value)
+                operands = self.operands(offset, write) | {"value": value}
+                kernel_trace().call(access(self.space, self.dtype, width), mask, **operands)
             elif write:
                 self._store_one(offset, mask, registers.element_at(fragment, index))
             else:
@@ -166,9 +152,11 @@ class MemoryEngine(TracedEngine):
 
 
 def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
-    """Return the address of an element of a tensor in memory."""
+    """Return the address of an element, for an instruction that cannot reach another block."""
     if not isinstance(tensor.engine, MemoryEngine):
         raise TraceError(f"this needs a tensor in memory, not {tensor}")
+    if tensor.engine.rank is not None:
+        raise TraceError(f"only plain copies and atomics reach {tensor.engine} in another block")
     return tensor.engine.address(offset_at(tensor, index), write)
 
 
@@ -226,10 +214,9 @@ def peer_tensor(tensor: Tensor, rank: Int) -> Tensor:
     if not isinstance(engine, MemoryEngine) or engine.space is Space.GLOBAL:
         raise TraceError(f"only shared memory has a copy in each block, unlike {tensor}")
     as_index(rank, "a rank")
-    if isinstance(rank, int) and not 0 <= rank < blocks:
-        raise TraceError(f"a cluster of {blocks} blocks has no block of rank {rank}")
+    operand = as_rank(rank)
     if blocks > 1:  # the simulator checks the rank of each access
-        engine = replace(engine, rank=as_expr(rank, int32))
+        engine = replace(engine, rank=operand)
     elif not isinstance(rank, int):
-        engine = replace(engine, lone_rank=as_expr(rank, int32))
+        engine = replace(engine, lone_rank=operand)
     return view(engine, tensor.layout, tensor.offset, tensor.bounds, indices_of(tensor))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from cute_py.dsl.control.phi import Commit, KernelEngine, Phi, PhiMismatch, as_p
 from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements
 from cute_py.dsl.memory.elements import for_each, offset_at
+from cute_py.dsl.memory.vectorize import register_order
 from cute_py.dsl.promotion import default_float_type
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, is_scalar, typed
@@ -72,17 +73,16 @@ class TracedEngine(KernelEngine):
 
     def apply(self, function: _Function, like: Tensor, *operands: TensorOrScalar) -> Tensor:
         if any(isinstance(x, Arithmetic) and not isinstance(x, Value | Tensor) for x in operands):
-            return NotImplemented  # a type that is built on tensors knows better what to do or say
+            # A type that is built on tensors knows better what to do or say.
+            return cast(Tensor, NotImplemented)
         loaded = [in_registers(x) if isinstance(x, Tensor) else x for x in operands]
         tensors = [x for x in loaded if isinstance(x, Tensor)]
         shape = common_shape(*(x.shape for x in tensors))
         model = next((x for x in tensors if x.shape == shape), view(self, Layout(shape)))
-        trace = kernel_trace()
-        before = trace.place()
+        before = kernel_trace().place()
         with for_each(elements.element_count(model)) as index:
             value = as_expr(function(*(_broadcast_element(x, shape, index) for x in loaded)))
-            with trace.recording(before):  # only now is the type known
-                result = ordered_like(model, value.dtype)
+            result = _declare_result(before, model, value.dtype)
             set_element(result, index, value)
         return result
 
@@ -111,8 +111,7 @@ class TracedEngine(KernelEngine):
         with trace.recording(loop), for_each(count) as index:
             value = value_at(index)
             body = list(ir.walk(trace.body))
-            with trace.recording(before):  # only now is the type known
-                result = ordered_like(source, value.dtype)
+            result = _declare_result(before, source, value.dtype)
             set_element(result, index, value)
         is_guarded = pred is not None and _has_effects(body)
         if is_guarded or not all(isinstance(x, ir.Read | ir.Check | ir.Group) for x in body):
@@ -160,36 +159,22 @@ def _broadcast_element(operand: TensorOrScalar, shape: IntTuple, index: Int) -> 
     return element(operand, index)
 
 
-@dataclass(eq=False)
 class RegisterEngine(TracedEngine):
     """An array in each thread's registers."""
 
-    registers: Registers
-    last_use: int = 0
-    last_write: int = 0
     space = Space.REGISTER
     alignment = VECTOR_BYTES
 
-    @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        return self.registers.dtype
-
-    @property
-    def storage(self) -> Registers:
-        return self.registers
+    def __init__(self, registers: Registers) -> None:
+        self.registers = self.storage = registers
+        self.dtype = registers.dtype
+        self.last_use = self.last_write = 0  # for the alias check of `_RegisterPhi`
 
     def __str__(self) -> str:
         return "registers"
 
     def copying_phi(self, name: str, sample: Tensor, loop_start: int | None) -> Phi:
         return _RegisterPhi(name, sample, loop_start)
-
-    def touch(self, write: bool) -> Registers:
-        """Note an access, for the alias check of `_RegisterPhi`, and return the registers."""
-        self.last_use = now()
-        if write:
-            self.last_write = self.last_use
-        return self.registers
 
     @contextlib.contextmanager
     def unnoted(self) -> Iterator[None]:
@@ -199,12 +184,10 @@ class RegisterEngine(TracedEngine):
         self.last_use, self.last_write = history
 
     def read(self, element: Tensor) -> Value:
-        _check_direct_access(element)
-        return element_at(element, 0)
+        return element_at(_directly_accessed(element), 0)
 
     def write(self, element: Tensor, value: ScalarLike) -> None:
-        _check_direct_access(element)
-        set_element(element, 0, as_expr(value, self.dtype))
+        set_element(_directly_accessed(element), 0, as_expr(value, self.dtype))
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
         check_access(tensor, pred)
@@ -309,28 +292,17 @@ class _TracedCoordinates(TracedEngine):
 Coordinates.in_kernel = staticmethod(lambda: _TracedCoordinates() if in_kernel() else None)
 
 
-def _check_direct_access(element: Tensor) -> None:
+def _directly_accessed(element: Tensor) -> Tensor:
     elements.check_indices(element)
     line = user_line(in_kernel=True)
     if line and not is_static(element.offset):
         message = "a run-time index may move this register tensor to slow local memory"
         warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
+    return element
 
 
 def make_rmem_tensor(shape: Layout | IntTuple, dtype: DTypeLike) -> Tensor:
-    """Return an uninitialised tensor in this thread's registers, of a static shape or layout.
-
-    >>> import numpy as np, cute_py as cute
-    >>> @cute.kernel
-    ... def squares(x):
-    ...     held = cute.make_rmem_tensor(4, x.dtype)
-    ...     for i in range(4):
-    ...         held[i] = i * i
-    ...     cute.local_tile(x, 4, 0).store(cute.zeros_like(held) - held)
-    >>> squares.launch(x := np.ones(4, np.int32), grid=1, block=1)
-    >>> x.tolist()
-    [0, -1, -4, -9]
-    """
+    """Return an uninitialised tensor in this thread's registers, of a static shape or layout."""
     trace = kernel_trace("cute.make_rmem_tensor")
     layout = shape if isinstance(shape, Layout) else Layout(shape)
     limit = elements.MAX_ELEMENTS
@@ -355,13 +327,22 @@ def zeros_like(tensor: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     return result
 
 
-def ordered_like(model: Tensor, dtype: DType) -> Tensor:
-    """Return new registers in the order of `model`, which was picked to suit vector accesses."""
+def _declare_result(place: list[Statement], model: Tensor, dtype: DType) -> Tensor:
+    """Declare registers before the loop that found their type, in `model`'s vectorisable order."""
     layout = model.layout
     offsets = np.sort(_offsets(layout, size(layout)))
-    if isinstance(layout, Layout) and np.array_equal(offsets, np.arange(size(layout))):
+    if not (isinstance(layout, Layout) and np.array_equal(offsets, np.arange(size(layout)))):
+        layout = Layout(layout.shape)
+    with kernel_trace().recording(place):
         return make_rmem_tensor(layout, dtype)
-    return make_rmem_tensor(layout.shape, dtype)
+
+
+def staging(tensor: Tensor, value: TensorOrScalar | None) -> Tensor:
+    """Return registers that are contiguous where `tensor` is, and hold `value` if there is one."""
+    result = make_rmem_tensor(register_order(tensor), tensor.dtype)
+    if value is not None:
+        result.store(value)
+    return result
 
 
 def tabulate(like: Tensor, dtype: DType, value_at: Callable[[Int], Expr]) -> Tensor:
@@ -381,7 +362,6 @@ def in_registers(tensor: Tensor) -> Tensor:
 
 
 def check_copy(source: Tensor, destination: Tensor) -> None:
-    """Refuse a copy between different shapes or types."""
     elements.check_same_shape(source, destination)
     check_same_dtype(source, destination)
 
@@ -396,7 +376,6 @@ def check_access(tensor: Tensor, pred: Predicate) -> None:
 
 
 def any_enabled(pred: Predicate) -> Expr:
-    """Return whether a `pred=` argument is true anywhere."""
     found = enabled(pred, 0)
     for index in range(1, size(pred) if isinstance(pred, Tensor) else 1):
         found = build("or", found, enabled(pred, index))
@@ -404,7 +383,6 @@ def any_enabled(pred: Predicate) -> Expr:
 
 
 def enabled(pred: Predicate, index: Int) -> Expr:
-    """Return whether `pred` holds at `index`."""
     return TRUE if pred is None else condition(element(pred, index))
 
 
@@ -415,16 +393,14 @@ def element(operand: TensorOrScalar, index: Int) -> object:
 
 def element_at(tensor: Tensor, index: Int) -> Value:
     """Return a snapshot of a register tensor's element."""
-    return typed(kernel_trace().read(_registers(tensor, False), _offset(tensor, index)))
+    registers = storage_of(tensor, write=False)
+    return typed(kernel_trace().read(registers, as_index(offset_at(tensor, index))))
 
 
 def set_element(tensor: Tensor, index: Int, value: Expr) -> None:
-    """Set a register tensor's element."""
-    kernel_trace().record(Write(_registers(tensor, True), value, _offset(tensor, index)))
-
-
-def _offset(tensor: Tensor, index: Int) -> Expr:
-    return as_index(offset_at(tensor, index))
+    kernel_trace().record(
+        Write(storage_of(tensor, True), value, as_index(offset_at(tensor, index)))
+    )
 
 
 def _engine_of(tensor: Tensor) -> RegisterEngine:
@@ -433,22 +409,25 @@ def _engine_of(tensor: Tensor) -> RegisterEngine:
     return tensor.engine
 
 
-def _registers(tensor: Tensor, write: bool) -> Registers:
+def storage_of(tensor: Tensor, write: bool) -> Registers:
+    """Return the registers of a tensor that is about to be accessed."""
     engine = _engine_of(tensor)
     if tensor.bounds:
         raise TraceError(f"{tensor} overhangs its registers", "Divide it by tiles that fit.")
-    return engine.touch(write)
+    engine.last_use = now()
+    if write:
+        engine.last_write = engine.last_use
+    return engine.registers
 
 
 def fragment(tensor: Tensor, first: Int, count: int, write: bool) -> Fragment:
     """Return `count` elements from index `first` on, as an instruction's operand."""
     offsets = _offsets(tensor.layout, count)
     start = as_expr(offset_at(tensor, first), int32)
-    return Fragment(_registers(tensor, write), start, tuple((offsets - offsets[0]).tolist()))
+    return Fragment(storage_of(tensor, write), start, tuple((offsets - offsets[0]).tolist()))
 
 
 def _offsets(layout: Layout | ComposedLayout, count: int) -> np.ndarray:
-    """Return the first `count` offsets of a static layout."""
     return np.broadcast_to(layout(np.arange(count)), count)
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import typing
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from cute_py.atoms import atomic as instructions
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.global_shared import MemoryEngine
-from cute_py.dsl.trace import KernelTrace, kernel_trace
-from cute_py.dsl.values import Value, as_expr, common_type, condition, typed, where
+from cute_py.dsl.memory.registers import Predicate
+from cute_py.dsl.promotion import common_type
+from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.values import Value, as_expr, typed, where
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
 from cute_py.ir import (
-    Call,
     Expr,
     Fragment,
     Operand,
@@ -23,13 +26,18 @@ from cute_py.ir import (
     Statement,
     Symbol,
     build,
+    calls_in,
     cast,
     subexpressions,
     walk,
 )
-from cute_py.layout import size
+from cute_py.layout import IntTuple, size
 from cute_py.tensor import (
+    DType,
+    DynamicNumber,
+    Subscript,
     Tensor,
+    TensorOrScalar,
     float32,
     float64,
     int32,
@@ -44,16 +52,32 @@ from cute_py.tensor import (
 _ORDERS = {"ld": ("relaxed", "acquire"), "st": ("relaxed", "release")}
 _UPDATE_ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 _BITS_OF = {float32: (int32, uint32), float64: (int64, uint64)}
+_Operands = dict[str, Operand]
+_Old = TypeVar("_Old", covariant=True)
 
 
+class _Options(TypedDict, total=False):
+    order: str
+    scope: str | None
+    pred: Predicate
+
+
+@overload
+def atomic(  # type: ignore[overload-overlap]
+    tensor: Tensor, coord: IntTuple, **options: Unpack[_Options]
+) -> Atomic[DynamicNumber | Any]: ...
+@overload
+def atomic(
+    tensor: Tensor, coord: Subscript = ..., **options: Unpack[_Options]
+) -> Atomic[Tensor]: ...
 def atomic(
     tensor: Tensor,
-    coord: Any = ...,
+    coord: Subscript = ...,
     *,
     order: str = "relaxed",
     scope: str | None = None,
-    pred: Any = None,
-) -> Atomic:
+    pred: Predicate = None,
+) -> Atomic[object]:
     """Return `tensor[coord]`, one element or a tile, for atomic access: `atomic(t, i).add(1)`.
 
     `order` and `scope` are those of the PTX memory model. By default the scope is all threads that
@@ -79,13 +103,13 @@ def atomic(
         scope = "gpu"
     elif scope is None:
         scope = "cluster" if kernel.cluster else "block"
-    _check_choice("scope", scope, tuple(instructions.SCOPES))
+    _check_choice("scope", scope, instructions.SCOPES)
     if scope == "block" and engine.space is Space.CLUSTER:
         raise TraceError('the scope "block" does not reach a peer\'s memory', 'Use "cluster".')
     is_tile = coord is ...
     if not is_tile:
         tensor, is_tile = subscript(tensor, coord)
-    return Atomic(tensor, is_tile, order, scope, pred)
+    return Atomic(tensor, engine, is_tile, order, scope, pred)
 
 
 def memory_fence(*, order: str = "acq_rel", scope: str = "gpu") -> None:
@@ -100,67 +124,60 @@ def memory_fence(*, order: str = "acq_rel", scope: str = "gpu") -> None:
     >>> publish.launch(np.zeros(1), np.zeros(1, np.int32), grid=1, block=1)
     """
     _check_choice("order", order, ("acq_rel", "seq_cst"))
-    _check_choice("scope", scope, tuple(instructions.SCOPES))
+    _check_choice("scope", scope, instructions.SCOPES)
     kernel_trace("cute.memory_fence").call(instructions.fence(order, scope))
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise TraceError(f"here `{name}` is one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True, eq=False)
-class Atomic:
+class Atomic(Generic[_Old]):
     """Elements of memory. Each update returns their old values, and 0 for those that it skips."""
 
     tensor: Tensor
+    engine: MemoryEngine
     is_tile: bool
     order: str
     scope: str
-    pred: Any
+    pred: Predicate
 
-    def add(self, value: Any) -> Any:
-        """Add `value`."""
+    def add(self, value: TensorOrScalar) -> _Old:
         return self._access("add", value=value)
 
-    def min(self, value: Any) -> Any:
-        """Keep the smaller."""
+    def min(self, value: TensorOrScalar) -> _Old:
         return self._access("min", value=value)
 
-    def max(self, value: Any) -> Any:
-        """Keep the larger."""
+    def max(self, value: TensorOrScalar) -> _Old:
         return self._access("max", value=value)
 
-    def and_(self, value: Any) -> Any:
-        """Clear the bits that `value` lacks."""
+    def and_(self, value: TensorOrScalar) -> _Old:
         return self._access("and", value=value)
 
-    def or_(self, value: Any) -> Any:
-        """Set the bits of `value`."""
+    def or_(self, value: TensorOrScalar) -> _Old:
         return self._access("or", value=value)
 
-    def xor(self, value: Any) -> Any:
-        """Flip the bits of `value`."""
+    def xor(self, value: TensorOrScalar) -> _Old:
         return self._access("xor", value=value)
 
-    def exchange(self, value: Any) -> Any:
-        """Store `value`."""
+    def exchange(self, value: TensorOrScalar) -> _Old:
         return self._access("exch", value=value)
 
-    def compare_and_swap(self, expected: Any, value: Any) -> Any:
+    def compare_and_swap(self, expected: TensorOrScalar, value: TensorOrScalar) -> _Old:
         """Store `value` where the memory has the bits of `expected`."""
         return self._access("cas", expected=expected, value=value)
 
-    def load(self) -> Any:
-        """Return what the memory holds now."""
+    def load(self) -> _Old:
         return self._access("ld")
 
-    def store(self, value: Any) -> None:
-        """Store `value`, and return nothing."""
+    def store(self, value: TensorOrScalar) -> None:
         self._access("st", value=value)
 
-    def _access(self, operation: str, **operands: Any) -> Any:
-        trace, tensor = kernel_trace("cute.atomic"), self.tensor
+    def _access(self, operation: str, **operands: TensorOrScalar) -> _Old:
+        trace = kernel_trace("cute.atomic")
+        tensor = self.tensor
         _check_choice("order", self.order, _ORDERS.get(operation, _UPDATE_ORDERS))
         is_float_extreme = operation in ("min", "max") and tensor.dtype in _BITS_OF
         if not (is_float_extreme or instructions.supports(operation, tensor.dtype)):
@@ -170,10 +187,13 @@ class Atomic:
             )
         elements.element_count(tensor)
         registers.check_access(tensor, self.pred)
-        held = {name: self._held(value) for name, value in operands.items()}
-        old = registers.make_rmem_tensor(vectorize.register_order(tensor), tensor.dtype)
-        if tensor.bounds or self.pred is not None:
-            old.fill(0)
+        for value in operands.values():
+            is_float = not isinstance(value, Tensor) and common_type(value).is_float
+            if is_float and not tensor.dtype.is_float:
+                problem = f"{tensor} holds {tensor.dtype}, not a float"
+                raise TraceError(problem, "Convert the value first.")
+        held = {name: registers.staging(tensor, value) for name, value in operands.items()}
+        old = registers.staging(tensor, 0 if tensor.bounds or self.pred is not None else None)
         place = trace.place()
         with trace.recording(place):
             self._record(operation, held, old, fetch=operation != "st")
@@ -181,26 +201,14 @@ class Atomic:
             without_fetch: list[Statement] = []
             with trace.recording(without_fetch):
                 self._record(operation, held, old, fetch=False)
-            _replace_if_unread(
-                trace, registers.fragment(old, 0, 1, True).registers, place, without_fetch
-            )
-        return old if self.is_tile else old[0]
-
-    def _held(self, value: Any) -> Tensor:
-        """Return an operand in registers, in the order that suits vectors."""
-        dtype = self.tensor.dtype
-        if not isinstance(value, Tensor) and common_type(value).is_float and not dtype.is_float:
-            raise TraceError(
-                f"{self.tensor} holds {dtype}, not a float", "Convert the value first."
-            )
-        held = registers.make_rmem_tensor(vectorize.register_order(self.tensor), dtype)
-        held.store(value)
-        return held
+            result = registers.storage_of(old, write=True)
+            trace.finishers.append(lambda: _replace_if_unread(result, place, without_fetch))
+        return typing.cast(_Old, old if self.is_tile else old[0])
 
     def _record(self, operation: str, held: dict[str, Tensor], old: Tensor, fetch: bool) -> None:
-        trace, tensor, width = kernel_trace(), self.tensor, 1
-        engine: Any = tensor.engine
-        most = instructions.widest(operation, tensor.dtype, engine.space, trace.arch)
+        tensor = self.tensor
+        width = 1
+        most = instructions.widest(operation, tensor.dtype, self.engine.space, kernel_trace().arch)
         if most > 1 and size(tensor) > 1 and not isinstance(self.pred, Tensor):
             tensor, old = vectorize.contiguous_first(tensor, old)
             held = {"value": view(held["value"].engine, old.layout)}
@@ -209,34 +217,36 @@ class Atomic:
         with for_each(size(tensor) // width) as step:
             index = step * width
             mask = build("and", registers.enabled(self.pred, index), mask_at(tensor, index))
-            place = engine.operands(offset_at(tensor, index), operation != "ld")
+            place = self.engine.operands(offset_at(tensor, index), operation != "ld")
             if width > 1:
                 place["value"] = registers.fragment(held["value"], index, width, False)
-                place |= {"old": registers.fragment(old, index, width, True)} if fetch else {}
-                options = (tensor.dtype, width, self.order, self.scope, fetch)
-                trace.call(instructions.atomic(operation, engine.space, *options), mask, **place)
+                if fetch:
+                    place["old"] = registers.fragment(old, index, width, True)
+                self._issue(operation, tensor.dtype, width, mask, place)
                 return
             scalars = {
-                name: cast(registers.element_at(x, index).expr, engine.stored)
+                name: cast(registers.element_at(x, index).expr, self.engine.stored)
                 for name, x in held.items()
             }
             if operation in ("min", "max") and tensor.dtype.is_float:
                 result = self._float_extreme(operation, mask, fetch, place, scalars["value"])
             else:
-                result = self._one(operation, engine.stored, mask, fetch, place | scalars)
+                result = self._one(operation, self.engine.stored, mask, fetch, place | scalars)
             if fetch:
                 registers.set_element(old, index, cast(result, tensor.dtype))
 
-    def _one(
-        self, operation: str, dtype: Any, mask: Expr, fetch: bool, operands: dict[str, Operand]
-    ) -> Expr:
-        result, space = Symbol("old", dtype), self.tensor.engine.space
-        instruction = instructions.atomic(operation, space, dtype, 1, self.order, self.scope, fetch)
-        kernel_trace().call(instruction, mask, **operands, **({"old": result} if fetch else {}))
-        return result
+    def _issue(self, name: str, dtype: DType, width: int, mask: Expr, operands: _Operands) -> None:
+        options = (dtype, width, self.order, self.scope, "old" in operands)
+        instruction = instructions.atomic(name, self.engine.space, *options)
+        kernel_trace().call(instruction, mask, **operands)
+
+    def _one(self, name: str, dtype: DType, mask: Expr, fetch: bool, operands: _Operands) -> Expr:
+        old = Symbol("old", dtype)
+        self._issue(name, dtype, 1, mask, operands | {"old": old} if fetch else operands)
+        return old
 
     def _float_extreme(
-        self, operation: str, mask: Expr, fetch: bool, place: dict[str, Operand], value: Expr
+        self, operation: str, mask: Expr, fetch: bool, place: _Operands, value: Expr
     ) -> Expr:
         """Positive floats order as their signed bits, and negative ones against their unsigned."""
         signed, unsigned = _BITS_OF[value.dtype]
@@ -245,50 +255,31 @@ class Atomic:
         # A NaN that is in memory may have the sign that loses, so it is replaced as well.
         present = replace(self, order="relaxed")._one("ld", value.dtype, mask, True, place)
         has_nan = build("or", build("ne", value, value), build("ne", present, present))
-        bits = typed(as_expr(where(typed(has_nan), winning_nan, bits), signed))
-        results = [
-            self._one(
-                name,
-                dtype,
-                build("and", mask, condition(applies)),
-                fetch,
-                place | {"value": as_expr(bits, dtype)},
-            )
-            for name, dtype, applies in (
-                (operation, signed, bits >= 0),
-                ("min" if operation == "max" else "max", unsigned, bits < 0),
-            )
-        ]
-        return build(
-            "bitcast", build("or", results[0], cast(results[1], signed)), dtype=value.dtype
-        )
+        bits = where(typed(has_nan), winning_nan, bits).to(signed)
+
+        def update(name: str, dtype: DType, applies: Value) -> Expr:
+            guard = build("and", mask, applies.expr)
+            return self._one(name, dtype, guard, fetch, place | {"value": as_expr(bits, dtype)})
+
+        if_positive = update(operation, signed, bits >= 0)
+        if_negative = update("min" if operation == "max" else "max", unsigned, bits < 0)
+        old = build("or", if_positive, cast(if_negative, signed))
+        return build("bitcast", old, dtype=value.dtype)
 
 
-def _replace_if_unread(
-    trace: KernelTrace, old: Registers, place: list[Statement], replacement: list[Statement]
-) -> None:
-    """When the kernel is complete, put `replacement` in `place` unless something reads `old`."""
-
-    def finish() -> None:
-        if old not in trace.once("registers read", lambda: _registers_read(trace.kernel.body)):
-            place[:] = replacement
-
-    trace.finishers.append(finish)
+def _replace_if_unread(old: Registers, place: list[Statement], other: list[Statement]) -> None:
+    """In the complete kernel, turn an `atom` whose result is not read into a `red`."""
+    trace = kernel_trace()
+    if old not in trace.once(_registers_read, lambda: _registers_read(trace.kernel.body)):
+        place[:] = other
 
 
 def _registers_read(body: list[Statement]) -> set[Registers]:
-    used: set[Expr] = set()
-    for statement in walk(body):
-        for root in statement.expressions():
-            list(subexpressions(root, used))
-    found: set[Registers] = set()
-    for statement in walk(body):
-        if isinstance(statement, Read) and statement.result in used:
-            found.add(statement.registers)
-        elif isinstance(statement, Call):
-            found.update(
-                operand.registers
-                for name, operand in statement.operands.items()
-                if isinstance(operand, Fragment) and name not in statement.instruction.outputs
-            )
+    seen: set[Expr] = set()
+    roots = (root for statement in walk(body) for root in statement.expressions())
+    used = {expr for root in roots for expr in subexpressions(root, seen)}
+    found = {x.registers for x in walk(body) if isinstance(x, Read) and x.result in used}
+    for call in calls_in(body):
+        inputs = (x for name, x in call.operands.items() if name not in call.instruction.outputs)
+        found.update(x.registers for x in inputs if isinstance(x, Fragment))
     return found

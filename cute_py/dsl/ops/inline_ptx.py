@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeGuard
 
 from cute_py.atoms import BEFORE, PURE, Effects, Instruction, UserPtx
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
-from cute_py.dsl.memory.registers import RegisterEngine
+from cute_py.dsl.memory.registers import Predicate, RegisterEngine
 from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, is_scalar, typed
+from cute_py.dsl.values import Value, as_expr, is_scalar, typed
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError
-from cute_py.hardware import Requirement, Space
-from cute_py.ir import TRUE, Address, Expr, Operand, Symbol, build
-from cute_py.layout import size
-from cute_py.tensor import Declared, DType, Tensor, bool_, int64, subscript, uint64
+from cute_py.hardware import Requirement
+from cute_py.ir import Address, Expr, Operand, Symbol, build
+from cute_py.layout import Int, size
+from cute_py.tensor import (
+    Declared,
+    DType,
+    ScalarLike,
+    Subscript,
+    Tensor,
+    bool_,
+    int64,
+    subscript,
+    uint64,
+)
+
+_Address = Tensor | tuple[Tensor, Subscript] | Mbarrier
+PtxOperand = ScalarLike | Var | DType | _Address
 
 
 def inline_ptx(
@@ -27,13 +40,13 @@ def inline_ptx(
     /,
     *,
     updates: str | Iterable[str] = (),
-    pred: Any = None,
+    pred: Predicate = None,
     arch: str = "sm_75",
     pure: bool = False,
     effects: Effects | None = None,
     elementwise: bool = False,
-    model: Callable[..., Any] | None = None,
-    **operands: Any,
+    model: Callable[..., object] | None = None,
+    **operands: PtxOperand,
 ) -> Any:
     """Execute `ptx`, in which `$name` stands for the operand `name`, and return its results.
 
@@ -69,39 +82,34 @@ def inline_ptx(
     like = _common_tensor(operands, pred) if elementwise else None
     if isinstance(pred, Tensor) and like is None:
         raise TraceError("`pred` is one bool, unless the instruction is `elementwise`")
-    call = _Call(text, like)
+    results: dict[str, Tensor | Value] = {}
     for name, operand in operands.items():
-        call.prepare(name, operand)
+        if isinstance(operand, DType) and like is not None:
+            results[name] = registers.make_fragment_like(like, operand)
+        elif _has_engine(operand, Declared):
+            results[name] = registers.zeros_like(operand)
+        elif _has_engine(operand, RegisterEngine):
+            elements.check_indices(operand)
     with elements.for_each(1 if like is None else size(like)) as index:
-        call.index, call.guard = index, registers.enabled(pred, index)
-        call.pred = call.guard
+        enabled = registers.enabled(pred, index)
+        call = _PtxCall(text, updated, results, like is not None, index, enabled, guard=enabled)
         for name, operand in operands.items():
-            call.bind(name, operand, name in updated)
-        text.check_lists(call.lists)
-        kernel_trace().call(call.instruction(model, arch, effects), call.guard, **call.operands)
-        for finish in call.finishers:
-            finish()
-    results = tuple(call.results[name] for name in operands if name in call.results)
-    return results[0] if len(results) == 1 else results or None
+            call.bind(name, operand)
+        call.record(model, arch, effects)
+    ordered = tuple(results[name] for name in operands if name in results)
+    return ordered[0] if len(ordered) == 1 else ordered or None
 
 
-def _has_engine(operand: Any, kind: type) -> bool:
+def _has_engine(operand: object, kind: type) -> TypeGuard[Tensor]:
     return isinstance(operand, Tensor) and isinstance(operand.engine, kind)
 
 
-def _is_element(operand: Any) -> bool:
-    return (
-        isinstance(operand, tuple) and len(operand) == 2 and _has_engine(operand[0], MemoryEngine)
-    )
+def _is_address(operand: object) -> TypeGuard[_Address]:
+    tensor = operand[0] if isinstance(operand, tuple) and len(operand) == 2 else operand
+    return isinstance(operand, Mbarrier) or _has_engine(tensor, MemoryEngine)
 
 
-def _is_address(operand: Any) -> bool:
-    return (
-        isinstance(operand, Mbarrier) or _has_engine(operand, MemoryEngine) or _is_element(operand)
-    )
-
-
-def _check_roles(operands: dict[str, Any], updated: list[Any], pure: bool) -> None:
+def _check_roles(operands: dict[str, PtxOperand], updated: Sequence[object], pure: bool) -> None:
     for name in updated:
         if not isinstance(name, str) or name not in operands:
             raise TraceError(
@@ -130,7 +138,7 @@ def _check_roles(operands: dict[str, Any], updated: list[Any], pure: bool) -> No
         raise TraceError("a pure instruction without results does nothing", "Leave out `pure`.")
 
 
-def _common_tensor(operands: dict[str, Any], pred: Any) -> Tensor | None:
+def _common_tensor(operands: dict[str, PtxOperand], pred: Predicate) -> Tensor | None:
     """Return a tensor with the shape that an elementwise instruction runs over, if there is one."""
     tensors = [x for x in (*operands.values(), pred) if isinstance(x, Tensor)]
     if any(_has_engine(x, Declared) for x in tensors):
@@ -140,93 +148,86 @@ def _common_tensor(operands: dict[str, Any], pred: Any) -> Tensor | None:
     return tensors[0] if tensors else None
 
 
-class _Call:
+@dataclass
+class _PtxCall:
     """The operands of one instruction, on their way into the IR and back."""
 
-    def __init__(self, text: UserPtx, like: Tensor | None) -> None:
-        self.text, self.like = text, like
-        self.index: Any = 0
-        self.pred: Expr = TRUE
-        self.guard: Expr = TRUE
-        """Where `pred` holds, and no address is in an overhang."""
-        self.operands: dict[str, Operand] = {}
-        self.lists: dict[str, tuple[DType, int]] = {}
-        self.inputs: list[str] = []
-        self.outputs: list[str] = []
-        self.changed: list[str] = []
-        """The registers that the instruction sets, in the order in which a model returns them."""
-        self.addresses: dict[str, Space] = {}
-        self.written: dict[str, Space] = {}
-        """The addresses that are among `updates`."""
-        self.mbarriers: list[str] = []
-        self.constants: dict[str, int] = {}
-        self.results: dict[str, Any] = {}
-        self.finishers: list[Callable[[], None]] = []
+    text: UserPtx
+    updated: Collection[object]
+    results: dict[str, Tensor | Value]
+    is_elementwise: bool
+    index: Int
+    pred: Expr
+    guard: Expr
+    """Where `pred` holds, and no address is in an overhang."""
+    operands: dict[str, Operand] = field(default_factory=dict)
+    lists: dict[str, tuple[DType, int]] = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    """The registers that the instruction sets, in the order in which a model returns them."""
+    mbarriers: list[str] = field(default_factory=list)
+    constants: dict[str, int] = field(default_factory=dict)
+    write_backs: list[Callable[[], None]] = field(default_factory=list)
 
-    def prepare(self, name: str, operand: Any) -> None:
-        """Do what must come before the loop over elements."""
-        if isinstance(operand, DType) and self.like is not None:
-            self.results[name] = registers.make_fragment_like(self.like, operand)
-        elif _has_engine(operand, Declared):
-            self.results[name] = registers.zeros_like(operand)
-        elif _has_engine(operand, RegisterEngine):
-            elements.check_indices(operand)
-
-    def bind(self, name: str, operand: Any, updated: bool) -> None:
+    def bind(self, name: str, operand: PtxOperand) -> None:
         """Add one operand."""
+        result = self.results.get(name)
         if isinstance(operand, DType):
-            return self._result(name, operand)
-        if name in self.results:
-            self.outputs.append(name)
-            return self._list(name, self.results[name], write=True)
-        self.inputs.append(name)
-        if _is_address(operand):
-            self._address(name, operand, updated)
-        elif isinstance(operand, Tensor) and self.like is None:
-            self._list(name, operand, updated)
+            symbol = self._output(name, operand)
+            if isinstance(result, Tensor):
+                self.write_backs.append(lambda: registers.set_element(result, self.index, symbol))
+            else:
+                self.results[name] = typed(symbol)
+        elif isinstance(result, Tensor):
+            self._list(name, result, write=True)
+        else:
+            self.inputs.append(name)
+            self._input(name, operand, name in self.updated)
+
+    def _input(self, name: str, operand: ScalarLike | Var | _Address, write: bool) -> None:
+        if isinstance(operand, Mbarrier):
+            self.mbarriers.append(name)
+            self.operands[name] = operand.address()
+        elif isinstance(operand, tuple):
+            self._address(name, subscript(*operand)[0], write, is_whole=True)
+        elif _has_engine(operand, MemoryEngine):
+            self._address(name, operand, write, is_whole=not self.is_elementwise)
+        elif isinstance(operand, Tensor) and not self.is_elementwise:
+            self._list(name, operand, write)
         elif isinstance(operand, int) and not isinstance(operand, bool):
             if not int64.min <= operand <= uint64.max:
                 raise TraceError(f"`{name}` is {operand}, which does not fit 64 bits")
             self.constants[name] = int(operand)
         else:
-            is_var = isinstance(operand, Var)
-            value = as_expr(operand.value if is_var else registers.element(operand, self.index))
-            if updated:
+            scalar = operand.value if isinstance(operand, Var) else operand
+            value = as_expr(registers.element(scalar, self.index))
+            if write and isinstance(operand, Var | Tensor):
                 self._update(name, operand, value)
             else:
                 self.operands[name] = value
 
     def _output(self, name: str, dtype: DType) -> Symbol:
         symbol = self.operands[name] = Symbol(name, dtype)
-        self.outputs.append(name)
         self.changed.append(name)
         return symbol
 
-    def _result(self, name: str, dtype: DType) -> None:
-        symbol = self._output(name, dtype)
-        if self.like is None:
-            self.results[name] = typed(symbol)
-        else:
-            tensor = self.results[name]
-            self.finishers.append(lambda: registers.set_element(tensor, self.index, symbol))
-
     def _update(self, name: str, target: Var | Tensor, before: Expr) -> None:
         """Values in the IR never change, so this is a result that starts as a copy of the old."""
-        if isinstance(target, Var) and self.like is not None:
+        if isinstance(target, Var) and self.is_elementwise:
             raise TraceError(f"an elementwise instruction updates tensors, but `{name}` is a Var")
         symbol = self._output(name, before.dtype)
         self.operands[f"{name}{BEFORE}"] = before
         kind = "pred" if before.dtype is bool_ else f"b{max(before.dtype.bits, 16)}"
         self.text.text = f"mov.{kind} ${name}, ${name}{BEFORE};\n{self.text.text}"
 
-        def finish() -> None:
+        def write_back() -> None:
             after = build("select", self.guard, symbol, before)
             if isinstance(target, Var):
                 target.value = typed(after)
             else:
                 registers.set_element(target, self.index, after)
 
-        self.finishers.append(finish)
+        self.write_backs.append(write_back)
 
     def _list(self, name: str, tensor: Tensor, write: bool) -> None:
         count = elements.element_count(tensor)
@@ -237,24 +238,10 @@ class _Call:
         if write:
             self.changed.append(name)
         if write and held is not tensor:
-            self.finishers.append(lambda: tensor.store(held))
+            self.write_backs.append(lambda: tensor.store(held))
 
-    def _address(self, name: str, operand: Any, write: bool) -> None:
-        if isinstance(operand, Mbarrier):
-            self.mbarriers.append(name)
-            address = operand.address()
-        else:
-            address = self._tensor_address(name, operand, write)
-        self.operands[name] = address
-        self.addresses[name] = address.space
-        if write:
-            self.written[name] = address.space
-
-    def _tensor_address(self, name: str, operand: Any, write: bool) -> Address:
-        tensor, index = operand, self.index
-        if isinstance(operand, tuple):
-            tensor, index = subscript(*operand)[0], 0
-        if tensor.bounds and (self.like is None or tensor is not operand):
+    def _address(self, name: str, tensor: Tensor, write: bool, *, is_whole: bool) -> None:
+        if tensor.bounds and is_whole:
             count = elements.element_count(tensor)
             if not all(vectorize.is_uniform(bound, count) for bound in tensor.bounds):
                 raise TraceError(
@@ -262,47 +249,51 @@ class _Call:
                     "instruction touches is not known",
                     "Pass (tensor, coordinate) for one element, or use `elementwise=True`.",
                 )
+        index = 0 if is_whole else self.index
         elements.check_indices(tensor, self.pred)
         self.guard = build("and", self.guard, elements.mask_at(tensor, index))
-        return address_at(tensor, index, write)
+        self.operands[name] = address_at(tensor, index, write)
 
     def _checked(self, effects: Effects) -> Effects:
         """Return `effects`, which must account for each tensor in memory unless they are opaque."""
-        integers = [
-            name
-            for name, x in self.operands.items()
-            if isinstance(x, Expr) and x.dtype.is_integer and name in self.inputs
-        ]
-        self.text.check_effects(effects, self.addresses, [*integers, *self.constants])
+        inputs = {name: x for name, x in self.operands.items() if name in self.inputs}
+        integers = [k for k, x in inputs.items() if isinstance(x, Expr) and x.dtype.is_integer]
+        addresses = {name: x.space for name, x in inputs.items() if isinstance(x, Address)}
+        written = {name: space for name, space in addresses.items() if name in self.updated}
+        self.text.check_effects(effects, addresses, [*integers, *self.constants])
         if effects.opaque:
-            reads = {**self.addresses, **effects.reads}
-            return replace(effects, reads=reads, writes={**self.written, **effects.writes})
-        for name, space in self.addresses.items():
-            if name in effects.writes or name in self.mbarriers:
-                continue
-            if name in self.written or name not in effects.reads:
-                role = "writes" if name in self.written else "reads"
+            reads = {**addresses, **effects.reads}
+            return replace(effects, reads=reads, writes={**written, **effects.writes})
+        for name, space in addresses.items():
+            is_stated = name in effects.writes or (name in effects.reads and name not in written)
+            if not is_stated and name not in self.mbarriers:
+                role = "writes" if name in written else "reads"
                 raise TraceError(
                     f"`{name}` is an address, but it is not among the `{role}` of {effects}",
                     f'State each access, as in `{role}={{"{name}": "{space}"}}`.',
                 )
         return effects
 
-    def instruction(self, model: Any, arch: str, effects: Effects) -> Instruction:
-        """Return the instruction, once all operands are bound."""
+    def record(self, model: Callable[..., object] | None, arch: str, effects: Effects) -> None:
+        """Record the instruction, once all operands are bound."""
         text = self.text
+        text.check_lists(self.lists)
         for name, value in self.constants.items():
             text.replace(name, str(value))
         effects = self._checked(effects)
         user = text.with_model(model, self.inputs, self.changed, effects)
-        return Instruction(
+        updates = tuple(name for name in self.changed if name in self.lists and name in self.inputs)
+        instruction = Instruction(
             "inline_ptx",
             text.text,
             {"user": user._replace(constants=tuple(self.constants.items()), has_layouts=False)},
-            outputs=tuple(self.outputs),
-            updates=tuple(name for name in self.changed if name not in self.outputs),
+            outputs=tuple(name for name in self.changed if name not in updates),
+            updates=updates,
             requires=Requirement.at_least(arch),
             variant=text.mnemonic,
             effects=effects,
             may_ignore_operands=True,
         )
+        kernel_trace().call(instruction, self.guard, **self.operands)
+        for write_back in self.write_backs:
+            write_back()

@@ -215,7 +215,6 @@ def _misses_traced_numbers(pattern: ast.AST) -> bool:
 
 
 def _source(node: ast.expr) -> ast.expr:
-    """Return a string constant that spells `node`."""
     return ast.copy_location(ast.Constant(_CHECKED_READ.sub(r"\1", ast.unparse(node))), node)
 
 

@@ -61,7 +61,8 @@ class OperatorRewriter(ast.NodeTransformer):
         """Rewrite a condition. Only the truth of its operands matters, so types may differ."""
         if isinstance(node, ast.BoolOp):
             node.values = [expression(f"{SUPPORT}.truth($A)", x, A=x) for x in node.values]
-        return self.visit(node)
+        result: ast.expr = self.visit(node)
+        return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         lazy = not _needs_own_scope(*node.values[1:])

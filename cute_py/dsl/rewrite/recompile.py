@@ -211,7 +211,6 @@ def _enclosing_class(qualified_name: str) -> str:
 
 
 def closure_of(function: FunctionType) -> dict[str, CellType]:
-    """Return the cells of a function's closure, by name."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 

@@ -205,14 +205,22 @@ def guarded_read(
     try:
         value = read(*operands)
     except Exception as error:
-        kind = type(error)
-        tracker.on_read(location, lambda: guards.exception_guard(read, operands, kind))
+        guard = Guard("{0}({1}, {2}) is {3}", (_exception_of, read, operands, type(error)))
+        tracker.on_read(location, lambda: guard)
         raise
     if tracker.needs_guard(location) and not is_equivalent(read(*operands), value):
         escape(tracker, operands, is_read=True)  # it makes a new object each time
     else:
         tracker.on_read(location, lambda: _call_guard(read, operands, value), value)
     return value
+
+
+def _exception_of(read: Callable[..., object], operands: Operands) -> type | None:
+    try:
+        read(*operands)
+    except Exception as error:
+        return type(error)
+    return None
 
 
 def _call_guard(read: Callable[..., object], operands: Operands, value: object) -> Guard:

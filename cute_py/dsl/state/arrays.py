@@ -48,7 +48,6 @@ def is_array(value: object) -> bool:
 
 
 def is_readable(array: object) -> bool:
-    """Return whether each call can afford to read the elements, which on a GPU takes a sync."""
     return _adapter(array).is_readable(array)
 
 
@@ -67,7 +66,7 @@ def elements_guard(array: object) -> Guard:
     return Guard("{0}({1}) == {2}", (snapshot, array, snapshot(array)))
 
 
-def with_shortcut(array: object, guards: list[Guard]) -> list[Guard]:
+def behind_whole_guard(array: object, guards: list[Guard]) -> list[Guard]:
     """Return guards on parts of an array, which are skipped while all of a small one is equal."""
     budget = _BYTES_PER_GUARD * (len(guards) - 1)
     if not is_readable(array) or getattr(array, "nbytes", math.inf) > budget:

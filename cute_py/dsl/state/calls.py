@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from cute_py.dsl import pytree
 from cute_py.dsl.caught_errors import call_with_traced_values, is_traced
@@ -78,7 +78,7 @@ def _call_object(tracker: Tracker, callee: Any, args: Args, kwargs: Kwargs) -> T
     if isinstance(method, FunctionType):
         return _call_method(tracker, MethodType(method, callee), args, kwargs)
     if not callable(callee):
-        return callee  # for Python to refuse
+        return cast(Thunk, callee)  # for Python to refuse
     return _call_library(tracker, callee, args, kwargs)
 
 

@@ -75,7 +75,6 @@ def _entries(mapping: Mapping[T, object]) -> list[object]:
 
 
 def keys_of(collection: Any) -> Contents:
-    """Return what iterating over a collection gives."""
     return _guarded(list, collection)
 
 

@@ -50,7 +50,6 @@ class Guards:
         self._guards = list(guards)
 
     def hold(self) -> bool:
-        """Return whether the trace is still up to date."""
         return all(guard.holds() for guard in self._guards)
 
     def lines(self, constant: Callable[[object], str], otherwise: str) -> list[str]:
@@ -100,7 +99,6 @@ def value_guard(read: str, operands: Operands, value: object) -> Guard:
 
 
 def attribute_guard(owner: object, name: str, value: object) -> Guard:
-    """Return a guard that an attribute has `value`, or is ABSENT."""
     if value is ABSENT:
         return Guard("not hasattr({0}, {1})", (owner, name))
     if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
@@ -109,7 +107,6 @@ def attribute_guard(owner: object, name: str, value: object) -> Guard:
 
 
 def item_guard(owner: object, key: object, value: object) -> Guard:
-    """Return a guard that `owner[key]` has `value`."""
     return value_guard("{0}[{1}]", (owner, key), value)
 
 
@@ -122,7 +119,6 @@ def entry_guard(mapping: Mapping[Key, object], key: Key) -> Guard:
 
 
 def cell_guard(cell: types.CellType) -> Guard:
-    """Return a guard that a closure variable keeps its value."""
     value = cell_contents(cell)
     if value is ABSENT:
         return Guard("{0}({1}) is {2}", (cell_contents, cell, ABSENT))
@@ -138,18 +134,4 @@ def cell_contents(cell: types.CellType) -> object:
 
 
 def captured_values(function: types.FunctionType) -> list[object]:
-    """Return the values of a function's closure variables."""
     return list(map(cell_contents, function.__closure__ or ()))
-
-
-def exception_guard(read: Callable[..., object], operands: Operands, kind: type) -> Guard:
-    """Return a guard that `read(*operands)` raises an exception of this `kind` again."""
-    return Guard("{0}({1}, {2}) is {3}", (_exception_of, read, operands, kind))
-
-
-def _exception_of(read: Callable[..., object], operands: Operands) -> type | None:
-    try:
-        read(*operands)
-    except Exception as error:
-        return type(error)
-    return None

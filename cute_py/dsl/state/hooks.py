@@ -15,7 +15,7 @@ from cute_py.dsl.state.access_paths import ImportStatement
 from cute_py.dsl.state.escapes import escape, guard_definition
 from cute_py.dsl.state.guards import cell_contents, cell_guard, entry_guard
 from cute_py.dsl.state.trace_rules import ABSENT, Category, is_stateless
-from cute_py.dsl.state.tracker import Location, Tracker, active_tracker
+from cute_py.dsl.state.tracker import LazyGuard, Location, Tracker, active_tracker
 from cute_py.dsl.trace import active
 
 _BUILTIN_FUNCTIONS = frozenset(name for name, value in vars(builtins).items() if callable(value))
@@ -23,7 +23,6 @@ _NAMESPACES = (type, super, FunctionType, ModuleType)
 
 
 def _tracker_for(value: object) -> Tracker | None:
-    """Return the active tracker, unless there is nothing to track in `value`."""
     return None if is_stateless(value) else active_tracker.get()
 
 
@@ -117,7 +116,6 @@ class StateHooks:
         self.cells = closure_of(function)
 
     def enter(self) -> None:
-        """Start a call of the function."""
         if tracker := active_tracker.get():
             tracker.entered.add(id(self._function))
             provenance = tracker.provenance(self._function)
@@ -147,16 +145,12 @@ class StateHooks:
     def will_assign(self, reader: FunctionType) -> None:
         """Report that the global or `nonlocal` which the lambda `reader` reads may be set."""
         if tracker := active_tracker.get():
-            if reader.__closure__:
-                guard = cell_guard(reader.__closure__[0])
-            else:
-                guard = entry_guard(reader.__globals__, reader.__code__.co_names[0])
-            tracker.before_write(_location_read_by(tracker, reader), lambda: guard)
+            tracker.before_write(*_variable_read_by(tracker, reader))
 
     def assigned(self, reader: FunctionType) -> None:
         """Report that the variable has been set, by other than an update such as `+=`."""
         if tracker := active_tracker.get():
-            tracker.on_overwrite(_location_read_by(tracker, reader))
+            tracker.on_overwrite(_variable_read_by(tracker, reader)[0])
 
     def importing(self, module: str, names: tuple[str, ...] | None, level: int) -> None:
         """Report what an `import` statement is about to read."""
@@ -222,7 +216,6 @@ class StateHooks:
         return item, collection
 
     def contains(self, item: object, collection: Container[object]) -> bool:
-        """`item in collection`."""
         self.membership(item, collection)
         return item in collection
 
@@ -254,8 +247,9 @@ def _read_global(tracker: Tracker, variables: dict[str, object], name: str) -> o
     return value
 
 
-def _location_read_by(tracker: Tracker, reader: FunctionType) -> Location:
-    if not reader.__closure__:
-        return Location.of_global(reader.__globals__, reader.__code__.co_names[0])
-    ((name, cell),) = closure_of(reader).items()
-    return Location((id(cell), "cell", name), tracker.provenance(cell)._replace(name=name))
+def _variable_read_by(tracker: Tracker, reader: FunctionType) -> tuple[Location, LazyGuard]:
+    for name, cell in closure_of(reader).items():
+        provenance = tracker.provenance(cell)._replace(name=name)
+        return Location((id(cell), "cell", name), provenance), functools.partial(cell_guard, cell)
+    variable = reader.__globals__, reader.__code__.co_names[0]
+    return Location.of_global(*variable), functools.partial(entry_guard, *variable)

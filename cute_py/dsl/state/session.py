@@ -88,4 +88,4 @@ def _grouped_by_array(tracker: Tracker) -> Iterator[Guard]:
         else:
             yield guard
     for base, guards in groups.values():
-        yield from arrays.with_shortcut(base, guards)
+        yield from arrays.behind_whole_guard(base, guards)

@@ -39,7 +39,6 @@ _STATELESS = (*_CONSTANTS, *_NUMPY_CONSTANTS, types.CodeType, Arithmetic, Immuta
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Cache a fact about classes."""
     return functools.lru_cache(4096)(function)
 
 
@@ -87,12 +86,10 @@ def class_category(kind: type) -> Category:
 
 @per_class
 def is_user_class(kind: type) -> bool:
-    """Return whether neither cute_py nor a library defines a class."""
     return class_category(kind) is Category.USER
 
 
 def is_user_function(value: object) -> TypeGuard[types.FunctionType]:
-    """Return whether a value is a Python function that neither cute_py nor a library defines."""
     return isinstance(value, types.FunctionType) and function_category(value) is Category.USER
 
 

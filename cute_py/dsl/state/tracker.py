@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from cute_py.dsl.state import trace_rules as rules
 from cute_py.dsl.state.guards import Guard
 from cute_py.dsl.state.randomness import Draws
 from cute_py.dsl.state.trace_rules import Category, is_stateless
+from cute_py.dsl.trace import setting
 
 active_tracker: ContextVar[Tracker | None] = ContextVar("state_tracker", default=None)
 
@@ -89,14 +90,8 @@ class Tracker:
         self._tracked: dict[int, tuple[Provenance, object]] = {}
         self._logged: set[LocationKey] = set()
 
-    @contextlib.contextmanager
-    def activated(self) -> Iterator[None]:
-        """Make this the tracker that instrumented code reports to."""
-        token = active_tracker.set(self)
-        try:
-            yield
-        finally:
-            active_tracker.reset(token)
+    def activated(self) -> contextlib.AbstractContextManager[None]:
+        return setting(active_tracker, self)
 
     def provenance(self, value: object) -> Provenance:
         """Return the provenance of an object. One that is not tracked is taken to be new."""
@@ -107,7 +102,6 @@ class Tracker:
         return Provenance(self.generation, "")
 
     def locate(self, owner: object, *part: Hashable) -> Location:
-        """Return the location of a part of `owner`."""
         return Location((id(owner), *part), self.provenance(owner))
 
     def is_external(self, value: object) -> bool:
@@ -115,7 +109,6 @@ class Tracker:
         return self.provenance(value).generation == EXTERNAL
 
     def is_tracked(self, value: object) -> bool:
-        """Return whether an object has been given a provenance."""
         return id(value) in self._tracked
 
     def track(self, value: object, provenance: Provenance) -> None:
@@ -163,14 +156,12 @@ class Tracker:
         return generation == EXTERNAL and key not in self.guards and key not in self.overwritten
 
     def on_read(self, location: Location, guard: LazyGuard, value: object = None) -> None:
-        """Note that `value` was read from `location`."""
         if self.needs_guard(location):
             self.guards[location.key] = guard()
         if location.key not in self.overwritten:
             self.track(value, location.provenance)
 
     def cares_about_write(self, location: Location) -> bool:
-        """Return whether `before_write` has anything to note."""
         key, (generation, _) = location
         is_first = generation == EXTERNAL and key not in self.initial_guards
         return is_first or (generation < self.branch_generation and key not in self._logged)

@@ -30,7 +30,6 @@ class VolatileInput(NamedTuple):
     advice: str = _AS_ARGUMENT
 
     def refusal(self, name: str, line: SourceLine | None = None) -> TraceError:
-        """Return the error for a read of it through `name`."""
         return TraceError(
             f"`{name}` reads {self.what}, which cannot be watched for changes, so later calls "
             "would keep this call's value",
@@ -136,18 +135,15 @@ def input_of_call(
 def input_in(value: object) -> VolatileInput | None:
     """Return the volatile input that an external object is, if its state cannot be seen."""
     kind = type(value)
-    if isinstance(value, random.Random) or _is_random_generator(kind):
+    is_torch_generator = kind is getattr(sys.modules.get("torch"), "Generator", None)
+    is_array_generator = kind.__module__.startswith(("numpy.random", "cupy.random"))
+    if isinstance(value, random.Random) or is_torch_generator or is_array_generator:
         return RANDOM
     if isinstance(value, io.IOBase):
         return FILES
     if isinstance(value, Iterator) and not is_user_class(kind):
         return ITERATOR
     return OPAQUE if _is_opaque(kind) and not callable(value) else None
-
-
-def _is_random_generator(kind: type) -> bool:
-    is_torch_generator = kind is getattr(sys.modules.get("torch"), "Generator", None)
-    return is_torch_generator or kind.__module__.startswith(("numpy.random", "cupy.random"))
 
 
 def _is_opaque(kind: type) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from cute_py.atoms import barrier as sync, cp_async, mbarrier, setmaxnreg, tma, wgmma
+from cute_py.atoms import Instruction, barrier as sync, cp_async, mbarrier, setmaxnreg, tma, wgmma
 from cute_py.dsl.threads import warpgroup_idx
-from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import as_expr
 from cute_py.errors import TraceError
 from cute_py.hardware import NAMED_BARRIERS, REGISTER_UNIT, WARP_SIZE, WARPGROUP_SIZE
-from cute_py.ir import Expr
+from cute_py.layout import Int
 from cute_py.tensor import int32
 
 _LAST_BARRIER = NAMED_BARRIERS - 1
@@ -49,7 +47,7 @@ def cluster_wait() -> None:
     kernel_trace("cute.cluster_wait").call(sync.CLUSTER_WAIT)
 
 
-def barrier_sync(barrier: Any, threads: int) -> None:
+def barrier_sync(barrier: Int, threads: Int) -> None:
     """Wait until `threads` threads have come to the named `barrier`, from 0 to 15.
 
     >>> import numpy as np, cute_py as cute
@@ -66,25 +64,23 @@ def barrier_sync(barrier: Any, threads: int) -> None:
     >>> x[:3].tolist()
     [31, 30, 29]
     """
-    kernel_trace("cute.barrier_sync").call(sync.BARRIER_SYNC, **_named_barrier(barrier, threads))
+    _named_barrier(kernel_trace("cute.barrier_sync"), sync.BARRIER_SYNC, barrier, threads)
 
 
-def barrier_arrive(barrier: Any, threads: int) -> None:
+def barrier_arrive(barrier: Int, threads: Int) -> None:
     """Count towards the `threads` of the named `barrier`, without waiting."""
-    kernel_trace("cute.barrier_arrive").call(
-        sync.BARRIER_ARRIVE, **_named_barrier(barrier, threads)
-    )
+    _named_barrier(kernel_trace("cute.barrier_arrive"), sync.BARRIER_ARRIVE, barrier, threads)
 
 
-def _named_barrier(barrier: Any, threads: int) -> dict[str, Expr]:
+def _named_barrier(trace: KernelTrace, kind: Instruction, barrier: Int, threads: Int) -> None:
     if isinstance(barrier, int) and not 0 <= barrier <= _LAST_BARRIER:
         raise TraceError(f"named barriers go from 0 to {_LAST_BARRIER}, so there is no {barrier}")
-    block = kernel_trace().kernel.threads
+    block = trace.kernel.threads
     if isinstance(threads, int) and (threads % WARP_SIZE or not 0 < threads < block + WARP_SIZE):
         raise TraceError(
             f"a barrier counts whole warps of this block of {block}, not {threads} threads"
         )
-    return {"id": as_expr(barrier, int32), "threads": as_expr(threads, int32)}
+    trace.call(kind, id=as_expr(barrier, int32), threads=as_expr(threads, int32))
 
 
 def fence_proxy_async() -> None:
@@ -131,7 +127,7 @@ def wgmma_wait(pending: int = 0) -> None:
     ...     ones = cute.make_smem_tensor(cute.make_smem_layout((64, 16), "f16"), "f16")
     ...     cute.local_partition(ones, cute.Layout((64, 2)), cute.thread_idx().x).fill(1)
     ...     cute.fence_proxy_async()
-    ...     cute.sync_threads()
+    ...     cute.sync_warpgroup()
     ...     thread = mma.get_slice(cute.thread_idx().x)
     ...     mine = thread.partition_C(cute.local_tile(c, (64, 64), (0, 0)))
     ...     acc = cute.zeros_like(mine)
@@ -154,30 +150,12 @@ def tma_store_commit() -> None:
 def tma_store_wait(pending: int = 0, *, read: bool = False) -> None:
     """Wait for all but this thread's newest `pending` groups of TMA stores.
 
-    With `read`, only until their source may be overwritten.
-
-    >>> import numpy as np, cute_py as cute
-    >>> @cute.kernel
-    ... def count(tma):
-    ...     shared, i = cute.make_smem_tensor(128, cute.int32), cute.thread_idx().x
-    ...     shared[i] = i
-    ...     cute.fence_proxy_async()
-    ...     cute.sync_warpgroup()
-    ...     if cute.elect_one():
-    ...         cute.copy(tma, shared, cute.local_tile(tma.tensor, 128, 0))
-    ...         cute.tma_store_commit()
-    ...         cute.tma_store_wait()
-    >>> @cute.jit
-    ... def host(x):
-    ...     count.launch(cute.make_tma_copy(x, cute.Layout(128)), grid=1, block=128)
-    >>> host(x := np.zeros(4, np.int32))
-    >>> x.tolist()
-    [0, 1, 2, 3]
+    With `read`, only until their source may be overwritten. `atoms.bulk_reduce` has an example.
     """
     kernel_trace("cute.tma_store_wait").call(tma.store_wait(_group_count(pending), bool(read)))
 
 
-def _group_count(pending: Any) -> int:
+def _group_count(pending: object) -> int:
     if not isinstance(pending, int) or pending < 0:
         raise TraceError(f"`pending` is a Python int from 0 up, not {pending!r}")
     return int(pending)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from cute_py.atoms import mbarrier
 from cute_py.dsl.smem_allocation import allocate_shared
-from cute_py.dsl.threads import cluster_dim
+from cute_py.dsl.sync.barriers import (
+    cluster_arrive,
+    cluster_wait,
+    fence_mbarrier_init,
+    sync_threads,
+)
+from cute_py.dsl.threads import as_rank, thread_rank
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, as_index
+from cute_py.dsl.values import as_expr, as_index, condition
 from cute_py.errors import TraceError
 from cute_py.hardware import MBARRIER_BYTES
 from cute_py.ir import Address, Expr, SharedBuffer
+from cute_py.layout import Int
 from cute_py.tensor import check, int32, uint64
 
 
@@ -23,41 +28,38 @@ class Mbarrier:
     """A barrier whose phase ends when all arrivals have come and all expected bytes have landed."""
 
     buffer: SharedBuffer
-    index: Any
+    index: Int
     on_copy: Callable[[int, bool], None] | None = None
     """Told the size of each TMA load on this barrier, and whether it is a multicast."""
 
-    def init(self, arrivals: Any) -> None:
+    def init(self, arrivals: Int) -> None:
         """Start at phase 0. Follow with `fence_mbarrier_init` and a block or cluster barrier."""
         kernel_trace().call(mbarrier.INIT, barrier=self.address(), arrivals=_count(arrivals, 1))
 
-    def expect(self, bytes: Any) -> None:
+    def expect(self, bytes: Int) -> None:
         """Make this phase wait for `bytes` more."""
         kernel_trace().call(mbarrier.EXPECT, barrier=self.address(), bytes=_count(bytes, 0))
 
-    def arrive(self, expect_bytes: Any = None, rank: Any = None) -> None:
+    def arrive(self, expect_bytes: Int | None = None, rank: Int | None = None) -> None:
         """Arrive once for each calling thread: here, or in block `rank` of the cluster."""
-        trace, barrier = kernel_trace(), self.address()
+        trace = kernel_trace()
+        barrier = self.address()
         if rank is not None and expect_bytes is not None:
             raise TraceError("an arrival in another block cannot also expect bytes")
-        blocks = math.prod(cluster_dim())
-        if isinstance(rank, int) and not 0 <= rank < blocks:
-            raise TraceError(f"a cluster of {blocks} blocks has no block of rank {rank}")
         if rank is not None:
-            trace.call(mbarrier.ARRIVE_REMOTE, barrier=barrier, rank=as_expr(rank, int32))
+            trace.call(mbarrier.ARRIVE_REMOTE, barrier=barrier, rank=as_rank(rank))
         elif expect_bytes is not None:
             trace.call(mbarrier.ARRIVE_EXPECT, barrier=barrier, bytes=_count(expect_bytes, 0))
         else:
             trace.call(mbarrier.ARRIVE, barrier=barrier)
 
-    def wait(self, parity: Any) -> None:
+    def wait(self, parity: Int) -> None:
         """Wait until a phase of this parity has ended. On a fresh barrier, parity 1 passes."""
         if isinstance(parity, int) and parity not in (0, 1):
             raise TraceError(f"a parity is 0 or 1, not {parity}", "Pass the phase's number % 2.")
         kernel_trace().call(mbarrier.WAIT, barrier=self.address(), parity=as_expr(parity, int32))
 
     def address(self) -> Address:
-        """Return it as an instruction's operand."""
         return Address(self.buffer, uint64, as_index(self.index))
 
     def count_copy(self, size: int, multicast: bool) -> None:
@@ -75,7 +77,7 @@ class Mbarriers:
     def __len__(self) -> int:
         return self.buffer.bytes // MBARRIER_BYTES
 
-    def __getitem__(self, index: Any) -> Mbarrier:
+    def __getitem__(self, index: Int) -> Mbarrier:
         if index is None or isinstance(index, slice | tuple | float):
             raise TraceError(f"a barrier is picked by one integer, not by {index!r}")
         check(index, len(self))
@@ -111,7 +113,21 @@ def make_mbarriers(count: int) -> Mbarriers:
     return Mbarriers(allocate_shared("barriers", uint64, count, MBARRIER_BYTES))
 
 
-def _count(value: Any, least: int) -> Expr:
+def _count(value: Int, least: int) -> Expr:
     if isinstance(value, int) and not least <= value <= mbarrier.MAX_COUNT:
         raise TraceError(f"an mbarrier counts from {least} to {mbarrier.MAX_COUNT}, not {value}")
     return as_expr(value, int32)
+
+
+def initialise(arrivals: Mapping[Mbarriers, int], *, across_cluster: bool) -> None:
+    """Have one thread initialise arrays of one length, and the block or the cluster wait."""
+    with kernel_trace().only_if(condition(thread_rank() == 0)):
+        for barriers in zip(*arrivals, strict=True):
+            for barrier, count in zip(barriers, arrivals.values(), strict=True):
+                barrier.init(count)
+        fence_mbarrier_init()
+    if across_cluster:
+        cluster_arrive(relaxed=True)  # the fence above is all that peers need
+        cluster_wait()
+    else:
+        sync_threads()

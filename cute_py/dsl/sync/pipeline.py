@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cute_py.dsl import threads
 from cute_py.dsl.sync import barriers
-from cute_py.dsl.sync.mbarrier import Mbarrier, make_mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarrier, initialise, make_mbarriers
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import condition, where, with_facts
 from cute_py.dsl.variables import Var
@@ -33,8 +33,8 @@ class Stage:
         return "a Stage, whose slot is its `.index`"
 
 
-class _Cursor:
-    """A thread's stage and phase parity, like CUTLASS's `PipelineState`."""
+class _PipelineState:
+    """A thread's stage and phase parity, as in CUTLASS."""
 
     def __init__(self, name: str, stages: int, parity: int) -> None:
         self._stages = stages
@@ -50,8 +50,7 @@ class _Cursor:
         self._parity.value = where(last, parity ^ 1, parity)
         return index, parity
 
-    def equals(self, other: _Cursor) -> Expr:
-        """Return whether both are at the same stage of the same phase."""
+    def equals(self, other: _PipelineState) -> Expr:
         same_stage = self._index.value == other._index.value
         return condition(same_stage & (self._parity.value == other._parity.value))
 
@@ -87,25 +86,13 @@ class BarrierRing:
         self._full.buffer.name = "full"
         self._empty = make_mbarriers(stages)
         self._empty.buffer.name = "empty"
-        self._write = _Cursor("write", stages, parity=1)  # the first lap finds every stage free
-        self._read = _Cursor("read", stages, parity=0)
-        self._release = _Cursor("release", stages, parity=0)
+        self._write = _PipelineState("write", stages, parity=1)  # at first every stage is free
+        self._read = _PipelineState("read", stages, parity=0)
+        self._release = _PipelineState("release", stages, parity=0)
         self._is_producer = _named_var("is_producer", False, bool_)
         self._wait_per_tile: SourceLine | None = None
-        self._initialise(releases)
+        initialise({self._full: 1, self._empty: releases}, across_cluster=blocks > 1)
         kernel_trace().finishers += [self._check_all_released, self._producer_tail]
-
-    def _initialise(self, releases: int) -> None:
-        with kernel_trace().only_if(condition(threads.thread_rank() == 0)):
-            for full, empty in zip(self._full, self._empty, strict=True):
-                full.init(1)
-                empty.init(releases)
-            barriers.fence_mbarrier_init()
-        if self._blocks == 1:
-            barriers.sync_threads()
-        else:
-            barriers.cluster_arrive(relaxed=True)  # the fence above is all that peers need
-            barriers.cluster_wait()
 
     @contextlib.contextmanager
     def produce(self) -> Iterator[Stage]:
