@@ -1,6 +1,6 @@
 """The tracer: Python functions run once, and record the program of a kernel."""
 
-from cute_py.dsl.assumptions import assume as assume
+from cute_py.dsl.assumptions import assume as assume, require_uniform as require_uniform
 from cute_py.dsl.caught_errors import no_refusal_swallowed as no_refusal_swallowed
 from cute_py.dsl.collectives.reduce_scan import (
     block_reduce as block_reduce,
@@ -15,7 +15,7 @@ from cute_py.dsl.collectives.warp import (
     warp_ballot as warp_ballot,
     warp_shuffle as warp_shuffle,
 )
-from cute_py.dsl.control.ranges import RunTimeRange as RunTimeRange, loop_depth as loop_depth
+from cute_py.dsl.control.loops import RunTimeRange as RunTimeRange, loop_depth as loop_depth
 from cute_py.dsl.control.traceable import Traceable as Traceable
 from cute_py.dsl.debug.breakpoint import breakpoint as breakpoint
 from cute_py.dsl.debug.printf import printf as printf
@@ -64,6 +64,7 @@ from cute_py.dsl.state.trace_rules import (
 )
 from cute_py.dsl.state.tracker import EXTERNAL as EXTERNAL, Provenance as Provenance
 from cute_py.dsl.sync.barriers import (
+    Mbarrier as Mbarrier,
     barrier_arrive as barrier_arrive,
     barrier_sync as barrier_sync,
     cluster_arrive as cluster_arrive,
@@ -72,6 +73,7 @@ from cute_py.dsl.sync.barriers import (
     cp_async_wait as cp_async_wait,
     fence_mbarrier_init as fence_mbarrier_init,
     fence_proxy_async as fence_proxy_async,
+    make_mbarriers as make_mbarriers,
     set_max_registers as set_max_registers,
     sync_cluster as sync_cluster,
     sync_threads as sync_threads,
@@ -81,9 +83,7 @@ from cute_py.dsl.sync.barriers import (
     tma_store_wait as tma_store_wait,
     wgmma_wait as wgmma_wait,
 )
-from cute_py.dsl.sync.mbarrier import Mbarrier as Mbarrier, make_mbarriers as make_mbarriers
 from cute_py.dsl.sync.pipeline import Pipeline as Pipeline
-from cute_py.dsl.targeting import chosen_arch as chosen_arch, target as target
 from cute_py.dsl.threads import (
     block_dim as block_dim,
     block_idx as block_idx,
@@ -102,10 +102,11 @@ from cute_py.dsl.trace import (
     active as active,
     any_trace as any_trace,
     at_kernel_end as at_kernel_end,
+    chosen_arch as chosen_arch,
     in_kernel as in_kernel,
     source_line as source_line,
+    target as target,
 )
-from cute_py.dsl.uniformity import require_uniform as require_uniform
 from cute_py.dsl.values import (
     PythonFloat as PythonFloat,
     PythonInt as PythonInt,

@@ -1,8 +1,9 @@
-"""The recording in progress."""
+"""The recording in progress: its target, its statements, its shared memory and its size limit."""
 
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -10,8 +11,8 @@ from typing import Any, TypeVar
 from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.frames import advice_on_run_time_values
-from cute_py.dsl.unrolling import UnrollBudget
 from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
+from cute_py.hardware import as_arch, max_shared_bytes
 from cute_py.ir import (
     FALSE,
     TRUE,
@@ -27,16 +28,50 @@ from cute_py.ir import (
     Operand,
     Read,
     Registers,
+    SharedBuffer,
     Statement,
     Symbol,
     integer_operation,
 )
 from cute_py.ir.analysis import Uniformity, check_written
+from cute_py.layout import round_up
 from cute_py.tensor import DType, float32
+
+MAX_STEPS = 75_000
+"""Statements and operators in all: two seconds of tracing. A ready kernel has under 5,000."""
+_SAMPLE = 10_000  # a loop that has taken fewer steps may still be about to `break`
+_MARGIN = 2  # later iterations may do less, as in a triangular loop nest
 
 T = TypeVar("T")
 
 active: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
+chosen_arch: ContextVar[str | None] = ContextVar("chosen_arch", default=None)
+
+
+class UnrollBudget:
+    """Counts the steps that a trace has taken."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def spend(self) -> None:
+        """Count a statement or an operator."""
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise _too_long()
+
+    def forecast(self, start: int, done: int, items: Iterator[object]) -> None:
+        """Refuse a loop that began at step `start`, if its `done` iterations predict too many."""
+        spent = self.steps - start
+        if spent > _SAMPLE and spent * operator.length_hint(items) > _MARGIN * MAX_STEPS * done:
+            raise _too_long()
+
+
+def _too_long() -> TraceError:
+    return TraceError(
+        f"this kernel unrolls into more than {MAX_STEPS:,} operations",
+        "Loop with `for ... in cute.range(...)`, which stays a loop, or work on whole tensors.",
+    )
 
 
 @contextlib.contextmanager
@@ -267,3 +302,23 @@ def any_trace(what: str) -> Trace:
     if trace is None:
         raise TraceError(f"{what} only works inside a @cute.jit or @cute.kernel function")
     return trace
+
+
+def target(arch: str) -> contextlib.AbstractContextManager[None]:
+    """Within this block, trace for `arch` instead of the tensors' GPU, or sm_90a on the CPU."""
+    return setting(chosen_arch, as_arch(arch))
+
+
+def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> SharedBuffer:
+    """Return a new part of the block's shared memory. It lasts for the whole kernel."""
+    kernel = kernel_trace("shared memory").kernel
+    start = round_up(kernel.shared_bytes, alignment)
+    buffer = SharedBuffer(name, dtype, start, dtype.bytes_of(count), alignment)
+    if start + buffer.bytes > max_shared_bytes(kernel.arch):
+        raise TraceError(
+            f"the kernel now needs {start + buffer.bytes} bytes of shared memory, but a block on "
+            f"{kernel.arch} has at most {max_shared_bytes(kernel.arch)}",
+            "Use smaller tiles or fewer stages.",
+        )
+    kernel.shared.append(buffer)
+    return buffer

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 
 from cute_py.arithmetic import DynamicNumber, Int, ScalarLike
-from cute_py.dsl import rounding
 from cute_py.dsl.frames import is_asked_by_program
 from cute_py.dsl.promotion import (
     NOT_A_NUMBER,
@@ -27,7 +26,7 @@ from cute_py.dsl.promotion import (
     index_type,
     operand_type,
 )
-from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, setting
+from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, kernel_trace, setting
 from cute_py.errors import HostZeroDivisionError, TraceError
 from cute_py.ir import (
     COMPARISONS,
@@ -72,6 +71,7 @@ _NAMES: dict[object, str] = {
 }  # fmt: skip
 _MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
 _PLAINLY_SMALL = 1 << 24
+_MOST_DIGITS = 22  # float64 holds the powers of ten up to this one exactly
 
 
 class Value(DynamicNumber):
@@ -130,13 +130,13 @@ class Value(DynamicNumber):
     def __round__(self, digits: int | None = None) -> Any:
         if not in_kernel():
             return round(_python_value(self.expr), digits)
-        rounding.check_digits(digits)
+        check_digits(digits)
         if not self.dtype.is_float:
             return PythonInt(as_expr(self, int32)) if self.dtype is bool_ else self
         if digits is None:
             is_double = self.dtype is float64 or self._is_weak_float
-            return PythonInt(rounding.to_integer(as_expr(self, float64 if is_double else float32)))
-        rounded = rounding.to_decimals(as_expr(self, float64), digits)
+            return PythonInt(to_integer(as_expr(self, float64 if is_double else float32)))
+        rounded = to_decimals(as_expr(self, float64), digits)
         return following_python(lambda number: cast(rounded, common_type(number)), self)
 
     def __hash__(self) -> int:
@@ -430,3 +430,34 @@ def select(test: Expr, if_true: ScalarLike, if_false: ScalarLike) -> Expr:
 def with_facts(value: T, facts: Facts) -> T:
     """Return an integer with more known of it, unchecked."""
     return type(value)(assume(value.expr, facts)) if isinstance(value, IntValue) else value
+
+
+def check_digits(digits: object) -> None:
+    """Refuse a second argument of `round` that a kernel cannot take."""
+    if digits is not None and not (isinstance(digits, int) and 0 <= digits <= _MOST_DIGITS):
+        raise TraceError(
+            f"in a kernel, `round` takes a Python int from 0 to {_MOST_DIGITS} for its digits, "
+            f"not {digits!r}",
+            "Scale the number yourself, as in `round(x / 100) * 100`.",
+        )
+
+
+def to_integer(number: Expr) -> Expr:
+    """Return the int64 that is nearest to a float32 or float64."""
+    fits = build("lt", build("abs", number), constant(2.0**63, number.dtype))
+    kernel_trace().enforce(fits, "`round` gives an int64, which cannot hold {}", number)
+    return cast(build("rint", number), int64)
+
+
+def to_decimals(number: Expr, digits: int) -> Expr:
+    """Return a float64 rounded to `digits` decimals."""
+    scale = constant(10**digits, float64)
+    scaled = build("mul", number, scale)
+    error = build("fma", number, scale, build("neg", scaled))
+    # If the product was rounded onto a tie, its error tells on which side the exact one lies.
+    is_tie = build("eq", build("sub", scaled, build("floor", scaled)), constant(0.5, float64))
+    is_false_tie = build("and", is_tie, build("ne", error, constant(0, float64)))
+    nudged = build("add", scaled, build("copysign", constant(0.25, float64), error))
+    whole = build("rint", build("select", is_false_tie, nudged, scaled))
+    has_fraction = build("lt", build("abs", scaled), constant(2.0**53, float64))
+    return build("select", has_fraction, build("truediv", whole, scale), number)

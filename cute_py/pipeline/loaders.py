@@ -14,7 +14,7 @@ from cute_py.pipeline.operands import vector_major
 
 if TYPE_CHECKING:
     from cute_py.atoms import TmaCopy
-    from cute_py.dsl.sync.mbarrier import Mbarrier
+    from cute_py.dsl import Mbarrier
     from cute_py.layout import Major
 
 SmemLayout = cute.Layout | cute.ComposedLayout

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cute_py.atoms import warp
+from cute_py.dsl.assumptions import note_uniform
 from cute_py.dsl.pytree import TUPLES
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.uniformity import note_uniform
 from cute_py.dsl.values import Value, as_expr, as_index, condition, typed
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE

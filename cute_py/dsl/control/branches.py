@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from cute_py.dsl.control.expressions import truth
-from cute_py.dsl.control.merge_points import MergePoint
+from cute_py.dsl.control.phi import MergePoint
 from cute_py.dsl.control.scopes import FunctionScope, Jump, Names, StatementScope, end_path
 from cute_py.dsl.control.side_effects import SideEffectCheck, run_conditionally
 from cute_py.dsl.trace import KernelTrace

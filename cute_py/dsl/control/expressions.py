@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cute_py.dsl import pytree, values
-from cute_py.dsl.control.merge_points import MergePoint, Undefined
-from cute_py.dsl.control.ranges import RunTimeRange
+from cute_py.dsl.control.loops import RunTimeRange
+from cute_py.dsl.control.phi import MergePoint, Undefined
 from cute_py.dsl.control.side_effects import SideEffectCheck, run_conditionally
 from cute_py.dsl.frames import DSL_PACKAGE
 from cute_py.dsl.promotion import float_type, index_type

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Self
 
 from cute_py.dsl.caught_errors import is_refusal
-from cute_py.dsl.control.merge_points import Bindings, MergePoint, Undefined
+from cute_py.dsl.control.phi import Bindings, MergePoint, Undefined
 from cute_py.dsl.control.side_effects import SideEffectCheck, new_generation
 from cute_py.dsl.frames import is_instrumented, raise_statement
 from cute_py.dsl.trace import KernelTrace, active

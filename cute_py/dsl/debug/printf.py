@@ -15,7 +15,7 @@ import numpy as np
 
 from cute_py.atoms import printf as printing
 from cute_py.dsl import pytree
-from cute_py.dsl.control.ranges import RunTimeRange
+from cute_py.dsl.control.loops import RunTimeRange
 from cute_py.dsl.control.traceable import traceable
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.threads import block_idx, thread_idx

@@ -9,9 +9,8 @@ from cute_py.atoms import load_store
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
-from cute_py.dsl.smem_allocation import allocate_shared
 from cute_py.dsl.threads import as_rank
-from cute_py.dsl.trace import kernel_trace
+from cute_py.dsl.trace import allocate_shared, kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, typed
 from cute_py.errors import OutOfBoundsError, TraceError
 from cute_py.hardware import SHARED_BASE_ALIGNMENT, TMA_TILE_ALIGNMENT, Space

@@ -11,8 +11,7 @@ from typing import Any, cast
 from cute_py.dsl.rewrite.instrument import Pattern
 from cute_py.dsl.rewrite.recompile import closure_of
 from cute_py.dsl.state import accesses, arrays, calls, containers, trace_rules as rules, volatile
-from cute_py.dsl.state.access_paths import ImportStatement
-from cute_py.dsl.state.escapes import escape, guard_definition
+from cute_py.dsl.state.escapes import ImportStatement, escape, guard_definition
 from cute_py.dsl.state.guards import cell_contents, cell_guard, entry_guard
 from cute_py.dsl.state.trace_rules import ABSENT, Category, is_stateless
 from cute_py.dsl.state.tracker import LazyGuard, Location, Tracker, active_tracker

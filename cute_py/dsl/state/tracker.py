@@ -12,8 +12,8 @@ from cute_py.dsl import pytree
 from cute_py.dsl.frames import is_instrumented
 from cute_py.dsl.state import trace_rules as rules
 from cute_py.dsl.state.guards import Guard
-from cute_py.dsl.state.randomness import Draws
 from cute_py.dsl.state.trace_rules import Category, is_stateless
+from cute_py.dsl.state.volatile import Draws
 from cute_py.dsl.trace import setting
 
 active_tracker: ContextVar[Tracker | None] = ContextVar("state_tracker", default=None)
