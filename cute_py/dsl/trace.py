@@ -140,10 +140,12 @@ class KernelTrace(Trace):
         self.handlers = 0
         """How many `try` blocks with an `except` are round this point."""
         self.abandoned: list[BaseException] = []
+        self._refusal: TraceError | None = None
         self.loop_starts: list[int] = []
         """When each run-time loop round this point began, on the clock of `now`."""
         self.assumed_uniform: set[Expr] = set()
         self.phi_results: dict[int, object] = {}
+        """The objects that came out of a phi, by `id`."""
         self._singletons: dict[object, Any] = {}
 
     def example(self, expr: Expr) -> float | None:
@@ -208,7 +210,7 @@ class KernelTrace(Trace):
 
     def finish(self) -> None:
         """Complete the kernel, whose function has returned."""
-        if self.abandoned:
+        if self._refusal:
             raise self._refusal from self.abandoned[-1]
         for finisher in self.finishers:
             finisher()

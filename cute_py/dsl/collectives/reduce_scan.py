@@ -46,7 +46,7 @@ Op = str | Callable[..., object]
 _PARTIALS_PER_THREAD = 8  # past two vector loads, sharing the work is worth a shuffle
 
 
-class Reduction(Generic[Data]):
+class _Collective(Generic[Data]):
     """The operation of a collective, and its operand as `items` that combine independently.
 
     For a known operation each scalar is an item. The user's function sees a tuple whole, so there
@@ -126,8 +126,10 @@ def warp_reduce(value: Data, op: Op = "sum", *, width: int = WARP_SIZE) -> Data:
     """
     kernel_trace("cute.warp_reduce")
     check_width(width)
-    reduction = Reduction(value, op)
-    return _totals(reduction, [_reduce_lanes(reduction, x, width) for x in reduction.items], width)
+    collective = _Collective(value, op)
+    return _totals(
+        collective, [_reduce_lanes(collective, x, width) for x in collective.items], width
+    )
 
 
 def block_reduce(value: Data, op: Op = "sum", *, width: int | None = None) -> Data:
@@ -135,7 +137,7 @@ def block_reduce(value: Data, op: Op = "sum", *, width: int | None = None) -> Da
     width = _block_width(width, "cute.block_reduce")
     if width <= WARP_SIZE:
         return warp_reduce(value, op, width=width if width in WIDTHS else WARP_SIZE)
-    return _reduce_warps(Reduction(value, op), width, blocks=1)
+    return _reduce_warps(_Collective(value, op), width, blocks=1)
 
 
 def cluster_reduce(value: Data, op: Op = "sum", *, width: int | None = None) -> Data:
@@ -149,7 +151,7 @@ def cluster_reduce(value: Data, op: Op = "sum", *, width: int | None = None) -> 
         return block_reduce(value, op, width=width)
     if width < min(WARP_SIZE, kernel_trace().kernel.threads):
         raise TraceError(f"across a cluster, `width` counts whole warps, unlike {width}")
-    return _reduce_warps(Reduction(value, op), width, blocks)
+    return _reduce_warps(_Collective(value, op), width, blocks)
 
 
 def warp_scan(
@@ -170,7 +172,7 @@ def warp_scan(
     """
     kernel_trace("cute.warp_scan")
     check_width(width)
-    return _scan(Reduction(value, op), exclusive, width)
+    return _scan(_Collective(value, op), exclusive, width)
 
 
 def block_scan(
@@ -179,7 +181,7 @@ def block_scan(
     """Like `warp_scan`, over the block or each `width` of its threads, with one barrier."""
     width = _block_width(width, "cute.block_scan")
     width = width if width in WIDTHS else max(width, WARP_SIZE)
-    return _scan(Reduction(value, op), exclusive, width)
+    return _scan(_Collective(value, op), exclusive, width)
 
 
 def _block_width(width: int | None, what: str) -> int:
@@ -203,10 +205,10 @@ def _select(test: Bool, a: Item, b: Sequence[Scalar]) -> Item:
     return [where(test, x, y).to(x.dtype) for x, y in zip(a, b, strict=True)]
 
 
-def _reduce_lanes(reduction: Reduction[Data], item: Item, width: int) -> Item:
+def _reduce_lanes(collective: _Collective[Data], item: Item, width: int) -> Item:
     trace = kernel_trace()
     lane = lane_idx()
-    known = KNOWN.get(reduction.function)
+    known = KNOWN.get(collective.function)
     dtype = item[0].dtype
     is_word = dtype.is_integer and dtype.bits == REGISTER_BITS
     if known and is_word and width == WARP_SIZE and has_feature(trace.arch, "redux"):
@@ -219,7 +221,7 @@ def _reduce_lanes(reduction: Reduction[Data], item: Item, width: int) -> Item:
         for distance in distances:
             paired = (lane % width + distance < width) & (lane + distance < present)
             other = _shuffle(item, "idx", lane + distance * paired)
-            item = _select(paired, reduction.combine(item, other), item)
+            item = _select(paired, collective.combine(item, other), item)
         return _shuffle(item, "idx", 0, width)
     for distance in distances:
         other = _shuffle(item, "bfly", distance)
@@ -229,12 +231,12 @@ def _reduce_lanes(reduction: Reduction[Data], item: Item, width: int) -> Item:
             trace.call(warp.unfused_add(dtype), result=result, a=item[0].expr, b=other[0].expr)
             item = [typed(result)]
         else:
-            item = reduction.combine(item, other)
+            item = collective.combine(item, other)
     # Only the first lane has met its operands in order.
     return item if known else _shuffle(item, "idx", 0, width)
 
 
-def _reduce_warps(reduction: Reduction[Data], width: int, blocks: int) -> Data:
+def _reduce_warps(collective: _Collective[Data], width: int, blocks: int) -> Data:
     """Reduce each warp, share the partial results, and have every warp reduce those."""
     threads = kernel_trace().kernel.threads
     warps = ceil_div(width, WARP_SIZE)
@@ -242,7 +244,7 @@ def _reduce_warps(reduction: Reduction[Data], width: int, blocks: int) -> Data:
     group = thread_rank() // width
     slot = group * count + thread_rank() % width // WARP_SIZE
     slots = threads // width * count
-    partials = [x for item in reduction.items for x in _reduce_lanes(reduction, item, WARP_SIZE)]
+    partials = [x for item in collective.items for x in _reduce_lanes(collective, item, WARP_SIZE)]
     if blocks > 1:
         buffers = iter(share_in_cluster(partials, slot + cluster_rank() * warps, slots))
     else:
@@ -250,37 +252,37 @@ def _reduce_warps(reduction: Reduction[Data], width: int, blocks: int) -> Data:
 
     lanes = 1
     most_lanes = 1 if threads % WARP_SIZE else math.gcd(count, WARP_SIZE)
-    while lanes < most_lanes and count // lanes * reduction.arity > _PARTIALS_PER_THREAD:
+    while lanes < most_lanes and count // lanes * collective.arity > _PARTIALS_PER_THREAD:
         lanes *= 2
     results = []
-    for item in reduction.items:
+    for item in collective.items:
         mine = _read(buffers, item, count // lanes, group * lanes + lane_idx() % lanes)
-        total = fold(reduction.combine, mine)
-        results.append(_reduce_lanes(reduction, total, lanes) if lanes > 1 else total)
-    return _totals(reduction, results, width)
+        total = fold(collective.combine, mine)
+        results.append(_reduce_lanes(collective, total, lanes) if lanes > 1 else total)
+    return _totals(collective, results, width)
 
 
-def _totals(reduction: Reduction[Data], results: list[Item], width: int) -> Data:
+def _totals(collective: _Collective[Data], results: list[Item], width: int) -> Data:
     if width >= kernel_trace().kernel.threads:
         note_uniform(results)
-    return reduction.result(results)
+    return collective.result(results)
 
 
-def _scan(reduction: Reduction[Data], exclusive: bool, width: int) -> Data:
+def _scan(collective: _Collective[Data], exclusive: bool, width: int) -> Data:
     """Scan each warp as Kogge and Stone do, and then add the totals of the earlier warps."""
-    if exclusive and reduction.function is not operator.add:
+    if exclusive and collective.function is not operator.add:
         raise TraceError('only "sum" has an exclusive scan, since it is known to start at zero')
     lanes = min(width, WARP_SIZE)
     lane = lane_idx() % lanes
-    items = reduction.items
+    items = collective.items
     for distance in WIDTHS[: WIDTHS.index(lanes)]:
-        earlier = [reduction.combine(_shuffle(x, "up", distance, lanes), x) for x in items]
+        earlier = [collective.combine(_shuffle(x, "up", distance, lanes), x) for x in items]
         items = [_select(lane >= distance, a, b) for a, b in zip(earlier, items, strict=True)]
     totals = [x for item in items for x in item]
     if exclusive:
         items = [_select(lane > 0, _shuffle(x, "up", 1, lanes), [0]) for x in items]
     if width <= WARP_SIZE:
-        return reduction.result(items)
+        return collective.result(items)
 
     threads = kernel_trace().kernel.threads
     warps = ceil_div(width, WARP_SIZE)
@@ -292,9 +294,9 @@ def _scan(reduction: Reduction[Data], exclusive: bool, width: int) -> Data:
     for item in items:
         prefix, *others = _read(buffers, item, warps, rank // width)
         for number, total in enumerate(others[:-1], 1):
-            prefix = _select(number < position, reduction.combine(prefix, total), prefix)
-        results.append(_select(position > 0, reduction.combine(prefix, item), item))
-    return reduction.result(results)
+            prefix = _select(number < position, collective.combine(prefix, total), prefix)
+        results.append(_select(position > 0, collective.combine(prefix, item), item))
+    return collective.result(results)
 
 
 def _read(buffers: Iterator[Tensor], like: Item, count: int, run: Int) -> list[Item]:

@@ -111,13 +111,8 @@ class MessageField(NamedTuple):
 
     value: object
     source: str
-    conversion: str = ""
-    format: str = ""
-
-    @property
-    def placeholder(self) -> str:
-        """Its spelling for `str.format`."""
-        return f"{{{self.conversion}:{self.format}}}"
+    conversion: str
+    format: str
 
 
 Message = Callable[[], tuple[str | MessageField, ...]]
@@ -149,14 +144,16 @@ def _record_failure(trace: KernelTrace, source: str, message: Message) -> None:
     template = text = ""
     values = []
     for part in run_conditionally(message):
-        if isinstance(part, MessageField) and isinstance(part.value, Value):
-            template += part.placeholder
-            text += f"{{{part.source}}}"
-            values.append(part.value.expr)
-        else:
-            known = part if isinstance(part, str) else part.placeholder.format(part.value)
-            template += _escaped(known)
-            text += known
+        if isinstance(part, MessageField):
+            placeholder = f"{{{part.conversion}:{part.format}}}"
+            if isinstance(part.value, Value):
+                template += placeholder
+                text += f"{{{part.source}}}"
+                values.append(part.value.expr)
+                continue
+            part = placeholder.format(part.value)
+        template += _escaped(part)
+        text += part
     template = f"assertion failed: {template or _escaped(source)}"
     trace.record(Assert(FALSE, template, tuple(values), text=text or source))
 

@@ -42,14 +42,14 @@ from cute_py.tensor import Bool, Tensor, int32
 if TYPE_CHECKING:
     import typing_extensions
 
-    Item = typing_extensions.TypeVar("Item", covariant=True, default=Any)
+    _Item = typing_extensions.TypeVar("_Item", covariant=True, default=Any)
 else:
-    Item = TypeVar("Item", covariant=True)
-Mapped = TypeVar("Mapped")
+    _Item = TypeVar("_Item", covariant=True)
+_Mapped = TypeVar("_Mapped")
 MAX_UNROLLED = 1024
 
 
-class RunTimeRange(Generic[Item]):
+class RunTimeRange(Generic[_Item]):
     """Like `range`, but in a kernel `for` makes it a loop instead of unrolling it.
 
     The bounds may be run-time values. `unroll` asks the compiler to unroll that many iterations.
@@ -72,16 +72,15 @@ class RunTimeRange(Generic[Item]):
         if isinstance(self.step, int) and self.step == 0:
             raise TraceError("the step of a range must not be zero")
         self.unroll = unroll
-        self.function: Callable[[Int], Item] | None = None
+        self.function: Callable[[Int], _Item] | None = None
         self.endings: tuple[Callable[[], None], ...] = ()
         self._is_iterator = False
         self._on_host: Iterator[int] | None = None
 
-    def map(self, function: Callable[[Item], Mapped]) -> RunTimeRange[Mapped]:
+    def map(self, function: Callable[[_Item], _Mapped]) -> RunTimeRange[_Mapped]:
         """Return the loop over `function` of each item."""
-        result: RunTimeRange[Any] = RunTimeRange(
-            self.start, self.stop, self.step, unroll=self.unroll
-        )
+        bounds = self.start, self.stop, self.step
+        result: RunTimeRange[Any] = RunTimeRange(*bounds, unroll=self.unroll)
         result.function = lambda index: function(item_at(self, index))
         result.endings = self.endings
         return result
@@ -115,15 +114,15 @@ class RunTimeRange(Generic[Item]):
     def __reversed__(self) -> NoReturn:
         raise TraceError("a run-time range cannot be reversed", "Give it a negative step.")
 
-    def __next__(self) -> Item:
+    def __next__(self) -> _Item:
         if in_kernel():
             raise _not_a_for_statement()
         self._on_host = self._on_host or iter(range(self.start, self.stop, self.step))
         return item_at(self, next(self._on_host))
 
 
-def item_at(items: RunTimeRange[Item], index: Int) -> Item:
-    return items.function(index) if items.function else cast(Item, index)
+def item_at(items: RunTimeRange[_Item], index: Int) -> _Item:
+    return items.function(index) if items.function else cast(_Item, index)
 
 
 def has_items(items: RunTimeRange) -> Bool:
@@ -377,9 +376,9 @@ class _RunTimeLoop(_LoopScope):
             raise TraceError(message, line=self._merge.line)
 
     def _store_on_edges(self, merge: MergePoint) -> None:
-        for edge in merge.edges:
-            with self._trace.recording(edge.statements):
-                self._store(edge.values)
+        for values, place in merge.edges:
+            with self._trace.recording(place):
+                self._store(values)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not (error is None or isinstance(error, Jump)):

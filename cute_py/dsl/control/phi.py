@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cute_py.dsl import pytree
 from cute_py.dsl.promotion import common_type
@@ -152,7 +152,7 @@ def make_phi(name: str, samples: Sequence[Any], start: int, in_loop: bool, divis
         if is_invariant and not (isinstance(first, Value) and first.expr.birth > start):
             return Phi(first)
         return _ScalarPhi(variable_for(name, samples, _facts(samples, in_loop, divisor)))
-    if all(map(_is_in_registers, samples)):
+    if all(isinstance(x, Tensor) and x.engine.space is Space.REGISTER for x in samples):
         engine: KernelEngine = first.engine
         if in_loop or any(x.engine is not engine for x in samples):
             return engine.copying_phi(name, first, start if in_loop else None)
@@ -182,11 +182,6 @@ def _facts(samples: Sequence[object], in_loop: bool, divisor: int) -> Facts | No
     return Facts.of_type(dtype)._replace(divisor=math.gcd(facts.divisor, divisor))
 
 
-def _is_in_registers(value: object) -> bool:
-    engine = value.engine if isinstance(value, Tensor) else None
-    return isinstance(engine, KernelEngine) and engine.space is Space.REGISTER
-
-
 @dataclass(frozen=True)
 class Undefined:
     """Stands for a name that is not definitely assigned. Without a `reason`, Python explains."""
@@ -214,14 +209,6 @@ def read(value: object, name: str) -> object:
     return value.value
 
 
-class Edge(NamedTuple):
-    """One path into a merge point."""
-
-    values: Bindings
-    statements: list[Statement]
-    """The end of the path, where the writes to the phis go."""
-
-
 class MergePoint:
     """The end of a statement, where `names` take their values from whichever path arrives."""
 
@@ -229,7 +216,8 @@ class MergePoint:
         self.trace = trace
         self.label = Label(label)
         self.names = tuple(names)
-        self.edges: list[Edge] = []
+        self.edges: list[tuple[Bindings, list[Statement]]] = []
+        """For each incoming path, its values and the place for its writes to the phis."""
         self.start = now()
         self.line = user_line(in_kernel=True)
         self._body = trace.body
@@ -238,7 +226,7 @@ class MergePoint:
     def fall_through(self, values: Bindings) -> None:
         """Note that the path being traced runs into this merge point."""
         live = {name: values.get(name, Undefined()) for name in self.names}
-        self.edges.append(Edge(live, self.trace.place()))
+        self.edges.append((live, self.trace.place()))
 
     def jump(self, values: Bindings) -> None:
         """End the path being traced with a jump to this merge point."""
@@ -255,16 +243,16 @@ class MergePoint:
         declarations: list[Statement] = []
         with self.trace.recording(declarations):
             phis = {name: self._phi(name) for name in self.names}
-        for edge in self.edges:
+        for values, place in self.edges:
             fitting = {name: phi for name, phi in phis.items() if isinstance(phi, Phi)}
-            with self.trace.recording(edge.statements):
-                for name, reason in store_all(fitting, edge.values).items():
+            with self.trace.recording(place):
+                for name, reason in store_all(fitting, values).items():
                     phis[name] = Undefined(f"after the run-time branch at {self.line}, {reason}")
         self._body[self._position : self._position] = declarations
         return {name: x if isinstance(x, Undefined) else x.load() for name, x in phis.items()}
 
     def _phi(self, name: str) -> Phi | Undefined:
-        samples = [edge.values[name] for edge in self.edges]
+        samples = [values[name] for values, _ in self.edges]
         for sample in samples:
             if isinstance(sample, Undefined):
                 reason = f"it is not set on every path through the run-time branch at {self.line}"

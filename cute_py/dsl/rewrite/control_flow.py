@@ -1,4 +1,4 @@
-"""Turning a function's control statements into calls that work on traced values too.
+"""Turning a function's control statements and operators into calls that work on traced values.
 
 Statements stay in place and keep their line numbers, so locals, closures and tracebacks are
 Python's own. The calls go to `_cute_`, which is the module `control.support`.

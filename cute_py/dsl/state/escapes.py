@@ -35,9 +35,9 @@ _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 _FREE = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "STORE_DEREF", "DELETE_DEREF")
 _CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _METHODS = (classmethod, functools.cached_property, functools.partialmethod)
+_READ_ANY_GLOBAL = (builtins.globals, builtins.eval, builtins.exec)
 
 Arguments = tuple[Hashable, ...]
-_READ_ANY_GLOBAL = (builtins.globals, builtins.eval, builtins.exec)
 
 
 class Accessor(NamedTuple):

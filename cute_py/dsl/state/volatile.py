@@ -2,6 +2,7 @@
 
 A volatile input, such as a clock, cannot be guarded, so reading one is refused. A query reads a
 setting, and its guard asks again. An output-only function, such as a logger's, needs no guard.
+`Draws` finds the random numbers that a library draws without reporting it.
 """
 
 from __future__ import annotations
@@ -23,8 +24,6 @@ from cute_py.tensor.interop.torch import generator_state, run_watching_draws
 GLOBAL_GENERATORS = ("random", "numpy", "torch")
 """The libraries whose global random generator a trace may seed, and then use."""
 _AS_ARGUMENT = "Get the value before the call, and pass it as an argument."
-States = dict[str | int, object]
-"""The states of global generators by their library's name, and of others by their `id`."""
 
 
 class VolatileInput(NamedTuple):
@@ -206,6 +205,10 @@ def _decimal_context() -> object:
 
 def _mpmath_precision() -> object:
     return sys.modules["mpmath"].mp.prec
+
+
+States = dict[str | int, object]
+"""The states of global generators by their library's name, and of others by their `id`."""
 
 
 class Draws:

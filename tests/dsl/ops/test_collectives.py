@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -311,6 +312,36 @@ def reduces_after_a_block_exits(x, i):
 def test_a_collective_that_threads_miss_is_an_error(body, message):
     with pytest.raises(cute.SimulationError, match=message):
         launch(body, cluster=2 if body is reduces_after_a_block_exits else 1)
+
+
+@pytest.mark.parametrize("collective", [cute.block_reduce, cute.block_scan])
+def test_a_function_gets_tuples_nested_and_named_as_they_were_given(collective):
+    class Extremes(NamedTuple):
+        low: object
+        high: object
+
+    @cute.jit
+    def merge(a, b):
+        return a[0] + b[0], Extremes(min(a[1].low, b[1].low), max(a[1].high, b[1].high))
+
+    @cute.kernel
+    def summarise(x, out):
+        i = cute.thread_idx().x
+        row = x[i, None].load()
+        total, extremes = collective((row, Extremes(row, row)), merge)
+        for k, part in enumerate((total, extremes.low, extremes.high)):
+            out[k, i, None] = part
+
+    @cute.jit
+    def host(x, out):
+        static = cute.Layout((96, 2), cute.RowMajor), cute.Layout((3, 96, 2), cute.RowMajor)
+        summarise.launch(*map(cute.make_tensor, (x, out), static), grid=1, block=96)
+
+    x = np.random.default_rng(0).integers(-99, 99, (96, 2), np.int32)
+    out = np.zeros((3, 96, 2), np.int32)
+    host(x, out)
+    scans = np.stack([f.accumulate(x) for f in (np.add, np.minimum, np.maximum)])
+    assert (out == (scans if collective is cute.block_scan else scans[:, -1:])).all()
 
 
 def test_whole_groups_may_exit_before_a_reduction():

@@ -191,3 +191,15 @@ def test_matrix_copies_agree_with_mma_fragments(device, count, transpose, loads)
         block=32,
     )
     np.testing.assert_array_equal(y, np.pad(x, ((0, 1), (0, 8))))
+
+
+def test_rows_that_misalign_a_thread_are_named():
+    @cute.kernel
+    def stage(x):
+        tile = cute.make_smem_tensor(cute.Layout((32, 8), (65, 1)), "f16")
+        row = cute.thread_idx().x
+        cute.copy(cute.atoms.vector_copy("f16"), cute.make_rmem_tensor(8, "f16"), tile[row, None])
+
+    with pytest.raises(cute.TraceError, match="the stride between rows") as caught:
+        cute.compile(stage, np.zeros(8, np.float16), grid=1, block=32)
+    assert "?" not in caught.value.problem

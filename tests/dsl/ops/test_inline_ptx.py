@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.tensor.dtypes import ALL_DTYPES
+from cute_py.tensor import ALL_DTYPES
 from tests.devices import on_each_device, run
 
 THREADS = 48  # so that one warp is partial
