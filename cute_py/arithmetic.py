@@ -169,6 +169,8 @@ Bool: TypeAlias = bool | DynamicNumber
 """A truth value that may be known only at run time."""
 Int: TypeAlias = int | DynamicNumber
 """An integer that may be known only at run time. SymPy's expressions, being untyped, pass too."""
+IntT = TypeVar("IntT", int, DynamicNumber, Int)
+"""An integer that gives its kind to the result."""
 Scalar: TypeAlias = int | float | DynamicNumber
 """A number that may be known only at run time."""
 ScalarLike: TypeAlias = Scalar | np.generic

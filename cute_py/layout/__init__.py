@@ -18,7 +18,6 @@ from cute_py.layout.algebra.divide import (
     evenly_divides as evenly_divides,
     flat_divide as flat_divide,
     logical_divide as logical_divide,
-    regroup as regroup,
     tiled_divide as tiled_divide,
     zipped_divide as zipped_divide,
 )
@@ -59,19 +58,15 @@ from cute_py.layout.algebra.recast import (
     upcast as upcast,
 )
 from cute_py.layout.basis import (
-    Basis as Basis,
     CoordVector as CoordVector,
     E as E,
-    Stride as Stride,
     as_coord as as_coord,
-    component as component,
     is_vector as is_vector,
 )
 from cute_py.layout.composed import (
     ComposedLayout as ComposedLayout,
     LayoutHolder as LayoutHolder,
     LayoutT as LayoutT,
-    Shaped as Shaped,
     inner_layout as inner_layout,
 )
 from cute_py.layout.coordinates import (
@@ -93,6 +88,7 @@ from cute_py.layout.flat import (
     flat_modes as flat_modes,
     from_modes as from_modes,
     is_empty as is_empty,
+    last_offset as last_offset,
     merge as merge,
     mirrored as mirrored,
     moving_modes as moving_modes,
@@ -167,6 +163,7 @@ from cute_py.layout.tuples import (
     round_up as round_up,
     shape_div as shape_div,
     show as show,
+    transform_leaf as transform_leaf,
     unflatten as unflatten,
     weakly_congruent as weakly_congruent,
     wrap as wrap,

@@ -22,7 +22,7 @@ from cute_py.layout.integers.queries import (
     source_of,
     times,
 )
-from cute_py.layout.tuples import IntTuple, wrap
+from cute_py.layout.tuples import IntTuple, transform_leaf, wrap
 
 
 class _Vector(Immutable):
@@ -30,11 +30,8 @@ class _Vector(Immutable):
 
     __slots__ = ()
     __array_ufunc__ = None  # `array * vector` is one vector of arrays, not an array of vectors
-
-    @property
-    def entries(self) -> tuple[IntTuple, ...]:
-        """The plain nested tuple, as far as its last mentioned entry."""
-        raise NotImplementedError
+    entries: tuple[IntTuple, ...]
+    """The plain nested tuple, as far as its last mentioned entry."""
 
     def __add__(self, other: object) -> _Vector:
         if isinstance(other, _Vector):
@@ -65,16 +62,14 @@ class Basis(_Vector):
         return self.scale, self.path
 
     @property
-    def entries(self) -> tuple[IntTuple, ...]:
+    def entries(self) -> tuple[IntTuple, ...]:  # type: ignore[override]
         nested: IntTuple = self.scale
         for index in reversed(self.path):
             nested = (0,) * index + (nested,)
         return wrap(nested)
 
     def __mul__(self, factor: Int) -> Basis:
-        if not _is_scalar(factor):
-            return NotImplemented
-        return Basis(times(self.scale, factor), self.path)
+        return Basis(times(self.scale, factor), self.path) if _is_scalar(factor) else NotImplemented
 
     __rmul__ = __mul__
 
@@ -96,49 +91,44 @@ class CoordVector(_Vector):
     (2, (0, 3))
     """
 
-    __slots__ = ("_entries",)
-    _entries: tuple[IntTuple, ...]
+    __slots__ = ("entries",)
 
     def __init__(self, entries: Iterable[IntTuple]) -> None:
-        object.__setattr__(self, "_entries", tuple(entries))
+        object.__setattr__(self, "entries", tuple(entries))
 
     def _parts(self) -> tuple[IntTuple, ...]:
-        return (self._entries,)
-
-    @property
-    def entries(self) -> tuple[IntTuple, ...]:
-        return self._entries
+        return (self.entries,)
 
     @property
     def _key(self) -> Hashable:
-        return key_of(self._entries)
+        return key_of(self.entries)
 
     def __mul__(self, factor: Int) -> CoordVector:
         if not _is_scalar(factor):
             return NotImplemented
-        return CoordVector(_scale(entry, factor) for entry in self._entries)
+        scaled = transform_leaf(lambda x: 0 if is_zero(x) else times(x, factor), self.entries)
+        return CoordVector(scaled)
 
     __rmul__ = __mul__
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, (tuple, CoordVector)):
-            return equal(self._entries, tuple(other))
+            return equal(self.entries, tuple(other))
         return NotImplemented
 
-    def __hash__(self) -> int:
-        return hash(self._key)
+    __hash__ = Immutable.__hash__
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __iter__(self) -> Iterator[IntTuple]:
-        return iter(self._entries)
+        return iter(self.entries)
 
     def __getitem__(self, index: int) -> Any:
-        return self._entries[index]
+        return self.entries[index]
 
     def __repr__(self) -> str:
-        return source_of(self._entries)
+        return source_of(self.entries)
 
 
 Stride: TypeAlias = Int | Basis | CoordVector | tuple["Stride", ...]
@@ -179,31 +169,11 @@ def as_coord(value: object, profile: IntTuple) -> Any:
     raise LayoutError(f"the coordinate {plain} does not have the nesting of {profile}")
 
 
-def component(value: object, path: int | tuple[int, ...]) -> Any:
-    """Return the entry at `path` of 0, a `Basis` or a `CoordVector`; 0 where it has none."""
-    entry = value.entries if isinstance(value, _Vector) else value
-    for index in (path,) if isinstance(path, int) else path:
-        if isinstance(entry, tuple):
-            entry = entry[index] if index < len(entry) else 0
-        elif not is_zero(entry):
-            raise LayoutError(f"{value} has no entry at {path}")
-    return entry
-
-
-class _Text(str):
-    """Text whose `repr` is itself."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def spelled_out(stride: Stride, spell: Callable[[Basis], str]) -> object:
+def with_sums(stride: Stride, spell: Callable[[Basis], str]) -> object:
     """Return strides with each `CoordVector`, which prints like more modes, as a sum in text."""
     if type(stride) is tuple:
-        return tuple([spelled_out(mode, spell) for mode in stride])
-    if type(stride) is CoordVector:
-        return _Text(" + ".join(map(spell, _terms(stride, ()))))
-    return stride
+        return tuple([with_sums(mode, spell) for mode in stride])
+    return " + ".join(map(spell, _terms(stride, ()))) if type(stride) is CoordVector else stride
 
 
 def _terms(entries: IntTuple | CoordVector, path: tuple[int, ...]) -> list[Basis]:
@@ -226,9 +196,3 @@ def _add(a: Any, b: Any) -> Any:
     if (isinstance(a, tuple) or isinstance(b, tuple)) and not (is_zero(a) or is_zero(b)):
         raise LayoutError(f"cannot add the coordinates {a} and {b}: their nesting differs")
     return plus(a, b)
-
-
-def _scale(entries: IntTuple, factor: Int) -> IntTuple:
-    if isinstance(entries, tuple):
-        return tuple(_scale(entry, factor) for entry in entries)
-    return 0 if is_zero(entries) else times(entries, factor)

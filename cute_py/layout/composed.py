@@ -125,7 +125,8 @@ class HasLayout(Protocol):
     def layout(self) -> Layout | ComposedLayout: ...
 
 
-Shaped: TypeAlias = IntTuple | Layout | ComposedLayout | HasLayout
+LayoutLike: TypeAlias = Layout | ComposedLayout | HasLayout
+Shaped: TypeAlias = IntTuple | LayoutLike
 
 T = TypeVar("T")
 # An operation gives back the kind of thing that it was given.
@@ -145,7 +146,5 @@ def delegate(operation: Any, holder: T, *args: object) -> T:
     advice = "Make a layout with Layout(shape, stride)."
     if hasattr(holder, "__dlpack__"):
         advice = "View it with cute.from_dlpack."
-    raise LayoutError(
-        f"{operation.__name__} needs a layout or a tensor, but got a {type(holder).__name__}",
-        advice,
-    )
+    name = operation.__name__.removeprefix("logical_")  # the other divides start from that one
+    raise LayoutError(f"{name} needs a layout or a tensor, not a {type(holder).__name__}", advice)

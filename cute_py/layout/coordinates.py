@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import accumulate, combinations
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import Basis, CoordVector, Stride, is_vector
-from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
+    as_index,
     as_integer,
     floor_divide,
     has_symbols,
@@ -35,11 +35,10 @@ from cute_py.layout.tuples import (
     as_int_tuple,
     as_shape,
     check_depth,
-    congruent,
     leaves,
     show,
+    transform_leaf,
     unflatten,
-    wrap,
 )
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ def as_stride(value: object, depth: int = 0) -> Stride:
 
 def check_congruent(shape: IntTuple, stride: Stride) -> None:
     """Refuse a stride that is not nested like its shape."""
-    if not congruent(shape, stride):
+    if transform_leaf(lambda _: 0, shape) != transform_leaf(lambda _: 0, stride):
         raise LayoutError(
             f"the shape {show(shape)} and the stride {show(stride)} are not nested alike",
             "Give one stride for each extent.",
@@ -68,16 +67,10 @@ def check_congruent(shape: IntTuple, stride: Stride) -> None:
 
 def prefix_product(extents: Sequence[Int], start: Int = 1) -> list[Int]:
     """Return `start` times the product of the extents before each one."""
-    products = [start] if extents else []
-    for extent in extents[:-1]:
-        start = times(start, extent)
-        products.append(start)
-    return products
+    return list(accumulate(extents[:-1], times, initial=start)) if extents else []
 
 
-def compact_stride(
-    shape: IntTuple | Sequence[IntTuple], *, reverse: bool = False, start: Int = 1
-) -> Any:
+def compact_stride(shape: object, *, reverse: bool = False, start: Int = 1) -> Any:
     """Return strides that leave no gaps, the first mode fastest, or the last if `reverse`."""
     extents = leaves(shape)[:: -1 if reverse else 1]
     strides = prefix_product(extents, start)
@@ -104,7 +97,7 @@ def _offset(coord: Any, shape: IntTuple, stride: Any) -> Int:
             for entry, extent, step in match_modes(coord, shape, stride):
                 total = plus(total, _offset(entry, extent, step))
             return total
-        coord = _as_index(coord)
+        coord = as_index(coord, "a coordinate")
     if type(shape) is not tuple:
         return 0 if is_zero(stride) and not is_static(coord) else times(stride, coord)
     extents, steps = leaves(shape), leaves(stride)
@@ -112,21 +105,19 @@ def _offset(coord: Any, shape: IntTuple, stride: Any) -> Int:
         for digit, step in zip(_digits(coord, extents), steps, strict=True):
             total = plus(total, times(step, digit))
         return total
-    if len(extents) > 1 and isinstance(coord, DynamicInt) and known_sign(coord) is None:
-        index, sign = _magnitude_and_sign(coord)
-        return times(_dynamic_offset(index, extents, steps), sign)
-    if len(extents) > 1 and _known_nonpositive(coord):
-        return times(_dynamic_offset(-coord, extents, steps), -1)
-    return _dynamic_offset(coord, extents, steps)
+    index, sign = _magnitude_and_sign(coord) if len(extents) > 1 else (coord, 1)
+    return times(_dynamic_offset(index, extents, steps), sign)
 
 
-def _magnitude_and_sign(index: DynamicInt) -> tuple[Int, Int]:
-    return abs(index), 1 - 2 * (index < 0)
-
-
-def _known_nonpositive(index: Int) -> bool:
-    """Return whether an index is certainly not positive. Its symbols, unlike extents, may be 0."""
-    return symbols().bounds(index, 0)[1] <= 0 if is_symbolic(index) else known_sign(index) == -1
+def _magnitude_and_sign(index: Int) -> tuple[Int, Int]:
+    """C++ divides towards zero, so a negative index mirrors the digits of a positive one."""
+    if isinstance(index, np.ndarray):
+        return (abs(index), np.sign(index)) if (index < 0).any() else (index, 1)
+    if is_symbolic(index):  # The symbols of an index, unlike those of an extent, may be 0.
+        return (-index, -1) if symbols().bounds(index, 0)[1] <= 0 else (index, 1)
+    if known_sign(index) is None:
+        return abs(index), 1 - 2 * (index < 0)
+    return (-index, -1) if known_sign(index) == -1 else (index, 1)
 
 
 def _padded(entries: IntTuple, shape: IntTuple) -> IntTuple:
@@ -157,47 +148,25 @@ def _dynamic_offset(index: Int, extents: tuple[Int, ...], steps: tuple[Int, ...]
 
 def _digits(index: Int, extents: tuple[Int, ...]) -> list[Int]:
     """Return `index` in the mixed radix `extents`. The last digit takes whatever is left."""
-    if len(extents) > 1 and _has_negative(index):
-        # C++ divides towards zero, so a negative index mirrors the positive one.
-        sign: Int = np.sign(index) if isinstance(index, np.ndarray) else -1
-        return [times(digit, sign) for digit in _digits(times(index, sign), extents)]
-    if len(extents) > 1 and isinstance(index, DynamicInt) and known_sign(index) != 1:
+    sign: Int = 1
+    if (type(index) is not int or index < 0) and len(extents) > 1:
         index, sign = _magnitude_and_sign(index)
-        return [times(digit, sign) for digit in _natural_digits(index, extents)]
-    return _natural_digits(index, extents)
-
-
-def _natural_digits(index: Int, extents: tuple[Int, ...]) -> list[Int]:
     digits: list[Int] = []
-    formula = type(index) is not int and is_symbolic(index)
     for extent in extents[:-1]:
         if is_one(extent) or is_zero(index):
             digits.append(0)
         elif is_zero(extent):
             digits.append(index)
             index = 0
-        elif type(extent) is int and not formula:
-            digits.append(index % extent)
-            index = index // extent
+        elif type(index) is int and type(extent) is int:
+            index, digit = divmod(index, extent)
+            digits.append(digit)
         else:
             digits.append(remainder(index, extent))
             index = floor_divide(index, extent)
-            formula = is_symbolic(index)
-    return [*digits, index] if extents else []
-
-
-def _has_negative(index: Int) -> bool:
-    if type(index) is int:
-        return index < 0
-    if is_symbolic(index):
-        return _known_nonpositive(index) and not _known_nonpositive(-index)
-    return isinstance(index, np.ndarray) and bool((index < 0).any())
-
-
-def _as_index(value: object) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        return value.astype(np.int64, copy=False)  # narrower types would overflow silently
-    return as_integer(value, "a coordinate")
+    if extents:
+        digits.append(index)
+    return digits if is_one(sign) else [times(digit, sign) for digit in digits]
 
 
 def match_modes(
@@ -222,7 +191,7 @@ def has_underscore(coord: object) -> bool:
     return coord is None
 
 
-def kept_modes(coord: object, shape: IntTuple, stride: Stride) -> tuple[IntTuple, Stride]:
+def kept_modes(coord: object, shape: IntTuple, stride: Stride) -> tuple[Any, Any]:
     """Return the shape and stride of the modes at which `coord` is None."""
     if coord is None:
         return shape, stride
@@ -230,13 +199,9 @@ def kept_modes(coord: object, shape: IntTuple, stride: Stride) -> tuple[IntTuple
     strides: list[Stride] = []
     if isinstance(coord, (tuple, list)):
         for entry, extent, step in match_modes(coord, shape, stride):
-            if entry is None:
-                shapes.append(extent)
-                strides.append(step)
-            else:
-                inner_shape, inner_stride = kept_modes(entry, extent, step)
-                shapes += wrap(inner_shape)
-                strides += wrap(inner_stride)
+            kept = ((extent,), (step,)) if entry is None else kept_modes(entry, extent, step)
+            shapes += kept[0]
+            strides += kept[1]
     return tuple(shapes), tuple(strides)
 
 
@@ -274,10 +239,10 @@ def idx2crd(index: IntTuple | np.ndarray, shape: IntTuple, stride: IntTuple | No
         modes = match_modes(index, shape, shape if stride is None else stride)
         coord = tuple(idx2crd(i, s, None if stride is None else d) for i, s, d in modes)
         return coord if type(shape) is tuple else coord[0]
-    index = _as_index(index)
+    index = as_index(index, "a coordinate")
     if stride is None:
         return unflatten(_digits(index, leaves(shape)), shape)
-    if not is_static((index, shape, stride)) and has_symbols((index, shape, stride)):
+    if has_symbols((index, shape, stride)):
         _check_nested(shape, stride)
     digits = [
         0 if _is_trivial(extent, step) else remainder(floor_divide(index, step), extent)

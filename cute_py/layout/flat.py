@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import reduce
 from itertools import combinations
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from cute_py.layout.integers.queries import (
     known_equal,
     known_multiple,
     known_sign,
+    plus,
     require_nonzero,
     times,
 )
@@ -74,7 +76,7 @@ def merge(modes: list[Mode], *, keep_last: bool = False) -> list[Mode]:
         elif type(before) is int and type(step) is int and type(stride) is int:
             continues = before * step == stride
         else:
-            continues = known_equal(_end(before, step), stride)
+            continues = known_equal(0 if is_zero(step) else times(step, before), stride)
         if continues:
             before = times(before, extent)
             merged[-1] = (before, step)
@@ -82,10 +84,6 @@ def merge(modes: list[Mode], *, keep_last: bool = False) -> list[Mode]:
             before, step = mode
             merged.append(mode)
     return merged
-
-
-def _end(extent: Int, stride: Int) -> Int:
-    return 0 if is_zero(stride) else times(stride, extent)
 
 
 def from_modes(modes: list[Mode]) -> Layout:
@@ -96,15 +94,18 @@ def from_modes(modes: list[Mode]) -> Layout:
     return unchecked_layout(extent, stride)
 
 
-def with_zeros_settled(layout: Layout) -> Layout:
+def with_strides(layout: Layout, strides: Iterable[object]) -> Layout:
+    """Return the layout of the same shape that has these strides, one for each leaf."""
+    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))
+
+
+def specialize_zero_strides(layout: Layout) -> Layout:
     """Return `layout` with no dynamic stride that is 0, for operations that treat those apart."""
     if is_static(layout.stride):
         return layout
-    strides = [
-        stride._zero_or_nonzero(extent) if isinstance(stride, DynamicInt) else stride
-        for extent, stride in flat_modes(layout)
-    ]
-    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))
+    modes = flat_modes(layout)
+    strides = (d._zero_or_nonzero(n) if isinstance(d, DynamicInt) else d for n, d in modes)
+    return with_strides(layout, strides)
 
 
 def moving_modes(layout: Layout) -> list[Mode]:
@@ -118,11 +119,8 @@ def merge_moving(modes: list[Mode]) -> list[Mode]:
 
 
 def mirrored(layout: Layout) -> Layout:
-    """Return `layout` flat, and with every stride that is known to be negative turned around."""
-    modes = flat_modes(layout)
-    return from_modes(
-        [(extent, -step if known_sign(step) == -1 else step) for extent, step in modes]
-    )
+    """Return `layout` flat, and with every stride that is known to be negative negated."""
+    return from_modes([(n, -d if known_sign(d) == -1 else d) for n, d in flat_modes(layout)])
 
 
 def is_empty(modes: list[Mode]) -> bool:
@@ -131,6 +129,12 @@ def is_empty(modes: list[Mode]) -> bool:
         if type(extent) is int and extent == 0:
             return True
     return False
+
+
+def last_offset(layout: Layout) -> Int:
+    """Return the offset of the last coordinate, which is the greatest if no stride is negative."""
+    terms = [times(stride, extent - 1) for extent, stride in flat_modes(layout)]
+    return reduce(plus, terms or [0])
 
 
 def require_offsets(layout: Layout, modes: list[Mode], operation: str) -> None:
@@ -163,24 +167,20 @@ def _by_known_order(layout: Layout, modes: list[M], operation: str) -> list[M]:
     ordered = []
     left = list(modes)
     while left:
-        for position, mode in enumerate(left):
-            if all(_precedes(mode[1], other[1]) for other in left):
-                ordered.append(left.pop(position))
-                break
-        else:
-            pair = min(combinations(left, 2), key=_is_ordered)
-            lower, upper = sorted(pair, key=lambda mode: type(mode[1]) is not int)
+        least = next((i for i, a in enumerate(left) if all(_precedes(a, b) for b in left)), None)
+        if least is None:
+            pairs = list(combinations(left, 2))
+            unordered = [(a, b) for a, b in pairs if not (_precedes(a, b) or _precedes(b, a))]
+            lower, upper = sorted(
+                (unordered or pairs)[0], key=lambda mode: type(mode[1]) is not int
+            )
             raise LayoutError(
                 f"{operation} needs the order of the strides of {layout}, which is not known",
                 if_multiple(upper[1], times(lower[1], lower[0])),
             )
+        ordered.append(left.pop(least))
     return ordered
 
 
-def _is_ordered(modes: tuple[M, M]) -> bool:
-    a, b = map(_stride_of, modes)
-    return _precedes(a, b) or _precedes(b, a)
-
-
-def _precedes(a: Int, b: Int) -> bool:
-    return known_multiple(b, a) or known_at_most(a, b)
+def _precedes(a: M, b: M) -> bool:
+    return known_multiple(b[1], a[1]) or known_at_most(a[1], b[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from cute_py.arithmetic import Int
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
-from cute_py.layout.basis import Basis, Stride, is_vector, spelled_out
+from cute_py.layout.basis import Basis, Stride, is_vector, with_sums
 from cute_py.layout.coordinates import (
     as_stride,
     check_congruent,
@@ -182,10 +182,10 @@ class Layout(BaseLayout):
         return unchecked_layout(shapes[mode], wrap(self.stride)[mode])
 
     def __str__(self) -> str:
-        return f"{show(self.shape)}:{show(spelled_out(self.stride, str))}"
+        return f"{show(self.shape)}:{show(with_sums(self.stride, str))}"
 
     def __repr__(self) -> str:
-        return f"Layout({source_of(self.shape)}, {source_of(spelled_out(self.stride, repr))})"
+        return f"Layout({source_of(self.shape)}, {source_of(with_sums(self.stride, repr))})"
 
 
 # The slots' own setters get past `Immutable.__setattr__` at the least cost.
@@ -215,9 +215,8 @@ def unchecked_layout(shape: IntTuple, stride: Stride) -> Layout:
 
 def concatenate(modes: Sequence[Layout]) -> Layout:
     """Return the layout whose top-level modes are the given layouts."""
-    return unchecked_layout(
-        tuple([mode.shape for mode in modes]), tuple([mode.stride for mode in modes])
-    )
+    shape = tuple([mode.shape for mode in modes])
+    return unchecked_layout(shape, tuple([mode.stride for mode in modes]))
 
 
 def slice_layout(coord: object, layout: Layout) -> tuple[Layout, Int]:
@@ -321,7 +320,7 @@ def as_tiler(value: object, depth: int = 0) -> Tiler:
 
 
 def pair_modes(
-    layout: Layout, tiler: tuple[T, ...]
+    layout: Layout, tiler: Sequence[T]
 ) -> tuple[Iterator[tuple[Layout, T]], list[Layout]]:
     """Return the modes of `layout` paired with those of `tiler`, and the modes left over."""
     modes = list(map(unchecked_layout, wrap(layout.shape), wrap(layout.stride)))
@@ -331,3 +330,9 @@ def pair_modes(
             "A tuple applies mode by mode. To treat it as one tile, pass Layout(shape).",
         )
     return zip(modes, tiler), modes[len(tiler) :]  # noqa: B905 (a keyword is slow)
+
+
+def by_mode(operation: Callable[[Layout, T], Layout], layout: Layout, args: Sequence[T]) -> Layout:
+    """Apply `operation` to each mode and its entry of `args`, and keep the modes left over."""
+    pairs, untouched = pair_modes(layout, args)
+    return concatenate([operation(mode, entry) for mode, entry in pairs] + untouched)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.composed import ComposedLayout, HasLayout, Shaped, inner_layout
+from cute_py.layout.composed import ComposedLayout, LayoutLike, Shaped, inner_layout
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import flat_modes, is_empty, moving_modes, require_offsets
 from cute_py.layout.integers.queries import (
@@ -21,7 +21,7 @@ from cute_py.layout.integers.queries import (
 )
 from cute_py.layout.layout import Layout, require_layout
 from cute_py.layout.swizzle import Swizzle, permuted_block
-from cute_py.layout.tuples import IntTuple, as_int_tuple, product, show, wrap
+from cute_py.layout.tuples import as_int_tuple, product, show, wrap
 
 
 def shape(value: Shaped, *mode: int) -> Any:
@@ -59,14 +59,11 @@ def rank(value: Shaped, *mode: int) -> int:
 
 def depth(value: Shaped, *mode: int) -> int:
     """Return how deep the shape is nested; an integer has depth 0."""
-    return _depth(shape(value, *mode))
+    nested = shape(value, *mode)
+    return 1 + max(map(depth, nested), default=0) if type(nested) is tuple else 0
 
 
-def _depth(value: IntTuple) -> int:
-    return 1 + max(map(_depth, value), default=0) if type(value) is tuple else 0
-
-
-def cosize(layout: Layout | ComposedLayout | HasLayout) -> int | Any:
+def cosize(layout: LayoutLike) -> int | Any:
     """Return how many elements a layout spans: its greatest offset minus its least, plus 1.
 
     For a composed layout it is the greatest offset plus 1, which is the storage that it needs;
@@ -123,7 +120,7 @@ def _composed_end(layout: ComposedLayout) -> Int:
     return times(divide_up(end, block), block)
 
 
-def stride(layout: Layout | ComposedLayout | HasLayout, *mode: int) -> Any:
+def stride(layout: LayoutLike, *mode: int) -> Any:
     """Return the stride of a layout or tensor. `mode` is a path into it.
 
     >>> stride(Layout((4, (2, 3))), 1, 1)

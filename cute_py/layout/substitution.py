@@ -25,7 +25,7 @@ _USAGE = "Call it as subs(M=256), subs(M, 256), subs({M: 256}) or subs([(M, 256)
 
 def substitute(layout: T, args: tuple[object, ...], by_name: dict[str, Int], at_once: bool) -> T:
     """Return what `layout.subs(*args, simultaneous=at_once, **by_name)` does."""
-    pairs = [_pair(old, new) for old, new in (*_listed(args), *by_name.items())]
+    pairs = [_pair(old, new) for old, new in (*_as_pairs(args), *by_name.items())]
     steps = [pairs] if at_once or not args else [[pair] for pair in pairs]
     result = layout
     try:
@@ -39,7 +39,7 @@ def substitute(layout: T, args: tuple[object, ...], by_name: dict[str, Int], at_
     return result
 
 
-def _listed(args: tuple[Any, ...]) -> list[Pair]:
+def _as_pairs(args: tuple[Any, ...]) -> list[Pair]:
     if len(args) != 1:
         pairs: list[Any] = [args] if args else []
     elif isinstance(args[0], (Mapping, sympy.Dict)):
@@ -82,7 +82,7 @@ def _replace(layout: T, pairs: list[Pair]) -> T:
         for match in matches:
             _check(match, new, least=1 if match.free_symbols & counted else 0)
             values[match] = new
-    return _mapped(layout, lambda value: _evaluate(value, values)) if values else layout
+    return _map_symbolic(layout, lambda value: _evaluate(value, values)) if values else layout
 
 
 def _symbols_in(value: object, offsets: bool = True) -> Iterator[Expr]:
@@ -96,12 +96,12 @@ def _symbols_in(value: object, offsets: bool = True) -> Iterator[Expr]:
         yield from value.free_symbols
 
 
-def _mapped(value: object, function: Callable[[Expr], Int]) -> Any:
+def _map_symbolic(value: object, function: Callable[[Expr], Int]) -> Any:
     """Return `value` built again by its constructors, which check it, from new expressions."""
     if isinstance(value, tuple):
-        return tuple([_mapped(part, function) for part in value])
+        return tuple([_map_symbolic(part, function) for part in value])
     if isinstance(value, Immutable):
-        return type(value)(*_mapped(value._parts(), function))
+        return type(value)(*_map_symbolic(value._parts(), function))
     return function(value) if is_symbolic(value) else value
 
 
@@ -134,19 +134,19 @@ def _evaluate(value: Expr, values: dict[Expr, Int]) -> Expr:
         stand_ins = {old: sympy.Dummy() for old in compound}
         value = value.subs(stand_ins)
         values = values | {stand_ins[old]: new for old, new in compound.items()}
-    return symbols.checked(_rebuilt(value, values), f"{value}")
+    return symbols.checked(_xreplace(value, values), f"{value}")
 
 
-def _rebuilt(value: Expr, values: dict[Expr, Int]) -> Expr:
+def _xreplace(value: Expr, values: dict[Expr, Int]) -> Expr:
     """Replace symbols, dividing as the algebra does: SymPy would leave `floor(m)` or `nan`."""
     if value.is_Atom:
         return sympy.S(values.get(value, value))
     if value.free_symbols.isdisjoint(values):
         return value
     if isinstance(value, (sympy.floor, sympy.ceiling)):
-        a, b = (_rebuilt(part, values) for part in value.args[0].as_numer_denom())
+        a, b = (_xreplace(part, values) for part in value.args[0].as_numer_denom())
         return sympy.S(symbols.divide(a, b, up=isinstance(value, sympy.ceiling)))
-    parts = [_rebuilt(part, values) for part in value.args]
+    parts = [_xreplace(part, values) for part in value.args]
     if isinstance(value, sympy.Mod):
         return sympy.S(symbols.remainder(*parts))
     return value.func(*parts)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
-from cute_py.arithmetic import DynamicNumber
+from cute_py.arithmetic import IntT
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
+from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     Immutable,
+    as_index,
     as_integer,
     is_symbolic,
     plus,
-    split_multiples,
     symbols,
 )
 
@@ -61,25 +62,20 @@ class Swizzle(Immutable, Drawn):
         return 1 << (self.bits + self.base + abs(self.shift))
 
     @overload
-    def __call__(self, offset: int) -> int: ...
-    @overload
-    def __call__(self, offset: DynamicNumber) -> DynamicNumber: ...
+    def __call__(self, offset: IntT) -> IntT: ...
     @overload
     def __call__(self, offset: np.ndarray) -> np.ndarray: ...
-    def __call__(self, offset: Any) -> object:
+    def __call__(self, offset: object) -> object:
         """Return the swizzled offset of an integer of any kind, or of an array of ints."""
-        if isinstance(offset, np.ndarray) and offset.dtype.kind in "iu":
-            offset = offset.astype(np.int64, copy=False)
-        else:
-            offset = as_integer(offset, "the offset to swizzle")
+        value = as_index(offset, "the offset to swizzle")
         if self.bits == 0:
-            return offset
-        # Whole periods stay outside the XOR, where a compiler can fold them into an address.
-        periods, rest = (0, offset) if type(offset) is int else split_multiples(offset, self.period)
+            return value
         source = self.base + max(self.shift, 0)
-        if type(rest) is not int and is_symbolic(rest):
+        if type(value) is not int and is_symbolic(value):
             target = source - self.shift
-            return plus(periods, symbols().xor_bits(rest, source, target, self.bits))
+            return symbols().swizzle(value, self.period, source, target, self.bits)
+        # Whole periods stay outside the XOR, where a compiler can fold them into an address.
+        periods, rest = value.split(self.period) if isinstance(value, DynamicInt) else (0, value)
         field = rest & (((1 << self.bits) - 1) << source)
         moved = field >> self.shift if self.shift > 0 else field << -self.shift
         return plus(periods, rest ^ moved)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from cute_py.arithmetic import Bool, Int
 from cute_py.errors import LayoutError
+from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     Immutable,
     all_of,
@@ -17,7 +18,6 @@ from cute_py.layout.integers.queries import (
     has_symbols,
     if_multiple,
     is_one,
-    is_symbolic,
     known_equal,
     known_multiple,
     known_range,
@@ -29,6 +29,7 @@ IntTuple: TypeAlias = Int | tuple["IntTuple", ...]
 """A shape, or a coordinate. Results whose nesting depends on values are annotated `Any`."""
 Coord: TypeAlias = Int | tuple["Coord", ...] | None
 """A coordinate in which None, CuTe's underscore, keeps a mode."""
+Dividend = TypeVar("Dividend", Int, tuple[Any, ...])
 
 # Far beyond any real layout, and far below Python's recursion limit.
 MAX_DEPTH = 32
@@ -59,17 +60,11 @@ def as_int_tuple(value: object, role: str = "an entry of an int tuple", depth: i
 
 def as_shape(value: object) -> Any:
     """Return user input as an int tuple of extents, none of them negative."""
-    shape = as_int_tuple(value, "an extent")
-    extents = tuple(map(static_if_known, leaves(shape)))
-    for extent in extents:
-        is_negative = extent < 0 if type(extent) is int else _is_negative_formula(extent)
-        if is_negative:
+    shape = transform_leaf(static_if_known, as_int_tuple(value, "an extent"))
+    for extent in leaves(shape):
+        if not isinstance(extent, DynamicInt) and known_range(extent)[1] < 0:
             raise LayoutError(f"the shape {show(shape)} has the negative extent {extent}")
-    return _nest(iter(extents), shape)
-
-
-def _is_negative_formula(extent: Int) -> bool:
-    return is_symbolic(extent) and known_range(extent)[1] < 0
+    return shape
 
 
 def show(value: object) -> str:
@@ -110,13 +105,15 @@ def unflatten(flat: Iterable[object], profile: object) -> Any:
     values = tuple(flat)
     if len(values) != len(leaves(profile)):
         raise LayoutError(f"cannot nest the {len(values)} values {show(values)} as {show(profile)}")
-    return _nest(iter(values), profile)
+    remaining = iter(values)
+    return transform_leaf(lambda _: next(remaining), profile)
 
 
-def _nest(values: Iterator[object], profile: object) -> object:
-    if isinstance(profile, (tuple, list)):
-        return tuple([_nest(values, mode) for mode in profile])
-    return next(values)
+def transform_leaf(function: Callable[[Any], object], value: object) -> Any:
+    """Return `value` with each leaf replaced by `function` of it."""
+    if isinstance(value, (tuple, list)):
+        return tuple([transform_leaf(function, mode) for mode in value])
+    return function(value)
 
 
 def product(value: IntTuple | Sequence[IntTuple]) -> int | Any:
@@ -153,10 +150,19 @@ def congruent(a: object, b: object) -> bool:
     >>> congruent((4, (2, 3)), (1, (4, 8))), congruent((4, 6), (4, (2, 3)))
     (True, False)
     """
+    return weakly_congruent(a, b) and weakly_congruent(b, a)
+
+
+def weakly_congruent(a: object, b: object) -> bool:
+    """Return whether `b` is nested like `a`, and perhaps further where `a` has integers.
+
+    >>> weakly_congruent((1, 1), (4, (2, 3))), weakly_congruent((4, (2, 3)), (1, 1))
+    (True, False)
+    """
     a, b = _shape_of(a), _shape_of(b)
-    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
-        return len(a) == len(b) and all(map(congruent, a, b))
-    return not isinstance(a, (tuple, list)) and not isinstance(b, (tuple, list))
+    if not isinstance(a, tuple | list):
+        return True
+    return isinstance(b, tuple | list) and len(a) == len(b) and all(map(weakly_congruent, a, b))
 
 
 def compatible(a: object, b: object) -> Bool:
@@ -183,9 +189,7 @@ def _shape_of(value: object) -> object:
 @overload
 def ceil_div(a: int, b: int) -> int: ...
 @overload
-def ceil_div(a: Int, b: IntTuple) -> Int: ...
-@overload
-def ceil_div(a: tuple[IntTuple, ...], b: IntTuple) -> tuple[Any, ...]: ...
+def ceil_div(a: Dividend, b: IntTuple) -> Dividend: ...
 def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
     """Return `a / b` rounded up: mode by mode for two tuples, with missing divisors taken as 1.
 
@@ -231,9 +235,7 @@ def _divide(a: IntTuple, b: IntTuple, exact: bool) -> IntTuple:
 @overload
 def round_up(a: int, b: int) -> int: ...
 @overload
-def round_up(a: Int, b: IntTuple) -> Int: ...
-@overload
-def round_up(a: tuple[IntTuple, ...], b: IntTuple) -> tuple[Any, ...]: ...
+def round_up(a: Dividend, b: IntTuple) -> Dividend: ...
 def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
     """Return `a` rounded up to a multiple of `b`, mode by mode. Missing multiples are 1.
 
@@ -246,15 +248,3 @@ def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
     if not isinstance(a, tuple) or not isinstance(b, tuple) or len(b) > len(a):
         raise LayoutError(f"cannot round {show(a)} up to {show(b)}: give one multiple for a mode")
     return tuple(round_up(x, y) for x, y in zip(a, b, strict=False)) + a[len(b) :]
-
-
-def weakly_congruent(a: object, b: object) -> bool:
-    """Return whether `b` is nested like `a`, and perhaps further where `a` has integers.
-
-    >>> weakly_congruent((1, 1), (4, (2, 3))), weakly_congruent((4, (2, 3)), (1, 1))
-    (True, False)
-    """
-    a, b = _shape_of(a), _shape_of(b)
-    if not isinstance(a, tuple | list):
-        return True
-    return isinstance(b, tuple | list) and len(a) == len(b) and all(map(weakly_congruent, a, b))

@@ -43,18 +43,16 @@ from cute_py.tensor.dtypes import (
 )
 from cute_py.tensor.engine import Declared as Declared, Engine as Engine
 from cute_py.tensor.host import (
+    Coordinates as Coordinates,
     Memory as Memory,
     as_strided as as_strided,
     from_strided as from_strided,
+    make_identity_tensor as make_identity_tensor,
     relaid as relaid,
     to_dlpack as to_dlpack,
     usual_strides as usual_strides,
 )
-from cute_py.tensor.identity import (
-    Coordinates as Coordinates,
-    make_identity_tensor as make_identity_tensor,
-)
-from cute_py.tensor.indexing import Subscript as Subscript, check as check
+from cute_py.tensor.indexing import check as check
 from cute_py.tensor.recasting import recast as recast
 from cute_py.tensor.reducing import (
     KNOWN as KNOWN,

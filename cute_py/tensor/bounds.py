@@ -56,11 +56,9 @@ class Bound:
         """Return whether no element can overhang."""
         if not isinstance(self.index, Layout):
             return False
-        end = plus(self.offset, 1)
-        for extent, stride in algebra.flat_modes(self.index):
-            if algebra.known_sign(stride) != 1:
-                return False
-            end = plus(end, times(stride, extent - 1))
+        if any(algebra.known_sign(step) != 1 for step in algebra.leaves(self.index.stride)):
+            return False
+        end = plus(plus(self.offset, 1), algebra.last_offset(self.index))
         return algebra.known_at_most(end, self.limit)
 
 
@@ -84,15 +82,10 @@ def inside(bounds: tuple[Bound, ...], coord: Any) -> Any:
 
 Operation = Callable[[Layout, Tiler], Layout]
 _HINT = "A composition reaches that far; take a range with `t[lo:hi]`"
-_DIVIDES = (
-    algebra.logical_divide,
-    algebra.zipped_divide,
-    algebra.tiled_divide,
-    algebra.flat_divide,
-)
-_REGROUPINGS: tuple[Callable[..., Layout], ...] = (algebra.select, algebra.group_modes)
-_RESHAPES = (algebra.composition, algebra.coalesce, algebra.flatten)
-PREDICATED_OPERATIONS = (*_DIVIDES, *_REGROUPINGS, *_RESHAPES)
+_RETILINGS = (algebra.composition, algebra.logical_divide)
+_REGROUPINGS: tuple[object, ...] = (algebra.select, algebra.group_modes)
+_RESHAPES = (algebra.arrange, algebra.coalesce, algebra.flatten)
+PREDICATED_OPERATIONS = (*_RETILINGS, *_REGROUPINGS, *_RESHAPES)
 """Those that bounds can follow. The others drop or reorder indices."""
 
 
@@ -100,65 +93,42 @@ def apply_with_bounds(
     operation: Callable[..., Layout],
     layout: Layout | ComposedLayout,
     bounds: tuple[Bound, ...],
-    *args: object,
+    *args: Any,
 ) -> tuple[Layout | ComposedLayout, tuple[Bound, ...], indexing.Indices]:
-    """Return `operation(layout, *args)`, its bounds, and the run-time indices left to check."""
-    if operation is not algebra.composition and operation not in _DIVIDES:
-        result: Layout | ComposedLayout = operation(layout, *args)
-        return result, tuple(_follow(bound, layout, operation, args) for bound in bounds), ()
-    tiler = algebra.as_tiler(args[0])
-    step = algebra.logical_divide if operation in _DIVIDES else operation
+    """Return `operation(layout, *args)`, its bounds, and the run-time indices left to check.
+
+    A divide may overhang, and so adds bounds. A composition may not, and so adds indices.
+    """
     inner = algebra.inner_layout(layout, "a tensor")
-    plain, bounds, indices = _retile_bounded(step, inner, bounds, tiler)
-    result = layout._with_inner(plain)
-    if operation in _DIVIDES:
-        result = algebra.regroup(operation, result, tiler)
-        bounds = tuple(
-            x.with_index(algebra.regroup(operation, x.index, tiler, plain)) for x in bounds
-        )
-    return result, bounds, indices
+    if operation not in _RETILINGS:
+        followed = (_follow(bound, inner, operation, *args) for bound in bounds)
+        return operation(layout, *args), tuple(followed), ()
+    tiler = algebra.as_tiler(args[0])
+    step = _retile(operation, inner, tiler)
+    indices = _furthest_indices(step, inner, tiler) if operation is algebra.composition else ()
+    result = [_carry(bound.addressed_by(tiler, inner.shape), step, inner) for bound in bounds]
+    if operation is algebra.logical_divide:
+        result += [Bound(index, 0, limit) for index, limit in step.limits]
+    kept = tuple(bound for bound in result if not bound.always_holds())
+    return layout._with_inner(step.layout), kept, indices
 
 
-def _follow(
-    bound: Bound,
-    layout: Layout | ComposedLayout,
-    operation: Callable[..., Layout],
-    args: tuple[object, ...],
-) -> Bound:
+def _follow(bound: Bound, layout: Layout, operation: Callable[..., Layout], *args: Any) -> Bound:
+    """Return a bound after an operation that only regroups or picks the modes of `layout`."""
+    if operation is algebra.arrange:
+        tiler, unpacked, _ = args
+        return bound.with_index(algebra.arrange(bound.index, tiler, unpacked, like=layout))
     if operation in _REGROUPINGS:
         return bound.with_index(operation(bound.addressed_by((None,), layout.shape).index, *args))
     # Coalescing and flattening keep each element's index, and only change the shape.
     index = Layout(operation(layout, *args).shape)
-    try:
-        return bound.with_index(algebra.composition(bound.index, index))
-    except LayoutError:
-        return bound.with_index(ComposedLayout(bound.index, 0, index))
+    return _carry(bound, _Retiled(index, index), layout)
 
 
-def _retile_bounded(
-    operation: Operation, layout: Layout, bounds: tuple[Bound, ...], tiler: Tiler
-) -> tuple[Layout, tuple[Bound, ...], indexing.Indices]:
-    """Apply `composition` or `logical_divide`, and return the result with its bounds.
-
-    A divide may overhang. A composition may not, so it also gives the indices left to check.
-    """
-    step = _retile(operation, layout, tiler)
-    is_divide = operation is not algebra.composition
-    fresh = [Bound(index, 0, limit) for index, limit in step.limits if is_divide]
-    indices = () if is_divide else _furthest_indices(step.limits, layout, tiler)
-    carried = (_carry(bound.addressed_by(tiler, layout.shape), step, layout) for bound in bounds)
-    kept = tuple(bound for bound in (*carried, *fresh) if not bound.always_holds())
-    return step.layout, kept, indices
-
-
-def _furthest_indices(
-    limits: list[tuple[Layout, Int]], layout: Layout, tiler: Tiler
-) -> indexing.Indices:
+def _furthest_indices(step: _Retiled, layout: Layout, tiler: Tiler) -> indexing.Indices:
     indices = []
-    for index, limit in limits:
-        last = functools.reduce(
-            plus, (times(stride, n - 1) for n, stride in algebra.flat_modes(index))
-        )
+    for index, limit in step.limits:
+        last = algebra.last_offset(index)
         if algebra.known_at_most(limit, last) and not algebra.is_zero(size(index)):
             raise LayoutError(
                 f"composing with {algebra.show(tiler)} reaches past the last element of {layout}",
@@ -174,40 +144,33 @@ class _Retiled:
     """A retiled mode. All its layouts have one shape."""
 
     layout: Layout
-    source: Tiler
+    source: Tiler = None
     """Where each element was before: an index layout, or a tuple of those by mode."""
-    limits: list[tuple[Layout, Int]]
+    limits: Sequence[tuple[Layout, Int]] = ()
 
 
 def _retile(operation: Operation, layout: Layout, tiler: Tiler) -> _Retiled:
     if tiler is None:
-        return _Retiled(layout, None, [])
+        return _Retiled(layout)
     if not isinstance(tiler, tuple):
         return _retile_mode(operation, layout, tiler)
     pairs, untouched = algebra.pair_modes(layout, tiler)
     steps = [_retile(operation, mode, entry) for mode, entry in pairs]
     if operation is not algebra.composition:
-        steps += [_Retiled(mode, None, []) for mode in untouched]
-    limits = [
-        (
-            algebra.make_layout(
-                *(index if step is owner else _zero_strides(step.layout) for step in steps)
-            ),
-            limit,
-        )
-        for owner in steps
-        for index, limit in owner.limits
-    ]
+        steps += [_Retiled(mode) for mode in untouched]
+    limits = []
+    for owner in steps:
+        for index, limit in owner.limits:
+            parts = [index if x is owner else _map_strides(lambda _: 0, x.layout) for x in steps]
+            limits.append((algebra.make_layout(*parts), limit))
     modes = algebra.make_layout(*(step.layout for step in steps))
     return _Retiled(modes, tuple(step.source for step in steps), limits)
 
 
 def _retile_mode(operation: Operation, layout: Layout, tiler: Tiler) -> _Retiled:
-    if isinstance(tiler, Layout) and any(
-        algebra.known_sign(stride) == -1 and not algebra.known_equal(extent, 1)
-        for extent, stride in algebra.flat_modes(tiler)
-    ):
-        raise LayoutError(f"the tiler {tiler} steps backwards, to before the tensor's start")
+    for extent, stride in algebra.flat_modes(tiler) if isinstance(tiler, Layout) else ():
+        if algebra.known_sign(stride) == -1 and not algebra.known_equal(extent, 1):
+            raise LayoutError(f"the tiler {tiler} steps backwards, to before the tensor's start")
     # Any coalesced mode may be rounded up, so each is followed by a coordinate of its own.
     extents, strides = zip(*algebra.flat_modes(algebra.coalesce(layout)), strict=True)
     axes = range(len(extents))
@@ -234,21 +197,14 @@ def _dot_with(coords: Layout, weights: Sequence[Int]) -> Layout:
     """Return the layout of the sum of each coordinate times its weight."""
 
     def dot(stride: Int) -> Int:
-        total: Int = 0
-        for axis, weight in enumerate(weights):
-            total = plus(total, times(weight, algebra.component(stride, axis)))
-        return total
+        entries = algebra.as_coord(stride, (0,) * len(weights))
+        return functools.reduce(plus, map(times, weights, entries))
 
     return _map_strides(dot, coords)
 
 
 def _map_strides(function: Callable[[Int], Int], layout: Layout) -> Layout:
-    strides = [function(stride) for stride in algebra.leaves(layout.stride)]
-    return Layout(layout.shape, algebra.unflatten(strides, layout.shape))
-
-
-def _zero_strides(like: Layout) -> Layout:
-    return _map_strides(lambda _: 0, like)
+    return Layout(layout.shape, algebra.transform_leaf(function, layout.stride))
 
 
 def _carry(bound: Bound, step: _Retiled, before: Layout) -> Bound:
@@ -256,7 +212,7 @@ def _carry(bound: Bound, step: _Retiled, before: Layout) -> Bound:
     try:
         return bound.with_index(algebra.composition(bound.index, step.source))
     except LayoutError:
-        # No strides say it, so it is evaluated in two steps, through the earlier index.
+        # No strides express it, so it is evaluated in two steps, through the earlier index.
         whole = _whole_index(before, step.layout, step.source, 1)
         return bound.with_index(ComposedLayout(bound.index, 0, whole))
 

@@ -39,9 +39,8 @@ def _broadcast(a: IntTuple, b: IntTuple) -> IntTuple:
 def _same_but_for_ones(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
     """Whether extents of different ranks pair up in just one way."""
     short, long = sorted((left, right), key=len)
-    return short in (tuple(n for n in long if n != 1), long[: len(short)]) and (
-        size(short) == size(long)
-    )
+    without_ones = tuple(n for n in long if n != 1)
+    return short in (without_ones, long[: len(short)]) and size(short) == size(long)
 
 
 def _broadcast_modes(a: tuple[IntTuple, ...], b: tuple[IntTuple, ...]) -> IntTuple | None:

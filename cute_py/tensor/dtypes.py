@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast, overload
 import ml_dtypes
 import numpy as np
 
-from cute_py.arithmetic import Arithmetic, DynamicNumber, Int, ScalarLike
+from cute_py.arithmetic import Arithmetic, DynamicNumber, IntT, ScalarLike
 from cute_py.errors import CuteError, TraceError
 
 A = TypeVar("A", bound=Arithmetic)
@@ -57,17 +57,20 @@ class DType:
         """Whether it is a floating-point type."""
         return self.kind == "float"
 
-    @overload
-    def bytes_of(self, count: int) -> int: ...
-    @overload
-    def bytes_of(self, count: Int) -> Int: ...
-    def bytes_of(self, count: Int) -> Int:
+    @property
+    def accumulator(self) -> DType:
+        """The type in which an MMA adds products of this type."""
+        if self.is_integer:
+            return int32
+        return self if self.bits == 64 else float32
+
+    def bytes_of(self, count: IntT) -> IntT:
         """Return the bytes that `count` packed elements take.
 
-        >>> float16.bytes_of(8), float16.count_in(16)
-        (16, 8)
+        >>> float16.bytes_of(8), float16.count_in(16), float16.accumulator
+        (16, 8, cute.float32)
         """
-        return -(-count * self.bits // 8)
+        return -(-count * self.bits // 8) if self.bits % 8 else count * self.bytes
 
     def count_in(self, size: int) -> int:
         """Return how many whole elements fit in `size` bytes."""
@@ -157,13 +160,11 @@ def convert(value: ScalarLike | np.ndarray, dtype: DType) -> Any:
 
 def _define(name: str, kind: Kind, short: str, scalar: type, largest: float = 0.0) -> DType:
     storage: np.dtype = np.dtype(scalar)
-    limits: tuple[float, float]
-    if kind == "bool":
-        limits = False, True
-    elif kind == "float":
+    limits: tuple[float, float] = False, True
+    if kind == "float":
         largest = largest or float(ml_dtypes.finfo(storage).max)
         limits = -largest, largest
-    else:
+    elif kind != "bool":
         limits = int(np.iinfo(storage).min), int(np.iinfo(storage).max)
     return DType(name, kind, short, storage, 8 * storage.itemsize, storage.itemsize, *limits)
 
@@ -217,8 +218,10 @@ def as_dtype(description: DTypeLike) -> DType:
     if isinstance(description, np.dtype):
         found = _BY_NUMPY.get(description)
     elif isinstance(description, type):
-        by_scalar_type = (ours for key, ours in _BY_NUMPY.items() if _stores(key, description))
-        found = _BY_PYTHON_TYPE.get(description) or next(by_scalar_type, None)
+        found = _BY_PYTHON_TYPE.get(description)
+        if issubclass(description, np.generic):
+            with contextlib.suppress(TypeError):  # an abstract type such as `np.floating`
+                found = _BY_NUMPY.get(np.dtype(description))
     elif isinstance(description, str) or type(description).__module__ == "torch":
         prefix, _, name = str(description).lower().rpartition(".")
         found = _BY_NAME.get(name) if prefix in _LIBRARY_PREFIXES else None
@@ -229,16 +232,6 @@ def as_dtype(description: DTypeLike) -> DType:
             "float8_e4m3 is called float8_e4m3fn.",
         )
     return found
-
-
-def _stores(storage: np.dtype, scalar_type: type) -> bool:
-    """Whether `scalar_type` is NumPy's name for `storage`, or an alias such as `np.longlong`."""
-    if not issubclass(scalar_type, np.generic):
-        return False
-    try:
-        return bool(np.dtype(scalar_type) == storage)
-    except TypeError:  # An abstract type such as `np.floating`.
-        return False
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -32,7 +32,7 @@ class Engine:
 
     def write(self, element: Tensor, value: Any) -> None:
         """Set the value of a view with no modes, unless it overhangs."""
-        self.refuse("written")
+        self.store(element, value, None)
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
         """Return a compact copy, with `fill` where it overhangs or `pred` is false."""

@@ -1,11 +1,11 @@
-"""Tensors outside kernels: views of arrays on the CPU or a GPU."""
+"""Tensors outside kernels: views of arrays on the CPU or a GPU, and identity tensors."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,14 +13,22 @@ from cute_py import layout as algebra
 from cute_py.arithmetic import ScalarLike
 from cute_py.errors import LaunchError, LayoutError, TraceError
 from cute_py.hardware import Space
-from cute_py.layout import ComposedLayout, IntTuple, Layout, size
+from cute_py.layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    cosize,
+    leaves,
+    offset_range,
+    product_each,
+    size,
+)
 from cute_py.tensor import dlpack, reducing
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.broadcasting import common_shape, source_index
-from cute_py.tensor.dlpack.libraries import check_plain_values
-from cute_py.tensor.dlpack.torch_history import before_host_write
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, promote
+from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, int32, promote
 from cute_py.tensor.engine import Engine
+from cute_py.tensor.interop import adapter_of, check_plain_values
 from cute_py.tensor.storage import Device, Strided
 from cute_py.tensor.tensor import (
     Tensor,
@@ -73,64 +81,53 @@ class Memory(Engine):
         low, end = self.array.span()
         return self.strided(low, (end - low,), (1,)).numpy()
 
-    def _locate(
-        self, tensor: Tensor, pred: TensorOrScalar | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return all memory as a flat array, the offsets of the elements in bounds, and a mask."""
-        low, _ = self.array.span()
-        index = np.arange(size(tensor))
-        mask = np.broadcast_to(inside(tensor.bounds, index), index.shape)
+    def _locate(self, tensor: Tensor, pred: TensorOrScalar | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return where in `_flat` the elements to access lie, and the mask that selects them."""
+        mask = _mask(tensor)
         if pred is not None:
-            mask = mask & np.asarray(_elements(pred, tensor), bool)
-        offsets = np.broadcast_to(tensor.layout(index) + (tensor.offset - low), index.shape)
-        return self._flat(), offsets[mask], mask
+            mask &= np.asarray(_elements(pred, tensor.shape), bool)
+        offsets = _offsets(tensor.layout) + (tensor.offset - self.array.span()[0])
+        return offsets[mask], mask
 
     def read(self, element: Tensor) -> object:
         return self.load(element, 0, None).numpy().item()
 
-    def write(self, element: Tensor, value: ScalarLike) -> None:
-        self.store(element, value, None)
-
     def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
-        memory, offsets, mask = self._locate(tensor, pred)
+        offsets, mask = self._locate(tensor, pred)
         values = np.full(mask.shape, _converted(fill, self.dtype))
-        values[mask] = memory[offsets]
-        return compact(values, tensor)
+        values[mask] = self._flat()[offsets]
+        return _compact(values, tensor.shape)
 
     def store(self, tensor: Tensor, source: TensorOrScalar, pred: TensorOrScalar | None) -> None:
         if self.array.readonly:
             raise LaunchError("this tensor views a read-only array, so it cannot be written")
         if isinstance(source, Tensor):
             check_same_dtype(source, tensor)
-        memory, offsets, mask = self._locate(tensor, pred)
-        values = _converted(_elements(source, tensor), self.dtype)
-        if dlpack.belongs_to(self.array.owner, "torch"):
-            before_host_write(self.array.owner)
-        memory[offsets] = np.broadcast_to(values, mask.shape)[mask]
+        offsets, mask = self._locate(tensor, pred)
+        values = _converted(_elements(source, tensor.shape), self.dtype)
+        adapter_of(self.array.owner).before_host_write(self.array.owner)
+        self._flat()[offsets] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
-        return in_bounds(tensor)
+        return _compact(_mask(tensor), tensor.shape)
 
     def apply(
         self, function: Callable[..., Any], like: Tensor, *operands: TensorOrScalar
     ) -> Tensor:
         shape = common_shape(like.shape, *(x.shape for x in operands if isinstance(x, Tensor)))
-        like = view(self, Layout(shape))
-        arrays = [
-            _broadcast(x, shape) if isinstance(x, Tensor) else _elements(x, like) for x in operands
-        ]
+        arrays = [_broadcast(x, shape) for x in operands]
         result = convert(arrays[0], function) if isinstance(function, DType) else function(*arrays)
-        return compact(result, like)
+        return _compact(result, shape)
 
     def map(
         self, tensor: Tensor, function: Callable[..., ScalarLike], pred: TensorOrScalar | None
     ) -> Tensor:
-        given = _values(tensor).ravel(order="F")
-        wanted = np.full(given.shape, True if pred is None else _elements(pred, tensor), bool)
+        given = self.values(tensor).ravel(order="F")
+        wanted = np.full(given.shape, True if pred is None else _elements(pred, tensor.shape), bool)
         results = [function(x) for x in given[wanted]]
         mapped = np.zeros(given.shape, _type_of_all(results, self.dtype).numpy)
         mapped[wanted] = np.array(results, mapped.dtype)
-        return compact(mapped, tensor)
+        return _compact(mapped, tensor.shape)
 
     def reduce(
         self, tensor: Tensor, function: Callable[..., Any], modes: IntTuple | None
@@ -138,13 +135,13 @@ class Memory(Engine):
         shape, starts, steps = reducing.group(tensor.shape, modes)
         working, final = reducing.types(function, self.dtype)
         held = tensor.load(reducing.neutral(function, self.dtype)) if tensor.bounds else tensor
-        offsets = np.add.outer(steps, np.atleast_1d(starts(np.arange(size(starts)))))
-        rows = np.ravel(_elements(held, held)).astype(working.numpy)[offsets]
+        offsets = np.add.outer(steps, _offsets(starts))
+        rows = _values(held).ravel(order="F").astype(working.numpy)[offsets]
         combine = {max: np.maximum, min: np.minimum}.get(function, function)
         if function not in reducing.KNOWN:  # it may branch on its operands
             combine = np.vectorize(function, [working.numpy])
         result = reducing.fold(combine, list(rows)).astype(final.numpy)
-        return compact(result, view(self, Layout(shape)))
+        return _compact(result, shape)
 
     def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:
         array = self.values(tensor)
@@ -156,11 +153,11 @@ class Memory(Engine):
 
     def values(self, tensor: Tensor) -> np.ndarray:
         """Return the array of `numpy` for use at once, which leaves the memory free to move."""
-        shape = algebra.product_each(tensor.shape)
+        shape = product_each(tensor.shape)
         if not tensor.bounds and isinstance(tensor.layout, Layout):
             modes = algebra.coalesce(tensor.layout, (1,) * len(shape))
-            if len(algebra.leaves(modes.shape)) == len(shape):
-                return self.strided(int(tensor.offset), shape, algebra.leaves(modes.stride)).numpy()
+            if len(leaves(modes.shape)) == len(shape):
+                return self.strided(int(tensor.offset), shape, leaves(modes.stride)).numpy()
         return tensor.load().numpy()
 
     def export(self, tensor: Tensor, **options: Any) -> object:
@@ -203,38 +200,37 @@ def _values(value: object) -> np.ndarray:
     return np.asarray(value)
 
 
-def _elements(value: TensorOrScalar, like: Tensor) -> Any:
+def _elements(value: TensorOrScalar, shape: IntTuple) -> Any:
     """Return a number as it is, and the elements of a tensor or array in index order."""
     array = _values(value)
     if array.ndim == 0:
         return value
-    if array.shape != algebra.product_each(like.shape):
-        raise LayoutError(
-            f"the shapes {array.shape} and {algebra.product_each(like.shape)} do not match"
-        )
+    if array.shape != product_each(shape):
+        raise LayoutError(f"the shapes {array.shape} and {product_each(shape)} do not match")
     return array.ravel(order="F")
 
 
-def _broadcast(tensor: Tensor, shape: IntTuple) -> np.ndarray:
-    """Return the elements of a tensor that is broadcast to `shape`, in index order."""
-    elements = _values(tensor).ravel(order="F")
-    if size(tensor) == size(shape):
+def _broadcast(value: TensorOrScalar, shape: IntTuple) -> Any:
+    """Return `_elements`, with a tensor broadcast to `shape`."""
+    if not isinstance(value, Tensor):
+        return _elements(value, shape)
+    elements = _values(value).ravel(order="F")
+    if size(value) == size(shape):
         return elements
-    index = np.arange(size(shape))
-    return np.asarray(
-        elements[np.broadcast_to(source_index(tensor.shape, shape)(index), index.shape)]
-    )
+    return elements[_offsets(source_index(value.shape, shape))]
 
 
-def compact(values: np.ndarray, like: Tensor) -> Tensor:
-    """Return a tensor shaped as `like` over values in index order."""
-    return view(Memory(dlpack.describe(np.ascontiguousarray(values)), False), Layout(like.shape))
+def _compact(values: np.ndarray, shape: IntTuple) -> Tensor:
+    """Return a tensor over values in index order."""
+    return view(Memory(dlpack.describe(np.ascontiguousarray(values)), False), Layout(shape))
 
 
-def in_bounds(tensor: Tensor) -> Tensor:
-    """Return the mask of a tensor whose shape and bounds are static."""
-    index = np.arange(size(tensor))
-    return compact(np.broadcast_to(inside(tensor.bounds, index), index.shape).copy(), tensor)
+def _offsets(layout: Layout | ComposedLayout) -> np.ndarray:
+    return np.broadcast_to(layout(np.arange(size(layout))), size(layout))
+
+
+def _mask(tensor: Tensor) -> np.ndarray:
+    return np.full(size(tensor), inside(tensor.bounds, np.arange(size(tensor))))
 
 
 def as_strided(tensor: Tensor) -> Strided:
@@ -250,10 +246,8 @@ def as_strided(tensor: Tensor) -> Strided:
     layout = tensor.layout
     if layout.shape == array.shape and layout.stride == array.strides and tensor.offset == 0:
         return array  # the usual case, and on the path of every launch
-    layout = algebra.flatten(algebra.coalesce(layout, (1,) * len(layout)))
-    return tensor.engine.strided(
-        int(tensor.offset), algebra.leaves(layout.shape), algebra.leaves(layout.stride)
-    )
+    layout = algebra.coalesce(layout, (1,) * len(layout))
+    return tensor.engine.strided(int(tensor.offset), leaves(layout.shape), leaves(layout.stride))
 
 
 def usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -303,18 +297,14 @@ def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
             "Reshape it with cute.composition, which keeps both.",
         )
     if algebra.is_static(tensor.layout) and algebra.is_static(layout):
-        _check_fits(layout, algebra.cosize(tensor.layout))
+        _check_fits(layout, cosize(tensor.layout))
     return view(tensor.engine, layout, tensor.offset, (), indices_of(tensor))
 
 
 def _check_fits(layout: Layout | ComposedLayout, elements: int) -> None:
     if size(layout) == 0:
         return
-    low, high = (
-        algebra.offset_range(layout)
-        if isinstance(layout, Layout)
-        else (0, algebra.cosize(layout) - 1)
-    )
+    low, high = offset_range(layout) if isinstance(layout, Layout) else (0, cosize(layout) - 1)
     if low < 0 or high >= elements:
         raise LayoutError(
             f"{layout} reaches offsets {low} to {high}, but there are only {elements} elements"
@@ -329,3 +319,47 @@ def to_dlpack(tensor: Tensor) -> object:
     'PyCapsule'
     """
     return require_tensor(tensor, "the argument of to_dlpack").__dlpack__()
+
+
+@dataclass(frozen=True)
+class Coordinates(Engine):
+    """No storage: the element at an offset is that offset, as a tuple nested like `profile`."""
+
+    profile: IntTuple
+    dtype = int32
+    space = Space.COORDINATE
+    in_kernel: ClassVar[Callable[[], Engine | None]] = staticmethod(lambda: None)
+    """Set by the tracer: returns the engine that puts coordinates in registers, in a kernel."""
+
+    def __str__(self) -> str:
+        return "coordinates"
+
+    def read(self, element: Tensor) -> object:
+        return algebra.as_coord(element.offset, self.profile)
+
+    def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
+        engine = Coordinates.in_kernel() or self.refuse("loaded outside a kernel")
+        return engine.load(tensor, fill, pred)
+
+    def in_bounds(self, tensor: Tensor) -> Tensor:
+        if engine := Coordinates.in_kernel():
+            return engine.in_bounds(tensor)
+        parts = [(bound.offset, bound.limit) for bound in tensor.bounds]
+        if not algebra.is_static((tensor.shape, parts)):
+            raise TraceError(
+                "a tensor of coordinates has no mask whose limits are only known at run time",
+                "Call `.in_bounds()` on the tile of data, or compare each coordinate.",
+            )
+        return _compact(_mask(tensor), tensor.shape)
+
+
+def make_identity_tensor(shape: IntTuple) -> Tensor:
+    """Return the tensor whose element at each coordinate is that coordinate.
+
+    Tiled like a tensor of data, it tells where each element came from, in the overhang too.
+
+    >>> make_identity_tensor((4, 8))[13]
+    (1, 3)
+    """
+    layout = algebra.make_identity_layout(shape)
+    return view(Coordinates(algebra.transform_leaf(lambda _: 0, layout.shape)), layout)

@@ -76,9 +76,7 @@ def _normalise(coord: object, shape: IntTuple, depth: int) -> object:
             f"{len(modes)} modes",
             "Give one entry for each mode, with at most one `...`, or a single index for all.",
         )
-    return tuple(
-        _normalise(entry, mode, depth + 1) for entry, mode in zip(entries, modes, strict=True)
-    )
+    return tuple(_normalise(entry, modes[i], depth + 1) for i, entry in enumerate(entries))
 
 
 def assume_natural(coord: Coord, shape: IntTuple) -> Coord:
@@ -127,28 +125,28 @@ def resolve(part: slice, extent: Int) -> StridedRange:
     start = 0 if part.start is None else algebra.as_integer(part.start, "the start of a range")
     stop = extent if part.stop is None else algebra.as_integer(part.stop, "the end of a range")
     algebra.require_numbers((start, stop, extent), "a range")
-    first, end = _from_start(start, extent), _from_start(stop, extent)
+    first, end = _wrap_negative(start, extent), _wrap_negative(stop, extent)
     # A start past the end gives no elements, so it may stay there, and keep its alignment.
     unit = next(n for n in _ALIGNMENTS if algebra.known_multiple(first, n))
     if not algebra.is_static(first):
-        first = _extreme(min, first, algebra.times(algebra.divide_up(extent, unit), unit))
+        first = _min_or_max(min, first, algebra.times(algebra.divide_up(extent, unit), unit))
     elif algebra.is_static(extent):
         first = min(first, extent)
-    end = _extreme(min, end, extent)
+    end = _min_or_max(min, end, extent)
     first, end = (x._as_index() if isinstance(x, DynamicInt) else x for x in (first, end))
-    return StridedRange(first, algebra.divide_up(_extreme(max, end - first, 0), step), step)
+    return StridedRange(first, algebra.divide_up(_min_or_max(max, end - first, 0), step), step)
 
 
-def _from_start(end: Int, extent: Int) -> Int:
+def _wrap_negative(end: Int, extent: Int) -> Int:
     """Return an end of a range that may count back, as a distance from the start of the mode."""
     if isinstance(end, DynamicInt) and end.dtype.kind == "uint":
         end = end.to(int64)
     if algebra.known_sign(end) == 1:
         return end
-    return _extreme(max, end + (end < 0) * extent, 0)
+    return _min_or_max(max, end + (end < 0) * extent, 0)
 
 
-def _extreme(pick: Callable[..., Int], *numbers: Int) -> Int:
+def _min_or_max(pick: Callable[..., Int], *numbers: Int) -> Int:
     traced = next((x for x in numbers if isinstance(x, DynamicInt)), None)
     return pick(numbers) if traced is None else traced._operate(pick, *numbers)
 

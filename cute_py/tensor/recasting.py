@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cute_py import layout as algebra
 from cute_py.errors import LayoutError
-from cute_py.layout import ComposedLayout, Layout, known_multiple
+from cute_py.layout import ComposedLayout, is_one, known_multiple
 from cute_py.tensor.dtypes import DTypeLike, as_dtype
 from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, view
 
@@ -27,9 +27,15 @@ def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
     if old.bits > new.bits:
         factor = old.bits // new.bits
         layout = algebra.downcast(layout, factor)
-        offset = algebra.plus(
-            algebra.times(offset, factor), _start_of_reversed(tensor, layout, factor)
-        )
+        offset = algebra.times(offset, factor)
+        steps = algebra.leaves(algebra.inner_layout(layout, "recast").stride)
+        if any(type(step) is int and step == -1 for step in steps):
+            if isinstance(layout, ComposedLayout):
+                raise LayoutError(
+                    f"cannot split the elements of {tensor}, which is both swizzled and reversed",
+                    "Recast the tensor before you reverse it.",
+                )
+            offset = algebra.plus(offset, factor - 1)  # reversed parts start at an element's end
     elif old.bits < new.bits:
         factor = new.bits // old.bits
         _check_whole_elements(tensor, factor, new.bytes_of(1))
@@ -38,29 +44,10 @@ def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
     return view(tensor.engine.recast(new), layout, offset, tensor.bounds, indices_of(tensor))
 
 
-def _start_of_reversed(tensor: Tensor, parts: Layout | ComposedLayout, factor: int) -> int:
-    """Return where in the first element the parts start: at its end, if they run backwards."""
-    inner = algebra.inner_layout(parts, "recast")
-    if not any(type(stride) is int and stride == -1 for _, stride in algebra.flat_modes(inner)):
-        return 0
-    if isinstance(parts, ComposedLayout):
-        raise LayoutError(
-            f"cannot split the elements of {tensor}, which is both swizzled and reversed",
-            "Recast the tensor before you reverse it.",
-        )
-    return factor - 1
-
-
 def _check_whole_elements(tensor: Tensor, factor: int, width: int) -> None:
-    modes = [
-        mode for mode in algebra.flat_modes(plain_layout(tensor)) if not algebra.is_one(mode[0])
-    ]
-    inner = [mode for mode in modes if not known_multiple(mode[1], factor)]
-    if (
-        len(inner) != 1
-        or not algebra.is_one(inner[0][1])
-        or not known_multiple(inner[0][0], factor)
-    ):
+    modes = algebra.flat_modes(plain_layout(tensor))
+    inner = [(n, step) for n, step in modes if not (is_one(n) or known_multiple(step, factor))]
+    if len(inner) != 1 or not is_one(inner[0][1]) or not known_multiple(inner[0][0], factor):
         raise LayoutError(
             f"cannot join the elements of {tensor} in groups of {factor}",
             f"One mode needs stride 1. Its extent and all other strides must be known multiples "

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from cute_py.errors import LayoutError, TraceError
 from cute_py.layout import IntTuple, Layout, leaves, size, unflatten, wrap
@@ -15,16 +14,11 @@ from cute_py.tensor.dtypes import DType, float32, int32
 T = TypeVar("T")
 
 KNOWN: dict[object, str] = {
-    operator.add: "add", builtins.max: "max", builtins.min: "min",
+    operator.add: "add", max: "max", min: "min",
     operator.and_: "and", operator.or_: "or", operator.xor: "xor",
 }  # fmt: skip
 """The operations that are known to commute, with their names in PTX and in the IR."""
-_SPELLINGS: dict[object, object] = {
-    "sum": operator.add,
-    builtins.sum: operator.add,
-    "max": max,
-    "min": min,
-}
+_SPELLINGS: dict[object, object] = {"sum": operator.add, sum: operator.add, "max": max, "min": min}
 
 
 def as_operation(op: object) -> Callable[..., Any]:
@@ -68,40 +62,32 @@ def fold(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     return combine(fold(combine, values[:half]), fold(combine, values[half:]))
 
 
-class Groups(NamedTuple):
-    """Element i of a result of `shape` combines the elements at `starts(i) + step`."""
+def group(shape: IntTuple, modes: IntTuple | None) -> tuple[IntTuple, Layout, list[int]]:
+    """Return the shape of a reduction along `modes` (None for all), its `starts` and `steps`.
 
-    shape: IntTuple
-    starts: Layout
-    steps: list[int]
-
-
-def group(shape: IntTuple, modes: IntTuple | None) -> Groups:
-    """Return what a reduction along `modes` combines. None stands for all modes."""
+    Element i of the result combines the elements at `starts(i) + step`.
+    """
     extents = leaves(shape)
-    numbered = unflatten(list(range(len(extents))), shape)
-    if modes is None:
-        chosen = set(range(len(extents)))
-    else:
-        paths = modes if isinstance(modes, tuple | list) else (modes,)
-        found = [leaf for path in paths for leaf in leaves(_follow(numbered, path, shape))]
-        chosen = set(found)
-        if len(chosen) < len(found):
-            raise LayoutError(
-                f"{modes} names a mode of {shape} twice",
-                "A path to a nested mode is a tuple inside the tuple of modes: ((0, 1), 2).",
-            )
+    reduced = list(range(len(extents))) if modes is None else _leaves_in(shape, modes)
     strides = tuple(size(extents[:i]) for i in range(len(extents)))
-    kept = tuple(1 if i in chosen else n for i, n in enumerate(extents))
-    along = Layout(tuple(n if i in chosen else 1 for i, n in enumerate(extents)), strides)
-    steps = [along(i) for i in range(size(along))]
-    return Groups(unflatten(kept, shape), Layout(kept, strides), steps)
+    kept = tuple(1 if i in reduced else n for i, n in enumerate(extents))
+    along = Layout(tuple(n if i in reduced else 1 for i, n in enumerate(extents)), strides)
+    return unflatten(kept, shape), Layout(kept, strides), [along(i) for i in range(size(along))]
 
 
-def _follow(numbered: object, path: object, shape: IntTuple) -> object:
-    for step in path if isinstance(path, tuple | list) else (path,):
-        modes = wrap(numbered)
-        if type(step) is not int or not -len(modes) <= step < len(modes):
-            raise LayoutError(f"the shape {shape} has no mode {path!r}")
-        numbered = modes[step]
-    return numbered
+def _leaves_in(shape: IntTuple, modes: IntTuple) -> list[int]:
+    """Return the positions, among the leaves of `shape`, of those that lie in `modes`."""
+    positions: list[int] = []
+    for path in modes if isinstance(modes, tuple | list) else (modes,):
+        part = unflatten(range(len(leaves(shape))), shape)
+        for step in path if isinstance(path, tuple | list) else (path,):
+            if type(step) is not int or not -len(wrap(part)) <= step < len(wrap(part)):
+                raise LayoutError(f"the shape {shape} has no mode {path!r}")
+            part = wrap(part)[step]
+        positions += leaves(part)
+    if len(set(positions)) < len(positions):
+        raise LayoutError(
+            f"{modes} names a mode of {shape} twice",
+            "A path to a nested mode is a tuple inside the tuple of modes: ((0, 1), 2).",
+        )
+    return positions

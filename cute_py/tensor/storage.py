@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -35,6 +37,7 @@ class ArrayLike(Protocol):
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
+@dataclass(slots=True, eq=False)
 class Strided:
     """An array whose element (0, ..., 0) is at `pointer`, valid for as long as `owner` lives.
 
@@ -42,27 +45,14 @@ class Strided:
     `anchor` is what prevents that.
     """
 
-    __slots__ = ("anchor", "device", "dtype", "owner", "pointer", "readonly", "shape", "strides")
-
-    def __init__(
-        self,
-        pointer: int,
-        dtype: DType,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        device: Device,
-        owner: object,
-        readonly: bool,
-        anchor: object = None,
-    ) -> None:
-        self.pointer = pointer
-        self.dtype = dtype
-        self.shape = shape
-        self.strides = strides
-        self.device = device
-        self.owner = owner
-        self.readonly = readonly
-        self.anchor = anchor
+    pointer: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: Device
+    owner: object
+    readonly: bool
+    anchor: object = None
 
     def __repr__(self) -> str:
         return f"Strided({self.dtype}, {self.shape}:{self.strides}, {self.device})"
@@ -106,7 +96,16 @@ class Strided:
             empty = np.empty(self.shape, self.dtype.numpy)
             empty.flags.writeable = not self.readonly
             return empty
-        return np.asarray(_ArrayInterface(self)).view(self.dtype.numpy)
+        width = self.dtype.numpy.itemsize
+        interface = {
+            "version": 3,
+            "data": (self.pointer, self.readonly),
+            "typestr": f"=u{width}",  # The protocol has no names for bfloat16 and the like.
+            "shape": tuple(self.shape),
+            "strides": tuple(stride * width for stride in self.strides),
+        }
+        base = SimpleNamespace(__array_interface__=interface, strided=self)
+        return np.asarray(base).view(self.dtype.numpy)
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
@@ -133,18 +132,3 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     (3, 3, 1)
     """
     return tuple(math.prod(shape[mode + 1 :]) for mode in range(len(shape)))
-
-
-class _ArrayInterface:
-    """What NumPy makes a view from, and keeps as that view's base."""
-
-    def __init__(self, strided: Strided) -> None:
-        width = strided.dtype.bytes
-        self.strided = strided
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (strided.pointer, strided.readonly),
-            "typestr": f"=u{width}",  # The protocol has no names for bfloat16 and the like.
-            "shape": tuple(strided.shape),
-            "strides": tuple(stride * width for stride in strided.strides),
-        }

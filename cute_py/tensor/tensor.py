@@ -128,9 +128,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
 
     def _narrowed(self, parts: tuple[indexing.StridedRange | None, ...]) -> Tensor:
         layout, offset = indexing.narrow(self.layout, parts)
-        bounds = tuple(
-            bound.addressed_by(parts, self.shape).narrowed(parts) for bound in self.bounds
-        )
+        bounds = tuple(x.addressed_by(parts, self.shape).narrowed(parts) for x in self.bounds)
         return view(self.engine, layout, algebra.plus(self.offset, offset), bounds, self._indices)
 
     def _sliced(self, coord: Coord, hint: str) -> Tensor:
@@ -138,20 +136,15 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         layout, offset = algebra.slice_and_offset(natural, self.layout)
         self._check_numbers(offset)
         bounds = (bound.addressed_by(coord, self.shape).sliced(natural) for bound in self.bounds)
-        return view(
-            self.engine,
-            layout,
-            algebra.plus(self.offset, offset),
-            tuple(bound for bound in bounds if not bound.always_holds()),
-            self._indices + indexing.check(coord, self.shape, hint),
-        )
+        offset = algebra.plus(self.offset, offset)
+        needed = tuple(bound for bound in bounds if not bound.always_holds())
+        indices = self._indices + indexing.check(coord, self.shape, hint)
+        return view(self.engine, layout, offset, needed, indices)
 
     def _apply_layout_op(self, operation: Callable[..., Layout], *args: object) -> Tensor:
         if self.bounds and operation not in PREDICATED_OPERATIONS:
-            raise LayoutError(
-                f"{operation.__name__.lstrip('_')} would lose the mask of {self}",
-                "Apply it before tiling.",
-            )
+            name = operation.__name__.lstrip("_")
+            raise LayoutError(f"{name} would lose the mask of {self}", "Apply it before tiling.")
         layout, bounds, indices = apply_with_bounds(operation, self.layout, self.bounds, *args)
         self._check_numbers(layout)
         return view(self.engine, layout, self.offset, bounds, self._indices + indices)
@@ -276,7 +269,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         return (self[i] for i in range(algebra.size(self)))
 
     def numpy(self) -> np.ndarray:
-        """Return an array with an axis per mode: a view if strides can say it, else a copy."""
+        """Return an array with an axis per mode: a view if strides can express it, else a copy."""
         return self.engine.numpy(self)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
@@ -317,9 +310,8 @@ def view(
 
 def _fits_exactly(number: ScalarLike, dtype: DType) -> bool:
     """Return whether an integer type holds `number` exactly, or that is only known at run time."""
-    if not isinstance(number, int | float | np.number):
-        return True
-    return bool(dtype.min <= number <= dtype.max and number == int(number))
+    is_known = isinstance(number, int | float | np.number)
+    return not is_known or bool(dtype.min <= number <= dtype.max and number == int(number))
 
 
 def _takes_one_argument(function: Callable[..., object]) -> bool:

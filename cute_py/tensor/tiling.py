@@ -1,4 +1,4 @@
-"""A block's tile and a thread's share of a tensor."""
+"""A block's tile and a thread's partition of a tensor."""
 
 from __future__ import annotations
 

@@ -1,11 +1,12 @@
 """Cases that are easy to get wrong, and what a refusal says."""
 
+import numpy as np
 import pytest
 
 import cute_py as cute
 from cute_py import E, Layout
 from cute_py.errors import LayoutError
-from cute_py.layout import LayoutHolder, as_coord, regroup
+from cute_py.layout import as_coord
 from cute_py.testing import check_complement, check_composition
 
 
@@ -105,27 +106,32 @@ def test_coordinates_grow_past_a_mode_of_size_one():
     assert [as_coord(by_layout(i), 1) for i in range(4)] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("operation", [cute.zipped_divide, cute.tiled_divide, cute.flat_divide])
-def test_regroup_follows_the_coarser_layout(operation):
-    divided = cute.logical_divide(Layout(32), 4)
-    finer = Layout(((2, 2), (2, 4)))
-    regrouped = regroup(operation, finer, 4, like=divided)
-    assert cute.compatible(operation(Layout(32), 4), regrouped)
-
-
-def test_a_holder_of_a_layout_is_handed_the_operation():
-    class Holder(LayoutHolder):
-        layout = Layout((4, 6))
-
-        def _apply_layout_op(self, operation, *args):
-            return operation, operation(self.layout, *args)
-
+def test_a_tensor_takes_each_operation_on_its_layout():
+    tensor = cute.Tensor((4, 6))
     calls = [(cute.composition, 2), (cute.coalesce,), (cute.flatten,), (cute.select, (1,))]
     calls += [(cute.group_modes, 0, 2), (cute.logical_divide, 2), (cute.zipped_divide, (2, 3))]
-    calls += [(cute.tiled_divide, (2, 3)), (cute.flat_divide, (2, 3))]
+    calls += [(cute.tiled_divide, (2, 3)), (cute.flat_divide, [2, 3])]
     for operation, *args in calls:
-        assert operation(Holder(), *args) == (operation, operation(Holder.layout, *args))
-    assert (cute.size(Holder(), 1), cute.rank(Holder()), cute.cosize(Holder())) == (6, 2, 24)
+        assert operation(tensor, *args).layout == operation(tensor.layout, *args)
+    assert (cute.size(tensor, 1), cute.rank(tensor), cute.cosize(tensor)) == (6, 2, 24)
+
+
+@pytest.mark.parametrize("operation", [cute.zipped_divide, cute.tiled_divide, cute.flat_divide])
+def test_a_mask_follows_each_arrangement_of_a_divide(operation):
+    # The mask of 3 rows in 4 splits leaves that the divided layout keeps whole.
+    tile = cute.local_tile(cute.make_identity_tensor((3, 8)), (4, 8), (0, 0))
+    data = cute.local_tile(cute.make_tensor(np.ones(32), Layout((3, 8), (1, 4))), (4, 8), (0, 0))
+    divided = operation(cute.coalesce(data), 8)
+    assert divided.shape == operation(Layout(32), 8).shape
+    inside = [row < 3 for row, _ in tile]
+    assert divided.in_bounds().numpy().ravel(order="F").tolist() == inside
+
+
+@pytest.mark.parametrize("block", [cute.Tensor((4, 6)), cute.Swizzle(1, 0, 1), 0.5])
+@pytest.mark.parametrize("operation", [cute.logical_product, cute.flat_product, cute.raked_product])
+def test_a_product_takes_only_a_layout_as_its_block(operation, block):
+    with pytest.raises(LayoutError, match="a product needs a Layout"):
+        operation(block, Layout(2))
 
 
 def test_a_padded_complement_reaches_the_end_of_a_shape():

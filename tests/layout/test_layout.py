@@ -8,7 +8,7 @@ import pytest
 import cute_py as cute
 from cute_py import ComposedLayout, E, Layout, Swizzle
 from cute_py.errors import LayoutError
-from cute_py.layout import as_coord, component
+from cute_py.layout import as_coord
 
 NESTED = Layout((4, (2, 2)), (2, (1, 8)))
 SWIZZLED = cute.composition(Swizzle(2, 0, 2), Layout((4, 4), (4, 1)))
@@ -90,7 +90,7 @@ def test_identity_layouts_give_plain_looking_coordinates():
     for index in range(6):
         coord = cute.idx2crd(index, shape)
         assert identity(index) == coord and str(identity(index)) == str(coord)
-    assert component(identity(5), (1, 1)) == 2 and component(0, (3, 1)) == 0
+    assert identity(5)[1][1] == 2 and as_coord(0, (4, (2, 3))) == (0, (0, 0))
     assert as_coord(0, shape) == (0, (0, 0), 0)
     assert (E(0) + 2 * E(1)) * 3 + 0 == (3, 6)
 

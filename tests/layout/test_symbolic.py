@@ -15,11 +15,15 @@ import sympy
 import cute_py as cute
 from cute_py import ComposedLayout, E, Layout, Swizzle, testing
 from cute_py.errors import LayoutError
-from cute_py.layout import DynamicInt, is_static, known_equal, known_multiple, leaves, unflatten
-from cute_py.layout.integers.queries import (
-    floor_divide,
-    known_range,
-    remainder,
+from cute_py.layout import (
+    DynamicInt,
+    is_static,
+    known_at_most,
+    known_equal,
+    known_multiple,
+    leaves,
+    quotient,
+    unflatten,
 )
 
 M, N, BM, BN, i, j, m, ld = sympy.symbols("M N BM BN i j m ld")
@@ -236,6 +240,10 @@ def test_numbers_do_not_import_sympy():
 UNKNOWNS = (M, sympy.Symbol("P", positive=True, integer=True), m)
 
 
+def remainder(a, b):
+    return a % b if is_static((a, b)) else cute.idx2crd(a, b, 1)
+
+
 def random_formula(rng, depth):
     """Return an expression, and a Python function of the unknowns' values that computes it."""
     if not depth:
@@ -243,8 +251,8 @@ def random_formula(rng, depth):
         return leaf, lambda numbers: numbers.get(leaf, leaf)
     (a, f), (b, g) = (random_formula(rng, rng.randrange(depth)) for _ in "ab")
     operations = [lambda x, y: x + y, lambda x, y: x - y, lambda x, y: x * y]
-    if known_range(b)[0] > 0:
-        operations += [cute.ceil_div, remainder, floor_divide]
+    if known_at_most(1, b):
+        operations += [cute.ceil_div, remainder, quotient]
     operation = rng.choice(operations)
     return operation(a, b), lambda numbers: operation(f(numbers), g(numbers))
 
@@ -253,14 +261,16 @@ def check_formulas(seed, count):
     rng = random.Random(seed)
     for _ in range(count):
         (a, f), (b, g) = random_formula(rng, 3), random_formula(rng, 2)
-        (low, high), multiple, equal = known_range(a), known_multiple(a, b), known_equal(a, b)
+        multiple = known_multiple(a, b)
+        equal = known_equal(a, b)
         layout, names = Layout(2, a), {"Layout": Layout, **{x.name: x for x in UNKNOWNS}}
         assert eval(repr(layout), names) == pickle.loads(pickle.dumps(layout)) == layout
         for _ in range(4):
             numbers = {x: rng.choice((1, 1, 2, 3, 8, 13)) for x in UNKNOWNS}
             x, y = f(numbers), g(numbers)
             assert at(a, numbers) == layout.subs(numbers).stride == x, (a, numbers)
-            assert low <= x <= high and (x == y or not equal), (a, b, numbers)
+            assert not (known_at_most(x + 1, a) or known_at_most(a, x - 1)), (a, numbers)
+            assert x == y or not equal, (a, b, numbers)
             assert not multiple or (x % y if y else x) == 0, (a, b, numbers)
 
 

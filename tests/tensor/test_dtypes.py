@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import cute_py as cute
 from cute_py.errors import CuteError, TraceError
-from cute_py.tensor import ALL_DTYPES, as_dtype, dtypes as cute, promote
+from cute_py.tensor import ALL_DTYPES, as_dtype, promote
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
@@ -19,6 +20,29 @@ def test_each_type_is_one_object(dtype):
     assert as_dtype(dtype.numpy) is as_dtype(dtype.numpy.type) is stored_as
     assert dtype.bits == 8 * dtype.bytes == 8 * dtype.numpy.itemsize
     assert (float(dtype(dtype.min)), float(dtype(dtype.max))) == (dtype.min, float(dtype.max))
+
+
+@pytest.mark.parametrize(
+    ("operand", "accumulator"),
+    [
+        ("s8", "s32"),
+        ("u8", "s32"),
+        ("e4m3", "f32"),
+        ("bf16", "f32"),
+        ("tf32", "f32"),
+        ("f64", "f64"),
+    ],
+)
+def test_the_accumulator_is_that_of_the_isa(operand, accumulator):
+    assert as_dtype(operand).accumulator.short == accumulator
+
+
+def test_a_traced_count_of_bytes_keeps_its_known_multiple():
+    @cute.jit
+    def host(n):
+        return cute.evenly_divides(cute.float32.bytes_of(n), 4), cute.float32.bytes_of(n)
+
+    assert host(5) == (True, 20)
 
 
 def test_spellings():

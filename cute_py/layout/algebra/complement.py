@@ -15,7 +15,7 @@ from cute_py.layout.flat import (
     is_empty,
     merge,
     merge_moving,
-    with_zeros_settled,
+    specialize_zero_strides,
 )
 from cute_py.layout.integers.queries import (
     divide_up,
@@ -69,7 +69,7 @@ def complement(layout: Layout | ComposedLayout, cotarget: IntTuple | None = None
 
 def find_gaps(layout: Layout) -> Gaps:
     """Return the gaps of `layout`, or refuse if its modes interleave or overlap."""
-    modes = flat_modes(with_zeros_settled(layout))
+    modes = flat_modes(specialize_zero_strides(layout))
     if is_empty(modes):
         raise LayoutError(f"{layout} has no complement: it is empty, so its copies fill nothing")
     gaps: list[Mode] = []

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from cute_py.layout.algebra.complement import Gaps, find_gaps
 from cute_py.layout.algebra.compose import outer_modes, split_nested, verify_by_enumeration
 from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
 from cute_py.layout.basis import is_vector
-from cute_py.layout.composed import LayoutOrTensor, LayoutT, Shaped, delegate, inner_layout
+from cute_py.layout.composed import LayoutOrTensor, Shaped, delegate
 from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import (
     Mode,
@@ -34,9 +33,9 @@ from cute_py.layout.integers.queries import (
     quotient,
     times,
 )
-from cute_py.layout.layout import Layout, Tiler, as_tiler, concatenate, pair_modes, unchecked_layout
+from cute_py.layout.layout import Layout, Tiler, as_tiler, by_mode, concatenate, unchecked_layout
 from cute_py.layout.sizes import shape as shape_of, size
-from cute_py.layout.tuples import IntTuple, wrap
+from cute_py.layout.tuples import wrap
 
 
 def logical_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
@@ -62,7 +61,7 @@ def zipped_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     >>> print(zipped_divide(Layout((6, 8)), (2, 4)))
     ((2,4),(3,2)):((1,6),(2,24))
     """
-    return _arranged_divide(zipped_divide, layout, tiler)
+    return arrange(logical_divide(layout, tiler), tiler, 0)
 
 
 def tiled_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
@@ -71,7 +70,7 @@ def tiled_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     >>> print(tiled_divide(Layout((6, 8)), (2, 4)))
     ((2,4),3,2):((1,6),2,24)
     """
-    return _arranged_divide(tiled_divide, layout, tiler)
+    return arrange(logical_divide(layout, tiler), tiler, 1)
 
 
 def flat_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
@@ -80,40 +79,14 @@ def flat_divide(layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
     >>> print(flat_divide(Layout((6, 8)), (2, 4)))
     (2,4,3,2):(1,6,2,24)
     """
-    return _arranged_divide(flat_divide, layout, tiler)
-
-
-_UNPACKED_GROUPS: dict[object, int] = {zipped_divide: 0, tiled_divide: 1, flat_divide: 2}
-
-
-def regroup(
-    operation: object, divided: LayoutT, tiler: Tiler, like: Layout | None = None
-) -> LayoutT:
-    """Return what the divide `operation` gives, from `divided = logical_divide(x, tiler)`.
-
-    `divided` may have leaves that are split finer than those of the real result. Pass that result
-    as `like`, and a tile or rest that is one leaf there stays one mode in the tiled and flat forms.
-    """
-    if operation is logical_divide:
-        return divided
-    inner = inner_layout(divided, "a divide")
-    inner = arrange(inner, as_tiler(tiler), _UNPACKED_GROUPS[operation], like)
-    return cast(LayoutT, divided._with_inner(inner))
-
-
-def _arranged_divide(operation: object, layout: LayoutOrTensor, tiler: Tiler) -> LayoutOrTensor:
-    if not isinstance(layout, Layout):
-        return delegate(operation, layout, tiler)
-    tiler = as_tiler(tiler)
-    return layout._with_inner(arrange(_divide(layout, tiler), tiler, _UNPACKED_GROUPS[operation]))
+    return arrange(logical_divide(layout, tiler), tiler, 2)
 
 
 def _divide(layout: Layout, tiler: Tiler) -> Layout:
     if tiler is None:
         return layout
     if isinstance(tiler, tuple):
-        pairs, untouched = pair_modes(layout, tiler)
-        return concatenate([_divide(mode, entry) for mode, entry in pairs] + untouched)
+        return by_mode(_divide, layout, tiler)
     modes = outer_modes(layout)
     static = all(type(extent) is int for extent, _ in modes)
     if len(modes) > 1 and is_empty(modes):
@@ -212,27 +185,32 @@ def _divide_dynamic(modes: list[Mode], tiler: Layout, gaps: Gaps) -> Layout:
     return concatenate((tile, from_modes([mode for mode in rest if not is_one(mode[0])])))
 
 
-def arrange(layout: Layout, tiler: Tiler, unpacked: int, like: Layout | None = None) -> Layout:
-    """Return the two groups of `_unzip`, with the last `unpacked` of them spread into their modes.
+def arrange(
+    layout: LayoutOrTensor, tiler: Tiler, unpacked: int, like: Layout | None = None
+) -> LayoutOrTensor:
+    """Return a logical divide or product zipped, with its last `unpacked` groups spread out.
 
-    A group that has a single mode (in `like`, if given) stays as it is.
+    A group that has a single mode stays as it is. If `layout` splits the leaves of the real result
+    further, as a tensor's bounds may, pass that result as `like`.
     """
+    if not isinstance(layout, Layout):
+        return delegate(arrange, layout, tiler, unpacked, like)
     shape, stride = _unzip(layout.shape, layout.stride, tiler)
     guide = shape if like is None else _unzip(like.shape, like.stride, tiler)[0]
     for group in (1, 0)[:unpacked]:
         if len(wrap(guide[group])) != 1:
-            shape = _spread(shape, group)
-            stride = _spread(stride, group)
-    return unchecked_layout(shape, stride)
+            shape = shape[:group] + wrap(shape[group]) + shape[group + 1 :]
+            stride = stride[:group] + wrap(stride[group]) + stride[group + 1 :]
+    return layout._with_inner(unchecked_layout(shape, stride))
 
 
-def _unzip(
-    shape: Any, stride: Any, tiler: Tiler
-) -> tuple[tuple[IntTuple, ...], tuple[IntTuple, ...]]:
+def _unzip(shape: Any, stride: Any, tiler: Tiler) -> tuple[Any, Any]:
     """Gather the first halves and the second halves of the pairs that `tiler` made."""
-    if isinstance(tiler, tuple):
-        shapes, strides = transpose(map(_unzip, shape, stride, tiler))
-        return _gather(shapes, shape[len(tiler) :]), _gather(strides, stride[len(tiler) :])
+    if isinstance(tiler, (tuple, list)):
+        shapes, strides = map(transpose, transpose(map(_unzip, shape, stride, tiler)))
+        rest_shape = shapes[1] + shape[len(tiler) :]
+        rest_stride = strides[1] + stride[len(tiler) :]
+        return (shapes[0], rest_shape), (strides[0], rest_stride)
     if type(shape) is not tuple or len(shape) != 2:
         raise LayoutError(
             f"None in the tiler reads the mode {unchecked_layout(shape, stride)} as (tile, rest), "
@@ -240,17 +218,6 @@ def _unzip(
             "Use the mode's size to keep it whole in the tile, or 1 to keep it in the rest.",
         )
     return shape, stride
-
-
-def _gather(
-    pairs: Iterable[tuple[IntTuple, IntTuple]], untouched: tuple[IntTuple, ...]
-) -> tuple[IntTuple, ...]:
-    firsts, seconds = transpose(pairs)
-    return firsts, seconds + untouched
-
-
-def _spread(modes: tuple[IntTuple, ...], position: int) -> tuple[IntTuple, ...]:
-    return modes[:position] + wrap(modes[position]) + modes[position + 1 :]
 
 
 def evenly_divides(shape: Shaped, tiler: Tiler) -> bool:

@@ -9,7 +9,8 @@ from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.hardware import VECTOR_BITS
 from cute_py.layout.algebra.compose import composition, outer_modes
-from cute_py.layout.composed import ComposedLayout, HasLayout
+from cute_py.layout.composed import ComposedLayout, LayoutLike
+from cute_py.layout.coordinates import prefix_product
 from cute_py.layout.flat import (
     Mode,
     by_increasing_stride,
@@ -18,7 +19,7 @@ from cute_py.layout.flat import (
     is_empty,
     merge,
     require_offsets,
-    with_zeros_settled,
+    specialize_zero_strides,
 )
 from cute_py.layout.integers.queries import (
     has_symbols,
@@ -47,12 +48,8 @@ def _indexed_modes(layout: Layout, operation: str) -> list[IndexedMode]:
     """Return the coalesced modes of `layout`."""
     modes = merge(flat_modes(layout))
     require_offsets(layout, modes, operation)
-    indexed = []
-    below: Int = 1
-    for extent, stride in modes:
-        indexed.append((extent, stride, below))
-        below = times(below, extent)
-    return indexed
+    below = prefix_product([extent for extent, _ in modes])
+    return [(extent, stride, below[i]) for i, (extent, stride) in enumerate(modes)]
 
 
 def _sorted_by_stride(modes: list[IndexedMode]) -> list[IndexedMode]:
@@ -75,7 +72,7 @@ def right_inverse(layout: Layout | ComposedLayout) -> Layout:
     >>> print(right_inverse(Layout((3, 4), (4, 1))))
     (4,3):(3,1)
     """
-    inverse, reached, unused = _run_of_offsets(require_layout(layout, "right_inverse"))
+    inverse, reached, unused = _partial_right_inverse(require_layout(layout, "right_inverse"))
     for extent, stride, _ in unused:
         require_nonzero(extent, layout, "right_inverse")
         if type(stride) is int and type(reached) is int:
@@ -95,7 +92,7 @@ def _known_apart(a: Int, b: Int) -> bool:
     return is_zero(a) or known_at_most(plus(a, 1), b) or known_at_most(plus(b, 1), a)
 
 
-def _run_of_offsets(layout: Layout) -> tuple[Layout, Int, list[IndexedMode]]:
+def _partial_right_inverse(layout: Layout) -> tuple[Layout, Int, list[IndexedMode]]:
     """Return the right inverse that is certain, its size, and the modes that it leaves unused."""
     left = _indexed_modes(layout, "right_inverse")
     if is_empty(flat_modes(layout)):
@@ -124,7 +121,7 @@ def left_inverse(layout: Layout | ComposedLayout) -> Layout:
     >>> print(left_inverse(Layout((3, 2), (1, 8))))
     (8,2):(1,3)
     """
-    layout = with_zeros_settled(require_layout(layout, "left_inverse"))
+    layout = specialize_zero_strides(require_layout(layout, "left_inverse"))
     modes = [mode for mode in _indexed_modes(layout, "left_inverse") if not is_zero(mode[1])]
     if is_empty(flat_modes(layout)):
         return unchecked_layout(0, 0)
@@ -154,9 +151,7 @@ def left_inverse(layout: Layout | ComposedLayout) -> Layout:
     return from_modes(merge([*inverse, (extent, below)]))
 
 
-def max_common_layout(
-    a: Layout | ComposedLayout | HasLayout, b: Layout | ComposedLayout | HasLayout
-) -> Layout:
+def max_common_layout(a: LayoutLike, b: LayoutLike) -> Layout:
     """Return the layout R of the longest run of offsets from 0 with `a(R(i)) == b(R(i)) == i`.
 
     Of a dynamic extent only the power of two known to divide it counts, so R is static. With
@@ -168,15 +163,13 @@ def max_common_layout(
     a, b = (require_layout(getattr(x, "layout", x), "a common run of offsets") for x in (a, b))
     if not is_static((a, b)) and has_symbols((a, b)):
         with contextlib.suppress(LayoutError):  # the static prefix is certain in any case
-            return _symbolic_run(a, _run_of_offsets(b)[0])
-    inverse = _run_of_offsets(_static_prefix(b))[0]
+            return _symbolic_common_layout(a, _partial_right_inverse(b)[0])
+    inverse = _partial_right_inverse(_static_prefix(b))[0]
     length = _common_length(outer_modes(_static_prefix(a)), flat_modes(inverse))
     return composition(inverse, length) if length > 1 else unchecked_layout(1, 0)
 
 
-def max_common_vector(
-    a: Layout | ComposedLayout | HasLayout, b: Layout | ComposedLayout | HasLayout
-) -> Int:
+def max_common_vector(a: LayoutLike, b: LayoutLike) -> Int:
     """Return the size of `max_common_layout`: how many elements are contiguous in both.
 
     >>> max_common_vector(Layout((8, 4), (1, 8)), Layout((8, 4), (1, 16)))
@@ -185,7 +178,7 @@ def max_common_vector(
     return product(max_common_layout(a, b).shape)
 
 
-def _symbolic_run(layout: Layout, inverse: Layout) -> Layout:
+def _symbolic_common_layout(layout: Layout, inverse: Layout) -> Layout:
     """Return the leading modes of `inverse` that `layout` takes to 0, 1, 2..."""
     modes = merge(flat_modes(composition(layout, inverse)))
     if not modes or not is_one(modes[0][1]):

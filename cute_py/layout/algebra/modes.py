@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 from cute_py.arithmetic import Int
@@ -18,13 +18,14 @@ from cute_py.layout.flat import (
     is_empty,
     merge,
     merge_moving,
-    with_zeros_settled,
+    specialize_zero_strides,
+    with_strides,
 )
 from cute_py.layout.integers.queries import is_integer, is_one, is_zero, require_nonzero, times
 from cute_py.layout.layout import (
     Layout,
+    by_mode,
     concatenate,
-    pair_modes,
     require_layout,
     slice_layout,
     unchecked_layout,
@@ -45,7 +46,7 @@ def coalesce(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     if not isinstance(layout, Layout):
         return delegate(coalesce, layout, profile)
     if profile is not None and isinstance(profile, (tuple, list)):
-        return layout._with_inner(_by_mode(coalesce, layout, profile))
+        return layout._with_inner(by_mode(coalesce, layout, profile))
     modes = flat_modes(layout)
     merged = merge(modes)
     if not merged and modes and is_vector(modes[-1][1]):
@@ -62,19 +63,14 @@ def filter(layout: LayoutOrTensor, profile: Coord = None) -> LayoutOrTensor:
     if not isinstance(layout, Layout):
         return delegate(filter, layout, profile)
     if isinstance(profile, (tuple, list)):
-        return layout._with_inner(_by_mode(filter, layout, profile))
-    modes = flat_modes(with_zeros_settled(layout))
+        return layout._with_inner(by_mode(filter, layout, profile))
+    modes = flat_modes(specialize_zero_strides(layout))
     if is_empty(modes):
         return layout._with_inner(Layout(0, 0))  # dropping the empty mode would invent offsets
     for extent, stride in modes:
         if type(extent) is not int or type(stride) is not int:
             require_nonzero(extent if is_zero(stride) else stride, layout, "filter")
     return layout._with_inner(from_modes(merge_moving(modes)))
-
-
-def _by_mode(operation: Callable[..., Layout], layout: Layout, profile: Sequence[Coord]) -> Layout:
-    pairs, untouched = pair_modes(layout, tuple(profile))
-    return concatenate([operation(mode, entry) for mode, entry in pairs] + untouched)
 
 
 @overload
@@ -244,7 +240,7 @@ def filter_zeros(layout: LayoutOrTensor) -> LayoutOrTensor:
     """
     if not isinstance(layout, Layout):
         return delegate(filter_zeros, layout)
-    modes = flat_modes(with_zeros_settled(layout))
+    modes = flat_modes(specialize_zero_strides(layout))
     extents = [1 if is_zero(step) and not is_zero(extent) else extent for extent, step in modes]
     return layout._with_inner(unchecked_layout(unflatten(extents, layout.shape), layout.stride))
 
@@ -256,15 +252,15 @@ def make_layout_like(layout: Layout | ComposedLayout) -> Layout:
     (4,3,8):(8,0,1)
     """
     layout = require_layout(layout, "make_layout_like")
-    modes = flat_modes(with_zeros_settled(layout))
-    moving = [
+    modes = flat_modes(specialize_zero_strides(layout))
+    strided = [
         (extent, abs(step) if type(step) is int else step, position)
         for position, (extent, step) in enumerate(modes)
         if not is_zero(step) and not is_one(extent)
     ]
     strides: list[Int] = [0] * len(modes)
     start: Int = 1
-    for extent, _, position in by_increasing_stride(layout, moving, "make_layout_like"):
+    for extent, _, position in by_increasing_stride(layout, strided, "make_layout_like"):
         strides[position] = start
         start = times(start, extent)
-    return unchecked_layout(layout.shape, unflatten(strides, layout.shape))
+    return with_strides(layout, strides)

@@ -30,9 +30,9 @@ from cute_py.layout.layout import (
     Major,
     Tiler,
     as_tiler,
+    by_mode,
     concatenate,
     make_ordered_layout,
-    pair_modes,
     require_layout,
     unchecked_layout,
 )
@@ -58,7 +58,7 @@ def zipped_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(zipped_product(Layout((2, 2)), Layout((3, 4))))
     ((2,2),(3,4)):((1,2),(4,12))
     """
-    return _on_block(_arranged_product, block, as_tiler(tiler), 0)
+    return arrange(logical_product(block, tiler), tiler, 0)
 
 
 def tiled_product(block: LayoutT, tiler: Tiler) -> LayoutT:
@@ -67,7 +67,7 @@ def tiled_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(tiled_product(Layout((2, 2)), Layout((3, 4))))
     ((2,2),3,4):((1,2),4,12)
     """
-    return _on_block(_arranged_product, block, as_tiler(tiler), 1)
+    return arrange(logical_product(block, tiler), tiler, 1)
 
 
 def flat_product(block: LayoutT, tiler: Tiler) -> LayoutT:
@@ -76,7 +76,7 @@ def flat_product(block: LayoutT, tiler: Tiler) -> LayoutT:
     >>> print(flat_product(Layout((2, 2)), Layout((3, 4))))
     (2,2,3,4):(1,2,4,12)
     """
-    return _on_block(_arranged_product, block, as_tiler(tiler), 2)
+    return arrange(logical_product(block, tiler), tiler, 2)
 
 
 def blocked_product(block: LayoutT, layout: Layout) -> LayoutT:
@@ -129,8 +129,7 @@ def _multiply(block: Layout, tiler: Tiler) -> Layout:
     if tiler is None:
         return block
     if isinstance(tiler, tuple):
-        pairs, untouched = pair_modes(block, tiler)
-        return concatenate([_multiply(mode, entry) for mode, entry in pairs] + untouched)
+        return by_mode(_multiply, block, tiler)
     copies = _copies(block, tiler if isinstance(tiler, Layout) else Layout(tiler))
     return concatenate((block, copies))
 
@@ -156,10 +155,6 @@ def _copies(block: Layout, tiler: Layout) -> Layout:
             f"The block leaves room for copies at {from_modes(free)}. Choose extents and strides "
             "for the tiler that divide those extents.",
         ) from None
-
-
-def _arranged_product(block: Layout, tiler: Tiler, unpacked: int) -> Layout:
-    return arrange(_multiply(block, tiler), tiler, unpacked)
 
 
 def _interleave(block: Layout, layout: Layout, block_first: bool) -> Layout:
@@ -200,6 +195,7 @@ def make_layout_tv(
     return product_each(owners.shape), layout_tv
 
 
-def _on_block(operation: Callable[..., Layout], block: LayoutT, *args: object) -> LayoutT:
-    """Return `operation(block, *args)`. A composed block keeps its outer function."""
-    return cast(LayoutT, block._with_inner(operation(inner_layout(block, "a product"), *args)))
+def _on_block(operation: Callable[..., Layout], block: LayoutT, tiler: Tiler) -> LayoutT:
+    """Return `operation(block, tiler)`. A composed block keeps its outer function."""
+    inner = operation(inner_layout(block, "a product"), tiler)
+    return cast(LayoutT, block._with_inner(inner))

@@ -10,7 +10,7 @@ import numpy as np
 from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout, LayoutT
 from cute_py.layout.enumeration import can_enumerate, offsets
-from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets
+from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets, transpose
 from cute_py.layout.integers.queries import (
     as_integer,
     divide_up,
@@ -80,9 +80,7 @@ def _downcast(layout: Layout, factor: int) -> Layout:
         return layout
     modes = flat_modes(layout)
     require_offsets(layout, modes, "downcast")
-    contiguous = [
-        i for i, (_, stride) in enumerate(modes) if type(stride) is int and abs(stride) == 1
-    ]
+    contiguous = [i for i, (_, step) in enumerate(modes) if type(step) is int and abs(step) == 1]
     if not contiguous:
         raise LayoutError(
             f"cannot downcast {layout} by {factor}: no mode has stride 1 to hold the parts",
@@ -105,10 +103,7 @@ def as_factor(factor: object) -> int:
 
 
 def _nested_like(layout: Layout, modes: list[Mode]) -> Layout:
-    return unchecked_layout(
-        unflatten([extent for extent, _ in modes], layout.shape),
-        unflatten([stride for _, stride in modes], layout.shape),
-    )
+    return unchecked_layout(*(unflatten(part, layout.shape) for part in transpose(modes)))
 
 
 def _same_units(layout: Layout, result: Layout, factor: int) -> bool:

@@ -16,14 +16,13 @@ import sympy
 from sympy import Expr
 
 from cute_py import versions
+from cute_py.errors import LayoutError
 
 versions.require(sympy)
 
 Monomial = frozenset[tuple[Expr, int]]  # each unknown with its power
 Polynomial = dict[Monomial, Fraction]
 Interval = tuple[float, float]  # exact ints or Fractions, or else infinite
-
-_CONSTANT: Monomial = frozenset()
 
 # A product that would expand to more terms stays one unknown, which only loses knowledge.
 _MAX_TERMS = 256
@@ -36,7 +35,7 @@ memoised = functools.lru_cache(4096, typed=True)
 def polynomial(value: Expr) -> Polynomial:
     """Return the terms of an int or an expression. The result is shared: do not change it."""
     if type(value) is int or value.is_Rational:
-        return {_CONSTANT: Fraction(value.numerator, value.denominator)} if value else {}
+        return {frozenset(): Fraction(value.numerator, value.denominator)} if value else {}
     if value.is_Add:
         return _sum(term for part in value.args for term in polynomial(part).items())
     expanded = None
@@ -53,12 +52,11 @@ def polynomial(value: Expr) -> Polynomial:
 
 def expression(terms: Polynomial) -> Expr:
     """Return the expression that has these terms."""
-    return sympy.Add(
-        *[
-            sympy.Mul(sympy.Rational(factor), *[unknown**power for unknown, power in monomial])
-            for monomial, factor in terms.items()
-        ]
-    )
+    products = [
+        sympy.Mul(sympy.Rational(factor), *[unknown**power for unknown, power in monomial])
+        for monomial, factor in terms.items()
+    ]
+    return sympy.Add(*products)
 
 
 def _unknown(value: Expr) -> Polynomial:
@@ -180,13 +178,14 @@ def _unknowns(terms: Polynomial) -> set[Expr]:
 
 def divide_terms(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Return `q` and `rest` with `a == q * b + rest`: the terms that `b` divides go into `q`."""
-    if (whole := exact_quotient(a, b)) is not None:
+    if b == 0:
+        raise LayoutError(f"cannot divide {a} by 0")
+    whole = exact_quotient(a, b)
+    if whole is not None:
         return whole, sympy.S.Zero
     quotients = [(term, exact_quotient(term, b)) for term in sympy.Add.make_args(sympy.S(a))]
-    return (
-        sympy.Add(*[part for _, part in quotients if part is not None]),
-        sympy.Add(*[term for term, part in quotients if part is None]),
-    )
+    rest = sympy.Add(*[term for term, part in quotients if part is None])
+    return sympy.Add(*[part for _, part in quotients if part is not None]), rest
 
 
 def symbol_bounds(symbol: Expr, least: int = 1) -> Interval:
@@ -210,7 +209,8 @@ def bounds(value: Expr, least: int = 1) -> Interval:
         shifted = []
         for monomial, factor in terms.items():
             factors = [polynomial(x + starts[x]) for x, power in monomial for _ in range(power)]
-            if (product := _product(factors)) is None:
+            product = _product(factors)
+            if product is None:
                 return low, high
             shifted += [(key, factor * scale) for key, scale in product.items()]
         ranges = {x: (a - starts[x], b - starts[x]) for x, (a, b) in ranges.items()}

@@ -56,11 +56,10 @@ class Immutable:
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._parts()
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
 
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"a {type(self).__name__} is immutable")
+    __delattr__ = __setattr__
 
 
 def is_symbolic(value: object) -> TypeGuard[sympy.Expr]:
@@ -78,18 +77,14 @@ def symbols() -> ModuleType:
 
 def _with_symbols(a: object, b: object) -> bool:
     """Return whether either operand is symbolic, and refuse a partner that SymPy cannot take."""
-    if type(a) is int:
-        return is_symbolic(b)
-    if type(b) is int:
-        return is_symbolic(a)
-    if is_symbolic(a) == is_symbolic(b):
-        return is_symbolic(a)
+    if not (is_symbolic(a) or is_symbolic(b)):
+        return False
     symbolic, other = (a, b) if is_symbolic(a) else (b, a)
     if isinstance(other, DynamicInt):
         other._sympy_()
     if isinstance(other, np.ndarray):
         require_numbers(symbolic, "evaluating at an array")
-    return False
+    return type(other) is int or is_symbolic(other)
 
 
 def _scalars(value: object) -> Iterator[object]:
@@ -146,6 +141,13 @@ def as_integer(value: object, role: str) -> int | Any:
     )
 
 
+def as_index(value: object, role: str) -> Any:
+    """Return `as_integer(value, role)`, or an array of integers in int64."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        return value.astype(np.int64, copy=False)  # narrower types would overflow silently
+    return as_integer(value, role)
+
+
 def static_if_known(value: Int) -> Int:
     """Return a dynamic integer that has only one possible value as a Python int."""
     if isinstance(value, DynamicInt):
@@ -196,10 +198,12 @@ def key_of(value: object) -> Hashable:
 
 
 def source_of(value: object) -> str:
-    """Return the `repr` of an int tuple or stride, such that it needs no names from SymPy."""
+    """Return the `repr` of an int tuple or stride, with no names from SymPy. Text is kept."""
     if type(value) is tuple:
         entries = ", ".join(map(source_of, value))
         return f"({entries},)" if len(value) == 1 else f"({entries})"
+    if isinstance(value, str):
+        return value
     return symbols().source(value) if is_symbolic(value) else repr(value)
 
 
@@ -241,9 +245,9 @@ def equal(a: object, b: object) -> Bool:
         return len(a) == len(b) and all_of(map(equal, a, b))
     if isinstance(a, DynamicInt) or isinstance(b, DynamicInt):
         return is_integer(a) and is_integer(b) and not _with_symbols(a, b) and a == b
-    return (
-        a == b if isinstance(a, Immutable) or isinstance(b, Immutable) else key_of(a) == key_of(b)
-    )
+    if isinstance(a, Immutable) or isinstance(b, Immutable):
+        return a == b
+    return key_of(a) == key_of(b)
 
 
 def all_of(tests: Iterable[Bool]) -> Bool:
@@ -262,14 +266,12 @@ def known_multiple(a: Int, b: Int) -> bool:
         return a % b == 0 if b else a == 0
     if _with_symbols(a, b):
         return symbols().exact_quotient(a, b) is not None
-    if not isinstance(b, DynamicInt):
-        if not isinstance(a, DynamicInt):
-            return bool(a % b == 0 if b else a == 0)
-        divisor = abs(int(b))
-        return divisor == 1 or (divisor != 0 and a.known_multiple_of(divisor))
-    if isinstance(a, DynamicInt):
+    if not isinstance(a, DynamicInt):
+        return bool(a == 0 if isinstance(b, DynamicInt) or b == 0 else a % b == 0)
+    if isinstance(b, DynamicInt):
         return a.key == b.key or a.known_multiple_of(b)
-    return bool(a == 0)
+    divisor = abs(int(b))
+    return divisor == 1 or (divisor != 0 and a.known_multiple_of(divisor))
 
 
 def known_at_most(a: Int, b: Int) -> bool:
@@ -289,14 +291,6 @@ def known_sign(value: Int) -> int | None:
     if least >= 0:
         return 1
     return -1 if greatest <= 0 else None
-
-
-def split_multiples(value: Int, divisor: int) -> tuple[Int, Int]:
-    """Return two addends of `value`, the first a multiple of `divisor`; 0 if it is static."""
-    if is_symbolic(value):
-        whole, rest = symbols().divide_terms(value, divisor)
-        return symbols().plain(whole * divisor), symbols().plain(rest)
-    return value.split(divisor) if isinstance(value, DynamicInt) else (0, value)
 
 
 def times(a: Int, b: Int) -> Int:
@@ -324,16 +318,10 @@ def plus(a: Int, b: Int) -> Int:
 
 
 def floor_divide(a: Int, b: Int) -> Int:
-    """Return `a // b`."""
-    if type(a) is int and type(b) is int:
-        return a // b
     return symbols().divide(a, b) if _with_symbols(a, b) else a // b
 
 
 def remainder(a: Int, b: Int) -> Int:
-    """Return `a % b`."""
-    if type(a) is int and type(b) is int:
-        return a % b
     return symbols().remainder(a, b) if _with_symbols(a, b) else a % b
 
 

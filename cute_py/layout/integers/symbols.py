@@ -57,7 +57,6 @@ def tidy(value: Expr) -> Expr:
 
 def divide(a: Expr, b: Expr, *, up: bool = False) -> Expr:
     """Return `a / b` rounded down or up, with whatever divides exactly outside the rounding."""
-    _check_divisor(a, b)
     whole, rest = divide_terms(a, b)
     rounding = sympy.ceiling if up else sympy.floor
     if isinstance(rest, rounding) and bounds(b, 0)[0] >= 0:
@@ -73,25 +72,20 @@ def divide(a: Expr, b: Expr, *, up: bool = False) -> Expr:
 
 def remainder(a: Expr, b: Expr) -> Expr:
     """Return `a % b`."""
-    _check_divisor(a, b)
     rest = divide_terms(a, b)[1]
     if rest.has(sympy.Mod):  # SymPy miscalculates some remainders of remainders
         return plain(rest - b * divide(rest, b))
     return plain(sympy.Mod(rest, b))
 
 
-def _check_divisor(a: Expr, b: Expr) -> None:
-    if b == 0:
-        raise LayoutError(f"cannot divide {a} by 0")
-
-
-def xor_bits(value: Expr, source: int, target: int, count: int) -> Expr:
+def swizzle(value: Expr, period: int, source: int, target: int, count: int) -> Expr:
     """Return `value` with its `count` bits from `source` up XORed into those from `target` up."""
-    result = value
+    periods, rest = divide_terms(value, period)
+    result = rest
     for bit in range(count):
-        flip, old = (remainder(divide(value, 1 << (at + bit)), 2) for at in (source, target))
+        flip, old = (remainder(divide(rest, 1 << (at + bit)), 2) for at in (source, target))
         result += sympy.Mul(1 << (target + bit), flip, 1 - 2 * old)
-    return plain(result)
+    return plain(periods * period + result)
 
 
 def at_most_one(value: Expr) -> Expr:

@@ -155,12 +155,12 @@ def _bounded(value: Expr) -> Expr:
 
 def over_pointer(swizzle: object, pointer: str) -> Swizzle:
     """Return in elements a swizzle that C++ prints before a pointer, where it acts on bytes."""
-    bits, address = (re.findall(r"\[(\d+)b\]\((\w+)\)", pointer) or [("0", "")])[0]
+    match = re.search(r"\[(\d+)b\]\((\w+)\)", pointer)
+    bits, address = match.groups() if match else ("0", "")
     width = int(bits)
     if not isinstance(swizzle, Swizzle) or width.bit_count() != 1:
         raise LayoutError(f"{swizzle} cannot act on {pointer}")
     if address != "unset" and int(address, 16) % swizzle.period:
         raise LayoutError(f"{pointer} points into the middle of the pattern of {swizzle}")
-    return Swizzle(
-        swizzle.bits, swizzle.base + (8).bit_length() - width.bit_length(), swizzle.shift
-    )
+    base = swizzle.base - int(math.log2(width / 8))
+    return Swizzle(swizzle.bits, base, swizzle.shift)

@@ -12,4 +12,3 @@ from cute_py.tensor.dlpack.importing import (
     describe as describe,
     is_array as is_array,
 )
-from cute_py.tensor.dlpack.libraries import belongs_to as belongs_to
