@@ -19,23 +19,17 @@ class Spellings:
     """
 
     def __init__(self, table: Mapping[str, str]) -> None:
-        self._exact: dict[str, str] = {}
-        self._by_prefix: dict[str, str] = {}
-        for names, advice in table.items():
-            for name in names.split():
-                if name.endswith("*"):
-                    self._by_prefix[name[:-1]] = advice
-                else:
-                    self._exact[name] = advice.replace("{name}", name)
+        self._table = {name: advice for names, advice in table.items() for name in names.split()}
+        self._prefixes = [name[:-1] for name in self._table if name.endswith("*")]
 
     def advice(self, *names: str) -> str:
         """Return the advice for the first of `names` that has any, or ""."""
         for name in names:
-            if name in self._exact:
-                return self._exact[name]
-            for prefix, advice in self._by_prefix.items():
+            if name in self._table:
+                return self._table[name].replace("{name}", name)
+            for prefix in self._prefixes:
                 if name.startswith(prefix):
-                    return advice.replace("{name}", name.removeprefix(prefix))
+                    return self._table[f"{prefix}*"].replace("{name}", name.removeprefix(prefix))
         return ""
 
     def no_attribute(self, owner: str, name: str) -> AttributeError:

@@ -29,17 +29,11 @@ from cute_py.analysis.swizzle_search import (
     find_swizzle,
 )
 from cute_py.analysis.transactions import (
-    LANES as LANES,
-    WIDTHS as WIDTHS,
-    Transactions as Transactions,
     bank as bank,
     global_sectors as global_sectors,
     phases as phases,
     shared_wavefronts as shared_wavefronts,
 )
-from cute_py.hardware import BANK_BYTES as BANK_BYTES
-
-Cost = Transactions
 
 __all__ = [
     "BankConflicts",

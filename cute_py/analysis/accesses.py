@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,21 @@ from cute_py.layout import (
     Layout,
     as_integer,
     as_shape,
+    crd2idx,
+    idx2crd,
     is_integer,
     leaves,
     product_each,
     show,
     size,
 )
-from cute_py.tensor import DType, Tensor, as_dtype, inside
+from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype, inside
 
 MAX_ACCESSED = 1 << 22
 
 _Tiler = tuple[int, ...]
 Access = TiledCopy | Layout | ComposedLayout | tuple[_Tiler, Layout | ComposedLayout]
-Memory = Layout | ComposedLayout | Tensor
+MemoryLayout = Layout | ComposedLayout | Tensor
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class WarpAccesses:
     @property
     def width(self) -> int:
         """The bytes that a lane moves at once."""
-        return self.dtype.bytes_of(self.offsets.shape[-1])
+        return self.dtype.bytes_of(int(self.offsets.shape[-1]))
 
     def lanes(self) -> tuple[Ints, Mask, int]:
         """Return the addresses, mask and width that `transactions` takes."""
@@ -58,42 +60,37 @@ class WarpAccesses:
         """Return the warp of an instruction, and which of that warp's it is."""
         return divmod(instruction, len(self.offsets) // self.warps)
 
-    def first(self, count: int) -> WarpAccesses:
-        """Return the first `count` instructions."""
-        return replace(self, offsets=self.offsets[:count], active=self.active[:count])
-
-    def broken(self) -> Mask:
-        """Mark the vectors that are not contiguous, aligned, and all inside or all outside."""
-        return _broken(self.offsets, self.active)
-
 
 def warp_accesses(
     access: Access,
-    memory: Memory,
-    dtype: Any,
+    memory: MemoryLayout,
+    dtype: DTypeLike | None,
     vector: int | None,
     store: bool,
     space: Space,
     operation: str,
 ) -> WarpAccesses:
     """Return what `access` does to `memory` in `space`, and refuse vectors that fall apart."""
-    threads, tiler = _ownership(access, operation)
-    function, dtype = numeric(memory, operation), element_type(access, memory, dtype, operation)
+    threads, tiler = _layout_tv_and_tiler(access, operation)
+    function = numeric(memory, operation)
+    dtype = element_type(access, memory, dtype, operation)
     load = not store
     addressing = np.ones(WARP_SIZE, bool)
     if isinstance(access, TiledCopy):
         atom = access.atom
-        if atom.spaces is not None and space not in atom.spaces:
-            raise LayoutError(f"{atom} copies {' to '.join(atom.spaces)} memory, not {space}")
         if atom.spaces is not None:
-            store, load = atom.spaces[1] == space, False
+            if space not in atom.spaces:
+                raise LayoutError(f"{atom} copies {' to '.join(atom.spaces)} memory, not {space}")
+            store = atom.spaces[1] == space
+            load = False
         side = atom.layout_dst if store else atom.layout_src
         if vector not in (None, size(side, 1)):
             raise LayoutError(
                 f"{atom} moves {size(side, 1)} elements at once, not vector={vector!r}",
                 "Leave `vector` out, or use another atom.",
             )
-        threads, vector = operand_layout(access, side), size(side, 1)
+        threads = operand_layout(access, side)
+        vector = size(side, 1)
         addressing = _addressing_lanes(side)
     offsets, active = _elements(threads, tiler, memory, operation)
     length = 1 if vector is None else as_integer(vector, "`vector`")
@@ -106,11 +103,11 @@ def warp_accesses(
     offsets = _by_warp(offsets, length)
     active = _by_warp(active, length) & addressing[:, None]
     result = WarpAccesses(offsets, active, -(-size(threads, 0) // WARP_SIZE), dtype, load)
-    _require_whole(result, function)
+    _require_whole_vectors(result, function)
     return result
 
 
-def widest_vector(access: Access, memory: Memory, dtype: Any = None) -> int:
+def widest_vector(access: Access, memory: MemoryLayout, dtype: DTypeLike | None = None) -> int:
     """Return how many consecutive values every thread can move in one load or store.
 
     They must be contiguous, aligned, at most 16 bytes, and all in bounds or all out of them.
@@ -119,15 +116,17 @@ def widest_vector(access: Access, memory: Memory, dtype: Any = None) -> int:
     >>> [widest_vector(rows, Layout((32, 32), (pitch, 1)), "f32") for pitch in (32, 33, 34)]
     [4, 1, 2]
     """
-    offsets, active = _elements(*_ownership(access, "widest_vector"), memory, "widest_vector")
+    offsets, active = _elements(
+        *_layout_tv_and_tiler(access, "widest_vector"), memory, "widest_vector"
+    )
     dtype = element_type(access, memory, dtype, "widest_vector")
     for length in _vector_lengths(offsets.shape[-1], memory, dtype)[:0:-1]:
-        if not _broken(offsets.reshape(-1, length), active.reshape(-1, length)).any():
+        if not broken_vectors(offsets.reshape(-1, length), active.reshape(-1, length)).any():
             return length
     return 1
 
 
-def element_type(access: Any, memory: Any, dtype: Any, operation: str) -> DType:
+def element_type(access: object, memory: object, dtype: DTypeLike | None, operation: str) -> DType:
     """Return the type that `dtype`, a tensor or an atom gives. Their sizes must agree."""
     types = [] if dtype is None else [as_dtype(dtype)]
     types += [memory.dtype] if isinstance(memory, Tensor) else []
@@ -142,29 +141,30 @@ def element_type(access: Any, memory: Any, dtype: Any, operation: str) -> DType:
     return types[0]
 
 
-def _vector_lengths(values: int, memory: Memory, dtype: DType) -> list[int]:
+def _vector_lengths(values: int, memory: MemoryLayout, dtype: DType) -> list[int]:
     narrowest = dtype.bytes_of(1)
     widest = max(memory.engine.alignment, narrowest) if isinstance(memory, Tensor) else VECTOR_BYTES
     lengths = [dtype.count_in(width) for width in WIDTHS if narrowest <= width <= widest]
     return [length for length in lengths if values % length == 0]
 
 
-def is_tile_and_layout(access: Any) -> bool:
+def is_tile_and_layout(access: object) -> bool:
     """Return whether `access` is a pair such as `make_layout_tv` gives."""
-    if not isinstance(access, tuple) or len(access) != 2:
-        return False
-    return all(map(is_integer, leaves(access[0]))) and isinstance(
-        access[1], Layout | ComposedLayout
-    )
+    match access:
+        case tuple((tile, Layout() | ComposedLayout())):
+            return all(map(is_integer, leaves(tile)))
+    return False
 
 
-def _ownership(access: Any, operation: str) -> tuple[Layout | ComposedLayout, _Tiler | None]:
+def _layout_tv_and_tiler(
+    access: Any, operation: str
+) -> tuple[Layout | ComposedLayout, _Tiler | None]:
     """Return the thread-value layout, and the tile that is repeated over the memory, if any."""
     if isinstance(access, TiledCopy):
         return access.layout_tv, access.tiler
-    threads, tiler = access, None
-    if is_tile_and_layout(access):
-        threads, tiler = access[1], product_each(as_shape(access[0]))
+    tiler, threads = access if is_tile_and_layout(access) else (None, access)
+    if tiler is not None:
+        tiler = product_each(as_shape(tiler))
         require_ints(tiler, f"the tile {show(tiler)}", operation)
     if not isinstance(threads, Layout | ComposedLayout) or not 1 <= len(threads) <= 2:
         raise LayoutError(
@@ -175,10 +175,11 @@ def _ownership(access: Any, operation: str) -> tuple[Layout | ComposedLayout, _T
 
 
 def _elements(
-    threads: Layout | ComposedLayout, tiler: _Tiler | None, memory: Memory, operation: str
+    threads: Layout | ComposedLayout, tiler: _Tiler | None, memory: MemoryLayout, operation: str
 ) -> tuple[Ints, Mask]:
     """Return the offsets (thread, tile, value), and which of them are in bounds."""
-    owned, function = numeric(threads, operation), numeric(memory, operation)
+    owned = numeric(threads, operation)
+    function = numeric(memory, operation)
     if owned.size == 0 or function.size == 0:
         raise LayoutError(f"{threads} accesses nothing in {function}, since one of them is empty")
     _require_small(owned.size, function)
@@ -209,14 +210,12 @@ def _tiled(in_tile: Ints, tiler: _Tiler, function: Numeric) -> tuple[Ints, Mask]
     repeats = [-(-extent // side) for extent, side in zip(extents, tiler, strict=True)]
     _require_small(in_tile.size * math.prod(repeats), function)
     tile = np.arange(math.prod(repeats))[:, None]
-    indices = np.zeros_like(in_tile + tile)
-    active, below = np.ones(indices.shape, bool), 1
-    for extent, side, count in zip(extents, tiler, repeats, strict=True):
-        along = in_tile % side + tile % count * side
-        indices += along * below
-        active &= along < extent
-        in_tile, tile, below = in_tile // side, tile // count, below * extent
-    return indices * active, active
+    modes = zip(idx2crd(in_tile, tiler), idx2crd(tile, tuple(repeats)), tiler, strict=True)
+    coord = tuple(within + number * side for within, number, side in modes)
+    active = np.ones_like(in_tile + tile, bool)
+    for index, extent in zip(coord, extents, strict=True):
+        active &= index < extent
+    return crd2idx(coord, extents) * active, active
 
 
 def _addressing_lanes(atom_layout: Layout) -> Mask:
@@ -226,21 +225,22 @@ def _addressing_lanes(atom_layout: Layout) -> Mask:
     return np.resize(np.isin(threads, np.unique(starts, return_index=True)[1]), WARP_SIZE)
 
 
-def _by_warp(array: Any, vector: int) -> Any:
+def _by_warp(array: np.ndarray, vector: int) -> np.ndarray:
     """Turn (thread, tile, value) into (instruction, lane, element), filling the last warp."""
     array = np.pad(array, ((0, -len(array) % WARP_SIZE), (0, 0), (0, 0)))
     array = array.reshape(len(array) // WARP_SIZE, WARP_SIZE, -1, vector)
     return array.swapaxes(1, 2).reshape(-1, WARP_SIZE, vector)
 
 
-def _broken(offsets: Ints, active: Mask) -> Mask:
+def broken_vectors(offsets: Ints, active: Mask) -> Mask:
+    """Mark the vectors that are not contiguous, aligned, and all inside or all outside."""
     length = offsets.shape[-1]
     expected = (offsets[..., :1] & -length) + np.arange(length)
-    return active.any(-1) & ~(active & (offsets == expected)).all(-1)
+    return np.asarray(active.any(-1) & ~(active & (offsets == expected)).all(-1))
 
 
-def _require_whole(accesses: WarpAccesses, function: Numeric) -> None:
-    for instruction, lane in np.argwhere(accesses.broken())[:1].tolist():
+def _require_whole_vectors(accesses: WarpAccesses, function: Numeric) -> None:
+    for instruction, lane in np.argwhere(broken_vectors(accesses.offsets, accesses.active)):
         offsets = accesses.offsets[instruction, lane].tolist()
         problem = f"has the offsets {offsets}, which are not contiguous and aligned"
         if not accesses.active[instruction, lane].all():

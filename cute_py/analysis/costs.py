@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cute_py.analysis import transactions
-from cute_py.analysis.accesses import Access, Memory, WarpAccesses, warp_accesses
+from cute_py.analysis.accesses import Access, MemoryLayout, WarpAccesses, warp_accesses
 from cute_py.hardware import BANK_BYTES, Space
 from cute_py.tensor import DTypeLike
 
@@ -101,7 +101,7 @@ class Sectors:
 
 def bank_conflicts(
     access: Access,
-    memory: Memory,
+    memory: MemoryLayout,
     dtype: DTypeLike | None = None,
     *,
     vector: int | None = None,
@@ -121,11 +121,10 @@ def bank_conflicts(
     """
     accesses = warp_accesses(access, memory, dtype, vector, store, Space.SHARED, "bank_conflicts")
     ways = transactions.phase_ways(*accesses.lanes(), load=accesses.load)
-    actual, ideal = transactions.wavefronts_of(ways)
-    worst = int(np.argmax(actual - ideal))
+    worst = int(np.argmax(np.maximum(ways - 1, 0).sum(-1)))
     return BankConflicts(
-        wavefronts=int(actual.sum()),
-        ideal=int(ideal.sum()),
+        wavefronts=int(ways.sum()),
+        ideal=int(np.count_nonzero(ways)),
         ways=int(ways.max(initial=1)),
         width=accesses.width,
         worst=accesses.locate(worst),
@@ -134,7 +133,11 @@ def bank_conflicts(
 
 
 def sectors(
-    access: Access, memory: Memory, dtype: DTypeLike | None = None, *, vector: int | None = None
+    access: Access,
+    memory: MemoryLayout,
+    dtype: DTypeLike | None = None,
+    *,
+    vector: int | None = None,
 ) -> Sectors:
     """Return the 32-byte sectors that `access` touches if `memory` is global.
 
@@ -158,9 +161,8 @@ def _collisions(accesses: WarpAccesses, instruction: int) -> tuple[Collision, ..
     phases = transactions.phases(addresses, active, width, load=accesses.load)
     groups: dict[tuple[int, int], list[int]] = {}
     for lane in np.flatnonzero(active).tolist():
-        groups.setdefault((int(phases[lane]), transactions.bank(int(addresses[lane]))), []).append(
-            lane
-        )
+        bank = transactions.bank(int(addresses[lane]))
+        groups.setdefault((int(phases[lane]), bank), []).append(lane)
     found = [
         Collision(bank, tuple(lanes), tuple(accesses.offsets[instruction, lanes, 0].tolist()))
         for (_, bank), lanes in groups.items()

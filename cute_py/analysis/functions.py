@@ -16,10 +16,13 @@ from cute_py.layout import (
     Layout,
     Swizzle,
     as_integer,
+    coalesce,
     flat_modes,
     from_modes,
     idx2crd,
+    inner_layout,
     is_zero,
+    leaves,
     merge,
     offset_range,
     permuted_block,
@@ -42,13 +45,11 @@ def is_injective(layout: Layout | ComposedLayout | Tensor) -> bool:
     function = numeric(layout, "is_injective")
     if function.size == 0:
         return True
-    if isinstance(function.layout, Layout):
-        return _has_distinct_sums(function.layout)
-    outer = function.layout.outer
     if not _has_distinct_sums(function.inner):
         return False
-    if isinstance(outer, Swizzle):
+    if isinstance(function.layout, Layout) or isinstance(function.layout.outer, Swizzle):
         return True
+    outer = function.layout.outer
     least, greatest = (function.layout.offset + end for end in offset_range(function.inner))
     if least >= 0 and greatest < size(outer) and function.size > MAX_LISTED and is_injective(outer):
         return True
@@ -160,9 +161,9 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
 
 def _coalesced(layout: _Layout) -> _Layout:
     """Return `layout` with its fewest modes. For strides, each function has one such form."""
-    if not isinstance(layout, ComposedLayout):
-        return from_modes(merge(flat_modes(layout)))
-    inner = from_modes(merge(flat_modes(layout.inner)))
+    inner = from_modes(merge(flat_modes(inner_layout(layout, "same_function"))))
+    if isinstance(layout, Layout):
+        return inner
     if isinstance(layout.outer, Swizzle) and layout.outer.bits == 0 and is_zero(layout.offset):
         return inner
     return ComposedLayout(layout.outer, layout.offset, inner)
@@ -179,12 +180,16 @@ def _have_same_outer_bijection(f: Numeric, g: Numeric) -> bool:
 def _probe_indices(function: Numeric) -> set[int]:
     """Return the indices at which a difference is likely: each mode's powers of two and end."""
     indices = {0, function.size - 1}
-    below = 1
-    for extent, _ in int_modes(function.inner):
+    for extent, _, below in _indexed_modes(function.inner):
         indices.update(below << bit for bit in range((extent - 1).bit_length()))
         indices.add(below * (extent - 1))
-        below *= extent
     return indices
+
+
+def _indexed_modes(layout: Layout) -> list[tuple[int, int, int]]:
+    """Return the extent, the stride and the stride in indices of each leaf."""
+    extents = leaves(layout.shape)
+    return [(n, step, math.prod(extents[:i])) for i, (n, step) in enumerate(int_modes(layout))]
 
 
 def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> list[tuple[int, ...]]:
@@ -197,8 +202,8 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
     ([(1, 2)], [], [(0, 3), (1, 3)])
     """
     function = numeric(layout, "coordinates_at")
-    require_ints((as_integer(offset, "the offset"),), "the offset", "coordinates_at")
-    offset = int(offset)
+    offset = as_integer(offset, "the offset")
+    require_ints((offset,), "the offset", "coordinates_at")
     if function.size == 0:
         return []
     composed = function.layout
@@ -217,12 +222,7 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
 
 def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
     """Return the indices at which `function.inner` is `target`, fixing the longest stride first."""
-    modes = []
-    below = 1
-    for extent, stride in int_modes(from_modes(merge(flat_modes(function.inner)))):
-        modes.append((extent, stride, below))
-        below *= extent
-    modes.sort(key=lambda mode: -abs(mode[1]))
+    modes = sorted(_indexed_modes(coalesce(function.inner)), key=lambda mode: -abs(mode[1]))
     # A mode that runs backwards is counted from its far end.
     partial = [(0, target - int(offset_range(function.inner)[0]))]
     for position, (extent, stride, below) in enumerate(modes):
@@ -230,7 +230,8 @@ def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
         span = _span(later)
         divisor = math.gcd(*(step for _, step in later))
         choices = [_digits(rest, extent, abs(stride), span, divisor) for _, rest in partial]
-        _require_few(sum(map(_length, choices)), function, offset)
+        # `len` overflows on a very long range.
+        _require_few(sum(len(each[: MAX_CANDIDATES + 1]) for each in choices), function, offset)
         partial = [
             (index + below * (extent - 1 - d if stride < 0 else d), rest - d * abs(stride))
             for (index, rest), digits in zip(partial, choices, strict=True)
@@ -251,10 +252,6 @@ def _digits(rest: int, extent: int, stride: int, span: int, divisor: int) -> ran
     period = divisor // common or 1
     residue = rest // common * pow(stride // common, -1, period)
     return range(low + (residue - low) % period, high + 1, period)
-
-
-def _length(digits: range) -> int:
-    return len(digits[: MAX_CANDIDATES + 1])  # `len` overflows on a longer range
 
 
 def _require_few(count: int, function: Numeric, offset: int) -> None:

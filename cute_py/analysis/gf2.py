@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from cute_py.analysis.transactions import Ints
-from cute_py.layout import ComposedLayout, Layout, Swizzle, flat_modes, from_modes, merge, size
+from cute_py.layout import ComposedLayout, Layout, Swizzle, cosize, from_modes, merge, size
 
 
 def is_power_of_two(number: int) -> bool:
@@ -82,13 +82,10 @@ def is_linear_by_stages(function: Layout | ComposedLayout | Swizzle) -> bool:
     if isinstance(function, Layout):
         count = size(function)
         return is_power_of_two(count) and are_disjoint(bases_of(function, count))
-    greatest = sum((extent - 1) * stride for extent, stride in flat_modes(function.inner))
-    return bool(
-        function.offset == 0
-        and is_linear_by_stages(function.inner)
-        and is_linear_by_stages(function.outer)
-        and (isinstance(function.outer, Swizzle) or greatest < size(function.outer))
-    )
+    stages = (function.inner, function.outer)
+    if function.offset != 0 or not all(map(is_linear_by_stages, stages)):
+        return False
+    return isinstance(function.outer, Swizzle) or cosize(function.inner) <= size(function.outer)
 
 
 def swizzles_within(width: int) -> Iterator[Swizzle]:

@@ -56,7 +56,7 @@ class Numeric:
         """Return the offsets of an array of indices below the size."""
         if max(self.size, abs(self.origin) + _reach(self.layout, self.size)) >= _MAX_OFFSET:
             raise LayoutError(f"the offsets of {self} are too large for an array of int64")
-        return np.zeros_like(indices) + self.origin + self.layout(indices)
+        return np.full(indices.shape, self.origin + self.layout(indices), np.int64)
 
     def listed(self, question: str) -> Ints:
         """Return every offset, or refuse a `question` that only so long a list could settle."""

@@ -16,6 +16,7 @@ import numpy as np
 from cute_py.analysis.accesses import (
     Access,
     WarpAccesses,
+    broken_vectors,
     element_type,
     is_tile_and_layout,
     warp_accesses,
@@ -75,12 +76,12 @@ def find_swizzle(
         warp_accesses(access, layout, dtype, length, is_store, Space.SHARED, "find_swizzle")
         for access, length, is_store in zip(given, vectors, stores, strict=True)
     ]
-    trials = [each.first(_SAMPLE) for each in complete] + complete
+    samples = [replace(x, offsets=x.offsets[:_SAMPLE], active=x.active[:_SAMPLE]) for x in complete]
     offsets = tile.listed("find_swizzle")
     native = [hardware_swizzle(row, complete[0].dtype) for row in sorted(SWIZZLE_WIDTHS)]
     identity, *others = swizzles_within(int(offsets.max()).bit_length())
     for swizzle in (identity, *native, *others):
-        serves = all(_is_conflict_free(trial, swizzle) for trial in trials)
+        serves = all(_is_conflict_free(trial, swizzle) for trial in samples + complete)
         if serves and np.isin(swizzle(offsets), offsets).all():
             return swizzle
     return None
@@ -96,7 +97,7 @@ def _for_each(option: T | Sequence[T], name: str, count: int) -> Sequence[T]:
 
 def _is_conflict_free(accesses: WarpAccesses, swizzle: Swizzle) -> bool:
     moved = replace(accesses, offsets=swizzle(accesses.offsets))
-    if moved.broken().any():
+    if broken_vectors(moved.offsets, moved.active).any():
         return False
     return bool(phase_ways(*moved.lanes(), load=moved.load).max() <= 1)
 

@@ -19,8 +19,6 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Offsets = TypeVar("Offsets", int, Ints)
 
-LANES = WARP_SIZE
-MATRIX_ROWS = 8
 WIDTHS = (1, 2, 4, 8, 16)
 """The bytes that a lane can move at once."""
 
@@ -44,11 +42,7 @@ def shared_wavefronts(
     >>> [int(n) for n in shared_wavefronts(column, True, 4, load=True)]
     [32, 1]
     """
-    return wavefronts_of(phase_ways(addresses, active, width, load=load))
-
-
-def wavefronts_of(ways: Ints) -> Transactions:
-    """Return the wavefronts of accesses that have these `phase_ways`."""
+    ways = phase_ways(addresses, active, width, load=load)
     return Transactions(ways.sum(-1), (ways > 0).sum(-1))
 
 
@@ -91,7 +85,7 @@ def phase_ways(addresses: ArrayLike, active: ArrayLike, width: int, *, load: boo
     # A key modulo 32 tells the bank and the phase.
     bins = keys % BANKS + np.arange(0, keys.size, BANKS)[:, None]
     words = np.bincount(bins[_run_starts(keys) & (keys != _IDLE)], minlength=keys.size)
-    return words.reshape(*addresses.shape[:-1], BANKS // count, count).max(-2)
+    return np.asarray(words.reshape(*addresses.shape[:-1], BANKS // count, count).max(-2))
 
 
 def bank(address: Offsets) -> Offsets:
@@ -109,9 +103,7 @@ def _run_starts(ordered: Ints) -> Mask:
 def _checked(addresses: ArrayLike, active: ArrayLike, width: int) -> tuple[Ints, Mask]:
     addresses = np.asarray(addresses, np.int64)
     if addresses.shape[-1:] != (WARP_SIZE,):
-        raise LayoutError(
-            f"a warp has {WARP_SIZE} addresses, but these have shape {addresses.shape}"
-        )
+        raise LayoutError(f"a warp has {WARP_SIZE} addresses, unlike the shape {addresses.shape}")
     if width not in WIDTHS:
         raise LayoutError(f"a lane moves one of {WIDTHS} bytes, not {width!r}")
     return addresses, np.broadcast_to(np.asarray(active, bool), addresses.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from cute_py.arithmetic import DynamicNumber, ScalarLike
 from cute_py.dsl import Trace, Value, as_expr, is_scalar, typed
 from cute_py.errors import TraceError
-from cute_py.ir import Const, Expr, Op, Parameter, function_of, subexpressions
+from cute_py.ir import Evaluator, Expr, Numbers, Parameter
 from cute_py.tensor import Arithmetic, Tensor, as_dtype, int32
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ class _Immediate(Trace):
 
     def __init__(self) -> None:
         super().__init__("", int32, 0)
-        self._values: dict[Expr, np.ndarray | np.generic] = {}
+        self._values: dict[Expr, Numbers] = {}
+        self._evaluator = Evaluator(self._values.get)
 
     def apply(self, rule: Callable[..., object], operands: tuple[Any, ...]) -> object:
         plain = are_python_numbers(*operands)
@@ -76,12 +77,7 @@ class _Immediate(Trace):
         self._values[parameter] = operand
         return typed(parameter)
 
-    def _evaluate(self, root: Expr) -> np.ndarray | np.generic:
-        values = self._values
-        with np.errstate(all="ignore"):
-            for expr in subexpressions(root, set(values)):
-                if isinstance(expr, Const):
-                    values[expr] = expr.dtype.numpy.type(expr.value)
-                elif isinstance(expr, Op):
-                    values[expr] = function_of(expr.name, expr.dtype)(*map(values.get, expr.args))
-        return values[root]
+    def _evaluate(self, root: Expr) -> Numbers:
+        value = self._evaluator(root)
+        assert value is not None
+        return value

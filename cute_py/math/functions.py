@@ -30,6 +30,14 @@ ln2 = math.log(2)
 log2e = math.log2(math.e)
 _TANH_SLOPE = math.sqrt(2 / math.pi)
 
+# Those that have no instruction of their own.
+_APPROXIMATIONS: dict[str, Formula] = {
+    "exp": lambda x: build("approx_exp2", _times(x, log2e)),
+    "log": lambda x: _times(build("approx_log2", x), ln2),
+    "log10": lambda x: _times(build("approx_log2", x), math.log10(2)),
+    "truediv": lambda x, y: build("mul", x, build("approx_reciprocal", y)),
+}
+
 
 def _real(accurate: Formula, *operands: T | ScalarLike, fast: Formula | None = None) -> T:
     """Apply a formula over float32 or float64. `fast` takes its place for float32."""
@@ -48,7 +56,7 @@ def _real(accurate: Formula, *operands: T | ScalarLike, fast: Formula | None = N
 
 
 def _function(name: str, *operands: T | ScalarLike, approx: bool = False) -> T:
-    fast = partial(build, f"approx_{name}") if approx else None
+    fast = _APPROXIMATIONS.get(name, partial(build, f"approx_{name}")) if approx else None
     return _real(partial(build, name), *operands, fast=fast)
 
 
@@ -67,11 +75,7 @@ def exp(x: T, *, approx: bool = False) -> T:
     >>> exp(0), exp2(10), expm1(1e-20)
     (1.0, 1024.0, 1e-20)
     """
-
-    def fast(y: Expr) -> Expr:
-        return build("approx_exp2", _times(y, log2e))
-
-    return _real(partial(build, "exp"), x, fast=fast if approx else None)
+    return _function("exp", x, approx=approx)
 
 
 def exp2(x: T, *, approx: bool = False) -> T:
@@ -84,20 +88,13 @@ def expm1(x: T) -> T:
     return _function("expm1", x)
 
 
-def _logarithm(name: str, x: T, approx: bool, of_two: float) -> T:
-    def fast(y: Expr) -> Expr:
-        return _times(build("approx_log2", y), of_two)
-
-    return _real(partial(build, name), x, fast=fast if approx else None)
-
-
 def log(x: T, *, approx: bool = False) -> T:
     """Return the natural logarithm.
 
     >>> log(1), log2(8), log10(100), log1p(1e-20)
     (0.0, 3.0, 2.0, 1e-20)
     """
-    return _logarithm("log", x, approx, ln2)
+    return _function("log", x, approx=approx)
 
 
 def log2(x: T, *, approx: bool = False) -> T:
@@ -107,7 +104,7 @@ def log2(x: T, *, approx: bool = False) -> T:
 
 def log10(x: T, *, approx: bool = False) -> T:
     """Return the logarithm to base 10."""
-    return _logarithm("log10", x, approx, math.log10(2))
+    return _function("log10", x, approx=approx)
 
 
 def log1p(x: T) -> T:
@@ -137,11 +134,7 @@ def reciprocal(x: T, *, approx: bool = False) -> T:
 
 def divide(a: A | ScalarLike, b: A | ScalarLike, *, approx: bool = False) -> A:
     """Return `a / b`. With `approx`, quotients of one divisor share its reciprocal."""
-
-    def fast(x: Expr, y: Expr) -> Expr:
-        return build("mul", x, build("approx_reciprocal", y))
-
-    return _real(partial(build, "truediv"), a, b, fast=fast if approx else None)
+    return _function("truediv", a, b, approx=approx)
 
 
 def sin(x: T, *, approx: bool = False) -> T:

@@ -31,7 +31,7 @@ def sectors(addresses, width):
     return len({byte // 32 for byte in touched}), (len(touched) + 31) // 32
 
 
-@pytest.mark.parametrize("width", analysis.WIDTHS)
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
 def test_random_accesses(width):
     rng, warps = random.Random(width), []
     for _ in range(120):
