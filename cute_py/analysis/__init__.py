@@ -9,7 +9,16 @@ from cute_py.analysis.accesses import (
     widest_vector,
 )
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
-from cute_py.analysis.functions import coordinates_at, is_bijective, is_injective, same_function
+from cute_py.analysis.functions import (
+    coordinates_at,
+    integers_of as integers_of,
+    is_bijective,
+    is_injective,
+    numeric as numeric,
+    offsets,
+    require_ints as require_ints,
+    same_function,
+)
 from cute_py.analysis.gf2 import (
     bases_of as bases_of,
     ceil_log2 as ceil_log2,
@@ -17,12 +26,6 @@ from cute_py.analysis.gf2 import (
     strided_mode as strided_mode,
 )
 from cute_py.analysis.linear import LinearLayout, from_linear, to_linear
-from cute_py.analysis.numeric_layout import (
-    integers_of as integers_of,
-    numeric as numeric,
-    offsets,
-    require_ints as require_ints,
-)
 from cute_py.analysis.swizzle_search import (
     WarpBases as WarpBases,
     conversion_layout as conversion_layout,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.numeric_layout import Numeric, integers_of, numeric, require_ints
+from cute_py.analysis.functions import Numeric, integers_of, numeric, require_ints
 from cute_py.analysis.transactions import WIDTHS, Ints, Mask
 from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError

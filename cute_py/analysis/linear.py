@@ -9,7 +9,7 @@ import numpy as np
 
 from cute_py.analysis import gf2
 from cute_py.analysis.accesses import Access
-from cute_py.analysis.numeric_layout import Numeric, numeric
+from cute_py.analysis.functions import Numeric, numeric
 from cute_py.atoms import TiledCopy
 from cute_py.errors import LayoutError
 from cute_py.hardware import WARP_SIZE

@@ -21,8 +21,8 @@ from cute_py.analysis.accesses import (
     is_tile_and_layout,
     warp_accesses,
 )
+from cute_py.analysis.functions import numeric
 from cute_py.analysis.gf2 import ceil_log2, images_of, swizzles_within
-from cute_py.analysis.numeric_layout import numeric
 from cute_py.analysis.transactions import phase_ways
 from cute_py.atoms import SWIZZLE_WIDTHS, hardware_swizzle
 from cute_py.errors import LayoutError

@@ -1,10 +1,14 @@
 """Int tuples, layouts, swizzles and their algebra, over static and dynamic integers."""
 
-from cute_py.arithmetic import Int as Int
+from cute_py.arithmetic import DynamicInt as DynamicInt, Int as Int
 from cute_py.layout.algebra.complement import (
     Gaps as Gaps,
     complement as complement,
     find_gaps as find_gaps,
+    left_inverse as left_inverse,
+    max_common_layout as max_common_layout,
+    max_common_vector as max_common_vector,
+    right_inverse as right_inverse,
 )
 from cute_py.layout.algebra.compose import (
     compose as compose,
@@ -13,20 +17,6 @@ from cute_py.layout.algebra.compose import (
     split_nested as split_nested,
 )
 from cute_py.layout.algebra.digits import Digits as Digits, SplitError as SplitError
-from cute_py.layout.algebra.divide import (
-    arrange as arrange,
-    evenly_divides as evenly_divides,
-    flat_divide as flat_divide,
-    logical_divide as logical_divide,
-    tiled_divide as tiled_divide,
-    zipped_divide as zipped_divide,
-)
-from cute_py.layout.algebra.inverse import (
-    left_inverse as left_inverse,
-    max_common_layout as max_common_layout,
-    max_common_vector as max_common_vector,
-    right_inverse as right_inverse,
-)
 from cute_py.layout.algebra.modes import (
     append as append,
     coalesce as coalesce,
@@ -41,21 +31,27 @@ from cute_py.layout.algebra.modes import (
     slice_and_offset as slice_and_offset,
     zip as zip,
 )
-from cute_py.layout.algebra.product import (
+from cute_py.layout.algebra.recast import (
+    as_factor as as_factor,
+    downcast as downcast,
+    upcast as upcast,
+)
+from cute_py.layout.algebra.tiling import (
+    arrange as arrange,
     blocked_product as blocked_product,
+    evenly_divides as evenly_divides,
+    flat_divide as flat_divide,
     flat_product as flat_product,
+    logical_divide as logical_divide,
     logical_product as logical_product,
     make_layout_tv as make_layout_tv,
     padded_to_rank as padded_to_rank,
     raked_product as raked_product,
     tile_to_shape as tile_to_shape,
+    tiled_divide as tiled_divide,
     tiled_product as tiled_product,
+    zipped_divide as zipped_divide,
     zipped_product as zipped_product,
-)
-from cute_py.layout.algebra.recast import (
-    as_factor as as_factor,
-    downcast as downcast,
-    upcast as upcast,
 )
 from cute_py.layout.basis import (
     CoordVector as CoordVector,
@@ -76,12 +72,6 @@ from cute_py.layout.coordinates import (
     idx2crd as idx2crd,
     match_modes as match_modes,
 )
-from cute_py.layout.enumeration import (
-    can_enumerate as can_enumerate,
-    can_evaluate as can_evaluate,
-    first_difference as first_difference,
-    offsets as offsets,
-)
 from cute_py.layout.flat import (
     Mode as Mode,
     by_increasing_stride as by_increasing_stride,
@@ -94,7 +84,6 @@ from cute_py.layout.flat import (
     moving_modes as moving_modes,
     require_offsets as require_offsets,
 )
-from cute_py.layout.integers.dynamic import DynamicInt as DynamicInt
 from cute_py.layout.integers.queries import (
     Immutable as Immutable,
     all_of as all_of,
@@ -139,9 +128,13 @@ from cute_py.layout.parse.tokens import (
     without_tables as without_tables,
 )
 from cute_py.layout.sizes import (
+    can_enumerate as can_enumerate,
+    can_evaluate as can_evaluate,
     cosize as cosize,
     depth as depth,
+    first_difference as first_difference,
     offset_range as offset_range,
+    offsets as offsets,
     rank as rank,
     shape as shape,
     size as size,

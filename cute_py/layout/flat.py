@@ -8,10 +8,9 @@ from itertools import combinations
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from cute_py.arithmetic import Int
+from cute_py.arithmetic import DynamicInt, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
-from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     if_multiple,
     if_not_negative,

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import sympy
 from sympy import Expr
 
-from cute_py.arithmetic import Int
+from cute_py.arithmetic import DynamicInt, Int
 from cute_py.errors import LayoutError
 from cute_py.layout.integers import symbols
-from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.polynomials import bounds, symbol_bounds
 from cute_py.layout.integers.queries import Immutable, as_integer, is_symbolic, known_multiple
 

@@ -6,10 +6,9 @@ from typing import overload
 
 import numpy as np
 
-from cute_py.arithmetic import IntT
+from cute_py.arithmetic import DynamicInt, IntT
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
-from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     Immutable,
     as_index,

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from cute_py.arithmetic import Bool, Int
+from cute_py.arithmetic import Bool, DynamicInt, Int
 from cute_py.errors import LayoutError
-from cute_py.layout.integers.dynamic import DynamicInt
 from cute_py.layout.integers.queries import (
     Immutable,
     all_of,

@@ -15,7 +15,6 @@ from cute_py.arithmetic import (
     ScalarLike as ScalarLike,
 )
 from cute_py.tensor.bounds import Bound as Bound, inside as inside
-from cute_py.tensor.broadcasting import common_shape as common_shape, source_index as source_index
 from cute_py.tensor.dtypes import (
     ALL_DTYPES as ALL_DTYPES,
     DType as DType,
@@ -53,13 +52,14 @@ from cute_py.tensor.host import (
     usual_strides as usual_strides,
 )
 from cute_py.tensor.indexing import check as check
-from cute_py.tensor.recasting import recast as recast
-from cute_py.tensor.reducing import (
+from cute_py.tensor.operations import (
     KNOWN as KNOWN,
     as_operation as as_operation,
+    common_shape as common_shape,
     fold as fold,
     group as group,
     neutral as neutral,
+    source_index as source_index,
     types as types,
 )
 from cute_py.tensor.storage import (
@@ -79,12 +79,13 @@ from cute_py.tensor.tensor import (
     subscript as subscript,
     view as view,
 )
-from cute_py.tensor.tiling import (
+from cute_py.tensor.views import (
     all_of as all_of,
     is_bijective as is_bijective,
     local_partition as local_partition,
     local_tile as local_tile,
     of_thread as of_thread,
+    recast as recast,
     thread_coord as thread_coord,
 )
 

@@ -23,12 +23,12 @@ from cute_py.layout import (
     product_each,
     size,
 )
-from cute_py.tensor import dlpack, reducing
+from cute_py.tensor import dlpack, operations
 from cute_py.tensor.bounds import inside
-from cute_py.tensor.broadcasting import common_shape, source_index
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, int32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.interop import adapter_of, check_plain_values
+from cute_py.tensor.operations import common_shape, source_index
 from cute_py.tensor.storage import Device, Strided
 from cute_py.tensor.tensor import (
     Tensor,
@@ -132,15 +132,15 @@ class Memory(Engine):
     def reduce(
         self, tensor: Tensor, function: Callable[..., Any], modes: IntTuple | None
     ) -> Tensor:
-        shape, starts, steps = reducing.group(tensor.shape, modes)
-        working, final = reducing.types(function, self.dtype)
-        held = tensor.load(reducing.neutral(function, self.dtype)) if tensor.bounds else tensor
+        shape, starts, steps = operations.group(tensor.shape, modes)
+        working, final = operations.types(function, self.dtype)
+        held = tensor.load(operations.neutral(function, self.dtype)) if tensor.bounds else tensor
         offsets = np.add.outer(steps, _offsets(starts))
         rows = _values(held).ravel(order="F").astype(working.numpy)[offsets]
         combine = {max: np.maximum, min: np.minimum}.get(function, function)
-        if function not in reducing.KNOWN:  # it may branch on its operands
+        if function not in operations.KNOWN:  # it may branch on its operands
             combine = np.vectorize(function, [working.numpy])
-        result = reducing.fold(combine, list(rows)).astype(final.numpy)
+        result = operations.fold(combine, list(rows)).astype(final.numpy)
         return _compact(result, shape)
 
     def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:

@@ -16,7 +16,7 @@ from cute_py.display import Drawn
 from cute_py.errors import ForeignOperandError, LayoutError, TraceError
 from cute_py.hardware import Space
 from cute_py.layout import ComposedLayout, Coord, IntTuple, Layout, LayoutHolder, Major, RowMajor
-from cute_py.tensor import indexing, reducing
+from cute_py.tensor import indexing, operations
 from cute_py.tensor.bounds import PREDICATED_OPERATIONS, Bound, apply_with_bounds
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype, float32
 from cute_py.tensor.engine import Declared, Engine
@@ -210,7 +210,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         """
         if not algebra.is_static(self.shape) or not algebra.size(self):
             raise TraceError(f"a reduction needs a static shape with elements, unlike {self}")
-        function = reducing.as_operation(op)
+        function = operations.as_operation(op)
         result = self.engine.reduce(self, function, modes)
         return result[0] if modes is None else result
 

@@ -12,7 +12,7 @@ from cute_py.atoms.mma.tiled import make_tiled_mma
 from cute_py.atoms.smem_layout import hardware_swizzle, make_smem_layout
 from cute_py.tensor.dtypes import as_dtype
 from cute_py.tensor.tensor import Tensor
-from cute_py.tensor.tiling import local_partition, local_tile
+from cute_py.tensor.views import local_partition, local_tile
 from tests.conformance import cases
 
 WIDTHS = {"INTER": 0, "SW32": 32, "SW64": 64, "SW128": 128}

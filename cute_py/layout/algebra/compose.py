@@ -10,10 +10,10 @@ from cute_py.errors import LayoutError
 from cute_py.layout.algebra.digits import Digits, SplitError
 from cute_py.layout.basis import Basis, Stride, is_vector
 from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, delegate
-from cute_py.layout.enumeration import can_enumerate, can_evaluate, first_difference, offsets
 from cute_py.layout.flat import Mode, flat_modes, from_modes, merge, transpose
 from cute_py.layout.integers.queries import is_zero
 from cute_py.layout.layout import Layout, Tiler, as_tiler, concatenate, pair_modes, unchecked_layout
+from cute_py.layout.sizes import can_enumerate, can_evaluate, first_difference, offsets
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import IntTuple, leaves
 

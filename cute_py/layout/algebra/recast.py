@@ -9,7 +9,6 @@ import numpy as np
 
 from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout, LayoutT
-from cute_py.layout.enumeration import can_enumerate, offsets
 from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets, transpose
 from cute_py.layout.integers.queries import (
     as_integer,
@@ -21,6 +20,7 @@ from cute_py.layout.integers.queries import (
     times,
 )
 from cute_py.layout.layout import Layout, require_layout, unchecked_layout
+from cute_py.layout.sizes import can_enumerate, offsets
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import unflatten
 

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from cute_py.arithmetic import Bool, DynamicNumber, Int
+from cute_py.arithmetic import Bool, DynamicInt, DynamicNumber, Int
 from cute_py.errors import LayoutError
-from cute_py.layout.integers.dynamic import DynamicInt
 
 if TYPE_CHECKING:
     import sympy

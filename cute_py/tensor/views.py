@@ -1,4 +1,4 @@
-"""A block's tile and a thread's partition of a tensor."""
+"""Views of a tensor: a block's tile, a thread's partition, and its bytes as another type."""
 
 from __future__ import annotations
 
@@ -8,10 +8,20 @@ from typing import Any
 from cute_py import layout as algebra
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout import IntTuple, Layout, Tiler, show, size
+from cute_py.layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    Tiler,
+    is_one,
+    known_multiple,
+    show,
+    size,
+)
 from cute_py.tensor import indexing
+from cute_py.tensor.dtypes import DTypeLike, as_dtype
 from cute_py.tensor.indexing import Subscript
-from cute_py.tensor.tensor import Tensor, indices_of, require_tensor, subscript, view
+from cute_py.tensor.tensor import Tensor, indices_of, plain_layout, require_tensor, subscript, view
 
 _TILE_HINT = "A tile's coordinate counts tiles, not elements, and an empty mode has none"
 _THREAD_HINT = "It is the thread given to `get_slice` or `local_partition`, which count from 0"
@@ -97,3 +107,54 @@ def _project(modes: object, proj: Sequence[int | None]) -> tuple[Any, ...]:
     if not isinstance(modes, tuple | list) or len(modes) != len(proj):
         raise LayoutError(f"the projection {show(proj)} needs an entry for each of {show(modes)}")
     return tuple(mode for mode, keep in zip(modes, proj, strict=True) if keep is not None)
+
+
+def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
+    """Return a view of the same bytes as another type. The mode of stride 1 grows or shrinks.
+
+    >>> recast(Tensor((4, 8), "f16"), "u32")
+    Tensor(uint32, (4,4):(4,1), declared)
+    """
+    old = require_tensor(tensor, "what is recast").dtype
+    new = as_dtype(dtype)
+    layout = tensor.layout
+    offset = tensor.offset
+    if old.bits != new.bits and tensor.bounds:
+        raise LayoutError(
+            f"cannot recast {tensor} to {new}: its mask counts elements of {old}",
+            "Recast the whole tensor, and tile it afterwards.",
+        )
+    if old.bits > new.bits:
+        factor = old.bits // new.bits
+        layout = algebra.downcast(layout, factor)
+        offset = algebra.times(offset, factor)
+        steps = algebra.leaves(algebra.inner_layout(layout, "recast").stride)
+        if any(type(step) is int and step == -1 for step in steps):
+            if isinstance(layout, ComposedLayout):
+                raise LayoutError(
+                    f"cannot split the elements of {tensor}, which is both swizzled and reversed",
+                    "Recast the tensor before you reverse it.",
+                )
+            offset = algebra.plus(offset, factor - 1)  # reversed parts start at an element's end
+    elif old.bits < new.bits:
+        factor = new.bits // old.bits
+        _check_whole_elements(tensor, factor, new.bytes_of(1))
+        layout = algebra.upcast(layout, factor)
+        offset = algebra.quotient(offset, factor)
+    return view(tensor.engine.recast(new), layout, offset, tensor.bounds, indices_of(tensor))
+
+
+def _check_whole_elements(tensor: Tensor, factor: int, width: int) -> None:
+    modes = algebra.flat_modes(plain_layout(tensor))
+    inner = [(n, step) for n, step in modes if not (is_one(n) or known_multiple(step, factor))]
+    if len(inner) != 1 or not is_one(inner[0][1]) or not known_multiple(inner[0][0], factor):
+        raise LayoutError(
+            f"cannot join the elements of {tensor} in groups of {factor}",
+            f"One mode needs stride 1. Its extent and all other strides must be known multiples "
+            f"of {factor}.",
+        )
+    if tensor.alignment < width:
+        raise LayoutError(
+            f"elements of {width} bytes need that alignment, but {tensor} is only known to be "
+            f"{tensor.alignment}-byte aligned"
+        )
