@@ -49,13 +49,15 @@ def lower_bounds() -> dict[str, str]:
 
 def missed_bound(distribution: str, version: str) -> str | None:
     """Return the distribution's lower bound if `version`, as far as it goes, is below that."""
-    bound, found = lower_bounds().get(distribution, ""), _numbers(version)
+    bound = lower_bounds().get(distribution, "")
+    found = _numbers(version)
     return bound if found < _numbers(bound)[: len(found)] else None
 
 
 def require(module: ModuleType, distribution: str = "") -> None:
     """Refuse an imported library that is too old."""
-    name, version = distribution or module.__name__, str(getattr(module, "__version__", ""))
+    name = distribution or module.__name__
+    version = str(getattr(module, "__version__", ""))
     if bound := missed_bound(name, version):
         raise VersionError(
             f"cute_py needs {name} {bound} or later, but this is {version}",

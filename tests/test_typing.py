@@ -26,12 +26,17 @@ def layouts(n: cute.Int) -> int:
     assert_type(cute.flatten(swizzled(0, None)), cute.ComposedLayout)
     assert_type(cute.ceil_div(100, 32), int)
     assert_type(cute.ceil_div(n, 32) // 4 + 1, cute.Int)
+    assert_type(cute.ceil_div(100, n), cute.Int)
+    assert_type(cute.round_up((n, 7), (32, 8)), tuple[Any, ...])
+    assert_type(cute.Swizzle(3, 3, 3)(cute.float16.bytes_of(8)), int)
+    assert_type(cute.Swizzle(3, 3, 3)(cute.float16.bytes_of(n)), cute.Int)
     layout(np.arange(cute.size(layout))).max()
     cute.Layout(4.0)  # arg-type
     cute.Layout("4:1")  # arg-type
     cute.size(layout).foo  # union-attr
     cute.coalesce((4, 8))  # type-var
     cute.logical_divide(layout, 0.5)  # arg-type
+    cute.ceil_div(0.5, 2)  # call-overload
     cute.Swizzle(n, 3, 3)  # arg-type
     return layout(1, (2, 3)) + cute.cosize(swizzled)
 

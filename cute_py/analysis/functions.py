@@ -177,7 +177,7 @@ def _has_distinct_sums(layout: Layout) -> bool:
     modes = [(extent, abs(stride)) for extent, stride in int_modes(layout) if extent > 1]
     if any(stride == 0 for _, stride in modes):
         return False
-    modes = _interleaved(modes)
+    modes = _interleaving_modes(modes)
     if math.prod(extent for extent, _ in modes) > _span(modes) + 1:
         return False
     for (m, a), (n, b) in itertools.combinations(modes, 2):
@@ -196,7 +196,7 @@ def _has_distinct_sums(layout: Layout) -> bool:
     return _all_differ(core.listed("is_injective"))
 
 
-def _interleaved(modes: _Modes) -> _Modes:
+def _interleaving_modes(modes: _Modes) -> _Modes:
     """Drop each mode whose digit can be read off any offset, by its size or by a remainder."""
     modes = sorted(modes, key=lambda mode: -mode[1])
     position = 0
@@ -267,8 +267,6 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
         return f.size == g.size
     if f.origin == g.origin and _coalesced(f.layout) == _coalesced(g.layout):
         return True
-    if _coalesced(f.inner) != _coalesced(g.inner) and _have_same_outer_bijection(f, g):
-        return False
     if any(f(index) != g(index) for index in _probe_indices(f) | _probe_indices(g)):
         return False
     if f.origin == g.origin and is_linear_by_stages(f.layout) and is_linear_by_stages(g.layout):
@@ -286,16 +284,8 @@ def _coalesced(layout: _Layout) -> _Layout:
     return ComposedLayout(layout.outer, layout.offset, inner)
 
 
-def _have_same_outer_bijection(f: Numeric, g: Numeric) -> bool:
-    """Return whether one bijection follows both inner layouts, and so keeps any difference."""
-    if isinstance(f.layout, Layout) or isinstance(g.layout, Layout):
-        return isinstance(f.layout, Layout) and isinstance(g.layout, Layout)
-    outer = f.layout.outer
-    return isinstance(outer, Swizzle) and outer == g.layout.outer and f.origin == g.origin
-
-
 def _probe_indices(function: Numeric) -> set[int]:
-    """Return the indices at which a difference is likely: each mode's powers of two and end."""
+    """Return each mode's powers of two and end. Two plain layouts that differ, differ there."""
     indices = {0, function.size - 1}
     for extent, _, below in _indexed_modes(function.inner):
         indices.update(below << bit for bit in range((extent - 1).bit_length()))
@@ -346,7 +336,9 @@ def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
         later = [(n, abs(step)) for n, step, _ in modes[position + 1 :]]
         span = _span(later)
         divisor = math.gcd(*(step for _, step in later))
-        choices = [_digits(rest, extent, abs(stride), span, divisor) for _, rest in partial]
+        choices = [
+            _candidate_digits(rest, extent, abs(stride), span, divisor) for _, rest in partial
+        ]
         # `len` overflows on a very long range.
         _require_few(sum(len(each[: MAX_CANDIDATES + 1]) for each in choices), function, offset)
         partial = [
@@ -357,7 +349,7 @@ def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
     return [index for index, rest in partial if rest == 0]
 
 
-def _digits(rest: int, extent: int, stride: int, span: int, divisor: int) -> range:
+def _candidate_digits(rest: int, extent: int, stride: int, span: int, divisor: int) -> range:
     """Return the digits that leave of `rest` a multiple of `divisor` from 0 to `span`."""
     if stride == 0:
         return range(0 if rest else extent)

@@ -13,16 +13,7 @@ from cute_py import layout as algebra
 from cute_py.arithmetic import ScalarLike
 from cute_py.errors import LaunchError, LayoutError, TraceError
 from cute_py.hardware import Space
-from cute_py.layout import (
-    ComposedLayout,
-    IntTuple,
-    Layout,
-    cosize,
-    leaves,
-    offset_range,
-    product_each,
-    size,
-)
+from cute_py.layout import ComposedLayout, IntTuple, Layout, cosize, leaves, product_each, size
 from cute_py.tensor import dlpack, operations
 from cute_py.tensor.bounds import inside
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, int32, promote
@@ -125,7 +116,7 @@ class Memory(Engine):
         given = self.values(tensor).ravel(order="F")
         wanted = np.full(given.shape, True if pred is None else _elements(pred, tensor.shape), bool)
         results = [function(x) for x in given[wanted]]
-        mapped = np.zeros(given.shape, _type_of_all(results, self.dtype).numpy)
+        mapped = np.zeros(given.shape, _result_type(results, self.dtype).numpy)
         mapped[wanted] = np.array(results, mapped.dtype)
         return _compact(mapped, tensor.shape)
 
@@ -167,7 +158,7 @@ class Memory(Engine):
         return dlpack.dlpack_device(self.array)
 
 
-def _type_of_all(results: list[ScalarLike], given: DType) -> DType:
+def _result_type(results: list[ScalarLike], given: DType) -> DType:
     """Return the type in which results meet. Python's numbers adapt to the others, or `given`."""
     kinds = set(map(type, results))
     for kind in kinds:
@@ -296,7 +287,7 @@ def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
             f"a new layout would lose the mask or the swizzle of {tensor}",
             "Reshape it with cute.composition, which keeps both.",
         )
-    if algebra.is_static(tensor.layout) and algebra.is_static(layout):
+    if algebra.is_static((tensor.layout, layout)):
         _check_fits(layout, cosize(tensor.layout))
     return view(tensor.engine, layout, tensor.offset, (), indices_of(tensor))
 
@@ -304,7 +295,8 @@ def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
 def _check_fits(layout: Layout | ComposedLayout, elements: int) -> None:
     if size(layout) == 0:
         return
-    low, high = offset_range(layout) if isinstance(layout, Layout) else (0, cosize(layout) - 1)
+    low = algebra.offset_range(layout)[0] if isinstance(layout, Layout) else 0
+    high = low + cosize(layout) - 1
     if low < 0 or high >= elements:
         raise LayoutError(
             f"{layout} reaches offsets {low} to {high}, but there are only {elements} elements"

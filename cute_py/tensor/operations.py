@@ -8,18 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from cute_py import layout as algebra
 from cute_py.errors import LayoutError, TraceError
-from cute_py.layout import (
-    IntTuple,
-    Layout,
-    coalesce,
-    leaves,
-    make_layout,
-    product_each,
-    size,
-    unflatten,
-    wrap,
-)
+from cute_py.layout import IntTuple, Layout, leaves, product_each, size, unflatten, wrap
 from cute_py.tensor.dtypes import DType, float32, int32
 
 T = TypeVar("T")
@@ -162,7 +153,7 @@ def source_index(shape: IntTuple, target: IntTuple) -> Layout:
     >>> print(source_index((1, 3), (4, 3)))
     (4,3):(0,1)
     """
-    return coalesce(_source_index(Layout(shape), target))
+    return algebra.coalesce(_source_index(Layout(shape), target))
 
 
 def _source_index(index: Layout, target: IntTuple) -> Layout:
@@ -170,4 +161,4 @@ def _source_index(index: Layout, target: IntTuple) -> Layout:
         return index
     if size(index) == 1:
         return Layout(size(target), 0)
-    return make_layout(*map(_source_index, index, wrap(target)))
+    return algebra.make_layout(*map(_source_index, index, wrap(target)))

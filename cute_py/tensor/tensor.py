@@ -333,7 +333,7 @@ def subscript(tensor: Tensor, coord: Subscript, hint: str = "") -> tuple[Tensor,
     """Return the view that `tensor[coord]` names, and whether it is more than an element."""
     entries = indexing.normalise(coord, tensor.shape)
     if isinstance(entries, tuple) and any(isinstance(entry, slice) for entry in entries):
-        modes = list(zip(entries, algebra.product_each(tensor.shape), strict=True))
+        modes = zip(entries, algebra.product_each(tensor.shape), strict=True)
         parts = tuple(indexing.resolve(x, n) if isinstance(x, slice) else None for x, n in modes)
         tensor = tensor._narrowed(parts)
         entries = tuple(None if isinstance(x, slice) else x for x in entries)
