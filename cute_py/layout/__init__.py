@@ -78,7 +78,6 @@ from cute_py.layout.flat import (
     flat_modes as flat_modes,
     from_modes as from_modes,
     is_empty as is_empty,
-    last_offset as last_offset,
     merge as merge,
     mirrored as mirrored,
     moving_modes as moving_modes,

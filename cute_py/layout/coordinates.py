@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, combinations
+from itertools import combinations
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,7 +67,10 @@ def check_congruent(shape: IntTuple, stride: Stride) -> None:
 
 def prefix_product(extents: Sequence[Int], start: Int = 1) -> list[Int]:
     """Return `start` times the product of the extents before each one."""
-    return list(accumulate(extents[:-1], times, initial=start)) if extents else []
+    products = [start] if extents else []
+    for extent in extents[:-1]:
+        products.append(times(products[-1], extent))
+    return products
 
 
 def compact_stride(shape: object, *, reverse: bool = False, start: Int = 1) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import reduce
 from itertools import combinations
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -20,7 +19,6 @@ from cute_py.layout.integers.queries import (
     known_equal,
     known_multiple,
     known_sign,
-    plus,
     require_nonzero,
     times,
 )
@@ -128,12 +126,6 @@ def is_empty(modes: list[Mode]) -> bool:
         if type(extent) is int and extent == 0:
             return True
     return False
-
-
-def last_offset(layout: Layout) -> Int:
-    """Return the offset of the last coordinate, which is the greatest if no stride is negative."""
-    terms = [times(stride, extent - 1) for extent, stride in flat_modes(layout)]
-    return reduce(plus, terms or [0])
 
 
 def require_offsets(layout: Layout, modes: list[Mode], operation: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Swizzle(Immutable, Drawn):
     def __call__(self, offset: np.ndarray) -> np.ndarray: ...
     def __call__(self, offset: object) -> object:
         """Return the swizzled offset of an integer of any kind, or of an array of ints."""
-        value = as_index(offset, "the offset to swizzle")
+        value: Any = offset if type(offset) is int else as_index(offset, "the offset to swizzle")
         if self.bits == 0:
             return value
         source = self.base + max(self.shift, 0)

@@ -56,9 +56,11 @@ class Bound:
         """Return whether no element can overhang."""
         if not isinstance(self.index, Layout):
             return False
-        if any(algebra.known_sign(step) != 1 for step in algebra.leaves(self.index.stride)):
-            return False
-        end = plus(plus(self.offset, 1), algebra.last_offset(self.index))
+        end = plus(self.offset, 1)
+        for extent, stride in algebra.flat_modes(self.index):
+            if algebra.known_sign(stride) != 1:
+                return False
+            end = plus(end, times(stride, extent - 1))
         return algebra.known_at_most(end, self.limit)
 
 
@@ -128,7 +130,8 @@ def _follow(bound: Bound, layout: Layout, operation: Callable[..., Layout], *arg
 def _furthest_indices(step: _Retiled, layout: Layout, tiler: Tiler) -> indexing.Indices:
     indices = []
     for index, limit in step.limits:
-        last = algebra.last_offset(index)
+        reaches = [times(stride, extent - 1) for extent, stride in algebra.flat_modes(index)]
+        last = functools.reduce(plus, reaches)
         if algebra.known_at_most(limit, last) and not algebra.is_zero(size(index)):
             raise LayoutError(
                 f"composing with {algebra.show(tiler)} reaches past the last element of {layout}",

@@ -217,11 +217,13 @@ def _compact(values: np.ndarray, shape: IntTuple) -> Tensor:
 
 
 def _offsets(layout: Layout | ComposedLayout) -> np.ndarray:
-    return np.broadcast_to(layout(np.arange(size(layout))), size(layout))
+    index = np.arange(size(layout))
+    return np.broadcast_to(layout(index), index.shape)
 
 
 def _mask(tensor: Tensor) -> np.ndarray:
-    return np.full(size(tensor), inside(tensor.bounds, np.arange(size(tensor))))
+    index = np.arange(size(tensor))
+    return np.full(index.shape, inside(tensor.bounds, index))
 
 
 def as_strided(tensor: Tensor) -> Strided:

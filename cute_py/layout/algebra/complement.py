@@ -11,7 +11,6 @@ from cute_py.errors import LayoutError
 from cute_py.hardware import VECTOR_BITS
 from cute_py.layout.algebra.compose import composition, outer_modes
 from cute_py.layout.composed import ComposedLayout, LayoutLike
-from cute_py.layout.coordinates import prefix_product
 from cute_py.layout.flat import (
     Mode,
     by_increasing_stride,
@@ -124,8 +123,12 @@ def _indexed_modes(layout: Layout, operation: str) -> list[IndexedMode]:
     """Return the coalesced modes of `layout`."""
     modes = merge(flat_modes(layout))
     require_offsets(layout, modes, operation)
-    below = prefix_product([extent for extent, _ in modes])
-    return [(extent, stride, below[i]) for i, (extent, stride) in enumerate(modes)]
+    indexed = []
+    below: Int = 1
+    for extent, stride in modes:
+        indexed.append((extent, stride, below))
+        below = times(below, extent)
+    return indexed
 
 
 def _sorted_by_stride(modes: list[IndexedMode]) -> list[IndexedMode]:
