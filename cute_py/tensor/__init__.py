@@ -1,8 +1,5 @@
 """Element types and tensors."""
 
-from collections.abc import Callable
-from typing import Any
-
 import ml_dtypes
 import numpy
 
@@ -51,7 +48,7 @@ from cute_py.tensor.host import (
     to_dlpack as to_dlpack,
     usual_strides as usual_strides,
 )
-from cute_py.tensor.indexing import check as check
+from cute_py.tensor.indexing import Subscript as Subscript, check as check
 from cute_py.tensor.operations import (
     KNOWN as KNOWN,
     as_operation as as_operation,
@@ -91,6 +88,3 @@ from cute_py.tensor.views import (
 
 versions.require(numpy)
 versions.require(ml_dtypes)
-
-
-Function = Callable[..., Any]
