@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
@@ -28,7 +28,6 @@ IntTuple: TypeAlias = Int | tuple["IntTuple", ...]
 """A shape, or a coordinate. Results whose nesting depends on values are annotated `Any`."""
 Coord: TypeAlias = Int | tuple["Coord", ...] | None
 """A coordinate in which None, CuTe's underscore, keeps a mode."""
-Dividend = TypeVar("Dividend", Int, tuple[Any, ...])
 
 # Far beyond any real layout, and far below Python's recursion limit.
 MAX_DEPTH = 32
@@ -188,7 +187,9 @@ def _shape_of(value: object) -> object:
 @overload
 def ceil_div(a: int, b: int) -> int: ...
 @overload
-def ceil_div(a: Dividend, b: IntTuple) -> Dividend: ...
+def ceil_div(a: Int, b: IntTuple) -> Int: ...
+@overload
+def ceil_div(a: tuple[IntTuple, ...], b: IntTuple) -> tuple[Any, ...]: ...
 def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
     """Return `a / b` rounded up: mode by mode for two tuples, with missing divisors taken as 1.
 
@@ -234,7 +235,9 @@ def _divide(a: IntTuple, b: IntTuple, exact: bool) -> IntTuple:
 @overload
 def round_up(a: int, b: int) -> int: ...
 @overload
-def round_up(a: Dividend, b: IntTuple) -> Dividend: ...
+def round_up(a: Int, b: IntTuple) -> Int: ...
+@overload
+def round_up(a: tuple[IntTuple, ...], b: IntTuple) -> tuple[Any, ...]: ...
 def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
     """Return `a` rounded up to a multiple of `b`, mode by mode. Missing multiples are 1.
 
