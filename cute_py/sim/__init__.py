@@ -10,7 +10,7 @@ import pkgutil
 from cute_py.sim import instructions
 from cute_py.sim.launch import SM_COUNT, simulate
 from cute_py.sim.limits.estimate import estimate_seconds as estimate_seconds
-from cute_py.sim.limits.time_limit import Probation as Probation
+from cute_py.sim.limits.time_limit import TimeLimit as Probation
 from cute_py.sim.options import Options as Options
 from cute_py.sim.profile import Counts as Counts, Profile as Profile, table_cells as table_cells
 from cute_py.sim.summary import LaunchSummary as LaunchSummary, Run as Run

@@ -17,7 +17,7 @@ from cute_py.sim.interpreter.interruption import describe_interruption
 from cute_py.sim.interpreter.statements import Context
 from cute_py.sim.lanes import LANES, as_mask
 from cute_py.sim.limits.livelock import WorkMeter
-from cute_py.sim.limits.time_limit import Probation
+from cute_py.sim.limits.time_limit import TimeLimit
 from cute_py.sim.machine.expressions import Values
 from cute_py.sim.machine.hierarchy import Cluster, Grid, Task, ThreadBlock, Warp
 from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, GlobalMemory, SharedMemory
@@ -37,13 +37,13 @@ def simulate(
     arguments: Sequence[Any],
     options: Options | None = None,
     runs: Sequence[Run] = (),
-    probation: Probation | None = None,
+    time_limit: TimeLimit | None = None,
 ) -> None:
     """Run a lowered kernel on the CPU, changing its arrays in place.
 
     `arguments` has a number for each scalar parameter, and a `Strided` for each pointer and tensor
     map. The dimensions of a tensor map's run from the innermost outwards. Each of `runs` gets a
-    summary of the launch. A `probation` may stop it.
+    summary of the launch. A `time_limit` may stop it.
     """
     shape = kernel.cluster or (1, 1, 1)
     if any(blocks % size for blocks, size in zip(grid, shape, strict=True)):
@@ -57,14 +57,14 @@ def simulate(
 
     def advance(blocks: int = 0) -> None:
         progress.advance(blocks)
-        if probation:
-            probation.review(summary.blocks_run, selection.count)
+        if time_limit:
+            time_limit.review(summary.blocks_run, selection.count)
 
     context = Context(summary, WorkMeter(advance), is_last=True)
     tasks: dict[Warp, Task[Any]] = {}
     try:
         with np.errstate(all="ignore"):
-            launch = _Launch(kernel, Grid(grid, options, progress), arguments, context)
+            launch = _Launcher(kernel, Grid(grid, options, progress), arguments, context)
             for indices in selection:
                 cluster = launch.new_cluster(indices)
                 tasks = launch.tasks_of(cluster)
@@ -88,7 +88,7 @@ def simulate(
         progress.close()
 
 
-class _Launch:
+class _Launcher:
     """What all blocks of a launch share."""
 
     def __init__(

@@ -122,10 +122,12 @@ def _block(statement: Block, context: Context) -> Step:
     return block
 
 
-def _opener(statement: Labelled, context: Context) -> Callable[[], livelock.OpenLoop]:
+def _opener(statement: Labelled, context: Context) -> Callable[[], livelock.LivelockDetector]:
     comparisons = livelock.comparisons_in(statement)
     meter = context.meter
-    return lambda: livelock.OpenLoop(statement, comparisons, meter, not context.in_open_loop)
+    return lambda: livelock.LivelockDetector(
+        statement, comparisons, meter, not context.in_open_loop
+    )
 
 
 @prepare.register

@@ -18,8 +18,8 @@ from cute_py.sim.interpreter.counting import CountedExecution
 from cute_py.sim.interpreter.model_lookup import model_of
 from cute_py.sim.lanes import ALL, Mask, first, restrict
 from cute_py.sim.limits.livelock import WorkMeter
-from cute_py.sim.machine.execution import Execution, Site
-from cute_py.sim.machine.expressions import Expressions, Lifetime
+from cute_py.sim.machine.execution import CallSite, Execution
+from cute_py.sim.machine.expressions import ExprCompiler, Lifetime
 from cute_py.sim.machine.hierarchy import Task, Warp
 from cute_py.sim.machine.register_hazards import check_unclaimed
 from cute_py.sim.machine.registers import garbage, gather, indexer, scatter
@@ -36,7 +36,7 @@ class Context:
 
     summary: LaunchSummary
     meter: WorkMeter
-    expressions: Expressions = field(default_factory=Expressions)
+    expressions: ExprCompiler = field(default_factory=ExprCompiler)
     iterations: int = 1
     """The count of the enclosing `ForEach`."""
     is_last: bool = False
@@ -178,7 +178,7 @@ def _call(statement: Call, context: Context) -> Step:
     if context.summary.options.profile:
         counts = context.summary.counts.setdefault(statement.line or UNKNOWN_LINE, Counts())
     execution = Execution if counts is None else CountedExecution
-    site = Site(statement, context.expressions, context.iterations, counts)
+    site = CallSite(statement, context.expressions, context.iterations, counts)
     guard = None if statement.guard is None else context.expressions.evaluator(statement.guard)
     zeros = {result: result.dtype.numpy.type(0) for result in statement.results()}
 

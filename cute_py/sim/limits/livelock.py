@@ -62,7 +62,7 @@ class WorkMeter:
             self._on_tick()
 
 
-class OpenLoop:
+class LivelockDetector:
     """One warp's way through a loop whose length is not known."""
 
     def __init__(

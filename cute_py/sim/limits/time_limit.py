@@ -13,7 +13,7 @@ TRIAL_SECONDS = 0.5
 _MOST_SAVED_BYTES = 256 << 20
 
 
-class Probation:
+class TimeLimit:
     """The start of a launch, which is undone if it bears out an estimate above the limit.
 
     The estimate charges every warp with the longest path, so it can be far too high.

@@ -13,7 +13,7 @@ from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Address, Call, Expr, Fragment, SharedBuffer
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first, restrict, spell_ranges
-from cute_py.sim.machine.expressions import CompiledExpr, Expressions
+from cute_py.sim.machine.expressions import CompiledExpr, ExprCompiler
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Wait, Warp
 from cute_py.sim.machine.memory import (
     RANK_SHIFT,
@@ -46,11 +46,11 @@ def model(*families: str) -> Callable[[Model], Model]:
     return register
 
 
-class Site:
+class CallSite:
     """A `Call`, made ready to run. `iterations` is the count of the `ForEach` around it, or 1."""
 
     def __init__(
-        self, call: Call, expressions: Expressions, iterations: int, counts: Counts | None
+        self, call: Call, expressions: ExprCompiler, iterations: int, counts: Counts | None
     ) -> None:
         self.name = call.instruction.family
         """For error messages."""
@@ -73,7 +73,7 @@ class Site:
                 self.evaluators[name] = expressions.evaluator(operand)
 
 
-class HeldFragment(NamedTuple):
+class RegisterView(NamedTuple):
     """The registers of a fragment operand, whose values have axes (iteration, element, lane)."""
 
     storage: Array
@@ -99,7 +99,7 @@ class Execution:
 
     __slots__ = ("mask", "site", "warp")
 
-    def __init__(self, site: Site, warp: Warp, mask: Mask) -> None:
+    def __init__(self, site: CallSite, warp: Warp, mask: Mask) -> None:
         self.site, self.warp, self.mask = site, warp, mask
 
     def only(self, mask: Mask) -> Execution:
@@ -155,7 +155,7 @@ class Execution:
         whole[np.broadcast_to(self.mask, self.site.shape)] = data
         return whole
 
-    def fragment(self, name: str, role: str | None = None) -> HeldFragment:
+    def fragment(self, name: str, role: str | None = None) -> RegisterView:
         """Return the registers of a fragment operand. Only a wgmma gives them a `role`."""
         mask = self.mask if self.mask.ndim == 1 else self.mask[:, None, :]
         registers = self.site.operands[name].registers
@@ -163,7 +163,7 @@ class Execution:
         check_unclaimed(self.warp, registers, places, mask, self.site.line, role)
         if len(places) != self.site.shape[0]:
             places = np.broadcast_to(places, (self.site.shape[0], *places.shape[1:]))
-        return HeldFragment(self.warp.registers[registers], places, mask)
+        return RegisterView(self.warp.registers[registers], places, mask)
 
     def get_bytes(self, name: str) -> Array:
         """Return a scalar or a fragment as (iteration, lane, byte)."""

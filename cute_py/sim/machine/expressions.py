@@ -69,7 +69,7 @@ class Values(dict[Expr, Any]):
 CompiledExpr: TypeAlias = Callable[[Values], Any]
 
 
-class Expressions:
+class ExprCompiler:
     """Turns the expressions of one kernel into functions of a warp's values."""
 
     def __init__(self) -> None:

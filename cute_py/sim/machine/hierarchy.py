@@ -17,14 +17,14 @@ from cute_py.sim.selection import Coordinate, coordinate_of
 
 if TYPE_CHECKING:
     from cute_py.sim.machine.memory import GlobalMemory, SharedMemory
-    from cute_py.sim.machine.register_hazards import Claim
-    from cute_py.sim.races.clocks import Clock
+    from cute_py.sim.machine.register_hazards import InFlightRegisters
+    from cute_py.sim.races.clocks import WarpClock
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Unit:
+class StateHolder:
     """A level of the machine, at which instruction models can keep their state."""
 
     _states: dict[Any, Any] = field(default_factory=dict, init=False)
@@ -38,7 +38,7 @@ class Unit:
 
 
 @dataclass(eq=False)
-class Grid(Unit):
+class Grid(StateHolder):
     """One launch, whose clusters run one after another."""
 
     shape: Coordinate
@@ -47,7 +47,7 @@ class Grid(Unit):
 
 
 @dataclass(eq=False)
-class Cluster(Unit):
+class Cluster(StateHolder):
     """Blocks that run side by side. Without a cluster shape, each block is a cluster."""
 
     grid: Grid
@@ -59,7 +59,7 @@ class Cluster(Unit):
 
 
 @dataclass(eq=False)
-class ThreadBlock(Unit):
+class ThreadBlock(StateHolder):
     """Warps that share memory."""
 
     cluster: Cluster
@@ -76,7 +76,7 @@ class ThreadBlock(Unit):
 
 
 @dataclass(eq=False)
-class Warp(Unit):
+class Warp(StateHolder):
     """Up to 32 threads that run in step."""
 
     block: ThreadBlock
@@ -88,11 +88,11 @@ class Warp(Unit):
     """A value for each variable, and an array (element, lane) for each register array."""
     parked: dict[Label, Mask | None] = field(default_factory=dict)
     """The lanes that have left a labelled statement, and wait at its end for the others."""
-    claims: dict[int, list[Claim]] = field(default_factory=dict)
+    claims: dict[int, list[InFlightRegisters]] = field(default_factory=dict)
     """What unfinished wgmmas use of each register array, by the identity of its storage."""
-    unfenced: dict[Registers, Claim] | None = None
+    unfenced: dict[Registers, InFlightRegisters] | None = None
     """The registers that it has touched since its last wgmma fence, if there was one."""
-    clock: Clock | None = None
+    clock: WarpClock | None = None
     """What its lanes know of other threads, unless the checks are off."""
 
     def retire(self, lanes: Mask) -> None:

@@ -15,7 +15,7 @@ from cute_py.ir import Kernel, SharedBuffer
 from cute_py.layout import ComposedLayout, Layout, round_up
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.hierarchy import Warp
-from cute_py.sim.races.events import Event, Operation
+from cute_py.sim.races.events import AsyncOperation, Event
 from cute_py.sim.races.reports import check_stored
 from cute_py.tensor import Strided
 
@@ -146,7 +146,7 @@ class Access(NamedTuple):
         if is_watched and is_plain:
             check_stored(self, data)
 
-    def begin(self, operation: Operation, writes: bool) -> list[Event]:
+    def begin(self, operation: AsyncOperation, writes: bool) -> list[Event]:
         """Begin an asynchronous access, which may use the cells until its events have ended."""
         event = self._record(writes, operation=operation)
         return [] if event is None else [event]
@@ -162,7 +162,7 @@ class Access(NamedTuple):
             cells[self.cells] = np.ascontiguousarray(data).reshape(-1).view(cells.dtype)
 
     def _record(
-        self, writes: bool, data: Array | None = None, operation: Operation | None = None
+        self, writes: bool, data: Array | None = None, operation: AsyncOperation | None = None
     ) -> Event | None:
         memory = self.memory
         if not self.cells.size:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cute_py.sim.machine.hierarchy import Warp
 
 
-class Claim(NamedTuple):
+class InFlightRegisters(NamedTuple):
     """Part of a register array, in the `role` that it has in the wgmma at `line`."""
 
     storage: Array
@@ -30,7 +30,7 @@ def claim(warp: Warp, storage: Array, places: Array, role: str, line: SourceLine
     flags = np.zeros(storage.shape, bool)
     scatter(flags, places, True, ALL)
     # The claim keeps its storage alive, so the identity stays unique.
-    warp.claims.setdefault(id(storage), []).append(Claim(storage, flags, role, line))
+    warp.claims.setdefault(id(storage), []).append(InFlightRegisters(storage, flags, role, line))
 
 
 def release(warp: Warp, storage: Array) -> None:
@@ -87,7 +87,7 @@ def _check_fenced(
     if role is None:
         flags = np.zeros(storage.shape, bool) if touched is None else touched.flags
         scatter(flags, index, True, mask)
-        warp.unfenced[registers] = Claim(storage, flags, "", line)
+        warp.unfenced[registers] = InFlightRegisters(storage, flags, "", line)
     elif touched is not None and (faults := gather(touched.flags, index)).any():
         name, lane = warp.block.cluster.kernel.name_of(registers), first(faults)[-1]
         problem = f"the {role} `{name}` of this wgmma was used at {touched.line}, after the fence"

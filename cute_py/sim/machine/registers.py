@@ -11,7 +11,7 @@ from cute_py.errors import OutOfBoundsError, SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Expr, Registers
 from cute_py.sim.lanes import ALL, LANES, Array, Mask, first
-from cute_py.sim.machine.expressions import Expressions, Lifetime
+from cute_py.sim.machine.expressions import ExprCompiler, Lifetime
 from cute_py.sim.machine.hierarchy import Warp
 from cute_py.tensor import DType
 
@@ -26,7 +26,7 @@ def garbage(dtype: DType) -> Any:
 
 
 def indexer(
-    expressions: Expressions,
+    expressions: ExprCompiler,
     registers: Registers,
     start: Expr,
     offsets: tuple[int, ...] | None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cute_py.sim.races.clocks import BLOCK, CLUSTER, GPU, SCOPES, Actor, Clock, Knowledge
+from cute_py.sim.races.clocks import BLOCK, CLUSTER, GPU, SCOPES, VectorClock, WarpClock, WarpId
 from cute_py.sim.races.events import Event
 
 
@@ -12,9 +12,9 @@ class Releases:
     """What the present value of each cell carries, for each group of threads that may take it."""
 
     def __init__(self) -> None:
-        self._carried: dict[int, dict[object, Knowledge]] = {}
+        self._carried: dict[int, dict[object, VectorClock]] = {}
 
-    def acquire(self, event: Event, clock: Clock) -> None:
+    def acquire(self, event: Event, clock: WarpClock) -> None:
         """Let the lanes of an atomic read learn, now or at their next fence."""
         assert event.atomicity is not None
         kind, order, scope, _ = event.atomicity
@@ -30,7 +30,7 @@ class Releases:
                 else:
                     clock.acquire_at_fence(lanes, level, clock.known(lanes).join(knowledge))
 
-    def release(self, event: Event, clock: Clock) -> None:
+    def release(self, event: Event, clock: WarpClock) -> None:
         """Note a write. An update passes on what the old value carried, and a store does not."""
         kind, order, scope, _ = event.atomicity or ("store", "relaxed", "", False)
         if kind == "store" and self._carried:
@@ -51,7 +51,7 @@ class Releases:
                     carried[audience] = knowledge.join(carried.get(audience))
 
 
-def _audience(actor: Actor, scope: int) -> object:
+def _audience(actor: WarpId, scope: int) -> object:
     return {BLOCK: actor.block, CLUSTER: (actor.cluster,), GPU: GPU}[scope]
 
 

@@ -13,8 +13,8 @@ from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import ALL, LANES, Array, Mask
 
 # The rows of a table: the time up to which a thread's accesses are known to be...
-OVER = 0  # executed, so that what they read may be overwritten
-VISIBLE = 1  # released, so that what they wrote may be read
+EXECUTED = 0  # executed, so that what they read may be overwritten
+RELEASED = 1  # released, so that what they wrote may be read
 PROXY_FENCED = 2  # followed by that thread's proxy fence
 INIT_FENCED = 3  # followed by that thread's mbarrier init fence
 ROWS = 4
@@ -41,7 +41,7 @@ def as_flags(lanes: int) -> Mask:
     return flags
 
 
-class Actor(NamedTuple):
+class WarpId(NamedTuple):
     """A warp, in a form that keeps none of its block's memory alive."""
 
     cluster: int
@@ -50,7 +50,7 @@ class Actor(NamedTuple):
     block: tuple[int, ...]
     warp: int
 
-    def reach(self, other: Actor) -> int:
+    def reach(self, other: WarpId) -> int:
         """Return the narrowest scope that holds both."""
         return (
             GPU
@@ -61,7 +61,7 @@ class Actor(NamedTuple):
         )
 
 
-class Signal(NamedTuple):
+class Timeline(NamedTuple):
     """A count of finished asynchronous work, such as an mbarrier's phases. It has a column too."""
 
     cluster: int
@@ -69,7 +69,7 @@ class Signal(NamedTuple):
 
 
 @dataclass(eq=False)
-class Knowledge:
+class VectorClock:
     """All that happened before some point, as a table (row, column) for each cluster. Immutable."""
 
     cluster: int
@@ -83,7 +83,7 @@ class Knowledge:
         """All its tables. Those who acquire it share them, which makes their joins quick."""
         return self.elsewhere | {self.cluster: self.table}
 
-    def join(self, other: Knowledge | None) -> Knowledge:
+    def join(self, other: VectorClock | None) -> VectorClock:
         """Return what either knows. `other` is from this cluster, or from an earlier one."""
         if other is None or other is self:
             return self
@@ -91,28 +91,28 @@ class Knowledge:
             table, theirs = _later(self.table, other.table), other.elsewhere
         else:
             table, theirs = self.table, other.everywhere
-        return Knowledge(self.cluster, table, _merged(self.elsewhere, theirs))
+        return VectorClock(self.cluster, table, _merged(self.elsewhere, theirs))
 
-    def without_data(self) -> Knowledge:
+    def without_data(self) -> VectorClock:
         """Return what a relaxed arrival passes on."""
         table = self.table.copy()
-        table[VISIBLE] = 0
-        return Knowledge(self.cluster, table, {})
+        table[RELEASED] = 0
+        return VectorClock(self.cluster, table, {})
 
-    def with_signal(self, signal: Signal, count: int) -> Knowledge:
+    def with_signal(self, signal: Timeline, count: int) -> VectorClock:
         """Add that `signal` has reached `count`."""
         table = _widened(self.table, signal.column + 1)
-        table[:, signal.column] = max(count, table[OVER, signal.column])
-        return Knowledge(self.cluster, table, self.elsewhere)
+        table[:, signal.column] = max(count, table[EXECUTED, signal.column])
+        return VectorClock(self.cluster, table, self.elsewhere)
 
-    def count(self, signal: Signal, row: int = OVER) -> int:
+    def count(self, signal: Timeline, row: int = EXECUTED) -> int:
         """Return how far `signal` is known to have come."""
         table = self._table(signal.cluster)
         if table is None or signal.column >= table.shape[1]:
             return 0
         return int(table[row, signal.column])
 
-    def lanes(self, actor: Actor, time: Any, row: int = OVER) -> int:
+    def lanes(self, actor: WarpId, time: Any, row: int = EXECUTED) -> int:
         """Return the lanes of `actor` that are known to have come as far as `time`."""
         if not isinstance(time, int):
             return self._lanes(actor, time, row)
@@ -121,7 +121,7 @@ class Knowledge:
             answer = self._answers[question] = self._lanes(actor, time, row)
         return answer
 
-    def _lanes(self, actor: Actor, time: Any, row: int) -> int:
+    def _lanes(self, actor: WarpId, time: Any, row: int) -> int:
         table = self._table(actor.cluster)
         if table is None:
             return 0
@@ -157,9 +157,9 @@ def _merged(a: dict[int, Array], b: dict[int, Array]) -> dict[int, Array]:
     return a | {key: _later(table, a.get(key, table)) for key, table in b.items()}
 
 
-def joined(parts: Iterable[Knowledge]) -> Knowledge:
+def joined(parts: Iterable[VectorClock]) -> VectorClock:
     """Return what any of `parts` knows."""
-    return functools.reduce(Knowledge.join, parts)
+    return functools.reduce(VectorClock.join, parts)
 
 
 class _Fence(NamedTuple):
@@ -167,21 +167,21 @@ class _Fence(NamedTuple):
 
     lanes: int
     scope: int
-    knowledge: Knowledge
+    knowledge: VectorClock
     time: int
     fenced_at: Array
 
 
-class Clock:
+class WarpClock:
     """What each lane of a warp knows. That a lane follows its own past goes without saying."""
 
-    def __init__(self, actor: Actor, nothing: Knowledge) -> None:
+    def __init__(self, actor: WarpId, nothing: VectorClock) -> None:
         self.actor, self.time = actor, 1
         self.views = [(EVERY_LANE, nothing)]
         """Groups of lanes that know the same. There are seldom more than two."""
         self._fenced_at = _UNFENCED
         self._fences: list[_Fence] = []
-        self._unacquired: dict[tuple[int, int], Knowledge] = {}
+        self._unacquired: dict[tuple[int, int], VectorClock] = {}
 
     @property
     def has_fenced(self) -> bool:
@@ -189,7 +189,7 @@ class Clock:
         return bool(self._fences)
 
     @property
-    def unacquired(self) -> Iterable[Knowledge]:
+    def unacquired(self) -> Iterable[VectorClock]:
         """What relaxed reads have brought, and no fence has yet acquired."""
         return self._unacquired.values()
 
@@ -197,7 +197,7 @@ class Clock:
         """Return the widest scope of a memory fence that one of `lanes` has executed."""
         return max((fence.scope for fence in self._fences if fence.lanes & lanes), default=None)
 
-    def known(self, lanes: int) -> Knowledge:
+    def known(self, lanes: int) -> VectorClock:
         """Return what any of `lanes` has learned."""
         return joined(view for group, view in self.views if group & lanes)
 
@@ -207,22 +207,22 @@ class Clock:
             return as_bits(self._fenced_at[row - PROXY_FENCED] >= time)
         return EVERY_LANE if isinstance(time, int) else as_bits(time <= self.time)
 
-    def follows(self, lane: int, actor: Actor, other: int, time: int, row: int) -> bool:
+    def follows(self, lane: int, actor: WarpId, other: int, time: int, row: int) -> bool:
         """Return whether `lane` knows that lane `other` of `actor` has come as far as `time`."""
         if actor is self.actor and lane == other:
             return bool(self.own_lanes(time, row) >> lane & 1)
         return bool(self.known(1 << lane).lanes(actor, time, row) >> other & 1)
 
-    def release(self, lanes: int = EVERY_LANE) -> Knowledge:
+    def release(self, lanes: int = EVERY_LANE) -> VectorClock:
         """Return all that `lanes` know and have done."""
         self.time += 1
         return self._stamped(self.known(lanes), lanes, self.time - 1, self._fenced_at)
 
-    def release_relaxed(self, lanes: int, scope: int) -> Knowledge:
+    def release_relaxed(self, lanes: int, scope: int) -> VectorClock:
         """Like `release`, but the only data is that from before a memory fence of `scope`."""
         return self.release(lanes).without_data().join(self.fenced(lanes, scope))
 
-    def acquire(self, lanes: int, knowledge: Knowledge | None) -> None:
+    def acquire(self, lanes: int, knowledge: VectorClock | None) -> None:
         """Let `lanes` learn."""
         if knowledge is not None:
             self.views = [
@@ -230,11 +230,11 @@ class Clock:
                 *((group & ~lanes, v) for group, v in self.views if group & ~lanes),
             ]
 
-    def observe(self, signal: Signal, count: int) -> None:
+    def observe(self, signal: Timeline, count: int) -> None:
         """Let all lanes learn that `signal` has reached `count`."""
         self.views = [(group, view.with_signal(signal, count)) for group, view in self.views]
 
-    def leave_barrier(self, knowledge: Knowledge) -> None:
+    def leave_barrier(self, knowledge: VectorClock) -> None:
         """Let all lanes learn `knowledge`, which includes all that they knew."""
         self.views = [(EVERY_LANE, knowledge)]
 
@@ -244,7 +244,7 @@ class Clock:
         self._fenced_at[row - PROXY_FENCED, mask] = self.time
         self.time += 1
 
-    def acquire_at_fence(self, lanes: int, scope: int, knowledge: Knowledge) -> None:
+    def acquire_at_fence(self, lanes: int, scope: int, knowledge: VectorClock) -> None:
         """Let `lanes` learn at their next memory fence of `scope`, as after a relaxed read."""
         self._unacquired[lanes, scope] = knowledge.join(self._unacquired.get((lanes, scope)))
 
@@ -262,7 +262,7 @@ class Clock:
                 self._fences.append(_Fence(group & lanes, scope, view, self.time, self._fenced_at))
         self.time += 1
 
-    def fenced(self, lanes: int, scope: int) -> Knowledge | None:
+    def fenced(self, lanes: int, scope: int) -> VectorClock | None:
         """Return what `lanes` knew and had done at their last memory fence of at least `scope`."""
         parts = [
             self._stamped(fence.knowledge, fence.lanes & lanes, fence.time, fence.fenced_at)
@@ -271,10 +271,10 @@ class Clock:
         ]
         return joined(parts) if parts else None
 
-    def _stamped(self, known: Knowledge, lanes: int, time: int, fenced_at: Array) -> Knowledge:
+    def _stamped(self, known: VectorClock, lanes: int, time: int, fenced_at: Array) -> VectorClock:
         table = known.table.copy()
         own = table[:, self.actor.column : self.actor.column + WARP_SIZE]
         where = True if lanes == EVERY_LANE else as_flags(lanes)
         np.copyto(own[:PROXY_FENCED], time, where=where)
         np.copyto(own[PROXY_FENCED:], fenced_at, where=where)
-        return Knowledge(known.cluster, table, known.elsewhere)
+        return VectorClock(known.cluster, table, known.elsewhere)

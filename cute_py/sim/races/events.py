@@ -10,13 +10,13 @@ from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import LANES, Array, Mask
 from cute_py.sim.races.clocks import (
     EVERY_LANE,
+    EXECUTED,
     NEVER,
-    OVER,
     PROXY_FENCED,
+    RELEASED,
     SCOPES,
-    VISIBLE,
-    Clock,
-    Signal,
+    Timeline,
+    WarpClock,
     as_flags,
 )
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LANE_BITS = 1 << LANES
 
 
-class Operation(NamedTuple):
+class AsyncOperation(NamedTuple):
     """A kind of asynchronous access."""
 
     name: str
@@ -48,10 +48,10 @@ class Event:
         self,
         access: Access,
         cells: Array,
-        clock: Clock,
+        clock: WarpClock,
         writes: bool,
         data: Array | None,
-        operation: Operation | None,
+        operation: AsyncOperation | None,
     ) -> None:
         self.actor, self.line, self.atomicity = clock.actor, access.line, access.atomicity
         self.cells, self.size, self.lanes = cells, access.size, access.lanes
@@ -59,16 +59,16 @@ class Event:
         self.data = data
         """What a plain store wrote."""
         self.time: Any = clock.time if operation is None else np.full(WARP_SIZE, NEVER)
-        self.signal: Signal | None = None
+        self.signal: Timeline | None = None
         self._bits = 0
         self._footprint: tuple[Any, ...] | None = None
 
-    def end_at_wait(self, clock: Clock | None, mask: Mask) -> None:
+    def end_at_wait(self, clock: WarpClock | None, mask: Mask) -> None:
         """Note that the issuing lanes of `mask` have waited for their part."""
         if clock is not None:
             self.time[mask] = clock.time
 
-    def end_at_signal(self, signal: Signal, count: int) -> None:
+    def end_at_signal(self, signal: Timeline, count: int) -> None:
         """Note that it is over for whoever knows that `signal` has reached `count`."""
         self.signal, self.time = signal, count
 
@@ -129,11 +129,11 @@ def needed_rows(earlier: Event, later: Event) -> tuple[int, ...]:
     """Return what the later event's thread must know about the earlier one."""
     passes_data = earlier.writes and not (later.writes and later.bypasses)
     if later.bypasses and not earlier.bypasses:
-        return (PROXY_FENCED, VISIBLE) if passes_data else (PROXY_FENCED,)
-    return (VISIBLE,) if passes_data else (OVER,)
+        return (PROXY_FENCED, RELEASED) if passes_data else (PROXY_FENCED,)
+    return (RELEASED,) if passes_data else (EXECUTED,)
 
 
-def unknown_lanes(earlier: Event, later: Event, clock: Clock, row: int) -> Array | None:
+def unknown_lanes(earlier: Event, later: Event, clock: WarpClock, row: int) -> Array | None:
     """Return, for each lane of `later`, the lanes of `earlier` that it does not follow, if any."""
     unknown = None
     for group, view in clock.views:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from cute_py.errors import SourceLine
-from cute_py.sim.races.clocks import EVERY_LANE, SCOPES, VISIBLE, Knowledge, as_bits
+from cute_py.sim.races.clocks import EVERY_LANE, RELEASED, SCOPES, VectorClock, as_bits
 
 if TYPE_CHECKING:
     from cute_py.sim.machine.execution import Execution
@@ -58,8 +58,8 @@ def missing_order(race: Race, block: ThreadBlock) -> str | None:
     reach = earlier.actor.reach(race.later.actor)
     scope = f'scope="{_SCOPE_NAMES[reach]}"'
 
-    def covers(knowledge: Knowledge) -> bool:
-        return bool(knowledge.lanes(earlier.actor, earlier.time, VISIBLE) >> race.earlier_lane & 1)
+    def covers(knowledge: VectorClock) -> bool:
+        return bool(knowledge.lanes(earlier.actor, earlier.time, RELEASED) >> race.earlier_lane & 1)
 
     clocks = [warp.clock for warp in block.warps if warp.clock]
     if any(covers(knowledge) for clock in clocks for knowledge in clock.unacquired):

@@ -5,27 +5,27 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cute_py.sim.lanes import first
-from cute_py.sim.races.clocks import EVERY_LANE, Actor, Clock
-from cute_py.sim.races.phases import Use
+from cute_py.sim.races.clocks import EVERY_LANE, WarpClock, WarpId
+from cute_py.sim.races.phases import LaneEvent
 from cute_py.sim.races.reports import at
 
 if TYPE_CHECKING:
     from cute_py.sim.machine.execution import Execution
 
 
-class Generations:
+class NamedBarrierChecks:
     """The detector's view of one named barrier: each warp's last arrival in two rounds."""
 
     def __init__(self) -> None:
-        self._previous: dict[Actor, Use] = {}
-        self._current: dict[Actor, Use] = {}
-        self._has_waited: dict[Actor, bool] = {}
+        self._previous: dict[WarpId, LaneEvent] = {}
+        self._current: dict[WarpId, LaneEvent] = {}
+        self._has_waited: dict[WarpId, bool] = {}
         """Whether each warp's last arrival was a wait too."""
         self._threads = 0
 
-    def arrive(self, call: Execution, clock: Clock, number: int, waits: bool) -> None:
+    def arrive(self, call: Execution, clock: WarpClock, number: int, waits: bool) -> None:
         """Refuse an arrival that could have come before the previous round was complete."""
-        use = Use.now(call, first(call.mask)[-1])
+        use = LaneEvent.now(call, first(call.mask)[-1])
         own = self._previous.get(clock.actor)
         if own is None or not self._has_waited[clock.actor]:
             known = clock.known(EVERY_LANE)
@@ -39,7 +39,7 @@ class Generations:
         """Begin the next round, now that `threads` have arrived."""
         self._previous, self._current, self._threads = self._current, {}, threads
 
-    def _too_early(self, use: Use, other: Use, number: int) -> Exception:
+    def _too_early(self, use: LaneEvent, other: LaneEvent, number: int) -> Exception:
         return use.error(
             f"this arrival at barrier {number} races with the one{at(other.call.site.line)}, "
             f"so either may count among the {self._threads} threads of the earlier round",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cute_py.errors import RaceError, SourceLine
-from cute_py.sim.races.clocks import Knowledge, joined
+from cute_py.sim.races.clocks import VectorClock, joined
 from cute_py.sim.races.reports import side
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def visit(block: ThreadBlock, warp: Warp, lane: int, line: SourceLine | None) ->
     visits[warp, lane] = (warp.clock.time, line)
 
 
-def knowledge_at_exit(block: ThreadBlock) -> Knowledge:
+def knowledge_at_exit(block: ThreadBlock) -> VectorClock:
     """Return what some thread of `block` knew when it exited."""
     return joined(warp.clock.release() for warp in block.warps if warp.clock)
 

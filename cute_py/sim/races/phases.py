@@ -10,11 +10,11 @@ from cute_py.sim.races.clocks import (
     CLUSTER,
     INIT_FENCED,
     PROXY_FENCED,
-    VISIBLE,
-    Actor,
-    Clock,
-    Knowledge,
-    Signal,
+    RELEASED,
+    Timeline,
+    VectorClock,
+    WarpClock,
+    WarpId,
 )
 from cute_py.sim.races.events import Event
 from cute_py.sim.races.reports import at, side
@@ -30,7 +30,7 @@ _LAPPED = (
 )
 
 
-class Use(NamedTuple):
+class LaneEvent(NamedTuple):
     """One lane's use of a barrier."""
 
     call: Execution
@@ -38,12 +38,12 @@ class Use(NamedTuple):
     time: int
 
     @classmethod
-    def now(cls, call: Execution, lane: int) -> Use:
+    def now(cls, call: Execution, lane: int) -> LaneEvent:
         """Return the use that `lane` is making."""
         return cls(call, lane, _clock(call).time)
 
     @property
-    def actor(self) -> Actor:
+    def actor(self) -> WarpId:
         """The lane's warp."""
         return _clock(self.call).actor
 
@@ -59,29 +59,29 @@ class Use(NamedTuple):
 class _LastWait:
     """A warp's last wait on any mbarrier, and whether it had already waited for that phase."""
 
-    use: Use | None = None
+    use: LaneEvent | None = None
     is_repeated = False
 
 
 class _Arrival(NamedTuple):
     """An arrival of some `threads` at once, and the `_LastWait` before it."""
 
-    use: Use
+    use: LaneEvent
     threads: int
-    wait: Use | None
+    wait: LaneEvent | None
     is_wait_repeated: bool
 
 
-def _clock(call: Execution) -> Clock:
+def _clock(call: Execution) -> WarpClock:
     assert call.warp.clock is not None
     return call.warp.clock
 
 
-class Phases:
+class MbarrierChecks:
     """The detector's view of one mbarrier. Its `signal` counts the phases that have ended."""
 
     def __init__(
-        self, name: str, block: ThreadBlock, signal: Signal, init: Use, arrivals: int
+        self, name: str, block: ThreadBlock, signal: Timeline, init: LaneEvent, arrivals: int
     ) -> None:
         self._name, self._block, self._signal, self._init = name, block, signal, init
         self._arrivals = arrivals
@@ -90,14 +90,14 @@ class Phases:
         """The last of the last phase to end."""
         self._ended = 0
         self._gathered = _clock(init.call).known(1 << init.lane).without_data()
-        self._published: Knowledge | None = None
-        self._waits: dict[Actor, Use] = {}
+        self._published: VectorClock | None = None
+        self._waits: dict[WarpId, LaneEvent] = {}
         """Those that the last phase to end has let pass."""
-        self._visitors: dict[tuple[Actor, int], tuple[Use, int]] = {}
+        self._visitors: dict[tuple[WarpId, int], tuple[LaneEvent, int]] = {}
         """Each peer thread's last arrival, and the phase that it counted in."""
-        self._copy: Use | None = None
+        self._copy: LaneEvent | None = None
         self._ended_with_copies = self._ends_with_copies = 0
-        self._cleared: set[tuple[Actor, int, bool]] = set()
+        self._cleared: set[tuple[WarpId, int, bool]] = set()
 
     def check_initialised(self, call: Execution, lane: int, is_copy: bool) -> None:
         """Refuse a use that is not ordered after the `init`."""
@@ -108,10 +108,10 @@ class Phases:
         def follows(row: int) -> bool:
             return clock.follows(lane, init.actor, init.lane, init.time, row)
 
-        if follows(INIT_FENCED) or (follows(VISIBLE) and (not is_copy or follows(PROXY_FENCED))):
+        if follows(INIT_FENCED) or (follows(RELEASED) and (not is_copy or follows(PROXY_FENCED))):
             self._cleared.add((clock.actor, lane, is_copy))
             return
-        use = Use.now(call, lane)
+        use = LaneEvent.now(call, lane)
         barrier = "sync_threads" if call.warp.block is self._block else "sync_cluster"
         raise use.error(
             f"this use of {self._name} races with its `init`{at(init.call.site.line)}",
@@ -122,7 +122,7 @@ class Phases:
 
     def arrive(self, call: Execution, lane: int, lanes: int) -> None:
         """Take what `lanes` release. Arrivals from another block bring no data."""
-        clock, use, wait = _clock(call), Use.now(call, lane), call.warp.state(_LastWait)
+        clock, use, wait = _clock(call), LaneEvent.now(call, lane), call.warp.state(_LastWait)
         self._last_arrival = _Arrival(use, lanes.bit_count(), wait.use, wait.is_repeated)
         if call.warp.block is self._block:
             released = clock.release(lanes)
@@ -139,11 +139,11 @@ class Phases:
             )
         self._gathered = self._gathered.join(released)
 
-    def issue(self, call: Execution, lane: int) -> tuple[Use, Knowledge]:
+    def issue(self, call: Execution, lane: int) -> tuple[LaneEvent, VectorClock]:
         """Return what `land` needs to know about a copy that `lane` issues now."""
-        return Use.now(call, lane), _clock(call).release(1 << lane).without_data()
+        return LaneEvent.now(call, lane), _clock(call).release(1 << lane).without_data()
 
-    def land(self, use: Use, known: Knowledge, events: list[Event]) -> None:
+    def land(self, use: LaneEvent, known: VectorClock, events: list[Event]) -> None:
         """Make a copy's `events` part of the current phase."""
         if known.count(self._signal) < self._ended_with_copies:
             raise self._stray_copy(use, self._ended_with_copies - 1)
@@ -152,7 +152,7 @@ class Phases:
         self._gathered = self._gathered.join(known)
         self._copy, self._ends_with_copies = use, self._ended + 1
 
-    def _stray_copy(self, use: Use, phase: int) -> Exception:
+    def _stray_copy(self, use: LaneEvent, phase: int) -> Exception:
         """Return the report of a copy that may or may not count in `phase`."""
         return use.error(
             f"phase {phase} of {self._name} can end while this copy is in flight",
@@ -160,7 +160,7 @@ class Phases:
             "and must not be issued until a wait for this one has passed.",
         )
 
-    def end_phase(self, in_flight: Use | None) -> None:
+    def end_phase(self, in_flight: LaneEvent | None) -> None:
         """Publish what has been gathered, having checked that no copy or waiter is left behind."""
         if in_flight is not None:
             raise self._stray_copy(in_flight, self._ended)
@@ -177,9 +177,9 @@ class Phases:
         """Refuse to wait for `ended` phases if two fewer could have let the lane pass."""
         known = _clock(call).known(1 << lane).count(self._signal)
         if ended - known >= 2:
-            raise self._lapped(Use.now(call, lane), self._ended - 1, known)
+            raise self._lapped(LaneEvent.now(call, lane), self._ended - 1, known)
 
-    def _lapped(self, wait: Use, phase: int, known: int) -> Exception:
+    def _lapped(self, wait: LaneEvent, phase: int, known: int) -> Exception:
         """Return the report that `phase` can end while `wait` knows of just `known` that have."""
         problem = (
             f"{self._name} can reach phase {phase + 1} while the wait{at(wait.call.site.line)} "
@@ -213,9 +213,9 @@ class Phases:
         clock.acquire(lanes, self._published)
         last, before = call.warp.state(_LastWait), self._waits.get(clock.actor)
         last.is_repeated = before is not None and before.lane == lane
-        last.use = self._waits[clock.actor] = Use.now(call, lane)
+        last.use = self._waits[clock.actor] = LaneEvent.now(call, lane)
 
-    def check_exit(self, in_flight: Use | None) -> None:
+    def check_exit(self, in_flight: LaneEvent | None) -> None:
         """Refuse the block's exit unless it has seen the last copy and peers' arrivals land."""
         copy = in_flight or self._copy
         if copy is None and not self._visitors:
@@ -230,7 +230,7 @@ class Phases:
             )
         for use, phase in self._visitors.values():
             # A later arrival on another barrier proves nothing: being relaxed, it may overtake.
-            if ended <= phase and not known.lanes(use.actor, use.time, VISIBLE) >> use.lane & 1:
+            if ended <= phase and not known.lanes(use.actor, use.time, RELEASED) >> use.lane & 1:
                 raise use.error(
                     f"this may reach {self._name} of block {self._block.index} after its exit",
                     use.paragraph("arrival"),

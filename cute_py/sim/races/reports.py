@@ -11,7 +11,7 @@ import numpy as np
 from cute_py.errors import RaceError, SimulationError, SourceLine, UninitializedError
 from cute_py.hardware import WARP_SIZE, Space
 from cute_py.sim.races import flags
-from cute_py.sim.races.clocks import BLOCK, CLUSTER, NEVER, OVER, VISIBLE, Actor, Clock
+from cute_py.sim.races.clocks import BLOCK, CLUSTER, EXECUTED, NEVER, RELEASED, WarpClock, WarpId
 from cute_py.sim.races.events import Event, Race, needed_rows, unknown_lanes
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Postponed:
     error: SimulationError | None = None
 
 
-def side(what: str, actor: Actor, lane: int, line: SourceLine | None) -> str:
+def side(what: str, actor: WarpId, lane: int, line: SourceLine | None) -> str:
     """Return a paragraph that names one party of a race."""
     who = f"  {what} by block {actor.block}, warp {actor.warp}, lane {lane}{at(line)}"
     return f"{who}\n      {line.text}" if line and line.text else who
@@ -70,7 +70,7 @@ def check_stored(access: Access, data: Array) -> None:
             raise access.error(which, problem, advice, RaceError)
 
 
-def race_error(access: Access, race: Race, clock: Clock) -> SimulationError:
+def race_error(access: Access, race: Race, clock: WarpClock) -> SimulationError:
     """Return the report of `race`, whose later event is `access`."""
     earlier, later = race.earlier, race.later
     other = _name(earlier)
@@ -96,7 +96,7 @@ def _name(event: Event) -> str:
     return "write" if event.writes else "read"
 
 
-def _missing(race: Race, clock: Clock, access: Access) -> str:
+def _missing(race: Race, clock: WarpClock, access: Access) -> str:
     earlier, later = race.earlier, race.later
 
     def lacks(row: int) -> bool:
@@ -109,8 +109,8 @@ def _missing(race: Race, clock: Clock, access: Access) -> str:
         f"Each thread that makes the {_name(earlier)} must call `fence_proxy_async` after it, "
         "and before the barrier or arrival that follows."
     )
-    if not lacks(OVER):
-        if VISIBLE in needed_rows(earlier, later) and lacks(VISIBLE):
+    if not lacks(EXECUTED):
+        if RELEASED in needed_rows(earlier, later) and lacks(RELEASED):
             return (
                 "Only a relaxed or remote arrival lies between them, which publishes no data. "
                 "Use `sync_cluster`, or call `memory_fence` before arriving."
@@ -138,7 +138,7 @@ def _missing(race: Race, clock: Clock, access: Access) -> str:
     return "\n".join(advice)
 
 
-def _lane_that_went_ahead(race: Race, clock: Clock) -> int | None:
+def _lane_that_went_ahead(race: Race, clock: WarpClock) -> int | None:
     """Return another lane of the earlier warp, which the later thread knows to be past it."""
     earlier = race.earlier
     if earlier.signal is not None or earlier.actor == race.later.actor:
@@ -168,7 +168,7 @@ def _between_threads(race: Race, access: Access) -> list[str]:
     return advice
 
 
-def _barrier(a: Actor, b: Actor, is_shared: bool, warps: int) -> str:
+def _barrier(a: WarpId, b: WarpId, is_shared: bool, warps: int) -> str:
     if a == b:
         wider = ", or `sync_threads` if other warps do the same" * (warps > 1)
         return f"The lanes of a warp need not run in step: put `sync_warp` between the two{wider}."

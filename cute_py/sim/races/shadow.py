@@ -14,10 +14,10 @@ from cute_py.hardware import VECTOR_BYTES
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import reports
 from cute_py.sim.races.atomics import Releases
-from cute_py.sim.races.clocks import OVER, SCOPES, Clock
+from cute_py.sim.races.clocks import EXECUTED, SCOPES, WarpClock
 from cute_py.sim.races.events import (
+    AsyncOperation,
     Event,
-    Operation,
     are_atomic_together,
     find_race,
     needed_rows,
@@ -112,7 +112,7 @@ class _Cells:
         return places
 
 
-class Shadow:
+class ShadowMemory:
     """The accesses to `size` bytes, which threads within `scope` can reach."""
 
     def __init__(self, size: int, scope: int, starts_with_values: bool) -> None:
@@ -125,7 +125,7 @@ class Shadow:
         start: int,
         writes: bool,
         data: Array | None,
-        operation: Operation | None,
+        operation: AsyncOperation | None,
     ) -> Event:
         """Check and remember an access, in whose memory this shadow begins at byte `start`."""
         clock = access.warp.clock
@@ -181,7 +181,7 @@ class Shadow:
 class _Comparison:
     """Compares a new event with earlier ones, once each."""
 
-    def __init__(self, access: Access, event: Event, clock: Clock) -> None:
+    def __init__(self, access: Access, event: Event, clock: WarpClock) -> None:
         self._access, self._event, self._clock = access, event, clock
         self._is_twin: dict[Event, bool] = {}
 
@@ -211,7 +211,7 @@ class _Comparison:
         return atomics
 
     def _follows(self, earlier: Event) -> bool:
-        unknown = unknown_lanes(earlier, self._event, self._clock, OVER)
+        unknown = unknown_lanes(earlier, self._event, self._clock, EXECUTED)
         return unknown is None or find_race(earlier, self._event, unknown)[0] is None
 
     def _compare(self, earlier: Event) -> bool:

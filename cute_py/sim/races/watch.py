@@ -11,9 +11,18 @@ import numpy as np
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.sim.lanes import Array
 from cute_py.sim.races import lifetime
-from cute_py.sim.races.clocks import BLOCK, CLUSTER, GPU, ROWS, Actor, Clock, Knowledge, Signal
-from cute_py.sim.races.events import Event, Operation
-from cute_py.sim.races.shadow import Shadow
+from cute_py.sim.races.clocks import (
+    BLOCK,
+    CLUSTER,
+    GPU,
+    ROWS,
+    Timeline,
+    VectorClock,
+    WarpClock,
+    WarpId,
+)
+from cute_py.sim.races.events import AsyncOperation, Event
+from cute_py.sim.races.shadow import ShadowMemory
 
 if TYPE_CHECKING:
     from cute_py.sim.machine.hierarchy import Cluster, ThreadBlock
@@ -23,11 +32,11 @@ if TYPE_CHECKING:
 class GlobalWatch:
     """An argument's part of the shadow that it shares with the arguments that it overlaps."""
 
-    def __init__(self, shadow: Shadow, start: int) -> None:
+    def __init__(self, shadow: ShadowMemory, start: int) -> None:
         self._shadow, self._start = shadow, start
 
     def record(
-        self, access: Access, writes: bool, data: Array | None, operation: Operation | None
+        self, access: Access, writes: bool, data: Array | None, operation: AsyncOperation | None
     ) -> Event:
         """Check and remember an access."""
         return self._shadow.record(access, self._start, writes, data, operation)
@@ -40,10 +49,10 @@ class SharedWatch:
         spans = _disjoint((b.start, b.start + b.bytes) for b in block.cluster.kernel.shared)
         scope = CLUSTER if len(block.cluster.blocks) > 1 else BLOCK
         self._block, self._starts = block, [low for low, _ in spans]
-        self._shadows = [Shadow(high - low, scope, False) for low, high in spans]
+        self._shadows = [ShadowMemory(high - low, scope, False) for low, high in spans]
 
     def record(
-        self, access: Access, writes: bool, data: Array | None, operation: Operation | None
+        self, access: Access, writes: bool, data: Array | None, operation: AsyncOperation | None
     ) -> Event:
         """Check and remember an access, which lies in one buffer."""
         if access.warp.block is not self._block and operation is None:
@@ -81,20 +90,20 @@ def watch(cluster: Cluster) -> None:
     if number == 0:
         _watch_arguments(cluster)
     warps = [warp for block in cluster.blocks for warp in block.warps]
-    nothing = Knowledge(number, np.zeros((ROWS, WARP_SIZE * len(warps)), np.int32), {})
+    nothing = VectorClock(number, np.zeros((ROWS, WARP_SIZE * len(warps)), np.int32), {})
     for warp in warps:
         column = cluster.state(_Counter).take(WARP_SIZE)
-        warp.clock = Clock(Actor(number, column, warp.block.index, warp.index), nothing)
+        warp.clock = WarpClock(WarpId(number, column, warp.block.index, warp.index), nothing)
     for block in cluster.blocks:
         block.shared.watch = SharedWatch(block)
 
 
-def new_signal(block: ThreadBlock) -> Signal | None:
+def new_signal(block: ThreadBlock) -> Timeline | None:
     """Return a new count of asynchronous work, unless the checks are off."""
     clock = block.warps[0].clock
     if clock is None:
         return None
-    return Signal(clock.actor.cluster, block.cluster.state(_Counter).take())
+    return Timeline(clock.actor.cluster, block.cluster.state(_Counter).take())
 
 
 def _watch_arguments(cluster: Cluster) -> None:
@@ -106,6 +115,6 @@ def _watch_arguments(cluster: Cluster) -> None:
     for low, high in _disjoint(spans.values()):
         inside = [parameter for parameter, span in spans.items() if low <= span[0] < high]
         if not cluster.kernel.written.isdisjoint(inside):
-            shadow = Shadow(high - low, GPU, True)
+            shadow = ShadowMemory(high - low, GPU, True)
             for memory in map(cluster.arrays.__getitem__, inside):
                 memory.watch = GlobalWatch(shadow, low - memory.base)

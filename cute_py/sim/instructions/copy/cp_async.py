@@ -8,9 +8,9 @@ from cute_py.sim.lanes import Array, Mask, restrict
 from cute_py.sim.machine.async_groups import GroupQueue
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.events import Event, Operation
+from cute_py.sim.races.events import AsyncOperation, Event
 
-_COPY = Operation(
+_COPY = AsyncOperation(
     "cp.async",
     "The thread that issues a cp.async must call `cp_async_commit`, and then `cp_async_wait` with "
     "a `pending` low enough to cover it.",

@@ -9,9 +9,9 @@ import numpy as np
 from cute_py.sim.instructions.sync.mbarrier import find_barrier
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Access
-from cute_py.sim.races.events import Event, Operation
+from cute_py.sim.races.events import AsyncOperation, Event
 
-_STORE = Operation(
+_STORE = AsyncOperation(
     "st.async", "It is over only for threads that have waited for its phase of the mbarrier."
 )
 

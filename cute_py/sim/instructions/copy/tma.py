@@ -18,15 +18,15 @@ from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import ThreadBlock
 from cute_py.sim.machine.memory import Access, GlobalMemory, swizzle
 from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.events import Event, Operation
+from cute_py.sim.races.events import AsyncOperation, Event
 from cute_py.tensor import Strided
 
 _WAIT_FOR_LOAD = (
     "A TMA load is over only for threads that have waited for its phase of the mbarrier, and that "
     "phase must expect its bytes: `arrive(expect_bytes=...)`."
 )
-_LOAD_SOURCE = Operation("TMA load", _WAIT_FOR_LOAD)
-_LOAD_DESTINATION = Operation("TMA load", _WAIT_FOR_LOAD, needs_proxy_fence=True)
+_LOAD_SOURCE = AsyncOperation("TMA load", _WAIT_FOR_LOAD)
+_LOAD_DESTINATION = AsyncOperation("TMA load", _WAIT_FOR_LOAD, needs_proxy_fence=True)
 
 
 def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
@@ -54,7 +54,7 @@ def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
             raise LaunchError(f"the tensor map `{name}` must {rule}, but is {array} with box {box}")
 
 
-class Box(NamedTuple):
+class TmaBox(NamedTuple):
     """One thread's copy. Its elements are numbered densely, the innermost dimension fastest."""
 
     call: Execution
@@ -93,7 +93,7 @@ class Box(NamedTuple):
         )
 
 
-def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
+def boxes_of(call: Execution, shared_operand: str) -> list[TmaBox]:
     """Return each running lane's box, having checked the limits that hold at issue."""
     tensor_map = call.site.operands["map"]
     format, tensor = tensor_map.format, call.warp.block.cluster.arrays[tensor_map]
@@ -107,7 +107,7 @@ def boxes_of(call: Execution, shared_operand: str) -> list[Box]:
                 lane=lane,
             )
         position = call.checked_position(shared_operand, lane, format.box_bytes, TMA_TILE_ALIGNMENT)
-        boxes.append(Box(call, lane, format, tensor, corner, position))
+        boxes.append(TmaBox(call, lane, format, tensor, corner, position))
     if counts := call.site.counts:
         counts.tma_bytes += len(boxes) * format.box_bytes
     return boxes
@@ -126,7 +126,7 @@ def load(call: Execution) -> None:
             raise RaceError(race.problem, f"{advice}\n{race.advice}", race.line) from None
 
 
-def issue_load(box: Box, source: Access, inside: Array) -> None:
+def issue_load(box: TmaBox, source: Access, inside: Array) -> None:
     """Start filling `box` with `source` where it is `inside`, and elsewhere with zeros."""
     call = box.call
     receivers = [call.warp.block]
@@ -162,7 +162,7 @@ def store(call: Execution) -> None:
         issue_bulk_store("TMA store", *store_accesses(box), Access.put)
 
 
-def store_accesses(box: Box) -> tuple[Access, Access]:
+def store_accesses(box: TmaBox) -> tuple[Access, Access]:
     """Return the shared source and the global destination of the part of `box` in its tensor."""
     _check_store(box)
     destination, inside = box.in_global()
@@ -172,7 +172,7 @@ def store_accesses(box: Box) -> tuple[Access, Access]:
     return source._replace(cells=cells), destination
 
 
-def _check_store(box: Box) -> None:
+def _check_store(box: TmaBox) -> None:
     name, shape = box.tensor.extent.name, box.tensor.array.shape
     if min(box.corner) < 0:
         problem = f"a TMA store to `{name}` cannot start at the negative coordinate {box.corner}"
@@ -198,8 +198,8 @@ def issue_bulk_store(
         f"The thread that issues a {name} must call `tma_store_commit`, and then `tma_store_wait` "
         "with a `pending` low enough to cover it"
     )
-    reads = source.begin(Operation(name, f"{advice}.", needs_proxy_fence=True), writes=False)
-    writes = destination.begin(Operation(name, f"{advice}, without `read=True`."), writes=True)
+    reads = source.begin(AsyncOperation(name, f"{advice}.", needs_proxy_fence=True), writes=False)
+    writes = destination.begin(AsyncOperation(name, f"{advice}, without `read=True`."), writes=True)
     fetch = functools.cache(source.fetch)
     move = functools.cache(lambda: write(destination, fetch()))
     is_read = False

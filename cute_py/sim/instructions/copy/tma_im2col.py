@@ -6,7 +6,7 @@ import numpy as np
 
 from cute_py.atoms import Im2colFormat, Walk
 from cute_py.errors import OutOfBoundsError
-from cute_py.sim.instructions.copy.tma import Box, boxes_of, issue_load
+from cute_py.sim.instructions.copy.tma import TmaBox, boxes_of, issue_load
 from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 
@@ -25,7 +25,7 @@ def load(call: Execution) -> None:
         issue_load(box, *box.elements_at(indices))
 
 
-def _visited(box: Box, walk: Walk, count: int) -> Array:
+def _visited(box: TmaBox, walk: Walk, count: int) -> Array:
     """Return a row (axes..., image) for each pixel. An axis that runs out starts at its corner."""
     here, extents = list(box.corner[1:]), box.tensor.array.shape[1:-1]
     lasts = [extent - 1 + upper for extent, upper in zip(extents, walk.upper, strict=True)]

@@ -19,18 +19,18 @@ from cute_py.sim.instructions.mma.mma_sync import (
 )
 from cute_py.sim.instructions.mma.sparse_mma import kept_columns
 from cute_py.sim.lanes import Array, spell_ranges
-from cute_py.sim.machine.execution import Execution, HeldFragment, model
+from cute_py.sim.machine.execution import Execution, RegisterView, model
 from cute_py.sim.machine.hierarchy import Task
 from cute_py.sim.machine.memory import SHARED_BASE, Access, swizzle
 from cute_py.sim.machine.register_hazards import claim, release
 from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.clocks import Signal
-from cute_py.sim.races.events import Operation
+from cute_py.sim.races.clocks import Timeline
+from cute_py.sim.races.events import AsyncOperation
 from cute_py.sim.races.watch import new_signal
 from cute_py.tensor import DType
 
 _WIDTH_BY_MODE = (16, 128, 64, 32)
-_OPERAND = Operation(
+_OPERAND = AsyncOperation(
     "wgmma",
     "Cover the wgmma with `wgmma_wait` before its operands are released or reused: `pending=1` "
     "covers only the one before the last.",
@@ -87,12 +87,12 @@ class _Multiply(NamedTuple):
     """One warp's quarter of an instruction."""
 
     call: Execution
-    d: HeldFragment
-    a: HeldFragment | _SharedOperand
+    d: RegisterView
+    a: RegisterView | _SharedOperand
     b: _SharedOperand
     accumulate: bool
     saturate: bool
-    metadata: HeldFragment | None
+    metadata: RegisterView | None
     columns: Array | None
     """For a sparse A, the column of each kept element."""
 
@@ -104,7 +104,7 @@ class _Multiply(NamedTuple):
     def release_registers(self) -> None:
         """Let other instructions use the registers."""
         for operand in (self.a, self.d, self.metadata):
-            if isinstance(operand, HeldFragment) and self.call.warp.clock:
+            if isinstance(operand, RegisterView) and self.call.warp.clock:
                 release(self.call.warp, operand.storage)
 
 
@@ -122,7 +122,7 @@ class _Queue:
 class _Warpgroup:
     """Four warps' queues. The `signal` counts their finished groups."""
 
-    def __init__(self, signal: Signal | None) -> None:
+    def __init__(self, signal: Timeline | None) -> None:
         self.queues = [_Queue() for _ in range(WARPS_PER_GROUP)]
         self.signal, self.finished = signal, 0
 
@@ -191,7 +191,7 @@ def multiply(
     if selector is not None:
         metadata, stored = _claimed(call, "metadata", "metadata"), k // 2
         columns = kept_columns(call, metadata.read(), selector)[0]
-    a: HeldFragment | _SharedOperand
+    a: RegisterView | _SharedOperand
     if "a" in call.site.operands:
         a = _claimed(call, "a", "A fragment")
     else:
@@ -210,7 +210,7 @@ def multiply(
     queue.open_group.append(_Multiply(call, d, a, b, accumulate, saturate, metadata, columns))
 
 
-def _claimed(call: Execution, name: str, role: str) -> HeldFragment:
+def _claimed(call: Execution, name: str, role: str) -> RegisterView:
     fragment = call.fragment(name, role)
     if call.warp.clock:
         claim(call.warp, fragment.storage, fragment.places, role, call.site.line)
@@ -265,7 +265,7 @@ def _finish(quarters: tuple[_Multiply, ...]) -> None:
     if isinstance(a, _SharedOperand):
         left = a.read(call)
     else:
-        held = np.concatenate([q.a.read() for q in quarters if isinstance(q.a, HeldFragment)])
+        held = np.concatenate([q.a.read() for q in quarters if isinstance(q.a, RegisterView)])
         k = b.k if metadata is None else b.k // 2
         left = assemble(held, places_of_a(k, held.itemsize), k).reshape(-1, k)
     right = b.read(call).T

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from cute_py.hardware import NAMED_BARRIERS, WARP_SIZE
 from cute_py.sim.lanes import Mask, first, spell_ranges
-from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, Site, model
+from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, CallSite, Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp
-from cute_py.sim.races.clocks import CLUSTER, EVERY_LANE, PROXY_FENCED, Knowledge
-from cute_py.sim.races.generations import Generations
+from cute_py.sim.races.clocks import CLUSTER, EVERY_LANE, PROXY_FENCED, VectorClock
+from cute_py.sim.races.generations import NamedBarrierChecks
 from cute_py.sim.races.reports import at, side
 
 _ONE_SYNC_WARP = (
@@ -23,12 +23,12 @@ _ONE_SYNC_WARP = (
 class _Round:
     """One meeting at a barrier."""
 
-    knowledge: Knowledge | None = None
+    knowledge: VectorClock | None = None
     first: Execution | None = None
     """The first `sync_threads` to join it."""
     has_met_exited: bool = False
 
-    def bring(self, knowledge: Knowledge) -> None:
+    def bring(self, knowledge: VectorClock) -> None:
         self.knowledge = knowledge.join(self.knowledge)
 
     def bring_exited(self, warps: list[Warp]) -> None:
@@ -41,14 +41,14 @@ class _Round:
 
 
 @dataclass
-class _Barrier:
+class _NamedBarrier:
     """One of a block's numbered barriers. A warp counts as 32 threads, whatever lanes it has."""
 
     threads: int | None = None
     """How many take part in this round; None for all that have not exited."""
     arrived: int = 0
     round: _Round = field(default_factory=_Round)
-    checks: Generations = field(default_factory=Generations)
+    checks: NamedBarrierChecks = field(default_factory=NamedBarrierChecks)
 
     def expected(self, block: ThreadBlock) -> int:
         return self.threads or WARP_SIZE * len(block.live_warps)
@@ -61,14 +61,14 @@ class _Barrier:
             self.arrived, self.round = 0, _Round()
 
 
-class _Barriers(defaultdict[int, _Barrier]):
+class _Barriers(defaultdict[int, _NamedBarrier]):
     """A block's barriers, by number."""
 
     def __init__(self) -> None:
-        super().__init__(_Barrier)
+        super().__init__(_NamedBarrier)
 
 
-class _FirstLanes(dict[Site, Mask]):
+class _FirstLanes(dict[CallSite, Mask]):
     """The lanes with which a warp first came to each barrier."""
 
 
@@ -89,7 +89,7 @@ def _require_same_lanes(call: Execution) -> None:
 
 def _arrive(
     call: Execution, number: int, threads: int | None, waits: bool
-) -> tuple[_Barrier, _Round]:
+) -> tuple[_NamedBarrier, _Round]:
     """Count the warp in. Return the barrier, and the round that the warp has joined."""
     _require_same_lanes(call)
     block = call.warp.block
@@ -213,7 +213,7 @@ def cluster_wait(call: Execution) -> Task[None]:
         barrier.rounds.pop(number - 2, None)
 
 
-class _Attendance(Counter[tuple[Site, Warp]]):
+class _Attendance(Counter[tuple[CallSite, Warp]]):
     """How often each warp has come to each collective."""
 
 

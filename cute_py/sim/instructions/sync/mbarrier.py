@@ -14,9 +14,9 @@ from cute_py.hardware import MBARRIER_BYTES
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock
 from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.clocks import INIT_FENCED, Knowledge, as_bits
+from cute_py.sim.races.clocks import INIT_FENCED, VectorClock, as_bits
 from cute_py.sim.races.events import Event
-from cute_py.sim.races.phases import Phases, Use
+from cute_py.sim.races.phases import LaneEvent, MbarrierChecks
 from cute_py.sim.races.watch import new_signal
 
 
@@ -27,17 +27,17 @@ class _Copy:
     bytes: int
     move: Callable[[], None]
     events: list[Event]
-    issue: tuple[Use, Knowledge] | None
+    issue: tuple[LaneEvent, VectorClock] | None
 
 
 @dataclass
-class Barrier:
+class Mbarrier:
     """A phase ends when no arrivals and no bytes are missing."""
 
     name: str
     arrivals: int
     missing_arrivals: int
-    checks: Phases | None
+    checks: MbarrierChecks | None
     missing_bytes: int = 0
     phase: int = 0
     in_flight: list[_Copy] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Barrier:
             f"{self.arrivals} arrivals missing and {bytes_}"
         )
 
-    def _first_in_flight(self) -> Use | None:
+    def _first_in_flight(self) -> LaneEvent | None:
         return next((copy.issue[0] for copy in self.in_flight if copy.issue), None)
 
     def _land(self, copy: _Copy) -> None:
@@ -116,13 +116,13 @@ class Barrier:
             self.missing_arrivals = self.arrivals
 
 
-class _Barriers(dict[int, Barrier]):
+class _Barriers(dict[int, Mbarrier]):
     """A block's initialised barriers, by position in shared memory."""
 
 
 def find_barrier(
     call: Execution, lane: int, block: ThreadBlock | None = None, for_copy: bool = False
-) -> Barrier:
+) -> Mbarrier:
     """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
     block = block or call.warp.block
     position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
@@ -167,8 +167,8 @@ def initialise(call: Execution) -> None:
         if not 1 <= arrivals <= MAX_COUNT:
             raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
         signal = new_signal(block)
-        checks = signal and Phases(name, block, signal, Use.now(call, lane), arrivals)
-        block.state(_Barriers)[position] = barrier = Barrier(name, arrivals, arrivals, checks)
+        checks = signal and MbarrierChecks(name, block, signal, LaneEvent.now(call, lane), arrivals)
+        block.state(_Barriers)[position] = barrier = Mbarrier(name, arrivals, arrivals, checks)
         block.at_exit.append(barrier.check_exit)
 
 

@@ -16,7 +16,7 @@ from cute_py.sim.races.clocks import EVERY_LANE
 _WHOLE_GROUP = "All four warps of a warpgroup must ask for the same. Branch on `warpgroup_idx()`."
 
 
-class _Request(NamedTuple):
+class _RegisterRequest(NamedTuple):
     """A warp's `setmaxnreg`, and the time on its clock if the checks are on."""
 
     registers: int
@@ -27,7 +27,7 @@ class _Pool:
     """By warp: its requests, and the registers per thread that it holds beyond its first."""
 
     def __init__(self) -> None:
-        self.requests: defaultdict[Warp, list[_Request]] = defaultdict(list)
+        self.requests: defaultdict[Warp, list[_RegisterRequest]] = defaultdict(list)
         self.extra: dict[Warp, int] = {}
 
     def free(self) -> int:
@@ -79,10 +79,10 @@ def _note_request(call: Execution, pool: _Pool, count: int) -> None:
                 RaceError,
             )
         warp.block.at_exit.append(functools.partial(_check_made, call, other, theirs, number))
-    own.append(_Request(count, warp.clock.time if warp.clock else 0))
+    own.append(_RegisterRequest(count, warp.clock.time if warp.clock else 0))
 
 
-def _follows(warp: Warp, other: Warp, requests: list[_Request]) -> bool:
+def _follows(warp: Warp, other: Warp, requests: list[_RegisterRequest]) -> bool:
     """Return whether `warp` knows that `other` has made the first of `requests`."""
     if warp.clock is None or other.clock is None:
         return True
@@ -90,6 +90,8 @@ def _follows(warp: Warp, other: Warp, requests: list[_Request]) -> bool:
     return bool(requests and known.lanes(other.clock.actor, requests[0].time))
 
 
-def _check_made(call: Execution, other: Warp, requests: list[_Request], number: int) -> None:
+def _check_made(
+    call: Execution, other: Warp, requests: list[_RegisterRequest], number: int
+) -> None:
     if len(requests) <= number:
         raise call.error(f"warp {other.index} does not execute this setmaxnreg", _WHOLE_GROUP)
