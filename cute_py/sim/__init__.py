@@ -9,13 +9,19 @@ import pkgutil
 
 from cute_py.sim import instructions
 from cute_py.sim.launch import SM_COUNT, simulate
-from cute_py.sim.limits.estimate import estimate_seconds as estimate_seconds
-from cute_py.sim.limits.time_limit import TimeLimit as Probation
+from cute_py.sim.limits import TimeLimit as TimeLimit, estimate_seconds as estimate_seconds
 from cute_py.sim.options import Options as Options
-from cute_py.sim.profile import Counts as Counts, Profile as Profile, table_cells as table_cells
-from cute_py.sim.summary import LaunchSummary as LaunchSummary, Run as Run
+from cute_py.sim.summary import (
+    Counts as Counts,
+    LaunchSummary as LaunchSummary,
+    Profile as Profile,
+    Run as Run,
+    table_cells as table_cells,
+)
 
 for _module in pkgutil.walk_packages(instructions.__path__, f"{instructions.__name__}."):
     importlib.import_module(_module.name)  # importing a family registers its models
+
+Probation = TimeLimit
 
 __all__ = ["SM_COUNT", "simulate"]

@@ -7,8 +7,7 @@ from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
 from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
 from cute_py.ir.simplify import build
 from cute_py.ir.statements import Call, Declare, ForEach, If, Kernel
-from cute_py.sim import simulate
-from cute_py.sim.options import Options
+from cute_py.sim import Options, simulate
 from cute_py.tensor.dtypes import as_dtype, int32
 from cute_py.tensor.storage import CPU, Strided
 

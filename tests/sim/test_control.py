@@ -9,7 +9,6 @@ from cute_py.atoms.sync import barrier
 from cute_py.errors import OutOfBoundsError, SimulationError, SourceLine
 from cute_py.ir.expr import Parameter, Symbol
 from cute_py.ir.statements import Block, Check, Exit, For, If, Label, Let, Loop, Read, Write
-from cute_py.sim.limits import livelock
 from cute_py.tensor.dtypes import float32, int32
 from tests.sim.programs import (
     BLOCK,
@@ -126,8 +125,7 @@ def test_a_warp_can_spin_on_what_another_writes():
     assert flag.tolist() == [1, 2]
 
 
-def test_an_endless_loop_is_stopped(monkeypatch):
-    monkeypatch.setattr(livelock, "PATIENCE", 0.1)
+def test_an_endless_loop_is_stopped():
     with pytest.raises(SimulationError, match="not nearing its end"):
         Program().run(Loop(Label("forever"), []))
 

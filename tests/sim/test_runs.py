@@ -1,13 +1,14 @@
+import functools
 import io
+import re
 import sys
+import time
 import traceback
 
 import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.sim import progress
-from cute_py.sim.limits import livelock, time_limit as probation
 from examples import new_instruction
 
 
@@ -68,32 +69,37 @@ def last_block_counts(done, total):
             total[0] += 1
 
 
-@pytest.mark.parametrize("trial_seconds", [0, 0.5])
-def test_a_loop_that_one_block_runs_is_not_charged_to_all(monkeypatch, trial_seconds):
-    monkeypatch.setattr(probation, "TRIAL_SECONDS", trial_seconds)
+def test_a_loop_that_one_block_runs_is_not_charged_to_all():
     done, total = np.zeros(1, np.int32), np.zeros(1, np.int32)
-    with cute.simulation(time_limit=1000):  # which the estimate exceeds
-        last_block_counts.launch(done, total, grid=400, block=512)
+    last_block_counts.launch(done, total, grid=400, block=512)  # an hour, if each warp looped
     assert total[0] == 2000
 
 
-@pytest.mark.parametrize("saved_bytes", [0, 1 << 20])
-def test_a_refused_launch_leaves_its_outputs_as_they_were(monkeypatch, saved_bytes):
-    monkeypatch.setattr(probation, "TRIAL_SECONDS", 0.01)
-    monkeypatch.setattr(probation, "_MOST_SAVED_BYTES", saved_bytes)
-    seen = np.full(32, 7, np.int32)
+@pytest.mark.parametrize("size", [32, 1 << 28])
+def test_a_refused_launch_leaves_its_outputs_as_they_were(size):
+    seen = np.zeros(size, np.int32)  # the pages of the large one are never touched
+    seen[-32:] = 7
+    start = time.thread_time()
     with cute.simulation() as run, pytest.raises(cute.LaunchError, match="would take"):
         mark.launch(seen[::-2], grid=10**9, block=32)
-    assert (seen == 7).all()
-    assert any(launch.blocks_run for launch in run.launches) == bool(saved_bytes)
+    assert time.thread_time() - start < 10
+    assert (seen[-32:] == 7).all()
+    assert any(launch.blocks_run for launch in run.launches) == (size == 32)
 
 
-def test_a_large_gemm_is_refused_before_its_first_block_ends(monkeypatch):
-    monkeypatch.setattr(probation, "TRIAL_SECONDS", 0.1)
+def test_a_large_gemm_is_refused_before_its_first_block_ends():
     a, c = np.ones((4096, 4096), np.float16), np.zeros((4096, 4096), np.float16)
     with pytest.raises(cute.LaunchError, match=r"on the CPU.*would take"):
         cute.matmul(a, a, c)
     assert not c.any()
+
+
+def test_the_time_limit_can_be_lowered_and_lifted():
+    with cute.simulation(time_limit=0):
+        with pytest.raises(cute.LaunchError, match="time_limit=None"):
+            marked()
+        with cute.simulation(time_limit=None):
+            assert len(marked()) == 16
 
 
 @pytest.mark.parametrize("blocks", [16, -17, (0, 2), (0, 1, 2), range(17), slice(20, 30)])
@@ -228,22 +234,44 @@ def loop(kind, n):
     return x[1]
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(livelock, "PATIENCE", 0.02)
-    monkeypatch.setattr(livelock, "_INTERVAL", 0.002)
+@functools.cache
+def livelock_report(kind):
+    with pytest.raises(cute.SimulationError, match="not nearing its end") as caught:
+        loop(kind, 101)
+    return caught.value
+
+
+def iterations_until_stopped(kind):
+    return int(re.search(r"after (\d+) iterations", livelock_report(kind).problem)[1])
 
 
 @pytest.mark.parametrize("kind", ["stuck", "overshoots", "backwards", "never breaks"])
-def test_endless_loops_are_reported_at_their_line(impatient, kind):
-    with pytest.raises(cute.SimulationError, match="not nearing its end") as caught:
-        loop(kind, 101)
-    assert caught.value.line.text.startswith(("while i", "for _ in cute.range(2"))
+def test_endless_loops_are_reported_at_their_line(kind):
+    assert livelock_report(kind).line.text.startswith(("while i", "for _ in cute.range(2"))
 
 
-@pytest.mark.parametrize(("kind", "result"), [("counts", 5000), ("breaks", 5000), ("for", 0)])
-def test_long_loops_that_near_their_end_go_on(impatient, kind, result):
-    assert loop(kind, 5000) == result
+@pytest.mark.parametrize(("kind", "result"), [("counts", 1), ("breaks", 1), ("for", 0)])
+def test_long_loops_that_near_their_end_go_on(kind, result):
+    n = 2 * (iterations_until_stopped("backwards") + 1)
+    assert loop(kind, n) == result * n
+
+
+def test_a_warp_may_spin_while_another_runs_a_long_loop():
+    @cute.kernel
+    def handover(x, n):
+        flag = cute.atomic(x, 0)
+        if cute.thread_idx().x < 32:
+            while flag.load() == 0:
+                pass
+        else:
+            i = 0
+            while i < n:
+                i += 1
+            flag.store(i)
+
+    x, n = np.zeros(1, np.int32), iterations_until_stopped("backwards")
+    handover.launch(x, n, grid=1, block=64)
+    assert x[0] == n
 
 
 def test_absurd_bounds_are_reported_at_once():
@@ -259,10 +287,20 @@ def test_a_step_limit_is_exact(kind):
             loop(kind, 11)
 
 
-def test_no_step_limit_leaves_loops_alone(monkeypatch):
-    monkeypatch.setattr(livelock, "LONGEST_LOOP", 10)
-    with cute.simulation(step_limit=None):
-        assert loop("for", 11) == 1
+def test_no_step_limit_leaves_loops_alone():
+    class Started(BaseException):
+        pass
+
+    def stop():
+        raise Started
+
+    @cute.kernel
+    def long(n):
+        for _ in cute.range(n):
+            cute.inline_ptx("nanosleep.u32 1;", model=stop)
+
+    with cute.simulation(step_limit=None, time_limit=None), pytest.raises(Started):
+        long.launch(2_000_000_000, grid=1, block=1)
 
 
 def test_ctrl_c_says_where_and_the_next_call_works():
@@ -290,19 +328,28 @@ def test_ctrl_c_says_where_and_the_next_call_works():
 
 
 @pytest.mark.parametrize(
-    ("terminal", "delay", "wanted", "shown"),
+    ("terminal", "seconds", "wanted", "shown"),
     [
-        (True, 0, True, True),
-        (False, 0, True, False),
-        (True, 1e6, True, False),
-        (True, 0, False, False),
+        (True, 3, True, True),
+        (False, 3, True, False),
+        (True, 1, True, False),
+        (True, 3, False, False),
     ],
 )
-def test_a_bar_shows_only_on_long_runs_in_a_terminal(monkeypatch, terminal, delay, wanted, shown):
+def test_a_bar_shows_only_on_long_runs_in_a_terminal(monkeypatch, terminal, seconds, wanted, shown):
+    now = [time.monotonic()]
+
+    def sleep():
+        now[0] += seconds
+
+    @cute.kernel
+    def sleepy():
+        cute.inline_ptx("nanosleep.u32 1;", model=sleep)
+
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress, "DELAY_SECONDS", delay)
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
     with cute.simulation(progress=wanted):
-        marked()
-    assert ("simulating mark" in screen.getvalue()) == shown
+        sleepy.launch(grid=1, block=1)
+    assert ("simulating sleepy" in screen.getvalue()) == shown

@@ -3,43 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from cute_py.analysis import global_sectors, shared_wavefronts
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Address, Call, Expr, Fragment, SharedBuffer
-from cute_py.sim.lanes import ALL, LANES, Array, Mask, first, restrict, spell_ranges
+from cute_py.sim.lanes import ALL, LANES, Mask, as_bits, first_lane, restrict, spell_ranges
 from cute_py.sim.machine.expressions import CompiledExpr, ExprCompiler
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Wait, Warp
-from cute_py.sim.machine.memory import (
-    RANK_SHIFT,
-    SHARED_BASE,
-    Access,
-    Extent,
-    GlobalMemory,
-    SharedMemory,
-)
-from cute_py.sim.machine.register_hazards import check_unclaimed
-from cute_py.sim.machine.registers import Indexer, gather, indexer, scatter
-from cute_py.sim.profile import Counts
-from cute_py.sim.races.lifetime import KEEP_ALIVE
+from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, Access, Extent, GlobalMemory, Memory
+from cute_py.sim.machine.registers import RegisterOperand, RegisterView
+from cute_py.sim.races.barriers import KEEP_ALIVE
+from cute_py.sim.races.clocks import LaneEvent
+from cute_py.sim.summary import UNKNOWN_LINE, Counts, LaunchSummary
 
 KEEP_ALL_RUNNING = "Keep every thread running, and give those without work a neutral value."
 
-Model = TypeVar("Model", bound=Callable[..., Any])
+Model: TypeAlias = Callable[..., Task[None] | None]
+"""A function of an `Execution` and the instruction's options. One that may wait is a generator."""
+ModelT = TypeVar("ModelT", bound=Model)
 
-MODELS: dict[str, Callable[..., Any]] = {}
-"""By family: a function of an `Execution` and the options. One that may wait is a generator."""
+MODELS: dict[str, Model] = {}
 
 
-def model(*families: str) -> Callable[[Model], Model]:
+def model(*families: str) -> Callable[[ModelT], ModelT]:
     """Register a function as what the hardware does for instructions of `families`."""
 
-    def register(function: Model) -> Model:
+    def register(function: ModelT) -> ModelT:
         MODELS.update(dict.fromkeys(families, function))
         return function
 
@@ -50,93 +45,92 @@ class CallSite:
     """A `Call`, made ready to run. `iterations` is the count of the `ForEach` around it, or 1."""
 
     def __init__(
-        self, call: Call, expressions: ExprCompiler, iterations: int, counts: Counts | None
+        self, call: Call, compiler: ExprCompiler, iterations: int, summary: LaunchSummary
     ) -> None:
         self.name = call.instruction.family
-        """For error messages."""
         self.line = call.line
         self.effects = call.instruction.effects
-        self.counts = counts
-        """If there is a profile, those of this line. A model adds all its work but its accesses."""
+        self.is_profiled = summary.options.profile
+        self.counts = summary.counts[call.line or UNKNOWN_LINE]
+        """Those of this line. A model adds all its work but its accesses."""
         self.operands: dict[str, Any] = call.operands
         self.shape = (iterations, WARP_SIZE)
         self.evaluators: dict[str, CompiledExpr] = {}
-        self.indexers: dict[str, Indexer] = {}
+        self.fragments: dict[str, RegisterOperand] = {}
         for name, operand in call.operands.items():
             if isinstance(operand, Address):
-                self.evaluators[name] = expressions.evaluator(operand.offset)
+                self.evaluators[name] = compiler.evaluator(operand.offset)
             elif isinstance(operand, Fragment):
-                self.indexers[name] = indexer(
-                    expressions, operand.registers, operand.start, operand.offsets, call.line
-                )
+                self.fragments[name] = RegisterOperand(compiler, operand, call.line)
             elif isinstance(operand, Expr) and name not in call.instruction.outputs:
-                self.evaluators[name] = expressions.evaluator(operand)
-
-
-class RegisterView(NamedTuple):
-    """The registers of a fragment operand, whose values have axes (iteration, element, lane)."""
-
-    storage: Array
-    places: Array
-    mask: Mask
-
-    def read(self) -> Array:
-        """Return the values that the registers hold now."""
-        return gather(self.storage, self.places)
-
-    def write(self, values: Array) -> None:
-        """Set the registers."""
-        scatter(self.storage, self.places, values, self.mask)
+                self.evaluators[name] = compiler.evaluator(operand)
 
 
 @functools.cache
-def _every_lane(iterations: int) -> Array:
+def _every_lane(iterations: int) -> np.ndarray:
     return np.tile(LANES, iterations)
 
 
+@dataclass(eq=False, slots=True)
 class Execution:
     """One warp's execution of an instruction, for all iterations of a `ForEach` at once."""
 
-    __slots__ = ("mask", "site", "warp")
-
-    def __init__(self, site: CallSite, warp: Warp, mask: Mask) -> None:
-        self.site, self.warp, self.mask = site, warp, mask
+    site: CallSite
+    warp: Warp
+    mask: Mask
 
     def only(self, mask: Mask) -> Execution:
-        """Return the same execution, in other lanes."""
         return Execution(self.site, self.warp, mask)
+
+    @property
+    def lanes(self) -> list[int]:
+        """The lanes that run, outside a `ForEach`."""
+        return self.mask.nonzero()[0].tolist()
 
     @property
     def issued(self) -> int:
         """The number of iterations in which some lane runs."""
-        return int(np.broadcast_to(self.mask, self.site.shape).any(axis=1).sum())
+        return self.site.shape[0] if self.mask.ndim == 1 else int(self.mask.any(axis=1).sum())
 
-    def value(self, name: str) -> Any:
+    def value(self, name: str) -> np.ndarray:
         """Return a scalar operand, or the offset of an address."""
         return self.site.evaluators[name](self.warp.values)
 
+    def values(self, name: str) -> np.ndarray:
+        """Like `value`, as (iteration, lane)."""
+        return np.broadcast_to(self.value(name), self.site.shape)
+
     def integer(self, name: str, lane: int) -> int:
-        """Return one lane's value of a scalar operand."""
-        return _in_lane(self.value(name), lane)
+        value = self.value(name)
+        return int(value[lane] if value.ndim else value)
 
     def uniform(self, name: str) -> int:
         """Return an operand that has to be the same in all lanes."""
-        (lane, _), *others = self.distinct(name)
-        if others:
+        value = self.value(name)
+        common = int(value[first_lane(self.mask)] if value.ndim else value)
+        if value.ndim and (others := restrict(self.mask, value != common)) is not None:
             problem = f"operand `{name}` of {self.site.name} differs between the lanes of a warp"
-            raise self.error(problem, lane=others[0][0])
-        return self.integer(name, lane)
+            raise self.error(problem, lane=first_lane(others))
+        return common
 
-    def distinct(self, *names: str) -> list[tuple[int, int]]:
-        """Group the lanes by their values of `names`. Return a lane of each group, and its size."""
-        lanes = self.mask.nonzero()[0]
+    def lane_groups(self, *names: str) -> Iterator[tuple[int, int]]:
+        """Group the lanes by their values of `names`. Yield each group's first, and all as bits."""
         varying = [value for value in map(self.value, names) if value.ndim]
-        if not varying or len(lanes) == 1:
-            return [(int(lanes[0]), len(lanes))]
-        keys = list(zip(*(value[lanes].tolist() for value in varying), strict=True))
-        return [(int(lanes[keys.index(key)]), count) for key, count in Counter(keys).items()]
+        rest: Mask | None = self.mask
+        while rest is not None:
+            lane = first_lane(rest)
+            group = rest
+            for value in varying:
+                group = group & (value == value[lane])
+            yield lane, as_bits(group)
+            rest = None if group is rest else restrict(rest, ~group)
 
-    def active(self, value: Any, *trailing: int) -> Array:
+    def event(self, lane: int) -> LaneEvent:
+        """Return this execution in one lane, for the race detector."""
+        assert self.warp.clock is not None
+        return LaneEvent(self.warp.clock, lane, self.site.line)
+
+    def active(self, value: np.ndarray, *trailing: int) -> np.ndarray:
         """Return the entries of `value` for the iterations and lanes that run, along one axis."""
         shape = (*self.site.shape, *trailing)
         if value.shape != shape:
@@ -145,9 +139,9 @@ class Execution:
             value = whole
         if self.mask is ALL:
             return value.reshape(-1, *trailing)
-        return value[np.broadcast_to(self.mask, self.site.shape)]
+        return np.asarray(value[np.broadcast_to(self.mask, self.site.shape)])
 
-    def expand(self, data: Array) -> Array:
+    def expand(self, data: np.ndarray) -> np.ndarray:
         """Undo `active` on rows of data, with zeros for the lanes that do not run."""
         if self.mask is ALL:
             return data.reshape(*self.site.shape, -1)
@@ -156,53 +150,48 @@ class Execution:
         return whole
 
     def fragment(self, name: str, role: str | None = None) -> RegisterView:
-        """Return the registers of a fragment operand. Only a wgmma gives them a `role`."""
         mask = self.mask if self.mask.ndim == 1 else self.mask[:, None, :]
-        registers = self.site.operands[name].registers
-        places = self.site.indexers[name](self.warp, mask)
-        check_unclaimed(self.warp, registers, places, mask, self.site.line, role)
-        if len(places) != self.site.shape[0]:
-            places = np.broadcast_to(places, (self.site.shape[0], *places.shape[1:]))
-        return RegisterView(self.warp.registers[registers], places, mask)
+        view = self.site.fragments[name].view(self.warp, mask, role)
+        if len(view.index) != self.site.shape[0]:
+            view.index = np.broadcast_to(view.index, (self.site.shape[0], *view.index.shape[1:]))
+        return view
 
-    def get_bytes(self, name: str) -> Array:
+    def get_bytes(self, name: str) -> np.ndarray:
         """Return a scalar or a fragment as (iteration, lane, byte)."""
-        if name in self.site.indexers:
+        if name in self.site.fragments:
             values = self.fragment(name).read().swapaxes(1, 2)
         else:
-            values = np.broadcast_to(self.value(name), self.site.shape)[..., None]
+            values = self.values(name)[..., None]
         return np.array(values, order="C").view(np.uint8)
 
-    def set_bytes(self, name: str, data: Array) -> None:
+    def set_bytes(self, name: str, data: np.ndarray) -> None:
         """Set a scalar or a fragment from (iteration, lane, byte)."""
-        if name in self.site.indexers:
+        if name in self.site.fragments:
             fragment = self.fragment(name)
             fragment.write(data.view(fragment.storage.dtype).swapaxes(1, 2))
         else:
             values = data.view(self.site.operands[name].dtype.numpy)[..., 0]
-            self.define(name, values[0] if len(values) == 1 else values)
+            self.set_result(name, values[0] if len(values) == 1 else values)
 
-    def define(self, name: str, value: Any) -> None:
-        """Give a scalar result its value."""
+    def set_result(self, name: str, value: np.ndarray) -> None:
         self.warp.values[self.site.operands[name]] = value
 
     def pointer(
         self, name: str, peer: ThreadBlock | None = None
-    ) -> tuple[GlobalMemory | SharedMemory, Extent, Any]:
+    ) -> tuple[Memory, Extent, np.ndarray]:
         """Return an address's memory, the part of it that may be reached, and the positions."""
-        address, block = self.site.operands[name], peer or self.warp.block
+        address = self.site.operands[name]
+        shared = (peer or self.warp.block).shared
         value = self.value(name).astype(np.int64)
-        if not isinstance(address, Address):
+        if not isinstance(address, Address):  # a raw shared address
             positions = value % (1 << RANK_SHIFT) - SHARED_BASE
-            extent = block.shared.extent_around(int(self.active(positions)[0]))
-            return block.shared, extent, positions
-        memory: GlobalMemory | SharedMemory
+            return shared, shared.extent_around(int(self.active(positions)[0])), positions
+        offsets = value * address.dtype.bytes_of(1)
         if isinstance(address.buffer, SharedBuffer):
-            memory, extent = block.shared, block.shared.extent_of(address.buffer)
-        else:
-            memory = block.cluster.arrays[address.buffer]
-            extent = memory.extent
-        return memory, extent, value * (address.dtype.bits // 8) + extent.origin
+            extent = shared.extents[address.buffer]
+            return shared, extent, offsets + extent.origin
+        memory = self.warp.grid.arrays[address.buffer]
+        return memory, memory.extent, offsets + memory.extent.origin
 
     def peer(self, rank: int, lane: int | None = None) -> ThreadBlock:
         """Return the block of the cluster that `lane`, or else every lane, addresses."""
@@ -227,7 +216,7 @@ class Execution:
             yield part, part.access(name, size, peer=part.peer(rank))
 
     def access(
-        self, name: str, size: int, reach: Any = None, peer: ThreadBlock | None = None
+        self, name: str, size: int, reach: np.ndarray | None = None, peer: ThreadBlock | None = None
     ) -> Access:
         """Return the `size` bytes at each lane's address, of which `reach` must be in bounds."""
         memory, extent, positions = self.pointer(name, peer)
@@ -238,34 +227,60 @@ class Execution:
         if np.count_nonzero(faults):
             i = int(faults.argmax())
             self.check_place(extent, positions[i], ends[i] - positions[i], size, lanes[i])
-        return Access(memory, positions // size, size, self.warp, lanes, self.site.line)
+        access = Access(memory, positions // size, size, self.warp, lanes, self.site.line)
+        if self.site.is_profiled:
+            self._count(self.site.counts, access, name in self.site.effects.reads)
+        return access
+
+    def lane_access(self, lane: int, memory: Memory, cells: np.ndarray, size: int) -> Access:
+        """Return one lane's access to many cells, which the caller has checked."""
+        return Access(memory, cells, size, self.warp, lane, self.site.line)
+
+    def _count(self, counts: Counts, access: Access, reads: bool) -> None:
+        effects = self.site.effects
+        active = np.broadcast_to(self.mask, self.site.shape)
+        addresses = self.expand(access.cells[:, None] * access.size)[..., 0]
+        if not (effects.completion and reads):  # an asynchronous copy counts once, as its write
+            counts.widths[access.size] += self.issued
+        if isinstance(access.memory, GlobalMemory):
+            # Positions, not CPU addresses: an array starts a sector, as it does on a GPU.
+            cost = global_sectors(addresses, active, access.size)
+            counts.sectors += int(cost.actual.sum())
+            counts.ideal_sectors += int(cost.ideal.sum())
+            return
+        is_plain_load = reads and not (effects.atomic or effects.convergent)
+        cost = shared_wavefronts(addresses, active, access.size, load=is_plain_load)
+        if access.memory is self.warp.block.shared and not (effects.opaque or effects.synchronises):
+            counts.wavefronts += int(cost.actual.sum())
+            counts.ideal_wavefronts += int(cost.ideal.sum())
+        else:
+            counts.other_wavefronts += int(cost.actual.sum())
+            counts.ideal_other_wavefronts += int(cost.ideal.sum())
 
     def checked_position(self, name: str, lane: int, size: int, alignment: int) -> int:
         """Return where one lane's address points, having checked `size` bytes there."""
         _, extent, positions = self.pointer(name)
-        position = _in_lane(positions, lane)
+        position = int(positions[lane] if positions.ndim else positions)
         self.check_place(extent, position, size, alignment, lane)
         return position
 
     def check_place(self, extent: Extent, start: int, size: int, alignment: int, lane: int) -> None:
         """Refuse bytes that lie outside `extent`, or that are not aligned."""
-        if extent.low <= start and start + size <= extent.high and start % alignment == 0:
+        name, origin, low, high, _ = extent
+        is_inside = low <= start and start + size <= high
+        if is_inside and start % alignment == 0:
             return
-        offset = start - extent.origin
-        what = f"{self.site.name} of {size} bytes at byte {offset} of `{extent.name}`"
-        if start < extent.low or start + size > extent.high:
-            low, high = extent.low - extent.origin, extent.high - extent.origin
-            problem = f"{what} is out of bounds: it spans bytes [{low}, {high})"
-            edge = extent.low if start < extent.low else extent.high - 1
-            nearest = f"The nearest element is {extent.element(edge)}. " if high > low else ""
-            raise self.error(
-                problem, f"{nearest}Check the index, or mask it.", OutOfBoundsError, lane
-            )
-        problem = (
-            f"{what} is misaligned: the address of {extent.element(start)} must be a multiple of "
-            f"{alignment}"
-        )
-        raise self.error(problem, "Align the data, or use a narrower access.", lane=lane)
+        what = f"{self.site.name} of {size} bytes at byte {start - origin} of `{name}`"
+        if is_inside:
+            rule = f"the address of {extent.element(start)} must be a multiple of {alignment}"
+            advice = "Align the data, or use a narrower access."
+            raise self.error(f"{what} is misaligned: {rule}", advice, lane=lane)
+        problem = f"{what} is out of bounds: it spans bytes [{low - origin}, {high - origin})"
+        advice = "Check the index, or mask it."
+        if high > low:
+            nearest = extent.element(low if start < low else high - 1)
+            advice = f"The nearest element is {nearest}. {advice}"
+        raise self.error(problem, advice, OutOfBoundsError, lane)
 
     def require_whole_warp(self, but_for_exited: bool = False, advice: str = "") -> None:
         """Refuse a collective instruction that some lanes execute and others do not."""
@@ -282,8 +297,8 @@ class Execution:
             )
 
     def wait_until(self, is_over: Callable[[], bool], describe: Callable[[], str]) -> Task[None]:
-        """Hold the warp until `is_over()`. This is the one way in which a warp waits."""
-        if self.warp.block.cluster.grid.options.schedule == "random":
+        """Suspend the warp until `is_over()`. This is the one way in which a warp waits."""
+        if self.warp.grid.options.schedule == "random":
             yield None
         if not is_over():
             yield Wait(self.site.line, self.mask, is_over, describe)
@@ -296,9 +311,5 @@ class Execution:
         lane: int | None = None,
     ) -> SimulationError:
         """Return an error at this instruction, blaming `lane` or else the first that runs."""
-        lane = first(self.mask)[-1] if lane is None else lane
-        return self.warp.error(self.site.line, lane, problem, advice, kind)
-
-
-def _in_lane(value: Any, lane: int) -> int:
-    return int(value[lane] if value.ndim else value)
+        lane = first_lane(self.mask) if lane is None else lane
+        return self.warp.id.error(self.site.line, lane, problem, advice, kind)

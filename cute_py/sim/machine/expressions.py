@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -23,27 +23,23 @@ from cute_py.ir import (
     subexpressions,
 )
 
-_function_of = functools.cache(function_of)
-
 
 class Lifetime(IntEnum):
     """How long a value stays the same."""
 
-    KERNEL = 0
-    """It depends only on constants and `ForEach` indices."""
-    LAUNCH = 1
-    """It is the same for a thread of any block."""
+    KERNEL = 0  # it depends only on constants and `ForEach` indices
+    LAUNCH = 1  # it is the same for a thread of any block
     BLOCK = 2
     STATEMENT = 3
 
 
+@dataclass(eq=False, repr=False)
 class Values(dict[Expr, Any]):
     """The values of expressions. Those that no statement changes are worked out on first use."""
 
-    def __init__(
-        self, lifetimes: dict[Expr, Lifetime], lifetime: Lifetime, outer: Values | None = None
-    ) -> None:
-        self._lifetimes, self._lifetime, self._outer = lifetimes, lifetime, outer
+    _lifetimes: dict[Expr, Lifetime]
+    _lifetime: Lifetime
+    _outer: Values | None = None
 
     def nested(self) -> Values:
         """Return a table for the next shorter lifetime, which leaves the longer ones to this."""
@@ -66,7 +62,7 @@ class Values(dict[Expr, Any]):
         return self[root]
 
 
-CompiledExpr: TypeAlias = Callable[[Values], Any]
+CompiledExpr: TypeAlias = Callable[[Values], np.ndarray]
 
 
 class ExprCompiler:
@@ -79,29 +75,25 @@ class ExprCompiler:
         self.in_scope: set[Expr] = set()
         """What the `Let`s before the statement at hand have computed."""
 
-    def enumerate(self, index: Symbol, count: int) -> None:
+    def vectorise(self, index: Symbol, count: int) -> None:
         """Give a `ForEach` index all its values at once."""
         self._classified.add(index)
         self._lifetimes[index] = Lifetime.KERNEL
         self.constants[index] = np.arange(count, dtype=index.dtype.numpy)[:, None]
 
     def lifetime(self, root: Expr) -> Lifetime:
-        """Return how long `root` keeps its value."""
         for expr in subexpressions(root, self._classified):
             of_operands = (self._lifetimes[arg] for arg in expr.args)
             self._lifetimes[expr] = max(of_operands) if expr.args else _lifetime_of_leaf(expr)
         return self._lifetimes[root]
 
-    def specials(self) -> list[Special]:
-        """Return the special registers that the expressions so far use."""
-        return [expr for expr in self._lifetimes if isinstance(expr, Special)]
+    def specials_used(self) -> dict[Special, Lifetime]:
+        return {x: lifetime for x, lifetime in self._lifetimes.items() if isinstance(x, Special)}
 
     def evaluator(self, root: Expr) -> CompiledExpr:
         """Return a function that computes `root`, and leaves it among the values."""
         self.lifetime(root)
-        steps = [
-            (op, _function_of(op.name, op.dtype), op.args) for op in self._to_be_computed(root)
-        ]
+        steps = [(op, function_of(op.name, op.dtype), op.args) for op in self._to_be_computed(root)]
         if not steps:
             return itemgetter(root)
 

@@ -2,50 +2,45 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import ctypes
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.errors import LayoutError, SimulationError, SourceLine
-from cute_py.hardware import SHARED_BASE_ALIGNMENT, VECTOR_BYTES, Space
+from cute_py.analysis import coordinates_at
+from cute_py.errors import LayoutError, RaceError, SimulationError, SourceLine, UninitializedError
+from cute_py.hardware import LINE_BYTES, SHARED_BASE_ALIGNMENT, VECTOR_BYTES, WARP_SIZE
 from cute_py.ir import Kernel, SharedBuffer
 from cute_py.layout import ComposedLayout, Layout, round_up
-from cute_py.sim.lanes import Array
 from cute_py.sim.machine.hierarchy import Warp
-from cute_py.sim.races.events import AsyncOperation, Event
-from cute_py.sim.races.reports import check_stored
+from cute_py.sim.races.barriers import BlockLifetime
+from cute_py.sim.races.clocks import LaneEvent
+from cute_py.sim.races.events import NEVER, AsyncOperation, Atomicity, Event, Race
+from cute_py.sim.races.reports import AtomicLog, RaceReport
+from cute_py.sim.races.shadow import ShadowMemory
 from cute_py.tensor import Strided
-
-if TYPE_CHECKING:
-    from cute_py.sim.races.watch import GlobalWatch, SharedWatch
 
 SHARED_BASE = 1024  # the system keeps the first kibibyte
 RANK_SHIFT = 24  # in a cluster, a shared address holds its block's rank from this bit on
 
-_CELLS: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: "V16"}
-
-
-def _as_cells(data: Array) -> dict[int, Array]:
-    return {size: data.view(cell) for size, cell in _CELLS.items()}
+_CELL_TYPES = [np.dtype(name) for name in ("u1", "u2", "u4", "u8", "V16")]
 
 
 class Extent(NamedTuple):
-    """The bytes of a memory that a pointer may reach."""
+    """The bytes from `low` to `high` of a memory, which a pointer to `origin` may reach."""
 
     name: str
     origin: int
-    """Where the pointer points."""
     low: int
     high: int
     source: SharedBuffer | Strided | None = None
 
     def element(self, position: int) -> str:
         """Name the element that holds a byte: by its logical coordinate, if it has one."""
-        from cute_py.analysis import coordinates_at
-
         source = self.source
         layout: Layout | ComposedLayout | None
         if source is None:
@@ -61,10 +56,24 @@ class Extent(NamedTuple):
         return f"`{self.name}` at offset {offset}"
 
 
-class GlobalMemory:
-    """An argument's bytes, in place. A position is as aligned as the real address is."""
+class Memory:
+    """Bytes, viewed as cells of each size, and the extent of each buffer among them."""
 
-    space = Space.GLOBAL
+    def __init__(self, data: np.ndarray, extents: dict[object, Extent]) -> None:
+        self.cells = {dtype.itemsize: data.view(dtype) for dtype in _CELL_TYPES}
+        self.extents = extents
+        self.shadows: list[tuple[int, ShadowMemory]] = []
+        """Each with the position at which it starts, in order. Unchecked memory has none."""
+        self.lifetime: BlockLifetime | None = None
+
+    def extent_around(self, position: int) -> Extent:
+        """Return the longest-reaching buffer that holds `position`, or an extent with no bytes."""
+        around = [x for x in self.extents.values() if x.low <= position < x.high]
+        return max(around, key=lambda x: x.high) if around else Extent("shared memory", 0, 0, 0)
+
+
+class GlobalMemory(Memory):
+    """An argument's bytes, in place. A position is as aligned as the real address is."""
 
     def __init__(self, name: str, array: Strided) -> None:
         self.array = array
@@ -72,116 +81,56 @@ class GlobalMemory:
         self.base = base = low - low % VECTOR_BYTES
         self.extent = Extent(name, array.pointer - base, low - base, high - base, array)
         size = round_up(high - base, VECTOR_BYTES) if high > low else 0
-        data: Any = (ctypes.c_uint8 * size).from_address(base) if size else b""
-        self.cells = _as_cells(np.frombuffer(data, np.uint8))
-        self.watch: GlobalWatch | None = None
-
-    def extent_around(self, position: int) -> Extent:
-        """Return its one extent."""
-        return self.extent
+        data = memoryview((ctypes.c_uint8 * size).from_address(base) if size else b"")
+        super().__init__(np.frombuffer(data, np.uint8), {name: self.extent})
 
 
-class SharedMemory:
-    """A block's shared memory."""
-
-    space = Space.SHARED
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self.cells = _as_cells(
-            np.zeros(round_up(kernel.shared_bytes, SHARED_BASE_ALIGNMENT), np.uint8)
-        )
-        self.watch: SharedWatch | None = None
-
-    def extent_of(self, buffer: SharedBuffer) -> Extent:
-        """Return the bytes of `buffer`."""
-        name = self._kernel.name_of(buffer)
-        return Extent(name, buffer.start, buffer.start, buffer.start + buffer.bytes, buffer)
-
-    def extent_around(self, position: int) -> Extent:
-        """Return the longest-reaching buffer that holds `position`, or an extent with no bytes."""
-        around = [b for b in self._kernel.shared if b.start <= position < b.start + b.bytes]
-        if not around:
-            return Extent("shared memory", 0, 0, 0)
-        return self.extent_of(max(around, key=lambda buffer: buffer.start + buffer.bytes))
-
-
-class Atomicity(NamedTuple):
-    """What makes an access atomic: it races with no other such access within both scopes."""
-
-    kind: str
-    """One of load, store and update."""
-    order: str
-    """One of relaxed, acquire, release and acq_rel."""
-    scope: str
-    """One of block, cluster, gpu and system."""
-    is_observed: bool = False
-    """Whether the kernel uses the value that it reads."""
+def shared_memory(kernel: Kernel) -> Memory:
+    data = np.zeros(round_up(kernel.shared_bytes, SHARED_BASE_ALIGNMENT), np.uint8)
+    spans = {buffer: (buffer.start, buffer.start + buffer.bytes) for buffer in kernel.shared}
+    return Memory(data, {x: Extent(kernel.name_of(x), x.start, *spans[x], x) for x in spans})
 
 
 class Access(NamedTuple):
     """Aligned cells of `size` bytes that one instruction touches, known to be in bounds."""
 
-    memory: GlobalMemory | SharedMemory
-    cells: Array
-    """The position of each, divided by `size`."""
+    memory: Memory
+    cells: np.ndarray  # the position of each, divided by `size`
     size: int
     warp: Warp
-    lanes: Array | int
-    """The lane that touches each cell, or the one that touches all."""
+    lanes: np.ndarray | int  # the lane that touches each cell, or the one that touches all
     line: SourceLine | None
     atomicity: Atomicity | None = None
 
-    def read(self) -> Array:
+    def read(self) -> np.ndarray:
         """Return the bytes, as (cell, byte)."""
-        self._record(writes=False)
+        self.record(writes=False)
         return self.fetch()
 
-    def write(self, data: Array) -> None:
+    def write(self, data: np.ndarray) -> None:
         """Fill the cells with the bytes of `data`, in order."""
         data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         is_plain = self.atomicity is None
-        is_watched = self._record(writes=True, data=data if is_plain else None) is not None
+        events = self.record(writes=True, data=data if is_plain else None)
         self.put(data)
-        if is_watched and is_plain:
-            check_stored(self, data)
+        if events and is_plain:
+            self._check_lanes_agree(data)
 
-    def begin(self, operation: AsyncOperation, writes: bool) -> list[Event]:
-        """Begin an asynchronous access, which may use the cells until its events have ended."""
-        event = self._record(writes, operation=operation)
-        return [] if event is None else [event]
-
-    def fetch(self) -> Array:
+    def fetch(self) -> np.ndarray:
         """Like `read`, unchecked."""
         return self.memory.cells[self.size].take(self.cells).view(np.uint8).reshape(-1, self.size)
 
-    def put(self, data: Array) -> None:
+    def put(self, data: np.ndarray) -> None:
         """Like `write`, unchecked."""
         if self.cells.size:
             cells = self.memory.cells[self.size]
             cells[self.cells] = np.ascontiguousarray(data).reshape(-1).view(cells.dtype)
 
-    def _record(
-        self, writes: bool, data: Array | None = None, operation: AsyncOperation | None = None
-    ) -> Event | None:
-        memory = self.memory
-        if not self.cells.size:
-            return None
-        if writes and isinstance(memory, GlobalMemory) and memory.array.readonly:
-            problem = f"this writes to `{memory.extent.name}`, which is read-only"
-            raise self.error(0, problem, "Pass a writable array.")
-        return memory.watch.record(self, writes, data, operation) if memory.watch else None
-
-    def update(self, change: Callable[..., Array], *operands: Array) -> Array:
+    def update(self, change: Callable[..., np.ndarray], *operands: np.ndarray) -> np.ndarray:
         """Set each cell to `change(old, *operands)` and return the old bytes, all as (cell, byte).
 
-        Where a cell occurs more than once, each update sees the one before it.
+        Where a cell occurs more than once, each update sees the one before it. It is unchecked.
         """
-        self._record(writes=True)
-        return self.apply(change, *operands)
-
-    def apply(self, change: Callable[..., Array], *operands: Array) -> Array:
-        """Like `update`, unchecked."""
         cells = self.memory.cells[self.size]
         old = np.empty((len(self.cells), self.size), np.uint8)
         pending = np.arange(len(self.cells))
@@ -193,9 +142,64 @@ class Access(NamedTuple):
             cells[places] = new.reshape(-1).view(cells.dtype)
         return old
 
-    def element(self, which: int, byte: int = 0) -> str:
-        """Name the element at a byte of cell number `which`."""
-        position = int(self.cells[which]) * self.size + byte
+    def record(
+        self, writes: bool, operation: AsyncOperation | None = None, data: np.ndarray | None = None
+    ) -> list[Event]:
+        """Check the access, and return its event if the race detector keeps one.
+
+        An asynchronous `operation` may use the cells until that event has completed. `data` is
+        what a plain store writes.
+        """
+        memory, cells, size, warp, lanes, line, atomicity = self
+        if not cells.size:
+            return []
+        if writes and isinstance(memory, GlobalMemory) and memory.array.readonly:
+            problem = f"this writes to `{memory.extent.name}`, which is read-only"
+            raise self.error(0, problem, "Pass a writable array.")
+        if warp.clock is None or not memory.shadows:
+            return []
+        if memory.lifetime and memory is not warp.block.shared and operation is None:
+            for lane in np.unique(lanes).tolist():
+                memory.lifetime.note_peer_access(LaneEvent(warp.clock, lane, line))
+        place = bisect.bisect(memory.shadows, int(cells[0]) * size, key=itemgetter(0))
+        start, shadow = memory.shadows[place - 1]
+        cells = cells - start // size if start else cells
+        epoch = warp.clock.epoch if operation is None else np.full(WARP_SIZE, NEVER)
+        event = Event(warp.id, line, cells, size, lanes, writes, data, atomicity, operation, epoch)
+        byte = shadow.record(event, warp.clock, self._race_error)
+        if byte is not None and warp.block.cluster.uninitialised_read is None:
+            problem = f"this reads {self._element(byte)}, which is uninitialised"
+            advice = "Write it first, with a barrier in between if another thread does that."
+            error = self.error(byte // size, problem, advice, UninitializedError)
+            warp.block.cluster.uninitialised_read = error
+        return [event]
+
+    def _race_error(self, race: Race) -> SimulationError:
+        clocks = [warp.clock for warp in self.warp.block.warps if warp.clock]
+        is_shared = not isinstance(self.memory, GlobalMemory)
+        report = RaceReport(race, clocks, self.warp.grid.state(AtomicLog), is_shared)
+        return report.error(self._element(race.byte))
+
+    def _check_lanes_agree(self, data: np.ndarray) -> None:
+        """Refuse a finished store in which two lanes gave one cell different values."""
+        stored = self.fetch()
+        if isinstance(self.lanes, int) or stored.tobytes() == data.tobytes():
+            return
+        data = data.reshape(stored.shape)
+        for which in np.flatnonzero((stored != data).any(axis=1)).tolist():
+            differs = (self.cells == self.cells[which]) & (data != data[which]).any(axis=1)
+            others = self.lanes[differs & (self.lanes != self.lanes[which])]
+            if len(others):
+                problem = (
+                    f"lanes {self.lanes[which]} and {others[0]} of warp {self.warp.id.index} write "
+                    f"different values to {self._element(which * self.size)} at once"
+                )
+                advice = "Let one lane write it, or combine the values with `cute.atomic`."
+                raise self.error(which, problem, advice, RaceError)
+
+    def _element(self, byte: int) -> str:
+        """Name the element at one of the bytes that it touches."""
+        position = int(self.cells[byte // self.size]) * self.size + byte % self.size
         return self.memory.extent_around(position).element(position)
 
     def error(
@@ -203,9 +207,10 @@ class Access(NamedTuple):
     ) -> SimulationError:
         """Return an error that blames the thread behind cell number `which`."""
         lane = self.lanes if isinstance(self.lanes, int) else self.lanes[which]
-        return self.warp.error(self.line, lane, problem, advice, kind)
+        return self.warp.id.error(self.line, lane, problem, advice, kind)
 
 
-def swizzle(addresses: Array, width: int) -> Array:
+def swizzle(addresses: np.ndarray, width: int) -> np.ndarray:
     """Permute the 16-byte chunks of shared addresses, as TMA and wgmma do for rows of `width`."""
-    return addresses ^ (((addresses >> 7) & (width // 16 - 1)) << 4)
+    rows = (addresses // LINE_BYTES) % (width // VECTOR_BYTES)
+    return np.asarray(addresses ^ (rows * VECTOR_BYTES))

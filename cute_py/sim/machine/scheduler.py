@@ -1,74 +1,110 @@
-"""Takes turns among the warps of a cluster, and explains it when none can go on."""
+"""The schedule: when each warp of a cluster runs, and when asynchronous work completes."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from cute_py.errors import DeadlockError, RaceError, SimulationError, SourceLine
-from cute_py.sim.lanes import spell_ranges
+from cute_py.hardware import WARP_SIZE
+from cute_py.sim.lanes import Coordinate, Mask, as_mask, at, quoting, restrict, spell_ranges
 from cute_py.sim.machine.hierarchy import Cluster, Task, Wait, Warp
-from cute_py.sim.races import lifetime
-from cute_py.sim.races.reports import Postponed
-from cute_py.sim.races.watch import watch
+from cute_py.sim.races.clocks import WarpClock
+from cute_py.sim.races.events import Event
 
-_ROUNDS_POSTPONED = 8
-
-
-class _Pending(list[Callable[[], None]]):
-    """The asynchronous work that the random schedule may complete before anyone waits for it."""
+# If the write that an uninitialised read missed merely comes later, their race says more.
+_ROUNDS_AFTER_UNINITIALISED_READ = 8
 
 
 def may_complete(warp: Warp, complete: Callable[[], None]) -> None:
     """Let the schedule call `complete` early. It must do nothing if a wait got there first."""
-    cluster = warp.block.cluster
-    if cluster.grid.options.schedule == "eager":
+    if warp.grid.options.schedule == "eager":
         complete()
-    elif cluster.grid.options.schedule == "random":
-        cluster.state(_Pending).append(complete)
+    elif warp.grid.options.schedule == "random":
+        warp.block.cluster.pending.append(complete)
 
 
-def run_to_end(tasks: dict[Warp, Task[Any]]) -> None:
+class _AsyncCopy(NamedTuple):
+    group: np.ndarray  # the number of the group that it joins in each lane
+    lanes: Mask
+    complete: Callable[[], object]
+    events: list[Event]
+
+
+class AsyncGroups:
+    """A warp's unfinished copies of one kind, which each lane commits in groups and waits for."""
+
+    def __init__(self) -> None:
+        self._committed = np.zeros(WARP_SIZE, np.int64)
+        self._unfinished: list[_AsyncCopy] = []
+
+    def issue(self, lanes: Mask, complete: Callable[[], object], events: list[Event]) -> None:
+        """Add a copy to the open group. Each wait that covers some of `lanes` calls `complete`."""
+        self._unfinished.append(_AsyncCopy(self._committed, lanes, complete, events))
+
+    def commit(self, lanes: Mask) -> None:
+        self._committed = self._committed + lanes
+
+    def wait(self, lanes: Mask, pending: int, clock: WarpClock | None) -> None:
+        """Complete all committed groups but the newest `pending`."""
+        limit = np.where(lanes, self._committed - pending, 0)
+        copies, self._unfinished = self._unfinished, []
+        for copy in copies:
+            due = as_mask(copy.lanes & (copy.group < limit))
+            if due is None:
+                self._unfinished.append(copy)
+                continue
+            copy.complete()
+            if clock:
+                for event in copy.events:
+                    event.epoch[due] = clock.epoch
+            if (rest := restrict(copy.lanes, ~due)) is not None:
+                self._unfinished.append(copy._replace(lanes=rest))
+
+
+def run_to_end(cluster: Cluster, tasks: dict[Warp, Task[Mask | None]]) -> None:
     """Run the warps of a cluster, each until it waits, until all have ended."""
-    cluster = next(iter(tasks)).block.cluster
-    if cluster.grid.options.checks:
-        watch(cluster)
-    postponed = cluster.state(Postponed)
     try:
-        _take_turns(cluster, tasks)
+        _run_rounds(cluster, tasks)
     except SimulationError as error:
-        if postponed.error is None or isinstance(error, RaceError):
+        if cluster.uninitialised_read is None or isinstance(error, RaceError):
             raise
-    if postponed.error is not None:
-        raise postponed.error
+    if cluster.uninitialised_read is not None:
+        raise cluster.uninitialised_read
+    for finish in cluster.at_end:
+        finish()
 
 
-def _take_turns(cluster: Cluster, tasks: dict[Warp, Task[Any]]) -> None:
-    options, postponed = cluster.grid.options, cluster.state(Postponed)
-    dice = None
-    if options.schedule == "random":
-        dice = random.Random(f"{options.seed} {cluster.blocks[0].index}")
+def _run_rounds(cluster: Cluster, tasks: dict[Warp, Task[Mask | None]]) -> None:
+    rng = None
+    if cluster.grid.options.schedule == "random":
+        rng = random.Random(f"{cluster.grid.options.seed} {cluster.blocks[0].index}")
     waits: dict[Warp, Wait | None] = dict.fromkeys(tasks)
-    patience = _ROUNDS_POSTPONED
-    while waits and patience:
-        patience -= postponed.error is not None
-        turns = [warp for warp in waits if not dice or dice.random() < 0.5]
-        if dice:
-            dice.shuffle(turns)
-            _complete_some(cluster.state(_Pending), dice)
-        moved = [_take_turn(warp, tasks[warp], waits) for warp in turns]
+    rounds_left = _ROUNDS_AFTER_UNINITIALISED_READ
+    while waits and rounds_left:
+        if cluster.uninitialised_read is not None:
+            rounds_left -= 1
+        warps = [warp for warp in waits if not rng or rng.random() < 0.5]
+        if rng:
+            rng.shuffle(warps)
+            while cluster.pending and rng.random() < 0.7:
+                cluster.pending.pop(rng.randrange(len(cluster.pending)))()
+        moved = [_resume(warp, tasks[warp], waits) for warp in warps]
         if not any(moved):
             stuck = {warp: wait for warp, wait in waits.items() if wait and not wait.is_over()}
-            # Asking may have landed a copy that an earlier warp was waiting for.
+            # Polling may have landed a copy that an earlier warp was waiting for.
             if len(stuck) == len(waits) and not any(wait.is_over() for wait in stuck.values()):
                 raise _deadlock(stuck)
 
 
-def _take_turn(warp: Warp, task: Task[Any], waits: dict[Warp, Wait | None]) -> bool:
+def _resume(warp: Warp, task: Task[Mask | None], waits: dict[Warp, Wait | None]) -> bool:
     """Run a warp until it waits or ends. Return whether it could run."""
     if (wait := waits[warp]) is not None and not wait.is_over():
         return False
+    warp.grid.running = warp
     try:
         waits[warp] = next(task)
     except StopIteration:
@@ -76,25 +112,19 @@ def _take_turn(warp: Warp, task: Task[Any], waits: dict[Warp, Wait | None]) -> b
         if not any(other in waits for other in warp.block.warps):
             for check in warp.block.at_exit:
                 check()
-            lifetime.check_exit(warp.block)
+            if lifetime := warp.block.shared.lifetime:
+                lifetime.check_exit()
     return True
 
 
-def _complete_some(pending: _Pending, dice: random.Random) -> None:
-    while pending and dice.random() < 0.7:
-        pending.pop(dice.randrange(len(pending)))()
-
-
 def _deadlock(waits: dict[Warp, Wait]) -> DeadlockError:
-    groups: dict[tuple[tuple[int, ...], SourceLine | None, str], list[int]] = {}
+    groups: dict[tuple[Coordinate, SourceLine | None, str], list[int]] = {}
     for warp, wait in waits.items():
-        groups.setdefault((warp.block.index, wait.line, wait.describe()), []).append(warp.index)
+        groups.setdefault((warp.block.index, wait.line, wait.describe()), []).append(warp.id.index)
     report = []
     for (block, line, reason), warps in groups.items():
-        who = f"block {block}, warp{'s' * (len(warps) > 1)} {spell_ranges(warps)}"
-        report.append(f"  {who}{f' at {line}' if line else ''}: {reason}")
-        if line and line.text:
-            report.append(f"      {line.text}")
+        who = f"warps {spell_ranges(warps)}" if len(warps) > 1 else f"warp {warps[0]}"
+        report.append(quoting(f"block {block}, {who}{at(line)}: {reason}", line))
     if any(warp.live is not None and (warp.live & ~w.lanes).any() for warp, w in waits.items()):
         report.append(
             "While some lanes of a warp wait, the simulator holds its other lanes too: "

@@ -1,8 +1,7 @@
-"""Race detection by happens-before, so that a verdict does not depend on who ran first.
+"""Race detection by happens-before, so that a verdict does not depend on which thread ran first.
 
-`clocks` tracks what each thread knows of the others, `shadow` what each cell has seen, and `events`
-compares the two. The models of synchronising instructions pass `VectorClock` between clocks.
-
-An asynchronous instruction calls `Access.begin` when it is issued, and tells the event that it gets
-when it is over: at a thread's wait, or at some count of a `Timeline`.
+The models of synchronising instructions pass vector clocks between warps (`clocks`). Shadow memory
+holds each cell's earlier accesses (`shadow`), and each new access must follow those (`events`).
+An asynchronous access is recorded when it is issued, and told later when it completes: at a
+thread's wait, or at some count of a `Timeline`.
 """

@@ -1,68 +1,50 @@
-"""Vector clocks. Sets of lanes are the bits of an int here, since that is quickest."""
+"""Vector clocks, which track happens-before.
+
+A warp's epoch counts its releases and fences. A vector clock holds, for each thread, the last
+epoch that happens before some point. Sets of lanes are the bits of an int.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import IntEnum
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 
+from cute_py.errors import RaceError, SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.sim.lanes import ALL, LANES, Array, Mask
-
-# The rows of a table: the time up to which a thread's accesses are known to be...
-EXECUTED = 0  # executed, so that what they read may be overwritten
-RELEASED = 1  # released, so that what they wrote may be read
-PROXY_FENCED = 2  # followed by that thread's proxy fence
-INIT_FENCED = 3  # followed by that thread's mbarrier init fence
-ROWS = 4
-
-EVERY_LANE = (1 << WARP_SIZE) - 1
-NEVER = np.iinfo(np.int32).max
-BLOCK, CLUSTER, GPU = range(3)
-SCOPES = {"block": BLOCK, "cluster": CLUSTER, "gpu": GPU, "system": GPU}
+from cute_py.sim.lanes import ALL_BITS, Mask, WarpId, as_bits, from_bits
 
 _UNFENCED = np.zeros((2, WARP_SIZE), np.int32)
 
 
-def as_bits(mask: Mask) -> int:
-    """Return the lanes of `mask`, which has one axis."""
-    if mask is ALL:
-        return EVERY_LANE
-    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+class Row(IntEnum):
+    """A vector clock's row: the epoch up to which a thread's accesses are known to be..."""
+
+    EXECUTED = 0  # executed, so that what they read may be overwritten
+    RELEASED = 1  # released, so that what they wrote may be read
+    PROXY_FENCED = 2  # followed by that thread's proxy fence
+    INIT_FENCED = 3  # followed by that thread's mbarrier init fence
 
 
-@functools.lru_cache(maxsize=256)
-def as_flags(lanes: int) -> Mask:
-    """Undo `as_bits`."""
-    flags: Mask = lanes >> LANES & 1 == 1
-    return flags
+class Scope(IntEnum):
+    BLOCK = 0
+    CLUSTER = 1
+    GPU = 2
+    SYSTEM = 2  # there is only one device
 
 
-class WarpId(NamedTuple):
-    """A warp, in a form that keeps none of its block's memory alive."""
-
-    cluster: int
-    column: int
-    """That of its lane 0, in its cluster's tables."""
-    block: tuple[int, ...]
-    warp: int
-
-    def reach(self, other: WarpId) -> int:
-        """Return the narrowest scope that holds both."""
-        return (
-            GPU
-            if self.cluster != other.cluster
-            else BLOCK
-            if self.block == other.block
-            else CLUSTER
-        )
+def common_scope(a: WarpId, b: WarpId) -> Scope:
+    """Return the narrowest scope that holds both warps."""
+    if a.cluster != b.cluster:
+        return Scope.GPU
+    return Scope.BLOCK if a.block == b.block else Scope.CLUSTER
 
 
 class Timeline(NamedTuple):
-    """A count of finished asynchronous work, such as an mbarrier's phases. It has a column too."""
+    """A count of completed asynchronous work, such as phases. It has a column, as a thread does."""
 
     cluster: int
     column: int
@@ -70,211 +52,216 @@ class Timeline(NamedTuple):
 
 @dataclass(eq=False)
 class VectorClock:
-    """All that happened before some point, as a table (row, column) for each cluster. Immutable."""
+    """An immutable table (row, column) for one cluster, and one for each of some earlier ones."""
 
     cluster: int
-    table: Array
-    elsewhere: dict[int, Array]
-    _answers: dict[tuple[int, ...], int] = field(default_factory=dict)
-    """Those of `lanes`, since all warps ask the same after a barrier."""
+    table: np.ndarray
+    earlier_tables: dict[int, np.ndarray]
+    _covered: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """A cache for `covered_lanes`, since all warps ask the same after a barrier."""
 
-    @functools.cached_property
-    def everywhere(self) -> dict[int, Array]:
-        """All its tables. Those who acquire it share them, which makes their joins quick."""
-        return self.elsewhere | {self.cluster: self.table}
+    @classmethod
+    def zero(cls, cluster: int, columns: int) -> VectorClock:
+        return cls(cluster, np.zeros((len(Row), columns), np.int32), {})
+
+    @cached_property
+    def all_tables(self) -> dict[int, np.ndarray]:
+        """Cached, so that the clocks which acquire this one share it and join quickly."""
+        return self.earlier_tables | {self.cluster: self.table}
 
     def join(self, other: VectorClock | None) -> VectorClock:
-        """Return what either knows. `other` is from this cluster, or from an earlier one."""
+        """Return the maximum of both. `other` is from this cluster, or from an earlier one."""
         if other is None or other is self:
             return self
-        if other.cluster == self.cluster:
-            table, theirs = _later(self.table, other.table), other.elsewhere
-        else:
-            table, theirs = self.table, other.everywhere
-        return VectorClock(self.cluster, table, _merged(self.elsewhere, theirs))
+        if other.cluster != self.cluster:
+            earlier = _join_tables(self.earlier_tables, other.all_tables)
+            return VectorClock(self.cluster, self.table, earlier)
+        earlier = _join_tables(self.earlier_tables, other.earlier_tables)
+        return VectorClock(self.cluster, _maximum(self.table, other.table), earlier)
 
-    def without_data(self) -> VectorClock:
-        """Return what a relaxed arrival passes on."""
+    def relaxed(self) -> VectorClock:
+        """Return what a relaxed arrival passes on: the order of execution, but no data."""
         table = self.table.copy()
-        table[RELEASED] = 0
+        table[Row.RELEASED] = 0
         return VectorClock(self.cluster, table, {})
 
-    def with_signal(self, signal: Timeline, count: int) -> VectorClock:
-        """Add that `signal` has reached `count`."""
-        table = _widened(self.table, signal.column + 1)
-        table[:, signal.column] = max(count, table[EXECUTED, signal.column])
-        return VectorClock(self.cluster, table, self.elsewhere)
+    def with_count(self, timeline: Timeline, count: int) -> VectorClock:
+        """Add that `timeline` has reached `count`."""
+        table = self.table.copy()
+        if timeline.column >= table.shape[1]:  # widen it, with room for more timelines
+            table = _maximum(table, np.zeros((len(Row), timeline.column + WARP_SIZE), table.dtype))
+        table[:, timeline.column] = max(count, table[Row.EXECUTED, timeline.column])
+        return VectorClock(self.cluster, table, self.earlier_tables)
 
-    def count(self, signal: Timeline, row: int = EXECUTED) -> int:
-        """Return how far `signal` is known to have come."""
-        table = self._table(signal.cluster)
-        if table is None or signal.column >= table.shape[1]:
+    def count(self, timeline: Timeline, row: Row = Row.EXECUTED) -> int:
+        """Return how far `timeline` is known to have come."""
+        table = self._table(timeline.cluster)
+        if table is None or timeline.column >= table.shape[1]:
             return 0
-        return int(table[row, signal.column])
+        return int(table[row, timeline.column])
 
-    def lanes(self, actor: WarpId, time: Any, row: int = EXECUTED) -> int:
-        """Return the lanes of `actor` that are known to have come as far as `time`."""
-        if not isinstance(time, int):
-            return self._lanes(actor, time, row)
-        question = (actor.cluster, actor.column, time, row)
-        if (answer := self._answers.get(question)) is None:
-            answer = self._answers[question] = self._lanes(actor, time, row)
-        return answer
+    def covers(self, event: LaneEvent, row: Row = Row.EXECUTED) -> bool:
+        """Return whether `event` happens before this point."""
+        return bool(self.covered_lanes(event.warp, event.epoch, row) >> event.lane & 1)
 
-    def _lanes(self, actor: WarpId, time: Any, row: int) -> int:
-        table = self._table(actor.cluster)
+    def covered_lanes(self, warp: WarpId, epoch: int | np.ndarray, row: Row = Row.EXECUTED) -> int:
+        """Return the lanes of `warp` whose `epoch` happens before this point."""
+        if not isinstance(epoch, int):
+            return self._compare(warp, epoch, row)
+        key = (warp.cluster, warp.column, epoch, row)
+        if (lanes := self._covered.get(key)) is None:
+            lanes = self._covered[key] = self._compare(warp, epoch, row)
+        return lanes
+
+    def _compare(self, warp: WarpId, epoch: int | np.ndarray, row: Row) -> int:
+        table = self._table(warp.cluster)
         if table is None:
             return 0
-        return as_bits(table[row, actor.column : actor.column + WARP_SIZE] >= time)
+        return as_bits(table[row, warp.column : warp.column + WARP_SIZE] >= epoch)
 
-    def _table(self, cluster: int) -> Array | None:
-        return self.table if cluster == self.cluster else self.elsewhere.get(cluster)
-
-
-def _widened(table: Array, columns: int) -> Array:
-    if table.shape[1] >= columns:
-        return table.copy()
-    wider = np.zeros((ROWS, columns + WARP_SIZE), table.dtype)  # with room for more signals
-    wider[:, : table.shape[1]] = table
-    return wider
+    def _table(self, cluster: int) -> np.ndarray | None:
+        return self.table if cluster == self.cluster else self.earlier_tables.get(cluster)
 
 
-def _later(a: Array, b: Array) -> Array:
+def _maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a is b:
         return a
     if a.shape == b.shape:
-        later: Array = np.maximum(a, b)
-        return later
+        return np.asarray(np.maximum(a, b))
     narrow, wide = (a, b.copy()) if a.shape < b.shape else (b, a.copy())
     part = wide[:, : narrow.shape[1]]
     np.maximum(part, narrow, out=part)
     return wide
 
 
-def _merged(a: dict[int, Array], b: dict[int, Array]) -> dict[int, Array]:
+def _join_tables(a: dict[int, np.ndarray], b: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     if a is b or not a or not b:
         return a or b
-    return a | {key: _later(table, a.get(key, table)) for key, table in b.items()}
+    return a | {key: _maximum(table, a.get(key, table)) for key, table in b.items()}
 
 
-def joined(parts: Iterable[VectorClock]) -> VectorClock:
-    """Return what any of `parts` knows."""
-    return functools.reduce(VectorClock.join, parts)
-
-
-class _Fence(NamedTuple):
+class _MemoryFence(NamedTuple):
     """What a memory fence lets later relaxed writes of its lanes release."""
 
     lanes: int
-    scope: int
-    knowledge: VectorClock
-    time: int
-    fenced_at: Array
+    scope: Scope
+    known: VectorClock
+    epoch: int
+    fence_epochs: np.ndarray
 
 
 class WarpClock:
-    """What each lane of a warp knows. That a lane follows its own past goes without saying."""
+    """The vector clock of each lane of a warp. A lane's own program order is left implicit."""
 
-    def __init__(self, actor: WarpId, nothing: VectorClock) -> None:
-        self.actor, self.time = actor, 1
-        self.views = [(EVERY_LANE, nothing)]
-        """Groups of lanes that know the same. There are seldom more than two."""
-        self._fenced_at = _UNFENCED
-        self._fences: list[_Fence] = []
-        self._unacquired: dict[tuple[int, int], VectorClock] = {}
+    def __init__(self, warp: WarpId, zero: VectorClock) -> None:
+        self.warp = warp
+        self.epoch = 1
+        self.groups = [(ALL_BITS, zero)]
+        """Sets of lanes, each with the clock that they share. There are seldom more than two."""
+        self.memory_fences: list[_MemoryFence] = []
+        self.unacquired: dict[tuple[int, Scope], VectorClock] = {}
+        """By lanes and scope: what relaxed reads have brought, and no fence has yet acquired."""
+        self.last_wait: LaneEvent | None = None  # on any mbarrier, for the wording of reports
+        self.is_last_wait_repeated = False
+        self._fence_epochs = _UNFENCED  # each lane's last proxy fence, and its last init fence
 
-    @property
-    def has_fenced(self) -> bool:
-        """Whether some lane has executed a memory fence."""
-        return bool(self._fences)
+    def known(self, lanes: int = ALL_BITS) -> VectorClock:
+        """Return the join of the clocks of `lanes`."""
+        return reduce(VectorClock.join, [clock for group, clock in self.groups if group & lanes])
 
-    @property
-    def unacquired(self) -> Iterable[VectorClock]:
-        """What relaxed reads have brought, and no fence has yet acquired."""
-        return self._unacquired.values()
+    def own_lanes(self, epoch: int | np.ndarray, row: Row) -> int:
+        """Like `VectorClock.covered_lanes`, for each lane's view of itself."""
+        if row >= Row.PROXY_FENCED:
+            return as_bits(self._fence_epochs[row - Row.PROXY_FENCED] >= epoch)
+        return ALL_BITS if isinstance(epoch, int) else as_bits(epoch <= self.epoch)
 
-    def widest_fence(self, lanes: int) -> int | None:
-        """Return the widest scope of a memory fence that one of `lanes` has executed."""
-        return max((fence.scope for fence in self._fences if fence.lanes & lanes), default=None)
+    def release(self, lanes: int = ALL_BITS) -> VectorClock:
+        """Return all that `lanes` know and have done, and begin a new epoch."""
+        self.epoch += 1
+        return self._stamped(self.known(lanes), lanes, self.epoch - 1, self._fence_epochs)
 
-    def known(self, lanes: int) -> VectorClock:
-        """Return what any of `lanes` has learned."""
-        return joined(view for group, view in self.views if group & lanes)
-
-    def own_lanes(self, time: Any, row: int) -> int:
-        """Return the lanes that have themselves come as far as `time`."""
-        if row >= PROXY_FENCED:
-            return as_bits(self._fenced_at[row - PROXY_FENCED] >= time)
-        return EVERY_LANE if isinstance(time, int) else as_bits(time <= self.time)
-
-    def follows(self, lane: int, actor: WarpId, other: int, time: int, row: int) -> bool:
-        """Return whether `lane` knows that lane `other` of `actor` has come as far as `time`."""
-        if actor is self.actor and lane == other:
-            return bool(self.own_lanes(time, row) >> lane & 1)
-        return bool(self.known(1 << lane).lanes(actor, time, row) >> other & 1)
-
-    def release(self, lanes: int = EVERY_LANE) -> VectorClock:
-        """Return all that `lanes` know and have done."""
-        self.time += 1
-        return self._stamped(self.known(lanes), lanes, self.time - 1, self._fenced_at)
-
-    def release_relaxed(self, lanes: int, scope: int) -> VectorClock:
+    def release_relaxed(self, lanes: int, scope: Scope) -> VectorClock:
         """Like `release`, but the only data is that from before a memory fence of `scope`."""
-        return self.release(lanes).without_data().join(self.fenced(lanes, scope))
+        return self.release(lanes).relaxed().join(self.released_by_fence(lanes, scope))
 
-    def acquire(self, lanes: int, knowledge: VectorClock | None) -> None:
-        """Let `lanes` learn."""
-        if knowledge is not None:
-            self.views = [
-                *((group & lanes, v.join(knowledge)) for group, v in self.views if group & lanes),
-                *((group & ~lanes, v) for group, v in self.views if group & ~lanes),
-            ]
+    def acquire(self, lanes: int, released: VectorClock | None) -> None:
+        if released is not None:
+            inside = [(g & lanes, clock.join(released)) for g, clock in self.groups if g & lanes]
+            outside = [(g & ~lanes, clock) for g, clock in self.groups if g & ~lanes]
+            self.groups = inside + outside
 
-    def observe(self, signal: Timeline, count: int) -> None:
-        """Let all lanes learn that `signal` has reached `count`."""
-        self.views = [(group, view.with_signal(signal, count)) for group, view in self.views]
+    def observe(self, timeline: Timeline, count: int) -> None:
+        """Let all lanes learn that `timeline` has reached `count`."""
+        self.groups = [(group, clock.with_count(timeline, count)) for group, clock in self.groups]
 
-    def leave_barrier(self, knowledge: VectorClock) -> None:
-        """Let all lanes learn `knowledge`, which includes all that they knew."""
-        self.views = [(EVERY_LANE, knowledge)]
+    def leave_barrier(self, released: VectorClock) -> None:
+        """Like `acquire` in all lanes, for a clock that already includes their own."""
+        self.groups = [(ALL_BITS, released)]
 
-    def fence(self, mask: Mask, row: int) -> None:
+    def fence(self, mask: Mask, row: Row) -> None:
         """Note a proxy fence or an mbarrier init fence."""
-        self._fenced_at = self._fenced_at.copy()
-        self._fenced_at[row - PROXY_FENCED, mask] = self.time
-        self.time += 1
+        self._fence_epochs = self._fence_epochs.copy()
+        self._fence_epochs[row - Row.PROXY_FENCED, mask] = self.epoch
+        self.epoch += 1
 
-    def acquire_at_fence(self, lanes: int, scope: int, knowledge: VectorClock) -> None:
-        """Let `lanes` learn at their next memory fence of `scope`, as after a relaxed read."""
-        self._unacquired[lanes, scope] = knowledge.join(self._unacquired.get((lanes, scope)))
+    def acquire_at_fence(self, lanes: int, scope: Scope, released: VectorClock) -> None:
+        """Let `lanes` acquire at their next memory fence of `scope`, as after a relaxed read."""
+        self.unacquired[lanes, scope] = released.join(self.unacquired.get((lanes, scope)))
 
-    def memory_fence(self, lanes: int, scope: int) -> None:
+    def memory_fence(self, lanes: int, scope: Scope) -> None:
         """Acquire for earlier relaxed reads, and release for later relaxed writes."""
-        waiting, self._unacquired = self._unacquired, {}
-        for (readers, needed), knowledge in waiting.items():
+        waiting, self.unacquired = self.unacquired, {}
+        for (readers, needed), released in waiting.items():
             served = readers & lanes if scope >= needed else 0
-            self.acquire(served, knowledge)
+            self.acquire(served, released)
             if readers & ~served:
-                self.acquire_at_fence(readers & ~served, needed, knowledge)
-        self._fences = [f for f in self._fences if f.lanes & ~lanes or f.scope > scope]
-        for group, view in self.views:
-            if group & lanes:
-                self._fences.append(_Fence(group & lanes, scope, view, self.time, self._fenced_at))
-        self.time += 1
+                self.acquire_at_fence(readers & ~served, needed, released)
+        self.memory_fences = [f for f in self.memory_fences if f.lanes & ~lanes or f.scope > scope]
+        self.memory_fences += [
+            _MemoryFence(group & lanes, scope, clock, self.epoch, self._fence_epochs)
+            for group, clock in self.groups
+            if group & lanes
+        ]
+        self.epoch += 1
 
-    def fenced(self, lanes: int, scope: int) -> VectorClock | None:
+    def released_by_fence(self, lanes: int, scope: Scope) -> VectorClock | None:
         """Return what `lanes` knew and had done at their last memory fence of at least `scope`."""
         parts = [
-            self._stamped(fence.knowledge, fence.lanes & lanes, fence.time, fence.fenced_at)
-            for fence in self._fences
+            self._stamped(fence.known, fence.lanes & lanes, fence.epoch, fence.fence_epochs)
+            for fence in self.memory_fences
             if fence.lanes & lanes and fence.scope >= scope
         ]
-        return joined(parts) if parts else None
+        return reduce(VectorClock.join, parts) if parts else None
 
-    def _stamped(self, known: VectorClock, lanes: int, time: int, fenced_at: Array) -> VectorClock:
+    def _stamped(
+        self, known: VectorClock, lanes: int, epoch: int, fence_epochs: np.ndarray
+    ) -> VectorClock:
         table = known.table.copy()
-        own = table[:, self.actor.column : self.actor.column + WARP_SIZE]
-        where = True if lanes == EVERY_LANE else as_flags(lanes)
-        np.copyto(own[:PROXY_FENCED], time, where=where)
-        np.copyto(own[PROXY_FENCED:], fenced_at, where=where)
-        return VectorClock(known.cluster, table, known.elsewhere)
+        own = table[:, self.warp.column : self.warp.column + WARP_SIZE]
+        where = True if lanes == ALL_BITS else from_bits(lanes)
+        np.copyto(own[: Row.PROXY_FENCED], epoch, where=where)
+        np.copyto(own[Row.PROXY_FENCED :], fence_epochs, where=where)
+        return VectorClock(known.cluster, table, known.earlier_tables)
+
+
+class LaneEvent:
+    """What one lane does now, such as an arrival at a barrier or a wait."""
+
+    def __init__(self, clock: WarpClock, lane: int, line: SourceLine | None) -> None:
+        self.clock = clock
+        self.warp = clock.warp
+        self.lane = lane
+        self.epoch = clock.epoch
+        self.line = line
+
+    def follows(self, other: LaneEvent, row: Row) -> bool:
+        """Return whether `other` happens before the present of this lane."""
+        if other.warp is self.warp and other.lane == self.lane:
+            return bool(self.clock.own_lanes(other.epoch, row) >> self.lane & 1)
+        return self.clock.known(1 << self.lane).covers(other, row)
+
+    def describe(self, action: str) -> str:
+        return self.warp.describe(action, self.lane, self.line)
+
+    def race(self, problem: str, *advice: str) -> SimulationError:
+        return self.warp.error(self.line, self.lane, problem, "\n".join(advice), RaceError)

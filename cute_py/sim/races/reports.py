@@ -4,180 +4,187 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from cute_py.errors import RaceError, SimulationError, SourceLine, UninitializedError
-from cute_py.hardware import WARP_SIZE, Space
-from cute_py.sim.races import flags
-from cute_py.sim.races.clocks import BLOCK, CLUSTER, EXECUTED, NEVER, RELEASED, WarpClock, WarpId
-from cute_py.sim.races.events import Event, Race, needed_rows, unknown_lanes
-
-if TYPE_CHECKING:
-    from cute_py.sim.lanes import Array
-    from cute_py.sim.machine.memory import Access
+from cute_py.errors import RaceError, SimulationError, SourceLine
+from cute_py.sim.lanes import Coordinate, at, lowest_lane
+from cute_py.sim.races.clocks import Row, Scope, VectorClock, WarpClock, common_scope
+from cute_py.sim.races.events import NEVER, Atomicity, Event, Race, needed_rows, unordered_lanes
 
 _WIDTH = 96
+_USE_ATOMIC = (
+    'use `cute.atomic(tensor, index).add(1)`, or for a tile `tile.store(..., atomic="add")`.'
+)
+
+
+class AtomicLog:
+    """Each block's last atomics, to explain a race that a flag or counter was meant to prevent."""
+
+    def __init__(self) -> None:
+        self.reads: dict[Coordinate, SourceLine | None] = {}
+        self.writes: dict[Coordinate, tuple[SourceLine | None, Scope | None]] = {}
+        """The line, and the widest scope to which it releases, if any."""
+
+    def note(
+        self, clock: WarpClock, lanes: int, atomic: Atomicity, line: SourceLine | None
+    ) -> None:
+        if atomic.is_result_used:
+            self.reads[clock.warp.block] = line
+        if atomic.kind != "load":
+            scopes = [min(x.scope, atomic.scope) for x in clock.memory_fences if x.lanes & lanes]
+            if atomic.order in ("release", "acq_rel"):
+                scopes.append(atomic.scope)
+            self.writes[clock.warp.block] = line, max(scopes, default=None)
 
 
 @dataclass
-class Postponed:
-    """A cluster's first uninitialised read.
+class RaceReport:
+    """A race, with the clocks of the warps in the later thread's block."""
 
-    The run goes on for a while: if the write merely comes later, the race with it says more.
-    """
+    race: Race
+    clocks: list[WarpClock]
+    atomics: AtomicLog
+    is_shared: bool
 
-    error: SimulationError | None = None
+    def error(self, element: str) -> SimulationError:
+        earlier, earlier_lane, later, later_lane, _ = self.race
+        other = _name(earlier)
+        if earlier.epoch_of(earlier_lane) == NEVER:
+            other = f"unfinished {other}"
+        problem = f"this {_name(later)} of {element} races with the {other}{at(earlier.line)}"
+        advice = [
+            earlier.warp.describe(_name(earlier), earlier_lane, earlier.line),
+            later.warp.describe(_name(later), later_lane, later.line),
+            *(textwrap.fill(paragraph, _WIDTH) for paragraph in self._advice()),
+        ]
+        return later.warp.error(later.line, later_lane, problem, "\n".join(advice), RaceError)
 
-
-def side(what: str, actor: WarpId, lane: int, line: SourceLine | None) -> str:
-    """Return a paragraph that names one party of a race."""
-    who = f"  {what} by block {actor.block}, warp {actor.warp}, lane {lane}{at(line)}"
-    return f"{who}\n      {line.text}" if line and line.text else who
-
-
-def at(line: SourceLine | None) -> str:
-    """Return the words that place something at `line`, if that is known."""
-    return f" at {line}" if line else ""
-
-
-def note_uninitialised(access: Access, byte: int) -> None:
-    """Note that byte number `byte` of all that `access` reads holds no value."""
-    postponed = access.warp.block.cluster.state(Postponed)
-    if postponed.error is None:
-        which, within = divmod(byte, access.size)
-        problem = f"this reads {access.element(which, within)}, which is uninitialised"
-        advice = "Write it first, with a barrier in between if another thread does that."
-        postponed.error = access.error(which, problem, advice, UninitializedError)
-
-
-def check_stored(access: Access, data: Array) -> None:
-    """Refuse a finished store in which two lanes gave one cell different values."""
-    stored = access.fetch()
-    if isinstance(access.lanes, int) or stored.tobytes() == data.tobytes():
-        return
-    data = data.reshape(stored.shape)
-    for which in np.flatnonzero((stored != data).any(axis=1)).tolist():
-        lane, differs = access.lanes[which], (data != data[which]).any(axis=1)
-        rivals = access.lanes[(access.cells == access.cells[which]) & differs]
-        if len(rivals := rivals[rivals != lane]):
-            problem = (
-                f"lanes {lane} and {rivals[0]} of warp {access.warp.index} write different values "
-                f"to {access.element(which)} at once"
+    def _advice(self) -> list[str]:
+        earlier, earlier_lane, later, later_lane, _ = self.race
+        if earlier.atomicity and later.atomicity:
+            return ["Give both atomics a `scope` that holds both threads."]
+        fence = (
+            f"Each thread that makes the {_name(earlier)} must call `fence_proxy_async` after it, "
+            "and before the barrier or arrival that follows."
+        )
+        if self._is_ordered(Row.EXECUTED):
+            if Row.RELEASED not in needed_rows(earlier, later) or self._is_ordered(Row.RELEASED):
+                return [f"A proxy fence is missing. {fence}"]
+            return [
+                "Only a relaxed or remote arrival lies between them, which publishes no data. "
+                "Use `sync_cluster`, or call `memory_fence` before arriving."
+            ]
+        if (elected := self._elected_lane()) is not None:
+            return [
+                f"Lane {elected} of warp {earlier.warp.index} has signalled since, but only for "
+                f"itself and not for lane {earlier_lane}. Put `sync_warp` before its arrival or "
+                "release."
+            ]
+        advice = self._ways_to_order()
+        if earlier.operation is not None:
+            is_own = (earlier.warp, earlier_lane) == (later.warp, later_lane)
+            if is_own or earlier.timeline or (earlier.is_async_proxy and earlier.writes):
+                advice = []  # the wait alone orders them
+            advice.insert(0, earlier.operation.advice)
+        if later.is_async_proxy and not earlier.is_async_proxy:
+            advice.append(fence)
+        if later.is_async_proxy and later.writes:
+            advice.append(
+                "Refill a stage only when all readers, in every block it reaches, released it."
             )
-            advice = "Let one lane write it, or combine the values with `cute.atomic`."
-            raise access.error(which, problem, advice, RaceError)
+        if later.operation is not None and later.writes and not earlier.writes:
+            advice.append(f"If the read is meant to see this copy: {later.operation.advice}")
+        return advice
 
+    def _is_ordered(self, row: Row) -> bool:
+        earlier, earlier_lane, later, later_lane, _ = self.race
+        unordered = unordered_lanes(earlier, later, self.clocks[later.warp.index], row)
+        return unordered is None or not unordered[later_lane] >> earlier_lane & 1
 
-def race_error(access: Access, race: Race, clock: WarpClock) -> SimulationError:
-    """Return the report of `race`, whose later event is `access`."""
-    earlier, later = race.earlier, race.later
-    other = _name(earlier)
-    if earlier.operation and np.broadcast_to(earlier.time, WARP_SIZE)[race.earlier_lane] == NEVER:
-        other = f"unfinished {other}"
-    problem = (
-        f"this {_name(later)} of {access.element(race.which, race.byte)} "
-        f"races with the {other}{at(earlier.line)}"
-    )
-    advice = [
-        side(_name(earlier), earlier.actor, race.earlier_lane, earlier.line),
-        side(_name(later), later.actor, race.later_lane, later.line),
-        *(textwrap.fill(line, _WIDTH) for line in _missing(race, clock, access).splitlines()),
-    ]
-    return access.error(race.which, problem, "\n".join(advice), RaceError)
+    def _elected_lane(self) -> int | None:
+        """Return another lane of the earlier warp, with which the later thread has synchronised."""
+        earlier, earlier_lane, later, later_lane, _ = self.race
+        is_near = self.is_shared or earlier.warp.block == later.warp.block
+        if not is_near or earlier.timeline is not None or earlier.warp is later.warp:
+            return None
+        known = self.clocks[later.warp.index].known(1 << later_lane)
+        lanes = known.covered_lanes(earlier.warp, earlier.epoch_of(earlier_lane))
+        return lowest_lane(lanes) if lanes else None
+
+    def _ways_to_order(self) -> list[str]:
+        earlier, later = self.race.earlier, self.race.later
+        is_plain = not any(event.atomicity or event.operation for event in (earlier, later))
+        may_be_update = is_plain and earlier.writes != later.writes
+        if may_be_update and later.writes and earlier.footprint == later.footprint:
+            return [f"Both threads read and write this element. Leave it to one, or {_USE_ATOMIC}"]
+        is_local = earlier.warp.block == later.warp.block
+        advice = [self._missing_barrier()]
+        if order := self._missing_atomic_order():
+            return [*advice, order] if is_local or self.is_shared else [order]
+        if may_be_update and is_local and earlier.line == later.line:
+            advice.append(f"If both threads update this element, {_USE_ATOMIC}")
+        return advice
+
+    def _missing_barrier(self) -> str:
+        a, b = self.race.earlier.warp, self.race.later.warp
+        if a is b:
+            advice = "The lanes of a warp need not run in step: put `sync_warp` between the two"
+            if len(self.clocks) > 1:
+                advice += ", or `sync_threads` if other warps do the same"
+            return f"{advice}."
+        if common_scope(a, b) == Scope.BLOCK:
+            return "Put a barrier between the two: `sync_threads`, a named barrier or an mbarrier."
+        if common_scope(a, b) == Scope.CLUSTER and self.is_shared:
+            return "Put `sync_cluster` between the two, or have each block release the stage first."
+        return (
+            "Blocks run in no order. Give each its own elements, or use `cute.atomic`: for the "
+            'data, or for a flag that one block sets with order="release" after `sync_threads`, '
+            'and the other reads with order="acquire".'
+        )
+
+    def _missing_atomic_order(self) -> str | None:
+        """Say what keeps the two blocks' last atomics from ordering the race."""
+        earlier, earlier_lane, later, _, _ = self.race
+        write = self.atomics.writes.get(earlier.warp.block)
+        read = self.atomics.reads.get(later.warp.block)
+        if write is None or read is None or earlier.atomicity or earlier.operation:
+            return None
+        needed = common_scope(earlier.warp, later.warp)
+        scope = f'scope="{needed.name.lower()}"'
+
+        def covers(known: VectorClock) -> int:
+            return (
+                known.covered_lanes(earlier.warp, earlier.epoch, Row.RELEASED) >> earlier_lane & 1
+            )
+
+        if any(covers(known) for clock in self.clocks for known in clock.unacquired.values()):
+            return (
+                f"An acquire is missing: the first access was released, but the atomic at {read} "
+                f'is relaxed. Follow it with `memory_fence({scope})`, or give it order="acquire".'
+            )
+        if needed != Scope.BLOCK and any(covers(clock.known()) for clock in self.clocks):
+            return (
+                "Only another thread of this block has acquired it. Add `sync_threads` after that."
+            )
+        line, released = write
+        meant = f"If the atomic at {line} is meant to order them,"
+        if released is None:
+            return (
+                f"{meant} a release is missing. Have its own thread call `memory_fence({scope})` "
+                'just before it, or give it order="release".'
+            )
+        if released < needed:
+            return (
+                f'{meant} its release is too narrow: scope="{released.name.lower()}" does not '
+                f"hold both threads. The atomic, and a `memory_fence` before it, need {scope}."
+            )
+        return (
+            f"{meant} do the first access, then `sync_threads`, then that thread's `memory_fence` "
+            f"or release. The second access must follow an acquire of its value, with {scope}."
+        )
 
 
 def _name(event: Event) -> str:
+    action = "write" if event.writes else "read"
     if event.operation is not None:
-        return f"{event.operation.name}'s {'write' if event.writes else 'read'}"
-    if event.atomicity is not None:
-        return f"atomic {event.atomicity.kind}"
-    return "write" if event.writes else "read"
-
-
-def _missing(race: Race, clock: WarpClock, access: Access) -> str:
-    earlier, later = race.earlier, race.later
-
-    def lacks(row: int) -> bool:
-        unknown = unknown_lanes(earlier, later, clock, row)
-        return unknown is not None and bool(unknown[race.later_lane] >> race.earlier_lane & 1)
-
-    if earlier.atomicity and later.atomicity:
-        return "Give both atomics a `scope` that holds both threads."
-    fence = (
-        f"Each thread that makes the {_name(earlier)} must call `fence_proxy_async` after it, "
-        "and before the barrier or arrival that follows."
-    )
-    if not lacks(EXECUTED):
-        if RELEASED in needed_rows(earlier, later) and lacks(RELEASED):
-            return (
-                "Only a relaxed or remote arrival lies between them, which publishes no data. "
-                "Use `sync_cluster`, or call `memory_fence` before arriving."
-            )
-        return f"A proxy fence is missing. {fence}"
-    is_near = earlier.actor.reach(later.actor) == BLOCK or access.memory.space is Space.SHARED
-    if is_near and (elected := _lane_that_went_ahead(race, clock)) is not None:
-        return (
-            f"Lane {elected} of warp {earlier.actor.warp} has signalled since, but only for itself "
-            f"and not for lane {race.earlier_lane}. Put `sync_warp` before its arrival or release."
-        )
-    advice = _between_threads(race, access)
-    if earlier.operation is not None:
-        is_own = (earlier.actor, race.earlier_lane) == (later.actor, race.later_lane)
-        has_own_barrier = earlier.signal or (earlier.bypasses and earlier.writes)
-        advice = [earlier.operation.advice, *([] if is_own or has_own_barrier else advice)]
-    if later.bypasses and not earlier.bypasses:
-        advice.append(fence)
-    if later.bypasses and later.writes:
-        advice.append(
-            "Refill a stage only when all readers, in every block it reaches, released it."
-        )
-    if later.operation is not None and later.writes and not earlier.writes:
-        advice.append(f"If the read is meant to see this copy: {later.operation.advice}")
-    return "\n".join(advice)
-
-
-def _lane_that_went_ahead(race: Race, clock: WarpClock) -> int | None:
-    """Return another lane of the earlier warp, which the later thread knows to be past it."""
-    earlier = race.earlier
-    if earlier.signal is not None or earlier.actor == race.later.actor:
-        return None
-    time = int(np.broadcast_to(earlier.time, WARP_SIZE)[race.earlier_lane])
-    lanes = clock.known(1 << race.later_lane).lanes(earlier.actor, time)
-    return (lanes & -lanes).bit_length() - 1 if lanes else None
-
-
-def _between_threads(race: Race, access: Access) -> list[str]:
-    """Return the ways to order the two threads."""
-    earlier, later, block = race.earlier, race.later, access.warp.block
-    is_plain = not any(event.atomicity or event.operation for event in (earlier, later))
-    may_be_update = is_plain and earlier.writes != later.writes
-    use_atomic = (
-        'use `cute.atomic(tensor, index).add(1)`, or for a tile `tile.store(..., atomic="add")`.'
-    )
-    if may_be_update and later.writes and earlier.footprint == later.footprint:
-        return [f"Both threads read and write this element. Leave it to one, or {use_atomic}"]
-    is_local = earlier.actor.block == later.actor.block
-    is_shared = access.memory.space is Space.SHARED
-    advice = [_barrier(earlier.actor, later.actor, is_shared, len(block.warps))]
-    if order := flags.missing_order(race, block):
-        return [*advice, order] if is_local or is_shared else [order]
-    if may_be_update and is_local and earlier.line == later.line:
-        advice.append(f"If both threads update this element, {use_atomic}")
-    return advice
-
-
-def _barrier(a: WarpId, b: WarpId, is_shared: bool, warps: int) -> str:
-    if a == b:
-        wider = ", or `sync_threads` if other warps do the same" * (warps > 1)
-        return f"The lanes of a warp need not run in step: put `sync_warp` between the two{wider}."
-    if a.reach(b) == BLOCK:
-        return "Put a barrier between the two: `sync_threads`, a named barrier or an mbarrier."
-    if a.reach(b) == CLUSTER and is_shared:
-        return "Put `sync_cluster` between the two, or have each block release the stage first."
-    return (
-        "Blocks run in no order. Give each its own elements, or use `cute.atomic`: for the data, "
-        'or for a flag that one block sets with order="release" after `sync_threads`, and the '
-        'other reads with order="acquire".'
-    )
+        return f"{event.operation.name}'s {action}"
+    return f"atomic {event.atomicity.kind}" if event.atomicity else action

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from cute_py.ir import OPERATIONS
-from cute_py.sim.lanes import Array
+from cute_py.sim.lanes import ALL_BITS, as_bits
 from cute_py.sim.machine.execution import Execution, model
-from cute_py.sim.machine.memory import Atomicity, GlobalMemory
-from cute_py.sim.races import flags
-from cute_py.sim.races.clocks import SCOPES, as_bits
+from cute_py.sim.machine.memory import GlobalMemory
+from cute_py.sim.races.clocks import Scope
+from cute_py.sim.races.events import Atomicity
+from cute_py.sim.races.reports import AtomicLog
 from cute_py.tensor import DType, float32
 
 
@@ -25,7 +25,7 @@ def atomic(
     kind = {"ld": "load", "st": "store"}.get(operation, "update")
     names = [name for name in ("value", "expected") if name in call.site.operands]
     old = np.zeros((*call.site.shape, size), np.uint8)
-    atomicity = Atomicity(kind, order, scope, "old" in call.site.operands)
+    atomicity = Atomicity(kind, order, Scope[scope.upper()], "old" in call.site.operands)
     for part, access in call.accesses("address", size):
         access = access._replace(atomicity=atomicity)
         operands = [part.active(call.get_bytes(name), size) for name in names]
@@ -36,24 +36,28 @@ def atomic(
         else:
             flushes = dtype is float32 and isinstance(access.memory, GlobalMemory)
             change = functools.partial(_updated, operation, dtype, flushes)
+            access.record(writes=True)
             old |= part.expand(access.update(change, *operands))
-    flags.note(call, atomicity)
-    if atomicity.is_observed:
+    if clock := call.warp.clock:
+        lanes = as_bits(call.mask) if call.mask.ndim == 1 else ALL_BITS
+        call.warp.grid.state(AtomicLog).note(clock, lanes, atomicity, call.site.line)
+    if atomicity.is_result_used:
         call.set_bytes("old", old)
 
 
-def _updated(operation: str, dtype: DType, flushes: bool, old: Array, *operands: Array) -> Array:
-    """Return the new bytes of some cells. All arrays are (cell, byte)."""
+def _updated(operation: str, dtype: DType, flushes: bool, *operands: np.ndarray) -> np.ndarray:
+    """Return the new bytes of some cells, given the old ones first. All are (cell, byte)."""
+    old, new, *expected = operands
     if operation == "exch":
-        return operands[0]
+        return new
     if operation == "cas":
-        return np.where((old == operands[1]).all(axis=1, keepdims=True), operands[0], old)
-    a, b = old.view(dtype.numpy), operands[0].view(dtype.numpy)
+        return np.where((old == expected[0]).all(axis=1, keepdims=True), new, old)
+    a, b = old.view(dtype.numpy), new.view(dtype.numpy)
     result = _flushed(_flushed(a) + _flushed(b)) if flushes else OPERATIONS[operation](a, b)
-    return result.view(np.uint8)
+    return np.asarray(result).view(np.uint8)
 
 
-def _flushed(values: Array) -> Any:
+def _flushed(values: np.ndarray) -> np.ndarray:
     """Turn subnormal numbers into zeros, as adding float32 in global memory does."""
     return np.where(np.abs(values) < np.finfo(np.float32).tiny, values * np.float32(0), values)
 
@@ -62,4 +66,4 @@ def _flushed(values: Array) -> Any:
 def fence(call: Execution, order: str, scope: str) -> None:
     """Order each lane's accesses around its relaxed atomics and arrivals."""
     if clock := call.warp.clock:
-        clock.memory_fence(as_bits(call.mask), SCOPES[scope])
+        clock.memory_fence(as_bits(call.mask), Scope[scope.upper()])

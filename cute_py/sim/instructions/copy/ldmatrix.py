@@ -11,13 +11,13 @@ import functools
 import numpy as np
 
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
-from cute_py.sim.lanes import LANES, Array
+from cute_py.sim.lanes import LANES
 from cute_py.sim.machine.execution import Execution, model
 
 
 @model("ldmatrix")
 def load(call: Execution, count: int, transpose: bool) -> None:
-    """Deal the rows of `count` matrices out to the lanes."""
+    """Distribute the rows of `count` matrices among the lanes."""
     rows = _addressing_lanes(call, count)
     data = rows.expand(rows.access("address", VECTOR_BYTES).read())
     elements = data.view(np.uint16).reshape(len(data), -1)
@@ -41,9 +41,10 @@ def _addressing_lanes(call: Execution, count: int) -> Execution:
 
 
 @functools.cache
-def _places(count: int, transpose: bool) -> Array:
+def _places(count: int, transpose: bool) -> np.ndarray:
     """Map (lane, 16-bit half of its registers) to an index into (matrix, row, column)."""
     lane, half = np.indices((WARP_SIZE, 2 * count))
-    across, along = lane // 4, 2 * (lane % 4) + half % 2
+    across = lane // 4
+    along = 2 * (lane % 4) + half % 2
     row, column = (along, across) if transpose else (across, along)
     return 64 * (half // 2) + 8 * row + column

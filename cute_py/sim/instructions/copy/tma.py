@@ -12,15 +12,15 @@ from cute_py.atoms import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT, Te
 from cute_py.errors import LaunchError, OutOfBoundsError, RaceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES
 from cute_py.sim.instructions.sync.mbarrier import find_barrier
-from cute_py.sim.lanes import LANES, Array, Mask
-from cute_py.sim.machine.async_groups import GroupQueue
+from cute_py.sim.lanes import LANES
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import ThreadBlock
 from cute_py.sim.machine.memory import Access, GlobalMemory, swizzle
-from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.events import AsyncOperation, Event
+from cute_py.sim.machine.scheduler import AsyncGroups, may_complete
+from cute_py.sim.races.events import NEVER, AsyncOperation
 from cute_py.tensor import Strided
 
+_MULTICAST_BITS = 16
 _WAIT_FOR_LOAD = (
     "A TMA load is over only for threads that have waited for its phase of the mbarrier, and that "
     "phase must expect its bytes: `arrive(expect_bytes=...)`."
@@ -62,43 +62,39 @@ class TmaBox(NamedTuple):
     format: TensorMapFormat
     tensor: GlobalMemory
     corner: tuple[int, ...]
-    position: int
-    """Where it starts in shared memory."""
+    position: int  # where it starts in shared memory
 
-    def in_global(self) -> tuple[Access, Array]:
+    def in_global(self) -> tuple[Access, np.ndarray]:
         """Return the elements that lie inside the tensor, and a flag for each of the box."""
         sides = zip(self.corner, self.format.box, strict=True)
         ranges = [np.arange(start, start + side) for start, side in sides]
         return self.elements_at(np.ix_(*ranges[::-1])[::-1])
 
-    def elements_at(self, indices: Sequence[Array]) -> tuple[Access, Array]:
+    def elements_at(self, indices: Sequence[np.ndarray]) -> tuple[Access, np.ndarray]:
         """Like `in_global`, given the indices along each dimension, which broadcast to the box."""
         array = self.tensor.array
-        size = self.format.dtype.numpy.itemsize
-        cells, inside = np.array(self.tensor.extent.origin // size), np.array(True)
+        size = self.format.dtype.bytes_of(1)
+        cells = np.array(self.tensor.extent.origin // size)
+        inside = np.array(True)
         for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
             cells = index * stride + cells
             inside = (index >= 0) & (index < extent) & inside
-        call, cells, inside = self.call, cells.reshape(-1), inside.reshape(-1)
-        return Access(
-            self.tensor, cells[inside], size, call.warp, self.lane, call.site.line
-        ), inside
+        return self.call.lane_access(self.lane, self.tensor, cells[inside], size), inside.ravel()
 
     def in_shared(self, block: ThreadBlock) -> Access:
         """Return the box's 16-byte cells in `block`."""
         positions = np.arange(self.position, self.position + self.format.box_bytes, VECTOR_BYTES)
         cells = swizzle(positions, self.format.swizzle_bytes or VECTOR_BYTES) // VECTOR_BYTES
-        return Access(
-            block.shared, cells, VECTOR_BYTES, self.call.warp, self.lane, self.call.site.line
-        )
+        return self.call.lane_access(self.lane, block.shared, cells, VECTOR_BYTES)
 
 
 def boxes_of(call: Execution, shared_operand: str) -> list[TmaBox]:
     """Return each running lane's box, having checked the limits that hold at issue."""
     tensor_map = call.site.operands["map"]
-    format, tensor = tensor_map.format, call.warp.block.cluster.arrays[tensor_map]
+    format = tensor_map.format
+    tensor = call.warp.grid.arrays[tensor_map]
     boxes = []
-    for lane in call.mask.nonzero()[0].tolist():
+    for lane in call.lanes:
         corner = tuple(call.integer(f"x{i}", lane) for i in range(format.rank))
         if corner[0] % format.dtype.count_in(VECTOR_BYTES):
             raise call.error(
@@ -108,14 +104,13 @@ def boxes_of(call: Execution, shared_operand: str) -> list[TmaBox]:
             )
         position = call.checked_position(shared_operand, lane, format.box_bytes, TMA_TILE_ALIGNMENT)
         boxes.append(TmaBox(call, lane, format, tensor, corner, position))
-    if counts := call.site.counts:
-        counts.tma_bytes += len(boxes) * format.box_bytes
+    call.site.counts.tma_bytes += len(boxes) * format.box_bytes
     return boxes
 
 
 @model("tma_load")
 def load(call: Execution) -> None:
-    """Aim a copy at the barrier of each block that receives it."""
+    """Start each lane's copy, which completes on the barrier of each block that receives it."""
     for earlier, box in enumerate(boxes_of(call, "dst")):
         try:
             issue_load(box, *box.in_global())
@@ -126,33 +121,26 @@ def load(call: Execution) -> None:
             raise RaceError(race.problem, f"{advice}\n{race.advice}", race.line) from None
 
 
-def issue_load(box: TmaBox, source: Access, inside: Array) -> None:
+def issue_load(box: TmaBox, source: Access, inside: np.ndarray) -> None:
     """Start filling `box` with `source` where it is `inside`, and elsewhere with zeros."""
     call = box.call
     receivers = [call.warp.block]
     if "mask" in call.site.operands:
         ranks = call.integer("mask", box.lane)
-        receivers = [call.peer(r, box.lane) for r in range(16) if ranks >> r & 1]
+        receivers = [call.peer(r, box.lane) for r in range(_MULTICAST_BITS) if ranks >> r & 1]
     for block in receivers:
         barrier = find_barrier(call, box.lane, block, for_copy=True)
         destination = box.in_shared(block)
-        events = source.begin(_LOAD_SOURCE, writes=False)
-        events += destination.begin(_LOAD_DESTINATION, writes=True)
+        events = source.record(writes=False, operation=_LOAD_SOURCE)
+        events += destination.record(writes=True, operation=_LOAD_DESTINATION)
         move = functools.partial(_move_in, source, inside, destination)
-        barrier.await_copy(call, box.lane, box.format.box_bytes, move, events)
+        barrier.start_copy(call, box.lane, box.format.box_bytes, move, events)
 
 
-def _move_in(source: Access, inside: Array, destination: Access) -> None:
+def _move_in(source: Access, inside: np.ndarray, destination: Access) -> None:
     elements = np.zeros(len(inside), f"u{source.size}")
     elements[inside] = source.fetch().view(elements.dtype)[:, 0]
     destination.put(elements)
-
-
-class _Stores:
-    """A warp's unfinished stores, each of which ends twice: when read, and when written."""
-
-    def __init__(self) -> None:
-        self.reads, self.writes = GroupQueue(), GroupQueue()
 
 
 @model("tma_store")
@@ -173,7 +161,8 @@ def store_accesses(box: TmaBox) -> tuple[Access, Access]:
 
 
 def _check_store(box: TmaBox) -> None:
-    name, shape = box.tensor.extent.name, box.tensor.array.shape
+    name = box.tensor.extent.name
+    shape = box.tensor.array.shape
     if min(box.corner) < 0:
         problem = f"a TMA store to `{name}` cannot start at the negative coordinate {box.corner}"
         raise box.call.error(problem, kind=OutOfBoundsError, lane=box.lane)
@@ -190,7 +179,7 @@ def _check_store(box: TmaBox) -> None:
 
 
 def issue_bulk_store(
-    name: str, source: Access, destination: Access, write: Callable[[Access, Array], None]
+    name: str, source: Access, destination: Access, write: Callable[[Access, np.ndarray], None]
 ) -> None:
     """Add one lane's store to its open bulk group. It ends in `write(destination, bytes)`."""
     warp = source.warp
@@ -198,28 +187,22 @@ def issue_bulk_store(
         f"The thread that issues a {name} must call `tma_store_commit`, and then `tma_store_wait` "
         "with a `pending` low enough to cover it"
     )
-    reads = source.begin(AsyncOperation(name, f"{advice}.", needs_proxy_fence=True), writes=False)
-    writes = destination.begin(AsyncOperation(name, f"{advice}, without `read=True`."), writes=True)
+    reading = AsyncOperation(name, f"{advice}.", needs_proxy_fence=True)
+    writing = AsyncOperation(name, f"{advice}, without `read=True`.")
+    reads = source.record(writes=False, operation=reading)
+    writes = destination.record(writes=True, operation=writing)
     fetch = functools.cache(source.fetch)
     move = functools.cache(lambda: write(destination, fetch()))
-    is_read = False
-
-    def finish(work: Callable[[], object], events: list[Event], lanes: Mask) -> None:
-        nonlocal is_read
-        is_read = True
-        work()
-        for event in events:
-            event.end_at_wait(warp.clock, lanes)
+    lane = np.equal(LANES, source.lanes)
+    # A store completes twice: when its source is read, and when its destination is written.
+    warp.state(AsyncGroups, "bulk reads").issue(lane, fetch, reads)
+    warp.state(AsyncGroups, "bulk writes").issue(lane, move, writes)
 
     def check_exit() -> None:
-        if reads and not is_read:
+        if any(event.epoch[source.lanes] == NEVER for event in reads):
             problem = f"the block can exit while this {name} still reads its shared memory"
             raise source.error(0, problem, f"{advice}.", RaceError)
 
-    lane: Mask = np.equal(LANES, source.lanes)
-    stores = warp.state(_Stores)
-    stores.reads.issue(lane, functools.partial(finish, fetch, reads))
-    stores.writes.issue(lane, functools.partial(finish, move, writes))
     warp.block.at_exit.append(check_exit)
     warp.block.cluster.at_end.append(move)
     may_complete(warp, move)
@@ -227,19 +210,16 @@ def issue_bulk_store(
 
 @model("tma_store_commit")
 def commit(call: Execution) -> None:
-    """Close each thread's group."""
-    stores = call.warp.state(_Stores)
-    stores.reads.commit(call.mask)
-    stores.writes.commit(call.mask)
+    call.warp.state(AsyncGroups, "bulk reads").commit(call.mask)
+    call.warp.state(AsyncGroups, "bulk writes").commit(call.mask)
 
 
 @model("tma_store_wait")
 def wait(call: Execution, pending: int, read: bool) -> None:
-    """Finish each thread's groups but the newest `pending`: wholly, or just their `read`."""
-    stores = call.warp.state(_Stores)
-    stores.reads.wait(call.mask, pending)
+    """Complete each thread's groups but the newest `pending`: wholly, or just their `read`."""
+    call.warp.state(AsyncGroups, "bulk reads").wait(call.mask, pending, call.warp.clock)
     if not read:
-        stores.writes.wait(call.mask, pending)
+        call.warp.state(AsyncGroups, "bulk writes").wait(call.mask, pending, call.warp.clock)
 
 
 @model("tma_prefetch_map")

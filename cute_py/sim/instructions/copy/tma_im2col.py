@@ -7,15 +7,15 @@ import numpy as np
 from cute_py.atoms import Im2colFormat, Walk
 from cute_py.errors import OutOfBoundsError
 from cute_py.sim.instructions.copy.tma import TmaBox, boxes_of, issue_load
-from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 
 
 @model("tma_load_im2col")
 def load(call: Execution) -> None:
-    """Aim a copy of some channels of each pixel on the walk at the barrier of each receiver."""
+    """Start each lane's copy of some channels of each pixel that it traverses."""
     format: Im2colFormat = call.site.operands["map"].format
-    (channels, count), walk = format.box, format.walk
+    channels, count = format.box
+    walk = format.walk
     for box in boxes_of(call, "dst"):
         offsets = tuple(call.integer(f"o{i}", box.lane) for i in range(len(walk.steps)))
         if obstacle := walk.obstacle(offsets):
@@ -25,9 +25,10 @@ def load(call: Execution) -> None:
         issue_load(box, *box.elements_at(indices))
 
 
-def _visited(box: TmaBox, walk: Walk, count: int) -> Array:
+def _visited(box: TmaBox, walk: Walk, count: int) -> np.ndarray:
     """Return a row (axes..., image) for each pixel. An axis that runs out starts at its corner."""
-    here, extents = list(box.corner[1:]), box.tensor.array.shape[1:-1]
+    here = list(box.corner[1:])
+    extents = box.tensor.array.shape[1:-1]
     lasts = [extent - 1 + upper for extent, upper in zip(extents, walk.upper, strict=True)]
     if not all(low <= x <= high for low, x, high in zip(walk.lower, here, lasts, strict=False)):
         raise box.call.error(

@@ -10,7 +10,6 @@ from cute_py.atoms import UserModel
 from cute_py.ir import Address
 from cute_py.layout import Layout, cosize, size
 from cute_py.sim.instructions.custom.user_ptx import run_model
-from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 
 
@@ -24,11 +23,11 @@ def multiply(
 ) -> None:
     """Add the product of the fragments `a` and `b` to `d`."""
     _require_threads(call, user, lanes)
-    if counts := call.site.counts:
-        counts.mma += call.issued
+    call.site.counts.mma += call.issued
     if user.function is not None:
         return run_model(call, user)
-    (m, n, k), d = shape, call.fragment("d")
+    m, n, k = shape
+    d = call.fragment("d")
     wide = np.float64 if call.site.operands["d"].registers.dtype.is_float else np.int64
     a, b = (
         _assemble(call.fragment(name).read().swapaxes(1, 2).astype(wide), layout, lanes)
@@ -45,7 +44,8 @@ def copy(call: Execution, user: UserModel, layouts: tuple[Layout, Layout], lanes
     _require_threads(call, user, lanes)
     if user.function is not None:
         return run_model(call, user)
-    (src, dst), source = layouts, call.site.operands["src"]
+    src, dst = layouts
+    source = call.site.operands["src"]
     if isinstance(source, Address):
         owners = _owners(call, src, lanes)
         data = owners.expand(owners.access("src", source.dtype.bytes_of(size(src, 1))).read())
@@ -54,8 +54,8 @@ def copy(call: Execution, user: UserModel, layouts: tuple[Layout, Layout], lanes
     elements = _assemble(data.view(f"u{data.shape[-1] // size(src, 1)}"), src, lanes)
     data = elements.take(_places(dst, lanes), axis=1).view(np.uint8)
     if isinstance(call.site.operands["dst"], Address):
-        owners, width = _owners(call, dst, lanes), data.shape[-1]
-        owners.access("dst", width).write(owners.active(data, width))
+        owners = _owners(call, dst, lanes)
+        owners.access("dst", data.shape[-1]).write(owners.active(data, data.shape[-1]))
     else:
         call.set_bytes("dst", data)
 
@@ -66,21 +66,21 @@ def _require_threads(call: Execution, user: UserModel, lanes: Layout) -> None:
 
 
 @functools.cache
-def _places(layout: Layout, lanes: Layout) -> Array:
+def _places(layout: Layout, lanes: Layout) -> np.ndarray:
     """Map (lane, value) to an index into the elements of the warp's atoms, one after another."""
     threads, values = size(layout, 0), size(layout, 1)
     atom, thread = np.divmod(np.argsort(lanes(np.arange(size(lanes))))[:, None], threads)
-    places: Array = atom * cosize(layout) + layout(thread + threads * np.arange(values))
+    places: np.ndarray = atom * cosize(layout) + layout(thread + threads * np.arange(values))
     return places
 
 
 @functools.cache
-def _first_holders(layout: Layout, lanes: Layout) -> Array:
+def _first_holders(layout: Layout, lanes: Layout) -> np.ndarray:
     """Map each element to the first flat (lane, value) that holds it."""
     return np.unique(_places(layout, lanes), return_index=True)[1]
 
 
-def _assemble(values: Array, layout: Layout, lanes: Layout) -> Array:
+def _assemble(values: np.ndarray, layout: Layout, lanes: Layout) -> np.ndarray:
     """Turn (iteration, lane, value) into (iteration, element)."""
     return values.reshape(len(values), -1).take(_first_holders(layout, lanes), axis=1)
 

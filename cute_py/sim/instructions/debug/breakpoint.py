@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import bdb
 import contextlib
-import math
 import os
 from types import FunctionType
 from typing import Any
@@ -13,55 +12,50 @@ from typing import Any
 import numpy as np
 
 from cute_py.atoms import Stop
-from cute_py.errors import SourceLine
+from cute_py.errors import LaunchError, SourceLine
 from cute_py.hardware import MBARRIER_BYTES, WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
-from cute_py.sim.lanes import LANES, first, restrict
+from cute_py.sim.lanes import LANES, Coordinate, first_lane, restrict
 from cute_py.sim.machine.execution import Execution, model
-from cute_py.sim.selection import Coordinate, coordinate_of
+from cute_py.sim.options import Selection
 from cute_py.sim.summary import UNKNOWN_LINE
-
-
-class _Followed(dict[Any, tuple[Coordinate, int]]):
-    """The block and thread at which each breakpoint of a launch first stopped."""
 
 
 @model("breakpoint")
 def stop_in_debugger(call: Execution, stop: Stop) -> None:
     """Stop if the chosen thread is among the lanes."""
-    warp, line = call.warp, call.site.line or UNKNOWN_LINE
-    grid = warp.block.cluster.grid
+    warp = call.warp
+    line = call.site.line or UNKNOWN_LINE
     if os.environ.get("PYTHONBREAKPOINT") == "0" or not _is_chosen_block(call, stop.block):
         return
-    followed, key = grid.state(_Followed), (line, stop.block, stop.thread)
+    # A breakpoint follows the block and thread at which it first stopped.
+    followed: dict[object, tuple[Coordinate, int]] = warp.grid.state(dict, "breakpoints")
+    key = (line, stop.block, stop.thread)
     block, thread = followed.get(key, (warp.block.index, stop.thread))
-    threads = warp.index * WARP_SIZE + LANES
+    threads = warp.id.index * WARP_SIZE + LANES
     lanes = call.mask if thread is None else restrict(call.mask, threads == thread)
     if lanes is None or block != warp.block.index:
         return
-    lane = first(lanes)[-1]
+    lane = first_lane(lanes)
     followed[key] = block, int(threads[lane])
-    grid.progress.close()
-    banner = f"{warp.block.cluster.kernel.name}: block {block}, thread {threads[lane]}"
+    warp.grid.hide_progress()
+    banner = f"{warp.grid.kernel.name}: block {block}, thread {threads[lane]}"
     with _Thread(call, lane) as stopped:
         if _debug(banner, _suspended_at(line, stop, stop.variables(stopped))):
             raise bdb.BdbQuit(f"{line}: quit in {banner}. The outputs are partly written.")
 
 
-def _is_chosen_block(call: Execution, chosen: Any) -> bool:
+def _is_chosen_block(call: Execution, chosen: int | Coordinate | None) -> bool:
     if chosen is None:
         return True
-    block = call.warp.block
-    grid = block.cluster.grid.shape
-    if isinstance(chosen, tuple) and len(chosen) > 1:
-        wanted, own, extents = (*chosen, 0)[:3], block.index, grid
-    else:
-        x, y, z = block.index
-        wanted = chosen if isinstance(chosen, tuple) else (chosen,)
-        own, extents = (x + grid[0] * (y + grid[1] * z),), (math.prod(grid),)
-    if not all(-n <= i < n for i, n in zip(wanted, extents, strict=True)):
-        raise call.error(f"the grid {grid} has no block {chosen} for this breakpoint to stop in")
-    return own == tuple(i % n for i, n in zip(wanted, extents, strict=True))
+    grid = call.warp.grid.shape
+    choice = chosen[0] if isinstance(chosen, tuple) and len(chosen) == 1 else chosen
+    try:
+        (blocks,) = Selection([choice], grid, (1, 1, 1))
+    except LaunchError:
+        problem = f"the grid {grid} has no block {chosen} for this breakpoint to stop in"
+        raise call.error(problem) from None
+    return call.warp.block.index in blocks
 
 
 class _Thread(contextlib.ExitStack):
@@ -69,16 +63,17 @@ class _Thread(contextlib.ExitStack):
 
     def __init__(self, call: Execution, lane: int) -> None:
         super().__init__()
-        self._call, self._lane = call, lane
+        self._call = call
+        self._lane = lane
 
     def number(self, name: str) -> Any:
         return np.broadcast_to(self._call.value(name), WARP_SIZE)[self._lane].item()
 
-    def registers(self, name: str) -> Any:
+    def registers(self, name: str) -> np.ndarray:
         held = self._call.warp.registers[self._call.site.operands[name].registers]
         return np.broadcast_to(held, (*held.shape[:-1], WARP_SIZE))[..., self._lane].copy()
 
-    def memory(self, name: str, rank: int | None) -> tuple[Any, int]:
+    def memory(self, name: str, rank: int | None) -> tuple[np.ndarray, int]:
         blocks = self._call.warp.block.cluster.blocks
         if rank is not None and not 0 <= rank < len(blocks):
             return np.zeros(0, np.uint8), 0
@@ -90,18 +85,13 @@ class _Thread(contextlib.ExitStack):
         return describe_barrier(self._call.warp.block, extent.origin + index * MBARRIER_BYTES)
 
     def specials(self) -> dict[str, int]:
-        warp, block = self._call.warp, self._call.warp.block
-        number = warp.index * WARP_SIZE + int(self._lane)
-        vectors = {
-            "tid": coordinate_of(number, block.cluster.kernel.block),
-            "ctaid": block.index,
-            "nctaid": block.cluster.grid.shape,
-        }
-        found = {f"{name}.{'xyz'[i]}": v[i] for name, v in vectors.items() for i in range(3)}
-        return found | {"cluster_ctarank": block.cluster.blocks.index(block)}
+        warp = self._call.warp
+        thread = warp.id.index * WARP_SIZE + self._lane
+        rank = warp.block.cluster.blocks.index(warp.block)
+        return warp.grid.special_registers(thread, warp.block.index, rank)
 
 
-def _suspended_at(line: SourceLine, stop: Stop, variables: dict[str, Any]) -> Any:
+def _suspended_at(line: SourceLine, stop: Stop, variables: dict[str, object]) -> Any:
     """Return a generator that waits at `line`. Its frame has no callers for pdb to show."""
     module = ast.parse(f"def kernel({', '.join(variables)}): yield")
     for node in ast.walk(module):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from cute_py.ir import FUNCTIONS
-from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 
 _SAFE_EXPONENT = 400  # within it, no step below overflows or loses bits to underflow
@@ -14,16 +13,17 @@ _SAFE_EXPONENT = 400  # within it, no step below overflows or loses bits to unde
 @model("fma")
 def multiply_add(call: Execution) -> None:
     """Add the product of `a` and `b` to `d`."""
-    if counts := call.site.counts:
-        counts.fma += call.issued
+    call.site.counts.fma += call.issued
     d = call.fragment("d")
     a, b, c = np.broadcast_arrays(call.fragment("a").read(), call.fragment("b").read(), d.read())
     d.write(_fma_of_doubles(a, b, c) if c.dtype == np.float64 else FUNCTIONS["fma"](a, b, c))
 
 
-def _fma_of_doubles(a: Array, b: Array, c: Array) -> Array:
+def _fma_of_doubles(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """Add up the exact pieces of `a * b + c`, by Boldo and Melquiond's rounding to odd."""
-    product, (a_high, a_low), (b_high, b_low) = a * b, _halves(a), _halves(b)
+    product = a * b
+    a_high, a_low = _halves(a)
+    b_high, b_low = _halves(b)
     lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
     high, low = _exact_sum(c, product)
     rest, error = _exact_sum(low, lost)
@@ -37,14 +37,14 @@ def _fma_of_doubles(a: Array, b: Array, c: Array) -> Array:
     return total
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
+def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Split doubles into two parts of 26 bits, whose products are exact."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high
 
 
-def _exact_sum(x: Array, y: Array) -> tuple[Array, Array]:
+def _exact_sum(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rounded sum, and what the rounding lost."""
     total = x + y
     part = total - x

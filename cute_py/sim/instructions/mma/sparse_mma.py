@@ -14,7 +14,6 @@ from cute_py.sim.instructions.mma.mma_sync import (
     places_of_accumulator,
     places_of_b,
 )
-from cute_py.sim.lanes import Array
 from cute_py.sim.machine.execution import Execution, model
 
 _ROW, _CHUNK = np.indices((16, 8))
@@ -24,11 +23,12 @@ _ROW, _CHUNK = np.indices((16, 8))
 def multiply(call: Execution, selector: int) -> None:
     """Add the product of the sparse fragment `a` and the fragment `b` to `d`."""
     call.require_whole_warp()
-    if counts := call.site.counts:
-        counts.mma += call.issued
-    d, a, b = call.fragment("d"), call.fragment("a").read(), call.fragment("b").read()
+    call.site.counts.mma += call.issued
+    d = call.fragment("d")
+    a, b = call.fragment("a").read(), call.fragment("b").read()
     columns = kept_columns(call, call.fragment("metadata").read(), selector)
-    kept, right = assemble(a, places_of_a(16, 2), 16), assemble(b, places_of_b(32, 2), 32)
+    kept = assemble(a, places_of_a(16, 2), 16)
+    right = assemble(b, places_of_b(32, 2), 32)
     # Only the kept elements are multiplied, so an infinity beside them in B does no harm.
     met = np.take_along_axis(right[:, None], columns[:, :, None], axis=3)
     product = (met @ kept[..., None]).reshape(len(a), -1)
@@ -36,15 +36,15 @@ def multiply(call: Execution, selector: int) -> None:
     d.write(narrowed(total, d.storage.dtype, False))
 
 
-def kept_columns(call: Execution, halves: Array, selector: int) -> Array:
+def kept_columns(call: Execution, halves: np.ndarray, selector: int) -> np.ndarray:
     """Decode (batch, half of the register, lane) into the columns (batch, row, kept element)."""
     words = halves[:, 0].astype(np.int64) | halves[:, 1].astype(np.int64) << 16
     lanes = 4 * (_ROW % 8) + 2 * selector + _CHUNK // 4
     shifts = 16 * (_ROW // 8) + 4 * (_CHUNK % 4)
     nibbles = words[:, lanes] >> shifts & 15
     first, second = nibbles & 3, nibbles >> 2
-    if (faults := np.argwhere(first >= second)).size:
-        batch, row, chunk = faults[0]
+    if (first >= second).any():
+        batch, row, chunk = np.argwhere(first >= second)[0]
         raise call.error(
             f"bits {shifts[row, chunk]} to {shifts[row, chunk] + 3} of the metadata are "
             f"{nibbles[batch, row, chunk]:#06b}, which is not two ascending positions",

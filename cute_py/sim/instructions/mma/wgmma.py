@@ -18,15 +18,14 @@ from cute_py.sim.instructions.mma.mma_sync import (
     widened,
 )
 from cute_py.sim.instructions.mma.sparse_mma import kept_columns
-from cute_py.sim.lanes import Array, spell_ranges
-from cute_py.sim.machine.execution import Execution, RegisterView, model
+from cute_py.sim.lanes import spell_ranges
+from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task
 from cute_py.sim.machine.memory import SHARED_BASE, Access, swizzle
-from cute_py.sim.machine.register_hazards import claim, release
+from cute_py.sim.machine.registers import RegisterView
 from cute_py.sim.machine.scheduler import may_complete
 from cute_py.sim.races.clocks import Timeline
 from cute_py.sim.races.events import AsyncOperation
-from cute_py.sim.races.watch import new_signal
 from cute_py.tensor import DType
 
 _WIDTH_BY_MODE = (16, 128, 64, 32)
@@ -48,36 +47,32 @@ class _SharedOperand(NamedTuple):
     mn_major: bool
 
     def access(self, call: Execution) -> Access:
-        """Return the matrix's cells."""
         shared = call.warp.block.shared
         cells, low, high = _chunks(self)
         call.check_place(shared.extent_around(low), low, high - low, VECTOR_BYTES, 0)
-        return Access(shared, cells, VECTOR_BYTES, call.warp, 0, call.site.line)
+        return call.lane_access(0, shared, cells, VECTOR_BYTES)
 
-    def read(self, call: Execution) -> Array:
+    def read(self, call: Execution) -> np.ndarray:
         """Return the matrix, in the type that it is multiplied in."""
         values = widened(self.access(call).fetch().view(self.dtype.numpy))
         return values.reshape(self.k, -1).T if self.mn_major else values.reshape(-1, self.k)
 
 
 @functools.lru_cache(maxsize=1024)
-def _chunks(operand: _SharedOperand) -> tuple[Array, int, int]:
+def _chunks(operand: _SharedOperand) -> tuple[np.ndarray, int, int]:
     """Decode a descriptor into the operand's 16-byte cells, and the range of bytes they lie in."""
     start, leading, stride = ((operand.descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
     width = _WIDTH_BY_MODE[operand.descriptor >> 62]
     bytes_of = operand.dtype.bytes_of
     if operand.mn_major:
-        k, byte = np.arange(operand.k)[:, None], np.arange(0, bytes_of(operand.rows), VECTOR_BYTES)
+        k, byte = np.ogrid[: operand.k, : bytes_of(operand.rows) : VECTOR_BYTES]
         if width == VECTOR_BYTES:
-            offsets = byte // 16 * stride + k // 8 * leading + k % 8 * 16
+            offsets = byte // width * stride + k // 8 * leading + k % 8 * width
         else:
             offsets = byte // width * leading + byte % width + k // 8 * stride + k % 8 * width
     else:
-        row, byte = (
-            np.arange(operand.rows)[:, None],
-            np.arange(0, bytes_of(operand.k), VECTOR_BYTES),
-        )
-        along_k = byte // 16 * leading if width == VECTOR_BYTES else byte
+        row, byte = np.ogrid[: operand.rows, : bytes_of(operand.k) : VECTOR_BYTES]
+        along_k = byte // width * leading if width == VECTOR_BYTES else byte
         offsets = row // 8 * stride + row % 8 * width + along_k
     positions = swizzle(start + offsets, width).reshape(-1) - SHARED_BASE
     return positions // VECTOR_BYTES, int(positions.min()), int(positions.max()) + VECTOR_BYTES
@@ -92,20 +87,12 @@ class _Multiply(NamedTuple):
     b: _SharedOperand
     accumulate: bool
     saturate: bool
-    metadata: RegisterView | None
-    columns: Array | None
-    """For a sparse A, the column of each kept element."""
+    columns: np.ndarray | None  # for a sparse A, that of each kept element
 
     @property
     def signature(self) -> tuple[object, ...]:
         """What the four warps must agree on."""
         return (self.a if isinstance(self.a, _SharedOperand) else None, self.b, self.accumulate)
-
-    def release_registers(self) -> None:
-        """Let other instructions use the registers."""
-        for operand in (self.a, self.d, self.metadata):
-            if isinstance(operand, RegisterView) and self.call.warp.clock:
-                release(self.call.warp, operand.storage)
 
 
 @dataclass
@@ -114,17 +101,17 @@ class _Queue:
 
     open_group: list[_Multiply] = field(default_factory=list)
     unfinished: deque[list[_Multiply]] = field(default_factory=deque)
-    unawaited: deque[list[_Multiply]] = field(default_factory=deque)
     committed: int = 0
-    fenced: bool = False
+    is_fenced: bool = False
 
 
 class _Warpgroup:
-    """Four warps' queues. The `signal` counts their finished groups."""
+    """Four warps' queues. Once one has joined, `timeline` counts their finished groups."""
 
-    def __init__(self, signal: Timeline | None) -> None:
+    def __init__(self) -> None:
         self.queues = [_Queue() for _ in range(WARPS_PER_GROUP)]
-        self.signal, self.finished = signal, 0
+        self.timeline: Timeline | None = None
+        self.finished = 0
 
     def check_exit(self, call: Execution) -> None:
         """Refuse groups that only some warps committed. No wait has to have covered them."""
@@ -146,27 +133,24 @@ class _Warpgroup:
                     "Their descriptors, and whether they accumulate, must be equal.",
                 )
             for quarters in zip(*groups, strict=True):
-                _finish(quarters)
-
-
-class _Warpgroups(dict[int, _Warpgroup]):
-    """A block's warpgroups, by number."""
+                _compute(quarters)
 
 
 def _find(call: Execution) -> tuple[_Warpgroup, _Queue]:
     call.require_whole_warp()
-    block, (number, place) = call.warp.block, divmod(call.warp.index, WARPS_PER_GROUP)
-    warpgroups = block.state(_Warpgroups)
-    if number not in warpgroups:
-        warpgroups[number] = _Warpgroup(new_signal(block))
-        block.at_exit.append(functools.partial(warpgroups[number].check_exit, call))
-    return warpgroups[number], warpgroups[number].queues[place]
+    block = call.warp.block
+    number, place = divmod(call.warp.id.index, WARPS_PER_GROUP)
+    warpgroup = block.state(_Warpgroup, number)
+    if warpgroup.timeline is None:
+        warpgroup.timeline = block.cluster.new_timeline()
+        block.at_exit.append(functools.partial(warpgroup.check_exit, call))
+    return warpgroup, warpgroup.queues[place]
 
 
 @model("wgmma_fence")
 def fence(call: Execution) -> None:
     """Let wgmmas use the registers that the warp has touched so far."""
-    _find(call)[1].fenced = True
+    _find(call)[1].is_fenced = True
     if call.warp.clock:
         call.warp.unfenced = {}
 
@@ -184,37 +168,30 @@ def multiply(
 ) -> None:
     """Queue the product, with the descriptors that the registers hold now."""
     warpgroup, queue = _find(call)
-    if not queue.fenced:
+    if not queue.is_fenced:
         raise call.error("a warp's first wgmma must follow a wgmma fence")
     m, n, k = shape
-    metadata, columns, stored = None, None, k
+    columns = None
     if selector is not None:
-        metadata, stored = _claimed(call, "metadata", "metadata"), k // 2
+        metadata = call.fragment("metadata", role="metadata")
         columns = kept_columns(call, metadata.read(), selector)[0]
     a: RegisterView | _SharedOperand
     if "a" in call.site.operands:
-        a = _claimed(call, "a", "A fragment")
+        a = call.fragment("a", role="A fragment")
     else:
+        stored = k if selector is None else k // 2
         a = _SharedOperand(_descriptor(call, "a"), m, stored, dtype_a, transpose_a)
     b = _SharedOperand(_descriptor(call, "b"), n, k, dtype_b, transpose_b)
     accumulate = bool(call.uniform("accumulate"))
-    d = _claimed(call, "d", "accumulator")
+    d = call.fragment("d", role="accumulator")
     sources = [operand.access(call) for operand in (a, b) if isinstance(operand, _SharedOperand)]
-    if counts := call.site.counts:
-        counts.wgmma += 1
-        counts.wgmma_bytes += sum(len(x.cells) * x.size for x in sources) // WARPS_PER_GROUP
-    if warpgroup.signal is not None:
-        for source in sources:
-            for event in source.begin(_OPERAND, writes=False):
-                event.end_at_signal(warpgroup.signal, queue.committed + 1)
-    queue.open_group.append(_Multiply(call, d, a, b, accumulate, saturate, metadata, columns))
-
-
-def _claimed(call: Execution, name: str, role: str) -> RegisterView:
-    fragment = call.fragment(name, role)
-    if call.warp.clock:
-        claim(call.warp, fragment.storage, fragment.places, role, call.site.line)
-    return fragment
+    call.site.counts.wgmma += 1
+    call.site.counts.wgmma_bytes += sum(len(x.cells) * x.size for x in sources) // WARPS_PER_GROUP
+    assert warpgroup.timeline is not None
+    for source in sources:
+        for event in source.record(writes=False, operation=_OPERAND):
+            event.complete_at(warpgroup.timeline, queue.committed + 1)
+    queue.open_group.append(_Multiply(call, d, a, b, accumulate, saturate, columns))
 
 
 def _descriptor(call: Execution, name: str) -> int:
@@ -226,11 +203,10 @@ def _descriptor(call: Execution, name: str) -> int:
 
 @model("wgmma_commit")
 def commit(call: Execution) -> None:
-    """Close the warp's group."""
     warpgroup, queue = _find(call)
     queue.unfinished.append(queue.open_group)
-    queue.unawaited.append(queue.open_group)
     queue.open_group = []
+    call.warp.in_flight.append([])
     queue.committed += 1
     if all(other.committed >= queue.committed for other in warpgroup.queues):
         may_complete(call.warp, functools.partial(warpgroup.finish, call, queue.committed))
@@ -243,7 +219,8 @@ def wait(call: Execution, pending: int) -> Task[None]:
     So one thread may release the operands for its whole warpgroup, as is usual on the hardware.
     """
     warpgroup, own = _find(call)
-    due, leader = own.committed - pending, call.warp.index // WARPS_PER_GROUP * WARPS_PER_GROUP
+    due = own.committed - pending
+    leader = call.warp.id.index // WARPS_PER_GROUP * WARPS_PER_GROUP
 
     def late() -> list[int]:
         return [leader + i for i, queue in enumerate(warpgroup.queues) if queue.committed < due]
@@ -253,23 +230,21 @@ def wait(call: Execution, pending: int) -> Task[None]:
         lambda: f"wgmma needs the whole warpgroup, but warps {spell_ranges(late())} are missing",
     )
     warpgroup.finish(call, due)
-    while len(own.unawaited) > pending:
-        for part in own.unawaited.popleft():
-            part.release_registers()
-    if (clock := call.warp.clock) and warpgroup.signal and due > 0:
-        clock.observe(warpgroup.signal, due)
+    del call.warp.in_flight[: -1 - pending]
+    if call.warp.clock and warpgroup.timeline and due > 0:
+        call.warp.clock.observe(warpgroup.timeline, due)
 
 
-def _finish(quarters: tuple[_Multiply, ...]) -> None:
-    call, _, a, b, accumulate, saturate, metadata, _ = quarters[0]
+def _compute(quarters: tuple[_Multiply, ...]) -> None:
+    call, _, a, b, accumulate, saturate, columns = quarters[0]
     if isinstance(a, _SharedOperand):
         left = a.read(call)
     else:
         held = np.concatenate([q.a.read() for q in quarters if isinstance(q.a, RegisterView)])
-        k = b.k if metadata is None else b.k // 2
+        k = b.k if columns is None else b.k // 2
         left = assemble(held, places_of_a(k, held.itemsize), k).reshape(-1, k)
     right = b.read(call).T
-    if metadata is None:
+    if columns is None:
         product = left @ right
     else:
         columns = np.concatenate([q.columns for q in quarters if q.columns is not None])

@@ -1,4 +1,4 @@
-"""The mbarrier. Copies aimed at one land at the latest when a waiting warp needs their bytes."""
+"""The mbarrier. Its copies land at the latest when a waiting warp needs their bytes."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
 from cute_py.atoms import MAX_COUNT
 from cute_py.errors import UninitializedError
 from cute_py.hardware import MBARRIER_BYTES
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock
 from cute_py.sim.machine.scheduler import may_complete
-from cute_py.sim.races.clocks import INIT_FENCED, VectorClock, as_bits
+from cute_py.sim.races.barriers import MbarrierChecks
+from cute_py.sim.races.clocks import LaneEvent, Row, VectorClock
 from cute_py.sim.races.events import Event
-from cute_py.sim.races.phases import LaneEvent, MbarrierChecks
-from cute_py.sim.races.watch import new_signal
 
 
 @dataclass(eq=False)
@@ -27,7 +24,7 @@ class _Copy:
     bytes: int
     move: Callable[[], None]
     events: list[Event]
-    issue: tuple[LaneEvent, VectorClock] | None
+    issue: tuple[LaneEvent, VectorClock] | None = None  # and what it released
 
 
 @dataclass
@@ -37,21 +34,23 @@ class Mbarrier:
     name: str
     arrivals: int
     missing_arrivals: int
-    checks: MbarrierChecks | None
+    checks: MbarrierChecks | None = None
     missing_bytes: int = 0
     phase: int = 0
     in_flight: list[_Copy] = field(default_factory=list)
 
-    def await_copy(
+    def start_copy(
         self, call: Execution, lane: int, count: int, move: Callable[[], None], events: list[Event]
     ) -> None:
-        """Start a copy of `count` bytes. `move` moves them, and its `events` end with the phase."""
-        copy = _Copy(count, move, events, self.checks.issue(call, lane) if self.checks else None)
+        """Start a copy that will `move` `count` bytes. Its `events` complete with the phase."""
+        copy = _Copy(count, move, events)
+        if clock := call.warp.clock:
+            copy.issue = call.event(lane), clock.release(1 << lane).relaxed()
         self.in_flight.append(copy)
         may_complete(call.warp, partial(self._land, copy))
 
     def expect(self, call: Execution, lane: int, count: int) -> None:
-        """Make the phase wait for `count` more bytes."""
+        """Make the phase wait for `count` more bytes: PTX's expect-tx."""
         self.missing_bytes += count
         for number in (count, max(self.missing_bytes, 0)):
             if not 0 <= number <= MAX_COUNT:
@@ -61,7 +60,7 @@ class Mbarrier:
     def arrive(self, call: Execution, lane: int, lanes: int) -> None:
         """Count an arrival for each of `lanes`, of which `lane` is one."""
         if self.checks:
-            self.checks.arrive(call, lane, lanes)
+            self.checks.arrive(call.event(lane), lanes)
         threads = lanes.bit_count()
         while threads:
             if self.missing_arrivals == 0:
@@ -83,7 +82,6 @@ class Mbarrier:
         return self.phase >= phases
 
     def check_exit(self) -> None:
-        """Refuse the exit of its block while a copy may be in flight."""
         if self.checks:
             self.checks.check_exit(self._first_in_flight())
 
@@ -116,17 +114,13 @@ class Mbarrier:
             self.missing_arrivals = self.arrivals
 
 
-class _Barriers(dict[int, Mbarrier]):
-    """A block's initialised barriers, by position in shared memory."""
-
-
 def find_barrier(
     call: Execution, lane: int, block: ThreadBlock | None = None, for_copy: bool = False
 ) -> Mbarrier:
     """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
     block = block or call.warp.block
     position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
-    barrier = block.state(_Barriers).get(position)
+    barrier = _barriers(block).get(position)
     if barrier is None:
         owner = "" if block is call.warp.block else f" of block {block.index}"
         raise call.error(
@@ -136,100 +130,86 @@ def find_barrier(
             lane,
         )
     if barrier.checks:
-        barrier.checks.check_initialised(call, lane, for_copy)
+        barrier.checks.check_initialised(call.event(lane), for_copy)
     return barrier
 
 
 def describe_barrier(block: ThreadBlock, position: int) -> str:
     """Say what state the barrier at `position` is in. No check sees this."""
-    barrier = block.state(_Barriers).get(position)
+    barrier = _barriers(block).get(position)
     if barrier is None:
         return f"{_name(block, position)} is not initialised"
     flying = sum(copy.bytes for copy in barrier.in_flight)
-    return barrier.describe() + f", besides {flying} bytes in flight" * bool(flying)
+    return barrier.describe() + (f", besides {flying} bytes in flight" if flying else "")
+
+
+def _barriers(block: ThreadBlock) -> dict[int, Mbarrier]:
+    """Return a block's initialised barriers, by position in shared memory."""
+    return block.state(dict, "mbarriers")
 
 
 def _name(block: ThreadBlock, position: int) -> str:
-    extent = block.shared.extent_around(position)
-    index = f"[{(position - extent.origin) // MBARRIER_BYTES}]" * (
-        extent.high - extent.low > MBARRIER_BYTES
-    )
-    return f"mbarrier `{extent.name}{index}`"
+    name, origin, low, high, _ = block.shared.extent_around(position)
+    if high - low > MBARRIER_BYTES:
+        name += f"[{(position - origin) // MBARRIER_BYTES}]"
+    return f"mbarrier `{name}`"
 
 
 @model("mbarrier_init")
 def initialise(call: Execution) -> None:
-    """Start a barrier in phase 0."""
     block = call.warp.block
-    for lane, _ in call.distinct("barrier", "arrivals"):
+    for lane, _ in call.lane_groups("barrier", "arrivals"):
         position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
-        name, arrivals = _name(block, position), call.integer("arrivals", lane)
+        name = _name(block, position)
+        arrivals = call.integer("arrivals", lane)
         if not 1 <= arrivals <= MAX_COUNT:
             raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
-        signal = new_signal(block)
-        checks = signal and MbarrierChecks(name, block, signal, LaneEvent.now(call, lane), arrivals)
-        block.state(_Barriers)[position] = barrier = Mbarrier(name, arrivals, arrivals, checks)
-        block.at_exit.append(barrier.check_exit)
+        barrier = _barriers(block)[position] = Mbarrier(name, arrivals, arrivals)
+        if lifetime := block.shared.lifetime:
+            timeline = block.cluster.new_timeline()
+            barrier.checks = MbarrierChecks(name, lifetime, timeline, call.event(lane), arrivals)
+            block.at_exit.append(barrier.check_exit)
 
 
 @model("mbarrier_init_fence")
 def fence(call: Execution) -> None:
     """Publish each lane's initialisations to TMA, and through relaxed arrivals."""
     if clock := call.warp.clock:
-        clock.fence(call.mask, INIT_FENCED)
+        clock.fence(call.mask, Row.INIT_FENCED)
 
 
-def _groups(call: Execution, *names: str) -> list[tuple[int, int]]:
-    """Group the lanes by their values of `names`. Return a lane of each group, and all as bits."""
-    groups = call.distinct(*names)
-    if len(groups) == 1:
-        return [(groups[0][0], as_bits(call.mask))]
-    values = [value for value in map(call.value, names) if value.ndim]
-    return [
-        (lane, as_bits(np.all([call.mask, *(value == value[lane] for value in values)], axis=0)))
-        for lane, _ in groups
-    ]
-
-
-@model("mbarrier_arrive")
+@model("mbarrier_arrive", "mbarrier_arrive_remote")
 def arrive(call: Execution) -> None:
-    """Count an arrival for each lane."""
-    for lane, lanes in _groups(call, "barrier"):
-        find_barrier(call, lane).arrive(call, lane, lanes)
+    """Count an arrival for each lane, in the block of its `rank` if it has one."""
+    ranks = ["rank"] if "rank" in call.site.operands else []
+    for lane, lanes in call.lane_groups("barrier", *ranks):
+        peer = call.peer(call.integer("rank", lane), lane) if ranks else None
+        find_barrier(call, lane, peer).arrive(call, lane, lanes)
 
 
 @model("mbarrier_expect")
 def expect(call: Execution) -> None:
-    """Expect each lane's bytes."""
-    for lane, threads in call.distinct("barrier", "bytes"):
-        find_barrier(call, lane).expect(call, lane, threads * call.integer("bytes", lane))
+    for lane, lanes in call.lane_groups("barrier", "bytes"):
+        find_barrier(call, lane).expect(call, lane, lanes.bit_count() * call.integer("bytes", lane))
 
 
 @model("mbarrier_arrive_expect")
 def arrive_and_expect(call: Execution) -> None:
-    """Expect each lane's bytes, then count its arrival."""
     expect(call)
     arrive(call)
-
-
-@model("mbarrier_arrive_remote")
-def arrive_remote(call: Execution) -> None:
-    """Count an arrival for each lane, in the block of its `rank`."""
-    for lane, lanes in _groups(call, "barrier", "rank"):
-        peer = call.peer(call.integer("rank", lane), lane)
-        find_barrier(call, lane, peer).arrive(call, lane, lanes)
 
 
 @model("mbarrier_wait")
 def wait(call: Execution) -> Task[None]:
     """Wait until the phase of each lane's `parity` is over."""
-    for lane, lanes in _groups(call, "barrier", "parity"):
-        barrier, parity = find_barrier(call, lane), call.integer("parity", lane)
+    for lane, lanes in call.lane_groups("barrier", "parity"):
+        barrier = find_barrier(call, lane)
+        parity = call.integer("parity", lane)
         if parity not in (0, 1):
             raise call.error(f"the parity of a phase is 0 or 1, not {parity}", lane=lane)
         phases = barrier.phase + (barrier.phase % 2 == parity)
         if barrier.checks:
-            barrier.checks.begin_wait(call, lane, phases)
+            barrier.checks.begin_wait(call.event(lane), phases)
         yield from call.wait_until(partial(barrier.has_ended, phases), barrier.describe)
         if barrier.checks:
-            barrier.checks.end_wait(call, lane, lanes, phases)
+            barrier.checks.end_wait(call.event(lane), lanes, phases)

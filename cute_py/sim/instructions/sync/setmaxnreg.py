@@ -11,20 +11,17 @@ from cute_py.errors import RaceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task, Warp
-from cute_py.sim.races.clocks import EVERY_LANE
 
 _WHOLE_GROUP = "All four warps of a warpgroup must ask for the same. Branch on `warpgroup_idx()`."
 
 
 class _RegisterRequest(NamedTuple):
-    """A warp's `setmaxnreg`, and the time on its clock if the checks are on."""
-
     registers: int
-    time: int
+    epoch: int  # of its warp, if the checks are on
 
 
 class _Pool:
-    """By warp: its requests, and the registers per thread that it holds beyond its first."""
+    """By warp: its requests, and the registers per thread that it has gained since entry."""
 
     def __init__(self) -> None:
         self.requests: defaultdict[Warp, list[_RegisterRequest]] = defaultdict(list)
@@ -39,9 +36,9 @@ class _Pool:
 def set_max_registers(call: Execution, count: int, increase: bool) -> Task[None]:
     """Give registers to the block's pool, or wait until other warps have given enough."""
     call.require_whole_warp()
-    warp, block = call.warp, call.warp.block
-    pool, at_entry = block.state(_Pool), registers_at_entry(block.cluster.kernel.threads)
-    held = at_entry + pool.extra.get(warp, 0)
+    pool = call.warp.block.state(_Pool)
+    at_entry = registers_at_entry(call.warp.grid.kernel.threads)
+    held = at_entry + pool.extra.get(call.warp, 0)
     if count != held and (count > held) != increase:
         raise call.error(
             f"setmaxnreg cannot {'raise' if increase else 'lower'} the registers from {held} to "
@@ -57,41 +54,31 @@ def set_max_registers(call: Execution, count: int, increase: bool) -> Task[None]
             f"{WARP_SIZE * (count - held)} for a warp, and the pool has {WARP_SIZE * pool.free()}"
         ),
     )
-    pool.extra[warp] = count - at_entry
+    pool.extra[call.warp] = count - at_entry
 
 
 def _note_request(call: Execution, pool: _Pool, count: int) -> None:
     """Refuse a request that differs from the warpgroup's, or that may overtake its last one."""
-    warp, own = call.warp, pool.requests[call.warp]
-    number, start = len(own), warp.index - warp.index % WARPS_PER_GROUP
+    warp = call.warp
+    number = len(pool.requests[warp])
+    start = warp.id.index - warp.id.index % WARPS_PER_GROUP
     for other in warp.block.warps[start : start + WARPS_PER_GROUP]:
         theirs = pool.requests[other]
         if len(theirs) > number and theirs[number].registers != count:
             raise call.error(
-                f"warp {warp.index} asks for {count} registers, but warp {other.index} for "
+                f"warp {warp.id.index} asks for {count} registers, but warp {other.id.index} for "
                 f"{theirs[number].registers}",
                 _WHOLE_GROUP,
             )
-        if number and other is not warp and not _follows(warp, other, theirs[number - 1 :]):
-            raise call.error(
-                f"this setmaxnreg races with the previous one of warp {other.index}",
-                "Put `sync_warpgroup` between the two.",
-                RaceError,
-            )
+        if number and other is not warp and warp.clock:
+            known = warp.clock.known()
+            if len(theirs) < number or not known.covered_lanes(other.id, theirs[number - 1].epoch):
+                problem = f"this setmaxnreg races with the previous one of warp {other.id.index}"
+                raise call.error(problem, "Put `sync_warpgroup` between the two.", RaceError)
         warp.block.at_exit.append(functools.partial(_check_made, call, other, theirs, number))
-    own.append(_RegisterRequest(count, warp.clock.time if warp.clock else 0))
+    pool.requests[warp].append(_RegisterRequest(count, warp.clock.epoch if warp.clock else 0))
 
 
-def _follows(warp: Warp, other: Warp, requests: list[_RegisterRequest]) -> bool:
-    """Return whether `warp` knows that `other` has made the first of `requests`."""
-    if warp.clock is None or other.clock is None:
-        return True
-    known = warp.clock.known(EVERY_LANE)
-    return bool(requests and known.lanes(other.clock.actor, requests[0].time))
-
-
-def _check_made(
-    call: Execution, other: Warp, requests: list[_RegisterRequest], number: int
-) -> None:
-    if len(requests) <= number:
-        raise call.error(f"warp {other.index} does not execute this setmaxnreg", _WHOLE_GROUP)
+def _check_made(call: Execution, other: Warp, made: list[_RegisterRequest], number: int) -> None:
+    if len(made) <= number:
+        raise call.error(f"warp {other.id.index} does not execute this setmaxnreg", _WHOLE_GROUP)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import OPERATIONS
-from cute_py.sim.lanes import ALL, LANES, first, spell_ranges
+from cute_py.sim.lanes import ALL, LANES, first, first_lane, spell_ranges
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 
 
@@ -14,8 +14,9 @@ from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 def shuffle(call: Execution, mode: str, control: int) -> None:
     """Give each lane the value of its source lane, or its own if that is past the limit."""
     call.require_whole_warp(but_for_exited=True)
-    operand = call.value("lane") & 31
-    clamp, segment = control & 31, control >> 8 & 31
+    operand = call.value("lane") % WARP_SIZE
+    clamp = control % WARP_SIZE
+    segment = (control >> 8) % WARP_SIZE
     limit = LANES & segment | clamp & ~segment
     if mode == "idx":
         source = LANES & segment | operand & ~segment
@@ -36,47 +37,48 @@ def shuffle(call: Execution, mode: str, control: int) -> None:
 def vote(call: Execution, mode: str) -> None:
     """Combine a bool of each lane that has not exited."""
     call.require_whole_warp(but_for_exited=True)
-    flags = np.broadcast_to(call.value("value"), call.site.shape) & call.mask
+    flags = call.values("value") & call.mask
     if mode == "ballot":
         result = (flags << LANES).sum(axis=1).astype(np.uint32)
     else:
         result = flags.any(axis=1) if mode == "any" else (flags == call.mask).all(axis=1)
-    call.define("result", result[0] if len(result) == 1 else result[:, None])
+    call.set_result("result", result[0] if len(result) == 1 else result[:, None])
 
 
 @model("redux")
 def redux(call: Execution, operation: str) -> None:
-    """Combine an integer of each lane."""
-    threads = call.warp.block.cluster.kernel.threads
-    missing = ~call.mask & (call.warp.index * WARP_SIZE + LANES < threads)
+    threads = call.warp.grid.kernel.threads
+    missing = ~call.mask & (call.warp.id.index * WARP_SIZE + LANES < threads)
     if missing.any():
         lanes = spell_ranges(np.flatnonzero(missing).tolist())
         raise call.error(
             f"this needs the whole warp, but lanes {lanes} do not execute it", KEEP_ALL_RUNNING
         )
-    values = np.broadcast_to(call.value("value"), call.site.shape)[:, call.mask]
-    result = OPERATIONS[operation].reduce(values, axis=1, dtype=values.dtype)  # type: ignore[attr-defined]
-    call.define("result", result[0] if len(result) == 1 else result[:, None])
+    values = call.values("value")[:, call.mask]
+    combine = OPERATIONS[operation]
+    assert isinstance(combine, np.ufunc)
+    result = combine.reduce(values, axis=1, dtype=values.dtype)
+    call.set_result("result", result[0] if len(result) == 1 else result[:, None])
 
 
 @model("elect")
 def elect(call: Execution) -> None:
     """Pick the first lane."""
     call.require_whole_warp(but_for_exited=True)
-    call.define("elected", np.equal(LANES, 0 if call.mask is ALL else first(call.mask)[-1]))
+    call.set_result("elected", np.equal(LANES, first_lane(call.mask)))
 
 
 @model("first_lane")
-def first_lane(call: Execution) -> None:
+def broadcast_first_lane(call: Execution) -> None:
     """Give all lanes the value of lane 0."""
     call.require_whole_warp(but_for_exited=True)
     if not call.mask[0]:
         raise call.error("this reads a value from lane 0, which has exited")
     value = call.value("value")
-    call.define("result", value[0] if value.ndim else value)
+    call.set_result("result", value[0] if value.ndim else value)
 
 
 @model("unfused_add")
 def unfused_add(call: Execution) -> None:
     """Add, and round to nearest."""
-    call.define("result", call.value("a") + call.value("b"))
+    call.set_result("result", call.value("a") + call.value("b"))

@@ -1,1 +1,0 @@
-"""The interpreter, which turns statements into functions of a warp."""

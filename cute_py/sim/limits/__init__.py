@@ -1,1 +1,0 @@
-"""Refusing simulations that would take too long, or never end."""
