@@ -15,7 +15,7 @@ from cute_py.sim.summary import (
     Counts as Counts,
     LaunchSummary as LaunchSummary,
     Profile as Profile,
-    Run as Run,
+    SimulationRun as SimulationRun,
     table_cells as table_cells,
 )
 
@@ -23,5 +23,6 @@ for _module in pkgutil.walk_packages(instructions.__path__, f"{instructions.__na
     importlib.import_module(_module.name)  # importing a family registers its models
 
 Probation = TimeLimit
+Run = SimulationRun
 
 __all__ = ["SM_COUNT", "simulate"]

@@ -17,7 +17,7 @@ from cute_py import ir
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim import limits
-from cute_py.sim.lanes import ALL, Coordinate, Mask, first, first_lane, restrict, union
+from cute_py.sim.lanes import ALL, Mask, first, first_lane, restrict, union
 from cute_py.sim.machine.execution import CallSite, Execution
 from cute_py.sim.machine.expressions import ExprCompiler, Lifetime
 from cute_py.sim.machine.hierarchy import Task, Warp

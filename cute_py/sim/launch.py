@@ -19,14 +19,14 @@ from cute_py.sim.interpreter import Context, compile_body
 from cute_py.sim.lanes import LANES, Coordinate, WarpId, as_mask
 from cute_py.sim.limits import TimeLimit, WorkMeter
 from cute_py.sim.machine.expressions import Lifetime, Values
-from cute_py.sim.machine.hierarchy import Cluster, Grid, ThreadBlock, Warp
+from cute_py.sim.machine.hierarchy import Cluster, LaunchGrid, ThreadBlock, Warp
 from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, GlobalMemory, shared_memory
 from cute_py.sim.machine.scheduler import run_to_end
 from cute_py.sim.options import Options, Selection
 from cute_py.sim.races.barriers import BlockLifetime
-from cute_py.sim.races.clocks import Scope, VectorClock, WarpClock
+from cute_py.sim.races.clocks import SyncScope, VectorClock, WarpClock
 from cute_py.sim.races.shadow import ShadowMemory, shadowed_spans
-from cute_py.sim.summary import LaunchSummary, Run
+from cute_py.sim.summary import LaunchSummary, SimulationRun
 
 SM_COUNT = 4
 """What persistent kernels are told: few, so that small problems give a block several tiles."""
@@ -38,7 +38,7 @@ def simulate(
     grid: tuple[int, int, int],
     arguments: Sequence[Any],
     options: Options,
-    runs: Sequence[Run] = (),
+    runs: Sequence[SimulationRun] = (),
     time_limit: TimeLimit | None = None,
 ) -> None:
     """Run a lowered kernel on the CPU, changing its arrays in place.
@@ -52,7 +52,7 @@ def simulate(
     for run in runs:
         run.launches.append(summary)
     progress = _ProgressBar(kernel.name, selection.count, options.progress)
-    machine = Grid(kernel, grid, options, progress.close)
+    machine = LaunchGrid(kernel, grid, options, progress.close)
 
     def tick() -> None:
         progress.show(summary.blocks_run)
@@ -90,7 +90,7 @@ def _position(warp: Warp | None) -> str:
 class _Launcher:
     """The compiled body of a kernel, and the values that each warp has in every block."""
 
-    def __init__(self, grid: Grid, arguments: Sequence[Any], context: Context) -> None:
+    def __init__(self, grid: LaunchGrid, arguments: Sequence[Any], context: Context) -> None:
         kernel = grid.kernel
         self._grid = grid
         self._body = compile_body(kernel.body, context)
@@ -154,13 +154,13 @@ def _bind_array(kernel: Kernel, parameter: GlobalBuffer | TensorMap, array: Any)
     return GlobalMemory(name, array)
 
 
-def _shadow_arguments(grid: Grid) -> None:
+def _shadow_arguments(grid: LaunchGrid) -> None:
     """Shadow the arguments that the kernel can write. Those that overlap share one shadow."""
     spans = {p: (x.base + x.extent.low, x.base + x.extent.high) for p, x in grid.arrays.items()}
     for low, high in shadowed_spans(spans.values()):
         inside = [parameter for parameter, span in spans.items() if low <= span[0] < high]
         if not grid.kernel.written.isdisjoint(inside):
-            shadow = ShadowMemory(high - low, Scope.GPU)
+            shadow = ShadowMemory(high - low, SyncScope.GPU)
             for parameter in inside:
                 grid.arrays[parameter].shadows = [(low - grid.arrays[parameter].base, shadow)]
 
@@ -168,7 +168,7 @@ def _shadow_arguments(grid: Grid) -> None:
 def _start_checks(cluster: Cluster) -> None:
     """Give each warp a clock, and each shared buffer a shadow with a grain of its own."""
     zero = VectorClock.zero(cluster.number, cluster.columns)
-    scope = Scope.CLUSTER if len(cluster.blocks) > 1 else Scope.BLOCK
+    scope = SyncScope.CLUSTER if len(cluster.blocks) > 1 else SyncScope.BLOCK
     for block in cluster.blocks:
         for warp in block.warps:
             warp.clock = WarpClock(warp.id, zero)

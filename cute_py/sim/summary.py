@@ -148,7 +148,7 @@ class LaunchSummary:
         return "\n".join(lines)
 
 
-class Run:
+class SimulationRun:
     """The launches that were simulated within one `with cute.simulation(...)`."""
 
     def __init__(self, options: Options) -> None:

@@ -36,7 +36,7 @@ class StateHolder:
 
 
 @dataclass(eq=False)
-class Grid(StateHolder):
+class LaunchGrid(StateHolder):
     """One launch, whose clusters run one after another."""
 
     kernel: Kernel
@@ -58,7 +58,7 @@ class Grid(StateHolder):
 class Cluster(StateHolder):
     """Blocks that run side by side. Without a cluster shape, each block is a cluster."""
 
-    grid: Grid
+    grid: LaunchGrid
     number: int
     columns: int = 0  # of its vector clocks, so far
     blocks: list[ThreadBlock] = field(default_factory=list)
@@ -102,7 +102,7 @@ class Warp(StateHolder):
     """Up to 32 threads that run in lockstep. `live` has the lanes that have not exited."""
 
     id: WarpId
-    grid: Grid
+    grid: LaunchGrid
     block: ThreadBlock
     values: Values
     live: Mask | None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cute_py.sim.lanes import WarpId, at
-from cute_py.sim.races.clocks import LaneEvent, Row, Scope, Timeline, VectorClock, WarpClock
+from cute_py.sim.races.clocks import LaneEvent, Row, SyncScope, Timeline, VectorClock, WarpClock
 from cute_py.sim.races.events import Event
 
 KEEP_ALIVE = (
@@ -146,7 +146,7 @@ class MbarrierChecks:
         else:
             self._block.note_peer_access(arrival)
             self._remote_arrivals[arrival.warp, arrival.lane] = arrival, self._ended
-            released = clock.release_relaxed(lanes, Scope.CLUSTER)
+            released = clock.release_relaxed(lanes, SyncScope.CLUSTER)
         if released.count(self._timeline) < self._completed_copy_end:
             raise arrival.race(
                 f"this may arrive on {self._name} while phase {self._completed_copy_end - 1} "

@@ -29,18 +29,18 @@ class Row(IntEnum):
     INIT_FENCED = 3  # followed by that thread's mbarrier init fence
 
 
-class Scope(IntEnum):
+class SyncScope(IntEnum):
     BLOCK = 0
     CLUSTER = 1
     GPU = 2
     SYSTEM = 2  # there is only one device
 
 
-def common_scope(a: WarpId, b: WarpId) -> Scope:
+def common_scope(a: WarpId, b: WarpId) -> SyncScope:
     """Return the narrowest scope that holds both warps."""
     if a.cluster != b.cluster:
-        return Scope.GPU
-    return Scope.BLOCK if a.block == b.block else Scope.CLUSTER
+        return SyncScope.GPU
+    return SyncScope.BLOCK if a.block == b.block else SyncScope.CLUSTER
 
 
 class Timeline(NamedTuple):
@@ -144,7 +144,7 @@ class _MemoryFence(NamedTuple):
     """What a memory fence lets later relaxed writes of its lanes release."""
 
     lanes: int
-    scope: Scope
+    scope: SyncScope
     known: VectorClock
     epoch: int
     fence_epochs: np.ndarray
@@ -159,7 +159,7 @@ class WarpClock:
         self.groups = [(ALL_BITS, zero)]
         """Sets of lanes, each with the clock that they share. There are seldom more than two."""
         self.memory_fences: list[_MemoryFence] = []
-        self.unacquired: dict[tuple[int, Scope], VectorClock] = {}
+        self.unacquired: dict[tuple[int, SyncScope], VectorClock] = {}
         """By lanes and scope: what relaxed reads have brought, and no fence has yet acquired."""
         self.last_wait: LaneEvent | None = None  # on any mbarrier, for the wording of reports
         self.is_last_wait_repeated = False
@@ -180,7 +180,7 @@ class WarpClock:
         self.epoch += 1
         return self._stamped(self.known(lanes), lanes, self.epoch - 1, self._fence_epochs)
 
-    def release_relaxed(self, lanes: int, scope: Scope) -> VectorClock:
+    def release_relaxed(self, lanes: int, scope: SyncScope) -> VectorClock:
         """Like `release`, but the only data is that from before a memory fence of `scope`."""
         return self.release(lanes).relaxed().join(self.released_by_fence(lanes, scope))
 
@@ -204,11 +204,11 @@ class WarpClock:
         self._fence_epochs[row - Row.PROXY_FENCED, mask] = self.epoch
         self.epoch += 1
 
-    def acquire_at_fence(self, lanes: int, scope: Scope, released: VectorClock) -> None:
+    def acquire_at_fence(self, lanes: int, scope: SyncScope, released: VectorClock) -> None:
         """Let `lanes` acquire at their next memory fence of `scope`, as after a relaxed read."""
         self.unacquired[lanes, scope] = released.join(self.unacquired.get((lanes, scope)))
 
-    def memory_fence(self, lanes: int, scope: Scope) -> None:
+    def memory_fence(self, lanes: int, scope: SyncScope) -> None:
         """Acquire for earlier relaxed reads, and release for later relaxed writes."""
         waiting, self.unacquired = self.unacquired, {}
         for (readers, needed), released in waiting.items():
@@ -224,7 +224,7 @@ class WarpClock:
         ]
         self.epoch += 1
 
-    def released_by_fence(self, lanes: int, scope: Scope) -> VectorClock | None:
+    def released_by_fence(self, lanes: int, scope: SyncScope) -> VectorClock | None:
         """Return what `lanes` knew and had done at their last memory fence of at least `scope`."""
         parts = [
             self._stamped(fence.known, fence.lanes & lanes, fence.epoch, fence.fence_epochs)

@@ -11,7 +11,7 @@ import numpy as np
 from cute_py.errors import SourceLine
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim.lanes import ALL_BITS, LANES, WarpId, from_bits, lowest_lane
-from cute_py.sim.races.clocks import Row, Scope, Timeline, WarpClock, common_scope
+from cute_py.sim.races.clocks import Row, SyncScope, Timeline, WarpClock, common_scope
 
 NEVER = np.iinfo(np.int32).max
 """The epoch of an asynchronous access that nothing has waited for."""
@@ -23,7 +23,7 @@ class Atomicity(NamedTuple):
 
     kind: str  # load, store or update
     order: str  # relaxed, acquire, release or acq_rel
-    scope: Scope
+    scope: SyncScope
     is_result_used: bool = False
 
 

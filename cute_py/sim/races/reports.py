@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cute_py.errors import RaceError, SimulationError, SourceLine
 from cute_py.sim.lanes import Coordinate, at, lowest_lane
-from cute_py.sim.races.clocks import Row, Scope, VectorClock, WarpClock, common_scope
+from cute_py.sim.races.clocks import Row, SyncScope, VectorClock, WarpClock, common_scope
 from cute_py.sim.races.events import NEVER, Atomicity, Event, Race, needed_rows, unordered_lanes
 
 _WIDTH = 96
@@ -21,7 +21,7 @@ class AtomicLog:
 
     def __init__(self) -> None:
         self.reads: dict[Coordinate, SourceLine | None] = {}
-        self.writes: dict[Coordinate, tuple[SourceLine | None, Scope | None]] = {}
+        self.writes: dict[Coordinate, tuple[SourceLine | None, SyncScope | None]] = {}
         """The line, and the widest scope to which it releases, if any."""
 
     def note(
@@ -131,9 +131,9 @@ class RaceReport:
             if len(self.clocks) > 1:
                 advice += ", or `sync_threads` if other warps do the same"
             return f"{advice}."
-        if common_scope(a, b) == Scope.BLOCK:
+        if common_scope(a, b) == SyncScope.BLOCK:
             return "Put a barrier between the two: `sync_threads`, a named barrier or an mbarrier."
-        if common_scope(a, b) == Scope.CLUSTER and self.is_shared:
+        if common_scope(a, b) == SyncScope.CLUSTER and self.is_shared:
             return "Put `sync_cluster` between the two, or have each block release the stage first."
         return (
             "Blocks run in no order. Give each its own elements, or use `cute.atomic`: for the "
@@ -161,7 +161,7 @@ class RaceReport:
                 f"An acquire is missing: the first access was released, but the atomic at {read} "
                 f'is relaxed. Follow it with `memory_fence({scope})`, or give it order="acquire".'
             )
-        if needed != Scope.BLOCK and any(covers(clock.known()) for clock in self.clocks):
+        if needed != SyncScope.BLOCK and any(covers(clock.known()) for clock in self.clocks):
             return (
                 "Only another thread of this block has acquired it. Add `sync_threads` after that."
             )

@@ -13,7 +13,7 @@ import numpy as np
 
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.sim.lanes import WarpId
-from cute_py.sim.races.clocks import Scope, VectorClock, WarpClock
+from cute_py.sim.races.clocks import SyncScope, VectorClock, WarpClock
 from cute_py.sim.races.events import Event, Events, Race, RaceCheck
 
 _KEPT_ACCESSES = 128  # the different reads, and the different atomics, since a cell's last store
@@ -53,9 +53,9 @@ def _extended(events: Events, event: Event) -> Events:
 class ShadowMemory:
     """A history for each grain of `size` bytes, which the threads within `scope` can reach."""
 
-    def __init__(self, size: int, scope: Scope) -> None:
+    def __init__(self, size: int, scope: SyncScope) -> None:
         self._scope = scope
-        self._is_initialised = scope == Scope.GPU  # only shared memory starts without values
+        self._is_initialised = scope == SyncScope.GPU  # only shared memory starts without values
         self._releases = _Releases()
         self._grain = VECTOR_BYTES
         is_paged = size > _UNPAGED_BYTES  # a large buffer gets its histories as they are touched
@@ -160,7 +160,7 @@ class _Releases(dict[int, dict[object, VectorClock]]):
         if not self or kind == "store":
             return
         for byte, lanes in _lanes_by_byte(event).items():
-            for level in list(Scope)[: scope + 1]:
+            for level in list(SyncScope)[: scope + 1]:
                 released = self.get(byte, {}).get(_scope_instance(clock.warp, level))
                 if released is None:
                     continue
@@ -178,7 +178,7 @@ class _Releases(dict[int, dict[object, VectorClock]]):
         releases = atomicity is not None and atomicity.order in ("release", "acq_rel")
         if atomicity is None or not (releases or clock.memory_fences):
             return
-        instances = {x: _scope_instance(clock.warp, x) for x in Scope if x <= atomicity.scope}
+        instances = {x: _scope_instance(clock.warp, x) for x in SyncScope if x <= atomicity.scope}
         for byte, lanes in _lanes_by_byte(event).items():
             sequence = self.setdefault(byte, {})
             for instance, old in list(sequence.items()):
@@ -190,7 +190,7 @@ class _Releases(dict[int, dict[object, VectorClock]]):
                     sequence[instance] = released.join(sequence.get(instance))
 
 
-def _scope_instance(warp: WarpId, scope: Scope) -> object:
+def _scope_instance(warp: WarpId, scope: SyncScope) -> object:
     """Return a key for the warp's block or cluster, or None for the whole GPU."""
     return (warp.block, warp.cluster, None)[scope]
 

@@ -10,7 +10,7 @@ from cute_py.ir import OPERATIONS
 from cute_py.sim.lanes import ALL_BITS, as_bits
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import GlobalMemory
-from cute_py.sim.races.clocks import Scope
+from cute_py.sim.races.clocks import SyncScope
 from cute_py.sim.races.events import Atomicity
 from cute_py.sim.races.reports import AtomicLog
 from cute_py.tensor import DType, float32
@@ -25,7 +25,7 @@ def atomic(
     kind = {"ld": "load", "st": "store"}.get(operation, "update")
     names = [name for name in ("value", "expected") if name in call.site.operands]
     old = np.zeros((*call.site.shape, size), np.uint8)
-    atomicity = Atomicity(kind, order, Scope[scope.upper()], "old" in call.site.operands)
+    atomicity = Atomicity(kind, order, SyncScope[scope.upper()], "old" in call.site.operands)
     for part, access in call.accesses("address", size):
         access = access._replace(atomicity=atomicity)
         operands = [part.active(call.get_bytes(name), size) for name in names]
@@ -66,4 +66,4 @@ def _flushed(values: np.ndarray) -> np.ndarray:
 def fence(call: Execution, order: str, scope: str) -> None:
     """Order each lane's accesses around its relaxed atomics and arrivals."""
     if clock := call.warp.clock:
-        clock.memory_fence(as_bits(call.mask), Scope[scope.upper()])
+        clock.memory_fence(as_bits(call.mask), SyncScope[scope.upper()])

@@ -13,11 +13,11 @@ from cute_py.ir import function_of
 from cute_py.sim.instructions.copy.tma import boxes_of, issue_bulk_store, store_accesses
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Access
-from cute_py.sim.races.clocks import Scope
+from cute_py.sim.races.clocks import SyncScope
 from cute_py.sim.races.events import Atomicity
 from cute_py.tensor import DType
 
-_ATOMICITY = Atomicity("update", "relaxed", Scope.GPU)
+_ATOMICITY = Atomicity("update", "relaxed", SyncScope.GPU)
 
 
 @model("bulk_reduce")

@@ -19,7 +19,7 @@ from cute_py.sim.instructions.sync import mbarrier
 from cute_py.sim.lanes import ALL, LANES
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Access
-from cute_py.sim.races.clocks import Scope
+from cute_py.sim.races.clocks import SyncScope
 from cute_py.sim.races.events import Atomicity
 from cute_py.tensor import DType, DTypeLike, as_dtype, int32, int64, uint8, uint32, uint64
 
@@ -81,7 +81,7 @@ class Pointer:
             raise self._call.error(problem, "Move 1, 2, 4, 8 or 16 bytes at each `offset`.")
         access = self._at(offset).access("address", dtype.bytes_of(count))
         # The model does not tell its order and scope, and the strongest raise no false alarm.
-        atomicity = Atomicity(kind, "acq_rel", Scope.GPU) if self._is_atomic else None
+        atomicity = Atomicity(kind, "acq_rel", SyncScope.GPU) if self._is_atomic else None
         return access._replace(atomicity=atomicity)
 
     def _at(self, offset: int, name: str = "address") -> Execution:

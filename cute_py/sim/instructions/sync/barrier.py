@@ -10,7 +10,7 @@ from cute_py.sim.lanes import ALL_BITS, Mask, at, first_lane, spell_ranges
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp
 from cute_py.sim.races.barriers import NamedBarrierChecks
-from cute_py.sim.races.clocks import Row, Scope, VectorClock
+from cute_py.sim.races.clocks import Row, SyncScope, VectorClock
 
 _ONE_SYNC_WARP = (
     "Move it out of code that only some threads of a warp run. A GPU also lets lanes meet at "
@@ -166,7 +166,9 @@ def cluster_arrive(call: Execution, relaxed: bool) -> None:
         raise call.error("this arrives at the cluster barrier twice without waiting in between")
     barrier.arrivals[call.warp] += 1
     if clock := call.warp.clock:
-        released = clock.release_relaxed(ALL_BITS, Scope.CLUSTER) if relaxed else clock.release()
+        released = (
+            clock.release_relaxed(ALL_BITS, SyncScope.CLUSTER) if relaxed else clock.release()
+        )
         barrier.rounds[barrier.arrivals[call.warp]].join(released)
 
 

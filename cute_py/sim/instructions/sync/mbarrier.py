@@ -28,7 +28,7 @@ class _Copy:
 
 
 @dataclass
-class Mbarrier:
+class MbarrierState:
     """A phase ends when no arrivals and no bytes are missing."""
 
     name: str
@@ -116,7 +116,7 @@ class Mbarrier:
 
 def find_barrier(
     call: Execution, lane: int, block: ThreadBlock | None = None, for_copy: bool = False
-) -> Mbarrier:
+) -> MbarrierState:
     """Return the barrier at a lane's operand `barrier`, in `block` or else in its own."""
     block = block or call.warp.block
     position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
@@ -143,7 +143,7 @@ def describe_barrier(block: ThreadBlock, position: int) -> str:
     return barrier.describe() + (f", besides {flying} bytes in flight" if flying else "")
 
 
-def _barriers(block: ThreadBlock) -> dict[int, Mbarrier]:
+def _barriers(block: ThreadBlock) -> dict[int, MbarrierState]:
     """Return a block's initialised barriers, by position in shared memory."""
     return block.state(dict, "mbarriers")
 
@@ -164,7 +164,7 @@ def initialise(call: Execution) -> None:
         arrivals = call.integer("arrivals", lane)
         if not 1 <= arrivals <= MAX_COUNT:
             raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
-        barrier = _barriers(block)[position] = Mbarrier(name, arrivals, arrivals)
+        barrier = _barriers(block)[position] = MbarrierState(name, arrivals, arrivals)
         if lifetime := block.shared.lifetime:
             timeline = block.cluster.new_timeline()
             barrier.checks = MbarrierChecks(name, lifetime, timeline, call.event(lane), arrivals)
