@@ -15,7 +15,7 @@ from tests.mutation.kernels import cases
 from tests.mutation.launches import launches_of
 from tests.mutation.mutants import mutants_of
 
-_HOPPER_STEP = "cute.gemm(mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=not is_first)"
+_HOPPER_STEP = "cute.gemm(mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=accumulate)"
 _SAME_ACCUMULATOR = (
     "After a tile's first stage, only wgmmas of one shape have touched the accumulator since the "
     "last fence, and A is in shared memory. PTX asks for no fence between such wgmmas."
@@ -36,7 +36,7 @@ HARMLESS = {
     ]
 }
 HARMLESS |= {
-    ("hopper/one_wave", "self._pipe.release() #2", "mbarrier_arrive empty", change): (
+    ("hopper/one_wave", "pipeline.release() #2", "mbarrier_arrive empty", change): (
         "No load follows the last stage of a block's only tile."
     )
     for change in ("delete", "barrier stage +1", "barrier stage -1")
@@ -72,9 +72,9 @@ HARMLESS |= {
     for case in ("hopper", "multicast")
     for family in ("fence_proxy_async", "sync_warp")
     for source, change in [
-        ("pipe.release()", "delete copy 2 of 3"),
-        ("pipe.release()", "delete copy 3 of 3"),
-        ("pipe.release() #2", "delete"),
+        ("pipeline.release()", "delete copy 2 of 3"),
+        ("pipeline.release()", "delete copy 3 of 3"),
+        ("pipeline.release() #2", "delete"),
     ]
 }
 _CLUSTER_TOTAL = "return cute.cluster_reduce(state, merge, width=tiling.threads)"
@@ -85,7 +85,9 @@ _FINAL_SUMS = "tile.store(sums, parts.sum(0), (which, strip))"
 HARMLESS["normalization/gradients", _FINAL_SUMS, "sync_threads", "delete copy 2 of 2"] = (
     "It guards a store in place, but the sum's barrier already follows every load."
 )
-_ATTENTION_RING = "self.pipe = cute.Pipeline(cute.size(self.stages, 2), tiling.consumers)"
+_ATTENTION_RING = (
+    "self.pipeline = kind(count, consumers, multicast=any(x.multicast > 1 for x in loaders))"
+)
 _ATTENTION_LOOP = "for n, keys, values in tile.pipeline(*rows, stages=2, stop=stop):"
 HARMLESS |= {
     ("attention/hopper", _ATTENTION_RING, family, f"delete copy {copy} of 3"): (
@@ -99,7 +101,7 @@ HARMLESS |= {
     ),
     (
         "attention/hopper",
-        "cute.gemm(self.pv, self.sums, a, b, self.sums)",
+        "cute.gemm(self.pv, self.acc_o, a, b, self.acc_o)",
         *("wgmma_fence", "delete copy 1 of 2"),
     ): "Nothing has touched the sums or the weights since the fence of the scores' product.",
     **{
@@ -110,7 +112,7 @@ HARMLESS |= {
     },
     (
         "attention/portable",
-        "tile.store(out, sums * normaliser(total), (batch, head, m, 0))",
+        "tile.store(out, row_out * normaliser(row_sum), (batch, head, m, 0))",
         *("sync_threads", "delete"),
     ): "The loop's barriers lie between this use of scratch memory and the one before.",
 }
