@@ -8,7 +8,7 @@ import cute_py as cute
 from cute_py.ir import Kernel
 from cute_py.runtime.plan import steps
 from cute_py.runtime.plan.simulation import simulate_if_quick
-from cute_py.tensor.storage import Strided
+from cute_py.tensor import Strided
 from tests.mutation.kernels import cases
 
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import cute_py as cute
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.tensor import as_dtype
 from tests.recordings.case import Case, blank, launching, noise
 
 THREADS = 256

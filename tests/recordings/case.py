@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import cute_py as cute
-from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.tensor import view
+from cute_py.tensor import as_dtype, view
 
 UNWRITTEN = 0x5A
 """The byte with which outputs start."""

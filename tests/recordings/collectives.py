@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms.sync import warp
+from cute_py.atoms import warp
+from cute_py.dsl import as_expr, typed
 from cute_py.dsl.collectives.warp import shuffled
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr, typed
-from cute_py.ir.expr import Symbol
-from cute_py.tensor.dtypes import as_dtype
+from cute_py.ir import Symbol
+from cute_py.tensor import as_dtype
 from tests.recordings.arithmetic import operand_pairs, uniform
 from tests.recordings.case import Case, blank, launching, noise, small_integers
 

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
+from cute_py.dsl import as_expr
 from cute_py.dsl.memory.global_shared import address_at
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr
 from tests.recordings.case import Case, blank, copy_together, launching, noise, numbered, raw
 
 

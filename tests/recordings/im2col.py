@@ -10,11 +10,10 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms.copy import tma_im2col
-from cute_py.atoms.copy.tma_im2col import Im2colFormat, Walk
+from cute_py.atoms import Im2colFormat, Walk, tma_im2col
+from cute_py.dsl import as_expr
 from cute_py.dsl.memory.global_shared import address_at
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import as_expr
 from tests.recordings.case import Case, blank, copy_together
 from tests.recordings.tma import barriers, staged
 

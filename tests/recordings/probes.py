@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms import Instruction
+from cute_py.dsl import typed
 from cute_py.dsl.trace import kernel_trace
-from cute_py.dsl.values import typed
-from cute_py.ir.expr import Symbol
+from cute_py.ir import Symbol
 from cute_py.runtime import driver
 from cute_py.runtime.driver import tensor_map
 from tests.recordings import tma

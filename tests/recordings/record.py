@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cute_py.emit.toolchain import nvrtc
+from cute_py.emit import nvrtc
 from cute_py.runtime import driver
 from tests.recordings.probes import PROBES
 from tests.recordings.recording import CASES, FILE, Recording, as_bytes, differences

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
-from cute_py.dsl.values import typed
+from cute_py.dsl import typed
 from tests.recordings.case import Case, blank, launching, numbered
 from tests.recordings.tma import barriers
 

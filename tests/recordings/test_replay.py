@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py.sim  # noqa: F401 (registers the models)
-from cute_py.ir.statements import Call, walk
+from cute_py.ir import Call, walk
 from cute_py.runtime.plan.plan import Plan
 from cute_py.runtime.targets import target_on
 from cute_py.sim.machine.execution import MODELS

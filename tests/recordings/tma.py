@@ -6,10 +6,10 @@ from functools import partial
 
 import cute_py as cute
 from cute_py import Layout, RowMajor
-from cute_py.atoms.copy import tma
+from cute_py.atoms import tma
+from cute_py.dsl import as_expr
 from cute_py.dsl.memory.global_shared import address_at
 from cute_py.dsl.trace import allocate_shared, kernel_trace
-from cute_py.dsl.values import as_expr
 from tests.recordings.case import Case, blank, copy_together, numbered, raw
 
 

@@ -2,14 +2,28 @@
 
 import numpy as np
 
-from cute_py.atoms.copy import load_store
-from cute_py.ir.expr import Const, Expr, Facts, Special, Symbol
-from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
-from cute_py.ir.simplify import build
-from cute_py.ir.statements import Call, Declare, ForEach, If, Kernel
+from cute_py.atoms import load_store
+from cute_py.ir import (
+    Address,
+    Call,
+    Const,
+    Declare,
+    Expr,
+    Facts,
+    ForEach,
+    Fragment,
+    GlobalBuffer,
+    If,
+    Kernel,
+    Registers,
+    SharedBuffer,
+    Special,
+    Symbol,
+    TensorMap,
+    build,
+)
 from cute_py.sim import Options, simulate
-from cute_py.tensor.dtypes import as_dtype, int32
-from cute_py.tensor.storage import CPU, Strided
+from cute_py.tensor import CPU, Strided, as_dtype, int32
 
 THREAD = Special("tid.x", int32, Facts(0, 1023))
 BLOCK = Special("ctaid.x", int32, Facts(0))

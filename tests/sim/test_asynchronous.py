@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms.copy import tma
-from cute_py.atoms.sync import barrier as sync, mbarrier, warp
+from cute_py.atoms import barrier as sync, mbarrier, tma, warp
 from cute_py.errors import (
     DeadlockError,
     LaunchError,
@@ -14,9 +13,8 @@ from cute_py.errors import (
     SourceLine,
     UninitializedError,
 )
-from cute_py.ir.expr import Const, Symbol
-from cute_py.ir.statements import If
-from cute_py.tensor.dtypes import bool_, int32, uint16, uint64
+from cute_py.ir import Const, If, Symbol
+from cute_py.tensor import bool_, int32, uint16, uint64
 from tests.sim.programs import (
     RANK,
     THREAD,

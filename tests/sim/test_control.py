@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 
+from cute_py.atoms import Instruction, barrier
 from cute_py.atoms.copy.atomic import atomic
-from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.sync import barrier
 from cute_py.errors import OutOfBoundsError, SimulationError, SourceLine
-from cute_py.ir.expr import Parameter, Symbol
-from cute_py.ir.statements import Block, Check, Exit, For, If, Label, Let, Loop, Read, Write
-from cute_py.tensor.dtypes import float32, int32
+from cute_py.ir import Block, Check, Exit, For, If, Label, Let, Loop, Parameter, Read, Symbol, Write
+from cute_py.tensor import float32, int32
 from tests.sim.programs import (
     BLOCK,
     THREAD,

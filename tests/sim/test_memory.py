@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms.copy.cp_async import COMMIT, async_copy, wait
+from cute_py.atoms import async_copy
+from cute_py.atoms.copy.cp_async import COMMIT, wait
 from cute_py.atoms.sync.barrier import SYNC_WARP
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError, UninitializedError
-from cute_py.ir.expr import Symbol
-from cute_py.ir.operands import Fragment
-from cute_py.ir.statements import Write
-from cute_py.tensor.dtypes import int32
+from cute_py.ir import Fragment, Symbol, Write
+from cute_py.tensor import int32
 from tests.sim.programs import (
     THREAD,
     Program,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.atoms.mma import wgmma
+from cute_py.atoms import wgmma
 from cute_py.dsl.trace import kernel_trace
 from examples import gemm_hopper, gemm_sm80
 from tests.devices import normal

@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from cute_py.atoms.copy import atomic, load_store
-from cute_py.atoms.sync import barrier as sync
+from cute_py.atoms import atomic, barrier as sync, load_store
 from cute_py.errors import RaceError
-from cute_py.ir.expr import Const, Symbol
-from cute_py.ir.operands import Address
-from cute_py.tensor.dtypes import int32, uint8, uint16, uint32
+from cute_py.ir import Address, Const, Symbol
+from cute_py.tensor import int32, uint8, uint16, uint32
 from tests.sim.programs import BLOCK, THREAD, Program, at, call, linear, op, store
 
 THREADS = list(itertools.product(range(2), range(2), range(2)))  # (block, warp, lane)

@@ -3,17 +3,12 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
-from cute_py.atoms.mma.mma_sync import mma_sync
-from cute_py.atoms.mma.wgmma import COMMIT, FENCE, multiply, wait, warpgroup_mma
-from cute_py.atoms.sync import barrier
+from cute_py.atoms import barrier, ldmatrix, mma_sync, stmatrix, warpgroup_mma
+from cute_py.atoms.mma.wgmma import COMMIT, FENCE, multiply, wait
 from cute_py.errors import DeadlockError, RaceError, SimulationError
-from cute_py.ir.expr import Const, Symbol
-from cute_py.ir.operands import Fragment
-from cute_py.ir.simplify import FALSE, TRUE
-from cute_py.ir.statements import If, Read, Write
+from cute_py.ir import FALSE, TRUE, Const, Fragment, If, Read, Symbol, Write
 from cute_py.layout import size
-from cute_py.tensor.dtypes import bfloat16, float16, float32, uint32
+from cute_py.tensor import bfloat16, float16, float32, uint32
 from tests.sim.programs import (
     THREAD,
     Program,
