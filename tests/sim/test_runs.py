@@ -71,7 +71,7 @@ def last_block_counts(done, total):
 
 def test_a_loop_that_one_block_runs_is_not_charged_to_all():
     done, total = np.zeros(1, np.int32), np.zeros(1, np.int32)
-    last_block_counts.launch(done, total, grid=400, block=512)  # an hour, if each warp looped
+    last_block_counts.launch(done, total, grid=400, block=512)  # too long, if each warp looped
     assert total[0] == 2000
 
 
