@@ -18,7 +18,7 @@ from cute_py.runtime.plan.kernel_trace import Pass, trace_launch
 from cute_py.runtime.plan.launch_options import LaunchOptions, three_extents
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.streams import as_stream
+from cute_py.runtime.stream_order import as_stream
 from cute_py.tensor.interop import breaks_graph
 
 Extents = IntTuple | Sequence[Int]

@@ -13,7 +13,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.emit.toolchain import nvrtc
-from cute_py.runtime import driver, streams
+from cute_py.runtime import driver, stream_order
 from cute_py.runtime.tuning import trials
 
 CONFIGS = [{"threads": 2048}, {"threads": 32}, {"threads": 64}, {"threads": 128}]
@@ -176,7 +176,7 @@ def test_configurations_compile_at_the_same_time(gpu, monkeypatch):
 
 def test_a_capture_gets_the_first_possible_and_does_not_settle_the_choice(gpu):
     tuned, x, total = cute.autotune(CONFIGS)(add), ones(), ones()
-    token, gpu.capture = streams.plain_stream.set(0x700), []
+    token, gpu.capture = stream_order.plain_stream.set(0x700), []
     try:
         with pytest.warns(RuntimeWarning, match="graph capture"):
             assert threads_of(gpu, tuned, x, total) == [32]
@@ -186,7 +186,7 @@ def test_a_capture_gets_the_first_possible_and_does_not_settle_the_choice(gpu):
         assert threads_of(gpu, tuned, x, total) == [64]
         assert threads_of(gpu, cute.autotune(CONFIGS)(add), x, total) == [64]  # from the disk
     finally:
-        streams.plain_stream.reset(token)
+        stream_order.plain_stream.reset(token)
 
 
 def test_a_nested_call_uses_what_a_direct_one_has_found(gpu):

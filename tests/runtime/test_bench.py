@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime.tuning.rotating_buffers import Originals
+from cute_py.runtime.tuning.bench import Originals
 
 QUICK = {"turn_seconds": 0.02, "rounds": 3}
 

@@ -19,7 +19,7 @@ import numpy as np
 from cute_py.dsl import active, chosen_arch
 from cute_py.errors import CuteError
 from cute_py.hardware import VECTOR_BYTES
-from cute_py.runtime import streams
+from cute_py.runtime import stream_order
 from cute_py.runtime.codegen import Writer
 from cute_py.runtime.plan.plan import Plans
 from cute_py.runtime.signature.arguments import (
@@ -117,7 +117,7 @@ class DispatchCache:
 def _stream_getter(device: Device) -> Callable[[], int]:
     if device.kind == "cuda":
         return functools.partial(private.raw_stream_getter(), device.index)
-    return functools.partial(streams.current_stream, device, ())
+    return functools.partial(stream_order.current_stream, device, ())
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class _FastPathWriter:
                 words = f"max({name}, ~{name}).bit_length() >> 5"
                 self._key.append(f"0 if 0 <= {name} < 2**30 else {words}")
         else:
-            self._scalars.append(f"{constant(streams.as_stream)}({name})")
+            self._scalars.append(f"{constant(stream_order.as_stream)}({name})")
 
     def _read_tensor(self, name: str, is_static: bool) -> None:
         if not (self._scalars and self._scalars[-1].startswith("*")):

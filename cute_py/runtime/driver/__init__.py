@@ -12,7 +12,6 @@ from cute_py.runtime.driver.device import (
     gpu as gpu,
     gpu_count as gpu_count,
 )
-from cute_py.runtime.driver.events import time_on_gpu as time_on_gpu
 from cute_py.runtime.driver.function import Triple as Triple, check_grid as check_grid
-from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory
+from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory, time_on_gpu as time_on_gpu
 from cute_py.runtime.driver.tensor_map import encode_tensor_map as encode_tensor_map

@@ -10,9 +10,8 @@ from typing import SupportsInt
 from cute_py.errors import CuteError, LaunchError
 from cute_py.hardware import native_arch
 from cute_py.runtime.driver.api import bindings, call, check_compiler
-from cute_py.runtime.driver.captures import Graphs
-from cute_py.runtime.driver.events import Action, Waiter, temporary_event
 from cute_py.runtime.driver.function import LoadedKernel
+from cute_py.runtime.driver.memory import Action, Graphs, Waiter, temporary_event
 
 DEFAULT_STREAM_HANDLES = (0, 1)
 

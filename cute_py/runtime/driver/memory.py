@@ -1,15 +1,199 @@
-"""GPU memory from the driver, for tensors that belong to no other library."""
+"""GPU memory, and keeping it alive until the streams and graphs that use it are done."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import functools
+import queue
+import threading
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
-from cute_py.runtime.driver.api import call
-from cute_py.runtime.driver.captures import capture_of, is_in_a_capture
-from cute_py.runtime.driver.device import Gpu
+from cute_py.runtime.driver.api import bindings, call
+
+if TYPE_CHECKING:
+    from cute_py.runtime.driver.device import Gpu
+
+# The driver calls a user object's destructor from a thread of its own, perhaps while Python exits
+# or the GIL's holder waits for the driver. So the destructor is a C function that needs no GIL:
+# the release of one of CPython's locks, for which a Python thread is waiting.
+_POINTER = ctypes.c_void_p
+_INT = ctypes.c_int
+_new_lock = ctypes.CFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.CFUNCTYPE(_INT, _POINTER, _INT)(("PyThread_acquire_lock", ctypes.pythonapi))
+_free_lock = ctypes.CFUNCTYPE(None, _POINTER)(("PyThread_free_lock", ctypes.pythonapi))
+_RELEASE = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, _POINTER).value
+
+
+class Graphs:
+    """One GPU's captured graphs that hold memory. Its methods need the GPU's context."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, dict[int, object]] = {}
+
+    def keep(self, stream: int, owners: Iterable[object]) -> None:
+        """Keep `owners` until the graph that `stream` records, and each instance of it, is gone."""
+        if (capture := capture_of(stream)) is None:
+            return
+        number, graph = capture
+        if number not in self._kept:
+            lock = _lock_held_by(graph)
+            self._kept[number] = {}
+            name = "cute_py graph"
+            threading.Thread(None, self._forget, name, (number, lock), daemon=True).start()
+        self._kept[number].update({id(owner): owner for owner in owners})
+
+    def _forget(self, number: int, lock: int) -> None:
+        _acquire(lock, True)
+        _free_lock(lock)
+        self._kept.pop(number, None)
+
+
+def _lock_held_by(graph: object) -> int:
+    """Return a lock that the driver releases once `graph` can never run again."""
+    cuda = bindings()
+    lock = _new_lock()
+    _acquire(lock, True)
+    unordered = int(cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    user_object = call("cuUserObjectCreate", lock, _RELEASE, 1, unordered)
+    move = int(cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    call("cuGraphRetainUserObject", graph, user_object, 1, move)
+    return lock
+
+
+def capture_of(stream: int) -> tuple[int, object] | None:
+    """Return the number and the graph of the capture on `stream`, unless it has none or failed."""
+    cuda = bindings()
+    status, *found = cuda.cuStreamGetCaptureInfo(stream)
+    if status or found[0] != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        return None
+    return int(found[1]), found[2]
+
+
+def is_in_a_capture(stream: int) -> bool:
+    """Whether `stream` is captured, or is the default one while a blocking stream is."""
+    cuda = bindings()
+    status, capture = cuda.cuStreamIsCapturing(stream)
+    return status == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT if status else bool(capture)
+
+
+Action = Callable[[], object]
+Attempt = Callable[[], bool]
+"""Returns False if another thread began a capture just before it, so that it must be repeated."""
+
+_RETRY_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def temporary_event(*flags: str) -> Iterator[object]:
+    """Give an event of the current context, with flags such as "DISABLE_TIMING"."""
+    event = _new_event(*flags)
+    try:
+        yield event
+    finally:
+        bindings().cuEventDestroy(event)
+
+
+def _new_event(*flags: str) -> object:
+    values = [getattr(bindings().CUevent_flags, f"CU_EVENT_{flag}") for flag in flags]
+    return call("cuEventCreate", sum(map(int, values)))
+
+
+def time_on_gpu(gpu: Gpu, fn: Callable[[], object], repeats: int, stream: int = 0) -> float:
+    """Return the seconds per call that `repeats` calls of `fn` take on `stream`.
+
+    Call `fn` once beforehand, or its compilation is timed too.
+    """
+    if repeats < 1:
+        raise LaunchError(f"timing needs at least one repeat, not {repeats}")
+    with gpu.current(), temporary_event() as start, temporary_event() as end:
+        call("cuEventRecord", start, stream)
+        for _ in range(repeats):
+            fn()
+        call("cuEventRecord", end, stream)
+        call("cuEventSynchronize", end, purpose="finish the timed work")
+        return call("cuEventElapsedTime", start, end) / 1000 / repeats
+
+
+class Waiter:
+    """Puts off actions until a stream's earlier work is done, or its capture has ended.
+
+    Finalizers use it, and they can interrupt anything. So it has simple queues and no executor.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._held: queue.SimpleQueue[tuple[int, Attempt]] = queue.SimpleQueue()
+
+    def when_done(self, stream: int, action: Action) -> None:
+        """Call `action`, in another thread, after what is now queued on `stream`."""
+        self.outside_capture(stream, functools.partial(self._record, stream, action))
+
+    def outside_capture(self, stream: int, attempt: Attempt) -> None:
+        """Call `attempt` now, or if `stream` is being captured, once that has ended.
+
+        What it queued would become part of the graph, while work from before may still run.
+        """
+        self._held.put((stream, attempt))
+        self.retry()
+        if not self._held.empty():
+            self._tasks.put(lambda: None)  # This wakes the thread, which then goes on retrying.
+
+    def retry(self) -> None:
+        """Make the attempts whose streams are no longer captured."""
+        if self._held.empty():
+            return
+        # The queue runs out early if another thread or a finalizer takes the rest.
+        with self._gpu.beside_captures(), contextlib.suppress(queue.Empty):
+            for _ in range(self._held.qsize()):
+                stream, attempt = self._held.get_nowait()
+                if is_in_a_capture(stream) or not attempt():
+                    self._held.put((stream, attempt))
+
+    def _record(self, stream: int, action: Action) -> bool:
+        try:
+            event = _new_event("BLOCKING_SYNC", "DISABLE_TIMING")
+            call("cuEventRecord", event, stream)
+        except LaunchError:  # A kernel has faulted, so none is running.
+            action()
+            return True
+        if is_in_a_capture(stream):
+            call("cuEventDestroy", event)
+            return False
+        self._tasks.put(functools.partial(self._await, event, action))
+        return True
+
+    def _await(self, event: object, action: Action) -> None:
+        # This fails only once a kernel has faulted, which the next call reports to a caller.
+        with contextlib.suppress(LaunchError), self._gpu.beside_captures():
+            call("cuEventSynchronize", event)
+            call("cuEventDestroy", event)
+        action()
+
+    @functools.cached_property
+    def _tasks(self) -> queue.SimpleQueue[Action | None]:
+        tasks: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._work, args=(tasks,), name="cute_py", daemon=True)
+        thread.start()
+        atexit.register(thread.join)  # Last: a thread must not be in the driver as Python exits.
+        atexit.register(tasks.put, None)
+        return tasks
+
+    def _work(self, tasks: queue.SimpleQueue[Action | None]) -> None:
+        while True:
+            try:  # The driver does not tell of a capture's end, so held attempts are polled.
+                task = tasks.get(timeout=None if self._held.empty() else _RETRY_SECONDS)
+            except queue.Empty:
+                task = self.retry
+            if task is None:
+                return
+            with contextlib.suppress(LaunchError):
+                task()
+            del task  # It may own memory, which must not wait for the next task.
 
 
 class MemoryBlock:

@@ -37,15 +37,14 @@ from cute_py.ir import (
     walk,
 )
 from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
-from cute_py.runtime.marshalling import ParameterSource
+from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
 from cute_py.runtime.plan.launch_options import LaunchOptions, three_extents
 from cute_py.runtime.plan.overflow import Overflows
-from cute_py.runtime.plan.static import static
-from cute_py.runtime.plan.steps import Launch
+from cute_py.runtime.plan.steps import Launch, ParameterSource
 from cute_py.runtime.signature.arguments import scalar_key
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.streams import as_stream
+from cute_py.runtime.stream_order import as_stream
 from cute_py.tensor import (
     Declared,
     DType,

@@ -13,7 +13,7 @@ from cute_py.errors import LaunchError
 from cute_py.hardware import FEATURES, MAX_BLOCK_THREADS, MAX_CLUSTER_SIZE, has_feature
 from cute_py.layout import Int
 from cute_py.runtime.driver import Triple
-from cute_py.runtime.plan.static import static
+from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.tensor import dlpack
 

@@ -15,7 +15,7 @@ from cute_py.dsl import (
     track_argument,
 )
 from cute_py.hardware import Target
-from cute_py.runtime import streams
+from cute_py.runtime import stream_order
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.plan.host_trace import HostTrace, NeedsWideIndices, writer_for
 from cute_py.runtime.plan.results import Result
@@ -121,6 +121,6 @@ def make_call(
 ) -> object:
     """Return what `runner` does for these arguments, on the current stream."""
     given = tuple(arguments.given) if observed is None else observed
-    stream = streams.current_stream(arguments.device, given) if arguments.device else 0
+    stream = stream_order.current_stream(arguments.device, given) if arguments.device else 0
     arrays = given if arguments.inline else arguments.arrays
     return runner(tuple(arguments.scalars), arguments.pointers, given, arrays, stream)

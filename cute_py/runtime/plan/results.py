@@ -8,8 +8,8 @@ from cute_py.dsl import CONTAINERS, Value
 from cute_py.ir import Expr
 from cute_py.runtime.arrays import as_result
 from cute_py.runtime.codegen import Writer
-from cute_py.runtime.marshalling import described
 from cute_py.runtime.plan.host_trace import HostBuffer
+from cute_py.runtime.plan.steps import described
 from cute_py.tensor import DType, Memory, Strided, Tensor
 
 Maker = Callable[[Sequence[object], Sequence[object], Sequence[object]], object]

@@ -13,10 +13,10 @@ from cute_py.dsl import flatten_one_level
 from cute_py.errors import LaunchError
 from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
 from cute_py.layout import ComposedLayout, Immutable, Layout, cosize, require_numbers, size
-from cute_py.runtime.memory import borrow
+from cute_py.runtime.arrays import borrow
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.streams import as_stream, is_stream
+from cute_py.runtime.stream_order import as_stream, is_stream
 from cute_py.tensor import (
     Declared,
     Device,

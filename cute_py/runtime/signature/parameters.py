@@ -2,18 +2,198 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import copy
 import enum
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
-from cute_py.dsl import is_scalar
-from cute_py.errors import LaunchError
-from cute_py.runtime.signature.annotations import Meaning, as_annotated, meaning_of, scope_of
-from cute_py.tensor import DType
+import numpy as np
 
-T = TypeVar("T")
+from cute_py.dsl import (
+    Value,
+    any_trace,
+    as_expr,
+    condition,
+    dtype_of,
+    is_python_number,
+    is_scalar,
+    typed,
+)
+from cute_py.errors import CuteError, LaunchError
+from cute_py.ir import Const, Expr, build, cast
+from cute_py.tensor import ALL_DTYPES, DType, as_dtype, int64, interop, uint64
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)
+    Constexpr = Annotated[T, "static"]  # so that `n: Constexpr[int]` is an int
+else:
+    T = TypeVar("T")
+
+    class Constexpr(Generic[T]):
+        """The annotation of a number that is fixed while tracing. Each value is traced anew.
+
+        See `kernel` for an example. To a type checker, a `Constexpr[int]` is an int.
+        """
+
+
+# For names that are only imported for a type checker, which leaves nothing but their spelling.
+_BY_SPELLING: dict[str, object] = {"Constexpr": Constexpr, **{x.name: x for x in ALL_DTYPES}}
+_BY_SPELLING |= {"Int": int, "Scalar": float}
+
+
+class _Undefined(NamedTuple):
+    """A name in a postponed annotation that cannot be looked up."""
+
+    name: str
+
+
+class Meaning(NamedTuple):
+    """All of an annotation that matters to a trace."""
+
+    is_static: bool
+    dtype: DType | None
+    undefined: str = ""
+    """A name that may stand for `Constexpr`, so that a number cannot be taken yet."""
+
+
+def scope_of(function: Callable[..., object]) -> dict[str, object]:
+    """Return the names that the annotations of a function may use, while it is being decorated."""
+    function = inspect.unwrap(function)
+    scope = getattr(function, "__globals__", {})
+    code = getattr(function, "__code__", None)
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and not any(x is code for x in frame.f_code.co_consts):
+        frame = frame.f_back
+    # Postponed annotations make no closure of the local names that they use.
+    enclosing: dict[str, object] = {}
+    while frame is not None and frame.f_globals is scope and frame.f_locals is not scope:
+        enclosing = {**frame.f_locals, **enclosing}
+        code = frame.f_code
+        frame = frame.f_back
+        if frame is not None and not any(x is code for x in frame.f_code.co_consts):
+            break
+    return scope | enclosing
+
+
+def meaning_of(annotation: object, scope: dict[str, object]) -> Meaning:
+    """Return what an annotation means, under any alias and inside a union."""
+    found = [x for x in _alternatives(annotation, scope) if x is not None and x is not type(None)]
+    if any(x is Constexpr for x in found):
+        return Meaning(True, None)
+    undefined = [x.name for x in found if isinstance(x, _Undefined)]
+    if undefined and not any(x is int or x is float or x is bool or _dtype(x) for x in found):
+        return Meaning(False, None, undefined[0])
+    dtypes = set(map(_dtype, found))
+    return Meaning(False, dtypes.pop() if len(dtypes) == 1 else None)
+
+
+def _dtype(annotation: object) -> DType | None:
+    if isinstance(annotation, DType):
+        return annotation
+    for adapter in interop.ADAPTERS:
+        if adapter.is_dtype(annotation):
+            with contextlib.suppress(CuteError):  # such as `np.floating`
+                return as_dtype(annotation)
+    return None
+
+
+def _alternatives(annotation: Any, scope: dict[str, object]) -> Iterator[object]:
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
+    if isinstance(annotation, str | typing.ForwardRef):
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        with contextlib.suppress(SyntaxError):  # prose is a legal annotation
+            yield from _postponed(ast.parse(text.strip(), mode="eval").body, scope)
+    elif origin is Annotated:
+        notes = [_alternatives(x, scope) for x in parts[1:] if not isinstance(x, str)]
+        yield from _meaningful(notes) or _alternatives(parts[0], scope)
+    elif origin in (typing.Union, types.UnionType, typing.Final):
+        for part in parts:
+            yield from _alternatives(part, scope)
+    elif type(annotation).__name__ == "TypeAliasType":
+        yield from _alternatives(annotation.__value__, scope)
+    elif origin is not None:
+        yield from _alternatives(origin, scope)
+    else:
+        yield annotation
+
+
+def _meaningful(notes: list[Iterator[object]]) -> list[object]:
+    """Return those of the notes of an `Annotated` that are meant for us."""
+    return [x for note in notes for x in note if x is Constexpr or _dtype(x)]
+
+
+def _postponed(node: ast.expr, scope: dict[str, object]) -> Iterator[object]:
+    """Go through a postponed annotation, of which any name may be undefined."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        yield from _postponed(node.left, scope)
+        yield from _postponed(node.right, scope)
+    elif isinstance(node, ast.Subscript):
+        head = next(_postponed(node.value, scope), None)
+        if not any(head is x for x in (typing.Optional, typing.Union, Annotated, typing.Final)):
+            yield head
+            return
+        first, *rest = getattr(node.slice, "elts", [node.slice])
+        if head is Annotated:
+            notes = [_postponed(x, scope) for x in rest if not isinstance(x, ast.Constant)]
+            yield from _meaningful(notes) or _postponed(first, scope)
+            return
+        for part in (first, *rest):
+            yield from _postponed(part, scope)
+    else:
+        text = ast.unparse(node)
+        try:
+            value = eval(text, scope)
+        except Exception:
+            unknown = _Undefined(text) if isinstance(node, ast.Name | ast.Attribute) else object
+            value = _BY_SPELLING.get(text.rpartition(".")[2], unknown)
+        # A name that holds text is not a second annotation to look up.
+        is_text = isinstance(value, str) and not isinstance(node, ast.Constant)
+        yield from () if is_text else _alternatives(value, scope)
+
+
+def as_annotated(value: Any, dtype: DType | None, name: str) -> object:
+    """Return a number in the type that its parameter is annotated with, if it keeps its value."""
+    if dtype is None or not is_scalar(value):
+        return value
+    if not dtype.is_float:
+        if dtype_of(value).is_float:
+            raise LaunchError(
+                f"`{name}` is annotated {dtype}, but is given a float",
+                "Round it first, or annotate a float type.",
+            )
+        trace = any_trace("an annotation")
+        if trace.is_host or is_python_number(value):  # elsewhere it converts as `.to` does
+            message = f"`{name}` is {{}}, which does not fit its annotation {dtype}"
+            number = as_expr(value) if isinstance(value, Value | np.generic) else _literal(value)
+            trace.enforce(_fits(number, dtype), message, number)
+            return typed(cast(number, dtype))
+    return typed(as_expr(value, dtype))
+
+
+def _literal(number: int) -> Expr:
+    return Const(int(number), uint64 if number > int64.max else int64)
+
+
+def _fits(number: Expr, dtype: DType) -> Expr:
+    if number.dtype.kind == "bool":
+        return condition(True)
+    own = number.dtype if number.dtype.kind == "uint" else int64
+    number = cast(number, own)
+    low = Const(int(max(dtype.min, own.min)), own)
+    high = Const(int(min(dtype.max, own.max)), own)
+    return build("and", build("le", low, number), build("le", number, high))
+
+
+R = TypeVar("R")
 
 
 class BoundArguments(NamedTuple):
@@ -40,7 +220,7 @@ class BoundArguments(NamedTuple):
         """Return traced values in the same places, with numbers in their annotated types."""
         return list(map(as_annotated, values, self.dtypes, self.names)) if self.dtypes else values
 
-    def call(self, function: Callable[..., T], values: Sequence[object]) -> T:
+    def call(self, function: Callable[..., R], values: Sequence[object]) -> R:
         """Call `function` with other values in the same places."""
         values = self.converted(values)
         split = len(values) - len(self.keywords)

@@ -16,12 +16,12 @@ from cute_py.dsl import Guards, PythonFloat, Value, active, map_leaves
 from cute_py.errors import LaunchError, TraceError, user_line
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import Layout, is_one, known_multiple, leaves
-from cute_py.runtime import streams
+from cute_py.runtime import stream_order
 from cute_py.runtime.codegen import CaptureGuard, FunctionGuard, Precondition, ValueGuard
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
+from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.runtime.plan.static import static
 from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import BoundArguments
@@ -202,7 +202,7 @@ class TunedFunction(JitFunction[..., R]):
         self, arguments: Arguments, gpu: Gpu, title: str
     ) -> tuple[Tuning | None, list[Guards]]:
         """Time the configurations, unless the disk has their times or a graph is being captured."""
-        stream = streams.current_stream(Device("cuda", gpu.index), arguments.given)
+        stream = stream_order.current_stream(Device("cuda", gpu.index), arguments.given)
         token = active.set(None)
         try:
             trials = Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)

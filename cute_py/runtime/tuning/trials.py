@@ -22,8 +22,7 @@ from cute_py.runtime.plan.plan import Plan, Runner, make_call
 from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.targets import target_on
-from cute_py.runtime.tuning.bench import Timer, speed_table
-from cute_py.runtime.tuning.rotating_buffers import Originals
+from cute_py.runtime.tuning.bench import Originals, Timer, speed_table
 
 IMPOSSIBLE = (CuteError, AssertionError, ValueError)
 """How a function says that it cannot take a configuration. Anything else is a bug in it."""

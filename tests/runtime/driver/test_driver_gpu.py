@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cute_py.errors import LaunchError
-from cute_py.runtime import driver, memory, streams
+from cute_py.runtime import arrays, driver, stream_order
 from cute_py.tensor.dlpack import describe, export
 from cute_py.tensor.dtypes import float32, float64, int32
 from cute_py.tensor.storage import Device
@@ -68,11 +68,11 @@ def hopper():
 
 
 def upload(array):
-    return memory.to_device(describe(array), 0)
+    return arrays.copy_to_device(describe(array), 0)
 
 
 def download(strided):
-    return memory.to_host(strided).numpy()
+    return arrays.copy_to_host(strided).numpy()
 
 
 def test_properties():
@@ -87,7 +87,7 @@ def test_copies_keep_strides():
 
 
 def test_parameters_and_much_shared_memory(load):
-    out = memory.allocate((4,), (1,), float64, GPU, None)
+    out = arrays.allocate((4,), (1,), float64, GPU, None)
     launch = load("echo", 8001 * 8).launcher(["?", "Q", "H", "q", "f"], ONE)
     launch(1, 1, 1, 0, True, out.pointer, 65535, -(2**40), 1.5)
     assert download(out).tolist() == [1, 65535, -(2**40), 1.5]
@@ -95,15 +95,15 @@ def test_parameters_and_much_shared_memory(load):
 
 def test_launches_from_new_threads(load):
     launch = load("add").launcher(["Q", "i", "f"], (128, 1, 1))
-    arrays = [upload(np.zeros(300, np.float32)) for _ in range(4)]
+    targets = [upload(np.zeros(300, np.float32)) for _ in range(4)]
 
     def work(index):
         for _ in range(100):
-            launch(3, 1, 1, 0, arrays[index].pointer, 300, index)
+            launch(3, 1, 1, 0, targets[index].pointer, 300, index)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert [set(download(array)) for array in arrays] == [{0}, {100}, {200}, {300}]
+    assert [set(download(array)) for array in targets] == [{0}, {100}, {200}, {300}]
 
 
 def test_refusals_leave_the_gpu_usable(load):
@@ -112,7 +112,7 @@ def test_refusals_leave_the_gpu_usable(load):
     with pytest.raises(LaunchError, match=r"65536.*65535"):
         load("add").launcher(["Q", "i", "f"], ONE)(1, 65536, 1, 0, 0, 0, 0.0)
     with pytest.raises(LaunchError, match="could not allocate"):
-        memory.allocate((2**40,), (1,), float32, GPU, None)
+        arrays.allocate((2**40,), (1,), float32, GPU, None)
     driver.gpu(0).synchronize()
 
 
@@ -123,7 +123,7 @@ def test_timing_runs_every_repeat(load):
 
 
 def test_clusters_and_overlap(load, hopper):
-    function, out = load("ranks"), memory.allocate((8,), (1,), int32, GPU, None)
+    function, out = load("ranks"), arrays.allocate((8,), (1,), int32, GPU, None)
     function.launcher(["Q"], ONE, (4, 1, 1), overlap_previous=True)(8, 1, 1, 0, out.pointer)
     assert download(out).tolist() == [0, 1, 2, 3] * 2
 
@@ -131,7 +131,7 @@ def test_clusters_and_overlap(load, hopper):
 @pytest.mark.parametrize("swizzle_bytes", [0, 128])
 def test_tensor_map(load, hopper, swizzle_bytes):
     array = np.arange(1, 121, dtype=np.float32).reshape(5, 24)
-    source, out = upload(array), memory.allocate((256,), (1,), float32, GPU, None)
+    source, out = upload(array), arrays.allocate((256,), (1,), float32, GPU, None)
     arguments = driver.gpu(0), float32, source.pointer, (20, 5), (96,), (32, 8), swizzle_bytes
     with ThreadPoolExecutor(1) as pool:
         tensor_map = pool.submit(driver.encode_tensor_map, *arguments).result()
@@ -144,7 +144,7 @@ def test_tensor_map(load, hopper, swizzle_bytes):
 
 
 def test_tensor_map_of_rank_one(hopper):
-    x = memory.allocate((100,), (1,), float32, GPU, None)
+    x = arrays.allocate((100,), (1,), float32, GPU, None)
     assert any(driver.encode_tensor_map(driver.gpu(0), float32, x.pointer, (100,), (), (32,), 0))
 
 
@@ -153,11 +153,15 @@ def test_torch_streams_and_graph_capture(load, torch):
     launch, strided = load("add").launcher(["Q", "i", "f"], (128, 1, 1)), describe(x)
     assert strided.device == GPU
     with torch.cuda.stream(side):
-        assert streams.current_stream(GPU, [x]) == streams.as_stream(side) == side.cuda_stream
+        assert (
+            stream_order.current_stream(GPU, [x])
+            == stream_order.as_stream(side)
+            == side.cuda_stream
+        )
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for amount in (1, 10):
-            launch(1, 1, 1, streams.current_stream(GPU, [x]), strided.pointer, 100, amount)
+            launch(1, 1, 1, stream_order.current_stream(GPU, [x]), strided.pointer, 100, amount)
     assert x.tolist() == [0] * 100
     graph.replay()
     graph.replay()
@@ -165,13 +169,13 @@ def test_torch_streams_and_graph_capture(load, torch):
 
 
 def test_allocation_through_torch(torch):
-    owner = memory.allocate((3, 5), (1, 8), float32, GPU, torch.zeros(1, device="cuda")).owner
+    owner = arrays.allocate((3, 5), (1, 8), float32, GPU, torch.zeros(1, device="cuda")).owner
     assert (owner.shape, owner.stride(), str(owner.device)) == ((3, 5), (1, 8), "cuda:0")
 
 
 def test_exchange_with_torch_on_a_side_stream(torch):
     x, side = torch.zeros(4, device="cuda"), torch.cuda.Stream()
-    imported = memory.borrow(x.__dlpack__())
+    imported = arrays.borrow(x.__dlpack__())
     assert (imported.device, imported.pointer) == (GPU, x.data_ptr())
     torch.cuda._sleep(20_000_000)  # Without the handshake, the side stream would read zeros.
     x += 1
