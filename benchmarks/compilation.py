@@ -17,7 +17,7 @@ from pathlib import Path
 import cute_py as cute
 from cute_py.emit import emit_cuda, nvrtc
 from cute_py.ir.passes import lower
-from cute_py.runtime.plan.plan import Plan
+from cute_py.runtime.plan.plan import LaunchPlan
 from cute_py.runtime.targets import target_on
 from examples import gemm_hopper
 
@@ -51,7 +51,7 @@ def stage_times(call):
     """Return the seconds to trace, lower and emit a deferred call, and its source."""
     gc.collect()
     start = time.process_time()
-    (launch,) = Plan(call.function, call.arguments, target_on(None)).launches
+    (launch,) = LaunchPlan(call.function, call.arguments, target_on(None)).launches
     traced = time.process_time()
     kernel = lower(launch.kernel, checks=False)
     lowered = time.process_time()

@@ -22,7 +22,7 @@ from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import run_call
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_trace import HostTrace, writer_for
-from cute_py.runtime.plan.plan import Plan, Plans
+from cute_py.runtime.plan.plan import LaunchPlan, LaunchPlans
 from cute_py.runtime.plan.steps import Allocation, Launch
 from cute_py.runtime.signature.arguments import (
     Arguments,
@@ -120,11 +120,11 @@ class Compiled:
     __call__: Callable[..., Any]  # which the dispatch cache fills
 
     def __init__(self, call: DeferredCall, target: Target) -> None:
-        self._plan = Plan(call.function, call.arguments, target)
+        self._plan = LaunchPlan(call.function, call.arguments, target)
         self._sm_count = target.sm_count
         self._owner = call.owner if isinstance(call.owner, JitFunction) else None
         self._keys = call.arguments.keys
-        self._plans: dict[tuple[Device | None, InlineAccess | None], Plans] = {}
+        self._plans: dict[tuple[Device | None, InlineAccess | None], LaunchPlans] = {}
         self._dispatch_cache = DispatchCache(self, "__call__", self._call, self._arrange)
         self.arch = target.arch
         self.kernels = [
@@ -158,7 +158,7 @@ class Compiled:
                 return arguments.bound.call(self._owner, arguments.bound.values)
         plans = self._plans.get((device, arguments.inline))
         if plans is None:
-            plans = Plans(device)
+            plans = LaunchPlans(device)
             plans.add(self._plan, self._plan.runners(arguments)[0])
             self._plans[device, arguments.inline] = plans
         self._dispatch_cache.record(args, kwargs, arguments, plans)
@@ -304,7 +304,7 @@ def with_write_check(
         def _defer(self, /, *args: object, **kwargs: object) -> DeferredCall:
             return function._defer(*args, **kwargs)
 
-        def _plan(self, call: DeferredCall) -> Plan:
+        def _plan(self, call: DeferredCall) -> LaunchPlan:
             plan = super()._plan(call)
             check(_written(plan.launches, call.arguments))
             return plan

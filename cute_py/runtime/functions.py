@@ -23,7 +23,7 @@ from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import has_operator, run_call, through_operator
-from cute_py.runtime.plan.plan import Plan, Plans
+from cute_py.runtime.plan.plan import LaunchPlan, LaunchPlans
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import Tables, sweep_if_due
 from cute_py.runtime.signature.parameters import Parameters
@@ -69,7 +69,7 @@ class Decorated:
         self._traceable = Traceable(function)
         self._parameters = Parameters(function)
         self._tables = Tables()
-        self._plans: dict[Hashable, Plans] = self._tables.new()
+        self._plans: dict[Hashable, LaunchPlans] = self._tables.new()
         self._dispatch_cache: DispatchCache
 
     def __reduce__(self) -> str:
@@ -82,7 +82,7 @@ class Decorated:
         arguments = call.arguments
         setting = arguments.device, arguments.wide, arguments.inline, chosen_arch.get()
         key = arguments.keys, arguments.bound.names, setting
-        plans = self._plans.get(key) or self._plans.setdefault(key, Plans(arguments.device))
+        plans = self._plans.get(key) or self._plans.setdefault(key, LaunchPlans(arguments.device))
         self._dispatch_cache.record(args, kwargs, arguments, plans)
         result = run_call(plans.run, arguments, self._name, self._has_operator)
         if result is MISS:
@@ -98,9 +98,9 @@ class Decorated:
             )
         return result
 
-    def _plan(self, call: DeferredCall) -> Plan:
+    def _plan(self, call: DeferredCall) -> LaunchPlan:
         with real_builtins():
-            return Plan(call.function, call.arguments, target_on(call.arguments.device))
+            return LaunchPlan(call.function, call.arguments, target_on(call.arguments.device))
 
 
 @breaks_graph

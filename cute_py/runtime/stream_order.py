@@ -45,7 +45,7 @@ def current_stream(device: Device, owners: Iterable[object]) -> int:
 
 def common_stream(device: Device) -> int:
     """Return the current stream of a GPU for arrays whose library has none of its own."""
-    stream = interop.COMMON.current_stream(device)
+    stream = interop.TORCH.current_stream(device)
     return plain_stream.get() if stream is None else stream
 
 

@@ -1,4 +1,4 @@
-"""`kernel`: rehearsing a tile kernel, making its choices, and launching it."""
+"""`kernel`: analysing a tile kernel, making its choices, and launching it."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from cute_py.atoms import TmaCopy
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
 from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions
 from cute_py.tile import advice, checks
-from cute_py.tile.api.dot import Product
-from cute_py.tile.inference import MOST_THREADS, choose_threads, infer_layouts
-from cute_py.tile.lower.stages import Ring
+from cute_py.tile.api.dot import DotRecord
+from cute_py.tile.inference import choose_threads, infer_layouts
+from cute_py.tile.lower.stages import PipelineRecord
 from cute_py.tile.program import Program
 from cute_py.tile.report import Choices
 
 Copies = tuple[tuple[TmaCopy, ...], ...]
 
 
-class _Rehearsed(BaseException):
+class _Analysed(BaseException):
     """Ends an analysis trace before it becomes a launch."""
 
 
@@ -36,20 +36,20 @@ def _threads(options: LaunchOptions) -> int:
     return threads
 
 
-def _plan(rehearse: Callable[[Program], None], block: int | None, target: Target) -> Program:
-    """Return a rehearsal for the block's final size, with a layout for each tile."""
+def _plan(analyse: Callable[[Program], None], block: int | None, target: Target) -> Program:
+    """Return an analysis trace for the block's final size, with a layout for each tile."""
     # With the most threads, no layout that the author asks for has too many.
-    rehearsal = Program(block or MOST_THREADS, target)
+    analysis = Program(block or MAX_BLOCK_THREADS, target)
     if block is None:
-        rehearsal.in_block = ""
-    rehearse(rehearsal)
+        analysis.in_block = ""
+    analyse(analysis)
     if block is None:
-        rehearsal = Program(choose_threads(rehearsal), target)
-        rehearse(rehearsal)
-    for node, layout in infer_layouts(rehearsal).items():
+        analysis = Program(choose_threads(analysis), target)
+        analyse(analysis)
+    for node, layout in infer_layouts(analysis).items():
         node.layout = layout
-    checks.warn_of_dropped_results(rehearsal)
-    return rehearsal
+    checks.warn_of_dropped_results(analysis)
+    return analysis
 
 
 class TileKernel(Launchable):
@@ -72,19 +72,21 @@ class TileKernel(Launchable):
         return reports[-1]
 
     def _record(self, bound: BoundArguments, options: LaunchOptions) -> Choices:
-        def rehearse(program: Program) -> None:
-            with contextlib.suppress(_Rehearsed):
+        def analyse(program: Program) -> None:
+            with contextlib.suppress(_Analysed):
                 self._trace_program(program, (), bound, options)
 
         block = None if options.block is None else _threads(options)
-        rehearsal = _plan(rehearse, block, cute.target_of(None))
+        analysis = _plan(analyse, block, cute.target_of(None))
         arguments = dict(zip(bound.names, bound.values, strict=True))
-        for ring in rehearsal.all(Ring):
-            ring.check(arguments)
-        copies = tuple(ring.map(rehearsal, arguments) for ring in rehearsal.all(Ring))
-        for product in rehearsal.all(Product):
-            product.settle()
-        program = Program(rehearsal.threads, rehearsal.target, rehearsal)
+        for pipeline in analysis.all(PipelineRecord):
+            pipeline.check(arguments)
+        copies = tuple(
+            pipeline.map(analysis, arguments) for pipeline in analysis.all(PipelineRecord)
+        )
+        for dot in analysis.all(DotRecord):
+            dot.settle()
+        program = Program(analysis.threads, analysis.target, analysis)
         self._trace_program(program, copies, bound, options)
         return Choices(program.threads, program.choices)
 
@@ -98,11 +100,11 @@ class TileKernel(Launchable):
         def body(copies: Copies, /, *args: object, **kwargs: object) -> object:
             program.arguments = dict(zip(bound.names, (*args, *kwargs.values()), strict=True))
             with program.activated():
-                for ring, own in zip(program.all(Ring), copies, strict=True):
-                    ring.open(own)
+                for pipeline, own in zip(program.all(PipelineRecord), copies, strict=True):
+                    pipeline.open(own)
                 result = function(*args, **kwargs)
             if program.is_rehearsal:
-                raise _Rehearsed
+                raise _Analysed
             return result
 
         self._trace(body, bound.after("_tma", copies), options._replace(block=program.threads))

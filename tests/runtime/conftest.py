@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cute_py.runtime import functions
-from cute_py.runtime.plan.plan import Plan
+from cute_py.runtime.plan.plan import LaunchPlan
 from tests.runtime.fake_cupy import module as imaginary_cupy
 
 
@@ -45,7 +45,9 @@ def jax(request):
 def traces(monkeypatch):
     """A list with an entry for each trace of a host function. Only tests/state still uses it."""
     made = []
-    monkeypatch.setattr(functions, "Plan", lambda *args: made.append(None) or Plan(*args))
+    monkeypatch.setattr(
+        functions, "LaunchPlan", lambda *args: made.append(None) or LaunchPlan(*args)
+    )
     return made
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime.tuning.bench import Originals
+from cute_py.runtime.tuning.bench import RotatingBuffers
 
 QUICK = {"turn_seconds": 0.02, "rounds": 3}
 
@@ -104,7 +104,7 @@ def test_refusals(arguments, options, message):
 def test_copies_keep_aliases_strides_and_alignment(torch):
     whole = torch.arange(600, device="cuda", dtype=torch.float16)
     given = whole[3:403].view(20, 20).T, (whole[400:], 7), whole[:0]
-    (a, (b, seven), empty), _ = Originals(given).replicate()
+    (a, (b, seven), empty), _ = RotatingBuffers(given).replicate()
     assert torch.equal(a, given[0]) and torch.equal(b, whole[400:]) and a.stride() == (1, 20)
     assert (a.data_ptr() % 256, b.data_ptr() - a.data_ptr(), seven, len(empty)) == (6, 794, 7, 0)
     assert a.data_ptr() != given[0].data_ptr()

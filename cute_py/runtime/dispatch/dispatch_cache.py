@@ -21,7 +21,7 @@ from cute_py.errors import CuteError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime import stream_order
 from cute_py.runtime.codegen import Writer
-from cute_py.runtime.plan.plan import Plans
+from cute_py.runtime.plan.plan import LaunchPlans
 from cute_py.runtime.signature.arguments import (
     Arguments,
     ScalarKey,
@@ -82,7 +82,7 @@ class DispatchCache:
         args: Sequence[object],
         kwargs: Mapping[str, object],
         arguments: Arguments,
-        plans: Plans,
+        plans: LaunchPlans,
     ) -> None:
         """Send later calls that look like this one to `plans`."""
         if not arguments.inline or plans.device is None or private.is_intercepted():

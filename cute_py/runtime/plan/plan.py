@@ -36,7 +36,7 @@ _PARAMETERS = ("scalars", "pointers", "given", "arrays", "stream")
 _CACHED_CALLS = 4096
 
 
-class Plan:
+class LaunchPlan:
     """The allocations and launches of one trace. It holds none of the call's arrays."""
 
     def __init__(
@@ -89,16 +89,16 @@ class Plan:
         return runner, code.function(*_PARAMETERS)
 
 
-class Plans:
+class LaunchPlans:
     """The plans of one signature, which differ in what they assume of a call's scalars."""
 
     def __init__(self, device: Device | None) -> None:
         self.device = device
         self.run: Runner = self._search
-        self._runners: dict[Plan, Runner] = {}
+        self._runners: dict[LaunchPlan, Runner] = {}
         self._last_taken: dict[tuple[object, ...], Runner] = {}
 
-    def add(self, plan: Plan, runner: Runner) -> None:
+    def add(self, plan: LaunchPlan, runner: Runner) -> None:
         """Take in a plan, in place of those that are out of date."""
         kept = {old: run for old, run in self._runners.items() if old.guards.hold()}
         self._runners = {plan: runner, **kept}
@@ -124,3 +124,6 @@ def make_call(
     stream = stream_order.current_stream(arguments.device, given) if arguments.device else 0
     arrays = given if arguments.inline else arguments.arrays
     return runner(tuple(arguments.scalars), arguments.pointers, given, arrays, stream)
+
+
+Plan = LaunchPlan  # until tests/recordings takes the new name

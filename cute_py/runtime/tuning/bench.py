@@ -40,7 +40,7 @@ class Region:
     members: list[int]
 
 
-class Originals:
+class RotatingBuffers:
     """The arrays among some values. Those that overlap are copied as one, so aliases stay so."""
 
     def __init__(self, values: Iterable[object]) -> None:
@@ -200,11 +200,11 @@ def bench(
             "`inputs` is a list of tuples of arguments, and takes the place of other arguments",
             "Write `bench(candidates, a, b)` or `bench(candidates, inputs=[(a0, b0), (a1, b1)])`.",
         )
-    originals = Originals(arguments if inputs is None else map(tuple, inputs))
-    timer = Timer(originals)
-    rotated = originals.bytes
+    buffers = RotatingBuffers(arguments if inputs is None else map(tuple, inputs))
+    timer = Timer(buffers)
+    rotated = buffers.bytes
     if inputs is None:
-        inputs = [originals.replicate()[0] for _ in range(timer.sets_needed)]
+        inputs = [buffers.replicate()[0] for _ in range(timer.sets_needed)]
         rotated *= len(inputs)
     functions = list(named.values())
     (*seconds, again), are_graphs = timer.compare(
@@ -234,16 +234,16 @@ def _named(given: object) -> dict[str, Callable[..., object]]:
 class Timer:
     """Times functions on the GPU and the current stream of some arrays."""
 
-    def __init__(self, originals: Originals) -> None:
-        device = _device_of(originals)
+    def __init__(self, buffers: RotatingBuffers) -> None:
+        device = _device_of(buffers)
         self.gpu = driver.gpu(device.index)
-        self._given = originals.given
+        self._given = buffers.given
         self._stream = stream_order.current_stream(device, self._given)
         if active.get() is not None or self.gpu.is_capturing(self._stream):
             raise LaunchError("nothing can be timed while it is traced or captured into a graph")
         self.gpu.synchronize()  # The arrays are copied next, whichever stream produces them.
         wanted = _CACHES_TO_ROTATE * self.gpu.l2_bytes
-        self.sets_needed = min(_MAX_SETS, math.ceil(wanted / (originals.bytes or wanted)))
+        self.sets_needed = min(_MAX_SETS, math.ceil(wanted / (buffers.bytes or wanted)))
 
     def compare(
         self,
@@ -315,10 +315,10 @@ def _laps(function: Callable[..., object], inputs: Sequence[Sequence[object]], c
             function(*arguments)
 
 
-def _device_of(originals: Originals) -> Device:
-    devices = {array.device for array in originals.arrays}
+def _device_of(buffers: RotatingBuffers) -> Device:
+    devices = {array.device for array in buffers.arrays}
     if not devices:
-        return interop.COMMON.current_gpu() or Device("cuda", 0)
+        return interop.TORCH.current_gpu() or Device("cuda", 0)
     if len(devices) > 1 or min(devices).kind != "cuda":
         places = " and ".join(sorted(map(str, devices)))
         raise LaunchError(
@@ -366,7 +366,7 @@ def _capture(function: Callable[[], object], stream: int) -> object:
         flag = cuda.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
         return call("cuGraphInstantiate", graph, int(flag))
     except (LaunchError, RuntimeError):  # It has just run, so only the capture can be at fault.
-        interop.COMMON.clear_error()
+        interop.TORCH.clear_error()
         return None
     finally:
         if graph is not None:
@@ -378,7 +378,7 @@ def _on_side_stream(gpu: Gpu, arrays: Sequence[object]) -> Iterator[int]:
     """Make current a stream that can be captured, unlike the default one."""
     device = Device("cuda", gpu.index)
     adapters = {interop.adapter_of(stream_order.source_of(array)) for array in arrays}
-    adapter = next((x for x in interop.WITH_OWN_STREAM if adapters == {x}), interop.COMMON)
+    adapter = next((x for x in interop.WITH_OWN_STREAM if adapters == {x}), interop.TORCH)
     if adapter.current_stream(device) is not None:
         with adapter.side_stream(device, _own_stream(gpu)) as stream:
             yield stream

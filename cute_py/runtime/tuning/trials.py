@@ -18,11 +18,11 @@ from cute_py.errors import CuteError
 from cute_py.ir import calls_in
 from cute_py.runtime import driver
 from cute_py.runtime.compiled_kernel import compile_early, full_source
-from cute_py.runtime.plan.plan import Plan, Runner, make_call
+from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
 from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.targets import target_on
-from cute_py.runtime.tuning.bench import Originals, Timer, speed_table
+from cute_py.runtime.tuning.bench import RotatingBuffers, Timer, speed_table
 
 IMPOSSIBLE = (CuteError, AssertionError, ValueError)
 """How a function says that it cannot take a configuration. Anything else is a bug in it."""
@@ -81,12 +81,14 @@ class Trials:
     ) -> None:
         self._gpu = gpu
         self._configs, self._arguments, self._title = configs, arguments, title
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, LaunchPlan] = {}
         self.errors: dict[int, Exception] = {}
         target = target_on(arguments.device)
         for index, config in enumerate(configs):
             with self._attempt(index):
-                self._plans[index] = Plan(functools.partial(function, **config), arguments, target)
+                self._plans[index] = LaunchPlan(
+                    functools.partial(function, **config), arguments, target
+                )
         self.guards = [plan.guards for plan in self._plans.values()]
         sources = [
             f"{index}\n{full_source(launch.compiled(self._gpu))}"
@@ -152,19 +154,19 @@ class Trials:
             self._arguments.bound,
             [x for p in self._plans.values() for x in p.launches],
         )
-        originals = Originals(bound.values)
-        timer = Timer(originals)
+        buffers = RotatingBuffers(bound.values)
+        timer = Timer(buffers)
         written = {slot for launch in launches for slot in launch.written_slots}
         updated = written & {slot for launch in launches for slot in _read_slots(launch)}
         # What is larger than the cache needs no rotation, so only what is written needs a copy.
         only = written if timer.sets_needed == 1 else None
-        sets = [originals.replicate(only) for _ in range(timer.sets_needed)]
+        sets = [buffers.replicate(only) for _ in range(timer.sets_needed)]
         inputs = [(Arguments(bound._replace(values=values)), starts) for values, starts in sets]
-        reset = [(i, x) for i, x in enumerate(originals.regions) if updated.intersection(x.members)]
+        reset = [(i, x) for i, x in enumerate(buffers.regions) if updated.intersection(x.members)]
 
         def call(runner: Runner, arguments: Arguments, starts: list[int]) -> None:
             for position, region in reset:  # A counter, say, must not run past its list.
-                originals.restore(region, starts[position])
+                buffers.restore(region, starts[position])
             make_call(runner, arguments)
 
         calls = {index: functools.partial(call, runner) for index, runner in runners.items()}

@@ -13,8 +13,8 @@ from cute_py.tensor.interop.adapter import (
 )
 from cute_py.tensor.interop.libraries import (
     ADAPTERS as ADAPTERS,
-    COMMON as COMMON,
     GENERIC as GENERIC,
+    TORCH as TORCH,
     WITH_OWN_STREAM as WITH_OWN_STREAM,
     adapter_of as adapter_of,
     inline_access as inline_access,
@@ -28,3 +28,5 @@ from cute_py.tensor.interop.torch.private import (
     breaks_graph as breaks_graph,
     skip_frames as skip_frames,
 )
+
+COMMON = TORCH  # until dsl/ and the keys take the new name

@@ -12,12 +12,12 @@ from cute_py.tensor.interop.jax import JaxAdapter
 from cute_py.tensor.interop.numpy import NumpyAdapter
 from cute_py.tensor.interop.torch.adapter import TorchAdapter
 
-COMMON = TorchAdapter()
+TORCH = TorchAdapter()
 """Its current GPU and stream also serve the arrays of libraries that have none of their own."""
 GENERIC: Adapter[Any] = Adapter()
 """The adapter of any other value."""
-ADAPTERS: tuple[Adapter[Any], ...] = (COMMON, NumpyAdapter(), CupyAdapter(), JaxAdapter())
-WITH_OWN_STREAM = [x for x in ADAPTERS if x.has_streams and x is not COMMON]
+ADAPTERS: tuple[Adapter[Any], ...] = (TORCH, NumpyAdapter(), CupyAdapter(), JaxAdapter())
+WITH_OWN_STREAM = [x for x in ADAPTERS if x.has_streams and x is not TORCH]
 
 _CACHED_CLASSES = 4096
 
