@@ -23,18 +23,17 @@ from cute_py.tensor import (
     relaid,
     span,
 )
+from cute_py.tensor.interop import Ints
 
 
 class _CudaDevice(dlpack.GpuDevice):
     """The device of every GPU array from `borrow` or `allocate`. Exports reach the driver by it."""
 
     __slots__ = ()
-
-    def hand_over(self, array: Strided, stream: int) -> object:
-        return stream_order.hand_over(array, stream)
+    hand_over = staticmethod(stream_order.hand_over)
 
     def transfer(self, array: Strided, device: Device) -> Strided:
-        return copy_to_host(array) if device == CPU else copy_to_device(array, self.index)
+        return _transfer(array, device)
 
 
 _cuda_device = functools.lru_cache(typed=True)(functools.partial(_CudaDevice, "cuda"))
@@ -51,82 +50,54 @@ def borrow(array: object) -> Strided:
     return strided
 
 
-def allocate(
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: DType,
-    device: Device,
-    like_owner: object,
-) -> Strided:
-    """Return uninitialised memory, from the library behind `like_owner` if that has an allocator.
+def allocate(shape: Ints, strides: Ints, dtype: DType, device: Device, like: object) -> Strided:
+    """Return uninitialised memory, from the library that `like` is from, if that has an allocator.
 
     Such a library keeps memory that others cannot have, and knows when its work is done with it.
     """
     if len(shape) != len(strides) or (shape and min(shape) < 0):
         raise LaunchError(f"cannot allocate a tensor of shape {shape} with strides {strides}")
-    like = source_of(like_owner)
+    like = source_of(like)
     adapter = interop.adapter_of(like)
     device = CPU if device.kind == "cpu" else _cuda_device(device.index)
     array = adapter.empty(shape, strides, dtype, device, like)
     if device is CPU:
         return array or interop.empty_on_host(shape, strides, dtype)
     if array:
-        if not adapter.has_graph_pools:
-            _keep_for_graph(array, adapter.current_stream(device) or 0)
+        if not adapter.has_graph_pools:  # Its pool would give the memory out between replays.
+            gpu = driver.gpu(device.index)
+            stream = adapter.current_stream(device)
+            if gpu.is_capturing(stream):
+                gpu.graphs.keep(stream, [array.owner])
         return array
-    lowest, end = span(shape, strides)
-    size = dtype.bytes_of(end - lowest)
-    owner: object
-    if (lender := adapter.lend_bytes(size, like)) is not None:
+    lowest, end = map(dtype.bytes_of, span(shape, strides))
+    if (lender := adapter.lend_bytes(end - lowest, like)) is not None:
         lent = borrow(lender)
-        owner = lent.owner
-        start = lent.pointer
-    else:
-        owner = driver.DeviceMemory(driver.gpu(device.index), size, common_stream(device))
-        start = owner.pointer
-    return Strided(start + dtype.bytes_of(-lowest), dtype, shape, strides, device, owner, False)
+        return Strided(lent.pointer - lowest, dtype, shape, strides, device, lent.owner, False)
+    memory = driver.DeviceMemory(driver.gpu(device.index), end - lowest, common_stream(device))
+    return Strided(memory.pointer - lowest, dtype, shape, strides, device, memory, False)
 
 
-def _keep_for_graph(array: Strided, stream: int) -> None:
-    """Stop a library's pool from giving captured memory out again between replays."""
-    gpu = driver.gpu(array.device.index)
-    if gpu.is_capturing(stream):
-        with gpu.current():
-            gpu.graphs.keep(stream, [array.owner])
-
-
-def copy_to_device(strided: Strided, index: int) -> Strided:
-    """Return `strided` on GPU `index`: itself if it is there, else a copy with the same strides."""
-    device = Device("cuda", index)
-    if strided.device == device:
-        return strided
-    source = copy_to_host(strided)
-    result = allocate(source.shape, source.strides, source.dtype, device, None)
-    _copy("cuMemcpyHtoDAsync", result, source, on_gpu=result)
-    return result
-
-
-def copy_to_host(strided: Strided) -> Strided:
-    """Return `strided` on the CPU: itself if it is there, else a copy with the same strides."""
-    if strided.device.kind == "cpu":
-        return strided
-    result = interop.empty_on_host(strided.shape, strided.strides, strided.dtype)
-    _copy("cuMemcpyDtoHAsync", result, strided, on_gpu=strided)
-    return result
-
-
-def _copy(function: str, target: Strided, source: Strided, on_gpu: Strided) -> None:
-    """Copy the whole span, gaps included, after the current stream's work; and wait for it."""
-    addresses = stream_order.byte_range(source)
+def _transfer(array: Strided, device: Device) -> Strided:
+    """Return `array` on `device`: itself if it is there, else a copy with the same strides."""
+    if array.device == device:
+        return array
+    if CPU not in (array.device, device):
+        array = _transfer(array, CPU)
+    copy = allocate(array.shape, array.strides, array.dtype, device, None)
+    addresses = stream_order.byte_range(array)  # the whole span, gaps included
     if not addresses:
-        return
-    destination = stream_order.byte_range(target).start
-    stream = current_stream(on_gpu.device, (on_gpu.owner,))
-    purpose = f"copy {len(addresses)} bytes from {source.device} to {target.device}"
+        return copy
+    function = "cuMemcpyDtoHAsync" if device == CPU else "cuMemcpyHtoDAsync"
+    on_gpu = array if device == CPU else copy
+    destination = stream_order.byte_range(copy).start
+    stream = current_stream(on_gpu.device, [on_gpu.owner])
+    purpose = f"copy {len(addresses)} bytes from {array.device} to {device}"
     gpu = driver.gpu(on_gpu.device.index)
     with gpu.current(), stream_order.Fork(gpu, [on_gpu], stream):
         driver.call(function, destination, addresses.start, len(addresses), stream, purpose=purpose)
         driver.call("cuStreamSynchronize", stream, purpose=purpose)
+    return copy
 
 
 def from_dlpack(array: object) -> Tensor:
@@ -161,7 +132,7 @@ def to_device(array: object, index: int = 0) -> Tensor:
     >>> to_host(x).numpy()
     array([0., 1., 2.])
     """
-    return from_strided(copy_to_device(as_strided(from_dlpack(array)), index))
+    return from_strided(_transfer(as_strided(from_dlpack(array)), Device("cuda", index)))
 
 
 def to_host(array: object) -> Tensor:
@@ -169,7 +140,7 @@ def to_host(array: object) -> Tensor:
 
     See `to_device` for an example.
     """
-    return from_strided(copy_to_host(as_strided(from_dlpack(array))))
+    return from_strided(_transfer(as_strided(from_dlpack(array)), CPU))
 
 
 def like_given(array: Strided, given: object) -> object:

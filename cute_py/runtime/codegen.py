@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_py.errors import LaunchError, SourceLine
-from cute_py.ir import Const, Expr, Op, function_of, subexpressions
-from cute_py.tensor import float32, float64, int32, int64
+from cute_py.ir import Const, Expr, Op, Parameter, function_of, subexpressions
+from cute_py.tensor import float32, float64, int32, int64, uint64
 
 MISS = object()
 """What generated code returns, having done nothing, for a call that it was not made for."""
+CURRENT_STREAM = Parameter("stream", uint64)
+"""The stream that a plan's runner is given."""
 
 # Signed integers are exact on the host. One that does not fit is refused when it is passed.
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "pow": "**"}
@@ -34,22 +36,22 @@ _LOGICAL = {"and": "{} and {}", "or": "{} or {}", "invert": "not {}"}
 class Writer:
     """The body of a function, in which each expression is computed once."""
 
-    def __init__(self) -> None:
+    def __init__(self, **inputs: Sequence[Expr]) -> None:
+        """Each keyword is a parameter of the function, which holds the values of these inputs."""
         self.lines: list[str] = []
-        self._names: dict[Expr, str] = {}
-        self._seen: set[Expr] = set()
+        self._names: dict[Expr, str] = {CURRENT_STREAM: "stream"}
         self._namespace: dict[str, Any] = {"MISS": MISS}
+        for parameter, exprs in inputs.items():
+            self.lines.append(f"[{', '.join(map(self._new_name, exprs))}] = {parameter}")
+        self._seen = set(self._names)
 
     def function(self, *parameters: str) -> Callable[..., Any]:
         """Return the function that has been written."""
         source = "\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines])
         exec(compile(source, "<cute_py call>", "exec"), self._namespace)
-        return self._namespace.pop("generated")  # or a cycle would keep its constants alive
-
-    def unpack(self, inputs: Sequence[Expr], sequence: str) -> None:
-        """Give `inputs` the values in the variable `sequence`."""
-        self._seen.update(inputs)
-        self.lines.append(f"[{', '.join(map(self._new_name, inputs))}] = {sequence}")
+        # Left in its own globals, it would be a cycle that keeps the constants alive.
+        generated: Callable[..., Any] = self._namespace.pop("generated")
+        return generated
 
     def constant(self, value: object) -> str:
         """Return a name for a Python object."""
@@ -116,6 +118,9 @@ def _as_on_the_device(op: Op) -> Callable[..., object]:
     return compute
 
 
+# Each condition of a trace can `write` its test into the code of a call.
+
+
 class ValueGuard(NamedTuple):
     """The trace only holds for calls in which `expr` has `value`."""
 
@@ -123,14 +128,14 @@ class ValueGuard(NamedTuple):
     value: object
 
     def write(self, code: Writer) -> None:
-        """Add the test to `code`."""
+        found = code.name(self.expr)
         if isinstance(self.value, bool):
-            fails = "not {}" if self.value else "{}"
-            code.lines.append(f"if {fails.format(code.name(self.expr))}: return MISS")
-            return
-        exact = "repr({})" if self.expr.dtype.is_float else "{}"  # for NaN and -0.0
-        found, expected = map(exact.format, (code.name(self.expr), code.constant(self.value)))
-        code.lines.append(f"if {found} != {expected}: return MISS")
+            fails = f"not {found}" if self.value else found
+        elif self.expr.dtype.is_float:  # `!=` is wrong for NaN and -0.0
+            fails = f"repr({found}) != {code.constant(repr(self.value))}"
+        else:
+            fails = f"{found} != {code.constant(self.value)}"
+        code.lines.append(f"if {fails}: return MISS")
 
 
 class FunctionGuard(NamedTuple):
@@ -140,13 +145,12 @@ class FunctionGuard(NamedTuple):
     exprs: Sequence[Expr]
 
     def write(self, code: Writer) -> None:
-        """Add the test to `code`."""
         arguments = code.listed(self.exprs)
         code.lines.append(f"if not {code.constant(self.holds)}({arguments}): return MISS")
 
 
 class Precondition(NamedTuple):
-    """A call in which `expr` is false is refused."""
+    """A call in which `expr` is false is refused, with its `values` put into `message`."""
 
     expr: Expr
     message: str
@@ -154,24 +158,12 @@ class Precondition(NamedTuple):
     line: SourceLine | None
 
     def refuse(self, *values: object) -> None:
-        """Raise the error, with this call's values."""
         raise LaunchError(self.message.format(*values), line=self.line)
 
     def write(self, code: Writer) -> None:
-        """Add the test to `code`."""
         holds = code.name(self.expr)
         values = code.listed(self.values)
         code.lines.append(f"if not {holds}: {code.constant(self.refuse)}({values})")
 
 
-class CaptureGuard(NamedTuple):
-    """The trace only holds for calls that are captured into a graph."""
-
-    is_capturing: Callable[[int], bool]
-
-    def write(self, code: Writer) -> None:
-        """Add the test to a plan's runner."""
-        code.lines.append(f"if not {code.constant(self.is_capturing)}(stream): return MISS")
-
-
-Condition = ValueGuard | FunctionGuard | Precondition | CaptureGuard
+Condition = ValueGuard | FunctionGuard | Precondition

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,14 +17,14 @@ from cute_py.hardware import Target
 from cute_py.layout import Layout, coalesce, product_each, require_layout
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
-from cute_py.runtime.codegen import MISS, FunctionGuard
+from cute_py.runtime.codegen import MISS, FunctionGuard, Writer
 from cute_py.runtime.compiled_kernel import CompiledKernel, save_all
 from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import run_call
 from cute_py.runtime.functions import DeferredCall, JitFunction
-from cute_py.runtime.plan.host_trace import HostTrace, writer_for
+from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.plan import LaunchPlan, LaunchPlans
-from cute_py.runtime.plan.steps import Allocation, Launch
+from cute_py.runtime.plan.steps import written_arguments
 from cute_py.runtime.signature.arguments import (
     Arguments,
     DynamicTensorKey,
@@ -46,7 +47,7 @@ from cute_py.tensor import (
     int64,
     view,
 )
-from cute_py.tensor.interop import InlineAccess, breaks_graph
+from cute_py.tensor.interop import breaks_graph
 from cute_py.unpatched import real_builtins
 
 # Code that was compiled for the first of a pair, or for a key, is right for the others too.
@@ -56,6 +57,10 @@ _ALSO_TAKES = {
     ModeKind.ANY: {ModeKind.UNIT, ModeKind.UNIT_ALIGNED, ModeKind.ALIGNED},
     ModeKind.NEGATIVE: set(ModeKind),
 }
+_OTHER_SIZES = (
+    "the compiled code depends on a size or a value that differs in this call",
+    "Call the function itself, which compiles what each call needs.",
+)
 
 
 def compile(function: object, *args: object, arch: str | None = None, **kwargs: object) -> Compiled:
@@ -74,15 +79,15 @@ def compile(function: object, *args: object, arch: str | None = None, **kwargs: 
     with targeting(arch) if arch else contextlib.nullcontext():
         if isinstance(function, JitFunction):
             call = function._defer(*args, **kwargs)
-        elif isinstance(function, DeferredCall):
-            if args or kwargs:
-                raise CompileError(
-                    f"this call of {function.name} already has its arguments",
-                    "Write `cute.compile(f(x))` or `cute.compile(f, x)`.",
-                )
-            call = function
-        else:
+        elif not isinstance(function, DeferredCall):
             call = _deferred_by(function, args, kwargs)
+        elif args or kwargs:
+            raise CompileError(
+                f"this call of {function.name} already has its arguments",
+                "Write `cute.compile(f(x))` or `cute.compile(f, x)`.",
+            )
+        else:
+            call = function
         return Compiled(call, target_on(call.arguments.device))
 
 
@@ -124,7 +129,7 @@ class Compiled:
         self._sm_count = target.sm_count
         self._owner = call.owner if isinstance(call.owner, JitFunction) else None
         self._keys = call.arguments.keys
-        self._plans: dict[tuple[Device | None, InlineAccess | None], LaunchPlans] = {}
+        self._plans: dict[tuple[Device | None, bool], LaunchPlans] = {}
         self._dispatch_cache = DispatchCache(self, "__call__", self._call, self._arrange)
         self.arch = target.arch
         self.kernels = [
@@ -156,15 +161,15 @@ class Compiled:
         if target_on(device).sm_count != self._sm_count:
             with targeting(self.arch):  # a persistent grid follows the number of SMs
                 return arguments.bound.call(self._owner, arguments.bound.values)
-        plans = self._plans.get((device, arguments.inline))
+        plans = self._plans.get((device, arguments.is_inline))
         if plans is None:
             plans = LaunchPlans(device)
             plans.add(self._plan, self._plan.runners(arguments)[0])
-            self._plans[device, arguments.inline] = plans
+            self._plans[device, arguments.is_inline] = plans
         self._dispatch_cache.record(args, kwargs, arguments, plans)
         result = run_call(plans.run, arguments, self._owner._name)
         if result is MISS:
-            raise _other_sizes()
+            raise LaunchError(*_OTHER_SIZES)
         return result
 
     def _checked(self, bound: BoundArguments) -> Arguments:
@@ -172,9 +177,8 @@ class Compiled:
             raise LaunchError(
                 f"this was compiled for {len(self._keys)} arguments, not {len(bound.values)}"
             )
-        arguments = Arguments(
-            bound._replace(values=list(map(_as_declared, bound.values, self._keys)))
-        )
+        values = list(map(_as_declared, bound.values, self._keys))
+        arguments = Arguments(bound._replace(values=values))
         for name, compiled, given in zip(bound.names, self._keys, arguments.keys, strict=True):
             if not _takes(compiled, given):
                 raise LaunchError(
@@ -182,7 +186,7 @@ class Compiled:
                     "Compile for arguments like these, or call the function itself.",
                 )
         if arguments.declared or (arguments.wide and not self._plan.wide):
-            raise _other_sizes()
+            raise LaunchError(*_OTHER_SIZES)
         return arguments
 
     def save(self, directory: str | os.PathLike[str]) -> list[Path]:
@@ -193,31 +197,16 @@ class Compiled:
         return f"Compiled({', '.join(kernel.name for kernel in self.kernels)}, {self.arch})"
 
 
-def _other_sizes() -> LaunchError:
-    return LaunchError(
-        "the compiled code depends on a size or a value that differs in this call",
-        "Call the function itself, which compiles what each call needs.",
-    )
-
-
-def _as_declared(value: object, key: object) -> object:
-    """Give an array the static layout that was compiled for, if it has it; an int, its float."""
-    if (
-        isinstance(key, ScalarKey)
-        and key.dtype.is_float
-        and (type(value) is int or type(value) is float)
-    ):
+def _as_declared(value: Any, key: object) -> object:
+    """Convert a number to the float type of `key`, or an array to its static layout if equal."""
+    if isinstance(key, ScalarKey) and key.dtype.is_float and type(value) in (int, float):
         return float(value) if key.is_python else key.dtype(value)
-    if (
-        not isinstance(key, StaticTensorKey)
-        or not dlpack.is_array(value)
-        or not isinstance(key.layout, Layout)
-    ):
-        return value
-    tensor = from_dlpack(value)
-    alike = product_each(tensor.shape) == product_each(key.layout.shape)
-    if alike and not tensor.bounds and coalesce(tensor.layout) == coalesce(key.layout):
-        return view(Memory(as_strided(tensor), False), key.layout)
+    layout = key.layout if isinstance(key, StaticTensorKey) else None
+    if isinstance(layout, Layout) and dlpack.is_array(value):
+        tensor = from_dlpack(value)
+        alike = product_each(tensor.shape) == product_each(layout.shape)
+        if alike and not tensor.bounds and coalesce(tensor.layout) == coalesce(layout):
+            return view(Memory(as_strided(tensor), False), layout)
     return value
 
 
@@ -242,8 +231,7 @@ class AbstractCall:
     ) -> None:
         call = function._defer(*values)
         arguments = call.arguments
-        self.names = arguments.bound.names
-        self.is_static = arguments.bound.static
+        self.bound = arguments.bound
         self.is_scalar = [isinstance(key, ScalarKey) for key in arguments.keys]
         self.scalars = arguments.scalars
         """The scalar arguments, with each tensor's extents and then its strides in its place."""
@@ -251,48 +239,38 @@ class AbstractCall:
         self._trace = trace = HostTrace(arguments, target, int64)
         with real_builtins(), trace.activated():
             result = arguments.bound.call(call.function, trace.values)
-        self.written = _written([x for x in trace.steps if isinstance(x, Launch)], arguments)
+        self.written = set(written_arguments(trace.launches, arguments).values())
         """The names of the arguments that a kernel may write."""
-        self._results = self._allocations_in(result)
-        self.result_dtypes = [allocation.dtype for allocation in self._results]
-
-    def _allocations_in(self, result: object) -> list[Allocation]:
-        tensors = self._trace.base_tensors[len(self._trace.addresses) :]
-        steps = [step for step in self._trace.steps if isinstance(step, Allocation)]
-        allocations = dict(zip(map(id, tensors), steps, strict=True))
-        parts = result if isinstance(result, tuple) else () if result is None else (result,)
+        allocated = trace.base_tensors[len(trace.addresses) :]
+        allocations = dict(zip(map(id, allocated), trace.allocations, strict=True))
+        parts = () if result is None else result if isinstance(result, tuple) else (result,)
         if len(allocations.keys() & map(id, parts)) != len(parts):
             raise TraceError(
                 f"an operator cannot return {result}",
                 "Return nothing, or arrays from cute.empty, each once: no argument or view.",
             )
-        return [allocations[id(part)] for part in parts]
+        self.results = [allocations[id(part)] for part in parts]
 
     def result_layouts(
         self, symbols: Sequence[object], concrete: Callable[[object], object]
-    ) -> list[tuple[Sequence[object], Sequence[object]]]:
+    ) -> Any:
         """Return each result's shape and strides, with a framework's `symbols` for the `scalars`.
 
         The trace's guards run on the symbols, and so become the framework's. A function that was
         given to `cute.static` gets `concrete` of each.
         """
-        code = writer_for(self._trace.inputs, self._trace.addresses)
-        for condition in self._trace.conditions:
-            if isinstance(condition, FunctionGuard):
-                condition = _on_concrete_values(condition, concrete)
-            condition.write(code)
-        pairs = [f"(({code.listed(x.shape)}), ({code.listed(x.strides)}))" for x in self._results]
-        code.lines.append(f"return [{', '.join(pairs)}]")
+
+        def on_concrete(holds: Callable[..., bool], *values: object) -> bool:
+            return holds(*map(concrete, values))
+
+        code = Writer(scalars=self._trace.inputs, pointers=self._trace.addresses)
+        for guard in self._trace.conditions:
+            if isinstance(guard, FunctionGuard):
+                guard = guard._replace(holds=functools.partial(on_concrete, guard.holds))
+            guard.write(code)
+        layouts = ", ".join(f"({result.layout(code)})" for result in self.results)
+        code.lines.append(f"return [{layouts}]")
         return code.function("scalars", "pointers")(symbols, self._trace.arguments.pointers)
-
-
-def _on_concrete_values(guard: FunctionGuard, convert: Callable[[object], object]) -> FunctionGuard:
-    return guard._replace(holds=lambda *symbols: guard.holds(*map(convert, symbols)))
-
-
-def _written(launches: Sequence[Launch], arguments: Arguments) -> set[str]:
-    slots = {slot for launch in launches for slot in launch.written_slots}
-    return {name for slot, name in enumerate(arguments.names) if slot in slots}
 
 
 def with_write_check(
@@ -306,7 +284,7 @@ def with_write_check(
 
         def _plan(self, call: DeferredCall) -> LaunchPlan:
             plan = super()._plan(call)
-            check(_written(plan.launches, call.arguments))
+            check(written_arguments(plan.launches, call.arguments).values())
             return plan
 
     checked = WriteChecked(function._traceable.function)

@@ -59,10 +59,8 @@ class CompiledKernel:
     def _spills_by_choice(self, binary: nvrtc.Binary) -> bool:
         """The assembler may spill a little with registers to spare, to fit another block."""
         limit = min(SM_REGISTERS // self._lowered.threads, MAX_THREAD_REGISTERS)
-        return (
-            binary.spill_bytes <= _HARMLESS_SPILL_BYTES
-            and binary.registers + REGISTER_UNIT <= limit
-        )
+        has_spare = binary.registers + REGISTER_UNIT <= limit
+        return has_spare and binary.spill_bytes <= _HARMLESS_SPILL_BYTES
 
     @property
     def registers(self) -> int:
@@ -147,11 +145,7 @@ def _folder(directory: object) -> Path:
 
 
 def _write(folder: Path, kernels: Mapping[str, Mapping[str, bytes]]) -> None:
-    contents = {
-        folder / f"{stem}.{suffix}": data
-        for stem, files in kernels.items()
-        for suffix, data in files.items()
-    }
+    contents = {folder / f"{stem}.{x}": files[x] for stem, files in kernels.items() for x in files}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(contents)

@@ -22,7 +22,7 @@ from cute_py.dsl import Traceable, active, chosen_arch
 from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
-from cute_py.runtime.dispatch.torch_calls import has_operator, run_call, through_operator
+from cute_py.runtime.dispatch.torch_calls import HAVE_OPERATORS, run_call, through_operator
 from cute_py.runtime.plan.plan import LaunchPlan, LaunchPlans
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import Tables, sweep_if_due
@@ -57,7 +57,7 @@ class Decorated:
     """A function with its launch plans, by signature."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        if isinstance(function, Decorated) or not inspect.isfunction(function):
+        if not inspect.isfunction(function):
             raise TraceError(
                 f"@cute.jit and @cute.kernel decorate a Python function, not {function!r}"
             )
@@ -65,7 +65,8 @@ class Decorated:
         inner = inspect.unwrap(function)
         note_users_file((inner if inspect.isfunction(inner) else function).__code__.co_filename)
         self._name = function.__name__
-        self._has_operator = has_operator(function)
+        is_ready_kernel = str(function.__module__).startswith("cute_py.ops.")
+        self._has_operator = is_ready_kernel and self._name in HAVE_OPERATORS
         self._traceable = Traceable(function)
         self._parameters = Parameters(function)
         self._tables = Tables()
@@ -73,14 +74,14 @@ class Decorated:
         self._dispatch_cache: DispatchCache
 
     def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined]  # by name, as a function is
+        return self._traceable.function.__qualname__  # by name, as a function is
 
     def _run(
         self, call: DeferredCall, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        """Make a call on the slow path, and let later ones with such `args` take the fast one."""
+        """Make a call on the slow path, and let later ones like it take the fast path."""
         arguments = call.arguments
-        setting = arguments.device, arguments.wide, arguments.inline, chosen_arch.get()
+        setting = arguments.device, arguments.wide, arguments.is_inline, chosen_arch.get()
         key = arguments.keys, arguments.bound.names, setting
         plans = self._plans.get(key) or self._plans.setdefault(key, LaunchPlans(arguments.device))
         self._dispatch_cache.record(args, kwargs, arguments, plans)

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
+from cute_py.advice import Spellings
 from cute_py.dsl import active
 from cute_py.errors import LaunchError, TraceError
 from cute_py.hardware import WARP_SIZE
@@ -24,12 +25,17 @@ from cute_py.tensor.interop import breaks_graph
 Extents = IntTuple | Sequence[Int]
 """One to three integers, which in a host function may be traced."""
 
+_KEYWORDS = Spellings(
+    {
+        "num_warps": "A launch counts threads, as in `block=128`.",
+        "num_stages": "Stages belong to cute.Pipeline.",
+    }
+)
+_LAUNCH_OPTIONS = "Then come `grid=`, `block=`, and maybe `cluster=`, `stream=` or `overlap=`."
+
 
 class Launchable(Decorated):
-    """What thread-level and tile kernels share: `launch`, with its options and its errors.
-
-    A subclass defines `_record`.
-    """
+    """What thread-level and tile kernels share: `launch`, with its options and its errors."""
 
     extent_options = ("grid", "block", "cluster")
     """The options that may be lists, whose items a trace then depends on."""
@@ -96,7 +102,7 @@ class Launchable(Decorated):
         warps = keywords.get("num_warps")
         if type(warps) is int:
             return f"A launch counts threads: write `block={WARP_SIZE * warps}`."
-        return "Then come `grid=`, `block=`, and maybe `cluster=`, `stream=` or `overlap=`."
+        return _KEYWORDS.advice(*keywords) or _LAUNCH_OPTIONS
 
     def _arrange(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
         options, bound = self._parse(args, kwargs)
@@ -121,19 +127,8 @@ class Launchable(Decorated):
         return DeferredCall(host_function, Arguments(options.normalized().before(bound)), None)
 
     def _record(self, bound: BoundArguments, options: LaunchOptions) -> object:
-        """Add a launch to the host function that is being traced, by way of `_trace`."""
+        """Add a launch to the host function that is being traced, by way of `trace_launch`."""
         raise NotImplementedError
-
-    def _trace(
-        self,
-        function: Callable[..., object],
-        bound: BoundArguments,
-        options: LaunchOptions,
-        passes: Sequence[Pass] = (),
-    ) -> None:
-        host = HostTrace.current()
-        host.functions += passes
-        host.steps.append(trace_launch(host, function, passes, bound, options))
 
 
 class KernelFunction(Launchable):
@@ -166,7 +161,7 @@ class KernelFunction(Launchable):
             """Run the kernel on `grid` blocks of `block` threads. See `kernel`."""
 
     def _record(self, bound: BoundArguments, options: LaunchOptions) -> None:
-        self._trace(self._traceable.rewritten, bound, options, self._passes)
+        trace_launch(self._traceable.rewritten, bound, options, self._passes)
 
 
 @overload

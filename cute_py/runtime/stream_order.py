@@ -11,18 +11,17 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.tensor import Device, Memory, Strided, Tensor, dlpack, interop
-from cute_py.tensor.dlpack import DEFAULT_STREAM, Lease
+from cute_py.tensor.dlpack import DEFAULT_STREAM
 from cute_py.tensor.interop import adapter_of
 
-plain_stream: ContextVar[int] = ContextVar("plain_stream", default=0)
-"""The current stream where no library has one. It is not the default only to capture a graph."""
+common_stream = interop.TORCH.current_stream
+"""Returns the current stream of a GPU for arrays whose library has none of its own."""
 
 
 def current_stream(device: Device, owners: Iterable[object]) -> int:
@@ -34,26 +33,24 @@ def current_stream(device: Device, owners: Iterable[object]) -> int:
     if device.kind != "cuda":
         return 0
     for adapter in interop.WITH_OWN_STREAM:
-        if adapter.module not in sys.modules:
-            continue
-        is_owned = [interop.adapter_of(source_of(owner)) is adapter for owner in owners]
-        stream = adapter.current_stream(device) if any(is_owned) else None
-        if stream is not None and (all(is_owned) or driver.gpu(device.index).is_capturing(stream)):
-            return stream
+        libraries = adapters_of(owners) if adapter.module in sys.modules else ()
+        if adapter in libraries:
+            stream = adapter.current_stream(device)
+            if len(libraries) == 1 or driver.gpu(device.index).is_capturing(stream):
+                return stream
     return common_stream(device)
 
 
-def common_stream(device: Device) -> int:
-    """Return the current stream of a GPU for arrays whose library has none of its own."""
-    stream = interop.TORCH.current_stream(device)
-    return plain_stream.get() if stream is None else stream
+def adapters_of(owners: Iterable[object]) -> set[interop.Adapter[Any]]:
+    """Return the libraries that the memory of arrays, tensors or their owners comes from."""
+    return set(map(adapter_of, map(source_of, owners)))
 
 
 def source_of(owner: object) -> object:
     """Return the other library's array, if there is one, behind a tensor or an owner."""
     if isinstance(owner, Tensor) and isinstance(owner.engine, Memory):
         owner = owner.engine.array.owner
-    return owner.source if isinstance(owner, Lease | interop.RawBytes) else owner
+    return owner.source if isinstance(owner, dlpack.Lease | interop.RawBytes) else owner
 
 
 def is_stream(value: object) -> bool:
@@ -89,7 +86,7 @@ class HandBack:
 
     def __call__(self, deleter: Callable[[], None]) -> None:
         try:
-            driver.gpu(self.device.index).when_done(self.stream, deleter)
+            driver.gpu(self.device.index).waiter.when_done(self.stream, deleter)
         except LaunchError:  # Without a working GPU, no kernel is running.
             deleter()
 
@@ -110,8 +107,8 @@ def _home_streams(device: Device, owners: Iterable[object]) -> set[int]:
 class ArrayUse(NamedTuple):
     """The slots of the arrays that a launch uses, and of those that it may write."""
 
-    used: frozenset[int]
-    written: frozenset[int]
+    used: set[int]
+    written: set[int]
 
 
 class Fork:
@@ -164,33 +161,27 @@ class Fork:
             owners = [x for x in owners if not adapter_of(source_of(x)).has_graph_pools]
         kept = [x.block if type(x) is driver.DeviceMemory else x for x in owners]
         if kept:
-            with self._gpu.current():
-                self._gpu.graphs.keep(self._origin, kept)
+            self._gpu.graphs.keep(self._origin, kept)
 
     def synchronize_for(self, *written: object) -> None:
         """Wait for the kernels if they write an argument whose library has no known stream."""
         if not self._is_captured and not all(map(_has_known_stream, written)):
             with self._gpu.beside_captures():
-                driver.call(
-                    "cuStreamSynchronize", self._origin, purpose="finish this call's kernels"
-                )
+                driver.call("cuStreamSynchronize", self._origin, purpose="finish the kernels")
 
-    def wait_for_hazards(self, accesses: Sequence[ArrayUse]) -> None:
+    def wait_for_hazards(self, uses: Sequence[ArrayUse]) -> None:
         """Make the last of these launches wait for the earlier ones that it would race with."""
-        *earlier, last = accesses
+        *earlier, (used, written) = uses
         stream = self._launches[len(earlier)]
-        hazards = {
-            other
-            for other, access in zip(self._launches, earlier, strict=False)
-            if other != stream
-            and (
-                self._overlap(access.written, last.used) or self._overlap(access.used, last.written)
-            )
-        }
-        for other in hazards:
-            self._gpu.order_streams(other, stream)
+        joined = {stream}
+        for other, use in zip(self._launches, earlier, strict=False):
+            if other in joined:
+                continue
+            if self._overlap(use.written, used) or self._overlap(use.used, written):
+                self._gpu.order_streams(other, stream)
+                joined.add(other)
 
-    def _overlap(self, first: frozenset[int], second: frozenset[int]) -> bool:
+    def _overlap(self, first: set[int], second: set[int]) -> bool:
         """Compare addresses, since one array can be passed as several arguments."""
         pairs = itertools.product(map(self._addresses, first), map(self._addresses, second))
         return any(max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs)
@@ -217,8 +208,8 @@ class _Loan:
         weakref.finalize(self, hand_back, kept.clear).atexit = False
 
 
-def hand_over(array: Strided, consumer_stream: int) -> _Loan | None:
-    """Make a DLPack consumer's stream wait for the kernels that we may have launched."""
+def hand_over(array: Strided, stream: int) -> _Loan | None:
+    """Make a DLPack consumer's `stream` wait for the kernels that we may have launched."""
     device = array.device
     gpu = driver.gpu(device.index)
     (home,) = _home_streams(device, [array.owner])
@@ -227,12 +218,12 @@ def hand_over(array: Strided, consumer_stream: int) -> _Loan | None:
         producers.add(home)
     for producer in producers:
         # A graph cannot wait for work outside it; the attempt would end the capture.
-        if gpu.is_capturing(producer) or not gpu.is_capturing(consumer_stream):
-            gpu.order_streams(producer, consumer_stream)
-    # A library with streams drops an import while its kernels still use it. Others wait first.
+        if gpu.is_capturing(producer) or not gpu.is_capturing(stream):
+            gpu.order_streams(producer, stream)
+    # torch and CuPy release an import while their kernels still use it. JAX waits for its own.
     libraries = [x for x in interop.WITH_OWN_STREAM if x.module in sys.modules]
     known = [common_stream(device), *(x.current_stream(device) for x in libraries)]
-    if consumer_stream not in {x or DEFAULT_STREAM for x in known} - {home or DEFAULT_STREAM}:
+    if stream not in {x or DEFAULT_STREAM for x in known} - {home or DEFAULT_STREAM}:
         return None
     kept = [array, *(x.stream_owner(device) for x in libraries)]
-    return _Loan(kept, HandBack(device, consumer_stream))
+    return _Loan(kept, HandBack(device, stream))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import cute_py as cute
 from cute_py.atoms import TmaCopy
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
-from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions
+from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions, trace_launch
 from cute_py.tile import advice, checks
 from cute_py.tile.api.dot import DotRecord
 from cute_py.tile.inference import choose_threads, infer_layouts
@@ -36,16 +36,15 @@ def _threads(options: LaunchOptions) -> int:
     return threads
 
 
-def _plan(analyse: Callable[[Program], None], block: int | None, target: Target) -> Program:
+def _laid_out(analyse: Callable[[Program], None], block: int | None, target: Target) -> Program:
     """Return an analysis trace for the block's final size, with a layout for each tile."""
-    # With the most threads, no layout that the author asks for has too many.
-    analysis = Program(block or MAX_BLOCK_THREADS, target)
-    if block is None:
-        analysis.in_block = ""
+    if block is None:  # With the most threads, no layout that the author asks for has too many.
+        widest = Program(MAX_BLOCK_THREADS, target)
+        widest.in_block = ""
+        analyse(widest)
+        block = choose_threads(widest)
+    analysis = Program(block, target)
     analyse(analysis)
-    if block is None:
-        analysis = Program(choose_threads(analysis), target)
-        analyse(analysis)
     for node, layout in infer_layouts(analysis).items():
         node.layout = layout
     checks.warn_of_dropped_results(analysis)
@@ -77,8 +76,8 @@ class TileKernel(Launchable):
                 self._trace_program(program, (), bound, options)
 
         block = None if options.block is None else _threads(options)
-        analysis = _plan(analyse, block, cute.target_of(None))
-        arguments = dict(zip(bound.names, bound.values, strict=True))
+        analysis = _laid_out(analyse, block, cute.target_of(None))
+        arguments = bound.by_name()
         for pipeline in analysis.all(PipelineRecord):
             pipeline.check(arguments)
         copies = tuple(
@@ -107,7 +106,7 @@ class TileKernel(Launchable):
                 raise _Analysed
             return result
 
-        self._trace(body, bound.after("_tma", copies), options._replace(block=program.threads))
+        trace_launch(body, bound.after("_tma", copies), options._replace(block=program.threads))
 
     def _advice(self, keywords: Mapping[str, object]) -> str:
         return advice.KEYWORDS.advice(*keywords) or super()._advice(keywords)

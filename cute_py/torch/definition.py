@@ -14,12 +14,12 @@ import torch
 
 import cute_py as cute
 from cute_py.errors import PACKAGE, SourceLine
-from cute_py.tensor.interop.torch import (
+from cute_py.tensor.interop.torch import private
+from cute_py.tensor.interop.torch.autograd import (
     GradientRefusal,
     check_untracked,
     has_tangent,
     needs_gradient,
-    private,
     refuse_gradient,
     withhold_gradient,
 )

@@ -30,22 +30,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fused_matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | float | None,
-    dtype: torch.dtype,
-    tf32: bool,
+    a: Tensor, b: Tensor, bias: Tensor | float | None, dtype: torch.dtype, tf32: bool
 ) -> Tensor:
     """Do `cute.matmul` with these arguments, by `matmul` or `linear` if one has them all."""
     if dtype is a.dtype and not tf32:  # DTensor has rules for these two.
         if bias is None:
             return _matmul(a, b)
-        is_matrix = a.ndim <= 2 and b.ndim == 2
-        if (
-            is_matrix
-            and isinstance(bias, Tensor)
-            and (bias.shape, bias.dtype) == (b.shape[1:], dtype)
-        ):
+        is_row = isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], dtype)
+        if is_row and a.ndim <= 2 and b.ndim == 2:
             return _linear(a, b.mT, bias)
     if bias is not None and not isinstance(bias, Tensor):
         bias = a.new_full((), bias, dtype=torch.promote_types(a.dtype, torch.float32))
@@ -93,22 +85,12 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        found = tuple(weight.shape), None if bias is None else tuple(bias.shape)
-        raise cute.LaunchError(
-            f"linear takes a weight (N, K) and a bias (N,), not {found[0]} and {found[1]}"
-        )
+        found = f"{tuple(weight.shape)} and {None if bias is None else tuple(bias.shape)}"
+        raise cute.LaunchError(f"linear takes a weight (N, K) and a bias (N,), not {found}")
     if x.ndim and x.shape[-1] != weight.shape[1]:
-        raise cute.LaunchError(
-            f"linear takes `x` (..., K) and a weight (N, K), not {tuple(x.shape)} and "
-            f"{tuple(weight.shape)}"
-        )
+        found = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise cute.LaunchError(f"linear takes `x` (..., K) and a weight (N, K), not {found}")
     return weight.mT
-
-
-def _empty_fused(
-    a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool
-) -> Tensor:
-    return _empty_product(a, b, dtype=dtype)
 
 
 def _run_fused(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool) -> Tensor:
@@ -127,12 +109,12 @@ _fused = define(
     "cute_py::_fused_matmul",
     "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32) -> Tensor",
     _run_fused,
-    _empty_fused,
+    lambda a, b, bias, dtype, tf32: _empty_product(a, b, dtype=dtype),
 )
 
 
 def _save_operands(ctx: FunctionCtx, inputs: Sequence[Tensor], output: Tensor) -> None:
-    # Each is only needed for the other's gradient.
+    # Each operand is only needed for the other's gradient.
     a, b = inputs[:2]
     ctx.shapes = a.shape, b.shape
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)

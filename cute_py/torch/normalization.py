@@ -30,10 +30,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def layer_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Like `torch.nn.functional.layer_norm` over the last dimension.
 

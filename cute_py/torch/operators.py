@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -12,7 +13,8 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime import AbstractCall, JitFunction, with_write_check
 from cute_py.tensor import CPU, Device
-from cute_py.tensor.interop.torch import private, torch_dtype
+from cute_py.tensor.interop.torch import private
+from cute_py.tensor.interop.torch.adapter import torch_dtype
 from cute_py.torch.definition import as_tuple, blames_caller, define
 
 _SCHEMA_TYPES = {
@@ -51,9 +53,9 @@ def operator(
         raise cute.TraceError(f"an operator is made from a @cute.jit function, not {function!r}")
     _check(name, examples)
     first = _abstract_call(jitted, examples)
-    names = first.names[: len(examples)]
+    names = first.bound.names[: len(examples)]
     written = first.written
-    count = len(first.result_dtypes)
+    count = len(first.results)
     if not written and not count:
         raise cute.TraceError(f"{name} would neither write nor return anything")
     if written and backward:
@@ -87,12 +89,7 @@ def operator(
         return as_result(_empty_results(call, arguments))
 
     spelled = _schema_names(names)
-    listed = []
-    for index, key in enumerate(names):
-        alias = index if key in written else None
-        listed.append(
-            f"{_schema_type(examples[index], first.is_static[index], alias)} {spelled[key]}"
-        )
+    listed = [f"{_schema_type(first, i, x)} {spelled[names[i]]}" for i, x in enumerate(examples)]
     schema = f"({', '.join(listed)}) -> ({', '.join(['Tensor'] * count)})"
     made = define(name, schema, real, fake, [spelled[key] for key in written])
     if renamed := {key: new for key, new in spelled.items() if new != key}:
@@ -131,10 +128,11 @@ def _check(name: object, examples: Sequence[object]) -> None:
         )
 
 
-def _schema_type(example: object, is_static: bool, alias: int | None) -> str:
+def _schema_type(call: AbstractCall, index: int, example: object) -> str:
     if isinstance(example, torch.Tensor):
-        return "Tensor" if alias is None else f"Tensor(a{alias}!)"
-    return "int" if is_static and type(example) is int else _SCHEMA_TYPES[type(example)]
+        return f"Tensor(a{index}!)" if call.bound.names[index] in call.written else "Tensor"
+    is_static_int = call.bound.static[index] and type(example) is int
+    return "int" if is_static_int else _SCHEMA_TYPES[type(example)]
 
 
 def _schema_names(names: Sequence[str]) -> dict[str, str]:
@@ -190,21 +188,12 @@ def _abstract_call(function: JitFunction[..., object], values: Sequence[object])
     return AbstractCall(function, list(map(_declared, values)), devices.get(device.type))
 
 
-def _empty_results(call: AbstractCall, values: Sequence[object]) -> list[torch.Tensor]:
-    """Return the results of `_abstract_call` on these values, without their elements."""
-    layouts = call.result_layouts(_symbols(call, values), _guarded_value)
-    return [
-        _first_tensor(values).new_empty_strided(*layout, dtype=torch_dtype(dtype))
-        for layout, dtype in zip(layouts, call.result_dtypes, strict=True)
-    ]
-
-
 def _first_tensor(values: Sequence[object]) -> torch.Tensor:
     return next(x for x in values if isinstance(x, torch.Tensor))
 
 
-def _symbols(call: AbstractCall, values: Sequence[object]) -> list[object]:
-    """Return the call's scalar arguments, as torch's symbols where it has them."""
+def _empty_results(call: AbstractCall, values: Sequence[object]) -> list[torch.Tensor]:
+    """Return the results of `_abstract_call` on these values, without their elements."""
     symbols = []
     for value, is_scalar in zip(values, call.is_scalar, strict=False):
         if isinstance(value, torch.Tensor):
@@ -216,7 +205,11 @@ def _symbols(call: AbstractCall, values: Sequence[object]) -> list[object]:
     for position, symbol in enumerate(symbols):
         if _hint(symbol) == scalars[position]:
             scalars[position] = symbol
-    return scalars
+    layouts = call.result_layouts(scalars, lambda x: int(x) if isinstance(x, torch.SymInt) else x)
+    return [
+        _first_tensor(values).new_empty_strided(*layout, dtype=torch_dtype(result.dtype))
+        for layout, result in zip(layouts, call.results, strict=True)
+    ]
 
 
 def _guard_alignment(tensor: torch.Tensor) -> None:
@@ -225,11 +218,7 @@ def _guard_alignment(tensor: torch.Tensor) -> None:
         bool((extent if stride == 1 else stride) * tensor.itemsize % VECTOR_BYTES == 0)
 
 
-def _guarded_value(value: object) -> object:
-    return int(value) if isinstance(value, torch.SymInt) else value
-
-
-def _hint(size: torch.SymInt) -> int:
+def _hint(size: object) -> Any:
     """Return the number that a symbol now stands for, without a guard. Other values pass."""
     if not isinstance(size, torch.SymInt):
         return size

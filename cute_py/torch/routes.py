@@ -3,77 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import cute_py as cute
 from cute_py.tensor import DTypeLike
-from cute_py.tensor.interop.torch import set_origin, torch_dtype
+from cute_py.tensor.interop.torch.adapter import torch_dtype
+from cute_py.tensor.interop.torch.autograd import set_origin
 from cute_py.torch import gemm, normalization
 from cute_py.torch.definition import is_number
 
+_NORMALIZATIONS: dict[object, Callable[..., Tensor]] = {
+    cute.ops.softmax: normalization.softmax,
+    cute.ops.layer_norm: normalization.layer_norm,
+    cute.ops.rms_norm: normalization.rms_norm,
+}
 
-def call_operator(
-    ready_kernel: Callable[..., object], arguments: dict[str, object]
-) -> Tensor | None:
+
+def call_operator(ready_kernel: Callable[..., object], arguments: dict[str, Any]) -> Tensor | None:
     """Return the result of a ready kernel's operator, or None if that cannot take `arguments`."""
-    route = _ROUTES.get(ready_kernel)
-    result = route(**arguments) if route else None
+    result = None
+    if ready_kernel is cute.matmul:
+        result = _matmul(**arguments)
+    elif ready_kernel in _NORMALIZATIONS and arguments.pop("out") is None:
+        arrays = [arguments.get(name) for name in ("x", "weight", "bias")]
+        if all(array is None or isinstance(array, Tensor) for array in arrays):
+            result = _NORMALIZATIONS[ready_kernel](**arguments)
     if result is not None:
         set_origin(result, ready_kernel.__name__)
     return result
 
 
 def _matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out_dtype: DTypeLike | None,
-    tf32: bool,
-    **others: object,
+    a: object, b: object, bias: object, out_dtype: DTypeLike | None, tf32: bool, **others: object
 ) -> Tensor | None:
-    if not _are_tensors(a, b) or a.dtype not in gemm.DTYPES or _given(*others.values()):
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.dtype not in gemm.DTYPES:
+        return None
+    if any(value is not None for value in others.values()):
         return None
     if isinstance(out_dtype, type | str) and out_dtype in (float, int, "float", "int"):
         return None  # The ready kernel refuses these.
     dtype = a.dtype if out_dtype is None else torch_dtype(cute.as_dtype(out_dtype))
-    if not dtype.is_floating_point or not (bias is None or _are_tensors(bias) or is_number(bias)):
+    takes_bias = bias is None or isinstance(bias, Tensor) or is_number(bias)
+    if not (dtype.is_floating_point and takes_bias):
         return None
     return gemm.fused_matmul(a, b, bias, dtype, bool(tf32) and a.dtype is torch.float32)
-
-
-def _softmax(x: Tensor, dim: int, **others: object) -> Tensor | None:
-    if _given(*others.values()) or not _are_tensors(x):
-        return None
-    return normalization.softmax(x, dim)
-
-
-def _layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **others: object
-) -> Tensor | None:
-    if _given(*others.values()) or not _are_tensors(x, *_given(weight, bias)):
-        return None
-    return normalization.layer_norm(x, weight, bias, eps)
-
-
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, **others: object) -> Tensor | None:
-    if _given(*others.values()) or not _are_tensors(x, *_given(weight)):
-        return None
-    return normalization.rms_norm(x, weight, eps)
-
-
-def _given(*values: object) -> list[object]:
-    return [value for value in values if value is not None]
-
-
-def _are_tensors(*values: object) -> bool:
-    return all(isinstance(value, Tensor) for value in values)
-
-
-_ROUTES: dict[object, Callable[..., Tensor | None]] = {
-    cute.matmul: _matmul,
-    cute.ops.softmax: _softmax,
-    cute.ops.layer_norm: _layer_norm,
-    cute.ops.rms_norm: _rms_norm,
-}

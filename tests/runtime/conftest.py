@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from cute_py.runtime import functions
-from cute_py.runtime.plan.plan import LaunchPlan
 from tests.runtime.fake_cupy import module as imaginary_cupy
 
 
@@ -39,16 +37,6 @@ def jax(request):
         pytest.skip("needs JAX with CUDA")
     with jax.default_device(device):
         yield jax
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """A list with an entry for each trace of a host function. Only tests/state still uses it."""
-    made = []
-    monkeypatch.setattr(
-        functions, "LaunchPlan", lambda *args: made.append(None) or LaunchPlan(*args)
-    )
-    return made
 
 
 @pytest.fixture

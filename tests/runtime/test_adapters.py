@@ -9,7 +9,7 @@ import cute_py as cute
 PACKAGE = Path(cute.__file__).parent
 PRIVATE = "tensor/interop/torch/private.py"
 FOR_ONE_LIBRARY = ("tensor/interop/", "runtime/dispatch/", "torch/")
-NOT_YET_MOVED = {"ops/gemm/configured.py", "runtime/signature/keys.py"}
+NOT_YET_MOVED = {"ops/gemm/configured.py"}
 
 # Without an underscore, or not written as an attribute.
 ALSO_PRIVATE = {"TensorGuards", "node.hint", "_torchdynamo_disable", "_torchdynamo_disable_msg"}
@@ -77,7 +77,6 @@ def test_generic_code_looks_up_no_library():
         for file, tree in modules()
         if file.startswith(("runtime/", "tensor/dlpack/", "dsl/state/arrays.py"))
         and not file.startswith(FOR_ONE_LIBRARY)
-        and file not in NOT_YET_MOVED
         and lookup.search(ast.unparse(tree))
     ]
     assert not found

@@ -13,8 +13,9 @@ import pytest
 
 import cute_py as cute
 from cute_py.emit.toolchain import nvrtc
-from cute_py.runtime import driver, stream_order
+from cute_py.runtime import driver
 from cute_py.runtime.tuning import trials
+from cute_py.tensor.interop import plain_stream
 
 CONFIGS = [{"threads": 2048}, {"threads": 32}, {"threads": 64}, {"threads": 128}]
 SECONDS = {32: 3e-3, 64: 1e-3, 128: 2e-3}
@@ -145,6 +146,7 @@ def test_results_on_disk_follow_sources_and_gpu_and_survive_damage(gpu, tmp_path
 def test_processes_share_results_even_when_they_tune_at_once():
     program = """
 import numpy as np, cute_py as cute
+from cute_py.tensor.interop import plain_stream
 from tests.runtime import clocked_driver, fake_driver
 with fake_driver.installed(clocked_driver.ClockedDriver()) as fake:
     a = cute.to_device(np.ones((64, 64), np.float16))
@@ -176,7 +178,7 @@ def test_configurations_compile_at_the_same_time(gpu, monkeypatch):
 
 def test_a_capture_gets_the_first_possible_and_does_not_settle_the_choice(gpu):
     tuned, x, total = cute.autotune(CONFIGS)(add), ones(), ones()
-    token, gpu.capture = stream_order.plain_stream.set(0x700), []
+    token, gpu.capture = plain_stream.set(0x700), []
     try:
         with pytest.warns(RuntimeWarning, match="graph capture"):
             assert threads_of(gpu, tuned, x, total) == [32]
@@ -186,7 +188,7 @@ def test_a_capture_gets_the_first_possible_and_does_not_settle_the_choice(gpu):
         assert threads_of(gpu, tuned, x, total) == [64]
         assert threads_of(gpu, cute.autotune(CONFIGS)(add), x, total) == [64]  # from the disk
     finally:
-        stream_order.plain_stream.reset(token)
+        plain_stream.reset(token)
 
 
 def test_a_nested_call_uses_what_a_direct_one_has_found(gpu):

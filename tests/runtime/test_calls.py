@@ -244,3 +244,12 @@ def test_a_jit_method_can_be_compiled():
             return scale(x, 2.0)
 
     assert cute.compile(Doubler().apply, normal(8)).kernels[0].name == "scale_kernel"
+
+
+@pytest.mark.parametrize("shape", [128, (128,)])
+def test_a_dynamic_declared_vector_compiles_for_any_length(shape):
+    compiled = cute.compile(scale, cute.Tensor(shape, "f32", dynamic=True), 2.0)
+    for length in (128, 256):
+        x = cute.empty(length, like=normal(1))  # which is aligned, as a declared tensor is
+        x[:] = normal(length)
+        np.testing.assert_array_equal(compiled(x, 2.0), 2 * x)

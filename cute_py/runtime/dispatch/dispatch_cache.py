@@ -85,7 +85,7 @@ class DispatchCache:
         plans: LaunchPlans,
     ) -> None:
         """Send later calls that look like this one to `plans`."""
-        if not arguments.inline or plans.device is None or private.is_intercepted():
+        if not arguments.is_inline or plans.device is None or private.is_intercepted():
             return
         if sum(isinstance(key, TensorKey) for key in arguments.keys) != len(arguments.given):
             return  # some tensors are inside a tuple or a dataclass

@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
 from cute_py.runtime.plan.plan import Runner, make_call
-from cute_py.runtime.plan.steps import Flows, ObservedArrays
+from cute_py.runtime.plan.steps import Flows
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.parameters import Parameters
 from cute_py.tensor import Strided, Tensor
-from cute_py.tensor.interop.torch import (
+from cute_py.tensor.interop.torch import private
+from cute_py.tensor.interop.torch.adapter import refuse_tracer, special_key
+from cute_py.tensor.interop.torch.autograd import (
     check_untracked,
     has_tangent,
     needs_gradient,
-    private,
-    refuse_tracer,
-    special_key,
     withhold_gradient,
 )
 
@@ -32,13 +31,6 @@ if TYPE_CHECKING:
 
 HAVE_OPERATORS = ("matmul", "softmax", "layer_norm", "rms_norm")
 """The ready kernels for which it is worth importing `cute_py.torch`, which takes seconds."""
-
-
-def has_operator(function: Callable[..., object]) -> bool:
-    """Return whether the Python function is that of a ready kernel with an operator."""
-    return str(function.__module__).startswith("cute_py.ops.") and (
-        function.__name__ in HAVE_OPERATORS
-    )
 
 
 def through_operator(
@@ -51,9 +43,8 @@ def through_operator(
     tensors = _torch_tensors([*args, *kwargs.values()]).values()
     if not tensors or not (private.is_intercepted() or any(map(_is_observed, tensors))):
         return None
-    bound = parameters.bind(args, kwargs)
     routes = importlib.import_module("cute_py.torch.routes")  # It is a layer above this one.
-    return routes.call_operator(ready_kernel, dict(zip(bound.names, bound.values, strict=True)))
+    return routes.call_operator(ready_kernel, parameters.bind(args, kwargs).by_name())
 
 
 def _is_observed(tensor: TorchTensor) -> bool:
@@ -68,16 +59,14 @@ def _torch_tensors(values: Sequence[object]) -> dict[int, TorchTensor]:
     return {slot: owner for slot, owner in enumerate(owners) if isinstance(owner, torch.Tensor)}
 
 
-def run_call(
-    runner: Runner, arguments: Arguments, name: str, with_operator: bool = False
-) -> object:
+def run_call(runner: Runner, arguments: Arguments, name: str, has_operator: bool = False) -> object:
     """Do `make_call`, and tell autograd of the results of the function `name`."""
     tensors = _torch_tensors(arguments.arrays)
     if not tensors:
         return make_call(runner, arguments)
     observed = None
     if any(map(needs_gradient, tensors.values())) or private.in_forward_mode():
-        observed = _Differentiated(arguments, name, with_operator)
+        observed = _Differentiated(arguments, name, has_operator)
     if not private.is_intercepted():
         return make_call(runner, arguments, observed)
     refuse_tracer()
@@ -85,8 +74,8 @@ def run_call(
         return make_call(runner, arguments, observed)
 
 
-class _Differentiated(ObservedArrays):
-    """The arrays of a call in which autograd tracks some."""
+class _Differentiated(list[object]):
+    """The given arrays of a call in which autograd tracks some, for a plan's runner."""
 
     def __init__(self, call: Arguments, name: str, has_operator: bool) -> None:
         super().__init__(call.given)
@@ -96,6 +85,7 @@ class _Differentiated(ObservedArrays):
         self._advice = _advice_for_foreign_array(call) if has_operator else ""
 
     def check(self, flows: Flows) -> None:
+        """Refuse the call, before anything is written, if autograd could not be told of it."""
         for slot, tensor in self._tensors.items():
             if has_tangent(tensor) and any(slot in sources for sources in flows.values()):
                 raise LaunchError(
@@ -113,6 +103,7 @@ class _Differentiated(ObservedArrays):
                     )
 
     def record(self, flows: Flows, arrays: Sequence[object]) -> None:
+        """Tell autograd what was written. `arrays` includes the allocations."""
         tensors = _torch_tensors(arrays)
         # All are found first, since a record makes its tensor require a gradient.
         written = [(tensors[slot], self._sources(flows[slot])) for slot in flows if slot in tensors]

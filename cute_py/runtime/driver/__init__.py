@@ -11,7 +11,8 @@ from cute_py.runtime.driver.device import (
     Gpu as Gpu,
     gpu as gpu,
     gpu_count as gpu_count,
+    time_on_gpu as time_on_gpu,
 )
 from cute_py.runtime.driver.function import Triple as Triple, check_grid as check_grid
-from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory, time_on_gpu as time_on_gpu
+from cute_py.runtime.driver.memory import DeviceMemory as DeviceMemory
 from cute_py.runtime.driver.tensor_map import encode_tensor_map as encode_tensor_map

@@ -87,6 +87,12 @@ def failure(purpose: str, status: enum.Enum) -> LaunchError:
     return LaunchError(f"the CUDA driver could not {purpose}: {status.name}", advice)
 
 
+def new_event(*flags: str) -> object:
+    """Return an event of the current context, with flags such as "DISABLE_TIMING"."""
+    values = [getattr(bindings().CUevent_flags, f"CU_EVENT_{flag}") for flag in flags]
+    return call("cuEventCreate", sum(map(int, values)))
+
+
 def check_compiler(driver_version: int) -> None:
     """Refuse an NVRTC whose cubins the driver cannot load: one of a later major version."""
     major, minor = divmod(driver_version // 10, 100)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import SupportsInt
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from cute_py.errors import CuteError, LaunchError
 from cute_py.hardware import native_arch
-from cute_py.runtime.driver.api import bindings, call, check_compiler
+from cute_py.runtime.driver.api import bindings, call, check_compiler, new_event
 from cute_py.runtime.driver.function import LoadedKernel
-from cute_py.runtime.driver.memory import Action, Graphs, Waiter, temporary_event
+from cute_py.runtime.driver.memory import CapturedGraphs, Waiter
 
 DEFAULT_STREAM_HANDLES = (0, 1)
 
@@ -24,9 +24,7 @@ class Gpu:
         self._device = call("cuDeviceGet", index)
         self.name: str = call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
-        minor = self._attribute("COMPUTE_CAPABILITY_MINOR")
-        self.capability = major, minor
-        self.arch = native_arch(major, minor)
+        self.arch = native_arch(major, self._attribute("COMPUTE_CAPABILITY_MINOR"))
         self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
@@ -35,17 +33,17 @@ class Gpu:
         """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
         self._functions: dict[tuple[bytes, str, int], LoadedKernel] = {}
         self.waiter = Waiter(self)
-        self.graphs = Graphs()
+        self.graphs = CapturedGraphs(self)
 
     def __repr__(self) -> str:
         return f"<cuda:{self.index}, {self.name}, {self.arch}>"
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return call("cuDeviceGetAttribute", attribute, self._device)
+        return int(call("cuDeviceGetAttribute", attribute, self._device))
 
     @functools.cached_property
-    def context(self) -> SupportsInt:
+    def context(self) -> Any:
         """The primary context. It takes GPU memory, so it is not made until it is needed."""
         return call("cuDevicePrimaryCtxRetain", self._device, purpose=f"open cuda:{self.index}")
 
@@ -93,13 +91,9 @@ class Gpu:
         """Make the stream `second` wait for what is now queued on `first`. The host goes on."""
         if first == second or {first, second}.issubset(DEFAULT_STREAM_HANDLES):
             return
-        with self.current(), temporary_event("DISABLE_TIMING") as event:
+        with self.current(), _event("DISABLE_TIMING") as event:
             call("cuEventRecord", event, first)
             call("cuStreamWaitEvent", second, event, 0)
-
-    def when_done(self, stream: int, action: Action) -> None:
-        """Call `action` once what is now queued on `stream` is done. The host goes on."""
-        self.waiter.when_done(stream, action)
 
     def load(self, cubin: bytes, name: str, shared_bytes: int) -> LoadedKernel:
         """Return the kernel `name` of `cubin`, to be launched with that much shared memory.
@@ -113,11 +107,34 @@ class Gpu:
         return self._functions[key]
 
 
+@contextlib.contextmanager
+def _event(*flags: str) -> Iterator[object]:
+    event = new_event(*flags)
+    try:
+        yield event
+    finally:
+        bindings().cuEventDestroy(event)
+
+
+def time_on_gpu(gpu: Gpu, fn: Callable[[], object], repeats: int, stream: int = 0) -> float:
+    """Return the seconds per call that `repeats` calls of `fn` take on `stream`.
+
+    Call `fn` once beforehand, or its compilation is timed too.
+    """
+    with gpu.current(), _event() as start, _event() as end:
+        call("cuEventRecord", start, stream)
+        for _ in range(repeats):
+            fn()
+        call("cuEventRecord", end, stream)
+        call("cuEventSynchronize", end, purpose="finish the timed work")
+        return float(call("cuEventElapsedTime", start, end)) / 1000 / repeats
+
+
 @functools.cache
 def gpu_count() -> int:
     """Return how many GPUs can be used: 0 without a driver or without cuda-python."""
     try:
-        return call("cuDeviceGetCount")
+        return int(call("cuDeviceGetCount"))
     except CuteError:
         return 0
 

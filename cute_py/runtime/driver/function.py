@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from cute_py.errors import LaunchError
 from cute_py.runtime.driver.api import bindings, call, failure
 
@@ -20,6 +22,7 @@ Triple = tuple[int, int, int]
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _GRAPHS_TAKE_PDL = 12030  # the first driver that can capture such a launch
 _MAX_ALIGNMENT = 64  # A tensor map's.
+_PACKING_ERRORS = (struct.error, OverflowError, TypeError)
 
 # We write `CUlaunchConfig` as bytes, so that one `pack_into` fills it and the parameters after it.
 # Its fields: grid; block and shared bytes; stream; the address and the number of attributes.
@@ -33,22 +36,21 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 class _Frame:
-    """A launch's configuration, attributes and parameters.
+    """One thread's memory for a launch's configuration, followed by the aligned parameters.
 
     `pack(memory, 0, *grid, geometry, stream, attribute_list, *values)` fills it for one launch.
     """
 
-    def __init__(
-        self,
-        formats: Sequence[str],
-        block: Triple,
-        shared_bytes: int,
-        cluster: Triple | None,
-        uses_pdl: bool,
-    ) -> None:
-        layout, offsets = _lay_out(formats)
-        self.pack = layout.pack_into
-        storage = ctypes.create_string_buffer(layout.size + _MAX_ALIGNMENT)
+    def __init__(self, formats: Sequence[str], attributes: list[bytes]) -> None:
+        layout = _CONFIG_FORMAT
+        offsets = []
+        for code in formats:
+            end = struct.calcsize(layout)
+            padding = -end % math.gcd(struct.calcsize(f"={code}"), _MAX_ALIGNMENT)
+            offsets.append(end + padding)
+            layout += f"{padding}x{code}"
+        self.pack = struct.Struct(layout).pack_into
+        storage = ctypes.create_string_buffer(struct.calcsize(layout) + _MAX_ALIGNMENT)
         padding = -ctypes.addressof(storage) % _MAX_ALIGNMENT
         start = ctypes.addressof(storage) + padding
         self.memory = memoryview(storage).cast("B")[padding:]
@@ -56,30 +58,9 @@ class _Frame:
 
         self._pointers = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
         self.parameters = ctypes.addressof(self._pointers) if offsets else 0
-
-        attributes = []
-        if cluster is not None:
-            attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster))
-        if uses_pdl:
-            attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         address = ctypes.addressof(self._attributes) if attributes else 0
         self.attribute_list = _ATTRIBUTE_LIST.pack(address, len(attributes))
-        self.geometry = _GEOMETRY.pack(*block, shared_bytes)
-
-
-def _lay_out(formats: Sequence[str]) -> tuple[struct.Struct, list[int]]:
-    """Return the format of a configuration followed by aligned parameters, and their offsets."""
-    text = _CONFIG_FORMAT
-    end = struct.calcsize(text)
-    offsets = []
-    for code in formats:
-        size = struct.calcsize(f"={code}")
-        padding = -end % math.gcd(size, _MAX_ALIGNMENT)
-        offsets.append(end + padding)
-        text += f"{padding}x{code}"
-        end += padding + size
-    return struct.Struct(text), offsets
 
 
 class LoadedKernel:
@@ -97,43 +78,25 @@ class LoadedKernel:
         self.shared_bytes = shared_bytes
         with gpu.current():
             module = call("cuModuleLoadData", cubin, purpose=f"load `{name}` on {gpu.arch}")
-            self.handle = call(
-                "cuModuleGetFunction", module, name.encode(), purpose=f"find the kernel `{name}`"
-            )
-            attributes = bindings().CUfunction_attribute
-            call(
-                "cuFuncSetAttribute",
-                self.handle,
-                attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                shared_bytes,
-                purpose=f"give `{name}` {shared_bytes} bytes of shared memory",
-            )
-            self.max_threads: int = call(
-                "cuFuncGetAttribute",
-                attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-                self.handle,
-            )
+            purpose = f"find the kernel `{name}`"
+            self.handle = call("cuModuleGetFunction", module, name.encode(), purpose=purpose)
+            limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            purpose = f"give `{name}` {shared_bytes} bytes of shared memory"
+            call("cuFuncSetAttribute", self.handle, limit, shared_bytes, purpose=purpose)
 
     def launcher(
-        self,
-        formats: Sequence[str],
-        block: Triple,
-        cluster: Triple | None = None,
-        pdl: bool = False,
+        self, formats: Sequence[str], block: Triple, cluster: Triple | None, pdl: bool
     ) -> Callable[..., None]:
-        """Return `launch(grid_x, grid_y, grid_z, stream, *values)`, which never waits for the GPU.
+        """Return `launch(*grid, stream, *values)`, which never waits for the GPU.
 
         `formats` has a `struct` code for each parameter. With `pdl` (programmatic dependent
-        launch) the kernel may start before the stream's previous one ends. That and a cluster need
-        sm_90, which the tracer checks along with their sizes. An empty grid does nothing.
+        launch) the kernel may start before the stream's previous one ends. The tracer has checked
+        the block and the cluster. An empty grid does nothing.
         """
-        if math.prod(block) > self.max_threads:
-            raise LaunchError(
-                f"a block of {block} has {math.prod(block)} threads, "
-                f"but `{self.name}` can run with at most {self.max_threads}"
-            )
-        formats = tuple(formats)
-        uses_pdl = pdl and self.gpu.driver_version >= _GRAPHS_TAKE_PDL
+        geometry = _GEOMETRY.pack(*block, self.shared_bytes)
+        attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster)] if cluster else []
+        if pdl and self.gpu.driver_version >= _GRAPHS_TAKE_PDL:
+            attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
         handle = self.handle
         context = int(self.gpu.context)
         current_context = bindings().cuCtxGetCurrent
@@ -142,22 +105,20 @@ class LoadedKernel:
         # The bindings release the GIL while the driver reads a frame, so threads cannot share one.
         local = threading.local()
 
-        def launch(grid_x: int, grid_y: int, grid_z: int, stream: int, *values: object) -> None:
+        def launch(x: int, y: int, z: int, stream: int, *values: object) -> None:
             try:
                 frame = local.frame
             except AttributeError:
                 with self.gpu.current():  # which gives a new thread a context
-                    frame = _Frame(formats, block, self.shared_bytes, cluster, uses_pdl)
-                local.frame = frame
+                    frame = local.frame = _Frame(formats, attributes)
             try:
                 frame.pack(
-                    frame.memory, 0, grid_x, grid_y, grid_z,
-                    frame.geometry, stream, frame.attribute_list, *values,
-                )  # fmt: skip
-            except (struct.error, OverflowError, TypeError):
-                check_grid((grid_x, grid_y, grid_z))
+                    frame.memory, 0, x, y, z, geometry, stream, frame.attribute_list, *values
+                )
+            except _PACKING_ERRORS:
+                check_grid((x, y, z))
                 raise self._misfit(formats, stream, values) from None
-            if not (grid_x and grid_y and grid_z):
+            if not (x and y and z):
                 return
             # With one GPU its context is all but certain, and the driver refuses any other.
             may_be_current = is_alone or int(current_context()[1] or 0) == context
@@ -166,32 +127,21 @@ class LoadedKernel:
             with self.gpu.current():
                 (status,) = launch_kernel(frame.config, handle, frame.parameters, 0)
             if status:
-                check_grid((grid_x, grid_y, grid_z))
+                check_grid((x, y, z))
                 raise failure(f"launch `{self.name}`", status)
 
         return launch
 
     def _misfit(self, formats: Sequence[str], stream: int, values: Sequence[object]) -> LaunchError:
-        if len(values) != len(formats):
-            return LaunchError(f"`{self.name}` takes {len(formats)} values, not {len(values)}")
         for position, (code, value) in enumerate(zip(formats, values, strict=True)):
             try:
                 struct.pack(f"={code}", value)
-            except (struct.error, OverflowError, TypeError):
+            except _PACKING_ERRORS:
                 return LaunchError(
                     f"{value!r} does not fit parameter {position} of `{self.name}`, "
-                    f"which is {_describe_format(code)}"
+                    f"whose type is {np.dtype(code)}"
                 )
         return LaunchError(f"{stream!r} is not the handle of a CUDA stream")
-
-
-def _describe_format(code: str) -> str:
-    size = struct.calcsize(f"={code}")
-    if code in "efd":
-        return f"a float{8 * size}"
-    if code.lower() in "bhilq":
-        return f"an int{8 * size}" if code.islower() else f"a uint{8 * size}"
-    return f"{size} bytes long"
 
 
 def check_grid(grid: Triple) -> None:

@@ -9,14 +9,20 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from cute_py.errors import LaunchError
-from cute_py.runtime.driver.api import bindings, call
+from cute_py.runtime.driver.api import bindings, call, new_event
 
 if TYPE_CHECKING:
     from cute_py.runtime.driver.device import Gpu
+
+Action = Callable[[], object]
+Attempt = Callable[[], bool]
+"""Returns False if another thread began a capture just before it, so that it must be repeated."""
+
+_RETRY_SECONDS = 0.05
 
 # The driver calls a user object's destructor from a thread of its own, perhaps while Python exits
 # or the GIL's holder waits for the driver. So the destructor is a C function that needs no GIL:
@@ -29,22 +35,24 @@ _free_lock = ctypes.CFUNCTYPE(None, _POINTER)(("PyThread_free_lock", ctypes.pyth
 _RELEASE = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, _POINTER).value
 
 
-class Graphs:
-    """One GPU's captured graphs that hold memory. Its methods need the GPU's context."""
+class CapturedGraphs:
+    """One GPU's captured graphs that hold memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._kept: dict[int, dict[int, object]] = {}
 
     def keep(self, stream: int, owners: Iterable[object]) -> None:
         """Keep `owners` until the graph that `stream` records, and each instance of it, is gone."""
-        if (capture := capture_of(stream)) is None:
-            return
-        number, graph = capture
-        if number not in self._kept:
-            lock = _lock_held_by(graph)
-            self._kept[number] = {}
-            name = "cute_py graph"
-            threading.Thread(None, self._forget, name, (number, lock), daemon=True).start()
+        with self._gpu.current():
+            if (capture := _capture_of(stream)) is None:
+                return
+            number, graph = capture
+            if number not in self._kept:
+                lock = _lock_held_by(graph)
+                self._kept[number] = {}
+                forget = functools.partial(self._forget, number, lock)
+                threading.Thread(target=forget, name="cute_py graph", daemon=True).start()
         self._kept[number].update({id(owner): owner for owner in owners})
 
     def _forget(self, number: int, lock: int) -> None:
@@ -56,7 +64,7 @@ class Graphs:
 def _lock_held_by(graph: object) -> int:
     """Return a lock that the driver releases once `graph` can never run again."""
     cuda = bindings()
-    lock = _new_lock()
+    lock: int = _new_lock()
     _acquire(lock, True)
     unordered = int(cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     user_object = call("cuUserObjectCreate", lock, _RELEASE, 1, unordered)
@@ -65,7 +73,7 @@ def _lock_held_by(graph: object) -> int:
     return lock
 
 
-def capture_of(stream: int) -> tuple[int, object] | None:
+def _capture_of(stream: int) -> tuple[int, object] | None:
     """Return the number and the graph of the capture on `stream`, unless it has none or failed."""
     cuda = bindings()
     status, *found = cuda.cuStreamGetCaptureInfo(stream)
@@ -74,55 +82,17 @@ def capture_of(stream: int) -> tuple[int, object] | None:
     return int(found[1]), found[2]
 
 
-def is_in_a_capture(stream: int) -> bool:
+def _is_in_a_capture(stream: int) -> bool:
     """Whether `stream` is captured, or is the default one while a blocking stream is."""
     cuda = bindings()
     status, capture = cuda.cuStreamIsCapturing(stream)
     return status == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT if status else bool(capture)
 
 
-Action = Callable[[], object]
-Attempt = Callable[[], bool]
-"""Returns False if another thread began a capture just before it, so that it must be repeated."""
-
-_RETRY_SECONDS = 0.05
-
-
-@contextlib.contextmanager
-def temporary_event(*flags: str) -> Iterator[object]:
-    """Give an event of the current context, with flags such as "DISABLE_TIMING"."""
-    event = _new_event(*flags)
-    try:
-        yield event
-    finally:
-        bindings().cuEventDestroy(event)
-
-
-def _new_event(*flags: str) -> object:
-    values = [getattr(bindings().CUevent_flags, f"CU_EVENT_{flag}") for flag in flags]
-    return call("cuEventCreate", sum(map(int, values)))
-
-
-def time_on_gpu(gpu: Gpu, fn: Callable[[], object], repeats: int, stream: int = 0) -> float:
-    """Return the seconds per call that `repeats` calls of `fn` take on `stream`.
-
-    Call `fn` once beforehand, or its compilation is timed too.
-    """
-    if repeats < 1:
-        raise LaunchError(f"timing needs at least one repeat, not {repeats}")
-    with gpu.current(), temporary_event() as start, temporary_event() as end:
-        call("cuEventRecord", start, stream)
-        for _ in range(repeats):
-            fn()
-        call("cuEventRecord", end, stream)
-        call("cuEventSynchronize", end, purpose="finish the timed work")
-        return call("cuEventElapsedTime", start, end) / 1000 / repeats
-
-
 class Waiter:
     """Puts off actions until a stream's earlier work is done, or its capture has ended.
 
-    Finalizers use it, and they can interrupt anything. So it has simple queues and no executor.
+    Finalizers use it, and they can interrupt anything. So it has reentrant queues and no executor.
     """
 
     def __init__(self, gpu: Gpu) -> None:
@@ -151,17 +121,17 @@ class Waiter:
         with self._gpu.beside_captures(), contextlib.suppress(queue.Empty):
             for _ in range(self._held.qsize()):
                 stream, attempt = self._held.get_nowait()
-                if is_in_a_capture(stream) or not attempt():
+                if _is_in_a_capture(stream) or not attempt():
                     self._held.put((stream, attempt))
 
     def _record(self, stream: int, action: Action) -> bool:
         try:
-            event = _new_event("BLOCKING_SYNC", "DISABLE_TIMING")
+            event = new_event("BLOCKING_SYNC", "DISABLE_TIMING")
             call("cuEventRecord", event, stream)
         except LaunchError:  # A kernel has faulted, so none is running.
             action()
             return True
-        if is_in_a_capture(stream):
+        if _is_in_a_capture(stream):
             call("cuEventDestroy", event)
             return False
         self._tasks.put(functools.partial(self._await, event, action))
@@ -224,7 +194,7 @@ class DeviceMemory:
             else:
                 self.pointer = int(call("cuMemAlloc", size, purpose=purpose))
             self.block = MemoryBlock(gpu, self.pointer, stream)
-            if gpu.is_capturing(stream) and (capture := capture_of(stream)):
+            if gpu.is_capturing(stream) and (capture := _capture_of(stream)):
                 gpu.graphs.keep(stream, [self.block])
                 if gpu.has_memory_pools:
                     arguments = gpu, self.block, self.pointer, stream, capture[0]
@@ -234,7 +204,7 @@ class DeviceMemory:
 def _free_in_graph(gpu: Gpu, block: MemoryBlock, pointer: int, stream: int, number: int) -> None:
     """Have the graph that allocates a block free it too, so that its later nodes can reuse it."""
     with contextlib.suppress(LaunchError), gpu.current():
-        if (capture := capture_of(stream)) and capture[0] == number:
+        if (capture := _capture_of(stream)) and capture[0] == number:
             call("cuMemFreeAsync", pointer, stream)
             block.finalizer.detach()
 
@@ -253,5 +223,5 @@ def _try_to_free(gpu: Gpu, pointer: int, stream: int) -> bool:
             call("cuStreamSynchronize", stream)
             call("cuMemFree", pointer)
     except LaunchError:
-        return not is_in_a_capture(stream)
+        return not _is_in_a_capture(stream)
     return True

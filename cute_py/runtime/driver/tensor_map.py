@@ -6,34 +6,25 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
-from cute_py.atoms import MAX_BOX_EXTENT, MAX_EXTENT, MAX_RANK, STRIDE_LIMIT, Walk
+from cute_py.atoms import MAX_EXTENT, STRIDE_LIMIT, Walk
 from cute_py.errors import LaunchError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime.driver.api import bindings, call
 from cute_py.runtime.driver.device import Gpu
 from cute_py.tensor import DType
+from cute_py.tensor.interop import Ints
 
 _MAP_BYTES = 128
 _CACHED_GEOMETRIES = 1024
-_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 # A reduction computes in the map's type. Loads and stores move the same bits in any of these, and
 # a type that the driver lacks moves as unsigned integers of its width.
-_TYPES = {
-    "int32": "INT32",
-    "int64": "INT64",
-    "float16": "FLOAT16",
-    "bfloat16": "BFLOAT16",
-    "tfloat32": "FLOAT32",  # The driver's TFLOAT32 would round on the way.
-    "float32": "FLOAT32",  # FLOAT32_FTZ would flush subnormals.
-    "float64": "FLOAT64",
-}
+_TYPES = {x: x.upper() for x in ("int32", "int64", "float16", "bfloat16", "float32", "float64")}
+_TYPES["tfloat32"] = "FLOAT32"  # TFLOAT32 would round on the way, and FLOAT32_FTZ flush subnormals.
 
 # On drivers through CUDA 13.1, CUTLASS clears this bit of the map for small tensors; so do we.
 _LAST_AFFECTED_DRIVER = 13010
 _SMALL_TENSOR_BYTES = 128 * 1024
 _SMALL_TENSOR_BIT = 64 + 21
-
-Extents = tuple[int, ...]
 
 
 def encode_tensor_map(
@@ -49,16 +40,11 @@ def encode_tensor_map(
     """Return the 128 bytes of a tensor map that reads zeros out of bounds.
 
     Dimensions go innermost first. That one is contiguous, so `byte_strides` leaves it out. With a
-    `walk` the map is for im2col loads, and `box` is (channels, pixels).
+    `walk` the map is for im2col loads, and `box` is (channels, pixels). `make_tma_copy` has checked
+    the box, the rank and the alignment, which leaves the limits on a call's sizes.
     """
     geometry = dtype, tuple(extents), tuple(byte_strides), tuple(box), swizzle_bytes, walk
     data_type, rank, rest, span_bytes = _driver_arguments(*geometry)
-    if pointer % VECTOR_BYTES:
-        raise LaunchError(
-            f"TMA needs a tensor that is {VECTOR_BYTES}-byte aligned, "
-            f"but this one is only {pointer & -pointer}-byte aligned",
-            "Pass a copy of it.",
-        )
     with gpu.current():
         encoder = "cuTensorMapEncodeIm2col" if walk else "cuTensorMapEncodeTiled"
         encoded = call(encoder, data_type, rank, pointer, *rest, purpose="encode a tensor map")
@@ -70,17 +56,11 @@ def encode_tensor_map(
 
 @functools.lru_cache(_CACHED_GEOMETRIES)  # Pointers change more often than shapes do.
 def _driver_arguments(
-    dtype: DType,
-    extents: Extents,
-    byte_strides: Extents,
-    box: Extents,
-    swizzle_bytes: int,
-    walk: Walk | None,
+    dtype: DType, extents: Ints, byte_strides: Ints, box: Ints, swizzle: int, walk: Walk | None
 ) -> tuple[object, object, tuple[object, ...], int]:
     """Return the arguments before and after the pointer, and how many bytes the tensor spans."""
-    steps = (1, *walk.steps, 1) if walk else (1,) * len(box)
-    _check_shape(extents, byte_strides, steps if walk else box)
-    _check_box(dtype, box, swizzle_bytes)
+    if not all(1 <= extent <= MAX_EXTENT for extent in extents):
+        raise LaunchError(f"TMA takes extents from 1 to 2**31, not {extents}")
     strides = []
     span_bytes = dtype.bytes_of(extents[0])
     for extent, stride in zip(extents[1:], byte_strides, strict=True):
@@ -96,7 +76,9 @@ def _driver_arguments(
         span_bytes += (extent - 1) * stride
     cuda = bindings()
     type_name = _TYPES.get(dtype.name, f"UINT{dtype.bits}")
+    swizzle_name = f"{swizzle}B" if swizzle else "NONE"
     sides = [cuda.cuuint32_t(extent) for extent in box]
+    steps = (1, *walk.steps, 1) if walk else (1,) * len(box)
     rest = (
         [cuda.cuuint64_t(extent) for extent in extents],
         [cuda.cuuint64_t(stride) for stride in strides or [0]],  # No strides would be a null array.
@@ -104,35 +86,9 @@ def _driver_arguments(
         *([list(walk.lower), list(walk.upper), *sides] if walk else [sides]),
         [cuda.cuuint32_t(step) for step in steps],
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle_bytes]}"),
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle_name}"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     data_type = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type_name}")
     return data_type, cuda.cuuint32_t(len(extents)), rest, span_bytes
-
-
-def _check_shape(extents: Extents, byte_strides: Extents, box: Extents) -> None:
-    rank = len(extents)
-    if not 1 <= rank <= MAX_RANK:
-        raise LaunchError(f"TMA takes tensors of rank 1 to 5, not {rank}")
-    if len(box) != rank or len(byte_strides) != rank - 1:
-        raise LaunchError(
-            f"a tensor map of rank {rank} needs {rank} box extents and {rank - 1} strides, "
-            f"not {box} and {byte_strides}"
-        )
-    if not all(1 <= extent <= MAX_EXTENT for extent in extents):
-        raise LaunchError(f"TMA takes extents from 1 to 2**31, not {extents}")
-
-
-def _check_box(dtype: DType, box: Extents, swizzle_bytes: int) -> None:
-    if not all(1 <= extent <= MAX_BOX_EXTENT for extent in box):
-        raise LaunchError(f"a TMA box has extents from 1 to 256, not {box}")
-    if swizzle_bytes not in _SWIZZLES:
-        raise LaunchError(f"TMA swizzles 0, 32, 64 or 128 bytes, not {swizzle_bytes}")
-    row_bytes = dtype.bytes_of(box[0])
-    row = f"a row of the {dtype} TMA box {box} has {row_bytes} bytes"
-    if row_bytes % VECTOR_BYTES:
-        raise LaunchError(f"{row}, which is not a multiple of {VECTOR_BYTES}")
-    if swizzle_bytes and row_bytes > swizzle_bytes:
-        raise LaunchError(f"{row}, which is more than its {swizzle_bytes}-byte swizzle covers")

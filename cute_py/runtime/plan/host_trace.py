@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -27,7 +25,7 @@ from cute_py.hardware import VECTOR_BYTES, Space, Target
 from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
 from cute_py.layout import Int, Layout, cosize, is_one, size
 from cute_py.runtime.codegen import Condition, Precondition, ValueGuard, Writer
-from cute_py.runtime.plan.steps import Allocation, Step
+from cute_py.runtime.plan.steps import Allocation, Launch
 from cute_py.runtime.signature.arguments import (
     NARROW_INDEX_LIMIT,
     Arguments,
@@ -59,7 +57,7 @@ class NeedsWideIndices(BaseException):
 
 
 class HostTrace(Trace):
-    """The recorder of one host function. It runs on one call, whose values it can look at."""
+    """The trace of one host function. It is made for one call, whose values it can look at."""
 
     is_host = True
 
@@ -70,7 +68,8 @@ class HostTrace(Trace):
         self.addresses: list[Expr] = []
         """The pointer of each array among the arguments."""
         self.conditions: list[Condition] = []
-        self.steps: list[Step] = []
+        self.allocations: list[Allocation] = []
+        self.launches: list[Launch] = []
         self.functions: list[object] = []
         """Functions that ran uninstrumented, such as passes, whose state the trace depends on."""
         self.base_tensors: list[Tensor] = []
@@ -112,12 +111,10 @@ class HostTrace(Trace):
             return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
 
         if isinstance(key, DynamicTensorKey):
-            shape = [
-                scalar(f"shape{i}", False, mode is ModeKind.UNIT_ALIGNED)
-                for i, mode in enumerate(key.modes)
-            ]
+            modes = list(enumerate(key.modes))
+            shape = [scalar(f"shape{i}", False, x is ModeKind.UNIT_ALIGNED) for i, x in modes]
             strides: list[Int] = []
-            for i, mode in enumerate(key.modes):
+            for i, mode in modes:
                 passed = scalar(f"stride{i}", mode is ModeKind.NEGATIVE, mode is ModeKind.ALIGNED)
                 strides.append(1 if mode in (ModeKind.UNIT, ModeKind.UNIT_ALIGNED) else passed)
             tensor = view(engine, Layout(shape, strides))
@@ -146,7 +143,7 @@ class HostTrace(Trace):
 
     def evaluate(self, expr: Expr) -> Any:
         """Return the value of `expr` in the call being traced."""
-        code = writer_for(self.inputs, self.addresses)
+        code = Writer(scalars=self.inputs, pointers=self.addresses)
         code.lines.append(f"return {code.name(expr)}")
         return code.function("scalars", "pointers")(self.arguments.scalars, self.arguments.pointers)
 
@@ -158,13 +155,10 @@ class HostTrace(Trace):
 
     def require(self, condition: Expr, message: str, *values: Expr) -> None:
         line = user_line(in_kernel=True)  # a ready kernel blames whoever calls it next
-        precondition = Precondition(
-            condition, message, values, line if line == user_line() else None
-        )
+        line = line if line == user_line() else None
+        precondition = Precondition(condition, message, values, line)
         if not self.evaluate(condition):
-            self.conditions.append(
-                ValueGuard(condition, False)
-            )  # for a caller that catches the error
+            self.conditions.append(ValueGuard(condition, False))  # The caller may catch the error.
             precondition.refuse(*map(self.evaluate, values))
         if not isinstance(condition, Const):
             self.conditions.append(precondition)
@@ -173,26 +167,17 @@ class HostTrace(Trace):
         """Record an allocation beside `like`, and return its tensor."""
         if not isinstance(like.engine, HostBuffer):
             raise TraceError("`like` must be a tensor that this function was given, or has made")
-        for number in itertools.chain(layout.shape, layout.stride):
+        for number in (*layout.shape, *layout.stride):
             self.require(condition(number >= 0), "an extent or a stride is {}", as_expr(number))
         needed = operate(max, size(layout), cosize(layout)) >= NARROW_INDEX_LIMIT
         if self.index_type is int32 and needed:
             raise NeedsWideIndices
         shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
-        self.steps.append(Allocation(shape, strides, dtype, like.engine.slot))
+        self.allocations.append(Allocation(shape, strides, dtype, like.engine.slot))
         known = _with_alignment(layout, dtype.count_in(VECTOR_BYTES))
-        self.base_tensors.append(
-            view(HostBuffer(len(self.base_tensors), dtype, VECTOR_BYTES), known)
-        )
+        engine = HostBuffer(len(self.base_tensors), dtype, VECTOR_BYTES)
+        self.base_tensors.append(view(engine, known))
         return self.base_tensors[-1]
-
-
-def writer_for(inputs: Sequence[Expr], addresses: Sequence[Expr]) -> Writer:
-    """Return the start of a function of a call's `scalars` and `pointers`."""
-    code = Writer()
-    code.unpack(inputs, "scalars")
-    code.unpack(addresses, "pointers")
-    return code
 
 
 def traced_scalar(number: Expr, key: ScalarKey) -> Value:

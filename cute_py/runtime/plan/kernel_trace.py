@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeGuard
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from cute_py.dsl import (
     Value,
     as_expr,
     as_index,
-    condition,
     map_leaves,
     typed_constants,
 )
@@ -39,12 +38,11 @@ from cute_py.ir import (
 from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
 from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
-from cute_py.runtime.plan.launch_options import LaunchOptions, three_extents
+from cute_py.runtime.plan.launch_options import LaunchOptions
 from cute_py.runtime.plan.overflow import Overflows
 from cute_py.runtime.plan.steps import Launch, ParameterSource
 from cute_py.runtime.signature.arguments import scalar_key
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.stream_order import as_stream
 from cute_py.tensor import (
     Declared,
     DType,
@@ -55,35 +53,32 @@ from cute_py.tensor import (
     float64,
     int32,
     int64,
-    uint64,
 )
 
 Pass = Callable[[Kernel], Kernel | None]
 
 
 def trace_launch(
-    host: HostTrace,
     function: Callable[..., object],
-    passes: Sequence[Pass],
     bound: BoundArguments,
     options: LaunchOptions,
-) -> Launch:
-    """Trace `function` as a kernel, and return the step that launches it."""
+    passes: Sequence[Pass] = (),
+) -> None:
+    """Trace `function` as a kernel, and add its launch to the host function's trace."""
+    host = HostTrace.current()
+    host.functions += passes
     block = options.block_shape()
     cluster = options.cluster_shape(host.arch)
-    extents = three_extents(options.grid, "grid")
-    for extent, blocks in zip(extents, cluster or (1, 1, 1), strict=True):
-        message = f"the grid's extent {{}} is not a multiple of the cluster's {blocks}"
-        host.require(condition(extent % blocks == 0), message, as_index(extent))
-    grid = [as_index(extent) for extent in extents]
-    stream = _stream(options.stream)
+    grid = options.grid_shape(host, cluster)
+    stream = options.stream_handle()
 
-    def attempt(wide: set[Hashable]) -> tuple[Launch, Overflows]:
+    def attempt(wide: set[Hashable]) -> Overflows:
         launch = Launch(grid, Kernel(function.__name__, host.arch, block, cluster), [], stream)
-        return launch, _trace(host, function, bound, launch, wide)
+        return _KernelTracer(host, launch, wide).trace(function, bound)
 
-    launch, overflows = _widened(attempt)
+    overflows = _widened(attempt)
     overflows.check_in_kernel()
+    launch = overflows.launch
     verify(launch.kernel)
     parameters = list(launch.kernel.parameters)
     for transform in passes:
@@ -95,63 +90,26 @@ def trace_launch(
     if options.overlap and has_feature(host.arch, "dependent_launch"):
         launch.kernel.body = wait_for_previous(launch.kernel.body)
         launch.uses_pdl = True
-    return launch
+    host.launches.append(launch)
 
 
-def _widened(
-    attempt: Callable[[set[Hashable]], tuple[Launch, Overflows]],
-) -> tuple[Launch, Overflows]:
+def _widened(attempt: Callable[[set[Hashable]], Overflows]) -> Overflows:
     """Trace again until all that needs int64 has it. If that fails, assertions have to do."""
     wide: set[Hashable] = set()
-    first = launch, overflows = attempt(wide)
+    first = latest = attempt(wide)
     try:
-        while overflows.needs_64_bits:
-            wide |= overflows.needs_64_bits
-            launch, overflows = attempt(wide)
+        while latest.needs_64_bits:
+            wide |= latest.needs_64_bits
+            latest = attempt(wide)
     except CuteError:
         return first
-    return launch, overflows
-
-
-def _trace(
-    host: HostTrace,
-    function: Callable[..., object],
-    bound: BoundArguments,
-    launch: Launch,
-    wide: set[Hashable],
-) -> Overflows:
-    """Record the kernel of `launch`, with int64 at the lines and variables in `wide`."""
-    kernel = launch.kernel
-    trace = KernelTrace(kernel, host)
-    trace.integers.wide = wide
-    binder = _Binder(host, trace, launch)
-    values = list(map(binder.argument, bound.converted(bound.values), bound.names, bound.static))
-    with trace.activated(), typed_constants(), tracing_kernel_of(function.__code__.co_filename):
-        if bound.call(function, values) is not None:
-            raise TraceError(
-                f"the kernel {kernel.name} returns a value", "Write results to a tensor."
-            )
-        trace.finish()
-    return Overflows(host, kernel, trace.integers, launch.grid, binder.inputs)
-
-
-def _stream(stream: object) -> Expr | None:
-    if stream is None:
-        return None
-    if isinstance(stream, Value):
-        return as_index(stream, "a stream")
-    return Const(as_stream(stream), uint64)
-
-
-class _Double(Parameter):
-    """A float argument with all its bits, beside the float32 that most kernels use."""
-
-    __slots__ = ()
+    return latest
 
 
 def _drop_unused_doubles(launch: Launch) -> None:
+    """A Python float is passed both as a float32 and as a float64, which few kernels use."""
     kernel = launch.kernel
-    unused = {x for x in kernel.parameters if isinstance(x, _Double)}
+    unused = {x for x in kernel.parameters if isinstance(x, Parameter) and x.dtype is float64}
     if unused:
         seen: set[Expr] = set()
         for statement in walk(remove_dead_code(flatten(kernel.body, checks=True))):
@@ -161,25 +119,34 @@ def _drop_unused_doubles(launch: Launch) -> None:
         launch.sources = [x for x in launch.sources if x.parameter not in unused]
 
 
-def _is_plain_number(value: object) -> TypeGuard[float | np.generic]:
-    return type(value) in (bool, int, float) or isinstance(value, np.generic)
+class _KernelTracer:
+    """One trace of a kernel, with int64 at the lines and variables in `wide`.
 
+    It gives the kernel a parameter for each run-time value in its arguments.
+    """
 
-class _Binder:
-    """Gives a kernel a parameter for each run-time value in its arguments."""
-
-    def __init__(self, host: HostTrace, trace: KernelTrace, launch: Launch) -> None:
+    def __init__(self, host: HostTrace, launch: Launch, wide: set[Hashable]) -> None:
         self._host = host
-        self._trace = trace
         self._launch = launch
+        self._trace = KernelTrace(launch.kernel, host)
+        self._trace.integers.wide = wide
         self._bound: dict[object, object] = {}
-        self.inputs: dict[Expr, Expr] = {}
-        """The host's expression for each scalar parameter."""
 
-    def argument(self, value: object, name: str, is_static: bool) -> object:
+    def trace(self, function: Callable[..., object], bound: BoundArguments) -> Overflows:
+        values = list(map(self._argument, bound.converted(bound.values), bound.names, bound.static))
+        file = function.__code__.co_filename
+        with self._trace.activated(), typed_constants(), tracing_kernel_of(file):
+            if bound.call(function, values) is not None:
+                raise TraceError(
+                    f"the kernel {function.__name__} returns a value", "Write results to a tensor."
+                )
+            self._trace.finish()
+        return Overflows(self._host, self._launch, self._trace.integers)
+
+    def _argument(self, value: Any, name: str, is_static: bool) -> object:
         if is_static:
             value = static(value)
-        elif _is_plain_number(value):
+        elif isinstance(value, np.generic) or type(value) in (bool, int, float):
             key = scalar_key(value, name)
             value = traced_scalar(as_expr(value, key.dtype), key)
         if isinstance(value, PythonInt) and isinstance(value.expr, Op) and value.dtype is int32:
@@ -229,25 +196,14 @@ class _Binder:
         return tensor_map
 
     def _scalar(self, value: Value, name: str, facts: Facts | None) -> Value:
-        is_float = isinstance(value, PythonFloat)
-        parameter = self._input(value.expr, name, float32 if is_float else value.dtype, facts)
-        if not is_float:
-            return type(value)(parameter)
-        return PythonFloat(
-            parameter, self._input(value.expr, f"{name}_double", float64, None, _Double)
-        )
+        if not isinstance(value, PythonFloat):
+            return type(value)(self._input(value.expr, name, value.dtype, facts))
+        single = self._input(value.expr, name, float32, facts)
+        return PythonFloat(single, self._input(value.expr, f"{name}_double", float64, None))
 
-    def _input(
-        self,
-        source: Expr,
-        name: str,
-        dtype: DType,
-        facts: Facts | None,
-        kind: type[Parameter] = Parameter,
-    ) -> Parameter:
-        parameter = kind(name, dtype, facts)
+    def _input(self, source: Expr, name: str, dtype: DType, facts: Facts | None) -> Parameter:
+        parameter = Parameter(name, dtype, facts)
         self._add(parameter, [source])
-        self.inputs[parameter] = source
         self._trace.examples[parameter] = self._host.example(source)
         return parameter
 

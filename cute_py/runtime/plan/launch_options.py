@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.dsl import Value
+from cute_py.dsl import Value, as_index, condition
 from cute_py.errors import LaunchError
 from cute_py.hardware import FEATURES, MAX_BLOCK_THREADS, MAX_CLUSTER_SIZE, has_feature
+from cute_py.ir import Const, Expr
 from cute_py.layout import Int
+from cute_py.runtime.codegen import CURRENT_STREAM
 from cute_py.runtime.driver import Triple
 from cute_py.runtime.plan.host_api import static
+from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.tensor import dlpack
+from cute_py.runtime.stream_order import as_stream
+from cute_py.tensor import dlpack, uint64
 
 _MAX_BLOCK_Z = 64
 # In a signature the grid comes apart, since numbers in a tuple would be static.
@@ -57,9 +61,22 @@ class LaunchOptions(NamedTuple):
         grid_x, grid_y, grid_z, stream, block, cluster, overlap, *own = values
         return LaunchOptions((grid_x, grid_y, grid_z), block, cluster, stream, overlap), own
 
+    def grid_shape(self, host: HostTrace, cluster: Triple | None) -> list[Expr]:
+        """Return the blocks of the grid, which may differ between calls."""
+        extents = three_extents(self.grid, "grid")
+        for extent, blocks in zip(extents, cluster or (1, 1, 1), strict=True):
+            message = f"the grid's extent {{}} is not a multiple of the cluster's {blocks}"
+            host.require(condition(extent % blocks == 0), message, as_index(extent))
+        return [as_index(extent) for extent in extents]
+
+    def stream_handle(self) -> Expr:
+        if isinstance(self.stream, Value):
+            return as_index(self.stream, "a stream")
+        return CURRENT_STREAM if self.stream is None else Const(as_stream(self.stream), uint64)
+
     def block_shape(self) -> Triple:
         """Return the threads of a block, which are static."""
-        extents = _static_extents(self.block, "block")
+        extents: Triple = static(three_extents(self.block, "block"))
         threads = math.prod(extents)
         if min(extents) < 1 or threads > MAX_BLOCK_THREADS or extents[2] > _MAX_BLOCK_Z:
             raise LaunchError(
@@ -70,7 +87,8 @@ class LaunchOptions(NamedTuple):
 
     def cluster_shape(self, arch: str) -> Triple | None:
         """Return the blocks of a cluster, which are static, or None for a launch without."""
-        extents = _static_extents(1 if self.cluster is None else self.cluster, "cluster")
+        given = 1 if self.cluster is None else self.cluster
+        extents: Triple = static(three_extents(given, "cluster"))
         if extents == (1, 1, 1):
             return None
         if not has_feature(arch, "clusters"):
@@ -94,10 +112,6 @@ def three_extents(value: object, role: str) -> tuple[Int, Int, Int]:
             raise LaunchError(f"`{role}` is one to three integers, but one is {problem}", advice)
         extents[axis] = extent
     return extents[0], extents[1], extents[2]
-
-
-def _static_extents(value: object, role: str) -> Triple:
-    return static(three_extents(value, role))
 
 
 def _not_an_extent(value: object) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 from cute_py.dsl import ExactIntegers, OverflowCandidate
 from cute_py.errors import SourceLine, TraceError
@@ -32,6 +32,7 @@ from cute_py.ir import (
 )
 from cute_py.ir.analysis import Magnitudes, Polynomial, greatest
 from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.runtime.plan.steps import Launch
 from cute_py.tensor import DType, bool_, float64, int32, int64
 
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
@@ -40,24 +41,20 @@ _LONGEST_SHIFT = 64
 
 
 class Overflows:
-    """What may overflow in one trace of a kernel. `inputs` has the host's value of its scalars."""
+    """What may overflow in one trace of a kernel."""
 
-    def __init__(
-        self,
-        host: HostTrace,
-        kernel: Kernel,
-        integers: ExactIntegers,
-        grid: list[Expr],
-        inputs: Mapping[Expr, Expr],
-    ) -> None:
+    def __init__(self, host: HostTrace, launch: Launch, integers: ExactIntegers) -> None:
+        self.launch = launch
         self._host = host
-        self._kernel = kernel
-        self._on_host = {**inputs, **dict(zip(grid, grid, strict=True))}
+        self._on_host = {extent: extent for extent in launch.grid}
+        for parameter, _, values in launch.sources:
+            if isinstance(parameter, Expr):
+                self._on_host[parameter] = values[0]
         self._too_narrow = integers.too_narrow
         self.needs_64_bits: set[Hashable] = set(self._too_narrow)
         self._unproven: list[OverflowCandidate] = []
         if integers.operations:
-            magnitudes = Magnitudes(kernel, dict(zip("xyz", grid, strict=True)))
+            magnitudes = Magnitudes(launch.kernel, dict(zip("xyz", launch.grid, strict=True)))
             operations = _without_wrapping(integers, magnitudes)
             for dtype in (int32, int64):
                 self._prove([x for x in operations if x.args[0].dtype is dtype], dtype, magnitudes)
@@ -84,7 +81,7 @@ class Overflows:
         """Return whether the bounds fit in this call, and tie the plan to calls that agree."""
         polynomial = greatest(bounds) or {}
         if not any(polynomial):
-            return sum(polynomial.values()) <= dtype.max
+            return bool(sum(polynomial.values()) <= dtype.max)
         fixed = len(polynomial)  # each term is rounded down
         terms = []
         for monomial, coefficient in polynomial.items():
@@ -107,7 +104,7 @@ class Overflows:
         """Return the host's expression for the magnitude of one that all threads agree on."""
         for expr in subexpressions(root, set(self._on_host)):
             args = [self._on_host[arg] for arg in expr.args]
-            self._on_host[expr] = _harmless(expr, args) if isinstance(expr, Op) else expr
+            self._on_host[expr] = _without_traps(expr, args) if isinstance(expr, Op) else expr
         value = self._on_host[root]
         value = value if value.dtype in (int32, int64) else Op("cast", (value,), int64, Facts())
         return value if root.facts.low >= 0 else _exact("abs", value)
@@ -122,7 +119,7 @@ class Overflows:
             )
         if not self._unproven:
             return
-        whole, low_bits = _uses(self._kernel)
+        whole, low_bits = _uses(self.launch.kernel)
         for name, args, result, line, place in self._unproven:
             # One that is in neither set may have been folded into a test, by its type's limits.
             may_wrap = isinstance(result, Op) and (result in low_bits or not result.wraps)
@@ -142,8 +139,8 @@ def _exact(name: str, *args: Expr) -> Expr:
     return Op(name, args, args[-1].dtype, Facts())
 
 
-def _harmless(op: Op, args: list[Expr]) -> Expr:
-    """Return `op` for the host, which does not know of the tests that guard it in the kernel."""
+def _without_traps(op: Op, args: list[Expr]) -> Expr:
+    """Return `op` for the host, which lacks the branches that guard it in the kernel."""
     zero = Const(0, op.dtype)
     one = Const(1, op.dtype)
     if op.dtype.is_integer and op.name in ("floordiv", "mod"):

@@ -7,29 +7,38 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cute_py.dsl import (
+    CONTAINERS,
     EXTERNAL,
     Provenance,
+    Value,
     collect_guards,
     no_refusal_swallowed,
     start_tracking,
     track_argument,
 )
 from cute_py.hardware import Target
-from cute_py.runtime import stream_order
-from cute_py.runtime.codegen import MISS
-from cute_py.runtime.plan.host_trace import HostTrace, NeedsWideIndices, writer_for
-from cute_py.runtime.plan.results import Result
-from cute_py.runtime.plan.steps import Launch, ObservedArrays, around_launches, code_of
+from cute_py.runtime.arrays import as_result
+from cute_py.runtime.codegen import MISS, Writer
+from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, NeedsWideIndices
+from cute_py.runtime.plan.steps import (
+    before_writing,
+    described,
+    flows_of,
+    launch_lines,
+    written_arguments,
+)
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import identities_in
-from cute_py.tensor import Device, DType, int32, int64
+from cute_py.runtime.stream_order import current_stream
+from cute_py.tensor import Device, DType, Memory, int32, int64
 
 Runner = Callable[
     [tuple[object, ...], Sequence[int], Sequence[object], Sequence[object], int], object
 ]
 """Takes a call's scalars, its pointers, its arrays as given and as described, and the stream.
 
-With inline access, the arrays stand for their own descriptions. It returns the result, or MISS.
+Plain torch tensors stand for their own descriptions. The given arrays are a tuple, or else a list
+whose `check` and `record` tell autograd of the writes. It returns the result, or MISS.
 """
 
 _PARAMETERS = ("scalars", "pointers", "given", "arrays", "stream")
@@ -42,51 +51,73 @@ class LaunchPlan:
     def __init__(
         self, function: Callable[..., object], arguments: Arguments, target: Target
     ) -> None:
+        self.wide = arguments.wide
         try:
-            trace = self._trace(function, arguments, target, int64 if arguments.wide else int32)
+            self._trace(function, HostTrace(arguments, target, int64 if self.wide else int32))
         except NeedsWideIndices:
-            trace = self._trace(function, arguments, target, int64)
-        self.wide = trace.index_type is int64
-        self.launches = [step for step in trace.steps if isinstance(step, Launch)]
-        self._steps = trace.steps
+            self.wide = True
+            self._trace(function, HostTrace(arguments, target, int64))
+
+    def _trace(self, function: Callable[..., object], trace: HostTrace) -> None:
+        bound = trace.arguments.bound
+        tracker = start_tracking(function, bound.names, trace.values)
+        for identity in identities_in(trace.arguments.keys):  # which a method or a partial may hide
+            track_argument(tracker, identity.value, Provenance(EXTERNAL, ""))
+        with trace.activated(), tracker.activated(), no_refusal_swallowed():
+            self._result = bound.call(function, trace.values)
+        self.guards = collect_guards(tracker, trace.values, self._result, trace.functions)
+        self.launches = trace.launches
+        self._allocations = trace.allocations
         self._conditions = trace.conditions
         self._inputs = trace.inputs
         self._addresses = trace.addresses
+        self._base_tensors = trace.base_tensors
 
-    def _trace(
-        self,
-        function: Callable[..., object],
-        arguments: Arguments,
-        target: Target,
-        index_type: DType,
-    ) -> HostTrace:
-        trace = HostTrace(arguments, target, index_type)
-        tracker = start_tracking(function, arguments.bound.names, trace.values)
-        for identity in identities_in(arguments.keys):  # which a method or a partial may hide
-            track_argument(tracker, identity.value, Provenance(EXTERNAL, ""))
-        with trace.activated(), tracker.activated(), no_refusal_swallowed():
-            result = arguments.bound.call(function, trace.values)
-            self._result = Result(result, trace.base_tensors)
-        self.guards = collect_guards(tracker, trace.values, result, trace.functions)
-        return trace
-
-    def runners(self, arguments: Arguments) -> tuple[Runner, Runner]:
+    def runners(self, call: Arguments) -> tuple[Runner, Runner]:
         """Return two functions that make calls like this one, with every kernel compiled.
 
         The second also has the guards on the Python state that the trace has read.
         """
-        code = writer_for(self._inputs, self._addresses)
+        code = Writer(scalars=self._inputs, pointers=self._addresses)
         for condition in self._conditions:
             condition.write(code)
-        before, after = around_launches(code, self.launches, arguments)
-        code.lines += before
+        flows = code.constant(flows_of(self.launches))
+        lines = [f"if is_observed := type(given) is not tuple: given.check({flows})"]
+        if written := written_arguments(self.launches, call):
+            lines.append(before_writing(code, written, call))
         pointers = list(map(code.name, self._addresses))
-        actions = code_of(self._steps, code, pointers, arguments)
-        result = self._result.code(code, arguments.inline is not None)
-        code.lines += [*actions, *after, f"return {result}"]
+        # Allocations come first, so that other streams need to wait for the current one only once.
+        lines += [allocation.line(code, pointers, call) for allocation in self._allocations]
+        lines += launch_lines(code, self.launches, pointers, call)
+        lines.append(f"if is_observed: given.record({flows}, arrays)")
+        lines.append(f"return {self._result_code(self._result, code, call)}")
+        code.lines += lines  # after those that compute their expressions
         runner = code.function(*_PARAMETERS)
         code.lines[:0] = self.guards.lines(code.constant, "return MISS")
         return runner, code.function(*_PARAMETERS)
+
+    def _result_code(self, traced: object, code: Writer, call: Arguments) -> str:
+        """Return the code for a result, with a call's scalars and arrays for the traced ones."""
+        for slot, tensor in enumerate(self._base_tensors):
+            if traced is tensor and slot < len(call.given):
+                return f"given[{slot}]"
+            if traced is tensor:
+                array = f"arrays[{slot}]"
+                return array if call.is_inline else f"{code.constant(as_result)}({array}, given[0])"
+        if isinstance(traced, HostBuffer):
+            return f"{code.constant(_memory)}(arrays[{traced.slot}], {code.constant(traced.dtype)})"
+        if isinstance(traced, Value):
+            return code.name(traced.expr)
+        if (node := CONTAINERS.flatten_one_level(traced)) is None:
+            return code.constant(traced)
+        children, unflatten = node
+        parts = ", ".join(self._result_code(child, code, call) for child in children)
+        return f"{code.constant(unflatten)}([{parts}])"
+
+
+def _memory(array: object, dtype: DType) -> Memory:
+    memory = Memory(described(array), True)
+    return memory if dtype is memory.dtype else memory.recast(dtype)
 
 
 class LaunchPlans:
@@ -116,13 +147,11 @@ class LaunchPlans:
         return MISS
 
 
-def make_call(
-    runner: Runner, arguments: Arguments, observed: ObservedArrays | None = None
-) -> object:
+def make_call(runner: Runner, arguments: Arguments, observed: list[object] | None = None) -> object:
     """Return what `runner` does for these arguments, on the current stream."""
-    given = tuple(arguments.given) if observed is None else observed
-    stream = stream_order.current_stream(arguments.device, given) if arguments.device else 0
-    arrays = given if arguments.inline else arguments.arrays
+    given = observed or tuple(arguments.given)
+    stream = current_stream(arguments.device, given) if arguments.device else 0
+    arrays = given if arguments.is_inline else arguments.arrays
     return runner(tuple(arguments.scalars), arguments.pointers, given, arrays, stream)
 
 

@@ -35,7 +35,7 @@ from cute_py.tensor import (
     uint64,
     usual_strides,
 )
-from cute_py.tensor.interop import Ints, inline_access, refuse_placeholder
+from cute_py.tensor.interop import TORCH, Ints, refuse_placeholder
 
 NARROW_INDEX_LIMIT = 1 << 30
 """Larger tensors get 64-bit indices. The margin is for overhanging tiles and strided loops."""
@@ -111,8 +111,8 @@ class Arguments:
         self.device: Device | None = None
         self.wide = False
         self.keys = tuple(map(self._key, bound.values, bound.names, bound.static))
-        self.inline = inline_access(self.given)
-        """How a plan can use the given arrays as they are, if it can."""
+        self.is_inline = TORCH.are_plain(self.given)
+        """Whether a plan uses the given arrays as they are, in place of their descriptions."""
 
     @property
     def declared(self) -> bool:
@@ -154,21 +154,19 @@ class Arguments:
     def _tensor(self, tensor: Tensor, engine: Memory | Declared, name: str) -> TensorKey:
         layout = tensor.layout
         stored = engine.array if isinstance(engine, Memory) else None
-        flat = (
-            type(layout) is Layout
-            and type(layout.shape) is tuple
-            and tuple not in map(type, layout.shape)
-        )
-        if engine.dynamic and flat and not tensor.bounds:
-            array = as_strided(tensor) if stored else None
-            key = self._dynamic(
-                tensor.dtype, array.pointer if array else 0, layout.shape, layout.stride
-            )
-            return self._add(key, array, tensor, name)
+        if engine.dynamic and type(layout) is Layout and not tensor.bounds:
+            shape = layout.shape
+            strides = layout.stride
+            if stored is None and type(shape) is int:  # It stands for an array of one dimension.
+                shape = (shape,)
+                strides = (strides,)
+            if type(shape) is tuple and tuple not in map(type, shape):
+                array = as_strided(tensor) if stored else None
+                key = self._dynamic(tensor.dtype, array.pointer if array else 0, shape, strides)
+                return self._add(key, array, tensor, name)
         self.scalars.append(tensor.offset)
-        self.wide |= (
-            max(size(layout), abs(int(tensor.offset)) + cosize(layout)) >= NARROW_INDEX_LIMIT
-        )
+        reach = abs(int(tensor.offset)) + cosize(layout)
+        self.wide |= max(size(layout), reach) >= NARROW_INDEX_LIMIT
         aligned = engine.alignment >= VECTOR_BYTES and tensor.alignment >= VECTOR_BYTES
         bounds = tuple((bound.index, bound.offset, bound.limit) for bound in tensor.bounds)
         static = StaticTensorKey(tensor.dtype, aligned, layout, bounds)
@@ -184,9 +182,7 @@ class Arguments:
     def _add(self, key: TensorKey, array: Strided | None, given: object, name: str) -> TensorKey:
         if array is not None:
             if 8 * array.pointer % array.dtype.bits:
-                raise LaunchError(
-                    f"`{name}` is not aligned to the size of its {array.dtype} elements"
-                )
+                raise LaunchError(f"`{name}` is not aligned to its {array.dtype} elements")
             if self.device is None:
                 self.device = array.device
             elif array.device != self.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import types
 from collections.abc import Hashable, Iterable
 
@@ -29,27 +30,23 @@ _COMPARED = "within a value that is compared whole: it is refused"
 
 
 class _HasNoKey(Exception):
-    """The problem and the advice for a value that cannot be compared. It is no refusal yet."""
+    """The problem and the advice for a value that cannot be compared. A caller may yet recover."""
 
 
-def constant_key(value: object, name: str) -> Hashable:
-    """Return the key of a value whose reads leave no guards, so that all of it must be compared."""
-    try:
-        return _key(value, name, (), _COMPARED)
-    except _HasNoKey as error:
-        raise LaunchError(*error.args) from None
-
-
-def argument_key(value: object, name: str) -> Hashable:
+def argument_key(value: object, name: str, role: str = _GIVEN) -> Hashable:
     """Return the key of a static argument.
 
     What a callable holds and cannot be compared, such as a model, counts by its identity. The
     trace's guards cover what is read of it.
     """
     try:
-        return _key(value, name, (), _GIVEN)
+        return _key(value, name, (), role)
     except _HasNoKey as error:
         raise LaunchError(*error.args) from None
+
+
+constant_key = functools.partial(argument_key, role=_COMPARED)
+"""Returns the key of a value whose reads leave no guards, so that all of it must be compared."""
 
 
 def _key(value: object, name: str, parents: tuple[int, ...], role: str) -> Hashable:
@@ -64,7 +61,7 @@ def _key(value: object, name: str, parents: tuple[int, ...], role: str) -> Hasha
             return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
         is_callable = callable(value)
         is_wrapper = is_callable and hasattr(value, "__wrapped__")
-        if is_wrapper or isinstance(value, _BY_IDENTITY) or interop.COMMON.is_dtype(value):
+        if is_wrapper or isinstance(value, _BY_IDENTITY) or interop.TORCH.is_dtype(value):
             return value
         if role is _CAPTURED or (role is _GIVEN and is_callable):
             return _captured_key(value, name, parents)

@@ -10,7 +10,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -47,6 +47,7 @@ else:
 # For names that are only imported for a type checker, which leaves nothing but their spelling.
 _BY_SPELLING: dict[str, object] = {"Constexpr": Constexpr, **{x.name: x for x in ALL_DTYPES}}
 _BY_SPELLING |= {"Int": int, "Scalar": float}
+_UNIONS = (typing.Union, types.UnionType, typing.Optional, typing.Final)
 
 
 class _Undefined(NamedTuple):
@@ -105,59 +106,48 @@ def _dtype(annotation: object) -> DType | None:
     return None
 
 
-def _alternatives(annotation: Any, scope: dict[str, object]) -> Iterator[object]:
-    origin = typing.get_origin(annotation)
-    parts = typing.get_args(annotation)
+def _alternatives(annotation: object, scope: dict[str, object]) -> list[object]:
+    """Return the members of a union, without their subscripts."""
+    head, parts = _subscripted(annotation, scope)
+    if head is Annotated and parts:
+        notes = [x for x in parts[1:] if not isinstance(x, str | ast.Constant)]
+        found = [x for note in notes for x in _alternatives(note, scope)]
+        return [x for x in found if x is Constexpr or _dtype(x)] or _alternatives(parts[0], scope)
+    if any(head is x for x in _UNIONS):
+        return [x for part in parts for x in _alternatives(part, scope)]
+    return [head]
+
+
+def _subscripted(annotation: Any, scope: dict[str, object]) -> tuple[object, Sequence[object]]:
+    """Split `head[parts]`. Postponed text is evaluated piecewise, as any name may be undefined."""
     if isinstance(annotation, str | typing.ForwardRef):
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
-        with contextlib.suppress(SyntaxError):  # prose is a legal annotation
-            yield from _postponed(ast.parse(text.strip(), mode="eval").body, scope)
-    elif origin is Annotated:
-        notes = [_alternatives(x, scope) for x in parts[1:] if not isinstance(x, str)]
-        yield from _meaningful(notes) or _alternatives(parts[0], scope)
-    elif origin in (typing.Union, types.UnionType, typing.Final):
-        for part in parts:
-            yield from _alternatives(part, scope)
-    elif type(annotation).__name__ == "TypeAliasType":
-        yield from _alternatives(annotation.__value__, scope)
-    elif origin is not None:
-        yield from _alternatives(origin, scope)
-    else:
-        yield annotation
-
-
-def _meaningful(notes: list[Iterator[object]]) -> list[object]:
-    """Return those of the notes of an `Annotated` that are meant for us."""
-    return [x for note in notes for x in note if x is Constexpr or _dtype(x)]
-
-
-def _postponed(node: ast.expr, scope: dict[str, object]) -> Iterator[object]:
-    """Go through a postponed annotation, of which any name may be undefined."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
-        yield from _postponed(node.left, scope)
-        yield from _postponed(node.right, scope)
-    elif isinstance(node, ast.Subscript):
-        head = next(_postponed(node.value, scope), None)
-        if not any(head is x for x in (typing.Optional, typing.Union, Annotated, typing.Final)):
-            yield head
-            return
-        first, *rest = getattr(node.slice, "elts", [node.slice])
-        if head is Annotated:
-            notes = [_postponed(x, scope) for x in rest if not isinstance(x, ast.Constant)]
-            yield from _meaningful(notes) or _postponed(first, scope)
-            return
-        for part in (first, *rest):
-            yield from _postponed(part, scope)
-    else:
-        text = ast.unparse(node)
         try:
-            value = eval(text, scope)
-        except Exception:
-            unknown = _Undefined(text) if isinstance(node, ast.Name | ast.Attribute) else object
-            value = _BY_SPELLING.get(text.rpartition(".")[2], unknown)
-        # A name that holds text is not a second annotation to look up.
-        is_text = isinstance(value, str) and not isinstance(node, ast.Constant)
-        yield from () if is_text else _alternatives(value, scope)
+            annotation = ast.parse(text.strip(), mode="eval").body
+        except SyntaxError:  # prose is a legal annotation
+            return None, ()
+    if isinstance(annotation, ast.BinOp) and isinstance(annotation.op, ast.BitOr):
+        return typing.Union, (annotation.left, annotation.right)
+    if isinstance(annotation, ast.Subscript):
+        head, parts = _subscripted(annotation.value, scope)  # An alias has parts of its own.
+        return head, parts or getattr(annotation.slice, "elts", [annotation.slice])
+    if isinstance(annotation, ast.expr):
+        return _subscripted(_evaluate(annotation, scope), scope)
+    origin = typing.get_origin(annotation) or annotation
+    if type(origin).__name__ == "TypeAliasType":
+        return _subscripted(origin.__value__, scope)
+    return origin, typing.get_args(annotation)
+
+
+def _evaluate(node: ast.expr, scope: dict[str, object]) -> object:
+    text = ast.unparse(node)
+    try:
+        value = eval(text, scope)
+    except Exception:
+        unknown = _Undefined(text) if isinstance(node, ast.Name | ast.Attribute) else object
+        return _BY_SPELLING.get(text.rpartition(".")[2], unknown)
+    # A name that holds text is not a second annotation to look up.
+    return None if isinstance(value, str) and not isinstance(node, ast.Constant) else value
 
 
 def as_annotated(value: Any, dtype: DType | None, name: str) -> object:
@@ -173,14 +163,13 @@ def as_annotated(value: Any, dtype: DType | None, name: str) -> object:
         trace = any_trace("an annotation")
         if trace.is_host or is_python_number(value):  # elsewhere it converts as `.to` does
             message = f"`{name}` is {{}}, which does not fit its annotation {dtype}"
-            number = as_expr(value) if isinstance(value, Value | np.generic) else _literal(value)
+            if isinstance(value, Value | np.generic):
+                number = as_expr(value)
+            else:
+                number = Const(int(value), uint64 if value > int64.max else int64)
             trace.enforce(_fits(number, dtype), message, number)
             return typed(cast(number, dtype))
     return typed(as_expr(value, dtype))
-
-
-def _literal(number: int) -> Expr:
-    return Const(int(number), uint64 if number > int64.max else int64)
 
 
 def _fits(number: Expr, dtype: DType) -> Expr:
@@ -207,6 +196,9 @@ class BoundArguments(NamedTuple):
     dtypes: tuple[DType | None, ...] = ()
     """The annotated type of each value. It is empty if none has one."""
 
+    def by_name(self) -> dict[str, object]:
+        return dict(zip(self.names, self.values, strict=True))
+
     def after(self, name: str, value: object) -> BoundArguments:
         """Return these arguments behind one more, which has no annotation."""
         return self._replace(
@@ -232,15 +224,15 @@ class Parameters:
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
-        self._signature = inspect.signature(function)
+        self.signature = inspect.signature(function)
         scope = scope_of(function)
-        listed = self._signature.parameters.values()
+        listed = self.signature.parameters.values()
         self._use({x.name: meaning_of(x.annotation, scope) for x in listed})
 
     def restricted(self, signature: inspect.Signature) -> Parameters:
         """Return those of the parameters that `signature` has."""
         result = copy.copy(self)
-        result._signature = signature
+        result.signature = signature
         result._use({name: self._meanings[name] for name in signature.parameters})
         return result
 
@@ -249,7 +241,7 @@ class Parameters:
         self.has_dtypes = any(meaning.dtype for meaning in meanings.values())
         self._undefined = [i for i, meaning in enumerate(meanings.values()) if meaning.undefined]
         self._positional = None
-        if all(x.kind < x.VAR_POSITIONAL for x in self._signature.parameters.values()):
+        if all(x.kind < x.VAR_POSITIONAL for x in self.signature.parameters.values()):
             self._positional = self._bound([(None, name, name) for name in meanings], ())[1:]
 
     def _bound(
@@ -271,7 +263,7 @@ class Parameters:
         if not self._meanings[parameter].undefined:
             return
         scope = getattr(inspect.unwrap(self._function), "__globals__", {})
-        meaning = meaning_of(self._signature.parameters[parameter].annotation, scope)
+        meaning = meaning_of(self.signature.parameters[parameter].annotation, scope)
         if meaning.undefined:
             raise LaunchError(
                 f"`{parameter}` of {self} is annotated `{meaning.undefined}`, which is not defined "
@@ -282,7 +274,7 @@ class Parameters:
         self._use(self._meanings | {parameter: meaning})
 
     def __str__(self) -> str:
-        listed = [x.replace(annotation=x.empty) for x in self._signature.parameters.values()]
+        listed = [x.replace(annotation=x.empty) for x in self.signature.parameters.values()]
         return f"{self._function.__name__}{inspect.Signature(listed)}"
 
     def bind(
@@ -299,16 +291,16 @@ class Parameters:
         if is_simple and self._positional:
             return BoundArguments(args, *self._positional)
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             advice = advise(kwargs) if advise else ""
-            if "grid" in kwargs and "grid" not in self._signature.parameters:
+            if "grid" in kwargs and "grid" not in self.signature.parameters:
                 advice = "Only a kernel's `.launch` takes a grid. Is this meant for @cute.kernel?"
             raise LaunchError(f"cannot call {self}: {error}", advice) from None
         bound.apply_defaults()
         entries = []
         for name, value in bound.arguments.items():
-            kind = self._signature.parameters[name].kind
+            kind = self.signature.parameters[name].kind
             if kind is inspect.Parameter.VAR_POSITIONAL:
                 expanded = {f"{name}{i}": item for i, item in enumerate(value)}
             else:

@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from cute_py.dsl import Guards, PythonFloat, Value, active, map_leaves
+from cute_py.dsl import IMMUTABLES, Guards, PythonFloat, Value, active, map_leaves
 from cute_py.errors import LaunchError, TraceError, user_line
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import Layout, is_one, known_multiple, leaves
 from cute_py.runtime import stream_order
-from cute_py.runtime.codegen import CaptureGuard, FunctionGuard, Precondition, ValueGuard
+from cute_py.runtime.codegen import CURRENT_STREAM, FunctionGuard, Precondition, ValueGuard
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_api import static
@@ -26,11 +26,18 @@ from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.targets import gpu_of
-from cute_py.runtime.tuning.trials import IMPOSSIBLE, Trials, Tuning, label, reason, stable_text
+from cute_py.runtime.tuning.trials import (
+    IMPOSSIBLE,
+    Config,
+    Trials,
+    Tuning,
+    label,
+    reason,
+    stable_text,
+)
 from cute_py.tensor import Device, Tensor
 from cute_py.tensor.interop import breaks_graph
 
-Config = Mapping[str, object]
 R = TypeVar("R")
 
 
@@ -77,9 +84,10 @@ class TunedFunction(JitFunction[..., R]):
         super().__init__(function._traceable.function)
         self._configs = configs
         self._key = key
+        self._key_names = list(inspect.signature(key).parameters) if callable(key) else []
         self._tuned_names = {name for config in configs for name in config}
-        whole = inspect.signature(self._traceable.function)
-        self._parameters = function._parameters.restricted(self._own_signature(whole))
+        whole = function._parameters
+        self._parameters = whole.restricted(self._own_signature(whole.signature))
         self._tunings: dict[Hashable, tuple[Tuning, list[Guards]]] = self._tables.new()
 
     def _own_signature(self, whole: inspect.Signature) -> inspect.Signature:
@@ -105,10 +113,6 @@ class TunedFunction(JitFunction[..., R]):
             raise TraceError(f"`key` is a function of some of the arguments {', '.join(names)}")
         return whole.replace(parameters=own)
 
-    @functools.cached_property
-    def _key_names(self) -> list[str]:
-        return list(inspect.signature(self._key).parameters) if self._key else []
-
     @property
     def results(self) -> list[Tuning]:
         """A table for each kind of call that has been tuned, with its `.best` configuration."""
@@ -121,8 +125,7 @@ class TunedFunction(JitFunction[..., R]):
         return super()._call(*args, **kwargs)
 
     def _defer(self, /, *args: object, **kwargs: object) -> DeferredCall:
-        arguments = Arguments(self._bind(args, kwargs))
-        return DeferredCall(self._outermost, arguments, self)
+        return DeferredCall(self._outermost, Arguments(self._bind(args, kwargs)), self)
 
     def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> BoundArguments:
         if taken := self._tuned_names.intersection(kwargs):
@@ -142,14 +145,12 @@ class TunedFunction(JitFunction[..., R]):
             raise TraceError(f"{self._name} is tuned, so it is a host function, not a helper")
         trace.functions += [self._key]
         trace.functions += [value for config in self._configs for value in config.values()]
-        order: Sequence[int] = range(len(self._configs))
-        bound = self._bind(args, kwargs)
-        if tuning := self._tuning(trace, bound, arguments):
-            order = tuning.ranking
+        tuning = self._tuning(trace, self._bind(args, kwargs), arguments)
+        order = tuning.ranking if tuning else range(len(self._configs))
         errors: dict[int, Exception] = {}
         for index in order:
-            steps = len(trace.steps)
-            base_tensors = len(trace.base_tensors)
+            allocations = len(trace.allocations)
+            launches = len(trace.launches)
             conditions = len(trace.conditions)
             try:
                 result = self._traceable.rewritten(*args, **kwargs, **self._configs[index])
@@ -157,7 +158,8 @@ class TunedFunction(JitFunction[..., R]):
                 return result
             except IMPOSSIBLE as error:
                 errors[index] = error
-                del trace.steps[steps:], trace.base_tensors[base_tensors:]
+                del trace.allocations[allocations:], trace.launches[launches:]
+                del trace.base_tensors[len(trace.addresses) + allocations :]
             finally:  # A later call that this configuration refuses may suit another.
                 trace.conditions[conditions:] = [
                     ValueGuard(x.expr, True) if isinstance(x, Precondition) else x
@@ -187,7 +189,7 @@ class TunedFunction(JitFunction[..., R]):
             if tuning:
                 self._tunings[key] = tuning, guards
                 return tuning
-            trace.conditions.append(CaptureGuard(gpu.is_capturing))
+            trace.conditions.append(FunctionGuard(gpu.is_capturing, [CURRENT_STREAM]))
         trace.conditions.append(FunctionGuard(lambda: key not in self._tunings, ()))
         file, line = user_line() or (__file__, 0)
         where = "a graph capture" if arguments else "another jit function"
@@ -218,18 +220,10 @@ class TunedFunction(JitFunction[..., R]):
 
     def _size_class(self, bound: BoundArguments) -> object:
         if self._key is not None:
-            named = dict(zip(bound.names, bound.values, strict=True))
-            values = tuple(named[name] for name in self._key_names)
+            values = tuple(bound.by_name()[name] for name in self._key_names)
             return static(functools.partial(_apply, self._key, self._key_names), values)
-        shapes: list[object] = []
-
-        def note(leaf: object) -> object:
-            if isinstance(leaf, Tensor):
-                shapes.append(tuple(leaves(leaf.shape)))
-            return leaf
-
-        map_leaves(tuple(bound.values), note, whole=(Tensor,))
-        return static(_rounded_up, tuple(shapes))
+        found = IMMUTABLES.extended({Tensor: None}).leaves(tuple(bound.values))
+        return static(_rounded_up, tuple(leaves(x.shape) for x in found if isinstance(x, Tensor)))
 
     def _none_possible(self, errors: dict[int, Exception]) -> Exception:
         reasons = {index: reason(error) for index, error in sorted(errors.items())}

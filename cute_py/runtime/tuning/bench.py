@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from cute_py.dsl import active, map_leaves
+from cute_py.dsl import IMMUTABLES, active
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver, stream_order
 from cute_py.runtime.arrays import allocate, borrow
@@ -30,9 +30,20 @@ from cute_py.tensor import (
 )
 from cute_py.tensor.interop import ALLOCATION_ALIGNMENT, adapter_of
 
+_GRAPH_BELOW_SECONDS = 100e-6
+_CALLS_IN_A_GRAPH = 50
+_CACHES_TO_ROTATE = 3
+_MAX_SETS = 256
+_SETTLING_SECONDS = 0.25
+_EVENT_RESOLUTION = 1e-6  # Events cannot tell less.
+_PYTREE = IMMUTABLES.extended({Tensor: None})
+
+InputSets = Sequence[Sequence[object]]
+Batch = Callable[[], object]
+
 
 @dataclass
-class Region:
+class _Region:
     """A range of bytes in GPU memory, and the positions of the arrays that lie in it."""
 
     start: int
@@ -41,20 +52,17 @@ class Region:
 
 
 class RotatingBuffers:
-    """The arrays among some values. Those that overlap are copied as one, so aliases stay so."""
+    """Makes copies of the arrays among some values, to cycle through so that none stays in L2.
+
+    Arrays that overlap are copied as one region, so aliases stay aliases.
+    """
 
     def __init__(self, values: Iterable[object]) -> None:
         self._values = tuple(values)
-        self.given: list[object] = []
-        map_leaves(self._values, self._note, whole=(Tensor,))
+        self.given = list(filter(_is_stored, _PYTREE.leaves(self._values)))
         self.arrays = list(map(_storage, self.given))
         self.regions = _regions(self.arrays)
         self.bytes = sum(region.end - region.start for region in self.regions)
-
-    def _note(self, leaf: object) -> object:
-        if _is_stored(leaf):
-            self.given.append(leaf)
-        return leaf
 
     def replicate(self, only: set[int] | None = None) -> tuple[tuple[object, ...], list[int]]:
         """Return the values with copies of their arrays, and where each region's copy starts.
@@ -77,13 +85,11 @@ class RotatingBuffers:
             for index in region.members:
                 offset = skew + self.arrays[index].pointer - region.start
                 copies[index] = _moved(self.given[index], self.arrays[index], block, offset)
-        remaining = iter(copies)
-        values = map_leaves(
-            self._values, lambda x: next(remaining) if _is_stored(x) else x, whole=(Tensor,)
-        )
+        fresh = iter(copies)
+        values = _PYTREE.map_leaves(self._values, lambda x: next(fresh) if _is_stored(x) else x)
         return values, starts
 
-    def restore(self, region: Region, start: int) -> None:
+    def restore(self, region: _Region, start: int) -> None:
         """Copy a region to `start`, on the current stream."""
         device = self.arrays[0].device
         stream = stream_order.current_stream(device, self.given)
@@ -102,12 +108,12 @@ def _storage(value: object) -> Strided:
     return engine.array if isinstance(engine, Memory) else borrow(value)
 
 
-def _regions(arrays: Sequence[Strided]) -> list[Region]:
+def _regions(arrays: Sequence[Strided]) -> list[_Region]:
     ranges = [(x.start, x.stop, i) for i, x in enumerate(map(byte_range, arrays)) if x]
-    regions: list[Region] = []
+    regions: list[_Region] = []
     for start, end, index in sorted(ranges):
         if not regions or start >= regions[-1].end:
-            regions.append(Region(start, end, []))
+            regions.append(_Region(start, end, []))
         regions[-1].end = max(regions[-1].end, end)
         regions[-1].members.append(index)
     return regions
@@ -127,31 +133,14 @@ def _moved(given: object, array: Strided, block: Strided, offset: int) -> object
     return view(Memory(copy, given.engine.dynamic), given.layout, given.offset, given.bounds)
 
 
-_GRAPH_BELOW_SECONDS = 100e-6
-_CALLS_IN_A_GRAPH = 50
-_CACHES_TO_ROTATE = 3
-_MAX_SETS = 256
-_SETTLING_SECONDS = 0.25
-_EVENT_RESOLUTION = 1e-6  # Events cannot tell less.
-
-
-class Timings(Mapping[str, float]):
+class Timings(dict[str, float]):
     """Each candidate's median seconds per call, by name. It prints as a table."""
 
     def __init__(self, seconds: dict[str, float], control: float, notes: Sequence[str]) -> None:
-        self._seconds = seconds
+        super().__init__(seconds)
         self._notes = notes
         self.control = control
         """The first candidate's speed over its own. A ratio no further from 1 is noise."""
-
-    def __getitem__(self, name: str) -> float:
-        return self._seconds[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._seconds)
-
-    def __len__(self) -> int:
-        return len(self._seconds)
 
     def __repr__(self) -> str:
         first, base = next(iter(self.items()))
@@ -170,7 +159,7 @@ def bench(
     rivals: Callable[..., object] | Mapping[str, Callable[..., object]],
     /,
     *arguments: object,
-    inputs: Sequence[Sequence[object]] | None = None,
+    inputs: InputSets | None = None,
     turn_seconds: float = 1.25,
     rounds: int = 3,
     graph: bool | None = None,
@@ -235,7 +224,7 @@ class Timer:
     """Times functions on the GPU and the current stream of some arrays."""
 
     def __init__(self, buffers: RotatingBuffers) -> None:
-        device = _device_of(buffers)
+        self._device = device = _device_of(buffers)
         self.gpu = driver.gpu(device.index)
         self._given = buffers.given
         self._stream = stream_order.current_stream(device, self._given)
@@ -248,7 +237,7 @@ class Timer:
     def compare(
         self,
         functions: Sequence[Callable[..., object]],
-        inputs: Sequence[Sequence[object]],
+        inputs: InputSets,
         turn_seconds: float,
         rounds: int,
         graph: bool | None = None,
@@ -268,9 +257,7 @@ class Timer:
                 after_turn()
         return [statistics.median(times[1:]) for times in samples], are_graphs
 
-    def _is_short(
-        self, function: Callable[..., object], inputs: Sequence[Sequence[object]]
-    ) -> bool:
+    def _is_short(self, function: Callable[..., object], inputs: InputSets) -> bool:
         """Whether the host's time would show in a call's."""
         inputs = inputs[:8]
         lap = functools.partial(_laps, function, inputs, 1)
@@ -286,16 +273,11 @@ class Timer:
         return seconds < max(_GRAPH_BELOW_SECONDS * len(inputs), 2 * min(host_seconds))
 
     def _turn(
-        self,
-        function: Callable[..., object],
-        inputs: Sequence[Sequence[object]],
-        seconds: float,
-        as_graph: bool,
+        self, function: Callable[..., object], inputs: InputSets, seconds: float, as_graph: bool
     ) -> tuple[float, bool]:
         laps = math.ceil(_CALLS_IN_A_GRAPH / len(inputs))
         recorded = functools.partial(_laps, function, inputs, laps)
-        capture = _replayed(recorded, self.gpu, self._stream, self._given)
-        with capture if as_graph else contextlib.nullcontext() as replay:
+        with self._graph_of(recorded) if as_graph else contextlib.nullcontext() as replay:
             laps = laps if replay else 1
             batch = replay or functools.partial(_laps, function, inputs, laps)
             batch()
@@ -305,11 +287,34 @@ class Timer:
             batch()  # so that the timing starts with a busy GPU
             return self._time(batch, repeats) / laps / len(inputs), replay is not None
 
-    def _time(self, batch: Callable[[], object], repeats: int) -> float:
+    @contextlib.contextmanager
+    def _graph_of(self, function: Batch) -> Iterator[Batch | None]:
+        """Give a function that replays `function` from a CUDA graph, or None if none can.
+
+        Use it at once: a library's temporaries go back to its pool, which may later release them.
+        """
+        libraries = stream_order.adapters_of(self._given)
+        adapter = next((x for x in interop.WITH_OWN_STREAM if libraries == {x}), interop.TORCH)
+        with self.gpu.current():
+            self.gpu.synchronize()
+            # The default stream cannot be captured.
+            with adapter.side_stream(self._device, _own_stream(self.gpu)) as side:
+                function()  # Libraries set up pools and workspaces for each new stream.
+                self.gpu.synchronize()
+                executable = _capture(function, side)
+            if executable is None:
+                yield None
+                return
+            try:
+                yield functools.partial(call, "cuGraphLaunch", executable, self._stream)
+            finally:
+                bindings().cuGraphExecDestroy(executable)
+
+    def _time(self, batch: Batch, repeats: int) -> float:
         return max(driver.time_on_gpu(self.gpu, batch, repeats, self._stream), _EVENT_RESOLUTION)
 
 
-def _laps(function: Callable[..., object], inputs: Sequence[Sequence[object]], count: int) -> None:
+def _laps(function: Callable[..., object], inputs: InputSets, count: int) -> None:
     for _ in range(count):
         for arguments in inputs:
             function(*arguments)
@@ -328,30 +333,7 @@ def _device_of(buffers: RotatingBuffers) -> Device:
     return devices.pop()
 
 
-@contextlib.contextmanager
-def _replayed(
-    function: Callable[[], object], gpu: Gpu, stream: int, arrays: Sequence[object]
-) -> Iterator[Callable[[], object] | None]:
-    """Give a function that queues on `stream` what `function` would, or None if none can.
-
-    Use it at once: a library's temporaries go back to its pool, which may later release them.
-    """
-    with gpu.current():
-        gpu.synchronize()
-        with _on_side_stream(gpu, arrays) as side:
-            function()  # Libraries set up pools and workspaces for each new stream.
-            gpu.synchronize()
-            executable = _capture(function, side)
-        if executable is None:
-            yield None
-            return
-        try:
-            yield functools.partial(call, "cuGraphLaunch", executable, stream)
-        finally:
-            bindings().cuGraphExecDestroy(executable)
-
-
-def _capture(function: Callable[[], object], stream: int) -> object:
+def _capture(function: Batch, stream: int) -> object:
     """Capture through the driver, since a failed capture of torch's own disables its generator."""
     cuda = bindings()
     graph = None
@@ -371,23 +353,6 @@ def _capture(function: Callable[[], object], stream: int) -> object:
     finally:
         if graph is not None:
             cuda.cuGraphDestroy(graph)
-
-
-@contextlib.contextmanager
-def _on_side_stream(gpu: Gpu, arrays: Sequence[object]) -> Iterator[int]:
-    """Make current a stream that can be captured, unlike the default one."""
-    device = Device("cuda", gpu.index)
-    adapters = {interop.adapter_of(stream_order.source_of(array)) for array in arrays}
-    adapter = next((x for x in interop.WITH_OWN_STREAM if adapters == {x}), interop.TORCH)
-    if adapter.current_stream(device) is not None:
-        with adapter.side_stream(device, _own_stream(gpu)) as stream:
-            yield stream
-        return
-    token = stream_order.plain_stream.set(_own_stream(gpu))
-    try:
-        yield _own_stream(gpu)
-    finally:
-        stream_order.plain_stream.reset(token)
 
 
 @functools.cache  # It lives for ever, since memory that was allocated on it is freed on it.

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from cute_py.emit import cache, nvrtc
 from cute_py.errors import CuteError
 from cute_py.ir import calls_in
 from cute_py.runtime import driver
+from cute_py.runtime.codegen import CURRENT_STREAM
 from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
 from cute_py.runtime.plan.steps import Launch
@@ -31,12 +32,14 @@ _FORMAT = "tuning 1"
 _TURN_SECONDS = 0.04
 _ROUNDS = 3
 
+Config = Mapping[str, object]
+
 
 class Tuning(NamedTuple):
     """How each configuration did for one kind of call. It prints as a table."""
 
     title: str
-    configs: Sequence[Mapping[str, Any]]
+    configs: Sequence[Config]
     outcomes: Sequence[float | str]
     """For each configuration, its seconds per call, or the reason why it was skipped."""
 
@@ -58,12 +61,12 @@ class Tuning(NamedTuple):
         return "\n".join([self.title, *speed_table(timed, timed[0][1]), *skipped])
 
 
-def label(config: Mapping[str, Any]) -> str:
+def label(config: Config) -> str:
     """Return a configuration as keyword arguments."""
     return ", ".join(f"{name}={stable_text(value)}" for name, value in config.items()) or "defaults"
 
 
-def stable_text(value: Any) -> str:
+def stable_text(value: object) -> str:
     """Return a value's `repr`, without the addresses that differ between processes."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
@@ -77,10 +80,17 @@ class Trials:
     """One call on a GPU, traced with each configuration."""
 
     def __init__(
-        self, function: Any, configs: Any, arguments: Arguments, gpu: driver.Gpu, title: str
+        self,
+        function: Callable[..., object],
+        configs: Sequence[Config],
+        arguments: Arguments,
+        gpu: driver.Gpu,
+        title: str,
     ) -> None:
         self._gpu = gpu
-        self._configs, self._arguments, self._title = configs, arguments, title
+        self._configs = configs
+        self._arguments = arguments
+        self._title = title
         self._plans: dict[int, LaunchPlan] = {}
         self.errors: dict[int, Exception] = {}
         target = target_on(arguments.device)
@@ -102,7 +112,7 @@ class Trials:
     @contextlib.contextmanager
     def _attempt(self, index: int) -> Iterator[None]:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The winner's show when it is compiled for the call.
+            warnings.simplefilter("ignore")  # The winner warns when the call compiles it.
             try:
                 yield
             except IMPOSSIBLE as error:
@@ -127,7 +137,7 @@ class Trials:
         runners: dict[int, Runner] = {}
         for index, plan in list(self._plans.items()):
             for launch in plan.launches:
-                launch.stream = None  # Only the current stream is timed.
+                launch.stream = CURRENT_STREAM  # Only the current stream is timed.
             with self._attempt(index):
                 runners[index] = plan.runners(self._arguments)[0]
         seconds = self._time(runners, name) if runners else {}
@@ -137,26 +147,22 @@ class Trials:
         cache.store(self._key, [json.dumps(outcomes).encode()])
         return Tuning(self._title, self._configs, outcomes)
 
+    def _launches(self) -> list[Launch]:
+        return [launch for plan in self._plans.values() for launch in plan.launches]
+
     def _compile(self, name: str) -> None:
-        kernels = [x.compiled(self._gpu) for plan in self._plans.values() for x in plan.launches]
+        kernels = [launch.compiled(self._gpu) for launch in self._launches()]
         progress = _progress_bar(f"compiling {name}", len(kernels), "kernel")
-        pool = ThreadPoolExecutor(os.cpu_count())  # NVRTC releases the GIL.
-        try:
-            for job in [pool.submit(compile_early, kernel) for kernel in kernels]:
-                job.result()
+        with progress, ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the GIL.
+            for _ in pool.map(compile_early, kernels):
                 progress.update()
-        finally:
-            pool.shutdown(cancel_futures=True)
-            progress.close()
 
     def _time(self, runners: dict[int, Runner], name: str) -> dict[int, float]:
-        bound, launches = (
-            self._arguments.bound,
-            [x for p in self._plans.values() for x in p.launches],
-        )
+        bound = self._arguments.bound
+        launches = self._launches()
         buffers = RotatingBuffers(bound.values)
         timer = Timer(buffers)
-        written = {slot for launch in launches for slot in launch.written_slots}
+        written = {slot for launch in launches for slot in launch.use.written}
         updated = written & {slot for launch in launches for slot in _read_slots(launch)}
         # What is larger than the cache needs no rotation, so only what is written needs a copy.
         only = written if timer.sets_needed == 1 else None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeGuard, TypeVar
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
 from cute_py.errors import CuteError, LaunchError
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype
@@ -16,39 +17,20 @@ from cute_py.tensor.storage import Device, Strided
 ALLOCATION_ALIGNMENT = 256
 """The alignment of a GPU's allocations, and of ours on the host."""
 
+plain_stream: ContextVar[int] = ContextVar("plain_stream", default=0)
+"""The current stream where no library has one. It leaves the default only to capture a graph."""
+
 Ints = tuple[int, ...]
+A = TypeVar("A")
 
-
-class Array(Protocol):
-    """What the arrays of all libraries have."""
-
-    @property
-    def shape(self) -> object: ...
-    @property
-    def dtype(self) -> object: ...
-    @property
-    def device(self) -> object: ...
-
-
-A = TypeVar("A", bound=Array)
+_placement = operator.attrgetter("shape", "dtype", "device")
+_description = operator.attrgetter("shape", "dtype")
 
 
 class RawBytes(NamedTuple):
     """The owner of elements that a library has no type for. `source` is its array of the bytes."""
 
     source: object
-
-
-@dataclass(frozen=True, eq=False)
-class InlineAccess:
-    """How a launch plan works on a library's arrays as they are, without describing them."""
-
-    empty: str
-    """The code for a new array, with the fields `like`, `shape`, `strides` and `dtype`."""
-    pointer: str
-    """The code for the address of `{}`."""
-    native_dtype: Callable[[DType], object]
-    mark_written: Callable[[Sequence[object]], None]
 
 
 class Adapter(Generic[A]):
@@ -80,15 +62,11 @@ class Adapter(Generic[A]):
     def refuse_placeholder(self, value: object) -> None:
         """Refuse what the library's tracer passes in place of an array."""
 
-    def inline_access(self, kind: type) -> InlineAccess | None:
-        """Return how a plan can use arrays of this class without `describe`, if it can."""
-        return None
-
     # Streams.
 
-    def current_stream(self, device: Device) -> int | None:
-        """Return the handle of its current stream on a GPU, if it has one."""
-        return None
+    def current_stream(self, device: Device) -> int:
+        """Return the handle of its current stream on a GPU."""
+        return plain_stream.get()
 
     def stream_owner(self, device: Device) -> object:
         """Return what must stay alive for the handle of the current stream to stay valid."""
@@ -98,9 +76,14 @@ class Adapter(Generic[A]):
         """Return the handle of `stream`, if that is a CUDA stream of this library."""
         return None
 
-    def side_stream(self, device: Device, spare: int) -> AbstractContextManager[int]:
+    @contextlib.contextmanager
+    def side_stream(self, device: Device, spare: int) -> Iterator[int]:
         """Make `spare` or another stream that can be captured current, and give its handle."""
-        raise NotImplementedError
+        token = plain_stream.set(spare)
+        try:
+            yield spare
+        finally:
+            plain_stream.reset(token)
 
     # Allocating, and converting results.
 
@@ -144,11 +127,11 @@ class Adapter(Generic[A]):
 
     def placement(self, array: A) -> tuple[object, ...]:
         """Return what stays equal for as long as views of `array` would be the same."""
-        return array.shape, array.dtype, array.device
+        return _placement(array)
 
     def snapshot(self, array: A) -> tuple[object, ...]:
         """Return what stays equal for as long as the elements are not known to have changed."""
-        return array.shape, array.dtype
+        return _description(array)
 
     def hidden_referents(self, array: A, counted: set[int]) -> list[object]:
         """Return what `array` holds unseen by the collector. `counted` is for shared references."""

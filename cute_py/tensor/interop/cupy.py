@@ -28,7 +28,7 @@ class CupyAdapter(Adapter["ndarray"]):
         return describe_in_bytes(array, array.data.ptr, cuda_device(array.device.id), False)
 
     def current_stream(self, device: Device) -> int:
-        return self.stream_owner(device).ptr
+        return int(sys.modules["cupy"].cuda.get_current_stream(device.index).ptr)
 
     def stream_owner(self, device: Device) -> cuda.Stream:
         return sys.modules["cupy"].cuda.get_current_stream(device.index)

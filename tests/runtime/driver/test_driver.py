@@ -4,13 +4,16 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import cute_py as cute
 from cute_py.emit.toolchain import nvrtc
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
 from cute_py.tensor import as_dtype, bfloat16, float16, int8
 from tests.runtime.fake_driver import CONTEXTS, OK, cuda, installed
+from tests.runtime.kernels import double_kernel
 
 BLOCK = (128, 1, 1)
 
@@ -51,7 +54,7 @@ def test_driver_without_a_gpu(fake_driver):
 def test_properties(fake_driver):
     gpu = driver.gpu(1)
     assert driver.gpu_count() == 2 and gpu is driver.gpu(1)
-    assert (gpu.name, gpu.capability, gpu.arch) == ("Fake H100", (9, 0), "sm_90a")
+    assert (gpu.name, gpu.arch) == ("Fake H100", "sm_90a")
     assert (gpu.sm_count, gpu.max_shared_bytes, gpu.l2_bytes) == (132, 232448, 50 * 2**20)
     for index in (2, -1):
         with pytest.raises(LaunchError, match=f"no GPU {index}"):
@@ -77,7 +80,7 @@ def test_launch_passes_everything_to_the_driver(fake_driver):
 
 
 def test_an_empty_grid_does_nothing(fake_driver):
-    load().launcher([], BLOCK)(4, 0, 1, 0)
+    load().launcher([], BLOCK, None, False)(4, 0, 1, 0)
     assert fake_driver.launches == []
 
 
@@ -92,7 +95,7 @@ def test_an_empty_grid_does_nothing(fake_driver):
     ],
 )
 def test_another_thread_keeps_its_device(fake_driver, index, before, after):
-    launch = load(index).launcher([], BLOCK)
+    launch = load(index).launcher([], BLOCK, None, False)
 
     def work():
         fake_driver.cuCtxSetCurrent(before)
@@ -106,7 +109,7 @@ def test_another_thread_keeps_its_device(fake_driver, index, before, after):
 
 def test_threads_do_not_share_parameters(fake_driver):
     fake_driver.parameter_sizes = [4]
-    launch = load().launcher(["i"], BLOCK)
+    launch = load().launcher(["i"], BLOCK, None, False)
     launch(1, 1, 1, 0, 1)
     in_new_thread(lambda: launch(1, 1, 1, 0, 2))
     launch(1, 1, 1, 0, 3)
@@ -118,17 +121,16 @@ def test_a_failure_names_the_kernel_and_restores_the_context(fake_driver):
     fake_driver.fail("cuLaunchKernelEx", "CUDA_ERROR_ILLEGAL_ADDRESS")
     fake_driver.cuCtxSetCurrent(CONTEXTS[0])
     with pytest.raises(LaunchError, match=r"(?s)test_driver.py.*`scale`.*ILLEGAL_ADDRESS.*simul"):
-        load(1).launcher([], BLOCK)(1, 1, 1, 0)
+        load(1).launcher([], BLOCK, None, False)(1, 1, 1, 0)
     assert fake_driver.stack == [CONTEXTS[0]]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((2, 1, 1, 0, 2**31, 0.0), "2147483648 does not fit parameter 0 .* an int32"),
+        ((2, 1, 1, 0, 2**31, 0.0), "2147483648 does not fit parameter 0 .* int32"),
         ((2, 1, 1, 0, 1.5, 0.0), "1.5 does not fit parameter 0"),
-        ((2, 1, 1, 0, 0, 1e300), "parameter 1 .* a float32"),
-        ((2, 1, 1, 0, 0), "takes 2 values, not 1"),
+        ((2, 1, 1, 0, 0, 1e300), "parameter 1 .* float32"),
         ((2, 1, 1, None, 0, 0.0), "None is not the handle of a CUDA stream"),
         ((2, 65536, 1, 0, 0, 0.0), "y extent is 65536.* 65535"),
         ((-2, 1, 1, 0, 0, 0.0), "x extent is -2"),
@@ -138,7 +140,7 @@ def test_a_failure_names_the_kernel_and_restores_the_context(fake_driver):
 )
 def test_bad_launches(fake_driver, arguments, message):
     with pytest.raises(LaunchError, match=message):
-        load().launcher(["i", "f"], BLOCK, (2, 1, 1))(*arguments)
+        load().launcher(["i", "f"], BLOCK, (2, 1, 1), False)(*arguments)
     assert fake_driver.launches == []
 
 
@@ -146,7 +148,7 @@ def test_limits_of_a_block(fake_driver):
     with pytest.raises(LaunchError, match=r"245760.*232448"):
         load(shared_bytes=245760)
     with pytest.raises(LaunchError, match=r"1025.*1024"):
-        load().launcher([], (1025, 1, 1))
+        double_kernel.launch(*[cute.to_device(np.zeros(8))] * 2, grid=1, block=1025)
 
 
 @pytest.mark.parametrize(("version", "attributes"), [(12020, {}), (12030, {"overlap": 1})])
@@ -155,7 +157,7 @@ def test_launches_overlap_only_where_a_graph_can_hold_that(
 ):
     monkeypatch.setattr(nvrtc, "is_available", lambda: False)
     fake_driver.version = version
-    load().launcher([], BLOCK, pdl=True)(1, 1, 1, 0)
+    load().launcher([], BLOCK, None, pdl=True)(1, 1, 1, 0)
     assert fake_driver.launches[0].attributes == attributes
 
 
@@ -181,7 +183,7 @@ def test_a_driver_that_cannot_start_says_why(fake_driver, code, advice):
 
 
 def test_a_launch_in_a_forked_process_says_to_spawn(fake_driver):
-    launch = load().launcher([], BLOCK)
+    launch = load().launcher([], BLOCK, None, False)
     launch(1, 1, 1, 0)
     fake_driver.stack[-1] = 0
     fake_driver.fail("cuCtxGetCurrent", "CUDA_ERROR_NOT_INITIALIZED")
@@ -198,7 +200,7 @@ def test_a_status_that_the_bindings_do_not_know(fake_driver):
 def test_an_action_waits_for_the_stream_and_the_host_does_not(fake_driver):
     finished, acted = threading.Event(), threading.Event()
     fake_driver.cuEventSynchronize = lambda event: (finished.wait(20), (OK,))[1]
-    driver.gpu(1).when_done(77, acted.set)
+    driver.gpu(1).waiter.when_done(77, acted.set)
     assert not acted.wait(0.02)
     finished.set()
     assert acted.wait(20)
@@ -217,18 +219,18 @@ def test_an_action_neither_spoils_a_capture_nor_comes_early(
 
     first, second = threading.Event(), threading.Event()
     fake_driver.captured[77] = is_blocking
-    driver.gpu(0).when_done(stream, first.set)
+    driver.gpu(0).waiter.when_done(stream, first.set)
     assert recorded() == ([] if is_held else [stream])
     assert not (is_held and first.is_set())
     fake_driver.captured.clear()
-    driver.gpu(0).when_done(55, second.set)
+    driver.gpu(0).waiter.when_done(55, second.set)
     assert second.wait(20) and first.is_set() and recorded() == [stream, 55]
 
 
 def test_after_a_fault_an_action_has_nothing_to_wait_for(fake_driver):
     fake_driver.fail("cuEventRecord", "CUDA_ERROR_ILLEGAL_ADDRESS")
     acted = []
-    driver.gpu(0).when_done(0, lambda: acted.append(1))
+    driver.gpu(0).waiter.when_done(0, lambda: acted.append(1))
     assert acted == [1]
 
 
@@ -293,18 +295,35 @@ def test_tensor_map_of_a_small_tensor(fake_driver, version, rows, cleared):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((4098, (16, 4), (32,), (8, 4), 0), "only 2-byte aligned"),
         ((4096, (10, 4), (20,), (8, 4), 0), "one of 20 bytes"),
         ((4096, (16, 4), (-32,), (8, 4), 0), "one of -32 bytes"),
         ((4096, (16, 0), (32,), (8, 4), 0), "extents from 1"),
-        ((4096, (16, 4), (32,), (8, 257), 0), "1 to 256"),
-        ((4096, (16,) * 6, (32,) * 5, (8,) * 6, 0), "rank 1 to 5, not 6"),
-        ((4096, (16, 4), (2, 32), (8, 4), 0), "1 strides"),
-        ((4096, (16, 4), (32,), (4, 4), 0), "8 bytes, which is not a multiple of 16"),
-        ((4096, (256, 4), (512,), (128, 4), 128), "256 bytes.*128-byte swizzle"),
-        ((4096, (16, 4), (32,), (8, 4), 16), "not 16"),
+        ((4096, (16, 4), (2**40,), (8, 4), 0), f"one of {2**40} bytes"),
     ],
 )
 def test_tensor_map_rules(fake_driver, arguments, message):
     with pytest.raises(LaunchError, match=message):
         driver.encode_tensor_map(driver.gpu(0), float16, *arguments)
+
+
+ROWS = cute.Tensor((512, 512), float16)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "tile", "message"),
+    [
+        (ROWS[:, 1:], cute.Layout((4, 8), (8, 1)), "2-byte aligned"),
+        (cute.Tensor((16,) * 6, float16), cute.Layout(8), "1 to 5 modes"),
+        (ROWS, cute.Layout((4, 4), (4, 1)), "8 bytes.*multiple of 16"),
+        (ROWS, cute.composition(cute.Swizzle(3, 3, 3), cute.Layout((8, 128), (128, 1))), "256 b"),
+        (ROWS, cute.composition(cute.Swizzle(2, 2, 2), cute.Layout((8, 8), (8, 1))), "swizzles"),
+    ],
+)
+def test_what_the_driver_could_not_encode_is_refused_while_tracing(tensor, tile, message):
+    with pytest.raises(cute.CuteError, match=message):
+        cute.make_tma_copy(tensor, tile)
+
+
+def test_no_side_of_a_box_is_too_long_for_the_driver():
+    copy = cute.make_tma_copy(ROWS, cute.Layout((512, 8), (8, 1)))
+    assert max(copy.map.format.box) <= 256

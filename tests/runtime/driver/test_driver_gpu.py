@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import cute_py as cute
 from cute_py.errors import LaunchError
+from cute_py.hardware import has_feature
 from cute_py.runtime import arrays, driver, stream_order
+from cute_py.tensor import Device, as_strided, float32, float64, from_strided, int32
 from cute_py.tensor.dlpack import describe, export
-from cute_py.tensor.dtypes import float32, float64, int32
-from cute_py.tensor.storage import Device
 
 pytestmark = pytest.mark.gpu
 
@@ -63,21 +64,21 @@ def load(nvrtc):
 
 @pytest.fixture
 def hopper():
-    if driver.gpu(0).capability < (9, 0):
+    if not has_feature(driver.gpu(0).arch, "tma"):
         pytest.skip("needs sm_90 or later")
 
 
 def upload(array):
-    return arrays.copy_to_device(describe(array), 0)
+    return as_strided(cute.to_device(array))
 
 
 def download(strided):
-    return arrays.copy_to_host(strided).numpy()
+    return cute.to_host(from_strided(strided)).numpy()
 
 
 def test_properties():
     gpu = driver.gpu(0)
-    assert gpu.name.isprintable() and gpu.arch.startswith("sm_{}{}".format(*gpu.capability))
+    assert gpu.name.isprintable() and gpu.arch.startswith("sm_")
     assert gpu.sm_count > 0 and gpu.l2_bytes > 0 and gpu.max_shared_bytes >= 48 * 1024
 
 
@@ -88,13 +89,13 @@ def test_copies_keep_strides():
 
 def test_parameters_and_much_shared_memory(load):
     out = arrays.allocate((4,), (1,), float64, GPU, None)
-    launch = load("echo", 8001 * 8).launcher(["?", "Q", "H", "q", "f"], ONE)
+    launch = load("echo", 8001 * 8).launcher(["?", "Q", "H", "q", "f"], ONE, None, False)
     launch(1, 1, 1, 0, True, out.pointer, 65535, -(2**40), 1.5)
     assert download(out).tolist() == [1, 65535, -(2**40), 1.5]
 
 
 def test_launches_from_new_threads(load):
-    launch = load("add").launcher(["Q", "i", "f"], (128, 1, 1))
+    launch = load("add").launcher(["Q", "i", "f"], (128, 1, 1), None, False)
     targets = [upload(np.zeros(300, np.float32)) for _ in range(4)]
 
     def work(index):
@@ -110,21 +111,24 @@ def test_refusals_leave_the_gpu_usable(load):
     with pytest.raises(LaunchError, match="find the kernel `absent`"):
         load("absent")
     with pytest.raises(LaunchError, match=r"65536.*65535"):
-        load("add").launcher(["Q", "i", "f"], ONE)(1, 65536, 1, 0, 0, 0, 0.0)
+        load("add").launcher(["Q", "i", "f"], ONE, None, False)(1, 65536, 1, 0, 0, 0, 0.0)
     with pytest.raises(LaunchError, match="could not allocate"):
         arrays.allocate((2**40,), (1,), float32, GPU, None)
     driver.gpu(0).synchronize()
 
 
 def test_timing_runs_every_repeat(load):
-    x, launch = upload(np.zeros(1, np.float32)), load("add").launcher(["Q", "i", "f"], ONE)
+    x, launch = (
+        upload(np.zeros(1, np.float32)),
+        load("add").launcher(["Q", "i", "f"], ONE, None, False),
+    )
     assert driver.time_on_gpu(driver.gpu(0), lambda: launch(1, 1, 1, 0, x.pointer, 1, 1), 5) > 0
     assert download(x).tolist() == [5]
 
 
 def test_clusters_and_overlap(load, hopper):
     function, out = load("ranks"), arrays.allocate((8,), (1,), int32, GPU, None)
-    function.launcher(["Q"], ONE, (4, 1, 1), overlap_previous=True)(8, 1, 1, 0, out.pointer)
+    function.launcher(["Q"], ONE, (4, 1, 1), pdl=True)(8, 1, 1, 0, out.pointer)
     assert download(out).tolist() == [0, 1, 2, 3] * 2
 
 
@@ -135,7 +139,7 @@ def test_tensor_map(load, hopper, swizzle_bytes):
     arguments = driver.gpu(0), float32, source.pointer, (20, 5), (96,), (32, 8), swizzle_bytes
     with ThreadPoolExecutor(1) as pool:
         tensor_map = pool.submit(driver.encode_tensor_map, *arguments).result()
-    load("fetch").launcher(["Q", "128s"], ONE)(1, 1, 1, 0, out.pointer, tensor_map)
+    load("fetch").launcher(["Q", "128s"], ONE, None, False)(1, 1, 1, 0, out.pointer, tensor_map)
     index = np.arange(256)
     if swizzle_bytes:
         index ^= index // 32 << 2
@@ -150,7 +154,7 @@ def test_tensor_map_of_rank_one(hopper):
 
 def test_torch_streams_and_graph_capture(load, torch):
     x, side = torch.zeros(100, device="cuda"), torch.cuda.Stream()
-    launch, strided = load("add").launcher(["Q", "i", "f"], (128, 1, 1)), describe(x)
+    launch, strided = load("add").launcher(["Q", "i", "f"], (128, 1, 1), None, False), describe(x)
     assert strided.device == GPU
     with torch.cuda.stream(side):
         assert (

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import cute_py as cute
 from cute_py.errors import LaunchError
-from cute_py.runtime.arrays import allocate, copy_to_device, copy_to_host
+from cute_py.runtime.arrays import allocate
 from cute_py.runtime.stream_order import as_stream, current_stream
-from cute_py.tensor import ALL_DTYPES, CPU, Device, bfloat16, float32
+from cute_py.tensor import ALL_DTYPES, CPU, Device, as_strided, bfloat16, float32
 from cute_py.tensor.dlpack import describe, export
 
 GPU = Device("cuda", 1)
@@ -108,8 +109,8 @@ def test_gpu_memory_lives_in_stream_order(fake_driver, torch_on_a_gpu):
 
 def test_without_memory_pools_memory_is_freed_after_its_streams_work(fake_driver, torch_on_a_gpu):
     fake_driver.attributes["MEMORY_POOLS_SUPPORTED"] = 0
-    on_gpu = copy_to_device(describe(np.arange(4.0)), 1)
-    assert copy_to_host(on_gpu).numpy().tolist() == [0, 1, 2, 3]
+    on_gpu = cute.to_device(np.arange(4.0), 1)
+    assert cute.to_host(on_gpu).numpy().tolist() == [0, 1, 2, 3]
     (pointer,) = fake_driver.allocations
     fake_driver.calls.clear()
     del on_gpu
@@ -133,11 +134,13 @@ def test_running_out_of_gpu_memory(fake_driver):
     ],
 )
 def test_round_trip_through_both_gpus(fake_driver, array):
-    source = describe(array)
-    on_gpu = copy_to_device(copy_to_device(source, 0), 1)
-    assert on_gpu.device == GPU and copy_to_device(on_gpu, 1) is on_gpu
-    back = copy_to_host(on_gpu)
-    assert back.strides == on_gpu.strides == source.strides and not back.readonly
+    on_gpu = cute.to_device(cute.to_device(array, 0), 1)
+    allocated = len(fake_driver.arguments_of("cuMemAllocAsync"))
+    assert on_gpu.device == cute.to_device(on_gpu, 1).device == GPU
+    assert len(fake_driver.arguments_of("cuMemAllocAsync")) == allocated
+    back = cute.to_host(on_gpu)
+    assert back.layout == on_gpu.layout == cute.from_dlpack(array).layout
+    assert back.numpy().flags.writeable
     np.testing.assert_array_equal(back.numpy(), array, strict=True)
 
 
@@ -154,8 +157,8 @@ def test_a_consumer_on_another_stream_waits_for_ours(fake_driver, torch_on_a_gpu
 
 def test_a_consumer_may_ask_for_a_copy_here_or_on_the_host(fake_driver):
     array = np.arange(12.0).reshape(3, 4)[::-1].T
-    on_gpu = copy_to_device(describe(array), 1)
-    copied = describe(export(on_gpu, copy=True))
-    assert copied.device == GPU and copied.pointer != on_gpu.pointer
-    for result in (copy_to_host(copied), describe(export(on_gpu, dl_device=(1, 0)))):
+    on_gpu = cute.to_device(array, 1)
+    copied = cute.from_dlpack(on_gpu.__dlpack__(copy=True))
+    assert copied.device == GPU and as_strided(copied).pointer != as_strided(on_gpu).pointer
+    for result in (cute.to_host(copied), cute.from_dlpack(on_gpu.__dlpack__(dl_device=(1, 0)))):
         np.testing.assert_array_equal(result.numpy(), array, strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.runtime import stream_order
+from cute_py.tensor.interop import plain_stream
 from tests.runtime.fake_cupy import CUPY_STREAM, CupyArray
 from tests.runtime.fake_driver import OK
 from tests.runtime.test_launches import import_afresh, waits
@@ -28,11 +28,11 @@ def kernels(fake_driver):
 
 @contextlib.contextmanager
 def current(stream):
-    token = stream_order.plain_stream.set(stream)
+    token = plain_stream.set(stream)
     try:
         yield
     finally:
-        stream_order.plain_stream.reset(token)
+        plain_stream.reset(token)
 
 
 @contextlib.contextmanager

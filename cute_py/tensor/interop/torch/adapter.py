@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 from cute_py import versions
@@ -14,11 +14,11 @@ from cute_py.errors import LaunchError
 from cute_py.tensor.dtypes import DType, DTypeLike, float8_e4m3, tfloat32
 from cute_py.tensor.interop.adapter import (
     Adapter,
-    InlineAccess,
     Ints,
     check_pointer,
     cuda_device,
     element_type,
+    plain_stream,
 )
 from cute_py.tensor.interop.torch import private
 from cute_py.tensor.interop.torch.autograd import needs_gradient, origin_of
@@ -71,8 +71,13 @@ class TorchAdapter(Adapter["Tensor"]):
             problem, advice = _NOT_MEMORY[key]
             problem = problem.format(kind=type(array).__name__)
             raise LaunchError(f"this torch tensor {problem}", advice)
+        if not (array.is_cuda or array.is_cpu):
+            raise LaunchError(
+                f"this torch tensor is on the device `{array.device}`",
+                "Move it to the CPU or to a CUDA GPU.",
+            )
         try:
-            device = _device_of(array)
+            device = cuda_device(array.get_device()) if array.is_cuda else CPU
             storage = array.untyped_storage()
             shape = tuple(array.shape)
             strides = array.stride()
@@ -98,14 +103,27 @@ class TorchAdapter(Adapter["Tensor"]):
                 "operator from `cute_py.torch.operator`.",
             )
 
-    def inline_access(self, kind: type) -> InlineAccess | None:
-        torch = sys.modules["torch"]
-        return _inline_access() if kind in (torch.Tensor, torch.nn.Parameter) else None
+    def are_plain(self, arrays: Sequence[object]) -> bool:
+        """Return whether all are ordinary tensors, which a launch plan uses without `describe`."""
+        torch = sys.modules.get("torch")
+        plain = {torch.Tensor, torch.nn.Parameter} if torch and arrays else set()
+        return bool(plain) and plain.issuperset(map(type, arrays))
 
-    def current_stream(self, device: Device) -> int | None:
+    def empty_code(
+        self, like: str, layout: str, dtype: DType, constant: private.Namer
+    ) -> tuple[str, str]:
+        """Return the code for a new tensor beside `like`, and the attribute with its address."""
+        native = constant(torch_dtype(dtype))
+        return f"{like}.new_empty_strided({layout}, dtype={native})", "data_ptr()"
+
+    def mark_written_code(self, tensors: str, constant: private.Namer) -> str:
+        """Return the code that does `mark_written` for a tuple of plain tensors."""
+        return f"{constant(private.version_counter())}({tensors})"
+
+    def current_stream(self, device: Device) -> int:
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
-            return None
+            return plain_stream.get()
         return private.raw_stream_getter()(device.index)
 
     def current_gpu(self) -> Device | None:
@@ -126,15 +144,19 @@ class TorchAdapter(Adapter["Tensor"]):
         is_stream = issubclass(type(stream), getattr(sys.modules.get("torch"), "Stream", ()))
         if not is_stream or stream.device.type != "cuda":
             return None
-        if (handle := getattr(stream, "native_handle", None)) is not None:
-            return handle
-        identity = {x: getattr(stream, x) for x in ("stream_id", "device_index", "device_type")}
-        return sys.modules["torch"].cuda.Stream(**identity).cuda_stream
+        if (handle := getattr(stream, "native_handle", None)) is None:  # an older torch
+            identity = {x: getattr(stream, x) for x in ("stream_id", "device_index", "device_type")}
+            handle = sys.modules["torch"].cuda.Stream(**identity).cuda_stream
+        return int(handle)
 
     @contextlib.contextmanager
     def side_stream(self, device: Device, spare: int) -> Iterator[int]:
-        cuda = sys.modules["torch"].cuda
-        with cuda.stream(cuda.ExternalStream(spare, device.index)):
+        if self.current_gpu():
+            cuda = sys.modules["torch"].cuda
+            switch = cuda.stream(cuda.ExternalStream(spare, device.index))
+        else:
+            switch = super().side_stream(device, spare)
+        with switch:
             yield spare
 
     def empty(
@@ -238,7 +260,7 @@ class _StorageView(Strided):
                 f"but that has {'been freed' if size == 0 else f'shrunk to {size}'}",
                 "Use it before `resize_` takes its memory, or give the storage its size back.",
             )
-        return self.anchor.data_ptr() + self._start
+        return int(self.anchor.data_ptr()) + self._start
 
     def view(self, offset: int, dtype: DType, shape: Ints, strides: Ints) -> Strided:
         start = self._start + self.dtype.bytes_of(offset)
@@ -267,26 +289,9 @@ def refuse_tracer() -> None:
         )
 
 
-def _device_of(tensor: Tensor) -> Device:
-    if tensor.is_cuda:
-        return cuda_device(tensor.get_device())
-    if tensor.is_cpu:
-        return CPU
-    raise LaunchError(
-        f"this torch tensor is on the device `{tensor.device}`",
-        "Move it to the CPU or to a CUDA GPU.",
-    )
-
-
 @functools.cache
 def _require_version() -> None:
     versions.require(sys.modules["torch"])
-
-
-@functools.cache
-def _inline_access() -> InlineAccess:
-    empty = "{like}.new_empty_strided({shape}, {strides}, dtype={dtype})"
-    return InlineAccess(empty, "{}.data_ptr()", torch_dtype, private.version_counter())
 
 
 @functools.cache

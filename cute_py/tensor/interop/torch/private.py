@@ -3,6 +3,8 @@
 A new version of torch can break this file and no other. Apart from `breaks_graph` and
 `skip_frames`, its functions need torch to have been imported.
 """
+# torch's private names have no types, so these signatures supply them.
+# mypy: no-warn-return-any
 
 from __future__ import annotations
 
@@ -10,7 +12,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from torch.library import CustomOpDef
 
 T = TypeVar("T")
+Namer = Callable[[object], str]
+"""Gives an object a name in generated code."""
 
 # Public functions exist for these, but would cost a repeated call several microseconds.
 
@@ -96,8 +100,8 @@ def is_transformed() -> bool:
     return sys.modules["torch"]._C._are_functorch_transforms_active()
 
 
-def mode_or_tangent_code(constant: Callable[[object], str]) -> str:
-    """Return an inline test for a dispatch mode or forward-mode AD. `constant` names an object."""
+def mode_or_tangent_code(constant: Namer) -> str:
+    """Return an inline test for a dispatch mode or forward-mode AD."""
     torch = sys.modules["torch"]
     modes = constant(torch._C._len_torch_dispatch_stack)
     return f"{modes}() or {constant(torch.autograd.forward_ad)}._current_level >= 0"
@@ -140,11 +144,8 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
-OperatorHandler = Callable[["OpOverload", Sequence[object], Mapping[str, object]], object]
-
-
-def intercepting(handler: OperatorHandler, call: Callable[[], T]) -> T:
-    """Make a call, in which `handler` runs each of this thread's operators."""
+def intercepting(handler: Callable[..., object], call: Callable[[], T]) -> T:
+    """Make a call, in which `handler(operator, args, kwargs)` runs this thread's operators."""
     internals = sys.modules["torch"]._C
     mode = _mode_class()()
     mode.handler = handler
