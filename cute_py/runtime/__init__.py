@@ -22,8 +22,10 @@ from cute_py.runtime.plan.host_api import (
     shares_memory as shares_memory,
     static as static,
 )
-from cute_py.runtime.plan.kernel_trace import trace_launch as trace_launch
-from cute_py.runtime.plan.launch_options import LaunchOptions as LaunchOptions
+from cute_py.runtime.plan.kernel_trace import (
+    LaunchOptions as LaunchOptions,
+    trace_launch as trace_launch,
+)
 from cute_py.runtime.plan.simulation import simulation as simulation
 from cute_py.runtime.signature.parameters import (
     BoundArguments as BoundArguments,

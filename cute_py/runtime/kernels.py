@@ -15,8 +15,7 @@ from cute_py.layout import Int, IntTuple
 from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.functions import Decorated, DeferredCall
 from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.runtime.plan.kernel_trace import Pass, trace_launch
-from cute_py.runtime.plan.launch_options import LaunchOptions, three_extents
+from cute_py.runtime.plan.kernel_trace import LaunchOptions, Pass, three_extents, trace_launch
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.stream_order import as_stream

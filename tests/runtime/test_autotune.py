@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import struct
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 import cute_py as cute
 from cute_py.emit.toolchain import nvrtc
 from cute_py.runtime import driver
-from cute_py.runtime.tuning import trials
+from cute_py.runtime.tuning import autotune
 from cute_py.tensor.interop import plain_stream
 
 CONFIGS = [{"threads": 2048}, {"threads": 32}, {"threads": 64}, {"threads": 128}]
@@ -42,7 +43,7 @@ def add_whole_blocks(x, total, threads: cute.Constexpr):
 
 @pytest.fixture(autouse=True)
 def short_turns_and_an_empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(trials, "_TURN_SECONDS", 0.002)
+    monkeypatch.setattr(autotune, "_TURN_SECONDS", 0.002)
     monkeypatch.setenv("CUTE_PY_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CUTE_PY_NO_CACHE", raising=False)
 
@@ -144,7 +145,8 @@ def test_results_on_disk_follow_sources_and_gpu_and_survive_damage(gpu, tmp_path
 
 @pytest.mark.slow
 def test_processes_share_results_even_when_they_tune_at_once():
-    program = """
+    program = """import os
+
 import numpy as np, cute_py as cute
 from cute_py.tensor.interop import plain_stream
 from tests.runtime import clocked_driver, fake_driver
@@ -171,7 +173,7 @@ def test_copies_are_freed_at_once(gpu):
 
 def test_configurations_compile_at_the_same_time(gpu, monkeypatch):
     meeting, run_compiler = threading.Barrier(2, timeout=20), nvrtc._run_compiler
-    monkeypatch.setattr(trials.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setattr(nvrtc, "_run_compiler", lambda *x: (meeting.wait(), run_compiler(*x))[1])
     assert threads_of(gpu, cute.autotune(CONFIGS[2:])(add), ones(), ones())[-1] == 64
 

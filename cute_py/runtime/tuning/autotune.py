@@ -6,38 +6,49 @@ So a repeat call is that of any jit function.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import json
+import math
+import os
+import re
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 from cute_py.dsl import IMMUTABLES, Guards, PythonFloat, Value, active, map_leaves
-from cute_py.errors import LaunchError, TraceError, user_line
+from cute_py.emit import cache, nvrtc
+from cute_py.errors import CuteError, LaunchError, TraceError, user_line
 from cute_py.hardware import VECTOR_BYTES
+from cute_py.ir import calls_in
 from cute_py.layout import Layout, is_one, known_multiple, leaves
-from cute_py.runtime import stream_order
+from cute_py.runtime import driver, stream_order
 from cute_py.runtime.codegen import CURRENT_STREAM, FunctionGuard, Precondition, ValueGuard
+from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostTrace
+from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
+from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import BoundArguments
-from cute_py.runtime.targets import gpu_of
-from cute_py.runtime.tuning.trials import (
-    IMPOSSIBLE,
-    Config,
-    Trials,
-    Tuning,
-    label,
-    reason,
-    stable_text,
-)
+from cute_py.runtime.targets import gpu_of, target_on
+from cute_py.runtime.tuning.bench import RotatingBuffers, Timer, speed_table
 from cute_py.tensor import Device, Tensor
 from cute_py.tensor.interop import breaks_graph
 
+_IMPOSSIBLE = (CuteError, AssertionError, ValueError)
+"""How a function says that it cannot take a configuration. Anything else is a bug in it."""
+
+_FORMAT = "tuning 1"
+_TURN_SECONDS = 0.04
+_ROUNDS = 3
+
+Config = Mapping[str, object]
 R = TypeVar("R")
 
 
@@ -61,7 +72,7 @@ def autotune(
     is_list = isinstance(configs, list | tuple) and all(isinstance(x, Mapping) for x in configs)
     if not is_list or not configs:
         raise TraceError(
-            f"cute.autotune takes a list of dicts, not {stable_text(configs)}",
+            f"cute.autotune takes a list of dicts, not {_stable_text(configs)}",
             'Write `@cute.autotune([{"threads": 128}, {"threads": 256}])` above `@cute.jit`.',
         )
     return functools.partial(TunedFunction, configs=[dict(x) for x in configs], key=key)
@@ -107,7 +118,7 @@ class TunedFunction(JitFunction[..., R]):
                     **config,
                 )
             except TypeError as error:
-                raise TraceError(f"{self._name} cannot take {label(config)}: {error}") from None
+                raise TraceError(f"{self._name} cannot take {_label(config)}: {error}") from None
         names = [x.name for x in required]
         if self._key is not None and not (callable(self._key) and {*self._key_names} <= {*names}):
             raise TraceError(f"`key` is a function of some of the arguments {', '.join(names)}")
@@ -156,7 +167,7 @@ class TunedFunction(JitFunction[..., R]):
                 result = self._traceable.rewritten(*args, **kwargs, **self._configs[index])
                 errors.clear()  # Their tracebacks would keep the call's arrays alive.
                 return result
-            except IMPOSSIBLE as error:
+            except _IMPOSSIBLE as error:
                 errors[index] = error
                 del trace.allocations[allocations:], trace.launches[launches:]
                 del trace.base_tensors[len(trace.addresses) + allocations :]
@@ -183,8 +194,8 @@ class TunedFunction(JitFunction[..., R]):
         self._tunings.pop(key, None)
         if arguments is not None and not arguments.declared:
             pairs = zip(bound.names, summaries, strict=True)
-            listed = ", ".join(f"{name}={stable_text(summary)}" for name, summary in pairs)
-            title = f"{self._name}({listed}) for {stable_text(size_class)} on {gpu.name}"
+            listed = ", ".join(f"{name}={_stable_text(summary)}" for name, summary in pairs)
+            title = f"{self._name}({listed}) for {_stable_text(size_class)} on {gpu.name}"
             tuning, guards = self._measure(arguments, gpu, title)
             if tuning:
                 self._tunings[key] = tuning, guards
@@ -207,7 +218,7 @@ class TunedFunction(JitFunction[..., R]):
         stream = stream_order.current_stream(Device("cuda", gpu.index), arguments.given)
         token = active.set(None)
         try:
-            trials = Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)
+            trials = _Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)
             tuning = trials.recall()
             if tuning is None and not gpu.is_capturing(stream):
                 tuning = trials.run(self._name)
@@ -226,10 +237,10 @@ class TunedFunction(JitFunction[..., R]):
         return static(_rounded_up, tuple(leaves(x.shape) for x in found if isinstance(x, Tensor)))
 
     def _none_possible(self, errors: dict[int, Exception]) -> Exception:
-        reasons = {index: reason(error) for index, error in sorted(errors.items())}
+        reasons = {index: _reason(error) for index, error in sorted(errors.items())}
         if len(set(reasons.values())) == 1:  # It is the call that is wrong.
             return errors[0]
-        lines = [f"{label(self._configs[index])}: {text}" for index, text in reasons.items()]
+        lines = [f"{_label(self._configs[index])}: {text}" for index, text in reasons.items()]
         return TraceError(f"no configuration of {self._name} can run this call", "\n".join(lines))
 
 
@@ -263,3 +274,176 @@ def _leaf_summary(leaf: object) -> object:
     is_aligned = leaf.alignment >= VECTOR_BYTES and all(known_multiple(x, vector) for x in steps)
     strides = ",".join("1" if is_one(stride) else "?" for _, stride in modes)
     return f"{leaf.dtype}:({strides}){'' if is_aligned else ' unaligned'}"
+
+
+class Tuning(NamedTuple):
+    """How each configuration did for one kind of call. It prints as a table."""
+
+    title: str
+    configs: Sequence[Config]
+    outcomes: Sequence[float | str]
+    """For each configuration, its seconds per call, or the reason why it was skipped."""
+
+    @property
+    def ranking(self) -> list[int]:
+        """The positions of the configurations, from the fastest to those that were skipped."""
+        seconds = [math.inf if isinstance(x, str) else x for x in self.outcomes]
+        return sorted(range(len(seconds)), key=seconds.__getitem__)
+
+    @property
+    def best(self) -> Mapping[str, Any]:
+        """The fastest configuration."""
+        return dict(self.configs[self.ranking[0]])
+
+    def __repr__(self) -> str:
+        rows = [(_label(self.configs[i]), self.outcomes[i]) for i in self.ranking]
+        timed = [(name, x) for name, x in rows if not isinstance(x, str)]
+        skipped = [f"{name}  skipped: {x}" for name, x in rows if isinstance(x, str)]
+        return "\n".join([self.title, *speed_table(timed, timed[0][1]), *skipped])
+
+
+def _label(config: Config) -> str:
+    """Return a configuration as keyword arguments."""
+    return (
+        ", ".join(f"{name}={_stable_text(value)}" for name, value in config.items()) or "defaults"
+    )
+
+
+def _stable_text(value: object) -> str:
+    """Return a value's `repr`, without the addresses that differ between processes."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _reason(error: Exception) -> str:
+    """Return why a configuration is impossible, in a line."""
+    return error.problem if isinstance(error, CuteError) else f"{type(error).__name__}: {error}"
+
+
+class _Trials:
+    """One call on a GPU, traced with each configuration."""
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        configs: Sequence[Config],
+        arguments: Arguments,
+        gpu: driver.Gpu,
+        title: str,
+    ) -> None:
+        self._gpu = gpu
+        self._configs = configs
+        self._arguments = arguments
+        self._title = title
+        self._plans: dict[int, LaunchPlan] = {}
+        self.errors: dict[int, Exception] = {}
+        target = target_on(arguments.device)
+        for index, config in enumerate(configs):
+            with self._attempt(index):
+                self._plans[index] = LaunchPlan(
+                    functools.partial(function, **config), arguments, target
+                )
+        self.guards = [plan.guards for plan in self._plans.values()]
+        sources = [
+            f"{index}\n{full_source(launch.compiled(self._gpu))}"
+            for index, plan in self._plans.items()
+            for launch in plan.launches
+        ]
+        compiler = str(nvrtc.nvrtc_version())
+        parts = (self._gpu.name, target.arch, compiler, title, *map(_label, configs), *sources)
+        self._key = cache.make_key(_FORMAT, *parts)
+
+    @contextlib.contextmanager
+    def _attempt(self, index: int) -> Iterator[None]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The winner warns when the call compiles it.
+            try:
+                yield
+            except _IMPOSSIBLE as error:
+                self.errors[index] = error
+                self._plans.pop(index, None)
+
+    def recall(self) -> Tuning | None:
+        """Return what an earlier process found for the same kernels and GPU, if any did."""
+        try:
+            (text,) = cache.load(self._key) or [b""]
+            outcomes = json.loads(text)
+            times = [x for x in outcomes if not isinstance(x, str)]
+            is_sound = len(outcomes) == len(self._configs) and min(times) > 0
+        except (ValueError, TypeError):
+            return None
+        return Tuning(self._title, self._configs, outcomes) if is_sound else None
+
+    def run(self, name: str) -> Tuning | None:
+        """Compile and time all that can run, and store the result. It is None if none can."""
+        self._gpu.synchronize()  # An earlier fault is no configuration's, and inputs must be ready.
+        self._compile(name)
+        runners: dict[int, Runner] = {}
+        for index, plan in list(self._plans.items()):
+            for launch in plan.launches:
+                launch.stream = CURRENT_STREAM  # Only the current stream is timed.
+            with self._attempt(index):
+                runners[index] = plan.runners(self._arguments)[0]
+        seconds = self._time(runners, name) if runners else {}
+        if not seconds:
+            return None
+        outcomes = [seconds.get(i) or _reason(self.errors[i]) for i in range(len(self._configs))]
+        cache.store(self._key, [json.dumps(outcomes).encode()])
+        return Tuning(self._title, self._configs, outcomes)
+
+    def _launches(self) -> list[Launch]:
+        return [launch for plan in self._plans.values() for launch in plan.launches]
+
+    def _compile(self, name: str) -> None:
+        kernels = [launch.compiled(self._gpu) for launch in self._launches()]
+        progress = _progress_bar(f"compiling {name}", len(kernels), "kernel")
+        with progress, ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the GIL.
+            for _ in pool.map(compile_early, kernels):
+                progress.update()
+
+    def _time(self, runners: dict[int, Runner], name: str) -> dict[int, float]:
+        bound = self._arguments.bound
+        launches = self._launches()
+        buffers = RotatingBuffers(bound.values)
+        timer = Timer(buffers)
+        written = {slot for launch in launches for slot in launch.use.written}
+        updated = written & {slot for launch in launches for slot in _read_slots(launch)}
+        # What is larger than the cache needs no rotation, so only what is written needs a copy.
+        only = written if timer.sets_needed == 1 else None
+        sets = [buffers.replicate(only) for _ in range(timer.sets_needed)]
+        inputs = [(Arguments(bound._replace(values=values)), starts) for values, starts in sets]
+        reset = [(i, x) for i, x in enumerate(buffers.regions) if updated.intersection(x.members)]
+
+        def call(runner: Runner, arguments: Arguments, starts: list[int]) -> None:
+            for position, region in reset:  # A counter, say, must not run past its list.
+                buffers.restore(region, starts[position])
+            make_call(runner, arguments)
+
+        calls = {index: functools.partial(call, runner) for index, runner in runners.items()}
+        for index, function in calls.items():
+            with self._attempt(index):
+                function(*inputs[0])
+            self._gpu.synchronize()
+        calls = {index: function for index, function in calls.items() if index in self._plans}
+        with _progress_bar(f"timing {name}", len(calls) * (1 + _ROUNDS), "turn") as progress:
+            seconds, _ = timer.compare(
+                list(calls.values()), inputs, _TURN_SECONDS, _ROUNDS, after_turn=progress.update
+            )
+        return dict(zip(calls, seconds, strict=True))
+
+
+def _progress_bar(title: str, total: int, unit: str) -> Any:
+    with warnings.catch_warnings():  # a notebook without widgets gets a bar of text
+        warnings.simplefilter("ignore")
+        from tqdm.auto import tqdm
+    return tqdm(desc=title, total=total, unit=unit, leave=False, disable=None)  # None: not in logs
+
+
+def _read_slots(launch: Launch) -> list[int]:
+    """Return the arrays whose contents a kernel may depend on."""
+    read = {
+        call.buffer_of(name)
+        for call in calls_in(launch.kernel.body)
+        for name in call.operands
+        if call.instruction.effects.may_read(name)
+    }
+    return [source.slot for source in launch.sources if source.parameter in read]
