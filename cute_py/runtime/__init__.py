@@ -8,6 +8,7 @@ from cute_py.runtime.arrays import (
 )
 from cute_py.runtime.compilation import (
     AbstractCall as AbstractCall,
+    as_tuple as as_tuple,
     compile as compile,
     with_write_check as with_write_check,
 )

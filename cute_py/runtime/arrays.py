@@ -26,19 +26,6 @@ from cute_py.tensor import (
 from cute_py.tensor.interop import Ints
 
 
-class _CudaDevice(dlpack.GpuDevice):
-    """The device of every GPU array from `borrow` or `allocate`. Exports reach the driver by it."""
-
-    __slots__ = ()
-    hand_over = staticmethod(stream_order.hand_over)
-
-    def transfer(self, array: Strided, device: Device) -> Strided:
-        return _transfer(array, device)
-
-
-_cuda_device = functools.lru_cache(typed=True)(functools.partial(_CudaDevice, "cuda"))
-
-
 def borrow(array: object) -> Strided:
     """Return where an array lies, with its pending work ordered before the current stream."""
     strided = dlpack.describe(array, common_stream)
@@ -98,6 +85,17 @@ def _transfer(array: Strided, device: Device) -> Strided:
         driver.call(function, destination, addresses.start, len(addresses), stream, purpose=purpose)
         driver.call("cuStreamSynchronize", stream, purpose=purpose)
     return copy
+
+
+class _CudaDevice(dlpack.GpuDevice):
+    """The device of every GPU array from `borrow` or `allocate`. Exports reach the driver by it."""
+
+    __slots__ = ()
+    hand_over = staticmethod(stream_order.hand_over)
+    transfer = staticmethod(_transfer)
+
+
+_cuda_device = functools.lru_cache(typed=True)(functools.partial(_CudaDevice, "cuda"))
 
 
 def from_dlpack(array: object) -> Tensor:

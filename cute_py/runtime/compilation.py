@@ -101,7 +101,7 @@ def _deferred_by(
         if tensor is None or tensor.device is None:
             return value
         layout = require_layout(tensor.layout, "declaring a tensor for cute.compile")
-        return Tensor(tensor.shape, tensor.dtype, layout, dynamic=True)
+        return Tensor(tensor.shape, tensor.dtype, layout, dynamic=isinstance(tensor.shape, tuple))
 
     call = None
     if not isinstance(function, types.MethodType):  # which shows its jit function's attributes
@@ -223,6 +223,13 @@ def _takes(compiled: object, given: object) -> bool:
     return bool(compiled == given)
 
 
+def as_tuple(result: object) -> tuple[Any, ...]:
+    """Return the arrays of an operator's result."""
+    if isinstance(result, tuple):
+        return result
+    return () if result is None else (result,)
+
+
 class AbstractCall:
     """A call of a jit function on declared tensors, traced as if they were on `device`."""
 
@@ -243,7 +250,7 @@ class AbstractCall:
         """The names of the arguments that a kernel may write."""
         allocated = trace.base_tensors[len(trace.addresses) :]
         allocations = dict(zip(map(id, allocated), trace.allocations, strict=True))
-        parts = () if result is None else result if isinstance(result, tuple) else (result,)
+        parts = as_tuple(result)
         if len(allocations.keys() & map(id, parts)) != len(parts):
             raise TraceError(
                 f"an operator cannot return {result}",

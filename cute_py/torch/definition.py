@@ -14,6 +14,7 @@ import torch
 
 import cute_py as cute
 from cute_py.errors import PACKAGE, SourceLine
+from cute_py.runtime import as_tuple
 from cute_py.tensor.interop.torch import private
 from cute_py.tensor.interop.torch.autograd import (
     GradientRefusal,
@@ -133,13 +134,6 @@ def _callers_line() -> SourceLine | None:
         if not file.startswith(_NOT_THE_USERS) and os.path.basename(file) != "contextlib.py":
             return SourceLine(file, number)
     return None
-
-
-def as_tuple(result: object) -> tuple[torch.Tensor, ...]:
-    """Return the tensors of an operator's result."""
-    if isinstance(result, tuple):
-        return result
-    return () if result is None else (result,)
 
 
 def is_number(value: object) -> bool:

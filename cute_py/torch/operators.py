@@ -11,11 +11,11 @@ from torch.autograd.function import FunctionCtx
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
-from cute_py.runtime import AbstractCall, JitFunction, with_write_check
+from cute_py.runtime import AbstractCall, JitFunction, as_tuple, with_write_check
 from cute_py.tensor import CPU, Device
 from cute_py.tensor.interop.torch import private
 from cute_py.tensor.interop.torch.adapter import torch_dtype
-from cute_py.torch.definition import as_tuple, blames_caller, define
+from cute_py.torch.definition import blames_caller, define
 
 _SCHEMA_TYPES = {
     bool: "bool",

@@ -253,3 +253,20 @@ def test_a_dynamic_declared_vector_compiles_for_any_length(shape):
         x = cute.empty(length, like=normal(1))  # which is aligned, as a declared tensor is
         x[:] = normal(length)
         np.testing.assert_array_equal(compiled(x, 2.0), 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [
+        ({"num_warps": 4}, "block=128"),
+        ({"num_warps": None}, "threads"),
+        ({"num_stages": 3}, "Pipeline"),
+    ],
+)
+def test_tritons_launch_options_get_advice(keywords, advice):
+    @cute.kernel
+    def kernel(x):
+        pass
+
+    with pytest.raises(cute.LaunchError, match=advice):
+        kernel.launch(normal(1), grid=1, block=1, **keywords)

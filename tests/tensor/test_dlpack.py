@@ -261,8 +261,9 @@ def test_the_producer_learns_our_stream():
 
     streams, device = [], Recording("cuda", 1)
     array = Exported(Strided(256, float32, (4,), (1,), device, None, False))
-    for stream in (None, 0, 77, lambda device: 100 + device.index):
-        assert describe(array, stream).device == device
+    assert describe(array).device == device
+    for stream_on in (lambda _: 0, lambda _: 77, lambda device: 100 + device.index):
+        assert describe(array, stream_on).device == device
     assert streams == [1, 1, 77, 101]
 
 
@@ -275,7 +276,7 @@ def test_old_and_unwilling_producers():
         def __dlpack__(self, **options):
             raise BufferError("it is sharded")
 
-    assert describe(Old(), stream=77).device == CPU
+    assert describe(Old(), lambda _: 77).device == CPU
     with pytest.raises(LaunchError, match=r"`Unwilling`.*it is sharded"):
         describe(Unwilling())
 

@@ -31,15 +31,14 @@ from cute_py.runtime.signature.arguments import (
 )
 from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.lifetimes import Table, Tables
-from cute_py.tensor import Device, DType, as_dtype, span
-from cute_py.tensor.interop import breaks_graph, skip_frames
+from cute_py.tensor import Device, DType, span
+from cute_py.tensor.interop import breaks_graph, element_type, skip_frames
 from cute_py.tensor.interop.torch import private
 
 _MAX_FORMS = 12  # a call tries them one after another
 _OWN_KEYS = (int, bool, str, bytes, type(None), DType)
 _PROPERTIES = ("dtype", "shape", "stride()", "is_neg()", "get_device()", "requires_grad")
 _CACHED_LAYOUTS = 1024
-_as_dtype = functools.cache(as_dtype)
 
 Entry = Callable[..., object]
 Arrange = Callable[[Sequence[object], Mapping[str, object]], Sequence[object]]
@@ -322,8 +321,7 @@ class _LayoutCache(dict[tuple[object, ...], _Layouts]):
                 start = len(signature) * len(_PROPERTIES)
                 own = properties[start : start + len(_PROPERTIES)]
                 dtype, shape, strides, is_negated, device, requires_grad = own
-                element = _as_dtype(dtype)
-                passed, modes, wide = classify(tuple(shape), strides, element.bits)
+                passed, modes, wide = classify(tuple(shape), strides, element_type(dtype).bits)
                 layout = (shape, strides) if is_static else (modes, wide)
                 signature.append((dtype, is_negated, device, layout))
                 scalars += (0,) if is_static else (*shape, *passed)  # a static tensor's offset

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +64,16 @@ def static(value: object, /, *arguments: object) -> Any:
     return _guarded_call(trace, value, arguments)
 
 
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run code as plain Python, in the middle of a trace."""
+    token = active.set(None)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
 def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
     return map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
 
@@ -69,11 +81,8 @@ def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
 def _guarded_call(trace: HostTrace, function: Callable[..., object], arguments: object) -> object:
     now: dict[Expr, object] = {}
     plain = _with_numbers(arguments, lambda expr: now.setdefault(expr, trace.evaluate(expr)))
-    token = active.set(None)  # as on later calls
-    try:
+    with untraced():  # as on later calls
         result = function(*plain)
-    finally:
-        active.reset(token)
     expected = constant_key(result, "the result for cute.static")
     exprs = list(now)
 
@@ -110,8 +119,10 @@ def empty(
     extents = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if any(isinstance(extent, tuple | list) for extent in extents):
         raise LayoutError(f"an array has no nested modes, unlike {extents}")
-    if isinstance(strides, Major):
-        strides = _dense_strides(as_shape(extents), strides)
+    if isinstance(strides, Major):  # As in NumPy and torch, modes of size 1 have a stride too.
+        sizes = as_shape(extents)
+        faster = [sizes[i + 1 :] if strides is RowMajor else sizes[:i] for i in range(len(sizes))]
+        strides = tuple(map(math.prod, faster))
     layout = Layout(extents, strides)
     require_numbers(layout, "cute.empty")
     trace = active.get()
@@ -128,17 +139,6 @@ def empty(
     return like_given(
         allocate(layout.shape, layout.stride, dtype, beside.device, beside.owner), like
     )
-
-
-def _dense_strides(shape: tuple[int, ...], major: Major) -> tuple[int, ...]:
-    """Return strides as NumPy and torch have them, where modes of size 1 have one too."""
-    order = -1 if major is RowMajor else 1
-    strides = []
-    below = 1
-    for extent in shape[::order]:
-        strides.append(below)
-        below *= extent
-    return tuple(strides[::order])
 
 
 class _Footprint(NamedTuple):

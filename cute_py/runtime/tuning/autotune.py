@@ -24,18 +24,18 @@ from cute_py.errors import CuteError, LaunchError, TraceError, user_line
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ir import calls_in
 from cute_py.layout import Layout, is_one, known_multiple, leaves
-from cute_py.runtime import driver, stream_order
 from cute_py.runtime.codegen import CURRENT_STREAM, FunctionGuard, Precondition, ValueGuard
 from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
-from cute_py.runtime.plan.host_api import static
+from cute_py.runtime.plan.host_api import static, untraced
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
 from cute_py.runtime.plan.steps import Launch
 from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import BoundArguments
+from cute_py.runtime.stream_order import current_stream
 from cute_py.runtime.targets import gpu_of, target_on
 from cute_py.runtime.tuning.bench import RotatingBuffers, Timer, speed_table
 from cute_py.tensor import Device, Tensor
@@ -49,11 +49,14 @@ _TURN_SECONDS = 0.04
 _ROUNDS = 3
 
 Config = Mapping[str, object]
+KeyFunction = Callable[..., object]
+Outcomes = Sequence[float | str]
+"""For each configuration, its seconds per call, or the reason why it was skipped."""
 R = TypeVar("R")
 
 
 def autotune(
-    configs: Sequence[Config], *, key: Callable[..., object] | None = None
+    configs: Sequence[Config], *, key: KeyFunction | None = None
 ) -> Callable[[JitFunction[..., R]], TunedFunction[R]]:
     """Decorate a jit function, so that each call gets the fastest of `configs` as keywords.
 
@@ -82,10 +85,7 @@ class TunedFunction(JitFunction[..., R]):
     """A host function with configurations to choose from. See `autotune`."""
 
     def __init__(
-        self,
-        function: JitFunction[..., R],
-        configs: list[Config],
-        key: Callable[..., object] | None,
+        self, function: JitFunction[..., R], configs: list[Config], key: KeyFunction | None
     ) -> None:
         if type(function) is not JitFunction:
             raise TraceError(
@@ -176,7 +176,7 @@ class TunedFunction(JitFunction[..., R]):
                     ValueGuard(x.expr, True) if isinstance(x, Precondition) else x
                     for x in trace.conditions[conditions:]
                 ]
-        raise self._none_possible(errors)
+        raise _none_possible(self._name, self._configs, errors)
 
     def _tuning(
         self, trace: HostTrace, bound: BoundArguments, arguments: Arguments | None
@@ -196,9 +196,11 @@ class TunedFunction(JitFunction[..., R]):
             pairs = zip(bound.names, summaries, strict=True)
             listed = ", ".join(f"{name}={_stable_text(summary)}" for name, summary in pairs)
             title = f"{self._name}({listed}) for {_stable_text(size_class)} on {gpu.name}"
-            tuning, guards = self._measure(arguments, gpu, title)
+            with untraced():
+                trials = _Trials(self, arguments, gpu, title)
+                tuning = trials.measure()
             if tuning:
-                self._tunings[key] = tuning, guards
+                self._tunings[key] = tuning, trials.guards
                 return tuning
             trace.conditions.append(FunctionGuard(gpu.is_capturing, [CURRENT_STREAM]))
         trace.conditions.append(FunctionGuard(lambda: key not in self._tunings, ()))
@@ -211,24 +213,6 @@ class TunedFunction(JitFunction[..., R]):
         warnings.warn_explicit(message, RuntimeWarning, file, line)
         return None
 
-    def _measure(
-        self, arguments: Arguments, gpu: Gpu, title: str
-    ) -> tuple[Tuning | None, list[Guards]]:
-        """Time the configurations, unless the disk has their times or a graph is being captured."""
-        stream = stream_order.current_stream(Device("cuda", gpu.index), arguments.given)
-        token = active.set(None)
-        try:
-            trials = _Trials(self._traceable.rewritten, self._configs, arguments, gpu, title)
-            tuning = trials.recall()
-            if tuning is None and not gpu.is_capturing(stream):
-                tuning = trials.run(self._name)
-        finally:
-            active.reset(token)
-        if len(trials.errors) == len(self._configs):
-            raise self._none_possible(trials.errors)
-        trials.errors.clear()
-        return tuning, trials.guards
-
     def _size_class(self, bound: BoundArguments) -> object:
         if self._key is not None:
             values = tuple(bound.by_name()[name] for name in self._key_names)
@@ -236,12 +220,13 @@ class TunedFunction(JitFunction[..., R]):
         found = IMMUTABLES.extended({Tensor: None}).leaves(tuple(bound.values))
         return static(_rounded_up, tuple(leaves(x.shape) for x in found if isinstance(x, Tensor)))
 
-    def _none_possible(self, errors: dict[int, Exception]) -> Exception:
-        reasons = {index: _reason(error) for index, error in sorted(errors.items())}
-        if len(set(reasons.values())) == 1:  # It is the call that is wrong.
-            return errors[0]
-        lines = [f"{_label(self._configs[index])}: {text}" for index, text in reasons.items()]
-        return TraceError(f"no configuration of {self._name} can run this call", "\n".join(lines))
+
+def _none_possible(name: str, configs: Sequence[Config], errors: dict[int, Exception]) -> Exception:
+    reasons = {index: _reason(error) for index, error in sorted(errors.items())}
+    if len(set(reasons.values())) == 1:  # It is the call that is wrong.
+        return errors[0]
+    lines = [f"{_label(configs[index])}: {text}" for index, text in reasons.items()]
+    return TraceError(f"no configuration of {name} can run this call", "\n".join(lines))
 
 
 def _apply(function: Callable[..., object], names: list[str], values: Sequence[object]) -> object:
@@ -281,8 +266,7 @@ class Tuning(NamedTuple):
 
     title: str
     configs: Sequence[Config]
-    outcomes: Sequence[float | str]
-    """For each configuration, its seconds per call, or the reason why it was skipped."""
+    outcomes: Outcomes
 
     @property
     def ranking(self) -> list[int]:
@@ -303,10 +287,8 @@ class Tuning(NamedTuple):
 
 
 def _label(config: Config) -> str:
-    """Return a configuration as keyword arguments."""
-    return (
-        ", ".join(f"{name}={_stable_text(value)}" for name, value in config.items()) or "defaults"
-    )
+    keywords = [f"{name}={_stable_text(value)}" for name, value in config.items()]
+    return ", ".join(keywords) or "defaults"
 
 
 def _stable_text(value: object) -> str:
@@ -322,34 +304,27 @@ def _reason(error: Exception) -> str:
 class _Trials:
     """One call on a GPU, traced with each configuration."""
 
-    def __init__(
-        self,
-        function: Callable[..., object],
-        configs: Sequence[Config],
-        arguments: Arguments,
-        gpu: driver.Gpu,
-        title: str,
-    ) -> None:
+    def __init__(self, tuned: TunedFunction[R], call: Arguments, gpu: Gpu, title: str) -> None:
+        self._name = tuned._name
+        self._configs = tuned._configs
+        self._arguments = call
         self._gpu = gpu
-        self._configs = configs
-        self._arguments = arguments
         self._title = title
         self._plans: dict[int, LaunchPlan] = {}
-        self.errors: dict[int, Exception] = {}
-        target = target_on(arguments.device)
-        for index, config in enumerate(configs):
+        self._errors: dict[int, Exception] = {}
+        target = target_on(call.device)
+        for index, config in enumerate(self._configs):
+            function = functools.partial(tuned._traceable.rewritten, **config)
             with self._attempt(index):
-                self._plans[index] = LaunchPlan(
-                    functools.partial(function, **config), arguments, target
-                )
+                self._plans[index] = LaunchPlan(function, call, target)
         self.guards = [plan.guards for plan in self._plans.values()]
         sources = [
-            f"{index}\n{full_source(launch.compiled(self._gpu))}"
+            f"{index}\n{full_source(launch.compiled(gpu))}"
             for index, plan in self._plans.items()
             for launch in plan.launches
         ]
         compiler = str(nvrtc.nvrtc_version())
-        parts = (self._gpu.name, target.arch, compiler, title, *map(_label, configs), *sources)
+        parts = (gpu.name, target.arch, compiler, title, *map(_label, self._configs), *sources)
         self._key = cache.make_key(_FORMAT, *parts)
 
     @contextlib.contextmanager
@@ -359,48 +334,56 @@ class _Trials:
             try:
                 yield
             except _IMPOSSIBLE as error:
-                self.errors[index] = error
+                self._errors[index] = error
                 self._plans.pop(index, None)
 
-    def recall(self) -> Tuning | None:
+    def measure(self) -> Tuning | None:
+        """Return the times, from the disk or else by timing. It is None during a graph capture."""
+        stream = current_stream(Device("cuda", self._gpu.index), self._arguments.given)
+        outcomes = self._recall()
+        if outcomes is None and not self._gpu.is_capturing(stream):
+            outcomes = self._run()
+        if not self._plans:
+            raise _none_possible(self._name, self._configs, self._errors)
+        self._errors.clear()  # Their tracebacks would keep the call's arrays alive.
+        return Tuning(self._title, self._configs, outcomes) if outcomes else None
+
+    def _recall(self) -> Outcomes | None:
         """Return what an earlier process found for the same kernels and GPU, if any did."""
         try:
             (text,) = cache.load(self._key) or [b""]
-            outcomes = json.loads(text)
+            outcomes: Outcomes = json.loads(text)
             times = [x for x in outcomes if not isinstance(x, str)]
             is_sound = len(outcomes) == len(self._configs) and min(times) > 0
         except (ValueError, TypeError):
             return None
-        return Tuning(self._title, self._configs, outcomes) if is_sound else None
+        return outcomes if is_sound else None
 
-    def run(self, name: str) -> Tuning | None:
+    def _run(self) -> Outcomes | None:
         """Compile and time all that can run, and store the result. It is None if none can."""
         self._gpu.synchronize()  # An earlier fault is no configuration's, and inputs must be ready.
-        self._compile(name)
+        kernels = [launch.compiled(self._gpu) for launch in self._launches()]
+        progress = _progress_bar(f"compiling {self._name}", len(kernels), "kernel")
+        with progress, ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the GIL.
+            for _ in pool.map(compile_early, kernels):
+                progress.update()
+        for launch in self._launches():
+            launch.stream = CURRENT_STREAM  # Only the current stream is timed.
         runners: dict[int, Runner] = {}
         for index, plan in list(self._plans.items()):
-            for launch in plan.launches:
-                launch.stream = CURRENT_STREAM  # Only the current stream is timed.
             with self._attempt(index):
                 runners[index] = plan.runners(self._arguments)[0]
-        seconds = self._time(runners, name) if runners else {}
+        seconds = self._time(runners) if runners else {}
         if not seconds:
             return None
-        outcomes = [seconds.get(i) or _reason(self.errors[i]) for i in range(len(self._configs))]
+        outcomes = [seconds.get(i) or _reason(self._errors[i]) for i in range(len(self._configs))]
         cache.store(self._key, [json.dumps(outcomes).encode()])
-        return Tuning(self._title, self._configs, outcomes)
+        return outcomes
 
     def _launches(self) -> list[Launch]:
         return [launch for plan in self._plans.values() for launch in plan.launches]
 
-    def _compile(self, name: str) -> None:
-        kernels = [launch.compiled(self._gpu) for launch in self._launches()]
-        progress = _progress_bar(f"compiling {name}", len(kernels), "kernel")
-        with progress, ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the GIL.
-            for _ in pool.map(compile_early, kernels):
-                progress.update()
-
-    def _time(self, runners: dict[int, Runner], name: str) -> dict[int, float]:
+    def _time(self, runners: dict[int, Runner]) -> dict[int, float]:
         bound = self._arguments.bound
         launches = self._launches()
         buffers = RotatingBuffers(bound.values)
@@ -424,7 +407,8 @@ class _Trials:
                 function(*inputs[0])
             self._gpu.synchronize()
         calls = {index: function for index, function in calls.items() if index in self._plans}
-        with _progress_bar(f"timing {name}", len(calls) * (1 + _ROUNDS), "turn") as progress:
+        turns = len(calls) * (1 + _ROUNDS)
+        with _progress_bar(f"timing {self._name}", turns, "turn") as progress:
             seconds, _ = timer.compare(
                 list(calls.values()), inputs, _TURN_SECONDS, _ROUNDS, after_turn=progress.update
             )

@@ -7,28 +7,18 @@ import functools
 import math
 import random
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cute_py.dsl import IMMUTABLES, active
 from cute_py.errors import LaunchError
-from cute_py.runtime import driver, stream_order
+from cute_py.runtime import driver
 from cute_py.runtime.arrays import allocate, borrow
 from cute_py.runtime.driver import Gpu, bindings, call
-from cute_py.runtime.stream_order import byte_range
-from cute_py.tensor import (
-    Device,
-    Memory,
-    Strided,
-    Tensor,
-    dlpack,
-    from_strided,
-    interop,
-    uint8,
-    view,
-)
-from cute_py.tensor.interop import ALLOCATION_ALIGNMENT, adapter_of
+from cute_py.runtime.stream_order import adapters_of, byte_range, current_stream
+from cute_py.tensor import Device, Memory, Strided, Tensor, dlpack, from_strided, uint8, view
+from cute_py.tensor.interop import ALLOCATION_ALIGNMENT, TORCH, WITH_OWN_STREAM, adapter_of
 
 _GRAPH_BELOW_SECONDS = 100e-6
 _CALLS_IN_A_GRAPH = 50
@@ -92,7 +82,7 @@ class RotatingBuffers:
     def restore(self, region: _Region, start: int) -> None:
         """Copy a region to `start`, on the current stream."""
         device = self.arrays[0].device
-        stream = stream_order.current_stream(device, self.given)
+        stream = current_stream(device, self.given)
         with driver.gpu(device.index).current():
             driver.call("cuMemcpyDtoDAsync", start, region.start, region.end - region.start, stream)
 
@@ -227,7 +217,7 @@ class Timer:
         self._device = device = _device_of(buffers)
         self.gpu = driver.gpu(device.index)
         self._given = buffers.given
-        self._stream = stream_order.current_stream(device, self._given)
+        self._stream = current_stream(device, self._given)
         if active.get() is not None or self.gpu.is_capturing(self._stream):
             raise LaunchError("nothing can be timed while it is traced or captured into a graph")
         self.gpu.synchronize()  # The arrays are copied next, whichever stream produces them.
@@ -261,16 +251,9 @@ class Timer:
         """Whether the host's time would show in a call's."""
         inputs = inputs[:8]
         lap = functools.partial(_laps, function, inputs, 1)
-        host_seconds = []
-
-        def timed_lap() -> None:
-            start = time.perf_counter()
-            lap()
-            host_seconds.append(time.perf_counter() - start)
-
         lap()  # It may compile.
-        seconds = self._time(timed_lap, 2)
-        return seconds < max(_GRAPH_BELOW_SECONDS * len(inputs), 2 * min(host_seconds))
+        host_seconds = min(timeit.repeat(lap, number=1, repeat=2))
+        return self._time(lap, 2) < max(_GRAPH_BELOW_SECONDS * len(inputs), 2 * host_seconds)
 
     def _turn(
         self, function: Callable[..., object], inputs: InputSets, seconds: float, as_graph: bool
@@ -293,8 +276,8 @@ class Timer:
 
         Use it at once: a library's temporaries go back to its pool, which may later release them.
         """
-        libraries = stream_order.adapters_of(self._given)
-        adapter = next((x for x in interop.WITH_OWN_STREAM if libraries == {x}), interop.TORCH)
+        libraries = adapters_of(self._given)
+        adapter = next((x for x in WITH_OWN_STREAM if libraries == {x}), TORCH)
         with self.gpu.current():
             self.gpu.synchronize()
             # The default stream cannot be captured.
@@ -323,7 +306,7 @@ def _laps(function: Callable[..., object], inputs: InputSets, count: int) -> Non
 def _device_of(buffers: RotatingBuffers) -> Device:
     devices = {array.device for array in buffers.arrays}
     if not devices:
-        return interop.TORCH.current_gpu() or Device("cuda", 0)
+        return TORCH.current_gpu() or Device("cuda", 0)
     if len(devices) > 1 or min(devices).kind != "cuda":
         places = " and ".join(sorted(map(str, devices)))
         raise LaunchError(
@@ -348,7 +331,7 @@ def _capture(function: Batch, stream: int) -> object:
         flag = cuda.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
         return call("cuGraphInstantiate", graph, int(flag))
     except (LaunchError, RuntimeError):  # It has just run, so only the capture can be at fault.
-        interop.TORCH.clear_error()
+        TORCH.clear_error()
         return None
     finally:
         if graph is not None:

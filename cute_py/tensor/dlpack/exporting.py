@@ -9,11 +9,13 @@ which is written in C, does nothing but free the structure and drop that array.
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 
 import numpy as np
 
 from cute_py.errors import LaunchError
 from cute_py.tensor.dlpack import abi
+from cute_py.tensor.dlpack.importing import describe
 from cute_py.tensor.interop import adapter_of
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
@@ -22,14 +24,10 @@ class GpuDevice(Device):
     """A GPU that can do what an export needs. The runtime puts all its GPU arrays on one."""
 
     __slots__ = ()
-
-    def hand_over(self, array: Strided, stream: int) -> object:
-        """Make `stream` wait for the work on `array`. The result lives as long as the export."""
-        raise NotImplementedError
-
-    def transfer(self, array: Strided, device: Device) -> Strided:
-        """Return a copy of `array` on `device`, from this GPU to the host or back."""
-        raise NotImplementedError
+    hand_over: Callable[[Strided, int], object]
+    """Makes a stream wait for the work on an array. The result lives as long as the export."""
+    transfer: Callable[[Strided, Device], Strided]
+    """Returns an array's copy on another device."""
 
 
 class ExportError(LaunchError, BufferError):
@@ -103,9 +101,7 @@ def _copy(strided: Strided, device: Device) -> Strided:
     """Return a dense copy on `device`. It goes through the host, where NumPy reorders it."""
     source = strided.device
     on_host = strided if source == CPU else _gpu(source).transfer(strided, CPU)
-    array = on_host.numpy().copy()
-    shape = strided.shape
-    dense = Strided(array.ctypes.data, strided.dtype, shape, row_major(shape), CPU, array, False)
+    dense = describe(on_host.numpy().copy())
     return dense if device == CPU else _gpu(source).transfer(dense, device)
 
 
@@ -142,9 +138,7 @@ def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> o
     assert managed is not None
     element = abi.TYPE_CODES[strided.dtype], strided.dtype.bits, 1
     pointer = None if 0 in strided.shape else strided.pointer  # as the standard asks
-    managed.tensor = abi.DLTensor(
-        pointer, *dlpack_device(strided), rank, *element, shape, strides, 0
-    )
+    managed.tensor = abi.DLTensor(pointer, *dlpack_device(strided), rank, *element, shape, strides)
     if isinstance(managed, abi.Versioned):
         managed.major, managed.minor = abi.VERSION
         managed.flags = abi.FLAG_READ_ONLY if strided.readonly else 0

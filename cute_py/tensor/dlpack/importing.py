@@ -16,8 +16,6 @@ from cute_py.tensor.dlpack import abi
 from cute_py.tensor.interop import adapter_of, check_pointer, refuse_placeholder
 from cute_py.tensor.storage import CPU, Device, Strided, row_major
 
-StreamChoice = int | Callable[[Device], int] | None
-
 _DTYPES_BY_CODE = {
     (code, dtype.bits): dtype
     for dtype, code in abi.TYPE_CODES.items()
@@ -57,11 +55,10 @@ def is_array(value: object) -> bool:
     return abi.is_capsule(value)
 
 
-def describe(array: object, stream: StreamChoice = None) -> Strided:
+def describe(array: object, stream_on: Callable[[Device], int] = lambda _: 0) -> Strided:
     """Return where and how `array` lies in memory. Nothing is copied, and no gradient is recorded.
 
-    `stream` is the CUDA stream that will use it, or a function from its device to that stream.
-    A DLPack producer orders its pending work before that stream (by default, the default stream).
+    A DLPack producer orders its pending work before the stream that `stream_on` gives for its GPU.
     An array that its adapter describes is taken to be ready on its library's current stream.
 
     >>> describe(np.zeros((2, 3), np.float32).T)
@@ -73,7 +70,7 @@ def describe(array: object, stream: StreamChoice = None) -> Strided:
     if abi.is_capsule(array):
         return _consume(array, source=None)
     if is_array(array):
-        strided = _consume(_request_capsule(array, stream), source=array)
+        strided = _consume(_request_capsule(array, stream_on), source=array)
         strided.readonly |= adapter.is_immutable  # which a capsule need not say
         return strided
     raise LaunchError(
@@ -93,14 +90,13 @@ def _device(device_type: int, index: int) -> Device:
     )
 
 
-def _request_capsule(array: Any, stream: StreamChoice) -> object:
+def _request_capsule(array: Any, stream_on: Callable[[Device], int]) -> object:
     try:
         handshake = {}
         locate = getattr(array, "__dlpack_device__", None)
         device = CPU if locate is None else _device(*locate())
         if device.kind == "cuda":
-            handle = stream(device) if callable(stream) else stream
-            handshake["stream"] = handle or abi.DEFAULT_STREAM
+            handshake["stream"] = stream_on(device) or abi.DEFAULT_STREAM
         try:
             capsule = array.__dlpack__(max_version=abi.VERSION, **handshake)
         except TypeError:  # A producer from before DLPack had versions.

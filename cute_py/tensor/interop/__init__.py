@@ -12,6 +12,7 @@ from cute_py.tensor.interop.adapter import (
     Ints as Ints,
     RawBytes as RawBytes,
     check_pointer as check_pointer,
+    element_type as element_type,
     plain_stream as plain_stream,
 )
 from cute_py.tensor.interop.cupy import CupyAdapter

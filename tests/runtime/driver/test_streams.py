@@ -13,6 +13,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.tensor.interop import plain_stream
+from tests.runtime import fake_jax
 from tests.runtime.fake_cupy import CUPY_STREAM, CupyArray
 from tests.runtime.fake_driver import OK
 from tests.runtime.test_launches import import_afresh, waits
@@ -198,6 +199,19 @@ def test_memory_outlives_the_work_of_a_library_that_imported_it(fake_driver):
     finally:
         finished.set()
     assert eventually(lambda: not fake_driver.allocations)
+
+
+def test_a_jax_result_comes_from_its_pool_and_waits_for_the_kernels(
+    fake_driver, kernels, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "jax", jax := fake_jax.module())
+    x = fake_jax.JaxArray(own())
+    with current(77):
+        result = kernels.quadrupled(x)
+    assert isinstance(result, fake_jax.JaxArray) and result.tensor.shape == (8, 8)
+    assert jax.pool == [128, 128] and History(fake_driver).end[fake_jax.JAX_STREAM] >= {0, 1}
+    with pytest.raises(cute.LaunchError, match="read-only"):
+        kernels.double_into(x, result)
 
 
 def test_a_chosen_stream_joins_the_current_ones_capture(fake_driver, kernels):
