@@ -75,7 +75,7 @@ def test_generic_code_looks_up_no_library():
     found = [
         file
         for file, tree in modules()
-        if file.startswith(("runtime/", "tensor/dlpack/", "dsl/state/arrays.py"))
+        if file.startswith(("runtime/", "tensor/dlpack.py", "dsl/state/arrays.py"))
         and not file.startswith(FOR_ONE_LIBRARY)
         and lookup.search(ast.unparse(tree))
     ]

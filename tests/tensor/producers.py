@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from cute_py.tensor.dlpack import abi
+from cute_py.tensor import dlpack
 
 
 class Producer:
@@ -13,14 +13,14 @@ class Producer:
     def __init__(self, shape, strides=None, **fields):
         self.deletions = 0
         self.data = np.arange(8, dtype=np.float32)
-        self.deleter = abi.Deleter(self.delete)
+        self.deleter = dlpack.Deleter(self.delete)
         extents = (ctypes.c_int64 * len(shape))(*shape)
-        tensor = abi.DLTensor(self.data.ctypes.data, 1, 0, len(shape), 2, 32, 1, extents)
+        tensor = dlpack.DLTensor(self.data.ctypes.data, 1, 0, len(shape), 2, 32, 1, extents)
         if strides is not None:
             tensor.strides = (ctypes.c_int64 * len(shape))(*strides)
         for name, value in fields.items():
             setattr(tensor, name, value)
-        self.managed = abi.Legacy(tensor, None, ctypes.cast(self.deleter, ctypes.c_void_p))
+        self.managed = dlpack.Legacy(tensor, None, ctypes.cast(self.deleter, ctypes.c_void_p))
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
         self.name = b"dltensor"
         new_capsule = prototype(("PyCapsule_New", ctypes.pythonapi))

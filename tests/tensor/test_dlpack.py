@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from cute_py.errors import LaunchError
-from cute_py.tensor import ALL_DTYPES, CPU, Device, Strided, float32, tfloat32
-from cute_py.tensor.dlpack import GpuDevice, abi, describe, dlpack_device, export, is_array
+from cute_py.tensor import ALL_DTYPES, CPU, Device, Strided, dlpack, float32, tfloat32
+from cute_py.tensor.dlpack import GpuDevice, describe, dlpack_device, export, is_array
 from tests.tensor.producers import Producer
 
 VERSIONS = [None, (1, 0)]
@@ -42,8 +42,8 @@ class Exported:
 
 
 def test_structures_match_the_header():
-    assert (abi.DLTensor.shape.offset, abi.DLTensor.byte_offset.offset) == (24, 40)
-    assert (abi.Legacy.deleter.offset, abi.Versioned.tensor.offset) == (56, 32)
+    assert (dlpack.DLTensor.shape.offset, dlpack.DLTensor.byte_offset.offset) == (24, 40)
+    assert (dlpack.Legacy.deleter.offset, dlpack.Versioned.tensor.offset) == (56, 32)
 
 
 def test_what_is_an_array(torch):
@@ -144,12 +144,12 @@ def test_a_refused_capsule_is_left_unused(fields, message):
     producer = Producer((2,), **fields)
     with pytest.raises(LaunchError, match=message):
         describe(producer.capsule)
-    assert abi.capsule_name(producer.capsule) == b"dltensor" and producer.deletions == 0
+    assert dlpack.capsule_name(producer.capsule) == b"dltensor" and producer.deletions == 0
 
 
 def test_a_future_major_version_is_refused():
     capsule = export(describe(np.zeros(1)), max_version=(2, 0))
-    abi.contents(capsule).major = 2
+    dlpack.contents(capsule).major = 2
     with pytest.raises(LaunchError, match="DLPack 2"):
         describe(capsule)
 
@@ -235,7 +235,7 @@ def test_gpu_memory_is_copied_on_request(array):
     on_gpu = moved(describe(array), SameMemory("cuda", 1))
     on_host = np.from_dlpack(Exported(on_gpu), device="cpu")
     capsule = export(on_gpu, stream=-1, max_version=(1, 0), copy=True)
-    assert abi.contents(capsule).flags == abi.FLAG_COPIED
+    assert dlpack.contents(capsule).flags == dlpack.FLAG_COPIED
     copied = describe(capsule)
     assert copied.device == on_gpu.device and copied.is_row_major()
     for result in (on_host, moved(copied, CPU).numpy()):
@@ -284,5 +284,5 @@ def test_old_and_unwilling_producers():
 @pytest.mark.parametrize("version", VERSIONS)
 def test_an_export_without_elements_has_a_null_pointer(version):
     capsule = export(describe(np.ones((4, 3))[2:2]), max_version=version)
-    assert not abi.contents(capsule).tensor.data
+    assert not dlpack.contents(capsule).tensor.data
     assert describe(capsule).shape == (0, 3)
