@@ -60,15 +60,11 @@ class DLTensor(ctypes.Structure):
     )
 
 
-class Legacy(ctypes.Structure):
-    """`DLManagedTensor`."""
-
+class DLManagedTensor(ctypes.Structure):
     _fields_ = (("tensor", DLTensor), ("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
 
 
-class Versioned(ctypes.Structure):
-    """`DLManagedTensorVersioned`."""
-
+class DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -79,6 +75,7 @@ class Versioned(ctypes.Structure):
     )
 
 
+Managed = DLManagedTensor | DLManagedTensorVersioned
 Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -91,9 +88,9 @@ capsule_name = _python_function("PyCapsule_GetName", ctypes.c_char_p)
 _capsule_pointer = _python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
 _rename_capsule = _python_function("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
 
-_STRUCTURES: dict[bytes, type[Legacy | Versioned]] = {
-    b"dltensor": Legacy,
-    b"dltensor_versioned": Versioned,
+_STRUCTURES: dict[bytes, type[Managed]] = {
+    b"dltensor": DLManagedTensor,
+    b"dltensor_versioned": DLManagedTensorVersioned,
 }
 _USED_NAMES = {structure: b"used_" + name for name, structure in _STRUCTURES.items()}
 # A capsule only borrows its name, and may outlive this module when the interpreter exits.
@@ -101,20 +98,14 @@ _python_function("Py_IncRef", None)(tuple(_USED_NAMES.values()))
 
 
 def is_capsule(value: object) -> bool:
-    kind = type(value)
-    return kind.__name__ == "PyCapsule" and kind.__module__ == "builtins"
+    return type(value).__name__ == "PyCapsule" and type(value).__module__ == "builtins"
 
 
-def contents(capsule: object) -> Legacy | Versioned | None:
+def contents(capsule: object) -> Managed | None:
     """Return a view of the structure in an unused DLPack capsule, or None for other capsules."""
     name = capsule_name(capsule)
     structure = _STRUCTURES.get(name)
     return None if structure is None else structure.from_address(_capsule_pointer(capsule, name))
-
-
-def mark_used(capsule: object, managed: Legacy | Versioned) -> None:
-    """Take over from `capsule` the duty of calling the deleter."""
-    _rename_capsule(capsule, _USED_NAMES[type(managed)])
 
 
 class Lease:
@@ -126,7 +117,7 @@ class Lease:
 
     __slots__ = ("_address", "_deleter", "postpone", "source")
 
-    def __init__(self, managed: Legacy | Versioned, source: object) -> None:
+    def __init__(self, managed: Managed, source: object) -> None:
         self._address = ctypes.addressof(managed)
         self._deleter = Deleter(managed.deleter) if managed.deleter else None
         self.source = source
@@ -228,12 +219,12 @@ def _consume(capsule: object, source: object) -> Strided:
     check_pointer(pointer, dtype, shape)
     # Writes to a copy would never reach the array that the caller holds.
     unwritable = FLAG_READ_ONLY | (0 if source is None else FLAG_COPIED)
-    readonly = isinstance(managed, Versioned) and bool(managed.flags & unwritable)
-    mark_used(capsule, managed)
+    readonly = isinstance(managed, DLManagedTensorVersioned) and bool(managed.flags & unwritable)
+    _rename_capsule(capsule, _USED_NAMES[type(managed)])  # Now we must call the deleter.
     return Strided(pointer, dtype, shape, strides, device, Lease(managed, source), readonly)
 
 
-def _open(capsule: object) -> Legacy | Versioned:
+def _open(capsule: object) -> Managed:
     managed = contents(capsule)
     if managed is None:
         name = capsule_name(capsule) or b""
@@ -243,7 +234,7 @@ def _open(capsule: object) -> Legacy | Versioned:
                 "Pass the array itself, or keep the result of `cute.from_dlpack`.",
             )
         raise LaunchError(f"the capsule {name.decode(errors='replace')!r} holds no DLPack tensor")
-    if isinstance(managed, Versioned) and managed.major != VERSION[0]:
+    if isinstance(managed, DLManagedTensorVersioned) and managed.major != VERSION[0]:
         raise LaunchError(
             f"this capsule is of DLPack {managed.major}.{managed.minor}, "
             f"but only major version {VERSION[0]} is understood"
@@ -370,7 +361,7 @@ def _capsule(strided: Strided, loan: object, versioned: bool, copied: bool) -> o
     element = TYPE_CODES[strided.dtype], strided.dtype.bits, 1
     pointer = None if 0 in strided.shape else strided.pointer  # as the standard asks
     managed.tensor = DLTensor(pointer, *dlpack_device(strided), rank, *element, shape, strides)
-    if isinstance(managed, Versioned):
+    if isinstance(managed, DLManagedTensorVersioned):
         managed.major, managed.minor = VERSION
         managed.flags = FLAG_READ_ONLY if strided.readonly else 0
         managed.flags |= FLAG_COPIED if copied else 0

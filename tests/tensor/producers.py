@@ -20,7 +20,9 @@ class Producer:
             tensor.strides = (ctypes.c_int64 * len(shape))(*strides)
         for name, value in fields.items():
             setattr(tensor, name, value)
-        self.managed = dlpack.Legacy(tensor, None, ctypes.cast(self.deleter, ctypes.c_void_p))
+        self.managed = dlpack.DLManagedTensor(
+            tensor, None, ctypes.cast(self.deleter, ctypes.c_void_p)
+        )
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
         self.name = b"dltensor"
         new_capsule = prototype(("PyCapsule_New", ctypes.pythonapi))

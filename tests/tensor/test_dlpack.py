@@ -43,7 +43,10 @@ class Exported:
 
 def test_structures_match_the_header():
     assert (dlpack.DLTensor.shape.offset, dlpack.DLTensor.byte_offset.offset) == (24, 40)
-    assert (dlpack.Legacy.deleter.offset, dlpack.Versioned.tensor.offset) == (56, 32)
+    assert (
+        dlpack.DLManagedTensor.deleter.offset,
+        dlpack.DLManagedTensorVersioned.tensor.offset,
+    ) == (56, 32)
 
 
 def test_what_is_an_array(torch):

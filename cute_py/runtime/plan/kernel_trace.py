@@ -71,7 +71,7 @@ _ROUND_UP = "`/` gives a float. To divide and round up, write `cute.ceil_div(n, 
 
 
 class LaunchOptions(NamedTuple):
-    """As the caller gave them, or None. `overlap` asks for programmatic dependent launch (PDL)."""
+    """A launch's own keywords, or None. `overlap` asks for programmatic dependent launch (PDL)."""
 
     grid: object
     block: object
@@ -80,7 +80,7 @@ class LaunchOptions(NamedTuple):
     overlap: object
 
     def normalized(self) -> LaunchOptions:
-        """Return them with three extents for each shape. A block may still be left open."""
+        """Return the options with three extents for each shape. The block may stay None."""
         return self._replace(
             grid=three_extents(self.grid, "grid"),
             block=None if self.block is None else three_extents(self.block, "block"),

@@ -111,7 +111,8 @@ class Overflows:
 
     def check_in_kernel(self) -> None:
         """Add an assertion for each operation that the host cannot vouch for."""
-        for (line, name), dtype in self._too_narrow.items():
+        if self._too_narrow:
+            (line, name), dtype = next(iter(self._too_narrow.items()))
             raise TraceError(
                 f"`{name}` starts as a Python number and becomes {dtype}",
                 f"Start it with that type, as in `{dtype!r}(0)`.",

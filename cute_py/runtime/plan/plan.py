@@ -98,12 +98,12 @@ class LaunchPlan:
 
     def _result_code(self, traced: object, code: Writer, call: Arguments) -> str:
         """Return the code for a result, with a call's scalars and arrays for the traced ones."""
-        for slot, tensor in enumerate(self._base_tensors):
-            if traced is tensor and slot < len(call.given):
-                return f"given[{slot}]"
-            if traced is tensor:
-                array = f"arrays[{slot}]"
-                return array if call.is_inline else f"{code.constant(as_result)}({array}, given[0])"
+        slot = next((i for i, base in enumerate(self._base_tensors) if base is traced), None)
+        if slot is not None and slot < len(call.given):
+            return f"given[{slot}]"
+        if slot is not None:  # an allocation, which becomes the kind of array that was given
+            array = f"arrays[{slot}]"
+            return array if call.is_inline else f"{code.constant(as_result)}({array}, given[0])"
         if isinstance(traced, HostBuffer):
             return f"{code.constant(_memory)}(arrays[{traced.slot}], {code.constant(traced.dtype)})"
         if isinstance(traced, Value):

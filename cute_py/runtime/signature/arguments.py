@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.dsl import flatten_one_level
+from cute_py.dsl import IMMUTABLES
 from cute_py.errors import LaunchError
 from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
 from cute_py.layout import ComposedLayout, Immutable, Layout, cosize, require_numbers, size
@@ -140,8 +140,8 @@ class Arguments:
         if isinstance(value, Immutable | DType):
             require_numbers(value, "an argument of a kernel")
             return value
-        if (apart := flatten_one_level(value)) is not None:
-            return type(value), *[self._key(part, name, True) for part in apart[0]]
+        if (children := IMMUTABLES.children(value)) is not None:
+            return type(value), *[self._key(part, name, True) for part in children]
         # A list is most likely data, which would be traced anew for each value.
         if isinstance(value, list) and not (static and all(type(x) is int for x in value)):
             raise LaunchError(

@@ -134,7 +134,7 @@ class TorchAdapter(Adapter["Tensor"]):
         return Device("cuda", torch.cuda.current_device())
 
     def clear_error(self) -> None:
-        """Let a launch of torch's take the blame for the CUDA runtime's last error, if any."""
+        """Clear the CUDA runtime's last error, which torch's next launch would report."""
         if self.current_gpu():
             with contextlib.suppress(RuntimeError):
                 sys.modules["torch"].ones(1, device="cuda")
