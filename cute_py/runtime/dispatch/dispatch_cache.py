@@ -120,7 +120,7 @@ def _stream_getter(device: Device) -> Callable[[], int]:
 
 
 @dataclass(frozen=True)
-class _Variable:
+class _Argument:
     """An argument in the generated code."""
 
     name: str
@@ -156,17 +156,17 @@ class _FastPathWriter:
                 ]
         return positional, named
 
-    def _variable(self, source: str, value: object) -> _Variable:
+    def _variable(self, source: str, value: object) -> _Argument:
         name = f"a{len(self._form_tests)}"
         self._form_tests.append(f"type({name} := {source}) is {self._code.constant(type(value))}")
-        return _Variable(name, type(value))
+        return _Argument(name, type(value))
 
     def read(self, value: object, key: object) -> None:
         """Read a variable or a default value, whose part of the signature is like `key`."""
         constant = self._code.constant
-        is_default = not isinstance(value, _Variable)
-        name = value.name if isinstance(value, _Variable) else constant(value)
-        kind = value.kind if isinstance(value, _Variable) else type(value)
+        is_default = not isinstance(value, _Argument)
+        name = value.name if isinstance(value, _Argument) else constant(value)
+        kind = value.kind if isinstance(value, _Argument) else type(value)
         if isinstance(key, TensorKey):
             self._read_tensor(name, isinstance(key, StaticTensorKey))
         elif not isinstance(key, ScalarKey):

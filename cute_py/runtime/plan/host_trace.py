@@ -25,7 +25,7 @@ from cute_py.hardware import VECTOR_BYTES, Space, Target
 from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
 from cute_py.layout import Int, Layout, cosize, is_one, size
 from cute_py.runtime.codegen import Condition, Precondition, ValueGuard, Writer
-from cute_py.runtime.plan.steps import Allocation, Launch
+from cute_py.runtime.plan.steps import AllocationStep, LaunchStep
 from cute_py.runtime.signature.arguments import (
     NARROW_INDEX_LIMIT,
     Arguments,
@@ -68,8 +68,8 @@ class HostTrace(Trace):
         self.addresses: list[Expr] = []
         """The pointer of each array among the arguments."""
         self.conditions: list[Condition] = []
-        self.allocations: list[Allocation] = []
-        self.launches: list[Launch] = []
+        self.allocations: list[AllocationStep] = []
+        self.launches: list[LaunchStep] = []
         self.functions: list[object] = []
         """Functions that ran uninstrumented, such as passes, whose state the trace depends on."""
         self.base_tensors: list[Tensor] = []
@@ -173,7 +173,7 @@ class HostTrace(Trace):
         if self.index_type is int32 and needed:
             raise NeedsWideIndices
         shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
-        self.allocations.append(Allocation(shape, strides, dtype, like.engine.slot))
+        self.allocations.append(AllocationStep(shape, strides, dtype, like.engine.slot))
         known = _with_alignment(layout, dtype.count_in(VECTOR_BYTES))
         engine = HostBuffer(len(self.base_tensors), dtype, VECTOR_BYTES)
         self.base_tensors.append(view(engine, known))

@@ -44,7 +44,7 @@ from cute_py.runtime.driver import Triple
 from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace, traced_scalar
 from cute_py.runtime.plan.overflow import Overflows
-from cute_py.runtime.plan.steps import Launch, ParameterSource
+from cute_py.runtime.plan.steps import LaunchStep, ParameterSource
 from cute_py.runtime.signature.arguments import scalar_key
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.stream_order import as_stream
@@ -184,7 +184,7 @@ def trace_launch(
     stream = options.stream_handle()
 
     def attempt(wide: set[Hashable]) -> Overflows:
-        launch = Launch(grid, Kernel(function.__name__, host.arch, block, cluster), [], stream)
+        launch = LaunchStep(grid, Kernel(function.__name__, host.arch, block, cluster), [], stream)
         return _KernelTracer(host, launch, wide).trace(function, bound)
 
     overflows = _widened(attempt)
@@ -217,7 +217,7 @@ def _widened(attempt: Callable[[set[Hashable]], Overflows]) -> Overflows:
     return latest
 
 
-def _drop_unused_doubles(launch: Launch) -> None:
+def _drop_unused_doubles(launch: LaunchStep) -> None:
     """A Python float is passed both as a float32 and as a float64, which few kernels use."""
     kernel = launch.kernel
     unused = {x for x in kernel.parameters if isinstance(x, Parameter) and x.dtype is float64}
@@ -236,7 +236,7 @@ class _KernelTracer:
     It gives the kernel a parameter for each run-time value in its arguments.
     """
 
-    def __init__(self, host: HostTrace, launch: Launch, wide: set[Hashable]) -> None:
+    def __init__(self, host: HostTrace, launch: LaunchStep, wide: set[Hashable]) -> None:
         self._host = host
         self._launch = launch
         self._trace = KernelTrace(launch.kernel, host)

@@ -32,7 +32,7 @@ from cute_py.ir import (
 )
 from cute_py.ir.analysis import Magnitudes, Polynomial, greatest
 from cute_py.runtime.plan.host_trace import HostTrace
-from cute_py.runtime.plan.steps import Launch
+from cute_py.runtime.plan.steps import LaunchStep
 from cute_py.tensor import DType, bool_, float64, int32, int64
 
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "invert", "assume")
@@ -43,7 +43,7 @@ _LONGEST_SHIFT = 64
 class Overflows:
     """What may overflow in one trace of a kernel."""
 
-    def __init__(self, host: HostTrace, launch: Launch, integers: ExactIntegers) -> None:
+    def __init__(self, host: HostTrace, launch: LaunchStep, integers: ExactIntegers) -> None:
         self.launch = launch
         self._host = host
         self._on_host = {extent: extent for extent in launch.grid}

@@ -102,7 +102,7 @@ def _map_geometry(values: Ints) -> tuple[int, Ints, Ints]:
     return values[0], values[1 : 1 + rank], values[2 + rank :]
 
 
-class Allocation(NamedTuple):
+class AllocationStep(NamedTuple):
     """Appends a new array to the call's, from the library of the one in the slot `beside`."""
 
     shape: list[Expr]
@@ -127,7 +127,7 @@ class Allocation(NamedTuple):
 
 
 @dataclass
-class Launch:
+class LaunchStep:
     """Runs a kernel, on a GPU or in the simulator."""
 
     grid: list[Expr]
@@ -183,7 +183,7 @@ class Launch:
         return self._compiled
 
 
-def flows_of(launches: Sequence[Launch]) -> Flows:
+def flows_of(launches: Sequence[LaunchStep]) -> Flows:
     """Follow the arrays through the launches. What a kernel writes may depend on all it takes."""
     flows: Flows = {}
     for used, written in (launch.use for launch in launches):
@@ -192,7 +192,7 @@ def flows_of(launches: Sequence[Launch]) -> Flows:
     return flows
 
 
-def written_arguments(launches: Sequence[Launch], call: Arguments) -> dict[int, str]:
+def written_arguments(launches: Sequence[LaunchStep], call: Arguments) -> dict[int, str]:
     """Return by slot the names of the arguments that a kernel may write."""
     flows = flows_of(launches)
     return {slot: name for slot, name in enumerate(call.names) if slot in flows}
@@ -218,7 +218,7 @@ def before_writing(code: Writer, written: dict[int, str], call: Arguments) -> st
 
 
 def launch_lines(
-    code: Writer, launches: Sequence[Launch], pointers: list[str], call: Arguments
+    code: Writer, launches: Sequence[LaunchStep], pointers: list[str], call: Arguments
 ) -> list[str]:
     """Return the lines that launch the kernels, in stream order."""
     gpu = gpu_of(call.device)

@@ -50,7 +50,7 @@ _BY_SPELLING |= {"Int": int, "Scalar": float}
 _UNIONS = (typing.Union, types.UnionType, typing.Optional, typing.Final)
 
 
-class _Undefined(NamedTuple):
+class _UndefinedName(NamedTuple):
     """A name in a postponed annotation that cannot be looked up."""
 
     name: str
@@ -89,7 +89,7 @@ def meaning_of(annotation: object, scope: dict[str, object]) -> Meaning:
     found = [x for x in _alternatives(annotation, scope) if x is not None and x is not type(None)]
     if any(x is Constexpr for x in found):
         return Meaning(True, None)
-    undefined = [x.name for x in found if isinstance(x, _Undefined)]
+    undefined = [x.name for x in found if isinstance(x, _UndefinedName)]
     if undefined and not any(x is int or x is float or x is bool or _dtype(x) for x in found):
         return Meaning(False, None, undefined[0])
     dtypes = set(map(_dtype, found))
@@ -144,7 +144,7 @@ def _evaluate(node: ast.expr, scope: dict[str, object]) -> object:
     try:
         value = eval(text, scope)
     except Exception:
-        unknown = _Undefined(text) if isinstance(node, ast.Name | ast.Attribute) else object
+        unknown = _UndefinedName(text) if isinstance(node, ast.Name | ast.Attribute) else object
         return _BY_SPELLING.get(text.rpartition(".")[2], unknown)
     # A name that holds text is not a second annotation to look up.
     return None if isinstance(value, str) and not isinstance(node, ast.Constant) else value

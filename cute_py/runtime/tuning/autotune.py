@@ -31,7 +31,7 @@ from cute_py.runtime.functions import DeferredCall, JitFunction
 from cute_py.runtime.plan.host_api import static, untraced
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
-from cute_py.runtime.plan.steps import Launch
+from cute_py.runtime.plan.steps import LaunchStep
 from cute_py.runtime.signature.arguments import Arguments, scalar_key
 from cute_py.runtime.signature.keys import argument_key, constant_key
 from cute_py.runtime.signature.parameters import BoundArguments
@@ -380,7 +380,7 @@ class _Trials:
         cache.store(self._key, [json.dumps(outcomes).encode()])
         return outcomes
 
-    def _launches(self) -> list[Launch]:
+    def _launches(self) -> list[LaunchStep]:
         return [launch for plan in self._plans.values() for launch in plan.launches]
 
     def _time(self, runners: dict[int, Runner]) -> dict[int, float]:
@@ -422,7 +422,7 @@ def _progress_bar(title: str, total: int, unit: str) -> Any:
     return tqdm(desc=title, total=total, unit=unit, leave=False, disable=None)  # None: not in logs
 
 
-def _read_slots(launch: Launch) -> list[int]:
+def _read_slots(launch: LaunchStep) -> list[int]:
     """Return the arrays whose contents a kernel may depend on."""
     read = {
         call.buffer_of(name)
