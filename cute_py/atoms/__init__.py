@@ -10,7 +10,6 @@ from cute_py.atoms.copy import (
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.bulk_reduce import bulk_reduce, make_tma_reduce as make_tma_reduce
 from cute_py.atoms.copy.cp_async import async_copy
-from cute_py.atoms.copy.im2col import Im2col as Im2col
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.copy.load_store import vector_copy
 from cute_py.atoms.copy.st_async import async_store as async_store
@@ -34,7 +33,11 @@ from cute_py.atoms.copy.tma_copy import (
     TmaCopy as TmaCopy,
     make_tma_copy as make_tma_copy,
 )
-from cute_py.atoms.copy.tma_im2col import Im2colFormat as Im2colFormat, Walk as Walk
+from cute_py.atoms.copy.tma_im2col import (
+    Im2col as Im2col,
+    Im2colFormat as Im2colFormat,
+    Walk as Walk,
+)
 from cute_py.atoms.custom.atoms import custom_copy, custom_mma
 from cute_py.atoms.custom.user_ptx import (
     BEFORE as BEFORE,
@@ -48,13 +51,14 @@ from cute_py.atoms.debug.breakpoint import (
     breakpoint_at as breakpoint_at,
 )
 from cute_py.atoms.debug.trap import TRAP as TRAP, assert_fail as assert_fail
-from cute_py.atoms.effects import (
+from cute_py.atoms.instruction import (
+    LIST_ITEM as LIST_ITEM,
     MEMORY_SPACES as MEMORY_SPACES,
     PURE as PURE,
     Effects,
+    Instruction as Instruction,
     Proxy as Proxy,
 )
-from cute_py.atoms.instruction import LIST_ITEM as LIST_ITEM, Instruction as Instruction
 from cute_py.atoms.lowering import (
     AtomOperand as AtomOperand,
     Builder as Builder,

@@ -1,14 +1,133 @@
-"""An instruction as data: all that the emitter needs, and the key to its simulator model."""
+"""An instruction as data: its PTX, its operands and its effects.
+
+That is all that the passes and the emitter know of it. Its family picks its simulator model.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
 
-from cute_py.atoms.effects import ANYTHING, Effects
-from cute_py.hardware import OLDEST, Requirement
+from cute_py.errors import TraceError
+from cute_py.hardware import OLDEST, Requirement, Space
+
+Proxy = Literal["generic", "async"]
+Completion = Literal["cp_async_group", "bulk_group", "wgmma_group", "mbarrier"]
+ThreadGroup = Literal["warp", "warpgroup", "block", "cluster"]
+
+MEMORY_SPACES = tuple(space for space in Space if space.is_memory)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Effects:
+    """The side effects of an instruction. `Effects()` is one that touches only registers.
+
+    `reads` and `writes` give the memory space behind each operand that holds an address.
+
+    >>> Effects(reads={"src": "global"}, writes={"dst": "shared"}, completion="cp_async_group")
+    Effects(reads={'src': 'global'}, writes={'dst': 'shared'}, completion='cp_async_group')
+    >>> Effects(volatile=False).pure, Effects(volatile=False, convergent="warp").pure
+    (True, False)
+    """
+
+    reads: Mapping[str, Space] = field(default_factory=dict, hash=False)
+    writes: Mapping[str, Space] = field(default_factory=dict, hash=False)
+    proxy: Proxy = "generic"
+    """The memory proxy of those accesses. TMA and wgmma use the async proxy."""
+    atomic: bool = False
+    opaque: bool = False
+    """Whether it may also touch any other memory, through either proxy."""
+    orders_memory: bool = False
+    """Whether it orders other accesses, as a barrier, a fence, a commit or a wait does."""
+    completion: Completion | None = None
+    """If it is asynchronous, what signals its end. It holds its operands until then."""
+    waits_for: Completion | None = None
+    pending: int = 0
+    """How many of the newest groups of `waits_for` may stay in flight."""
+    convergent: ThreadGroup | None = None
+    """The threads that must execute it together."""
+    uniform: bool = True
+    """Whether its results are the same in all threads whenever its operands are."""
+    volatile: bool = True
+    """Whether it must run even if its results are unused."""
+    fences_registers: bool = False
+    """Whether it orders register accesses before later asynchronous ones, as `wgmma.fence` does."""
+    resizes_registers: bool = False
+    """Whether it changes how many registers a thread has, as `setmaxnreg` does."""
+
+    def __post_init__(self) -> None:
+        for name in ("reads", "writes"):
+            object.__setattr__(self, name, _spaces_by_operand(name, getattr(self, name)))
+        _check_choice("proxy", self.proxy, get_args(Proxy))
+        _check_choice("completion", self.completion, (None, *get_args(Completion)))
+        _check_choice("waits_for", self.waits_for, (None, *get_args(Completion)))
+        _check_choice("convergent", self.convergent, (None, *get_args(ThreadGroup)))
+        if type(self.pending) is not int or self.pending < 0:
+            raise TraceError(f"`pending` is a Python int from 0 up, not {self.pending!r}")
+        changes_registers = self.fences_registers or self.resizes_registers
+        if not self.volatile and (
+            self.writes or self.opaque or self.synchronises or changes_registers
+        ):
+            raise TraceError(
+                f"an instruction with {self} cannot be dropped when its results are unused",
+                "Leave out `volatile=False`.",
+            )
+
+    @property
+    def synchronises(self) -> bool:
+        """Whether it is atomic or asynchronous, or orders other accesses."""
+        return bool(self.atomic or self.orders_memory or self.completion or self.waits_for)
+
+    @property
+    def involves_memory(self) -> bool:
+        """Whether it must keep its place among the accesses to memory."""
+        return bool(self.reads or self.writes or self.opaque or self.synchronises)
+
+    @property
+    def pure(self) -> bool:
+        """Whether it only computes from one thread's registers, so that it may move freely."""
+        return not (self.volatile or self.convergent or self.involves_memory)
+
+    def may_read(self, operand: str) -> bool:
+        """Return whether it may read the memory at an address operand."""
+        return operand in self.reads or self.opaque
+
+    def may_write(self, operand: str) -> bool:
+        """Return whether it may write the memory at an address operand."""
+        return operand in self.writes or (self.opaque and operand not in self.reads)
+
+    def __repr__(self) -> str:
+        stated = (
+            f"{x.name}={getattr(self, x.name)!r}"
+            for x in fields(self)
+            if getattr(self, x.name) not in (x.default, {})
+        )
+        return f"Effects({', '.join(stated)})"
+
+
+def _spaces_by_operand(name: str, given: object) -> dict[str, Space]:
+    if not isinstance(given, Mapping):
+        raise TraceError(
+            f"`{name}` maps the names of operands to memory spaces, unlike {given!r}",
+            f'Write it as `{name}={{"address": "global"}}`.',
+        )
+    for operand, space in given.items():
+        _check_choice(f"{name}[{operand!r}]", space, MEMORY_SPACES)
+    return {operand: Space(space) for operand, space in given.items()}
+
+
+def _check_choice(name: str, given: object, choices: tuple[str | None, ...]) -> None:
+    if not isinstance(given, str | None) or given not in choices:
+        raise TraceError(f"`{name}` is one of {', '.join(map(repr, choices))}, not {given!r}")
+
+
+PURE = Effects(volatile=False)
+FENCE = Effects(orders_memory=True)
+ANYTHING = Effects(opaque=True, orders_memory=True, uniform=False)
+"""What an instruction is taken to do if it states nothing."""
+
 
 LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
 """`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""

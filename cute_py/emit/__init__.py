@@ -1,7 +1,6 @@
 """From the IR to CUDA C++, and through NVRTC to a cubin."""
 
-from cute_py.emit.cuda.kernel import emit_cuda
-from cute_py.emit.cuda.source import Source
+from cute_py.emit.cuda.kernel import Source, emit_cuda
 from cute_py.emit.toolchain import cache as cache, nvdisasm as nvdisasm, nvrtc as nvrtc
 
 __all__ = ["Source", "emit_cuda"]

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cute_py.errors import TraceError
-from cute_py.ir.evaluation import Evaluator as Evaluator, Numbers as Numbers, compute as compute
 from cute_py.ir.expr import (
     Const,
     Expr,
@@ -23,7 +22,6 @@ from cute_py.ir.expr import (
     subexpressions as subexpressions,
 )
 from cute_py.ir.facts import infer as infer
-from cute_py.ir.functions import FUNCTIONS as FUNCTIONS
 from cute_py.ir.linear import Linear as Linear, is_at_most as is_at_most
 from cute_py.ir.operands import (
     Address as Address,
@@ -41,7 +39,11 @@ from cute_py.ir.powers import integer_operation as integer_operation, power as p
 from cute_py.ir.printer import format_kernel as _format_kernel, format_kernel as format_kernel
 from cute_py.ir.semantics import (
     COMPARISONS as COMPARISONS,
+    FUNCTIONS as FUNCTIONS,
     OPERATIONS as OPERATIONS,
+    Evaluator as Evaluator,
+    Numbers as Numbers,
+    compute as compute,
     convert as convert,
     function_of as function_of,
 )

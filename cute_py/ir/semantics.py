@@ -1,14 +1,123 @@
-"""What each operation computes, in NumPy: the truth for constant folding and for the simulator."""
+"""What each operation computes, in NumPy: the truth for constant folding and for the simulator.
+
+Functions that a GPU only approximates are worked out in float64 and rounded, so they lie within the
+GPU's error bound but need not have its bits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.ir.functions import FUNCTIONS
+from cute_py.ir.expr import Const, Expr, Op, Symbol, subexpressions
 from cute_py.tensor import DType, convert as convert
+
+Function = Callable[..., Any]
+
+
+def _each(function: Function, *operands: Any) -> Any:
+    """Apply a function of Python numbers, and give the result the first operand's type."""
+    arrays = np.broadcast_arrays(*operands)
+    results = list(map(function, *(array.ravel().tolist() for array in arrays)))
+    return np.array(results, arrays[0].dtype).reshape(arrays[0].shape)[()]
+
+
+def _in_float64(function: Function) -> Function:
+    def rounded(*operands: Any) -> Any:
+        wide = function(*(np.asarray(x, np.float64) for x in operands))
+        return np.asarray(wide).astype(operands[0].dtype)[()]
+
+    return rounded
+
+
+def _flushed(x: Any) -> Any:
+    return np.where(abs(x) < np.finfo(np.float32).smallest_normal, x * np.float32(0), x)[()]
+
+
+def _flushing(function: Function) -> Function:
+    """Treat subnormal operands and results as zeros, as `.ftz` does."""
+    return lambda x: _flushed(function(_flushed(x)))
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    if a.dtype == np.float64:
+        return _each(_fma_of_doubles, a, b, c)
+    product, addend = np.asarray(a, np.float64) * b, np.asarray(c, np.float64)  # both exact
+    total = np.asarray(product + addend)
+    part = total - product
+    error = (product - (total - part)) + (addend - part)
+    # An inexact sum moves to its odd neighbour, so that the second rounding sees no false tie.
+    moves = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    odd = np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return odd.astype(np.float32)[()]
+
+
+def _fma_of_doubles(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c  # the product is exact
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind == "f":
+        # `np.power` has shortcuts for a lone exponent, so a folded value would differ.
+        return _in_float64(np.float_power)(base, exponent)
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (abs(base) != 1), 0, whole)[()]
+
+
+def _leading_zeros(x: Any) -> Any:
+    bits = 8 * x.dtype.itemsize
+    for step in range(bits.bit_length() - 1):
+        x = x | x >> (1 << step)
+    return bits - np.bitwise_count(x).astype(np.int32)
+
+
+def _mul_hi(a: Any, b: Any) -> Any:
+    if a.dtype.itemsize == 8:
+        return _each(lambda x, y: x * y >> 64, a, b)
+    return (a.astype(f"{a.dtype.kind}8") * b >> 32).astype(a.dtype)
+
+
+_ROUNDED: dict[str, Function] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
+    **{name: getattr(np, name) for name in ("log1p", "sin", "cos", "tan", "tanh")},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": lambda x: _each(math.erf, x),
+    "atan2": np.arctan2,
+}
+_ACCURATE: dict[str, Function] = {
+    **{name: _in_float64(function) for name, function in _ROUNDED.items()},
+    **{name: getattr(np, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    "fma": _fma,
+    "pow": _power,
+}
+
+FUNCTIONS: dict[str, Function] = {
+    **_ACCURATE,
+    **{
+        f"approx_{name}": _flushing(_ACCURATE[name])
+        for name in ("exp2", "log2", "sqrt", "rsqrt", "sin", "cos")
+    },
+    "approx_reciprocal": _flushing(np.reciprocal),
+    "approx_tanh": _ACCURATE["tanh"],
+    "popcount": lambda x: np.bitwise_count(x).astype(np.int32),
+    "leading_zeros": _leading_zeros,
+    "mul_hi": _mul_hi,
+}
+"""By name. Operands have 32 or 64 bits; `approx_` takes float32, and the counts unsigned types."""
+
 
 COMPARISONS = ("lt", "le", "eq", "ne")
 
@@ -59,3 +168,48 @@ def function_of(name: str, dtype: DType) -> Callable[..., Any]:
     if dtype.is_float and name in _FLOAT_EXTREMES:
         return _FLOAT_EXTREMES[name]
     return OPERATIONS[name]
+
+
+Numbers: TypeAlias = np.generic | np.ndarray[Any, Any]
+"""A NumPy scalar, or an array of many values of one expression."""
+
+_function_of = functools.cache(function_of)
+
+
+def compute(expr: Const | Op, values: Mapping[Expr, Numbers]) -> Numbers:
+    """Return a constant, or the result of one operation whose operands are among `values`."""
+    if isinstance(expr, Const):
+        return expr.dtype.numpy.type(expr.value)
+    return _function_of(expr.name, expr.dtype)(*[values[arg] for arg in expr.args])
+
+
+class Evaluator:
+    """Computes expressions, and each shared part once. `lookup` gives a symbol's value, or None.
+
+    >>> from cute_py import int32, ir
+    >>> n = Symbol("n", int32)
+    >>> half = ir.build("floordiv", n, Const(2, int32))
+    >>> Evaluator({n: np.int32([7, -7])}.get)(half).tolist(), Evaluator({}.get)(half)
+    ([3, -4], None)
+    """
+
+    def __init__(self, lookup: Callable[[Symbol], Numbers | None]) -> None:
+        self._lookup = lookup
+        self._values: dict[Expr, Numbers] = {}
+        self._seen: set[Expr] = set()
+
+    def __call__(self, root: Expr) -> Numbers | None:
+        """Return the value of `root`, or None if that of one of its symbols is unknown."""
+        with np.errstate(all="ignore"):
+            for expr in subexpressions(root, self._seen):
+                value = self._value(expr)
+                if value is not None:
+                    self._values[expr] = value
+        return self._values.get(root)
+
+    def _value(self, expr: Expr) -> Numbers | None:
+        if isinstance(expr, Symbol):
+            return self._lookup(expr)
+        assert isinstance(expr, Const | Op)
+        is_known = all(arg in self._values for arg in expr.args)
+        return compute(expr, self._values) if is_known else None

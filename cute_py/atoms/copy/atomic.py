@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 
 from cute_py.atoms.copy.load_store import in_space
-from cute_py.atoms.effects import FENCE, Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, OLDEST, REGISTER_BITS, VECTOR_BITS, Space, has_feature
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
 

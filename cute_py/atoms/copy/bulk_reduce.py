@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 
 from cute_py.atoms.copy.tma import box_operand, cache_hint
 from cute_py.atoms.copy.tma_copy import TmaCopy, make_tma_copy
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.lowering import Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.errors import TraceError
 from cute_py.hardware import FEATURES, VECTOR_BYTES, Space

@@ -6,8 +6,7 @@ import functools
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
-from cute_py.atoms.effects import FENCE, Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.atoms.lowering import (
     Builder,
     CopyOperands,

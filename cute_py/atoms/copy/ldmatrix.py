@@ -6,8 +6,7 @@ import functools
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.lowering import (
     Builder,
     CopyOperands,

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.hardware import FEATURES, REGISTER_BITS, VECTOR_BITS, Space
 from cute_py.tensor import DType, as_dtype
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.hardware import FEATURES, Space
 
 

@@ -6,8 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from cute_py.atoms.effects import FENCE, Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, Space
 from cute_py.tensor import DType
 

@@ -9,9 +9,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from cute_py.atoms.copy import tma, tma_im2col
-from cute_py.atoms.copy.im2col import Im2col, tma_walk
 from cute_py.atoms.copy.tma import EVICTION_POLICIES, MAX_BOX_EXTENT, MAX_RANK, TensorMapFormat
-from cute_py.atoms.copy.tma_im2col import Im2colFormat
+from cute_py.atoms.copy.tma_im2col import Im2col, Im2colFormat, tma_walk
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.lowering import AtomOperand, Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset

@@ -10,8 +10,7 @@ import numpy as np
 
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.custom.user_ptx import UserModel, UserPtx
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, Requirement, Space

@@ -9,8 +9,7 @@ from dataclasses import replace
 from string import Template
 from typing import Any, NamedTuple
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import LIST_ITEM
+from cute_py.atoms.instruction import LIST_ITEM, Effects
 from cute_py.errors import CuteError
 from cute_py.hardware import REGISTER_BITS, Space
 from cute_py.tensor import DType

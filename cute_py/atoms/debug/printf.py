@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.effects import ANYTHING
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import ANYTHING, Instruction
 from cute_py.tensor import DType, bool_
 
 MAX_VALUES = 32

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute_py.atoms.effects import PURE
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import PURE, Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, thread_value_layout
-from cute_py.atoms.mma.operand_types import mma_types, per_register
+from cute_py.atoms.instruction import Effects, Instruction
+from cute_py.atoms.mma.atom import (
+    MmaAtom,
+    RegisterMmaAtom,
+    mma_types,
+    per_register,
+    thread_value_layout,
+)
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, OLDEST, WARP_SIZE, Requirement
 from cute_py.layout import Layout

@@ -11,15 +11,13 @@ import dataclasses
 import functools
 from typing import Any
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.lowering import (
     GemmOperands,
     TensorSlice,
 )
-from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, metadata_operand
+from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, metadata_operand, mma_types
 from cute_py.atoms.mma.mma_sync import mma_sync
-from cute_py.atoms.mma.operand_types import mma_types
 from cute_py.atoms.mma.wgmma import shared_operand_layout, warpgroup_mma
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, WGMMA_M

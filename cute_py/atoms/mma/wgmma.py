@@ -7,15 +7,20 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.lowering import (
     Builder,
     GemmOperands,
 )
-from cute_py.atoms.mma.atom import MmaAtom, atom_slice, metadata_operand, thread_value_layout
+from cute_py.atoms.mma.atom import (
+    MmaAtom,
+    atom_slice,
+    metadata_operand,
+    mma_types,
+    per_register,
+    thread_value_layout,
+)
 from cute_py.atoms.mma.descriptor import DescriptorIterator
-from cute_py.atoms.mma.operand_types import mma_types, per_register
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, WARPGROUP_SIZE, WGMMA_M, Space
 from cute_py.layout import Layout, size

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.effects import FENCE
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import FENCE, Instruction
 from cute_py.hardware import FEATURES
 
 FOLLOW_PREVIOUS = Instruction(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.effects import FENCE, Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, Space
 
 MAX_COUNT = (1 << 20) - 1

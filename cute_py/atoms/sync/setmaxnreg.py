@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.effects import Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.hardware import FEATURES, MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from cute_py.atoms.effects import PURE, Effects
-from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.instruction import PURE, Effects, Instruction
 from cute_py.hardware import FEATURES, WARP_SIZE
 from cute_py.tensor import DType, bool_
 

@@ -8,9 +8,8 @@ from string import Template
 from typing import Literal, NamedTuple
 
 from cute_py.atoms import LIST_ITEM, Instruction
+from cute_py.emit.cuda.declarations import Names, function
 from cute_py.emit.cuda.expressions import Expressions, elements_per_word
-from cute_py.emit.cuda.helpers import function
-from cute_py.emit.cuda.names import Names
 from cute_py.emit.cuda.syntax import (
     INDENT,
     WIDTH,

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from cute_py.emit.cuda import arithmetic, conversions
-from cute_py.emit.cuda.helpers import Helpers
-from cute_py.emit.cuda.names import Names
+from cute_py.emit.cuda.declarations import Helpers, Names
 from cute_py.emit.cuda.syntax import Code, converted, infix, literal, prefix, type_name
 from cute_py.hardware import REGISTER_BITS
 from cute_py.ir import (

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from cute_py.emit.cuda import conversions
 from cute_py.emit.cuda.arithmetic import comparison
 from cute_py.emit.cuda.calls import call_statement
+from cute_py.emit.cuda.conversions import paired_conversions
 from cute_py.emit.cuda.expressions import Expressions, elements_per_word
-from cute_py.emit.cuda.pairs import paired_conversions
 from cute_py.emit.cuda.syntax import (
     Code,
     Level,

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cute_py.emit.toolchain.diagnostics import excerpt
+from cute_py.emit.toolchain.nvrtc import excerpt
 from cute_py.errors import CompileError
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import numpy as np
 
 from cute_py.ir.analysis.dataflow import ForwardAnalysis
-from cute_py.ir.evaluation import Evaluator, Numbers
 from cute_py.ir.expr import Expr, Special, Symbol
+from cute_py.ir.semantics import Evaluator, Numbers
 from cute_py.ir.statements import Call, If, Kernel, Labelled, Statement
 
 

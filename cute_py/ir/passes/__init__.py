@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_py.ir.passes.asserts import lower_asserts
-from cute_py.ir.passes.control_flow import simplify_control_flow
 from cute_py.ir.passes.cse import place_lets
-from cute_py.ir.passes.dead_code import remove_dead_code as remove_dead_code
+from cute_py.ir.passes.dead_code import remove_dead_code as remove_dead_code, simplify_control_flow
 from cute_py.ir.passes.declarations import hoist_declarations
 from cute_py.ir.passes.dependent_launch import wait_for_previous as wait_for_previous
 from cute_py.ir.passes.election import place_elections as place_elections
-from cute_py.ir.passes.flattening import flatten as flatten
+from cute_py.ir.passes.flattening import flatten as flatten, lower_asserts
 from cute_py.ir.passes.operand_fences import place_pins
 from cute_py.ir.statements import Kernel
 
