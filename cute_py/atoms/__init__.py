@@ -5,7 +5,6 @@ from cute_py.atoms.copy import (
     cp_async as cp_async,
     load_store as load_store,
     tma as tma,
-    tma_im2col as tma_im2col,
 )
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.bulk_reduce import bulk_reduce, make_tma_reduce as make_tma_reduce
@@ -13,6 +12,7 @@ from cute_py.atoms.copy.cp_async import async_copy
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.copy.load_store import vector_copy
 from cute_py.atoms.copy.st_async import async_store as async_store
+from cute_py.atoms.copy.tensor_map import MappedTensor as MappedTensor
 from cute_py.atoms.copy.tiled import (
     TiledCopy as TiledCopy,
     make_tiled_copy as make_tiled_copy,
@@ -26,13 +26,10 @@ from cute_py.atoms.copy.tma import (
     MAX_EXTENT as MAX_EXTENT,
     MAX_RANK as MAX_RANK,
     STRIDE_LIMIT as STRIDE_LIMIT,
+    TensorMap as TensorMap,
     TensorMapFormat as TensorMapFormat,
 )
-from cute_py.atoms.copy.tma_copy import (
-    MappedTensor as MappedTensor,
-    TmaCopy as TmaCopy,
-    make_tma_copy as make_tma_copy,
-)
+from cute_py.atoms.copy.tma_copy import TmaCopy as TmaCopy, make_tma_copy as make_tma_copy
 from cute_py.atoms.copy.tma_im2col import (
     Im2col as Im2col,
     Im2colFormat as Im2colFormat,
@@ -67,7 +64,7 @@ from cute_py.atoms.lowering import (
     GemmOperands as GemmOperands,
     TensorSlice as TensorSlice,
 )
-from cute_py.atoms.mma import sparse_mma as sparse_mma, wgmma as wgmma
+from cute_py.atoms.mma import wgmma as wgmma
 from cute_py.atoms.mma.atom import MmaAtom
 from cute_py.atoms.mma.descriptor import ADDRESS_MASK as ADDRESS_MASK
 from cute_py.atoms.mma.fma import fma

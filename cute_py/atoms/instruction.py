@@ -6,7 +6,7 @@ That is all that the passes and the emitter know of it. Its family picks its sim
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
@@ -42,7 +42,7 @@ class Effects:
     orders_memory: bool = False
     """Whether it orders other accesses, as a barrier, a fence, a commit or a wait does."""
     completion: Completion | None = None
-    """If it is asynchronous, what signals its end. It holds its operands until then."""
+    """If it is asynchronous, what signals its end. Its operands are in use until then."""
     waits_for: Completion | None = None
     pending: int = 0
     """How many of the newest groups of `waits_for` may stay in flight."""
@@ -60,16 +60,14 @@ class Effects:
     def __post_init__(self) -> None:
         for name in ("reads", "writes"):
             object.__setattr__(self, name, _spaces_by_operand(name, getattr(self, name)))
-        _check_choice("proxy", self.proxy, get_args(Proxy))
-        _check_choice("completion", self.completion, (None, *get_args(Completion)))
-        _check_choice("waits_for", self.waits_for, (None, *get_args(Completion)))
-        _check_choice("convergent", self.convergent, (None, *get_args(ThreadGroup)))
+        check_choice("`proxy`", self.proxy, get_args(Proxy))
+        check_choice("`completion`", self.completion, (None, *get_args(Completion)))
+        check_choice("`waits_for`", self.waits_for, (None, *get_args(Completion)))
+        check_choice("`convergent`", self.convergent, (None, *get_args(ThreadGroup)))
         if type(self.pending) is not int or self.pending < 0:
             raise TraceError(f"`pending` is a Python int from 0 up, not {self.pending!r}")
-        changes_registers = self.fences_registers or self.resizes_registers
-        if not self.volatile and (
-            self.writes or self.opaque or self.synchronises or changes_registers
-        ):
+        changes_state = self.writes or self.fences_registers or self.resizes_registers
+        if not self.volatile and (changes_state or self.opaque or self.synchronises):
             raise TraceError(
                 f"an instruction with {self} cannot be dropped when its results are unused",
                 "Leave out `volatile=False`.",
@@ -99,12 +97,8 @@ class Effects:
         return operand in self.writes or (self.opaque and operand not in self.reads)
 
     def __repr__(self) -> str:
-        stated = (
-            f"{x.name}={getattr(self, x.name)!r}"
-            for x in fields(self)
-            if getattr(self, x.name) not in (x.default, {})
-        )
-        return f"Effects({', '.join(stated)})"
+        stated = [x.name for x in fields(self) if getattr(self, x.name) not in (x.default, {})]
+        return f"Effects({', '.join(f'{name}={getattr(self, name)!r}' for name in stated)})"
 
 
 def _spaces_by_operand(name: str, given: object) -> dict[str, Space]:
@@ -114,13 +108,14 @@ def _spaces_by_operand(name: str, given: object) -> dict[str, Space]:
             f'Write it as `{name}={{"address": "global"}}`.',
         )
     for operand, space in given.items():
-        _check_choice(f"{name}[{operand!r}]", space, MEMORY_SPACES)
+        check_choice(f"`{name}[{operand!r}]`", space, MEMORY_SPACES)
     return {operand: Space(space) for operand, space in given.items()}
 
 
-def _check_choice(name: str, given: object, choices: tuple[str | None, ...]) -> None:
+def check_choice(what: str, given: object, choices: Collection[str | None]) -> None:
+    """Refuse an option that is not among `choices`."""
     if not isinstance(given, str | None) or given not in choices:
-        raise TraceError(f"`{name}` is one of {', '.join(map(repr, choices))}, not {given!r}")
+        raise TraceError(f"{what} is one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 PURE = Effects(volatile=False)
@@ -133,7 +128,7 @@ LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
 """`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""
 
 
-# Signatures take frozen dataclasses apart; an instruction is one key, compared by its text.
+# Not frozen: a call's cache key would take it apart field by field, instead of hashing it whole.
 @dataclass(unsafe_hash=True)
 class Instruction:
     """A few lines of PTX with named operands.
@@ -165,7 +160,7 @@ class Instruction:
     updates_if: str = ""
     """A bool operand. Where it is false, `updates` are written without being read."""
     may_ignore_operands: bool = False
-    """Whether it is no mistake to give it registers that hold no value yet."""
+    """Whether it may be given uninitialised registers."""
 
     @property
     def name(self) -> str:

@@ -32,7 +32,7 @@ class TransactionBarrier(Protocol):
 
 
 class TensorMapParameter(Protocol):
-    """A tensor map that a kernel has been passed."""
+    """A tensor map that is a kernel's parameter."""
 
     name: str
 
@@ -61,7 +61,7 @@ class Builder(Protocol):
         """Copy with plain loads and stores."""
 
     def packed(self, tensor: Tensor, length: int, *, with_values: bool = True) -> Tensor:
-        """Return a register tensor, or a new one, whose slices of `length` can be operands."""
+        """Return `tensor`, or a copy of it, whose slices of `length` are whole registers."""
 
     def clear(self, part: TensorSlice, enabled: Bool) -> None:
         """Set registers to zero, where `enabled`."""
@@ -73,7 +73,7 @@ class Builder(Protocol):
         """Return whether `part` is in bounds. It is refused if it may be so only in part."""
 
     def bytes_in_bounds(self, part: TensorSlice) -> Int:
-        """Return how many of the first bytes of `part` are in bounds. The others must not be."""
+        """Return the length of the in-bounds prefix of `part`. Any other overhang is refused."""
 
     def check_indices(self, *tensors: Tensor, pred: TensorOrScalar | None = None) -> None:
         """Have the simulator check the run-time indices that led to these views."""
@@ -91,7 +91,7 @@ class Builder(Protocol):
         """Return this block's number in its cluster."""
 
     def require_agreement(self, message: str, keys: Sequence[Int], values: Sequence[Int]) -> None:
-        """Have the simulator check that blocks which come with the same `keys` share `values`."""
+        """Have the simulator check that blocks with equal `keys` have equal `values`."""
 
 
 class CopyOperands(NamedTuple):
@@ -112,7 +112,7 @@ class CopyOperands(NamedTuple):
 
 
 class CopyOp:
-    """Whatever `copy` takes as its first of three operands."""
+    """The base of all copy atoms: what `copy` takes before its source and destination."""
 
     def lower_copy(self, builder: Builder, operands: CopyOperands) -> None:
         """Record the instructions of one call of `copy`."""
@@ -127,6 +127,6 @@ class GemmOperands(NamedTuple):
     b: Tensor
     metadata: Tensor | None
     accumulate: Bool
-    """True itself if it is known to hold."""
+    """The constant `True` if it is known to hold."""
     repeats: tuple[int, int, int]
     """How often the atom repeats along M, N and K."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import ColMajor, ComposedLayout, Int, Layout, Major, RowMajor, Swizzle, coalesce
-from cute_py.tensor import DType, Tensor, as_dtype
+from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype
 
 SWIZZLE_WIDTHS = (128, 64, 32)
 """In bytes. A swizzle moves 16-byte chunks, and a row without one is a single chunk."""
@@ -15,7 +13,9 @@ _SWIZZLE_ROWS = 8
 """The rows after which a swizzle repeats."""
 
 
-def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout | ComposedLayout:
+def make_smem_layout(
+    shape: tuple[int, ...], dtype: DTypeLike, major: Major = RowMajor
+) -> Layout | ComposedLayout:
     """Return a layout for a tile (rows, columns, stages...) with the widest swizzle that fits.
 
     With `RowMajor` the columns are contiguous, as K is in a K-major operand. A tile that is wider
@@ -24,7 +24,8 @@ def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout 
     >>> print(make_smem_layout((128, 64, 4), "bf16"))
     Sw<3,3,3> o 0 o (128,64,4):(64,1,8192)
     """
-    dtype, extents = as_dtype(dtype), Layout(shape).shape
+    dtype = as_dtype(dtype)
+    extents = Layout(shape).shape
     flat = isinstance(extents, tuple) and all(isinstance(extent, int) for extent in extents)
     if not flat or len(extents) < 2 or 0 in extents:
         raise LayoutError(
@@ -52,9 +53,8 @@ def make_smem_layout(shape: Any, dtype: Any, major: Major = RowMajor) -> Layout 
 
 def hardware_swizzle(width: int, dtype: DType) -> Swizzle:
     """Return the swizzle of rows of `width` bytes, on offsets that count elements."""
-    return Swizzle(
-        (width // VECTOR_BYTES).bit_length() - 1, dtype.count_in(VECTOR_BYTES).bit_length() - 1, 3
-    )
+    chunk_bits = dtype.count_in(VECTOR_BYTES).bit_length() - 1
+    return Swizzle((width // VECTOR_BYTES).bit_length() - 1, chunk_bits, 3)
 
 
 def swizzle_bytes(layout: Layout | ComposedLayout, dtype: DType) -> int:
@@ -72,9 +72,9 @@ def swizzle_bytes(layout: Layout | ComposedLayout, dtype: DType) -> int:
 
 
 def unswizzled_offset(tile: Tensor) -> Int:
-    """Return where a shared tile starts before its swizzle, as TMA and wgmma are told.
+    """Return where a shared tile starts before its swizzle, which is what TMA and wgmma take.
 
-    They swizzle addresses, which is the same as swizzling offsets only from a whole period on.
+    They swizzle addresses. That equals swizzling offsets only if the base is aligned to a period.
     """
     period = _SWIZZLE_ROWS * swizzle_bytes(tile.layout, tile.dtype)
     if tile.alignment < period:

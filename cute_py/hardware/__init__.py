@@ -9,7 +9,6 @@ from cute_py.hardware.targets import (
     Feature,
     Requirement as Requirement,
     Target,
-    arch_name as arch_name,
     as_arch as as_arch,
     can_run as can_run,
     has_feature as has_feature,
@@ -18,7 +17,6 @@ from cute_py.hardware.targets import (
     max_shared_bytes as max_shared_bytes,
     native_arch as native_arch,
     nearest_arch as nearest_arch,
-    parts_of as parts_of,
 )
 
 __all__ = [
@@ -71,9 +69,9 @@ BANK_BYTES = 4
 LINE_BYTES = 128
 """A cache line, and one row of shared memory's banks."""
 TMA_TILE_ALIGNMENT = 128
-"""That of a tile in shared memory, in bytes."""
+"""In bytes, of a tile in shared memory."""
 SHARED_BASE_ALIGNMENT = 1024
-"""That of a block's shared memory, in bytes: one period of the widest swizzle."""
+"""In bytes, of a block's shared memory: one period of the widest swizzle."""
 
 
 class Space(enum.StrEnum):

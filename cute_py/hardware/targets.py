@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from cute_py.errors import TraceError
 
@@ -30,7 +30,7 @@ class Requirement(NamedTuple):
     @staticmethod
     def at_least(arch: str) -> Requirement:
         """Return what code for `arch` needs: with `a` just that one, with `f` its family."""
-        number, suffix = parts_of(as_arch(arch))
+        number, suffix = _parts(as_arch(arch))
         if suffix == "f":
             return Requirement(number, number // 10 * 10 + 9, "af")
         return Requirement(number, number, "a") if suffix else Requirement(number)
@@ -38,7 +38,7 @@ class Requirement(NamedTuple):
     def met_by(self, arch: str) -> bool:
         """Return whether `arch` has the instruction."""
         has_suffix = not self.suffixes or arch[-1] in self.suffixes
-        return has_suffix and self.since <= parts_of(arch)[0] <= self.last
+        return has_suffix and self.since <= _parts(arch)[0] <= self.last
 
     def __str__(self) -> str:
         if self.since == self.last:
@@ -50,41 +50,17 @@ class Requirement(NamedTuple):
 
 OLDEST = Requirement(75)
 
-Feature = Literal[
-    "bf16",
-    "clusters",
-    "cp_async",
-    "dependent_launch",
-    "elect",
-    "fp8",
-    "mbarrier",
-    "min_max_nan",
-    "mma_f64_m16",
-    "mma_m16n8k16",
-    "redux",
-    "setmaxnreg",
-    "sparse_mma",
-    "stmatrix",
-    "tma",
-    "vector_atomics",
-    "wgmma",
-]
+_Ampere = Literal["bf16", "cp_async", "min_max_nan", "mma_m16n8k16", "redux", "sparse_mma"]
+_Hopper = Literal["clusters", "dependent_launch", "elect", "mma_f64_m16", "stmatrix", "tma"]
+Feature = Literal[_Ampere, _Hopper, "fp8", "mbarrier", "setmaxnreg", "vector_atomics", "wgmma"]
+"""Some stand for more: "bf16" for conversions to tf32 and to pairs of 16-bit floats too,
+"mma_m16n8k16" for the `mma.sync` of that depth in each type, and "tma" for the async proxy."""
 
 FEATURES: dict[Feature, Requirement] = {
-    "bf16": Requirement(80),  # conversions to bfloat16, tf32 and pairs of 16-bit floats
-    "cp_async": Requirement(80),
-    "min_max_nan": Requirement(80),
-    "mma_m16n8k16": Requirement(80),  # and the `mma.sync` of that depth for each other type
-    "redux": Requirement(80),
-    "sparse_mma": Requirement(80),
+    **dict.fromkeys(get_args(_Ampere), Requirement(80)),
     "fp8": Requirement(89),  # conversions and `mma.sync`
-    "clusters": Requirement(90),
-    "dependent_launch": Requirement(90),
-    "elect": Requirement(90),
+    **dict.fromkeys(get_args(_Hopper), Requirement(90)),
     "mbarrier": Requirement(90),  # sm_80 lacks `try_wait` and the transaction count
-    "mma_f64_m16": Requirement(90),
-    "stmatrix": Requirement(90),
-    "tma": Requirement(90),  # and the async proxy
     "vector_atomics": Requirement(90),
     "setmaxnreg": Requirement(90, suffixes="af"),
     "wgmma": Requirement(90, 90, "a"),
@@ -106,11 +82,6 @@ class Target(NamedTuple):
         """The most shared memory that a block can have."""
         return max_shared_bytes(self.arch)
 
-    @property
-    def features(self) -> frozenset[Feature]:
-        """The features that it has."""
-        return frozenset(filter(self.has, FEATURES))
-
     def has(self, feature: Feature) -> bool:
         """Return whether it has a feature, such as "tma", "clusters" or "wgmma"."""
         return has_feature(self.arch, feature)
@@ -125,11 +96,11 @@ def has_feature(arch: str, feature: Feature) -> bool:
 
 def max_shared_bytes(arch: str) -> int:
     """Return the most shared memory that one block can have."""
-    return 1024 * _SHARED_KIB.get(parts_of(arch)[0], _SHARED_KIB_ELSEWHERE)
+    return 1024 * _SHARED_KIB.get(_parts(arch)[0], _SHARED_KIB_ELSEWHERE)
 
 
 def as_arch(name: str) -> str:
-    """Return an architecture's usual name.
+    """Return an architecture's canonical name.
 
     >>> as_arch("SM90a"), as_arch("8.0")
     ('sm_90a', 'sm_80')
@@ -144,19 +115,14 @@ def as_arch(name: str) -> str:
 
 
 @functools.cache
-def parts_of(arch: str) -> tuple[int, str]:
-    """Return the compute capability and the suffix in a usual name: (90, "a") for sm_90a."""
+def _parts(arch: str) -> tuple[int, str]:
+    """Return the compute capability and the suffix: (90, "a") for sm_90a."""
     digits = arch[3:].rstrip("af")
     return int(digits), arch[3 + len(digits) :]
 
 
-def arch_name(capability: int) -> str:
-    """Return the name, without a suffix, of a compute capability such as 90."""
-    return f"sm_{capability}"
-
-
 def is_among(name: object, capabilities: Collection[int]) -> bool:
-    """Return whether `name` is the usual name of one of a compiler's `capabilities`."""
+    """Return whether `name` is the canonical name of one of a compiler's `capabilities`."""
     match = re.fullmatch(r"sm_(\d+)[af]?", name) if isinstance(name, str) else None
     return match is not None and int(match[1]) in capabilities
 
@@ -168,13 +134,13 @@ def native_arch(major: int, minor: int) -> str:
 
 def is_portable(arch: str) -> bool:
     """Return whether a trace for `arch` may be compiled for any later GPU."""
-    return not parts_of(arch)[1]
+    return not _parts(arch)[1]
 
 
 def can_run(traced_arch: str, gpu_arch: str) -> bool:
     """Return whether a GPU can run a kernel that was traced for `traced_arch`."""
     needed = Requirement.at_least(traced_arch)
-    return needed.since <= parts_of(gpu_arch)[0] <= needed.last
+    return needed.since <= _parts(gpu_arch)[0] <= needed.last
 
 
 def nearest_arch(arch: str, known: Collection[int]) -> str:
@@ -182,6 +148,6 @@ def nearest_arch(arch: str, known: Collection[int]) -> str:
 
     A cubin without a suffix runs on the later minor versions of its major one.
     """
-    number, suffix = parts_of(arch)
+    number, suffix = _parts(arch)
     earlier = [x for x in known if number - number % 10 <= x < number and x not in _TEGRA]
     return arch if suffix or number in known or not earlier else f"sm_{max(earlier)}"

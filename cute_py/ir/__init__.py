@@ -6,7 +6,7 @@ Members not in docs/reference/runtime/compiling.md are the compiler's own, and m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from cute_py.errors import TraceError
 from cute_py.ir.expr import (
@@ -36,7 +36,7 @@ from cute_py.ir.operands import (
 )
 from cute_py.ir.passes import lower as _lower
 from cute_py.ir.powers import integer_operation as integer_operation, power as power
-from cute_py.ir.printer import format_kernel as _format_kernel, format_kernel as format_kernel
+from cute_py.ir.printer import format_kernel as format_kernel
 from cute_py.ir.semantics import (
     COMPARISONS as COMPARISONS,
     FUNCTIONS as FUNCTIONS,
@@ -100,7 +100,7 @@ __all__ = [
 
 def listing(kernel: Kernel) -> str:
     """Return what `.asm["ir"]` would be for `kernel` as it now stands. See `rewrite`."""
-    return _format_kernel(_lower(kernel, checks=False))
+    return format_kernel(_lower(kernel, checks=False))
 
 
 def rewrite(kernel: Kernel, rule: Callable[[Statement], Sequence[Statement] | None]) -> None:
@@ -133,21 +133,19 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement], Sequence[Statement] | No
     [7, 0, 0]
     """
 
-    def replacements(statement: Statement) -> Sequence[Statement]:
-        for body in statement.bodies:
-            body[:] = [new for old in body for new in replacements(old)]
-        result = rule(statement)
-        if result is None:
-            return [statement]
-        if not isinstance(result, list | tuple) or not all(
-            isinstance(new, Statement) for new in result
-        ):
-            raise TraceError(
-                f"a rewrite rule returned a {type(result).__name__} that is no list of statements",
-                "Return `[statement, ...]`, or None to keep the statement.",
-            )
-        for new in result:
-            new.line = new.line or statement.line
-        return result
+    def rewritten(body: list[Statement]) -> Iterator[Statement]:
+        for old in body:
+            for nested in old.bodies:
+                nested[:] = rewritten(nested)
+            new = rule(old)
+            new = [old] if new is None else new
+            if not isinstance(new, list | tuple) or not all(isinstance(x, Statement) for x in new):
+                raise TraceError(
+                    f"a rewrite rule returned a {type(new).__name__} that is no list of statements",
+                    "Return `[statement, ...]`, or None to keep the statement.",
+                )
+            for statement in new:
+                statement.line = statement.line or old.line
+                yield statement
 
-    kernel.body[:] = [new for old in kernel.body for new in replacements(old)]
+    kernel.body[:] = rewritten(kernel.body)

@@ -31,7 +31,8 @@ class Linear:
             self.constant += scale * expr.value
             return
         if isinstance(expr, Op) and not expr.wraps and depth > 0:
-            first, last = expr.args[0], expr.args[-1]
+            first = expr.args[0]
+            last = expr.args[-1]
             if expr.name in ("add", "sub"):
                 # Sums grow on the left, so the right side gets less depth.
                 self._add(first, scale, depth - 1)
@@ -59,14 +60,16 @@ class Linear:
         low: float = self.constant
         high: float = self.constant
         for term, scale in self.terms.items():
-            ends = sorted((term.facts.low * scale, term.facts.high * scale))
-            low, high = low + ends[0], high + ends[1]
+            ends = term.facts.low * scale, term.facts.high * scale
+            low += min(ends)
+            high += max(ends)
         return low, high
 
     def split(self, divisor: int) -> tuple[Linear, Linear]:
         """Return the part that `divisor` divides, and the rest."""
         remainder = self.constant % divisor
-        multiples, rest = Linear({}, self.constant - remainder), Linear({}, remainder)
+        multiples = Linear({}, self.constant - remainder)
+        rest = Linear({}, remainder)
         for term, scale in self.terms.items():
             part = multiples if scale * term.facts.divisor % divisor == 0 else rest
             part.terms[term] = scale

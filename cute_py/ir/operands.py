@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from cute_py.atoms import TensorMapFormat
+from cute_py.atoms import TensorMap as TensorMap
 from cute_py.hardware import Space
 from cute_py.ir.expr import Expr, Facts, Input, Parameter, now
 from cute_py.layout import ComposedLayout, Layout
@@ -44,20 +44,12 @@ class SharedBuffer(Input):
         """Bytes from the beginning of shared memory, which is aligned to 1024."""
         self.bytes = size
         self.layout: Layout | ComposedLayout | None = None
-        """That of the tensor that it was made for, by which reports name its elements."""
-
-
-@dataclass(eq=False)
-class TensorMap:
-    """A tensor-map parameter."""
-
-    name: str
-    format: TensorMapFormat
+        """The layout of its tensor, by which the simulator's reports name its elements."""
 
 
 @dataclass(frozen=True)
 class Address:
-    """The place `offset` elements of `dtype` into a buffer."""
+    """The address `offset` elements of `dtype` into a buffer."""
 
     buffer: GlobalBuffer | SharedBuffer
     dtype: DType
@@ -65,7 +57,6 @@ class Address:
 
     @property
     def space(self) -> Space:
-        """Where the buffer is."""
         return Space.GLOBAL if isinstance(self.buffer, GlobalBuffer) else Space.SHARED
 
 

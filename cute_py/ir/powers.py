@@ -1,4 +1,4 @@
-"""Powers, as cheaper operations where a constant allows that."""
+"""Strength reduction of powers with a constant base or exponent."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ from cute_py.ir.expr import Const, Expr
 from cute_py.ir.simplify import build, cast, constant
 from cute_py.tensor import int32
 
-_MOST_INTEGER_FACTORS = 64
-_MOST_FLOAT_FACTORS = 4  # more would lose more than `pow` does
+_MAX_INTEGER_FACTORS = 64
+_MAX_FLOAT_FACTORS = 4  # more would lose more than `pow` does
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
     """Return `base ** exponent`. They share a type that has arithmetic."""
-    dtype, one = base.dtype, constant(1, base.dtype)
+    dtype = base.dtype
+    one = constant(1, dtype)
     known = exponent.value if isinstance(exponent, Const) else None
-    most = _MOST_FLOAT_FACTORS if dtype.is_float else _MOST_INTEGER_FACTORS
+    most = _MAX_FLOAT_FACTORS if dtype.is_float else _MAX_INTEGER_FACTORS
     if known is not None and known in range(most + 1):
         return _product(base, int(known)) if known else one
     if dtype.is_float:

@@ -33,9 +33,8 @@ def format_kernel(kernel: ir.Kernel) -> str:
     printer = _Printer(kernel)
     parameters = ", ".join(map(printer.parameter, kernel.parameters))
     cluster = f", cluster {kernel.cluster}" if kernel.cluster else ""
-    lines = [
-        f"kernel {kernel.name}({parameters}) for {kernel.arch}, block {kernel.block}{cluster}:"
-    ]
+    launch = f"for {kernel.arch}, block {kernel.block}{cluster}"
+    lines = [f"kernel {kernel.name}({parameters}) {launch}:"]
     for buffer in kernel.shared:
         extent = f"{buffer.bytes} bytes of {buffer.element} at {buffer.start}"
         lines.append(f"  shared {printer.name(buffer)}: {extent}")
@@ -64,8 +63,6 @@ class _Printer:
     def name(self, thing: Named | ir.Label) -> str:
         if thing not in self.names:
             stem = thing.name if isinstance(thing, ir.Label) else self.kernel.name_of(thing)
-            if isinstance(thing, Op) and thing not in self.kernel.names:
-                stem = "t"
             self.names[thing] = f"{stem}.{self.taken[stem]}" if self.taken[stem] else stem
             self.taken[stem] += 1
         return self.names[thing]
@@ -105,14 +102,6 @@ class _Printer:
             return f"{self.name(operand.registers)}[{self.expr(operand.start)} +{offsets}]"
         return self.name(operand) if isinstance(operand, TensorMap) else self.expr(operand)
 
-    def declare(self, statement: ir.Declare) -> str:
-        size = statement.registers.size
-        return f"var {self.typed(statement.registers)}" + ("" if size is None else f"[{size}]")
-
-    def let(self, statement: ir.Let) -> str:
-        value = self.expr(statement.value)  # before it has a name
-        return f"{self.typed(statement.value)} = {value}"
-
     def call(self, call: ir.Call) -> str:
         results = call.results()
         operands = (f"{k}={self.operand(x)}" for k, x in call.operands.items() if x not in results)
@@ -120,6 +109,14 @@ class _Printer:
         if results:
             text = f"{', '.join(map(self.typed, results))} = {text}"
         return text if call.guard is None else f"{text} if {self.expr(call.guard)}"
+
+    def declare(self, statement: ir.Declare) -> str:
+        size = statement.registers.size
+        return f"var {self.typed(statement.registers)}" + ("" if size is None else f"[{size}]")
+
+    def let(self, statement: ir.Let) -> str:
+        value = self.expr(statement.value)  # before it has a name
+        return f"{self.typed(statement.value)} = {value}"
 
     def counted_loop(self, loop: ir.For) -> str:
         bounds = ", ".join(map(self.expr, loop.expressions()))
@@ -134,7 +131,7 @@ _FORMATS: dict[type[ir.Statement], Callable[[_Printer, Any], str]] = {
     ir.For: _Printer.counted_loop,
     ir.Read: lambda p, s: f"{p.typed(s.result)} = {p.element(s.registers, s.index)}",
     ir.Write: lambda p, s: f"{p.element(s.registers, s.index)} <- {p.expr(s.value)}",
-    ir.Pin: lambda p, s: f"pin {p.name(s.registers)}",
+    ir.Pin: lambda p, s: f"fence_operands {p.name(s.registers)}",
     ir.Assert: lambda p, s: f"assert {p.expr(s.condition)}, {s.message!r}",
     ir.Agreement: lambda p, s: f"check that blocks agree on {', '.join(map(p.expr, s.values))}",
     ir.Check: lambda p, s: f"check {p.expr(s.condition)}, {s.message!r}",

@@ -17,41 +17,50 @@ import numpy as np
 from cute_py.ir.expr import Const, Expr, Op, Symbol, subexpressions
 from cute_py.tensor import DType, convert as convert
 
-Function = Callable[..., Any]
+Numbers: TypeAlias = np.generic | np.ndarray
+"""A NumPy scalar, or an array of many values of one expression."""
+_Function: TypeAlias = Callable[..., Numbers]
+
+COMPARISONS = ("lt", "le", "eq", "ne")
 
 
-def _each(function: Function, *operands: Any) -> Any:
+def _select(condition: Numbers, a: Numbers, b: Numbers) -> Numbers:
+    return np.where(condition, a, b)[()]
+
+
+def _each(function: Callable[..., float], *operands: Numbers) -> Numbers:
     """Apply a function of Python numbers, and give the result the first operand's type."""
     arrays = np.broadcast_arrays(*operands)
     results = list(map(function, *(array.ravel().tolist() for array in arrays)))
     return np.array(results, arrays[0].dtype).reshape(arrays[0].shape)[()]
 
 
-def _in_float64(function: Function) -> Function:
-    def rounded(*operands: Any) -> Any:
+def _in_float64(function: _Function) -> _Function:
+    def rounded(*operands: Numbers) -> Numbers:
         wide = function(*(np.asarray(x, np.float64) for x in operands))
         return np.asarray(wide).astype(operands[0].dtype)[()]
 
     return rounded
 
 
-def _flushed(x: Any) -> Any:
-    return np.where(abs(x) < np.finfo(np.float32).smallest_normal, x * np.float32(0), x)[()]
-
-
-def _flushing(function: Function) -> Function:
+def _flushing(function: _Function) -> _Function:
     """Treat subnormal operands and results as zeros, as `.ftz` does."""
-    return lambda x: _flushed(function(_flushed(x)))
+
+    def flush(x: Any) -> Numbers:
+        return _select(np.abs(x) < np.finfo(np.float32).smallest_normal, x * np.float32(0), x)
+
+    return lambda x: flush(function(flush(x)))
 
 
-def _fma(a: Any, b: Any, c: Any) -> Any:
+def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> Numbers:
     if a.dtype == np.float64:
         return _each(_fma_of_doubles, a, b, c)
-    product, addend = np.asarray(a, np.float64) * b, np.asarray(c, np.float64)  # both exact
+    product = np.asarray(a, np.float64) * b  # exact
+    addend = np.asarray(c, np.float64)
     total = np.asarray(product + addend)
     part = total - product
     error = (product - (total - part)) + (addend - part)
-    # An inexact sum moves to its odd neighbour, so that the second rounding sees no false tie.
+    # Round an inexact sum to odd, so that the second rounding sees no false tie.
     moves = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
     odd = np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)
     return odd.astype(np.float32)[()]
@@ -69,7 +78,7 @@ def _fma_of_doubles(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: np.ndarray, exponent: np.ndarray) -> Numbers:
     if base.dtype.kind == "f":
         # `np.power` has shortcuts for a lone exponent, so a folded value would differ.
         return _in_float64(np.float_power)(base, exponent)
@@ -77,39 +86,35 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.where((exponent < 0) & (abs(base) != 1), 0, whole)[()]
 
 
-def _leading_zeros(x: Any) -> Any:
+def _leading_zeros(x: np.ndarray) -> Numbers:
     bits = 8 * x.dtype.itemsize
     for step in range(bits.bit_length() - 1):
         x = x | x >> (1 << step)
-    return bits - np.bitwise_count(x).astype(np.int32)
+    return np.asarray(bits - np.bitwise_count(x), np.int32)[()]
 
 
-def _mul_hi(a: Any, b: Any) -> Any:
+def _mul_hi(a: np.ndarray, b: np.ndarray) -> Numbers:
     if a.dtype.itemsize == 8:
         return _each(lambda x, y: x * y >> 64, a, b)
-    return (a.astype(f"{a.dtype.kind}8") * b >> 32).astype(a.dtype)
+    wide: np.ndarray = a.astype(f"{a.dtype.kind}8") * b
+    return (wide >> 32).astype(a.dtype)
 
 
-_ROUNDED: dict[str, Function] = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
-    **{name: getattr(np, name) for name in ("log1p", "sin", "cos", "tan", "tanh")},
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": lambda x: _each(math.erf, x),
-    "atan2": np.arctan2,
-}
-_ACCURATE: dict[str, Function] = {
-    **{name: _in_float64(function) for name, function in _ROUNDED.items()},
+_ROUNDED = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh")
+_APPROXIMATE = ("exp2", "log2", "sqrt", "rsqrt", "sin", "cos")
+_ACCURATE: dict[str, _Function] = {
+    **{name: _in_float64(getattr(np, name)) for name in _ROUNDED},
+    "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
+    "erf": _in_float64(lambda x: _each(math.erf, x)),
+    "atan2": _in_float64(np.arctan2),
     **{name: getattr(np, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     "fma": _fma,
     "pow": _power,
 }
 
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, _Function] = {
     **_ACCURATE,
-    **{
-        f"approx_{name}": _flushing(_ACCURATE[name])
-        for name in ("exp2", "log2", "sqrt", "rsqrt", "sin", "cos")
-    },
+    **{f"approx_{name}": _flushing(_ACCURATE[name]) for name in _APPROXIMATE},
     "approx_reciprocal": _flushing(np.reciprocal),
     "approx_tanh": _ACCURATE["tanh"],
     "popcount": lambda x: np.bitwise_count(x).astype(np.int32),
@@ -119,14 +124,7 @@ FUNCTIONS: dict[str, Function] = {
 """By name. Operands have 32 or 64 bits; `approx_` takes float32, and the counts unsigned types."""
 
 
-COMPARISONS = ("lt", "le", "eq", "ne")
-
-
-def _select(condition: Any, a: Any, b: Any) -> Any:
-    return np.asarray(np.where(condition, a, b))[()]
-
-
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, _Function] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -152,35 +150,28 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **FUNCTIONS,
 }
 
-# NumPy leaves the order of the two zeros open. On a GPU, -0.0 is the lesser.
-_FLOAT_EXTREMES: dict[str, Callable[..., Any]] = {
-    "min": lambda a, b: _select((a == b) & np.signbit(a) | (a < b) | (a != a), a, b),
-    "max": lambda a, b: _select((a == b) & np.signbit(b) | (a > b) | (a != a), a, b),
-}
 
-
-def function_of(name: str, dtype: DType) -> Callable[..., Any]:
+@functools.cache
+def function_of(name: str, dtype: DType) -> _Function:
     """Return the NumPy function of operation `name` with a result of type `dtype`."""
     if name == "cast":
         return lambda x: convert(x, dtype)
     if name == "bitcast":
         return lambda x: np.asarray(x).view(dtype.numpy)[()]
-    if dtype.is_float and name in _FLOAT_EXTREMES:
-        return _FLOAT_EXTREMES[name]
+    # NumPy leaves the order of the two zeros open. On a GPU, -0.0 is the lesser.
+    if dtype.is_float and name == "min":
+        return lambda a, b: _select((a == b) & np.signbit(a) | (a < b) | (a != a), a, b)
+    if dtype.is_float and name == "max":
+        return lambda a, b: _select((a == b) & np.signbit(b) | (a > b) | (a != a), a, b)
     return OPERATIONS[name]
-
-
-Numbers: TypeAlias = np.generic | np.ndarray[Any, Any]
-"""A NumPy scalar, or an array of many values of one expression."""
-
-_function_of = functools.cache(function_of)
 
 
 def compute(expr: Const | Op, values: Mapping[Expr, Numbers]) -> Numbers:
     """Return a constant, or the result of one operation whose operands are among `values`."""
     if isinstance(expr, Const):
-        return expr.dtype.numpy.type(expr.value)
-    return _function_of(expr.name, expr.dtype)(*[values[arg] for arg in expr.args])
+        scalar: np.generic = expr.dtype.numpy.type(expr.value)
+        return scalar
+    return function_of(expr.name, expr.dtype)(*[values[arg] for arg in expr.args])
 
 
 class Evaluator:
@@ -202,14 +193,8 @@ class Evaluator:
         """Return the value of `root`, or None if that of one of its symbols is unknown."""
         with np.errstate(all="ignore"):
             for expr in subexpressions(root, self._seen):
-                value = self._value(expr)
-                if value is not None:
+                if isinstance(expr, Symbol) and (value := self._lookup(expr)) is not None:
                     self._values[expr] = value
+                elif isinstance(expr, Const | Op) and all(x in self._values for x in expr.args):
+                    self._values[expr] = compute(expr, self._values)
         return self._values.get(root)
-
-    def _value(self, expr: Expr) -> Numbers | None:
-        if isinstance(expr, Symbol):
-            return self._lookup(expr)
-        assert isinstance(expr, Const | Op)
-        is_known = all(arg in self._values for arg in expr.args)
-        return compute(expr, self._values) if is_known else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import ClassVar, NamedTuple, get_args
 
 from cute_py.atoms import MEMORY_SPACES, Instruction, Proxy
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import Space
-from cute_py.ir.expr import Expr, Symbol
+from cute_py.ir.expr import Expr, Op, Symbol
 from cute_py.ir.operands import (
     Address,
     Fragment,
@@ -29,6 +30,8 @@ class Statement:
 
     line: SourceLine | None = field(default=None, kw_only=True)
     body_fields: ClassVar[tuple[str, ...]] = ()
+    expression_fields: ClassVar[tuple[str, ...]] = ()
+    storage_fields: ClassVar[tuple[str, ...]] = ()
 
     @property
     def bodies(self) -> list[list[Statement]]:
@@ -37,7 +40,7 @@ class Statement:
 
     def expressions(self) -> list[Expr]:
         """Return the expressions that this statement evaluates, its bodies aside."""
-        return []
+        return [x for name in self.expression_fields if (x := getattr(self, name)) is not None]
 
     def results(self) -> list[Symbol]:
         """Return the symbols that this statement defines for those after it."""
@@ -45,24 +48,22 @@ class Statement:
 
     def storage(self) -> list[Registers]:
         """Return the registers that this statement reads or writes."""
-        return []
+        return [getattr(self, name) for name in self.storage_fields]
 
 
 @dataclass(eq=False)
 class Declare(Statement):
-    """Bring registers into being, with no value."""
+    """Declare registers, uninitialised."""
 
     registers: Registers
 
 
 @dataclass(eq=False)
 class Let(Statement):
-    """Compute a shared expression here, for the statements that follow in this body."""
+    """Compute a common subexpression here, for the statements that follow in this body."""
 
     value: Expr
-
-    def expressions(self) -> list[Expr]:
-        return [self.value]
+    expression_fields = ("value",)
 
 
 @dataclass(eq=False)
@@ -72,15 +73,11 @@ class Read(Statement):
     result: Symbol
     registers: Registers
     index: Expr | None = None
-
-    def expressions(self) -> list[Expr]:
-        return [] if self.index is None else [self.index]
+    expression_fields = ("index",)
+    storage_fields = ("registers",)
 
     def results(self) -> list[Symbol]:
         return [self.result]
-
-    def storage(self) -> list[Registers]:
-        return [self.registers]
 
 
 @dataclass(eq=False)
@@ -90,12 +87,8 @@ class Write(Statement):
     registers: Registers
     value: Expr
     index: Expr | None = None
-
-    def expressions(self) -> list[Expr]:
-        return [self.value] if self.index is None else [self.value, self.index]
-
-    def storage(self) -> list[Registers]:
-        return [self.registers]
+    expression_fields = ("value", "index")
+    storage_fields = ("registers",)
 
 
 class MemoryEffect(NamedTuple):
@@ -106,14 +99,6 @@ class MemoryEffect(NamedTuple):
     space: Space
     proxy: Proxy
     writes: bool
-
-
-_ANY_MEMORY_EFFECT = [
-    MemoryEffect(None, space, proxy, writes)
-    for space in MEMORY_SPACES
-    for proxy in get_args(Proxy)
-    for writes in (False, True)
-]
 
 
 @dataclass(eq=False)
@@ -151,7 +136,8 @@ class Call(Statement):
     def memory_effects(self) -> list[MemoryEffect]:
         """Return the accesses of its instruction, with the buffers that its operands point into."""
         effects = self.instruction.effects
-        found = list(_ANY_MEMORY_EFFECT) if effects.opaque else []
+        anywhere = MEMORY_SPACES if effects.opaque else ()
+        found = [MemoryEffect(None, *x) for x in product(anywhere, get_args(Proxy), (False, True))]
         for writes, spaces in ((False, effects.reads), (True, effects.writes)):
             for name, space in spaces.items():
                 found.append(MemoryEffect(self.buffer_of(name), space, effects.proxy, writes))
@@ -167,12 +153,10 @@ class Call(Statement):
 
 @dataclass(eq=False)
 class Pin(Statement):
-    """Stop the C++ compiler from moving accesses to these registers past this point."""
+    """An operand fence: the C++ compiler may not move accesses to these registers past it."""
 
     registers: Registers
-
-    def storage(self) -> list[Registers]:
-        return [self.registers]
+    storage_fields = ("registers",)
 
 
 @dataclass(eq=False)
@@ -197,10 +181,10 @@ class Assert(Check):
 
 @dataclass(eq=False)
 class Agreement(Check):
-    """A check that the blocks of a cluster bring the same `values` on their nth coming.
+    """A check that the blocks of a cluster have the same `values` the nth time that they run it.
 
-    The first `keys` of them tell apart meetings that are counted separately. `message` shows the
-    others: this block's, and then a peer's.
+    The first `keys` values name the rendezvous, and each is counted separately. `message` shows the
+    other values: this block's, and then a peer's.
     """
 
     keys: int = 0
@@ -228,14 +212,12 @@ class If(Statement):
     then: list[Statement]
     otherwise: list[Statement]
     body_fields = ("then", "otherwise")
-
-    def expressions(self) -> list[Expr]:
-        return [self.condition]
+    expression_fields = ("condition",)
 
 
 @dataclass(eq=False)
 class Group(Statement):
-    """Statements that belong to the enclosing body: a place that the tracer can fill later."""
+    """Statements that belong to the enclosing body: a placeholder that the tracer fills later."""
 
     body: list[Statement]
     body_fields = ("body",)
@@ -269,9 +251,7 @@ class For(Labelled):
     stop: Expr
     step: Expr
     unroll: int | None = None
-
-    def expressions(self) -> list[Expr]:
-        return [self.start, self.stop, self.step]
+    expression_fields = ("start", "stop", "step")
 
 
 @dataclass(eq=False)
@@ -336,4 +316,5 @@ class Kernel:
 
     def name_of(self, thing: Named) -> str:
         """Return the author's name for `thing`, or else the library's. It need not be unique."""
-        return self.names.get(thing) or getattr(thing, "name", "t")
+        default = "t" if isinstance(thing, Op) else getattr(thing, "name", "t")
+        return self.names.get(thing) or default

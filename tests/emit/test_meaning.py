@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cute_py.emit import emit_cuda
-from cute_py.emit.cuda.expressions import Expressions
+from cute_py.emit.cuda.expressions import ExpressionEmitter
 from cute_py.emit.cuda.syntax import type_name
 from cute_py.ir.expr import Parameter
 from cute_py.ir.simplify import build, cast, constant, is_narrow_float
@@ -67,7 +67,7 @@ def run(tmp_path, text):
 
 def check_expressions(tmp_path, cases):
     """Compare C++ with NumPy for each (expression, values of its parameters)."""
-    expressions, blocks = Expressions(kernel([], arch="sm_75")), []
+    expressions, blocks = ExpressionEmitter(kernel([], arch="sm_75")), []
     for expr, inputs in cases:
         count = len(next(iter(inputs.values()), [0]))
         lines = [f"for (int sample = 0; sample < {count}; ++sample) {{"]

@@ -176,11 +176,11 @@ def test_pins_follow_registers_round_a_loop_until_they_are_drained():
     body = [Declare(acc), for_range(N, lambda k: step), call(wgmma.wait(0)), call(wgmma.wait(0))]
     assert listing(body, INPUTS)[2:] == [
         "  wgmma_wait_1()",
-        "  pin acc",
-        "  pin acc",
+        "  fence_operands acc",
+        "  fence_operands acc",
         "  wgmma_fence()",
         "  wgmma_m64n8k16_bf16(d=acc[0 +:4])",
         "wgmma_wait_0()",
-        "pin acc",
+        "fence_operands acc",
         "wgmma_wait_0()",
     ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.lowering import (
@@ -50,7 +49,7 @@ class CopyAtom(CopyOp, Drawn):
         return size(self.layout_ref, 1)
 
     def lower_copy(self, builder: Builder, operands: CopyOperands) -> None:
-        """Record an instruction for each thread's worth of values, or plain loads and stores."""
+        """Record an instruction for each vector of a thread's values, or plain loads and stores."""
         operands.refuse_barrier()
         if self.instruction is None:
             builder.copy(operands.source, operands.destination, operands.pred)
@@ -62,8 +61,8 @@ class CopyAtom(CopyOp, Drawn):
     ) -> None:
         """Copy `src` to `dst` in each of the `steps` that is enabled and in bounds."""
         source, destination, pred, _ = operands
-        taken = size(self.layout_src, 1)
-        given = size(self.layout_dst, 1)
+        src_values = size(self.layout_src, 1)
+        dst_values = size(self.layout_dst, 1)
         if source.bounds and destination.engine.space is not Space.REGISTER:
             raise TraceError(
                 f"{self} cannot write zeros to memory for the overhang of {source}",
@@ -72,11 +71,12 @@ class CopyAtom(CopyOp, Drawn):
         builder.check_indices(source, destination, pred=pred)
         if source.engine is destination.engine and not source.engine.space.is_memory:
             source = source.load()  # the two views may overlap
-        source = _as_operands(builder, source, taken)
-        target = _as_operands(builder, destination, given)
+        source = source if source.engine.space.is_memory else builder.packed(source, src_values)
+        in_memory = destination.engine.space.is_memory
+        target = destination if in_memory else builder.packed(destination, dst_values)
         with builder.for_each(steps) as step:
-            src = TensorSlice(source, step * taken, taken)
-            dst = TensorSlice(target, step * given, given)
+            src = TensorSlice(source, step * src_values, src_values)
+            dst = TensorSlice(target, step * dst_values, dst_values)
             enabled = builder.enabled(pred, step)
             if source.bounds:
                 builder.clear(dst, enabled)
@@ -106,27 +106,15 @@ class CopyAtom(CopyOp, Drawn):
         return f"CopyAtom({self.name}, {self.dtype})"
 
 
-def _as_operands(builder: Builder, tensor: Tensor, length: int) -> Tensor:
-    return tensor if tensor.engine.space.is_memory else builder.packed(tensor, length)
-
-
-def one_of(choices: Sequence[int], given: Any, what: str, advice: str = "") -> int:
+def one_of(choices: Sequence[int], given: object, what: str) -> int:
     """Return `given` as an int, fit to stand in PTX. `what` has a `{}` for the choices."""
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) not in choices:
         listed = " or ".join(", ".join(map(str, choices)).rsplit(", ", 1))
-        raise LayoutError(f"{what.format(listed)}, not {given!r}", advice)
+        raise LayoutError(f"{what.format(listed)}, not {given!r}")
     return int(given)
 
 
-def one_thread_atom(
-    name: str,
-    dtype: DType,
-    bits: int,
-    spaces: tuple[Space, Space] | None = None,
-    instruction: Instruction | None = None,
-    kind: type[CopyAtom] = CopyAtom,
-) -> CopyAtom:
-    """Return an atom in which one thread moves `bits` contiguous bits."""
-    count = bits // dtype.bits
+def one_thread_layouts(count: int) -> tuple[Layout, Layout, Layout, Layout]:
+    """Return the four layouts of an atom in which one thread moves `count` contiguous elements."""
     values = Layout((1, count), (0, 1))
-    return kind(name, dtype, Layout(1, 0), values, values, values, spaces, instruction)
+    return Layout(1, 0), values, values, values

@@ -1,10 +1,10 @@
-"""Atomic updates, loads and stores, and the fence that orders other accesses round them."""
+"""Atomic updates, loads and stores, and the fence that orders other accesses."""
 
 from __future__ import annotations
 
 import functools
 
-from cute_py.atoms.copy.load_store import in_space
+from cute_py.atoms.copy.load_store import in_space, vector_name
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, OLDEST, REGISTER_BITS, VECTOR_BITS, Space, has_feature
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
@@ -40,19 +40,21 @@ def atomic(
     With `fetch`, `old` gets what they held. "ld" has no `value`, and "cas" also has `expected`.
     """
     if operation in ("ld", "st"):
-        opcode, suffix = operation, f"b{dtype.bits}"
+        opcode = name = operation
+        suffix = f"b{dtype.bits}"
     else:
-        opcode, suffix = "atom" if fetch else "red", f"{operation}{_type(operation, dtype, count)}"
+        opcode = "atom" if fetch else "red"
+        name = f"{opcode}_{operation}"
+        suffix = f"{operation}{_type(operation, dtype, count)}"
     bits = count * dtype.bits
-    word = "[0]" if count > 1 and bits == REGISTER_BITS else ""  # it takes no list of one register
+    word = "[0]" if count > 1 and bits == REGISTER_BITS else ""  # PTX takes no vector of one
     operands = [f"$old{word}", "[$address]"] if fetch else ["[$address]"]
     if operation == "cas":
         operands.append("$expected")
     if operation != "ld":
         operands.append(f"$value{word}")
-    is_new = scope == "cluster" or bits > max(REGISTER_BITS, dtype.bits)
-    is_new |= operation == "add" and dtype is bfloat16
-    name = opcode if opcode == operation else f"{opcode}_{operation}"
+    needs_hopper = scope == "cluster" or bits > max(REGISTER_BITS, dtype.bits)
+    needs_hopper |= operation == "add" and dtype is bfloat16
     effects = Effects(
         reads={} if operation == "st" else {"address": space},
         writes={} if operation == "ld" else {"address": space},
@@ -64,9 +66,9 @@ def atomic(
         "atomic",
         f"{opcode}.{order}.{SCOPES[scope]}.$space.{suffix} {', '.join(operands)};",
         {"operation": operation, "dtype": dtype, "count": count, "order": order, "scope": scope},
-        outputs=("old",) * fetch,
-        requires=FEATURES["vector_atomics"] if is_new else OLDEST,
-        variant=f"{name}_{space}_{dtype.short}{f'x{count}' * (count > 1)}_{order}_{scope}",
+        outputs=("old",) if fetch else (),
+        requires=FEATURES["vector_atomics"] if needs_hopper else OLDEST,
+        variant=f"{name}_{space}_{vector_name(dtype, count)}_{order}_{scope}",
         effects=effects,
     )
     return in_space(instruction, space)
@@ -83,9 +85,9 @@ def _type(operation: str, dtype: DType, count: int) -> str:
     if operation == "add" and dtype is int64:  # there is no signed form, and the bits are the same
         return ".u64"
     words = count * dtype.bits // REGISTER_BITS if count > 1 else 1
-    vector = f".v{words}" * (words > 1)
+    vector = f".v{words}" if words > 1 else ""
     if dtype.bits == 16:
-        return f".noftz{vector}.{dtype.short}{'x2' * (count > 1)}"
+        return f".noftz{vector}.{vector_name(dtype, min(count, 2))}"
     return f"{vector}.{dtype.short}"
 
 

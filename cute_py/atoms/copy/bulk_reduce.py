@@ -1,4 +1,4 @@
-"""`cp.reduce.async.bulk`: one thread has shared memory reduced into global memory.
+"""`cp.reduce.async.bulk`: a TMA reduction of shared memory into global memory.
 
 Each element is one relaxed atomic of the GPU's scope, so many blocks may reduce into one tile.
 Otherwise it is a TMA store: it follows a proxy fence, and is waited for in the same bulk groups.
@@ -11,31 +11,21 @@ from dataclasses import dataclass, replace
 
 from cute_py.atoms.copy.tma import box_operand, cache_hint
 from cute_py.atoms.copy.tma_copy import TmaCopy, make_tma_copy
-from cute_py.atoms.instruction import Effects, Instruction
+from cute_py.atoms.instruction import Effects, Instruction, check_choice
 from cute_py.atoms.lowering import Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.errors import TraceError
 from cute_py.hardware import FEATURES, VECTOR_BYTES, Space
 from cute_py.layout import ComposedLayout, Layout, coalesce, is_static, known_equal, size
-from cute_py.tensor import (
-    DType,
-    Tensor,
-    bfloat16,
-    float16,
-    float32,
-    float64,
-    int32,
-    int64,
-    require_tensor,
-    uint32,
-    uint64,
-)
+from cute_py.tensor import DType, Tensor, as_dtype, int32, require_tensor
 
-_INTEGERS = (int32, uint32, int64, uint64)
+_instruction = functools.partial(Instruction, requires=FEATURES["tma"])
+
+_INTEGERS = ("s32", "u32", "s64", "u64")
 _BITWISE = ("and", "or", "xor")
-_DTYPES: dict[str, tuple[DType, ...]] = {
-    "add": (*_INTEGERS, float16, bfloat16, float32, float64),
-    **dict.fromkeys(("min", "max"), (*_INTEGERS, float16, bfloat16)),
-    **dict.fromkeys(("inc", "dec"), (uint32,)),
+_TYPES = {
+    "add": (*_INTEGERS, "f16", "bf16", "f32", "f64"),
+    **dict.fromkeys(("min", "max"), (*_INTEGERS, "f16", "bf16")),
+    **dict.fromkeys(("inc", "dec"), ("u32",)),
     **dict.fromkeys(_BITWISE, _INTEGERS),
 }
 
@@ -84,7 +74,7 @@ def bulk_reduce(op: str = "add") -> BulkReduce:
     >>> x.tolist()
     [10, 11, 12, 13]
     """
-    _check_op(op)
+    check_choice("a bulk reduction", op, _TYPES)
     return BulkReduce(op)
 
 
@@ -122,9 +112,9 @@ def make_tma_reduce(
     >>> make_tma_reduce(Tensor((512, 512), "f32"), make_smem_layout((64, 32), "f32")).tile_bytes
     8192
     """
-    _check_op(op)
+    check_choice("a bulk reduction", op, _TYPES)
     dtype = require_tensor(tensor, "the first argument of make_tma_reduce").dtype
-    if (op, dtype) == ("add", float64):
+    if op == "add" and dtype.short == "f64":
         raise TraceError(
             "TMA cannot add float64 through a tensor map",
             "Add each contiguous row with cute.atoms.bulk_reduce.",
@@ -135,21 +125,16 @@ def make_tma_reduce(
     return TmaReduce(**vars(copy), op=op, element=dtype)
 
 
-def _check_op(op: object) -> None:
-    if not isinstance(op, str) or op not in _DTYPES:
-        raise TraceError(f"a bulk reduction is one of {', '.join(map(repr, _DTYPES))}, not {op!r}")
-
-
 def _hardware_type(op: str, dtype: DType) -> DType:
-    """Return the type to name for elements of `dtype`, having checked that `op` takes them."""
-    if dtype not in _DTYPES[op]:
+    """Return the type that the PTX names for `dtype`, having checked that `op` takes them."""
+    if dtype.short not in _TYPES[op]:
         raise TraceError(
             f"there is no bulk reduction {op!r} of {dtype}: it takes "
-            f"{', '.join(map(str, _DTYPES[op]))}",
+            f"{', '.join(as_dtype(x).name for x in _TYPES[op])}",
             "Convert the elements, or use cute.atomic.",
         )
-    if op in _BITWISE or (op, dtype) == ("add", int64):  # no signed form, but the same bits
-        return uint32 if dtype.bits == uint32.bits else uint64
+    if op in _BITWISE or (op == "add" and dtype.short == "s64"):  # no signed form, but equal bits
+        return as_dtype(f"uint{dtype.bits}")
     return dtype
 
 
@@ -186,38 +171,25 @@ def _check_contiguous(source: Tensor, destination: Tensor) -> None:
 def _contiguous(op: str, dtype: DType) -> Instruction:
     """Reduce `size` bytes at `src` into those at `dst`."""
     kind = f"b{dtype.bits}" if op in _BITWISE else dtype.short
-    noftz = ".noftz" if op == "add" and dtype in (float16, bfloat16) else ""
-    return Instruction(
-        "bulk_reduce",
-        f"cp.reduce.async.bulk.global.shared::cta.bulk_group.{op}{noftz}.{kind} "
-        "[$dst], [$src], $size;",
-        {"op": op, "dtype": dtype},
-        requires=FEATURES["tma"],
-        variant=f"{op}_{kind}",
-        effects=_effects("dst"),
-    )
+    noftz = ".noftz" if op == "add" and dtype.bits == 16 else ""
+    opcode = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.{op}{noftz}.{kind}"
+    ptx = f"{opcode} [$dst], [$src], $size;"
+    options = {"op": op, "dtype": dtype}
+    variant = f"{op}_{kind}"
+    return _instruction("bulk_reduce", ptx, options, variant=variant, effects=_effects("dst"))
 
 
 @functools.cache
 def _by_tensor_map(op: str, rank: int, evict: str) -> Instruction:
     """Reduce `src` into the box at `x0`, `x1`... of `map`."""
     qualifier, policy = cache_hint(evict)
-    return Instruction(
-        "tma_reduce",
-        f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.{op}.tile.bulk_group{qualifier} "
-        f"{box_operand(rank)}, [$src]{policy};",
-        {"op": op},
-        requires=FEATURES["tma"],
-        variant=f"{op}_{rank}d",
-        effects=_effects("map"),
-    )
+    opcode = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.{op}.tile.bulk_group"
+    ptx = f"{opcode}{qualifier} {box_operand(rank)}, [$src]{policy};"
+    variant = f"{op}_{rank}d"
+    return _instruction("tma_reduce", ptx, {"op": op}, variant=variant, effects=_effects("map"))
 
 
 def _effects(destination: str) -> Effects:
-    return Effects(
-        reads={"src": Space.SHARED, destination: Space.GLOBAL},
-        writes={destination: Space.GLOBAL},
-        proxy="async",
-        atomic=True,
-        completion="bulk_group",
-    )
+    writes = {destination: Space.GLOBAL}
+    reads = {"src": Space.SHARED, **writes}
+    return Effects(reads=reads, writes=writes, proxy="async", atomic=True, completion="bulk_group")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
-from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_atom
+from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_layouts
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.atoms.lowering import (
     Builder,
@@ -14,11 +13,14 @@ from cute_py.atoms.lowering import (
 )
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, VECTOR_BITS, Space
-from cute_py.tensor import as_dtype, int32
+from cute_py.tensor import DTypeLike, as_dtype, int32
 
-COMMIT = Instruction(
-    "cp_async_commit", "cp.async.commit_group;", requires=FEATURES["cp_async"], effects=FENCE
+_instruction = functools.partial(Instruction, requires=FEATURES["cp_async"])
+_IN_FLIGHT = Effects(
+    reads={"src": Space.GLOBAL}, writes={"dst": Space.SHARED}, completion="cp_async_group"
 )
+
+COMMIT = _instruction("cp_async_commit", "cp.async.commit_group;", effects=FENCE)
 
 
 class AsyncCopyAtom(CopyAtom):
@@ -37,7 +39,9 @@ class AsyncCopyAtom(CopyAtom):
             builder.issue(instruction, *conditions, dst=dst, src=src, read=read)
 
 
-def async_copy(dtype: Any, bits: int = VECTOR_BITS, cache_in_l1: bool | None = None) -> CopyAtom:
+def async_copy(
+    dtype: DTypeLike, bits: int = VECTOR_BITS, cache_in_l1: bool | None = None
+) -> CopyAtom:
     """Return the atom that copies 32, 64 or 128 bits from global to shared memory.
 
     Only 128 bits can bypass the L1 cache, and by default they do.
@@ -57,34 +61,23 @@ def async_copy(dtype: Any, bits: int = VECTOR_BITS, cache_in_l1: bool | None = N
             "Copy 128 bits, or leave out `cache_in_l1`.",
         )
     name = f"SM80_CP_ASYNC_CACHE{'ALWAYS' if in_l1 else 'GLOBAL'}<uint{bits}_t>"
-    return one_thread_atom(
-        name, dtype, bits, (Space.GLOBAL, Space.SHARED), _copy(bits // 8, in_l1), AsyncCopyAtom
-    )
+    layouts = one_thread_layouts(bits // dtype.bits)
+    spaces = Space.GLOBAL, Space.SHARED
+    return AsyncCopyAtom(name, dtype, *layouts, spaces, _copy(bits // 8, in_l1))
 
 
 @functools.cache
 def _copy(size: int, in_l1: bool) -> Instruction:
-    """Read `read` bytes at `src`, and write them at `dst` with zeros up to `size`."""
-    return Instruction(
-        "cp_async",
-        f"cp.async.{'ca' if in_l1 else 'cg'}.shared.global.L2::128B [$dst], [$src], {size}, $read;",
-        {"bytes": size},
-        requires=FEATURES["cp_async"],
-        variant=str(size),
-        effects=Effects(
-            reads={"src": Space.GLOBAL}, writes={"dst": Space.SHARED}, completion="cp_async_group"
-        ),
-    )
+    """Read `read` bytes at `src`, and write them at `dst`, zero-filled up to `size`."""
+    level = "ca" if in_l1 else "cg"
+    ptx = f"cp.async.{level}.shared.global.L2::128B [$dst], [$src], {size}, $read;"
+    return _instruction("cp_async", ptx, {"bytes": size}, variant=str(size), effects=_IN_FLIGHT)
 
 
 def wait(pending: int) -> Instruction:
     """Wait until at most the newest `pending` groups of this thread are unfinished."""
     ptx = f"cp.async.wait_group {pending};"
-    return Instruction(
-        "cp_async_wait",
-        ptx,
-        {"pending": pending},
-        requires=FEATURES["cp_async"],
-        variant=str(pending),
-        effects=Effects(waits_for="cp_async_group", pending=pending),
+    effects = Effects(waits_for="cp_async_group", pending=pending)
+    return _instruction(
+        "cp_async_wait", ptx, {"pending": pending}, variant=str(pending), effects=effects
     )

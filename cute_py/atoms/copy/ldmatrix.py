@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of
 from cute_py.atoms.instruction import Effects, Instruction
@@ -14,10 +13,11 @@ from cute_py.atoms.lowering import (
 )
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, REGISTER_BITS, WARP_SIZE, Space
-from cute_py.layout import Layout, size, upcast
-from cute_py.tensor import DType, as_dtype
+from cute_py.layout import Layout, append, make_layout, size, upcast
+from cute_py.tensor import DType, DTypeLike, as_dtype
 
-_COUNTS = (1, 2, 4)
+_LOAD = Effects(reads={"address": Space.SHARED}, convergent="warp", uniform=False)
+_STORE = Effects(writes={"address": Space.SHARED}, convergent="warp")
 
 
 class MatrixCopyAtom(CopyAtom):
@@ -28,34 +28,34 @@ class MatrixCopyAtom(CopyAtom):
     ) -> None:
         source, destination, _, _ = operands
         loads = source.engine.space is Space.SHARED
-        shared, held = (source, destination) if loads else (destination, source)
+        shared, fragment = (source, destination) if loads else (destination, source)
         row = size(self.layout_src if loads else self.layout_dst, 1)
-        builder.check_indices(shared, held)
-        registers = builder.packed(held, self.values, with_values=not loads)
+        builder.check_indices(shared, fragment)
+        registers = builder.packed(fragment, self.values, with_values=not loads)
         with builder.for_each(steps) as step:
             value = TensorSlice(registers, step * self.values, self.values)
             builder.issue(instruction, value=value, address=TensorSlice(shared, step * row))
-        if loads and registers is not held:
-            held.store(registers)
+        if loads and registers is not fragment:
+            fragment.store(registers)
 
 
-def ldmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
+def ldmatrix(dtype: DTypeLike, count: int = 4, transpose: bool = False) -> CopyAtom:
     """Return the atom that loads `count` matrices, each of eight rows of 16 bytes.
 
     >>> ldmatrix("bf16", transpose=True)
     CopyAtom(SM75_U16x8_LDSM_T, bfloat16)
     """
-    count = one_of(_COUNTS, count, "ldmatrix moves {} matrices")
+    count = one_of((1, 2, 4), count, "ldmatrix moves {} matrices")
     return _atom(as_dtype(dtype), count, bool(transpose), loads=True)
 
 
-def stmatrix(dtype: Any, count: int = 4, transpose: bool = False) -> CopyAtom:
+def stmatrix(dtype: DTypeLike, count: int = 4, transpose: bool = False) -> CopyAtom:
     """Return the atom that stores `count` matrices, each of eight rows of 16 bytes.
 
     >>> stmatrix("f16", count=2)
     CopyAtom(SM90_U32x2_STSM_N, float16)
     """
-    count = one_of(_COUNTS, count, "stmatrix moves {} matrices")
+    count = one_of((1, 2, 4), count, "stmatrix moves {} matrices")
     return _atom(as_dtype(dtype), count, bool(transpose), loads=False)
 
 
@@ -66,13 +66,11 @@ def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
         raise LayoutError(f"{'ldmatrix' if loads else 'stmatrix'} moves {allowed}, not {dtype}")
     rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))
     instruction = _instruction(count, transpose, loads)
-    form = f"U16x{2 * count}_{{}}_T" if transpose else f"U32x{count}_{{}}_N"
-    lanes = Layout(WARP_SIZE)
-    if loads:
-        name, spaces = "SM75_" + form.format("LDSM"), (Space.SHARED, Space.REGISTER)
-        return MatrixCopyAtom(name, dtype, lanes, rows, registers, registers, spaces, instruction)
-    name, spaces = "SM90_" + form.format("STSM"), (Space.REGISTER, Space.SHARED)
-    return MatrixCopyAtom(name, dtype, lanes, registers, rows, registers, spaces, instruction)
+    name = "SM75_{}_LDSM_{}" if loads else "SM90_{}_STSM_{}"
+    name = name.format(f"U16x{2 * count}", "T") if transpose else name.format(f"U32x{count}", "N")
+    ends = (rows, registers) if loads else (registers, rows)
+    spaces = (Space.SHARED, Space.REGISTER) if loads else (Space.REGISTER, Space.SHARED)
+    return MatrixCopyAtom(name, dtype, Layout(WARP_SIZE), *ends, registers, spaces, instruction)
 
 
 def _bit_layouts(count: int, transpose: bool) -> tuple[Layout, Layout]:
@@ -81,33 +79,18 @@ def _bit_layouts(count: int, transpose: bool) -> tuple[Layout, Layout]:
         rows = Layout((32, 128), (128, 1))
     else:  # the addresses of the other lanes are ignored
         rows = Layout(((8 * count, 4 // count), 128), ((128, 0), 1))
-    more, step = ((count,), (1024,)) if count > 1 else ((), ())
-    if transpose:
-        return rows, Layout(((4, 8), (16, 2, *more)), ((256, 16), (1, 128, *step)))
-    if count == 1:
-        return rows, Layout((32, 32), (32, 1))
-    return rows, Layout((32, (32, count)), (32, (1, 1024)))
+    lanes = Layout((4, 8), (256, 16)) if transpose else Layout(32, 32)
+    bits = Layout((16, 2), (1, 128)) if transpose else Layout(32, 1)
+    return rows, make_layout(lanes, append(bits, Layout(count, 1024)) if count > 1 else bits)
 
 
 def _instruction(count: int, transpose: bool, loads: bool) -> Instruction:
     form = f"sync.aligned.x{count}{'.trans' if transpose else ''}.m8n8.shared.b16"
     options = {"count": count, "transpose": transpose}
     variant = f"x{count}_transposed" if transpose else f"x{count}"
-    rows = {"address": Space.SHARED}
+    named = functools.partial(Instruction, options=options, variant=variant)
     if loads:
-        return Instruction(
-            "ldmatrix",
-            f"ldmatrix.{form} $value, [$address];",
-            options,
-            outputs=("value",),
-            variant=variant,
-            effects=Effects(reads=rows, convergent="warp", uniform=False),
-        )
-    return Instruction(
-        "stmatrix",
-        f"stmatrix.{form} [$address], $value;",
-        options,
-        requires=FEATURES["stmatrix"],
-        variant=variant,
-        effects=Effects(writes=rows, convergent="warp"),
-    )
+        ptx = f"ldmatrix.{form} $value, [$address];"
+        return named("ldmatrix", ptx, outputs=("value",), effects=_LOAD)
+    ptx = f"stmatrix.{form} [$address], $value;"
+    return named("stmatrix", ptx, requires=FEATURES["stmatrix"], effects=_STORE)

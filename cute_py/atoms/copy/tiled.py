@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.mma.tiled import TiledMMA
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout import (
+    Int,
+    IntTuple,
     Layout,
     coalesce,
     composition,
@@ -59,11 +60,11 @@ class TiledCopy(Drawn):
 
     @property
     def layout(self) -> Layout:
-        """The threads."""
+        """The layout of its threads."""
         return Layout(size(self.layout_tv, 0))
 
-    def get_slice(self, thread: Any) -> ThreadCopy:
-        """Return the part that `thread` plays."""
+    def get_slice(self, thread: Int) -> ThreadCopy:
+        """Return the slice with which `thread` partitions the source and the destination."""
         return ThreadCopy(self, thread)
 
     def retile(self, fragment: Tensor) -> Tensor:
@@ -88,9 +89,8 @@ def operand_layout(copy: TiledCopy, atom_layout: Layout) -> Layout:
     atoms = zipped_divide(copy.layout_tv, product_each(copy.atom.layout_ref.shape))
     to_ref = composition(right_inverse(copy.atom.layout_ref), atom_layout)
     (lane, value), (threads, repeats) = composition(atoms, (to_ref, None))
-    return coalesce(
-        make_layout(make_layout(lane, threads), make_layout(value, repeats)), (1, (1, 1))
-    )
+    layout = make_layout(make_layout(lane, threads), make_layout(value, repeats))
+    return coalesce(layout, (1, (1, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class ThreadCopy:
     """One thread of a `TiledCopy`."""
 
     copy: TiledCopy
-    thread: Any
+    thread: Int
 
     def partition_S(self, source: Tensor) -> Tensor:
         """Return this thread's view (CPY, CPY_M, CPY_N, ...) of the source."""
@@ -118,7 +118,9 @@ class ThreadCopy:
         return owned[(self.thread, None), all_of(owned.shape[1])]
 
 
-def make_tiled_copy(atom: CopyAtom, thr_layout: Any, val_layout: Any = 1) -> TiledCopy:
+def make_tiled_copy(
+    atom: CopyAtom, thr_layout: Layout | IntTuple, val_layout: Layout | IntTuple = 1
+) -> TiledCopy:
     """Give each thread of `thr_layout` a block of elements, in the order of `val_layout`.
 
     >>> from cute_py.atoms import vector_copy
@@ -133,26 +135,23 @@ def make_tiled_copy_A(atom: CopyAtom, mma: TiledMMA) -> TiledCopy:
     """Return the copy in which each thread owns the elements of A that it has in `mma`.
 
     >>> from cute_py import atoms, make_tiled_mma
-    >>> make_tiled_copy_A(atoms.ldmatrix("f16"), make_tiled_mma(atoms.mma_sync("f16"))).tiler
-    (16, 16)
+    >>> mma = make_tiled_mma(atoms.mma_sync("f16"))
+    >>> load = atoms.ldmatrix("f16", count=2)
+    >>> make_tiled_copy_A(load, mma).tiler, make_tiled_copy_B(load, mma).tiler
+    ((16, 16), (8, 16))
     """
     return _for_mma(atom, mma, "A")
 
 
 def make_tiled_copy_B(atom: CopyAtom, mma: TiledMMA) -> TiledCopy:
-    """Return the copy in which each thread owns the elements of B that it has in `mma`.
-
-    >>> from cute_py import atoms, make_tiled_mma
-    >>> make_tiled_copy_B(atoms.ldmatrix("f16", 2), make_tiled_mma(atoms.mma_sync("f16"))).tiler
-    (8, 16)
-    """
+    """Like `make_tiled_copy_A`, for the elements of B."""
     return _for_mma(atom, mma, "B")
 
 
 def make_tiled_copy_C(atom: CopyAtom, mma: TiledMMA, columns: int | None = None) -> TiledCopy:
     """Return the copy in which each thread owns the elements of C that it has in `mma`.
 
-    With `columns`, its tile is only that wide, so that a wide accumulator can leave in pieces.
+    With `columns`, its tile is only that wide, so that an epilogue can store C in subtiles.
 
     >>> from cute_py import atoms, make_tiled_mma
     >>> mma = make_tiled_mma(atoms.warpgroup_mma("f16", 256))

@@ -1,4 +1,4 @@
-"""TMA: one thread has a box of a tensor copied between global and shared memory."""
+"""TMA's instructions, which copy a box of a tensor map between global and shared memory."""
 
 from __future__ import annotations
 
@@ -16,20 +16,13 @@ MAX_EXTENT = 2**31
 """The driver encodes twice as much, but a coordinate is an int32."""
 STRIDE_LIMIT = 2**40
 
-PREFETCH_MAP = Instruction(
-    "tma_prefetch_map", "prefetch.tensormap [$map];", requires=FEATURES["tma"], effects=Effects()
-)
-STORE_COMMIT = Instruction(
-    "tma_store_commit", "cp.async.bulk.commit_group;", requires=FEATURES["tma"], effects=FENCE
-)
-_STORE_EFFECTS = Effects(
-    reads={"src": Space.SHARED},
-    writes={"map": Space.GLOBAL},
-    proxy="async",
-    completion="bulk_group",
-)
+_instruction = functools.partial(Instruction, requires=FEATURES["tma"])
+_MAP = {"map": Space.GLOBAL}
+
+PREFETCH_MAP = _instruction("tma_prefetch_map", "prefetch.tensormap [$map];", effects=Effects())
+STORE_COMMIT = _instruction("tma_store_commit", "cp.async.bulk.commit_group;", effects=FENCE)
 EVICTION_POLICIES = {"normal": 0, "first": 0x12F0 << 48, "last": 0x14F0 << 48}
-"""How soon the L2 cache lets go of the data, as `createpolicy` encodes that."""
+"""The L2 cache's eviction priorities, as `createpolicy` encodes them."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +36,19 @@ class TensorMapFormat:
 
     @property
     def rank(self) -> int:
-        """The number of the tensor's dimensions."""
         return len(self.box)
 
     @property
     def box_bytes(self) -> int:
-        """What one instruction moves."""
         return self.dtype.bytes_of(math.prod(self.box))
+
+
+@dataclass(eq=False)
+class TensorMap:
+    """A tensor map that is a kernel's parameter."""
+
+    name: str
+    format: TensorMapFormat
 
 
 @functools.cache
@@ -59,55 +58,41 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
     A multicast does both in each block of the cluster whose bit is set in `mask`.
     """
     qualifier, policy = cache_hint(evict)
-    ptx = (
-        f"cp.async.bulk.tensor.{rank}d.{load_space(multicast)}.global.mbarrier::complete_tx::bytes"
-        f"{'.multicast::cluster' * multicast}{qualifier} [$dst], {box_operand(rank)}, [$barrier]"
-        f"{', $mask' * multicast}{policy};"
-    )
-    variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction(
-        "tma_load", ptx, requires=FEATURES["tma"], variant=variant, effects=load_effects(multicast)
-    )
+    # Only a multicast names `shared::cluster`, which on sm_120 costs a call into the driver.
+    space = "shared::cluster" if multicast else "shared::cta"
+    opcode = f"cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
+    operands = f"[$dst], {box_operand(rank)}, [$barrier]"
+    variant = f"{rank}d"
+    if multicast:
+        opcode += ".multicast::cluster"
+        operands += ", $mask"
+        variant += "_multicast"
+    writes = {"dst": Space.CLUSTER if multicast else Space.SHARED}
+    effects = Effects(reads=_MAP, writes=writes, proxy="async", completion="mbarrier")
+    ptx = f"{opcode}{qualifier} {operands}{policy};"
+    return _instruction("tma_load", ptx, variant=variant, effects=effects)
 
 
 @functools.cache
 def store(rank: int, evict: str = "normal") -> Instruction:
     """Copy `src` to the box at `x0`, `x1`... of `map`."""
     qualifier, policy = cache_hint(evict)
-    ptx = (
-        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group{qualifier} "
-        f"{box_operand(rank)}, [$src]{policy};"
-    )
-    return Instruction(
-        "tma_store", ptx, requires=FEATURES["tma"], variant=f"{rank}d", effects=_STORE_EFFECTS
-    )
+    opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    ptx = f"{opcode}{qualifier} {box_operand(rank)}, [$src]{policy};"
+    reads = {"src": Space.SHARED}
+    effects = Effects(reads=reads, writes=_MAP, proxy="async", completion="bulk_group")
+    return _instruction("tma_store", ptx, variant=f"{rank}d", effects=effects)
 
 
 def store_wait(pending: int, read: bool) -> Instruction:
     """Wait for all but this thread's newest `pending` groups: to be written, or just `read`."""
-    return Instruction(
+    return _instruction(
         "tma_store_wait",
-        f"cp.async.bulk.wait_group{'.read' * read} {pending};",
+        f"cp.async.bulk.wait_group{'.read' if read else ''} {pending};",
         {"pending": pending, "read": read},
-        requires=FEATURES["tma"],
-        variant=f"{'read_' * read}{pending}",
+        variant=f"read_{pending}" if read else str(pending),
         effects=Effects(waits_for="bulk_group", pending=pending),
     )
-
-
-def load_effects(multicast: bool) -> Effects:
-    """Return the effects of a load from `map` to `dst`."""
-    return Effects(
-        reads={"map": Space.GLOBAL},
-        writes={"dst": Space.CLUSTER if multicast else Space.SHARED},
-        proxy="async",
-        completion="mbarrier",
-    )
-
-
-def load_space(multicast: bool) -> str:
-    """Return a load's destination. On sm_120 the cluster's costs a call into the driver."""
-    return "shared::cluster" if multicast else "shared::cta"
 
 
 def cache_hint(evict: str) -> tuple[str, str]:
@@ -117,5 +102,5 @@ def cache_hint(evict: str) -> tuple[str, str]:
 
 
 def box_operand(rank: int) -> str:
-    """Return the operand that names a map and a place in it."""
+    """Return the operand that names a tensor map and a box's coordinates."""
     return f"[$map, {{{', '.join(f'$x{i}' for i in range(rank))}}}]"

@@ -5,28 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, SupportsIndex
 
-from cute_py.atoms.copy.tma import (
-    TensorMapFormat,
-    box_operand,
-    cache_hint,
-    load_effects,
-    load_space,
-)
+from cute_py.atoms.copy import tma
 from cute_py.atoms.instruction import Instruction
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES
-from cute_py.layout import E, Layout, as_coord, depth, plus, rank, times
+from cute_py.layout import E, Int, Layout, as_coord, depth, plus, rank, times
 from cute_py.tensor import Bound, DType, Tensor, require_tensor, view
 
 _BITS_BY_AXES = {1: 16, 2: 8, 3: 5}  # of a corner, which is signed, and of an offset
-_LONGEST_STEP = 8
+_MAX_STRIDE = 8
+_CHANNELS = 1  # the mode of the images
 
 
 class Walk(NamedTuple):
-    """Along each axis, innermost first, a pixel goes from `lower` to `extent - 1 + upper`."""
+    """The bounding box and traversal strides: innermost first, `lower` to `extent - 1 + upper`."""
 
     lower: tuple[int, ...]
     upper: tuple[int, ...]
@@ -38,7 +32,7 @@ class Walk(NamedTuple):
             return f"images have 1 to 3 axes, not {axes}"
         half = 1 << _BITS_BY_AXES[axes] - 1
         for name, numbers, least, most in (
-            ("strides", self.steps, 1, _LONGEST_STEP),
+            ("strides", self.steps, 1, _MAX_STRIDE),
             ("corners", self.lower + self.upper, -half, half - 1),
             ("offsets of taps", offsets, 0, 2 * half - 1),
         ):
@@ -49,7 +43,7 @@ class Walk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Im2colFormat(TensorMapFormat):
+class Im2colFormat(tma.TensorMapFormat):
     """A map of (channel, axes..., image), whose box is (channels, pixels)."""
 
     walk: Walk
@@ -61,26 +55,12 @@ class Im2colFormat(TensorMapFormat):
 
 @functools.cache
 def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
-    """Like `tma.load`, for a walk that starts at `x0`, `x1`... and reads `o0`, `o1`... further."""
-    qualifier, policy = cache_hint(evict)
+    """Like `tma.load`, from the pixel `x0`, `x1`... with the filter offsets `o0`, `o1`...."""
+    tiled = tma.load(rank, multicast, evict)
     offsets = ", ".join(f"$o{i}" for i in range(rank - 2))
-    ptx = (
-        f"cp.async.bulk.tensor.{rank}d.{load_space(multicast)}.global.im2col"
-        ".mbarrier::complete_tx::bytes"
-        f"{'.multicast::cluster' * multicast}{qualifier} [$dst], {box_operand(rank)}, [$barrier], "
-        f"{{{offsets}}}{', $mask' * multicast}{policy};"
-    )
-    variant = f"{rank}d{'_multicast' * multicast}"
-    return Instruction(
-        "tma_load_im2col",
-        ptx,
-        requires=FEATURES["tma"],
-        variant=variant,
-        effects=load_effects(multicast),
-    )
-
-
-_CHANNELS = 1
+    ptx = tiled.ptx.replace(".global", ".global.im2col")
+    ptx = ptx.replace("[$barrier]", f"[$barrier], {{{offsets}}}")
+    return replace(tiled, family="tma_load_im2col", ptx=ptx)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,13 +104,13 @@ class Im2col:
         return self.images.dtype
 
     @property
-    def extents(self) -> tuple[Any, ...]:
+    def extents(self) -> tuple[Int, ...]:
         """How many windows there are along each axis."""
         # `abs` changes nothing, but division by a number known to be positive is cheaper.
         return tuple(abs(x) // step + 1 for x, step in zip(self._slacks, self.stride, strict=True))
 
     @property
-    def shape(self) -> tuple[Any, Any, int]:
+    def shape(self) -> tuple[Int, Int, int]:
         """The numbers of pixels, channels and taps."""
         count, channels, *_ = self.images.shape
         return math.prod(self.extents, start=count), channels, math.prod(self.filter)
@@ -139,40 +119,40 @@ class Im2col:
     def layout(self) -> Layout:
         """From (pixel, channel, tap) to a coordinate of the padded images."""
         count, channels, *_ = self.images.shape
-
-        def steps(lengths: tuple[int, ...]) -> list[Any]:
-            return [length * E(axis) for axis, length in enumerate(lengths, 2)][::-1]
-
+        pixel_steps = [step * E(axis) for axis, step in enumerate(self.stride, 2)]
+        tap_steps = [step * E(axis) for axis, step in enumerate(self.dilation, 2)]
         return Layout(
             ((*self.extents[::-1], count), channels, self.filter[::-1]),
-            ((*steps(self.stride), E(0)), E(_CHANNELS), tuple(steps(self.dilation))),
+            ((*pixel_steps[::-1], E(0)), E(_CHANNELS), tuple(tap_steps[::-1])),
         )
 
     @property
     def fits_tma(self) -> bool:
         """Whether the filter, stride, padding and dilation are within TMA's limits."""
-        return not _walk(self).obstacle(self._reaches)
+        return not self._walk.obstacle(self._reaches)
 
-    def coordinate(self, pixel: Any, channel: Any, tap: Any) -> tuple[Any, ...]:
+    def coordinate(self, pixel: Int, channel: Int, tap: Int) -> tuple[Int, ...]:
         """Return where an element is in `images`. For padding, that is outside them."""
         image, channel, *padded = as_coord(self.layout((pixel, channel, tap)), self.images.shape)
         return image, channel, *(x - pad for x, (pad, _) in zip(padded, self.padding, strict=True))
 
-    def run(self, pixel: Any, channel: Any, tap: Any, count: int) -> Tensor:
+    def run(self, pixel: Int, channel: Int, tap: Int, count: int) -> Tensor:
         """Return a view of `count` elements along the channels, starting at this one.
 
         It overhangs, and so reads as zero, in the padding and past the last of any mode.
         """
-        images, place = self.images, self.coordinate(pixel, 0, tap)
+        images = self.images
+        coord = self.coordinate(pixel, 0, tap)
         line = Layout(count, images.layout.stride[_CHANNELS])
         offset = plus(images.offset, times(line.stride, channel))
-        for x, stride in zip(place, images.layout.stride, strict=True):
+        for x, stride in zip(coord, images.layout.stride, strict=True):
             offset = plus(offset, times(stride, x))
-        limits = [(place[0], images.shape[0]), (tap, self.shape[2])]
-        for x, extent, (before, after) in zip(
-            place[2:], images.shape[2:], self.padding, strict=True
-        ):
-            limits += [(-x, 1)] * (before > 0) + [(x, extent)] * (after > 0)
+        limits = [(coord[0], images.shape[0]), (tap, self.shape[2])]
+        for axis, (before, after) in enumerate(self.padding, 2):
+            if before:
+                limits.append((-coord[axis], 1))
+            if after:
+                limits.append((coord[axis], images.shape[axis]))
         bounds = [Bound(Layout(count, 0), x, limit) for x, limit in limits]
         bounds.append(Bound(Layout(count), channel, images.shape[_CHANNELS]))
         return view(images.engine, line, offset, tuple(x for x in bounds if not x.always_holds()))
@@ -183,39 +163,38 @@ class Im2col:
         return tuple((n - 1) * step for n, step in zip(self.filter, self.dilation, strict=True))
 
     @property
-    def _slacks(self) -> list[Any]:
+    def _slacks(self) -> list[Int]:
         """How far the filter can move along each axis."""
         axes = zip(self.images.shape[2:], self.padding, self._reaches, strict=True)
         return [extent + (sum(pads) - reach - 1) for extent, pads, reach in axes]
 
+    @property
+    def _walk(self) -> Walk:
+        lower = [-before for before, _ in self.padding]
+        upper = [after - x for (_, after), x in zip(self.padding, self._reaches, strict=True)]
+        return Walk(tuple(lower[::-1]), tuple(upper[::-1]), self.stride[::-1])
 
-def tma_walk(windows: Im2col) -> Walk:
-    """Return how TMA visits the first tap of each window."""
-    walk = _walk(windows)
-    if obstacle := walk.obstacle(windows._reaches):
+
+def im2col_format(windows: Im2col, tiled: tma.TensorMapFormat) -> Im2colFormat:
+    """Return the tensor map that visits the first tap of each window, with the box of `tiled`."""
+    if obstacle := windows._walk.obstacle(windows._reaches):
         raise LayoutError(
             f"TMA cannot follow the filter {windows.filter} with the stride {windows.stride}, "
             f"padding {windows.padding} and dilation {windows.dilation}: {obstacle}",
             "Where `fits_tma` is False, copy each `.run(...)` with `cp.async`.",
         )
-    return walk
+    return Im2colFormat(tiled.dtype, tiled.box[:2], tiled.swizzle_bytes, windows._walk)
 
 
-def _walk(windows: Im2col) -> Walk:
-    lower = [-before for before, _ in windows.padding]
-    upper = [after - x for (_, after), x in zip(windows.padding, windows._reaches, strict=True)]
-    return Walk(tuple(lower[::-1]), tuple(upper[::-1]), windows.stride[::-1])
-
-
-def _by_axis(name: str, given: Any, axes: int) -> tuple[Any, ...]:
+def _by_axis(name: str, given: object, axes: int) -> tuple[Any, ...]:
     least = 0 if name == "padding" else 1
 
-    def number(x: Any) -> int:
-        if isinstance(x, bool) or not hasattr(x, "__index__") or operator.index(x) < least:
+    def number(x: object) -> int:
+        if isinstance(x, bool) or not isinstance(x, SupportsIndex) or operator.index(x) < least:
             raise LayoutError(f"`{name}` takes whole numbers from {least}, not {given!r}")
         return operator.index(x)
 
-    def pair(x: Any) -> tuple[int, ...]:
+    def pair(x: object) -> tuple[int, ...]:
         return tuple(map(number, x if isinstance(x, tuple | list) and len(x) == 2 else (x, x)))
 
     entries = given if isinstance(given, tuple | list) else [given]

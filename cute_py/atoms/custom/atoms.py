@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,15 +14,15 @@ from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, Requirement, Space
 from cute_py.layout import Layout, complement, cosize, is_static, make_layout, rank, size
-from cute_py.tensor import as_dtype, is_bijective
+from cute_py.tensor import DTypeLike, as_dtype, is_bijective
 
 _SPACES = (Space.GLOBAL, Space.SHARED, Space.REGISTER)
-_MOST_VALUES = 1024  # more than a thread's registers hold
+_MAX_VALUES = 1024  # more than a thread's registers hold
 
 
 @dataclass(frozen=True, repr=False)
 class CustomMmaAtom(RegisterMmaAtom):
-    """Its name does not determine its instruction, so that takes part in comparisons."""
+    """Unlike a built-in atom's, its instruction is compared, since its name does not fix it."""
 
     instruction: Instruction
 
@@ -32,13 +31,13 @@ def custom_mma(
     ptx: str,
     *,
     shape_mnk: tuple[int, int, int],
-    dtypes: tuple[Any, Any, Any],
+    dtypes: tuple[DTypeLike, DTypeLike, DTypeLike],
     layout_a: Layout | str,
     layout_b: Layout | str,
     layout_c: Layout | str,
     thr_id: Layout | str | None = None,
     arch: str = "sm_75",
-    model: Callable[..., Any] | None = None,
+    model: Callable[..., object] | None = None,
     name: str | None = None,
     effects: Effects | None = None,
 ) -> MmaAtom:
@@ -61,10 +60,12 @@ def custom_mma(
     MmaAtom(mma_8x8x4)
     """
     text = UserPtx(ptx, LayoutError)
-    m, n, k = shape = _triple(shape_mnk, "`shape_mnk` is (M, N, K)")
-    if not all(isinstance(extent, int) and extent > 0 for extent in shape):
+    _check_triple(shape_mnk, "`shape_mnk` is (M, N, K)")
+    m, n, k = shape_mnk
+    if not all(isinstance(extent, int) and extent > 0 for extent in shape_mnk):
         raise LayoutError(f"`shape_mnk` holds positive Python ints, unlike {shape_mnk}")
-    type_a, type_b, type_c = map(as_dtype, _triple(dtypes, "`dtypes` are those of A, B and C"))
+    _check_triple(dtypes, "`dtypes` are those of A, B and C")
+    type_a, type_b, type_c = map(as_dtype, dtypes)
     if (type_a.is_float or type_b.is_float) and not type_c.is_float:
         raise LayoutError(f"products of {type_a} and {type_b} cannot add into {type_c}")
     a = _thread_value("layout_a", layout_a, m * k)
@@ -74,24 +75,24 @@ def custom_mma(
     lists = {"d": (type_c, size(c, 1)), "a": (type_a, size(a, 1)), "b": (type_b, size(b, 1))}
     text.check_names(lists)
     text.check_lists(lists)
-    options: dict[str, object] = {"shape": shape, "layouts": (a, b, c), "lanes": lanes}
     effects = _effects(text, effects, threads, {})
     user = text.with_model(model, ("d", "a", "b"), ("d",), effects)
-    instruction = _instruction("custom_mma", text, user, options, arch, effects)
+    options = {"shape": (m, n, k), "layouts": (a, b, c), "lanes": lanes}
+    instruction = _instruction("custom_mma", text, user, arch, effects, **options)
     name = str(name or f"{text.mnemonic}_{m}x{n}x{k}")
-    return CustomMmaAtom(name, shape, type_a, type_b, type_c, threads, a, b, c, instruction)
+    return CustomMmaAtom(name, (m, n, k), type_a, type_b, type_c, threads, a, b, c, instruction)
 
 
 def custom_copy(
     ptx: str,
     *,
-    dtype: Any,
+    dtype: DTypeLike,
     source: str,
     destination: str,
     layout_src: Layout | str,
     layout_dst: Layout | str | None = None,
     arch: str = "sm_75",
-    model: Callable[..., Any] | None = None,
+    model: Callable[..., object] | None = None,
     name: str | None = None,
     effects: Effects | None = None,
 ) -> CopyAtom:
@@ -112,7 +113,8 @@ def custom_copy(
     ... ).values
     4
     """
-    text, dtype = UserPtx(ptx, LayoutError), as_dtype(dtype)
+    text = UserPtx(ptx, LayoutError)
+    dtype = as_dtype(dtype)
     for space in (source, destination):
         if space not in _SPACES:
             raise LayoutError(f"a copy's ends are among {_SPACES}, unlike {space!r}")
@@ -122,23 +124,21 @@ def custom_copy(
     threads, lanes = _threads(None, layout_src=src, layout_dst=dst)
     loads = destination == Space.REGISTER
     owned = _thread_value("layout_dst" if loads else "layout_src", dst if loads else src, once=True)
-    ends = {"src": (source, size(src, 1)), "dst": (destination, size(dst, 1))}
+    ends = {"src": (spaces[0], size(src, 1)), "dst": (spaces[1], size(dst, 1))}
     for operand, (space, count) in ends.items():
-        if space != Space.REGISTER and VECTOR_BYTES % dtype.bytes_of(count):
+        if space.is_memory and VECTOR_BYTES % dtype.bytes_of(count):
             raise LayoutError(
                 f"a thread moves 1, 2, 4, 8 or 16 bytes of memory, but `layout_{operand}` gives "
                 f"it {count} elements of {dtype}"
             )
     text.check_names(ends)
     text.check_lists({x: (dtype, n) for x, (space, n) in ends.items() if space == Space.REGISTER})
-    options: dict[str, object] = {"layouts": (src, dst), "lanes": lanes}
-    inputs, outputs = (("src",), ("dst",)) if loads else (("src", "dst"), ())
-    addresses = {
-        x: space for x, space in zip(("src", "dst"), spaces, strict=True) if space.is_memory
-    }
+    addresses = {x: space for x, (space, _) in ends.items() if space.is_memory}
     effects = _effects(text, effects, threads, addresses)
+    inputs, outputs = (("src",), ("dst",)) if loads else (("src", "dst"), ())
     user = text.with_model(model, inputs, outputs, effects)
-    instruction = _instruction("custom_copy", text, user, options, arch, effects)
+    options = {"layouts": (src, dst), "lanes": lanes}
+    instruction = _instruction("custom_copy", text, user, arch, effects, **options)
     name = str(name or text.mnemonic)
     return CopyAtom(name, dtype, threads, src, dst, owned, spaces, instruction)
 
@@ -159,17 +159,12 @@ def _effects(
 
 
 def _instruction(
-    family: str,
-    text: UserPtx,
-    user: UserModel,
-    by_layouts: dict[str, object],
-    arch: str,
-    effects: Effects,
+    family: str, text: UserPtx, user: UserModel, arch: str, effects: Effects, **options: object
 ) -> Instruction:
     return Instruction(
         family,
         text.text,
-        {"user": user, **by_layouts},
+        {"user": user, **options},
         outputs=tuple(name for name in user.results if name not in user.inputs),
         updates=tuple(name for name in user.results if name in user.inputs),
         requires=Requirement.at_least(arch),
@@ -178,23 +173,24 @@ def _instruction(
     )
 
 
-def _triple(values: Any, rule: str) -> tuple[Any, Any, Any]:
+def _check_triple(values: object, rule: str) -> None:
     if not isinstance(values, tuple | list) or len(values) != 3:
         raise LayoutError(f"{rule}, not {values!r}")
-    return values[0], values[1], values[2]
 
 
-def _layout(name: str, given: Any) -> Layout:
+def _layout(name: str, given: Layout | str) -> Layout:
     layout = Layout.parse(given) if isinstance(given, str) else given
     if not isinstance(layout, Layout) or not is_static(layout):
         raise LayoutError(f"`{name}` is a static Layout or its text, not {given!r}")
     return layout
 
 
-def _thread_value(name: str, given: Any, elements: int | None = None, once: bool = False) -> Layout:
+def _thread_value(
+    name: str, given: Layout | str, elements: int | None = None, once: bool = False
+) -> Layout:
     """Return a layout (thread, value) that reaches all `elements`, and nothing else."""
     layout = _layout(name, given)
-    if rank(layout) != 2 or not 0 < size(layout) <= WARP_SIZE * _MOST_VALUES:
+    if rank(layout) != 2 or not 0 < size(layout) <= WARP_SIZE * _MAX_VALUES:
         raise LayoutError(f"`{name}` has the modes (thread, value) of one warp, unlike {layout}")
     elements = elements or cosize(layout)
     reached = np.unique(layout(np.arange(size(layout))))
@@ -208,7 +204,7 @@ def _thread_value(name: str, given: Any, elements: int | None = None, once: bool
     return layout
 
 
-def _threads(thr_id: Any, **layouts: Layout) -> tuple[Layout, Layout]:
+def _threads(thr_id: Layout | str | None, **layouts: Layout) -> tuple[Layout, Layout]:
     """Return thread -> lane, and (thread, atom) -> lane for the atoms that fill a warp."""
     counts = {name: size(layout, 0) for name, layout in layouts.items()}
     threads = Layout(max(counts.values())) if thr_id is None else _layout("thr_id", thr_id)

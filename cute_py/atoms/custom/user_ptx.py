@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from cute_py.atoms.instruction import LIST_ITEM, Effects
 from cute_py.errors import CuteError
@@ -29,12 +29,14 @@ _SYNCHRONISES = re.compile(
     r"|\.(?:async|acquire|release|acq_rel|try_wait|test_wait)\b"
 )
 
+_Model: TypeAlias = Callable[..., object] | None
+
 
 class UserModel(NamedTuple):
     """What the simulator needs to run a user's instruction."""
 
     name: str
-    function: Callable[..., Any] | None
+    function: _Model
     inputs: tuple[str, ...]
     """The operands that `function` takes, by name."""
     results: tuple[str, ...]
@@ -53,7 +55,7 @@ class UserModel(NamedTuple):
 class UserPtx:
     """The text of an instruction, one statement a line. Its mistakes are raised as `error`."""
 
-    def __init__(self, text: Any, error: type[CuteError]) -> None:
+    def __init__(self, text: object, error: type[CuteError]) -> None:
         self.error = error
         if not isinstance(text, str):
             raise error(f"PTX is given as a string, not as {text!r}")
@@ -90,12 +92,12 @@ class UserPtx:
 
     def check_names(self, names: Collection[str]) -> None:
         """Refuse names that stand for no operand, and operands that the text leaves out."""
-        used, given = Template(self.text).get_identifiers(), ", ".join(names) or "none"
+        used = Template(self.text).get_identifiers()
         for name in used:
             if name not in names:
                 raise self.error(
                     f"`${name}` in the PTX names no operand",
-                    f"Its operands are {given}. Write `$$` for a dollar sign.",
+                    f"Its operands are {', '.join(names) or 'none'}. Write `$$` for a dollar sign.",
                 )
         for name in names:
             if name not in used:
@@ -125,11 +127,10 @@ class UserPtx:
         """Refuse accesses that do not fit the `addresses`. `integers` may hold raw addresses."""
         for name, space in (*effects.reads.items(), *effects.writes.items()):
             if name not in addresses and name not in integers:
-                candidates = ", ".join([*addresses, *integers]) or "none"
                 raise self.error(
                     f"the effects access memory at `{name}`, but no operand of that name holds "
                     "an address",
-                    f"Those that can are: {candidates}.",
+                    f"Those that can are: {', '.join([*addresses, *integers]) or 'none'}.",
                 )
             actual = addresses.get(name, space)
             is_mapped = (actual, space) == (Space.SHARED, Space.CLUSTER)  # as by `mapa`
@@ -139,10 +140,7 @@ class UserPtx:
                 )
 
     def stated_effects(self, given: object) -> Effects:
-        """Return an `effects=` argument, with what the text shows added.
-
-        Without one, the instruction may touch any memory.
-        """
+        """Return an `effects=` argument, opaque by default, with what the text shows added."""
         if given is None:
             given = Effects(opaque=True)
         if not isinstance(given, Effects):
@@ -154,7 +152,7 @@ class UserPtx:
         return given
 
     def with_model(
-        self, model: Any, inputs: Collection[str], results: Collection[str], effects: Effects
+        self, model: _Model, inputs: Collection[str], results: Collection[str], effects: Effects
     ) -> UserModel:
         """Return how the simulator runs this text."""
         return UserModel(
@@ -168,7 +166,7 @@ class UserPtx:
             synchronises=effects.synchronises or bool(_SYNCHRONISES.search(self.text)),
         )
 
-    def _check_model(self, model: Any, names: Collection[str]) -> bool:
+    def _check_model(self, model: _Model, names: Collection[str]) -> bool:
         """Refuse a model that cannot take the operands `names`. Return if it wants `active` too."""
         if model is None:
             return False
@@ -176,11 +174,11 @@ class UserPtx:
             raise self.error(f"a model is a Python function, not {model!r}")
         try:
             signature = inspect.signature(model)
-        except ValueError:  # a built-in function, which will speak for itself
+        except ValueError:  # a built-in function has no signature to check
             return False
         wants_active = "active" in signature.parameters and "active" not in names
         try:
-            signature.bind(**dict.fromkeys([*names, *["active"] * wants_active]))
+            signature.bind(**dict.fromkeys([*names, "active"] if wants_active else names))
         except TypeError as reason:
             raise self.error(
                 f"the model does not fit the operands: {reason}",

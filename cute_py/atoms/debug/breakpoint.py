@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from cute_py.atoms.instruction import Effects, Instruction
 
@@ -12,13 +14,13 @@ from cute_py.atoms.instruction import Effects, Instruction
 class StoppedThread(Protocol):
     """What one thread holds, by the names of the instruction's operands."""
 
-    def number(self, name: str) -> Any:
+    def number(self, name: str) -> np.generic:
         """Return a scalar."""
 
-    def registers(self, name: str) -> Any:
+    def registers(self, name: str) -> np.ndarray:
         """Return a copy of a variable, or of the whole array of a fragment."""
 
-    def memory(self, name: str, rank: int | None) -> tuple[Any, int]:
+    def memory(self, name: str, rank: int | None) -> tuple[np.ndarray, int]:
         """Return the bytes that an address may reach, and where it points among them."""
 
     def barrier(self, name: str, index: int) -> str:
@@ -32,14 +34,14 @@ class StoppedThread(Protocol):
 
 
 class Stop(NamedTuple):
-    """Whom a breakpoint stops, and what it shows."""
+    """A breakpoint: the thread that it stops, and the Python frame that it shows."""
 
-    block: Any
+    block: int | tuple[int, ...] | None
     thread: int | None
     function: str
     first_line: int
-    globals: dict[str, Any]
-    variables: Callable[[StoppedThread], dict[str, Any]]
+    globals: dict[str, object]
+    variables: Callable[[StoppedThread], dict[str, object]]
 
 
 def breakpoint_at(stop: Stop) -> Instruction:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms.instruction import ANYTHING, Instruction
+from cute_py.atoms.instruction import Instruction
 from cute_py.tensor import DType, bool_
 
 MAX_VALUES = 32
@@ -37,14 +37,8 @@ def printf(pieces: tuple[str, ...], dtypes: tuple[DType, ...]) -> Instruction:
         "st.param.b64 [values_argument], pointer;",
         "call (status), vprintf, (text_argument, values_argument);",
     ]
-    return Instruction(
-        "printf",
-        "\n".join(lines),
-        {"pieces": pieces},
-        variant="line",
-        effects=ANYTHING,
-        may_ignore_operands=True,
-    )
+    ptx = "\n".join(lines)
+    return Instruction("printf", ptx, {"pieces": pieces}, variant="line", may_ignore_operands=True)
 
 
 def _string(name: str, text: str) -> str:

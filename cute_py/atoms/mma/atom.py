@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.lowering import (
@@ -13,23 +13,22 @@ from cute_py.atoms.lowering import (
 )
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
-from cute_py.hardware import REGISTER_BITS, Space
-from cute_py.layout import Int, Layout, make_layout, size
-from cute_py.tensor import (
-    DType,
-    Tensor,
-    as_dtype,
-    bfloat16,
-    float8_e4m3,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    int8,
-    int32,
-    tfloat32,
-    uint8,
-)
+from cute_py.hardware import Space
+from cute_py.layout import Int, Layout, size
+from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype, float32
+
+OperandTypes: TypeAlias = DTypeLike | tuple[DTypeLike, DTypeLike]
+"""One type for A and B, or a pair."""
+
+_ACCUMULATORS = {
+    ("f16",): ("f32", "f16"),
+    ("bf16",): ("f32",),
+    ("tf32",): ("f32",),
+    ("f64",): ("f64",),
+    ("e4m3", "e5m2"): ("f32", "f16"),
+    ("s8", "u8"): ("s32",),
+}
+"""By the operand types that mix, as PTX names them. The first is the default."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,10 +55,10 @@ class MmaAtom(Drawn):
     layout_b: Layout
     layout_c: Layout
     layout_e: Layout | None = field(default=None, kw_only=True)
-    """For a sparse A: into the positions (M, 4) of two instructions. A is then (M, K / 2)."""
+    """For a sparse A: into the metadata (M, 4) of two instructions. A is then (M, K / 2)."""
 
     def space_of(self, matrix: str) -> Space:
-        """Return where `gemm` takes the matrix "A", "B" or "C", or the positions "E"."""
+        """Return where `gemm` takes the matrix "A", "B" or "C", or the sparse metadata "E"."""
         return Space.REGISTER
 
     def lower_gemm(self, builder: Builder, operands: GemmOperands) -> None:
@@ -85,20 +84,16 @@ class RegisterMmaAtom(MmaAtom):
         for k in range(depth):
             with builder.for_each(rows * columns) as index:
                 n, m = divmod(index, rows)
-                instruction, more = self._step(operands, m, k)
                 builder.issue(
-                    instruction,
+                    self._instruction_at(k),
                     d=atom_slice(operands.d, index, 0),
                     a=atom_slice(a, m, k),
                     b=atom_slice(b, n, k),
-                    **more,
+                    **metadata_operand(operands, m, k),
                 )
 
-    def _step(
-        self, operands: GemmOperands, m: Int, k: int
-    ) -> tuple[Instruction, dict[str, TensorSlice]]:
-        """Return the instruction at (m, k) of A, and its operands besides `d`, `a` and `b`."""
-        return self.instruction, {}
+    def _instruction_at(self, k: int) -> Instruction:
+        return self.instruction
 
 
 def atom_slice(tensor: Tensor, row: Int, column: Int) -> TensorSlice:
@@ -108,39 +103,22 @@ def atom_slice(tensor: Tensor, row: Int, column: Int) -> TensorSlice:
 
 
 def metadata_operand(operands: GemmOperands, m: Int, k: int) -> dict[str, TensorSlice]:
-    """Return the positions of a sparse A, of which one register serves two steps along K."""
+    """Return the metadata of a sparse A, if any. One register serves two steps along K."""
     if operands.metadata is None:
         return {}
     return {"metadata": atom_slice(operands.metadata, m, k // 2)}
 
 
-def thread_value_layout(threads: Layout, *values: tuple[int, int]) -> Layout:
-    """Join `threads` and those of the modes (extent, stride) of `values` that have any extent."""
-    modes = [Layout(*mode) for mode in values if mode[0] > 1] or [Layout(1, 0)]
-    return make_layout(threads, make_layout(*modes) if len(modes) > 1 else modes[0])
-
-
-_ACCUMULATORS = {
-    (float16,): (float32, float16),
-    (bfloat16,): (float32,),
-    (tfloat32,): (float32,),
-    (float64,): (float64,),
-    (float8_e4m3, float8_e5m2): (float32, float16),
-    (int8, uint8): (int32,),
-}
-"""By the operand types that mix. The first is the default."""
-
-
 def mma_types(
-    family: str, dtype: Any, accumulator: Any, saturate: bool
+    family: str, dtype: OperandTypes, accumulator: DTypeLike | None, saturate: bool
 ) -> tuple[DType, DType, DType]:
-    """Return the types of A, B and C, given one operand type or a pair."""
+    """Return the types of A, B and C, having checked that tensor cores take them."""
     pair = dtype if isinstance(dtype, tuple | list) else (dtype, dtype)
     if len(pair) != 2:
         raise LayoutError(f"{family} takes one dtype, or a pair for A and B, not {dtype!r}")
     a, b = map(as_dtype, pair)
-    sums = next((sums for mix, sums in _ACCUMULATORS.items() if a in mix and b in mix), None)
-    if sums is None:
+    mix = next((mix for mix in _ACCUMULATORS if a.short in mix and b.short in mix), None)
+    if mix is None:
         raise LayoutError(
             f"there is no {family} atom that multiplies {a} by {b}",
             "Use cute.tfloat32 operands, or atoms.fma for true float32."
@@ -148,17 +126,13 @@ def mma_types(
             else "Tensor cores take two operands of float16, bfloat16, tfloat32 or float64, "
             "any two 8-bit floats, or any two 8-bit integers.",
         )
-    c = sums[0] if accumulator is None else as_dtype(accumulator)
-    if c not in sums:
+    allowed = [as_dtype(name) for name in _ACCUMULATORS[mix]]
+    c = allowed[0] if accumulator is None else as_dtype(accumulator)
+    if c not in allowed:
         raise LayoutError(
             f"there is no {family} atom that adds products of {a} into {c}",
-            f"They add into {' or '.join(map(str, sums))}.",
+            f"They add into {' or '.join(map(str, allowed))}.",
         )
     if saturate and not c.is_integer:
         raise LayoutError(f"only integer sums saturate, not those of {c}")
     return a, b, c
-
-
-def per_register(dtype: DType) -> int:
-    """Return how many elements one register of an operand holds."""
-    return max(REGISTER_BITS // dtype.bits, 1)

@@ -1,4 +1,4 @@
-"""The descriptor with which `wgmma` finds an operand, derived from the operand's layout."""
+"""The matrix descriptor of a `wgmma` operand in shared memory, derived from its layout."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ADDRESS_MASK = 0x3FFFF
 
 
 class Descriptor(NamedTuple):
-    """A descriptor, but for its start address."""
+    """A matrix descriptor without its start address."""
 
     transposed: bool
     """Whether the operand is MN-major."""
@@ -30,12 +30,11 @@ class Descriptor(NamedTuple):
 
     @property
     def low(self) -> int:
-        """The low 32 bits, to which the start address in chunks is added."""
+        """The low 32 bits, to which the start address in 16-byte chunks is added."""
         return (self.leading_bytes // VECTOR_BYTES) << 16
 
     @property
     def high(self) -> int:
-        """The high 32 bits."""
         return self.stride_bytes // VECTOR_BYTES | _MODE_FIELD[self.swizzle_bytes] << 30
 
 
@@ -43,35 +42,20 @@ class Descriptor(NamedTuple):
 def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
     """Return the descriptor of one instruction's (MN, K) `tile`, given before its swizzle."""
     rows, depth = product_each(tile.shape)
-    mn, k = np.ogrid[:rows, :depth]
-    actual = np.broadcast_to(tile(mn, k) * dtype.bits // 8, (rows, depth))
+    offsets = np.broadcast_to(tile(*np.ogrid[:rows, :depth]) * dtype.bits // 8, (rows, depth))
     width = swizzle or VECTOR_BYTES
-    for transposed in (False, True) if dtype.bits == 16 else (False,):
-        # The hardware sees blocks of 8 lines of `width` bytes, and a step between blocks each way.
-        line, element = (k, mn) if transposed else (mn, k)
-        byte = element * dtype.bits // 8
-        table = actual.T if transposed else actual
-        per_line = dtype.count_in(width)
-        next_lines = int(table[8, 0]) if table.shape[0] > 8 else 0
-        next_bytes = int(table[0, per_line]) if table.shape[1] > per_line else 0
-        expected = (
-            line // 8 * next_lines + line % 8 * width + byte // width * next_bytes + byte % width
-        )
-        steps = (next_lines, next_bytes)
-        if (actual == expected).all() and all(
-            step >= 0 and step % VECTOR_BYTES == 0 for step in steps
-        ):
-            leading, stride = steps if transposed and not swizzle else steps[::-1]
-            if swizzle and not transposed:
-                if depth > per_line:
-                    raise LayoutError(
-                        f"this wgmma reads {dtype.bytes_of(depth)} bytes along K, so a K-major "
-                        f"operand cannot have a {swizzle}-byte swizzle",
-                        "Use a wider one, as cute.make_smem_layout gives, or none.",
-                    )
-                leading = VECTOR_BYTES  # unused, and set as the ISA's examples set it
-            return Descriptor(transposed, swizzle, leading, stride)
-    if dtype.bits != 16 and actual[1, 0] == dtype.bits // 8:
+    if strides := _core_matrix_strides(offsets, width, dtype):
+        if swizzle and depth > dtype.count_in(swizzle):
+            raise LayoutError(
+                f"this wgmma reads {dtype.bytes_of(depth)} bytes along K, so a K-major "
+                f"operand cannot have a {swizzle}-byte swizzle",
+                "Use a wider one, as cute.make_smem_layout gives, or none.",
+            )
+        # With a swizzle the leading offset is unused, and set as the ISA's examples set it.
+        return Descriptor(False, swizzle, VECTOR_BYTES if swizzle else strides[1], strides[0])
+    if dtype.bits == 16 and (strides := _core_matrix_strides(offsets.T, width, dtype)):
+        return Descriptor(True, swizzle, *(strides[::-1] if swizzle else strides))
+    if dtype.bits != 16 and offsets[1, 0] == dtype.bytes_of(1):
         raise LayoutError(
             f"wgmma reads {dtype} operands only K-major, but {tile} is MN-major",
             "Only 16-bit operands can be either. Transpose it on its way into shared memory.",
@@ -83,8 +67,21 @@ def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
     )
 
 
+def _core_matrix_strides(offsets: np.ndarray, width: int, dtype: DType) -> tuple[int, int] | None:
+    """Return the strides down and across, if `offsets` are core matrices of 8 × `width` bytes."""
+    rows, columns = offsets.shape
+    per_row = dtype.count_in(width)
+    down = int(offsets[8, 0]) if rows > 8 else 0
+    across = int(offsets[0, per_row]) if columns > per_row else 0
+    row, column = np.ogrid[:rows, :columns]
+    within = row % 8 * width + column % per_row * dtype.bits // 8
+    fits = (offsets == row // 8 * down + column // per_row * across + within).all()
+    is_encodable = all(step >= 0 and step % VECTOR_BYTES == 0 for step in (down, across))
+    return (down, across) if fits and is_encodable else None
+
+
 class DescriptorIterator:
-    """The descriptors of the pieces of a shared operand, one for each instruction."""
+    """The descriptors of a shared operand: one for each instruction's tile."""
 
     def __init__(self, builder: Builder, name: str, tensor: Tensor, shape: tuple[int, int]) -> None:
         if tensor.bounds:
@@ -102,7 +99,7 @@ class DescriptorIterator:
         self._low = base + self._in_chunks(start)
 
     def operands(self, row: int, column: int) -> dict[str, AtomOperand]:
-        """Return the two halves of the descriptor of one piece."""
+        """Return the two halves of one tile's descriptor."""
         piece = row + size(self._layout, 1) * column
         offset = self._layout(piece * size(self._layout, 0))
         return {

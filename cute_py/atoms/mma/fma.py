@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cute_py.atoms.instruction import PURE, Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError
 from cute_py.layout import Layout
-from cute_py.tensor import as_dtype, float32, float64
+from cute_py.tensor import DTypeLike, as_dtype, float32, float64
 
 _CPP_NAMES = {float32: "float", float64: "double"}
 
 
-def fma(dtype: Any) -> MmaAtom:
+def fma(dtype: DTypeLike) -> MmaAtom:
     """Return the 1 × 1 × 1 atom: a multiply-add of float32 or float64 that rounds once.
 
     >>> fma("f32")
@@ -27,7 +25,6 @@ def fma(dtype: Any) -> MmaAtom:
         )
     ptx = f"fma.rn.{dtype.short} $d[0], $a[0], $b[0], $d[0];"
     instruction = Instruction("fma", ptx, updates=("d",), variant=dtype.short, effects=PURE)
-    name, one = f"UniversalFMA<{_CPP_NAMES[dtype]}>", Layout((1, 1))
-    return RegisterMmaAtom(
-        name, (1, 1, 1), dtype, dtype, dtype, Layout(1), one, one, one, instruction
-    )
+    name = f"UniversalFMA<{_CPP_NAMES[dtype]}>"
+    tv = Layout((1, 1))
+    return RegisterMmaAtom(name, (1, 1, 1), dtype, dtype, dtype, Layout(1), tv, tv, tv, instruction)

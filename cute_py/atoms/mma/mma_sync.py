@@ -2,60 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 from cute_py.atoms.instruction import Effects, Instruction
-from cute_py.atoms.mma.atom import (
-    MmaAtom,
-    RegisterMmaAtom,
-    mma_types,
-    per_register,
-    thread_value_layout,
-)
+from cute_py.atoms.mma.atom import MmaAtom, OperandTypes, RegisterMmaAtom, mma_types
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, OLDEST, WARP_SIZE, Requirement
-from cute_py.layout import Layout
-from cute_py.tensor import (
-    DType,
-    bfloat16,
-    float8_e4m3,
-    float8_e5m2,
-    float16,
-    float64,
-    int8,
-    tfloat32,
-    uint8,
-)
+from cute_py.hardware import FEATURES, OLDEST, REGISTER_BITS, WARP_SIZE
+from cute_py.layout import Layout, make_layout
+from cute_py.tensor import DType, DTypeLike, float16
 
-
-class _Generation(NamedTuple):
-    """What a form of the instruction needs, and how its name begins in CuTe."""
-
-    requires: Requirement
-    series: str
-
-
-_VOLTA = _Generation(OLDEST, "SM70")
-_TURING = _Generation(OLDEST, "SM80")  # CuTe's SM75 atoms are a few of its SM80 ones again
-_AMPERE = _Generation(FEATURES["mma_m16n8k16"], "SM80")
-_ADA = _Generation(FEATURES["fp8"], "SM89")
-_HOPPER = _Generation(FEATURES["mma_f64_m16"], "SM90")
+# What a form of the instruction requires, and how its name begins in CuTe.
+_VOLTA = OLDEST, "SM70"
+_TURING = OLDEST, "SM80"  # CuTe's SM75 atoms are a few of its SM80 ones again
+_AMPERE = FEATURES["mma_m16n8k16"], "SM80"
+_ADA = FEATURES["fp8"], "SM89"
+_HOPPER = FEATURES["mma_f64_m16"], "SM90"
 
 _FORMS = {
-    float16: {(16, 16): _AMPERE, (16, 8): _TURING, (8, 4): _VOLTA},
-    bfloat16: {(16, 16): _AMPERE, (16, 8): _AMPERE},
-    tfloat32: {(16, 8): _AMPERE, (16, 4): _AMPERE},
-    float64: {(8, 4): _AMPERE, (16, 4): _HOPPER, (16, 8): _HOPPER, (16, 16): _HOPPER},
-    **{t: {(16, 32): _AMPERE, (16, 16): _AMPERE, (8, 16): _TURING} for t in (int8, uint8)},
-    **{t: {(16, 32): _ADA} for t in (float8_e4m3, float8_e5m2)},
+    "f16": {(16, 16): _AMPERE, (16, 8): _TURING, (8, 4): _VOLTA},
+    "bf16": {(16, 16): _AMPERE, (16, 8): _AMPERE},
+    "tf32": {(16, 8): _AMPERE, (16, 4): _AMPERE},
+    "f64": {(8, 4): _AMPERE, (16, 4): _HOPPER, (16, 8): _HOPPER, (16, 16): _HOPPER},
+    **{t: {(16, 32): _AMPERE, (16, 16): _AMPERE, (8, 16): _TURING} for t in ("s8", "u8")},
+    **{t: {(16, 32): _ADA} for t in ("e4m3", "e5m2")},
 }
 """Each (m, k), in order of preference."""
 _ORDERS = {"TN": "row.col", "NT": "col.row", "NN": "col.col", "TT": "row.row"}
 
 
 def mma_sync(
-    dtype: Any,
-    accumulator: Any = None,
+    dtype: OperandTypes,
+    accumulator: DTypeLike | None = None,
     k: int | None = None,
     *,
     m: int | None = None,
@@ -75,7 +50,7 @@ def mma_sync(
     """
     a, b, c = mma_types("mma.sync", dtype, accumulator, saturate)
     m, k = _form(a, m, k)
-    requires, series = _FORMS[a][m, k]
+    requires, series = _FORMS[a.short][m, k]
     in_quad_pairs = a is float16 and m == 8
     orders = list(_ORDERS) if in_quad_pairs else ["TN"]
     if order not in orders:
@@ -97,18 +72,18 @@ def mma_sync(
 
 
 def _form(dtype: DType, m: int | None, k: int | None) -> tuple[int, int]:
-    for rows, depth in _FORMS[dtype]:
+    for rows, depth in _FORMS[dtype.short]:
         if m in (None, rows) and k in (None, depth):
             return rows, depth
     asked = " and ".join(f"{x} = {n!r}" for x, n in (("m", m), ("k", k)) if n is not None)
     raise LayoutError(
         f"mma.sync on {dtype} has no form with {asked}",
-        f"Its (m, k) are {', '.join(map(str, _FORMS[dtype]))}.",
+        f"Its (m, k) are {', '.join(map(str, _FORMS[dtype.short]))}.",
     )
 
 
 def _warp_layouts(m: int, k: int, dtype: DType) -> tuple[Layout, Layout, Layout, Layout]:
-    run = per_register(dtype)
+    run = max(REGISTER_BITS // dtype.bits, 1)
     return Layout(WARP_SIZE), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
 
 
@@ -116,12 +91,15 @@ def _fragment(rows: int, columns: int, run: int) -> Layout:
     """Four lanes share a row, each with `run` adjacent columns; that repeats down, then across."""
     lanes = Layout((4, 8), (rows * run, 1))
     across = (columns // (4 * run), 4 * run * rows)
-    return thread_value_layout(lanes, (run, rows), (rows // 8, 8), across)
+    steps = (run, rows), (rows // 8, 8), across
+    modes = [Layout(extent, stride) for extent, stride in steps if extent > 1] or [Layout(1, 0)]
+    return make_layout(lanes, make_layout(*modes) if len(modes) > 1 else modes[0])
 
 
 def _quad_pair_layouts(accumulator: DType, order: str) -> tuple[Layout, Layout, Layout, Layout]:
     """Lanes 0-3 and 16-19 make one product, so it takes four atoms to fill a warp."""
-    along_k, across_k = Layout((8, 4), (1, 8)), Layout(((4, 2), 4), ((8, 4), 1))
+    along_k = Layout((8, 4), (1, 8))
+    across_k = Layout(((4, 2), 4), ((8, 4), 1))
     a, b = (along_k if got == usual else across_k for got, usual in zip(order, "TN", strict=True))
     if accumulator is float16:
         c = Layout((8, 8), (1, 8))

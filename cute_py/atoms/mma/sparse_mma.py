@@ -1,41 +1,35 @@
 """`mma.sp` and `wgmma.sp`: products whose A keeps two of every four elements along K.
 
 The kept elements make a matrix (M, K / 2), which threads hold as they hold a dense A. Their
-positions make the matrix E (M, K / 16) of uint16: two bits for each, the first element lowest.
-One instruction takes its positions from half of the threads, so a register of E serves two.
+positions make the metadata E (M, K / 16) of uint16: two bits for each, the first element lowest.
+One instruction reads metadata from half of the threads, so a register of E serves two.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 from cute_py.atoms.instruction import Effects, Instruction
-from cute_py.atoms.lowering import (
-    GemmOperands,
-    TensorSlice,
-)
-from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom, metadata_operand, mma_types
+from cute_py.atoms.mma.atom import MmaAtom, OperandTypes, RegisterMmaAtom, mma_types
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.wgmma import shared_operand_layout, warpgroup_mma
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, WGMMA_M
-from cute_py.layout import Int, Layout
+from cute_py.layout import Layout
+from cute_py.tensor import DTypeLike
 
 _DEPTH = 32
 
 
 class SparseMmaAtom(RegisterMmaAtom):
-    """An `mma.sp`, whose selector alternates along K."""
+    """An `mma.sp`, whose sparsity selector alternates along K."""
 
-    def _step(
-        self, operands: GemmOperands, m: Int, k: int
-    ) -> tuple[Instruction, dict[str, TensorSlice]]:
-        return multiply(self, k % 2), metadata_operand(operands, m, k)
+    def _instruction_at(self, k: int) -> Instruction:
+        return multiply(self, k % 2)
 
 
-def sparse_mma_sync(dtype: Any, accumulator: Any = None) -> MmaAtom:
+def sparse_mma_sync(dtype: OperandTypes, accumulator: DTypeLike | None = None) -> MmaAtom:
     """Return the 16 × 8 × 32 atom for a 2:4 sparse A, of float16 or bfloat16.
 
     >>> sparse_mma_sync("bf16")
@@ -54,7 +48,7 @@ def sparse_mma_sync(dtype: Any, accumulator: Any = None) -> MmaAtom:
 
 
 def sparse_warpgroup_mma(
-    dtype: Any, n: int, accumulator: Any = None, a_in_registers: bool = False
+    dtype: OperandTypes, n: int, accumulator: DTypeLike | None = None, a_in_registers: bool = False
 ) -> MmaAtom:
     """Return the 64 × `n` × 32 wgmma atom for a 2:4 sparse A, of float16 or bfloat16.
 
@@ -73,8 +67,8 @@ def sparse_warpgroup_mma(
     )
 
 
-def _check_types(family: str, dtype: Any, accumulator: Any) -> None:
-    a, _, _ = mma_types(family, dtype, accumulator, False)
+def _check_types(family: str, dtype: OperandTypes, accumulator: DTypeLike | None) -> None:
+    a, _, _ = mma_types(family, dtype, accumulator, saturate=False)
     if a.bits != 16:
         raise LayoutError(f"there is no {family} atom for {a}", "Use float16 or bfloat16.")
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from cute_py.atoms.mma.atom import MmaAtom
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError
 from cute_py.layout import (
+    Int,
+    IntTuple,
     Layout,
+    Tiler,
     as_tiler,
     coalesce,
     composition,
@@ -24,13 +27,16 @@ from cute_py.layout import (
 )
 from cute_py.tensor import Tensor, all_of, is_bijective, of_thread, require_tensor, thread_coord
 
+_Matrix = TypeVar("_Matrix", Layout, Tensor)
+_Mode = TypeVar("_Mode", bound=int | Layout)
+
 _AXES = {"A": (0, 2), "B": (1, 2), "C": (0, 1), "E": (0, 2)}  # which of M, N and K each matrix has
 _SPARSE_SHRINK = {"A": 2, "E": 8}  # an atom's K over its columns; those of E serve two atoms
 
 
 @dataclass(frozen=True, repr=False)
 class TiledMMA(Drawn):
-    """Atoms side by side. `size` of it is its number of threads.
+    """An MMA atom tiled over threads. `size` of it is its number of threads.
 
     >>> from cute_py import make_identity_tensor
     >>> from cute_py.atoms import mma_sync
@@ -42,31 +48,30 @@ class TiledMMA(Drawn):
     atom: MmaAtom
     layout: Layout
     """(thread of the atom, atom along M, along N, along K) -> thread."""
-    permutation: tuple[Any, Any, Any]
+    permutation: tuple[int | Layout, ...]
 
     @property
     def tile_mnk(self) -> tuple[int, ...]:
         """The extents that it covers at once."""
         return tuple(size(mode) for mode in self.permutation)
 
-    def get_slice(self, thread: Any) -> ThreadMMA:
-        """Return the part that `thread` plays."""
+    def get_slice(self, thread: Int) -> ThreadMMA:
+        """Return the slice with which `thread` partitions A, B and C."""
         return ThreadMMA(self, thread, thread_coord(self.layout, thread))
 
-    def partition_shape_C(self, shape: Any) -> Any:
+    def partition_shape_C(self, shape: IntTuple) -> tuple[Any, ...]:
         """Return the shape (MMA, MMA_M, MMA_N) of a thread's accumulator for a tile (M, N)."""
         values, repeats = self._split("C", Layout(shape)).shape[1]
         return (values, *repeats)
 
-    def _split(self, operand: str, matrix: Any) -> Any:
+    def _split(self, operand: str, matrix: _Matrix) -> _Matrix:
         """Divide A, B or C into ((atom's thread, (atoms)), (value, (repeats, other modes...)))."""
         axes = _AXES[operand]
         if rank(matrix) < 2:
             raise LayoutError(f"matrix {operand} needs at least 2 modes, but it is {matrix}")
         permuted = logical_divide(matrix, self._stored(operand, self.permutation))
-        atoms = zipped_divide(
-            permuted, tuple(map(Layout, self._stored(operand, self.atom.shape_mnk)))
-        )
+        atom_tile = tuple(map(Layout, self._stored(operand, self.atom.shape_mnk)))
+        atoms = zipped_divide(permuted, atom_tile)
         owned = composition(atoms, (getattr(self.atom, f"layout_{operand.lower()}"), None))
         return zipped_divide(owned, (None, tuple(Layout(size(self.layout, i + 1)) for i in axes)))
 
@@ -85,8 +90,8 @@ class TiledMMA(Drawn):
         """Return the shape of one tile of A, B or C."""
         return self._stored(operand, self.tile_mnk)
 
-    def _stored(self, operand: str, mnk: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return an operand's two modes. A sparse A and its positions are shorter than K."""
+    def _stored(self, operand: str, mnk: tuple[_Mode, ...]) -> tuple[_Mode | int, ...]:
+        """Return an operand's two modes. A sparse A and its metadata are shorter than K."""
         rows, columns = (mnk[i] for i in _AXES[operand])
         if self.atom.layout_e is None and operand == "E":
             raise LayoutError(f"{self.atom} is dense, so it has no positions to partition")
@@ -103,8 +108,8 @@ class ThreadMMA:
     """One thread of a `TiledMMA`."""
 
     mma: TiledMMA
-    thread: Any
-    coord: tuple[Any, ...]
+    thread: Int
+    coord: tuple[Int, ...]
 
     def partition_A(self, a: Tensor) -> Tensor:
         """Return this thread's view (MMA, MMA_M, MMA_K, ...) of a tensor (M, K, ...)."""
@@ -119,7 +124,7 @@ class ThreadMMA:
         return self._partition("C", c)
 
     def partition_E(self, e: Tensor) -> Tensor:
-        """Return this thread's view (2, MMA_M, MMA_K / 2, ...) of positions (M, K / 16, ...)."""
+        """Return this thread's view (2, MMA_M, MMA_K / 2, ...) of metadata (M, K / 16, ...)."""
         return self._partition("E", e)
 
     def _partition(self, operand: str, matrix: Tensor) -> Tensor:
@@ -130,7 +135,7 @@ class ThreadMMA:
 
 
 def make_tiled_mma(
-    atom: MmaAtom, atom_layout: Any = (1, 1, 1), permutation: Any = None
+    atom: MmaAtom, atom_layout: Layout | IntTuple = (1, 1, 1), permutation: Tiler = None
 ) -> TiledMMA:
     """Place atoms along M, N and K as `atom_layout` numbers them.
 
@@ -163,7 +168,8 @@ def make_tiled_mma(
             raise LayoutError(
                 f"the atoms cover {covered} along {axis}, which does not divide {tile[i]}"
             )
-    if atom.layout_e is not None and (size(atoms, 2) > 1 or not _is_in_order(tile[2])):
+    permutes_k = isinstance(tile[2], Layout) and coalesce(tile[2]) != Layout(size(tile[2]))
+    if atom.layout_e is not None and (size(atoms, 2) > 1 or permutes_k):
         raise LayoutError(f"the sparse {atom} cannot be placed or reordered along K")
     threads = tiled_product(atom.thr_id, atoms)
     if not is_bijective(threads):
@@ -171,8 +177,4 @@ def make_tiled_mma(
             f"{size(atoms)} atoms with the threads {atom.thr_id} leave gaps between threads",
             "Place enough of them to fill whole warps.",
         )
-    return TiledMMA(atom, threads, (tile[0], tile[1], tile[2]))
-
-
-def _is_in_order(mode: Any) -> bool:
-    return not isinstance(mode, Layout) or coalesce(mode) == Layout(size(mode))
+    return TiledMMA(atom, threads, tuple(tile))

@@ -1,43 +1,31 @@
-"""`wgmma`: a warpgroup multiplies matrices in shared memory, while its threads go on."""
+"""`wgmma`: a warpgroup multiplies matrices in shared memory, asynchronously."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.lowering import (
     Builder,
     GemmOperands,
 )
-from cute_py.atoms.mma.atom import (
-    MmaAtom,
-    atom_slice,
-    metadata_operand,
-    mma_types,
-    per_register,
-    thread_value_layout,
-)
+from cute_py.atoms.mma.atom import MmaAtom, OperandTypes, atom_slice, metadata_operand, mma_types
 from cute_py.atoms.mma.descriptor import DescriptorIterator
 from cute_py.errors import LayoutError
-from cute_py.hardware import FEATURES, WARPGROUP_SIZE, WGMMA_M, Space
-from cute_py.layout import Layout, size
-from cute_py.tensor import Tensor
+from cute_py.hardware import FEATURES, REGISTER_BITS, WARPGROUP_SIZE, WGMMA_M, Space
+from cute_py.layout import Layout, make_layout, size
+from cute_py.tensor import DTypeLike, Tensor
 
-FENCE = Instruction(
-    "wgmma_fence",
-    "wgmma.fence.sync.aligned;",
-    requires=FEATURES["wgmma"],
-    effects=Effects(orders_memory=True, convergent="warpgroup", fences_registers=True),
+_instruction = functools.partial(Instruction, requires=FEATURES["wgmma"])
+_ORDERING = Effects(orders_memory=True, convergent="warpgroup")
+_IN_FLIGHT = Effects(proxy="async", completion="wgmma_group", convergent="warpgroup", uniform=False)
+
+FENCE = _instruction(
+    "wgmma_fence", "wgmma.fence.sync.aligned;", effects=replace(_ORDERING, fences_registers=True)
 )
-COMMIT = Instruction(
-    "wgmma_commit",
-    "wgmma.commit_group.sync.aligned;",
-    requires=FEATURES["wgmma"],
-    effects=Effects(orders_memory=True, convergent="warpgroup"),
-)
+COMMIT = _instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", effects=_ORDERING)
 
 _K_BYTES = 32
 
@@ -80,9 +68,9 @@ class WarpgroupMmaAtom(MmaAtom):
 
 
 def warpgroup_mma(
-    dtype: Any,
+    dtype: OperandTypes,
     n: int,
-    accumulator: Any = None,
+    accumulator: DTypeLike | None = None,
     a_in_registers: bool = False,
     *,
     saturate: bool = False,
@@ -109,13 +97,14 @@ def warpgroup_mma(
         )
     n = int(n)
     k = a.count_in(_K_BYTES)
-    run = per_register(a)
     name = f"SM90_64x{n}x{k}_{(c.short + a.short + b.short).upper()}"
-    name += ("_RS" if a_in_registers else "_SS") + "_TN" * (a.bits != 16)
+    name += ("_RS" if a_in_registers else "_SS") + ("" if a.bits == 16 else "_TN")
     name += "_SATURATE" if saturate else ""
     if a_in_registers:
+        run = REGISTER_BITS // a.bits
+        values = Layout((run, 2, 2), (64, 8, 256 * run))
         threads = Layout((4, 8, 4), (64 * run, 1, 16))
-        layout_a = thread_value_layout(threads, (run, 64), (2, 8), (2, 256 * run))
+        layout_a = make_layout(threads, values if run > 1 else values[1:])
     else:
         layout_a = shared_operand_layout(WGMMA_M, k)
     layout_c = Layout(((4, 8, 4), (2, 2, n // 8)), ((128, 1, 16), (64, 8, 512)))
@@ -142,18 +131,11 @@ def multiply(
     """
     _, n, k = atom.shape_mnk
     types = ".".join(t.short for t in (atom.dtype_c, atom.dtype_a, atom.dtype_b))
-    described = "b" if atom.a_in_registers else "ab"
-    transposes = [transpose_b] if atom.a_in_registers else [transpose_a, transpose_b]
-    scales = [1, 1] if atom.dtype_a.is_float else []
-    literals = scales + (transposes if atom.dtype_a.bits == 16 else [])
-    form, metadata = ("", "") if selector is None else (".sp", f"$metadata[0], {selector}, ")
-    lines = [
-        f".reg .b64 {', '.join(f'desc_{x}' for x in described)};",
-        *(f"mov.b64 desc_{x}, {{${x}_low, ${x}_high}};" for x in described),
-        f"wgmma.mma_async{form}.sync.aligned.m64n{n}k{k}.{types}{'.satfinite' * atom.saturate} $d, "
-        f"{'$a' if atom.a_in_registers else 'desc_a'}, desc_b, {metadata}$accumulate"
-        f"{''.join(f', {int(literal)}' for literal in literals)};",
-    ]
+    in_shared = "b" if atom.a_in_registers else "ab"
+    opcode = "wgmma.mma_async" if selector is None else "wgmma.mma_async.sp"
+    opcode += f".sync.aligned.m64n{n}k{k}.{types}{'.satfinite' if atom.saturate else ''}"
+    operands: list[object] = ["$d", "$a" if atom.a_in_registers else "desc_a", "desc_b"]
+    variant = f"m64n{n}k{k}_{atom.dtype_a.short}"
     options = {
         "shape": atom.shape_mnk,
         "dtype_a": atom.dtype_a,
@@ -162,25 +144,27 @@ def multiply(
         "transpose_b": transpose_b,
         "saturate": atom.saturate,
     }
-    variant = f"m64n{n}k{k}_{atom.dtype_a.short}"
     if selector is not None:
+        operands += ["$metadata[0]", selector]
         variant += f"_{selector}"
         options["selector"] = selector
-    effects = Effects(
-        reads={f"{x}_low": Space.SHARED for x in described},
-        proxy="async",
-        completion="wgmma_group",
-        convergent="warpgroup",
-        uniform=False,
-    )
-    return Instruction(
+    operands.append("$accumulate")
+    if atom.dtype_a.is_float:
+        operands += [1, 1]  # the scales of A and B
+    if atom.dtype_a.bits == 16:
+        operands += [int(transpose_a if x == "a" else transpose_b) for x in in_shared]
+    lines = [
+        f".reg .b64 {', '.join(f'desc_{x}' for x in in_shared)};",
+        *(f"mov.b64 desc_{x}, {{${x}_low, ${x}_high}};" for x in in_shared),
+        f"{opcode} {', '.join(map(str, operands))};",
+    ]
+    return _instruction(
         "wgmma" if selector is None else "wgmma_sp",
         "\n".join(lines),
         options,
         updates=("d",),
-        requires=FEATURES["wgmma"],
         variant=variant,
-        effects=effects,
+        effects=replace(_IN_FLIGHT, reads={f"{x}_low": Space.SHARED for x in in_shared}),
         updates_if="accumulate",
     )
 
@@ -188,11 +172,7 @@ def multiply(
 def wait(pending: int) -> Instruction:
     """Wait until at most the newest `pending` groups of this warp are unfinished."""
     ptx = f"wgmma.wait_group.sync.aligned {pending};"
-    return Instruction(
-        "wgmma_wait",
-        ptx,
-        {"pending": pending},
-        requires=FEATURES["wgmma"],
-        variant=str(pending),
-        effects=Effects(waits_for="wgmma_group", pending=pending, convergent="warpgroup"),
+    effects = Effects(waits_for="wgmma_group", pending=pending, convergent="warpgroup")
+    return _instruction(
+        "wgmma_wait", ptx, {"pending": pending}, variant=str(pending), effects=effects
     )

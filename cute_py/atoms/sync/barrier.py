@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES
 
 _WARP_BARRIER = Effects(orders_memory=True, convergent="warp")
 _BLOCK_BARRIER = Effects(orders_memory=True, convergent="block")
 _CLUSTER_BARRIER = Effects(orders_memory=True, convergent="cluster")
+_in_cluster = partial(Instruction, requires=FEATURES["clusters"], effects=_CLUSTER_BARRIER)
 
 SYNC_THREADS = Instruction("sync_threads", "bar.sync 0;", effects=_BLOCK_BARRIER)
 SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;", effects=_WARP_BARRIER)
 BARRIER_SYNC = Instruction("barrier_sync", "bar.sync $id, $threads;", effects=_WARP_BARRIER)
 BARRIER_ARRIVE = Instruction("barrier_arrive", "bar.arrive $id, $threads;", effects=_WARP_BARRIER)
-CLUSTER_WAIT = Instruction(
-    "cluster_wait",
-    "barrier.cluster.wait.aligned;",
-    requires=FEATURES["clusters"],
-    effects=_CLUSTER_BARRIER,
-)
+CLUSTER_WAIT = _in_cluster("cluster_wait", "barrier.cluster.wait.aligned;")
 # The barrier inside reductions. Unlike the plain one, it needs every thread at the same call.
 BLOCK_COLLECTIVE = Instruction("block_collective", "bar.sync 0;", effects=_BLOCK_BARRIER)
 FENCE_PROXY_ASYNC = Instruction(
@@ -28,11 +26,6 @@ FENCE_PROXY_ASYNC = Instruction(
 
 def cluster_arrive(relaxed: bool) -> Instruction:
     """Arrive at the cluster's barrier. Unless `relaxed`, this publishes earlier writes."""
-    return Instruction(
-        "cluster_arrive",
-        f"barrier.cluster.arrive{'.relaxed' if relaxed else ''}.aligned;",
-        {"relaxed": relaxed},
-        requires=FEATURES["clusters"],
-        variant="relaxed" if relaxed else "",
-        effects=_CLUSTER_BARRIER,
-    )
+    ptx = f"barrier.cluster.arrive{'.relaxed' if relaxed else ''}.aligned;"
+    variant = "relaxed" if relaxed else ""
+    return _in_cluster("cluster_arrive", ptx, {"relaxed": relaxed}, variant=variant)

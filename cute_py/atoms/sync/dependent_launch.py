@@ -1,4 +1,4 @@
-"""Dependent launch: a kernel starts while the one before it in the stream still runs."""
+"""Programmatic dependent launch (PDL): a kernel starts before the previous one has ended."""
 
 from __future__ import annotations
 

@@ -7,9 +7,9 @@ from cute_py.hardware import FEATURES, Space
 
 MAX_COUNT = (1 << 20) - 1
 
-_HERE = {"barrier": Space.SHARED}
-_IN_PEER = {"barrier": Space.CLUSTER}
-_UPDATE = Effects(reads=_HERE, writes=_HERE, atomic=True, orders_memory=True)
+_LOCAL = {"barrier": Space.SHARED}
+_REMOTE = {"barrier": Space.CLUSTER}
+_UPDATE = Effects(reads=_LOCAL, writes=_LOCAL, atomic=True, orders_memory=True)
 
 
 def _instruction(name: str, ptx: str, effects: Effects = _UPDATE, until: str = "") -> Instruction:
@@ -19,7 +19,7 @@ def _instruction(name: str, ptx: str, effects: Effects = _UPDATE, until: str = "
 
 
 INIT = _instruction(
-    "init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", Effects(writes=_HERE)
+    "init", "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", Effects(writes=_LOCAL)
 )
 INIT_FENCE = _instruction("init_fence", "fence.mbarrier_init.release.cluster;", FENCE)
 ARRIVE = _instruction("arrive", "mbarrier.arrive.shared::cta.b64 _, [$barrier];")
@@ -33,11 +33,11 @@ ARRIVE_REMOTE = _instruction(
     ".reg .b32 remote;\n"
     "mapa.shared::cluster.u32 remote, $barrier, $rank;\n"
     "mbarrier.arrive.shared::cluster.b64 _, [remote];",
-    Effects(reads=_IN_PEER, writes=_IN_PEER, atomic=True, orders_memory=True),
+    Effects(reads=_REMOTE, writes=_REMOTE, atomic=True, orders_memory=True),
 )
 WAIT = _instruction(
     "wait",
     "mbarrier.try_wait.parity.shared::cta.b64 $done, [$barrier], $parity;",
-    Effects(reads=_HERE, orders_memory=True, waits_for="mbarrier"),
+    Effects(reads=_LOCAL, orders_memory=True, waits_for="mbarrier"),
     until="done",
 )

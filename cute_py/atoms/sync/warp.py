@@ -9,7 +9,7 @@ from cute_py.hardware import FEATURES, WARP_SIZE
 from cute_py.tensor import DType, bool_
 
 _ALL_LANES = "0xffffffff"
-_EXCHANGE = Effects(convergent="warp")
+_exchange = functools.partial(Instruction, outputs=("result",), effects=Effects(convergent="warp"))
 
 ELECT = Instruction(
     "elect",
@@ -31,7 +31,7 @@ FIRST_LANE = Instruction(
 @functools.cache
 def shuffle(mode: str, dtype: DType, width: int) -> Instruction:
     """Set `result` to another lane's `value`. `mode` is "idx", "up", "down" or "bfly"."""
-    # The high byte marks the bits that number a group; the low one is the limit within it.
+    # The high byte is the segment mask, and the low one the clamp value.
     control = (WARP_SIZE - width) << 8 | (0 if mode == "up" else WARP_SIZE - 1)
 
     def move(target: str, source: str) -> str:
@@ -48,33 +48,26 @@ def shuffle(mode: str, dtype: DType, width: int) -> Instruction:
     else:
         lines = [".reg .b32 word;", "cvt.u32.u16 word, $value;"]
         lines += [move("word", "word"), "cvt.u16.u32 $result, word;"]
-    variant = f"{mode}_{dtype.short}" + f"_width{width}" * (width < WARP_SIZE)
+    variant = f"{mode}_{dtype.short}" + (f"_width{width}" if width < WARP_SIZE else "")
     options = {"mode": mode, "control": control}
-    return Instruction(
-        "shuffle", "\n".join(lines), options, ("result",), variant=variant, effects=_EXCHANGE
-    )
+    return _exchange("shuffle", "\n".join(lines), options, variant=variant)
 
 
 @functools.cache
 def vote(mode: str) -> Instruction:
     """Set `result` from all lanes' `value`. `mode` is "any", "all" or "ballot"."""
     ptx = f"vote.sync.{mode}.{'b32' if mode == 'ballot' else 'pred'} $result, $value, {_ALL_LANES};"
-    return Instruction("vote", ptx, {"mode": mode}, ("result",), variant=mode, effects=_EXCHANGE)
+    return _exchange("vote", ptx, {"mode": mode}, variant=mode)
 
 
 @functools.cache
 def redux(operation: str, dtype: DType) -> Instruction:
     """Set `result` to the add, min, max, and, or or xor of all lanes' 32-bit integer `value`."""
     kind = "b32" if operation in ("and", "or", "xor") else dtype.short
-    return Instruction(
-        "redux",
-        f"redux.sync.{operation}.{kind} $result, $value, {_ALL_LANES};",
-        {"operation": operation},
-        ("result",),
-        requires=FEATURES["redux"],
-        variant=f"{operation}_{dtype.short}",
-        effects=_EXCHANGE,
-    )
+    ptx = f"redux.sync.{operation}.{kind} $result, $value, {_ALL_LANES};"
+    options = {"operation": operation}
+    variant = f"{operation}_{dtype.short}"
+    return _exchange("redux", ptx, options, requires=FEATURES["redux"], variant=variant)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from __future__ import annotations
 from cute_py.emit.cuda.declarations import Helpers
 from cute_py.emit.cuda.syntax import (
     Code,
+    asm_body,
     call,
     conditional,
     converted,
@@ -25,14 +26,15 @@ from cute_py.tensor import DType, float32, int32
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _MIRROR = str.maketrans("<>", "><")
 _RING = {"add": "+", "sub": "-", "mul": "*"}
-_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_INTEGER_OPERATORS = {**_RING, **_BITWISE, "floordiv": "/", "mod": "%"}
 _LOGICAL = {
     **dict.fromkeys(("and", "mul", "min"), "&&"),
     **dict.fromkeys(("or", "add", "max"), "||"),
     "xor": "!=",
 }
 
-# In these bodies T is the type, U its unsigned twin, and F the suffix of its math functions.
+# T is the type, U the unsigned one of that width, and F the suffix of its math functions.
 _INTEGER_BODIES = {
     "wrapping_add": "return ({T})(({U})a + ({U})b);",
     "wrapping_sub": "return ({T})(({U})a - ({U})b);",
@@ -53,11 +55,18 @@ if (b == 0 || b == -1) return 0;
 const {T} rest = a % b;
 return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 """,
+    "power": """
+{U} result = 1;
+for ({U} factor = a, rest = b; rest != 0; rest >>= 1, factor *= factor) {{
+  if (rest & 1) result *= factor;
+}}
+return result;
+""",
 }
 _FLOAT_BODIES = {
-    "min": "return a < b || a != a || (a == b && copysign{F}(1.0{F}, a) < 0) ? a : b;",
-    "max": "return a > b || a != a || (a == b && copysign{F}(1.0{F}, b) < 0) ? a : b;",
-    "floordiv": """
+    "minimum": "return a < b || a != a || (a == b && copysign{F}(1.0{F}, a) < 0) ? a : b;",
+    "maximum": "return a > b || a != a || (a == b && copysign{F}(1.0{F}, b) < 0) ? a : b;",
+    "floor_div": """
 if (b == 0) return a / b;
 const {T} rest = fmod{F}(a, b);
 const {T} exact = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
@@ -65,38 +74,42 @@ if (exact == 0) return copysign{F}(0.0{F}, a / b);
 const {T} whole = floor{F}(exact);
 return exact - whole > 0.5{F} ? whole + 1 : whole;
 """,
-    "mod": """
+    "floor_mod": """
 const {T} rest = fmod{F}(a, b);
 if (rest == 0) return copysign{F}(0.0{F}, b);
 return (rest < 0) != (b < 0) ? rest + b : rest;
 """,
 }
 _FLOAT_NAMES = {"min": "minimum", "max": "maximum", "floordiv": "floor_div", "mod": "floor_mod"}
-_EXTREME_INSTRUCTION = """
-float result;
-asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-return result;
-"""
+_APPROXIMATIONS = {
+    "approx_exp2": "ex2.approx.ftz",
+    "approx_log2": "lg2.approx.ftz",
+    "approx_reciprocal": "rcp.approx.ftz",
+    **{f"approx_{name}": f"{name}.approx.ftz" for name in ("sqrt", "rsqrt", "sin", "cos")},
+    "approx_tanh": "tanh.approx",
+}
+_INTRINSICS = {
+    "popcount": {"u32": "__popc", "u64": "__popcll"},
+    "leading_zeros": {"u32": "__clz", "u64": "__clzll"},
+    "mul_hi": {"s32": "__mulhi", "u32": "__umulhi", "s64": "__mul64hi", "u64": "__umul64hi"},
+}
 
 
 def operation(op: Op, args: list[Code], helpers: Helpers) -> Code:
     """Return `op`, which is not a conversion, applied to the code of its operands."""
     dtype = op.args[-1].dtype
-    code = None
     if op.name == "assume":
-        code = args[0]
-    elif op.name == "select":
-        code = conditional(*args)
-    elif is_narrow_float(dtype):
-        pass
-    elif op.name in FUNCTIONS:
-        code = function(op, args, helpers)
+        return args[0]
+    if op.name == "select":
+        return conditional(*args)
+    if is_narrow_float(dtype):
+        code = None
     elif op.name in _COMPARISONS:
         code = comparison(_COMPARISONS[op.name], op.args, args)
     elif dtype.is_integer:
         code = _integer(op, args, helpers)
         may_not_fit = op.wraps or (op.name == "invert" and dtype.kind == "uint")
-        if code is not None and dtype.bits < 32 and may_not_fit:
+        if code is not None and dtype.bits < int32.bits and may_not_fit:
             code = converted(code, dtype)
     else:
         code = _float(op, args, helpers) if dtype.is_float else _logical(op, args)
@@ -108,7 +121,7 @@ def operation(op: Op, args: list[Code], helpers: Helpers) -> Code:
 def comparison(operator: str, operands: tuple[Expr, ...], args: list[Code]) -> Code:
     """Return a comparison, with a constant on the right."""
     if isinstance(operands[0], Const):
-        operator, operands, args = operator.translate(_MIRROR), operands[::-1], args[::-1]
+        return infix(args[1], operator.translate(_MIRROR), _bare(operands[0], args[0]))
     return infix(args[0], operator, _bare(operands[1], args[1]))
 
 
@@ -119,127 +132,101 @@ def _logical(op: Op, args: list[Code]) -> Code | None:
 
 
 def _float(op: Op, args: list[Code], helpers: Helpers) -> Code | None:
-    name, dtype = op.name, op.dtype
-    if name in _RING or name == "truediv":
-        return infix(args[0], _RING.get(name, "/"), args[1])
-    if name == "neg":
+    if op.name in _RING or op.name == "truediv":
+        return infix(args[0], _RING.get(op.name, "/"), args[1])
+    if op.name == "neg":
         return prefix("-", args[0])
-    if name == "abs":
-        return call("fabsf" if dtype is float32 else "fabs", *args)
-    if name not in _FLOAT_BODIES:
+    if op.name in _APPROXIMATIONS:
+        body = asm_body("float", f"{_APPROXIMATIONS[op.name]}.f32 %0, %1", '"f"(x)')
+        return helpers.call(f"float {op.name}(float x)", body, *args)
+    if op.name in FUNCTIONS or op.name == "abs":
+        name = "fabs" if op.name == "abs" else op.name
+        return call(f"{name}f" if op.dtype is float32 else name, *args)
+    if op.name not in _FLOAT_NAMES:
         return None
-    body = _FLOAT_BODIES[name]
-    if name in ("min", "max") and dtype is float32 and helpers.has("min_max_nan"):
-        body = _EXTREME_INSTRUCTION.format(name=name)
-    return _helper(_FLOAT_NAMES[name], body, dtype, args, helpers)
+    body = _FLOAT_BODIES[_FLOAT_NAMES[op.name]]
+    if op.name in ("min", "max") and op.dtype is float32 and helpers.has("min_max_nan"):
+        body = asm_body("float", f"{op.name}.NaN.f32 %0, %1, %2", '"f"(a), "f"(b)')
+    return _helper(_FLOAT_NAMES[op.name], op.dtype, args, helpers, body)
 
 
 def _integer(op: Op, args: list[Code], helpers: Helpers) -> Code | None:
-    name, first, last = op.name, op.args[0], op.args[-1]
-    working = int32 if op.dtype.bits < 32 else op.dtype
+    if op.name in _INTRINSICS:
+        return call(_INTRINSICS[op.name][op.args[0].dtype.short], *args)
+    working = int32 if op.dtype.bits < int32.bits else op.dtype
+    function = _integer_helper(op, working)
+    if function is None:
+        return _integer_operator(op, args, working)
+    body = _INTEGER_BODIES[function]
+    if function == "power" and working.kind == "int":
+        body = f"if (b < 0 && a != 1 && a != -1) return 0;{body}"
+    return _helper(function, working, args, helpers, body)
+
+
+def _integer_helper(op: Op, working: DType) -> str | None:
+    """Return the function that `op` needs, or None if the facts show that C++'s operator agrees."""
+    a, b = (op.args[i].facts for i in (0, -1))
     overflows = op.wraps and working.kind == "int"
-    if op.dtype.bits < 32 and name != "shl":  # only the product of two large ones exceeds an int
-        overflows = overflows and name == "mul" and op.dtype.max**2 > int32.max
+    if op.name in ("shl", "shr"):
+        is_within = b.low >= 0 and b.high < working.bits
+        if op.name == "shr":
+            return None if is_within else "shift_right"
+        return None if is_within and not overflows and a.low >= 0 else "shift_left"
+    if op.name in ("floordiv", "mod"):
+        return _division_helper(op, working)
+    if op.name in (*_RING, "neg"):
+        if working is not op.dtype:  # only the product of two large ones exceeds an int
+            overflows = overflows and op.name == "mul" and op.dtype.max**2 > int32.max
+        return f"wrapping_{op.name}" if overflows else None
+    if op.name == "abs" and op.dtype.kind == "int":
+        return "magnitude"
+    return "power" if op.name == "pow" else None
 
-    def helper(function: str) -> Code:
-        return _helper(function, _INTEGER_BODIES[function], working, args, helpers)
 
-    def plain(operator: str) -> Code:
-        return infix(args[0], operator, _bare(last, args[1]))
+def _division_helper(op: Op, working: DType) -> str | None:
+    """C++ truncates where Python floors, and leaves a division by zero undefined."""
+    a, b = op.args
+    divisor = b.value if isinstance(b, Const) else 0
+    is_shift_or_exact = divisor > 0 and (divisor.bit_count() == 1 or a.facts.divisor % divisor == 0)
+    if is_shift_or_exact or (a.facts.low >= 0 and b.facts.low > 0):
+        return None
+    if working.kind == "uint" or (a.facts.low >= 0 and b.facts.low >= 0):
+        return "quotient" if op.name == "floordiv" else "modulo"
+    return "floor_div" if op.name == "floordiv" else "floor_mod"
 
-    if name in _RING:
-        if overflows:
-            return helper(f"wrapping_{name}")
-        if name == "add" and isinstance(last, Const) and working.min < last.value < 0:
-            return infix(args[0], "-", Code(str(-last.value)))
-        return plain(_RING[name])
-    if name in _BITWISE:
-        return plain(_BITWISE[name])
-    if name in ("floordiv", "mod"):
-        divides = name == "floordiv"
-        if isinstance(last, Const) and last.value > 0 and last.value.bit_count() == 1:
-            if divides:
-                return infix(args[0], ">>", Code(str(last.value.bit_length() - 1)))
-            mask = Const(last.value - 1, last.dtype)
-            return infix(args[0], "&", _bare(mask, literal(mask)))
-        exact = isinstance(last, Const) and last.value > 0 and first.facts.divisor % last.value == 0
-        if exact or (first.facts.low >= 0 and last.facts.low > 0):
-            return plain("/" if divides else "%")
-        if working.kind == "uint" or (first.facts.low >= 0 and last.facts.low >= 0):
-            return helper("quotient" if divides else "modulo")
-        return helper("floor_div" if divides else "floor_mod")
-    if name in ("shl", "shr"):
-        within = last.facts.low >= 0 and last.facts.high < working.bits
-        if name == "shr":
-            return plain(">>") if within else helper("shift_right")
-        safe = within and not overflows and first.facts.low >= 0
-        return plain("<<") if safe else helper("shift_left")
-    if name == "neg":
-        return helper("wrapping_neg") if overflows else prefix("-", args[0])
-    if name == "abs":
-        return args[0] if op.dtype.kind == "uint" else helper("magnitude")
-    if name == "invert":
-        return prefix("~", args[0])
-    return call(name, *args) if name in ("min", "max") else None
+
+def _integer_operator(op: Op, args: list[Code], working: DType) -> Code | None:
+    last = op.args[-1]
+    value = last.value if isinstance(last, Const) else 0
+    if op.name == "add" and working.min < value < 0:
+        return infix(args[0], "-", Code(str(-value)))
+    if op.name in ("floordiv", "mod") and value > 0 and value.bit_count() == 1:
+        if op.name == "floordiv":
+            return infix(args[0], ">>", Code(str(value.bit_length() - 1)))
+        mask = Const(value - 1, last.dtype)
+        return infix(args[0], "&", _bare(mask, literal(mask)))
+    if op.name in _INTEGER_OPERATORS:
+        return infix(args[0], _INTEGER_OPERATORS[op.name], _bare(last, args[1]))
+    if op.name in ("min", "max"):
+        return call(op.name, *args)
+    if op.name in ("neg", "invert"):
+        return prefix("-" if op.name == "neg" else "~", args[0])
+    return args[0] if op.name == "abs" else None
 
 
 def _bare(operand: Expr, code: Code) -> Code:
-    """Drop a small constant's suffix, for use beside an operand that already has its type."""
+    """Drop a small constant's suffix, beside an operand that already has its type."""
     if isinstance(operand, Const) and operand.dtype.is_integer and abs(operand.value) <= 0xFFFF:
         return Code(str(operand.value), code.level)
     return code
 
 
-def _helper(name: str, body: str, dtype: DType, args: list[Code], helpers: Helpers) -> Code:
-    spelled, suffix = type_name(dtype), "f" * (dtype is float32)
+def _helper(name: str, dtype: DType, args: list[Code], helpers: Helpers, body: str) -> Code:
+    spelled = type_name(dtype)
+    suffix = "f" if dtype is float32 else ""
     body = body.format(
         T=spelled, U=unsigned_name(dtype), F=suffix, bits=dtype.bits, top=dtype.bits - 1
     )
     parameters = ", ".join(f"{spelled} {parameter}" for parameter in "ab"[: len(args)])
-    wish = name if dtype is int32 else f"{name}_{dtype.short}"
-    return helpers.call(wish, spelled, parameters, body, *args)
-
-
-_INSTRUCTIONS = {
-    "approx_exp2": "ex2.approx.ftz",
-    "approx_log2": "lg2.approx.ftz",
-    "approx_reciprocal": "rcp.approx.ftz",
-    "approx_sqrt": "sqrt.approx.ftz",
-    "approx_rsqrt": "rsqrt.approx.ftz",
-    "approx_sin": "sin.approx.ftz",
-    "approx_cos": "cos.approx.ftz",
-    "approx_tanh": "tanh.approx",
-}
-_INSTRUCTION = """
-float result;
-asm("{instruction}.f32 %0, %1;" : "=f"(result) : "f"(x));
-return result;
-"""
-_INTRINSICS = {
-    "popcount": {"u32": "__popc", "u64": "__popcll"},
-    "leading_zeros": {"u32": "__clz", "u64": "__clzll"},
-    "mul_hi": {"s32": "__mulhi", "u32": "__umulhi", "s64": "__mul64hi", "u64": "__umul64hi"},
-}
-_NEGATIVE_POWER = "if (b < 0 && a != 1 && a != -1) return 0;"
-_POWER = """
-{U} result = 1;
-for ({U} factor = a, rest = b; rest != 0; rest >>= 1, factor *= factor) {{
-  if (rest & 1) result *= factor;
-}}
-return result;
-"""
-
-
-def function(op: Op, args: list[Code], helpers: Helpers) -> Code:
-    """Return `op`, one of `ir.functions.FUNCTIONS`, applied to the code of its operands."""
-    name, dtype = op.name, op.args[0].dtype
-    if name in _INSTRUCTIONS:
-        body = _INSTRUCTION.format(instruction=_INSTRUCTIONS[name])
-        return helpers.call(name, "float", "float x", body, *args)
-    if name in _INTRINSICS:
-        return call(_INTRINSICS[name][dtype.short], *args)
-    if dtype.is_float:
-        return call(name + "f" * (dtype is float32), *args)
-    spelled = type_name(dtype)
-    body = _NEGATIVE_POWER * (dtype.kind == "int") + _POWER.format(U=unsigned_name(dtype))
-    return helpers.call(f"power_{dtype.short}", spelled, f"{spelled} a, {spelled} b", body, *args)
+    name = name if dtype is int32 else f"{name}_{dtype.short}"
+    return helpers.call(f"{spelled} {name}({parameters})", body, *args)

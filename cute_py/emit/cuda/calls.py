@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import textwrap
 from string import Template
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from cute_py.atoms import LIST_ITEM, Instruction
-from cute_py.emit.cuda.declarations import Names, function
-from cute_py.emit.cuda.expressions import Expressions, elements_per_word
+from cute_py.emit.cuda.declarations import Identifiers, function
+from cute_py.emit.cuda.expressions import ExpressionEmitter, elements_per_word, word_type
 from cute_py.emit.cuda.syntax import (
+    CONSTRAINTS,
     INDENT,
     WIDTH,
     Code,
@@ -24,12 +25,6 @@ from cute_py.emit.cuda.syntax import (
 from cute_py.errors import CompileError
 from cute_py.ir import Address, Call, Fragment, GlobalBuffer, Operand, TensorMap
 
-_CONSTRAINTS = {
-    **dict.fromkeys(("signed char", "unsigned char", "short", "unsigned short"), "h"),
-    **dict.fromkeys(("bool", "int", "unsigned"), "r"),
-    **dict.fromkeys(("long long", "unsigned long long", "const void*", "const TensorMap*"), "l"),
-    **{"float": "f", "double": "d"},
-}
 _CARRIERS = {"bool": "int", "signed char": "short", "unsigned char": "unsigned short"}
 """The types for which inline assembly has no register, and the types that carry them."""
 
@@ -38,8 +33,8 @@ class _Slot(NamedTuple):
     """All that the function around an instruction needs to know of one operand."""
 
     name: str
-    access: Literal["", "=", "+"]
-    """Read, written or both, as a constraint says it."""
+    access: str
+    """The constraint's modifier: "" if it is read, "=" if written, and "+" if both."""
     type: str
     words: tuple[int, ...] | None = None
     """For a fragment, the positions of its machine registers."""
@@ -49,7 +44,7 @@ class _Slot(NamedTuple):
         return self.access == "=" and self.words is None
 
 
-def call_statement(statement: Call, expressions: Expressions) -> list[str]:
+def call_statement(statement: Call, expressions: ExpressionEmitter) -> list[str]:
     """Return the lines that execute an instruction and name its results."""
     instruction = statement.instruction
     slots = tuple(_slot(name, x, instruction) for name, x in statement.operands.items())
@@ -73,7 +68,6 @@ def call_statement(statement: Call, expressions: Expressions) -> list[str]:
 
 
 def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
-    access: Literal["", "=", "+"]
     access = "=" if name in instruction.outputs else "+" if name in instruction.updates else ""
     if isinstance(operand, TensorMap):
         return _Slot(name, "", "const TensorMap*")
@@ -81,13 +75,13 @@ def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
         return _Slot(name, "", "const void*" if isinstance(operand.buffer, GlobalBuffer) else "int")
     if not isinstance(operand, Fragment):
         return _Slot(name, access, type_name(operand.dtype))
-    lanes, first = elements_per_word(operand.registers), min(operand.offsets)
-    words = tuple((offset - first) // lanes for offset in operand.offsets[::lanes])
-    word_type = "unsigned" if lanes > 1 else type_name(operand.registers.dtype)
-    return _Slot(name, access, word_type, words)
+    per_word = elements_per_word(operand.registers)
+    first = min(operand.offsets)
+    words = tuple((offset - first) // per_word for offset in operand.offsets[::per_word])
+    return _Slot(name, access, word_type(operand.registers), words)
 
 
-def _argument(operand: Operand, expressions: Expressions) -> Code:
+def _argument(operand: Operand, expressions: ExpressionEmitter) -> Code:
     if isinstance(operand, TensorMap):
         return prefix("&", Code(expressions.identifiers[operand]))
     if isinstance(operand, Address):
@@ -103,8 +97,9 @@ class _Wrapper:
     def __init__(self, instruction: Instruction, slots: tuple[_Slot, ...]) -> None:
         if instruction.until:
             slots = (*slots, _Slot(instruction.until, "=", "bool"))
-        self.instruction, self.slots = instruction, slots
-        self.names = Names()
+        self.instruction = instruction
+        self.slots = slots
+        self.names = Identifiers()
         self.variables = {slot: self.names.local(slot.name) for slot in slots}
         self.results = [slot for slot in slots if slot.is_result]
         self.written: list[str] = []
@@ -116,9 +111,7 @@ class _Wrapper:
         self.ptx_after: list[str] = []
 
     def definition(self, name: str) -> list[str]:
-        in_order = sorted(
-            self.slots, key=lambda slot: not slot.access
-        )  # outputs are numbered first
+        in_order = sorted(self.slots, key=lambda slot: not slot.access)  # outputs come first
         ptx = self._substitute({slot.name: self._bind(slot) for slot in in_order})
         parameters = [self._parameter(slot) for slot in self.slots if not slot.is_result]
         if len(self.results) > 1:
@@ -160,7 +153,8 @@ class _Wrapper:
             self.locals.append(f"{carrier} {variable};")
             self.endings.append(f"return {variable};")
         elif carrier != slot.type and slot.access:
-            original, variable = variable, self.names.local(f"{variable}_bits")
+            original = variable
+            variable = self.names.local(f"{original}_bits")
             self.locals.append(f"{carrier} {variable} = {original};")
             self.endings.insert(0, f"{original} = {variable};")
         elif carrier != slot.type:
@@ -178,7 +172,7 @@ class _Wrapper:
 
     def _register(self, slot: _Slot, value: str) -> str:
         group = self.written if slot.access else self.read
-        group.append(f'"{slot.access}{_CONSTRAINTS[slot.type]}"({value})')
+        group.append(f'"{slot.access}{CONSTRAINTS[slot.type]}"({value})')
         return f"%{len(self.written) + len(self.read) - 1}"
 
     def _assembly(self, ptx: list[str]) -> list[str]:
@@ -193,7 +187,8 @@ class _Wrapper:
         ptx = [line.strip().replace("\\", "\\\\").replace('"', '\\"') for line in ptx]
         if len(ptx) == 1:
             lists = "".join(f" : {', '.join(group)}".rstrip() for group in groups)
-            if len(line := f'{keyword}("{ptx[0]}"{lists});') <= WIDTH - len(INDENT):
+            line = f'{keyword}("{ptx[0]}"{lists});'
+            if len(line) <= WIDTH - len(INDENT):
                 return [line]
             strings = _strings(ptx[0])
         else:  # braces keep its registers and labels to itself

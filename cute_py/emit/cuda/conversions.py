@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
 
 from cute_py.emit.cuda.declarations import Helpers
-from cute_py.emit.cuda.syntax import Code, call, converted, infix, type_name
+from cute_py.emit.cuda.syntax import Code, asm_body, call, converted, infix, type_name
 from cute_py.ir import Const, Expr, ForEach, Let, Op, Write, is_narrow_float, walk
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, tfloat32
 
-_NARROW = """
-{T} bits;
-asm("cvt.{mode}.{type}.f32 %0, %1;" : "={constraint}"(bits) : "f"(x));
-return bits;
-"""
-_NARROW_FP8 = """
-unsigned short pair;
-asm("cvt.rn.satfinite.{type}x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-return (unsigned char)pair;
-"""
-_WIDEN_F16 = """
-float x;
-asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-return x;
-"""
-_WIDEN_E4M3 = """
-unsigned pair;
-asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
-return {widen};
-"""
 _PACK = """
 #pragma unroll
 for (int i = 0; i < count / 2; ++i) {{
@@ -63,9 +43,8 @@ return __uint_as_float(((bits & 0x80u) << 24) | ((bits & 0x7fu) << 20)) * 0x1p12
 """
 
 
-def cast(op: Op, x: Code, helpers: Helpers) -> Code:
-    """Return the conversion `op` of `x`. Narrow floats only convert to and from float32."""
-    source, target = op.args[0].dtype, op.dtype
+def cast(x: Code, source: DType, target: DType, helpers: Helpers) -> Code:
+    """Return `x` converted to `target`. Narrow floats only convert to and from float32."""
     if is_narrow_float(source):
         return _widened(x, source, helpers)
     if is_narrow_float(target):
@@ -77,9 +56,8 @@ def cast(op: Op, x: Code, helpers: Helpers) -> Code:
     return converted(x, target)
 
 
-def bitcast(op: Op, x: Code) -> Code:
-    """Return the bits of `x` as the type of `op`."""
-    source, target = op.args[0].dtype, op.dtype
+def bitcast(x: Code, source: DType, target: DType) -> Code:
+    """Return the bits of `x` as the type `target`."""
     if type_name(source) == type_name(target):
         return x
     if source is float32:
@@ -91,30 +69,19 @@ def bitcast(op: Op, x: Code) -> Code:
     return converted(call("__double_as_longlong", x) if source is float64 else x, target)
 
 
-def converts_pairs(dtype: DType, helpers: Helpers) -> bool:
-    """Whether one instruction turns two float32 values into a word of `dtype`."""
-    return dtype in (float16, bfloat16) and helpers.has("bf16")
-
-
-def packed(words: Code, values: Code, count: int, dtype: DType, helpers: Helpers) -> Code:
-    """Return the call that converts an array of float32 `values` into `words`, pair by pair."""
-    parameters = "unsigned* words, const float* x, int count"
-    body = _PACK.format(type=dtype.short)
-    name = f"pack_{dtype.short}"
-    return helpers.call(name, "void", parameters, body, words, values, Code(str(count)))
-
-
 def _narrowed(x: Code, dtype: DType, helpers: Helpers) -> Code:
     spelled = type_name(dtype)
-    if dtype.bits == 8:
-        native = helpers.has("fp8")
-        body = _NARROW_FP8.format(type=dtype.short) if native else _rounding_to_fp8(dtype)
-    elif dtype is not float16 and not helpers.has("bf16"):
-        body = _ROUND_TF32 if dtype is tfloat32 else _ROUND_BF16
+    if dtype.bits == 8 and helpers.has("fp8"):
+        ptx = f"cvt.rn.satfinite.{dtype.short}x2.f32 %0, %1, %1"
+        body = asm_body("unsigned short", ptx, '"f"(x)', "(unsigned char)result")
+    elif dtype.bits == 8:
+        body = _rounding_to_fp8(dtype)
+    elif dtype is float16 or helpers.has("bf16"):
+        rounding = "rna" if dtype is tfloat32 else "rn"
+        body = asm_body(spelled, f"cvt.{rounding}.{dtype.short}.f32 %0, %1", '"f"(x)')
     else:
-        mode, constraint = ("rna", "r") if dtype is tfloat32 else ("rn", "h")
-        body = _NARROW.format(T=spelled, mode=mode, type=dtype.short, constraint=constraint)
-    return helpers.call(f"to_{dtype.short}", spelled, "float x", body, x)
+        body = _ROUND_TF32 if dtype is tfloat32 else _ROUND_BF16
+    return helpers.call(f"{spelled} to_{dtype.short}(float x)", body, x)
 
 
 def _rounding_to_fp8(dtype: DType) -> str:
@@ -134,59 +101,62 @@ def _widened(x: Code, dtype: DType, helpers: Helpers) -> Code:
     if dtype is tfloat32:
         return call("__uint_as_float", x)
     if dtype is float16:
-        body = _WIDEN_F16
+        body = asm_body("float", "cvt.f32.f16 %0, %1", '"h"(bits)')
     elif dtype is bfloat16:
         body = "return __uint_as_float((unsigned)bits << 16);"
     elif dtype.short == "e5m2":  # the upper half of a float16
         body = f"return {_widened(Code('bits << 8'), float16, helpers)};"
     elif helpers.has("fp8"):
-        body = _WIDEN_E4M3.format(widen=_widened(Code("(unsigned short)pair"), float16, helpers))
+        widen = _widened(Code("(unsigned short)result"), float16, helpers).text
+        ptx = "cvt.rn.f16x2.e4m3x2 %0, %1"
+        body = asm_body("unsigned", ptx, '"h"((unsigned short)bits)', widen)
     else:
         body = _UNPACK_E4M3
-    return helpers.call(f"from_{dtype.short}", "float", f"{type_name(dtype)} bits", body, x)
+    return helpers.call(f"float from_{dtype.short}({type_name(dtype)} bits)", body, x)
 
 
 def _truncated(x: Code, source: DType, target: DType, helpers: Helpers) -> Code:
     """Convert with the intrinsics, which saturate, though only some give zero for NaN."""
-    unsigned = "u" * (target.kind == "uint" and target.bits >= 32)
+    unsigned = "u" if target.kind == "uint" and target.bits >= 32 else ""
     intrinsic = f"__{type_name(source)}2{unsigned}{'ll' if target.bits == 64 else 'int'}_rz"
     value = f"{intrinsic}(x)"
     if target.bits < 32:
         value = f"min(max({value}, {target.min}), {target.max})"
-    name, parameter = f"{source.short}_to_{target.short}", f"{type_name(source)} x"
-    return helpers.call(name, type_name(target), parameter, f"return x != x ? 0 : {value};", x)
+    signature = f"{type_name(target)} {source.short}_to_{target.short}({type_name(source)} x)"
+    return helpers.call(signature, f"return x != x ? 0 : {value};", x)
 
 
-class Conversion(NamedTuple):
-    """A write of `cast(source)` to the element `start + index`, where `start` is even."""
+def paired_conversions(loop: ForEach, helpers: Helpers) -> Iterator[tuple[Write, Expr]]:
+    """Yield the writes to `start + index` whose casts can be made in pairs, each with `start`.
 
-    write: Write
-    source: Expr
-    start: Expr
-
-
-def paired_conversions(loop: ForEach) -> list[Conversion]:
-    """Return the writes of `loop` that can wait until its end, and then be made in pairs."""
-    if loop.count % 2:
-        return []
+    One instruction converts two values into a word, but the assembler does not find it by itself.
+    """
+    if loop.count % 2 or not helpers.has("bf16"):
+        return
     accesses = Counter(registers for x in walk(loop.body) for registers in x.storage())
     bound = {x.value for x in loop.body if isinstance(x, Let)}
-    found = []
     for write in loop.body:
-        if not isinstance(write, Write) or accesses[write.registers] > 1:
+        if not isinstance(write, Write) or accesses[write.registers] > 1 or write.value in bound:
             continue
-        value, start = write.value, _start(write.index, loop, bound)
-        is_cast = isinstance(value, Op) and value.name == "cast" and value not in bound
-        if is_cast and value.args[0].dtype is float32 and start is not None:
-            found.append(Conversion(write, value.args[0], start))
-    return found
+        is_cast = isinstance(write.value, Op) and write.value.name == "cast"
+        narrows = is_cast and write.value.args[0].dtype is float32
+        start = _even_start(write.index, loop, bound)
+        if narrows and write.registers.dtype in (float16, bfloat16) and start is not None:
+            yield write, start
 
 
-def _start(index: Expr | None, loop: ForEach, bound: set[Expr]) -> Expr | None:
+def packed(words: Code, values: str, count: int, dtype: DType, helpers: Helpers) -> Code:
+    """Return the call that converts an array of float32 `values` into `words`, pair by pair."""
+    signature = f"void pack_{dtype.short}(unsigned* words, const float* x, int count)"
+    body = _PACK.format(type=dtype.short)
+    return helpers.call(signature, body, words, Code(values), Code(str(count)))
+
+
+def _even_start(index: Expr | None, loop: ForEach, bound: set[Expr]) -> Expr | None:
     if index is loop.index:
         return Const(0, index.dtype)
     if isinstance(index, Op) and index.name == "add" and loop.index in index.args:
-        start = index.args[index.args[0] is loop.index]
+        start = index.args[1] if index.args[0] is loop.index else index.args[0]
         # Being older than the index, it cannot depend on anything in the loop.
         if start.birth < loop.index.birth and start.facts.divisor % 2 == 0 and index not in bound:
             return start

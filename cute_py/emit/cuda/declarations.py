@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from cute_py.emit.cuda.syntax import INDENT, WIDTH, Code, call, filled, indented
 from cute_py.hardware import has_feature
@@ -52,38 +52,38 @@ def _in_ascii(character: str) -> str:
     return character if character.isascii() else ""
 
 
-class Names:
+class Identifiers:
     """Hands out identifiers. None hides another, but each is free again after its scope."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._visible = {*_RESERVED, *reserved}
+    def __init__(self) -> None:
+        self._visible = set(_RESERVED)
         self._ever_used: set[str] = set()
         self._counts: dict[str, int] = {}
         self._undo: list[tuple[str, str, int]] = []
 
-    def local(self, wish: str) -> str:
+    def local(self, hint: str) -> str:
         """Return a name that lasts until the end of the current scope."""
-        stem = identifier(wish)
-        first = count = self._counts.get(stem, 0)
-        while (name := _numbered(stem, count)) in self._visible:
-            count += 1
+        stem = identifier(hint)
+        first = self._counts.get(stem, 0)
+        name, count = self._claim(stem, first, ())
         self._counts[stem] = count + 1
-        self._visible.add(name)
         self._ever_used.add(name)
         self._undo.append((name, stem, first))
         return name
 
-    def permanent(self, wish: str) -> str:
+    def permanent(self, hint: str) -> str:
         """Return a name that nothing else has had or will have."""
-        stem, count = identifier(wish), 0
-        while (name := _numbered(stem, count)) in self._visible or name in self._ever_used:
+        return self._claim(identifier(hint), 0, self._ever_used)[0]
+
+    def _claim(self, stem: str, count: int, taken: Collection[str]) -> tuple[str, int]:
+        while (name := f"{stem}_{count}" if count else stem) in self._visible or name in taken:
             count += 1
         self._visible.add(name)
-        return name
+        return name, count
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Stand for a pair of braces."""
+        """Free the local names made inside, as a pair of braces does."""
         mark = len(self._undo)
         yield
         while len(self._undo) > mark:
@@ -91,42 +91,37 @@ class Names:
             self._visible.remove(name)
 
 
-def _numbered(stem: str, count: int) -> str:
-    return f"{stem}_{count}" if count else stem
-
-
-_QUALIFIERS = "__device__ __forceinline__"
-
-
 class Helpers:
     """The functions that one kernel needs, in the order in which it first needs them."""
 
-    def __init__(self, names: Names, arch: str) -> None:
+    def __init__(self, names: Identifiers, arch: str) -> None:
         self.has = functools.partial(has_feature, arch)
         self.definitions: list[str] = []
         self._names = names
         self._defined: dict[Hashable, str] = {}
 
-    def define(self, key: Hashable, wish: str, write: Callable[[str], list[str]]) -> str:
+    def define(self, key: Hashable, hint: str, write: Callable[[str], list[str]]) -> str:
         """Return the name of the function for `key`, which `write(name)` spells out if new."""
         if key not in self._defined:
-            name = self._defined[key] = self._names.permanent(wish)
+            name = self._defined[key] = self._names.permanent(hint)
             self.definitions.append("\n".join(write(name)))
         return self._defined[key]
 
-    def call(self, wish: str, result: str, parameters: str, body: str, *arguments: Code) -> Code:
-        """Return a call of the function with this signature and body."""
+    def call(self, signature: str, body: str, *arguments: Code) -> Code:
+        """Return a call of the function with this `signature`, such as `int twice(int x)`."""
+        head, _, parameters = signature.removesuffix(")").partition("(")
+        result, _, hint = head.rpartition(" ")
 
         def write(name: str) -> list[str]:
             return function(result, name, parameters.split(", "), body.strip("\n").splitlines())
 
-        return call(self.define((wish, result, parameters, body), wish, write), *arguments)
+        return call(self.define((signature, body), hint, write), *arguments)
 
 
 def function(result: str, name: str, parameters: list[str], body: Sequence[str]) -> list[str]:
     """Return the lines of a device function."""
-    head = [f"{_QUALIFIERS} {result} {name}({', '.join(parameters)}) {{"]
+    start = f"__device__ __forceinline__ {result} {name}("
+    head = [f"{start}{', '.join(parameters)}) {{"]
     if len(head[0]) > WIDTH:
-        head = [f"{_QUALIFIERS} {result} {name}("]
-        head += filled(2 * INDENT, parameters, ") {", 2 * INDENT)
+        head = [start, *filled(2 * INDENT, parameters, ") {", 2 * INDENT)]
     return [*head, *indented(body), "}"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cute_py.emit.cuda import arithmetic, conversions
-from cute_py.emit.cuda.declarations import Helpers, Names
-from cute_py.emit.cuda.syntax import Code, converted, infix, literal, prefix, type_name
+from cute_py.emit.cuda.declarations import Helpers, Identifiers
+from cute_py.emit.cuda.syntax import Code, asm_body, converted, infix, literal, prefix, type_name
 from cute_py.hardware import REGISTER_BITS
 from cute_py.ir import (
     Address,
@@ -19,37 +19,37 @@ from cute_py.ir import (
     Special,
     Symbol,
 )
-from cute_py.tensor import int32
+from cute_py.tensor import DType, int32
 
-_GET = "return ({T})(words[i / {lanes}] >> (i % {lanes} * {bits}));"
-_SET = """
-const int shift = i % {lanes} * {bits};
-words[i / {lanes}] = (words[i / {lanes}] & ~({mask}u << shift)) | ((x & {mask}u) << shift);
+# A signature, and then a body.
+_GET = """{T} get_{name}(const unsigned* words, int i)
+return ({T})(words[i / {per_word}] >> (i % {per_word} * {bits}));
+"""
+_SET = """void set_{name}(unsigned* words, int i, {T} x)
+const int shift = i % {per_word} * {bits};
+words[i / {per_word}] = (words[i / {per_word}] & ~({mask}u << shift)) | ((x & {mask}u) << shift);
 """
 _BUILT_IN = {"tid": "threadIdx", "ctaid": "blockIdx", "nctaid": "gridDim", "ntid": "blockDim"}
-_SPECIAL = """
-int value;
-asm("mov.u32 %0, %%{name};" : "=r"(value));
-return value;
-"""
 
 
 def elements_per_word(registers: Registers) -> int:
-    """Return how many elements share one C++ array element.
-
-    Narrow ones are packed as instructions want them, so that loads feed them with no shuffling.
-    """
+    """Narrow elements are packed as instructions take them, so that loads need no shuffling."""
     dtype = registers.dtype
     is_packed = registers.size is not None and dtype.bits < REGISTER_BITS and dtype.kind != "bool"
     return REGISTER_BITS // dtype.bits if is_packed else 1
 
 
-class Expressions:
+def word_type(registers: Registers) -> str:
+    """Return the C++ type of the array that holds `registers`."""
+    return "unsigned" if elements_per_word(registers) > 1 else type_name(registers.dtype)
+
+
+class ExpressionEmitter:
     """Writes the expressions of one kernel."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.names = Names()
+        self.names = Identifiers()
         self.helpers = Helpers(self.names, kernel.arch)
         self.identifiers: dict[Named, str] = {}
         self.inlined: dict[Symbol, Read] = {}
@@ -57,9 +57,7 @@ class Expressions:
 
     def bind(self, thing: Named) -> str:
         """Give `thing` the identifier by which it is known from now on."""
-        unnamed = isinstance(thing, Op) and thing not in self.kernel.names
-        wish = "t" if unnamed else self.kernel.name_of(thing)
-        name = self.identifiers[thing] = self.names.local(wish)
+        name = self.identifiers[thing] = self.names.local(self.kernel.name_of(thing))
         return name
 
     def definition(self, value: Expr, code: Code) -> str:
@@ -77,9 +75,9 @@ class Expressions:
             return Code(self.identifiers[expr])
         args = [self.code(arg) for arg in expr.args]
         if expr.name == "cast":
-            return conversions.cast(expr, args[0], self.helpers)
+            return conversions.cast(args[0], expr.args[0].dtype, expr.dtype, self.helpers)
         if expr.name == "bitcast":
-            return conversions.bitcast(expr, args[0])
+            return conversions.bitcast(args[0], expr.args[0].dtype, expr.dtype)
         return arithmetic.operation(expr, args, self.helpers)
 
     def special(self, register: Special) -> Code:
@@ -87,8 +85,8 @@ class Expressions:
         vector, _, axis = register.name.partition(".")
         if vector in _BUILT_IN:
             return Code(f"{_BUILT_IN[vector]}.{axis}")
-        body = _SPECIAL.format(name=register.name)
-        return self.helpers.call(f"read_{register.name}", "int", "", body)
+        body = asm_body("int", f"mov.u32 %0, %%{register.name}")
+        return self.helpers.call(f"int read_{register.name}()", body)
 
     def element(self, registers: Registers, index: Expr | None) -> Code:
         """Return the value of a variable, or of an element of an array."""
@@ -97,43 +95,49 @@ class Expressions:
             return Code(name)
         if elements_per_word(registers) == 1:
             return Code(f"{name}[{self.code(index)}]")
-        dtype, body = registers.dtype, _packing(_GET, registers)
-        function, parameters = f"get_{dtype.short}", "const unsigned* words, int i"
-        arguments = Code(name), self.code(index)
-        return self.helpers.call(function, type_name(dtype), parameters, body, *arguments)
+        return self._packed_access(_GET, registers, index)
 
     def assignment(self, registers: Registers, index: Expr | None, value: Expr) -> str:
         """Return the statement that sets a variable, or an element of an array."""
         if index is None or elements_per_word(registers) == 1:
             return f"{self.element(registers, index)} = {self.code(value)};"
-        dtype, body = registers.dtype, _packing(_SET, registers)
-        parameters = f"unsigned* words, int i, {type_name(dtype)} x"
-        arguments = Code(self.identifiers[registers]), self.code(index), self.code(value)
-        return f"{self.helpers.call(f'set_{dtype.short}', 'void', parameters, body, *arguments)};"
+        return f"{self._packed_access(_SET, registers, index, value)};"
+
+    def _packed_access(self, template: str, registers: Registers, *operands: Expr) -> Code:
+        dtype = registers.dtype
+        sizes = {"per_word": elements_per_word(registers), "bits": dtype.bits}
+        mask = hex((1 << dtype.bits) - 1)
+        text = template.format(T=type_name(dtype), name=dtype.short, mask=mask, **sizes)
+        signature, body = text.split("\n", 1)
+        words = Code(self.identifiers[registers])
+        return self.helpers.call(signature, body, words, *map(self.code, operands))
 
     def words(self, registers: Registers, start: Expr, skip: int = 0) -> Code:
         """Return a pointer to the machine register that holds element `start + skip`."""
-        pointer, lanes = Code(self.identifiers[registers]), elements_per_word(registers)
+        pointer = Code(self.identifiers[registers])
+        per_word = elements_per_word(registers)
         if registers.size is None:
             return prefix("&", pointer)
         if isinstance(start, Const):
             skip += start.value
         else:
             first = self.code(start)
-            first = first if lanes == 1 else infix(first, "/", Code(str(lanes)))
+            first = first if per_word == 1 else infix(first, "/", Code(str(per_word)))
             pointer = infix(pointer, "+", first)
-        return infix(pointer, "+", Code(str(skip // lanes))) if skip else pointer
+        return infix(pointer, "+", Code(str(skip // per_word))) if skip else pointer
+
+    def pointer_type(self, buffer: GlobalBuffer, dtype: DType) -> str:
+        """Return the type of a pointer into `buffer`, const unless the kernel writes to it."""
+        return f"{'' if buffer in self.kernel.written else 'const '}{type_name(dtype)}*"
 
     def address(self, address: Address) -> Code:
         """Return a pointer into global memory, or the 32-bit address of shared memory."""
-        buffer, dtype, offset = address.buffer, address.dtype, address.offset
+        buffer = address.buffer
+        offset = address.offset
         base = Code(self.identifiers[buffer])
-        scale = dtype.bytes_of(1)
-        if isinstance(buffer, GlobalBuffer):
-            scale = 1
-            if type_name(dtype) != type_name(buffer.dtype):
-                const = "" if buffer in self.kernel.written else "const "
-                base = prefix(f"({const}{type_name(dtype)}*)", base)
+        scale = 1 if isinstance(buffer, GlobalBuffer) else address.dtype.bytes_of(1)
+        if isinstance(buffer, GlobalBuffer) and type_name(address.dtype) != type_name(buffer.dtype):
+            base = prefix(f"({self.pointer_type(buffer, address.dtype)})", base)
         if isinstance(offset, Const):
             distance = offset.value * scale
             sign = "-" if distance < 0 else "+"
@@ -142,11 +146,3 @@ class Expressions:
         if offset.dtype is not int32 and not isinstance(buffer, GlobalBuffer):
             code = converted(code, int32)
         return infix(base, "+", code if scale == 1 else infix(code, "*", Code(str(scale))))
-
-
-def _packing(template: str, registers: Registers) -> str:
-    bits = registers.dtype.bits
-    mask = hex((1 << bits) - 1)
-    return template.format(
-        T=type_name(registers.dtype), lanes=REGISTER_BITS // bits, bits=bits, mask=mask
-    )

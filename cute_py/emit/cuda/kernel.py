@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
 from cute_py.emit.cuda.declarations import identifier
-from cute_py.emit.cuda.expressions import Expressions
-from cute_py.emit.cuda.reads import inlinable_reads
-from cute_py.emit.cuda.statements import Statements
+from cute_py.emit.cuda.expressions import ExpressionEmitter
+from cute_py.emit.cuda.statements import StatementEmitter
 from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_name
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
 from cute_py.errors import SourceLine
@@ -39,7 +38,7 @@ class Source(NamedTuple):
     text: str
     entry: str
     origins: tuple[SourceLine | None, ...]
-    """For each line of `text`, the line of Python that it does the work of."""
+    """For each line of `text`, the line of Python that it comes from."""
 
     @property
     def files(self) -> dict[str, str]:
@@ -48,9 +47,11 @@ class Source(NamedTuple):
 
     @property
     def located(self) -> str:
-        """The text to compile. Lines with no origin keep their numbers in `text`."""
-        files, lines = self.files, []
-        current_file, expected = "", 0
+        """The text to compile, with `#line` directives. Other lines keep their numbers."""
+        files = self.files
+        lines = []
+        current_file = ""
+        expected = 0
         numbered = enumerate(zip(self.text.split("\n"), self.origins, strict=True), 1)
         for position, (line, origin) in numbered:
             file = files[origin.file] if origin else f"{self.entry}.cu"
@@ -60,7 +61,8 @@ class Source(NamedTuple):
             elif number != expected:
                 lines.append(f"#line {number}")
             lines.append(line)
-            current_file, expected = file, number + 1
+            current_file = file
+            expected = number + 1
         return "\n".join(lines)
 
 
@@ -71,7 +73,7 @@ def _recorded_name(file: str) -> str:
     return quote(os.fsencode(path.replace(os.sep, "/")), _SAFE_IN_A_NAME) or "<unknown>"
 
 
-_HEADING_WIDTH = 1000  # a command is of no use cut short
+_HEADING_WIDTH = 1000  # the build command must not be truncated
 _TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"
 
 
@@ -80,17 +82,19 @@ def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Sour
 
     Its `file` and the host's `grid` show in the first comment, and move no line.
     """
-    expressions = Expressions(kernel)
-    expressions.inlined = inlinable_reads(kernel.body)
+    emitter = StatementEmitter(kernel)
     # An `extern "C"` name must differ from those of all the built-in functions, such as `norm`.
     stem = identifier(kernel.name)
-    entry = expressions.names.permanent(stem if "kernel" in stem else f"{stem}_kernel")
-    parameters = [_parameter(parameter, expressions) for parameter in kernel.parameters]
-    body = [*_shared_memory(expressions), *_special_registers(expressions)]
-    statements = Statements(expressions)
-    body += [""] * bool(body) + statements.body(kernel.body)
+    entry = emitter.names.permanent(stem if "kernel" in stem else f"{stem}_kernel")
+    parameters = [_parameter(parameter, emitter) for parameter in kernel.parameters]
+    # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
+    resizes = any(call.instruction.effects.resizes_registers for call in calls_in(kernel.body))
+    body = [*_shared_memory(emitter), *_special_registers(emitter)]
+    if body:
+        body.append("")
+    body += emitter.body(kernel.body)
     function = [
-        f'extern "C" __global__ __launch_bounds__({_launch_bounds(kernel)})',
+        f'extern "C" __global__ __launch_bounds__({kernel.threads}{", 1" if resizes else ""})',
         *filled(f"void {entry}(", parameters, ") {", 2 * INDENT),
         *indented(body),
         "}",
@@ -99,17 +103,18 @@ def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Sour
     sections = [
         _heading(kernel, file or f"{entry}.cu", grid),
         "namespace cute_py {",  # here the names of instructions cannot clash with built-in ones
-        *[_TENSOR_MAP] * has_maps,
-        *expressions.helpers.definitions,
+        *([_TENSOR_MAP] if has_maps else []),
+        *emitter.helpers.definitions,
         "\n".join(function),
         "}  // namespace cute_py\n",
     ]
     text = "\n\n".join(sections)
-    return Source(text, entry, tuple(_origins(text, statements.comments)))
+    return Source(text, entry, tuple(_origins(text, emitter.comments)))
 
 
 def _origins(text: str, comments: list[tuple[str, SourceLine]]) -> Iterator[SourceLine | None]:
-    ahead, origin = deque(comments), None
+    ahead = deque(comments)
+    origin = None
     for line in text.split("\n"):
         if ahead and line.endswith(ahead[0][0]):
             _, origin = ahead.popleft()
@@ -119,58 +124,50 @@ def _origins(text: str, comments: list[tuple[str, SourceLine]]) -> Iterator[Sour
 def _heading(kernel: Kernel, file: str, grid: Sequence[Expr]) -> str:
     cluster = f", cluster {kernel.cluster}" if kernel.cluster else ""
     shared = f", {kernel.shared_bytes} bytes of dynamic shared memory" if kernel.shared else ""
+    host = ExpressionEmitter(kernel)
+    for symbol in _symbols(grid):
+        host.bind(symbol)
+    extents = f"({', '.join(host.code(extent).text for extent in grid)})"
     lines = [
         f"{kernel.name} for {kernel.arch}",
         f"Build:  nvcc -cubin -arch={kernel.arch} {' '.join(LANGUAGE_OPTIONS)} {file}",
         f"Launch: block {kernel.block}{cluster}{shared}",
-        f"Grid:   {_grid(kernel, grid) if grid else 'set by each launch'}",
+        f"Grid:   {extents if grid else 'set by each launch'}",
     ]
     return "\n".join(comment(line, _HEADING_WIDTH) for line in lines)
 
 
-def _grid(kernel: Kernel, grid: Sequence[Expr]) -> str:
-    host, seen = Expressions(kernel), set[Expr]()
-    for part in (part for extent in grid for part in subexpressions(extent, seen)):
-        if isinstance(part, Symbol):
-            host.bind(part)
-    return f"({', '.join(host.code(extent).text for extent in grid)})"
-
-
-def _launch_bounds(kernel: Kernel) -> str:
-    # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
-    moves_registers = any(
-        call.instruction.effects.resizes_registers for call in calls_in(kernel.body)
-    )
-    return f"{kernel.threads}, 1" if moves_registers else str(kernel.threads)
-
-
-def _parameter(parameter: KernelParameter, expressions: Expressions) -> str:
-    name = expressions.bind(parameter)
+def _parameter(parameter: KernelParameter, emitter: ExpressionEmitter) -> str:
+    name = emitter.bind(parameter)
     if isinstance(parameter, TensorMap):  # otherwise it is copied to where TMA cannot read it
         return f"const __grid_constant__ TensorMap {name}"
     if isinstance(parameter, GlobalBuffer):
-        const = "" if parameter in expressions.kernel.written else "const "
-        return f"{const}{type_name(parameter.dtype)}* {name}"
+        return f"{emitter.pointer_type(parameter, parameter.dtype)} {name}"
     return f"{type_name(parameter.dtype)} {name}"
 
 
-def _shared_memory(expressions: Expressions) -> list[str]:
-    if not expressions.kernel.shared:
+def _shared_memory(emitter: ExpressionEmitter) -> list[str]:
+    if not emitter.kernel.shared:
         return []
-    array, base = expressions.names.permanent("shared_memory"), expressions.names.local("shared")
+    array = emitter.names.permanent("shared_memory")
+    base = emitter.names.local("shared")
     lines = [
         f"extern __shared__ __align__({SHARED_BASE_ALIGNMENT}) unsigned char {array}[];",
         f"const int {base} = (int)__cvta_generic_to_shared({array});",
     ]
-    for buffer in expressions.kernel.shared:
+    for buffer in emitter.kernel.shared:
         address = f"{base} + {buffer.start}" if buffer.start else base
         contents = f"{buffer.element.count_in(buffer.bytes)} x {buffer.element}"
-        lines.append(f"const int {expressions.bind(buffer)} = {address};  // {contents}")
+        lines.append(f"const int {emitter.bind(buffer)} = {address};  // {contents}")
     return lines
 
 
-def _special_registers(expressions: Expressions) -> list[str]:
+def _special_registers(emitter: ExpressionEmitter) -> list[str]:
+    roots = (root for x in walk(emitter.kernel.body) for root in x.expressions())
+    used = [x for x in _symbols(roots) if isinstance(x, Special)]
+    return [emitter.definition(x, emitter.special(x)) for x in used]
+
+
+def _symbols(roots: Iterable[Expr]) -> list[Symbol]:
     seen: set[Expr] = set()
-    roots = (root for x in walk(expressions.kernel.body) for root in x.expressions())
-    used = [x for root in roots for x in subexpressions(root, seen) if isinstance(x, Special)]
-    return [expressions.definition(x, expressions.special(x)) for x in used]
+    return [x for root in roots for x in subexpressions(root, seen) if isinstance(x, Symbol)]

@@ -18,14 +18,21 @@ INDENT = "  "
 _SIGNED = {8: "signed char", 16: "short", 32: "int", 64: "long long"}
 _UNSIGNED = {8: "unsigned char", 16: "unsigned short", 32: "unsigned", 64: "unsigned long long"}
 _SUFFIXES = {"uint32": "u", "int64": "ll", "uint64": "ull"}
+CONSTRAINTS = {
+    **dict.fromkeys(("signed char", "unsigned char", "short", "unsigned short"), "h"),
+    **dict.fromkeys(("bool", "int", "unsigned"), "r"),
+    **dict.fromkeys(("long long", "unsigned long long", "const void*", "const TensorMap*"), "l"),
+    **{"float": "f", "double": "d"},
+}
+"""The constraint of inline assembly for each C++ type."""
 
 
 class Level(IntEnum):
-    """How tightly an operator binds."""
+    """An operator's precedence."""
 
     CONDITIONAL = 0
-    EITHER = 1
-    BOTH = 2
+    OR = 1
+    AND = 2
     BITWISE = 3
     COMPARISON = 4
     SHIFT = 5
@@ -36,8 +43,8 @@ class Level(IntEnum):
 
 
 _LEVELS = {
-    "||": Level.EITHER,
-    "&&": Level.BOTH,
+    "||": Level.OR,
+    "&&": Level.AND,
     **dict.fromkeys(("&", "|", "^"), Level.BITWISE),
     **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), Level.COMPARISON),
     **dict.fromkeys(("<<", ">>"), Level.SHIFT),
@@ -67,7 +74,7 @@ def infix(a: Code, operator: str, b: Code) -> Code:
         return Code(f"{a.at(Level.PREFIX)} {operator} {b.at(Level.PREFIX)}", level)
     if level is Level.COMPARISON:
         return Code(f"{a.at(Level.SUM)} {operator} {b.at(Level.SUM)}", level)
-    if level in (Level.BOTH, Level.EITHER):
+    if level in (Level.AND, Level.OR):
         left, right = (x.text if x.level is level else x.at(Level.COMPARISON) for x in (a, b))
         return Code(f"{left} {operator} {right}", level)
     return Code(f"{a.at(level)} {operator} {b.at(level + 1)}", level)
@@ -80,12 +87,10 @@ def prefix(operator: str, a: Code) -> Code:
 
 
 def conditional(condition: Code, a: Code, b: Code) -> Code:
-    """Return `condition ? a : b`."""
-    return Code(f"{condition.at(Level.EITHER)} ? {a.at(Level.EITHER)} : {b}", Level.CONDITIONAL)
+    return Code(f"{condition.at(Level.OR)} ? {a.at(Level.OR)} : {b}", Level.CONDITIONAL)
 
 
 def call(function: str, *arguments: Code) -> Code:
-    """Return a function call."""
     return Code(f"{function}({', '.join(argument.text for argument in arguments)})")
 
 
@@ -104,13 +109,13 @@ def type_name(dtype: DType) -> str:
 
 
 def unsigned_name(dtype: DType) -> str:
-    """Return the unsigned C++ type that is as wide as `dtype`."""
     return _UNSIGNED[dtype.bits]
 
 
 def literal(constant: Const) -> Code:
     """Return a constant, exactly. Those narrower than 32 bits are ints, as C++ would make them."""
-    value, dtype = constant.value, constant.dtype
+    value = constant.value
+    dtype = constant.dtype
     if dtype.kind == "bool":
         return Code("true" if value else "false")
     if dtype.is_integer:
@@ -122,12 +127,18 @@ def literal(constant: Const) -> Code:
     elif is_narrow_float(dtype) or not math.isfinite(value):
         bits = int(np.array(value, dtype.numpy).view(f"u{dtype.numpy.itemsize}"))
         if is_narrow_float(dtype):
-            return Code(f"{bits:#x}{'u' * (dtype.bits == 32)} /* {value:g} */")
+            return Code(f"{bits:#x}{'u' if dtype.bits == 32 else ''} /* {value:g} */")
         function = "__uint_as_float" if dtype is float32 else "__longlong_as_double"
         return Code(f"{function}({bits:#x} /* {value} */)")
     else:
         text = f"{np.float32(value)!s}f" if dtype is float32 else repr(float(value))
     return Code(text, Level.PREFIX if text.startswith("-") else Level.ATOM)
+
+
+def asm_body(result: str, ptx: str, inputs: str = "", returned: str = "result") -> str:
+    """Return a function's body, in which `ptx` sets `%0`, a variable of the type `result`."""
+    operands = f'"={CONSTRAINTS[result]}"(result)' + (f" : {inputs}" if inputs else "")
+    return f'{result} result;\nasm("{ptx};" : {operands});\nreturn {returned};'
 
 
 def comment(text: str, width: int = WIDTH) -> str:
@@ -139,7 +150,6 @@ def comment(text: str, width: int = WIDTH) -> str:
 
 
 def indented(lines: Iterable[str]) -> list[str]:
-    """Return `lines`, one level further in."""
     return [INDENT + line if line else line for line in lines]
 
 
@@ -151,5 +161,5 @@ def filled(first: str, items: list[str], last: str, indent: str) -> list[str]:
         if position and len(lines[-1]) + len(piece) >= WIDTH - len(INDENT):
             lines.append(indent + piece)
         else:
-            lines[-1] += " " * bool(position) + piece
+            lines[-1] += f" {piece}" if position else piece
     return lines if items else [first + last]

@@ -122,7 +122,8 @@ def _join(parts: Iterable[bytes]) -> bytes:
 
 
 def _split(payload: bytes) -> list[bytes]:
-    parts, end = [], 0
+    parts = []
+    end = 0
     while end < len(payload):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(payload, end)[0]

@@ -16,11 +16,12 @@ from cute_py.errors import CompileError
 def disassemble(cubin: bytes, *, lines: bool = False) -> str:
     """Return the SASS of `cubin`; with `lines`, also the source lines that it records."""
     program = find_nvdisasm()
+    options = ["--print-code", "--print-line-info-inline"] if lines else ["--print-code"]
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.cubin")
             path.write_bytes(cubin)
-            command = [program, "--print-code", *["--print-line-info-inline"] * lines, str(path)]
+            command = [program, *options, str(path)]
             result = subprocess.run(
                 command, capture_output=True, encoding="utf-8", errors="replace"
             )

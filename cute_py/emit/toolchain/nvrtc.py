@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from cute_py import versions
 from cute_py.emit.toolchain import cache
 from cute_py.errors import CompileError, SourceLine
-from cute_py.hardware import arch_name, is_among, nearest_arch
+from cute_py.hardware import is_among, nearest_arch
 
 # `a * b + c` rounds twice, as in Python and the simulator, so it is never fused.
 LANGUAGE_OPTIONS = ("-std=c++17", "--fmad=false")
@@ -23,6 +25,12 @@ _FORMAT = "binary 1"  # of a cache entry's parts
 _WHEEL_12 = "nvidia-cuda-nvrtc-cu12"
 
 INSTALL = "Run `pip install 'cute-py[cu13]'`, or `'cute-py[cu12]'` for a driver older than 580."
+
+_LINES_SHOWN = 6
+_WIDTH_SHOWN = 200
+_IN_CUDA = re.compile(r"(.*?)\((\d+)\): (?:catastrophic )?error")
+_IN_PTX = re.compile(r"ptxas .*?, line (\d+); ")
+_NOISE = re.compile(r"\s*\^?\s*$|ptxas info|.*Ptx assembly aborted|\d+ errors? detected")
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def check_version() -> None:
 
 def nearest_architecture(arch: str) -> str:
     """Return `arch`, or if NVRTC predates it, the latest one whose cubins run on it."""
-    return nearest_arch(arch, _bindings().nvrtcGetSupportedArchs()[1]) if is_available() else arch
+    return nearest_arch(arch, *_call("GetSupportedArchs")) if is_available() else arch
 
 
 def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None) -> Binary:
@@ -109,7 +117,7 @@ def compile_cuda(source: str, arch: str, files: Mapping[str, str] | None = None)
 
 
 @functools.cache
-def _bindings() -> Any:
+def _bindings() -> ModuleType:
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
     except ImportError:
@@ -139,18 +147,17 @@ def _identity() -> str:
 def check_target(arch: str) -> None:
     """Refuse an architecture that the installed NVRTC cannot compile for."""
     check_version()
-    _, supported = _bindings().nvrtcGetSupportedArchs()
-    if not is_among(arch, supported):
+    if not is_among(arch, *_call("GetSupportedArchs")):
         raise _unknown_architecture(arch)
 
 
 def _unknown_architecture(arch: str) -> CompileError:
-    _, supported = _bindings().nvrtcGetSupportedArchs()
+    (supported,) = _call("GetSupportedArchs")
     major, minor = nvrtc_version()
     wheel = _WHEEL_12 if major == 12 else "nvidia-cuda-nvrtc"
     return CompileError(
         f"NVRTC {major}.{minor} does not know the architecture {arch!r}",
-        f"It knows {', '.join(map(arch_name, supported))}. From sm_90 on, the suffix "
+        f"It knows {', '.join(f'sm_{x}' for x in supported)}. From sm_90 on, the suffix "
         "`a` adds the instructions that only that architecture has. A later GPU needs a later "
         f"NVRTC: run `pip install -U {wheel}`.",
     )
@@ -158,7 +165,7 @@ def _unknown_architecture(arch: str) -> CompileError:
 
 def _run_compiler(source: str, arch: str, options: list[str], files: Mapping[str, str]) -> Binary:
     nvrtc = _bindings()
-    (program,) = _succeeded(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    (program,) = _call("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         encoded = [option.encode() for option in options]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
@@ -166,47 +173,35 @@ def _run_compiler(source: str, arch: str, options: list[str], files: Mapping[str
         if status and re.search("--nv_arch|--gpu-architecture", log):  # A suffix that it lacks.
             raise _unknown_architecture(arch)
         if status:
+            ptx = ""
+            with contextlib.suppress(CompileError):  # There is PTX if only the assembler objected.
+                ptx = _text(_output(program, "PTX"))
             raise CompileError(
                 f"NVRTC did not accept this kernel for {arch}",
                 excerpt(log) or status.name,
-                culprit(log, _rejected_ptx(program), files),
+                _error_line(log, ptx, files),
             )
         return Binary(_output(program, "CUBIN"), _text(_output(program, "PTX")), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _rejected_ptx(program: Any) -> str:
-    """Return the PTX of a failed compile, which exists if only the assembler objected."""
-    try:
-        return _text(_output(program, "PTX"))
-    except CompileError:
-        return ""
-
-
-def _output(program: Any, name: str) -> bytes:
-    nvrtc = _bindings()
-    (size,) = _succeeded(getattr(nvrtc, f"nvrtcGet{name}Size")(program))
+def _output(program: object, name: str) -> bytes:
+    (size,) = _call(f"Get{name}Size", program)
     buffer = bytearray(size)
-    _succeeded(getattr(nvrtc, f"nvrtcGet{name}")(program, buffer))
+    _call(f"Get{name}", program, buffer)
     return bytes(buffer)
 
 
-def _succeeded(returned: tuple[Any, ...]) -> tuple[Any, ...]:
-    if returned[0]:
-        raise CompileError(f"NVRTC failed with {returned[0].name}")
-    return returned[1:]
+def _call(name: str, *arguments: object) -> list[Any]:
+    status, *results = getattr(_bindings(), f"nvrtc{name}")(*arguments)
+    if status:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return results
 
 
 def _text(output: bytes) -> str:
     return output.replace(b"\0", b"").decode(errors="replace")
-
-
-_LINES_SHOWN = 6
-_WIDTH_SHOWN = 200
-_IN_CUDA = re.compile(r"(.*?)\((\d+)\): (?:catastrophic )?error")
-_IN_PTX = re.compile(r"ptxas .*?, line (\d+); ")
-_NOISE = re.compile(r"\s*\^?\s*$|ptxas info|.*Ptx assembly aborted|\d+ errors? detected")
 
 
 def excerpt(log: str) -> str:
@@ -217,7 +212,7 @@ def excerpt(log: str) -> str:
     return "\n".join(x if len(x) <= _WIDTH_SHOWN else f"{x[:_WIDTH_SHOWN]}..." for x in lines)
 
 
-def culprit(log: str, ptx: str, files: Mapping[str, str]) -> SourceLine | None:
+def _error_line(log: str, ptx: str, files: Mapping[str, str]) -> SourceLine | None:
     """Return the Python line of the first error. `files` gives each file's name in the source."""
     first = "".join(_from_first_error(log)[:1])
     places = []

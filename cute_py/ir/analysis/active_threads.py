@@ -1,4 +1,4 @@
-"""Which threads of a block can come to a statement, as far as their indices decide it."""
+"""Which threads of a block can reach a statement, as far as their indices decide it."""
 
 from __future__ import annotations
 

@@ -15,11 +15,6 @@ from cute_py.ir.operands import Fragment, Registers
 from cute_py.ir.simplify import TRUE
 from cute_py.ir.statements import Call, Declare, Kernel, Read, Statement, Write
 
-_ADVICE = (
-    "New registers hold nothing. Fill them first, as cute.zeros_like does, or give the first "
-    "`gemm` `accumulate=False`. In `copy`, the source comes first."
-)
-
 
 class _Origin(NamedTuple):
     registers: Registers
@@ -27,7 +22,7 @@ class _Origin(NamedTuple):
 
 
 _Unwritten: TypeAlias = dict[Registers, _Origin | None]
-"""The arrays that no path has given a value. One that was set from such has the read's origin."""
+"""The arrays that no path has written. One that holds an undefined value has that read."""
 
 
 def check_written(kernel: Kernel) -> None:
@@ -38,7 +33,8 @@ def check_written(kernel: Kernel) -> None:
         raise TraceError(
             f"this reads the register tensor `{kernel.name_of(origin.registers)}`, but nothing "
             "has been written to it",
-            _ADVICE,
+            "New registers hold nothing. Fill them first, as cute.zeros_like does, or give the "
+            "first `gemm` `accumulate=False`. In `copy`, the source comes first.",
             origin.line,
         )
 
@@ -81,7 +77,7 @@ class _DefiniteAssignment(ForwardAnalysis[_Unwritten]):
             may_discard = isinstance(expr, Op) and expr.name in ("select", "and", "or")
             if origin := self._undefined_reads.get(expr):
                 self._undefined[expr] = origin
-            elif len(origins) > may_discard:
+            elif len(origins) > (1 if may_discard else 0):
                 self._undefined[expr] = origins[0]
         return self._undefined.get(root)
 
@@ -89,7 +85,7 @@ class _DefiniteAssignment(ForwardAnalysis[_Unwritten]):
         instruction = call.instruction
         if instruction.may_ignore_operands:
             return _without(state, call.written_storage())
-        defined = instruction.outputs  # an accumulated sum is no better than what it started from
+        defined = instruction.outputs  # an update of an undefined accumulator stays undefined
         if call.operands.get(instruction.updates_if, TRUE) is not TRUE:
             defined += instruction.updates
         fragments = {name: x.registers for name, x in call.operands.items() if type(x) is Fragment}

@@ -21,9 +21,9 @@ Magnitude = Polynomial | None
 """None if there is no bound, since the value depends on data or on a `while` loop."""
 
 _SMALL = 1 << 16  # below this, a constant bound is as good as one that follows the sizes
-_MOST_TERMS = 64
-_MOST_FACTORS = 8
-_LONGEST_SHIFT = 64
+_MAX_TERMS = 64
+_MAX_FACTORS = 8
+_MAX_SHIFT = 64
 
 
 def _constant(number: float | Fraction) -> Polynomial:
@@ -41,7 +41,7 @@ def _sum(*terms: Magnitude) -> Magnitude:
             return None
         for monomial, coefficient in term.items():
             total[monomial] += coefficient
-    return dict(total) if len(total) <= _MOST_TERMS else None
+    return dict(total) if len(total) <= _MAX_TERMS else None
 
 
 def greatest(bounds: Iterable[Magnitude]) -> Magnitude:
@@ -62,7 +62,7 @@ def _product(a: Magnitude, b: Magnitude) -> Magnitude:
         for second, factor in b.items():
             powers = dict(first)
             powers |= {thing: powers.get(thing, 0) + power for thing, power in second}
-            if sum(map(abs, powers.values())) > _MOST_FACTORS:
+            if sum(map(abs, powers.values())) > _MAX_FACTORS:
                 return None
             terms.append({frozenset(x for x in powers.items() if x[1]): scale * factor})
     return _sum(*terms)
@@ -134,7 +134,8 @@ class Magnitudes:
 
     def _operation(self, name: str, args: tuple[Expr, ...]) -> Magnitude:
         bounds = [self._bounds[arg] for arg in args]
-        first, last = bounds[0], bounds[-1]
+        first = bounds[0]
+        last = bounds[-1]
         are_natural = all(arg.facts.low >= 0 for arg in args)
         if name in ("cast", "assume", "neg", "abs") or (name == "sub" and are_natural):
             return greatest(bounds)
@@ -159,20 +160,21 @@ class Magnitudes:
 
     def _reciprocal(self, name: str, divisor: Expr) -> Polynomial:
         if name == "shr":
-            return _constant(Fraction(1, 1 << int(min(max(divisor.facts.low, 0), _LONGEST_SHIFT))))
+            return _constant(Fraction(1, 1 << int(min(max(divisor.facts.low, 0), _MAX_SHIFT))))
         if divisor in self._uniform and not isinstance(divisor, Const):
             return _unknown(divisor, -1)
         return _constant(Fraction(1, int(max(divisor.facts.low, -divisor.facts.high, 1))))
 
     def _power(self, name: str, base: Expr, amount: Expr) -> Magnitude:
-        bound, most = self._bounds[base], amount.facts.high
-        if amount in self._uniform and most > _LONGEST_SHIFT:
+        bound = self._bounds[base]
+        most = amount.facts.high
+        if amount in self._uniform and most > _MAX_SHIFT:
             if name == "shl":
                 power = Op("shl", (Const(1, amount.dtype), amount), amount.dtype, Facts())
                 return _product(bound, _unknown(power))
             if base in self._uniform:
                 return _unknown(Op("pow", (base, amount), base.dtype, Facts()))
-        if most > _LONGEST_SHIFT:
+        if most > _MAX_SHIFT:
             return None
         if name == "shl":
             return _product(bound, _constant(1 << int(max(most, 0))))
@@ -198,12 +200,13 @@ class Magnitudes:
     def _variable(self, variable: Registers) -> Magnitude:
         """Bound variables that feed each other, as a running sum does, by all that is added."""
         if variable not in self._variables:
-            cycle = {variable} | {
-                x for x in self._sources(variable) if variable in self._sources(x)
+            cycle = {
+                variable,
+                *(x for x in self._sources(variable) if variable in self._sources(x)),
             }
             self._variables |= dict.fromkeys(cycle)  # in case a loop's bounds depend on them
             writes = [write for member in cycle for write in self.writes[member]]
-            # The loops round every write start the sum afresh.
+            # The loops that enclose every write restart the sum, so they do not multiply it.
             outside = min((len(loops) for _, loops in writes), default=0)
             starts: list[Magnitude] = []
             steps: list[Magnitude] = []

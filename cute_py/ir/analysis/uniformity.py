@@ -76,8 +76,8 @@ class Uniformity(ForwardAnalysis[_State]):
             self._mark(statement.index)
         if not isinstance(statement, Read | Write | Call):
             return state
-        differs = bool(state.registers & self._mask(statement.storage()))
-        differs = differs or self.differs(*statement.expressions())
+        reads_divergent = state.registers & self._mask(statement.storage()) != 0
+        differs = reads_divergent or self.differs(*statement.expressions())
         written = [statement.registers] if isinstance(statement, Write) else []
         if isinstance(statement, Call):
             differs = differs or not statement.instruction.effects.uniform
@@ -98,7 +98,7 @@ class Uniformity(ForwardAnalysis[_State]):
         return state
 
     def leave(self, statement: If | Labelled, before: _State, after: _State) -> _State:
-        """The threads that parted at `statement`, or that left it early, meet again."""
+        """The threads that diverged at `statement`, or that left it early, reconverge."""
         exits = after.exits
         if exits and isinstance(statement, Labelled):
             ended = {x.label for x in walk([statement]) if isinstance(x, Labelled)}
@@ -115,7 +115,4 @@ class Uniformity(ForwardAnalysis[_State]):
         self._divergent.update(value for value in values if value not in self._assumed)
 
     def _mask(self, storage: list[Registers]) -> int:
-        mask = 0
-        for registers in storage:
-            mask |= 1 << self._bits.setdefault(registers, len(self._bits))
-        return mask
+        return sum(1 << self._bits.setdefault(x, len(self._bits)) for x in set(storage))

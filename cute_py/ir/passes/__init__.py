@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cute_py.ir.passes.cse import place_lets
+from cute_py.ir.passes.cse import hoist_declarations, place_lets
 from cute_py.ir.passes.dead_code import remove_dead_code as remove_dead_code, simplify_control_flow
-from cute_py.ir.passes.declarations import hoist_declarations
 from cute_py.ir.passes.dependent_launch import wait_for_previous as wait_for_previous
 from cute_py.ir.passes.election import place_elections as place_elections
 from cute_py.ir.passes.flattening import flatten as flatten, lower_asserts
-from cute_py.ir.passes.operand_fences import place_pins
+from cute_py.ir.passes.operand_fences import place_operand_fences
 from cute_py.ir.statements import Kernel
 
 __all__ = ["lower"]
 
 
 def lower(kernel: Kernel, *, checks: bool) -> Kernel:
-    """Return `kernel` tidied, with its `Let`s and `Pin`s placed. `kernel` itself is unchanged."""
+    """Return `kernel` after dead code elimination and CSE, with operand fences, as a copy."""
     body = flatten(kernel.body if checks else lower_asserts(kernel), checks=checks)
     # Twice, since an exit may only have skipped dead code, and its test then dies too.
     for _ in range(2):
         body = remove_dead_code(simplify_control_flow(body))
-    body = hoist_declarations(place_pins(body))
+    body = hoist_declarations(place_operand_fences(body))
     return replace(kernel, body=place_lets(body, kernel.names))

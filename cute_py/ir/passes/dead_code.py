@@ -1,13 +1,14 @@
-"""Dead code elimination: of unreachable statements, idle jumps, and values that nothing uses."""
+"""Dead code elimination: of unreachable statements, redundant jumps and unused values."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
 
+from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.expr import Expr, subexpressions
 from cute_py.ir.operands import Registers
-from cute_py.ir.passes.rewriting import Body, Scope, map_bodies, places
+from cute_py.ir.passes.rewriting import Body, expand, map_bodies
 from cute_py.ir.simplify import build
 from cute_py.ir.statements import (
     Block,
@@ -17,69 +18,60 @@ from cute_py.ir.statements import (
     Exit,
     If,
     Label,
-    Labelled,
     Loop,
     Statement,
     Write,
+    walk,
 )
 
 
 def simplify_control_flow(body: Body) -> Body:
     """Return `body` with as little structure as its meaning needs."""
-    reachable, _ = _reachable(body, set())
-    return _without_idle_jumps(reachable, (), set())
+    analysis = _Reachability()
+    analysis.run(body, True)
+    reachable = expand(body, lambda x: [x] if x in analysis.reached else [])
+    return _simplify_jumps(reachable, (), set())
 
 
-def _reachable(body: Body, targets: set[Label]) -> tuple[Body, bool]:
-    """Return the part of `body` that can run, and whether its end can be reached."""
-    kept: Body = []
-    for statement in body:
-        goes_on = True
-        if isinstance(statement, Exit):
-            targets.add(statement.label)
-            goes_on = False
-        elif isinstance(statement, If):
-            then, after_then = _reachable(statement.then, targets)
-            otherwise, after_otherwise = _reachable(statement.otherwise, targets)
-            statement = replace(statement, then=then, otherwise=otherwise)
-            goes_on = after_then or after_otherwise
-        elif isinstance(statement, Labelled):
-            inner, reaches_end = _reachable(statement.body, targets)
-            statement = replace(statement, body=inner)
-            if isinstance(statement, Block | Loop) and statement.label not in targets:
-                goes_on = reaches_end and isinstance(statement, Block)
-        kept.append(statement)
-        if not goes_on:
-            return kept, False
-    return kept, True
+class _Reachability(ForwardAnalysis[bool]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reached: set[Statement] = set()
+
+    def transfer(self, statement: Statement, state: bool) -> bool:
+        self.reached.add(statement)
+        return True
+
+    def join(self, first: bool, second: bool) -> bool:
+        return True
 
 
-def _without_idle_jumps(body: Body, ending: tuple[Label, ...], targets: set[Label]) -> Body:
+def _simplify_jumps(body: Body, ending: tuple[Label, ...], targets: set[Label]) -> Body:
     """Rewrite `body`, whose end is also the end of the blocks in `ending`."""
     backwards: Body = []
     for statement in reversed(body):
-        here = () if backwards else ending
+        ended = () if backwards else ending
         if isinstance(statement, Exit):
-            if statement.label not in here:
+            if statement.label not in ended:
                 targets.add(statement.label)
                 backwards.append(statement)
         elif isinstance(statement, Block):
-            inner = _without_idle_jumps(statement.body, (*here, statement.label), targets)
+            inner = _simplify_jumps(statement.body, (*ended, statement.label), targets)
             if statement.label in targets:
                 backwards.append(replace(statement, body=inner))
             else:
                 backwards += reversed(inner)
         elif isinstance(statement, If):
-            then = _without_idle_jumps(statement.then, here, targets)
-            otherwise = _without_idle_jumps(statement.otherwise, here, targets)
+            then = _simplify_jumps(statement.then, ended, targets)
+            otherwise = _simplify_jumps(statement.otherwise, ended, targets)
             if then or otherwise:
-                backwards.append(branch(statement, then, otherwise))
+                backwards.append(_with_arms(statement, then, otherwise))
         else:
-            backwards.append(map_bodies(statement, lambda b: _without_idle_jumps(b, (), targets)))
+            backwards.append(map_bodies(statement, lambda b: _simplify_jumps(b, (), targets)))
     return backwards[::-1]
 
 
-def branch(original: If, then: Body, otherwise: Body) -> Statement:
+def _with_arms(original: If, then: Body, otherwise: Body) -> Statement:
     """Return `original` with new arms, swapped if the first is empty."""
     if then:
         return If(original.condition, then, otherwise, line=original.line)
@@ -91,12 +83,8 @@ def remove_dead_code(body: Body) -> Body:
     live = _mark(body)
 
     def sweep(old: Body) -> Body:
-        return [swept(statement) for statement in old if statement in live]
-
-    def swept(statement: Statement) -> Statement:
-        if isinstance(statement, If):
-            return branch(statement, sweep(statement.then), sweep(statement.otherwise))
-        return map_bodies(statement, sweep)
+        swept = (map_bodies(statement, sweep) for statement in old if statement in live)
+        return [_with_arms(x, *x.bodies) if isinstance(x, If) else x for x in swept]
 
     return sweep(body)
 
@@ -105,9 +93,9 @@ def _mark(body: Body) -> set[Statement]:
     parents: dict[Statement, Statement] = {}
     sources: dict[Expr | Registers, list[Statement]] = defaultdict(list)
     pending: list[Statement] = []
-    for place, statement in places(Scope(body)):
-        if place.scope.owner is not None:
-            parents[statement] = place.outer.statement
+    for statement in walk(body):
+        for nested in statement.bodies:
+            parents |= dict.fromkeys(nested, statement)
         if isinstance(statement, Write | Declare):
             sources[statement.registers].append(statement)
         elif isinstance(statement, Call):
@@ -115,7 +103,8 @@ def _mark(body: Body) -> set[Statement]:
                 sources[registers].append(statement)
         for result in statement.results():
             sources[result].append(statement)
-        if _has_effect(statement):
+        is_volatile = isinstance(statement, Call) and statement.instruction.effects.volatile
+        if is_volatile or isinstance(statement, Check | Exit | Loop):  # a loop may never end
             pending.append(statement)
 
     live: set[Statement] = set()
@@ -133,9 +122,3 @@ def _mark(body: Body) -> set[Statement]:
             for expr in subexpressions(root, seen):
                 pending += sources.pop(expr, ())
     return live
-
-
-def _has_effect(statement: Statement) -> bool:
-    if isinstance(statement, Call):
-        return statement.instruction.effects.volatile
-    return isinstance(statement, Check | Exit | Loop)  # a loop may never end

@@ -1,15 +1,17 @@
 """Choose the warp in which `elect_one()` is true, wherever it is used.
 
 It is true in one thread of each warpgroup. That is a thread of the first warp, unless the kernel's
-tests keep that warp away, as `if warp_idx() == 1` does. To find out, the kernel is followed once
-for each warp's first lane, with its index put into the conditions for the simplifier to settle.
+tests keep that warp away, as `if warp_idx() == 1` does. To find out, the kernel is executed
+symbolically for each warp's first lane, whose index is a constant that the simplifier can fold.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
@@ -35,22 +37,21 @@ from cute_py.ir.statements import (
 from cute_py.tensor import bool_
 
 _Path = tuple[Expr, dict[Registers, Expr]]
-"""Whether a warp may come this way, and what is known of its variables."""
+"""A warp's path condition, and the known values of its variables."""
+_Users = dict[Statement, list[Expr]]
 _Loads = dict[Symbol, dict[tuple[Expr, ...], Symbol]]
-"""For the result of each load: what stands for it in the warps that use each address."""
+"""For the result of each load: its symbol in the warps that load from each address."""
 
 
-def substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = None) -> Expr:
-    """Return `root`, simplified, with `values` in place of its parts. They gain those rebuilt."""
+def _substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = None) -> Expr:
+    """Return `root`, simplified, with `values` substituted. The rebuilt parts are added to them."""
     for expr in subexpressions(root, set() if seen is None else seen):
         if isinstance(expr, Op) and expr not in values and any(x in values for x in expr.args):
             args = [values.get(arg, arg) for arg in expr.args]
-            is_assumed = expr.name == "assume"
-            values[expr] = (
-                assume(args[0], expr.facts)
-                if is_assumed
-                else build(expr.name, *args, dtype=expr.dtype)
-            )
+            if expr.name == "assume":
+                values[expr] = assume(args[0], expr.facts)
+            else:
+                values[expr] = build(expr.name, *args, dtype=expr.dtype)
     return values.get(root, root)
 
 
@@ -61,15 +62,13 @@ def place_elections(
     is_first_lane: Expr,
     uniformity: Callable[[], Uniformity],
 ) -> None:
-    """Replace `election`, which picks the first warp, where that warp does not come."""
+    """Replace `election`, which picks the first warp, where that warp does not run."""
     loads: _Loads = {}
-    users, count = _users(kernel, election), -(-kernel.threads // WARP_SIZE)
+    users = _users(kernel, election)
+    count = math.ceil(kernel.threads / WARP_SIZE)
     warps = [_Warp(kernel, number, election, users, loads) for number in range(count)]
-    groups = [
-        warps[start : start + WARPS_PER_GROUP] for start in range(0, len(warps), WARPS_PER_GROUP)
-    ]
     for use in dict.fromkeys(use for each in warps for use in each.uses):
-        leaders = {number: x for group in groups for number, x in _leaders(group, use).items()}
+        leaders = _leaders(warps, use)
         for number, leads in leaders.items():
             _check_known(use, leads, warps[number].visible[use], uniformity)
         if isinstance(use, If):
@@ -79,13 +78,13 @@ def place_elections(
                 build("and", build("eq", warp, Const(number, warp.dtype)), leads)
                 for number, leads in leaders.items()
             )
-            is_leader = functools.reduce(functools.partial(build, "or"), tests)
-            _replace(use, {election: build("and", is_leader, is_first_lane)})
+            _replace(use, {election: build("and", _reduce("or", tests), is_first_lane)})
 
 
-def _users(kernel: Kernel, election: Expr) -> dict[Statement, list[Expr]]:
+def _users(kernel: Kernel, election: Expr) -> _Users:
     """Return the statements that depend on `election`, each with the expressions that do."""
-    dependent, users = {election}, {}
+    dependent = {election}
+    users = {}
     seen: set[Expr] = set()
     for statement in walk(kernel.body):
         roots = statement.expressions()
@@ -97,16 +96,17 @@ def _users(kernel: Kernel, election: Expr) -> dict[Statement, list[Expr]]:
     return users
 
 
-def _leaders(group: list[_Warp], use: Statement) -> dict[int, Expr]:
-    """Return the warps that may be the first of their group to come to `use`, and when they are."""
+def _leaders(warps: list[_Warp], use: Statement) -> dict[int, Expr]:
+    """Return the warps that may be first in their warpgroup to reach `use`, and when."""
     leaders: dict[int, Expr] = {}
-    earlier: list[dict[Expr, None]] = []
-    for warp in group:
+    by_group: dict[int, list[dict[Expr, None]]] = {}
+    for warp in warps:
+        earlier = by_group.setdefault(warp.number // WARPS_PER_GROUP, [])
         own = _conjuncts(warp.uses.get(use, FALSE))
         if FALSE not in own:
-            # Where this warp comes, the tests that it shares with an earlier one hold.
-            others = (_all([x for x in tests if x not in own]) for tests in earlier)
-            is_first = _all([build("invert", comes) for comes in others])
+            # Where this warp runs, the tests that it shares with an earlier one hold.
+            others = (_reduce("and", [x for x in tests if x not in own]) for tests in earlier)
+            is_first = _reduce("and", [build("invert", reaches) for reaches in others])
             if is_first is not FALSE:
                 leaders[warp.number] = is_first
             earlier.append(own)
@@ -119,8 +119,9 @@ def _conjuncts(test: Expr) -> dict[Expr, None]:
     return {test: None}
 
 
-def _all(tests: list[Expr]) -> Expr:
-    return functools.reduce(functools.partial(build, "and"), tests) if tests else TRUE
+def _reduce(name: str, tests: Iterable[Expr]) -> Expr:
+    identity: Expr = TRUE if name == "and" else FALSE
+    return functools.reduce(functools.partial(build, name), tests, identity)
 
 
 def _check_known(
@@ -152,28 +153,27 @@ def _check_reached(use: If, warps: list[_Warp], leaders: Mapping[int, Expr]) -> 
 def _replace(statement: Statement, values: dict[Expr, Expr]) -> None:
     operands = statement.operands if isinstance(statement, Call) else {}
     for fields in (vars(statement), operands):
-        fields.update({k: substitute(x, values) for k, x in fields.items() if isinstance(x, Expr)})
+        fields.update({k: _substitute(x, values) for k, x in fields.items() if isinstance(x, Expr)})
 
 
 class _Warp:
-    """When the first lane of one warp comes to each statement."""
+    """The condition under which one warp's first lane reaches each statement."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        number: int,
-        election: Expr,
-        users: Mapping[Statement, list[Expr]],
-        loads: _Loads,
+        self, kernel: Kernel, number: int, election: Expr, users: _Users, loads: _Loads
     ) -> None:
-        self.number, self._block, self._election = number, kernel.block, election
+        self.number = number
+        self._election = election
+        self._users = users
+        self._loads = loads
+        thread = np.unravel_index(number * WARP_SIZE, kernel.block, order="F")
+        self._thread_index = dict(zip(("tid.x", "tid.y", "tid.z"), map(int, thread), strict=True))
         self.uses: dict[Statement, Expr] = {}
-        """The statements to which the election matters, each with when this warp comes to it."""
+        """The statements to which the election matters, each with its path condition."""
         self.calls: set[Statement] = set()
         self.visible: dict[Statement, set[Expr]] = {}
-        """The symbols that exist at each use."""
+        """The symbols in scope at each use."""
         self._scope: list[Expr] = []
-        self._users, self._loads = users, loads
         self._values: dict[Expr, Expr] = {election: election}
         self._seen: set[Expr] = set()
         self._rebuilt: set[Expr] = set()
@@ -182,12 +182,9 @@ class _Warp:
 
     def _value(self, root: Expr) -> Expr:
         for expr in subexpressions(root, self._seen):
-            if isinstance(expr, Special) and expr.name.startswith("tid."):
-                self._values[expr] = Const(self._coordinate("xyz".index(expr.name[-1])), expr.dtype)
-        return substitute(root, self._values, self._rebuilt)
-
-    def _coordinate(self, axis: int) -> int:
-        return self.number * WARP_SIZE // math.prod(self._block[:axis]) % self._block[axis]
+            if isinstance(expr, Special) and expr.name in self._thread_index:
+                self._values[expr] = Const(self._thread_index[expr.name], expr.dtype)
+        return _substitute(root, self._values, self._rebuilt)
 
     def _may_hold(self, test: Expr) -> Expr:
         """Return `test`, without the parts that the election itself decides."""
@@ -204,56 +201,58 @@ class _Warp:
         return path
 
     def _nested(self, body: list[Statement], path: _Path, *own: Expr) -> _Path:
-        outer, self._scope = self._scope, [*self._scope, *own]
-        path, self._scope = self._body(body, path), outer
+        mark = len(self._scope)
+        self._scope += own
+        path = self._body(body, path)
+        del self._scope[mark:]
         return path
 
-    def _note(self, statement: Statement, comes: Expr) -> None:
+    def _note(self, statement: Statement, reaches: Expr) -> None:
         for value in map(self._value, self._users.get(statement, ())):
-            won, lost = (substitute(value, {self._election: x}) for x in (TRUE, FALSE))
+            won, lost = (_substitute(value, {self._election: x}) for x in (TRUE, FALSE))
             matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
-            self.uses[statement] = build("and", comes, matters)
+            self.uses[statement] = build("and", reaches, matters)
             self.visible[statement] = set(self._scope)
 
-    def _statement(self, statement: Statement, comes: Expr, known: dict[Registers, Expr]) -> _Path:
+    def _statement(
+        self, statement: Statement, reaches: Expr, known: dict[Registers, Expr]
+    ) -> _Path:
         if isinstance(statement, Call):
             self._call(statement)
         elif isinstance(statement, Read) and statement.registers in known:
             self._values[statement.result] = known[statement.registers]
         elif isinstance(statement, Write) and statement.index is None:
-            return comes, known | {statement.registers: self._value(statement.value)}
+            return reaches, known | {statement.registers: self._value(statement.value)}
         elif isinstance(statement, Exit):
-            self._exits.setdefault(statement.label, []).append((comes, known))
+            self._exits.setdefault(statement.label, []).append((reaches, known))
             return FALSE, known
         elif isinstance(statement, If):
             test = self._value(statement.condition)
-            arms = [build("and", comes, self._may_hold(x)) for x in (test, build("invert", test))]
-            ends = [
-                self._nested(x, (arm, known)) for x, arm in zip(statement.bodies, arms, strict=True)
-            ]
+            arms = [build("and", reaches, self._may_hold(x)) for x in (test, build("invert", test))]
+            ends = [self._nested(statement.bodies[i], (arm, known)) for i, arm in enumerate(arms)]
             joined, known = _joined(ends)
-            return comes if arms == [end for end, _ in ends] else joined, known
+            return reaches if arms == [end for end, _ in ends] else joined, known
         elif isinstance(statement, For | Loop):
             written = {x.registers for x in walk(statement.body) if isinstance(x, Write)}
             known = {name: value for name, value in known.items() if name not in written}
             index = [statement.index] if isinstance(statement, For) else []
-            self._nested(statement.body, (comes, known), *index)
+            self._nested(statement.body, (reaches, known), *index)
         elif isinstance(statement, Block):
-            end = self._nested(statement.body, (comes, known))
+            end = self._nested(statement.body, (reaches, known))
             joined, known = _joined([end, *self._exits.get(statement.label, ())])
-            return FALSE if joined is FALSE else comes, known
+            return FALSE if joined is FALSE else reaches, known
         elif statement.bodies:
             follow = self._body if isinstance(statement, Group) else self._nested
-            return follow(statement.bodies[0], (comes, known))
-        return comes, known
+            return follow(statement.bodies[0], (reaches, known))
+        return reaches, known
 
     def _call(self, call: Call) -> None:
         self.calls.add(call)
         if isinstance(forwarded := call.operands.get(call.instruction.forwards), Expr):
             self._values[call.results()[0]] = self._value(forwarded)
-        places = [x.offset for x in call.operands.values() if isinstance(x, Address)]
-        for result in call.results() if places else ():
-            address = tuple(map(self._value, places))
+        offsets = [x.offset for x in call.operands.values() if isinstance(x, Address)]
+        for result in call.results() if offsets else ():
+            address = tuple(map(self._value, offsets))
             by_address = self._loads.setdefault(result, {address: result})
             other = Symbol(result.name, result.dtype, result.facts)
             self._values[result] = by_address.setdefault(address, other)
@@ -263,4 +262,4 @@ def _joined(paths: list[_Path]) -> _Path:
     taken = [path for path in paths if path[0] is not FALSE] or paths
     first = taken[0][1]
     known = {name: x for name, x in first.items() if all(own.get(name) is x for _, own in taken)}
-    return functools.reduce(functools.partial(build, "or"), [comes for comes, _ in taken]), known
+    return _reduce("or", (reaches for reaches, _ in taken)), known

@@ -1,7 +1,7 @@
-"""Pin the registers of `wgmma`, which goes on using them after it has been issued.
+"""Operand fences (CUTLASS's `warpgroup_fence_operand`) for the registers of a `wgmma` in flight.
 
-A "memory" clobber does not order registers. Unpinned, the C++ compiler may move a write below the
-fence or a read above the wait, and the assembler then runs the multiplications one at a time.
+A "memory" clobber does not order registers. Without these, the C++ compiler may move a write below
+`wgmma.fence` or a read above the wait, and the assembler then serialises the multiplications.
 """
 
 from __future__ import annotations
@@ -11,31 +11,28 @@ from typing import TypeAlias
 
 from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.operands import Registers
-from cute_py.ir.passes.rewriting import Body, map_bodies
+from cute_py.ir.passes.rewriting import Body, expand
 from cute_py.ir.statements import Call, Pin, Statement
 
 # The fences that may be the latest and the registers that may be in flight, as an ordered set.
 _State: TypeAlias = dict[Call | Registers, None]
 
 
-def place_pins(body: Body) -> Body:
+def place_operand_fences(body: Body) -> Body:
     """Return `body` with `Pin`s before the fences and after the waits of its `wgmma`s."""
     flow = _InFlight()
     flow.run(body, {})
 
-    def rewrite(old: Body) -> Body:
-        new: Body = []
-        for statement in old:
-            new += [Pin(x, line=statement.line) for x in flow.before.get(statement, ())]
-            new.append(map_bodies(statement, rewrite))
-            new += [Pin(x, line=statement.line) for x in flow.after.get(statement, ())]
-        return new
+    def fenced(statement: Statement) -> Body:
+        before = [Pin(x, line=statement.line) for x in flow.before.get(statement, ())]
+        after = [Pin(x, line=statement.line) for x in flow.after.get(statement, ())]
+        return [*before, statement, *after]
 
-    return rewrite(body) if flow.before or flow.after else body
+    return expand(body, fenced) if flow.before or flow.after else body
 
 
 class _InFlight(ForwardAnalysis[_State]):
-    """Finds the registers to pin before each fence, and after each wait."""
+    """Finds the registers to fence before each `wgmma.fence`, and after each wait."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,20 +43,19 @@ class _InFlight(ForwardAnalysis[_State]):
         return first | second
 
     def transfer(self, statement: Statement, state: _State) -> _State:
-        return self._call(statement, state) if isinstance(statement, Call) else state
-
-    def _call(self, call: Call, state: _State) -> _State:
-        effects = call.instruction.effects
+        if not isinstance(statement, Call):
+            return state
+        effects = statement.instruction.effects
         fences = [x for x in state if isinstance(x, Call)]
         in_flight = [x for x in state if isinstance(x, Registers)]
         if effects.fences_registers:
-            return dict.fromkeys([*in_flight, call])
+            return dict.fromkeys([*in_flight, statement])
         if effects.completion == "wgmma_group":
             for fence in fences:
-                self.before[fence].update(dict.fromkeys(call.storage()))
-            return state | dict.fromkeys(call.storage())
+                self.before[fence].update(dict.fromkeys(statement.storage()))
+            return state | dict.fromkeys(statement.storage())
         if effects.waits_for != "wgmma_group":
             return state
-        self.after[call].update(dict.fromkeys(in_flight))
-        drains = effects.pending == 0 and call.guard is None
+        self.after[statement].update(dict.fromkeys(in_flight))
+        drains = effects.pending == 0 and statement.guard is None
         return dict.fromkeys(fences) if drains else state
