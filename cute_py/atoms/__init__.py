@@ -12,7 +12,6 @@ from cute_py.atoms.copy.cp_async import async_copy
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.copy.load_store import vector_copy
 from cute_py.atoms.copy.st_async import async_store as async_store
-from cute_py.atoms.copy.tensor_map import MappedTensor as MappedTensor
 from cute_py.atoms.copy.tiled import (
     TiledCopy as TiledCopy,
     make_tiled_copy as make_tiled_copy,
@@ -66,12 +65,11 @@ from cute_py.atoms.lowering import (
 )
 from cute_py.atoms.mma import wgmma as wgmma
 from cute_py.atoms.mma.atom import MmaAtom
-from cute_py.atoms.mma.descriptor import ADDRESS_MASK as ADDRESS_MASK
 from cute_py.atoms.mma.fma import fma
 from cute_py.atoms.mma.mma_sync import mma_sync
 from cute_py.atoms.mma.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
 from cute_py.atoms.mma.tiled import TiledMMA as TiledMMA, make_tiled_mma as make_tiled_mma
-from cute_py.atoms.mma.wgmma import warpgroup_mma
+from cute_py.atoms.mma.wgmma import ADDRESS_MASK as ADDRESS_MASK, warpgroup_mma
 from cute_py.atoms.names import by_name
 from cute_py.atoms.smem_layout import (
     SWIZZLE_WIDTHS as SWIZZLE_WIDTHS,
@@ -88,6 +86,7 @@ from cute_py.atoms.sync import (
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS as FOLLOW_PREVIOUS
 from cute_py.atoms.sync.mbarrier import MAX_COUNT as MAX_COUNT
 from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_entry
+from cute_py.atoms.tensor_map import MappedTensor as MappedTensor
 
 __all__ = [
     "CopyAtom",

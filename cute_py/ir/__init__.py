@@ -21,21 +21,8 @@ from cute_py.ir.expr import (
     now as now,
     subexpressions as subexpressions,
 )
-from cute_py.ir.facts import infer as infer
-from cute_py.ir.linear import Linear as Linear, is_at_most as is_at_most
-from cute_py.ir.operands import (
-    Address as Address,
-    Fragment as Fragment,
-    GlobalBuffer as GlobalBuffer,
-    KernelParameter as KernelParameter,
-    Named as Named,
-    Operand as Operand,
-    Registers as Registers,
-    SharedBuffer as SharedBuffer,
-    TensorMap as TensorMap,
-)
+from cute_py.ir.facts import Linear as Linear, infer as infer, is_at_most as is_at_most
 from cute_py.ir.passes import lower as _lower
-from cute_py.ir.powers import integer_operation as integer_operation, power as power
 from cute_py.ir.printer import format_kernel as format_kernel
 from cute_py.ir.semantics import (
     COMPARISONS as COMPARISONS,
@@ -55,9 +42,12 @@ from cute_py.ir.simplify import (
     cast as cast,
     constant as constant,
     from_linear as from_linear,
+    integer_operation as integer_operation,
     is_narrow_float as is_narrow_float,
+    power as power,
 )
 from cute_py.ir.statements import (
+    Address as Address,
     Agreement as Agreement,
     Assert as Assert,
     Block as Block,
@@ -67,16 +57,24 @@ from cute_py.ir.statements import (
     Exit as Exit,
     For,
     ForEach as ForEach,
+    Fragment as Fragment,
+    GlobalBuffer as GlobalBuffer,
     Group as Group,
     If,
     Kernel,
+    KernelParameter as KernelParameter,
     Label as Label,
     Labelled as Labelled,
     Let as Let,
     Loop as Loop,
+    Named as Named,
+    Operand as Operand,
     Pin as Pin,
     Read as Read,
+    Registers as Registers,
+    SharedBuffer as SharedBuffer,
     Statement,
+    TensorMap as TensorMap,
     Write as Write,
     calls_in as calls_in,
     may_exit as may_exit,

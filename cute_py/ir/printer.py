@@ -9,7 +9,7 @@ from typing import Any
 from cute_py.errors import SourceLine
 from cute_py.ir import statements as ir
 from cute_py.ir.expr import Const, Expr, Op, Special
-from cute_py.ir.operands import (
+from cute_py.ir.statements import (
     Address,
     Fragment,
     GlobalBuffer,

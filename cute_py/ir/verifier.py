@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
-from cute_py.ir.operands import Named, Registers
 from cute_py.ir.statements import (
     Call,
     Declare,
@@ -16,6 +15,8 @@ from cute_py.ir.statements import (
     Kernel,
     Labelled,
     Loop,
+    Named,
+    Registers,
     Statement,
 )
 

@@ -7,8 +7,8 @@ from cute_py.atoms import by_name
 from cute_py.atoms.copy import tiled
 from cute_py.atoms.copy.tiled import make_tiled_copy
 from cute_py.atoms.mma import wgmma
-from cute_py.atoms.mma.descriptor import describe_operand
 from cute_py.atoms.mma.tiled import make_tiled_mma
+from cute_py.atoms.mma.wgmma import describe_operand
 from cute_py.atoms.smem_layout import hardware_swizzle, make_smem_layout
 from cute_py.tensor.dtypes import as_dtype
 from cute_py.tensor.tensor import Tensor

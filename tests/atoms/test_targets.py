@@ -14,9 +14,16 @@ from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
 from cute_py.emit import emit_cuda
 from cute_py.hardware import Requirement
 from cute_py.ir.expr import Parameter, Symbol
-from cute_py.ir.operands import Address, Fragment, GlobalBuffer, Registers, SharedBuffer, TensorMap
 from cute_py.ir.simplify import cast
-from cute_py.ir.statements import Declare
+from cute_py.ir.statements import (
+    Address,
+    Declare,
+    Fragment,
+    GlobalBuffer,
+    Registers,
+    SharedBuffer,
+    TensorMap,
+)
 from tests.atoms.test_products import REGISTER_ATOMS
 from tests.ir.building import call, fragment, lowered, number
 

@@ -18,9 +18,17 @@ from cute_py.emit import emit_cuda
 from cute_py.emit.toolchain import nvdisasm
 from cute_py.errors import CompileError, SourceLine
 from cute_py.ir.expr import Const, Facts, Parameter, Special, Symbol
-from cute_py.ir.operands import Address, GlobalBuffer, Registers, SharedBuffer, TensorMap
 from cute_py.ir.simplify import TRUE, build, cast
-from cute_py.ir.statements import Declare, Read, Write
+from cute_py.ir.statements import (
+    Address,
+    Declare,
+    GlobalBuffer,
+    Read,
+    Registers,
+    SharedBuffer,
+    TensorMap,
+    Write,
+)
 from cute_py.tensor.dtypes import (
     ALL_DTYPES,
     bfloat16,

@@ -3,11 +3,10 @@
 from cute_py.atoms import Effects
 from cute_py.atoms.instruction import Instruction
 from cute_py.ir.expr import Const, Expr, Facts, Symbol
-from cute_py.ir.operands import Fragment
 from cute_py.ir.passes import lower
 from cute_py.ir.printer import format_kernel
 from cute_py.ir.simplify import build
-from cute_py.ir.statements import Call, For, ForEach, Kernel, Label
+from cute_py.ir.statements import Call, For, ForEach, Fragment, Kernel, Label
 from cute_py.ir.verifier import verify
 from cute_py.tensor.dtypes import int32
 

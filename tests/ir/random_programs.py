@@ -6,8 +6,8 @@ import numpy as np
 
 from cute_py.ir import statements as ir
 from cute_py.ir.expr import Parameter, Symbol
-from cute_py.ir.operands import Registers
 from cute_py.ir.simplify import cast
+from cute_py.ir.statements import Registers
 from cute_py.tensor.dtypes import int8, int16, int32
 from tests.ir.building import for_each, number, op, record
 from tests.ir.random_expressions import evaluate

@@ -6,20 +6,22 @@ from cute_py.atoms import Effects
 from cute_py.atoms.mma import wgmma
 from cute_py.atoms.sync import warp
 from cute_py.ir.expr import Facts, Parameter, Symbol
-from cute_py.ir.operands import Address, GlobalBuffer, Registers
 from cute_py.ir.passes import lower
 from cute_py.ir.passes.dependent_launch import wait_for_previous
 from cute_py.ir.printer import format_kernel
 from cute_py.ir.statements import (
+    Address,
     Block,
     Check,
     Declare,
     Exit,
+    GlobalBuffer,
     Group,
     If,
     Label,
     Loop,
     Read,
+    Registers,
     Write,
 )
 from cute_py.tensor.dtypes import bool_, float32, int32

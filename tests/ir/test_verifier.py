@@ -5,8 +5,19 @@ import pytest
 from cute_py.atoms.copy import load_store
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.expr import Parameter, Special, Symbol
-from cute_py.ir.operands import Address, GlobalBuffer, Registers
-from cute_py.ir.statements import Call, Declare, Exit, Group, If, Label, Read, Write
+from cute_py.ir.statements import (
+    Address,
+    Call,
+    Declare,
+    Exit,
+    GlobalBuffer,
+    Group,
+    If,
+    Label,
+    Read,
+    Registers,
+    Write,
+)
 from cute_py.ir.verifier import verify
 from cute_py.tensor.dtypes import bool_, int32
 from tests.ir.building import RECORD, call, for_range, kernel, number, op, record

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral
 
-from cute_py.atoms.copy import tensor_map, tma, tma_im2col
-from cute_py.atoms.copy.tensor_map import BoxMode, MappedTensor
+from cute_py.atoms import tensor_map
+from cute_py.atoms.copy import tma, tma_im2col
 from cute_py.atoms.copy.tma_im2col import Im2col, im2col_format
 from cute_py.atoms.instruction import Instruction, check_choice
 from cute_py.atoms.lowering import AtomOperand, Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
+from cute_py.atoms.tensor_map import BoxMode, MappedTensor
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space

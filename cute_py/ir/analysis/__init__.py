@@ -1,6 +1,5 @@
 """Questions about a recorded kernel, which change nothing in it."""
 
-from cute_py.ir.analysis.active_threads import threads_reaching as threads_reaching
 from cute_py.ir.analysis.dataflow import ForwardAnalysis as ForwardAnalysis
 from cute_py.ir.analysis.definite_assignment import check_written as check_written
 from cute_py.ir.analysis.magnitudes import (
@@ -8,4 +7,7 @@ from cute_py.ir.analysis.magnitudes import (
     Polynomial as Polynomial,
     greatest as greatest,
 )
-from cute_py.ir.analysis.uniformity import Uniformity as Uniformity
+from cute_py.ir.analysis.uniformity import (
+    Uniformity as Uniformity,
+    threads_reaching as threads_reaching,
+)

@@ -11,9 +11,8 @@ from typing import NamedTuple, TypeAlias
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.analysis.dataflow import ForwardAnalysis
 from cute_py.ir.expr import Expr, Op, subexpressions
-from cute_py.ir.operands import Fragment, Registers
 from cute_py.ir.simplify import TRUE
-from cute_py.ir.statements import Call, Declare, Kernel, Read, Statement, Write
+from cute_py.ir.statements import Call, Declare, Fragment, Kernel, Read, Registers, Statement, Write
 
 
 class _Origin(NamedTuple):

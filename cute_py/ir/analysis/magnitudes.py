@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
 from cute_py.ir.expr import Const, Expr, Facts, Op, Parameter, Special, subexpressions
-from cute_py.ir.operands import Registers
-from cute_py.ir.statements import For, Kernel, Loop, Read, Statement, Write
+from cute_py.ir.statements import For, Kernel, Loop, Read, Registers, Statement, Write
 
 Monomial = frozenset[tuple[Expr | Registers, int]]
 Polynomial = dict[Monomial, Fraction]

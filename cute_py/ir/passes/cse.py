@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from typing import Generic, TypeVar
 
 from cute_py.ir.expr import Const, Expr, Op, subexpressions
-from cute_py.ir.operands import Named, Registers
 from cute_py.ir.passes.rewriting import Body, expand
-from cute_py.ir.statements import Declare, For, ForEach, Let, Statement
+from cute_py.ir.statements import Declare, For, ForEach, Let, Named, Registers, Statement
 
 _Used = TypeVar("_Used")
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.expr import Expr, subexpressions
-from cute_py.ir.operands import Registers
 from cute_py.ir.passes.rewriting import Body, expand, map_bodies
 from cute_py.ir.simplify import build
 from cute_py.ir.statements import (
@@ -19,6 +18,7 @@ from cute_py.ir.statements import (
     If,
     Label,
     Loop,
+    Registers,
     Statement,
     Write,
     walk,

@@ -17,9 +17,9 @@ from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.ir.analysis import Uniformity
 from cute_py.ir.expr import Const, Expr, Input, Op, Special, Symbol, subexpressions
-from cute_py.ir.operands import Address, Registers
 from cute_py.ir.simplify import FALSE, TRUE, assume, build
 from cute_py.ir.statements import (
+    Address,
     Block,
     Call,
     Exit,
@@ -30,6 +30,7 @@ from cute_py.ir.statements import (
     Label,
     Loop,
     Read,
+    Registers,
     Statement,
     Write,
     walk,

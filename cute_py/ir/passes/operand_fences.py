@@ -10,9 +10,8 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from cute_py.ir.analysis import ForwardAnalysis
-from cute_py.ir.operands import Registers
 from cute_py.ir.passes.rewriting import Body, expand
-from cute_py.ir.statements import Call, Pin, Statement
+from cute_py.ir.statements import Call, Pin, Registers, Statement
 
 # The fences that may be the latest and the registers that may be in flight, as an ordered set.
 _State: TypeAlias = dict[Call | Registers, None]
