@@ -5,6 +5,7 @@ from cute_py.atoms.copy import (
     cp_async as cp_async,
     load_store as load_store,
     tma as tma,
+    tma_im2col as tma_im2col,
 )
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.bulk_reduce import bulk_reduce, make_tma_reduce as make_tma_reduce
@@ -19,14 +20,6 @@ from cute_py.atoms.copy.tiled import (
     make_tiled_copy_B as make_tiled_copy_B,
     make_tiled_copy_C as make_tiled_copy_C,
     operand_layout as operand_layout,
-)
-from cute_py.atoms.copy.tma import (
-    MAX_BOX_EXTENT as MAX_BOX_EXTENT,
-    MAX_EXTENT as MAX_EXTENT,
-    MAX_RANK as MAX_RANK,
-    STRIDE_LIMIT as STRIDE_LIMIT,
-    TensorMap as TensorMap,
-    TensorMapFormat as TensorMapFormat,
 )
 from cute_py.atoms.copy.tma_copy import TmaCopy as TmaCopy, make_tma_copy as make_tma_copy
 from cute_py.atoms.copy.tma_im2col import (
@@ -75,7 +68,6 @@ from cute_py.atoms.smem_layout import (
     SWIZZLE_WIDTHS as SWIZZLE_WIDTHS,
     hardware_swizzle as hardware_swizzle,
     make_smem_layout as make_smem_layout,
-    swizzle_bytes as swizzle_bytes,
 )
 from cute_py.atoms.sync import (
     barrier as barrier,
@@ -86,7 +78,15 @@ from cute_py.atoms.sync import (
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS as FOLLOW_PREVIOUS
 from cute_py.atoms.sync.mbarrier import MAX_COUNT as MAX_COUNT
 from cute_py.atoms.sync.setmaxnreg import registers_at_entry as registers_at_entry
-from cute_py.atoms.tensor_map import MappedTensor as MappedTensor
+from cute_py.atoms.tensor_map import (
+    MAX_BOX_EXTENT as MAX_BOX_EXTENT,
+    MAX_EXTENT as MAX_EXTENT,
+    MAX_RANK as MAX_RANK,
+    STRIDE_LIMIT as STRIDE_LIMIT,
+    MappedTensor as MappedTensor,
+    TensorMap as TensorMap,
+    TensorMapFormat as TensorMapFormat,
+)
 
 __all__ = [
     "CopyAtom",

@@ -17,6 +17,8 @@ Proxy = Literal["generic", "async"]
 Completion = Literal["cp_async_group", "bulk_group", "wgmma_group", "mbarrier"]
 ThreadGroup = Literal["warp", "warpgroup", "block", "cluster"]
 
+LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
+"""`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""
 MEMORY_SPACES = tuple(space for space in Space if space.is_memory)
 
 
@@ -122,10 +124,6 @@ PURE = Effects(volatile=False)
 FENCE = Effects(orders_memory=True)
 ANYTHING = Effects(opaque=True, orders_memory=True, uniform=False)
 """What an instruction is taken to do if it states nothing."""
-
-
-LIST_ITEM = re.compile(r"\$\$|\$(\w+)\[(\d+)\]")
-"""`$x[i]`, with its name and index as groups; or an escaped dollar sign, with neither."""
 
 
 # Not frozen: a call's cache key would take it apart field by field, instead of hashing it whole.

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.tensor_map import TensorMap
 from cute_py.errors import TraceError
 from cute_py.layout import Int
 from cute_py.tensor import Bool, Scalar, Tensor, TensorOrScalar
@@ -31,13 +32,7 @@ class TransactionBarrier(Protocol):
         """Note that a copy will complete `size` bytes on it."""
 
 
-class TensorMapParameter(Protocol):
-    """A tensor map that is a kernel's parameter."""
-
-    name: str
-
-
-AtomOperand: TypeAlias = Scalar | TensorSlice | TransactionBarrier | TensorMapParameter
+AtomOperand: TypeAlias = Scalar | TensorSlice | TransactionBarrier | TensorMap
 
 
 class Builder(Protocol):

@@ -9,8 +9,7 @@ from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype
 
 SWIZZLE_WIDTHS = (128, 64, 32)
 """In bytes. A swizzle moves 16-byte chunks, and a row without one is a single chunk."""
-_SWIZZLE_ROWS = 8
-"""The rows after which a swizzle repeats."""
+_SWIZZLE_ROWS = 8  # the period of a swizzle
 
 
 def make_smem_layout(

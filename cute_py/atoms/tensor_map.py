@@ -1,11 +1,11 @@
-"""From a global tensor and a shared-memory layout to a tensor map, and its boxes in a tile."""
+"""TMA's tensor maps, and how a global tensor and a shared tile's layout determine their boxes."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cute_py.atoms.copy.tma import MAX_BOX_EXTENT, MAX_RANK, TensorMapFormat
 from cute_py.atoms.smem_layout import swizzle_bytes
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space
@@ -23,14 +23,37 @@ from cute_py.layout import (
 )
 from cute_py.tensor import DType, Tensor, plain_layout
 
+MAX_RANK = 5
+MAX_BOX_EXTENT = 256
+MAX_EXTENT = 2**31
+"""The driver encodes twice as much, but a coordinate is an int32."""
+STRIDE_LIMIT = 2**40
 
-class BoxMode(NamedTuple):
-    """`extent` elements, `step` apart along the tensor's `mode` and `stride` apart in the tile."""
 
-    stride: int
-    extent: int
-    mode: int
-    step: int
+@dataclass(frozen=True)
+class TensorMapFormat:
+    """The static part of a tensor map. Its dimensions run from the innermost outwards."""
+
+    dtype: DType
+    box: tuple[int, ...]
+    swizzle_bytes: int
+    """32, 64 or 128; 0 for no swizzle."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.box)
+
+    @property
+    def box_bytes(self) -> int:
+        return self.dtype.bytes_of(math.prod(self.box))
+
+
+@dataclass(eq=False)
+class TensorMap:
+    """A tensor map that is a kernel's parameter."""
+
+    name: str
+    format: TensorMapFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +63,15 @@ class MappedTensor:
     tensor: Tensor
     """With the modes in the map's order."""
     format: TensorMapFormat
+
+
+class BoxMode(NamedTuple):
+    """`extent` elements, `step` apart along the tensor's `mode` and `stride` apart in the tile."""
+
+    stride: int
+    extent: int
+    mode: int
+    step: int
 
 
 def cut_into_boxes(

@@ -82,6 +82,11 @@ class Target(NamedTuple):
         """The most shared memory that a block can have."""
         return max_shared_bytes(self.arch)
 
+    @property
+    def features(self) -> frozenset[Feature]:
+        """The features that it has."""
+        return frozenset(filter(self.has, FEATURES))
+
     def has(self, feature: Feature) -> bool:
         """Return whether it has a feature, such as "tma", "clusters" or "wgmma"."""
         return has_feature(self.arch, feature)
@@ -95,7 +100,6 @@ def has_feature(arch: str, feature: Feature) -> bool:
 
 
 def max_shared_bytes(arch: str) -> int:
-    """Return the most shared memory that one block can have."""
     return 1024 * _SHARED_KIB.get(_parts(arch)[0], _SHARED_KIB_ELSEWHERE)
 
 

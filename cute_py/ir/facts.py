@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from cute_py.ir.expr import Const, Expr, Facts, Op
 from cute_py.tensor import DType
 
+_DEPTH_LIMIT = 24  # keeps the view of a long running sum cheap
+
 
 def infer(name: str, args: tuple[Expr, ...], dtype: DType) -> tuple[Facts, bool]:
     """Return the facts of an operation's result, and whether it may wrap round."""
@@ -84,7 +86,8 @@ def _and(a: Facts, b: Facts) -> Facts | None:
 def _or(a: Facts, b: Facts) -> Facts | None:
     if a.low < 0 or b.low < 0:
         return None
-    high, common = max(a.high, b.high), math.gcd(a.divisor, b.divisor)
+    high = max(a.high, b.high)
+    common = math.gcd(a.divisor, b.divisor)
     all_ones = high if math.isinf(high) else (1 << int(high).bit_length()) - 1
     return Facts(0, all_ones, common & -common)
 
@@ -125,9 +128,6 @@ _RULES: dict[str, Callable[..., Facts | None]] = {
     "select": Facts.union,
     "cast": lambda a: a,
 }
-
-
-_DEPTH_LIMIT = 24  # keeps the view of a long running sum cheap
 
 
 @dataclass

@@ -9,16 +9,6 @@ from typing import Any
 from cute_py.errors import SourceLine
 from cute_py.ir import statements as ir
 from cute_py.ir.expr import Const, Expr, Op, Special
-from cute_py.ir.statements import (
-    Address,
-    Fragment,
-    GlobalBuffer,
-    KernelParameter,
-    Named,
-    Operand,
-    Registers,
-    TensorMap,
-)
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
@@ -44,7 +34,7 @@ def format_kernel(kernel: ir.Kernel) -> str:
 class _Printer:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self.names: dict[Named | ir.Label, str] = {}
+        self.names: dict[ir.Named | ir.Label, str] = {}
         self.taken: Counter[str] = Counter()
         self.line: SourceLine | None = None
 
@@ -60,20 +50,20 @@ class _Printer:
                     yield f"{indent}else:"
                 yield from self.body(nested, indent + "  ")
 
-    def name(self, thing: Named | ir.Label) -> str:
+    def name(self, thing: ir.Named | ir.Label) -> str:
         if thing not in self.names:
             stem = thing.name if isinstance(thing, ir.Label) else self.kernel.name_of(thing)
             self.names[thing] = f"{stem}.{self.taken[stem]}" if self.taken[stem] else stem
             self.taken[stem] += 1
         return self.names[thing]
 
-    def typed(self, thing: Expr | Registers) -> str:
+    def typed(self, thing: Expr | ir.Registers) -> str:
         return f"{self.name(thing)}: {thing.dtype}"
 
-    def parameter(self, parameter: KernelParameter) -> str:
-        if isinstance(parameter, TensorMap):
+    def parameter(self, parameter: ir.KernelParameter) -> str:
+        if isinstance(parameter, ir.TensorMap):
             return f"{self.name(parameter)}: map of {parameter.format.dtype}{parameter.format.box}"
-        if isinstance(parameter, GlobalBuffer):
+        if isinstance(parameter, ir.GlobalBuffer):
             return f"{self.name(parameter)}: {parameter.dtype}*"
         return self.typed(parameter)
 
@@ -90,17 +80,17 @@ class _Printer:
         function = {"cast": f"{expr.dtype}", "bitcast": f"as_{expr.dtype}"}.get(expr.name)
         return f"{function or expr.name}({', '.join(map(self.expr, expr.args))})"
 
-    def element(self, registers: Registers, index: Expr | None) -> str:
+    def element(self, registers: ir.Registers, index: Expr | None) -> str:
         return self.name(registers) + ("" if index is None else f"[{self.expr(index)}]")
 
-    def operand(self, operand: Operand) -> str:
-        if isinstance(operand, Address):
+    def operand(self, operand: ir.Operand) -> str:
+        if isinstance(operand, ir.Address):
             return f"&{self.name(operand.buffer)}<{operand.dtype}>[{self.expr(operand.offset)}]"
-        if isinstance(operand, Fragment):
+        if isinstance(operand, ir.Fragment):
             count = len(operand.offsets)
             offsets = f":{count}" if operand.offsets == tuple(range(count)) else operand.offsets
             return f"{self.name(operand.registers)}[{self.expr(operand.start)} +{offsets}]"
-        return self.name(operand) if isinstance(operand, TensorMap) else self.expr(operand)
+        return self.name(operand) if isinstance(operand, ir.TensorMap) else self.expr(operand)
 
     def call(self, call: ir.Call) -> str:
         results = call.results()

@@ -96,8 +96,7 @@ def _leading_zeros(x: np.ndarray) -> Numbers:
 def _mul_hi(a: np.ndarray, b: np.ndarray) -> Numbers:
     if a.dtype.itemsize == 8:
         return _each(lambda x, y: x * y >> 64, a, b)
-    wide: np.ndarray = a.astype(f"{a.dtype.kind}8") * b
-    return (wide >> 32).astype(a.dtype)
+    return np.asarray(a.astype(f"{a.dtype.kind}8") * b >> 32).astype(a.dtype)[()]
 
 
 _ROUNDED = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh")
@@ -112,7 +111,7 @@ _ACCURATE: dict[str, _Function] = {
     "pow": _power,
 }
 
-FUNCTIONS: dict[str, _Function] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_ACCURATE,
     **{f"approx_{name}": _flushing(_ACCURATE[name]) for name in _APPROXIMATE},
     "approx_reciprocal": _flushing(np.reciprocal),
@@ -123,8 +122,7 @@ FUNCTIONS: dict[str, _Function] = {
 }
 """By name. Operands have 32 or 64 bits; `approx_` takes float32, and the counts unsigned types."""
 
-
-OPERATIONS: dict[str, _Function] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -152,7 +150,7 @@ OPERATIONS: dict[str, _Function] = {
 
 
 @functools.cache
-def function_of(name: str, dtype: DType) -> _Function:
+def function_of(name: str, dtype: DType) -> Callable[..., Any]:
     """Return the NumPy function of operation `name` with a result of type `dtype`."""
     if name == "cast":
         return lambda x: convert(x, dtype)
@@ -166,11 +164,10 @@ def function_of(name: str, dtype: DType) -> _Function:
     return OPERATIONS[name]
 
 
-def compute(expr: Const | Op, values: Mapping[Expr, Numbers]) -> Numbers:
+def compute(expr: Const | Op, values: Mapping[Expr, Numbers]) -> Numbers | Any:
     """Return a constant, or the result of one operation whose operands are among `values`."""
     if isinstance(expr, Const):
-        scalar: np.generic = expr.dtype.numpy.type(expr.value)
-        return scalar
+        return expr.dtype.numpy.type(expr.value)
     return function_of(expr.name, expr.dtype)(*[values[arg] for arg in expr.args])
 
 

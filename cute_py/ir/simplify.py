@@ -14,6 +14,8 @@ from cute_py.ir.semantics import COMPARISONS, function_of
 from cute_py.tensor import DType, bool_, convert, float32, int32, int64, uint64
 
 TRUE, FALSE = Const(True, bool_), Const(False, bool_)
+_MAX_INTEGER_FACTORS = 64
+_MAX_FLOAT_FACTORS = 4  # more would lose more than `pow` does
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor", "min", "max", "eq", "ne")
 
 
@@ -252,10 +254,6 @@ _RULES: dict[str, dict[str, Callable[..., Expr | None]]] = {
         "select": _select,
     },
 }
-
-
-_MAX_INTEGER_FACTORS = 64
-_MAX_FLOAT_FACTORS = 4  # more would lose more than `pow` does
 
 
 def power(base: Expr, exponent: Expr) -> Expr:

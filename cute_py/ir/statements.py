@@ -184,7 +184,6 @@ class Call(Statement):
         return [x.registers for x in self.operands.values() if isinstance(x, Fragment)]
 
     def written_storage(self) -> list[Registers]:
-        """Return the registers that it writes."""
         names = (*self.instruction.outputs, *self.instruction.updates)
         written = (self.operands[name] for name in names)
         return [x.registers for x in written if isinstance(x, Fragment)]

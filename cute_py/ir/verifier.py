@@ -75,18 +75,16 @@ class _Verifier:
             raise TraceError(f"`{self.name_of(symbol)}` is defined twice", line=line)
         self.definitions[symbol] = line, self.enclosing[-1] if self.enclosing else None
         self.valid.add(symbol)
-        self.note(symbol, len(self.enclosing))
-
-    def note(self, expr: Expr, depth: int) -> None:
-        self.depths[expr] = depth
-        self.scopes[depth].append(expr)
+        self.depths[symbol] = len(self.enclosing)
+        self.scopes[-1].append(symbol)
 
     def check_uses(self, statement: Statement) -> None:
         for root in statement.expressions():
             for expr in subexpressions(root, self.valid):
                 if isinstance(expr, Symbol):
                     self.check_input(expr, statement)
-                self.note(expr, max((self.depths[arg] for arg in expr.args), default=0))
+                self.depths[expr] = max((self.depths[arg] for arg in expr.args), default=0)
+                self.scopes[self.depths[expr]].append(expr)
         for registers in statement.storage():
             if registers not in self.declared:
                 raise TraceError(

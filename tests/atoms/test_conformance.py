@@ -3,16 +3,16 @@
 import pytest
 
 import cute_py as cute
-from cute_py.atoms import by_name
-from cute_py.atoms.copy import tiled
-from cute_py.atoms.copy.tiled import make_tiled_copy
-from cute_py.atoms.mma import wgmma
-from cute_py.atoms.mma.tiled import make_tiled_mma
+from cute_py.atoms import (
+    by_name,
+    hardware_swizzle,
+    make_smem_layout,
+    make_tiled_copy,
+    make_tiled_mma,
+    wgmma,
+)
 from cute_py.atoms.mma.wgmma import describe_operand
-from cute_py.atoms.smem_layout import hardware_swizzle, make_smem_layout
-from cute_py.tensor.dtypes import as_dtype
-from cute_py.tensor.tensor import Tensor
-from cute_py.tensor.views import local_partition, local_tile
+from cute_py.tensor import Tensor, as_dtype, local_partition, local_tile
 from tests.conformance import cases
 
 WIDTHS = {"INTER": 0, "SW32": 32, "SW64": 64, "SW128": 128}
@@ -60,7 +60,7 @@ def partition(case, tensor):
     if case["kind"] == "copy":
         copy = make_tiled_copy(atom, case["thr_layout"], case["val_layout"])
     else:
-        make = getattr(tiled, "make_tiled_copy_" + case["operand"])
+        make = getattr(cute, "make_tiled_copy_" + case["operand"])
         copy = make(atom, tiled_mma(case["mma"]))
     assert copy.layout_tv == case["layout_tv"]
     assert copy.tiler == tuple(map(cute.size, case["tiler"]))

@@ -6,23 +6,32 @@ import pytest
 
 import cute_py as cute
 from cute_py import atoms, bfloat16, float16, float32, float64, int8, int32, int64, uint16
-from cute_py.atoms.copy import atomic, cp_async, tma, tma_im2col
-from cute_py.atoms.copy.st_async import async_store
-from cute_py.atoms.mma import wgmma
-from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg, warp
-from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
+from cute_py.atoms import (
+    FOLLOW_PREVIOUS,
+    async_store,
+    atomic,
+    barrier as sync,
+    cp_async,
+    mbarrier,
+    setmaxnreg,
+    tma,
+    tma_im2col,
+    warp,
+    wgmma,
+)
 from cute_py.emit import emit_cuda
 from cute_py.hardware import Requirement
-from cute_py.ir.expr import Parameter, Symbol
-from cute_py.ir.simplify import cast
-from cute_py.ir.statements import (
+from cute_py.ir import (
     Address,
     Declare,
     Fragment,
     GlobalBuffer,
+    Parameter,
     Registers,
     SharedBuffer,
+    Symbol,
     TensorMap,
+    cast,
 )
 from tests.atoms.test_products import REGISTER_ATOMS
 from tests.ir.building import call, fragment, lowered, number
@@ -30,7 +39,7 @@ from tests.ir.building import call, fragment, lowered, number
 TARGETS = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_100f", "sm_120a"]
 N, DATA = Parameter("n", int32), GlobalBuffer("data", float32)
 TILE = SharedBuffer("tile", bfloat16, 0, 8192, 1024)
-MAP = TensorMap("map", tma.TensorMapFormat(bfloat16, (64, 64, 1), 128))
+MAP = TensorMap("map", atoms.TensorMapFormat(bfloat16, (64, 64, 1), 128))
 
 
 def at(dtype, space="shared"):

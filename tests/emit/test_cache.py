@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cute_py.emit.toolchain import cache
+from cute_py.emit import cache
 
 KEY = cache.make_key("source", "sm_90a")
 PARTS = [b"\0cubin", b"", b"log"]

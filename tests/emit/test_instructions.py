@@ -8,28 +8,42 @@ from pathlib import Path
 
 import pytest
 
-from cute_py.atoms.copy import cp_async, load_store, tma
-from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
-from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.mma import wgmma
-from cute_py.atoms.mma.mma_sync import mma_sync
-from cute_py.atoms.sync import barrier as sync, mbarrier, setmaxnreg, warp
-from cute_py.emit import emit_cuda
-from cute_py.emit.toolchain import nvdisasm
+from cute_py.atoms import (
+    Instruction,
+    TensorMapFormat,
+    barrier as sync,
+    cp_async,
+    ldmatrix,
+    load_store,
+    mbarrier,
+    mma_sync,
+    setmaxnreg,
+    stmatrix,
+    tma,
+    warp,
+    wgmma,
+)
+from cute_py.emit import emit_cuda, nvdisasm
 from cute_py.errors import CompileError, SourceLine
-from cute_py.ir.expr import Const, Facts, Parameter, Special, Symbol
-from cute_py.ir.simplify import TRUE, build, cast
-from cute_py.ir.statements import (
+from cute_py.ir import (
+    TRUE,
     Address,
+    Const,
     Declare,
+    Facts,
     GlobalBuffer,
+    Parameter,
     Read,
     Registers,
     SharedBuffer,
+    Special,
+    Symbol,
     TensorMap,
     Write,
+    build,
+    cast,
 )
-from cute_py.tensor.dtypes import (
+from cute_py.tensor import (
     ALL_DTYPES,
     bfloat16,
     bool_,
@@ -45,7 +59,7 @@ from cute_py.tensor.dtypes import (
 from tests.ir.building import call, for_each, for_range, fragment, lowered, number, op
 
 OUT, N = GlobalBuffer("out", float32), Parameter("n", int32, Facts(0))
-MAP = TensorMap("map", tma.TensorMapFormat(bfloat16, (64, 64), 128))
+MAP = TensorMap("map", TensorMapFormat(bfloat16, (64, 64), 128))
 TILE, THREAD = SharedBuffer("tile", bfloat16, 1024, 32768, 1024), Special("tid.x", int32, Facts(0))
 NUMBERS = [dtype for dtype in ALL_DTYPES if dtype is not bool_]
 

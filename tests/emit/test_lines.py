@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.emit.toolchain import nvdisasm
+from cute_py.emit import nvdisasm
 from cute_py.errors import CompileError, SourceLine
-from cute_py.ir.statements import Call, walk
+from cute_py.ir import Call, walk
 from examples import gemm_hopper
 
 PROGRAM = """\

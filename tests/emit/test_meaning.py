@@ -12,9 +12,8 @@ import pytest
 from cute_py.emit import emit_cuda
 from cute_py.emit.cuda.expressions import ExpressionEmitter
 from cute_py.emit.cuda.syntax import type_name
-from cute_py.ir.expr import Parameter
-from cute_py.ir.simplify import build, cast, constant, is_narrow_float
-from cute_py.tensor.dtypes import ALL_DTYPES, bool_, float8_e5m2, float16, float32, float64
+from cute_py.ir import Parameter, build, cast, constant, is_narrow_float
+from cute_py.tensor import ALL_DTYPES, bool_, float8_e5m2, float16, float32, float64
 from tests.ir.building import kernel, lowered
 from tests.ir.random_expressions import INTEGERS, Trees, evaluate
 from tests.ir.random_programs import Programs, interpret

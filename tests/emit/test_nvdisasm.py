@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from cute_py.emit.toolchain import nvdisasm
+from cute_py.emit import nvdisasm
 from cute_py.errors import CompileError
 from tests.emit.test_nvrtc import DOUBLE
 

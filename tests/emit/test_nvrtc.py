@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cute_py.emit.toolchain import nvrtc as module
+from cute_py.emit import nvrtc as module
 from cute_py.errors import CompileError
 
 DOUBLE = 'extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }'

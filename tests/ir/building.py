@@ -1,14 +1,23 @@
 """Short ways to write IR by hand."""
 
-from cute_py.atoms import Effects
-from cute_py.atoms.instruction import Instruction
-from cute_py.ir.expr import Const, Expr, Facts, Symbol
+from cute_py.atoms import Effects, Instruction
+from cute_py.ir import (
+    Call,
+    Const,
+    Expr,
+    Facts,
+    For,
+    ForEach,
+    Fragment,
+    Kernel,
+    Label,
+    Symbol,
+    build,
+    format_kernel,
+    verify,
+)
 from cute_py.ir.passes import lower
-from cute_py.ir.printer import format_kernel
-from cute_py.ir.simplify import build
-from cute_py.ir.statements import Call, For, ForEach, Fragment, Kernel, Label
-from cute_py.ir.verifier import verify
-from cute_py.tensor.dtypes import int32
+from cute_py.tensor import int32
 
 RECORD = Instruction("record", "mov.b32 _, $value;", effects=Effects())
 

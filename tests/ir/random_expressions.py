@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.ir.expr import Const, Expr, Facts, Parameter, subexpressions
-from cute_py.ir.semantics import COMPARISONS, function_of
-from cute_py.ir.simplify import build, cast
-from cute_py.tensor.dtypes import ALL_DTYPES, bool_
+from cute_py.ir import (
+    COMPARISONS,
+    Const,
+    Expr,
+    Facts,
+    Parameter,
+    build,
+    cast,
+    function_of,
+    subexpressions,
+)
+from cute_py.tensor import ALL_DTYPES, bool_
 
 INTEGERS = [dtype for dtype in ALL_DTYPES if dtype.is_integer]
 SAMPLES = 24

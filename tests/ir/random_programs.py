@@ -4,11 +4,8 @@ import itertools
 
 import numpy as np
 
-from cute_py.ir import statements as ir
-from cute_py.ir.expr import Parameter, Symbol
-from cute_py.ir.simplify import cast
-from cute_py.ir.statements import Registers
-from cute_py.tensor.dtypes import int8, int16, int32
+from cute_py.ir import Parameter, Registers, Symbol, cast, statements as ir
+from cute_py.tensor import int8, int16, int32
 from tests.ir.building import for_each, number, op, record
 from tests.ir.random_expressions import evaluate
 

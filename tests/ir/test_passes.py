@@ -2,29 +2,28 @@
 
 from dataclasses import replace
 
-from cute_py.atoms import Effects
-from cute_py.atoms.mma import wgmma
-from cute_py.atoms.sync import warp
-from cute_py.ir.expr import Facts, Parameter, Symbol
-from cute_py.ir.passes import lower
-from cute_py.ir.passes.dependent_launch import wait_for_previous
-from cute_py.ir.printer import format_kernel
-from cute_py.ir.statements import (
+from cute_py.atoms import Effects, warp, wgmma
+from cute_py.ir import (
     Address,
     Block,
     Check,
     Declare,
     Exit,
+    Facts,
     GlobalBuffer,
     Group,
     If,
     Label,
     Loop,
+    Parameter,
     Read,
     Registers,
+    Symbol,
     Write,
+    format_kernel,
 )
-from cute_py.tensor.dtypes import bool_, float32, int32
+from cute_py.ir.passes import lower, wait_for_previous
+from cute_py.tensor import bool_, float32, int32
 from tests.ir.building import (
     RECORD,
     call,

@@ -5,9 +5,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from cute_py.ir.expr import Const, Facts, Parameter
-from cute_py.ir.simplify import TRUE, build
-from cute_py.tensor.dtypes import bool_, int32
+from cute_py.ir import TRUE, Const, Facts, Parameter, build
+from cute_py.tensor import bool_, int32
 from tests.ir.random_expressions import INTEGERS, SAMPLES, Trees, evaluate
 
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from cute_py.atoms.copy import load_store
+from cute_py.atoms import load_store
 from cute_py.errors import SourceLine, TraceError
-from cute_py.ir.expr import Parameter, Special, Symbol
-from cute_py.ir.statements import (
+from cute_py.ir import (
     Address,
     Call,
     Declare,
@@ -14,12 +13,15 @@ from cute_py.ir.statements import (
     Group,
     If,
     Label,
+    Parameter,
     Read,
     Registers,
+    Special,
+    Symbol,
     Write,
+    verify,
 )
-from cute_py.ir.verifier import verify
-from cute_py.tensor.dtypes import bool_, int32
+from cute_py.tensor import bool_, int32
 from tests.ir.building import RECORD, call, for_range, kernel, number, op, record
 
 FLAG = Parameter("flag", bool_)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cute_py.atoms import barrier as sync, mbarrier, tma, warp
+from cute_py.atoms import TensorMapFormat, barrier as sync, mbarrier, tma, warp
 from cute_py.errors import (
     DeadlockError,
     LaunchError,
@@ -45,7 +45,7 @@ def new_barrier(program, arrivals=1):
 def load_box(swizzle=0, corner=(0, 0), missing_bytes=0, parity=0, blocks=1):
     """Have block 0 load 8 rows for every block, and return the image of each one's tile."""
     program, columns = Program(cluster=(blocks, 1, 1)), swizzle // 4 or 32
-    format = tma.TensorMapFormat(int32, (columns, 8), swizzle)
+    format = TensorMapFormat(int32, (columns, 8), swizzle)
     tile, out = program.shared(int32, 8 * columns), np.zeros((blocks, 8, columns), np.int32)
     barrier, target, x = new_barrier(program), program.pointer(out), Symbol("x", int32)
     copy = call(
@@ -108,7 +108,7 @@ def test_mistakes_in_a_load_are_reported(mistake, error, message):
 def store_box(out, *after_commit):
     """Store a box of 4 × 8 at row 1, then overwrite it in shared memory."""
     program = Program()
-    tile, format = program.shared(int32, 32), tma.TensorMapFormat(int32, (8, 4), 0)
+    tile, format = program.shared(int32, 32), TensorMapFormat(int32, (8, 4), 0)
     copy = call(tma.store(2), src=at(tile), map=program.tensor_map(out, format), x0=0, x1=1)
     issue = thread_zero(copy, call(tma.STORE_COMMIT), *after_commit)
     fence, barrier = call(sync.FENCE_PROXY_ASYNC), call(sync.SYNC_WARP)
@@ -142,7 +142,7 @@ def test_a_tensor_map_with_a_bad_pitch_is_refused():
 def test_a_tensor_map_beyond_the_limits_of_tma_is_refused(rows, stride, message):
     out = np.lib.stride_tricks.as_strided(np.zeros(4, np.int32), (rows, 4), (stride, 4))
     program = Program()
-    program.tensor_map(out, tma.TensorMapFormat(int32, (4, 4), 0))
+    program.tensor_map(out, TensorMapFormat(int32, (4, 4), 0))
     with pytest.raises(LaunchError, match=message):
         program.run()
 

@@ -18,9 +18,8 @@ def supports(operation: str, dtype: DType) -> bool:
         return True
     if operation in ("exch", "cas"):
         return dtype.bits >= (16 if operation == "cas" else 32)
-    if operation == "add" and dtype in (float16, bfloat16, float32, float64):
-        return True
-    return dtype.is_integer and dtype.bits >= 32
+    adds_floats = operation == "add" and dtype in (float16, bfloat16, float32, float64)
+    return adds_floats or (dtype.is_integer and dtype.bits >= 32)
 
 
 def widest(operation: str, dtype: DType, space: Space, arch: str) -> int:

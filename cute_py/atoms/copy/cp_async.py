@@ -61,17 +61,12 @@ def async_copy(
             "Copy 128 bits, or leave out `cache_in_l1`.",
         )
     name = f"SM80_CP_ASYNC_CACHE{'ALWAYS' if in_l1 else 'GLOBAL'}<uint{bits}_t>"
-    layouts = one_thread_layouts(bits // dtype.bits)
-    spaces = Space.GLOBAL, Space.SHARED
-    return AsyncCopyAtom(name, dtype, *layouts, spaces, _copy(bits // 8, in_l1))
-
-
-@functools.cache
-def _copy(size: int, in_l1: bool) -> Instruction:
-    """Read `read` bytes at `src`, and write them at `dst`, zero-filled up to `size`."""
+    size = bits // 8  # of which `read` come from `src`, and the rest are zero-filled
     level = "ca" if in_l1 else "cg"
     ptx = f"cp.async.{level}.shared.global.L2::128B [$dst], [$src], {size}, $read;"
-    return _instruction("cp_async", ptx, {"bytes": size}, variant=str(size), effects=_IN_FLIGHT)
+    copy = _instruction("cp_async", ptx, {"bytes": size}, variant=str(size), effects=_IN_FLIGHT)
+    layouts = one_thread_layouts(bits // dtype.bits)
+    return AsyncCopyAtom(name, dtype, *layouts, (Space.GLOBAL, Space.SHARED), copy)
 
 
 def wait(pending: int) -> Instruction:

@@ -65,11 +65,11 @@ def _atom(dtype: DType, count: int, transpose: bool, loads: bool) -> CopyAtom:
         allowed = "16-bit elements when it transposes" if transpose else "numbers of up to 32 bits"
         raise LayoutError(f"{'ldmatrix' if loads else 'stmatrix'} moves {allowed}, not {dtype}")
     rows, registers = (upcast(bits, dtype.bits) for bits in _bit_layouts(count, transpose))
-    instruction = _instruction(count, transpose, loads)
     name = "SM75_{}_LDSM_{}" if loads else "SM90_{}_STSM_{}"
     name = name.format(f"U16x{2 * count}", "T") if transpose else name.format(f"U32x{count}", "N")
     ends = (rows, registers) if loads else (registers, rows)
     spaces = (Space.SHARED, Space.REGISTER) if loads else (Space.REGISTER, Space.SHARED)
+    instruction = _instruction(count, transpose, loads)
     return MatrixCopyAtom(name, dtype, Layout(WARP_SIZE), *ends, registers, spaces, instruction)
 
 

@@ -3,18 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
-from dataclasses import dataclass
 
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, Space
-from cute_py.tensor import DType
-
-MAX_RANK = 5
-MAX_BOX_EXTENT = 256
-MAX_EXTENT = 2**31
-"""The driver encodes twice as much, but a coordinate is an int32."""
-STRIDE_LIMIT = 2**40
 
 _instruction = functools.partial(Instruction, requires=FEATURES["tma"])
 _MAP = {"map": Space.GLOBAL}
@@ -23,32 +14,6 @@ PREFETCH_MAP = _instruction("tma_prefetch_map", "prefetch.tensormap [$map];", ef
 STORE_COMMIT = _instruction("tma_store_commit", "cp.async.bulk.commit_group;", effects=FENCE)
 EVICTION_POLICIES = {"normal": 0, "first": 0x12F0 << 48, "last": 0x14F0 << 48}
 """The L2 cache's eviction priorities, as `createpolicy` encodes them."""
-
-
-@dataclass(frozen=True)
-class TensorMapFormat:
-    """The static part of a tensor map. Its dimensions run from the innermost outwards."""
-
-    dtype: DType
-    box: tuple[int, ...]
-    swizzle_bytes: int
-    """32, 64 or 128; 0 for no swizzle."""
-
-    @property
-    def rank(self) -> int:
-        return len(self.box)
-
-    @property
-    def box_bytes(self) -> int:
-        return self.dtype.bytes_of(math.prod(self.box))
-
-
-@dataclass(eq=False)
-class TensorMap:
-    """A tensor map that is a kernel's parameter."""
-
-    name: str
-    format: TensorMapFormat
 
 
 @functools.cache

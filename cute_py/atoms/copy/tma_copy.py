@@ -14,7 +14,7 @@ from cute_py.atoms.copy.tma_im2col import Im2col, im2col_format
 from cute_py.atoms.instruction import Instruction, check_choice
 from cute_py.atoms.lowering import AtomOperand, Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
-from cute_py.atoms.tensor_map import BoxMode, MappedTensor
+from cute_py.atoms.tensor_map import BoxMode, MappedTensor, TensorMap, TensorMapFormat
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space
@@ -58,7 +58,7 @@ _ONE_TILE = (
 class TmaCopy(CopyOp, Drawn):
     """The atom that copies a tile between a global tensor and shared memory, either way."""
 
-    map: MappedTensor | tma.TensorMap
+    map: MappedTensor | TensorMap
     """The first on the host, the second in a kernel."""
     shape: tuple[Int, ...]
     smem_layout: Layout | ComposedLayout
@@ -211,7 +211,7 @@ def make_tma_copy(
     extents |= {mode: 1 for mode in range(len(shape)) if mode not in extents}
     order = modes = tuple(extents)
     swizzle = swizzle_bytes(tile, tensor.dtype)
-    format = tma.TensorMapFormat(tensor.dtype, tuple(extents.values()), swizzle)
+    format = TensorMapFormat(tensor.dtype, tuple(extents.values()), swizzle)
     windows = None
     if isinstance(tensor, Im2col):
         if rank(tile) != 2 or modes != (1, 0, 2):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from cute_py.atoms.copy import tma
 from cute_py.atoms.instruction import Instruction
+from cute_py.atoms.tensor_map import TensorMapFormat
 from cute_py.errors import LayoutError
 from cute_py.layout import E, Int, Layout, as_coord, depth, plus, rank, times
 from cute_py.tensor import Bound, DType, Tensor, require_tensor, view
@@ -43,7 +44,7 @@ class Walk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Im2colFormat(tma.TensorMapFormat):
+class Im2colFormat(TensorMapFormat):
     """A map of (channel, axes..., image), whose box is (channels, pixels)."""
 
     walk: Walk
@@ -175,7 +176,7 @@ class Im2col:
         return Walk(tuple(lower[::-1]), tuple(upper[::-1]), self.stride[::-1])
 
 
-def im2col_format(windows: Im2col, tiled: tma.TensorMapFormat) -> Im2colFormat:
+def im2col_format(windows: Im2col, tiled: TensorMapFormat) -> Im2colFormat:
     """Return the tensor map that visits the first tap of each window, with the box of `tiled`."""
     if obstacle := windows._walk.obstacle(windows._reaches):
         raise LayoutError(

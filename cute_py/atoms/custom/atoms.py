@@ -60,11 +60,13 @@ def custom_mma(
     MmaAtom(mma_8x8x4)
     """
     text = UserPtx(ptx, LayoutError)
-    _check_triple(shape_mnk, "`shape_mnk` is (M, N, K)")
+    if not isinstance(shape_mnk, tuple | list) or len(shape_mnk) != 3:
+        raise LayoutError(f"`shape_mnk` is (M, N, K), not {shape_mnk!r}")
     m, n, k = shape_mnk
     if not all(isinstance(extent, int) and extent > 0 for extent in shape_mnk):
         raise LayoutError(f"`shape_mnk` holds positive Python ints, unlike {shape_mnk}")
-    _check_triple(dtypes, "`dtypes` are those of A, B and C")
+    if not isinstance(dtypes, tuple | list) or len(dtypes) != 3:
+        raise LayoutError(f"`dtypes` are those of A, B and C, not {dtypes!r}")
     type_a, type_b, type_c = map(as_dtype, dtypes)
     if (type_a.is_float or type_b.is_float) and not type_c.is_float:
         raise LayoutError(f"products of {type_a} and {type_b} cannot add into {type_c}")
@@ -149,10 +151,9 @@ def _effects(
     """Return the stated effects, with those that follow from the atom's threads and its ends."""
     effects = text.stated_effects(given)
     text.check_effects(effects, addresses)
-    if "src" in addresses:
-        effects = replace(effects, reads={"src": addresses["src"], **effects.reads})
-    if "dst" in addresses:
-        effects = replace(effects, writes={"dst": addresses["dst"], **effects.writes})
+    reads = {x: space for x, space in addresses.items() if x == "src"} | dict(effects.reads)
+    writes = {x: space for x, space in addresses.items() if x == "dst"} | dict(effects.writes)
+    effects = replace(effects, reads=reads, writes=writes)
     if size(threads) > 1:
         effects = replace(effects, convergent=effects.convergent or "warp", uniform=False)
     return effects
@@ -171,11 +172,6 @@ def _instruction(
         variant=text.mnemonic,
         effects=effects,
     )
-
-
-def _check_triple(values: object, rule: str) -> None:
-    if not isinstance(values, tuple | list) or len(values) != 3:
-        raise LayoutError(f"{rule}, not {values!r}")
 
 
 def _layout(name: str, given: Layout | str) -> Layout:

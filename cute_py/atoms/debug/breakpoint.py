@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from cute_py.atoms.instruction import Effects, Instruction
 class StoppedThread(Protocol):
     """What one thread holds, by the names of the instruction's operands."""
 
-    def number(self, name: str) -> np.generic:
+    def number(self, name: str) -> Any:
         """Return a scalar."""
 
     def registers(self, name: str) -> np.ndarray:

@@ -6,15 +6,13 @@ from cute_py.atoms.instruction import Instruction
 
 TRAP = Instruction("trap", "trap;")
 
-_PARAMETERS = (
-    ".param .b64 text, .param .b64 file, .param .b32 line, "
-    ".param .b64 name, .param .b64 character_size"
-)
-
 
 def assert_fail(message: str, file: str, line: int, function: str) -> Instruction:
     """Stop the kernel through the driver, which prints these with the block and the thread."""
-    lines = [f".extern .func __assertfail({_PARAMETERS});"]
+    lines = [
+        ".extern .func __assertfail(.param .b64 text, .param .b64 file, .param .b32 line, "
+        ".param .b64 name, .param .b64 character_size);"
+    ]
     for name, text in {"message": message, "file": file, "function": function}.items():
         codes = ", ".join(map(str, text.encode(errors="replace") + b"\0"))
         lines += [

@@ -104,9 +104,8 @@ def atom_slice(tensor: Tensor, row: Int, column: Int) -> TensorSlice:
 
 def metadata_operand(operands: GemmOperands, m: Int, k: int) -> dict[str, TensorSlice]:
     """Return the metadata of a sparse A, if any. One register serves two steps along K."""
-    if operands.metadata is None:
-        return {}
-    return {"metadata": atom_slice(operands.metadata, m, k // 2)}
+    metadata = operands.metadata
+    return {} if metadata is None else {"metadata": atom_slice(metadata, m, k // 2)}
 
 
 def mma_types(

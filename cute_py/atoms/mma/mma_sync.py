@@ -67,7 +67,10 @@ def mma_sync(
         effects=Effects(convergent="warp"),
     )
     name = f"{series}_{m}x8x{k}_{''.join(types).upper()}_{order}{'_SATURATE' if saturate else ''}"
-    layouts = _quad_pair_layouts(c, order) if in_quad_pairs else _warp_layouts(m, k, a)
+    if in_quad_pairs:
+        return RegisterMmaAtom(name, (m, 8, k), a, b, c, *_quad_pair_layouts(c, order), instruction)
+    run = max(REGISTER_BITS // a.bits, 1)
+    layouts = Layout(WARP_SIZE), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
     return RegisterMmaAtom(name, (m, 8, k), a, b, c, *layouts, instruction)
 
 
@@ -80,11 +83,6 @@ def _form(dtype: DType, m: int | None, k: int | None) -> tuple[int, int]:
         f"mma.sync on {dtype} has no form with {asked}",
         f"Its (m, k) are {', '.join(map(str, _FORMS[dtype.short]))}.",
     )
-
-
-def _warp_layouts(m: int, k: int, dtype: DType) -> tuple[Layout, Layout, Layout, Layout]:
-    run = max(REGISTER_BITS // dtype.bits, 1)
-    return Layout(WARP_SIZE), _fragment(m, k, run), _fragment(8, k, run), _fragment(m, 8, 2)
 
 
 def _fragment(rows: int, columns: int, run: int) -> Layout:

@@ -32,6 +32,9 @@ FENCE = _instruction(
 COMMIT = _instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;", effects=_ORDERING)
 
 _K_BYTES = 32
+_SWIZZLE_MODES = {0: 0, 128: 1, 64: 2, 32: 3}
+ADDRESS_MASK = 0x3FFFF
+"""The rest of a shared address is the block's rank in its cluster."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -182,28 +185,18 @@ def wait(pending: int) -> Instruction:
     )
 
 
-_MODE_FIELD = {0: 0, 128: 1, 64: 2, 32: 3}
-ADDRESS_MASK = 0x3FFFF
-"""The rest of a shared address is the block's rank in its cluster."""
-
-
 class Descriptor(NamedTuple):
-    """A matrix descriptor without its start address."""
+    """A matrix descriptor's 32-bit halves. `low` lacks the start address, in 16-byte chunks."""
 
     transposed: bool
     """Whether the operand is MN-major."""
-    swizzle_bytes: int
-    leading_bytes: int
-    stride_bytes: int
+    low: int
+    high: int
 
-    @property
-    def low(self) -> int:
-        """The low 32 bits, to which the start address in 16-byte chunks is added."""
-        return (self.leading_bytes // VECTOR_BYTES) << 16
 
-    @property
-    def high(self) -> int:
-        return self.stride_bytes // VECTOR_BYTES | _MODE_FIELD[self.swizzle_bytes] << 30
+def _encode(transposed: bool, swizzle: int, leading_bytes: int, stride_bytes: int) -> Descriptor:
+    high = stride_bytes // VECTOR_BYTES | _SWIZZLE_MODES[swizzle] << 30
+    return Descriptor(transposed, (leading_bytes // VECTOR_BYTES) << 16, high)
 
 
 @functools.lru_cache(256)
@@ -220,9 +213,9 @@ def describe_operand(tile: Layout, swizzle: int, dtype: DType) -> Descriptor:
                 "Use a wider one, as cute.make_smem_layout gives, or none.",
             )
         # With a swizzle the leading offset is unused, and set as the ISA's examples set it.
-        return Descriptor(False, swizzle, VECTOR_BYTES if swizzle else strides[1], strides[0])
+        return _encode(False, swizzle, VECTOR_BYTES if swizzle else strides[1], strides[0])
     if dtype.bits == 16 and (strides := _core_matrix_strides(offsets.T, width, dtype)):
-        return Descriptor(True, swizzle, *(strides[::-1] if swizzle else strides))
+        return _encode(True, swizzle, *(strides[::-1] if swizzle else strides))
     if dtype.bits != 16 and offsets[1, 0] == dtype.bytes_of(1):
         raise LayoutError(
             f"wgmma reads {dtype} operands only K-major, but {tile} is MN-major",
@@ -260,16 +253,16 @@ class DescriptorIterator:
         self._layout = plain_layout(tensor)
         self._chunk = tensor.dtype.count_in(VECTOR_BYTES)
         start = unswizzled_offset(tensor)
-        piece = composition(self._layout[0], Layout(shape))
+        tile = composition(self._layout[0], Layout(shape))
         swizzle = swizzle_bytes(tensor.layout, tensor.dtype)
-        self.descriptor = describe_operand(piece, swizzle, tensor.dtype)
+        self.descriptor = describe_operand(tile, swizzle, tensor.dtype)
         base = builder.shared_base(tensor) // VECTOR_BYTES + self.descriptor.low
         self._low = base + self._in_chunks(start)
 
     def operands(self, row: int, column: int) -> dict[str, AtomOperand]:
         """Return the two halves of one tile's descriptor."""
-        piece = row + size(self._layout, 1) * column
-        offset = self._layout(piece * size(self._layout, 0))
+        tile = row + size(self._layout, 1) * column
+        offset = self._layout(tile * size(self._layout, 0))
         return {
             f"{self._name}_low": int32(self._low + self._in_chunks(offset)),
             f"{self._name}_high": uint32(self.descriptor.high),

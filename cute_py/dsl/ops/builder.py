@@ -87,7 +87,7 @@ class KernelBuilder(Builder):
                 raise _ragged_end(part)
             if not vectorize.is_uniform(bound, length):
                 count = operate(min, count, bound.limit - bound.position(first))
-        return where(typed(elements.mask_at(tensor, first)), count * tensor.dtype.bytes, 0)
+        return where(typed(elements.mask_at(tensor, first)), count * tensor.dtype.bytes_of(1), 0)
 
     def check_indices(self, *tensors: Tensor, pred: TensorOrScalar | None = None) -> None:
         for tensor in tensors:

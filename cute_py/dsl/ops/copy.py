@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cute_py.atoms import CopyAtom, CopyOp, CopyOperands, TiledCopy
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine
@@ -12,10 +10,14 @@ from cute_py.dsl.sync.barriers import Mbarrier
 from cute_py.dsl.trace import kernel_trace
 from cute_py.errors import TraceError
 from cute_py.layout import size
-from cute_py.tensor import Tensor, require_tensor
+from cute_py.tensor import Tensor, TensorOrScalar, require_tensor
 
 
-def copy(*operands: Any, pred: Any = None, barrier: Mbarrier | None = None) -> None:
+def copy(
+    *operands: Tensor | CopyOp | TiledCopy,
+    pred: TensorOrScalar | None = None,
+    barrier: Mbarrier | None = None,
+) -> None:
     """`copy(source, destination)` or `copy(atom, source, destination)`, for tensors of one shape.
 
     Without an atom, it uses the widest plain accesses that are safe. The atom is a `CopyAtom`,
@@ -64,9 +66,8 @@ def _check_against_layouts(atom: CopyAtom, source: Tensor, destination: Tensor) 
     """Refuse tensors that do not fit the spaces, type and layouts which the atom states."""
     spaces = (source.engine.space, destination.engine.space)
     if atom.spaces not in (None, spaces):
-        raise TraceError(
-            f"{atom} copies {' to '.join(atom.spaces or ())}, not {' to '.join(spaces)}"
-        )
+        expected = " to ".join(atom.spaces or ())
+        raise TraceError(f"{atom} copies {expected}, not {' to '.join(spaces)}")
     if source.dtype.bits != atom.dtype.bits:
         raise TraceError(f"{atom} was made for {atom.dtype}, but the source holds {source.dtype}")
     if size(atom.layout_src, 1) == size(atom.layout_dst, 1):
@@ -77,9 +78,8 @@ def _check_against_layouts(atom: CopyAtom, source: Tensor, destination: Tensor) 
             raise TraceError(
                 f"{atom} takes {width} elements at a time, which do not make up {tensor}"
             )
-        if isinstance(tensor.engine, MemoryEngine) and (
-            reason := vectorize.obstacle(tensor, width)
-        ):
+        reason = isinstance(tensor.engine, MemoryEngine) and vectorize.obstacle(tensor, width)
+        if reason:
             raise TraceError(
                 f"this copy moves {atom.dtype.bytes_of(width)} bytes of {tensor.engine} at a time, "
                 f"but {reason}",

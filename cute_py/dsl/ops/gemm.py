@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cute_py.atoms import (
     GemmOperands,
     MmaAtom,
@@ -22,7 +20,7 @@ from cute_py.layout import (
     rank,
     size,
 )
-from cute_py.tensor import Tensor, require_tensor, uint16
+from cute_py.tensor import Bool, Tensor, require_tensor, uint16
 
 
 def gemm(
@@ -32,7 +30,7 @@ def gemm(
     b: Tensor,
     c: Tensor,
     *,
-    accumulate: Any = True,
+    accumulate: Bool = True,
     metadata: Tensor | None = None,
 ) -> None:
     """Set `d` to `a @ b.T + c`, or without `accumulate` to `a @ b.T`.
@@ -44,7 +42,7 @@ def gemm(
     With a wgmma atom, `b` and usually `a` are in shared memory, and the call only starts the
     work: leave all operands alone until `wgmma_wait` has covered it.
 
-    A sparse atom also takes the positions of `a` as `metadata`, in registers from `partition_E`.
+    A sparse atom also takes the 2:4 `metadata` of `a`, in registers from `partition_E`.
     """
     trace = kernel_trace("cute.gemm")
     atom = mma.atom if isinstance(mma, TiledMMA) else mma
@@ -71,7 +69,7 @@ def _check_operands(
     repeats = {}
     for name, tensor in zip("dabc", (d, a, b, c), strict=True):
         matrix = name.replace("d", "c")
-        layout, dtype = getattr(atom, f"layout_{matrix}"), getattr(atom, f"dtype_{matrix}")
+        dtype = getattr(atom, f"dtype_{matrix}")
         space = atom.space_of(matrix.upper())
         if require_tensor(tensor, f"`{name}`").dtype is not dtype:
             raise TraceError(f"{atom} takes {dtype} as `{name}`, not {tensor.dtype}")
@@ -79,7 +77,8 @@ def _check_operands(
             advice = "Call `.load()` on it." if space is Space.REGISTER and name in "ab" else ""
             raise TraceError(f"{atom} takes a {space} tensor as `{name}`, not {tensor}", advice)
         extents = product_each(tensor.shape)
-        values, static = size(layout, 1), all(isinstance(n, int) for n in extents)
+        values = size(getattr(atom, f"layout_{matrix}"), 1)
+        static = all(isinstance(n, int) for n in extents)
         if rank(tensor) not in (2, 3) or not static or extents[0] != values:
             raise TraceError(
                 f"`{name}` needs the static shape ({values}, repeats, repeats), not {extents}",
@@ -87,7 +86,8 @@ def _check_operands(
             )
         elements.check_indices(tensor)
         repeats[name] = (*extents[1:], 1)[:2]
-    (m, k), (n, _) = repeats["a"], repeats["b"]
+    m, k = repeats["a"]
+    n, _ = repeats["b"]
     if repeats["b"] != (n, k) or repeats["c"] != (m, n) or repeats["d"] != (m, n):
         raise TraceError(
             f"the repeats of a (M, K), b (N, K), c and d (M, N) do not agree: {repeats}"
@@ -95,7 +95,7 @@ def _check_operands(
     return m, n, k
 
 
-def _checked_metadata(atom: MmaAtom, e: Any, counts: tuple[int, int, int]) -> Tensor | None:
+def _checked_metadata(atom: MmaAtom, e: object, counts: tuple[int, int, int]) -> Tensor | None:
     if atom.layout_e is None:
         if e is not None:
             raise TraceError(f"{atom} is dense, so it takes no `metadata`")

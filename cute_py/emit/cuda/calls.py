@@ -44,25 +44,24 @@ class _Slot(NamedTuple):
         return self.access == "=" and self.words is None
 
 
-def call_statement(statement: Call, expressions: ExpressionEmitter) -> list[str]:
+def call_statement(statement: Call, emitter: ExpressionEmitter) -> list[str]:
     """Return the lines that execute an instruction and name its results."""
     instruction = statement.instruction
     slots = tuple(_slot(name, x, instruction) for name, x in statement.operands.items())
-    name = expressions.helpers.define(
-        (instruction.name, instruction.ptx, instruction.effects, slots),
-        instruction.name,
-        lambda name: _Wrapper(instruction, slots).definition(name),
+    key = instruction.name, instruction.ptx, instruction.effects, slots
+    name = emitter.helpers.define(
+        key, instruction.name, lambda name: _Wrapper(instruction, slots).definition(name)
     )
     operands = list(zip(slots, statement.operands.values(), strict=True))
-    arguments = [_argument(x, expressions) for slot, x in operands if not slot.is_result]
-    guard = None if statement.guard is None else expressions.code(statement.guard)
+    arguments = [_argument(x, emitter) for slot, x in operands if not slot.is_result]
+    guard = None if statement.guard is None else emitter.code(statement.guard)
     results = statement.results()
     if len(results) == 1:
         code = call(name, *arguments)
         code = code if guard is None else conditional(guard, code, Code("0"))
-        return [expressions.definition(results[0], code)]
-    lines = [f"{type_name(x.dtype)} {expressions.bind(x)} = 0;" for x in results]
-    arguments += [_argument(x, expressions) for slot, x in operands if slot.is_result]
+        return [emitter.definition(results[0], code)]
+    lines = [f"{type_name(x.dtype)} {emitter.bind(x)} = 0;" for x in results]
+    arguments += [_argument(x, emitter) for slot, x in operands if slot.is_result]
     condition = "" if guard is None else f"if ({guard}) "
     return lines + filled(f"{condition}{name}(", [x.text for x in arguments], ");", 2 * INDENT)
 
@@ -81,14 +80,14 @@ def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
     return _Slot(name, access, word_type(operand.registers), words)
 
 
-def _argument(operand: Operand, expressions: ExpressionEmitter) -> Code:
+def _argument(operand: Operand, emitter: ExpressionEmitter) -> Code:
     if isinstance(operand, TensorMap):
-        return prefix("&", Code(expressions.identifiers[operand]))
+        return prefix("&", Code(emitter.identifiers[operand]))
     if isinstance(operand, Address):
-        return expressions.address(operand)
+        return emitter.address(operand)
     if isinstance(operand, Fragment):
-        return expressions.words(operand.registers, operand.start, min(operand.offsets))
-    return expressions.code(operand)
+        return emitter.words(operand.registers, operand.start, min(operand.offsets))
+    return emitter.code(operand)
 
 
 class _Wrapper:

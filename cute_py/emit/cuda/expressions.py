@@ -81,7 +81,6 @@ class ExpressionEmitter:
         return arithmetic.operation(expr, args, self.helpers)
 
     def special(self, register: Special) -> Code:
-        """Return the value of a special register."""
         vector, _, axis = register.name.partition(".")
         if vector in _BUILT_IN:
             return Code(f"{_BUILT_IN[vector]}.{axis}")

@@ -28,6 +28,8 @@ from cute_py.ir import (
     walk,
 )
 
+_HEADING_WIDTH = 1000  # the build command must not be truncated
+_TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"
 # The assembler stops at a quote in a file's name, and garbles backslashes and all but ASCII.
 _SAFE_IN_A_NAME = " !#$%&'()*+,/:;<=>@[]^`{|}"
 
@@ -50,19 +52,15 @@ class Source(NamedTuple):
         """The text to compile, with `#line` directives. Other lines keep their numbers."""
         files = self.files
         lines = []
-        current_file = ""
-        expected = 0
-        numbered = enumerate(zip(self.text.split("\n"), self.origins, strict=True), 1)
-        for position, (line, origin) in numbered:
+        implied = ("", 0)
+        for position, line in enumerate(self.text.split("\n")):
+            origin = self.origins[position]
             file = files[origin.file] if origin else f"{self.entry}.cu"
-            number = origin.number if origin else position
-            if file != current_file:
-                lines.append(f'#line {number} "{file}"')
-            elif number != expected:
-                lines.append(f"#line {number}")
+            number = origin.number if origin else position + 1
+            if (file, number) != implied:
+                lines.append(f"#line {number}" + ("" if file == implied[0] else f' "{file}"'))
             lines.append(line)
-            current_file = file
-            expected = number + 1
+            implied = file, number + 1
         return "\n".join(lines)
 
 
@@ -71,10 +69,6 @@ def _recorded_name(file: str) -> str:
     # that would make each restart compile again.
     path = os.path.abspath(file) if os.path.isfile(file) else os.path.basename(file)
     return quote(os.fsencode(path.replace(os.sep, "/")), _SAFE_IN_A_NAME) or "<unknown>"
-
-
-_HEADING_WIDTH = 1000  # the build command must not be truncated
-_TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"
 
 
 def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Source:

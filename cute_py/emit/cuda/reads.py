@@ -13,14 +13,14 @@ def inlinable_reads(body: list[Statement]) -> dict[Symbol, Read]:
     timeline = _Timeline()
     timeline.record(body)
     inlined: dict[Symbol, Read] = {}
-    for time, read in reversed(timeline.reads):
+    for time, read, index_symbols in reversed(timeline.reads):
         last = timeline.last_uses.get(read.result, time)
         changes = timeline.changes[read.registers]
         following = bisect.bisect(changes, time)
         unchanged = following == len(changes) or changes[following] >= last
         if unchanged and (read.index is None or timeline.counts[read.result] == 1):
             inlined[read.result] = read
-            for symbol in timeline.index_symbols[read]:  # the index is now evaluated later
+            for symbol in index_symbols:  # the index is now evaluated later
                 timeline.last_uses[symbol] = max(timeline.last_uses[symbol], last)
     return inlined
 
@@ -29,11 +29,10 @@ class _Timeline:
     """Numbers the statements in program order. A use inside a loop lasts to that loop's end."""
 
     def __init__(self) -> None:
-        self.reads: list[tuple[int, Read]] = []
+        self.reads: list[tuple[int, Read, list[Symbol]]] = []
         self.changes: dict[Registers, list[int]] = defaultdict(list)
         self.counts: dict[Symbol, int] = defaultdict(int)
         self.last_uses: dict[Symbol, int] = {}
-        self.index_symbols: dict[Read, list[Symbol]] = {}
         self._time = 0
         self._bound: set[Expr] = set()
         self._loops: list[list[Symbol]] = []
@@ -53,8 +52,7 @@ class _Timeline:
                 if self._loop_depths[symbol] < len(self._loops):
                     self._loops[self._loop_depths[symbol]].append(symbol)
             if isinstance(statement, Read):
-                self.reads.append((self._time, statement))
-                self.index_symbols[statement] = symbols
+                self.reads.append((self._time, statement, symbols))
                 self._loop_depths[statement.result] = len(self._loops)
             elif isinstance(statement, Let):
                 self._bound.add(statement.value)

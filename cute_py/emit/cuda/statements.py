@@ -76,9 +76,8 @@ class StatementEmitter(ExpressionEmitter):
         lines: list[str] = []
         visible = self._visible(body)
         for statement in visible:
-            line = statement.line
-            if line and line != self._line and not isinstance(statement, Block):
-                lines.append(self._cite(line, line.text))
+            if statement.line and statement.line != self._line and not isinstance(statement, Block):
+                lines.append(self._cite(statement.line, statement.line.text))
             lines += self._statement(
                 statement, successor if statement is visible[-1] else statement
             )

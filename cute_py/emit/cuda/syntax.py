@@ -26,22 +26,8 @@ CONSTRAINTS = {
 }
 """The constraint of inline assembly for each C++ type."""
 
-
-class Level(IntEnum):
-    """An operator's precedence."""
-
-    CONDITIONAL = 0
-    OR = 1
-    AND = 2
-    BITWISE = 3
-    COMPARISON = 4
-    SHIFT = 5
-    SUM = 6
-    PRODUCT = 7
-    PREFIX = 8
-    ATOM = 9
-
-
+Level = IntEnum("Level", "CONDITIONAL OR AND BITWISE COMPARISON SHIFT SUM PRODUCT PREFIX ATOM")
+"""The precedence of operators, from the loosest to the tightest."""
 _LEVELS = {
     "||": Level.OR,
     "&&": Level.AND,

@@ -59,7 +59,8 @@ def load(key: str) -> list[bytes] | None:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
                 return None
-            header, payload = file.read(_HEADER_BYTES), file.read()
+            header = file.read(_HEADER_BYTES)
+            payload = file.read()
     except OSError:
         return None
     if header != _header(key, payload):

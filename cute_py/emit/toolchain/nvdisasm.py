@@ -21,9 +21,8 @@ def disassemble(cubin: bytes, *, lines: bool = False) -> str:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.cubin")
             path.write_bytes(cubin)
-            command = [program, *options, str(path)]
             result = subprocess.run(
-                command, capture_output=True, encoding="utf-8", errors="replace"
+                [program, *options, path], capture_output=True, encoding="utf-8", errors="replace"
             )
     except OSError as error:
         raise CompileError(f"{program} could not be run: {error}") from None

@@ -197,7 +197,7 @@ def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_bindings(), f"nvrtc{name}")(*arguments)
     if status:
         raise CompileError(f"NVRTC failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _text(output: bytes) -> str:

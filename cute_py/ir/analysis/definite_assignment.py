@@ -97,9 +97,7 @@ class _DefiniteAssignment(ForwardAnalysis[_Unwritten]):
 
 
 def _read(registers: Registers, statement: Statement, state: _Unwritten) -> _Origin | None:
-    if registers not in state:
-        return None
-    return state[registers] or _Origin(registers, statement.line)
+    return (state[registers] or _Origin(registers, statement.line)) if registers in state else None
 
 
 def _without(state: _Unwritten, written: list[Registers]) -> _Unwritten:

@@ -133,19 +133,17 @@ class Magnitudes:
 
     def _operation(self, name: str, args: tuple[Expr, ...]) -> Magnitude:
         bounds = [self._bounds[arg] for arg in args]
-        first = bounds[0]
-        last = bounds[-1]
         are_natural = all(arg.facts.low >= 0 for arg in args)
         if name in ("cast", "assume", "neg", "abs") or (name == "sub" and are_natural):
             return greatest(bounds)
         if name in ("add", "sub") or (name in ("or", "xor") and are_natural):
             return _sum(*bounds)
         if name == "mul":
-            return _product(first, last)
+            return _product(*bounds)
         if name in ("floordiv", "shr"):
-            return _sum(_product(first, self._reciprocal(name, args[1])), _constant(1))
+            return _sum(_product(bounds[0], self._reciprocal(name, args[1])), _constant(1))
         if name == "mod":
-            return first if last is None and are_natural else last
+            return bounds[0] if bounds[1] is None and are_natural else bounds[1]
         if name == "and" or (name == "min" and are_natural):
             # Either operand is a bound if it is not negative. A constant usually stands last.
             natural = [x for x, arg in zip(bounds, args, strict=True) if arg.facts.low >= 0]
@@ -199,10 +197,8 @@ class Magnitudes:
     def _variable(self, variable: Registers) -> Magnitude:
         """Bound variables that feed each other, as a running sum does, by all that is added."""
         if variable not in self._variables:
-            cycle = {
-                variable,
-                *(x for x in self._sources(variable) if variable in self._sources(x)),
-            }
+            cycle = {x for x in self._sources(variable) if variable in self._sources(x)}
+            cycle.add(variable)
             self._variables |= dict.fromkeys(cycle)  # in case a loop's bounds depend on them
             writes = [write for member in cycle for write in self.writes[member]]
             # The loops that enclose every write restart the sum, so they do not multiply it.

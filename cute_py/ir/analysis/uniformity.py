@@ -1,4 +1,4 @@
-"""Uniformity analysis: which values, and which control flow, may differ within a block.
+"""Uniformity analysis: which values and control flow diverge, and which threads are active.
 
 Divergence starts at a thread's index, and at instructions whose results are not uniform. It is
 followed through expressions, registers, instructions and control flow.

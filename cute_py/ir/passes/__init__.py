@@ -12,8 +12,6 @@ from cute_py.ir.passes.operand_fences import place_operand_fences
 from cute_py.ir.passes.rewriting import flatten as flatten, lower_asserts
 from cute_py.ir.statements import Kernel
 
-__all__ = ["lower"]
-
 
 def lower(kernel: Kernel, *, checks: bool) -> Kernel:
     """Return `kernel` after dead code elimination and CSE, with operand fences, as a copy."""

@@ -39,7 +39,7 @@ class _Dominators(Generic[_Used]):
 
     def add_use(self, thing: _Used, user: Statement) -> None:
         for a, b in zip(self.paths[self.of.get(thing, user)], self.paths[user], strict=False):
-            if self._positions[a][0] == self._positions[b][0]:  # the same arm of an `If`
+            if self._positions[a][0] == self._positions[b][0]:  # unless in two arms of an `If`
                 self.of[thing] = a if self._positions[a] <= self._positions[b] else b
             if a is not b:
                 break
@@ -68,8 +68,9 @@ def place_lets(body: Body, named: Mapping[Named, str]) -> Body:
     counts: Counter[Expr] = Counter()
     for statement in dominators.paths:
         for root in statement.expressions():
-            counts[root] += 1
-            dominators.add_use(root, statement)
+            if isinstance(root, Op):
+                counts[root] += 1
+                dominators.add_use(root, statement)
     roots = set(counts)
 
     bound: set[Op] = set()
@@ -114,14 +115,11 @@ def _definition_depths(dominators: _Dominators[Expr]) -> dict[Expr, int]:
 
 
 def _can_hoist(op: Op, loop: Statement) -> bool:
-    if isinstance(loop, For):
-        divides = op.name in ("floordiv", "mod") and not isinstance(op.args[1], Const)
-        # The C++ compiler hoists anything else by itself, but a division might fault.
-        return divides and (op.made < loop.index.birth or _is_always_positive(op.args[1]))
-    return isinstance(loop, ForEach)
-
-
-def _is_always_positive(expr: Expr) -> bool:
-    """What is only assumed may be false outside the branch that says so."""
-    assumed = (isinstance(x, Op) and x.name == "assume" for x in subexpressions(expr, set()))
-    return expr.facts.low >= 1 and not any(assumed)
+    if not isinstance(loop, For):
+        return isinstance(loop, ForEach)
+    # The C++ compiler hoists anything else by itself, but a division might fault.
+    if op.name not in ("floordiv", "mod") or isinstance(op.args[1], Const):
+        return False
+    # What is only assumed may be false outside the branch that says so.
+    assumed = (isinstance(x, Op) and x.name == "assume" for x in subexpressions(op.args[1], set()))
+    return op.made < loop.index.birth or (op.args[1].facts.low >= 1 and not any(assumed))

@@ -90,12 +90,12 @@ def remove_dead_code(body: Body) -> Body:
 
 
 def _mark(body: Body) -> set[Statement]:
-    parents: dict[Statement, Statement] = {}
-    sources: dict[Expr | Registers, list[Statement]] = defaultdict(list)
+    # What each value, register array and nested statement keeps alive.
+    sources: dict[Expr | Registers | Statement, list[Statement]] = defaultdict(list)
     pending: list[Statement] = []
     for statement in walk(body):
         for nested in statement.bodies:
-            parents |= dict.fromkeys(nested, statement)
+            sources |= {child: [statement] for child in nested}
         if isinstance(statement, Write | Declare):
             sources[statement.registers].append(statement)
         elif isinstance(statement, Call):
@@ -114,8 +114,7 @@ def _mark(body: Body) -> set[Statement]:
         if statement in live:
             continue
         live.add(statement)
-        if statement in parents:
-            pending.append(parents[statement])
+        pending += sources.pop(statement, ())
         for registers in statement.storage():
             pending += sources.pop(registers, ())
         for root in statement.expressions():

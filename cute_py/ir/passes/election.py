@@ -37,7 +37,8 @@ from cute_py.ir.statements import (
 )
 from cute_py.tensor import bool_
 
-_Path = tuple[Expr, dict[Registers, Expr]]
+_Known = dict[Registers, Expr]
+_Path = tuple[Expr, _Known]
 """A warp's path condition, and the known values of its variables."""
 _Users = dict[Statement, list[Expr]]
 _Loads = dict[Symbol, dict[tuple[Expr, ...], Symbol]]
@@ -75,10 +76,8 @@ def place_elections(
         if isinstance(use, If):
             _check_reached(use, warps, leaders)
         if any(number % WARPS_PER_GROUP for number in leaders):
-            tests = (
-                build("and", build("eq", warp, Const(number, warp.dtype)), leads)
-                for number, leads in leaders.items()
-            )
+            is_warp = {number: build("eq", warp, Const(number, warp.dtype)) for number in leaders}
+            tests = (build("and", is_warp[number], leads) for number, leads in leaders.items())
             _replace(use, {election: build("and", _reduce("or", tests), is_first_lane)})
 
 
@@ -158,7 +157,7 @@ def _replace(statement: Statement, values: dict[Expr, Expr]) -> None:
 
 
 class _Warp:
-    """The condition under which one warp's first lane reaches each statement."""
+    """The symbolic execution of one warp's first lane, with its condition at each statement."""
 
     def __init__(
         self, kernel: Kernel, number: int, election: Expr, users: _Users, loads: _Loads
@@ -193,31 +192,27 @@ class _Warp:
             return build(test.name, *map(self._may_hold, test.args))
         return TRUE if self._election in subexpressions(test, set()) else test
 
-    def _body(self, body: list[Statement], path: _Path) -> _Path:
+    def _body(self, body: list[Statement], path: _Path, owner: Statement | None = None) -> _Path:
+        mark = len(self._scope)
+        if isinstance(owner, For):
+            self._scope.append(owner.index)
         for statement in body:
             if path[0] is not FALSE:
-                self._note(statement, path[0])
+                self._note_use(statement, path[0])
                 path = self._statement(statement, *path)
                 self._scope += statement.results()
+        if not isinstance(owner, Group):
+            del self._scope[mark:]
         return path
 
-    def _nested(self, body: list[Statement], path: _Path, *own: Expr) -> _Path:
-        mark = len(self._scope)
-        self._scope += own
-        path = self._body(body, path)
-        del self._scope[mark:]
-        return path
-
-    def _note(self, statement: Statement, reaches: Expr) -> None:
+    def _note_use(self, statement: Statement, reaches: Expr) -> None:
         for value in map(self._value, self._users.get(statement, ())):
             won, lost = (_substitute(value, {self._election: x}) for x in (TRUE, FALSE))
             matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
             self.uses[statement] = build("and", reaches, matters)
             self.visible[statement] = set(self._scope)
 
-    def _statement(
-        self, statement: Statement, reaches: Expr, known: dict[Registers, Expr]
-    ) -> _Path:
+    def _statement(self, statement: Statement, reaches: Expr, known: _Known) -> _Path:
         if isinstance(statement, Call):
             self._call(statement)
         elif isinstance(statement, Read) and statement.registers in known:
@@ -230,21 +225,19 @@ class _Warp:
         elif isinstance(statement, If):
             test = self._value(statement.condition)
             arms = [build("and", reaches, self._may_hold(x)) for x in (test, build("invert", test))]
-            ends = [self._nested(statement.bodies[i], (arm, known)) for i, arm in enumerate(arms)]
+            ends = [self._body(statement.bodies[i], (arm, known)) for i, arm in enumerate(arms)]
             joined, known = _joined(ends)
             return reaches if arms == [end for end, _ in ends] else joined, known
         elif isinstance(statement, For | Loop):
             written = {x.registers for x in walk(statement.body) if isinstance(x, Write)}
             known = {name: value for name, value in known.items() if name not in written}
-            index = [statement.index] if isinstance(statement, For) else []
-            self._nested(statement.body, (reaches, known), *index)
+            self._body(statement.body, (reaches, known), statement)
         elif isinstance(statement, Block):
-            end = self._nested(statement.body, (reaches, known))
+            end = self._body(statement.body, (reaches, known))
             joined, known = _joined([end, *self._exits.get(statement.label, ())])
             return FALSE if joined is FALSE else reaches, known
         elif statement.bodies:
-            follow = self._body if isinstance(statement, Group) else self._nested
-            return follow(statement.bodies[0], (reaches, known))
+            return self._body(statement.bodies[0], (reaches, known), statement)
         return reaches, known
 
     def _call(self, call: Call) -> None:

@@ -31,9 +31,10 @@ def expand(body: Body, rule: Callable[[Statement], Iterable[Statement]]) -> Body
 
 
 def flatten(body: Body, *, checks: bool) -> Body:
-    """Return a copy of `body` in which no statement occurs twice and none is a `Group`."""
+    """Return a deep copy without `Group`s. `checks` keeps the statements for the simulator."""
     flat: Body = []
     for statement in body:
+        has_no_ptx = isinstance(statement, Call) and not statement.instruction.ptx
         if isinstance(statement, Group):
             flat += flatten(statement.body, checks=checks)
         elif isinstance(statement, If) and isinstance(statement.condition, Const):
@@ -41,15 +42,9 @@ def flatten(body: Body, *, checks: bool) -> Body:
             flat += flatten(taken, checks=checks)
         elif statement.body_fields:
             flat.append(map_bodies(statement, lambda nested: flatten(nested, checks=checks)))
-        elif checks or not _is_for_simulator(statement):
+        elif checks or not (has_no_ptx or isinstance(statement, Check)):
             flat.append(copy.copy(statement))
     return flat
-
-
-def _is_for_simulator(statement: Statement) -> bool:
-    if isinstance(statement, Call):
-        return not statement.instruction.ptx
-    return isinstance(statement, Check)
 
 
 def lower_asserts(kernel: Kernel) -> Body:
