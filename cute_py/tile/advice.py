@@ -52,7 +52,6 @@ KEYWORDS = Spellings(
         "num_stages": "Pass `stages=` to tile.pipeline.",
     }
 )
-for_keyword = KEYWORDS.advice
 
 
 def on_keywords(function: Callable[P, T]) -> Callable[P, T]:

@@ -12,15 +12,15 @@ from cute_py.tile.program import AccessRecord, Node, Program
 _UNEQUAL_ROWS_ADVICE = "Put None at the mode that the rows share, or pass `stop=` to end early."
 
 
-def warn_of_dropped_results(rehearsal: Program) -> None:
+def warn_of_dropped_results(analysis: Program) -> None:
     """Warn of each line with a product or a `+=` of which no result has any effect."""
-    written = {access.node for access in rehearsal.all(AccessRecord) if access.kind != "read"}
+    written = {access.node for access in analysis.all(AccessRecord) if access.kind != "read"}
     matter: set[Node] = set()
-    for node in reversed(rehearsal.all(Node)):
+    for node in reversed(analysis.all(Node)):
         has_effect = node in written or node.goes_to or node.uses > len(node.users)
         if has_effect or not matter.isdisjoint(node.users):
             matter.add(node)
-    for line, nodes in rehearsal.expected.items():
+    for line, nodes in analysis.expected.items():
         if line and matter.isdisjoint(nodes):
             message = (
                 "the tile that this line computes is never used. A tile never changes, so write "

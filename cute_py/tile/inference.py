@@ -1,4 +1,4 @@
-"""From a rehearsal's records to a layout for each tile."""
+"""From the records of an analysis trace to a layout for each tile."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from cute_py.tile.program import Node, Program
 
 _ELEMENTS_PER_THREAD = 32
 _FEWEST_THREADS = 2 * WARP_SIZE
-MOST_THREADS = MAX_BLOCK_THREADS
 
 Neighbours = dict[Node, list[tuple[Node, BasisMap]]]
 
@@ -21,19 +20,19 @@ def elements(node: Node) -> int:
     return math.prod(padded(node.shape))
 
 
-def choose_threads(rehearsal: Program) -> int:
+def choose_threads(analysis: Program) -> int:
     """Return the size of block that suits a kernel's products, or else its largest tile."""
-    largest = max(map(elements, rehearsal.all(Node)), default=1)
-    wanted = rehearsal.wanted_threads or largest // _ELEMENTS_PER_THREAD
-    return rehearsal.demanded_threads or min(max(wanted, _FEWEST_THREADS), MAX_BLOCK_THREADS)
+    largest = max(map(elements, analysis.all(Node)), default=1)
+    wanted = analysis.wanted_threads or largest // _ELEMENTS_PER_THREAD
+    return analysis.demanded_threads or min(max(wanted, _FEWEST_THREADS), MAX_BLOCK_THREADS)
 
 
-def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
+def infer_layouts(analysis: Program) -> dict[Node, BitLayout]:
     """Spread layouts along links: first those that are demanded, then those that memory prefers.
 
     A tile takes the first that reaches it, and is converted for any use that needs another.
     """
-    nodes, neighbours = rehearsal.all(Node), _neighbours(rehearsal)
+    nodes, neighbours = analysis.all(Node), _neighbours(analysis)
     layouts = {node: node.layout for node in nodes if node.layout}
     register_bits = _wanted_register_bits(nodes, neighbours)
 
@@ -51,16 +50,16 @@ def infer_layouts(rehearsal: Program) -> dict[Node, BitLayout]:
         if node not in layouts:
             last = len(node.shape) - 1
             vector = node.dtype.count_in(VECTOR_BYTES)
-            layout = node.preferred or coalesced(node.shape, last, vector, rehearsal.threads)
+            layout = node.preferred or coalesced(node.shape, last, vector, analysis.threads)
             layouts[node] = layout.with_register_bits(register_bits[node])
             spread(collections.deque([node]))
     return layouts
 
 
-def _neighbours(rehearsal: Program) -> Neighbours:
+def _neighbours(analysis: Program) -> Neighbours:
     """Return for each tile those whose layout follows from its own."""
     neighbours: Neighbours = collections.defaultdict(list)
-    for part, whole, names in rehearsal.links:
+    for part, whole, names in analysis.links:
         neighbours[whole].append((part, names))
         if all(bit in names or bit in whole.register_bits for bit in bits_of(whole.shape)):
             neighbours[part].append((whole, {own: theirs for theirs, own in names.items()}))

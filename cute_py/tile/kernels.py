@@ -102,7 +102,7 @@ class TileKernel(Launchable):
                 for pipeline, own in zip(program.all(PipelineRecord), copies, strict=True):
                     pipeline.open(own)
                 result = function(*args, **kwargs)
-            if program.is_rehearsal:
+            if program.is_analysis:
                 raise _Analysed
             return result
 

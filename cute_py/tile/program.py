@@ -1,6 +1,6 @@
 """What one trace of a tile kernel knows.
 
-A tile's layout depends on its later uses. So the kernel is first rehearsed: tiles have no
+A tile's layout depends on its later uses. So an analysis trace comes first, in which tiles have no
 registers, and each operation only leaves a record. The real trace finds those records again, in
 the same order and with the choices filled in.
 """
@@ -38,7 +38,7 @@ class Node:
     shape: Shape
     dtype: cute.DType
     layout: Any = None
-    """Set in the rehearsal if the author or an instruction demands one, and else after it."""
+    """Set in the analysis trace if the author or an instruction demands one, and else after it."""
     preferred: BitLayout | None = None
     register_bits: tuple[Bit, ...] = ()
     """Bits that have to count registers rather than threads."""
@@ -55,7 +55,7 @@ class Node:
     goes_to: Node | None = None
 
     def feeds(self, user: Node) -> None:
-        """In the rehearsal, count a use that makes `user`."""
+        """In the analysis trace, count a use that makes `user`."""
         self.uses += 1
         self.users.append(user)
 
@@ -106,13 +106,13 @@ class AccessRecord(NamedTuple):
 
 
 class Program:
-    """A rehearsal, or with one to follow, the real trace."""
+    """An analysis trace, or the real trace that follows one."""
 
-    def __init__(self, threads: int, target: Target, rehearsal: Program | None = None) -> None:
+    def __init__(self, threads: int, target: Target, analysis: Program | None = None) -> None:
         self.threads = threads
         self.target = target
-        self.is_rehearsal = rehearsal is None
-        self.records: list[object] = [] if rehearsal is None else rehearsal.records
+        self.is_analysis = analysis is None
+        self.records: list[object] = [] if analysis is None else analysis.records
         self.links: list[Link] = []
         self.arguments: dict[str, object] = {}
         self.choices: list[Choice] = []
@@ -137,13 +137,13 @@ class Program:
 
     def require_uniform(self, *values: object) -> None:
         """Refuse the kernel unless all threads come here together, and with the same `values`."""
-        if not self.is_rehearsal:
+        if not self.is_analysis:
             cute.require_uniform("a tile operation", *values, advice=_PER_THREAD_ADVICE)
 
     def record(self, kind: type[T], make: Callable[[], T]) -> T:
-        """Return a new record in the rehearsal, and the same one in the real trace."""
+        """Return a new record in the analysis trace, and the same one in the real trace."""
         self.require_uniform()
-        if self.is_rehearsal:
+        if self.is_analysis:
             self.records.append(make())
         found = self.records[self._position : self._position + 1]
         self._position += 1
@@ -166,7 +166,7 @@ class Program:
 
     def expect_use(self, node: Node | None) -> None:
         """Note a result that an author may take for a change in place, and so drop."""
-        if self.is_rehearsal and node:
+        if self.is_analysis and node:
             self.expected.setdefault(cute.source_line(), []).append(node)
 
     def all(self, kind: type[T]) -> list[T]:
@@ -186,7 +186,7 @@ class Program:
         own = self.record(
             AccessRecord, lambda: AccessRecord(tensor.engine, kind, cute.loop_depth() > 0, node)
         )
-        if not self.is_rehearsal:
+        if not self.is_analysis:
             earlier = [
                 other
                 for position, other in enumerate(self.records)

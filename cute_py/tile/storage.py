@@ -44,7 +44,7 @@ class RegisterTile(Tile):
 
     @property
     def tensor(self) -> cute.Tensor:
-        if not current().is_rehearsal:
+        if not current().is_analysis:
             return self._own
         self._node.uses += 2  # which rules out all that a tile with one use is spared
         return cute.make_rmem_tensor(cute.size(self.layout.tv, 1), self.dtype)
@@ -107,10 +107,10 @@ def aligned(tile: Tile, shape: Shape) -> TileOperand:
 
 
 def link(node: Node, operands: Sequence[TileOperand]) -> None:
-    """In the rehearsal, record that `node` is made from `operands`."""
+    """In the analysis trace, record that `node` is made from `operands`."""
     program = current()
     for tile, axes in operands:
-        if program.is_rehearsal and tile._node:
+        if program.is_analysis and tile._node:
             tile._node.feeds(node)
             program.links.append(Link(tile._node, node, basis_map(tile.shape, axes)))
 
@@ -120,7 +120,7 @@ def make(
 ) -> RegisterTile:
     """Return the tile of `node`. Only the real trace computes its registers."""
     link(node, operands)
-    return RegisterTile(node, None if current().is_rehearsal else compute(node.layout))
+    return RegisterTile(node, None if current().is_analysis else compute(node.layout))
 
 
 def mask_of(window: cute.Tensor, shape: Shape) -> tuple[TileOperand, ...]:
@@ -140,7 +140,7 @@ def _masks_of(operands: Sequence[TileOperand]) -> tuple[TileOperand, ...]:
 
 
 def result_type(operands: Sequence[TileOperand], compute: Compute) -> cute.DType:
-    """Find the type by computing on stand-ins, in code that only the rehearsal records."""
+    """Find the type by computing on stand-ins, in code that only the analysis trace records."""
 
     def find() -> cute.DType:
         return compute(*(cute.make_rmem_tensor(1, tile.dtype) for tile, _ in operands)).dtype
@@ -181,14 +181,14 @@ def stage(
     """Return `tile` in the shared memory named `key`, contiguous along `axis` if that is given."""
     source, program = tile._in_registers(), current()
     program.require_uniform()
-    if program.is_rehearsal:
+    if program.is_analysis:
         source._node.uses += 1
     elif axis is None and source.dtype.bits == 16:  # tensor cores read these either way
         axis = next((x for x, position in source._node.layout.values if position == 0), None)
     axis = tile.ndim - 1 if axis is None else axis
     layout = shared.shared_layout(tile.shape, tile.dtype, axis, given)
     memory = program.buffer((key, layout, tile.dtype), layout, tile.dtype)
-    if not program.is_rehearsal:
+    if not program.is_analysis:
         shared.write(source._registers(source._node.layout), source._node.layout, memory)
     return SharedTile(tile.shape, memory)._with_masks(tile._masks)
 
@@ -210,7 +210,7 @@ class TilePhi:
             raise cute.TraceError(f"it is {own} on one path and {value!r} on another")
         current().require_uniform()
         link(node, [whole(value)])
-        if current().is_rehearsal:
+        if current().is_analysis:
             node.writes += 1
             if value._node:
                 value._node.goes_to = node

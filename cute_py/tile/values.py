@@ -202,7 +202,7 @@ class Tile(cute.Arithmetic):
         """Return the tile in `layout`. With `free`, refuse if that moves data between threads."""
         program = current()
         wanted = program.demand(self.shape, layout)
-        own = self._node.layout if self._node and not program.is_rehearsal else wanted
+        own = self._node.layout if self._node and not program.is_analysis else wanted
         if free and own.threads != wanted.threads:
             raise cute.TraceError(
                 f"going from {shown(own)} to {shown(wanted)} moves elements between threads, "

@@ -58,7 +58,7 @@ class _PendingDot(RegisterTile):
     """A product with no accumulator yet. If it is only added to a tile, that becomes one."""
 
     def __init__(self, record: DotRecord, compute: Callable[[Tile | None], cute.Tensor]) -> None:
-        is_due = not (current().is_rehearsal or record.is_fused)
+        is_due = not (current().is_analysis or record.is_fused)
         super().__init__(record.node, compute(None) if is_due else None)
         self._record, self._compute = record, compute
 
@@ -73,7 +73,7 @@ class _PendingDot(RegisterTile):
         record, program = self._record, current()
         node = program.node(self.shape, lambda: self.dtype)
         link(node, [whole(other), whole(self)])
-        if program.is_rehearsal:
+        if program.is_analysis:
             if program.all(DotRecord)[-1] is record:  # a later one may reuse its shared memory
                 record.addition = other._node, node
             return RegisterTile(node, None)
@@ -119,7 +119,7 @@ def dot(
         fields = {"layout": chosen.layout("c")}
         if not _is_readable(a):
             a = derive(a.shape, [whole(a)], layout=chosen.layout("a"), owns=False)
-            if program.is_rehearsal:
+            if program.is_analysis:
                 a._node.uses += 1
         if not _is_readable(b):
             b = stage(b, "b", axis=None if b.dtype.bits == 16 else 1)
@@ -135,7 +135,7 @@ def dot(
     compute = functools.partial(_multiply, record, chosen, a, b)
     if acc is None:
         return _PendingDot(record, compute)
-    return RegisterTile(node, None if program.is_rehearsal else compute(acc))
+    return RegisterTile(node, None if program.is_analysis else compute(acc))
 
 
 def _blocked(row: BitLayout, threads: int) -> BitLayout:
@@ -195,6 +195,3 @@ def _checked(a: Tile, b: Tile, acc: Tile | None) -> tuple[Tile, Tile]:
     if a.dtype in _FLOAT8:  # whose own instructions keep only about 14 bits of a sum
         a, b = a.to(cute.float16), b.to(cute.float16)
     return a, b.T
-
-
-Product = DotRecord

@@ -75,7 +75,7 @@ class TilePipeline:
             checks.assert_equal_rows(ends)
         end = functools.reduce(cute.math.minimum, ends if self.stop is None else [*ends, self.stop])
         first = cute.assume(self.start, at_least=0)
-        kind = PipelineLoop if program.is_rehearsal else TmaLoop if record.has_map else CpAsyncLoop
+        kind = PipelineLoop if program.is_analysis else TmaLoop if record.has_map else CpAsyncLoop
         loop = kind(record, self.rows, first, end - first)
         loop.start()
         return iter(cute.range(end - first).map(loop.item).then(loop.finish))

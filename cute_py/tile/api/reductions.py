@@ -24,7 +24,7 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
     node = program.node(shape, lambda: dtype) if shape else None
-    if program.is_rehearsal:
+    if program.is_analysis:
         source._node.uses += 1
         if node is None:
             return cute.Var(1, dtype).value

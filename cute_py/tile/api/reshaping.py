@@ -34,7 +34,7 @@ def reshape(tile: Tile, shape: Shape) -> Tile:
     source, program = tile._in_registers(), current()
     if _ragged_parts(shape) != _ragged_parts(tile.shape):
         node = program.node(shape, lambda: tile.dtype)
-        if program.is_rehearsal:
+        if program.is_analysis:
             source._node.feeds(node)
         return make(node, [], functools.partial(_through_memory, source))
     names = dict(zip(_row_major(tile.shape), _row_major(shape), strict=True))
@@ -73,7 +73,7 @@ def _part(
     """Return the tile whose `registers` are in the order of the source's, with bits renamed."""
     program = current()
     node = program.node(shape, lambda: source.dtype, owns=False)
-    if program.is_rehearsal:
+    if program.is_analysis:
         source._node.feeds(node)
         program.links.append(Link(node, source._node, names))
     return make(
@@ -121,7 +121,7 @@ def split(tile: Tile, *, axis: int = -1) -> tuple[Tile, ...]:
     shape, names, register_bits = _without_axis(tile.shape, axis)
     source = derive(tile.shape, [whole(tile)], owns=False, register_bits=register_bits)
     node = source._node
-    slices = [] if current().is_rehearsal else _slices(source._registers(node.layout), node)
+    slices = [] if current().is_analysis else _slices(source._registers(node.layout), node)
     return tuple(
         _part(source, shape, names, functools.partial(slices.__getitem__, i))
         for i in range(tile.shape[axis])

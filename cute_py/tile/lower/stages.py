@@ -76,14 +76,14 @@ class PipelineRecord:
             counts = [source.row.count(arguments[source.argument]) for source in self.sources]
             checks.require_equal_rows(counts, self.line)
 
-    def map(self, rehearsal: Program, arguments: dict[Any, Any]) -> tuple[TmaCopy, ...]:
+    def map(self, analysis: Program, arguments: dict[Any, Any]) -> tuple[TmaCopy, ...]:
         """On the host, return a TMA copy for each source, or none if one cannot have it."""
         if self.instruction == "cp.async":
             return ()
         copies = []
         for source in self.sources:
             try:
-                _require_mappable(source, rehearsal)
+                _require_mappable(source, analysis)
                 tensor = cute.select(arguments[source.argument], source.row.order)
                 copies.append(cute.make_tma_copy(tensor, source.row.layout))
             except (cute.TraceError, cute.LayoutError) as error:
@@ -102,24 +102,21 @@ class PipelineRecord:
             self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP_SIZE)
 
 
-def _require_mappable(source: PipelineInput, rehearsal: Program) -> None:
-    if not rehearsal.target.has("tma"):
-        raise cute.TraceError(f"it needs {FEATURES['tma']}, not {rehearsal.target.arch}")
+def _require_mappable(source: PipelineInput, analysis: Program) -> None:
+    if not analysis.target.has("tma"):
+        raise cute.TraceError(f"it needs {FEATURES['tma']}, not {analysis.target.arch}")
     if source.argument is None:
         raise cute.TraceError(
             "the row is of a view that the kernel made, and a tensor map is made before the launch",
             "Pass the view as an argument, or select with the row's coordinate.",
         )
-    if any(map(source.read.conflicts_with, rehearsal.all(AccessRecord))):
+    if any(map(source.read.conflicts_with, analysis.all(AccessRecord))):
         raise cute.TraceError("the kernel also writes it", "Write to another tensor.")
     if padded(source.row.shape) != source.row.shape:
         raise cute.TraceError(
             f"the extents of its tiles, {source.row.shape}, are not powers of two"
         )
-    if rehearsal.threads < WARPGROUP_SIZE:
+    if analysis.threads < WARPGROUP_SIZE:
         raise cute.TraceError(
-            f"the block has {rehearsal.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
+            f"the block has {analysis.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
         )
-
-
-Ring = PipelineRecord
