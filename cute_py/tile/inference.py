@@ -1,13 +1,14 @@
-"""From the records of an analysis trace to a layout for each tile."""
+"""What follows from an analysis trace: the block's size, each tile's layout, and dead results."""
 
 from __future__ import annotations
 
 import collections
 import math
+import warnings
 
 from cute_py.hardware import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP_SIZE
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, bits_of, coalesced, padded
-from cute_py.tile.program import Node, Program
+from cute_py.tile.program import AccessRecord, Node, Program
 
 _ELEMENTS_PER_THREAD = 32
 _FEWEST_THREADS = 2 * WARP_SIZE
@@ -80,3 +81,20 @@ def _wanted_register_bits(nodes: list[Node], neighbours: Neighbours) -> dict[Nod
                 register_bits[other] |= more
                 pending.append(other)
     return register_bits
+
+
+def warn_of_dropped_results(analysis: Program) -> None:
+    """Warn of each line with a product or a `+=` of which no result has any effect."""
+    written = {access.node for access in analysis.all(AccessRecord) if access.kind != "read"}
+    matter: set[Node] = set()
+    for node in reversed(analysis.all(Node)):
+        has_effect = node in written or node.goes_to or node.uses > len(node.users)
+        if has_effect or not matter.isdisjoint(node.users):
+            matter.add(node)
+    for line, nodes in analysis.expected.items():
+        if line and matter.isdisjoint(nodes):
+            message = (
+                "the tile that this line computes is never used. A tile never changes, so write "
+                "`acc = tile.dot(a, b, acc)`, and have a helper return the result of its `+=`"
+            )
+            warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)

@@ -8,17 +8,18 @@ import inspect
 from collections.abc import Callable, Mapping
 
 import cute_py as cute
-from cute_py.atoms import TmaCopy
+from cute_py.errors import tracing_kernel_of
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
+from cute_py.pipeline import TmaLoader
 from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions, trace_launch
-from cute_py.tile import advice, checks
+from cute_py.tile import advice
 from cute_py.tile.api.dot import DotRecord
-from cute_py.tile.inference import choose_threads, infer_layouts
+from cute_py.tile.inference import choose_threads, infer_layouts, warn_of_dropped_results
 from cute_py.tile.lower.stages import PipelineRecord
 from cute_py.tile.program import Program
 from cute_py.tile.report import Choices
 
-Copies = tuple[tuple[TmaCopy, ...], ...]
+Loaders = tuple[tuple[TmaLoader, ...], ...]
 
 
 class _Analysed(BaseException):
@@ -47,7 +48,7 @@ def _laid_out(analyse: Callable[[Program], None], block: int | None, target: Tar
     analyse(analysis)
     for node, layout in infer_layouts(analysis).items():
         node.layout = layout
-    checks.warn_of_dropped_results(analysis)
+    warn_of_dropped_results(analysis)
     return analysis
 
 
@@ -78,35 +79,31 @@ class TileKernel(Launchable):
         block = None if options.block is None else _threads(options)
         analysis = _laid_out(analyse, block, cute.target_of(None))
         arguments = bound.by_name()
-        for pipeline in analysis.all(PipelineRecord):
-            pipeline.check(arguments)
-        copies = tuple(
-            pipeline.map(analysis, arguments) for pipeline in analysis.all(PipelineRecord)
-        )
+        loaders = tuple(x.prepare(analysis, arguments) for x in analysis.all(PipelineRecord))
         for dot in analysis.all(DotRecord):
             dot.settle()
         program = Program(analysis.threads, analysis.target, analysis)
-        self._trace_program(program, copies, bound, options)
+        self._trace_program(program, loaders, bound, options)
         return Choices(program.threads, program.choices)
 
     def _trace_program(
-        self, program: Program, copies: Copies, bound: BoundArguments, options: LaunchOptions
+        self, program: Program, loaders: Loaders, bound: BoundArguments, options: LaunchOptions
     ) -> None:
-        """Trace the kernel, with the TMA copies of each pipeline as one more argument."""
+        """Trace the kernel, with the TMA loaders of each pipeline as one more argument."""
         function = self._traceable.rewritten
 
         @functools.wraps(function)
-        def body(copies: Copies, /, *args: object, **kwargs: object) -> object:
+        def body(loaders: Loaders, /, *args: object, **kwargs: object) -> object:
             program.arguments = dict(zip(bound.names, (*args, *kwargs.values()), strict=True))
-            with program.activated():
-                for pipeline, own in zip(program.all(PipelineRecord), copies, strict=True):
+            with program.activated(), tracing_kernel_of(function.__code__.co_filename):
+                for pipeline, own in zip(program.all(PipelineRecord), loaders, strict=True):
                     pipeline.open(own)
                 result = function(*args, **kwargs)
             if program.is_analysis:
                 raise _Analysed
             return result
 
-        trace_launch(body, bound.after("_tma", copies), options._replace(block=program.threads))
+        trace_launch(body, bound.after("_tma", loaders), options._replace(block=program.threads))
 
     def _advice(self, keywords: Mapping[str, object]) -> str:
         return advice.KEYWORDS.advice(*keywords) or super()._advice(keywords)

@@ -9,14 +9,13 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import FEATURES, Space
-from cute_py.tile import advice, checks, shapes
+from cute_py.pipeline import MAX_STAGES, MIN_STAGES
+from cute_py.tile import advice, shapes
 from cute_py.tile.api.memory import TileCoord, tiled_modes_first
-from cute_py.tile.lower import shared
-from cute_py.tile.lower.loaders import CpAsyncLoop, PipelineLoop, TmaLoop, has_cp_async
+from cute_py.tile.lower import shared, stages as lowering
 from cute_py.tile.lower.stages import PipelineInput, PipelineRecord, Tiles
 from cute_py.tile.program import current
-
-_MOST_STAGES = 16
+from cute_py.tile.storage import SharedTile, mask_of
 
 
 @advice.on_keywords
@@ -59,9 +58,7 @@ class TilePipeline:
         program.require_uniform(self.start, self.stop)
         names = {id(value): name for name, value in program.arguments.items()}
         sources = [
-            PipelineInput(
-                x, program.access(x.tensor, "read"), str(x.tensor.engine), names.get(id(x.tensor))
-            )
+            PipelineInput(x, program.access(x.tensor, "read"), names.get(id(x.tensor)))
             for x in self.rows
         ]
         ends = [cute.size(row.windows, len(row.shape)) for row in self.rows]
@@ -70,15 +67,24 @@ class TilePipeline:
             PipelineRecord, lambda: PipelineRecord(self.stages, self.instruction, sources, on_host)
         )
         if self.stop is None and all(isinstance(end, int) for end in ends):
-            checks.require_equal_rows(ends, record.line)
+            lowering.require_equal_rows(ends, record.line)
         elif self.stop is None and not on_host:
-            checks.assert_equal_rows(ends)
+            lowering.assert_equal_rows(ends)
         end = functools.reduce(cute.math.minimum, ends if self.stop is None else [*ends, self.stop])
         first = cute.assume(self.start, at_least=0)
-        kind = PipelineLoop if program.is_analysis else TmaLoop if record.has_map else CpAsyncLoop
+        kind = lowering.TmaLoop if record.has_map else lowering.CpAsyncLoop
         loop = kind(record, self.rows, first, end - first)
-        loop.start()
-        return iter(cute.range(end - first).map(loop.item).then(loop.finish))
+
+        def item(step: cute.Int) -> tuple[object, ...]:
+            stage = loop.advance(step)
+
+            def piece(row: Tiles, buffer: cute.Tensor) -> SharedTile:
+                masks = mask_of(row.windows[..., first + step], row.shape)
+                return SharedTile(row.shape, buffer[..., stage], record)._with_masks(masks)
+
+            return first + step, *map(piece, self.rows, loop.buffers)
+
+        return iter(cute.range(end - first).map(item).then(loop.finish))
 
 
 def pipeline(
@@ -88,7 +94,7 @@ def pipeline(
     stop: cute.Int | None = None,
     instruction: str | None = None,
 ) -> TilePipeline:
-    """PipelineLoop over `(k, tile, ...)`: tile number k of each of `rows`, in shared memory.
+    """Loop over `(k, tile, ...)`: tile number k of each of `rows`, in shared memory.
 
     k goes from `start` to the end of the rows, which must be equally long unless `stop` is given.
     The overhang holds zeros. Later tiles are on their way meanwhile, by the `instruction` "tma" or
@@ -108,19 +114,21 @@ def pipeline(
     >>> c.tolist()
     [[40.0, 40.0], [40.0, 40.0]]
     """
-    current()
+    target = current().target
     if not rows or not all(isinstance(row, Tiles) for row in rows):
         raise cute.TraceError(
             "a pipeline goes through rows of tiles",
             "Make each with `tile.tiles(tensor, shape, coord)`, and pass `stages=` by keyword.",
         )
-    if not isinstance(stages, int) or not 2 <= stages <= _MOST_STAGES:
-        raise cute.TraceError(f"`stages` is a Python int from 2 to {_MOST_STAGES}, not {stages!r}")
+    if not isinstance(stages, int) or not MIN_STAGES <= stages <= MAX_STAGES:
+        raise cute.TraceError(
+            f"`stages` is a Python int from {MIN_STAGES} to {MAX_STAGES}, not {stages!r}"
+        )
     if instruction not in (None, "tma", "cp.async"):
         raise cute.TraceError(f'`instruction` is "tma" or "cp.async", not {instruction!r}')
-    if instruction == "cp.async" and not has_cp_async():
+    if instruction == "cp.async" and not target.has("cp_async"):
         raise cute.TraceError(
-            f"cp.async needs {FEATURES['cp_async']}, but the target is {current().target.arch}",
+            f"cp.async needs {FEATURES['cp_async']}, but the target is {target.arch}",
             "Without `instruction=`, the pipeline uses plain copies there.",
         )
     return TilePipeline(rows, stages, start, stop, instruction)

@@ -1,19 +1,23 @@
-"""The record of a pipeline, and what the host makes of it: checks and tensor maps."""
+"""A tile pipeline's stages: what the host checks and prepares, and the loops that fill them."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cute_py as cute
-from cute_py.atoms import TmaCopy
 from cute_py.errors import SourceLine
 from cute_py.hardware import FEATURES, WARPGROUP_SIZE
-from cute_py.tile import checks
+from cute_py.pipeline import CpAsyncLoader, CpAsyncStages, TmaLoader, TmaStages
 from cute_py.tile.bits import Shape, padded
 from cute_py.tile.layouts import MemoryLayout
+from cute_py.tile.lower import shared
+from cute_py.tile.lower.accesses import route_to
 from cute_py.tile.program import AccessRecord, Program, current
+
+_UNEQUAL_ROWS_ADVICE = "Put None at the mode that the rows share, or pass `stop=` to end early."
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +31,6 @@ class Tiles:
     layout: MemoryLayout
     """Of one tile in shared memory."""
 
-    def of(self, tensor: cute.Tensor) -> cute.Tensor:
-        """Return (the tile's modes..., tile) of `tensor`, whose modes are in `order` already."""
-        return cute.local_tile(tensor, self.shape, self.coord)
-
     def count(self, tensor: cute.Tensor) -> cute.Int:
         """Return how many tiles the row has, in its tensor or in the host's view of that."""
         mode = next(i for i, entry in enumerate(self.coord) if entry is None)
@@ -40,7 +40,7 @@ class Tiles:
     @functools.cached_property
     def windows(self) -> cute.Tensor:
         """(the tile's modes..., tile)."""
-        return self.of(cute.select(self.tensor, self.order))
+        return cute.local_tile(cute.select(self.tensor, self.order), self.shape, self.coord)
 
 
 class PipelineInput(NamedTuple):
@@ -48,7 +48,6 @@ class PipelineInput(NamedTuple):
 
     row: Tiles
     read: AccessRecord
-    label: str
     argument: str | None
     """The kernel's argument that it is of, unless it is of a view."""
 
@@ -67,38 +66,36 @@ class PipelineRecord:
     has_map: bool = False
     running: int = 0
     """How many products of each iteration run on into the next."""
-    copies: tuple[TmaCopy, ...] = ()
+    loaders: tuple[TmaLoader, ...] = ()
     barriers: Any = None
 
-    def check(self, arguments: dict[Any, Any]) -> None:
-        """On the host, refuse rows that differ in length."""
+    def prepare(self, analysis: Program, arguments: dict[Any, Any]) -> tuple[TmaLoader, ...]:
+        """On the host, check the rows' lengths. Return their TMA loaders, if all can have one."""
         if self.is_checked_on_host:
             counts = [source.row.count(arguments[source.argument]) for source in self.sources]
-            checks.require_equal_rows(counts, self.line)
-
-    def map(self, analysis: Program, arguments: dict[Any, Any]) -> tuple[TmaCopy, ...]:
-        """On the host, return a TMA copy for each source, or none if one cannot have it."""
+            require_equal_rows(counts, self.line)
         if self.instruction == "cp.async":
             return ()
-        copies = []
+        loaders = []
         for source in self.sources:
             try:
                 _require_mappable(source, analysis)
                 tensor = cute.select(arguments[source.argument], source.row.order)
-                copies.append(cute.make_tma_copy(tensor, source.row.layout))
+                tma = cute.make_tma_copy(tensor, source.row.layout)
+                loaders.append(TmaLoader(source.row.layout, tensor.dtype, 1, tma, None))
             except (cute.TraceError, cute.LayoutError) as error:
                 if self.instruction is None:
                     return ()
-                problem = f"TMA cannot fetch {source.label}: {error.problem}"
+                problem = f"TMA cannot fetch {source.read.memory}: {error.problem}"
                 advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
                 raise type(error)(problem, advice.strip(), self.line) from None
         self.has_map = True
-        return tuple(copies)
+        return tuple(loaders)
 
-    def open(self, copies: tuple[TmaCopy, ...]) -> None:
-        """At the start of the real trace, make the barriers."""
-        self.copies = copies
-        if copies:
+    def open(self, loaders: tuple[TmaLoader, ...]) -> None:
+        """At the start of the real trace, outside any loop, make the barriers."""
+        self.loaders = loaders
+        if loaders:
             self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP_SIZE)
 
 
@@ -120,3 +117,130 @@ def _require_mappable(source: PipelineInput, analysis: Program) -> None:
         raise cute.TraceError(
             f"the block has {analysis.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
         )
+
+
+def require_equal_rows(counts: Sequence[cute.Int], line: SourceLine | None) -> None:
+    """Refuse a pipeline whose rows differ in length. On the host, that holds for every call."""
+    if not all(cute.static(count == counts[0]) for count in counts[1:]):
+        numbers = " and ".join(map(str, cute.static(tuple(counts))))
+        problem = f"the rows of this pipeline have {numbers} tiles"
+        raise cute.TraceError(problem, _UNEQUAL_ROWS_ADVICE, line)
+
+
+@cute.jit
+def assert_equal_rows(counts: Sequence[cute.Int]) -> None:
+    """Like `require_equal_rows`, for lengths that only the kernel knows."""
+    for count in counts[1:]:
+        assert count == counts[0], (
+            f"rows of this pipeline have {counts[0]} and {count} tiles. {_UNEQUAL_ROWS_ADVICE}"
+        )
+
+
+class _RowLoader(CpAsyncLoader):
+    """Loads tiles of any rank and alignment: by a narrower `cp.async`, or else by plain copies."""
+
+    def __init__(self, row: Tiles, first: cute.Int) -> None:
+        self.layout = row.layout
+        self.dtype = row.tensor.dtype
+        self._row = row
+        self._first = first
+
+    def load(self, k: cute.Int, stage: cute.Tensor, masked: bool = True) -> None:
+        window = self._row.windows[..., self._first + k]
+        layout = route_to(window, self._row.shape).best
+        source, target = layout.partition(window), layout.partition(stage)
+        bits = min(map(cute.vector_width, (source, target))) * self.dtype.bits
+        is_straight = shared.contiguous_axis(window) == shared.contiguous_axis(stage)
+        is_async = current().target.has("cp_async") and bits >= 32 and is_straight
+        how = f"{bits // 8}-byte cp.async" if is_async else "plain loads and stores"
+        current().note("pipeline", how, self.layout)
+        atoms = [cute.atoms.async_copy(self.dtype, bits)] if is_async else []
+        cute.copy(*atoms, source, target, pred=layout.is_owner())
+
+
+class CpAsyncLoop(CpAsyncStages):
+    """All threads load, and meet once in each step. Step 0 has the tiles number `first`."""
+
+    def __init__(
+        self, record: PipelineRecord, rows: Sequence[Tiles], first: cute.Int, steps: cute.Int
+    ) -> None:
+        super().__init__([_RowLoader(row, first) for row in rows], record.stages, steps)
+        if record.depth:  # threads may still read the stages of the outer loop's last iteration
+            cute.sync_threads()
+        self.prefetch()
+
+    @cute.jit
+    def load(self, k: cute.Int, stage: cute.Int) -> None:
+        if current().is_analysis:
+            return
+        if current().target.has("cp_async"):
+            super().load(k, stage)
+        elif k < self.k_tiles:  # plain copies, which have no group to commit
+            for loader, buffer in zip(self.loaders, self.buffers, strict=True):
+                loader.load(k, buffer[..., stage])
+
+    def advance(self, step: cute.Int) -> cute.Int:
+        """Return the stage that holds the tiles of `step`, and load later ones."""
+        if current().target.has("cp_async"):
+            cute.cp_async_wait(self.count - 2)
+        shared.publish()
+        ahead = step + self.count - 1
+        self.load(ahead, ahead % self.count)
+        return step % self.count
+
+    def finish(self) -> None:
+        """Wait for all that is still in flight."""
+        if current().target.has("cp_async"):
+            cute.cp_async_wait()
+
+
+class TmaLoop(TmaStages):
+    """Like `CpAsyncLoop`, but one thread loads, and refills a stage once all warps release it."""
+
+    def __init__(
+        self, record: PipelineRecord, rows: Sequence[Tiles], first: cute.Int, steps: cute.Int
+    ) -> None:
+        # This may lie in a loop, so it takes the barriers that were made at the kernel's start.
+        super().__init__(record.loaders, record.stages, kind=lambda *_, **__: record.barriers)  # type: ignore[arg-type]
+        self._record = record
+        self._rows = rows
+        self._first = first
+        self._steps = steps
+        self._lag = 2 if record.running else 1
+        self._taken = cute.Var(0, cute.block_idx().x.dtype)
+        for row in rows:
+            current().note("pipeline", "TMA", row.layout)
+        self._prefetch()
+
+    @cute.jit
+    def _prefetch(self) -> None:
+        for step in cute.range(self._record.stages):
+            self._fetch(step)
+
+    @cute.jit
+    def _fetch(self, step: cute.Int) -> None:
+        if (step < self._steps) & (cute.warpgroup_idx() == 0) & cute.elect_one():
+            k = self._first + step
+            self.load(*([k if x is None else x for x in row.coord] for row in self._rows))
+
+    @cute.jit
+    def advance(self, step: cute.Int) -> cute.Int:
+        if self._record.running:
+            cute.wgmma_wait(self._record.running)
+        if step >= self._lag:
+            self.pipeline.release()
+            self._fetch(step - self._lag + self._record.stages)
+        self._taken.value = step + 1
+        return self.pipeline.wait().index
+
+    @cute.jit
+    def finish(self) -> None:
+        if self._record.running:
+            cute.wgmma_wait()
+        released = max(self._taken.value - self._lag, 0)
+        fetched = min(released + self._record.stages, self._steps)
+        for _ in cute.range(fetched - self._taken.value):  # those that a `break` has left
+            self.pipeline.wait()
+        if self._record.depth:  # an outer loop comes back to these stages
+            for _ in cute.range(fetched - released):
+                self.pipeline.release()
