@@ -6,8 +6,7 @@ from cute_py.math import where
 from cute_py.tile import advice, values  # noqa: F401 (see the end of `values`)
 from cute_py.tile.api.creation import arange, from_registers, full, zeros, zeros_like
 from cute_py.tile.api.dot import dot
-from cute_py.tile.api.indexed import gather, scatter
-from cute_py.tile.api.memory import load, store
+from cute_py.tile.api.memory import gather, load, scatter, store
 from cute_py.tile.api.pipelines import pipeline, tiles
 from cute_py.tile.api.reshaping import join, split
 from cute_py.tile.kernels import kernel

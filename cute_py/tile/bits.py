@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import cute_py as cute
 from cute_py.analysis import bases_of, ceil_log2, is_power_of_two, strided_mode
 from cute_py.hardware import WARP_SIZE
-from cute_py.tensor import Bool
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]
@@ -102,7 +101,7 @@ class BitLayout:
                 registers = cute.math.where(inside, registers, registers.dtype(fill))
         return registers
 
-    def is_owner(self) -> Bool | None:
+    def is_owner(self) -> cute.Bool | None:
         """Return whether this thread is the first of those that hold the same elements."""
         copies = sum(1 << i for i, bit in enumerate(self.threads) if bit is None)
         return cute.thread_idx().x & copies == 0 if copies else None

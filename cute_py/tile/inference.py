@@ -74,11 +74,9 @@ def _wanted_register_bits(nodes: list[Node], neighbours: Neighbours) -> dict[Nod
     while pending:
         node = pending.pop()
         for other, names in neighbours[node]:
-            if (
-                more := {names[bit] for bit in register_bits[node] if bit in names}
-                - register_bits[other]
-            ):
-                register_bits[other] |= more
+            wanted = {names[bit] for bit in register_bits[node] if bit in names}
+            if not wanted <= register_bits[other]:
+                register_bits[other] |= wanted
                 pending.append(other)
     return register_bits
 

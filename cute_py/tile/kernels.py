@@ -74,23 +74,25 @@ class TileKernel(Launchable):
     def _record(self, bound: BoundArguments, options: LaunchOptions) -> Choices:
         def analyse(program: Program) -> None:
             with contextlib.suppress(_Analysed):
-                self._trace_program(program, (), bound, options)
+                self._trace_program(program, bound, options)
 
         block = None if options.block is None else _threads(options)
         analysis = _laid_out(analyse, block, cute.target_of(None))
         arguments = bound.by_name()
-        loaders = tuple(x.prepare(analysis, arguments) for x in analysis.all(PipelineRecord))
+        for pipeline in analysis.all(PipelineRecord):
+            pipeline.prepare(analysis, arguments)
         for dot in analysis.all(DotRecord):
             dot.settle()
         program = Program(analysis.threads, analysis.target, analysis)
-        self._trace_program(program, loaders, bound, options)
+        self._trace_program(program, bound, options)
         return Choices(program.threads, program.choices)
 
     def _trace_program(
-        self, program: Program, loaders: Loaders, bound: BoundArguments, options: LaunchOptions
+        self, program: Program, bound: BoundArguments, options: LaunchOptions
     ) -> None:
         """Trace the kernel, with the TMA loaders of each pipeline as one more argument."""
         function = self._traceable.rewritten
+        loaders = tuple(pipeline.loaders for pipeline in program.all(PipelineRecord))
 
         @functools.wraps(function)
         def body(loaders: Loaders, /, *args: object, **kwargs: object) -> object:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
 from cute_py.hardware import MAX_BLOCK_THREADS
-from cute_py.layout import IntTuple
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, padded
 
@@ -63,7 +61,7 @@ class TileLayout:
 
 
 MemoryLayout = cute.Layout | cute.ComposedLayout
-LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[IntTuple, cute.Layout]
+LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[cute.IntTuple, cute.Layout]
 
 
 def shown(layout: BitLayout) -> TileLayout:
@@ -71,18 +69,24 @@ def shown(layout: BitLayout) -> TileLayout:
     return TileLayout(layout.shape, layout.tv)
 
 
-def as_bits(shape: Shape, layout: LayoutLike, threads: int) -> BitLayout:
-    """Return what `TileLayout.of` describes."""
+def tiler_and_tv(layout: LayoutLike) -> tuple[cute.IntTuple | None, cute.Layout]:
+    """Return the tile that a layout covers, if it names one, and its (thread, value) layout."""
     if isinstance(layout, TileLayout):
-        layout = padded(layout.shape), layout.tv
-    elif isinstance(layout, cute.TiledCopy):
-        layout = layout.tiler, layout.layout_tv
+        return padded(layout.shape), layout.tv
+    if isinstance(layout, cute.TiledCopy):
+        return layout.tiler, layout.layout_tv
     tiler, tv = layout if isinstance(layout, tuple) and len(layout) == 2 else (None, layout)
     if not isinstance(tv, cute.Layout) or cute.rank(tv) != 2:
         raise cute.LayoutError(
             f"a tile's layout is a Layout (thread, value), not {layout!r}",
             "Pass another tile's `.layout`, a TiledCopy, or what cute.make_layout_tv gives.",
         )
+    return tiler, tv
+
+
+def as_bits(shape: Shape, layout: LayoutLike, threads: int) -> BitLayout:
+    """Return what `TileLayout.of` describes."""
+    tiler, tv = tiler_and_tv(layout)
     tiler = padded(shape) if tiler is None else cute.product_each(tiler)
     if len(tiler) != len(shape):
         raise cute.LayoutError(
@@ -95,13 +99,3 @@ def as_bits(shape: Shape, layout: LayoutLike, threads: int) -> BitLayout:
         )
     own, values = decomposed(tv, tiler)
     return fitted(shape, own + [None] * (ceil_log2(threads) - len(own)), values)
-
-
-def threads_of(layout: LayoutLike) -> int:
-    """Return how many threads a layout that the author made needs."""
-    if isinstance(layout, TileLayout):  # it follows the block
-        return 0
-    if isinstance(layout, cute.TiledCopy):
-        layout = layout.layout_tv
-    tv = layout[1] if isinstance(layout, tuple) else layout
-    return operator.index(cute.size(tv, 0))

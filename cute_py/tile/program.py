@@ -18,7 +18,7 @@ from cute_py.errors import SourceLine
 from cute_py.hardware import Space, Target
 from cute_py.tensor import Engine
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, Shape
-from cute_py.tile.layouts import LayoutLike, MemoryLayout, as_bits, shown, threads_of
+from cute_py.tile.layouts import LayoutLike, MemoryLayout, TileLayout, as_bits, shown, tiler_and_tv
 from cute_py.tile.report import Choice
 
 T = TypeVar("T")
@@ -74,6 +74,7 @@ class AccessRecord(NamedTuple):
 
     memory: Engine
     kind: str
+    """An atomic's name, "read" or "write". Equal atomics need no barrier between them."""
     in_loop: bool
     node: Node | None
     """The tile that it reads, or for a write, the old values. None for a pipeline."""
@@ -151,9 +152,9 @@ class Program:
             raise _diverged()
         return found[0]
 
-    def node(self, shape: Shape, dtype: Callable[[], cute.DType], **fields: Any) -> Node:
+    def node(self, shape: Shape, dtype: cute.DType, **fields: Any) -> Node:
         """Return the record of a new tile."""
-        node = self.record(Node, lambda: Node(shape, dtype(), **fields))
+        node = self.record(Node, lambda: Node(shape, dtype, **fields))
         if node.shape != shape:
             raise _diverged()
         return node
@@ -161,7 +162,8 @@ class Program:
     def demand(self, shape: Shape, layout: LayoutLike) -> BitLayout:
         """Return a layout that the author asks for, and make the block large enough for it."""
         wanted = as_bits(shape, layout, self.threads)
-        self.wanted_threads = max(self.wanted_threads, threads_of(layout))
+        if not isinstance(layout, TileLayout):  # which follows the block
+            self.wanted_threads = max(self.wanted_threads, cute.size(tiler_and_tv(layout)[1], 0))
         return wanted
 
     def expect_use(self, node: Node | None) -> None:

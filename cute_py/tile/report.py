@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cute_py.errors import SourceLine
@@ -34,18 +35,15 @@ class Choices(Sequence[Choice]):
         return len(self._choices)
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines())
-
-    def _lines(self) -> Iterator[str]:
-        yield f"{self.threads} threads"
-        line = None
-        for choice in self:
-            if choice.line != line:
-                line = choice.line
-                yield f"{line}: {line.text if line else ''}".rstrip()
-            yield f"    {choice.operation}: {choice.detail}"
-            if choice.layout is not None:
-                yield f"        {choice.layout}"
+        lines = [f"{self.threads} threads"]
+        for line, choices in itertools.groupby(self, key=lambda choice: choice.line):
+            if line:
+                lines.append(f"{line}: {line.text}".rstrip())
+            for choice in choices:
+                lines.append(f"    {choice.operation}: {choice.detail}")
+                if choice.layout is not None:
+                    lines.append(f"        {choice.layout}")
+        return "\n".join(lines)
 
     def __drawn_as__(self) -> dict[str, object]:
         shown = (choice for choice in self if choice.layout is not None)

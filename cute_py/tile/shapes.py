@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +27,14 @@ def as_shape(shape: object) -> Shape:
             f"the shape of a tile is made of positive Python ints, not {shape!r}",
             "If an extent is an argument of the kernel, annotate it with cute.Constexpr.",
         )
-    return _checked(tuple(map(int, extents)))
+    extents = tuple(map(int, extents))
+    if math.prod(padded(extents)) > MOST_ELEMENTS:
+        raise cute.TraceError(
+            f"a tile has at most {MOST_ELEMENTS} elements, once its extents are rounded up to "
+            f"powers of two, unlike {extents}",
+            "Loop over smaller tiles.",
+        )
+    return extents
 
 
 def shape_at(shape: object, coord: object) -> Shape:
@@ -43,37 +49,27 @@ def shape_at(shape: object, coord: object) -> Shape:
         raise cute.TraceError(error.problem, advice) from None
 
 
-def _checked(shape: Shape) -> Shape:
-    if math.prod(padded(shape)) > MOST_ELEMENTS:
-        raise cute.TraceError(
-            f"a tile has at most {MOST_ELEMENTS} elements, once its extents are rounded up to "
-            f"powers of two, unlike {shape}",
-            "Loop over smaller tiles.",
-        )
-    return shape
-
-
-def require_number(value: object) -> bool:
-    """Refuse what cannot stand beside a tile. The result is False, for use in a filter."""
-    is_traced = isinstance(value, cute.Arithmetic) and not isinstance(value, cute.Tensor)
-    if not (is_traced or isinstance(value, int | float | np.generic)):
-        raise cute.TraceError(
-            f"this needs a tile or a number, not {value!r}",
-            "Read a tensor with `tile.load(x, shape, coord)`, or by index with tile.gather: it is "
-            "no pointer. Read a cute.Var with `.value`.",
-        )
-    return False
+def require_numbers(*values: object) -> None:
+    """Refuse what cannot stand beside a tile."""
+    for value in values:
+        is_traced = isinstance(value, cute.Arithmetic) and not isinstance(value, cute.Tensor)
+        if not (is_traced or isinstance(value, int | float | np.generic)):
+            raise cute.TraceError(
+                f"this needs a tile or a number, not {value!r}",
+                "Read a tensor with `tile.load(x, shape, coord)`, or by index with tile.gather: it "
+                "is no pointer. Read a cute.Var with `.value`.",
+            )
 
 
 def broadcast(*shapes: Shape) -> Shape:
     """Return the shape in which tiles meet, by NumPy's rule."""
-    columns = list(itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1))
-    if any(len({*column} - {1}) > 1 for column in columns):
+    try:
+        return as_shape(np.broadcast_shapes(*shapes))
+    except ValueError:
         raise cute.LayoutError(
             f"tiles of the shapes {' and '.join(map(str, shapes))} do not broadcast",
             "Axes are matched from the last. Add one with `t[:, None]`, or use `keepdims=True`.",
-        )
-    return _checked(tuple(map(max, columns))[::-1])
+        ) from None
 
 
 def reshaped(shape: Shape, extents: Sequence[Any]) -> Shape:
@@ -87,7 +83,7 @@ def reshaped(shape: Shape, extents: Sequence[Any]) -> Shape:
             f"a tile of {shape} cannot be reshaped to {tuple(extents)}",
             f"Keep its {math.prod(shape)} elements. One extent may be -1, for the rest.",
         )
-    return _checked(tuple(rest if test else x for x, test in zip(known, is_open, strict=True)))
+    return as_shape([rest if test else x for x, test in zip(known, is_open, strict=True)])
 
 
 def axes_of(axis: int | Sequence[int] | None, shape: Shape) -> list[int]:
@@ -111,18 +107,16 @@ def permutation(axes: Sequence[Any], shape: Shape) -> tuple[int, ...]:
 
 def expanded(shape: Shape, index: object) -> tuple[Shape, tuple[int, ...]]:
     """Return the shape after a subscript such as `[:, None]`, and where the old axes went."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    is_whole = [isinstance(x, slice) and x == slice(None) for x in entries]
-    dots = [i for i, x in enumerate(entries) if x is ...]
-    known = sum(is_whole) + len(dots) + sum(x is None for x in entries)
-    if known < len(entries) or len(dots) > 1 or sum(is_whole) > len(shape):
+    entries = index if isinstance(index, tuple) else (index,)
+    colons = sum(isinstance(x, slice) and x == slice(None) for x in entries)
+    dots = sum(x is ... for x in entries)
+    known = colons + dots + sum(x is None for x in entries)
+    if known < len(entries) or dots > 1 or colons > len(shape):
         raise cute.TraceError(
             f"a subscript only adds axes to a tile of {shape}, as in `t[:, None]`",
             "For halves or every other element, use `t.reshape` and tile.split. Else load a "
             "smaller tile, or sum `tile.where(chosen, t, 0)`.",
         )
-    at = dots[0] if dots else len(entries)
-    is_whole[at : at + 1] = [True] * (len(shape) - sum(is_whole))
-    extents = iter(shape)
-    places = tuple(i for i, is_old in enumerate(is_whole) if is_old)
-    return tuple(next(extents) if is_old else 1 for is_old in is_whole), places
+    marked = np.empty((0,) * len(shape))[entries].shape  # only the new axes have an extent
+    places = tuple(axis for axis, extent in enumerate(marked) if extent == 0)
+    return np.broadcast_to(0, shape)[entries].shape, places

@@ -29,7 +29,7 @@ class RegisterTile(Tile):
 
     def __init__(self, node: Node, registers: Any) -> None:
         self._node, self.shape, self.dtype = node, node.shape, node.dtype
-        self._own = registers
+        self._own: cute.Tensor = registers  # None in the analysis trace
 
     def _registers(self, layout: BitLayout) -> cute.Tensor:
         return convert(self._own, self._node.layout, layout)
@@ -61,14 +61,11 @@ class RematerialisedTile(Tile):
 
     @property
     def layout(self) -> TileLayout:
-        return shown(self._plain_layout())
-
-    def _plain_layout(self) -> BitLayout:
-        return coalesced(self.shape, self.ndim - 1, 1, current().threads)
+        return shown(coalesced(self.shape, self.ndim - 1, 1, current().threads))
 
     @property
     def tensor(self) -> cute.Tensor:
-        return self._registers(self._plain_layout())
+        return self._compute(self.layout._bits)
 
 
 class SharedTile(Tile):
@@ -160,8 +157,7 @@ def derive(
     shape: Shape, operands: Sequence[TileOperand], compute: Compute = _same, **fields: Any
 ) -> RegisterTile:
     """Return the tile that `compute` makes from each thread's registers of `operands`."""
-    dtype = result_type(operands, compute)
-    node = current().node(shape, lambda: dtype, **fields)
+    node = current().node(shape, result_type(operands, compute), **fields)
     result = make(node, operands, functools.partial(_computed, operands, compute))
     return result._with_masks(_masks_of(operands))
 
@@ -185,7 +181,6 @@ def stage(
         source._node.uses += 1
     elif axis is None and source.dtype.bits == 16:  # tensor cores read these either way
         axis = next((x for x, position in source._node.layout.values if position == 0), None)
-    axis = tile.ndim - 1 if axis is None else axis
     layout = shared.shared_layout(tile.shape, tile.dtype, axis, given)
     memory = program.buffer((key, layout, tile.dtype), layout, tile.dtype)
     if not program.is_analysis:
@@ -197,11 +192,8 @@ class TilePhi:
     """The registers of a tile where paths of control meet. Each path converts to its layout."""
 
     def __init__(self, sample: Tile) -> None:
-        self._tile = make(
-            current().node(sample.shape, lambda: sample.dtype),
-            [],
-            lambda layout: cute.make_rmem_tensor(1 << len(layout.values), sample.dtype),
-        )
+        node = current().node(sample.shape, sample.dtype)
+        self._tile = make(node, [], lambda x: cute.make_rmem_tensor(1 << len(x.values), node.dtype))
 
     def stage(self, value: object) -> Callable[[], None]:
         """Read `value`, and return the function that writes it here."""

@@ -19,17 +19,6 @@ Axis = int | Sequence[int] | None
 Other: TypeAlias = "Tile | ScalarLike | np.ndarray"
 
 
-def _augmented(function: Callable[[Tile, Other], Tile]) -> Callable[[Tile, Other], Tile]:
-    """Return `+=` or its like. It makes a new tile, which an author may not expect."""
-
-    def assign(self: Tile, other: Other) -> Tile:
-        result = function(self, other)
-        current().expect_use(result._node)
-        return result
-
-    return assign
-
-
 class Tile(cute.Arithmetic):
     """An array with a static shape, spread over a block. It never changes.
 
@@ -125,7 +114,8 @@ class Tile(cute.Arithmetic):
         return padding.map_inside(self, function)
 
     def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
-        tiles = [x for x in operands if isinstance(x, Tile) or shapes.require_number(x)]
+        shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
+        tiles = [x for x in operands if isinstance(x, Tile)]
         shape = shapes.broadcast(*(tile.shape for tile in tiles))
         current().require_uniform(*operands)
         if len(operands) == 2 and isinstance(operands[1], Tile):
@@ -141,19 +131,6 @@ class Tile(cute.Arithmetic):
                 function, self._contiguity, operands, int(operands[0] is not self)
             )
         return result
-
-    __iadd__ = _augmented(operator.add)
-    __isub__ = _augmented(operator.sub)
-    __imul__ = _augmented(operator.mul)
-    __itruediv__ = _augmented(operator.truediv)
-    __ifloordiv__ = _augmented(operator.floordiv)
-    __imod__ = _augmented(operator.mod)
-    __ipow__ = _augmented(operator.pow)
-    __iand__ = _augmented(operator.and_)
-    __ior__ = _augmented(operator.or_)
-    __ixor__ = _augmented(operator.xor)
-    __ilshift__ = _augmented(operator.lshift)
-    __irshift__ = _augmented(operator.rshift)
 
     @advice.on_keywords
     def sum(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -255,6 +232,20 @@ class Tile(cute.Arithmetic):
     def __repr__(self) -> str:
         return f"Tile({self.dtype}, {self.shape})"
 
+
+def _augmented(function: Callable[[Tile, Other], Tile]) -> Callable[[Tile, Other], Tile]:
+    """Return `+=` or its like. It makes a new tile, which an author may not expect."""
+
+    def assign(self: Tile, other: Other) -> Tile:
+        result = function(self, other)
+        current().expect_use(result._node)
+        return result
+
+    return assign
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+    setattr(Tile, f"__i{_name}__", _augmented(getattr(operator, f"__{_name}__")))
 
 # These build on `Tile`, so they come last, and the package imports this module before them.
 from cute_py.tile import storage  # noqa: E402

@@ -20,7 +20,7 @@ from cute_py.tile.values import Tile
 
 def index_type() -> cute.DType:
     """Return the kernel's type of indices."""
-    return cute.block_idx().x.dtype
+    return cute.as_dtype(cute.block_idx().x.dtype)
 
 
 def arange(start: int, stop: int | None = None) -> Tile:
@@ -60,7 +60,7 @@ def full(shape: int | Sequence[int], value: ScalarLike, dtype: DTypeLike | None 
     current().require_uniform(value)
     if isinstance(value, Tile):
         raise cute.TraceError(f"a tile is filled with one number, not with {value}")
-    shapes.require_number(value)
+    shapes.require_numbers(value)
     dtype = cute.Var(value).value.dtype if dtype is None else cute.as_dtype(dtype)
     number = dtype(value)
 
@@ -124,5 +124,5 @@ def from_registers(registers: cute.Tensor, layout: TileLayout) -> Tile:
         raise cute.TraceError(
             f"under {layout} a thread has {1 << len(own.values)} elements, unlike {registers!r}"
         )
-    node = program.node(own.shape, lambda: registers.dtype, layout=own)
+    node = program.node(own.shape, registers.dtype, layout=own)
     return make(node, [], lambda _: flat(registers.load()))

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
-from cute_py.hardware import WARP_SIZE
 from cute_py.tile import advice
 from cute_py.tile.bits import BitLayout, coalesced, fitted
 from cute_py.tile.lower import mma_selection
@@ -46,7 +45,7 @@ class DotRecord:
             return
         self.in_place = acc.owns and acc.uses == 1 and acc.depth == result.depth
         phi, pipeline = acc.comes_from, self.pipeline
-        if phi and pipeline and pipeline.has_map and self.in_place and result.owns:
+        if phi and pipeline and pipeline.loaders and self.in_place and result.owns:
             goes_round = result.goes_to is phi and result.uses == 1 and phi.writes == 2
             in_its_loop = phi.depth == pipeline.depth == acc.depth - 1
             layouts = {node.layout for node in (phi, acc, result, self.node)}
@@ -65,13 +64,13 @@ class _PendingDot(RegisterTile):
     def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         other = operands[0] if operands[-1] is self else operands[-1]
         is_like = isinstance(other, Tile) and (other.shape, other.dtype) == (self.shape, self.dtype)
-        is_yielded = isinstance(other, _PendingDot) and operands[0] is self
         if function is not operator.add or not is_like or other is self:
             return super()._operate(function, *operands)
-        if is_yielded:
+        if isinstance(other, _PendingDot) and operands[0] is self:
             return other._operate(function, *operands)
-        record, program = self._record, current()
-        node = program.node(self.shape, lambda: self.dtype)
+        record = self._record
+        program = current()
+        node = program.node(self.shape, self.dtype)
         link(node, [whole(other), whole(self)])
         if program.is_analysis:
             if program.all(DotRecord)[-1] is record:  # a later one may reuse its shared memory
@@ -100,16 +99,11 @@ def dot(
     `instruction` is "wgmma", "mma.sync" or "fma", and `warps` counts those along M and N.
     `acc` does not change, so keep the result. `pipeline` has an example.
     """
-    program, (a, b) = current(), _checked(a, b, acc)
-    sizes, dtype = (a.shape[0], b.shape[0], a.shape[1]), mma_selection.accumulator_type(a.dtype)
-    program.wanted_threads = max(
-        program.wanted_threads, mma_selection.wanted_threads(sizes, a.dtype)
-    )
-    chosen = mma_selection.choose(
-        sizes, (a.dtype, b.dtype), not _is_readable(a), instruction, warps
-    )
-    if warps:
-        program.demanded_threads = max(program.demanded_threads, WARP_SIZE * warps[0] * warps[1])
+    program = current()
+    a, b = _checked(a, b, acc)
+    sizes = a.shape[0], b.shape[0], a.shape[1]
+    dtypes = a.dtype, b.dtype
+    chosen = mma_selection.choose(sizes, dtypes, not _is_readable(a), instruction, warps)
     if chosen is None:
         layout = coalesced(sizes[:2], 1, 4, min(program.threads, 16))
         fields = {"preferred": _blocked(layout, program.threads)}
@@ -123,15 +117,14 @@ def dot(
                 a._node.uses += 1
         if not _is_readable(b):
             b = stage(b, "b", axis=None if b.dtype.bits == 16 else 1)
-    node = program.node(sizes[:2], lambda: dtype, **fields)
+    node = program.node(sizes[:2], mma_selection.accumulator_type(a.dtype), **fields)
     link(node, [] if acc is None else [whole(acc)])
     program.expect_use(node)
     pipelines = {getattr(x, "_pipeline", None) for x in (a, b)}
     is_wgmma = chosen is not None and chosen.instruction == "wgmma"
     pipeline = pipelines.pop() if is_wgmma and len(pipelines) == 1 else None
-    record = program.record(
-        DotRecord, lambda: DotRecord(node, acc._node if acc is not None else None, pipeline)
-    )
+    acc_node = None if acc is None else acc._node
+    record = program.record(DotRecord, lambda: DotRecord(node, acc_node, pipeline))
     compute = functools.partial(_multiply, record, chosen, a, b)
     if acc is None:
         return _PendingDot(record, compute)
@@ -165,7 +158,7 @@ def _multiply(
         program.note("dot", "fma", layout)
         if acc is None:
             sums.fill(0)
-        mma_selection.multiply_by_fma(sums, layout, a.tensor, b.tensor, a.shape[1])
+        _multiply_by_fma(sums, layout, a, b)
         return sums
     detail = f"{chosen.atom.name} × {chosen.groups}"
     program.note("dot", f"{detail}, left running" if record.stays_running else detail, layout)
@@ -176,6 +169,15 @@ def _multiply(
     if chosen.instruction == "wgmma" and not record.stays_running:
         cute.wgmma_wait()
     return sums
+
+
+@cute.jit
+def _multiply_by_fma(acc: cute.Tensor, layout: BitLayout, a: Tile, b: Tile) -> None:
+    """Add the product of shared A (M, K) and B (N, K), one column of each at a time."""
+    for k in cute.range(a.shape[1], unroll=4):
+        columns = (SharedTile(x.shape[:1], x.tensor[None, k]) for x in (a, b))
+        left, right = (column._along(layout, (axis,)) for axis, column in enumerate(columns))
+        acc.store(cute.math.fma(left.to(acc.dtype), right.to(acc.dtype), acc))
 
 
 def _checked(a: Tile, b: Tile, acc: Tile | None) -> tuple[Tile, Tile]:

@@ -29,7 +29,7 @@ def map_inside(tile: Tile, function: Callable[[cute.Scalar], cute.Scalar]) -> Ti
         inside = layout.masked(~cute.zeros_like(registers, cute.bool_), range(tile.ndim), False)
         return registers.map(function, inside)
 
-    node = current().node(tile.shape, lambda: dtype)
+    node = current().node(tile.shape, dtype)
     return make(node, [whole(tile)], compute)._with_masks(tile._masks)
 
 
@@ -60,5 +60,5 @@ def _padded_with_ones(tile: Tile) -> Tile:
 
     if isinstance(tile, RematerialisedTile):
         return RematerialisedTile(tile.shape, tile.dtype, compute, tile._length + 1)
-    node = current().node(tile.shape, lambda: tile.dtype)
+    node = current().node(tile.shape, tile.dtype)
     return make(node, [whole(tile)], compute)._with_masks(tile._masks)

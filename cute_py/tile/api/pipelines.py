@@ -38,7 +38,6 @@ def tiles(
             "this needs a tensor in global memory, and None in the coordinate for one of its modes"
         )
     axis = shared.contiguous_axis(cute.select(tensor, order[: len(shape)]))
-    axis = len(shape) - 1 if axis is None else axis
     layout = shared.shared_layout(shape, tensor.dtype, axis, layout)
     return Tiles(tensor, order, shape, coord, layout)
 
@@ -72,7 +71,7 @@ class TilePipeline:
             lowering.assert_equal_rows(ends)
         end = functools.reduce(cute.math.minimum, ends if self.stop is None else [*ends, self.stop])
         first = cute.assume(self.start, at_least=0)
-        kind = lowering.TmaLoop if record.has_map else lowering.CpAsyncLoop
+        kind = lowering.TmaLoop if record.loaders else lowering.CpAsyncLoop
         loop = kind(record, self.rows, first, end - first)
 
         def item(step: cute.Int) -> tuple[object, ...]:

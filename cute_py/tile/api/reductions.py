@@ -23,7 +23,7 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     dtype = lowering.result_type(operation, tile.dtype)
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
-    node = program.node(shape, lambda: dtype) if shape else None
+    node = program.node(shape, dtype) if shape else None
     if program.is_analysis:
         source._node.uses += 1
         if node is None:
@@ -42,7 +42,7 @@ def cumulative_sum(tile: Tile, axis: int) -> Tile:
     (axis,) = shapes.axes_of([axis], tile.shape)
     dtype = lowering.result_type("sum", tile.dtype)
     return make(
-        current().node(tile.shape, lambda: dtype),
+        current().node(tile.shape, dtype),
         [whole(tile)],
         lambda layout: lowering.cumulative_sum(tile._registers(layout), layout, axis),
     )

@@ -33,7 +33,7 @@ def reshape(tile: Tile, shape: Shape) -> Tile:
         return tile
     source, program = tile._in_registers(), current()
     if _ragged_parts(shape) != _ragged_parts(tile.shape):
-        node = program.node(shape, lambda: tile.dtype)
+        node = program.node(shape, tile.dtype)
         if program.is_analysis:
             source._node.feeds(node)
         return make(node, [], functools.partial(_through_memory, source))
@@ -72,7 +72,7 @@ def _part(
 ) -> Tile:
     """Return the tile whose `registers` are in the order of the source's, with bits renamed."""
     program = current()
-    node = program.node(shape, lambda: source.dtype, owns=False)
+    node = program.node(shape, source.dtype, owns=False)
     if program.is_analysis:
         source._node.feeds(node)
         program.links.append(Link(node, source._node, names))
@@ -140,7 +140,7 @@ def join(*tiles: Tile, axis: int = -1) -> Tile:
     (axis,) = shapes.axes_of([axis], (*first.shape, len(tiles)))
     shape = shapes.as_shape((*first.shape[:axis], len(tiles), *first.shape[axis:]))
     _, names, register_bits = _without_axis(shape, axis)
-    node = program.node(shape, lambda: first.dtype, register_bits=register_bits)
+    node = program.node(shape, first.dtype, register_bits=register_bits)
 
     def together(layout: BitLayout) -> cute.Tensor:
         result = cute.make_rmem_tensor(1 << len(layout.values), first.dtype)

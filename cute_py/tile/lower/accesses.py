@@ -8,13 +8,11 @@ from typing import NamedTuple
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
-from cute_py.tensor import Bool
-from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, coalesced, fitted, flat, grouped
-from cute_py.tile.lower.convert_layout import convert, from_owners
+from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, coalesced, fitted, grouped
 from cute_py.tile.lower.shared import contiguous_axis
 from cute_py.tile.program import current
 
-_ATOMICS = {"add": "add", "min": "min", "max": "max", "and": "and_", "or": "or_", "xor": "xor"}
+ATOMICS = {"add": "add", "min": "min", "max": "max", "and": "and_", "or": "or_", "xor": "xor"}
 
 
 class Route:
@@ -53,22 +51,8 @@ class Piece(NamedTuple):
     """The memory of consecutive registers of a thread. All pieces of an access have one size."""
 
     view: cute.Tensor
-    is_wanted: Bool | cute.Tensor | None
+    is_wanted: cute.Bool | cute.Tensor | None
     """A bool for all of it, a register for each element, or None."""
-
-
-def read(pieces: Sequence[Piece], fill: cute.Scalar) -> cute.Tensor:
-    """Return a thread's elements, with `fill` for those that overhang or are not wanted."""
-    return _joined([view.load(fill, is_wanted) for view, is_wanted in pieces])
-
-
-def access_kind(atomic: str | None) -> str:
-    """Return the name under which a write is recorded. Equal atomics need no barrier between."""
-    if atomic is not None and (not isinstance(atomic, str) or atomic not in _ATOMICS):
-        raise cute.TraceError(
-            f"`atomic` is one of {', '.join(map(repr, _ATOMICS))}, not {atomic!r}"
-        )
-    return atomic or "write"
 
 
 def write(
@@ -82,13 +66,8 @@ def write(
         if atomic is None:
             view.store(part, pred)
         else:
-            results.append(getattr(cute.atomic(view, pred=pred), _ATOMICS[atomic])(part))
+            results.append(getattr(cute.atomic(view, pred=pred), ATOMICS[atomic])(part))
     return results
-
-
-def shared_out(old: Sequence[cute.Tensor], own: BitLayout, wanted: BitLayout) -> cute.Tensor:
-    """Return under `wanted` the old values of an atomic, which only their owners have."""
-    return (from_owners if None in own.threads else convert)(flat(_joined(old)), own, wanted)
 
 
 def by_vector(view: cute.Tensor, mask: cute.Tensor, width: int) -> list[Piece]:
@@ -104,7 +83,8 @@ def _cut(tensor: cute.Tensor, count: int) -> list[cute.Tensor]:
     return [table[None, i] for i in range(count)]
 
 
-def _joined(parts: Sequence[cute.Tensor]) -> cute.Tensor:
+def joined(parts: Sequence[cute.Tensor]) -> cute.Tensor:
+    """Return the registers of all pieces, one after another."""
     if len(parts) == 1:
         return parts[0]
     result = cute.make_rmem_tensor(len(parts) * cute.size(parts[0]), parts[0].dtype)

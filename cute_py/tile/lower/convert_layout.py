@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import cute_py as cute
 from cute_py.analysis import WarpBases, ceil_log2, conversion_layout
@@ -13,23 +13,6 @@ from cute_py.tile.bits import LANE_BITS, Bit, BitLayout, bits_of, flat, grouped,
 from cute_py.tile.program import current
 
 _SCRATCH_BYTES = 16 << 10  # what is left beside the stages of a large product
-
-
-class _Arrangement(NamedTuple):
-    """The bits of an offset in shared memory, lowest first, and a swizzle on top."""
-
-    order: tuple[Bit, ...]
-    swizzle: cute.Swizzle
-
-    def side(self, layout: BitLayout) -> BitLayout:
-        """Return `layout` with its registers in the order of memory, and the rounds last."""
-        rank = {bit: i for i, bit in enumerate(self.order)}
-        values = sorted(layout.values, key=lambda bit: (rank.get(bit, len(rank)), bit))
-        return BitLayout(layout.shape, layout.threads, tuple(values))
-
-    def offsets(self, layout: BitLayout) -> cute.Layout:
-        """Return (thread, value) -> offset before the swizzle."""
-        return layout.weighted({bit: 1 << i for i, bit in enumerate(self.order)})
 
 
 def convert(registers: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
@@ -41,29 +24,33 @@ def convert(registers: cute.Tensor, source: BitLayout, target: BitLayout) -> cut
 
 def from_owners(registers: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
     """Convert through shared memory. Of the threads that share an element, the first gives it."""
-    program, dtype = current(), registers.dtype
-    arrangement, wavefronts = _arrange(source, target, dtype)
-    writer, reader = arrangement.side(source), arrangement.side(target)
-    size = dtype.bytes_of(1 << len(arrangement.order))
-    rounds = 1 << sum(bit not in arrangement.order for bit in source.values)
+    dtype = registers.dtype
+    strides, swizzle, wavefronts = _arrange(source, target, dtype)
+    size = dtype.bytes_of(1 << len(strides))
+    rounds = 1 << sum(bit not in strides for bit in source.values)
     warps = source.threads[LANE_BITS:]
     within_warps = warps == target.threads[LANE_BITS:] and None not in warps
     sync = cute.sync_warp if within_warps else cute.sync_threads
-    program.note(
+    current().note(
         "conversion",
         f"{rounds} × {size} bytes through shared memory, within "
         f"{'each warp' if within_warps else 'the block'}, {wavefronts} wavefronts a warp",
         target,
     )
-    memory = cute.recast(program.scratch(max(size, VECTOR_BYTES)), dtype)
+    memory = cute.recast(current().scratch(max(size, VECTOR_BYTES)), dtype)
 
     def by_round(tensor: cute.Tensor) -> cute.Tensor:
         return grouped(tensor, cute.size(tensor) // rounds)
 
     def own(layout: BitLayout) -> cute.Tensor:
-        offsets = cute.composition(arrangement.swizzle, arrangement.offsets(layout))
+        offsets = cute.composition(swizzle, layout.weighted(strides))
         return by_round(cute.make_tensor(memory, offsets)[cute.thread_idx().x, None])[None, 0]
 
+    def in_memory_order(layout: BitLayout) -> BitLayout:
+        values = sorted(layout.values, key=lambda bit: (strides.get(bit, math.inf), bit))
+        return BitLayout(layout.shape, layout.threads, tuple(values))  # with the rounds last
+
+    writer, reader = in_memory_order(source), in_memory_order(target)
     given = by_round(rearranged(registers, source.values, writer.values))
     result = cute.make_rmem_tensor(1 << len(target.values), dtype)
     for turn in range(rounds):
@@ -76,8 +63,10 @@ def from_owners(registers: cute.Tensor, source: BitLayout, target: BitLayout) ->
 
 
 @functools.lru_cache(1024)
-def _arrange(source: BitLayout, target: BitLayout, dtype: cute.DType) -> tuple[_Arrangement, int]:
-    """Return the cheapest arrangement, and its wavefronts."""
+def _arrange(
+    source: BitLayout, target: BitLayout, dtype: cute.DType
+) -> tuple[dict[Bit, int], cute.Swizzle, int]:
+    """Return the cheapest shared layout, as the bits' strides and a swizzle, and its wavefronts."""
     bits = [bit for bit in (*source.values, *source.threads) if bit]
     common = [bit for bit in source.values if bit in target.values]
     # A bit that is a register's on both sides can count rounds, and so needs no memory.
@@ -92,5 +81,5 @@ def _arrange(source: BitLayout, target: BitLayout, dtype: cute.DType) -> tuple[_
         WarpBases(bases(side.values), bases(side.threads[:LANE_BITS])) for side in (source, target)
     )
     memory, wavefronts = conversion_layout(writer, reader, bases(bits), dtype)
-    order = tuple(index_bits[ceil_log2(basis)] for basis in memory.offset)
-    return _Arrangement(order, memory.swizzle), wavefronts
+    strides = {index_bits[ceil_log2(basis)]: 1 << i for i, basis in enumerate(memory.offset)}
+    return strides, memory.swizzle, wavefronts

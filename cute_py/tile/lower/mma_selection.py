@@ -8,8 +8,8 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
-from cute_py.hardware import WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_M, Space
-from cute_py.tile.bits import Bit, BitLayout, Shape, decomposed, fitted, grouped, padded, rearranged
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, WARPS_PER_GROUP, WGMMA_M, Space
+from cute_py.tile.bits import Bit, BitLayout, Shape, decomposed, fitted, grouped, padded
 from cute_py.tile.lower import shared
 from cute_py.tile.program import current
 
@@ -26,8 +26,7 @@ def accumulator_type(dtype: cute.DType) -> cute.DType:
     return cute.int32 if dtype.is_integer else dtype if dtype.bits == 64 else cute.float32
 
 
-def wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
-    """Return the size of block that suits a product."""
+def _wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     m, n, _ = padded(sizes)
     is_tall = m > WGMMA_M and (current().target.has("wgmma") or dtype is cute.float32)
     registers = accumulator_type(dtype).bytes_of(m * n) // 4
@@ -92,13 +91,15 @@ def choose(
     sizes: Shape, dtypes: DTypes, a_in_registers: bool, instruction: str | None, warps: Warps
 ) -> MmaSelection | None:
     """Return the fastest tensor-core instruction that the tiles fill, or None for plain FMA."""
+    program = current()
     if instruction not in (None, *INSTRUCTIONS):
         raise cute.TraceError(f"`instruction` is one of {INSTRUCTIONS}, not {instruction!r}")
-    is_pair = isinstance(warps, tuple | list) and len(warps) == 2
-    if warps is not None and not (
-        is_pair and all(type(x) is int and is_power_of_two(x) for x in warps)
-    ):
-        raise cute.TraceError(f"`warps` is two powers of two, along M and N, unlike {warps!r}")
+    if warps is not None:
+        is_pair = isinstance(warps, tuple | list) and len(warps) == 2
+        if not is_pair or not all(type(x) is int and is_power_of_two(x) for x in warps):
+            raise cute.TraceError(f"`warps` is two powers of two, along M and N, unlike {warps!r}")
+        program.demanded_threads = max(program.demanded_threads, WARP_SIZE * math.prod(warps))
+    program.wanted_threads = max(program.wanted_threads, _wanted_threads(sizes, dtypes[0]))
     for name in INSTRUCTIONS[:2] if instruction is None else [instruction]:
         if found := _placed(name, sizes, dtypes, a_in_registers, warps):
             return found
@@ -106,8 +107,7 @@ def choose(
         by_warps = f" by {warps} warps" if warps else ""
         raise cute.TraceError(
             f"{instruction or 'tensor cores'} cannot multiply {dtypes[0]} tiles with (M, N, K) = "
-            f"{sizes}{by_warps}{current().in_block} on "
-            f"{current().target.arch}",
+            f"{sizes}{by_warps}{program.in_block} on {program.target.arch}",
             "Tensor cores take no float32 and no integers above 8 bits. A warp needs 16 × 8 of the "
             "result and 32 bytes along K. wgmma needs sm_90a, and four warps along M.",
         )
@@ -144,19 +144,3 @@ def _placed(
         width = min(n // along_n, _WIDEST_WGMMA)
         atom = cute.atoms.warpgroup_mma(dtypes, width, a_in_registers=a_in_registers)
     return MmaSelection(name, atom, sizes, (along_m, along_n))
-
-
-@cute.jit
-def multiply_by_fma(
-    acc: cute.Tensor, layout: BitLayout, a: cute.Tensor, b: cute.Tensor, depth: int
-) -> None:
-    """Add the product of shared A (M, K) and B (N, K), one column of each at a time."""
-    for k in cute.range(depth, unroll=4):
-        left, right = (_along(x[None, k], layout, axis) for axis, x in enumerate((a, b)))
-        acc.store(cute.math.fma(left.to(acc.dtype), right.to(acc.dtype), acc))
-
-
-def _along(column: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor:
-    own = layout.projected(layout.shape[axis : axis + 1], (axis,))
-    have = [(axis, position) for _, position in own.values]
-    return rearranged(shared.read(column, own), have, layout.values)

@@ -59,7 +59,8 @@ def reduce(
         f"{1 << len(warps)} warps",
     )
     if warps and list(across) == list(range(len(across))):
-        return cute.block_reduce(registers, operation, width=1 << len(across)).to(final)
+        totals: cute.Tensor = cute.block_reduce(registers, operation, width=1 << len(across))
+        return totals.to(final)
     for i, bit in across.items():
         if i < LANE_BITS:
             registers = _COMBINE[operation](registers, cute.warp_shuffle(registers, xor=1 << i))

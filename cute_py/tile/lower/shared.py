@@ -5,6 +5,7 @@ from __future__ import annotations
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.hardware import VECTOR_BYTES
+from cute_py.tensor import plain_layout
 from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, padded, rearranged
 from cute_py.tile.layouts import MemoryLayout
 from cute_py.tile.program import current
@@ -12,16 +13,17 @@ from cute_py.tile.program import current
 
 def contiguous_axis(tensor: cute.Tensor) -> int | None:
     """Return the mode whose first elements are known to be neighbours, if there is one."""
-    for axis, mode in reversed(list(enumerate(getattr(tensor.layout, "inner", tensor.layout)))):
+    for axis, mode in reversed(list(enumerate(plain_layout(tensor)))):
         stride = cute.flatten(cute.make_layout(cute.coalesce(mode))).stride[0]
         if isinstance(stride, int) and stride == 1:
             return axis
     return None
 
 
-def shared_layout(shape: Shape, dtype: cute.DType, axis: int, given: object = None) -> MemoryLayout:
-    """Return the layout of one tile, contiguous along `axis`: swizzled, if it is a matrix."""
+def shared_layout(shape: Shape, dtype: cute.DType, axis: int | None, given: object) -> MemoryLayout:
+    """Return one tile's layout, contiguous along `axis` or the last, and swizzled if a matrix."""
     shape = padded(shape)
+    axis = len(shape) - 1 if axis is None else axis
     if given is not None:
         if not isinstance(given, MemoryLayout) or cute.product_each(given.shape) != shape:
             raise cute.LayoutError(f"this needs a layout of the shape {shape}, not {given!r}")
@@ -30,9 +32,8 @@ def shared_layout(shape: Shape, dtype: cute.DType, axis: int, given: object = No
         return given
     if len(shape) == 2 and dtype.bytes_of(shape[axis]) >= VECTOR_BYTES and shape[1 - axis] >= 8:
         return cute.make_smem_layout(shape, dtype, cute.RowMajor if axis else cute.ColMajor)
-    order = sorted(range(len(shape)), key=lambda i: (i != axis, -i))
-    strides = cute.Layout([shape[i] for i in order]).stride
-    return cute.Layout(shape, [strides[order.index(i)] for i in range(len(shape))])
+    order = tuple(0 if i == axis else len(shape) - i for i in range(len(shape)))
+    return cute.make_ordered_layout(shape, order)
 
 
 def read(tensor: cute.Tensor, layout: BitLayout) -> cute.Tensor:
@@ -50,7 +51,8 @@ def read(tensor: cute.Tensor, layout: BitLayout) -> cute.Tensor:
 
 def _read_matrices(tensor: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor | None:
     """Read 8 × 8 matrices: four lanes share a row of 16 bytes, or if transposed, a column."""
-    dtype, (lanes, warps) = tensor.dtype, (layout.threads[:LANE_BITS], layout.threads[LANE_BITS:])
+    dtype = tensor.dtype
+    lanes, warps = layout.threads[:LANE_BITS], layout.threads[LANE_BITS:]
     if dtype.bits > 32 or dtype is cute.bool_ or len(layout.values) < ceil_log2(dtype.count_in(4)):
         return None
     line = tuple((axis, i) for i in range(ceil_log2(dtype.count_in(VECTOR_BYTES))))

@@ -63,19 +63,19 @@ class PipelineRecord:
     """Whether its rows must be equally long, and the host knows their lengths."""
     line: SourceLine | None = field(default_factory=lambda: cute.source_line())
     depth: int = field(default_factory=lambda: cute.loop_depth())
-    has_map: bool = False
     running: int = 0
     """How many products of each iteration run on into the next."""
     loaders: tuple[TmaLoader, ...] = ()
-    barriers: Any = None
+    """One for each row, if TMA loads them."""
+    barriers: cute.Pipeline | None = None
 
-    def prepare(self, analysis: Program, arguments: dict[Any, Any]) -> tuple[TmaLoader, ...]:
-        """On the host, check the rows' lengths. Return their TMA loaders, if all can have one."""
+    def prepare(self, analysis: Program, arguments: dict[Any, Any]) -> None:
+        """On the host, check the rows' lengths, and make TMA loaders if each can have one."""
         if self.is_checked_on_host:
             counts = [source.row.count(arguments[source.argument]) for source in self.sources]
             require_equal_rows(counts, self.line)
         if self.instruction == "cp.async":
-            return ()
+            return
         loaders = []
         for source in self.sources:
             try:
@@ -85,15 +85,14 @@ class PipelineRecord:
                 loaders.append(TmaLoader(source.row.layout, tensor.dtype, 1, tma, None))
             except (cute.TraceError, cute.LayoutError) as error:
                 if self.instruction is None:
-                    return ()
+                    return
                 problem = f"TMA cannot fetch {source.read.memory}: {error.problem}"
                 advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
                 raise type(error)(problem, advice.strip(), self.line) from None
-        self.has_map = True
-        return tuple(loaders)
+        self.loaders = tuple(loaders)
 
     def open(self, loaders: tuple[TmaLoader, ...]) -> None:
-        """At the start of the real trace, outside any loop, make the barriers."""
+        """At the start of the real trace, take the kernel's `loaders`, and make the barriers."""
         self.loaders = loaders
         if loaders:
             self.barriers = cute.Pipeline(self.stages, current().threads // WARPGROUP_SIZE)
