@@ -16,8 +16,7 @@ from cute_py.tile import advice
 from cute_py.tile.api.dot import DotRecord
 from cute_py.tile.inference import choose_threads, infer_layouts, warn_of_dropped_results
 from cute_py.tile.lower.stages import PipelineRecord
-from cute_py.tile.program import Program
-from cute_py.tile.report import Choices
+from cute_py.tile.program import Choices, Program
 
 Loaders = tuple[tuple[TmaLoader, ...], ...]
 

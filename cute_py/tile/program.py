@@ -8,7 +8,8 @@ the same order and with the choices filled in.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,6 @@ from cute_py.hardware import Space, Target
 from cute_py.tensor import Engine
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, Shape
 from cute_py.tile.layouts import LayoutLike, MemoryLayout, TileLayout, as_bits, shown, tiler_and_tv
-from cute_py.tile.report import Choice
 
 T = TypeVar("T")
 
@@ -104,6 +104,46 @@ class AccessRecord(NamedTuple):
         if self.kind == "read":
             return earlier.kind != "read" and earlier.is_replicated
         return earlier.kind == "read"
+
+
+class Choice(NamedTuple):
+    """One decision."""
+
+    line: SourceLine | None
+    """The author's line, with `.file`, `.number` and `.text`."""
+    operation: str
+    detail: str
+    layout: TileLayout | MemoryLayout | None
+    """A `TileLayout`, the layout of shared memory, or None."""
+
+
+class Choices(Sequence[Choice]):
+    """A kernel's choices. It prints as a table, and `cute.viz.draw` shows their layouts."""
+
+    def __init__(self, threads: int, choices: Sequence[Choice]) -> None:
+        self.threads = threads
+        self._choices = tuple(dict.fromkeys(choices))  # an unrolled loop repeats them
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._choices[index]
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.threads} threads"]
+        for line, choices in itertools.groupby(self, key=lambda choice: choice.line):
+            if line:
+                lines.append(f"{line}: {line.text}".rstrip())
+            for choice in choices:
+                lines.append(f"    {choice.operation}: {choice.detail}")
+                if choice.layout is not None:
+                    lines.append(f"        {choice.layout}")
+        return "\n".join(lines)
+
+    def __drawn_as__(self) -> dict[str, object]:
+        shown = (choice for choice in self if choice.layout is not None)
+        return {f"{x.line}, {x.operation}: {x.detail}": x.layout for x in shown}
 
 
 class Program:

@@ -1,22 +1,34 @@
-"""Tiles: values that all threads of a block hold together."""
+"""Tiles, which all threads of a block hold together, and their elementwise operations."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+from types import BuiltinFunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
 import cute_py as cute
+from cute_py.layout import known_multiple
 from cute_py.tensor import DTypeLike, ScalarLike
-from cute_py.tile import advice, contiguity, shapes
+from cute_py.tile import advice, shapes
 from cute_py.tile.bits import Axes, BitLayout, padded, rearranged
 from cute_py.tile.layouts import LayoutLike, MemoryLayout, shown
 from cute_py.tile.program import Node, current
 
 Axis = int | Sequence[int] | None
 Other: TypeAlias = "Tile | ScalarLike | np.ndarray"
+
+_DIVISIONS = (operator.floordiv, operator.mod)
+
+
+class Contiguity(NamedTuple):
+    """Indices that count up along `axis` from a multiple of `multiple`, and so can pick vectors."""
+
+    axis: int
+    multiple: int
 
 
 class Tile(cute.Arithmetic):
@@ -43,7 +55,7 @@ class Tile(cute.Arithmetic):
     _node: Node | None = None
     _masks: tuple[storage.TileOperand, ...] = ()
     """For each load that it follows from elementwise: where that had memory rather than `fill`."""
-    _contiguity: contiguity.Contiguity | None = None
+    _contiguity: Contiguity | None = None
 
     __hash__ = object.__hash__
 
@@ -111,7 +123,7 @@ class Tile(cute.Arithmetic):
 
         It must be pure, since each thread that holds a copy of an element calls it.
         """
-        return padding.map_inside(self, function)
+        return _map_inside(self, function)
 
     def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
@@ -119,7 +131,7 @@ class Tile(cute.Arithmetic):
         shape = shapes.broadcast(*(tile.shape for tile in tiles))
         current().require_uniform(*operands)
         if len(operands) == 2 and isinstance(operands[1], Tile):
-            tiles[-1] = padding.guarded(function, *operands)
+            tiles[-1] = _guarded(function, *operands)
 
         def compute(*registers: cute.Tensor) -> cute.Tensor:
             own = iter(registers)
@@ -127,7 +139,7 @@ class Tile(cute.Arithmetic):
 
         result = storage.lazily(shape, [storage.aligned(tile, shape) for tile in tiles], compute)
         if self._contiguity and len(tiles) == 1 and result.dtype.is_integer:
-            result._contiguity = contiguity.after(
+            result._contiguity = _contiguity_after(
                 function, self._contiguity, operands, int(operands[0] is not self)
             )
         return result
@@ -233,6 +245,67 @@ class Tile(cute.Arithmetic):
         return f"Tile({self.dtype}, {self.shape})"
 
 
+def _contiguity_after(
+    function: object, contiguity: Contiguity, operands: Sequence[cute.Int], position: int
+) -> Contiguity | None:
+    """Return what is left of one operand's contiguity, if the others are integers."""
+    if function is not operator.add and (function is not operator.sub or position):
+        return None
+    addend = operands[1 - position] + 0  # the sum makes a bool an integer
+    multiple = contiguity.multiple
+    while multiple > 1 and not known_multiple(addend, multiple):
+        multiple //= 2
+    return Contiguity(contiguity.axis, multiple)
+
+
+def _map_inside(tile: Tile, function: Callable[[cute.Scalar], cute.Scalar]) -> Tile:
+    """Return `function` of each element. It has no effect on the padding."""
+    dtype = storage.result_type([storage.whole(tile)], lambda registers: registers.map(function))
+
+    def compute(layout: BitLayout) -> cute.Tensor:
+        registers = tile._registers(layout)
+        if padded(tile.shape) == tile.shape:
+            return registers.map(function)
+        inside = layout.masked(~cute.zeros_like(registers, cute.bool_), range(tile.ndim), False)
+        return registers.map(function, inside)
+
+    node = current().node(tile.shape, dtype)
+    return storage.make(node, [storage.whole(tile)], compute)._with_masks(tile._masks)
+
+
+def _guarded(function: object, left: object, right: Tile) -> Tile:
+    """Return the right operand of `function`, with ones where it could fault for no real reason."""
+    if _is_float(left) or _is_float(right):
+        return right
+    if function in _DIVISIONS and right._masks:
+        right = storage.derive(
+            right.shape, [storage.whole(right), *right._masks], _without_filled_zeros
+        )
+    is_opaque = not isinstance(function, BuiltinFunctionType)  # as cute.math.pow is
+    may_fault = is_opaque or function in (*_DIVISIONS, operator.pow)
+    return _padded_with_ones(right) if may_fault and padded(right.shape) != right.shape else right
+
+
+def _is_float(operand: object) -> bool:
+    is_traced_float = getattr(getattr(operand, "dtype", None), "is_float", False)
+    return is_traced_float or isinstance(operand, float | np.floating)
+
+
+def _without_filled_zeros(registers: cute.Tensor, *masks: cute.Tensor) -> cute.Tensor:
+    is_kept = functools.reduce(operator.and_, masks) | (registers != 0)
+    return cute.math.where(is_kept, registers, registers.dtype(1))
+
+
+def _padded_with_ones(tile: Tile) -> Tile:
+    def compute(layout: BitLayout) -> cute.Tensor:
+        return layout.masked(tile._registers(layout), range(tile.ndim), 1)
+
+    if isinstance(tile, storage.RematerialisedTile):
+        return storage.RematerialisedTile(tile.shape, tile.dtype, compute, tile._length + 1)
+    node = current().node(tile.shape, tile.dtype)
+    return storage.make(node, [storage.whole(tile)], compute)._with_masks(tile._masks)
+
+
 def _augmented(function: Callable[[Tile, Other], Tile]) -> Callable[[Tile, Other], Tile]:
     """Return `+=` or its like. It makes a new tile, which an author may not expect."""
 
@@ -249,4 +322,4 @@ for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".spl
 
 # These build on `Tile`, so they come last, and the package imports this module before them.
 from cute_py.tile import storage  # noqa: E402
-from cute_py.tile.api import dot, padding, reductions, reshaping  # noqa: E402
+from cute_py.tile.api import dot, reductions, reshaping  # noqa: E402

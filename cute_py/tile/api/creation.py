@@ -11,11 +11,10 @@ from cute_py.hardware import VECTOR_BYTES
 from cute_py.tensor import DTypeLike, ScalarLike
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, flat, rearranged
-from cute_py.tile.contiguity import Contiguity
 from cute_py.tile.layouts import TileLayout, as_bits
 from cute_py.tile.program import current
 from cute_py.tile.storage import RematerialisedTile, make
-from cute_py.tile.values import Tile
+from cute_py.tile.values import Contiguity, Tile
 
 
 def index_type() -> cute.DType:

@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
+from cute_py.tensor import as_operation, neutral, types
 from cute_py.tile import shapes
 from cute_py.tile.api.creation import indices_along
-from cute_py.tile.bits import basis_map
-from cute_py.tile.lower import reduce as lowering
+from cute_py.tile.bits import (
+    LANE_BITS,
+    Bit,
+    BitLayout,
+    basis_map,
+    bits_of,
+    flat,
+    grouped,
+    rearranged,
+)
 from cute_py.tile.lower.convert_layout import convert
 from cute_py.tile.program import Link, current
 from cute_py.tile.storage import RegisterTile, make, whole
 from cute_py.tile.values import Axis, Tile
+
+_COMBINE: dict[str, Callable[[cute.Tensor, cute.Tensor], cute.Tensor]] = {
+    "sum": operator.add,
+    "max": cute.math.maximum,
+    "min": cute.math.minimum,
+}
 
 
 def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     """Return the "sum", "max" or "min" along `axis`: a tile, or with no axis left, a number."""
     axes, source, program = shapes.axes_of(axis, tile.shape), tile._in_registers(), current()
     program.require_uniform()
-    dtype = lowering.result_type(operation, tile.dtype)
+    dtype = _result_type(operation, tile.dtype)
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
     node = program.node(shape, dtype) if shape else None
@@ -31,7 +49,7 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
         program.links.append(Link(node, source._node, basis_map(shape, tuple(kept))))
         return RegisterTile(node, None)
     layout = source._node.layout
-    totals = lowering.reduce(source._registers(layout), layout, axes, operation)
+    totals = _reduce_registers(source._registers(layout), layout, axes, operation)
     if node is None:
         return cute.assume(totals[0], uniform=True)
     return RegisterTile(node, convert(totals, layout.projected(shape, tuple(kept)), node.layout))
@@ -40,11 +58,11 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
 def cumulative_sum(tile: Tile, axis: int) -> Tile:
     """Return the sum of each element and those before it along `axis`."""
     (axis,) = shapes.axes_of([axis], tile.shape)
-    dtype = lowering.result_type("sum", tile.dtype)
+    dtype = _result_type("sum", tile.dtype)
     return make(
         current().node(tile.shape, dtype),
         [whole(tile)],
-        lambda layout: lowering.cumulative_sum(tile._registers(layout), layout, axis),
+        lambda layout: _scan_registers(tile._registers(layout), layout, axis),
     )
 
 
@@ -59,3 +77,80 @@ def first_extreme(tile: Tile, operation: str, axis: int | None, keepdims: bool) 
     if tile.dtype.is_float:  # a NaN wins, but does not equal itself
         is_found |= cute.math.isnan(tile)
     return cute.math.where(is_found, index, math.prod(tile.shape)).min(axis, keepdims=keepdims)
+
+
+def _result_type(operation: str, dtype: cute.DType) -> cute.DType:
+    """Return the type of a reduction, which is that of a tensor's."""
+    return types(as_operation(operation), dtype)[1]
+
+
+def _widened(registers: cute.Tensor, operation: str) -> cute.Tensor:
+    dtype, _ = types(as_operation(operation), registers.dtype)
+    return registers if dtype is registers.dtype else registers.to(dtype)
+
+
+def _without(layout: BitLayout, bits: Sequence[Bit]) -> BitLayout:
+    threads = tuple(None if bit in bits else bit for bit in layout.threads)
+    return BitLayout(layout.shape, threads, tuple(x for x in layout.values if x not in bits))
+
+
+def _gathered(registers: cute.Tensor, layout: BitLayout, bits: Sequence[Bit]) -> cute.Tensor:
+    """Return registers (those without `bits`, all settings of `bits`)."""
+    rest = _without(layout, bits)
+    together = convert(registers, layout, replace(rest, values=(*rest.values, *bits)))
+    return grouped(together, 1 << len(rest.values))
+
+
+def _reduce_registers(
+    registers: cute.Tensor, layout: BitLayout, axes: Sequence[int], operation: str
+) -> cute.Tensor:
+    """Combine along `axes`. All threads that held part of a result get it."""
+    final, program = _result_type(operation, registers.dtype), current()
+    registers = _widened(registers, operation)
+    registers = layout.masked(registers, axes, neutral(as_operation(operation), registers.dtype))
+    own = [bit for bit in layout.values if bit[0] in axes]
+    registers = flat(_gathered(registers, layout, own).reduce(operation, 1))
+    layout = _without(layout, own)
+    across = {i: bit for i, bit in enumerate(layout.threads) if bit and bit[0] in axes}
+    warps = [bit for i, bit in across.items() if i >= LANE_BITS]
+    program.note(
+        operation,
+        f"{1 << len(own)} in a thread, {1 << len(across) - len(warps)} lanes, "
+        f"{1 << len(warps)} warps",
+    )
+    if warps and list(across) == list(range(len(across))):
+        totals: cute.Tensor = cute.block_reduce(registers, operation, width=1 << len(across))
+        return totals.to(final)
+    for i, bit in across.items():
+        if i < LANE_BITS:
+            registers = _COMBINE[operation](registers, cute.warp_shuffle(registers, xor=1 << i))
+            layout = _without(layout, [bit])
+    return flat(_gathered(registers, layout, warps).reduce(operation, 1)).to(final)
+
+
+def _scan_registers(registers: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor:
+    """Return the sum of each element and those before it along `axis`."""
+    final, registers = _result_type("sum", registers.dtype), _widened(registers, "sum")
+    bits = [bit for bit in bits_of(layout.shape) if bit[0] == axis]
+    return (_sum_before(registers, layout, bits) + registers).to(final)
+
+
+def _sum_before(registers: cute.Tensor, layout: BitLayout, bits: list[Bit]) -> cute.Tensor:
+    """Add pairs along the lowest bit, find what lies before each pair, and hand that back down."""
+    if not bits:
+        return cute.zeros_like(registers)
+    bit, rest = bits[0], _without(layout, bits[:1])
+    if bit in layout.values:
+        is_second = layout.coordinates(bit[0]) >> bit[1] & 1 == 1
+    else:
+        is_second = cute.thread_idx().x >> layout.threads.index(bit) & 1 == 1
+    if bit in layout.threads[:LANE_BITS]:
+        first = cute.warp_shuffle(registers, xor=1 << layout.threads.index(bit))
+        totals = first + registers
+    else:
+        pairs = _gathered(registers, layout, [bit])
+        first = flat(pairs[None, 0])
+        totals = first + flat(pairs[None, 1])
+    before = _sum_before(totals, rest, bits[1:])
+    before, after = (rearranged(x, rest.values, layout.values) for x in (before, before + first))
+    return cute.math.where(is_second, after, before)
