@@ -130,9 +130,8 @@ class BitLayout:
 
     def vector(self, axis: int, most: int) -> int:
         """Return how many neighbours along `axis` a thread holds, up to `most`."""
-        return 1 << next(
-            (i for i in range(ceil_log2(most)) if (axis, i) not in self.values), ceil_log2(most)
-        )
+        width = ceil_log2(most)
+        return 1 << next((i for i in range(width) if (axis, i) not in self.values), width)
 
     def contiguity(self, axis: int, vector: int) -> int:
         """Return how many neighbours along `axis` a warp reaches, with vectors of that length."""
@@ -161,16 +160,13 @@ def fitted(
     """Return a layout without the bits that `shape` lacks, and with registers for its others."""
     own = bits_of(shape)
     lanes = tuple(bit if bit in own else None for bit in threads)
-    rest = (
-        bit for bit in dict.fromkeys((*values, *own)) if bit and bit in own and bit not in lanes
-    )
-    return BitLayout(shape, lanes, tuple(rest))
+    in_order = dict.fromkeys(bit for bit in (*values, *own) if bit in own)
+    return BitLayout(shape, lanes, tuple(bit for bit in in_order if bit and bit not in lanes))
 
 
 def coalesced(shape: Shape, axis: int, vector: int, threads: int) -> BitLayout:
     """Return a layout whose threads hold neighbouring vectors along `axis`."""
     order = sorted(bits_of(shape), key=lambda bit: (bit[0] != axis, -bit[0], bit[1]))
-    width = max(min(ceil_log2(vector), ceil_log2(shape[axis]), len(order) - ceil_log2(threads)), 0)
-    return fitted(
-        shape, [*order[width:], *[None] * ceil_log2(threads)][: ceil_log2(threads)], order
-    )
+    count = ceil_log2(threads)
+    width = max(min(ceil_log2(vector), ceil_log2(shape[axis]), len(order) - count), 0)
+    return fitted(shape, [*order[width:], *[None] * count][:count], order)

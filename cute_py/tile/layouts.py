@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
+from cute_py.display import Drawn
 from cute_py.hardware import MAX_BLOCK_THREADS
 from cute_py.tile import shapes
 from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, padded
 
 
 @dataclass(frozen=True)
-class TileLayout:
+class TileLayout(Drawn):
     """How the threads of a block share a tile.
 
     >>> layout = TileLayout.of((4, 64), cute.Layout(((8, 4), 8), ((32, 1), 4)), threads=32)
@@ -55,9 +56,6 @@ class TileLayout:
 
     def __drawn_as__(self) -> tuple[Shape, cute.Layout]:
         return padded(self.shape), self.tv
-
-    def _repr_mimebundle_(self, **_: object) -> object:
-        return cute.viz.draw(self)._repr_mimebundle_()  # IPython's protocol
 
 
 MemoryLayout = cute.Layout | cute.ComposedLayout

@@ -123,7 +123,17 @@ class Tile(cute.Arithmetic):
 
         It must be pure, since each thread that holds a copy of an element calls it.
         """
-        return _map_inside(self, function)
+        dtype = storage.result_type([storage.whole(self)], lambda x: x.map(function))
+
+        def compute(layout: BitLayout) -> cute.Tensor:
+            registers = self._registers(layout)
+            if padded(self.shape) == self.shape:
+                return registers.map(function)
+            inside = layout.masked(~cute.zeros_like(registers, cute.bool_), range(self.ndim), False)
+            return registers.map(function, inside)  # so that it has no effect on the padding
+
+        node = current().node(self.shape, dtype)
+        return storage.make(node, [storage.whole(self)], compute)._with_masks(self._masks)
 
     def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
@@ -139,9 +149,7 @@ class Tile(cute.Arithmetic):
 
         result = storage.lazily(shape, [storage.aligned(tile, shape) for tile in tiles], compute)
         if self._contiguity and len(tiles) == 1 and result.dtype.is_integer:
-            result._contiguity = _contiguity_after(
-                function, self._contiguity, operands, int(operands[0] is not self)
-            )
+            result._contiguity = _contiguity_of(function, operands, int(operands[0] is not self))
         return result
 
     @advice.on_keywords
@@ -245,32 +253,15 @@ class Tile(cute.Arithmetic):
         return f"Tile({self.dtype}, {self.shape})"
 
 
-def _contiguity_after(
-    function: object, contiguity: Contiguity, operands: Sequence[cute.Int], position: int
-) -> Contiguity | None:
-    """Return what is left of one operand's contiguity, if the others are integers."""
+def _contiguity_of(function: object, operands: Sequence[Any], position: int) -> Contiguity | None:
+    """Return what `function` leaves of one operand's contiguity, if the others are integers."""
     if function is not operator.add and (function is not operator.sub or position):
         return None
     addend = operands[1 - position] + 0  # the sum makes a bool an integer
-    multiple = contiguity.multiple
+    axis, multiple = operands[position]._contiguity
     while multiple > 1 and not known_multiple(addend, multiple):
         multiple //= 2
-    return Contiguity(contiguity.axis, multiple)
-
-
-def _map_inside(tile: Tile, function: Callable[[cute.Scalar], cute.Scalar]) -> Tile:
-    """Return `function` of each element. It has no effect on the padding."""
-    dtype = storage.result_type([storage.whole(tile)], lambda registers: registers.map(function))
-
-    def compute(layout: BitLayout) -> cute.Tensor:
-        registers = tile._registers(layout)
-        if padded(tile.shape) == tile.shape:
-            return registers.map(function)
-        inside = layout.masked(~cute.zeros_like(registers, cute.bool_), range(tile.ndim), False)
-        return registers.map(function, inside)
-
-    node = current().node(tile.shape, dtype)
-    return storage.make(node, [storage.whole(tile)], compute)._with_masks(tile._masks)
+    return Contiguity(axis, multiple)
 
 
 def _guarded(function: object, left: object, right: Tile) -> Tile:
@@ -278,9 +269,8 @@ def _guarded(function: object, left: object, right: Tile) -> Tile:
     if _is_float(left) or _is_float(right):
         return right
     if function in _DIVISIONS and right._masks:
-        right = storage.derive(
-            right.shape, [storage.whole(right), *right._masks], _without_filled_zeros
-        )
+        operands = [storage.whole(right), *right._masks]
+        right = storage.derive(right.shape, operands, _without_filled_zeros)
     is_opaque = not isinstance(function, BuiltinFunctionType)  # as cute.math.pow is
     may_fault = is_opaque or function in (*_DIVISIONS, operator.pow)
     return _padded_with_ones(right) if may_fault and padded(right.shape) != right.shape else right

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
@@ -36,9 +35,11 @@ _COMBINE: dict[str, Callable[[cute.Tensor, cute.Tensor], cute.Tensor]] = {
 
 def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     """Return the "sum", "max" or "min" along `axis`: a tile, or with no axis left, a number."""
-    axes, source, program = shapes.axes_of(axis, tile.shape), tile._in_registers(), current()
+    axes = shapes.axes_of(axis, tile.shape)
+    source = tile._in_registers()
+    program = current()
     program.require_uniform()
-    dtype = _result_type(operation, tile.dtype)
+    _, dtype = types(as_operation(operation), tile.dtype)
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
     node = program.node(shape, dtype) if shape else None
@@ -58,12 +59,14 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
 def cumulative_sum(tile: Tile, axis: int) -> Tile:
     """Return the sum of each element and those before it along `axis`."""
     (axis,) = shapes.axes_of([axis], tile.shape)
-    dtype = _result_type("sum", tile.dtype)
-    return make(
-        current().node(tile.shape, dtype),
-        [whole(tile)],
-        lambda layout: _scan_registers(tile._registers(layout), layout, axis),
-    )
+    wide, final = types(operator.add, tile.dtype)
+    bits = [bit for bit in bits_of(tile.shape) if bit[0] == axis]
+
+    def compute(layout: BitLayout) -> cute.Tensor:
+        registers = _widened(tile._registers(layout), wide)
+        return (_sum_before(registers, layout, bits) + registers).to(final)
+
+    return make(current().node(tile.shape, final), [whole(tile)], compute)
 
 
 def first_extreme(tile: Tile, operation: str, axis: int | None, keepdims: bool) -> Any:
@@ -79,13 +82,7 @@ def first_extreme(tile: Tile, operation: str, axis: int | None, keepdims: bool) 
     return cute.math.where(is_found, index, math.prod(tile.shape)).min(axis, keepdims=keepdims)
 
 
-def _result_type(operation: str, dtype: cute.DType) -> cute.DType:
-    """Return the type of a reduction, which is that of a tensor's."""
-    return types(as_operation(operation), dtype)[1]
-
-
-def _widened(registers: cute.Tensor, operation: str) -> cute.Tensor:
-    dtype, _ = types(as_operation(operation), registers.dtype)
+def _widened(registers: cute.Tensor, dtype: cute.DType) -> cute.Tensor:
     return registers if dtype is registers.dtype else registers.to(dtype)
 
 
@@ -97,23 +94,23 @@ def _without(layout: BitLayout, bits: Sequence[Bit]) -> BitLayout:
 def _gathered(registers: cute.Tensor, layout: BitLayout, bits: Sequence[Bit]) -> cute.Tensor:
     """Return registers (those without `bits`, all settings of `bits`)."""
     rest = _without(layout, bits)
-    together = convert(registers, layout, replace(rest, values=(*rest.values, *bits)))
-    return grouped(together, 1 << len(rest.values))
+    together = BitLayout(rest.shape, rest.threads, (*rest.values, *bits))
+    return grouped(convert(registers, layout, together), 1 << len(rest.values))
 
 
 def _reduce_registers(
     registers: cute.Tensor, layout: BitLayout, axes: Sequence[int], operation: str
 ) -> cute.Tensor:
     """Combine along `axes`. All threads that held part of a result get it."""
-    final, program = _result_type(operation, registers.dtype), current()
-    registers = _widened(registers, operation)
-    registers = layout.masked(registers, axes, neutral(as_operation(operation), registers.dtype))
+    function = as_operation(operation)
+    wide, final = types(function, registers.dtype)
+    registers = layout.masked(_widened(registers, wide), axes, neutral(function, wide))
     own = [bit for bit in layout.values if bit[0] in axes]
     registers = flat(_gathered(registers, layout, own).reduce(operation, 1))
     layout = _without(layout, own)
     across = {i: bit for i, bit in enumerate(layout.threads) if bit and bit[0] in axes}
     warps = [bit for i, bit in across.items() if i >= LANE_BITS]
-    program.note(
+    current().note(
         operation,
         f"{1 << len(own)} in a thread, {1 << len(across) - len(warps)} lanes, "
         f"{1 << len(warps)} warps",
@@ -126,13 +123,6 @@ def _reduce_registers(
             registers = _COMBINE[operation](registers, cute.warp_shuffle(registers, xor=1 << i))
             layout = _without(layout, [bit])
     return flat(_gathered(registers, layout, warps).reduce(operation, 1)).to(final)
-
-
-def _scan_registers(registers: cute.Tensor, layout: BitLayout, axis: int) -> cute.Tensor:
-    """Return the sum of each element and those before it along `axis`."""
-    final, registers = _result_type("sum", registers.dtype), _widened(registers, "sum")
-    bits = [bit for bit in bits_of(layout.shape) if bit[0] == axis]
-    return (_sum_before(registers, layout, bits) + registers).to(final)
 
 
 def _sum_before(registers: cute.Tensor, layout: BitLayout, bits: list[Bit]) -> cute.Tensor:

@@ -76,9 +76,8 @@ def _part(
     if program.is_analysis:
         source._node.feeds(node)
         program.links.append(Link(node, source._node, names))
-    return make(
-        node, [], lambda x: convert(registers(), source._node.layout.renamed(shape, names), x)
-    )
+    own = source._node
+    return make(node, [], lambda x: convert(registers(), own.layout.renamed(shape, names), x))
 
 
 def _without_axis(shape: Shape, axis: int) -> tuple[Shape, BasisMap, tuple[Bit, ...]]:
@@ -89,11 +88,10 @@ def _without_axis(shape: Shape, axis: int) -> tuple[Shape, BasisMap, tuple[Bit, 
 
 
 def _slices(registers: cute.Tensor, node: Node) -> list[cute.Tensor]:
-    """Return a view of a thread's registers for each setting of the tile's `register_bits` bits."""
+    """Return a view of a thread's registers for each setting of the tile's `register_bits`."""
     rest = [bit for bit in node.layout.values if bit not in node.register_bits]
-    table = grouped(
-        rearranged(registers, node.layout.values, (*rest, *node.register_bits)), 1 << len(rest)
-    )
+    ordered = rearranged(registers, node.layout.values, (*rest, *node.register_bits))
+    table = grouped(ordered, 1 << len(rest))
     return [flat(table[None, i]) for i in range(1 << len(node.register_bits))]
 
 
@@ -144,10 +142,9 @@ def join(*tiles: Tile, axis: int = -1) -> Tile:
 
     def together(layout: BitLayout) -> cute.Tensor:
         result = cute.make_rmem_tensor(1 << len(layout.values), first.dtype)
+        part = layout.renamed(first.shape, names)
         for i, target in enumerate(_slices(result, node)):
-            target.store(
-                tiles[i]._registers(layout.renamed(first.shape, names)) if i < len(tiles) else 0
-            )
+            target.store(tiles[i]._registers(part) if i < len(tiles) else 0)
         return result
 
     places = tuple(i for i in range(len(shape)) if i != axis)

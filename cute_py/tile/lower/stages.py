@@ -108,10 +108,9 @@ def _require_mappable(source: PipelineInput, analysis: Program) -> None:
         )
     if any(map(source.read.conflicts_with, analysis.all(AccessRecord))):
         raise cute.TraceError("the kernel also writes it", "Write to another tensor.")
-    if padded(source.row.shape) != source.row.shape:
-        raise cute.TraceError(
-            f"the extents of its tiles, {source.row.shape}, are not powers of two"
-        )
+    shape = source.row.shape
+    if padded(shape) != shape:
+        raise cute.TraceError(f"the extents of its tiles, {shape}, are not powers of two")
     if analysis.threads < WARPGROUP_SIZE:
         raise cute.TraceError(
             f"the block has {analysis.threads} threads", f"Launch with `block={WARPGROUP_SIZE}`."
