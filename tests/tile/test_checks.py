@@ -97,3 +97,16 @@ def test_a_dropped_result_is_reported_once_at_its_line():
     assert warned_lines(adds_a_product) == warned_lines(adds_a_tile) == [2]
     assert warned_lines(drops_a_product_in_a_loop) == [3]
     assert warned_lines(leaves_the_last_update_unused) == []
+
+
+@pytest.mark.parametrize("instruction", ["cp.async", "tma"])
+def test_a_race_with_a_pipelines_load_has_the_authors_line(instruction):
+    @tile.kernel
+    def copy(x, y):
+        for _, piece in tile.pipeline(tile.tiles(x, 128), instruction=instruction):
+            tile.store(y, piece)
+
+    x = normal(256)
+    with pytest.raises(cute.RaceError) as caught:
+        copy.launch(x, x, grid=2, block=128)
+    assert "tile.pipeline" in str(caught.value)

@@ -57,7 +57,9 @@ class TilePipeline:
         program.require_uniform(self.start, self.stop)
         names = {id(value): name for name, value in program.arguments.items()}
         sources = [
-            PipelineInput(x, program.access(x.tensor, "read"), names.get(id(x.tensor)))
+            PipelineInput(
+                x, program.access(x.tensor, "read"), str(x.tensor.engine), names.get(id(x.tensor))
+            )
             for x in self.rows
         ]
         ends = [cute.size(row.windows, len(row.shape)) for row in self.rows]

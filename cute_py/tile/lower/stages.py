@@ -48,6 +48,7 @@ class PipelineInput(NamedTuple):
 
     row: Tiles
     read: AccessRecord
+    label: str
     argument: str | None
     """The kernel's argument that it is of, unless it is of a view."""
 
@@ -86,7 +87,7 @@ class PipelineRecord:
             except (cute.TraceError, cute.LayoutError) as error:
                 if self.instruction is None:
                     return
-                problem = f"TMA cannot fetch {source.read.memory}: {error.problem}"
+                problem = f"TMA cannot fetch {source.label}: {error.problem}"
                 advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
                 raise type(error)(problem, advice.strip(), self.line) from None
         self.loaders = tuple(loaders)
