@@ -117,7 +117,7 @@ def dot(
                 a._node.uses += 1
         if not _is_readable(b):
             b = stage(b, "b", axis=None if b.dtype.bits == 16 else 1)
-    node = program.node(sizes[:2], mma_selection.accumulator_type(a.dtype), **fields)
+    node = program.node(sizes[:2], a.dtype.accumulator, **fields)
     link(node, [] if acc is None else [whole(acc)])
     program.expect_use(node)
     pipelines = {getattr(x, "_pipeline", None) for x in (a, b)}
@@ -191,7 +191,8 @@ def _checked(a: Tile, b: Tile, acc: Tile | None) -> tuple[Tile, Tile]:
         raise cute.TraceError(f"this multiplies {a.dtype} by {b.dtype}", "Convert one with `.to`.")
     if not a.dtype.is_float and a.dtype not in (*_INT8, cute.int16, cute.int32):
         raise cute.TraceError(f"a product takes floats or integers that fit int32, not {a.dtype}")
-    shape, dtype = (a.shape[0], b.shape[1]), mma_selection.accumulator_type(a.dtype)
+    shape = a.shape[0], b.shape[1]
+    dtype = a.dtype.accumulator
     if acc is not None and not (isinstance(acc, Tile) and (acc.shape, acc.dtype) == (shape, dtype)):
         raise cute.TraceError(f"this product adds to a Tile({dtype}, {shape}), not to {acc!r}")
     if a.dtype in _FLOAT8:  # whose own instructions keep only about 14 bits of a sum

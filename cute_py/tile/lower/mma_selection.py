@@ -21,15 +21,10 @@ DTypes = tuple[cute.DType, cute.DType]
 Warps = tuple[int, int] | None
 
 
-def accumulator_type(dtype: cute.DType) -> cute.DType:
-    """Return the type in which products of `dtype` are added."""
-    return cute.int32 if dtype.is_integer else dtype if dtype.bits == 64 else cute.float32
-
-
 def _wanted_threads(sizes: Shape, dtype: cute.DType) -> int:
     m, n, _ = padded(sizes)
     is_tall = m > WGMMA_M and (current().target.has("wgmma") or dtype is cute.float32)
-    registers = accumulator_type(dtype).bytes_of(m * n) // 4
+    registers = dtype.accumulator.bytes_of(m * n) // 4
     return max(registers // _MAX_ACCUMULATORS, WARPGROUP_SIZE << is_tall)
 
 
