@@ -116,8 +116,7 @@ def _reduce_registers(
         f"{1 << len(warps)} warps",
     )
     if warps and list(across) == list(range(len(across))):
-        totals: cute.Tensor = cute.block_reduce(registers, operation, width=1 << len(across))
-        return totals.to(final)
+        return cute.block_reduce(registers, operation, width=1 << len(across)).to(final)
     for i, bit in across.items():
         if i < LANE_BITS:
             registers = _COMBINE[operation](registers, cute.warp_shuffle(registers, xor=1 << i))
@@ -131,7 +130,7 @@ def _sum_before(registers: cute.Tensor, layout: BitLayout, bits: list[Bit]) -> c
         return cute.zeros_like(registers)
     bit, rest = bits[0], _without(layout, bits[:1])
     if bit in layout.values:
-        is_second = layout.coordinates(bit[0]) >> bit[1] & 1 == 1
+        is_second: cute.Tensor | cute.Bool = layout.coordinates(bit[0]) >> bit[1] & 1 == 1
     else:
         is_second = cute.thread_idx().x >> layout.threads.index(bit) & 1 == 1
     if bit in layout.threads[:LANE_BITS]:
