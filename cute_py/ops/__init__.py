@@ -2,12 +2,11 @@
 
 from cute_py.errors import note_kernel_package
 from cute_py.ops import gemm
-from cute_py.ops.convolution.dispatch import conv2d, conv3d
-from cute_py.ops.copies.dispatch import transpose
+from cute_py.ops.convolution import conv2d, conv3d
 from cute_py.ops.copies.relayout import relayout
+from cute_py.ops.copies.transpose import transpose
 from cute_py.ops.flash_attention.dispatch import attention
-from cute_py.ops.gemm.block_shapes import CtaTile as CtaTile, auto_tile as auto_tile
-from cute_py.ops.gemm.configured import Gemm as Gemm
+from cute_py.ops.gemm.configured import CtaTile as CtaTile, Gemm as Gemm, auto_tile as auto_tile
 from cute_py.ops.gemm.dispatch import matmul
 from cute_py.ops.normalization.dispatch import (
     layer_norm,
@@ -19,10 +18,8 @@ from cute_py.ops.normalization.gradients import (
     norm_gradient as norm_gradient,
     softmax_gradient as softmax_gradient,
 )
-from cute_py.ops.pointwise.activations import gelu
-from cute_py.ops.pointwise.elementwise import elementwise
-from cute_py.ops.sparse.dispatch import spmm
-from cute_py.ops.sparse.tensor import SparseTensor as SparseTensor
+from cute_py.ops.pointwise import elementwise, gelu
+from cute_py.ops.sparse.tensor import SparseTensor as SparseTensor, spmm
 
 note_kernel_package(__file__)
 

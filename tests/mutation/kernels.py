@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.flash_attention.heuristic import AttentionConfig
+from cute_py.ops.flash_attention.scheduler import AttentionConfig
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling

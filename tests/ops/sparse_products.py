@@ -3,7 +3,7 @@
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.sparse import dispatch, hopper
+from cute_py.ops.sparse import structured, tensor
 from tests.devices import normal
 
 
@@ -26,7 +26,7 @@ def tiled_2_4(tiling):
 
     @cute.jit
     def host(values, positions, b, c):
-        hopper.multiply(*dispatch.structured_operands(values, positions, b, c), tiling)
+        structured.multiply_on_hopper(*tensor.structured_operands(values, positions, b, c), tiling)
 
     def multiply(x, b, c):
         host(*cute.SparseTensor.from_dense(x, "2:4")._arrays, b, c)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import cute_py as cute
-from cute_py.ops.flash_attention.heuristic import AttentionConfig
-from cute_py.ops.flash_attention.scheduler import AttentionScheduler
+from cute_py.ops.flash_attention.scheduler import AttentionConfig, AttentionScheduler
 from tests.devices import normal, on_each_device, run
 from tests.ops.attentions import assert_close, exact, inputs, tiled
 from tests.ops.gemm.products import on_each_device_slowly

@@ -8,8 +8,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops import relayout, transpose
-from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.copies.transpose import TransposeTiling
+from cute_py.ops.copies.transpose import TransposeTiling, copy_strided
 from tests.devices import on_each_device, run
 from tests.ops.gemm.products import on_each_device_slowly
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.sparse import hopper
+from cute_py.ops.sparse import structured
 from tests.devices import normal, on_each_device, run
 from tests.ops.gemm.products import on_each_device_slowly
 from tests.ops.sparse_products import pruned, tiled_2_4, uneven
@@ -67,7 +67,7 @@ def test_2_4(device, arch, dtype, sizes, order):
 
 
 @on_each_device_slowly
-@pytest.mark.parametrize("tiling", hopper.CONFIGS[:3], ids=lambda x: f"{x.m}x{x.n}")
+@pytest.mark.parametrize("tiling", structured.CONFIGS[:3], ids=lambda x: f"{x.m}x{x.n}")
 def test_each_tiling_where_tiles_overhang(device, tiling):
     m, n, k = (270, 200, 136) if device == "cpu" else (2600, 3000, 584)
     x, b, c = pruned(m, k, "f16"), normal((k, n), "f16"), normal((m, n), "f16")
@@ -174,7 +174,7 @@ def test_a_host_function_can_take_a_sparse_tensor():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tiling", hopper.CONFIGS[:2], ids=lambda x: f"{x.m}x{x.n}")
+@pytest.mark.parametrize("tiling", structured.CONFIGS[:2], ids=lambda x: f"{x.m}x{x.n}")
 def test_the_large_tiles_neither_spill_nor_serialise(nvrtc, tiling):
     """The compiler would warn of either, and warnings are errors."""
     a = [cute.Tensor((8, n, 256), t, dynamic=True) for n, t in ((64, "bf16"), (8, "u16"))]

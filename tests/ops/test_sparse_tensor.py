@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.sparse import segments
+from cute_py.ops.sparse import csr
 from tests.devices import on_each_device, run
 from tests.ops.sparse_products import pruned, uneven
 
@@ -107,8 +107,8 @@ def test_from_scipy():
 @pytest.mark.parametrize("longest", [1000, 1_000_000])
 def test_no_thread_has_much_more_than_the_root_of_a_long_row(longest):
     offsets, columns = uneven([5, longest, 0, 300], 10)
-    _, _, table, splits = segments.cut(np.ones(len(columns)), offsets, columns, 10)
-    bound = max(segments.LONGEST, (longest / segments.PACK) ** 0.5 + 2)
+    _, _, table, splits = csr.cut(np.ones(len(columns)), offsets, columns, 10)
+    bound = max(csr.LONGEST, (longest / csr.PACK) ** 0.5 + 2)
     assert max((x[:, 1] - x[:, 0]).max() for x in (table, splits)) <= bound
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
-from cute_py.ops.copies.dispatch import as_bits, copy_strided
+from cute_py.ops.copies.transpose import as_bits, copy_strided
 from cute_py.ops.modes import merged, modes_of, offset_view, shape_of
-from cute_py.ops.pointwise.kernel import apply
+from cute_py.ops.pointwise import apply
 
 IndexBox = tuple[int, list[tuple[int, int]]]
 """The indices `start + sum(i * step)` of one mode: its start, and each (count, step)."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import cute_py as cute
 from cute_py.ops import checks
-from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.flash_attention import heuristic, hopper, portable
+from cute_py.ops.copies.transpose import copy_strided
+from cute_py.ops.flash_attention import hopper, portable, scheduler
 from cute_py.ops.flash_attention.softmax import SoftmaxScale
-from cute_py.ops.pointwise.kernel import apply
+from cute_py.ops.pointwise import apply
 from cute_py.pipeline import assume_vectors, has_vectors
 
 _DTYPES = (cute.float16, cute.bfloat16)
@@ -59,7 +59,7 @@ def attention(
     q, k, v, rows = map(with_known_rows, (*map(_readable, inputs.values()), result))
     target = cute.target_of(q)
     if target.has("wgmma"):
-        config = cute.static(heuristic.choose, dim, bool(causal), *sizes, target.sm_count)
+        config = cute.static(scheduler.choose, dim, bool(causal), *sizes, target.sm_count)
         hopper.attend(q, k, v, rows, bool(causal), factor, config)
     else:
         portable.attend(q, k, v, rows, bool(causal), factor)

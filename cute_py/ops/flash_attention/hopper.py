@@ -10,8 +10,7 @@ from __future__ import annotations
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.ops.flash_attention.heuristic import AttentionConfig
-from cute_py.ops.flash_attention.scheduler import AttentionScheduler, WorkTile
+from cute_py.ops.flash_attention.scheduler import AttentionConfig, AttentionScheduler, WorkTile
 from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser
 
 # By the number of consumers: the registers of the producer's threads, and of theirs.

@@ -7,8 +7,7 @@ import functools
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.fusion import EpilogueFusion
-from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
+from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem
 from cute_py.pipeline import WarpTiling
 
 

@@ -1,4 +1,7 @@
-"""The choice of matmul's configuration on Hopper, from a model of each candidate's time."""
+"""The choice of matmul's configuration on Hopper, by a cost model that convolutions share.
+
+Times are microseconds, fitted to 19 shapes on an H100 and an H200. A k-tile is 128 bytes deep.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,24 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_M
-from cute_py.ops.gemm import cost_model
-from cute_py.ops.gemm.cost_model import Workload
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import needs_promotion
+
+if TYPE_CHECKING:
+    from cute_py.layout import Major
+
+FITTED_STAGES = 12
+"""The heuristics ask for so many, since the times were measured with no more."""
+LEAST_K_TILE = 0.16
+PER_STORED_OUTPUT = 1e-4
+NEARLY_ALL_SMS = 0.95
+_PER_SHARED_LINE = 4.4e-4
+_PER_MULTIPLIED_OUTPUT = 7.8e-6
+_FEWEST_K_TILES_IN_A_SPLIT = 4
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),
@@ -39,6 +53,73 @@ _PER_SCATTERED_OUTPUT = 5e-4
 _PER_BYTE_OF_MEMORY = 2.7e-7
 _SHORT_KERNEL = 8.0
 _IDLE_DISCOUNT = 0.5  # idle SMs leave power and bandwidth to the others
+
+
+class Workload(NamedTuple):
+    """What a heuristic's choice depends on."""
+
+    sizes: tuple[Any, ...]
+    """M, N, K and the number of products: traced, until `cute.static` passes them as ints."""
+    dtype: cute.DType
+    majors: tuple[Major | None, ...]
+    """Of A (M, K), B (N, K) and C (M, N)."""
+    is_fused: bool
+    sm_count: int
+
+    def transposed(self) -> Workload:
+        """Return the workload of B times A."""
+        m, n, k, batch = self.sizes
+        a, b, c = self.majors
+        other = cute.RowMajor if c is cute.ColMajor else cute.ColMajor
+        return self._replace(sizes=(n, m, k, batch), majors=(b, a, other))
+
+    @property
+    def k_tiles(self) -> int:
+        """The length of the mainloop."""
+        return -(-self.sizes[2] // self.dtype.count_in(LINE_BYTES))
+
+    def waves(self, config: HopperConfig) -> tuple[int, int]:
+        """Return how many tiles the busiest block has, and how many blocks there are."""
+        m, n, _, batch = self.sizes
+        return config.waves(m, n, batch, self.sm_count)
+
+    def with_split_k(self, config: HopperConfig) -> Iterator[HopperConfig]:
+        """Yield `config`, and if it leaves most SMs idle, its variant that splits K among them."""
+        yield config
+        waves, blocks = self.waves(config)
+        splits = min(self.sm_count // blocks, self.k_tiles // _FEWEST_K_TILES_IN_A_SPLIT)
+        if waves == 1 and splits > 1:
+            yield _split(config, splits)
+
+
+@functools.cache  # Each new size of a call goes through all the candidates.
+def _split(config: HopperConfig, splits: int) -> HopperConfig:
+    return replace(config, splits=splits)
+
+
+def k_tile_microseconds(config: HopperConfig) -> float:
+    """Return how long a busy SM takes for a k-tile, if its loads keep up."""
+    # TMA writes each line once. Each 64 rows of the tile then read their own, and all of B's.
+    lines = config.m + config.n + config.m // WGMMA_M * (WGMMA_M + config.n)
+    return lines * _PER_SHARED_LINE + config.m * config.n * _PER_MULTIPLIED_OUTPUT
+
+
+class ReductionCost(NamedTuple):
+    """The time of the second kernel of split-K."""
+
+    launch: float
+    per_partial_sum: float
+
+    def microseconds(self, work: Workload, splits: int) -> float:
+        """Return what it adds to a product in so many `splits`."""
+        m, n, _, batch = work.sizes
+        return self.launch + m * n * batch * splits * self.per_partial_sum if splits > 1 else 0.0
+
+
+# It is one kernel, but each heuristic was fitted apart, and either value would change the other's
+# choices. Convolutions so split K more readily.
+MATMUL_REDUCTION = ReductionCost(2.5, 2.5e-6)
+CONVOLUTION_REDUCTION = ReductionCost(0.7, 3.5e-6)
 
 
 @functools.lru_cache(4096)
@@ -80,7 +161,7 @@ def _candidates(work: Workload) -> Iterator[HopperConfig]:
 def _plain(m: int, n: int, dtype: cute.DType) -> HopperConfig:
     k = dtype.count_in(LINE_BYTES)
     warpgroups = (min(m // WGMMA_M, 2), 1)
-    return HopperConfig(m, n, k, warpgroups=warpgroups, stages=cost_model.FITTED_STAGES)
+    return HopperConfig(m, n, k, warpgroups=warpgroups, stages=FITTED_STAGES)
 
 
 def _microseconds(work: Workload, config: HopperConfig) -> float:
@@ -89,8 +170,8 @@ def _microseconds(work: Workload, config: HopperConfig) -> float:
     outputs = config.m * config.n
     # TMA is slow to fill with zeros, which shows unless a few rows wait for memory anyway.
     lacks_rows = m < config.m or (m > 2 * config.m and -n % config.n >= _MANY_MISSING_ROWS)
-    least = _LEAST_K_TILE_WITH_MISSING_ROWS if lacks_rows else cost_model.LEAST_K_TILE
-    each = cost_model.k_tile_microseconds(config)
+    least = _LEAST_K_TILE_WITH_MISSING_ROWS if lacks_rows else LEAST_K_TILE
+    each = k_tile_microseconds(config)
     share = 1 - _IDLE_DISCOUNT * (1 - blocks / work.sm_count)
     k_tiles = waves * -(-work.k_tiles // config.splits)
     # The slowest of three limits counts, and they never overlap perfectly.
@@ -99,8 +180,8 @@ def _microseconds(work: Workload, config: HopperConfig) -> float:
         time += waves * outputs * _PER_SCATTERED_OUTPUT
     else:  # Deferred stores hide all epilogues but the last, if there are registers for them.
         exposed = 1 + (waves - 1) / 4 if config.m > 2 * WGMMA_M else 1
-        time += outputs * cost_model.PER_STORED_OUTPUT * exposed
-    return time + cost_model.MATMUL_REDUCTION.microseconds(work, config.splits)
+        time += outputs * PER_STORED_OUTPUT * exposed
+    return time + MATMUL_REDUCTION.microseconds(work, config.splits)
 
 
 def _reading(work: Workload) -> float:
@@ -135,7 +216,7 @@ def _launches_early(work: Workload, config: HopperConfig, time: float) -> bool:
     small tiles whose loads a GPC would merge, so those use it only if the kernel is short.
     """
     waves, blocks = work.waves(config)
-    if blocks < cost_model.NEARLY_ALL_SMS * work.sm_count:
+    if blocks < NEARLY_ALL_SMS * work.sm_count:
         longest = _SHORT_KERNEL
     elif waves == 1 and config.m == WGMMA_M and config.cluster == 1:
         longest = 1.5 * _SHORT_KERNEL

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.ops.gemm.fusion import EpilogueFusion
-from cute_py.ops.gemm.problem import GemmProblem
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 from cute_py.ops.gemm.split_k import add_partials, with_partials
 
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.fusion import EpilogueFusion
-from cute_py.ops.gemm.problem import GemmProblem
+from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
 
 _THREADS = 128
 _WIDTH = 4  # the columns of a thread

@@ -1,14 +1,153 @@
-"""The CSR product: a group of threads gathers the rows of B for one segment of a row of A."""
+"""CSR matrices: how they are checked and stored, and their product.
+
+Rows are cut into segments of about 256 entries, longest first. A group of threads gathers the rows
+of B for one segment.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+import operator
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.modes import UNIT, modes_of, with_modes
-from cute_py.ops.sparse.segments import PACK, Segments
 from cute_py.pipeline import padded_copy
+
+FORMATS = ("CSR", "2:4")
+
+PACK = 4
+"""The entries that a thread loads at once. Rows are padded to that with the column -1."""
+LONGEST = 64
+"""The packs in a segment, unless a row has more than the square of this."""
+
+Array = TypeVar("Array")
+
+
+def checked_format(format: object) -> str:
+    """Return a format's usual spelling."""
+    if not isinstance(format, str) or format.strip().upper() not in FORMATS:
+        raise cute.LaunchError(f'a SparseTensor\'s format is "CSR" or "2:4", not {format!r}')
+    return format.strip().upper()
+
+
+def checked_shape(shape: Iterable[int]) -> tuple[int, int]:
+    """Return (rows, columns) as Python ints."""
+    try:
+        rows, columns = map(operator.index, shape)
+    except (TypeError, ValueError):
+        rows = columns = -1
+    if min(rows, columns) < 0 or max(rows, columns) >= 2**63:
+        raise cute.LaunchError(f"a SparseTensor's shape is (rows, columns), not {shape!r}")
+    return rows, columns
+
+
+def checked_indices(
+    count: int, offsets: np.ndarray, columns: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return NumPy's row offsets and columns as int64, if they place `count` values in `shape`."""
+    for name, array in (("row_offsets", offsets), ("columns", columns)):
+        if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+            raise cute.LaunchError(
+                f"`{name}` is a vector of integers, not {array.dtype} of the shape {array.shape}"
+            )
+    if len(offsets) != shape[0] + 1:
+        raise cute.LaunchError(
+            f"{shape[0]} rows need {shape[0] + 1} row offsets, but there are {len(offsets)}",
+            "Pass `indices=(row_offsets, columns)`, in that order.",
+        )
+    if len(columns) != count:
+        raise cute.LaunchError(f"there are {count} values, but {len(columns)} columns")
+    if offsets[0] != 0:
+        raise cute.LaunchError(f"row 0 starts at offset {offsets[0]}, but it must start at 0")
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        row = int(falls.argmax())
+        raise cute.LaunchError(
+            f"the row offsets decrease: row {row} starts at {offsets[row]} and ends at "
+            f"{offsets[row + 1]}"
+        )
+    if offsets[-1] != count:
+        row = min(int((offsets <= count).sum()), shape[0]) - 1
+        place = f"row {row} ends at offset {offsets[row + 1]}" if shape[0] else "there are no rows"
+        raise cute.LaunchError(
+            f"{place}, but there are {count} values", "The last offset is the number of values."
+        )
+    offsets = offsets.astype(np.int64)
+    outside = (columns < 0) | (columns >= shape[1])
+    if outside.any():
+        entry = int(outside.argmax())
+        row = int(np.searchsorted(offsets, entry, side="right")) - 1
+        raise cute.LaunchError(
+            f"row {row} has the column {columns[entry]}, at `columns[{entry}]`, but the matrix "
+            f"has {shape[1]} columns",
+            "Columns count from 0.",
+        )
+    return offsets, columns.astype(np.int64)
+
+
+class Segments(NamedTuple, Generic[Array]):
+    """The arrays of a CSR matrix."""
+
+    values: Array
+    """(pack, PACK)."""
+    columns: Array
+    """(pack, PACK)."""
+    table: Array
+    """For each segment: its first pack, the end, its row, and its partial sum's place or -1."""
+    splits: Array
+    """For each row that has several segments: its first partial sum, the end, and the row."""
+
+
+def cut(
+    values: np.ndarray, offsets: np.ndarray, columns: np.ndarray, width: int
+) -> Segments[np.ndarray]:
+    """Return the segments of checked NumPy arrays, for a matrix of `width` columns."""
+    lengths = np.diff(offsets)
+    packs = -(-lengths // PACK)
+    ends = np.cumsum(packs)
+    total = int(packs.sum())
+    index = np.int32 if max(width, total + len(lengths)) < 2**30 else np.int64
+    places = np.arange(len(values)) + np.repeat((ends - packs) * PACK - offsets[:-1], lengths)
+    padded = np.zeros(total * PACK, values.dtype), np.full(total * PACK, -1, index)
+    padded[0][places] = values
+    padded[1][places] = columns
+
+    # One thread adds up a row's partial sums, so they must not be many more than a segment's terms.
+    longest = max(LONGEST, math.isqrt(int(packs.max(initial=0))))
+    counts = np.maximum(-(-packs // longest), 1)  # an empty row has one, which writes its zeros
+    row = np.repeat(np.arange(len(counts)), counts)
+    number = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
+    start = ends[row] - packs[row]
+    first, end = (start + packs[row] * i // counts[row] for i in (number, number + 1))
+    is_partial = counts[row] > 1
+    table = np.stack([first, end, row, np.where(is_partial, np.cumsum(is_partial) - 1, -1)], axis=1)
+    # Sorting only by the power of two keeps neighbours together, which often share columns.
+    table = table[np.argsort(-np.frexp(end - first)[1], kind="stable")]
+
+    (split,) = np.nonzero(counts > 1)
+    last = np.cumsum(counts[split])
+    splits = np.stack([last - counts[split], last, split], axis=1)
+    values, columns = (x.reshape(total, PACK) for x in padded)
+    return Segments(values, columns, table.astype(index), splits.astype(index))
+
+
+def expand(segments: Segments[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+    """Return the dense matrix of NumPy segments. Repeated columns are added, and rounded once."""
+    values, columns, table, _ = segments
+    first, end, row, _ = table[np.argsort(table[:, 0])].T
+    rows = np.repeat(row.astype(np.int64), (end - first) * PACK)
+    is_entry = columns.reshape(-1) >= 0
+    places, which = np.unique(
+        (rows * shape[1] + columns.reshape(-1))[is_entry], return_inverse=True
+    )
+    dense = np.zeros(shape, values.dtype)
+    dense.reshape(-1)[places] = np.bincount(which, values.reshape(-1)[is_entry].astype(np.float64))
+    return dense
 
 
 class ThreadGroup(NamedTuple):

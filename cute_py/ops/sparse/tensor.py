@@ -1,4 +1,4 @@
-"""`SparseTensor`: a checked copy of a sparse matrix, stored as its kernels read it."""
+"""`SparseTensor`, a checked copy of a sparse matrix as its kernels read it, and `spmm`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import numpy as np
 
 import cute_py as cute
 from cute_py.ops import checks
-from cute_py.ops.copies.dispatch import copy_strided
-from cute_py.ops.pointwise.elementwise import elementwise
-from cute_py.ops.sparse import packing, segments
-from cute_py.ops.sparse.validation import checked_format, checked_indices, checked_shape
+from cute_py.ops.copies.transpose import copy_strided
+from cute_py.ops.modes import UNIT, modes_of, shape_of, with_modes
+from cute_py.ops.pointwise import elementwise
+from cute_py.ops.sparse import csr, structured
+from cute_py.ops.sparse.csr import Segments, checked_format, checked_indices, checked_shape
+from cute_py.pipeline import vector_ready
 
 if TYPE_CHECKING:
     from cute_py.tensor import Device
@@ -91,9 +93,9 @@ class SparseTensor:
         """Return a new row-major array, of the kind that the matrix was made from."""
         arrays = [_on_host(x) for x in self._arrays]
         if self.format == "CSR":
-            dense = segments.expand(segments.Segments(*arrays), self.shape)
+            dense = csr.expand(csr.Segments(*arrays), self.shape)
         else:
-            dense = packing.expand(arrays[0], arrays[1], self.shape)
+            dense = structured.expand(arrays[0], arrays[1], self.shape)
         return _placed(dense, self._arrays[0])
 
     def __matmul__(self, dense: Any) -> Any:
@@ -110,15 +112,15 @@ class SparseTensor:
         shape: tuple[int, int],
         like: object,
     ) -> None:
-        cut = segments.cut(values, *checked_indices(len(values), offsets, columns, shape), shape[1])
+        cut = csr.cut(values, *checked_indices(len(values), offsets, columns, shape), shape[1])
         arrays = tuple(_placed(x, like) for x in cut)
         self._set(shape, "CSR", arrays, int(cut.splits[:, 1].max(initial=0)))
 
     def _set_2_4(self, x: Any) -> None:
         shape = cute.from_dlpack(x).shape
-        values, positions, fault = packing.compress(x)
+        values, positions, fault = structured.compress(x)
         number = int(_on_host(fault)[0])
-        if number != packing.NO_FAULT:
+        if number != structured.NO_FAULT:
             row, column = divmod(number, shape[1])
             raise cute.LaunchError(
                 f"the matrix is not 2:4: row {row} has more than two nonzeros in columns {column} "
@@ -190,3 +192,91 @@ def _declare_source(copy: object, source: object) -> None:
 
 def _first(tensor: cute.Tensor) -> cute.Tensor:
     return tensor[:1, *[0] * (tensor.ndim - 1)]
+
+
+def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
+    """Return `a @ b`, for a sparse `a` (M, K) and a dense `b`, (K, N) or (K,), of the same type.
+
+    The result is `out`, or a new row-major array of the kind that `b` is. It repeats bit for bit.
+
+    >>> import numpy as np
+    >>> spmm(SparseTensor.from_dense(np.array([[0.0, 2.0], [0.0, 0.0]])), np.array([1.0, 3.0]))
+    array([6., 0.])
+    """
+    if not isinstance(a, SparseTensor):
+        raise cute.LaunchError(
+            f"spmm takes a SparseTensor as `a`, not {type(a).__name__}",
+            "Make one with `SparseTensor.from_dense` or `SparseTensor.from_csr`.",
+        )
+    # `b` comes first, since a host function's result is of the kind of its first array.
+    if a.format == "CSR":
+        return _spmm_csr(b, out, *a.shape, a._partial_rows, *a._arrays)
+    return _spmm_2_4(b, out, *a.shape, *a._arrays)
+
+
+@cute.jit
+@checks.known_as("spmm")
+def _spmm_csr(
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    m: cute.Int,
+    k: cute.Int,
+    partial_rows: cute.Int,
+    a: cute.Tensor,
+    columns: cute.Tensor,
+    table: cute.Tensor,
+    splits: cute.Tensor,
+) -> cute.Tensor:
+    out = _result(a, b, out, m, k)
+    if cute.size(out) > 0:
+        csr.multiply(Segments(a, columns, table, splits), partial_rows, _matrix(b), _matrix(out))
+    return out
+
+
+@cute.jit
+@checks.known_as("spmm")
+def _spmm_2_4(
+    b: cute.Tensor,
+    out: cute.Tensor | None,
+    m: cute.Int,
+    k: cute.Int,
+    a: cute.Tensor,
+    positions: cute.Tensor,
+) -> cute.Tensor:
+    out = _result(a, b, out, m, k)
+    checks.check_cp_async("a 2:4 product", b)
+    if cute.size(out) > 0:
+        multiply = (
+            structured.multiply_on_hopper
+            if cute.target_of(b).has("wgmma")
+            else structured.multiply_on_ampere
+        )
+        multiply(*structured_operands(a, positions, b, out))
+    return out
+
+
+def structured_operands(
+    values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, out: cute.Tensor
+) -> tuple[cute.Tensor, ...]:
+    """Return the tensors of a 2:4 product, with their modes as its kernels take them."""
+    lines = (cute.select(x, (2, 1, 0)) for x in (values, positions))
+    return *lines, vector_ready(cute.select(_matrix(b, 3), (1, 0, 2))), _matrix(out, 3)
+
+
+def _result(
+    a: cute.Tensor, b: cute.Tensor, out: cute.Tensor | None, m: cute.Int, k: cute.Int
+) -> cute.Tensor:
+    checks.check_array("spmm", "b", b)
+    if b.ndim not in (1, 2) or shape_of(b)[0] != k:
+        raise cute.LaunchError(
+            f"spmm takes (M, K) and (K, N) or (K,), but `a` is {cute.static((m, k))} and `b` is "
+            f"{checks.shown_shape(b)}"
+        )
+    if b.dtype is not a.dtype:
+        raise cute.LaunchError(f"`b` is {b.dtype}, but `a` is {a.dtype}", "Convert one.")
+    return checks.result_array("spmm", out, (m, *shape_of(b)[1:]), b.dtype, {"b": b})
+
+
+def _matrix(x: cute.Tensor, rank: int = 2) -> cute.Tensor:
+    """Return `x` with modes of extent 1 after its own."""
+    return with_modes(x, *[*modes_of(x), UNIT, UNIT][:rank])

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.gemm.arguments import make_problem
-from cute_py.ops.gemm.fusion import EpilogueFusion
+from cute_py.ops.gemm.dispatch import make_problem
+from cute_py.ops.gemm.problem import EpilogueFusion
 from cute_py.pipeline import vector_ready
 from tests.devices import run
 

@@ -6,8 +6,7 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.cost_model import Workload
-from cute_py.ops.gemm.heuristic import choose
+from cute_py.ops.gemm.heuristic import Workload, choose
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling
 from tests.devices import on_each_device

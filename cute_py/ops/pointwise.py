@@ -1,4 +1,4 @@
-"""`elementwise`: broadcasting, and the types in which a function is computed and stored."""
+"""`elementwise` and `gelu`, which read and write each element once at the speed of a copy."""
 
 from __future__ import annotations
 
@@ -7,14 +7,42 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
 from cute_py.ops import checks
-from cute_py.ops.modes import fastest_first, modes_of, shape_of
-from cute_py.ops.pointwise.kernel import ArrayOrScalar, ScalarFunction, apply
+from cute_py.ops.modes import (
+    Mode,
+    assume_multiple,
+    fastest_first,
+    merged,
+    modes_of,
+    offset_view,
+    shape_of,
+)
 
 _PYTHON_INTS = (cute.int32, cute.int64)  # the types that they have as arguments
+
+# A weighted minimax fit of log2(erfc(t / √2) / 2), the highest power first: within 4e-5 up to 4.5.
+_LOG_TAIL = (
+    -9.9131532e-7,
+    4.290918e-5,
+    -7.7309089e-4,
+    7.86563e-3,
+    -0.05264263,
+    -0.45971547,
+    -1.1508409,
+    -1.0,
+)
+_TAIL_END = 15.0  # where the tail has underflowed
+_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+
+ArrayOrScalar = cute.Tensor | cute.Scalar
+ScalarFunction = Callable[..., cute.Scalar]
+
+_THREADS = 256
+_MAX_VECTORS = 8  # of a thread
 
 
 @cute.jit
@@ -231,3 +259,128 @@ def _memory_order(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) 
             order = (i for i in fastest_first(own) if i in moving)
             return tuple(next(order) if i in moving else i for i in row_major)
     return tuple(row_major)
+
+
+@cute.jit
+def gelu(x: Any, approximate: Literal["none", "tanh"] = "none", *, out: Any = None) -> Any:
+    """Return `x` times the normal distribution at `x`, or with "tanh", the usual approximation.
+
+    >>> import numpy as np
+    >>> gelu(np.array([-1, 0, 1], np.float16))
+    array([-0.1587,  0.    ,  0.8413], dtype=float16)
+    """
+    checks.check_array("gelu", "x", x, checks.FLOATS)
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise cute.LaunchError(
+            f'`approximate` is "none" or "tanh", not {cute.static(approximate)!r}'
+        )
+    if out is not None:
+        checks.check_out("gelu", out, shape_of(x), x.dtype)
+    dtype = x.dtype if out is None else out.dtype
+    exact = _gelu_by_polynomial if dtype.bits == 16 else cute.math.gelu
+    function = exact if approximate == "none" else _gelu_by_tanh
+    return map_operands("gelu", function, {"x": x}, out)
+
+
+def _gelu_by_polynomial(x: cute.Scalar) -> cute.Scalar:
+    """Return gelu well enough for 16 bits, in half the instructions of `erf`."""
+    distance = min(abs(x), _TAIL_END)
+    exponent: cute.Scalar = _LOG_TAIL[0]
+    for coefficient in _LOG_TAIL[1:]:
+        exponent = cute.math.fma(exponent, distance, coefficient)
+    return cute.math.fma(-distance, cute.math.exp2(exponent, approx=True), max(x, 0))
+
+
+def _gelu_by_tanh(x: cute.Scalar) -> cute.Scalar:
+    """Use (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative `x`."""
+    power = cute.math.exp2(x * cute.math.fma(x * x, 0.044715 * _SLOPE, _SLOPE), approx=True)
+    return cute.math.divide(x, 1 + power, approx=True)
+
+
+def common_modes(*tensors: cute.Tensor) -> list[Mode]:
+    """Return the fewest modes for tensors of one shape, in the first one's memory order."""
+    modes = modes_of(*tensors)
+    order = cute.static(fastest_first, tuple(mode[1] for mode in modes))
+    return merged([modes[i] for i in order]) or [(1, *[0] * len(tensors))]
+
+
+def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute.Tensor) -> None:
+    """Launch `out = function(*operands)`. Each is a number or a tensor with the shape of `out`."""
+    tensors = [out, *(x for x in operands if isinstance(x, cute.Tensor))]
+    (length, *steps), *outer = common_modes(*tensors)
+    widest = max(x.dtype.bits for x in tensors)
+    width = VECTOR_BITS // widest if steps[0] == 1 and out.alignment >= VECTOR_BYTES else 1
+    while outer and length % width != 0:  # only a tensor of one mode has its tail peeled
+        width //= 2
+    count = length // width
+    bodies, tails = [], []
+    for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
+        if step == 1 or step == 0:  # As Python ints, these give vectors and broadcasts.
+            step = 1 if step == 1 else 0
+        strides = [assume_multiple(mode[1 + i], width) for mode in outer]
+        shape = (width, (count, *(mode[0] for mode in outer)))
+        layout = cute.Layout(shape, (step, (step * width, *strides)))
+        bodies.append(cute.make_tensor(tensor, layout))
+        if width > 1 and not outer and length % width != 0:
+            layout = cute.Layout((1, length % width), (0, step))
+            tails.append(offset_view(tensor, count * width * step, layout))
+
+    def with_numbers(views: list[cute.Tensor]) -> tuple[ArrayOrScalar, ...]:
+        remaining = iter(views)
+        return tuple(next(remaining) if isinstance(x, cute.Tensor) else x for x in (out, *operands))
+
+    vectors = min(VECTOR_BITS // (width * widest), _MAX_VECTORS)
+    blocks = cute.math.maximum(cute.ceil_div(cute.size(bodies[0], 1), _THREADS * vectors), 1)
+    body = with_numbers(bodies) if count > 0 else ()
+    tail = with_numbers(tails) if tails else ()
+    map_kernel.launch(function, body, tail, vectors, grid=blocks, block=_THREADS, overlap=True)
+
+
+@cute.kernel
+def map_kernel(
+    function: ScalarFunction,
+    body: tuple[ArrayOrScalar, ...],
+    tail: tuple[ArrayOrScalar, ...],
+    vectors: cute.Constexpr[int],
+) -> None:
+    """`body` and `tail` hold the result and then the operands, as (element, vector).
+
+    This is not tile-level, since a tile cannot run on from one row into the next, and its padding
+    would reach the function.
+    """
+    block = cute.block_idx().x
+    thread = cute.thread_idx().x
+    if body:
+        indices = [(block * vectors + i) * _THREADS + thread for i in range(vectors)]
+        _map_vectors(function, body, indices)
+    if tail and block == 0:
+        _map_vectors(function, tail, [thread])
+
+
+@cute.jit
+def _map_vectors(
+    function: ScalarFunction, tensors: tuple[ArrayOrScalar, ...], indices: list[cute.Int]
+) -> None:
+    out, *operands = tensors
+    assert isinstance(out, cute.Tensor)
+    width, count = cute.product_each(out.shape)
+    # All loads start before the first result is needed.
+    loaded = [[_elements(x, index, index < count, width) for x in operands] for index in indices]
+    for index, elements in zip(indices, loaded, strict=True):
+        if index < count:  # the function only sees real elements, since it may divide or assert
+            results = cute.make_rmem_tensor(width, out.dtype)
+            for i in range(width):
+                results[i] = function(*[own[i] for own in elements])
+            out[None, index].store(results)
+
+
+def _elements(
+    operand: ArrayOrScalar, index: cute.Int, is_inside: cute.Bool, width: int
+) -> cute.Tensor | list[cute.Scalar]:
+    if not isinstance(operand, cute.Tensor):
+        return [operand] * width
+    vector = operand[None, index]
+    step = operand.layout.stride[0]
+    if isinstance(step, int) and step == 0:
+        return [cute.make_tensor(vector, cute.Layout(1)).load(pred=is_inside)[0]] * width
+    return vector.load(pred=is_inside)

@@ -1,1 +1,0 @@
-"""Elementwise kernels, which read and write each element once at the speed of a copy."""
