@@ -2,58 +2,50 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeGuard
 
 import cute_py as cute
-from cute_py.ops.modes import modes_of, shape_of
+from cute_py.ops.modes import Ints, modes_of, shape_of
 
 FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def check_on_host(operation: str) -> None:
     """Refuse a call from inside a kernel, as from an epilogue."""
-    if not cute.in_kernel():
-        return
-    raise cute.TraceError(
-        f"cute.ops.{operation} launches a kernel on whole arrays, so it cannot be used inside a "
-        "kernel, an `epilogue` or the function of `elementwise`",
-        f"Use `cute.math.{operation}`, which takes numbers."
-        if operation in cute.math.__all__
-        else "Use operators and cute.math there, or call it on the result afterwards.",
-    )
+    if cute.in_kernel():
+        raise cute.TraceError(
+            f"cute.ops.{operation} launches a kernel on whole arrays, so it cannot be used inside "
+            "a kernel, an `epilogue` or the function of `elementwise`",
+            f"Use `cute.math.{operation}`, which takes numbers."
+            if operation in cute.math.__all__
+            else "Use operators and cute.math there, or call it on the result afterwards.",
+        )
 
 
 def check_cp_async(operation: str, array: cute.Tensor) -> None:
-    """Refuse a target that has no `cp.async`."""
     target = cute.target_of(array)
     if not target.has("cp_async"):
         raise cute.LaunchError(f"{operation} needs sm_80 or later, but the target is {target.arch}")
 
 
-def check_epilogue(epilogue: object) -> None:
-    """Refuse all but a function or None."""
-    if epilogue is not None and not callable(epilogue):
-        raise cute.LaunchError(f"`epilogue` is a function of one number, not {epilogue!r}")
-
-
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[cute.Scalar]:
     """Return whether `value` is a scalar, of Python, NumPy or a trace."""
     is_typed = hasattr(value, "dtype") and not isinstance(value, cute.Tensor)
     return is_typed or isinstance(value, int | float)
 
 
-def shown_shape(tensor: cute.Tensor) -> tuple[int, ...]:
+def shown_shape(tensor: cute.Tensor) -> str:
     """Return this call's extents, for a refusal."""
-    return cute.static(shape_of(tensor))
+    return str(cute.static(shape_of(tensor)))
 
 
-def check_array(
+def checked_array(
     operation: str, name: str, array: object, dtypes: Collection[cute.DType] | None = None
-) -> None:
-    """Refuse all but a plain strided array, of one of `dtypes` if they are given."""
+) -> cute.Tensor:
+    """Return a plain strided array, of one of `dtypes` if they are given, and refuse all else."""
     check_on_host(operation)
     if not isinstance(array, cute.Tensor):
         if hasattr(type(array), "__dlpack__"):
@@ -80,6 +72,7 @@ def check_array(
             f"{operation} takes {', '.join(map(str, dtypes))}, but `{name}` is {array.dtype}",
             "Convert it first.",
         )
+    return array
 
 
 def checked_dim(operation: str, name: str, dim: int, ndim: int) -> int:
@@ -94,28 +87,35 @@ def checked_dim(operation: str, name: str, dim: int, ndim: int) -> int:
     return operator.index(dim) % count
 
 
+def broadcast_shape(what: str, shapes: Sequence[Ints]) -> tuple[cute.Int, ...]:
+    """Return the shape that `shapes` broadcast to. `what` names them in the refusal."""
+    result = []
+    for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = [extent for extent in extents if extent != 1] or [1]
+        if any(extent != first for extent in others):
+            listed = ", ".join(str(cute.static(shape)) for shape in shapes)
+            raise cute.LaunchError(f"the {what} {listed} do not broadcast")
+        result.append(first)
+    return tuple(result[::-1])
+
+
 def result_array(
-    operation: str,
-    out: cute.Tensor | None,
-    shape: Sequence[cute.Int],
-    dtype: cute.DType,
-    inputs: Mapping[str, object],
-    in_place: Collection[str] = (),
+    operation: str, out: object, shape: Ints, in_place: str = "", **inputs: object
 ) -> cute.Tensor:
-    """Return `out`, checked, or else a new row-major array like the first array in `inputs`."""
+    """Return `out`, checked, or else a new row-major array with the type of the first input."""
+    like = cute.from_dlpack(next(iter(inputs.values())))
     if out is None:
-        like = next(x for x in inputs.values() if isinstance(x, cute.Tensor))
-        return cute.empty(tuple(shape), dtype, like=like)
-    check_out(operation, out, shape, dtype)
-    check_writable(out, inputs, in_place)
+        return cute.from_dlpack(cute.empty(shape, like=like))
+    out = checked_out(operation, out, shape, like.dtype)
+    check_writable(out, inputs, [in_place])
     return out
 
 
-def check_out(
-    operation: str, out: cute.Tensor, shape: Sequence[cute.Int], dtype: cute.DType | None
-) -> None:
-    """Refuse an `out` of another shape, or one that cannot hold a `dtype` that is given."""
-    check_array(operation, "out", out)
+def checked_out(
+    operation: str, out: object, shape: Ints, dtype: cute.DType | None = None
+) -> cute.Tensor:
+    """Return `out`, if it has this shape and can hold a `dtype` that is given."""
+    out = checked_array(operation, "out", out)
     if shape_of(out) != tuple(shape):
         raise cute.LaunchError(
             f"the result of {operation} has the shape {cute.static(tuple(shape))}, but `out` has "
@@ -126,14 +126,11 @@ def check_out(
             f"the result of {operation} is {dtype}, but `out` is {out.dtype}",
             f"Pass an `out` of {dtype} or a wider type, and convert the result afterwards.",
         )
+    return out
 
 
 def holds(wide: cute.DType, dtype: cute.DType) -> bool:
-    """Return whether `wide` has all the values of a result of `dtype`.
-
-    >>> [holds(x, cute.float16) for x in (cute.float16, cute.float32, cute.bfloat16, cute.int64)]
-    [True, True, False, False]
-    """
+    """Return whether `wide` has all the values of a result of `dtype`."""
     if wide.is_integer and dtype.is_integer:
         return bool(wide.min <= dtype.min and dtype.max <= wide.max)
     return wide is dtype or (wide.is_float and wide.bits > dtype.bits)
@@ -159,7 +156,7 @@ def check_writable(
 
 
 def _may_repeat(layout: cute.Layout) -> bool:
-    """Return whether some stride is within the reach of the smaller ones."""
+    """Return whether a stride is within the smaller ones' reach. `is_injective` is far slower."""
     reach = 0
     for step, extent in sorted((abs(mode.stride), mode.shape) for mode in layout):
         if extent > 1 and step <= reach:
@@ -170,21 +167,6 @@ def _may_repeat(layout: cute.Layout) -> bool:
 
 def _is_same_view(a: cute.Tensor, b: cute.Tensor) -> bool:
     ours, theirs = ([mode for mode in modes_of(x) if mode[0] != 1] for x in (a, b))
-    ranks = (shape_of(x)[::-1] for x in (a, b))
-    if (
-        a.dtype.bits != b.dtype.bits
-        or ours != theirs
-        or any(x != y for x, y in zip(*ranks, strict=False))
-    ):
-        return False
-    return cute.shares_memory(*(cute.make_tensor(x, cute.Layout(1)) for x in (a, b)))
-
-
-def known_as(name: str) -> Callable[[Function], Function]:
-    """Give a private host function, for its errors, the name that its users call."""
-
-    def rename(function: Function) -> Function:
-        function.__name__ = name
-        return function
-
-    return rename
+    extents = zip(shape_of(a)[::-1], shape_of(b)[::-1], strict=False)
+    is_alike = a.dtype.bits == b.dtype.bits and ours == theirs and all(x == y for x, y in extents)
+    return is_alike and cute.shares_memory(*(cute.make_tensor(x, cute.Layout(1)) for x in (a, b)))

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
 from cute_py.ops import checks
+from cute_py.ops.checks import shown_shape
 from cute_py.ops.copies.transpose import copy_strided
 from cute_py.ops.gemm import ampere, heuristic, hopper
-from cute_py.ops.gemm.heuristic import Workload
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.ops.gemm.problem import Activation, BatchedOperand, EpilogueFusion, GemmProblem
-from cute_py.ops.modes import UNIT, Mode, merged, modes_of, shape_of, with_modes
+from cute_py.ops.modes import UNIT, Mode, dense_strides, merged, modes_of, shape_of, with_modes
 from cute_py.pipeline import WarpTiling, assume_vectors, has_vectors
 
-Config = hopper.HopperConfig | WarpTiling | None
-
+Config = HopperConfig | WarpTiling | None
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
@@ -34,19 +33,20 @@ _TILES = [
 _DEPTHS = (64, 32, 16)
 _MOST_FUSED_ACCUMULATORS = 128  # of a thread, which needs other registers for the epilogue
 _PER_LOADED_LINE = 1.6e-3  # microseconds
+_REDUCTION = (0.7, 3.5e-6)  # as matmul's, but fitted apart: convolutions split K more readily
 
 
 @cute.jit
 def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: cute.ArrayLike,
+    weight: cute.ArrayLike,
+    bias: cute.ArrayLike | None = None,
     stride: cute.Constexpr[Steps] = 1,
     padding: cute.Constexpr[Padding] = 0,
     dilation: cute.Constexpr[Steps] = 1,
     epilogue: Callable[[Any], Any] | None = None,
     *,
-    out: Any = None,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Return `epilogue` of `torch.nn.functional.conv2d` with these arguments, rounded once.
 
@@ -63,15 +63,15 @@ def conv2d(
 
 @cute.jit
 def conv3d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: cute.ArrayLike,
+    weight: cute.ArrayLike,
+    bias: cute.ArrayLike | None = None,
     stride: cute.Constexpr[Steps] = 1,
     padding: cute.Constexpr[Padding] = 0,
     dilation: cute.Constexpr[Steps] = 1,
     epilogue: Callable[[Any], Any] | None = None,
     *,
-    out: Any = None,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Like `conv2d`, for `x` (N, C, D, H, W) and `weight` (filters, C, D, H, W).
 
@@ -84,12 +84,12 @@ def conv3d(
 
 def convolve(
     axes: int,
-    x: cute.Tensor,
-    weight: cute.Tensor,
-    bias: cute.Tensor | None,
+    x: object,
+    weight: object,
+    bias: object,
     spacing: tuple[Steps, Padding, Steps],
     epilogue: Activation | None,
-    out: cute.Tensor | None,
+    out: object,
     config: Config = None,
 ) -> cute.Tensor:
     """Convolve over so many `axes`. `spacing` is the stride, the padding and the dilation.
@@ -97,94 +97,60 @@ def convolve(
     `config` overrides the heuristic: a `HopperConfig` for TMA, or a `WarpTiling` for gathering.
     """
     name = f"conv{axes}d"
-    check_operands(name, axes, x, weight, bias, epilogue)
-    windows = windows_of(batched(x, axes), cute.static(weight.shape[2:]), *spacing)
+    x = checks.checked_array(name, "x", x, checks.FLOATS)
+    weight = checks.checked_array(name, "weight", weight)
+    bias = None if bias is None else checks.checked_array(name, "bias", bias, checks.FLOATS)
+    checks.check_cp_async(name, x)
+    _check_operands(axes, x, weight, bias)
+    fusion = EpilogueFusion(epilogue=epilogue)
+    windows = _windows(_batched(x, axes), cute.static(weight.shape[2:]), *spacing)
     shape = (*x.shape[: -axes - 1], weight.shape[0], *windows.extents)
     if out is None and x.shape[-axes - 1] > 1 and x.layout.stride[-axes - 1] == 1:
-        out = cute.empty(shape, like=x, strides=channels_last(shape, axes))
+        out = _empty_channels_last(shape, axes, like=x)
     else:
-        inputs = {"x": x, "weight": weight, "bias": bias}
-        out = checks.result_array(name, out, shape, x.dtype, inputs)
+        out = checks.result_array(name, out, shape, x=x, weight=weight, bias=bias)
     if cute.size(out) == 0:
         return out
-    target = result = batched(out, axes)
+    target = result = _batched(out, axes)
     images, filters, *spatial = modes_of(target)
-    if len(joined([images, *spatial])) > 1 or filters[1] != 1:  # C needs (pixel, filter) rows.
-        result = cute.empty(target.shape, like=out, strides=channels_last(target.shape, axes))
+    if len(_joined([images, *spatial])) > 1 or filters[1] != 1:  # C needs (pixel, filter) rows.
+        result = _empty_channels_last(target.shape, axes, like=out)
         images, filters, *spatial = modes_of(result)
-    c = with_modes(result, *joined([images, *spatial]), (filters[0], 1), UNIT)
+    c = with_modes(result, *_joined([images, *spatial]), (filters[0], 1), UNIT)
     if bias is not None:
-        bias = with_modes(bias, (c.shape[0], 0), *modes_of(bias), UNIT)
-    _implicit_gemm(windows, weight, c, EpilogueFusion(bias=bias, epilogue=epilogue), config)
+        fusion = replace(fusion, bias=with_modes(bias, (c.shape[0], 0), *modes_of(bias), UNIT))
+    _implicit_gemm(windows, weight, c, fusion, config)
     if result is not target:
         copy_strided(result, target)
     return out
 
 
-def _implicit_gemm(
-    windows: cute.Im2col,
-    weight: cute.Tensor,
-    c: cute.Tensor,
-    fusion: EpilogueFusion,
-    config: Config,
+def _check_operands(
+    axes: int, x: cute.Tensor, weight: cute.Tensor, bias: cute.Tensor | None
 ) -> None:
-    """Multiply the windows by the filters: with TMA's im2col mode, or gathered by `cp.async`."""
-    windows = replace(windows, images=vector_pixels(windows.images, slice(1, 2)))
-    weight = vector_pixels(weight, slice(1, None), joins_axes=True)
-    filters, channels, *axes = modes_of(weight)
-    taps = with_modes(weight, filters, channels, *joined(axes))
-    problem = GemmProblem(BatchedOperand(windows, None), BatchedOperand(taps, None), c, fusion)
-    sm_count = cute.target_of(c).sm_count
-    if not isinstance(config, WarpTiling) and hopper.can_solve(problem) and windows.fits_tma:
-        sizes = windows.shape, filters[0], not fusion.is_empty, sm_count
-        return hopper.gemm(problem, config or cute.static(choose, *sizes))
-    # Each filter is an image with one window, so it too is gathered, with zeros for padding.
-    problem = replace(problem, b=BatchedOperand(cute.Im2col(weight, weight.shape[2:]), None))
-    if not isinstance(config, WarpTiling):
-        config = cute.static(choose_for_gathering, problem.sizes, weight.dtype, sm_count)
-    depth = problem.taps * cute.round_up(channels[0], weight.dtype.count_in(VECTOR_BYTES))
-    ampere.launch(problem, config, depth)
-
-
-def check_operands(
-    name: str,
-    axes: int,
-    x: cute.Tensor,
-    weight: cute.Tensor,
-    bias: cute.Tensor | None,
-    epilogue: object,
-) -> None:
-    """Refuse what the convolution `name`, over so many `axes`, cannot take."""
-    checks.check_array(name, "x", x, checks.FLOATS)
-    checks.check_array(name, "weight", weight)
-    checks.check_cp_async(name, x)
     if weight.dtype is not x.dtype:
         raise cute.LaunchError(f"`weight` is {weight.dtype}, but `x` is {x.dtype}", "Convert one.")
     spatial = ", ".join("DHW"[-axes:])
     fits = x.ndim in (axes + 1, axes + 2) and weight.ndim == axes + 2
     if not fits or x.shape[-axes - 1] != weight.shape[1]:
         raise cute.LaunchError(
-            f"{name} takes `x` as (N, C, {spatial}) or (C, {spatial}) and `weight` as "
-            f"(filters, C, {spatial}), but they are {checks.shown_shape(x)} and "
-            f"{checks.shown_shape(weight)}",
+            f"conv{axes}d takes `x` as (N, C, {spatial}) or (C, {spatial}) and `weight` as "
+            f"(filters, C, {spatial}), but they are {shown_shape(x)} and {shown_shape(weight)}",
             "Channels-last arrays have these shapes too, with other strides. There are no groups.",
         )
     if cute.size((x.shape[-axes - 1 :], weight.shape[1:])) == 0:
         raise cute.LaunchError(
-            f"{name} takes no empty image or filter, but `x` is {checks.shown_shape(x)} and "
-            f"`weight` is {checks.shown_shape(weight)}"
+            f"conv{axes}d takes no empty image or filter, but `x` is {shown_shape(x)} and "
+            f"`weight` is {shown_shape(weight)}"
         )
-    if bias is not None:
-        checks.check_array(name, "bias", bias, checks.FLOATS)
-        if shape_of(bias) != weight.shape[:1]:
-            raise cute.LaunchError(
-                f"`bias` needs one entry for each filter of `weight`, "
-                f"{checks.shown_shape(weight)}, but is {checks.shown_shape(bias)}"
-            )
-    checks.check_epilogue(epilogue)
+    if bias is not None and shape_of(bias) != weight.shape[:1]:
+        raise cute.LaunchError(
+            f"`bias` needs one entry for each filter of `weight`, {shown_shape(weight)}, but is "
+            f"{shown_shape(bias)}"
+        )
 
 
-def windows_of(
+def _windows(
     images: cute.Tensor, filter: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps
 ) -> cute.Im2col:
     """Return the windows for torch's forms of the arguments."""
@@ -209,24 +175,25 @@ def _same_padding(filter: tuple[int, ...], stride: Steps, dilation: Steps) -> li
     return [(reach // 2, reach - reach // 2) for reach in reaches]
 
 
-def batched(tensor: cute.Tensor, axes: int) -> cute.Tensor:
+def _batched(tensor: cute.Tensor, axes: int) -> cute.Tensor:
     """Return (N, C, axes...), with N of 1 if the tensor has no such mode."""
     return with_modes(tensor, *[UNIT, *modes_of(tensor)][-axes - 2 :])
 
 
-def channels_last(shape: Sequence[cute.Int], axes: int, unit: int = 1) -> list[cute.Int]:
-    """Return the strides with contiguous channels, padded to a multiple of `unit`."""
+def _joined(modes: Sequence[Mode]) -> list[Mode]:
+    """Return the fewest modes, at least one, that count through `modes` with the last fastest."""
+    return merged(modes[::-1]) or [modes[-1]]
+
+
+def _empty_channels_last(
+    shape: Sequence[cute.Int], axes: int, like: cute.Tensor, unit: int = 1
+) -> cute.Tensor:
     channel = len(shape) - axes - 1
-    strides: list[cute.Int] = [1] * len(shape)
-    below = cute.ceil_div(shape[channel], unit) * unit
-    for mode in reversed(range(len(shape))):
-        if mode != channel:
-            strides[mode] = below
-            below *= shape[mode]
-    return strides
+    order = [channel, *(mode for mode in reversed(range(len(shape))) if mode != channel)]
+    return cute.from_dlpack(cute.empty(shape, like=like, strides=dense_strides(shape, order, unit)))
 
 
-def vector_pixels(images: cute.Tensor, fixed: slice, joins_axes: bool = False) -> cute.Tensor:
+def _vector_pixels(images: cute.Tensor, fixed: slice, joins_axes: bool = False) -> cute.Tensor:
     """Return (N, C, axes...), or a copy if the channels of each pixel are not an aligned run.
 
     The extents of the modes `fixed` become static. With `joins_axes`, the axes make one mode.
@@ -237,28 +204,46 @@ def vector_pixels(images: cute.Tensor, fixed: slice, joins_axes: bool = False) -
     if shape[1] == 1:
         strides[1] = 1
     pixels = cute.make_tensor(images, cute.Layout(shape, strides))
-    if not has_vectors(pixels, 1) or (joins_axes and len(joined(modes_of(images)[2:])) > 1):
-        strides = channels_last(shape, len(shape) - 2, images.dtype.count_in(VECTOR_BYTES))
-        pixels = cute.empty(shape, like=images, strides=strides)
+    if not has_vectors(pixels, 1) or (joins_axes and len(_joined(modes_of(images)[2:])) > 1):
+        width = images.dtype.count_in(VECTOR_BYTES)
+        pixels = _empty_channels_last(shape, len(shape) - 2, images, width)
         copy_strided(images, pixels)
     return assume_vectors(pixels, 1)
 
 
-def joined(modes: Sequence[Mode]) -> list[Mode]:
-    """Return the fewest modes, at least one, that count through `modes` with the last fastest."""
-    return merged(modes[::-1]) or [modes[-1]]
+def _implicit_gemm(
+    a: cute.Im2col, weight: cute.Tensor, c: cute.Tensor, fusion: EpilogueFusion, config: Config
+) -> None:
+    """Multiply the windows by the filters: with TMA's im2col mode, or gathered by `cp.async`."""
+    a = replace(a, images=_vector_pixels(a.images, slice(1, 2)))
+    weight = _vector_pixels(weight, slice(1, None), joins_axes=True)
+    filters, channels, *axes = modes_of(weight)
+    taps = with_modes(weight, filters, channels, *_joined(axes))
+    problem = GemmProblem(BatchedOperand(a, None), BatchedOperand(taps, None), c, fusion)
+    sm_count = cute.target_of(c).sm_count
+    if not isinstance(config, WarpTiling) and hopper.can_solve(problem) and a.fits_tma:
+        sizes = a.shape, filters[0], not fusion.is_empty, sm_count
+        return hopper.gemm(problem, config or cute.static(_choose, *sizes))
+    # Each filter is an image with one window, so it too is gathered, with zeros for padding.
+    problem = replace(problem, b=BatchedOperand(cute.Im2col(weight, weight.shape[2:]), None))
+    if not isinstance(config, WarpTiling):
+        tiling = cute.static(ampere.choose_tiling, problem.sizes, weight.dtype, sm_count)
+        # With four warps on a large tile, no registers would be left for the rows' coordinates.
+        config = replace(tiling, warps=(4, 2, 1)) if tiling.m == 128 else tiling
+    depth = problem.taps * cute.round_up(channels[0], weight.dtype.count_in(VECTOR_BYTES))
+    ampere.launch(problem, config, depth)
 
 
 @functools.lru_cache(4096)
-def choose(
-    shape: tuple[int, int, int], filters: int, is_fused: bool, sm_count: int
-) -> HopperConfig:
+def _choose(shape: tuple[int, ...], filters: int, is_fused: bool, sm_count: int) -> HopperConfig:
     """Return Hopper's configuration for an `Im2col` of `shape`."""
     pixels, channels, taps = shape
     depth = min(_DEPTHS, key=lambda k: cute.ceil_div(channels, k) * (k + _DEPTHS[-1]))
     sizes = (pixels, filters, taps * cute.round_up(channels, depth), 1)
-    work = Workload(sizes, cute.bfloat16, (cute.RowMajor,) * 3, is_fused, sm_count)
-    config = min(_candidates(work, depth), key=functools.partial(_microseconds, work))
+    work = heuristic.Workload(sizes, cute.bfloat16, (cute.RowMajor,) * 3, is_fused, sm_count)
+    configs = [x for m, n, warpgroups in _TILES for x in work.configs(m, n, depth, warpgroups)]
+    fitting = [x for x in configs if not is_fused or _accumulators(x) <= _MOST_FUSED_ACCUMULATORS]
+    config = min(fitting, key=functools.partial(_microseconds, work))
     waves, blocks = work.waves(config)
     is_early = config.splits == 1 and blocks >= heuristic.NEARLY_ALL_SMS * sm_count
     defers = waves > 1 and (not is_fused or _accumulators(config) <= _MOST_FUSED_ACCUMULATORS // 2)
@@ -269,26 +254,10 @@ def _accumulators(config: HopperConfig) -> int:
     return cute.size(config.part) // WARPGROUP_SIZE
 
 
-def _candidates(work: Workload, depth: int) -> Iterator[HopperConfig]:
-    for m, n, warpgroups in _TILES:
-        config = HopperConfig(m, n, depth, warpgroups=warpgroups, stages=heuristic.FITTED_STAGES)
-        if not work.is_fused or _accumulators(config) <= _MOST_FUSED_ACCUMULATORS:
-            yield from work.with_split_k(config)
-
-
-def _microseconds(work: Workload, config: HopperConfig) -> float:
+def _microseconds(work: heuristic.Workload, config: HopperConfig) -> float:
     waves, _ = work.waves(config)
     loading = (config.m + config.n) * _PER_LOADED_LINE
     each = max(heuristic.k_tile_microseconds(config), loading, heuristic.LEAST_K_TILE)
     time = waves * cute.ceil_div(work.k_tiles, config.splits) * each
     time += config.m * config.n * heuristic.PER_STORED_OUTPUT
-    return time + heuristic.CONVOLUTION_REDUCTION.microseconds(work, config.splits)
-
-
-def choose_for_gathering(
-    sizes: tuple[int, int, int, int], dtype: cute.DType, sm_count: int
-) -> WarpTiling:
-    """Return the tiling of the `cp.async` kernel."""
-    tiling = ampere.choose_tiling(sizes, dtype, sm_count)
-    # With four warps on a large tile, no registers would be left for the rows' coordinates.
-    return replace(tiling, warps=(4, 2, 1)) if tiling.m == 128 else tiling
+    return time + work.reduction_microseconds(config.splits, *_REDUCTION)

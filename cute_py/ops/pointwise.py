@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BITS, VECTOR_BYTES
-from cute_py.ops import checks
-from cute_py.ops.modes import (
-    Mode,
-    assume_multiple,
-    fastest_first,
-    merged,
-    modes_of,
-    offset_view,
-    shape_of,
-)
+from cute_py.ops import checks, modes
+from cute_py.ops.modes import modes_of, shape_of, with_modes
 
+ArrayOrScalar = cute.Tensor | cute.Scalar
+Operands = Sequence[ArrayOrScalar]
+Named = Mapping[str, ArrayOrScalar]
+ScalarFunction = Callable[..., cute.Scalar]
+
+_THREADS = 256
+_MAX_VECTORS = 8  # of a thread
 _PYTHON_INTS = (cute.int32, cute.int64)  # the types that they have as arguments
 
 # A weighted minimax fit of log2(erfc(t / √2) / 2), the highest power first: within 4e-5 up to 4.5.
@@ -38,15 +36,11 @@ _LOG_TAIL = (
 _TAIL_END = 15.0  # where the tail has underflowed
 _SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
 
-ArrayOrScalar = cute.Tensor | cute.Scalar
-ScalarFunction = Callable[..., cute.Scalar]
-
-_THREADS = 256
-_MAX_VECTORS = 8  # of a thread
-
 
 @cute.jit
-def elementwise(fn: ScalarFunction, *tensors: Any, out: Any = None) -> Any:
+def elementwise(
+    fn: ScalarFunction, *tensors: cute.ArrayLike | cute.Scalar, out: cute.ArrayLike | None = None
+) -> Any:
     """Return `fn` of each element of arrays and numbers, which broadcast, in one kernel.
 
     `fn` takes one number for each operand, and may branch. Narrow floats reach it as float32, and
@@ -58,34 +52,39 @@ def elementwise(fn: ScalarFunction, *tensors: Any, out: Any = None) -> Any:
            [0, 0, 2]])
     """
     named = {f"tensors[{i}]": x for i, x in enumerate(tensors)}
-    return map_operands("elementwise", fn, named, out)
+    return _map("elementwise", fn, named, out)
 
 
-def map_operands(
-    operation: str, fn: ScalarFunction, named: Mapping[str, ArrayOrScalar], out: cute.Tensor | None
-) -> cute.Tensor:
+def _map(operation: str, fn: object, named: Mapping[str, object], out: object) -> cute.Tensor:
     """Check the operands, allocate the result unless it is `out`, launch, and return it."""
     checks.check_on_host(operation)
     function = _in_compute_types(fn, len(named))
-    for name, operand in named.items():
-        if not checks.is_number(operand):
-            checks.check_array(operation, name, operand)
-    arrays = {name: x for name, x in named.items() if isinstance(x, cute.Tensor)}
+    given = {
+        name: x if checks.is_number(x) else checks.checked_array(operation, name, x)
+        for name, x in named.items()
+    }
+    arrays = {name: x for name, x in given.items() if isinstance(x, cute.Tensor)}
     if not arrays:
         raise cute.LaunchError(f"{operation} needs at least one array after the function")
-    shape = _broadcast_shape(list(arrays.values()))
+    shape = checks.broadcast_shape("shapes", [shape_of(x) for x in arrays.values()])
     dtypes = {x.dtype for x in arrays.values()}
     operands = [
-        _broadcast_to(x, shape) if isinstance(x, cute.Tensor) else _weakly_typed(x, dtypes)
-        for x in named.values()
+        with_modes(x, *modes.broadcast_modes(modes_of(x), shape))
+        if isinstance(x, cute.Tensor)
+        else _weakly_typed(x, dtypes)
+        for x in given.values()
     ]
-    dtype = _result_type(_returned_type(function, operands), dtypes)
-    if out is not None:
-        checks.check_out(operation, out, shape, None)
+    dtype = _returned_type(function, operands)
+    floats = [x for x in dtypes if x.is_float]
+    dtype = floats[0] if dtype is cute.float32 and len(floats) == 1 else dtype
+    out = None if out is None else checks.checked_out(operation, out, shape)
     if dtype.is_integer:
         _check_ints_fit(function, dict(zip(named, operands, strict=True)), dtype, out)
     if out is None:
-        out = _empty_like(shape, dtype, [x for x in operands if isinstance(x, cute.Tensor)])
+        views = [x for x in operands if isinstance(x, cute.Tensor)]
+        order = cute.static(_memory_order, shape, *(x.layout.stride for x in views))
+        strides = modes.dense_strides(shape, order)
+        out = cute.from_dlpack(cute.empty(shape, dtype, like=views[0], strides=strides))
     else:
         checks.check_writable(out, arrays, in_place=arrays)
         if _category(dtype) > _category(out.dtype):
@@ -99,7 +98,7 @@ def map_operands(
 
 
 def _is_narrow(dtype: cute.DType) -> bool:
-    return dtype.is_float and dtype not in (cute.float32, cute.float64)
+    return dtype.is_float and dtype is not dtype.accumulator
 
 
 def _category(dtype: cute.DType) -> int:
@@ -136,9 +135,7 @@ def _in_compute_types(fn: object, count: int) -> ScalarFunction:
     return function
 
 
-def _through_map(
-    function: Callable[[cute.Scalar], cute.Scalar], number: cute.Scalar
-) -> cute.Scalar:
+def _through_map(function: ScalarFunction, number: cute.Scalar) -> cute.Scalar:
     """Call a function of one number by `map`, which is what lets it branch."""
     held = cute.make_rmem_tensor(1, _type_of(number))
     held[0] = number
@@ -149,23 +146,6 @@ def _type_of(number: object) -> cute.DType:
     if hasattr(number, "dtype"):
         return cute.as_dtype(number.dtype)
     return {bool: cute.bool_, int: cute.int32}.get(type(number), cute.float32)
-
-
-def _broadcast_shape(arrays: Sequence[cute.Tensor]) -> tuple[cute.Int, ...]:
-    shapes = [shape_of(x) for x in arrays]
-    result = []
-    for extents in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
-        first, *others = [extent for extent in extents if extent != 1] or [1]
-        if any(extent != first for extent in others):
-            listed = ", ".join(str(cute.static(shape)) for shape in shapes)
-            raise cute.LaunchError(f"the shapes {listed} do not broadcast")
-        result.append(first)
-    return tuple(result[::-1])
-
-
-def _broadcast_to(array: cute.Tensor, shape: tuple[cute.Int, ...]) -> cute.Tensor:
-    strides = [0 if extent == 1 else stride for extent, stride in modes_of(array)]
-    return cute.make_tensor(array, cute.Layout(shape, [*[0] * (len(shape) - array.ndim), *strides]))
 
 
 def _weakly_typed(number: cute.Scalar, dtypes: set[cute.DType]) -> cute.Scalar:
@@ -187,17 +167,11 @@ def _fits(number: cute.Scalar, dtype: cute.DType) -> bool:
 
 
 def _check_ints_fit(
-    function: ScalarFunction,
-    operands: Mapping[str, ArrayOrScalar],
-    returned: cute.DType,
-    out: cute.Tensor | None,
+    function: ScalarFunction, operands: Named, returned: cute.DType, out: cute.Tensor | None
 ) -> None:
     """Refuse an int that has widened the result beyond its type: that of `out`, or torch's."""
-    ints = {
-        name: x
-        for name, x in operands.items()
-        if not isinstance(x, cute.Tensor) and _type_of(x) in _PYTHON_INTS
-    }
+    numbers = {name: x for name, x in operands.items() if not isinstance(x, cute.Tensor)}
+    ints = {name: x for name, x in numbers.items() if _type_of(x) in _PYTHON_INTS}
     own = {x.dtype for x in operands.values() if isinstance(x, cute.Tensor) and x.dtype.is_integer}
     if out is not None:
         wanted = out.dtype
@@ -222,69 +196,58 @@ class _TypeFound(BaseException):
     """Ends a trace, with the type of the function's result, before it becomes a launch."""
 
 
-def _returned_type(function: ScalarFunction, operands: Sequence[ArrayOrScalar]) -> cute.DType:
-    def infer_type(operands: tuple[ArrayOrScalar, ...]) -> None:
-        firsts = [
-            cute.make_rmem_tensor(1, x.dtype)[0] if isinstance(x, cute.Tensor) else x
-            for x in operands
-        ]
-        raise _TypeFound(_type_of(function(*firsts)))
+def _returned_type(function: ScalarFunction, operands: Operands) -> cute.DType:
+    def element(x: ArrayOrScalar) -> cute.Scalar:
+        return cute.make_rmem_tensor(1, x.dtype)[0] if isinstance(x, cute.Tensor) else x
+
+    def infer_type(operands: Operands) -> None:
+        raise _TypeFound(_type_of(function(*map(element, operands))))
 
     try:
         cute.kernel(infer_type).launch(tuple(operands), grid=1, block=1)
     except _TypeFound as returned:
-        return returned.args[0]
+        return cute.as_dtype(returned.args[0])
     raise AssertionError("the trace always ends with the type")
 
 
-def _result_type(returned: cute.DType, dtypes: set[cute.DType]) -> cute.DType:
-    floats = [dtype for dtype in dtypes if dtype.is_float]
-    return floats[0] if returned is cute.float32 and len(floats) == 1 else returned
-
-
-def _empty_like(
-    shape: tuple[cute.Int, ...], dtype: cute.DType, arrays: list[cute.Tensor]
-) -> cute.Tensor:
-    """Return a dense array laid out as the first operand that is not broadcast."""
-    order = cute.static(_memory_order, shape, tuple(x.layout.stride for x in arrays))
-    strides = [math.prod(shape[j] for j in order[: order.index(i)]) for i in range(len(shape))]
-    return cute.empty(shape, dtype, like=arrays[0], strides=tuple(strides))
-
-
-def _memory_order(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+def _memory_order(shape: Sequence[int], *strides: Sequence[int]) -> tuple[int, ...]:
+    """Return the modes, fastest first, of the first operand that is not broadcast."""
     row_major = range(len(shape))[::-1]
     moving = {i for i, n in enumerate(shape) if n > 1}
     for own in strides:
         if all(own[i] for i in moving):
-            order = (i for i in fastest_first(own) if i in moving)
+            order = (i for i in modes.fastest_first(own) if i in moving)
             return tuple(next(order) if i in moving else i for i in row_major)
     return tuple(row_major)
 
 
 @cute.jit
-def gelu(x: Any, approximate: Literal["none", "tanh"] = "none", *, out: Any = None) -> Any:
+def gelu(
+    x: cute.ArrayLike,
+    approximate: Literal["none", "tanh"] = "none",
+    *,
+    out: cute.ArrayLike | None = None,
+) -> Any:
     """Return `x` times the normal distribution at `x`, or with "tanh", the usual approximation.
 
     >>> import numpy as np
     >>> gelu(np.array([-1, 0, 1], np.float16))
     array([-0.1587,  0.    ,  0.8413], dtype=float16)
     """
-    checks.check_array("gelu", "x", x, checks.FLOATS)
+    x = checks.checked_array("gelu", "x", x, checks.FLOATS)
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise cute.LaunchError(
             f'`approximate` is "none" or "tanh", not {cute.static(approximate)!r}'
         )
-    if out is not None:
-        checks.check_out("gelu", out, shape_of(x), x.dtype)
-    dtype = x.dtype if out is None else out.dtype
+    dtype = x.dtype if out is None else checks.checked_out("gelu", out, shape_of(x), x.dtype).dtype
     exact = _gelu_by_polynomial if dtype.bits == 16 else cute.math.gelu
     function = exact if approximate == "none" else _gelu_by_tanh
-    return map_operands("gelu", function, {"x": x}, out)
+    return _map("gelu", function, {"x": x}, out)
 
 
 def _gelu_by_polynomial(x: cute.Scalar) -> cute.Scalar:
     """Return gelu well enough for 16 bits, in half the instructions of `erf`."""
-    distance = min(abs(x), _TAIL_END)
+    distance: cute.Scalar = min(abs(x), _TAIL_END)
     exponent: cute.Scalar = _LOG_TAIL[0]
     for coefficient in _LOG_TAIL[1:]:
         exponent = cute.math.fma(exponent, distance, coefficient)
@@ -297,51 +260,37 @@ def _gelu_by_tanh(x: cute.Scalar) -> cute.Scalar:
     return cute.math.divide(x, 1 + power, approx=True)
 
 
-def common_modes(*tensors: cute.Tensor) -> list[Mode]:
-    """Return the fewest modes for tensors of one shape, in the first one's memory order."""
-    modes = modes_of(*tensors)
-    order = cute.static(fastest_first, tuple(mode[1] for mode in modes))
-    return merged([modes[i] for i in order]) or [(1, *[0] * len(tensors))]
-
-
-def apply(function: ScalarFunction, operands: Sequence[ArrayOrScalar], out: cute.Tensor) -> None:
+def apply(function: ScalarFunction, operands: Operands, out: cute.Tensor) -> None:
     """Launch `out = function(*operands)`. Each is a number or a tensor with the shape of `out`."""
-    tensors = [out, *(x for x in operands if isinstance(x, cute.Tensor))]
-    (length, *steps), *outer = common_modes(*tensors)
-    widest = max(x.dtype.bits for x in tensors)
+    body = [out, *operands]
+    tensors = {place: x for place, x in enumerate(body) if isinstance(x, cute.Tensor)}
+    (length, *steps), *outer = modes.common_modes(modes_of(*tensors.values()), len(tensors))
+    widest = max(x.dtype.bits for x in tensors.values())
     width = VECTOR_BITS // widest if steps[0] == 1 and out.alignment >= VECTOR_BYTES else 1
     while outer and length % width != 0:  # only a tensor of one mode has its tail peeled
         width //= 2
     count = length // width
-    bodies, tails = [], []
-    for i, (tensor, step) in enumerate(zip(tensors, steps, strict=True)):
+    tail = list(body) if width > 1 and not outer and length % width != 0 else []
+    for i, ((place, tensor), step) in enumerate(zip(tensors.items(), steps, strict=True)):
         if step == 1 or step == 0:  # As Python ints, these give vectors and broadcasts.
             step = 1 if step == 1 else 0
-        strides = [assume_multiple(mode[1 + i], width) for mode in outer]
-        shape = (width, (count, *(mode[0] for mode in outer)))
-        layout = cute.Layout(shape, (step, (step * width, *strides)))
-        bodies.append(cute.make_tensor(tensor, layout))
-        if width > 1 and not outer and length % width != 0:
+        extents = (count, *(mode[0] for mode in outer))
+        strides = (step * width, *(modes.assume_multiple(mode[1 + i], width) for mode in outer))
+        body[place] = with_modes(tensor, (width, step), (extents, strides))
+        if tail:
             layout = cute.Layout((1, length % width), (0, step))
-            tails.append(offset_view(tensor, count * width * step, layout))
-
-    def with_numbers(views: list[cute.Tensor]) -> tuple[ArrayOrScalar, ...]:
-        remaining = iter(views)
-        return tuple(next(remaining) if isinstance(x, cute.Tensor) else x for x in (out, *operands))
-
+            tail[place] = modes.offset_view(tensor, count * width * step, layout)
     vectors = min(VECTOR_BITS // (width * widest), _MAX_VECTORS)
-    blocks = cute.math.maximum(cute.ceil_div(cute.size(bodies[0], 1), _THREADS * vectors), 1)
-    body = with_numbers(bodies) if count > 0 else ()
-    tail = with_numbers(tails) if tails else ()
-    map_kernel.launch(function, body, tail, vectors, grid=blocks, block=_THREADS, overlap=True)
+    grid = cute.math.maximum(cute.ceil_div(cute.size(extents), _THREADS * vectors), 1)
+    whole = tuple(body) if count > 0 else ()
+    map_kernel.launch(
+        function, whole, tuple(tail), vectors, grid=grid, block=_THREADS, overlap=True
+    )
 
 
 @cute.kernel
 def map_kernel(
-    function: ScalarFunction,
-    body: tuple[ArrayOrScalar, ...],
-    tail: tuple[ArrayOrScalar, ...],
-    vectors: cute.Constexpr[int],
+    function: ScalarFunction, body: Operands, tail: Operands, vectors: cute.Constexpr[int]
 ) -> None:
     """`body` and `tail` hold the result and then the operands, as (element, vector).
 
@@ -358,9 +307,7 @@ def map_kernel(
 
 
 @cute.jit
-def _map_vectors(
-    function: ScalarFunction, tensors: tuple[ArrayOrScalar, ...], indices: list[cute.Int]
-) -> None:
+def _map_vectors(function: ScalarFunction, tensors: Operands, indices: list[cute.Int]) -> None:
     out, *operands = tensors
     assert isinstance(out, cute.Tensor)
     width, count = cute.product_each(out.shape)

@@ -5,34 +5,43 @@ The ready kernels are made of them, and they are written only with what users ha
 
 from cute_py.errors import note_kernel_package
 from cute_py.pipeline.checks import whole_number as whole_number
-from cute_py.pipeline.epilogue import DirectStore, StagedStore, TmaStore, best_store
+from cute_py.pipeline.epilogue import (
+    TMA_STORE_BYTES as TMA_STORE_BYTES,
+    DirectStore,
+    StagedStore,
+    TmaStore,
+    best_store,
+)
 from cute_py.pipeline.loaders import CpAsyncLoader, TmaLoader
 from cute_py.pipeline.mainloop import Mainloop, Ring, warp_specialize, wgmma_mainloop
 from cute_py.pipeline.multistage import MultistageMainloop
 from cute_py.pipeline.operands import (
-    assume_vectors,
-    has_vectors,
-    padded_copy,
-    vector_major,
+    assume_vectors as assume_vectors,
+    has_vectors as has_vectors,
+    padded_copy as padded_copy,
+    vector_major as vector_major,
     vector_ready,
 )
 from cute_py.pipeline.scheduler import TileScheduler, rasterize
 from cute_py.pipeline.stages import (
-    BARRIER_BYTES,
-    MAX_STAGES,
-    MIN_STAGES,
+    BARRIER_BYTES as BARRIER_BYTES,
+    MAX_STAGES as MAX_STAGES,
+    MIN_STAGES as MIN_STAGES,
     CpAsyncStages,
     TmaStages,
     auto_stage_count,
 )
-from cute_py.pipeline.tiling import Tiling, WarpTiling, needs_promotion
+from cute_py.pipeline.tiling import (
+    WARP_TILE_UNIT as WARP_TILE_UNIT,
+    Tiling,
+    WarpTiling,
+    k_block as k_block,
+    needs_promotion as needs_promotion,
+)
 
 note_kernel_package(__file__)
 
 __all__ = [
-    "BARRIER_BYTES",
-    "MAX_STAGES",
-    "MIN_STAGES",
     "CpAsyncLoader",
     "CpAsyncStages",
     "DirectStore",
@@ -46,14 +55,9 @@ __all__ = [
     "TmaStages",
     "TmaStore",
     "WarpTiling",
-    "assume_vectors",
     "auto_stage_count",
     "best_store",
-    "has_vectors",
-    "needs_promotion",
-    "padded_copy",
     "rasterize",
-    "vector_major",
     "vector_ready",
     "warp_specialize",
     "wgmma_mainloop",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import cute_py as cute
 
 Matrices = cute.Tensor | cute.Im2col
+Accumulators = cute.Tensor | Sequence[cute.Tensor]
 
 
 def whole_number(value: object, name: str, least: int = 1) -> int:
@@ -32,10 +33,11 @@ def check_matrices(matrices: object, name: str, modes: str, max_rank: int = 3) -
         )
 
 
-def check_coordinate(value: object, name: str, *entries: str) -> None:
+def check_tuple(value: object, name: str, *entries: str) -> None:
     """Refuse all but a tuple with one value for each of `entries`."""
     if not isinstance(value, tuple | list) or len(value) != len(entries):
-        raise cute.TraceError(f"`{name}` is ({', '.join(entries)}), not {value!r}")
+        error = cute.TraceError if cute.in_kernel() else cute.LayoutError
+        raise error(f"`{name}` is ({', '.join(entries)}), not {value!r}")
 
 
 def check_launch(keyword: str, found: Sequence[int], field: str, needed: int) -> None:
@@ -54,7 +56,7 @@ def b_operands(b: Matrices | Sequence[Matrices]) -> list[Matrices]:
     return list(b) if isinstance(b, Sequence) else [b]
 
 
-def accumulators_of(acc: cute.Tensor | Sequence[cute.Tensor], count: int) -> list[cute.Tensor]:
+def accumulators_of(acc: Accumulators, count: int) -> list[cute.Tensor]:
     """Return the accumulators of a mainloop that has `count` B operands."""
     accumulators = list(acc) if isinstance(acc, Sequence) else [acc]
     if len(accumulators) != count:

@@ -6,24 +6,23 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any
 
 import cute_py as cute
+from cute_py.atoms import TmaCopy
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, WARPGROUP_SIZE, WGMMA_M
-from cute_py.pipeline.checks import check_coordinate, check_matrices, whole_number
+from cute_py.pipeline.checks import check_matrices, check_tuple, whole_number
 from cute_py.pipeline.operands import assume_vectors, has_vectors
-from cute_py.pipeline.tiling import Tiling, WarpTiling, check_mma
-
-if TYPE_CHECKING:
-    from cute_py.atoms import TmaCopy
+from cute_py.pipeline.tiling import WARP_TILE_UNIT, Place, Tiling, WarpTiling, check_mma
 
 _MAX_RANK = 5  # of a tensor map
 _STMATRIX_COLUMNS = 16
 _USUAL_SUBTILE = 64
 _MOST_DEFERRED = 128  # accumulators of a thread, which then has registers for half as many again
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
+TMA_STORE_BYTES = 2 * cute.float16.bytes_of(WGMMA_M * _USUAL_SUBTILE)
+"""The most shared memory that each consumer of a `TmaStore` needs by default."""
 
-Place = tuple[cute.Int, ...]
 Partition = Callable[[cute.Tensor], cute.Tensor]
 
 
@@ -33,20 +32,26 @@ class _WarpgroupStore:
 
     _mma: cute.TiledMMA
     _tiling: Tiling
+    _dtype: cute.DType
+    _rank: int
+
+    @property
+    def dtype(self) -> cute.DType:
+        """The type of the results."""
+        return self._dtype
 
     def partition(self, tensor: cute.Tensor, place: Place) -> cute.Tensor:
         """Return this thread's view (MMA, MMA_M, MMA_N) of a tensor shaped as C, like a bias."""
         mine = self._mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
         return mine.partition_C(cute.local_tile(tensor, self._tiling.part, place))
 
-
-def _check_write(results: cute.Tensor, place: object, dtype: cute.DType, rank: int) -> None:
-    check_coordinate(place, "place", "row", "column", *["batch"] * (rank - 2))
-    if results.dtype is not dtype:
-        raise cute.TraceError(
-            f"this store writes {dtype}, but the results are {results.dtype}",
-            "Convert them with `.to(store.dtype)`.",
-        )
+    def _check_write(self, results: cute.Tensor, place: object) -> None:
+        check_tuple(place, "place", "row", "column", *["batch"] * (self._rank - 2))
+        if results.dtype is not self._dtype:
+            raise cute.TraceError(
+                f"this store writes {self._dtype}, but the results are {results.dtype}",
+                "Convert them with `.to(store.dtype)`.",
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +67,7 @@ class DirectStore(_WarpgroupStore):
         """Return the store into `c` (M, N, batch), which may have up to three batch modes."""
         check_mma(mma, tiling)
         check_matrices(c, "c", "M, N", _MAX_RANK)
-        return cls(mma, tiling, c)
-
-    @property
-    def dtype(self) -> cute.DType:
-        """The type of the results."""
-        return self._c.dtype
+        return cls(mma, tiling, c.dtype, cute.rank(c), c)
 
     def start(self, consumer: cute.Int) -> DirectStore:
         """Return the writer of a warpgroup, given its number among the consumers."""
@@ -76,14 +76,14 @@ class DirectStore(_WarpgroupStore):
     @cute.jit
     def write(self, results: cute.Tensor, place: Place) -> None:
         """Store what lies inside C of a warpgroup tile."""
-        _check_write(results, place, self.dtype, cute.rank(self._c))
+        self._check_write(results, place)
         height, width = self._tiling.part
         if place[0] * height < cute.size(self._c, 0) and place[1] * width < cute.size(self._c, 1):
             self.write_unchecked(results, place)
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
         """Like `write` with no test, for a warpgroup tile that starts inside C."""
-        _check_write(results, place, self.dtype, cute.rank(self._c))
+        self._check_write(results, place)
         cute.copy(results, self.partition(self._c, place))
 
     def finish(self) -> None:
@@ -93,9 +93,6 @@ class DirectStore(_WarpgroupStore):
 @dataclass(frozen=True, eq=False)
 class TmaStore(_WarpgroupStore):
     """The epilogue in which `stmatrix` puts subtiles in shared buffers, and TMA stores them."""
-
-    WARPGROUP_BYTES: ClassVar[int] = 2 * cute.float16.bytes_of(WGMMA_M * _USUAL_SUBTILE)
-    """The most shared memory that a consumer needs by default."""
 
     _tma: TmaCopy
     _r2s: cute.TiledCopy
@@ -144,21 +141,15 @@ class TmaStore(_WarpgroupStore):
                 f"columns, not {columns}"
             )
         r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(c.dtype), mma, columns=columns)
-        tma = cute.make_tma_copy(
-            c, cute.make_smem_layout(r2s.tiler, c.dtype), evict=tiling.evict[2]
-        )
+        layout = cute.make_smem_layout(r2s.tiler, c.dtype)
+        tma = cute.make_tma_copy(c, layout, evict=tiling.evict[2])
         outputs = cute.size(tiling.part)
         subtiles = outputs // cute.size(r2s.tiler)
         # Each warpgroup tile starts at the first buffer, so two need an even number of subtiles.
         buffers = 2 if double_buffered and subtiles % 2 == 0 else 1
         has_registers = outputs <= _MOST_DEFERRED * WARPGROUP_SIZE and tiling.consumers <= 2
         defers = has_registers and mma.atom.dtype_a.bits > 8 and steps >= subtiles
-        return cls(mma, tiling, tma, r2s, subtiles, buffers, bool(defers))
-
-    @property
-    def dtype(self) -> cute.DType:
-        """The type of the results."""
-        return self._r2s.atom.dtype
+        return cls(mma, tiling, c.dtype, cute.rank(c), tma, r2s, subtiles, buffers, bool(defers))
 
     @property
     def shared_bytes(self) -> int:
@@ -171,11 +162,11 @@ class TmaStore(_WarpgroupStore):
 
 
 def best_store(
-    c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: cute.Int = 0
+    c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling, steps: cute.Int = 0, **options: Any
 ) -> TmaStore | DirectStore:
-    """Return a `TmaStore` if one can write `c`, and else a `DirectStore`. See `Mainloop`."""
+    """Return `TmaStore.of` these if it can write `c`, and else a `DirectStore`. See `Mainloop`."""
     if TmaStore.can_write(c, tiling):
-        return TmaStore.of(c, mma, tiling, steps)
+        return TmaStore.of(c, mma, tiling, steps, **options)
     return DirectStore.of(c, mma, tiling)
 
 
@@ -199,9 +190,8 @@ class _TmaWriter:
             self._deferred.fill(0)  # Outside a loop, the first chores would read it unwritten.
             self._place = [cute.Var(0) for _ in store._tma.shape]
             self._is_due = cute.Var(False)
-            self.chores = [
-                functools.partial(self._send_deferred, i) for i in range(store._subtiles)
-            ]
+            for subtile in range(store._subtiles):
+                self.chores.append(functools.partial(self._send_deferred, subtile))
 
     def write(self, results: cute.Tensor, place: Place) -> None:
         """Start storing a warpgroup tile."""
@@ -211,7 +201,7 @@ class _TmaWriter:
 
     def write_unchecked(self, results: cute.Tensor, place: Place) -> None:
         """Like `write` with no test, when a mainloop has run the chores since the last write."""
-        _check_write(results, place, self._store.dtype, len(self._store._tma.shape))
+        self._store._check_write(results, place)
         if self.chores and not self._chores_are_traced:
             raise cute.TraceError(
                 "this writer may still hold its last part, which would be lost",
@@ -296,7 +286,7 @@ class StagedStore:
     ) -> StagedStore:
         """Return the store into `c` (M, N, batch) with the fewest passes that fit `room` bytes.
 
-        `staged` is the type in shared memory, by default that of `c`.
+        If none does, it has the smallest. `staged` is the type in shared memory, by default c's.
         """
         check_matrices(c, "c", "M, N")
         staged = staged or c.dtype
@@ -310,16 +300,7 @@ class StagedStore:
         threads = cute.Layout((tiling.threads // across, across), cute.RowMajor)
         atom = cute.atoms.vector_copy(c.dtype, width * c.dtype.bits)
         s2g = cute.make_tiled_copy(atom, threads, (1, width))
-        return cls(c, (tiling.m, tiling.n), cls.smem_layout(tiling, staged, room), staged, s2g)
-
-    @staticmethod
-    def smem_layout(tiling: WarpTiling, staged: cute.DType, room: int | None) -> cute.Layout:
-        """Return (rows of a pass, N, warp along K). If no pass fits `room`, it is the smallest."""
-        pitch = tiling.n + max(_PADDING, staged.count_in(VECTOR_BYTES))
-        least = tiling.UNIT * tiling.warps[0]
-        fitting = tiling.m if room is None else room // staged.bytes_of(pitch * tiling.warps[2])
-        rows = max(x for x in range(least, max(fitting, least) + 1, least) if tiling.m % x == 0)
-        return cute.Layout((rows, tiling.n, tiling.warps[2]), (pitch, 1, rows * pitch))
+        return cls(c, (tiling.m, tiling.n), _pass_layout(tiling, staged, room), staged, s2g)
 
     @property
     def shared_bytes(self) -> int:
@@ -362,7 +343,7 @@ class StagedStore:
             cute.copy(results, partition(self.c))
 
     def _check_write(self, acc: cute.Tensor, memory: cute.Tensor, place: object) -> None:
-        check_coordinate(place, "place", "m", "n", "batch")
+        check_tuple(place, "place", "m", "n", "batch")
         if cute.size(memory) < self.shared_bytes:
             raise cute.TraceError(
                 f"this store needs {self.shared_bytes} bytes, but `memory` has {cute.size(memory)}",
@@ -373,3 +354,12 @@ class StagedStore:
                 f"the warps along K would round their {acc.dtype} partial sums to {self._dtype}",
                 f"Pass `staged={acc.dtype!r}` to `StagedStore.of`.",
             )
+
+
+def _pass_layout(tiling: WarpTiling, staged: cute.DType, room: int | None) -> cute.Layout:
+    """Return (rows of a pass, N, warp along K)."""
+    pitch = tiling.n + max(_PADDING, staged.count_in(VECTOR_BYTES))
+    least = WARP_TILE_UNIT * tiling.warps[0]
+    fitting = tiling.m if room is None else room // staged.bytes_of(pitch * tiling.warps[2])
+    rows = max(x for x in range(least, max(fitting, least) + 1, least) if tiling.m % x == 0)
+    return cute.Layout((rows, tiling.n, tiling.warps[2]), (pitch, 1, rows * pitch))

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import cute_py as cute
+from cute_py.atoms import TmaCopy
+from cute_py.dsl import Mbarrier
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES
-from cute_py.pipeline.checks import Matrices, check_coordinate
+from cute_py.layout import Major
+from cute_py.pipeline.checks import Matrices, check_tuple
 from cute_py.pipeline.operands import vector_major
-
-if TYPE_CHECKING:
-    from cute_py.atoms import TmaCopy
-    from cute_py.dsl import Mbarrier
-    from cute_py.layout import Major
 
 SmemLayout = cute.Layout | cute.ComposedLayout
 
@@ -84,7 +81,7 @@ class TmaLoader:
     @cute.jit
     def load(self, coord: Sequence[cute.Int], stage: cute.Tensor, barrier: Mbarrier) -> None:
         """In one thread, start loading the tile at `coord`, which is as in `local_tile`."""
-        check_coordinate(coord, "coord", *(f"mode {i}" for i in range(len(self.shape))))
+        check_tuple(coord, "coord", *(f"mode {i}" for i in range(len(self.shape))))
 
         def copy(tma: TmaCopy, row: cute.Int, target: cute.Tensor) -> None:
             tile = cute.local_tile(tma.tensor, cute.product_each(target.shape), (row, *coord[1:]))
@@ -146,11 +143,9 @@ class CpAsyncLoader:
         """Whether the tiles can overhang only along K. An `Im2col` masks every load anyway."""
         is_interior = True
         if isinstance(self._tensor, cute.Tensor):
-            for index, extent, unit in zip(
-                self._coord, self._tensor.shape, self._tile, strict=False
-            ):
+            for mode, index in enumerate(self._coord[: len(self._tile)]):
                 if index is not None:
-                    is_interior &= index < extent // unit
+                    is_interior &= index < self._tensor.shape[mode] // self._tile[mode]
         return is_interior
 
     def load(self, k: cute.Int, stage: cute.Tensor, masked: bool = True) -> None:
@@ -165,10 +160,8 @@ class CpAsyncLoader:
             for mode, unit in enumerate(self._tile):
                 shape[mode] = shape[mode] // unit * unit
             tensor = cute.make_tensor(tensor, cute.Layout(shape, tensor.layout.stride))
-        tile = cute.local_tile(
-            tensor, self._tile, tuple(k if x is None else x for x in self._coord)
-        )
-        cute.copy(self._g2s, mine.partition_S(tile), target)
+        coord = tuple(k if x is None else x for x in self._coord)
+        cute.copy(self._g2s, mine.partition_S(cute.local_tile(tensor, self._tile, coord)), target)
 
     def _gather(self, windows: cute.Im2col, k: cute.Int, target: cute.Tensor) -> None:
         height, depth = self._tile

@@ -7,20 +7,16 @@ from dataclasses import dataclass
 
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
-from cute_py.pipeline.checks import (
-    Matrices,
-    accumulators_of,
-    b_operands,
-    check_coordinate,
-    check_launch,
-    check_matrices,
-)
+from cute_py.pipeline import checks
+from cute_py.pipeline.checks import Accumulators, Matrices
 from cute_py.pipeline.loaders import TmaLoader
-from cute_py.pipeline.operands import vector_major
 from cute_py.pipeline.stages import TmaStages, auto_stage_count
 from cute_py.pipeline.tiling import Tiling, check_mma, needs_promotion
 
 Issue = Callable[[cute.Int, bool], None]
+Chores = Sequence[Callable[[], None]]
+Product = tuple[cute.Tensor, cute.Tensor, cute.Tensor]  # the accumulator, A and B
+OperandTile = tuple[cute.Int, cute.Int | None]
 
 
 @cute.jit
@@ -59,7 +55,7 @@ def wgmma_mainloop(
     *,
     groups: int = 1,
     alternate: Issue | None = None,
-    chores: Sequence[Callable[[], None]] = (),
+    chores: Chores = (),
 ) -> None:
     """Consume the next `count` stages, releasing each while the next one's wgmmas run.
 
@@ -173,12 +169,12 @@ class Mainloop:
         bytes of shared memory to the epilogue. `piece_rows` has that of A's `TmaLoader` and B's.
         """
         check_mma(mma, tiling)
-        _check_operand(a, "a", "M, K")
+        checks.check_matrices(a, "a", "M, K")
         evict_a, evict_b, _ = tiling.evict
         piece_a, piece_b = piece_rows
         loaders = [TmaLoader.of(a, (tiling.m, tiling.k), 1, evict_a, piece_a)]
-        for x in b_operands(b):
-            _check_operand(x, "b", "N, K")
+        for x in checks.b_operands(b):
+            checks.check_matrices(x, "b", "N, K")
             loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), tiling.cluster, evict_b, piece_b))
         room = cute.target_of(a).max_shared_bytes - reserved
         stages = tiling.stages or auto_stage_count(sum(x.tile_bytes for x in loaders), room)
@@ -186,19 +182,9 @@ class Mainloop:
 
     def start(self) -> Ring:
         """Allocate the stages, and return the block's `Ring`. All threads call this together."""
-        check_launch("block", cute.block_dim(), "threads", self.tiling.threads)
-        check_launch("cluster", cute.cluster_dim(), "cluster", self.tiling.cluster)
+        checks.check_launch("block", cute.block_dim(), "threads", self.tiling.threads)
+        checks.check_launch("cluster", cute.cluster_dim(), "cluster", self.tiling.cluster)
         return Ring(self, TmaStages(self._loaders, self._stages, self.tiling.consumers))
-
-
-def _check_operand(matrices: Matrices, name: str, modes: str) -> None:
-    check_matrices(matrices, name, modes)
-    if vector_major(matrices) is None:
-        raise cute.LayoutError(
-            f"TMA cannot read `{name}`, {cute.static(matrices.layout)}: its rows or columns must "
-            "be contiguous and start on 16 bytes",
-            f"Pass `vector_ready({name})`.",
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,19 +195,13 @@ class Ring:
     _stages: TmaStages
 
     @cute.jit
-    def load(
-        self,
-        of_a: tuple[cute.Int, cute.Int | None],
-        of_b: tuple[cute.Int, cute.Int | None],
-        first: cute.Int,
-        count: cute.Int,
-    ) -> None:
+    def load(self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int) -> None:
         """In one thread, load `count` k-tiles. `of_a` and `of_b` are (tile, batch).
 
         Where the batch is None, K goes on through all the matrices, as through a filter's taps.
         """
-        check_coordinate(of_a, "of_a", "tile along M", "batch")
-        check_coordinate(of_b, "of_b", "tile along N", "batch")
+        checks.check_tuple(of_a, "of_a", "tile along M", "batch")
+        checks.check_tuple(of_b, "of_b", "tile along N", "batch")
 
         def coord(loader: TmaLoader, k: cute.Int) -> tuple[cute.Int, ...]:
             row, batch = of_a if loader is self._stages.loaders[0] else of_b
@@ -241,53 +221,41 @@ class Ring:
 
     @cute.jit
     def multiply(
-        self,
-        acc: cute.Tensor | Sequence[cute.Tensor],
-        warpgroup: tuple[cute.Int, cute.Int],
-        count: cute.Int,
-        chores: Sequence[Callable[[], None]] = (),
+        self, acc: Accumulators, warpgroup: Sequence[cute.Int], count: cute.Int, chores: Chores = ()
     ) -> None:
         """Set `acc`, one for each B, to this warpgroup's part of the next `count` stages' product.
 
         `warpgroup` is its coordinate among the tiling's. `count` is at least 1, and at least the
         number of `chores`, the deferred epilogue stores: one runs beside each stage's wgmmas.
         """
-        check_coordinate(warpgroup, "warpgroup", "row", "column")
+        checks.check_tuple(warpgroup, "warpgroup", "row", "column")
         tiling = self._loop.tiling
         mma = self._loop.mma
         sA, *sBs = self._stages.buffers
-        accumulators = accumulators_of(acc, len(sBs))
         mine = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
 
         def part_of(buffer: cute.Tensor, mode: int) -> cute.Tensor:
             return cute.local_tile(buffer, (tiling.part[mode], tiling.k), (warpgroup[mode], 0))
 
         tA = mine.partition_A(part_of(sA, 0))  # (MMA, MMA_M, MMA_K, stage)
-        tBs = []
-        for buffer in sBs:
+        products = []
+        for total, buffer in zip(checks.accumulators_of(acc, len(sBs)), sBs, strict=True):
             sB = part_of(buffer, 1)  # The emitted code and the simulator's reports use this name.
-            tBs.append(mine.partition_B(sB))  # (MMA, 1, MMA_K, stage)
+            products.append((total, tA, mine.partition_B(sB)))  # B: (MMA, 1, MMA_K, stage)
 
         def issue(stage: cute.Int, accumulate: bool) -> None:
-            for acc, tB in zip(accumulators, tBs, strict=True):
+            for acc, tA, tB in products:
                 cute.gemm(mma, acc, tA[..., stage], tB[..., stage], acc, accumulate=accumulate)
 
-        if not needs_promotion(sA.dtype):
-            return wgmma_mainloop(
-                self._stages.pipeline, count, issue, groups=len(tBs), chores=chores
-            )
-        for chore in chores:
-            chore()
-        self._multiply_and_promote(accumulators, tA, tBs, count)
+        if needs_promotion(sA.dtype):
+            for chore in chores:
+                chore()
+            self._multiply_and_promote(products, count)
+        else:
+            wgmma_mainloop(self._stages.pipeline, count, issue, groups=len(sBs), chores=chores)
 
     @cute.jit
-    def _multiply_and_promote(
-        self,
-        accumulators: list[cute.Tensor],
-        tA: cute.Tensor,
-        tBs: list[cute.Tensor],
-        count: cute.Int,
-    ) -> None:
+    def _multiply_and_promote(self, products: list[Product], count: cute.Int) -> None:
         """Sum each stage apart, one wgmma's 64 rows at a time.
 
         Two stages at a time are slightly faster, but triple the bias of a sum of positive terms.
@@ -296,20 +264,20 @@ class Ring:
         def strip(tensor: cute.Tensor, index: int) -> cute.Tensor:
             return cute.logical_divide(tensor, (None, 1))[None, (None, index), ...]
 
-        products = [
+        strips = [
             (strip(acc, index), strip(tA, index), tB)
-            for acc, tB in zip(accumulators, tBs, strict=True)
+            for acc, tA, tB in products
             for index in range(self._loop.tiling.part[0] // WGMMA_M)
         ]
         mma = self._loop.mma
-        partial = cute.make_fragment_like(products[0][0])
-        for acc in accumulators:
+        partial = cute.make_fragment_like(strips[0][0])
+        for acc, _, _ in products:
             acc.fill(0)
         for _ in cute.range(count):
             stage = self._stages.pipeline.wait().index
-            for number, (total, a, b) in enumerate(products, 1):
+            for number, (total, a, b) in enumerate(strips, 1):
                 cute.gemm(mma, partial, a[..., stage], b[..., stage], partial, accumulate=False)
                 cute.wgmma_wait()
-                if number == len(products):
+                if number == len(strips):
                     self._stages.pipeline.release()
                 total.store(total + partial)

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import cute_py as cute
-from cute_py.pipeline.checks import (
-    Matrices,
-    accumulators_of,
-    b_operands,
-    check_coordinate,
-    check_launch,
-)
+from cute_py.hardware import WARP_SIZE
+from cute_py.layout import Major
+from cute_py.pipeline import checks
+from cute_py.pipeline.checks import Accumulators, Matrices
 from cute_py.pipeline.loaders import CpAsyncLoader
 from cute_py.pipeline.stages import CpAsyncStages
-from cute_py.pipeline.tiling import WarpTiling, needs_promotion
+from cute_py.pipeline.tiling import WARP_TILE_UNIT, WarpTiling, k_block, needs_promotion
+
+_FMA_LANES = (4, 8)
 
 
 class MultistageMainloop:
@@ -51,12 +50,12 @@ class MultistageMainloop:
         depth: cute.Int,
         reserved: int = 0,
     ) -> None:
-        bs = b_operands(b)
+        bs = checks.b_operands(b)
         _check_arguments([a, *bs], tiling)
-        check_coordinate(tile, "tile", "m", "n")
+        checks.check_tuple(tile, "tile", "m", "n")
         self._tiling = tiling
         self._depth = depth
-        self.mma = tiling.make_mma(a.dtype, bs[0].dtype)
+        self.mma = _make_mma(tiling, a.dtype, bs[0].dtype)
         loaders = [CpAsyncLoader(a, (tiling.m, tiling.k), (tile[0], None))]
         loaders += [CpAsyncLoader(x, (tiling.n, tiling.k), (tile[1], None)) for x in bs]
         stage_bytes = sum(x.dtype.bytes_of(cute.size(x.layout)) for x in loaders)
@@ -64,7 +63,7 @@ class MultistageMainloop:
         k_tiles = cute.ceil_div(depth, tiling.k)
         self._stages = CpAsyncStages(loaders, tiling.stages, k_tiles, self.memory)
         self._operands = [
-            _Fragments(loader, buffer, self.mma, tiling, is_a=loader is loaders[0])
+            _Fragments(buffer, loader.major, self.mma, tiling.warps[2], is_a=loader is loaders[0])
             for loader, buffer in zip(loaders, self._stages.buffers, strict=True)
         ]
 
@@ -74,15 +73,14 @@ class MultistageMainloop:
         return cute.make_rmem_tensor(shape, self.mma.atom.dtype_c)
 
     @cute.jit
-    def multiply(self, acc: cute.Tensor | Sequence[cute.Tensor]) -> None:
+    def multiply(self, acc: Accumulators) -> None:
         """Set `acc`, one for each B, to the product. Each warp along K gets a partial sum."""
         stages = self._stages
-        accumulators = accumulators_of(acc, len(self._operands) - 1)
+        accumulators = checks.accumulators_of(acc, len(self._operands) - 1)
         for x in accumulators:
             x.fill(0)
-        partials = None
-        if needs_promotion(self.mma.atom.dtype_a):
-            partials = [cute.make_fragment_like(x) for x in accumulators]
+        promoted = accumulators if needs_promotion(self.mma.atom.dtype_a) else []
+        partials = [cute.make_fragment_like(x) for x in promoted]
         write_stage = cute.Var(stages.count - 1)
         read_stage = cute.Var(0)
 
@@ -95,8 +93,8 @@ class MultistageMainloop:
             following = 0 if read == stages.count - 1 else read + 1
             write_stage.value = read
             read_stage.value = following
-            self._k_blocks(k, write, read, following, partials or accumulators, is_steady)
-            for total, partial in zip(accumulators, partials or (), strict=False):
+            self._k_blocks(k, (write, read, following), partials or accumulators, is_steady)
+            for total, partial in zip(promoted, partials, strict=True):
                 total.store(total + partial)
 
         stages.prefetch()
@@ -113,15 +111,10 @@ class MultistageMainloop:
 
     @cute.jit
     def _k_blocks(
-        self,
-        k: cute.Int,
-        write: cute.Int,
-        read: cute.Int,
-        following: cute.Int,
-        accumulators: list[cute.Tensor],
-        is_steady: bool,
+        self, k: cute.Int, stages: Sequence[cute.Int], into: list[cute.Tensor], is_steady: bool
     ) -> None:
         """Multiply the stage `read`. Each k-block's fragments are loaded during the one before."""
+        write, read, following = stages
         a, *bs = self._operands
         count = len(a.blocks)
         ahead = k + self._stages.count - 1
@@ -140,10 +133,9 @@ class MultistageMainloop:
             if block + 1 == count and count > 1:
                 load_following()
             accumulate = block > 0 or not needs_promotion(self.mma.atom.dtype_a)
-            for acc, b in zip(accumulators, bs, strict=True):
-                cute.gemm(
-                    self.mma, acc, a.blocks[block], b.blocks[block], acc, accumulate=accumulate
-                )
+            for acc, b in zip(into, bs, strict=True):
+                rA, rB = (x.blocks[block] for x in (a, b))
+                cute.gemm(self.mma, acc, rA, rB, acc, accumulate=accumulate)
         if count == 1:  # Its only fragments were in use until now.
             load_following()
 
@@ -167,14 +159,14 @@ class MultistageMainloop:
 def _check_arguments(operands: Sequence[object], tiling: object) -> None:
     if not isinstance(tiling, WarpTiling):
         raise cute.LayoutError(f"`tiling` is a WarpTiling, not {tiling!r}")
-    check_launch("block", cute.block_dim(), "threads", tiling.threads)
+    checks.check_launch("block", cute.block_dim(), "threads", tiling.threads)
     for x in operands:
         if not (isinstance(x, cute.Im2col) or (isinstance(x, cute.Tensor) and cute.rank(x) == 2)):
             raise cute.LayoutError(
                 f"`a` and `b` are matrices (M, K) and (N, K), unlike {x}",
                 "Select one of a batch, as in `a[..., batch]`.",
             )
-        unit = tiling.k_block(x.dtype) * tiling.warps[2]
+        unit = k_block(x.dtype) * tiling.warps[2]
         if tiling.k % unit:
             raise cute.LayoutError(
                 f"with {x.dtype} and warps={tiling.warps}, `k` is a multiple of {unit}, "
@@ -182,34 +174,39 @@ def _check_arguments(operands: Sequence[object], tiling: object) -> None:
             )
 
 
+def _make_mma(tiling: WarpTiling, dtype_a: cute.DType, dtype_b: cute.DType) -> cute.TiledMMA:
+    """Return the MMA of the warps along M and N. True float32 has no tensor cores."""
+    along_m, along_n, _ = tiling.warps
+    if dtype_a is cute.float32:
+        rows, columns = _FMA_LANES
+        shape = ((rows, along_m), (columns, along_n))
+        lanes = cute.Layout(shape, ((columns, WARP_SIZE), (1, WARP_SIZE * along_m)))
+        return cute.make_tiled_mma(cute.atoms.fma(dtype_a), lanes)
+    tile = (WARP_TILE_UNIT * along_m, WARP_TILE_UNIT * along_n)
+    return cute.make_tiled_mma(cute.atoms.mma_sync((dtype_a, dtype_b)), (along_m, along_n), tile)
+
+
 class _Fragments:
     """A thread's registers for an operand: `blocks` has (MMA, MMA_MN, MMA_K) for each k-block."""
 
     def __init__(
-        self,
-        loader: CpAsyncLoader,
-        buffer: cute.Tensor,
-        mma: cute.TiledMMA,
-        tiling: WarpTiling,
-        is_a: bool,
+        self, buffer: cute.Tensor, major: Major, mma: cute.TiledMMA, slices: int, is_a: bool
     ) -> None:
         dtype = buffer.dtype
-        self._slices = tiling.warps[2]
-        self._slice, thread = divmod(cute.thread_idx().x, cute.size(mma))
-        blocks = cute.local_tile(buffer, (cute.size(buffer, 0), tiling.k_block(dtype)), (0, None))
+        k_slice, thread = divmod(cute.thread_idx().x, int(cute.size(mma)))
+        blocks = cute.local_tile(buffer, (cute.size(buffer, 0), k_block(dtype)), (0, None))
         mine = mma.get_slice(thread)
         self._source = (mine.partition_A if is_a else mine.partition_B)(blocks)
-        count = cute.size(blocks, 2) // self._slices
-        self.blocks = [cute.make_fragment_like(self._source[..., 0, 0]) for _ in range(count)]
+        self._own = [first + k_slice for first in range(0, cute.size(blocks, 2), slices)]
+        self.blocks = [cute.make_fragment_like(self._source[..., 0, 0]) for _ in self._own]
         self._s2r = None
         if dtype not in (cute.float32, cute.float64):
-            atom = cute.atoms.ldmatrix(dtype, transpose=loader.major is cute.ColMajor)
+            atom = cute.atoms.ldmatrix(dtype, transpose=major is cute.ColMajor)
             self._s2r = (cute.make_tiled_copy_A if is_a else cute.make_tiled_copy_B)(atom, mma)
             self._source = self._s2r.get_slice(thread).partition_S(blocks)
 
     def load(self, stage: cute.Int, block: int) -> None:
-        """Load one of this warp's k-blocks from `stage`."""
-        source = self._source[..., block * self._slices + self._slice, stage]
+        source = self._source[..., self._own[block], stage]
         if self._s2r:
             cute.copy(self._s2r, source, self._s2r.retile(self.blocks[block]))
         else:

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WARP_SIZE
+from cute_py.layout import Major
 from cute_py.pipeline.checks import Matrices, check_matrices
 
-if TYPE_CHECKING:
-    from cute_py.layout import Major
-
 _PACK_WARPS = 8
-_PACK_ROW_BYTES = WARP_SIZE * VECTOR_BYTES
 
 
 def has_vectors(tensor: cute.Tensor, mode: int) -> bool:
-    """Return whether the lines along `mode` are contiguous and start on 16 bytes. For the host.
-
-    >>> x = cute.Tensor((5, 24), "f16")
-    >>> has_vectors(x, 1), has_vectors(x, 0), vector_major(x)
-    (True, False, RowMajor)
-    >>> print(assume_vectors(x, 1).layout)
-    (5,24):(24,1)
-    """
+    """Return whether the lines along `mode` are contiguous and start on 16 bytes. For the host."""
     strides = list(tensor.layout.stride)
     if tensor.alignment < VECTOR_BYTES or any(isinstance(x, tuple) for x in strides):
         return False
@@ -49,7 +37,7 @@ def vector_major(matrices: Matrices) -> Major | None:
 
 
 def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
-    """Return (MN, K, batch), or its `padded_copy` if tensor cores cannot read it in place.
+    """Return (MN, K, batch), or a padded copy if tensor cores cannot read it in place.
 
     They transpose only 16-bit elements. See `Mainloop` for an example.
     """
@@ -62,19 +50,14 @@ def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
 
 
 def padded_copy(matrices: cute.Tensor, dtype: cute.DType | None = None) -> cute.Tensor:
-    """Return a K-major copy of (MN, K, batch) as `dtype`, with zeros up to whole cache lines.
-
-    >>> import numpy as np
-    >>> cute.jit(lambda x: padded_copy(x))(np.ones((2, 5, 1), np.float16)).shape
-    (2, 64, 1)
-    """
-    check_matrices(matrices, "matrices", "M or N, K")
+    """Return a K-major copy of (MN, K, batch) as `dtype`, with zeros up to whole cache lines."""
     dtype = dtype or matrices.dtype
     rows, depth, batch = cute.product_each(matrices.shape)
     line = dtype.count_in(LINE_BYTES)
-    pitch = cute.ceil_div(depth, line) * line if depth > 0 else line
-    copy = cute.empty((rows, pitch, batch), dtype, like=matrices, strides=(pitch, 1, rows * pitch))
-    tile = (WARP_SIZE, dtype.count_in(_PACK_ROW_BYTES))
+    pitch = cute.round_up(depth, line) if depth > 0 else line
+    strides = (pitch, 1, rows * pitch)
+    copy: cute.Tensor = cute.empty((rows, pitch, batch), dtype, like=matrices, strides=strides)
+    tile = (WARP_SIZE, dtype.count_in(WARP_SIZE * VECTOR_BYTES))  # a warp writes each row
     blocks = cute.size(cute.ceil_div(copy.shape, tile))
     step_m, step_k, _ = matrices.layout.stride
     transposes = bool(step_m == 1 and step_k != 1)

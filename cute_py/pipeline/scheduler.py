@@ -70,7 +70,7 @@ class TileScheduler:
             raise cute.TraceError(
                 "a scheduler's grid depends on the GPU, so it only works in a @cute.jit function"
             ) from None
-        count = cute.size(self._cluster_tiles())
+        count: cute.Int = cute.size(self._cluster_tiles())
         resident = max(target.sm_count // self.cluster, 1)
         # No more blocks than the fewest waves need: a wave then covers a more compact patch.
         waves = cute.math.maximum(cute.ceil_div(count, resident), 1)

@@ -18,9 +18,9 @@ BARRIER_BYTES = 1024
 
 
 def auto_stage_count(stage_bytes: int, room: int) -> int:
-    """Return how many stages fit in `room` bytes, with their barriers, up to `MAX_STAGES`.
+    """Return how many stages fit in `room` bytes with their barriers: CUTLASS's `StageCountAuto`.
 
-    If not even `MIN_STAGES` do, it returns that many, and allocating them fails.
+    That is at most 16. If not even 2 fit, it returns 2, and allocating them fails.
 
     >>> auto_stage_count(48 << 10, 227 << 10), auto_stage_count(10 << 10, 227 << 10)
     (4, 16)
@@ -136,10 +136,9 @@ class CpAsyncStages:
         return cute.range(self.k_tiles).map(advance)
 
 
-def _check_loaders(loaders: object, kind: type) -> None:
-    if not (
-        isinstance(loaders, Sequence) and loaders and all(isinstance(x, kind) for x in loaders)
-    ):
+def _check_loaders(loaders: Sequence[object], kind: type) -> None:
+    is_listed = isinstance(loaders, Sequence) and len(loaders) > 0
+    if not is_listed or not all(isinstance(x, kind) for x in loaders):
         raise cute.TraceError(f"`loaders` is a tuple with a {kind.__name__} for each operand")
 
 
@@ -147,9 +146,7 @@ def _staged(loader: TmaLoader | CpAsyncLoader, count: int) -> SmemLayout:
     """Return a loader's layout with a last mode of stages, each aligned as the first is."""
     tile = loader.layout
     unit = loader.dtype.count_in(LINE_BYTES)
-    if isinstance(tile, cute.Layout):
-        return cute.append(tile, cute.Layout(count, cute.round_up(cute.cosize(tile), unit)))
-    if isinstance(tile.outer, cute.Swizzle):
+    if isinstance(tile, cute.ComposedLayout) and isinstance(tile.outer, cute.Swizzle):
         unit = max(unit, tile.outer.period)
-    stages = cute.Layout(count, cute.round_up(cute.cosize(tile.inner), unit))
-    return cute.ComposedLayout(tile.outer, tile.offset, cute.append(tile.inner, stages))
+    span = cute.cosize(tile.inner if isinstance(tile, cute.ComposedLayout) else tile)
+    return cute.append(tile, cute.Layout(count, cute.round_up(span, unit)))

@@ -33,4 +33,4 @@ def assert_close(found, expected):
 @cute.jit
 def tiled(q, k, v, out, causal: cute.Constexpr, tiling):
     scale = SoftmaxScale.of(cute.static(q.shape[3]) ** -0.5)
-    hopper.attend(*map(with_known_rows, (q, k, v, out)), causal, scale, tiling)
+    hopper.attend([with_known_rows(x) for x in (q, k, v, out)], causal, scale, tiling)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.sparse import structured, tensor
+from cute_py.ops.sparse import structured
 from tests.devices import normal
 
 
@@ -26,10 +26,10 @@ def tiled_2_4(tiling):
 
     @cute.jit
     def host(values, positions, b, c):
-        structured.multiply_on_hopper(*tensor.structured_operands(values, positions, b, c), tiling)
+        structured.multiply((values, positions), b, c, tiling)
 
     def multiply(x, b, c):
-        host(*cute.SparseTensor.from_dense(x, "2:4")._arrays, b, c)
+        host(*structured.compress(x), b, c)
 
     multiply.host = host
     return multiply

@@ -1,5 +1,7 @@
 """Softmax and the norms against NumPy in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -61,8 +63,9 @@ def tiled(name, tiling):
     @cute.jit
     def operation(x, weight=None, bias=None, out=None):
         out = cute.empty(x.shape, like=x) if out is None else out
-        rows = problem.make_problem(REDUCTION_OPS[name], [x], out, 1, (weight, bias))
-        kernels.launch_threads(rows, tiling, EPS.get(name, 0.0))
+        rows = problem.make_problem(REDUCTION_OPS[name], [x, out], 1, (weight, bias))
+        own = tiling._replace(access=rows.tiling.access)
+        kernels.launch_threads(replace(rows, tiling=own, eps=EPS.get(name, 0.0)))
         return out
 
     return operation
@@ -246,7 +249,10 @@ def test_every_choice_covers_its_rows_and_fits_a_block(has_clusters, access, inp
     for length in (2**i for i in range(7 if access.is_peeled else 0, 31)):
         for weight_bytes in (0, 2, 8):
             size, shared = 4 if access.vector == 4 else 2, (227 if has_clusters else 99) << 10
-            limits = has_clusters, shared, access.vector > 1
+            limits = (
+                cute.hardware.Target("sm_90" if has_clusters else "sm_86", 132),
+                access.vector > 1,
+            )
             tiling = choose_tiling(RowWorkload(length, access, inputs, size, weight_bytes, *limits))
             lanes, block = tiling.threads * tiling.cluster, tiling.threads * tiling.rows_per_block
             assert tiling.is_two_pass or lanes * tiling.vectors * access.vector >= length

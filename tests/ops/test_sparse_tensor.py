@@ -107,7 +107,7 @@ def test_from_scipy():
 @pytest.mark.parametrize("longest", [1000, 1_000_000])
 def test_no_thread_has_much_more_than_the_root_of_a_long_row(longest):
     offsets, columns = uneven([5, longest, 0, 300], 10)
-    _, _, table, splits = csr.cut(np.ones(len(columns)), offsets, columns, 10)
+    _, _, table, splits = csr.cut(np.ones(len(columns)), offsets, columns, (len(offsets) - 1, 10))
     bound = max(csr.LONGEST, (longest / csr.PACK) ** 0.5 + 2)
     assert max((x[:, 1] - x[:, 0]).max() for x in (table, splits)) <= bound
 

@@ -149,7 +149,7 @@ def test_mistakes_with_cp_async_are_refused(tiling, mistake, message):
     ("make", "message"),
     [
         (lambda: pipeline.WarpTiling(48, 32, 16), "a multiple of 32 by 32"),
-        (lambda: pipeline.WarpTiling(32, 32, 16, (2, 2)), "each of M, N and K"),
+        (lambda: pipeline.WarpTiling(32, 32, 16, (2, 2)), "along M, count along N, count along K"),
         (lambda: pipeline.WarpTiling(32, 32, 16, stages=1), "`stages` is at least 2"),
     ],
 )

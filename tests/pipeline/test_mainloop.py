@@ -110,19 +110,19 @@ MATRIX, RAGGED = cute.Tensor((128, 64), "f16"), cute.Tensor((128, 99, 1), "f16")
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Tiling(128, 64, warpgroups=2), "a count along M and one along N"),
+        (lambda: Tiling(128, 64, warpgroups=2), r"is \(count along M, count along N\), not 2"),
         (lambda: Tiling(128, 64, warpgroups=(0, 1)), "`warpgroups` is at least 1"),
         (lambda: Tiling((128, 64), 64), "`m` is a whole number"),
         (lambda: Tiling(128, 64, cluster=(2, 1)), "`cluster` is a whole number"),
         (lambda: Tiling(128, 64, stages=1), "`stages` is at least 2"),
-        (lambda: Tiling(128, 64, evict="first"), "a policy for each of A, B and C"),
+        (lambda: Tiling(128, 64, evict="first"), "policy for A, policy for B, policy for C"),
         (lambda: Tiling(64, 64), "a multiple of 128 by 8"),
         (lambda: vector_ready(MATRIX), "a batch of 1"),
         (lambda: Mainloop.of(MATRIX, MATRIX, MMA, TILING), "a batch of 1"),
         (lambda: TmaStore.of(MATRIX, MMA, TILING), "a batch of 1"),
         (lambda: DirectStore.of(MATRIX, MMA, TILING), "a batch of 1"),
         (lambda: DirectStore.of(RAGGED, MMA, TILING.part), "is a Tiling"),
-        (lambda: Mainloop.of(RAGGED, RAGGED, MMA, TILING), r"vector_ready\(a\)"),
+        (lambda: Mainloop.of(RAGGED, RAGGED, MMA, TILING), r"(?s)\(128,99,1\).*`vector_ready`"),
     ],
 )
 def test_what_the_host_prepares_is_checked(make, message):

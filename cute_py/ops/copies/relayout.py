@@ -18,7 +18,7 @@ IndexBox = tuple[int, list[tuple[int, int]]]
 
 
 @cute.jit
-def relayout(x: Any, layout: cute.Layout, *, out: Any = None) -> Any:
+def relayout(x: cute.ArrayLike, layout: cute.Layout, *, out: cute.ArrayLike | None = None) -> Any:
     """Return memory in which `x[i, j, ...]` lies at `layout(i, j, ...)`, and all else is zero.
 
     It is a row-major array with an axis for each leaf of the layout, the largest stride first.
@@ -29,11 +29,11 @@ def relayout(x: Any, layout: cute.Layout, *, out: Any = None) -> Any:
     [[[1, 3], [2, 4]], [[5, 0], [6, 0]]]
     """
     if not isinstance(x, cute.Tensor) or not isinstance(x.layout, cute.Layout):
-        checks.check_array("relayout", "x", x)
+        x = checks.checked_array("relayout", "x", x)
     layout = _checked_layout(cute.static(layout), x)
     shape = _common_shape(x, layout)
     memory = _memory_shape(layout)
-    out = checks.result_array("relayout", out, memory, x.dtype, {"x": x})
+    out = checks.result_array("relayout", out, memory, x=x)
     if math.prod(memory) == 0:
         return out
     if [mode[1] for mode in merged(modes_of(out)[::-1])] not in ([], [1]):

@@ -13,26 +13,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py import tile
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_SIZE
-from cute_py.ops import checks
-from cute_py.ops.modes import (
-    Mode,
-    assume_multiple,
-    fastest_first,
-    offset_view,
-    shape_of,
-    with_modes,
-)
-from cute_py.ops.pointwise import apply, common_modes
+from cute_py.ops import checks, modes
+from cute_py.ops.modes import Mode, modes_of, offset_view, shape_of, with_modes
+from cute_py.ops.pointwise import apply
 
-_UNSIGNED = {8: cute.uint8, 16: cute.uint16, 32: cute.uint32, 64: cute.uint64}
 _MIN_TRANSPOSED = 256  # smaller matrices would leave most of a block idle
-
 _MIN_SKEWED_VECTORS = 8  # of a line; shorter ones move in narrower vectors instead
 _MAX_TILE_BYTES = 32_768
 _MAX_TILE_ELEMENTS = 16_384
@@ -40,13 +30,26 @@ _MAX_SCALAR_TILE_ELEMENTS = 4096
 _UNALIGNED_BAND_HEIGHT = 32
 _FEW_TILES = 8
 
+Corner = tuple[cute.Int, cute.Int]
 Raster = tuple[cute.Int, ...]
 """The grid as (tile row within a band, tile column, band, batch)."""
 
 
+class TransposeTiling(NamedTuple):
+    """A block's tile of the source, and its threads, in powers of two."""
+
+    columns: int
+    rows: int
+    threads: int
+
+
 @cute.jit
 def transpose(
-    x: Any, dim0: cute.Constexpr[int] = -2, dim1: cute.Constexpr[int] = -1, *, out: Any = None
+    x: cute.ArrayLike,
+    dim0: cute.Constexpr[int] = -2,
+    dim1: cute.Constexpr[int] = -1,
+    *,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Return a copy of `x` with two modes swapped: `out`, or a new row-major array.
 
@@ -54,12 +57,12 @@ def transpose(
     >>> transpose(np.arange(6).reshape(2, 3)).ravel()
     array([0, 3, 1, 4, 2, 5])
     """
-    checks.check_array("transpose", "x", x)
+    x = checks.checked_array("transpose", "x", x)
     first = checks.checked_dim("transpose", "dim0", dim0, x.ndim)
     second = checks.checked_dim("transpose", "dim1", dim1, x.ndim)
     order = tuple({first: second, second: first}.get(i, i) for i in range(x.ndim))
     swapped = x if first == second else cute.select(x, order)
-    out = checks.result_array("transpose", out, shape_of(swapped), x.dtype, {"x": x})
+    out = checks.result_array("transpose", out, shape_of(swapped), x=x)
     copy_strided(swapped, out)
     return out
 
@@ -74,69 +77,98 @@ def copy_strided(
         apply(lambda number: number, [source], target)
         return
     source, target = map(as_bits, (source, target))
-    modes = common_modes(target, source)
-    along = cute.static(_contiguous_mode, tuple(mode[2] for mode in modes))
-    if along == 0 or modes[0][0] * modes[along][0] < _MIN_TRANSPOSED:
+    common = modes.common_modes(modes_of(target, source), 2)
+    along = cute.static(_contiguous_mode, tuple(mode[2] for mode in common))
+    if along == 0 or common[0][0] * common[along][0] < _MIN_TRANSPOSED:
         apply(lambda bits: bits, [source], target)
-    else:
-        modes.insert(1, modes.pop(along))
-        launch_transpose(source, target, modes, tiling)
+        return
+    column = common.pop(along)
+    row, *batches = common
+    reads = _as_lines(source, [(n, step) for n, _, step in (column, row, *batches)])
+    writes = _as_lines(target, [(n, step) for n, step, _ in (row, column, *batches)])
+    _launch(reads, writes, tiling)
 
 
 def as_bits(tensor: cute.Tensor) -> cute.Tensor:
     """Return the tensor as unsigned integers, so that all types of one width share a kernel."""
-    return cute.recast(tensor, _UNSIGNED[tensor.dtype.bits])
+    return cute.recast(tensor, cute.as_dtype(f"uint{tensor.dtype.bits}"))
 
 
 def _contiguous_mode(strides: tuple[int, ...]) -> int:
-    return fastest_first(strides)[0] if strides[0] else 0
+    return modes.fastest_first(strides)[0] if strides[0] else 0
 
 
-class TransposeTiling(NamedTuple):
-    """A block's tile of the source, and its threads, in powers of two."""
+class _Lines(NamedTuple):
+    """The source or the target, as (element, line, batch), and how to access it."""
 
-    columns: int
-    rows: int
-    threads: int
-
-
-class _LineAccess(NamedTuple):
+    tensor: cute.Tensor
     width: int
     """The elements of one access."""
     is_skewed: bool
     """Whether lines may start or end inside an access."""
+    start: cute.Int = 0
+    """The offset of the block's batch."""
+
+    @property
+    def unit(self) -> int:
+        """At multiples of this, blocks split a target's line: no two of them share a sector."""
+        return self.tensor.dtype.count_in(SECTOR_BYTES) if self.is_skewed else 1
+
+    def skew(self, line: cute.Int, unit: int) -> cute.Int:
+        """Return how many elements past a multiple of `unit` a line starts."""
+        if not self.is_skewed:
+            return 0
+        pitch: cute.Int = self.tensor.layout.stride[1]
+        return (self.start % unit + line % unit * (pitch % unit)) % unit
+
+    def vector(self, line: cute.Int, first: cute.Int, width: int) -> cute.Tensor:
+        """Return `width` elements of a line, which must be aligned to that."""
+        step, pitch, _ = self.tensor.layout.stride
+        return _vector_at(self.tensor, self.start + line * pitch + first * step, width)
+
+    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Bool:
+        """Return whether the elements of that vector all exist."""
+        length, lines = (cute.size(self.tensor, mode) for mode in (0, 1))
+        return (line >= 0) & (line < lines) & (first >= 0) & (first + width <= length)
+
+    def head_or_tail(self, line: cute.Int, index: cute.Int) -> cute.Int:
+        """Return element `index` of the two vectors in which a line starts and ends."""
+        skew = self.skew(line, self.width)
+        tail = (skew + cute.size(self.tensor, 0)) // self.width * self.width
+        return index // self.width * tail + index % self.width - skew
+
+    def is_peeled(self, line: cute.Int, element: cute.Int) -> cute.Int:
+        """Return whether an element exists, but not all of its vector."""
+        first = element - (self.skew(line, self.width) + element) % self.width
+        return self.contains(line, element, 1) & ~self.contains(line, first, self.width)
 
 
-def launch_transpose(
-    source: cute.Tensor,
-    target: cute.Tensor,
-    modes: Sequence[Mode],
-    tiling: TransposeTiling | None = None,
-) -> None:
-    """Launch the copy. `modes` are (row, column, batches...), with the target's stride first."""
-    row, column, *batches = modes
-    dtype = source.dtype
-    source, reads = _as_lines(source, [(n, step) for n, _, step in (column, row, *batches)])
-    target, writes = _as_lines(target, [(n, step) for n, step, _ in modes])
-    has_vectors = reads.width == writes.width == dtype.count_in(VECTOR_BYTES)
-    tiling = tiling or cute.static(_choose_tiling, column[0], row[0], dtype, has_vectors)
-    unit = dtype.count_in(SECTOR_BYTES) if writes.is_skewed else 1  # no two blocks share a sector
-    down = cute.ceil_div(row[0] + unit - 1, tiling.rows)
-    across = cute.ceil_div(column[0], tiling.columns)
+def _vector_at(tensor: cute.Tensor, offset: cute.Int, width: int) -> cute.Tensor:
+    return offset_view(tensor, cute.assume(offset, divisible_by=width), cute.Layout(width))
+
+
+def _launch(source: _Lines, target: _Lines, tiling: TransposeTiling | None) -> None:
+    dtype = source.tensor.dtype
+    rows = source.tensor.shape[1]
+    columns = target.tensor.shape[1]
+    has_vectors = source.width == target.width == dtype.count_in(VECTOR_BYTES)
+    tiling = tiling or cute.static(_choose_tiling, columns, rows, dtype, has_vectors)
+    down = cute.ceil_div(rows + target.unit - 1, tiling.rows)
+    across = cute.ceil_div(columns, tiling.columns)
 
     def rasterisation(bands: cute.Int) -> Raster:
         """Blocks go down a band of tiles before they go across, so that neighbours meet in L2."""
-        counts = cute.ceil_div(down, bands), across, bands, cute.size(source, 2)
+        counts = cute.ceil_div(down, bands), across, bands, cute.size(source.tensor, 2)
         return tuple(cute.assume(count, at_least=1) for count in counts)
 
-    is_aligned = has_vectors and not (reads.is_skewed or writes.is_skewed)
+    is_aligned = has_vectors and not (source.is_skewed or target.is_skewed)
     if is_aligned and dtype.bytes_of(min(tiling.rows, tiling.columns)) >= LINE_BYTES:
         raster = rasterisation(cute.math.where(across <= _FEW_TILES, down, 1))
-        source, target = (cute.select(x, (2, 1, 0)) for x in (source, target))
-        launch = functools.partial(transpose_kernel.launch, source, target)
+        tensors = (cute.select(x.tensor, (2, 1, 0)) for x in (source, target))
+        launch = functools.partial(transpose_kernel.launch, *tensors)
     else:
         raster = rasterisation(cute.ceil_div(down, _UNALIGNED_BAND_HEIGHT))
-        launch = functools.partial(unaligned_kernel.launch, source, target, reads, writes, unit)
+        launch = functools.partial(unaligned_kernel.launch, source, target)
     launch(tiling, raster, grid=cute.size(raster), block=tiling.threads, overlap=True)
 
 
@@ -153,23 +185,22 @@ def _choose_tiling(
     return TransposeTiling(across, down, min(max(across * down // 16, WARP_SIZE), 256))
 
 
-def _as_lines(tensor: cute.Tensor, modes: list[Mode]) -> tuple[cute.Tensor, _LineAccess]:
-    """Return the tensor as (element, line, batch), and how to access it."""
-    (length, step), *others = modes
+def _as_lines(tensor: cute.Tensor, own: list[Mode]) -> _Lines:
+    (length, step), *others = own
     widest = tensor.dtype.count_in(min(tensor.alignment, VECTOR_BYTES)) if step == 1 else 1
-    access = cute.static(_line_access, widest, length, tuple(stride for _, stride in others))
-    if not access.is_skewed:
-        length = assume_multiple(length, access.width)
-        others = [(extent, assume_multiple(stride, access.width)) for extent, stride in others]
-    batch = tuple(zip(*others[1:], strict=True)) or (1, 0)
-    return with_modes(tensor, (length, 1 if step == 1 else step), others[0], batch), access
+    width, is_skewed = cute.static(_access, widest, length, *(stride for _, stride in others))
+    if not is_skewed:
+        length = modes.assume_multiple(length, width)
+        others = [(extent, modes.assume_multiple(stride, width)) for extent, stride in others]
+    batch = tuple(zip(*others[1:], strict=True)) or modes.UNIT
+    lines = with_modes(tensor, (length, 1 if step == 1 else step), others[0], batch)
+    return _Lines(lines, width, is_skewed)
 
 
-def _line_access(widest: int, length: int, strides: tuple[int, ...]) -> _LineAccess:
+def _access(widest: int, length: int, *strides: int) -> tuple[int, bool]:
     width = math.gcd(widest, length, *strides)
-    if width < widest and length >= _MIN_SKEWED_VECTORS * widest:
-        return _LineAccess(widest, is_skewed=True)
-    return _LineAccess(width, is_skewed=False)
+    is_skewed = width < widest and length >= _MIN_SKEWED_VECTORS * widest
+    return widest if is_skewed else width, is_skewed
 
 
 @tile.kernel
@@ -187,81 +218,31 @@ def _tile_coord(raster: Raster) -> tuple[cute.Int, cute.Int, cute.Int]:
     return band * raster[0] + within, column, batch
 
 
-class _LineView(NamedTuple):
-    """One batch of the source or the target, which starts at the offset `start`."""
-
-    tensor: cute.Tensor
-    start: cute.Int
-    access: _LineAccess
-
-    def skew(self, line: cute.Int, unit: int) -> cute.Int:
-        """Return how many elements past a multiple of `unit` a line starts."""
-        if not self.access.is_skewed:
-            return 0
-        pitch = self.tensor.layout.stride[1]
-        return (self.start % unit + line % unit * (pitch % unit)) % unit
-
-    def vector(self, line: cute.Int, first: cute.Int, width: int) -> cute.Tensor:
-        """Return `width` elements of a line, which must be aligned to that."""
-        step, pitch, _ = self.tensor.layout.stride
-        return _vector_at(self.tensor, self.start + line * pitch + first * step, width)
-
-    def contains(self, line: cute.Int, first: cute.Int, width: int) -> cute.Bool:
-        """Return whether the elements of that vector all exist."""
-        length, lines, _ = self.tensor.shape
-        return (line >= 0) & (line < lines) & (first >= 0) & (first + width <= length)
-
-    def head_or_tail(self, line: cute.Int, index: cute.Int) -> cute.Int:
-        """Return element `index` of the two vectors in which a line starts and ends."""
-        width = self.access.width
-        skew = self.skew(line, width)
-        tail = (skew + cute.size(self.tensor, 0)) // width * width
-        return index // width * tail + index % width - skew
-
-    def is_peeled(self, line: cute.Int, element: cute.Int) -> cute.Int:
-        """Return whether an element exists, but not all of its vector."""
-        width = self.access.width
-        first = element - (self.skew(line, width) + element) % width
-        return self.contains(line, element, 1) & ~self.contains(line, first, width)
-
-
-def _vector_at(tensor: cute.Tensor, offset: cute.Int, width: int) -> cute.Tensor:
-    return offset_view(tensor, cute.assume(offset, divisible_by=width), cute.Layout(width))
-
-
 @cute.kernel
 def unaligned_kernel(
-    source: cute.Tensor,
-    target: cute.Tensor,
-    reads: _LineAccess,
-    writes: _LineAccess,
-    unit: cute.Constexpr[int],
-    tiling: TransposeTiling,
-    raster: Raster,
+    source: _Lines, target: _Lines, tiling: TransposeTiling, raster: Raster
 ) -> None:
     """Copy `source`, (column, row, batch), to `target`, (row, column, batch)."""
     tile_row, tile_column, batch = _tile_coord(raster)
     row = tile_row * tiling.rows
     column = tile_column * tiling.columns
-    halo = unit if writes.is_skewed else 0
-    # The lanes that gather one line are `writes.width` rows apart. Padding avoids bank conflicts.
-    pitch = tiling.columns + reads.width
-    groups = (halo + tiling.rows) // writes.width
-    rows = cute.Layout((writes.width, groups), (pitch, writes.width * pitch + reads.width))
-    shared = cute.make_smem_tensor(cute.make_layout(rows, cute.Layout(pitch)), source.dtype)
-    source_lines = _LineView(source, source.layout(0, 0, batch), reads)
-    target_lines = _LineView(target, target.layout(0, 0, batch), writes)
-    _load_tile(source_lines, shared, row - halo, column, tiling)
+    halo = target.unit if target.is_skewed else 0
+    # The lanes that gather one line are `target.width` rows apart. Padding avoids bank conflicts.
+    pitch = tiling.columns + source.width
+    groups = (halo + tiling.rows) // target.width
+    rows = cute.Layout((target.width, groups), (pitch, target.width * pitch + source.width))
+    shared = cute.make_smem_tensor(cute.make_layout(rows, cute.Layout(pitch)), source.tensor.dtype)
+    source, target = (x._replace(start=x.tensor.layout(0, 0, batch)) for x in (source, target))
+    _load_tile(source, shared, (row - halo, column), tiling)
     cute.sync_threads()
-    _store_tile(source_lines, shared, target_lines, row, column, tiling, unit)
+    _store_tile(source, shared, target, (row, column), tiling)
 
 
 @cute.jit
-def _load_tile(
-    source: _LineView, shared: cute.Tensor, row: cute.Int, column: cute.Int, tiling: TransposeTiling
-) -> None:
+def _load_tile(source: _Lines, shared: cute.Tensor, at: Corner, tiling: TransposeTiling) -> None:
     """Copy the aligned vectors that cover a tile's rows into shared memory."""
-    width, is_skewed = source.access
+    row, column = at
+    _, width, is_skewed, _ = source
     rows = cute.size(shared, 0)
     thread = cute.thread_idx().x
     across = tiling.columns // width
@@ -289,16 +270,12 @@ def _load_tile(
 
 @cute.jit
 def _store_tile(
-    source: _LineView,
-    shared: cute.Tensor,
-    target: _LineView,
-    row: cute.Int,
-    column: cute.Int,
-    tiling: TransposeTiling,
-    unit: int,
+    source: _Lines, shared: cute.Tensor, target: _Lines, at: Corner, tiling: TransposeTiling
 ) -> None:
     """Write the tile's columns to the target's lines, in aligned vectors."""
-    width, is_skewed = target.access
+    row, column = at
+    _, width, is_skewed, _ = target
+    unit = target.unit
     thread = cute.thread_idx().x
     lanes = min(tiling.rows // width, max(shared.dtype.count_in(LINE_BYTES) // width, 8), WARP_SIZE)
     lines = tiling.threads // lanes
@@ -306,7 +283,7 @@ def _store_tile(
 
     def row_offset(down: cute.Int) -> cute.Int:
         line = cute.assume(halo + down, at_least=0)
-        return shared.layout(line, source.skew(row + down, source.access.width))
+        return shared.layout(line, source.skew(row + down, source.width))
 
     for step in cute.range(cute.ceil_div(tiling.columns, lines), unroll=4):
         local = step * lines + thread // lanes

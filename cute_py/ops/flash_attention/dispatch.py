@@ -20,13 +20,13 @@ _MOST_SCALE = 1e38
 
 @cute.jit
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: cute.ArrayLike,
+    k: cute.ArrayLike,
+    v: cute.ArrayLike,
     causal: cute.Constexpr[bool] = False,
     scale: float | None = None,
     *,
-    out: Any = None,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Return `softmax(q @ k.mT * scale) @ v`, for arrays (batch, heads, sequence, dim).
 
@@ -39,8 +39,8 @@ def attention(
     >>> attention(0 * x, x, x, causal=True)[0, 0, :, 0].tolist()
     [0.0, 0.5, 1.0]
     """
-    inputs = {"q": q, "k": k, "v": v}
-    dim = _checked_dim(inputs)
+    q, k, v = map(_checked_operand, "qkv", (q, k, v))
+    dim = _checked_dim(q, k, v)
     checks.check_cp_async("attention", q)
     if isinstance(causal, cute.Tensor) or causal not in (True, False):
         raise cute.LaunchError(
@@ -48,37 +48,40 @@ def attention(
             "It has no other masks, and `scale` comes after `causal`.",
         )
     factor = _checked_scale(dim**-0.5 if scale is None else scale)
-    out = checks.result_array("attention", out, q.shape, q.dtype, inputs)
+    out = checks.result_array("attention", out, q.shape, q=q, k=k, v=v)
     if cute.size(out) == 0:
         return out
     if k.shape[2] == 0:
-        apply(lambda zero: zero, [out.dtype(0)], out)
+        apply(lambda: 0, [], out)
         return out
     result = out if has_vectors(out, 3) else cute.empty(out.shape, like=out)
     sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2]
-    q, k, v, rows = map(with_known_rows, (*map(_readable, inputs.values()), result))
+    tensors = [with_known_rows(x) for x in (q, k, v, result)]
     target = cute.target_of(q)
     if target.has("wgmma"):
         config = cute.static(scheduler.choose, dim, bool(causal), *sizes, target.sm_count)
-        hopper.attend(q, k, v, rows, bool(causal), factor, config)
+        hopper.attend(tensors, bool(causal), factor, config)
     else:
-        portable.attend(q, k, v, rows, bool(causal), factor)
+        portable.attend(tensors, bool(causal), factor)
     if result is not out:
         copy_strided(result, out)
     return out
 
 
-def _checked_dim(inputs: dict[str, cute.Tensor]) -> int:
+def _checked_operand(name: str, array: object) -> cute.Tensor:
+    array = checks.checked_array("attention", name, array, _DTYPES)
+    if array.ndim != 4:
+        raise cute.LaunchError(
+            f"attention takes arrays (batch, heads, sequence, dim), but `{name}` has the shape "
+            f"{checks.shown_shape(array)}",
+            "Add or merge leading modes, as in `x[None]`.",
+        )
+    return array
+
+
+def _checked_dim(q: cute.Tensor, k: cute.Tensor, v: cute.Tensor) -> int:
     """Refuse arrays that do not go together, and return their last extent."""
-    for name, array in inputs.items():
-        checks.check_array("attention", name, array, _DTYPES)
-        if array.ndim != 4:
-            raise cute.LaunchError(
-                f"attention takes arrays (batch, heads, sequence, dim), but `{name}` has the "
-                f"shape {checks.shown_shape(array)}",
-                "Add or merge leading modes, as in `x[None]`.",
-            )
-    q, k, v = inputs.values()
+    inputs = {"q": q, "k": k, "v": v}
 
     def refuse(rule: str, advice: str = "") -> cute.LaunchError:
         found = (f"`{name}` is {x.dtype} {cute.static(x.shape)}" for name, x in inputs.items())
@@ -112,15 +115,11 @@ def _checked_scale(scale: cute.Scalar) -> SoftmaxScale:
     return SoftmaxScale.of(scale)
 
 
-def _readable(x: cute.Tensor) -> cute.Tensor:
-    if has_vectors(x, 3):
-        return x
-    copy = cute.empty(x.shape, like=x)
-    copy_strided(x, copy)
-    return copy
-
-
 def with_known_rows(x: cute.Tensor) -> cute.Tensor:
-    """Return a tensor that has vectors and is not empty, with that and its dim known."""
+    """Return a tensor that is not empty, or a copy, with aligned rows of a static length."""
+    if not has_vectors(x, 3):
+        copy = cute.empty(x.shape, like=x)
+        copy_strided(x, copy)
+        x = copy
     shape = (*(cute.assume(n, at_least=1) for n in x.shape[:3]), cute.static(x.shape[3]))
     return assume_vectors(cute.make_tensor(x, cute.Layout(shape, x.layout.stride)), 3)

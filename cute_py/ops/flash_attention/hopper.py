@@ -7,6 +7,8 @@ warpgroups issue their wgmmas in ping-pong order, so one multiplies during anoth
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
@@ -19,19 +21,13 @@ _ALONG_ROW = ((0, 0), (0, 2))  # in an accumulator ((column, row, 8 columns), 1,
 _ROW_THREADS = 4
 
 
-@cute.jit
 def attend(
-    q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    out: cute.Tensor,
-    causal: cute.Constexpr[bool],
-    scale: SoftmaxScale,
-    config: AttentionConfig,
+    tensors: list[cute.Tensor], causal: bool, scale: SoftmaxScale, config: AttentionConfig
 ) -> None:
-    """Launch on (batch, head, sequence, dim) tensors that TMA can reach. None is empty."""
+    """Launch on Q, K, V and the result, each (batch, head, sequence, dim) as TMA needs it."""
+    q, k, v, out = tensors
     scheduler = AttentionScheduler.of(q, k, causal, config)
-    dim = cute.static(q.shape[3])
+    dim = q.shape[3]
     loaders = (
         pipeline.TmaLoader.of(cute.select(q, (2, 3, 1, 0)), (config.queries, dim)),
         pipeline.TmaLoader.of(cute.select(k, (2, 3, 1, 0)), (config.keys, dim)),
@@ -40,11 +36,7 @@ def attend(
     pv = cute.make_tiled_mma(cute.atoms.warpgroup_mma(q.dtype, dim, a_in_registers=True))
     tiling = pipeline.Tiling(config.queries, dim, warpgroups=(config.consumers, 1))
     out = cute.select(out, (2, 3, 1, 0))
-    store: pipeline.TmaStore | pipeline.DirectStore
-    if pipeline.TmaStore.can_write(out, tiling):
-        store = pipeline.TmaStore.of(out, pv, tiling, subtile=config.subtile, double_buffered=False)
-    else:
-        store = pipeline.DirectStore.of(out, pv, tiling)
+    store = pipeline.best_store(out, pv, tiling, subtile=config.subtile, double_buffered=False)
     hopper_attention_kernel.launch(
         loaders, pv, store, scale, scheduler, grid=scheduler.grid, block=tiling.threads
     )
@@ -89,30 +81,26 @@ def hopper_attention_kernel(
     pipeline.warp_specialize(producer, consumer, _REGISTERS[config.consumers])
 
 
+@dataclass(eq=False)
 class AttentionMainloop:
     """A consumer warpgroup, and the registers that it carries from one tile of keys to the next."""
 
-    def __init__(
-        self,
-        index: cute.Int,
-        stages: tuple[pipeline.TmaStages, ...],
-        pv: cute.TiledMMA,
-        scale: SoftmaxScale,
-        scheduler: AttentionScheduler,
-    ) -> None:
-        self.index = index
+    index: cute.Int
+    stages: tuple[pipeline.TmaStages, ...]
+    pv: cute.TiledMMA
+    scale: SoftmaxScale
+    scheduler: AttentionScheduler
+
+    def __post_init__(self) -> None:
         self.thread = cute.thread_idx().x % WARPGROUP_SIZE
-        self.q, self.k, self.v = (x.pipeline for x in stages)
-        self.sQ, self.sK, self.sV = (x.buffers[0] for x in stages)
-        self.scale = scale
-        self.scheduler = scheduler
-        self.config = config = scheduler.config
+        self.q, self.k, self.v = (x.pipeline for x in self.stages)
+        self.sQ, self.sK, self.sV = (x.buffers[0] for x in self.stages)
+        self.config = config = self.scheduler.config
         self.dim = cute.size(self.sQ, 1)
         self.qk = cute.make_tiled_mma(cute.atoms.warpgroup_mma(self.sQ.dtype, config.keys))
-        self.pv = pv
         self.acc_s = cute.make_rmem_tensor(self.qk.partition_shape_C((WGMMA_M, config.keys)), "f32")
         self.p = cute.make_fragment_like(self.acc_s, self.sQ.dtype)
-        self.acc_o = cute.make_rmem_tensor(pv.partition_shape_C((WGMMA_M, self.dim)), "f32")
+        self.acc_o = cute.make_rmem_tensor(self.pv.partition_shape_C((WGMMA_M, self.dim)), "f32")
         self.key_stage = cute.Var(0)
         # For each of a thread's two rows. Its `row_sum` covers only its own columns.
         self.row_max, self.row_sum, self.rescale = (
@@ -164,7 +152,6 @@ class AttentionMainloop:
         self.acc_o.store(self.acc_o * self.rescale)
 
     def wait_for_keys(self) -> None:
-        """Wait for the next tile of keys."""
         self.key_stage.value = self.k.wait().index
 
     def issue_qk(self, queries: cute.Tensor) -> None:

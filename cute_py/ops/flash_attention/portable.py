@@ -10,18 +10,11 @@ _QUERIES = 64
 _KEYS = {64: 64, 128: 64, 256: 32}  # by dim; all fit the 99 KiB of the smaller GPUs
 
 
-def attend(
-    q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    out: cute.Tensor,
-    causal: bool,
-    scale: SoftmaxScale,
-) -> None:
-    """Launch on (batch, head, sequence, dim) tensors. None is empty."""
-    batches, heads, queries, dim = q.shape
+def attend(tensors: list[cute.Tensor], causal: bool, scale: SoftmaxScale) -> None:
+    """Launch on Q, K, V and the result, each (batch, head, sequence, dim). None is empty."""
+    batches, heads, queries, _ = tensors[0].shape
     blocks = cute.ceil_div(queries, _QUERIES) * heads * batches
-    attention_kernel.launch(q, k, v, out, causal, scale, cute.static(dim), grid=blocks, block=128)
+    attention_kernel.launch(*tensors, causal, scale, grid=blocks, block=128)
 
 
 @tile.kernel
@@ -32,9 +25,9 @@ def attention_kernel(
     out: cute.Tensor,
     causal: cute.Constexpr[bool],
     scale: SoftmaxScale,
-    dim: cute.Constexpr[int],
 ) -> None:
     tiles = cute.ceil_div(q.shape[2], _QUERIES)
+    dim = q.shape[3]
     width = _KEYS[dim]
     rank, head, batch = cute.idx2crd(cute.block_idx().x, (tiles, q.shape[1], q.shape[0]))
     m = tiles - 1 - rank  # causal tiles start with the longest

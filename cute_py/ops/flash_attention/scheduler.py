@@ -98,7 +98,6 @@ class AttentionScheduler:
         return cls(config, causal, tiles, heads, group, layers, band, bands, keys, grid)
 
     def keys_seen(self, query: cute.Int) -> cute.Int:
-        """Return how many keys a query sees."""
         return cute.math.minimum(query + 1, self.keys) if self.causal else self.keys
 
     def __iter__(self) -> cute.range:

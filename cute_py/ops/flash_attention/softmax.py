@@ -26,7 +26,6 @@ class SoftmaxScale:
 
     @classmethod
     def of(cls, scale: cute.Scalar) -> SoftmaxScale:
-        """Return the parts of a number."""
         if scale > 0:
             return cls(1, scale * cute.math.log2e)
         return cls(-1, scale * -cute.math.log2e) if scale < 0 else cls(0, 1.0)

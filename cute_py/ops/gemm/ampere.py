@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import cute_py as cute
 from cute_py import pipeline
@@ -13,9 +14,8 @@ from cute_py.pipeline import WarpTiling
 
 def working_dtype(problem: GemmProblem) -> cute.DType:
     """Return the type in which A is multiplied: before sm_89, float8 becomes float16."""
-    dtype = problem.a.tensor.dtype
-    is_fp8 = dtype in (cute.float8_e4m3, cute.float8_e5m2)
-    return cute.float16 if is_fp8 and not cute.target_of(problem.c).has("fp8") else dtype
+    is_fp8 = problem.dtype in (cute.float8_e4m3, cute.float8_e5m2)
+    return cute.float16 if is_fp8 and not cute.target_of(problem.c).has("fp8") else problem.dtype
 
 
 def choose_tiling(sizes: tuple[int, int, int, int], dtype: cute.DType, sm_count: int) -> WarpTiling:
@@ -46,37 +46,41 @@ def _tilings(dtype: cute.DType) -> tuple[WarpTiling, ...]:
 def gemm(problem: GemmProblem, tiling: WarpTiling | None = None) -> None:
     """Solve a problem whose operands are `vector_ready`."""
     dtype = working_dtype(problem)
-    if dtype is not problem.a.tensor.dtype:
+    if dtype is not problem.dtype:
         problem = problem.with_operands(lambda x: pipeline.padded_copy(x, dtype))
     if problem.c_major is cute.ColMajor:  # neighbouring threads store along N
         problem = problem.transposed()
-        tiling = tiling and tiling.transposed()
-    if tiling is None:
-        sm_count = cute.target_of(problem.c).sm_count
-        tiling = cute.static(choose_tiling, problem.sizes, dtype, sm_count)
+        tiling = tiling and _transposed(tiling)
+    sm_count = cute.target_of(problem.c).sm_count
+    tiling = tiling or cute.static(choose_tiling, problem.sizes, dtype, sm_count)
     launch(problem.sliceable(*tiling.warps[:2]), tiling, problem.sizes[2])
 
 
 def least_epilogue_bytes(problem: GemmProblem, tiling: WarpTiling) -> int:
     """Return the shared memory that `gemm` needs to store in the smallest passes."""
-    staged = _staged_dtype(problem, tiling)
-    tiling = tiling.transposed() if problem.c_major is cute.ColMajor else tiling
-    return staged.bytes_of(cute.cosize(pipeline.StagedStore.smem_layout(tiling, staged, 0)))
+    is_transposed = problem.c_major is cute.ColMajor
+    return _store(problem, _transposed(tiling) if is_transposed else tiling, room=0).shared_bytes
 
 
-def _staged_dtype(problem: GemmProblem, tiling: WarpTiling) -> cute.DType:
+def _transposed(tiling: WarpTiling) -> WarpTiling:
+    along_m, along_n, along_k = tiling.warps
+    return replace(tiling, m=tiling.n, n=tiling.m, warps=(along_n, along_m, along_k))
+
+
+def _store(problem: GemmProblem, tiling: WarpTiling, room: int) -> pipeline.StagedStore:
     is_final = problem.fusion.is_empty and tiling.warps[2] == 1
-    return problem.c.dtype if is_final else problem.accumulator_dtype
+    staged = problem.c.dtype if is_final else problem.dtype.accumulator
+    return pipeline.StagedStore.of(problem.c, tiling, staged, room)
 
 
 def launch(problem: GemmProblem, tiling: WarpTiling, depth: cute.Int) -> None:
     """Launch the kernel, whose mainloop goes through `depth` columns of A and of B."""
     rows, columns = cute.ceil_div(problem.sizes[:2], (tiling.m, tiling.n))
-    room = problem.a.tensor.dtype.bytes_of(tiling.stages * (tiling.m + tiling.n) * tiling.k)
+    room = problem.dtype.bytes_of(tiling.stages * (tiling.m + tiling.n) * tiling.k)
     ampere_gemm_kernel.launch(
         problem.a,
         problem.b,
-        pipeline.StagedStore.of(problem.c, tiling, _staged_dtype(problem, tiling), room),
+        _store(problem, tiling, room),
         problem.fusion,
         tiling,
         (rows, columns, depth),
@@ -98,9 +102,8 @@ def ampere_gemm_kernel(
     rows, columns, depth = (cute.assume(x, at_least=1) for x in counts)
     product, index = divmod(cute.block_idx().x, rows * columns)
     tile = pipeline.rasterize(index, rows, columns, tiling.band)
-    loop = pipeline.MultistageMainloop(
-        a.matrix(product), b.matrix(product), tiling, tile, depth, store.shared_bytes
-    )
+    gA, gB = (x.matrix(product) for x in (a, b))
+    loop = pipeline.MultistageMainloop(gA, gB, tiling, tile, depth, store.shared_bytes)
     acc = loop.make_accumulator()
     loop.multiply(acc)
     fuse = functools.partial(fusion.apply, shape=store.c.shape, dtype=store.c.dtype)

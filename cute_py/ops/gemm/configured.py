@@ -6,9 +6,9 @@ import copy
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import cute_py as cute
 from cute_py import hardware, pipeline
@@ -16,15 +16,17 @@ from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.dispatch import matmul, matmul_with
 from cute_py.ops.gemm.problem import GemmProblem
-from cute_py.pipeline import MAX_STAGES, MIN_STAGES, WarpTiling, whole_number
+from cute_py.pipeline import MAX_STAGES, MIN_STAGES, WARP_TILE_UNIT, k_block, whole_number
 
 LARGEST_TILE = 256
 """The longest side of TMA's box, and wgmma's largest N."""
-
 _USUAL_CP_ASYNC_STAGES = 3
 _CLUSTERS = (1, 2, 4, 8)
 _MOST_WARPGROUPS = 4
 _OTHER_REGISTERS = 32  # of a thread, beside its accumulator
+
+Violations = Iterator[tuple[str, Mapping[str, object]]]
+"""Broken rules, with the changes of fields that go toward keeping them. Only the first counts."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class CtaTile:
         warps = list(asked)
         room = min(cute.round_up(threads, WARP_SIZE), MAX_BLOCK_THREADS)
         for axis in (2, 1, 0):
-            while WARP_SIZE * cute.size(tuple(warps)) > room and warps[axis] > 1:
+            while WARP_SIZE * cute.product(warps) > room and warps[axis] > 1:
                 warps[axis] //= 2
-        used = WARP_SIZE * cute.size(tuple(warps))
+        used = WARP_SIZE * cute.product(warps)
         if used != threads:
             raise cute.LayoutError(
                 f"the warps {asked} do not fill {threads} threads"
@@ -88,27 +90,20 @@ def auto_tile(
             f"`multiple_of` is {multiple_of}, but its synonym `granularity` is {granularity}",
             "Pass one of them.",
         )
-    unit = units.pop() if units else WarpTiling.UNIT
-    least = cute.ceil_div(whole_number(min_size, "min_size"), unit) * unit
+    unit = units.pop() if units else WARP_TILE_UNIT
+    least = cute.round_up(whole_number(min_size, "min_size"), unit)
     most = whole_number(max_size, "max_size") // unit * unit
     if least > most:
         raise cute.LayoutError(
             f"no multiple of {unit} lies between {min_size} and {max_size}",
             f"The nearest possible is max_size={least}.",
         )
-    return cute.static(_evenest, extent, least, most, unit)
+    return int(cute.static(_evenest, extent, least, most, unit))
 
 
 def _evenest(extent: int, least: int, most: int, unit: int) -> int:
     extent = max(whole_number(extent, "extent", least=0), 1)
     return max(cute.ceil_div(extent, cute.ceil_div(extent, most) * unit) * unit, least)
-
-
-class _Violation(NamedTuple):
-    """A broken rule, and changes to the fields that go toward keeping it."""
-
-    rule: str
-    changes: Mapping[str, object]
 
 
 @cute.breaks_graph
@@ -160,15 +155,15 @@ class Gemm:
 
     def _solve(self, problem: GemmProblem) -> None:
         _check(self, problem)
+        tile = self.m, self.n, self.k
         if warpgroups := _warpgroups(self, problem):
-            tile = self.m, self.n, self.k
             config = hopper.HopperConfig(
                 *tile, warpgroups=warpgroups, cluster=self.cluster, stages=self.stages
             )
             return hopper.gemm(problem.sliceable(*config.part), config)
         fitting = cute.target_of(problem.c).max_shared_bytes // _stage_bytes(self, problem)
         stages = self.stages or min(fitting, _USUAL_CP_ASYNC_STAGES)
-        return ampere.gemm(problem, _warp_tiling(self, stages))
+        return ampere.gemm(problem, pipeline.WarpTiling(*tile, tuple(self.cta.warps), stages))
 
 
 @functools.lru_cache(256)  # equal Gemms share their traces
@@ -185,100 +180,89 @@ def _warpgroups(gemm: Gemm, problem: GemmProblem) -> tuple[int, int] | None:
     return (rows, along_n) if fits else None
 
 
-def _warp_tiling(gemm: Gemm, stages: int) -> WarpTiling:
-    along_m, along_n, along_k = gemm.cta.warps
-    return WarpTiling(gemm.m, gemm.n, gemm.k, (along_m, along_n, along_k), stages)
-
-
 def _stage_bytes(gemm: Gemm, problem: GemmProblem) -> int:
     return ampere.working_dtype(problem).bytes_of((gemm.m + gemm.n) * gemm.k)
 
 
 def _check(gemm: Gemm, problem: GemmProblem | None) -> None:
     """Refuse an impossible choice, and name the nearest that keeps every rule known so far."""
-    if first := _violation(gemm, problem):
+    if first := next(_violations(gemm, problem), None):
         nearest = copy.copy(gemm)
-        while violation := _violation(nearest, problem):  # Mending one rule may break another.
-            vars(nearest).update(violation.changes)
-        raise cute.LayoutError(f"{gemm} {first.rule}", f"The nearest possible is {nearest}.")
+        while violation := next(_violations(nearest, problem), None):  # One may break another.
+            vars(nearest).update(violation[1])
+        raise cute.LayoutError(f"{gemm} {first[0]}", f"The nearest possible is {nearest}.")
 
 
-def _violation(gemm: Gemm, problem: GemmProblem | None) -> _Violation | None:
-    """Return the first broken rule. Without a problem, only those that hold for any are known."""
-    if problem is None:
-        return _check_ranges(gemm) or _check_registers(gemm, cute.float32)
-    dtype = ampere.working_dtype(problem)
-    if found := _check_ranges(gemm) or _check_registers(gemm, dtype):
-        return found
-    if gemm.cluster > 1 and not _warpgroups(gemm, problem):
-        return _Violation("does not use wgmma for this call, so it has no clusters", {"cluster": 1})
-    return _check_depth(gemm, dtype) or _check_shared_memory(gemm, problem)
-
-
-def _check_ranges(gemm: Gemm) -> _Violation | None:
-    rows, columns = (WarpTiling.UNIT * count for count in gemm.cta.warps[:2])
-    if gemm.m % rows or gemm.n % columns:
-        changes = {"m": _nearest_multiple(gemm.m, rows), "n": _nearest_multiple(gemm.n, columns)}
-        return _Violation(f"needs multiples of {rows} along M and {columns} along N", changes)
-    if gemm.k > LARGEST_TILE:
-        return _Violation(f"can be at most {LARGEST_TILE} deep", {"k": LARGEST_TILE})
-    if gemm.stages and not MIN_STAGES <= gemm.stages <= MAX_STAGES:
-        nearest = min(max(gemm.stages, MIN_STAGES), MAX_STAGES)
-        return _Violation(f"needs {MIN_STAGES} to {MAX_STAGES} stages", {"stages": nearest})
-    clusters = [x for x in _CLUSTERS if gemm.n % (8 * x) == 0]
-    if gemm.cluster not in clusters:
-        nearest = min(clusters, key=lambda x: abs(x - gemm.cluster))
-        return _Violation(f"can share B among {clusters} blocks", {"cluster": nearest})
-    return None
-
-
-def _check_registers(gemm: Gemm, dtype: cute.DType) -> _Violation | None:
+def _violations(gemm: Gemm, problem: GemmProblem | None) -> Violations:
+    """Without a problem, only the rules that hold for any are known."""
+    dtype = ampere.working_dtype(problem) if problem else cute.float32
+    yield from _range_violations(gemm)
     words = 2 if dtype.bits == 64 or pipeline.needs_promotion(dtype) else 1
     needed = gemm.m * gemm.n * words * gemm.cta.warps[2] // gemm.cta.threads
     most = cute.round_up(hardware.MAX_THREAD_REGISTERS, hardware.REGISTER_UNIT)
     room = min(hardware.SM_REGISTERS // gemm.cta.threads, most) - _OTHER_REGISTERS
-    rule = f"needs {needed} registers of each thread for its accumulator, but has {room}"
-    return _Violation(rule, _halved(gemm)) if needed > room else None
+    if needed > room:
+        rule = f"needs {needed} registers of each thread for its accumulator, but has {room}"
+        yield rule, _halved(gemm)
+    if problem:
+        if gemm.cluster > 1 and not _warpgroups(gemm, problem):
+            yield "does not use wgmma for this call, so it has no clusters", {"cluster": 1}
+        yield from _depth_violations(gemm, dtype)
+        yield from _shared_memory_violations(gemm, problem, dtype)
 
 
-def _check_depth(gemm: Gemm, dtype: cute.DType) -> _Violation | None:
+def _range_violations(gemm: Gemm) -> Violations:
+    rows, columns = (WARP_TILE_UNIT * count for count in gemm.cta.warps[:2])
+    if gemm.m % rows or gemm.n % columns:
+        changes = {"m": _nearest_multiple(gemm.m, rows), "n": _nearest_multiple(gemm.n, columns)}
+        yield f"needs multiples of {rows} along M and {columns} along N", changes
+    if gemm.k > LARGEST_TILE:
+        yield f"can be at most {LARGEST_TILE} deep", {"k": LARGEST_TILE}
+    if gemm.stages and not MIN_STAGES <= gemm.stages <= MAX_STAGES:
+        nearest = min(max(gemm.stages, MIN_STAGES), MAX_STAGES)
+        yield f"needs {MIN_STAGES} to {MAX_STAGES} stages", {"stages": nearest}
+    clusters = [x for x in _CLUSTERS if gemm.n % (8 * x) == 0]
+    if gemm.cluster not in clusters:
+        nearest = min(clusters, key=lambda x: abs(x - gemm.cluster))
+        yield f"can share B among {clusters} blocks", {"cluster": nearest}
+
+
+def _depth_violations(gemm: Gemm, dtype: cute.DType) -> Violations:
     *across, along_k = gemm.cta.warps
-    unit = WarpTiling.k_block(dtype) * along_k
+    unit = k_block(dtype) * along_k
     rule = f"needs a multiple of {unit} along K for {dtype}"
     if unit > LARGEST_TILE:
-        warps = (*across, LARGEST_TILE // WarpTiling.k_block(dtype))
-        return _Violation(rule, {"cta": CtaTile(hardware.WARP_SIZE * cute.size(warps), warps)})
-    nearest = min(_nearest_multiple(gemm.k, unit), LARGEST_TILE // unit * unit)
-    return _Violation(rule, {"k": nearest}) if gemm.k % unit else None
+        warps = (*across, LARGEST_TILE // k_block(dtype))
+        yield rule, {"cta": CtaTile(WARP_SIZE * cute.size(warps), warps)}
+    elif gemm.k % unit:
+        yield rule, {"k": min(_nearest_multiple(gemm.k, unit), LARGEST_TILE // unit * unit)}
 
 
-def _check_shared_memory(gemm: Gemm, problem: GemmProblem) -> _Violation | None:
-    dtype = ampere.working_dtype(problem)
+def _shared_memory_violations(gemm: Gemm, problem: GemmProblem, dtype: cute.DType) -> Violations:
     room = cute.target_of(problem.c).max_shared_bytes
     if warpgroups := _warpgroups(gemm, problem):
-        room -= pipeline.BARRIER_BYTES + pipeline.TmaStore.WARPGROUP_BYTES * cute.size(warpgroups)
+        room -= pipeline.BARRIER_BYTES + pipeline.TMA_STORE_BYTES * cute.size(warpgroups)
     stage = _stage_bytes(gemm, problem)
     needed = (gemm.stages or MIN_STAGES) * stage
-    if needed > room:
-        rule = f"needs {needed} bytes of shared memory for {dtype}, but has {room}"
-        if room // stage >= MIN_STAGES:
-            return _Violation(rule, {"stages": room // stage})
-        unit = WarpTiling.k_block(dtype) * gemm.cta.warps[2]
+    rule = f"needs {needed} bytes of shared memory for {dtype}, but has {room}"
+    if MIN_STAGES * stage > room:
+        unit = k_block(dtype) * gemm.cta.warps[2]
         k = room * gemm.k // (MIN_STAGES * stage * unit) * unit
-        shallower = {"k": k, "stages": gemm.stages and MIN_STAGES}
-        return _Violation(rule, shallower if k else _halved(gemm))
-    if warpgroups:
-        return None
-    needed = ampere.least_epilogue_bytes(problem, _warp_tiling(gemm, MIN_STAGES))
-    rule = f"needs {needed} bytes of shared memory for its epilogue, but has {room}"
-    return _Violation(rule, _halved(gemm)) if needed > room else None
+        yield rule, {"k": k, "stages": gemm.stages and MIN_STAGES} if k else _halved(gemm)
+    elif needed > room:
+        yield rule, {"stages": room // stage}
+    tiling = pipeline.WarpTiling(gemm.m, gemm.n, gemm.k, tuple(gemm.cta.warps))
+    needed = 0 if warpgroups else ampere.least_epilogue_bytes(problem, tiling)
+    if needed > room:
+        rule = f"needs {needed} bytes of shared memory for its epilogue, but has {room}"
+        yield rule, _halved(gemm)
 
 
 def _halved(gemm: Gemm) -> dict[str, int]:
     """Return half of the side on which each warp has more."""
     along_m, along_n, _ = gemm.cta.warps
     side, warps = ("m", along_m) if gemm.m // along_m > gemm.n // along_n else ("n", along_n)
-    return {side: cute.round_up(getattr(gemm, side) // 2, WarpTiling.UNIT * warps)}
+    return {side: cute.round_up(getattr(gemm, side) // 2, WARP_TILE_UNIT * warps)}
 
 
 def _nearest_multiple(value: int, unit: int) -> int:

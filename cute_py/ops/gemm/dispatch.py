@@ -5,40 +5,36 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import cute_py as cute
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
 from cute_py.ops.gemm import ampere, hopper, split_k
 from cute_py.ops.gemm.heuristic import Workload, choose
-from cute_py.ops.gemm.problem import (
-    Activation,
-    BatchedOperand,
-    EpilogueFusion,
-    GemmProblem,
-    Term,
-    exceeds_int32,
-)
-from cute_py.ops.modes import UNIT, Mode, merged, modes_of, with_modes
+from cute_py.ops.gemm.problem import Activation, BatchedOperand, EpilogueFusion, GemmProblem, Term
+from cute_py.ops.modes import UNIT, Mode, broadcast_modes, merged, modes_of, shape_of, with_modes
 from cute_py.pipeline import vector_major, vector_ready
+
+Shape = Sequence[cute.Int]
 
 _FLOAT8 = (cute.float8_e4m3, cute.float8_e5m2)
 _INT8 = (cute.int8, cute.uint8)
-_FLOATS = (cute.float16, cute.bfloat16, cute.tfloat32, cute.float32, cute.float64)
+_DTYPES = (*checks.FLOATS, cute.tfloat32, *_FLOAT8, *_INT8)
 
 
 @cute.jit
 def matmul(
-    a: Any,
-    b: Any,
-    out: Any = None,
+    a: cute.ArrayLike,
+    b: cute.ArrayLike,
+    out: cute.ArrayLike | None = None,
     *,
-    bias: Any = None,
+    bias: cute.ArrayLike | cute.Scalar | None = None,
     epilogue: Callable[[Any], Any] | None = None,
     out_dtype: cute.DTypeLike | None = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
+    scale_a: cute.ArrayLike | cute.Scalar | None = None,
+    scale_b: cute.ArrayLike | cute.Scalar | None = None,
     tf32: cute.Constexpr[bool] = False,
 ) -> Any:
     """Return `epilogue(a @ b * scale_a * scale_b + bias)`, with the shapes of `torch.matmul`.
@@ -52,38 +48,24 @@ def matmul(
     array([[3.5, 3.5],
            [3.5, 3.5]], dtype=float16)
     """
-    return _multiply(_solve, a, b, out, bias, epilogue, out_dtype, scale_a, scale_b, tf32)
+    terms = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
+    return _multiply(_solve, *make_problem(a, b, out, epilogue, out_dtype, tf32, **terms))
 
 
 def matmul_with(solve: Callable[[GemmProblem], None]) -> Callable[..., object]:
     """Return a `matmul` whose kernel `solve` picks. Its annotations need this module's names."""
-    signature = inspect.signature(matmul)
 
-    def gemm(*args: object, **kwargs: object) -> cute.Tensor:
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        return _multiply(solve, **call.arguments)
+    def gemm(a: object, b: object, out: object = None, **options: Any) -> cute.Tensor:
+        return _multiply(solve, *make_problem(a, b, out, **options))
 
-    vars(gemm)["__signature__"] = signature
+    vars(gemm)["__signature__"] = inspect.signature(matmul)
     return cute.jit(gemm)
 
 
 def _multiply(
-    solve: Callable[[GemmProblem], None],
-    a: cute.Tensor,
-    b: cute.Tensor,
-    out: cute.Tensor | None,
-    bias: Term,
-    epilogue: Activation | None,
-    out_dtype: cute.DTypeLike | None,
-    scale_a: Term,
-    scale_b: Term,
-    tf32: bool,
+    solve: Callable[[GemmProblem], None], problem: GemmProblem, out: cute.Tensor
 ) -> cute.Tensor:
-    """Do `matmul` with the kernel that `solve` picks for a problem that has elements."""
-    fusion = EpilogueFusion(scale_a, scale_b, bias, epilogue)
-    problem, out = make_problem(a, b, out, out_dtype, fusion, tf32)
-    if cute.size(problem.c) == 0:
+    if cute.size(out) == 0:
         return out
     if split_k.may_overflow(problem):
         split_k.solve_in_int64(problem, lambda part: solve(part.with_operands(vector_ready)))
@@ -95,25 +77,27 @@ def _multiply(
 def _solve(problem: GemmProblem) -> None:
     if not hopper.can_solve(problem):
         return ampere.gemm(problem)
-    a, b = (x.tensor for x in (problem.a, problem.b))
-    majors = vector_major(a), vector_major(b), problem.c_major
+    majors = vector_major(problem.a.tensor), vector_major(problem.b.tensor), problem.c_major
     sm_count = cute.target_of(problem.c).sm_count
-    work = Workload(problem.sizes, a.dtype, majors, not problem.fusion.is_empty, sm_count)
+    sizes = cast(tuple[int, ...], problem.sizes)  # as `cute.static` passes them on
+    work = Workload(sizes, problem.dtype, majors, not problem.fusion.is_empty, sm_count)
     config, transposes = cute.static(choose, work)
     hopper.gemm(problem.transposed() if transposes else problem, config)
 
 
 def make_problem(
-    a: cute.Tensor,
-    b: cute.Tensor,
-    out: cute.Tensor | None,
-    out_dtype: cute.DTypeLike | None,
-    fusion: EpilogueFusion,
+    a: object,
+    b: object,
+    out: object = None,
+    epilogue: Activation | None = None,
+    out_dtype: cute.DTypeLike | None = None,
     tf32: bool = False,
+    **terms: object,
 ) -> tuple[GemmProblem, cute.Tensor]:
     """Return the problem and its result, which is `out` or a new array. Nothing is launched."""
-    _check_operands(a, b)
-    out_dtype = _out_dtype(out_dtype)
+    a, b = map(_checked_operand, "ab", (a, b))
+    if a.dtype is not b.dtype and {a.dtype, b.dtype} not in ({*_FLOAT8}, {*_INT8}):
+        raise cute.LaunchError(f"`b` is {b.dtype}, but `a` is {a.dtype}", "Convert one.")
     checks.check_cp_async("matmul", a)
     *batch_a, m, k = modes_of(a) if a.ndim > 1 else [UNIT, *modes_of(a)]
     *batch_b, depth, n = modes_of(b) if b.ndim > 1 else [*modes_of(b), UNIT]
@@ -123,7 +107,7 @@ def make_problem(
             f"{shown_shape(b)}",
             "For a weight stored as (N, K), pass its transpose.",
         )
-    batch = _broadcast(batch_a, batch_b, a, b)
+    batch = checks.broadcast_shape("batches of `a` and `b`", [shape_of(x)[:-2] for x in (a, b)])
     # The result has no mode for the side on which an operand is a vector.
     kept = [True] * len(batch) + [a.ndim > 1, b.ndim > 1]
     shape = tuple(itertools.compress([*batch, m[0], n[0]], kept))
@@ -133,29 +117,23 @@ def make_problem(
         *batches, row, column = [next(remaining) if is_kept else UNIT for is_kept in kept]
         return _view(tensor, row, column, batches)
 
-    def term(value: Term, name: str) -> Term:
-        if not isinstance(value, cute.Tensor):
-            return _number(value, name, a.dtype)
-        modes = modes_of(value)
-        if name == "scale_a" and len(modes) == 1 and b.ndim > 1:  # one for each row
-            modes.append(UNIT)
-        return as_result(value, _stretched(modes, shape, value, name))
-
-    shaped = {name: term(value, name) for name, value in fusion.terms.items()}
-    checks.check_epilogue(fusion.epilogue)
-    if out is None:
-        out = cute.empty(shape, out_dtype or _usual_dtype(a.dtype, fusion), like=a)
-    else:
-        _check_out(out, shape, out_dtype, a.dtype, fusion)
-        checks.check_writable(out, {"a": a, "b": b, **fusion.terms})
-    if out_dtype is None and out.dtype is cute.int32:
-        _check_integer_bias(fusion.bias)
-    stays_integer = out_dtype is None and out.dtype.is_integer
-    fusion = EpilogueFusion(**shaped, epilogue=fusion.epilogue, stays_integer=stays_integer)
+    shaped: dict[str, Term] = {}
+    for name, term in terms.items():
+        if isinstance(term, cute.Tensor):
+            shaped[name] = as_result(term, _term_modes(name, term, shape, has_columns=b.ndim > 1))
+        else:
+            shaped[name] = _checked_number(name, term, a.dtype)
+    fusion = EpilogueFusion(**shaped, epilogue=epilogue, stays_integer=False)
+    result = _result(a, out, shape, _checked_dtype(out_dtype), fusion)
+    if result is out:
+        checks.check_writable(result, {"a": a, "b": b, **terms})
+    if out_dtype is None and result.dtype is cute.int32:
+        fusion.check_int32_bias()
+    fusion = replace(fusion, stays_integer=out_dtype is None and result.dtype.is_integer)
     if tf32 and a.dtype is cute.float32:
         a, b = (cute.recast(x, cute.tfloat32) for x in (a, b))
     operands = _operand(a, m, k, batch_a, batch), _operand(b, n, depth, batch_b, batch)
-    return GemmProblem(*operands, as_result(out, modes_of(out)), fusion), out
+    return GemmProblem(*operands, as_result(result, modes_of(result)), fusion), result
 
 
 def _view(tensor: cute.Tensor, rows: Mode, columns: Mode, batch: list[Mode]) -> cute.Tensor:
@@ -166,7 +144,7 @@ def _view(tensor: cute.Tensor, rows: Mode, columns: Mode, batch: list[Mode]) -> 
 
 
 def _operand(
-    tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: list[cute.Int]
+    tensor: cute.Tensor, rows: Mode, k: Mode, own: list[Mode], batch: Shape
 ) -> BatchedOperand:
     own = [UNIT] * (len(batch) - len(own)) + own
     own = [UNIT if extent == 1 or stride == 0 else (extent, stride) for extent, stride in own]
@@ -179,33 +157,21 @@ def _operand(
     return BatchedOperand(_view(tensor, rows, k, own), index)
 
 
-def _broadcast(
-    first: list[Mode], second: list[Mode], a: cute.Tensor, b: cute.Tensor
-) -> list[cute.Int]:
-    extents = []
-    for (x, _), (y, _) in itertools.zip_longest(first[::-1], second[::-1], fillvalue=UNIT):
-        if x != y and x != 1 and y != 1:
-            raise cute.LaunchError(
-                f"the batches of `a`, {shown_shape(a)}, and `b`, {shown_shape(b)}, do not broadcast"
-            )
-        extents.append(y if x == 1 else x)
-    return extents[::-1]
-
-
-def _stretched(
-    modes: list[Mode], shape: Sequence[cute.Int], term: cute.Tensor, name: str
-) -> list[Mode]:
-    pairs = list(zip([UNIT] * (len(shape) - len(modes)) + modes, shape, strict=False))
+def _term_modes(name: str, term: cute.Tensor, shape: Shape, has_columns: bool) -> list[Mode]:
+    modes = modes_of(term)
+    if name == "scale_a" and len(modes) == 1 and has_columns:  # one for each row
+        modes.append(UNIT)
+    pairs = zip(modes[::-1], shape[::-1], strict=False)
     if len(modes) > len(shape) or any(own != 1 and own != extent for (own, _), extent in pairs):
         raise cute.LaunchError(
             f"`{name}` has the shape {shown_shape(term)}, which does not broadcast to the "
-            f"product's {cute.static(tuple(shape))}",
+            f"product's {cute.static(shape)}",
             "A vector has one entry for each row of `a`." if name == "scale_a" else "",
         )
-    return [(extent, 0 if own == 1 else stride) for (own, stride), extent in pairs]
+    return broadcast_modes(modes, shape)
 
 
-def _number(value: Term, name: str, operands: cute.DType) -> Term:
+def _checked_number(name: str, value: object, operands: cute.DType) -> cute.Scalar | None:
     if value is not None and not checks.is_number(value):
         raise cute.LaunchError(f"`{name}` is an array or a number, not {value!r}")
     # As a run-time value, a Python float would be rounded to float32.
@@ -213,7 +179,7 @@ def _number(value: Term, name: str, operands: cute.DType) -> Term:
     return cute.static(value) if is_rounded else value
 
 
-def _out_dtype(name: cute.DTypeLike | None) -> cute.DType | None:
+def _checked_dtype(name: cute.DTypeLike | None) -> cute.DType | None:
     if name is float or name is int or (isinstance(name, str) and name in ("float", "int")):
         kind = getattr(name, "__name__", name)
         raise cute.LaunchError(
@@ -223,50 +189,28 @@ def _out_dtype(name: cute.DTypeLike | None) -> cute.DType | None:
     return None if name is None else cute.as_dtype(name)
 
 
-def _check_integer_bias(bias: Term) -> None:
-    if exceeds_int32(bias) and (isinstance(bias, cute.Tensor) or cute.static(exceeds_int32, bias)):
+def _checked_operand(name: str, operand: object) -> cute.Tensor:
+    operand = checks.checked_array("matmul", name, operand, _DTYPES)
+    if operand.ndim == 0:
+        raise cute.LaunchError(f"matmul takes vectors and matrices, but `{name}` is 0-d")
+    return operand
+
+
+def _result(
+    a: cute.Tensor, out: object, shape: Shape, asked: cute.DType | None, fusion: EpilogueFusion
+) -> cute.Tensor:
+    """Return `out`, checked, or a new array of the type that is `asked` for or else usual."""
+    usual = cute.bfloat16 if a.dtype in _FLOAT8 else a.dtype
+    if a.dtype in (*_INT8, cute.tfloat32):  # which give the type of their sums
+        usual = cute.float32 if fusion.has_floats else a.dtype.accumulator
+    if out is None:
+        return cute.from_dlpack(cute.empty(shape, asked or usual, like=a))
+    out = checks.checked_out("matmul", out, shape)
+    if asked is not None and out.dtype is not asked:
+        raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {asked}")
+    if asked is None and not checks.holds(out.dtype, usual):
         raise cute.LaunchError(
-            f"`bias` is {bias.dtype if isinstance(bias, cute.Tensor) else cute.static(bias)}, "
-            "which does not fit in the int32 of a product of integers",
-            "Pass `out_dtype`: int64 to keep all its bits, or int32 to wrap.",
-        )
-
-
-def _usual_dtype(dtype: cute.DType, fusion: EpilogueFusion) -> cute.DType:
-    if dtype in _INT8:
-        return cute.float32 if fusion.has_floats else cute.int32
-    if dtype in _FLOAT8:
-        return cute.bfloat16
-    return cute.float32 if dtype is cute.tfloat32 else dtype
-
-
-def _check_operands(a: cute.Tensor, b: cute.Tensor) -> None:
-    for name, operand in (("a", a), ("b", b)):
-        checks.check_array("matmul", name, operand)
-        if operand.ndim == 0:
-            raise cute.LaunchError(f"matmul takes vectors and matrices, but `{name}` is 0-d")
-        if operand.dtype not in (*_FLOATS, *_FLOAT8, *_INT8):
-            raise cute.LaunchError(
-                f"matmul takes floats or 8-bit integers, but `{name}` is {operand.dtype}",
-                "Convert it first.",
-            )
-    if a.dtype is not b.dtype and {a.dtype, b.dtype} not in ({*_FLOAT8}, {*_INT8}):
-        raise cute.LaunchError(f"`b` is {b.dtype}, but `a` is {a.dtype}", "Convert one.")
-
-
-def _check_out(
-    out: cute.Tensor,
-    shape: Sequence[cute.Int],
-    out_dtype: cute.DType | None,
-    operands: cute.DType,
-    fusion: EpilogueFusion,
-) -> None:
-    checks.check_out("matmul", out, shape, None)
-    if out_dtype is not None and out.dtype is not out_dtype:
-        raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {out_dtype}")
-    usual = _usual_dtype(operands, fusion)
-    if out_dtype is None and not checks.holds(out.dtype, usual):
-        raise cute.LaunchError(
-            f"`out` is {out.dtype}, but the product of {operands} is {usual}",
+            f"`out` is {out.dtype}, but the product of {a.dtype} is {usual}",
             f"That can lose digits or range. If it is meant, also pass `out_dtype={out.dtype!r}`.",
         )
+    return out

@@ -9,24 +9,13 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WGMMA_M
+from cute_py.layout import Major
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import needs_promotion
-
-if TYPE_CHECKING:
-    from cute_py.layout import Major
-
-FITTED_STAGES = 12
-"""The heuristics ask for so many, since the times were measured with no more."""
-LEAST_K_TILE = 0.16
-PER_STORED_OUTPUT = 1e-4
-NEARLY_ALL_SMS = 0.95
-_PER_SHARED_LINE = 4.4e-4
-_PER_MULTIPLIED_OUTPUT = 7.8e-6
-_FEWEST_K_TILES_IN_A_SPLIT = 4
 
 _TILES = [
     *((128, n) for n in (256, 224, 208, 192, 160, 144, 128, 112, 96, 64, 32, 16)),
@@ -41,25 +30,32 @@ _MOST_K_TILES_TO_DEFER = 128  # after more, the epilogue is too small a part to 
 _FEWEST_K_TILES_FOR_GPCS = 24  # with fewer, a dependent launch gains more
 _FEWEST_K_TILES_IN_PIECES = 16  # with fewer, another kernel is not worth compiling
 _FEWEST_K_TILES_TO_MULTICAST = 32
+_FEWEST_K_TILES_IN_A_SPLIT = 4
+_FITTED_STAGES = 12  # the times were measured with no more
 _BAND_ROWS = 2048
 _GPC_SMS = 16
 _L2_BYTES = 50 << 20
 _HALF_THE_STAGES_BYTES = 108 << 10
 _MOSTLY = 0.8
+NEARLY_ALL_SMS = 0.95
 
-# Microseconds, as in `cost_model`.
+LEAST_K_TILE = 0.16
 _LEAST_K_TILE_WITH_MISSING_ROWS = 0.28
+_PER_SHARED_LINE = 4.4e-4
+_PER_MULTIPLIED_OUTPUT = 7.8e-6
+PER_STORED_OUTPUT = 1e-4
 _PER_SCATTERED_OUTPUT = 5e-4
 _PER_BYTE_OF_MEMORY = 2.7e-7
 _SHORT_KERNEL = 8.0
+_REDUCTION = (2.5, 2.5e-6)  # split-K's second kernel: its launch, and each partial sum
 _IDLE_DISCOUNT = 0.5  # idle SMs leave power and bandwidth to the others
 
 
 class Workload(NamedTuple):
     """What a heuristic's choice depends on."""
 
-    sizes: tuple[Any, ...]
-    """M, N, K and the number of products: traced, until `cute.static` passes them as ints."""
+    sizes: tuple[int, ...]
+    """M, N, K and the number of products."""
     dtype: cute.DType
     majors: tuple[Major | None, ...]
     """Of A (M, K), B (N, K) and C (M, N)."""
@@ -67,7 +63,6 @@ class Workload(NamedTuple):
     sm_count: int
 
     def transposed(self) -> Workload:
-        """Return the workload of B times A."""
         m, n, k, batch = self.sizes
         a, b, c = self.majors
         other = cute.RowMajor if c is cute.ColMajor else cute.ColMajor
@@ -83,18 +78,36 @@ class Workload(NamedTuple):
         m, n, _, batch = self.sizes
         return config.waves(m, n, batch, self.sm_count)
 
-    def with_split_k(self, config: HopperConfig) -> Iterator[HopperConfig]:
-        """Yield `config`, and if it leaves most SMs idle, its variant that splits K among them."""
+    @property
+    def operand_bytes(self) -> int:
+        m, n, k, batch = self.sizes
+        return self.dtype.bytes_of((m + n) * k * batch)
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether a thread holds much beside its accumulator."""
+        return self.is_fused or needs_promotion(self.dtype)
+
+    def configs(
+        self, m: int, n: int, k: int, warpgroups: tuple[int, int]
+    ) -> Iterator[HopperConfig]:
+        """Yield a tile's configuration, and if it leaves most SMs idle, one that splits K."""
+        config = _config(m, n, k, warpgroups, 1)
         yield config
         waves, blocks = self.waves(config)
         splits = min(self.sm_count // blocks, self.k_tiles // _FEWEST_K_TILES_IN_A_SPLIT)
         if waves == 1 and splits > 1:
-            yield _split(config, splits)
+            yield _config(m, n, k, warpgroups, splits)
+
+    def reduction_microseconds(self, splits: int, launch: float, per_partial_sum: float) -> float:
+        """Return the time of the second kernel of split-K, if there is one."""
+        m, n, _, batch = self.sizes
+        return launch + m * n * batch * splits * per_partial_sum if splits > 1 else 0.0
 
 
 @functools.cache  # Each new size of a call goes through all the candidates.
-def _split(config: HopperConfig, splits: int) -> HopperConfig:
-    return replace(config, splits=splits)
+def _config(m: int, n: int, k: int, warpgroups: tuple[int, int], splits: int) -> HopperConfig:
+    return HopperConfig(m, n, k, warpgroups=warpgroups, stages=_FITTED_STAGES, splits=splits)
 
 
 def k_tile_microseconds(config: HopperConfig) -> float:
@@ -102,24 +115,6 @@ def k_tile_microseconds(config: HopperConfig) -> float:
     # TMA writes each line once. Each 64 rows of the tile then read their own, and all of B's.
     lines = config.m + config.n + config.m // WGMMA_M * (WGMMA_M + config.n)
     return lines * _PER_SHARED_LINE + config.m * config.n * _PER_MULTIPLIED_OUTPUT
-
-
-class ReductionCost(NamedTuple):
-    """The time of the second kernel of split-K."""
-
-    launch: float
-    per_partial_sum: float
-
-    def microseconds(self, work: Workload, splits: int) -> float:
-        """Return what it adds to a product in so many `splits`."""
-        m, n, _, batch = work.sizes
-        return self.launch + m * n * batch * splits * self.per_partial_sum if splits > 1 else 0.0
-
-
-# It is one kernel, but each heuristic was fitted apart, and either value would change the other's
-# choices. Convolutions so split K more readily.
-MATMUL_REDUCTION = ReductionCost(2.5, 2.5e-6)
-CONVOLUTION_REDUCTION = ReductionCost(0.7, 3.5e-6)
 
 
 @functools.lru_cache(4096)
@@ -134,34 +129,17 @@ def choose(work: Workload) -> tuple[HopperConfig, bool]:
     return _refined(oriented, config, time), transposes
 
 
-def _needs_registers(work: Workload) -> bool:
-    """Return whether a thread holds much beside its accumulator."""
-    return work.is_fused or needs_promotion(work.dtype)
-
-
-def _operand_bytes(work: Workload) -> int:
-    m, n, k, batch = work.sizes
-    return work.dtype.bytes_of((m + n) * k * batch)
-
-
 def _candidates(work: Workload) -> Iterator[HopperConfig]:
     # float8 has two sets of accumulators, and ragged rows are stored through many addresses.
     is_ragged = cute.bfloat16.bytes_of(work.sizes[1]) % VECTOR_BYTES > 0
     is_crowded = needs_promotion(work.dtype) or (work.is_fused and is_ragged)
+    k = work.dtype.count_in(LINE_BYTES)
     for m, n in _TILES:
-        lacks_registers = is_crowded and n > _WIDEST_CROWDED
-        if m > 2 * WGMMA_M:
-            lacks_registers = _needs_registers(work)
+        is_tall = m > 2 * WGMMA_M
+        lacks_registers = work.needs_registers if is_tall else is_crowded and n > _WIDEST_CROWDED
         in_narrow_boxes = work.majors[1] is cute.ColMajor and n > 32 and n % 64
         if not (lacks_registers or in_narrow_boxes):
-            yield from work.with_split_k(_plain(m, n, work.dtype))
-
-
-@functools.cache
-def _plain(m: int, n: int, dtype: cute.DType) -> HopperConfig:
-    k = dtype.count_in(LINE_BYTES)
-    warpgroups = (min(m // WGMMA_M, 2), 1)
-    return HopperConfig(m, n, k, warpgroups=warpgroups, stages=FITTED_STAGES)
+            yield from work.configs(m, n, k, (min(m // WGMMA_M, 2), 1))
 
 
 def _microseconds(work: Workload, config: HopperConfig) -> float:
@@ -174,18 +152,15 @@ def _microseconds(work: Workload, config: HopperConfig) -> float:
     each = k_tile_microseconds(config)
     share = 1 - _IDLE_DISCOUNT * (1 - blocks / work.sm_count)
     k_tiles = waves * -(-work.k_tiles // config.splits)
+    reading = work.operand_bytes * _PER_BYTE_OF_MEMORY
     # The slowest of three limits counts, and they never overlap perfectly.
-    time = max(k_tiles * each * share, k_tiles * least, _reading(work)) + k_tiles * each / 12
+    time = max(k_tiles * each * share, k_tiles * least, reading) + k_tiles * each / 12
     if work.majors[2] is cute.ColMajor:
         time += waves * outputs * _PER_SCATTERED_OUTPUT
     else:  # Deferred stores hide all epilogues but the last, if there are registers for them.
         exposed = 1 + (waves - 1) / 4 if config.m > 2 * WGMMA_M else 1
         time += outputs * PER_STORED_OUTPUT * exposed
-    return time + MATMUL_REDUCTION.microseconds(work, config.splits)
-
-
-def _reading(work: Workload) -> float:
-    return _operand_bytes(work) * _PER_BYTE_OF_MEMORY
+    return time + work.reduction_microseconds(config.splits, *_REDUCTION)
 
 
 def _refined(work: Workload, config: HopperConfig, time: float) -> HopperConfig:
@@ -196,13 +171,13 @@ def _refined(work: Workload, config: HopperConfig, time: float) -> HopperConfig:
     config = replace(config, band=band, persistent=waves > 1, defers_stores=defers)
     cluster = 2 if _multicasts_b(work, config) else 1
     config = replace(config, cluster=cluster, evict=_eviction_policies(work, config))
-    if waves == 1 and (config.m, config.n) == (128, 128) and not _needs_registers(work):
+    if waves == 1 and (config.m, config.n) == (128, 128) and not work.needs_registers:
         config = replace(config, warpgroups=(1, 1))  # It draws less power than two.
     if config.n > _WIDEST_NARROW:
         is_early = _launches_early(work, config, time)
         config = replace(config, dependent_launch=is_early, piece_rows=_piece_rows(work, config))
         return _rasterized_for_gpcs(work, config) if _is_bound_by_l2(work, config) else config
-    if 2 * blocks > work.sm_count and _reading(work) > time * _MOSTLY:
+    if 2 * blocks > work.sm_count and work.operand_bytes * _PER_BYTE_OF_MEMORY > time * _MOSTLY:
         # Half the stages keep memory as busy, and let the next kernel's blocks wait beside these.
         stage_bytes = (config.m + config.n) * LINE_BYTES
         return replace(config, stages=_HALF_THE_STAGES_BYTES // stage_bytes)
@@ -228,9 +203,7 @@ def _launches_early(work: Workload, config: HopperConfig, time: float) -> bool:
 def _is_bound_by_l2(work: Workload, config: HopperConfig) -> bool:
     """Small tiles load much for their work, more than the L2 cache gives unless requests merge."""
     outputs = config.m * config.n
-    is_small = outputs < _BALANCED_TILE or (
-        outputs == _BALANCED_TILE and not config.dependent_launch
-    )
+    is_small = outputs < _BALANCED_TILE if config.dependent_launch else outputs <= _BALANCED_TILE
     is_long = work.k_tiles >= _FEWEST_K_TILES_FOR_GPCS * config.splits
     can_merge = not config.persistent and config.cluster == 1 and work.sizes[0] > 2 * config.m
     return is_small and is_long and can_merge
@@ -242,7 +215,7 @@ def _rasterized_for_gpcs(work: Workload, config: HopperConfig) -> HopperConfig:
     Hopper gives consecutive blocks to one GPC, and merges its SMs' requests for a line. So a GPC
     should have a compact patch of C. A dependent launch would scatter the blocks.
     """
-    rows, columns = cute.ceil_div(work.sizes[:2], (config.m, config.n))
+    rows, columns = map(int, cute.ceil_div(work.sizes[:2], (config.m, config.n)))
 
     def lines(band: int) -> float:
         """Return how many a GPC reads for a k-tile, on average over where it starts."""
@@ -285,7 +258,7 @@ def _multicasts_b(work: Workload, config: HopperConfig) -> bool:
 
 def _eviction_policies(work: Workload, config: HopperConfig) -> tuple[str, str, str]:
     """Keep in the L2 cache what will be read again: partial sums, or a band of A."""
-    if config.splits > 1 and _operand_bytes(work) > _L2_BYTES:
+    if config.splits > 1 and work.operand_bytes > _L2_BYTES:
         return "first", "first", "normal"
     _, n, k, _ = work.sizes
     band_bytes, b_bytes = (work.dtype.bytes_of(rows * k) for rows in (config.band * config.m, n))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cute_py as cute
 from cute_py import pipeline
@@ -13,7 +14,7 @@ from cute_py.ops.gemm.split_k import add_partials, with_partials
 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(pipeline.Tiling):
-    """A tiling, and how a ready kernel schedules it. It gets fewer `stages` if they do not fit."""
+    """A tiling, and how a ready kernel schedules it."""
 
     splits: int = 1
     """Split-K: into how many slices K is cut, each with a block of its own."""
@@ -28,24 +29,28 @@ class HopperConfig(pipeline.Tiling):
     piece_rows: tuple[int, int] = (0, 0)
     """For the `TmaLoader` of A and of B."""
 
+    @property
+    def launch_options(self) -> dict[str, Any]:
+        return {"block": self.threads, "cluster": self.cluster, "overlap": self.dependent_launch}
+
     def waves(self, m: int, n: int, batch: int, sm_count: int) -> tuple[int, int]:
         """Return how many tiles the busiest block has, and how many blocks there are."""
         tiles = -(-m // (self.m * self.cluster)) * -(-n // self.n) * batch * self.splits
         waves = -(-tiles // max(sm_count // self.cluster, 1))
         return waves, -(-tiles // waves) * self.cluster
 
-    def stage_count(self, stage_bytes: int, room: int) -> int:
-        """Return how many of its stages fit in `room` bytes."""
+    def fitted(self, stage_bytes: int, room: int) -> HopperConfig:
+        """Return it with as many of its stages as fit in `room` bytes."""
         fitting = pipeline.auto_stage_count(stage_bytes, room)
-        return min(self.stages or fitting, fitting)
+        return replace(self, stages=min(self.stages or fitting, fitting))
 
 
 @dataclass(frozen=True, eq=False)
 class Layers:
     """What the scheduler's layers stand for: the products of a batch, in each slice of split-K."""
 
-    batch_a: cute.Layout | None
-    batch_b: cute.Layout | None
+    batches: tuple[cute.Layout | None, ...]
+    """The `batch` of A and of B."""
     products: cute.Int | None
     """None without split-K."""
     k_tiles: cute.Int
@@ -63,7 +68,7 @@ class Layers:
 
 def can_solve(problem: GemmProblem) -> bool:
     """Return whether the target has `wgmma` for the problem's operands."""
-    has_type = problem.a.tensor.dtype not in (cute.float32, cute.float64)
+    has_type = problem.dtype not in (cute.float32, cute.float64)
     return has_type and cute.target_of(problem.c).has("wgmma")
 
 
@@ -72,42 +77,29 @@ def gemm(problem: GemmProblem, config: HopperConfig) -> None:
     """Solve a problem whose operands are `vector_ready`."""
     _, _, depth, batch = problem.sizes
     k_tiles = cute.assume(cute.ceil_div(depth, config.k) * problem.taps, at_least=1)
-    layers = Layers(problem.a.batch, problem.b.batch, None, k_tiles, k_tiles)
+    layers = Layers((problem.a.batch, problem.b.batch), None, k_tiles, k_tiles)
     if config.splits == 1:
         return _launch(problem, config, layers)
     per_split = cute.assume(cute.ceil_div(k_tiles, config.splits), at_least=1)
     partial = with_partials(problem, cute.ceil_div(k_tiles, per_split))
     _launch(partial, config, replace(layers, products=batch, per_split=per_split))
-    add_partials(partial.c, problem, problem.accumulator_dtype)
+    add_partials(partial.c, problem, problem.dtype.accumulator)
 
 
 def _launch(problem: GemmProblem, config: HopperConfig, layers: Layers) -> None:
     a, b = (x.tensor for x in (problem.a, problem.b))
     c = problem.c
-    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), config.part[1], problem.accumulator_dtype)
+    atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), config.part[1], problem.dtype.accumulator)
     mma = cute.make_tiled_mma(atom)
     counts = cute.ceil_div(cute.product_each(c.shape), (config.m, config.n))
-    scheduler = None
-    if config.persistent:
-        scheduler = cute.TileScheduler(counts, config.cluster, config.band)
+    tiles = cute.TileScheduler(counts, config.cluster, config.band) if config.persistent else None
     store = pipeline.best_store(c, mma, config, layers.k_tiles if config.defers_stores else 0)
     room = cute.target_of(c).max_shared_bytes - store.shared_bytes
-    stages = config.stage_count(a.dtype.bytes_of((config.m + config.n) * config.k), room)
+    config = config.fitted(a.dtype.bytes_of((config.m + config.n) * config.k), room)
+    loop = pipeline.Mainloop.of(a, b, mma, config, piece_rows=config.piece_rows)
+    grid = tiles.grid if tiles else (cute.round_up(counts[0], config.cluster), *counts[1:])
     hopper_gemm_kernel.launch(
-        pipeline.Mainloop.of(
-            a, b, mma, replace(config, stages=stages), piece_rows=config.piece_rows
-        ),
-        problem.fusion,
-        store,
-        scheduler,
-        c.shape,
-        layers,
-        grid=scheduler.grid
-        if scheduler
-        else (cute.round_up(counts[0], config.cluster), *counts[1:]),
-        block=config.threads,
-        cluster=config.cluster,
-        overlap=config.dependent_launch,
+        loop, problem.fusion, store, tiles, c.shape, layers, grid=grid, **config.launch_options
     )
 
 
@@ -127,9 +119,7 @@ def hopper_gemm_kernel(
     def producer() -> None:
         for m, n, layer in tiles:
             product, first, count = layers.locate(layer)
-            of_a, of_b = (
-                None if x is None else x(product) for x in (layers.batch_a, layers.batch_b)
-            )
+            of_a, of_b = (None if batch is None else batch(product) for batch in layers.batches)
             ring.load((m, of_a), (n, of_b), first, count)
 
     def consumer(index: cute.Int) -> None:

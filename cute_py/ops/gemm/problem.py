@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import cute_py as cute
 from cute_py.errors import ForeignOperandError
+from cute_py.layout import Major
 from cute_py.pipeline import padded_copy, vector_major
 
 Term = cute.Tensor | cute.Scalar | None
 Activation = Callable[[cute.Scalar], cute.Scalar]
-
-if TYPE_CHECKING:
-    from cute_py.layout import Major
+Partition = Callable[[cute.Tensor], cute.Tensor]
+"""Gives a thread's view, shaped as its accumulator, of a tensor shaped as the result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +30,14 @@ class EpilogueFusion:
     stays_integer: bool = False
     """Whether the result is an integer by default, so that a float would be truncated unasked."""
 
-    @property
-    def terms(self) -> dict[str, Term]:
-        """The scales and the bias, by their keywords."""
-        return {"scale_a": self.scale_a, "scale_b": self.scale_b, "bias": self.bias}
+    def __post_init__(self) -> None:
+        if self.epilogue is not None and not callable(self.epilogue):
+            raise cute.LaunchError(f"`epilogue` is a function of one number, not {self.epilogue!r}")
 
     @property
     def is_empty(self) -> bool:
         """Whether the accumulator is stored as it is."""
-        return self.epilogue is None and all(x is None for x in self.terms.values())
+        return all(x is None for x in (self.scale_a, self.scale_b, self.bias, self.epilogue))
 
     @property
     def has_floats(self) -> bool:
@@ -48,26 +46,29 @@ class EpilogueFusion:
         adds_floats = isinstance(self.bias, float) or (dtype is not None and dtype.is_float)
         return adds_floats or self.scale_a is not None or self.scale_b is not None
 
-    def apply(
-        self,
-        acc: cute.Tensor,
-        partition: Callable[[cute.Tensor], cute.Tensor],
-        shape: tuple[cute.Int, ...],
-        dtype: cute.DType,
-    ) -> cute.Tensor:
-        """Return a thread's part of a result with this `shape` and `dtype`.
+    def check_int32_bias(self) -> None:
+        """Refuse a bias that an int32 result could not hold."""
+        bias = self.bias
+        is_array = isinstance(bias, cute.Tensor)
+        if _exceeds_int32(bias) and (is_array or cute.static(_exceeds_int32, bias)):
+            raise cute.LaunchError(
+                f"`bias` is {bias.dtype if isinstance(bias, cute.Tensor) else cute.static(bias)}, "
+                "which does not fit in the int32 of a product of integers",
+                "Pass `out_dtype`: int64 to keep all its bits, or int32 to wrap.",
+            )
 
-        `partition` gives the thread's view, shaped as `acc`, of a tensor of that shape.
-        """
+    def apply(
+        self, acc: cute.Tensor, partition: Partition, shape: cute.IntTuple, dtype: cute.DType
+    ) -> cute.Tensor:
+        """Return a thread's part of a result with this `shape` and `dtype`."""
 
         def load(term: cute.Tensor | cute.Scalar) -> cute.Tensor | cute.Scalar:
             if not isinstance(term, cute.Tensor):
                 return term
             values = _distinct(partition(term)).load()
             # Integer sums would otherwise take the type of a narrow float.
-            return (
-                values.to(cute.float32) if term.dtype.is_float and term.dtype.bits < 32 else values
-            )
+            is_narrow = term.dtype.is_float and term.dtype.bits < 32
+            return values.to(cute.float32) if is_narrow else values
 
         if acc.dtype.is_integer:
             acc = acc.to(self._wide_enough(acc.dtype, dtype))
@@ -90,19 +91,18 @@ class EpilogueFusion:
         """Return the type in which an integer `acc` meets the terms and the epilogue."""
         if self.has_floats:
             return cute.float64 if result.bits == 64 else cute.float32
-        may_wrap = self.bias is not None and (result.is_float or exceeds_int32(self.bias))
+        may_wrap = self.bias is not None and (result.is_float or _exceeds_int32(self.bias))
         return cute.int64 if result.bits == 64 or may_wrap else acc
 
     def transposed(self) -> EpilogueFusion:
-        """Return the fusion for the transposed result."""
         scale_a, scale_b, bias = (
             cute.select(x, (1, 0, 2)) if isinstance(x, cute.Tensor) else x
-            for x in self.terms.values()
+            for x in (self.scale_a, self.scale_b, self.bias)
         )
         return replace(self, scale_a=scale_a, scale_b=scale_b, bias=bias)
 
 
-def exceeds_int32(term: Term) -> bool:
+def _exceeds_int32(term: Term) -> bool:
     """Return whether `term` is an integer that int32 cannot hold, or has a type with such."""
     if isinstance(term, int):
         return not cute.int32.min <= term <= cute.int32.max
@@ -144,21 +144,14 @@ class BatchedOperand:
     """
 
     def matrix(self, product: cute.Int) -> cute.Tensor | cute.Im2col:
-        """Return what one product reads."""
         if self.batch is None or isinstance(self.tensor, cute.Im2col):
             return self.tensor
         return self.tensor[..., self.batch(product)]
 
     def changed(self, change: Callable[[cute.Tensor], cute.Tensor]) -> BatchedOperand:
         """Return the operand with `change` applied to its tensor. An `Im2col` stays as it is."""
-        if isinstance(self.tensor, cute.Im2col):
-            return self
-        return replace(self, tensor=change(self.tensor))
-
-    def sliceable(self, unit: int) -> BatchedOperand:
-        """Return an operand whose swizzled tiles can be cut along M or N at multiples of `unit`."""
-        is_regular = unit.bit_count() == 1 or vector_major(self.tensor) is cute.RowMajor
-        return self if is_regular else self.changed(padded_copy)
+        x = self.tensor
+        return self if isinstance(x, cute.Im2col) else replace(self, tensor=change(x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,21 +182,21 @@ class GemmProblem:
         return cute.ColMajor if step_m == 1 and step_n != 1 else cute.RowMajor
 
     @property
-    def accumulator_dtype(self) -> cute.DType:
-        """The type in which products are added."""
-        dtype = self.a.tensor.dtype
-        if dtype.is_integer:
-            return cute.int32
-        return dtype if dtype is cute.float64 else cute.float32
+    def dtype(self) -> cute.DType:
+        return self.a.tensor.dtype
 
     def transposed(self) -> GemmProblem:
         """Return the same work as B times A, into the transpose of C."""
         return GemmProblem(self.b, self.a, cute.select(self.c, (1, 0, 2)), self.fusion.transposed())
 
     def with_operands(self, change: Callable[[cute.Tensor], cute.Tensor]) -> GemmProblem:
-        """Return the problem with `change` applied to the tensors of A and B."""
         return replace(self, a=self.a.changed(change), b=self.b.changed(change))
 
     def sliceable(self, unit_a: int, unit_b: int) -> GemmProblem:
-        """Return the problem with `BatchedOperand.sliceable` operands."""
-        return replace(self, a=self.a.sliceable(unit_a), b=self.b.sliceable(unit_b))
+        """Return it with operands whose swizzled tiles can be cut at multiples of these rows."""
+
+        def regular(x: BatchedOperand, unit: int) -> BatchedOperand:
+            is_regular = unit.bit_count() == 1 or vector_major(x.tensor) is cute.RowMajor
+            return x if is_regular else x.changed(padded_copy)
+
+        return replace(self, a=regular(self.a, unit_a), b=regular(self.b, unit_b))

@@ -9,6 +9,7 @@ from dataclasses import replace
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
 from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
+from cute_py.ops.modes import dense_strides
 
 _THREADS = 128
 _WIDTH = 4  # the columns of a thread
@@ -17,16 +18,15 @@ _WIDTH = 4  # the columns of a thread
 def with_partials(problem: GemmProblem, splits: cute.Int) -> GemmProblem:
     """Return the problem whose result is scratch memory (M, N, batch * splits) for plain sums."""
     m, n, _, batch = problem.sizes
-    pitch = cute.ceil_div(n, _WIDTH) * _WIDTH
     shape = (m, n, batch * splits)
-    strides = (pitch, 1, m * pitch)
-    partials = cute.empty(shape, problem.accumulator_dtype, like=problem.c, strides=strides)
+    strides = dense_strides(shape, (1, 0, 2), _WIDTH)
+    partials = cute.empty(shape, problem.dtype.accumulator, like=problem.c, strides=strides)
     return replace(problem, c=partials, fusion=EpilogueFusion())
 
 
 def may_overflow(problem: GemmProblem) -> bool:
     """Return whether int32 sums could wrap, unless the caller has asked for just that."""
-    if problem.accumulator_dtype is not cute.int32:
+    if problem.dtype.accumulator is not cute.int32:
         return False
     fusion = problem.fusion
     wraps = problem.c.dtype is cute.int32 and fusion.is_empty and not fusion.stays_integer
@@ -36,7 +36,7 @@ def may_overflow(problem: GemmProblem) -> bool:
 def _safe_depth(problem: GemmProblem) -> int:
     """Return how many terms always fit in an int32 sum, in whole lines so that parts align."""
     a, b = (max(-x.tensor.dtype.min, x.tensor.dtype.max) for x in (problem.a, problem.b))
-    return cute.int32.max // (a * b) // LINE_BYTES * LINE_BYTES
+    return int(cute.int32.max // (a * b) // LINE_BYTES * LINE_BYTES)
 
 
 def solve_in_int64(problem: GemmProblem, solve: Callable[[GemmProblem], None]) -> None:
@@ -80,12 +80,10 @@ def add_partials_kernel(
         sums = cute.zeros_like(partition(partials), dtype)
         for layer in cute.range(product, partials.shape[2], shape[2], unroll=8):
             sums += partition(partials, layer).load()
-        if dtype is cute.int64 and c.dtype is cute.int32 and fusion.stays_integer:
-            results = fusion.apply(sums, partition, c.shape, dtype).map(
-                _as_int32, partition(c).in_bounds()
-            )
-        else:
-            results = fusion.apply(sums, partition, c.shape, c.dtype)
+        may_wrap = dtype is cute.int64 and c.dtype is cute.int32 and fusion.stays_integer
+        results = fusion.apply(sums, partition, c.shape, dtype if may_wrap else c.dtype)
+        if may_wrap:
+            results = results.map(_as_int32, partition(c).in_bounds())
         cute.copy(results, partition(c))
 
 

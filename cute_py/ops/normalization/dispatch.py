@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import cute_py as cute
@@ -17,30 +18,30 @@ _TORCH_RMS_EPS = 2.0**-23
 
 
 @cute.jit
-def softmax(x: Any, dim: int = -1, *, out: Any = None) -> Any:
+def softmax(x: cute.ArrayLike, dim: int = -1, *, out: cute.ArrayLike | None = None) -> Any:
     """Return `exp(x) / exp(x).sum(dim)`, in `out` or a new row-major array. `out` may be `x`.
 
     >>> import numpy as np
     >>> softmax(np.array([1000, -np.inf, 1000], np.float32))
     array([0.5, 0. , 0.5], dtype=float32)
     """
-    checks.check_array("softmax", "x", x, _DTYPES)
+    x = checks.checked_array("softmax", "x", x, _DTYPES)
     dim = checks.checked_dim("softmax", "dim", dim, x.ndim)
-    out = checks.result_array("softmax", out, shape_of(x), x.dtype, {"x": x}, ["x"])
+    out = checks.result_array("softmax", out, shape_of(x), in_place="x", x=x)
     if cute.size(x) > 0:
-        launch(make_problem(Softmax, [x], out, dim))
+        launch(make_problem(Softmax, [x, out], dim))
     return out
 
 
 # `Constexpr` does not affect an array. It lets torch's `normalized_shape` reach its own error.
 @cute.jit
 def layer_norm(
-    x: Any,
-    weight: cute.Constexpr[Any] = None,
-    bias: Any = None,
+    x: cute.ArrayLike,
+    weight: cute.Constexpr[cute.ArrayLike | None] = None,
+    bias: cute.ArrayLike | None = None,
     eps: float = 1e-5,
     *,
-    out: Any = None,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Return `(x - mean) / sqrt(variance + eps) * weight + bias`, along the last mode.
 
@@ -55,7 +56,11 @@ def layer_norm(
 
 @cute.jit
 def rms_norm(
-    x: Any, weight: cute.Constexpr[Any] = None, eps: float | None = 1e-6, *, out: Any = None
+    x: cute.ArrayLike,
+    weight: cute.Constexpr[cute.ArrayLike | None] = None,
+    eps: float | None = 1e-6,
+    *,
+    out: cute.ArrayLike | None = None,
 ) -> Any:
     """Return `x / sqrt(mean(x * x) + eps) * weight`, along the last mode.
 
@@ -70,26 +75,20 @@ def rms_norm(
 
 
 def _norm(
-    name: str,
-    op: type[Norm],
-    x: cute.Tensor,
-    weight: cute.Tensor | None,
-    bias: cute.Tensor | None,
-    eps: cute.Scalar,
-    out: cute.Tensor | None,
+    name: str, op: type[Norm], x: object, weight: object, bias: object, eps: object, out: object
 ) -> cute.Tensor:
-    checks.check_array(name, "x", x, _DTYPES)
+    x = checks.checked_array(name, "x", x, _DTYPES)
     if x.ndim == 0:
         raise cute.LaunchError(f"{name} works along the last mode, but `x` is 0-d")
     refuse_normalized_shape(name, weight)
-    weights = {"weight": weight, "bias": bias}
-    for role, array in weights.items():
-        if array is not None:
-            _check_weights(name, role, array, x)
-    eps = _checked_eps(name, eps)
-    out = checks.result_array(name, out, shape_of(x), x.dtype, {"x": x, **weights}, ["x"])
+    weights = _checked_weights(name, "weight", weight, x), _checked_weights(name, "bias", bias, x)
+    if not checks.is_number(eps):
+        raise cute.LaunchError(f"{name} takes a number as `eps`, not {eps!r}")
+    if not eps >= 0:
+        raise cute.LaunchError(f"{name} takes an `eps` of at least 0, not {cute.static(eps)}")
+    out = checks.result_array(name, out, shape_of(x), in_place="x", x=x, weight=weight, bias=bias)
     if cute.size(x) > 0:
-        launch(make_problem(op, [x], out, x.ndim - 1, (weight, bias)), eps)
+        launch(replace(make_problem(op, [x, out], x.ndim - 1, weights), eps=cute.float32(eps)))
     return out
 
 
@@ -104,20 +103,14 @@ def refuse_normalized_shape(name: str, weight: object) -> None:
         )
 
 
-def _check_weights(name: str, role: str, array: cute.Tensor, x: cute.Tensor) -> None:
-    checks.check_array(name, role, array, dict.fromkeys([x.dtype, cute.float32]))
-    wanted = shape_of(x)[-1:]
-    if shape_of(array) != wanted:
+def _checked_weights(name: str, role: str, array: object, x: cute.Tensor) -> cute.Tensor | None:
+    if array is None:
+        return None
+    array = checks.checked_array(name, role, array, dict.fromkeys([x.dtype, cute.float32]))
+    if shape_of(array) != shape_of(x)[-1:]:
         raise cute.LaunchError(
             f"{name} works along the last mode of `x`, so `{role}` has the shape "
-            f"{cute.static(wanted)}, not {checks.shown_shape(array)}",
+            f"{cute.static(shape_of(x)[-1:])}, not {checks.shown_shape(array)}",
             "To work on several modes at once, flatten them.",
         )
-
-
-def _checked_eps(name: str, eps: cute.Scalar) -> cute.Scalar:
-    if not checks.is_number(eps):
-        raise cute.LaunchError(f"{name} takes a number as `eps`, not {eps!r}")
-    if not eps >= 0:
-        raise cute.LaunchError(f"{name} takes an `eps` of at least 0, not {cute.static(eps)}")
-    return cute.float32(eps)
+    return array

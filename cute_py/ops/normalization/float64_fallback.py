@@ -11,41 +11,32 @@ from collections.abc import Callable
 
 import cute_py as cute
 from cute_py.ops.normalization.fragments import RowFragment
-from cute_py.ops.normalization.heuristic import RowTiling
 from cute_py.ops.normalization.problem import RowProblem, in_any_row, reduce_row, thread_position
 from cute_py.ops.normalization.reductions import LayerNorm, ReductionOp, State
 
 
 @cute.jit
-def recompute_in_float64(
-    problem: RowProblem,
-    tiling: RowTiling,
-    eps: cute.Scalar,
-    first_row: cute.Int,
-    is_accurate: cute.Bool,
-) -> None:
+def recompute_in_float64(problem: RowProblem, first_row: cute.Int, is_accurate: cute.Bool) -> None:
     """Recompute the thread's row unless it `is_accurate`. The block's rows start at `first_row`."""
-    if problem.may_leave_range and in_any_row(not is_accurate, problem.access, tiling):
-        _, local_row, rank = thread_position(problem.access, tiling)
+    if problem.may_leave_range and in_any_row(not is_accurate, problem.tiling):
+        _, local_row, rank = thread_position(problem.tiling)
         row = cute.size(problem.out, 1) if is_accurate else first_row + local_row
-        _normalise(_Float64Row(problem, tiling, row, rank), eps)
+        _normalise(_Float64Row(problem, row, rank))
 
 
 class _Float64Row:
     """A thread's elements of a row, one at a time. It has none of a row past the last."""
 
-    def __init__(
-        self, problem: RowProblem, tiling: RowTiling, row: cute.Int, rank: cute.Int
-    ) -> None:
+    def __init__(self, problem: RowProblem, row: cute.Int, rank: cute.Int) -> None:
         self.problem = problem
-        self.tiling = tiling
         self.rank = rank
-        one_slot = tiling._replace(vectors=1)
-        self.fragment = RowFragment(problem.inputs[0], problem.access, one_slot, row, rank)
+        self.tiling = problem.tiling._replace(vectors=1)
+        self.fragment = RowFragment(problem.inputs[0], self.tiling, row, rank)
 
     def read(self, operand: int, column: cute.Int) -> cute.Scalar:
         """Return an element of x (0) or of dy (1)."""
-        return cute.float64(self.problem.inputs[operand][column, self.fragment.row])
+        element: cute.Scalar = self.problem.inputs[operand][column, self.fragment.row]
+        return cute.float64(element)
 
     def affine(self, value: cute.Scalar, column: cute.Int) -> cute.Scalar:
         """Return `value * weight + bias`."""
@@ -58,9 +49,10 @@ class _Float64Row:
         """Call `visit` with each of the thread's columns."""
         fragment = self.fragment
         vector = fragment.access.vector
-        stride = vector * self.tiling.threads_per_row
         end = fragment.length - vector + 1 if fragment.has_row else 0
-        for start in cute.range(fragment.head + fragment.columns[0], end, stride, unroll=1):
+        for start in cute.range(
+            fragment.head + fragment.columns[0], end, self.tiling.columns, unroll=1
+        ):
             for column in cute.range(start, start + vector, unroll=1):
                 visit(column)
         if fragment.access.is_peeled and fragment.in_bounds[-1]:
@@ -74,17 +66,17 @@ class _Float64Row:
             partial.value += term(column)
 
         self.for_each(add)
-        (total,) = reduce_row((partial.value,), ReductionOp.merge, self.problem.access, self.tiling)
+        (total,) = reduce_row((partial.value,), ReductionOp.merge, self.tiling)
         return total / self.fragment.length
 
 
 @cute.jit
-def _normalise(row: _Float64Row, eps: cute.Scalar) -> None:
+def _normalise(row: _Float64Row) -> None:
     problem = row.problem
     is_centred = issubclass(problem.op, LayerNorm)
     mean = row.mean(lambda column: row.read(0, column)) if is_centred else cute.float64(0)
     variance = row.mean(lambda column: (row.read(0, column) - mean) ** 2)
-    rstd = cute.math.rsqrt(variance + eps)
+    rstd = cute.math.rsqrt(variance + problem.eps)
 
     def x_hat(column: cute.Int) -> cute.Scalar:
         return (row.read(0, column) - mean) * rstd

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import cute_py as cute
 from cute_py.ops.modes import offset_view
-from cute_py.ops.normalization.heuristic import RowAccess, RowTiling
+from cute_py.ops.normalization.heuristic import RowTiling
 
 
 class RowFragment:
@@ -18,16 +18,10 @@ class RowFragment:
     """
 
     def __init__(
-        self,
-        x: cute.Tensor,
-        access: RowAccess,
-        tiling: RowTiling,
-        row: cute.Int,
-        rank: cute.Int,
-        chunk: cute.Int = 0,
+        self, x: cute.Tensor, tiling: RowTiling, row: cute.Int, rank: cute.Int, chunk: cute.Int = 0
     ) -> None:
         self.length, rows = cute.product_each(x.shape)
-        self.access = access
+        self.access = access = tiling.access
         self.vectors = tiling.vectors
         self.shape = (access.vector, self.vectors + access.is_peeled)
         self.has_row = row < rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import replace
 
 import cute_py as cute
 from cute_py import tile
@@ -24,7 +24,7 @@ def softmax_gradient(
     y: cute.Tensor, dy: cute.Tensor, dim: cute.Constexpr[int], out: cute.Tensor
 ) -> None:
     """Write the gradient of x, given the result `y` and its gradient. No array is empty."""
-    launch(make_problem(SoftmaxGradient, [y, dy], out, dim))
+    launch(make_problem(SoftmaxGradient, [y, dy, out], dim))
 
 
 @cute.jit
@@ -39,22 +39,21 @@ def norm_gradient(
 ) -> None:
     """Write the gradient of x, and in the rows of `sums` those of the weight and the bias."""
     op = LayerNormGradient if is_centred else RmsNormGradient
-    problem = make_problem(op, [x, dy], out, x.ndim - 1, (weight, None))
+    problem = replace(make_problem(op, [x, dy, out], x.ndim - 1, (weight, None)), eps=eps)
     if sums is None:
-        launch(problem, eps)
-        return
+        return launch(problem)
     length, rows = cute.product_each(problem.out.shape)
-    statistics = cute.empty((rows, 4), cute.float32, like=x)
-    problem = dataclasses.replace(problem, statistics=statistics)
-    launch(problem, eps)
+    problem = replace(problem, statistics=cute.empty((rows, 4), cute.float32, like=x))
+    launch(problem)
 
     # The sums over all rows are split among blocks, and a second kernel adds up the splits.
-    access = RowAccess(1 if problem.access.is_peeled else problem.access.vector)
-    strips = cute.ceil_div(length, _THREADS * access.vector)
+    access = RowAccess() if problem.tiling.access.is_peeled else problem.tiling.access
+    tiling = RowTiling(_THREADS, 1, access=access)
+    strips = cute.ceil_div(length, tiling.columns)
     splits = cute.math.minimum(cute.ceil_div(rows, _MIN_SPLIT_ROWS), cute.ceil_div(_BLOCKS, strips))
     splits = cute.math.minimum(splits, _MAX_SPLITS)
     partial = cute.empty((2, splits, length), cute.float32, like=x)
-    problem = dataclasses.replace(problem, access=access)
+    problem = replace(problem, tiling=tiling, eps=0.0)
     grid = strips, splits
     partial_sums_kernel.launch(problem, partial, grid=grid, block=_THREADS, overlap=True)
     grid = cute.ceil_div(length, _FINAL_COLUMNS), 2
@@ -68,13 +67,12 @@ def partial_sums_kernel(problem: RowProblem, partial: cute.Tensor) -> None:
     strip, split, _ = cute.block_idx()
     thread = cute.thread_idx().x
     rows = cute.size(problem.inputs[0], 1)
-    vector = problem.access.vector
+    vector = problem.tiling.access.vector
     statistics = cute.make_tensor(problem.statistics, cute.Layout((rows, 4), (4, 1)))
     sums = cute.make_rmem_tensor((vector, 2), cute.float32)
     sums.fill(0)
-    tiling = RowTiling(_THREADS, 1)
     for row in cute.range(split, rows, cute.grid_dim().y, unroll=4):
-        fragment = RowFragment(problem.inputs[0], problem.access, tiling, row, thread, strip)
+        fragment = RowFragment(problem.inputs[0], problem.tiling, row, thread, strip)
         prescale, mean, residual, rstd = statistics[row, None].load()
         x, dy = (fragment.load(t)[None, 0].to(cute.float32) for t in problem.inputs)
         centred = cute.math.fma(x, prescale, -mean) - residual

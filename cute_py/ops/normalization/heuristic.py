@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cute_py.hardware import (
-    LINE_BYTES,
-    MAX_BLOCK_THREADS,
-    MAX_CLUSTER_SIZE,
-    SM_REGISTERS,
-    VECTOR_BYTES,
-    WARP_SIZE,
-)
+from cute_py import hardware
 
-RESIDENT_THREADS = SM_REGISTERS // 128
+RESIDENT_THREADS = hardware.SM_REGISTERS // 128
 """How many an SM holds if each has 128 registers, which 8 vectors as float32 need."""
 _MIN_BLOCK_SIZE = 128
 _MAX_INTERLEAVED_THREADS = 16
@@ -44,6 +37,7 @@ class RowTiling(NamedTuple):
     """Above 1, a block is persistent: it prefetches its next rows, and caches the weights."""
     is_two_pass: bool = False
     """Whether a row is too long for the registers, and so is read twice."""
+    access: RowAccess = RowAccess()
 
     @property
     def threads_per_row(self) -> int:
@@ -52,6 +46,11 @@ class RowTiling(NamedTuple):
     @property
     def block_size(self) -> int:
         return self.threads * self.rows_per_block
+
+    @property
+    def columns(self) -> int:
+        """How many of a row's elements its threads hold at once."""
+        return self.threads_per_row * self.vectors * self.access.vector
 
 
 class RowWorkload(NamedTuple):
@@ -63,8 +62,7 @@ class RowWorkload(NamedTuple):
     element_bytes: int
     weight_bytes: int
     """Of the weight and the bias together, for one column."""
-    has_clusters: bool
-    max_shared_bytes: int
+    target: hardware.Target
     can_prefetch: bool
 
 
@@ -76,12 +74,12 @@ def choose_tiling(work: RowWorkload) -> RowTiling:
     vectors = min(row_vectors, max_vectors, 32 // (access.vector * work.inputs))
     threads = row_vectors // vectors
     if access.is_interleaved:
-        rows = max(_MIN_BLOCK_SIZE // threads, WARP_SIZE)
+        rows = max(_MIN_BLOCK_SIZE // threads, hardware.WARP_SIZE)
         fitting = min(threads, _MAX_INTERLEAVED_THREADS)
         return RowTiling(fitting, vectors, rows, is_two_pass=threads > fitting)
 
     # A row's threads cover a cache line. Each peeled element needs a thread too.
-    min_threads = 16 if access.is_peeled else LINE_BYTES // VECTOR_BYTES
+    min_threads = 16 if access.is_peeled else hardware.LINE_BYTES // hardware.VECTOR_BYTES
     while threads < min_threads and vectors > 1:
         threads *= 2
         vectors //= 2
@@ -97,10 +95,10 @@ def choose_tiling(work: RowWorkload) -> RowTiling:
 
 def _for_long_rows(work: RowWorkload, threads: int, vectors: int, chunk_vectors: int) -> RowTiling:
     """Tile a row that needs `threads` threads of `vectors` each, or two passes in chunks."""
-    blocks = MAX_CLUSTER_SIZE if work.has_clusters else 1
+    blocks = hardware.MAX_CLUSTER_SIZE if work.target.has("clusters") else 1
     if threads > RESIDENT_THREADS * blocks:
         if blocks == 1:
-            return RowTiling(MAX_BLOCK_THREADS, chunk_vectors // 2, is_two_pass=True)
+            return RowTiling(hardware.MAX_BLOCK_THREADS, chunk_vectors // 2, is_two_pass=True)
         return RowTiling(RESIDENT_THREADS, chunk_vectors, cluster=blocks, is_two_pass=True)
     # Few long rows fit in an SM, so only prefetching keeps its memory busy while they are reduced.
     one_block = _persistent(RowTiling(threads, vectors), work)
@@ -114,5 +112,5 @@ def _persistent(tiling: RowTiling, work: RowWorkload) -> RowTiling:
     """Make blocks persistent, if their rows can be prefetched and fit in shared memory."""
     columns = tiling.block_size * tiling.vectors * work.access.vector
     column_bytes = work.inputs * work.element_bytes + work.weight_bytes
-    fits = columns * column_bytes + _REDUCTION_SHARED_BYTES <= work.max_shared_bytes
+    fits = columns * column_bytes + _REDUCTION_SHARED_BYTES <= work.target.max_shared_bytes
     return tiling._replace(iterations=_ITERATIONS) if work.can_prefetch and fits else tiling

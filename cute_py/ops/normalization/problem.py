@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
-from cute_py.ops.modes import fastest_first, merged, modes_of, with_modes
-from cute_py.ops.normalization.heuristic import RowAccess, RowTiling
-from cute_py.ops.normalization.reductions import Norm, ReductionOp, State
+from cute_py.ops.modes import Ints, common_modes, modes_of, with_modes
+from cute_py.ops.normalization.heuristic import RowAccess, RowTiling, RowWorkload, choose_tiling
+from cute_py.ops.normalization.reductions import Norm, ReductionOp, State, Weights
 
 _MIN_PEELED_LENGTH = 65
 
@@ -23,11 +23,12 @@ class RowProblem:
     inputs: tuple[cute.Tensor, ...]
     """x, or for a gradient, x and dy."""
     out: cute.Tensor
-    access: RowAccess
+    tiling: RowTiling
     is_in_place: bool
-    weights: tuple[cute.Tensor | None, ...]
+    weights: Weights
     statistics: cute.Tensor | None = None
     """For each row, the four numbers in `x_hat = (x * prescale - mean - residual) * rstd`."""
+    eps: cute.Scalar = 0.0
 
     @property
     def is_forward(self) -> bool:
@@ -48,19 +49,12 @@ class RowProblem:
 
 
 def make_problem(
-    op: type[ReductionOp],
-    inputs: Sequence[cute.Tensor],
-    out: cute.Tensor,
-    dim: int,
-    weights: Sequence[cute.Tensor | None] = (None, None),
+    op: type[ReductionOp], arrays: Sequence[cute.Tensor], dim: int, weights: Weights = (None, None)
 ) -> RowProblem:
-    """View arrays of one shape, which are not empty, as matrices with `dim` first."""
-    arrays = [*inputs, out]
-    unit = (1, *[0] * len(arrays))
-    modes = modes_of(*arrays) or [unit]
+    """View the inputs and then the result, which are not empty, as matrices with `dim` first."""
+    modes = modes_of(*arrays) or [(1, *[0] * len(arrays))]
     length, *steps = modes.pop(dim)
-    order = cute.static(fastest_first, tuple(mode[1] for mode in modes))
-    extents, *pitches = zip(*merged([modes[i] for i in order]) or [unit], strict=True)
+    extents, *pitches = zip(*common_modes(modes, len(arrays)), strict=True)
     access = _row_access(arrays, length, steps, pitches)
     if not access.is_peeled:
         length = cute.assume(length, divisible_by=access.vector)
@@ -69,16 +63,14 @@ def make_problem(
         rows = (extents, pitch) if len(pitch) > 1 else (extents[0], pitch[0])
         return with_modes(array, (length, 1 if access.vector > 1 else step), rows)
 
-    *matrices, result = map(matrix, arrays, steps, pitches)
-    is_in_place = len(inputs) == 1 and cute.shares_memory(out, inputs[0])  # a gradient never is
-    return RowProblem(op, tuple(matrices), result, access, is_in_place, tuple(weights))
+    *inputs, out = map(matrix, arrays, steps, pitches)
+    is_in_place = len(inputs) == 1 and cute.shares_memory(*arrays)  # a gradient never is
+    tiling = _tiling(inputs, access, weights)
+    return RowProblem(op, tuple(inputs), out, tiling, is_in_place, weights)
 
 
 def _row_access(
-    arrays: Sequence[cute.Tensor],
-    length: cute.Int,
-    steps: Sequence[cute.Int],
-    pitches: Sequence[tuple[cute.Int, ...]],
+    arrays: Sequence[cute.Tensor], length: cute.Int, steps: Ints, pitches: Sequence[Ints]
 ) -> RowAccess:
     if any(step != 1 for step in steps):
         return RowAccess(is_interleaved=bool(0 < abs(pitches[0][0]) < abs(steps[0])))
@@ -92,28 +84,38 @@ def _row_access(
     return RowAccess(vector, is_peeled=True) if length >= _MIN_PEELED_LENGTH else RowAccess()
 
 
-def thread_position(access: RowAccess, tiling: RowTiling) -> tuple[cute.Int, cute.Int, cute.Int]:
+def _tiling(inputs: Sequence[cute.Tensor], access: RowAccess, weights: Weights) -> RowTiling:
+    x = inputs[0]
+    target = cute.target_of(x)
+    # A persistent block's rows must all have the same head, which nested rows do not.
+    has_one_head = not access.is_peeled or cute.depth(x) == 1
+    can_prefetch = target.has("cp_async") and access.vector > 1 and has_one_head
+    sizes = x.dtype.bytes_of(1), sum(w.dtype.bytes_of(1) for w in weights if w is not None)
+    work = RowWorkload(cute.size(x, 0), access, len(inputs), *sizes, target, can_prefetch)
+    tiling: RowTiling = cute.static(choose_tiling, work)
+    return tiling._replace(access=access)
+
+
+def thread_position(tiling: RowTiling) -> tuple[cute.Int, cute.Int, cute.Int]:
     """Return the block's first row, the thread's row within the block, and its rank in that row."""
     cluster, block_rank = divmod(cute.block_idx().x, tiling.cluster)
-    if access.is_interleaved:
+    if tiling.access.is_interleaved:
         rank, local_row = divmod(cute.thread_idx().x, tiling.rows_per_block)
     else:
         local_row, rank = divmod(cute.thread_idx().x, tiling.threads)
     return cluster * tiling.rows_per_block, local_row, block_rank * tiling.threads + rank
 
 
-def reduce_row(
-    state: State, merge: Callable[[State, State], State], access: RowAccess, tiling: RowTiling
-) -> State:
+def reduce_row(state: State, merge: Callable[[State, State], State], tiling: RowTiling) -> State:
     """Merge the partial states of a row's threads, in the order of their ranks."""
     if tiling.threads == 1:
         return state
-    if not access.is_interleaved:
+    if not tiling.access.is_interleaved:
         return cute.cluster_reduce(state, merge, width=tiling.threads)
     assert not isinstance(state[0], int | float)
     shape = (tiling.rows_per_block, tiling.threads), len(state)
     states = cute.make_smem_tensor(shape, state[0].dtype)
-    _, local_row, rank = thread_position(access, tiling)
+    _, local_row, rank = thread_position(tiling)
     for i, number in enumerate(state):
         states[(local_row, rank), i] = number
     cute.sync_threads()
@@ -121,9 +123,10 @@ def reduce_row(
     return functools.reduce(merge, partials)
 
 
-def in_any_row(flag: cute.Bool, access: RowAccess, tiling: RowTiling) -> cute.Bool:
+def in_any_row(flag: cute.Bool, tiling: RowTiling) -> cute.Bool:
     """Return whether a row's `flag` is set in any of the rows that call `reduce_row` together."""
     # A row's threads agree anyway, but the vote shows the compiler that warps do not diverge.
-    if tiling.rows_per_block == 1 or (tiling.threads <= WARP_SIZE and not access.is_interleaved):
+    is_in_warp = tiling.threads <= WARP_SIZE and not tiling.access.is_interleaved
+    if tiling.rows_per_block == 1 or is_in_warp:
         return cute.warp_any(flag)
     return cute.block_reduce(flag, "max")

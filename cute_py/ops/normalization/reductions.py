@@ -7,14 +7,15 @@ of a row's threads, and from the total each thread computes its results.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
 from cute_py.ops.normalization.fragments import RowFragment
 
 State = tuple[cute.Scalar, ...]
-WeightLoader = Callable[[], list[cute.Tensor | None]]
-"""Gives a thread's registers of the weight and the bias, or None for one that is absent."""
+Weights = Sequence[cute.Tensor | None]
+"""The weight and the bias, or a thread's registers of them, with None for one that is absent."""
 
 _LOWEST = -cute.float32.max
 _MIN_VARIANCE = 2.0**-80  # below it, squares and products with a gradient may have underflowed
@@ -26,22 +27,18 @@ def is_in_range(variance: cute.Scalar | cute.Arithmetic) -> Any:
     return (variance >= _MIN_VARIANCE) & (variance < cute.math.inf)
 
 
+@dataclass(eq=False)
 class ReductionOp:
     """One thread's work on its fragment, in float32. `inputs` are x, and maybe a gradient."""
 
-    def __init__(
-        self,
-        fragment: RowFragment,
-        inputs: Sequence[cute.Tensor],
-        load_weights: WeightLoader,
-        eps: cute.Scalar,
-        result_dtype: cute.DType,
-    ) -> None:
-        self.fragment = fragment
-        self._load_weights = load_weights
-        self._eps = eps
-        self._result_dtype = result_dtype
-        self.state = self._partial_state([x.to(cute.float32) for x in inputs])
+    fragment: RowFragment
+    inputs: Sequence[cute.Tensor]
+    _load_weights: Callable[[], Weights]
+    _eps: cute.Scalar
+    _result_dtype: cute.DType
+
+    def __post_init__(self) -> None:
+        self.state = self._partial_state([x.to(cute.float32) for x in self.inputs])
 
     def _partial_state(self, inputs: list[cute.Tensor]) -> State:
         """Reduce the thread's elements, and keep the registers that `finish` needs."""
@@ -71,8 +68,8 @@ class Softmax(ReductionOp):
     def _partial_state(self, inputs: list[cute.Tensor]) -> State:
         (x,) = inputs
         # With a maximum of -inf, differences would be NaN.
-        self._max = cute.math.maximum(self.fragment.reduce(x, "max", _LOWEST), _LOWEST)
-        self._exp = cute.math.exp(x - self._max, approx=self._result_dtype.bits < 32)
+        self._max: cute.Scalar = cute.math.maximum(self.fragment.reduce(x, "max", _LOWEST), _LOWEST)
+        self._exp: cute.Tensor = cute.math.exp(x - self._max, approx=self._result_dtype.bits < 32)
         return self._max, self.fragment.reduce(self._exp)
 
     @staticmethod
@@ -131,7 +128,7 @@ class RmsNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._x * self._rstd(total[0]))
 
-    def is_accurate(self, total: State) -> cute.Bool:
+    def is_accurate(self, total: State) -> cute.Bool | Any:
         return is_in_range(self._variance(total[0]))
 
 
@@ -206,7 +203,7 @@ class LayerNorm(Norm):
     def finish(self, total: State) -> cute.Tensor:
         return self._affine(self._normalised(total))
 
-    def is_accurate(self, total: State) -> cute.Bool:
+    def is_accurate(self, total: State) -> cute.Bool | Any:
         _, mean, _, m2 = total[:4]
         return is_in_range(self._variance(m2)) & (abs(mean) * self._rstd(m2) < _MAX_MEAN)
 

@@ -7,8 +7,6 @@ of B for one segment.
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,38 +16,18 @@ from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.modes import UNIT, modes_of, with_modes
 from cute_py.pipeline import padded_copy
 
-FORMATS = ("CSR", "2:4")
-
 PACK = 4
 """The entries that a thread loads at once. Rows are padded to that with the column -1."""
 LONGEST = 64
 """The packs in a segment, unless a row has more than the square of this."""
+_THREADS = 128
 
 Array = TypeVar("Array")
+Shape = tuple[int, int]
 
 
-def checked_format(format: object) -> str:
-    """Return a format's usual spelling."""
-    if not isinstance(format, str) or format.strip().upper() not in FORMATS:
-        raise cute.LaunchError(f'a SparseTensor\'s format is "CSR" or "2:4", not {format!r}')
-    return format.strip().upper()
-
-
-def checked_shape(shape: Iterable[int]) -> tuple[int, int]:
-    """Return (rows, columns) as Python ints."""
-    try:
-        rows, columns = map(operator.index, shape)
-    except (TypeError, ValueError):
-        rows = columns = -1
-    if min(rows, columns) < 0 or max(rows, columns) >= 2**63:
-        raise cute.LaunchError(f"a SparseTensor's shape is (rows, columns), not {shape!r}")
-    return rows, columns
-
-
-def checked_indices(
-    count: int, offsets: np.ndarray, columns: np.ndarray, shape: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return NumPy's row offsets and columns as int64, if they place `count` values in `shape`."""
+def _check_indices(count: int, offsets: np.ndarray, columns: np.ndarray, shape: Shape) -> None:
+    """Refuse row offsets and columns that do not place `count` values in `shape`."""
     for name, array in (("row_offsets", offsets), ("columns", columns)):
         if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
             raise cute.LaunchError(
@@ -77,7 +55,6 @@ def checked_indices(
         raise cute.LaunchError(
             f"{place}, but there are {count} values", "The last offset is the number of values."
         )
-    offsets = offsets.astype(np.int64)
     outside = (columns < 0) | (columns >= shape[1])
     if outside.any():
         entry = int(outside.argmax())
@@ -87,16 +64,13 @@ def checked_indices(
             f"has {shape[1]} columns",
             "Columns count from 0.",
         )
-    return offsets, columns.astype(np.int64)
 
 
 class Segments(NamedTuple, Generic[Array]):
-    """The arrays of a CSR matrix."""
+    """The arrays of a CSR matrix. The first two are (pack, PACK)."""
 
     values: Array
-    """(pack, PACK)."""
     columns: Array
-    """(pack, PACK)."""
     table: Array
     """For each segment: its first pack, the end, its row, and its partial sum's place or -1."""
     splits: Array
@@ -104,14 +78,16 @@ class Segments(NamedTuple, Generic[Array]):
 
 
 def cut(
-    values: np.ndarray, offsets: np.ndarray, columns: np.ndarray, width: int
+    values: np.ndarray, offsets: np.ndarray, columns: np.ndarray, shape: Shape
 ) -> Segments[np.ndarray]:
-    """Return the segments of checked NumPy arrays, for a matrix of `width` columns."""
+    """Check a matrix's NumPy arrays, and return its segments."""
+    _check_indices(len(values), offsets, columns, shape)
+    offsets = offsets.astype(np.int64)
     lengths = np.diff(offsets)
     packs = -(-lengths // PACK)
     ends = np.cumsum(packs)
     total = int(packs.sum())
-    index = np.int32 if max(width, total + len(lengths)) < 2**30 else np.int64
+    index = np.int32 if max(shape[1], total + len(lengths)) < 2**30 else np.int64
     places = np.arange(len(values)) + np.repeat((ends - packs) * PACK - offsets[:-1], lengths)
     padded = np.zeros(total * PACK, values.dtype), np.full(total * PACK, -1, index)
     padded[0][places] = values
@@ -136,15 +112,14 @@ def cut(
     return Segments(values, columns, table.astype(index), splits.astype(index))
 
 
-def expand(segments: Segments[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+def expand(segments: Segments[np.ndarray], shape: Shape) -> np.ndarray:
     """Return the dense matrix of NumPy segments. Repeated columns are added, and rounded once."""
     values, columns, table, _ = segments
     first, end, row, _ = table[np.argsort(table[:, 0])].T
     rows = np.repeat(row.astype(np.int64), (end - first) * PACK)
     is_entry = columns.reshape(-1) >= 0
-    places, which = np.unique(
-        (rows * shape[1] + columns.reshape(-1))[is_entry], return_inverse=True
-    )
+    offsets = rows * shape[1] + columns.reshape(-1)
+    places, which = np.unique(offsets[is_entry], return_inverse=True)
     dense = np.zeros(shape, values.dtype)
     dense.reshape(-1)[places] = np.bincount(which, values.reshape(-1)[is_entry].astype(np.float64))
     return dense
@@ -157,19 +132,8 @@ class ThreadGroup(NamedTuple):
     """The columns of B that each has."""
     across: int
     """How many lie side by side, over one slab of B."""
-    ways: int = 1
+    ways: int
     """How many take the segment's packs in turn."""
-    block: int = 128
-
-    @property
-    def slab(self) -> int:
-        """The columns of B that they cover."""
-        return self.width * self.across
-
-    @property
-    def per_block(self) -> int:
-        """How many groups a block has."""
-        return self.block // (self.across * self.ways)
 
 
 def choose_group(columns: int, dtype: cute.DType, packs: int, segments: int) -> ThreadGroup:
@@ -186,11 +150,7 @@ def _power_above(n: int) -> int:
 
 @cute.jit
 def multiply(
-    a: Segments[cute.Tensor],
-    partial_rows: cute.Int,
-    b: cute.Tensor,
-    c: cute.Tensor,
-    group: ThreadGroup | None = None,
+    a: Segments[cute.Tensor], partial_rows: cute.Int, b: cute.Tensor, c: cute.Tensor
 ) -> None:
     """Set `c` (M, N) to the product with `b` (K, N). `a` has `partial_rows` partial sums."""
     columns = c.shape[1]
@@ -198,19 +158,17 @@ def multiply(
     # Gathered from rows that are not contiguous, each element would cost a whole sector.
     if columns > 1 and b.layout.stride[1] != 1 and b.shape[0] > 0:
         b = padded_copy(with_modes(b, *modes_of(b), UNIT))[..., 0]
-    group = group or cute.static(choose_group, columns, b.dtype, a.values.shape[0], segments)
-    slabs = cute.ceil_div(columns, group.slab)
-    acc_dtype = cute.float64 if b.dtype is cute.float64 else cute.float32
+    group = cute.static(choose_group, columns, b.dtype, a.values.shape[0], segments)
+    slab_columns = group.width * group.across
+    slabs = cute.ceil_div(columns, slab_columns)
     partials = None
     if partial_rows > 0:
-        partials = cute.empty((partial_rows, slabs * group.slab), acc_dtype, like=c)
-    blocks = cute.ceil_div(segments, group.per_block)
-    csr_kernel.launch(
-        a, b, c, partials, group, acc_dtype, blocks, grid=blocks * slabs, block=group.block
-    )
+        partials = cute.empty((partial_rows, slabs * slab_columns), b.dtype.accumulator, like=c)
+    blocks = cute.ceil_div(segments, _THREADS // (group.across * group.ways))
+    csr_kernel.launch(a, b, c, partials, group, blocks, grid=blocks * slabs, block=_THREADS)
     if partials is not None:
-        blocks = cute.ceil_div(a.splits.shape[0] * columns, group.block)
-        add_segments_kernel.launch(a.splits, partials, c, grid=blocks, block=group.block)
+        blocks = cute.ceil_div(a.splits.shape[0] * columns, _THREADS)
+        add_segments_kernel.launch(a.splits, partials, c, grid=blocks, block=_THREADS)
 
 
 @cute.kernel
@@ -220,15 +178,13 @@ def csr_kernel(
     c: cute.Tensor,
     partials: cute.Tensor | None,
     group: ThreadGroup,
-    acc_dtype: cute.DType,
     blocks: cute.Int,
 ) -> None:
     # Slabs go one after another, so that the part of B in use stays in the L2 cache.
     slab, block = divmod(cute.block_idx().x, cute.assume(blocks, at_least=1))
-    way, lane, member = cute.idx2crd(
-        cute.thread_idx().x, (group.ways, group.across, group.per_block)
-    )
-    segment = block * group.per_block + member
+    groups = _THREADS // (group.across * group.ways)
+    way, lane, member = cute.idx2crd(cute.thread_idx().x, (group.ways, group.across, groups))
+    segment = block * groups + member
     vector = slab * group.across + lane
     is_active = segment < a.table.shape[0] and vector * group.width < c.shape[1]
 
@@ -240,14 +196,14 @@ def csr_kernel(
         return rows[row, None].load(pred=pred)
 
     first, end, row, place = fetch(a.table, segment, is_active)
-    acc = cute.make_rmem_tensor(group.width, acc_dtype)
+    acc = cute.make_rmem_tensor(group.width, b.dtype.accumulator)
     acc.fill(0)
     for pack in cute.range(first + way, end, group.ways, unroll=1):
         columns = fetch(a.columns, pack)
-        values = fetch(a.values, pack).to(acc_dtype)
+        values = fetch(a.values, pack).to(acc.dtype)
         rows = [mine(b, column).load(pred=column >= 0) for column in columns]
         for value, terms in zip(values, rows, strict=True):
-            acc.store(cute.math.fma(value, terms.to(acc_dtype), acc))
+            acc.store(cute.math.fma(value, terms.to(acc.dtype), acc))
     if group.ways > 1:
         acc.store(cute.warp_reduce(acc, width=group.ways))
     if is_active and way == 0:

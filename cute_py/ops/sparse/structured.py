@@ -1,38 +1,42 @@
-"""How a 2:4 matrix is stored: in the order in which the kernels want it in shared memory.
+"""Matrices with 2:4 structured sparsity: how they are stored, and their product on tensor cores.
 
-Both arrays are (k-tile, line, LINE), where a k-tile is `K_TILE` columns of the matrix. So a stage
-is one run of each, and a thread's positions for two instructions are one word.
+The values and the positions are in the order in which the kernels want them in shared memory. Both
+arrays are (k-tile, line, LINE), where a k-tile is `K_TILE` columns of the matrix. So a stage is one
+run of each, and a thread's positions for two instructions are one word.
 """
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
+from cute_py.ops import checks
 from cute_py.ops.gemm.hopper import HopperConfig
-from cute_py.pipeline import CpAsyncLoader, CpAsyncStages, vector_major
+from cute_py.ops.modes import UNIT, modes_of, with_modes
+from cute_py.ops.pointwise import apply
+from cute_py.pipeline import CpAsyncLoader, CpAsyncStages, TmaLoader
 
 K_TILE = 64
-LINE = 256
-"""The elements that TMA copies as one row."""
-VALUE_ROWS = 8
-"""The rows of the matrix in a line of kept values."""
-POSITION_ROWS = 64
-"""Those in a line of positions, which is the sparse MMA's metadata."""
+LINE = 256  # the elements that TMA copies as one row
+VALUE_ROWS = 8  # of the matrix, in a line of kept values
+POSITION_ROWS = 64  # in a line of positions, which are the sparse MMA's metadata
 FIRST_TWO = 0x4444
 """Positions are stored XOR this, so that the zeros which fill an overhanging tile are valid."""
-NO_FAULT = 2**63 - 1
+_NO_FAULT = 2**63 - 1
 _GROUP = 4  # the columns that keep two elements
 _SPAN = 16  # the columns that have one uint16 of positions
 _THREADS = 256
+_AMPERE_TILE = (128, 128)
+_AMPERE_WARPS = (2, 4)
+_AMPERE_STAGES = 3
 
-_TILE = (128, 128)
-_WARPS = (2, 4)
-_STAGES = 3
+Lines = tuple[cute.Tensor, ...]
+"""The values and the positions."""
 
 # A sparse product reads B twice as fast as a dense one, hence the tall tiles and the multicast.
 CONFIGS = (
@@ -53,30 +57,40 @@ def _position_layout(rows: int, k_tiles: int) -> cute.Layout:
     return cute.Layout(((8, 2, rows // 16), 4, k_tiles), ((8, 1, 64), 2, rows * K_TILE // _SPAN))
 
 
-def as_matrices(values: cute.Tensor, positions: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
+def _as_matrices(values: cute.Tensor, positions: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
     """Return the stages (LINE, line, stage) of both arrays as (row, K, stage)."""
     _, lines, stages = values.shape
     sA = cute.make_tensor(values, _value_layout(lines * VALUE_ROWS, stages))
     return sA, cute.make_tensor(positions, _position_layout(lines * VALUE_ROWS, stages))
 
 
+def compress(x: Any) -> tuple[object, object]:
+    """Return the values and the positions of an array, which must be 2:4."""
+    values, positions, fault = _compress(x)
+    number = int(cute.to_host(fault).numpy()[0])
+    if number != _NO_FAULT:
+        _, columns = cute.from_dlpack(x).shape
+        row, column = divmod(number, columns)
+        raise cute.LaunchError(
+            f"the matrix is not 2:4: row {row} has more than two nonzeros in columns {column} to "
+            f"{min(column + _GROUP, columns) - 1}",
+            'Prune it first, or use format="CSR".',
+        )
+    return values, positions
+
+
 @cute.jit
-def compress(x: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
-    """Return the values, the positions, and the first group that is too full, or `NO_FAULT`."""
+def _compress(x: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """Return the values, the positions, and the first group that is too full, or `_NO_FAULT`."""
     strips, k_tiles = cute.ceil_div(x.shape, (POSITION_ROWS, K_TILE))
     k_tiles = k_tiles if k_tiles > 0 else 1
     values = cute.empty((k_tiles, strips * (POSITION_ROWS // VALUE_ROWS), LINE), like=x)
     positions = cute.empty((k_tiles, strips, LINE), cute.uint16, like=x)
     fault = cute.empty(1, cute.int64, like=x)
-    no_fault_kernel.launch(fault, grid=1, block=1)
+    apply(lambda: _NO_FAULT, [], fault)
     if strips > 0:
         compress_kernel.launch(x, values, positions, fault, grid=strips * k_tiles, block=_THREADS)
     return values, positions, fault
-
-
-@cute.kernel
-def no_fault_kernel(fault: cute.Tensor) -> None:
-    fault[0] = NO_FAULT
 
 
 @cute.kernel
@@ -123,58 +137,48 @@ def expand(values: np.ndarray, positions: np.ndarray, shape: tuple[int, int]) ->
     return dense.reshape(rows, k_tiles * K_TILE)[: shape[0], : shape[1]]
 
 
-@cute.jit
-def multiply_on_ampere(
-    values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, c: cute.Tensor
-) -> None:
-    """Set `c` (M, N, 1) from A's (LINE, line, k-tile) and a `vector_ready` `b` (N, K, 1)."""
-    blocks = cute.size(cute.ceil_div(c.shape[:2], _TILE))
-    is_k_major = vector_major(b) is cute.RowMajor
-    ampere_sparse_kernel.launch(
-        values,
-        positions,
-        b[..., 0],
-        c[..., 0],
-        is_k_major,
-        grid=blocks,
-        block=_THREADS,
-        overlap=True,
-    )
+def multiply(a: Lines, b: cute.Tensor, c: cute.Tensor, config: HopperConfig | None = None) -> None:
+    """Set `c` (M, N) to the product with `b` (K, N). `config` overrides Hopper's heuristic."""
+    checks.check_cp_async("a 2:4 product", b)
+    if cute.size(c) == 0:
+        return
+    a = tuple(cute.select(x, (2, 1, 0)) for x in a)  # (LINE, line, k-tile)
+    b = pipeline.vector_ready(with_modes(b, *modes_of(b)[::-1], UNIT))
+    if cute.target_of(c).has("wgmma"):
+        return _launch_hopper(a, b, with_modes(c, *modes_of(c), UNIT), config)
+    blocks = cute.size(cute.ceil_div(c.shape, _AMPERE_TILE))
+    ampere_sparse_kernel.launch(a, b[..., 0], c, grid=blocks, block=_THREADS, overlap=True)
 
 
 @cute.kernel
-def ampere_sparse_kernel(
-    values: cute.Tensor,
-    positions: cute.Tensor,
-    b: cute.Tensor,
-    c: cute.Tensor,
-    is_k_major: cute.Constexpr[bool],
-) -> None:
+def ampere_sparse_kernel(a: Lines, b: cute.Tensor, c: cute.Tensor) -> None:
+    """For sm_80 and later GPUs: `cp.async` stages, and `mma.sp`."""
+    values, positions = a
     thread = cute.thread_idx().x
-    rows, columns = _TILE
+    rows, columns = _AMPERE_TILE
     k_tiles = values.shape[2]
     if isinstance(b.shape[1], int):  # Then a k-tile past its end must not even be traced.
         k_tiles = cute.ceil_div(b.shape[1], K_TILE)
     n, m = divmod(cute.block_idx().x, cute.assume(cute.ceil_div(c.shape[0], rows), at_least=1))
     lines_a, lines_e = (cute.Layout((LINE, rows // x)) for x in (VALUE_ROWS, POSITION_ROWS))
+    is_k_major = isinstance(b.layout.stride[1], int) and b.layout.stride[1] == 1
+    tile_b = (columns, K_TILE)
     loaders = (
         CpAsyncLoader(values, lines_a, (0, m, None), _g2s(values.dtype, lines_a.shape, False)),
         CpAsyncLoader(positions, lines_e, (0, m, None), _g2s(cute.uint16, lines_e.shape, False)),
-        CpAsyncLoader(
-            b, (columns, K_TILE), (n, None), _g2s(b.dtype, (columns, K_TILE), is_k_major)
-        ),
+        CpAsyncLoader(b, tile_b, (n, None), _g2s(b.dtype, tile_b, is_k_major)),
     )
-    stages = CpAsyncStages(loaders, _STAGES, k_tiles)
+    stages = CpAsyncStages(loaders, _AMPERE_STAGES, k_tiles)
     *lines, sB = stages.buffers
-    sA, sE = as_matrices(*lines)
+    sA, sE = _as_matrices(*lines)
 
-    mma = cute.make_tiled_mma(cute.atoms.sparse_mma_sync(b.dtype), _WARPS)
+    mma = cute.make_tiled_mma(cute.atoms.sparse_mma_sync(b.dtype), _AMPERE_WARPS)
     mine = mma.get_slice(thread)
     s2r_a = cute.make_tiled_copy_A(cute.atoms.ldmatrix(b.dtype), mma)
     s2r_b = cute.make_tiled_copy_B(cute.atoms.ldmatrix(b.dtype, transpose=not is_k_major), mma)
     rA = cute.make_fragment_like(mine.partition_A(sA[..., 0]))  # (MMA, MMA_M, MMA_K)
     rB = cute.make_fragment_like(mine.partition_B(sB[..., 0]))  # (MMA, MMA_N, MMA_K)
-    acc = cute.make_rmem_tensor(mma.partition_shape_C(_TILE), cute.float32)
+    acc = cute.make_rmem_tensor(mma.partition_shape_C(_AMPERE_TILE), cute.float32)
     acc.fill(0)
     for stage in stages:
         for s2r, shared, fragment in ((s2r_a, sA, rA), (s2r_b, sB, rB)):
@@ -182,7 +186,7 @@ def ampere_sparse_kernel(
             cute.copy(s2r, source, s2r.retile(fragment))
         e = mine.partition_E(sE[..., stage]).load() ^ FIRST_TWO
         cute.gemm(mma, acc, rA, rB, acc, metadata=e)
-    cute.copy(acc.to(c.dtype), mine.partition_C(cute.local_tile(c, _TILE, (m, n))))
+    cute.copy(acc.to(c.dtype), mine.partition_C(cute.local_tile(c, _AMPERE_TILE, (m, n))))
 
 
 def _g2s(dtype: cute.DType, tile: tuple[int, int], is_row_major: bool) -> cute.TiledCopy:
@@ -195,67 +199,50 @@ def _g2s(dtype: cute.DType, tile: tuple[int, int], is_row_major: bool) -> cute.T
     return cute.make_tiled_copy(atom, threads, (1, width)[::order])
 
 
-def choose(m: int, n: int, sm_count: int) -> HopperConfig:
+def _choose(m: int, n: int, sm_count: int) -> HopperConfig:
     """Return the configuration whose waves take the least time, if that follows the loads."""
 
     def cost(config: HopperConfig) -> float:
         waves, _ = config.waves(m, n, 1, sm_count)
-        loaded = (
-            config.m * 9 / 16 + config.n / config.cluster
-        )  # A has half its values, and metadata
+        loaded = config.m * 9 / 16 + config.n / config.cluster  # A: half its values, and metadata
         return waves * (config.m * config.n / 128 + loaded)
 
     return min(CONFIGS, key=cost)
 
 
-@cute.jit
-def multiply_on_hopper(
-    values: cute.Tensor,
-    positions: cute.Tensor,
-    b: cute.Tensor,
-    c: cute.Tensor,
-    config: HopperConfig | None = None,
-) -> None:
-    """Set `c` (M, N, 1) from A's (LINE, line, k-tile) and a `vector_ready` `b` (N, K, 1)."""
+def _launch_hopper(a: Lines, b: cute.Tensor, c: cute.Tensor, config: HopperConfig | None) -> None:
+    values, positions = a
     target = cute.target_of(c)
     k_tiles = cute.assume(values.shape[2], at_least=1)
-    config = config or cute.static(choose, *c.shape[:2], target.sm_count)
+    config = config or cute.static(_choose, *c.shape[:2], target.sm_count)
     mma = cute.make_tiled_mma(cute.atoms.sparse_warpgroup_mma(b.dtype, config.part[1]))
     store = pipeline.best_store(c, mma, config)
     loaders = (
-        pipeline.TmaLoader.of(values, cute.Layout((LINE, config.m // VALUE_ROWS))),
-        pipeline.TmaLoader.of(positions, cute.Layout((LINE, config.m // POSITION_ROWS))),
-        pipeline.TmaLoader.of(b, (config.n, K_TILE), multicast=config.cluster),
+        TmaLoader.of(values, cute.Layout((LINE, config.m // VALUE_ROWS))),
+        TmaLoader.of(positions, cute.Layout((LINE, config.m // POSITION_ROWS))),
+        TmaLoader.of(b, (config.n, K_TILE), multicast=config.cluster),
     )
     room = target.max_shared_bytes - store.shared_bytes
+    config = config.fitted(sum(x.tile_bytes for x in loaders), room)
     counts = cute.ceil_div(c.shape[:2], (config.m, config.n))
     tiles = cute.TileScheduler(counts, config.cluster, config.band)
     hopper_sparse_kernel.launch(
-        loaders,
-        mma,
-        store,
-        tiles,
-        config,
-        config.stage_count(sum(x.tile_bytes for x in loaders), room),
-        k_tiles,
-        grid=tiles.grid,
-        block=config.threads,
-        cluster=config.cluster,
-        overlap=config.dependent_launch,
+        loaders, mma, store, tiles, config, k_tiles, grid=tiles.grid, **config.launch_options
     )
 
 
 @cute.kernel
 def hopper_sparse_kernel(
-    loaders: tuple[pipeline.TmaLoader, ...],
+    loaders: tuple[TmaLoader, ...],
     mma: cute.TiledMMA,
     store: pipeline.TmaStore | pipeline.DirectStore,
     tiles: cute.TileScheduler,
     config: HopperConfig,
-    stage_count: cute.Constexpr[int],
     k_tiles: cute.Int,
 ) -> None:
-    stages = pipeline.TmaStages(loaders, stage_count, config.consumers)
+    """The GEMM's pipeline with a third operand, and `wgmma.sp`."""
+    assert config.stages is not None
+    stages = pipeline.TmaStages(loaders, config.stages, config.consumers)
 
     def producer() -> None:
         for m, n in tiles:
@@ -270,7 +257,7 @@ def hopper_sparse_kernel(
         *lines, sB = stages.buffers
         sA, sE, sB = (
             cute.local_tile(x, (config.part[mode], cute.size(x, 1)), (warpgroup[mode], 0))
-            for x, mode in zip((*as_matrices(*lines), sB), (0, 0, 1), strict=True)
+            for x, mode in zip((*_as_matrices(*lines), sB), (0, 0, 1), strict=True)
         )
         mine = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
         tA = mine.partition_A(sA)  # (MMA, MMA_M, MMA_K, stage)
@@ -284,9 +271,8 @@ def hopper_sparse_kernel(
 
         for m, n in tiles:
             # A running wgmma owns its metadata, so two sets of registers take turns.
-            even, odd = (
-                functools.partial(issue, cute.make_fragment_like(tE[..., 0])) for _ in range(2)
-            )
+            even = functools.partial(issue, cute.make_fragment_like(tE[..., 0]))
+            odd = functools.partial(issue, cute.make_fragment_like(tE[..., 0]))
             pipeline.wgmma_mainloop(stages.pipeline, k_tiles, even, alternate=odd)
             writer.write(acc.to(store.dtype), config.place((m, n, 0), warpgroup))
         writer.finish()

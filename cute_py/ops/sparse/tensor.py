@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,11 +15,9 @@ from cute_py.ops.copies.transpose import copy_strided
 from cute_py.ops.modes import UNIT, modes_of, shape_of, with_modes
 from cute_py.ops.pointwise import elementwise
 from cute_py.ops.sparse import csr, structured
-from cute_py.ops.sparse.csr import Segments, checked_format, checked_indices, checked_shape
-from cute_py.pipeline import vector_ready
+from cute_py.tensor import Device
 
-if TYPE_CHECKING:
-    from cute_py.tensor import Device
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -37,12 +36,12 @@ class SparseTensor:
     format: str
     dtype: cute.DType
     _arrays: tuple[Any, ...]
-    _partial_rows: int
+    _partial_rows: int = 0
 
     def __init__(
         self, values: object, indices: Sequence[object], shape: Sequence[int], format: str = "CSR"
     ) -> None:
-        if checked_format(format) != "CSR":
+        if _checked_format(format) != "CSR":
             raise cute.LaunchError(
                 "a 2:4 SparseTensor is not made from indices",
                 'Call `SparseTensor.from_dense(x, format="2:4")`.',
@@ -53,21 +52,21 @@ class SparseTensor:
             )
         values = _array(values, "values", 1, checks.FLOATS)
         offsets, columns = map(_array, indices, ("row_offsets", "columns"))
-        shape = checked_shape(shape)
-        self._set_csr(_on_host(values), _on_host(offsets), _on_host(columns), shape, values)
+        self._set_csr(map(_on_host, (values, offsets, columns)), _checked_shape(shape), values)
 
     @classmethod
     def from_dense(cls, x: object, format: str = "CSR") -> SparseTensor:
         """Return a matrix's nonzeros. For "2:4", each four columns of a row have at most two."""
         result = object.__new__(cls)
-        if checked_format(format) == "2:4":
-            result._set_2_4(_array(x, "x", 2, (cute.float16, cute.bfloat16)))
+        if _checked_format(format) == "2:4":
+            x = _array(x, "x", 2, (cute.float16, cute.bfloat16))
+            result._set(cute.from_dlpack(x).shape, "2:4", *structured.compress(x))
             return result
         x = _array(x, "x", 2, checks.FLOATS)
         dense = _on_host(x)
         rows, columns = np.nonzero(dense != 0)
         offsets = np.searchsorted(rows, np.arange(len(dense) + 1))
-        result._set_csr(dense[rows, columns], offsets, columns, dense.shape, x)
+        result._set_csr((dense[rows, columns], offsets, columns), dense.shape, x)
         return result
 
     @classmethod
@@ -75,7 +74,7 @@ class SparseTensor:
         """Return a copy of a CSR matrix of torch, SciPy or CuPy."""
         if str(getattr(matrix, "layout", "")) == "torch.sparse_csr":
             indices = matrix.crow_indices(), matrix.col_indices()
-            return cls(matrix.values(), indices, checked_shape(tuple(matrix.shape)))
+            return cls(matrix.values(), indices, _checked_shape(tuple(matrix.shape)))
         if getattr(matrix, "format", None) == "csr":
             return cls(matrix.data, (matrix.indptr, matrix.indices), matrix.shape)
         kind = getattr(matrix, "layout", type(matrix).__name__)
@@ -98,44 +97,37 @@ class SparseTensor:
             dense = structured.expand(arrays[0], arrays[1], self.shape)
         return _placed(dense, self._arrays[0])
 
-    def __matmul__(self, dense: Any) -> Any:
-        return cute.spmm(self, dense)
+    def __matmul__(self, dense: cute.ArrayLike) -> Any:
+        return spmm(self, dense)
 
     def __repr__(self) -> str:
         return f"SparseTensor({self.format}, shape={self.shape}, dtype={self.dtype})"
 
-    def _set_csr(
-        self,
-        values: np.ndarray,
-        offsets: np.ndarray,
-        columns: np.ndarray,
-        shape: tuple[int, int],
-        like: object,
-    ) -> None:
-        cut = csr.cut(values, *checked_indices(len(values), offsets, columns, shape), shape[1])
-        arrays = tuple(_placed(x, like) for x in cut)
-        self._set(shape, "CSR", arrays, int(cut.splits[:, 1].max(initial=0)))
+    def _set_csr(self, arrays: Iterable[np.ndarray], shape: csr.Shape, like: object) -> None:
+        values, offsets, columns = arrays
+        cut = csr.cut(values, offsets, columns, shape)
+        self._set(shape, "CSR", *(_placed(x, like) for x in cut))
+        vars(self).update(_partial_rows=int(cut.splits[:, 1].max(initial=0)))
 
-    def _set_2_4(self, x: Any) -> None:
-        shape = cute.from_dlpack(x).shape
-        values, positions, fault = structured.compress(x)
-        number = int(_on_host(fault)[0])
-        if number != structured.NO_FAULT:
-            row, column = divmod(number, shape[1])
-            raise cute.LaunchError(
-                f"the matrix is not 2:4: row {row} has more than two nonzeros in columns {column} "
-                f"to {min(column + 4, shape[1]) - 1}",
-                'Prune it first, or use format="CSR".',
-            )
-        self._set(shape, "2:4", (values, positions), 0)
-
-    def _set(
-        self, shape: tuple[int, int], format: str, arrays: tuple[Any, ...], partial_rows: int
-    ) -> None:
+    def _set(self, shape: csr.Shape, format: str, *arrays: object) -> None:
         dtype = cute.from_dlpack(arrays[0]).dtype
-        vars(self).update(
-            shape=shape, format=format, dtype=dtype, _arrays=arrays, _partial_rows=partial_rows
-        )
+        vars(self).update(shape=shape, format=format, dtype=dtype, _arrays=arrays)
+
+
+def _checked_format(format: object) -> str:
+    if not isinstance(format, str) or format.strip().upper() not in ("CSR", "2:4"):
+        raise cute.LaunchError(f'a SparseTensor\'s format is "CSR" or "2:4", not {format!r}')
+    return format.strip().upper()
+
+
+def _checked_shape(shape: Iterable[int]) -> tuple[int, int]:
+    try:
+        rows, columns = map(operator.index, shape)
+    except (TypeError, ValueError):
+        rows = columns = -1
+    if min(rows, columns) < 0 or max(rows, columns) >= 2**63:
+        raise cute.LaunchError(f"a SparseTensor's shape is (rows, columns), not {shape!r}")
+    return rows, columns
 
 
 def _array(
@@ -147,7 +139,7 @@ def _array(
         tensor = cute.from_dlpack(array)
     except (cute.CuteError, TypeError, ValueError) as error:
         raise cute.LaunchError(f"SparseTensor cannot read `{name}` as an array: {error}") from None
-    checks.check_array("SparseTensor", name, tensor, dtypes)
+    checks.checked_array("SparseTensor", name, tensor, dtypes)
     if ndim not in (None, tensor.ndim):
         kind = "vector" if ndim == 1 else "matrix"
         raise cute.LaunchError(f"`{name}` is a {kind}, but its shape is {tensor.shape}")
@@ -169,10 +161,20 @@ def _placed(array: np.ndarray, like: Any) -> object:
     return copy
 
 
+def _known_as(name: str) -> Callable[[Function], Function]:
+    """Give a private host function, for its errors, the name that its users call."""
+
+    def rename(function: Function) -> Function:
+        function.__name__ = name
+        return function
+
+    return rename
+
+
 @cute.jit
-@checks.known_as("SparseTensor")
+@_known_as("SparseTensor")
 def _copy(like: cute.Tensor, source: cute.Tensor) -> cute.Tensor:
-    copy = cute.empty(source.shape, source.dtype, like=like)
+    copy: cute.Tensor = cute.empty(source.shape, source.dtype, like=like)
     flat = cute.Layout(cute.size(source))
     copy_strided(cute.make_tensor(source, flat), cute.make_tensor(copy, flat))
     _declare_source(copy, like)
@@ -186,15 +188,11 @@ def _declare_source(copy: object, source: object) -> None:
     """
     copy, source = map(cute.from_dlpack, (copy, source))
     if copy.dtype.is_float and cute.size(copy) > 0 and cute.size(source) > 0:
-        first = _first(copy)
-        elementwise(lambda value, _: value, first, _first(source), out=first)
+        first, of_source = (x[:1, *[0] * (x.ndim - 1)] for x in (copy, source))
+        elementwise(lambda value, _: value, first, of_source, out=first)
 
 
-def _first(tensor: cute.Tensor) -> cute.Tensor:
-    return tensor[:1, *[0] * (tensor.ndim - 1)]
-
-
-def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
+def spmm(a: SparseTensor, b: cute.ArrayLike, out: cute.ArrayLike | None = None) -> Any:
     """Return `a @ b`, for a sparse `a` (M, K) and a dense `b`, (K, N) or (K,), of the same type.
 
     The result is `out`, or a new row-major array of the kind that `b` is. It repeats bit for bit.
@@ -209,64 +207,25 @@ def spmm(a: SparseTensor, b: Any, out: Any = None) -> Any:
             "Make one with `SparseTensor.from_dense` or `SparseTensor.from_csr`.",
         )
     # `b` comes first, since a host function's result is of the kind of its first array.
-    if a.format == "CSR":
-        return _spmm_csr(b, out, *a.shape, a._partial_rows, *a._arrays)
-    return _spmm_2_4(b, out, *a.shape, *a._arrays)
+    rest: tuple[Any, ...] = (*a._arrays, a._partial_rows) if a.format == "CSR" else a._arrays
+    return _spmm(b, out, *a.shape, *rest)
 
 
 @cute.jit
-@checks.known_as("spmm")
-def _spmm_csr(
-    b: cute.Tensor,
-    out: cute.Tensor | None,
-    m: cute.Int,
-    k: cute.Int,
-    partial_rows: cute.Int,
-    a: cute.Tensor,
-    columns: cute.Tensor,
-    table: cute.Tensor,
-    splits: cute.Tensor,
-) -> cute.Tensor:
-    out = _result(a, b, out, m, k)
-    if cute.size(out) > 0:
-        csr.multiply(Segments(a, columns, table, splits), partial_rows, _matrix(b), _matrix(out))
-    return out
-
-
-@cute.jit
-@checks.known_as("spmm")
-def _spmm_2_4(
-    b: cute.Tensor,
-    out: cute.Tensor | None,
+@_known_as("spmm")
+def _spmm(
+    b: object,
+    out: object,
     m: cute.Int,
     k: cute.Int,
     a: cute.Tensor,
-    positions: cute.Tensor,
+    indices: cute.Tensor,
+    table: cute.Tensor | None = None,
+    splits: cute.Tensor | None = None,
+    partial_rows: cute.Int | None = None,
 ) -> cute.Tensor:
-    out = _result(a, b, out, m, k)
-    checks.check_cp_async("a 2:4 product", b)
-    if cute.size(out) > 0:
-        multiply = (
-            structured.multiply_on_hopper
-            if cute.target_of(b).has("wgmma")
-            else structured.multiply_on_ampere
-        )
-        multiply(*structured_operands(a, positions, b, out))
-    return out
-
-
-def structured_operands(
-    values: cute.Tensor, positions: cute.Tensor, b: cute.Tensor, out: cute.Tensor
-) -> tuple[cute.Tensor, ...]:
-    """Return the tensors of a 2:4 product, with their modes as its kernels take them."""
-    lines = (cute.select(x, (2, 1, 0)) for x in (values, positions))
-    return *lines, vector_ready(cute.select(_matrix(b, 3), (1, 0, 2))), _matrix(out, 3)
-
-
-def _result(
-    a: cute.Tensor, b: cute.Tensor, out: cute.Tensor | None, m: cute.Int, k: cute.Int
-) -> cute.Tensor:
-    checks.check_array("spmm", "b", b)
+    """Multiply by the values `a`. A 2:4 matrix has only them and the `indices`, its positions."""
+    b = checks.checked_array("spmm", "b", b)
     if b.ndim not in (1, 2) or shape_of(b)[0] != k:
         raise cute.LaunchError(
             f"spmm takes (M, K) and (K, N) or (K,), but `a` is {cute.static((m, k))} and `b` is "
@@ -274,9 +233,15 @@ def _result(
         )
     if b.dtype is not a.dtype:
         raise cute.LaunchError(f"`b` is {b.dtype}, but `a` is {a.dtype}", "Convert one.")
-    return checks.result_array("spmm", out, (m, *shape_of(b)[1:]), b.dtype, {"b": b})
+    out = checks.result_array("spmm", out, (m, *shape_of(b)[1:]), b=b)
+    if table is None or splits is None or partial_rows is None:
+        structured.multiply((a, indices), _matrix(b), _matrix(out))
+    elif cute.size(out) > 0:
+        segments = csr.Segments(a, indices, table, splits)
+        csr.multiply(segments, partial_rows, _matrix(b), _matrix(out))
+    return out
 
 
-def _matrix(x: cute.Tensor, rank: int = 2) -> cute.Tensor:
-    """Return `x` with modes of extent 1 after its own."""
-    return with_modes(x, *[*modes_of(x), UNIT, UNIT][:rank])
+def _matrix(x: cute.Tensor) -> cute.Tensor:
+    """Return a vector as a column, and a matrix as it is."""
+    return with_modes(x, *[*modes_of(x), UNIT][:2])

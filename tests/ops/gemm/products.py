@@ -6,7 +6,6 @@ import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm.dispatch import make_problem
-from cute_py.ops.gemm.problem import EpilogueFusion
 from cute_py.pipeline import vector_ready
 from tests.devices import run
 
@@ -112,7 +111,7 @@ def check(device, function, a, b, dtype=None, form="rows", repeats=1, **options)
 
 @cute.jit
 def _solve(a, b, out, kernel, tiling, transposes: cute.Constexpr, scale_a, bias, epilogue):
-    problem, _ = make_problem(a, b, out, out.dtype, EpilogueFusion(scale_a, None, bias, epilogue))
+    problem, _ = make_problem(a, b, out, epilogue, out.dtype, scale_a=scale_a, bias=bias)
     problem = problem.with_operands(vector_ready)
     kernel(problem.transposed() if transposes else problem, tiling)
     return out
