@@ -1,7 +1,7 @@
 """Questions about layouts and copies: offsets, injectivity, bank conflicts, sectors, swizzles."""
 
 from cute_py.analysis.accesses import (
-    Access as Access,
+    AccessPattern as AccessPattern,
     WarpAccesses as WarpAccesses,
     element_type as element_type,
     is_tile_and_layout as is_tile_and_layout,
@@ -10,11 +10,11 @@ from cute_py.analysis.accesses import (
 )
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
 from cute_py.analysis.functions import (
+    as_function as as_function,
     coordinates_at,
     integers_of as integers_of,
     is_bijective,
     is_injective,
-    numeric as numeric,
     offsets,
     require_ints as require_ints,
     same_function,

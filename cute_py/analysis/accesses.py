@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.analysis.functions import Numeric, integers_of, numeric, require_ints
+from cute_py.analysis.functions import OffsetFunction, as_function, integers_of, require_ints
 from cute_py.analysis.transactions import WIDTHS, Ints, Mask
 from cute_py.atoms import TiledCopy, operand_layout
 from cute_py.errors import LayoutError
@@ -26,12 +26,12 @@ from cute_py.layout import (
     show,
     size,
 )
-from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype, inside
+from cute_py.tensor import DType, DTypeLike, Tensor, as_dtype, in_bounds_at
 
 MAX_ACCESSED = 1 << 22
 
 _Tiler = tuple[int, ...]
-Access = TiledCopy | Layout | ComposedLayout | tuple[_Tiler, Layout | ComposedLayout]
+AccessPattern = TiledCopy | Layout | ComposedLayout | tuple[_Tiler, Layout | ComposedLayout]
 MemoryLayout = Layout | ComposedLayout | Tensor
 
 
@@ -62,7 +62,7 @@ class WarpAccesses:
 
 
 def warp_accesses(
-    access: Access,
+    access: AccessPattern,
     memory: MemoryLayout,
     dtype: DTypeLike | None,
     vector: int | None,
@@ -72,7 +72,7 @@ def warp_accesses(
 ) -> WarpAccesses:
     """Return what `access` does to `memory` in `space`, and refuse vectors that fall apart."""
     threads, tiler = _layout_tv_and_tiler(access, operation)
-    function = numeric(memory, operation)
+    function = as_function(memory, operation)
     dtype = element_type(access, memory, dtype, operation)
     load = not store
     addressing = np.ones(WARP_SIZE, bool)
@@ -107,7 +107,9 @@ def warp_accesses(
     return result
 
 
-def widest_vector(access: Access, memory: MemoryLayout, dtype: DTypeLike | None = None) -> int:
+def widest_vector(
+    access: AccessPattern, memory: MemoryLayout, dtype: DTypeLike | None = None
+) -> int:
     """Return how many consecutive values every thread can move in one load or store.
 
     They must be contiguous, aligned, at most 16 bytes, and all in bounds or all out of them.
@@ -178,8 +180,8 @@ def _elements(
     threads: Layout | ComposedLayout, tiler: _Tiler | None, memory: MemoryLayout, operation: str
 ) -> tuple[Ints, Mask]:
     """Return the offsets (thread, tile, value), and which of them are in bounds."""
-    owned = numeric(threads, operation)
-    function = numeric(memory, operation)
+    owned = as_function(threads, operation)
+    function = as_function(memory, operation)
     if owned.size == 0 or function.size == 0:
         raise LayoutError(f"{threads} accesses nothing in {function}, since one of them is empty")
     _require_small(owned.size, function)
@@ -197,11 +199,11 @@ def _elements(
         for bound in memory.bounds:
             numbers = (*integers_of(bound.index), bound.offset, bound.limit)
             require_ints(numbers, memory, operation)
-        active &= inside(memory.bounds, indices)
+        active &= in_bounds_at(memory.bounds, indices)
     return offsets, active
 
 
-def _tiled(in_tile: Ints, tiler: _Tiler, function: Numeric) -> tuple[Ints, Mask]:
+def _tiled(in_tile: Ints, tiler: _Tiler, function: OffsetFunction) -> tuple[Ints, Mask]:
     """Repeat indices into a tile over all of the memory, and mask the overhang."""
     extents = function.extents
     if math.prod(tiler[len(extents) :]) > 1:
@@ -239,7 +241,7 @@ def broken_vectors(offsets: Ints, active: Mask) -> Mask:
     return np.asarray(active.any(-1) & ~(active & (offsets == expected)).all(-1))
 
 
-def _require_whole_vectors(accesses: WarpAccesses, function: Numeric) -> None:
+def _require_whole_vectors(accesses: WarpAccesses, function: OffsetFunction) -> None:
     for instruction, lane in np.argwhere(broken_vectors(accesses.offsets, accesses.active)):
         offsets = accesses.offsets[instruction, lane].tolist()
         problem = f"has the offsets {offsets}, which are not contiguous and aligned"
@@ -252,7 +254,7 @@ def _require_whole_vectors(accesses: WarpAccesses, function: Numeric) -> None:
         )
 
 
-def _require_small(count: int, function: Numeric) -> None:
+def _require_small(count: int, function: OffsetFunction) -> None:
     if count > MAX_ACCESSED:
         raise LayoutError(
             f"this accesses {count:,} elements of {function}; the limit is {MAX_ACCESSED:,}",

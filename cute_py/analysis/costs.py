@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cute_py.analysis import transactions
-from cute_py.analysis.accesses import Access, MemoryLayout, WarpAccesses, warp_accesses
+from cute_py.analysis.accesses import AccessPattern, MemoryLayout, WarpAccesses, warp_accesses
 from cute_py.hardware import BANK_BYTES, Space
 from cute_py.tensor import DTypeLike
 
@@ -100,7 +100,7 @@ class Sectors:
 
 
 def bank_conflicts(
-    access: Access,
+    access: AccessPattern,
     memory: MemoryLayout,
     dtype: DTypeLike | None = None,
     *,
@@ -133,7 +133,7 @@ def bank_conflicts(
 
 
 def sectors(
-    access: Access,
+    access: AccessPattern,
     memory: MemoryLayout,
     dtype: DTypeLike | None = None,
     *,

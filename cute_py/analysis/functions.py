@@ -47,7 +47,7 @@ _Modes = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Numeric:
+class OffsetFunction:
     """The function `origin + layout(index)`, in which every integer is a Python int."""
 
     layout: Layout | ComposedLayout
@@ -90,7 +90,7 @@ class Numeric:
         return f"{self.layout} at offset {self.origin}" if self.origin else str(self.layout)
 
 
-def numeric(value: object, operation: str) -> Numeric:
+def as_function(value: object, operation: str) -> OffsetFunction:
     """Return a layout or a tensor as numbers, and refuse anything else."""
     layout = value.layout if isinstance(value, Tensor) else value
     origin = value.offset if isinstance(value, Tensor) else 0
@@ -100,7 +100,7 @@ def numeric(value: object, operation: str) -> Numeric:
             "Make a layout with Layout(shape, stride), or from text with Layout.parse.",
         )
     require_ints((*integers_of(layout), origin), value, operation)
-    return Numeric(layout, int(origin))
+    return OffsetFunction(layout, int(origin))
 
 
 def require_ints(integers: Iterable[object], owner: object, operation: str) -> None:
@@ -149,7 +149,7 @@ def offsets(layout: Layout | ComposedLayout | Tensor) -> Ints:
     array([[0, 4, 2, 6],
            [1, 5, 3, 7]])
     """
-    function = numeric(layout, "offsets")
+    function = as_function(layout, "offsets")
     return function.listed("offsets").reshape(function.extents, order="F")
 
 
@@ -159,7 +159,7 @@ def is_injective(layout: Layout | ComposedLayout | Tensor) -> bool:
     >>> is_injective(Layout((3, 2), (2, 3))), is_injective(Layout((4, 3), (2, 3)))
     (True, False)
     """
-    function = numeric(layout, "is_injective")
+    function = as_function(layout, "is_injective")
     if function.size == 0:
         return True
     if not _has_distinct_sums(function.inner):
@@ -183,10 +183,12 @@ def _has_distinct_sums(layout: Layout) -> bool:
     for (m, a), (n, b) in itertools.combinations(modes, 2):
         if math.lcm(a, b) < min(m * a, n * b):
             return False
-    core = Numeric(from_modes([*modes]))
+    core = OffsetFunction(from_modes([*modes]))
     if core.size > MAX_LISTED:
         side = int(math.isqrt(MAX_LISTED) ** (1 / len(modes))) + 1
-        corner = Numeric(from_modes([(min(extent, side), stride) for extent, stride in modes]))
+        corner = OffsetFunction(
+            from_modes([(min(extent, side), stride) for extent, stride in modes])
+        )
         if corner.size <= MAX_LISTED and not _all_differ(corner.listed("is_injective")):
             return False
         raise LayoutError(
@@ -226,7 +228,7 @@ def is_bijective(layout: Layout | ComposedLayout | Tensor) -> bool:
     >>> is_bijective(Layout((4, 8), (8, 1))), is_bijective(Layout((4, 8), (9, 1)))
     (True, False)
     """
-    function = numeric(layout, "is_bijective")
+    function = as_function(layout, "is_bijective")
     count = function.size
     if count == 0:
         return True
@@ -243,7 +245,7 @@ def is_bijective(layout: Layout | ComposedLayout | Tensor) -> bool:
             return start == -composed.offset
         if function.origin == 0 and start == -composed.offset:
             tail = ComposedLayout(composed.outer, count - count % block, Layout(count % block))
-            return bool(Numeric(tail).listed("is_bijective").max() < count)
+            return bool(OffsetFunction(tail).listed("is_bijective").max() < count)
     return bool(np.array_equal(np.sort(function.listed("is_bijective")), np.arange(count)))
 
 
@@ -261,8 +263,8 @@ def same_function(a: Layout | ComposedLayout | Tensor, b: Layout | ComposedLayou
     """
     if isinstance(a, _Layout) and isinstance(b, _Layout) and _coalesced(a) == _coalesced(b):
         return True  # which holds for symbols and basis strides too
-    f = numeric(a, "same_function")
-    g = numeric(b, "same_function")
+    f = as_function(a, "same_function")
+    g = as_function(b, "same_function")
     if f.size != g.size or f.size == 0:
         return f.size == g.size
     if f.origin == g.origin and _coalesced(f.layout) == _coalesced(g.layout):
@@ -284,7 +286,7 @@ def _coalesced(layout: _Layout) -> _Layout:
     return ComposedLayout(layout.outer, layout.offset, inner)
 
 
-def _probe_indices(function: Numeric) -> set[int]:
+def _probe_indices(function: OffsetFunction) -> set[int]:
     """Return each mode's powers of two and end. Two plain layouts that differ, differ there."""
     indices = {0, function.size - 1}
     for extent, _, below in _indexed_modes(function.inner):
@@ -308,7 +310,7 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
     >>> coordinates_at(padded, 11), coordinates_at(padded, 8), coordinates_at(repeated, 3)
     ([(1, 2)], [], [(0, 3), (1, 3)])
     """
-    function = numeric(layout, "coordinates_at")
+    function = as_function(layout, "coordinates_at")
     offset = as_integer(offset, "the offset")
     require_ints((offset,), "the offset", "coordinates_at")
     if function.size == 0:
@@ -327,7 +329,7 @@ def coordinates_at(layout: Layout | ComposedLayout | Tensor, offset: int) -> lis
     return [idx2crd(index, extents) for index in sorted(indices)]
 
 
-def _preimage(function: Numeric, target: int, offset: int) -> list[int]:
+def _preimage(function: OffsetFunction, target: int, offset: int) -> list[int]:
     """Return the indices at which `function.inner` is `target`, fixing the longest stride first."""
     modes = sorted(_indexed_modes(coalesce(function.inner)), key=lambda mode: -abs(mode[1]))
     # A mode that runs backwards is counted from its far end.
@@ -363,7 +365,7 @@ def _candidate_digits(rest: int, extent: int, stride: int, span: int, divisor: i
     return range(low + (residue - low) % period, high + 1, period)
 
 
-def _require_few(count: int, function: Numeric, offset: int) -> None:
+def _require_few(count: int, function: OffsetFunction, offset: int) -> None:
     if count > MAX_CANDIDATES:
         raise LayoutError(
             f"more than {MAX_CANDIDATES:,} coordinates of {function} may have the offset {offset}",

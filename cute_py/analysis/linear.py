@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cute_py.analysis import gf2
-from cute_py.analysis.accesses import Access
-from cute_py.analysis.functions import Numeric, numeric
+from cute_py.analysis.accesses import AccessPattern
+from cute_py.analysis.functions import OffsetFunction, as_function
 from cute_py.atoms import TiledCopy
 from cute_py.errors import LayoutError
 from cute_py.hardware import WARP_SIZE
@@ -73,7 +73,7 @@ class LinearLayout:
         return hash((inputs, tuple(self.shape)))
 
 
-def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> LinearLayout:
+def to_linear(layout: AccessPattern | Tensor, tile: Sequence[int] | None = None) -> LinearLayout:
     """Return the linear layout of a memory layout, a `TiledCopy`, or a thread-value layout.
 
     With `tile`, `layout` maps (thread, value) or (thread, value, block) to a column-major index
@@ -86,7 +86,7 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
         return to_linear(layout.layout_tv, layout.tiler if tile is None else tile)
     if isinstance(layout, tuple) and len(layout) == 2:  # as `make_layout_tv` gives
         return to_linear(layout[1], layout[0])
-    function = numeric(layout, "to_linear")
+    function = as_function(layout, "to_linear")
     _powers_of_two(function.extents)
     images = _bases_if_linear(function)
     if images is None:
@@ -107,7 +107,7 @@ def to_linear(layout: Access | Tensor, tile: Sequence[int] | None = None) -> Lin
     return LinearLayout({"offset": [idx2crd(index, shape) for index in indices]}, shape)
 
 
-def _bases_if_linear(function: Numeric) -> list[int] | None:
+def _bases_if_linear(function: OffsetFunction) -> list[int] | None:
     bases = gf2.bases_of(function, function.size)
     if function(0) != 0 or min(bases, default=0) < 0:
         return None
@@ -119,7 +119,9 @@ def _bases_if_linear(function: Numeric) -> list[int] | None:
     return bases if np.array_equal(gf2.images_of(bases), function.listed("to_linear")) else None
 
 
-def _distributed(function: Numeric, images: list[int], tile: tuple[int, ...]) -> LinearLayout:
+def _distributed(
+    function: OffsetFunction, images: list[int], tile: tuple[int, ...]
+) -> LinearLayout:
     if len(function.extents) not in (2, 3):
         raise LayoutError(f"{function} must have the modes (thread, value), and perhaps block")
     if max(images, default=0) >= product(tile):

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cute_py.analysis.accesses import (
-    Access,
+    AccessPattern,
     WarpAccesses,
     broken_vectors,
     element_type,
     is_tile_and_layout,
     warp_accesses,
 )
-from cute_py.analysis.functions import numeric
+from cute_py.analysis.functions import as_function
 from cute_py.analysis.gf2 import ceil_log2, images_of, swizzles_within
 from cute_py.analysis.transactions import phase_ways
 from cute_py.atoms import SWIZZLE_WIDTHS, hardware_swizzle
@@ -40,7 +40,7 @@ _SAMPLE = 4
 
 
 def find_swizzle(
-    accesses: Access | Sequence[Access],
+    accesses: AccessPattern | Sequence[AccessPattern],
     layout: Layout,
     dtype: DTypeLike | None = None,
     *,
@@ -58,7 +58,7 @@ def find_swizzle(
     >>> find_swizzle([rows, columns], Layout((32, 32), (32, 1)), "f32")
     Swizzle(5, 0, 5)
     """
-    tile = numeric(require_layout(layout, "find_swizzle"), "find_swizzle")
+    tile = as_function(require_layout(layout, "find_swizzle"), "find_swizzle")
     several = isinstance(accesses, list | tuple) and not is_tile_and_layout(accesses)
     given: Any = accesses if several else [accesses]
     if not given:

@@ -25,7 +25,7 @@ from cute_py.atoms.copy.tma_copy import TmaCopy as TmaCopy, make_tma_copy as mak
 from cute_py.atoms.copy.tma_im2col import (
     Im2col as Im2col,
     Im2colFormat as Im2colFormat,
-    Walk as Walk,
+    PixelWalk as PixelWalk,
 )
 from cute_py.atoms.custom.atoms import custom_copy, custom_mma
 from cute_py.atoms.custom.user_ptx import (
@@ -35,7 +35,7 @@ from cute_py.atoms.custom.user_ptx import (
 )
 from cute_py.atoms.debug import printf as printf
 from cute_py.atoms.debug.breakpoint import (
-    Stop as Stop,
+    Breakpoint as Breakpoint,
     StoppedThread as StoppedThread,
     breakpoint_at as breakpoint_at,
 )

@@ -48,7 +48,6 @@ from cute_py.dsl.pytree import (
     CONTAINERS as CONTAINERS,
     IMMUTABLES as IMMUTABLES,
     STATIC_ARGUMENTS as STATIC_ARGUMENTS,
-    flatten_one_level as flatten_one_level,
     map_leaves as map_leaves,
 )
 from cute_py.dsl.state.calls import track_argument as track_argument

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from cute_py.dsl.promotion import common_type
 from cute_py.dsl.values import Value, as_expr, is_scalar, operate, typed
 from cute_py.errors import TraceError
-from cute_py.tensor import KNOWN
+from cute_py.tensor import COMMUTATIVE
 
 
 def combine(function: Callable[..., object], a: Value, b: Value) -> Value:
     """Return `function(a, b)`, one step of a reduction, in the types of `a`."""
-    if function in KNOWN:
+    if function in COMMUTATIVE:
         return operate(function, a, b).to(a.dtype)
     return conformed(function(a, b), a)[0]
 

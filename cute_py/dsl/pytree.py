@@ -136,5 +136,4 @@ TUPLES = Registry({tuple: TUPLE})
 PLAIN_TUPLES = Registry({tuple: TUPLE}, exact=True)
 PLAIN_SEQUENCES = PLAIN_TUPLES.extended({list: LIST})
 
-flatten_one_level = IMMUTABLES.flatten_one_level
 map_leaves = IMMUTABLES.map_leaves

@@ -69,7 +69,7 @@ from cute_py.ir.statements import (
     Loop as Loop,
     Named as Named,
     Operand as Operand,
-    Pin as Pin,
+    OperandFence as OperandFence,
     Read as Read,
     Registers as Registers,
     SharedBuffer as SharedBuffer,

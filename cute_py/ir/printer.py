@@ -121,7 +121,7 @@ _FORMATS: dict[type[ir.Statement], Callable[[_Printer, Any], str]] = {
     ir.For: _Printer.counted_loop,
     ir.Read: lambda p, s: f"{p.typed(s.result)} = {p.element(s.registers, s.index)}",
     ir.Write: lambda p, s: f"{p.element(s.registers, s.index)} <- {p.expr(s.value)}",
-    ir.Pin: lambda p, s: f"fence_operands {p.name(s.registers)}",
+    ir.OperandFence: lambda p, s: f"fence_operands {p.name(s.registers)}",
     ir.Assert: lambda p, s: f"assert {p.expr(s.condition)}, {s.message!r}",
     ir.Agreement: lambda p, s: f"check that blocks agree on {', '.join(map(p.expr, s.values))}",
     ir.Check: lambda p, s: f"check {p.expr(s.condition)}, {s.message!r}",

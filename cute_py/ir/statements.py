@@ -207,7 +207,7 @@ class Call(Statement):
 
 
 @dataclass(eq=False)
-class Pin(Statement):
+class OperandFence(Statement):
     """An operand fence: the C++ compiler may not move accesses to these registers past it."""
 
     registers: Registers

@@ -75,13 +75,13 @@ from cute_py.layout.coordinates import (
 from cute_py.layout.flat import (
     Mode as Mode,
     by_increasing_stride as by_increasing_stride,
+    filtered_modes as filtered_modes,
     flat_modes as flat_modes,
     from_modes as from_modes,
     is_empty as is_empty,
     merge as merge,
-    mirrored as mirrored,
-    moving_modes as moving_modes,
     require_offsets as require_offsets,
+    with_positive_strides as with_positive_strides,
 )
 from cute_py.layout.integers.queries import (
     Immutable as Immutable,
@@ -128,10 +128,10 @@ from cute_py.layout.parse.tokens import (
 )
 from cute_py.layout.sizes import (
     can_enumerate as can_enumerate,
-    can_evaluate as can_evaluate,
     cosize as cosize,
     depth as depth,
     first_difference as first_difference,
+    fits_int64 as fits_int64,
     offset_range as offset_range,
     offsets as offsets,
     rank as rank,

@@ -105,7 +105,7 @@ def specialize_zero_strides(layout: Layout) -> Layout:
     return with_strides(layout, strides)
 
 
-def moving_modes(layout: Layout) -> list[Mode]:
+def filtered_modes(layout: Layout) -> list[Mode]:
     """Return the merged modes that change the offset."""
     return merge_moving(flat_modes(layout))
 
@@ -115,7 +115,7 @@ def merge_moving(modes: list[Mode]) -> list[Mode]:
     return merge([mode for mode in modes if type(mode[1]) is not int or mode[1]])
 
 
-def mirrored(layout: Layout) -> Layout:
+def with_positive_strides(layout: Layout) -> Layout:
     """Return `layout` flat, and with every stride that is known to be negative negated."""
     return from_modes([(n, -d if known_sign(d) == -1 else d) for n, d in flat_modes(layout)])
 

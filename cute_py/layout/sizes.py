@@ -13,7 +13,7 @@ from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
 from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import ComposedLayout, LayoutLike, Shaped, inner_layout
-from cute_py.layout.flat import flat_modes, is_empty, moving_modes, require_offsets
+from cute_py.layout.flat import filtered_modes, flat_modes, is_empty, require_offsets
 from cute_py.layout.integers.queries import (
     divide_up,
     if_not_negative,
@@ -102,7 +102,7 @@ def cosize(layout: LayoutLike) -> int | Any:
 
 def offset_range(layout: Layout) -> tuple[Int, Int]:
     """Return the least and the greatest offset of a layout that is not empty."""
-    modes = moving_modes(layout)
+    modes = filtered_modes(layout)
     require_offsets(layout, modes, "cosize")
     least: Int = 0
     greatest: Int = 0
@@ -142,7 +142,7 @@ def stride(layout: LayoutLike, *mode: int) -> Any:
     return layout.stride
 
 
-def can_evaluate(layout: Layout) -> bool:
+def fits_int64(layout: Layout) -> bool:
     """Return whether `layout` gives exact values on the `offsets` of an enumerable layout."""
     return (
         is_static(layout)

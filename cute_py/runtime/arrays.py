@@ -20,8 +20,8 @@ from cute_py.tensor import (
     dlpack,
     from_strided,
     interop,
-    relaid,
     span,
+    with_layout,
 )
 from cute_py.tensor.interop import Ints
 
@@ -119,7 +119,7 @@ def make_tensor(array: object, layout: Layout | ComposedLayout | IntTuple) -> Te
            [4, 5, 6, 7]])
     """
     is_sequence = isinstance(array, list | tuple | range)
-    return relaid(from_dlpack(np.array(array) if is_sequence else array), layout)
+    return with_layout(from_dlpack(np.array(array) if is_sequence else array), layout)
 
 
 def to_device(array: object, index: int = 0) -> Tensor:

@@ -36,8 +36,8 @@ from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.targets import target_on
 from cute_py.tensor import (
     CPU,
+    ArrayEngine,
     Device,
-    Memory,
     Tensor,
     as_strided,
     dlpack,
@@ -206,7 +206,7 @@ def _as_declared(value: Any, key: object) -> object:
         tensor = from_dlpack(value)
         alike = product_each(tensor.shape) == product_each(layout.shape)
         if alike and not tensor.bounds and coalesce(tensor.layout) == coalesce(layout):
-            return view(Memory(as_strided(tensor), False), layout)
+            return view(ArrayEngine(as_strided(tensor), False), layout)
     return value
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from cute_py.errors import LaunchError
 from cute_py.runtime import driver
-from cute_py.tensor import Device, Memory, Strided, Tensor, dlpack, interop
+from cute_py.tensor import ArrayEngine, Device, Strided, Tensor, dlpack, interop
 from cute_py.tensor.dlpack import DEFAULT_STREAM
 from cute_py.tensor.interop import adapter_of
 
@@ -48,7 +48,7 @@ def adapters_of(owners: Iterable[object]) -> set[interop.Adapter[Any]]:
 
 def source_of(owner: object) -> object:
     """Return the other library's array, if there is one, behind a tensor or an owner."""
-    if isinstance(owner, Tensor) and isinstance(owner.engine, Memory):
+    if isinstance(owner, Tensor) and isinstance(owner.engine, ArrayEngine):
         owner = owner.engine.array.owner
     return owner.source if isinstance(owner, dlpack.Lease | interop.RawBytes) else owner
 

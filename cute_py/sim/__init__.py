@@ -22,7 +22,4 @@ from cute_py.sim.summary import (
 for _module in pkgutil.walk_packages(instructions.__path__, f"{instructions.__name__}."):
     importlib.import_module(_module.name)  # importing a family registers its models
 
-Probation = TimeLimit
-Run = SimulationRun
-
 __all__ = ["SM_COUNT", "simulate"]

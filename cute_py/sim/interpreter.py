@@ -81,7 +81,7 @@ def _compile_each(
 @singledispatch
 def _compile(statement: ir.Statement, context: Context) -> CompiledStatement | None:
     """Return what runs `statement`, or None if there is nothing to do."""
-    if isinstance(statement, ir.Pin):
+    if isinstance(statement, ir.OperandFence):
         return None
     problem = f"the simulator cannot run a {type(statement).__name__} statement"
     raise SimulationError(problem, "Lower the kernel first.", statement.line)

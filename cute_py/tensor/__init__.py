@@ -11,7 +11,7 @@ from cute_py.arithmetic import (
     Scalar as Scalar,
     ScalarLike as ScalarLike,
 )
-from cute_py.tensor.bounds import Bound as Bound, inside as inside
+from cute_py.tensor.bounds import Bound as Bound, in_bounds_at as in_bounds_at
 from cute_py.tensor.dtypes import (
     ALL_DTYPES as ALL_DTYPES,
     DType as DType,
@@ -37,27 +37,27 @@ from cute_py.tensor.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
-from cute_py.tensor.engine import Declared as Declared, Engine as Engine
+from cute_py.tensor.engine import DeclaredEngine as DeclaredEngine, Engine as Engine
 from cute_py.tensor.host import (
-    Coordinates as Coordinates,
-    Memory as Memory,
+    ArrayEngine as ArrayEngine,
+    CoordinateEngine as CoordinateEngine,
     as_strided as as_strided,
+    canonical_strides as canonical_strides,
     from_strided as from_strided,
     make_identity_tensor as make_identity_tensor,
-    relaid as relaid,
     to_dlpack as to_dlpack,
-    usual_strides as usual_strides,
+    with_layout as with_layout,
 )
-from cute_py.tensor.indexing import Subscript as Subscript, check as check
+from cute_py.tensor.indexing import Subscript as Subscript, check_index as check_index
 from cute_py.tensor.operations import (
-    KNOWN as KNOWN,
+    COMMUTATIVE as COMMUTATIVE,
+    accumulator_types as accumulator_types,
     as_operation as as_operation,
     common_shape as common_shape,
-    fold as fold,
-    group as group,
-    neutral as neutral,
+    identity_element as identity_element,
+    reduction_groups as reduction_groups,
     source_index as source_index,
-    types as types,
+    tree_reduce as tree_reduce,
 )
 from cute_py.tensor.storage import (
     CPU as CPU,
@@ -77,11 +77,11 @@ from cute_py.tensor.tensor import (
     view as view,
 )
 from cute_py.tensor.views import (
-    all_of as all_of,
+    guarded_by_thread as guarded_by_thread,
     is_bijective as is_bijective,
+    keep_modes as keep_modes,
     local_partition as local_partition,
     local_tile as local_tile,
-    of_thread as of_thread,
     recast as recast,
     thread_coord as thread_coord,
 )

@@ -74,7 +74,7 @@ def _nest(index: Layout, profile: object, shape: IntTuple) -> Layout:
     return algebra.make_layout(*modes, *list(index)[len(modes) :])
 
 
-def inside(bounds: tuple[Bound, ...], coord: Any) -> Any:
+def in_bounds_at(bounds: tuple[Bound, ...], coord: Any) -> Any:
     """Return whether the element at `coord` meets every bound."""
     result: Bool = True
     for bound in bounds:

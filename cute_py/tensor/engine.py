@@ -86,7 +86,7 @@ class Engine:
 
 
 @dataclass(frozen=True, eq=False)
-class Declared(Engine):
+class DeclaredEngine(Engine):
     """The engine of a tensor that only describes an argument."""
 
     dtype: DType
@@ -98,4 +98,4 @@ class Declared(Engine):
         return "declared elements, which have no storage,"
 
     def recast(self, dtype: DType) -> Engine:
-        return Declared(dtype, self.dynamic)
+        return DeclaredEngine(dtype, self.dynamic)

@@ -15,7 +15,7 @@ from cute_py.errors import LaunchError, LayoutError, TraceError
 from cute_py.hardware import Space
 from cute_py.layout import ComposedLayout, IntTuple, Layout, cosize, leaves, product_each, size
 from cute_py.tensor import dlpack, operations
-from cute_py.tensor.bounds import inside
+from cute_py.tensor.bounds import in_bounds_at
 from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, int32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.interop import adapter_of, check_plain_values
@@ -34,7 +34,7 @@ _MAX_ALIGNMENT = 256  # that of `cudaMalloc`
 
 
 @dataclass(frozen=True, eq=False)
-class Memory(Engine):
+class ArrayEngine(Engine):
     """The elements of an array. Offsets count from its element (0, ..., 0)."""
 
     array: Strided
@@ -62,11 +62,11 @@ class Memory(Engine):
         """Return another view of the same memory."""
         return self.array.view(offset, self.dtype, shape, strides)
 
-    def recast(self, dtype: DType) -> Memory:
+    def recast(self, dtype: DType) -> ArrayEngine:
         array = self.array
         before, after = (dtype.count_in(array.dtype.bytes_of(abs(x))) for x in array.span())
         shape = (1 + before, after)  # two modes span both sides of the origin
-        return Memory(array.view(0, dtype, shape, (-1, 1)), self.dynamic)
+        return ArrayEngine(array.view(0, dtype, shape, (-1, 1)), self.dynamic)
 
     def _flat(self) -> np.ndarray:
         low, end = self.array.span()
@@ -123,15 +123,19 @@ class Memory(Engine):
     def reduce(
         self, tensor: Tensor, function: Callable[..., Any], modes: IntTuple | None
     ) -> Tensor:
-        shape, starts, steps = operations.group(tensor.shape, modes)
-        working, final = operations.types(function, self.dtype)
-        held = tensor.load(operations.neutral(function, self.dtype)) if tensor.bounds else tensor
+        shape, starts, steps = operations.reduction_groups(tensor.shape, modes)
+        working, final = operations.accumulator_types(function, self.dtype)
+        held = (
+            tensor.load(operations.identity_element(function, self.dtype))
+            if tensor.bounds
+            else tensor
+        )
         offsets = np.add.outer(steps, _offsets(starts))
         rows = _values(held).ravel(order="F").astype(working.numpy)[offsets]
         combine = {max: np.maximum, min: np.minimum}.get(function, function)
-        if function not in operations.KNOWN:  # it may branch on its operands
+        if function not in operations.COMMUTATIVE:  # it may branch on its operands
             combine = np.vectorize(function, [working.numpy])
-        result = operations.fold(combine, list(rows)).astype(final.numpy)
+        result = operations.tree_reduce(combine, list(rows)).astype(final.numpy)
         return _compact(result, shape)
 
     def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:
@@ -185,7 +189,7 @@ def _converted(value: Any, dtype: DType) -> Any:
 
 
 def _values(value: object) -> np.ndarray:
-    if isinstance(value, Tensor) and isinstance(value.engine, Memory):
+    if isinstance(value, Tensor) and isinstance(value.engine, ArrayEngine):
         return value.engine.values(value)
     check_plain_values(value)
     return np.asarray(value)
@@ -213,7 +217,7 @@ def _broadcast(value: TensorOrScalar, shape: IntTuple) -> Any:
 
 def _compact(values: np.ndarray, shape: IntTuple) -> Tensor:
     """Return a tensor over values in index order."""
-    return view(Memory(dlpack.describe(np.ascontiguousarray(values)), False), Layout(shape))
+    return view(ArrayEngine(dlpack.describe(np.ascontiguousarray(values)), False), Layout(shape))
 
 
 def _offsets(layout: Layout | ComposedLayout) -> np.ndarray:
@@ -223,12 +227,12 @@ def _offsets(layout: Layout | ComposedLayout) -> np.ndarray:
 
 def _mask(tensor: Tensor) -> np.ndarray:
     index = np.arange(size(tensor))
-    return np.full(index.shape, inside(tensor.bounds, index))
+    return np.full(index.shape, in_bounds_at(tensor.bounds, index))
 
 
 def as_strided(tensor: Tensor) -> Strided:
     """Return a host tensor as a flat array. A nested mode that does not coalesce is flattened."""
-    if not isinstance(tensor.engine, Memory):
+    if not isinstance(tensor.engine, ArrayEngine):
         tensor.engine.refuse("made into an array")
     if tensor.bounds or not isinstance(tensor.layout, Layout):
         raise dlpack.ExportError(
@@ -243,12 +247,12 @@ def as_strided(tensor: Tensor) -> Strided:
     return tensor.engine.strided(int(tensor.offset), leaves(layout.shape), leaves(layout.stride))
 
 
-def usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def canonical_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """Replace the strides that no element depends on, so that they never rule out a fast path.
 
     The last such mode counts as the contiguous one if no other is; the rest get stride 0.
 
-    >>> usual_strides((1, 8), (99, 1)), usual_strides((8, 1), (16, 99))
+    >>> canonical_strides((1, 8), (99, 1)), canonical_strides((8, 1), (16, 99))
     ((0, 1), (16, 1))
     """
     if 1 not in shape and 0 not in shape:
@@ -262,15 +266,15 @@ def usual_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int
 
 def from_strided(array: Strided) -> Tensor:
     """Return the tensor of a whole array, with run-time extents and strides."""
-    layout = algebra.unchecked_layout(array.shape, usual_strides(array.shape, array.strides))
-    return view(Memory(array, True), layout)
+    layout = algebra.unchecked_layout(array.shape, canonical_strides(array.shape, array.strides))
+    return view(ArrayEngine(array, True), layout)
 
 
-def relaid(tensor: Tensor, layout: Layout | ComposedLayout | IntTuple) -> Tensor:
+def with_layout(tensor: Tensor, layout: Layout | ComposedLayout | IntTuple) -> Tensor:
     """Return a view of a dense tensor's memory through another layout."""
     layout = layout if isinstance(layout, Layout | ComposedLayout) else Layout(layout)
     algebra.require_numbers(layout, "cute.make_tensor")
-    if not isinstance(tensor.engine, Memory):
+    if not isinstance(tensor.engine, ArrayEngine):
         return _relaid_traced(tensor, layout)
     memory = as_strided(tensor)
     if memory.span() != (0, size(memory.shape)):
@@ -279,7 +283,7 @@ def relaid(tensor: Tensor, layout: Layout | ComposedLayout | IntTuple) -> Tensor
             "Pass a contiguous array, or keep its own layout with cute.from_dlpack.",
         )
     _check_fits(layout, memory.span()[1])
-    return view(Memory(memory, False), layout)
+    return view(ArrayEngine(memory, False), layout)
 
 
 def _relaid_traced(tensor: Tensor, layout: Layout | ComposedLayout) -> Tensor:
@@ -316,7 +320,7 @@ def to_dlpack(tensor: Tensor) -> object:
 
 
 @dataclass(frozen=True)
-class Coordinates(Engine):
+class CoordinateEngine(Engine):
     """No storage: the element at an offset is that offset, as a tuple nested like `profile`."""
 
     profile: IntTuple
@@ -332,11 +336,11 @@ class Coordinates(Engine):
         return algebra.as_coord(element.offset, self.profile)
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
-        engine = Coordinates.in_kernel() or self.refuse("loaded outside a kernel")
+        engine = CoordinateEngine.in_kernel() or self.refuse("loaded outside a kernel")
         return engine.load(tensor, fill, pred)
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
-        if engine := Coordinates.in_kernel():
+        if engine := CoordinateEngine.in_kernel():
             return engine.in_bounds(tensor)
         parts = [(bound.offset, bound.limit) for bound in tensor.bounds]
         if not algebra.is_static((tensor.shape, parts)):
@@ -356,4 +360,4 @@ def make_identity_tensor(shape: IntTuple) -> Tensor:
     (1, 3)
     """
     layout = algebra.make_identity_layout(shape)
-    return view(Coordinates(algebra.transform_leaf(lambda _: 0, layout.shape)), layout)
+    return view(CoordinateEngine(algebra.transform_leaf(lambda _: 0, layout.shape)), layout)

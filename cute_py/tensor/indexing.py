@@ -80,7 +80,7 @@ def _normalise(coord: object, shape: IntTuple, depth: int) -> object:
 
 
 def assume_natural(coord: Coord, shape: IntTuple) -> Coord:
-    """Return `coord`, taken not to be negative where that saves work. `check` sees to that."""
+    """Return `coord`, taken not to be negative where that saves work. See `check_index`."""
     if isinstance(coord, tuple):
         return tuple(map(assume_natural, coord, wrap(shape))) + coord[len(wrap(shape)) :]
     if isinstance(coord, DynamicInt) and len(algebra.leaves(shape)) > 1:
@@ -88,13 +88,13 @@ def assume_natural(coord: Coord, shape: IntTuple) -> Coord:
     return coord
 
 
-def check(coord: Coord, shape: IntTuple, hint: str = "") -> Indices:
+def check_index(coord: Coord, shape: IntTuple, hint: str = "") -> Indices:
     """Refuse a static index outside `shape`; return the run-time ones that may be, with extents."""
     if coord is None:
         return ()
     if isinstance(coord, tuple):
         modes = zip(coord, wrap(shape), strict=False)
-        return tuple(index for entry, mode in modes for index in check(entry, mode, hint))
+        return tuple(index for entry, mode in modes for index in check_index(entry, mode, hint))
     extent = algebra.product(shape)
     if algebra.known_at_most(0, coord) and algebra.known_at_most(coord + 1, extent):
         return ()

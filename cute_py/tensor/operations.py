@@ -15,7 +15,7 @@ from cute_py.tensor.dtypes import DType, float32, int32
 
 T = TypeVar("T")
 
-KNOWN: dict[object, str] = {
+COMMUTATIVE: dict[object, str] = {
     operator.add: "add", max: "max", min: "min",
     operator.and_: "and", operator.or_: "or", operator.xor: "xor",
 }  # fmt: skip
@@ -33,16 +33,16 @@ def as_operation(op: object) -> Callable[..., Any]:
     return function
 
 
-def types(function: object, dtype: DType) -> tuple[DType, DType]:
+def accumulator_types(function: object, dtype: DType) -> tuple[DType, DType]:
     """Return the type in which elements of `dtype` are combined, and that of the result."""
-    if function in KNOWN and dtype.is_float and dtype.bits < 32:
+    if function in COMMUTATIVE and dtype.is_float and dtype.bits < 32:
         return float32, dtype
     if function is operator.add and dtype.bits < 32:
         return int32, int32
     return dtype, dtype
 
 
-def neutral(function: object, dtype: DType) -> int | Any:
+def identity_element(function: object, dtype: DType) -> int | Any:
     """Return the element that stands in for those in the overhang."""
     if function in (operator.add, operator.or_, operator.xor):
         return 0
@@ -56,15 +56,15 @@ def neutral(function: object, dtype: DType) -> int | Any:
     return dtype.min if function is max else dtype.max
 
 
-def fold(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+def tree_reduce(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     """Combine neighbours in a balanced tree, which keeps their order and has short chains."""
     if len(values) == 1:
         return values[0]
     half = (len(values) + 1) // 2
-    return combine(fold(combine, values[:half]), fold(combine, values[half:]))
+    return combine(tree_reduce(combine, values[:half]), tree_reduce(combine, values[half:]))
 
 
-def group(shape: IntTuple, modes: IntTuple | None) -> tuple[IntTuple, Layout, list[int]]:
+def reduction_groups(shape: IntTuple, modes: IntTuple | None) -> tuple[IntTuple, Layout, list[int]]:
     """Return the shape of a reduction along `modes` (None for all), its `starts` and `steps`.
 
     Element i of the result combines the elements at `starts(i) + step`.

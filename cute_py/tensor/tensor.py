@@ -19,7 +19,7 @@ from cute_py.layout import ComposedLayout, Coord, IntTuple, Layout, LayoutHolder
 from cute_py.tensor import indexing, operations
 from cute_py.tensor.bounds import PREDICATED_OPERATIONS, Bound, apply_with_bounds
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype, float32
-from cute_py.tensor.engine import Declared, Engine
+from cute_py.tensor.engine import DeclaredEngine, Engine
 from cute_py.tensor.indexing import Subscript
 from cute_py.tensor.storage import Device
 
@@ -78,7 +78,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         if not algebra.compatible(Layout(shape).shape, self.layout.shape):
             raise LayoutError(f"the layout {layout} does not have the shape {shape}")
         algebra.require_numbers(self.layout, "a declared tensor")
-        self.engine = Declared(as_dtype(dtype), bool(dynamic))
+        self.engine = DeclaredEngine(as_dtype(dtype), bool(dynamic))
         self.offset = 0
         self.bounds = self._indices = ()
 
@@ -138,7 +138,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         bounds = (bound.addressed_by(coord, self.shape).sliced(natural) for bound in self.bounds)
         offset = algebra.plus(self.offset, offset)
         needed = tuple(bound for bound in bounds if not bound.always_holds())
-        indices = self._indices + indexing.check(coord, self.shape, hint)
+        indices = self._indices + indexing.check_index(coord, self.shape, hint)
         return view(self.engine, layout, offset, needed, indices)
 
     def _apply_layout_op(self, operation: Callable[..., Layout], *args: object) -> Tensor:
@@ -282,7 +282,7 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         return self.engine.dlpack_device()
 
     def __repr__(self) -> str:
-        place = "declared" if isinstance(self.engine, Declared) else self.engine.space
+        place = "declared" if isinstance(self.engine, DeclaredEngine) else self.engine.space
         masked = ", masked" if self.bounds else ""
         return f"Tensor({self.dtype}, {self.layout}, {self.device or place}{masked})"
 

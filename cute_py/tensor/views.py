@@ -49,8 +49,8 @@ def local_tile(
     if isinstance(coord, tuple | list):
         if len(coord) > algebra.rank(tiles, 1):
             raise LayoutError(f"the coordinate {show(coord)} has more modes than {tensor}")
-        coord = (*coord, *all_of(tiles.shape[1])[len(coord) :])
-    return subscript(tiles, (all_of(tiles.shape[0]), coord), _TILE_HINT)[0]
+        coord = (*coord, *keep_modes(tiles.shape[1])[len(coord) :])
+    return subscript(tiles, (keep_modes(tiles.shape[0]), coord), _TILE_HINT)[0]
 
 
 def local_partition(
@@ -73,12 +73,12 @@ def local_partition(
         coord = _project(coord, proj)
     tensor = require_tensor(tensor, "the first argument of local_partition")
     tiles = algebra.zipped_divide(tensor, algebra.product_each(thr_layout.shape))
-    return of_thread(tiles[coord, all_of(tiles.shape[1])], thread, threads)
+    return guarded_by_thread(tiles[coord, keep_modes(tiles.shape[1])], thread, threads)
 
 
-def of_thread(part: Tensor, thread: Int, threads: Int) -> Tensor:
+def guarded_by_thread(part: Tensor, thread: Int, threads: Int) -> Tensor:
     """Return `part`, which only one of `threads` threads may access: others would wrap round."""
-    indices = indices_of(part) + indexing.check(thread, threads, _THREAD_HINT)
+    indices = indices_of(part) + indexing.check_index(thread, threads, _THREAD_HINT)
     return view(part.engine, part.layout, part.offset, part.bounds, indices)
 
 
@@ -98,7 +98,7 @@ def is_bijective(layout: Layout) -> bool:
     return bool(size(algebra.right_inverse(layout)) == size(layout) == algebra.cosize(layout))
 
 
-def all_of(shape: IntTuple) -> tuple[None, ...]:
+def keep_modes(shape: IntTuple) -> tuple[None, ...]:
     """Return the coordinate that keeps each mode of `shape` as a mode."""
     return (None,) * algebra.rank(shape)
 

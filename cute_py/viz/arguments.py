@@ -173,8 +173,10 @@ def as_access(access: object) -> Any:
 
 
 def resolve_access(
-    access: analysis.Access | str, memory: Layout | ComposedLayout | Tensor, dtype: DTypeLike | None
-) -> analysis.Access:
+    access: analysis.AccessPattern | str,
+    memory: Layout | ComposedLayout | Tensor,
+    dtype: DTypeLike | None,
+) -> analysis.AccessPattern:
     """Return the copy that the name of a pattern stands for, and any other access as it is."""
     if not isinstance(access, str):
         return access

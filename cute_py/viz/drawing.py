@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cute_py.analysis import Access, integers_of, is_tile_and_layout
+from cute_py.analysis import AccessPattern, integers_of, is_tile_and_layout
 from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, Layout, Swizzle, has_symbols
@@ -24,7 +24,7 @@ def draw(
     title: str | None = None,
     *,
     dtype: DTypeLike | None = None,
-    access: Access | str | None = None,
+    access: AccessPattern | str | None = None,
     vector: int | None = None,
     store: bool = False,
     within: object = None,
@@ -76,7 +76,7 @@ class _SceneBuilder:
     """The options of one call of `draw`, which hold for each thing in it."""
 
     dtype: DTypeLike | None
-    access: Access | str | None
+    access: AccessPattern | str | None
     vector: int | None
     store: bool
     within: object

@@ -29,7 +29,7 @@ def explore(
     tiler: Tiler | str = None,
     *,
     dtype: DTypeLike | None = None,
-    access: analysis.Access | str | None = None,
+    access: analysis.AccessPattern | str | None = None,
 ) -> Explorer:
     """Return a widget in which to edit a layout, tile it, swizzle it and watch its conflicts.
 
@@ -114,7 +114,7 @@ class Explorer:
     def __repr__(self) -> str:
         return f"<Explorer of {self.layout}: it needs a running notebook>"
 
-    def _choices(self) -> tuple[str | None, analysis.Access | str | None]:
+    def _choices(self) -> tuple[str | None, analysis.AccessPattern | str | None]:
         """Return the chosen dtype and access."""
         dtype = None if self._dtype.value == "none" else self._dtype.value
         access = self._accesses[self._access.value]

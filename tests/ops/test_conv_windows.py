@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.atoms.copy.tma_im2col import Walk
+from cute_py.atoms.copy.tma_im2col import PixelWalk
 from cute_py.runtime import driver
 from tests.devices import normal, on_each_device, run
 from tests.recordings import im2col
@@ -104,7 +104,7 @@ def test_the_simulator_reports_a_start_outside_the_corners():
 
 
 def test_what_the_driver_is_asked(fake_driver):
-    walk = Walk((-1, -2), (0, -3), (2, 1))
+    walk = PixelWalk((-1, -2), (0, -3), (2, 1))
     geometry = (64, 7, 5, 3), (128, 896, 4480), (64, 16), 128
     driver.encode_tensor_map(driver.gpu(0), cute.float16, 4096, *geometry, walk)
     [arguments] = fake_driver.arguments_of("cuTensorMapEncodeIm2col")

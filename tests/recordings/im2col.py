@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import cute_py as cute
-from cute_py.atoms import Im2colFormat, Walk, tma_im2col
+from cute_py.atoms import Im2colFormat, PixelWalk, tma_im2col
 from cute_py.dsl import as_expr
 from cute_py.dsl.memory.global_shared import address_at
 from cute_py.dsl.trace import kernel_trace
@@ -33,7 +33,7 @@ def mapped(x, walk, pixels, channels, swizzle=0, used=None):
     images = cute.select(cute.make_tensor(x, whole), (0, x.ndim - 1, *range(1, x.ndim - 1)))
     layout = cute.Layout((pixels, channels), cute.RowMajor)
     copy = cute.make_tma_copy(cute.Im2col(images, 1), layout)
-    format = Im2colFormat(x.dtype, (channels, pixels), swizzle, Walk(*walk))
+    format = Im2colFormat(x.dtype, (channels, pixels), swizzle, PixelWalk(*walk))
     return dataclasses.replace(copy, map=dataclasses.replace(copy.map, format=format))
 
 

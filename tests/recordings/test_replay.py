@@ -5,7 +5,7 @@ import pytest
 
 import cute_py.sim  # noqa: F401 (registers the models)
 from cute_py.ir import Call, walk
-from cute_py.runtime.plan.plan import Plan
+from cute_py.runtime.plan.plan import LaunchPlan
 from cute_py.runtime.targets import target_on
 from cute_py.sim.machine.execution import MODELS
 from tests.recordings.probes import PROBES
@@ -44,7 +44,7 @@ def test_the_recording_is_of_a_gpu(recording):
 
 def families(case):
     call = case.host._defer(*case.tensors("cpu"))
-    launches = Plan(call.function, call.arguments, target_on(None)).launches
+    launches = LaunchPlan(call.function, call.arguments, target_on(None)).launches
     statements = (x for launch in launches for x in walk(launch.kernel.body))
     return {x.instruction.family for x in statements if isinstance(x, Call)}
 

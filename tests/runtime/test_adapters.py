@@ -9,7 +9,6 @@ import cute_py as cute
 PACKAGE = Path(cute.__file__).parent
 PRIVATE = "tensor/interop/torch/private.py"
 FOR_ONE_LIBRARY = ("tensor/interop/", "runtime/dispatch/", "torch/")
-NOT_YET_MOVED = {"ops/gemm/configured.py"}
 
 # Without an underscore, or not written as an attribute.
 ALSO_PRIVATE = {"TensorGuards", "node.hint", "_torchdynamo_disable", "_torchdynamo_disable_msg"}
@@ -66,7 +65,7 @@ def test_torchs_private_names_stand_in_one_file():
         if file.startswith(FOR_ONE_LIBRARY):  # Here any other object's private name is suspect.
             used |= set(filter(is_private, names))
         used |= {part for path in paths for part in path if is_private(part)}
-        found |= {(file, name) for name in used if file not in NOT_YET_MOVED}
+        found |= {(file, name) for name in used}
     assert not found
 
 

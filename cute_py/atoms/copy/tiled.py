@@ -26,7 +26,7 @@ from cute_py.layout import (
     size,
     zipped_divide,
 )
-from cute_py.tensor import Tensor, all_of, require_tensor
+from cute_py.tensor import Tensor, keep_modes, require_tensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,7 +74,7 @@ class TiledCopy(Drawn):
         if rank(require_tensor(fragment, "a fragment")) < 3:
             raise LayoutError(f"a fragment has the modes (MMA, MMA_M, MMA_N), unlike {fragment}")
         tiles = zipped_divide(fragment, self._fragment_tile)
-        tiles = logical_divide(tiles, (self.atom.values,))[None, all_of(tiles.shape[1])]
+        tiles = logical_divide(tiles, (self.atom.values,))[None, keep_modes(tiles.shape[1])]
         if size(tiles, 1) == 1:
             return tiles[None, 0, ...]
         # The tile is narrower than the atom, whose further columns join the repeats along N.
@@ -115,7 +115,7 @@ class ThreadCopy:
     def _partition(self, tensor: Tensor, atom_layout: Layout) -> Tensor:
         tiles = zipped_divide(require_tensor(tensor, "what is partitioned"), self.copy.tiler)
         owned = composition(tiles, (operand_layout(self.copy, atom_layout), None))
-        return owned[(self.thread, None), all_of(owned.shape[1])]
+        return owned[(self.thread, None), keep_modes(owned.shape[1])]
 
 
 def make_tiled_copy(

@@ -20,7 +20,7 @@ _MAX_STRIDE = 8
 _CHANNELS = 1  # the mode of the images
 
 
-class Walk(NamedTuple):
+class PixelWalk(NamedTuple):
     """The bounding box and traversal strides: innermost first, `lower` to `extent - 1 + upper`."""
 
     lower: tuple[int, ...]
@@ -47,7 +47,7 @@ class Walk(NamedTuple):
 class Im2colFormat(TensorMapFormat):
     """A map of (channel, axes..., image), whose box is (channels, pixels)."""
 
-    walk: Walk
+    walk: PixelWalk
 
     @property
     def rank(self) -> int:
@@ -170,10 +170,10 @@ class Im2col:
         return [extent + (sum(pads) - reach - 1) for extent, pads, reach in axes]
 
     @property
-    def _walk(self) -> Walk:
+    def _walk(self) -> PixelWalk:
         lower = [-before for before, _ in self.padding]
         upper = [after - x for (_, after), x in zip(self.padding, self._reaches, strict=True)]
-        return Walk(tuple(lower[::-1]), tuple(upper[::-1]), self.stride[::-1])
+        return PixelWalk(tuple(lower[::-1]), tuple(upper[::-1]), self.stride[::-1])
 
 
 def im2col_format(windows: Im2col, tiled: TensorMapFormat) -> Im2colFormat:

@@ -33,7 +33,7 @@ class StoppedThread(Protocol):
         """Stay in `context` until the thread goes on."""
 
 
-class Stop(NamedTuple):
+class Breakpoint(NamedTuple):
     """A breakpoint: the thread that it stops, and the Python frame that it shows."""
 
     block: int | tuple[int, ...] | None
@@ -44,7 +44,7 @@ class Stop(NamedTuple):
     variables: Callable[[StoppedThread], dict[str, object]]
 
 
-def breakpoint_at(stop: Stop) -> Instruction:
+def breakpoint_at(stop: Breakpoint) -> Instruction:
     """Stop in the debugger."""
     return Instruction(
         "breakpoint", "", {"stop": stop}, effects=Effects(), may_ignore_operands=True

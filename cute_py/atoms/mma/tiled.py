@@ -25,7 +25,14 @@ from cute_py.layout import (
     tiled_product,
     zipped_divide,
 )
-from cute_py.tensor import Tensor, all_of, is_bijective, of_thread, require_tensor, thread_coord
+from cute_py.tensor import (
+    Tensor,
+    guarded_by_thread,
+    is_bijective,
+    keep_modes,
+    require_tensor,
+    thread_coord,
+)
 
 _Matrix = TypeVar("_Matrix", Layout, Tensor)
 _Mode = TypeVar("_Mode", bound=int | Layout)
@@ -130,8 +137,8 @@ class ThreadMMA:
     def _partition(self, operand: str, matrix: Tensor) -> Tensor:
         parts = self.mma._split(operand, require_tensor(matrix, f"matrix {operand}"))
         coord = (self.coord[0], tuple(self.coord[i + 1] for i in _AXES[operand]))
-        part = parts[coord, (None, all_of(parts.shape[1][1]))]
-        return of_thread(part, self.thread, size(self.mma))
+        part = parts[coord, (None, keep_modes(parts.shape[1][1]))]
+        return guarded_by_thread(part, self.thread, size(self.mma))
 
 
 def make_tiled_mma(

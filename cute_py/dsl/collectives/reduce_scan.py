@@ -27,16 +27,16 @@ from cute_py.hardware import REGISTER_BITS, WARP_SIZE, has_feature
 from cute_py.ir import Symbol
 from cute_py.layout import Int, Layout, ceil_div, size
 from cute_py.tensor import (
-    KNOWN,
+    COMMUTATIVE,
     Bool,
     Scalar,
     Tensor,
+    accumulator_types,
     as_operation,
     float32,
     float64,
-    fold,
-    neutral,
-    types,
+    identity_element,
+    tree_reduce,
     view,
 )
 
@@ -56,7 +56,7 @@ class _Collective(Generic[Data]):
     def __init__(self, value: Data, op: Op) -> None:
         self.function = as_operation(op)
         self._value = value
-        self._is_joint = self.function not in KNOWN and isinstance(value, tuple)
+        self._is_joint = self.function not in COMMUTATIVE and isinstance(value, tuple)
         self.arity = len(value) if isinstance(value, tuple) and self._is_joint else 1
         parts = list(TUPLES.leaves(value))
         columns = [self._scalars(part) for part in parts]
@@ -73,12 +73,12 @@ class _Collective(Generic[Data]):
 
     def _scalars(self, part: object) -> list[Value]:
         if isinstance(part, Tensor):
-            fill = neutral(self.function, part.dtype) if part.bounds else None
+            fill = identity_element(self.function, part.dtype) if part.bounds else None
             held = registers.in_registers(part) if fill is None else part.load(fill)
             scalars = [registers.element_at(held, i) for i in range(size(held))]
         else:
             scalars = [typed(as_expr(part))]
-        return [x.to(types(self.function, x.dtype)[0]) for x in scalars]
+        return [x.to(accumulator_types(self.function, x.dtype)[0]) for x in scalars]
 
     def combine(self, left: Item, right: Item) -> Item:
         if not self._is_joint:
@@ -98,8 +98,10 @@ class _Collective(Generic[Data]):
 
         def rebuilt(part: object) -> Tensor | Value:
             if not isinstance(part, Tensor):
-                return next(scalars).to(types(self.function, dtype_of(part))[1])
-            result = registers.make_fragment_like(part, types(self.function, part.dtype)[1])
+                return next(scalars).to(accumulator_types(self.function, dtype_of(part))[1])
+            result = registers.make_fragment_like(
+                part, accumulator_types(self.function, part.dtype)[1]
+            )
             for i in range(size(part)):
                 registers.set_element(result, i, as_expr(next(scalars), result.dtype))
             return result
@@ -208,7 +210,7 @@ def _select(test: Bool, a: Item, b: Sequence[Scalar]) -> Item:
 def _reduce_lanes(collective: _Collective[Data], item: Item, width: int) -> Item:
     trace = kernel_trace()
     lane = lane_idx()
-    known = KNOWN.get(collective.function)
+    known = COMMUTATIVE.get(collective.function)
     dtype = item[0].dtype
     is_word = dtype.is_integer and dtype.bits == REGISTER_BITS
     if known and is_word and width == WARP_SIZE and has_feature(trace.arch, "redux"):
@@ -257,7 +259,7 @@ def _reduce_warps(collective: _Collective[Data], width: int, blocks: int) -> Dat
     results = []
     for item in collective.items:
         mine = _read(buffers, item, count // lanes, group * lanes + lane_idx() % lanes)
-        total = fold(collective.combine, mine)
+        total = tree_reduce(collective.combine, mine)
         results.append(_reduce_lanes(collective, total, lanes) if lanes > 1 else total)
     return _totals(collective, results, width)
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cute_py.atoms import Stop, StoppedThread, breakpoint_at
+from cute_py.atoms import Breakpoint, StoppedThread, breakpoint_at
 from cute_py.dsl import pytree
 from cute_py.dsl.frames import SUPPORT
 from cute_py.dsl.memory.global_shared import MemoryEngine
@@ -42,7 +42,7 @@ from cute_py.ir import (
     subexpressions,
 )
 from cute_py.layout import Layout, depth, product_each, size
-from cute_py.tensor import Bool, Tensor, inside, int32, uint8, view
+from cute_py.tensor import Bool, Tensor, in_bounds_at, int32, uint8, view
 
 _DEEPEST = 8  # of lists in lists, which may hold themselves
 _MOST_GATHERED = 1 << 22
@@ -83,7 +83,7 @@ def breakpoint(*, block: _Place = None, thread: _Place = None, when: Bool = True
         stopped.enter_context(_Prompt(trace, stopped).activated())
         return values
 
-    stop = Stop(block, number, code.co_name, code.co_firstlineno, frame.f_globals, values_of)
+    stop = Breakpoint(block, number, code.co_name, code.co_firstlineno, frame.f_globals, values_of)
     call = Call(breakpoint_at(stop), {}, None if guard is TRUE else guard)
     trace.record(call)
     # Late, so that looking at a variable does not count as a use while control flow is traced.
@@ -263,7 +263,7 @@ def _gathered(tensor: Tensor, data: np.ndarray, origin: int) -> np.ndarray:
     count = dtype.count_in(max(len(data) - start, 0))
     elements = data[start : start + dtype.bytes_of(count)].view(dtype.numpy)
     places = np.broadcast_to(tensor.layout(index) + skipped, index.shape)
-    present = (places >= 0) & (places < count) & inside(tensor.bounds, index)
+    present = (places >= 0) & (places < count) & in_bounds_at(tensor.bounds, index)
     values = np.zeros(len(index), dtype.numpy)
     values[present] = elements[places[present]]
     array = values if present.all() else np.ma.masked_array(values, ~present)

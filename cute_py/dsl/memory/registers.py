@@ -36,27 +36,27 @@ from cute_py.layout import (
     size,
 )
 from cute_py.tensor import (
-    KNOWN,
+    COMMUTATIVE,
     Arithmetic,
-    Coordinates,
+    CoordinateEngine,
     DType,
     DTypeLike,
     ScalarLike,
     Tensor,
     TensorOrScalar,
+    accumulator_types,
     as_dtype,
     bool_,
     check_same_dtype,
     common_shape,
     float64,
-    fold,
-    group,
+    identity_element,
     indices_of,
     int32,
-    neutral,
+    reduction_groups,
     require_tensor,
     source_index,
-    types,
+    tree_reduce,
     view,
 )
 
@@ -125,19 +125,19 @@ class TracedEngine(KernelEngine):
 
     def reduce(self, tensor: Tensor, function: _Function, modes: IntTuple | None) -> Tensor:
         elements.element_count(tensor)
-        shape, starts, steps = group(tensor.shape, modes)
-        working, final = types(function, self.dtype)
+        shape, starts, steps = reduction_groups(tensor.shape, modes)
+        working, final = accumulator_types(function, self.dtype)
         if tensor.bounds:
-            tensor = tensor.load(neutral(function, self.dtype))
+            tensor = tensor.load(identity_element(function, self.dtype))
         source = in_registers(tensor)
         result = make_rmem_tensor(shape, final)
 
         def reduce_group(index: Int) -> None:
             terms = [element_at(source, starts(index) + step).to(working) for step in steps]
-            total = fold(functools.partial(combine, function), terms)
+            total = tree_reduce(functools.partial(combine, function), terms)
             set_element(result, index, as_expr(total, final))
 
-        if function in KNOWN:
+        if function in COMMUTATIVE:
             with for_each(size(shape)) as index:
                 reduce_group(index)
         else:  # it may branch, which the body of `for_each` cannot
@@ -289,7 +289,7 @@ class _TracedCoordinates(TracedEngine):
         return tabulate(tensor, tensor.dtype, coordinate)
 
 
-Coordinates.in_kernel = staticmethod(lambda: _TracedCoordinates() if in_kernel() else None)
+CoordinateEngine.in_kernel = staticmethod(lambda: _TracedCoordinates() if in_kernel() else None)
 
 
 def _directly_accessed(element: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from cute_py.hardware import Requirement
 from cute_py.ir import Address, Expr, Operand, Symbol, build
 from cute_py.layout import Int, size
 from cute_py.tensor import (
-    Declared,
+    DeclaredEngine,
     DType,
     ScalarLike,
     Subscript,
@@ -86,7 +86,7 @@ def inline_ptx(
     for name, operand in operands.items():
         if isinstance(operand, DType) and like is not None:
             results[name] = registers.make_fragment_like(like, operand)
-        elif _has_engine(operand, Declared):
+        elif _has_engine(operand, DeclaredEngine):
             results[name] = registers.zeros_like(operand)
         elif _has_engine(operand, RegisterEngine):
             elements.check_indices(operand)
@@ -118,7 +118,7 @@ def _check_roles(operands: dict[str, PtxOperand], updated: Sequence[object], pur
             )
     has_results = bool(updated)
     for name, operand in operands.items():
-        is_result = isinstance(operand, DType) or _has_engine(operand, Declared)
+        is_result = isinstance(operand, DType) or _has_engine(operand, DeclaredEngine)
         is_mutable = isinstance(operand, Var) or _has_engine(operand, RegisterEngine)
         has_results |= is_result
         if not (is_result or is_mutable or is_scalar(operand) or _is_address(operand)):
@@ -141,7 +141,7 @@ def _check_roles(operands: dict[str, PtxOperand], updated: Sequence[object], pur
 def _common_tensor(operands: dict[str, PtxOperand], pred: Predicate) -> Tensor | None:
     """Return a tensor with the shape that an elementwise instruction runs over, if there is one."""
     tensors = [x for x in (*operands.values(), pred) if isinstance(x, Tensor)]
-    if any(_has_engine(x, Declared) for x in tensors):
+    if any(_has_engine(x, DeclaredEngine) for x in tensors):
         raise TraceError("the results of an elementwise instruction are given by their dtypes")
     if tensors:
         elements.check_same_shape(*tensors)

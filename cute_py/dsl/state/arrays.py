@@ -9,7 +9,7 @@ import numpy as np
 
 from cute_py.dsl.state.guards import Guard, Guards
 from cute_py.dsl.state.trace_rules import is_host_tensor
-from cute_py.tensor import CPU, Memory, Tensor
+from cute_py.tensor import CPU, ArrayEngine, Tensor
 from cute_py.tensor.interop import GENERIC, Adapter, adapter_of
 
 VIEWS = frozenset({"T", "mT", "data", "real", "imag", "detach"})
@@ -29,7 +29,7 @@ class _HostTensors(Adapter[Tensor]):
         return array.device == CPU
 
     def snapshot(self, array: Tensor) -> tuple[object, ...]:
-        if isinstance(array.engine, Memory) and self.is_readable(array):
+        if isinstance(array.engine, ArrayEngine) and self.is_readable(array):
             return array.shape, array.dtype, array.engine.values(array).tobytes()
         return super().snapshot(array)
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from cute_py.errors import PACKAGE
 from cute_py.layout import Immutable
-from cute_py.tensor import Arithmetic, DType, Engine, Memory, Tensor
-from cute_py.tensor.interop import COMMON
+from cute_py.tensor import Arithmetic, ArrayEngine, DType, Engine, Tensor
+from cute_py.tensor.interop import TORCH
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ def is_stateless(value: object) -> bool:
 
 def is_host_tensor(value: object) -> bool:
     """Return whether a value is a `cute.Tensor` on an array, whose elements Python can read."""
-    return type(value) is Tensor and isinstance(value.engine, Memory)
+    return type(value) is Tensor and isinstance(value.engine, ArrayEngine)
 
 
 @per_class
@@ -122,7 +122,7 @@ def is_value_class(kind: type) -> bool:
 
 def is_torch_tensor(kind: type) -> bool:
     """Return whether a class is that of a torch tensor, which alone is hashed by identity."""
-    return issubclass(kind, COMMON.array_classes())
+    return issubclass(kind, TORCH.array_classes())
 
 
 def class_member(kind: type, name: str, default: object = None) -> object:

@@ -19,7 +19,7 @@ from cute_py.hardware import (
 )
 from cute_py.ir import Address, Expr, SharedBuffer
 from cute_py.layout import Int
-from cute_py.tensor import check, int32, uint64
+from cute_py.tensor import check_index, int32, uint64
 
 _LAST_BARRIER = NAMED_BARRIERS - 1
 
@@ -249,7 +249,7 @@ class Mbarriers:
     def __getitem__(self, index: Int) -> Mbarrier:
         if index is None or isinstance(index, slice | tuple | float):
             raise TraceError(f"a barrier is picked by one integer, not by {index!r}")
-        check(index, len(self))
+        check_index(index, len(self))
         return Mbarrier(self.buffer, index)
 
     def __iter__(self) -> Iterator[Mbarrier]:

@@ -35,7 +35,7 @@ from cute_py.ir import (
     Labelled,
     Let,
     Op,
-    Pin,
+    OperandFence,
     Read,
     Registers,
     Statement,
@@ -109,7 +109,7 @@ class StatementEmitter(ExpressionEmitter):
                 return call_statement(statement, self)
             case Declare(registers=registers):
                 return [self._declaration(registers)]
-            case Pin(registers=registers):
+            case OperandFence(registers=registers):
                 return [self._operand_fence(registers)]
             case Exit(label=label):
                 return [self._jump(label)]

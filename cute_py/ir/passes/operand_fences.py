@@ -11,20 +11,20 @@ from typing import TypeAlias
 
 from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.passes.rewriting import Body, expand
-from cute_py.ir.statements import Call, Pin, Registers, Statement
+from cute_py.ir.statements import Call, OperandFence, Registers, Statement
 
 # The fences that may be the latest and the registers that may be in flight, as an ordered set.
 _State: TypeAlias = dict[Call | Registers, None]
 
 
 def place_operand_fences(body: Body) -> Body:
-    """Return `body` with `Pin`s before the fences and after the waits of its `wgmma`s."""
+    """Return `body` with `OperandFence`s before the fences and after the waits of its `wgmma`s."""
     flow = _InFlight()
     flow.run(body, {})
 
     def fenced(statement: Statement) -> Body:
-        before = [Pin(x, line=statement.line) for x in flow.before.get(statement, ())]
-        after = [Pin(x, line=statement.line) for x in flow.after.get(statement, ())]
+        before = [OperandFence(x, line=statement.line) for x in flow.before.get(statement, ())]
+        after = [OperandFence(x, line=statement.line) for x in flow.after.get(statement, ())]
         return [*before, statement, *after]
 
     return expand(body, fenced) if flow.before or flow.after else body

@@ -13,7 +13,7 @@ from cute_py.layout.composed import ComposedLayout, LayoutOrTensor, delegate
 from cute_py.layout.flat import Mode, flat_modes, from_modes, merge, transpose
 from cute_py.layout.integers.queries import is_zero
 from cute_py.layout.layout import Layout, Tiler, as_tiler, concatenate, pair_modes, unchecked_layout
-from cute_py.layout.sizes import can_enumerate, can_evaluate, first_difference, offsets
+from cute_py.layout.sizes import can_enumerate, first_difference, fits_int64, offsets
 from cute_py.layout.swizzle import Swizzle
 from cute_py.layout.tuples import IntTuple, leaves
 
@@ -82,7 +82,7 @@ def compose(outer: Layout, inner: Layout) -> Layout:
 
 def verify_by_enumeration(doubt: str, outer: Layout, inner: Layout, result: Layout) -> None:
     """Raise `SplitError` unless `result` proves right after all, as when two carries cancel."""
-    if can_enumerate(inner, result) and can_evaluate(outer):
+    if can_enumerate(inner, result) and fits_int64(outer):
         index = first_difference(outer(offsets(inner)), offsets(result))
         if index is None:
             return

@@ -9,7 +9,7 @@ import numpy as np
 
 from cute_py.errors import LayoutError
 from cute_py.layout.composed import ComposedLayout, LayoutT
-from cute_py.layout.flat import Mode, flat_modes, mirrored, require_offsets, transpose
+from cute_py.layout.flat import Mode, flat_modes, require_offsets, transpose, with_positive_strides
 from cute_py.layout.integers.queries import (
     as_integer,
     divide_up,
@@ -108,7 +108,8 @@ def _nested_like(layout: Layout, modes: list[Mode]) -> Layout:
 
 def _same_units(layout: Layout, result: Layout, factor: int) -> bool:
     return can_enumerate(layout) and np.array_equal(
-        np.unique(offsets(mirrored(layout)) // factor), np.unique(offsets(mirrored(result)))
+        np.unique(offsets(with_positive_strides(layout)) // factor),
+        np.unique(offsets(with_positive_strides(result))),
     )
 
 

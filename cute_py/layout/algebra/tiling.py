@@ -23,14 +23,14 @@ from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import LayoutOrTensor, LayoutT, Shaped, delegate, inner_layout
 from cute_py.layout.flat import (
     Mode,
+    filtered_modes,
     flat_modes,
     from_modes,
     is_empty,
     merge,
-    mirrored,
-    moving_modes,
     require_offsets,
     transpose,
+    with_positive_strides,
 )
 from cute_py.layout.integers.queries import (
     divide_up,
@@ -348,7 +348,7 @@ def _multiply(block: Layout, tiler: Tiler) -> Layout:
 
 def _copies(block: Layout, tiler: Layout) -> Layout:
     """Return the offsets of the copies of `block`, with the coordinates of `tiler`."""
-    require_offsets(tiler, moving_modes(tiler), "a product")
+    require_offsets(tiler, filtered_modes(tiler), "a product")
     gaps = find_gaps(block)
     free = merge([*gaps.modes, (2, gaps.span)])  # the last mode extends as far as is needed
     try:
@@ -357,9 +357,9 @@ def _copies(block: Layout, tiler: Layout) -> Layout:
             count = divide_up(product(block.shape) * (greatest - least + 1), gaps.span)
             if count == 1 and greatest - least < product([extent for extent, _ in gaps.modes]):
                 free = merge(gaps.modes)  # as in C++, which shows in the strides of size-1 modes
-        if len(free) > 1 and len({known_sign(step) for _, step in moving_modes(tiler)}) > 1:
+        if len(free) > 1 and len({known_sign(step) for _, step in filtered_modes(tiler)}) > 1:
             # Copies on both sides of 0 are as far apart as with every stride made positive.
-            compose(from_modes(free), mirrored(tiler))
+            compose(from_modes(free), with_positive_strides(tiler))
         return compose(from_modes(free), tiler)
     except SplitError as error:
         raise LayoutError(

@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
-from cute_py.atoms import MAX_EXTENT, STRIDE_LIMIT, Walk
+from cute_py.atoms import MAX_EXTENT, STRIDE_LIMIT, PixelWalk
 from cute_py.errors import LaunchError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.runtime.driver.api import bindings, call
@@ -35,7 +35,7 @@ def encode_tensor_map(
     byte_strides: Sequence[int],
     box: Sequence[int],
     swizzle_bytes: int,
-    walk: Walk | None = None,
+    walk: PixelWalk | None = None,
 ) -> bytes:
     """Return the 128 bytes of a tensor map that reads zeros out of bounds.
 
@@ -56,7 +56,7 @@ def encode_tensor_map(
 
 @functools.lru_cache(_CACHED_GEOMETRIES)  # Pointers change more often than shapes do.
 def _driver_arguments(
-    dtype: DType, extents: Ints, byte_strides: Ints, box: Ints, swizzle: int, walk: Walk | None
+    dtype: DType, extents: Ints, byte_strides: Ints, box: Ints, swizzle: int, walk: PixelWalk | None
 ) -> tuple[object, object, tuple[object, ...], int]:
     """Return the arguments before and after the pointer, and how many bytes the tensor spans."""
     if not all(1 <= extent <= MAX_EXTENT for extent in extents):

@@ -29,7 +29,17 @@ from cute_py.runtime.arrays import allocate, from_dlpack, like_given
 from cute_py.runtime.codegen import FunctionGuard
 from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace
 from cute_py.runtime.signature.keys import constant_key
-from cute_py.tensor import CPU, Declared, DType, DTypeLike, Memory, Strided, Tensor, as_dtype, int64
+from cute_py.tensor import (
+    CPU,
+    ArrayEngine,
+    DeclaredEngine,
+    DType,
+    DTypeLike,
+    Strided,
+    Tensor,
+    as_dtype,
+    int64,
+)
 
 _CACHED_CALLS = 1024
 
@@ -128,9 +138,9 @@ def empty(
     trace = active.get()
     if isinstance(trace, HostTrace):
         return trace.allocate(layout, dtype, model)
-    if isinstance(model.engine, Declared):
+    if isinstance(model.engine, DeclaredEngine):
         return Tensor(layout.shape, dtype, layout, dynamic=model.engine.dynamic)
-    if not isinstance(model.engine, Memory):
+    if not isinstance(model.engine, ArrayEngine):
         raise TraceError(
             "cute.empty allocates on the host, beside an array",
             "In a kernel, use cute.make_smem_tensor or cute.make_rmem_tensor.",

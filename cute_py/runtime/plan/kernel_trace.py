@@ -49,9 +49,9 @@ from cute_py.runtime.signature.arguments import scalar_key
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.stream_order import as_stream
 from cute_py.tensor import (
-    Declared,
+    ArrayEngine,
+    DeclaredEngine,
     DType,
-    Memory,
     Tensor,
     dlpack,
     float32,
@@ -273,7 +273,7 @@ class _KernelTracer:
         return bool((computed >= int32.min) & (computed <= int32.max))
 
     def _leaf(self, leaf: object, name: str) -> object:
-        if isinstance(leaf, Memory | Declared) or dlpack.is_array(leaf):
+        if isinstance(leaf, ArrayEngine | DeclaredEngine) or dlpack.is_array(leaf):
             raise TraceError(
                 f"`{name}` is an array that the host function was not given",
                 "Pass it as an argument, or allocate it with cute.empty.",

@@ -30,7 +30,7 @@ from cute_py.runtime.plan.steps import (
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import identities_in
 from cute_py.runtime.stream_order import current_stream
-from cute_py.tensor import Device, DType, Memory, int32, int64
+from cute_py.tensor import ArrayEngine, Device, DType, int32, int64
 
 Runner = Callable[
     [tuple[object, ...], Sequence[int], Sequence[object], Sequence[object], int], object
@@ -115,8 +115,8 @@ class LaunchPlan:
         return f"{code.constant(unflatten)}([{parts}])"
 
 
-def _memory(array: object, dtype: DType) -> Memory:
-    memory = Memory(described(array), True)
+def _memory(array: object, dtype: DType) -> ArrayEngine:
+    memory = ArrayEngine(described(array), True)
     return memory if dtype is memory.dtype else memory.recast(dtype)
 
 
@@ -153,6 +153,3 @@ def make_call(runner: Runner, arguments: Arguments, observed: list[object] | Non
     stream = current_stream(arguments.device, given) if arguments.device else 0
     arrays = given if arguments.is_inline else arguments.arrays
     return runner(tuple(arguments.scalars), arguments.pointers, given, arrays, stream)
-
-
-Plan = LaunchPlan  # until tests/recordings takes the new name

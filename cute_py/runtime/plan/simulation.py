@@ -10,10 +10,10 @@ from types import EllipsisType
 from typing import Literal
 
 from cute_py.ir import Kernel
-from cute_py.sim import Options, Probation, Run, estimate_seconds, simulate
+from cute_py.sim import Options, SimulationRun, TimeLimit, estimate_seconds, simulate
 
 _DEFAULTS = Options()
-_runs: ContextVar[tuple[Run, ...]] = ContextVar("runs", default=())
+_runs: ContextVar[tuple[SimulationRun, ...]] = ContextVar("runs", default=())
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def simulation(
     unmodelled: Literal["raise", "skip"] | EllipsisType = ...,
     profile: bool | EllipsisType = ...,
     progress: bool | EllipsisType = ...,
-) -> Iterator[Run]:
+) -> Iterator[SimulationRun]:
     """Set how launches on CPU arrays are simulated, and give a record of them to print.
 
     A keyword that is left out keeps its value from the enclosing `with`, or else its default.
@@ -55,7 +55,7 @@ def simulation(
     [1, 0, 1, 0]
     """
     given = {name: value for name, value in locals().items() if value is not ...}
-    run = Run(dataclasses.replace(_options(), **given))
+    run = SimulationRun(dataclasses.replace(_options(), **given))
     token = _runs.set((*_runs.get(), run))
     try:
         yield run
@@ -73,9 +73,9 @@ def simulate_if_quick(
 ) -> None:
     """Simulate a launch, unless that would take longer than was asked for."""
     options = _options()
-    probation = None
+    time_limit = None
     if options.time_limit is not None:
         seconds = estimate_seconds(kernel, grid, arguments, options)
         if seconds > options.time_limit:
-            probation = Probation(kernel, arguments, seconds, options.time_limit)
-    simulate(kernel, grid, arguments, options, _runs.get(), probation)
+            time_limit = TimeLimit(kernel, arguments, seconds, options.time_limit)
+    simulate(kernel, grid, arguments, options, _runs.get(), time_limit)

@@ -18,22 +18,22 @@ from cute_py.runtime.signature.keys import argument_key
 from cute_py.runtime.signature.parameters import BoundArguments
 from cute_py.runtime.stream_order import as_stream, is_stream
 from cute_py.tensor import (
-    Declared,
+    ArrayEngine,
+    DeclaredEngine,
     Device,
     DType,
-    Memory,
     Strided,
     Tensor,
     as_dtype,
     as_strided,
     bool_,
+    canonical_strides,
     dlpack,
     float64,
     int32,
     int64,
     span,
     uint64,
-    usual_strides,
 )
 from cute_py.tensor.interop import TORCH, Ints, refuse_placeholder
 
@@ -122,7 +122,7 @@ class Arguments:
     def _key(self, value: object, name: str, static: bool) -> object:
         if static and type(value) is int:
             return value
-        if isinstance(value, Tensor) and isinstance(value.engine, Memory | Declared):
+        if isinstance(value, Tensor) and isinstance(value.engine, ArrayEngine | DeclaredEngine):
             return self._tensor(value, value.engine, name)
         if isinstance(value, int | float | np.generic):
             if static or isinstance(value, enum.Enum):
@@ -151,9 +151,9 @@ class Arguments:
             )
         return argument_key(value, name)
 
-    def _tensor(self, tensor: Tensor, engine: Memory | Declared, name: str) -> TensorKey:
+    def _tensor(self, tensor: Tensor, engine: ArrayEngine | DeclaredEngine, name: str) -> TensorKey:
         layout = tensor.layout
-        stored = engine.array if isinstance(engine, Memory) else None
+        stored = engine.array if isinstance(engine, ArrayEngine) else None
         if engine.dynamic and type(layout) is Layout and not tensor.bounds:
             shape = layout.shape
             strides = layout.stride
@@ -202,7 +202,7 @@ class Arguments:
 @functools.lru_cache(4096)
 def classify(shape: Ints, strides: Ints, bits: int) -> tuple[Ints, tuple[ModeKind, ...], bool]:
     """Return the strides to pass, what is known of each mode, and whether offsets need 64 bits."""
-    strides = usual_strides(shape, strides)
+    strides = canonical_strides(shape, strides)
     modes = []
     for extent, stride in zip(shape, strides, strict=True):
         if stride == 1:

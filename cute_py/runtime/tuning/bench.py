@@ -17,7 +17,7 @@ from cute_py.runtime import driver
 from cute_py.runtime.arrays import allocate, borrow
 from cute_py.runtime.driver import Gpu, bindings, call
 from cute_py.runtime.stream_order import adapters_of, byte_range, current_stream
-from cute_py.tensor import Device, Memory, Strided, Tensor, dlpack, from_strided, uint8, view
+from cute_py.tensor import ArrayEngine, Device, Strided, Tensor, dlpack, from_strided, uint8, view
 from cute_py.tensor.interop import ALLOCATION_ALIGNMENT, TORCH, WITH_OWN_STREAM, adapter_of
 
 _GRAPH_BELOW_SECONDS = 100e-6
@@ -89,13 +89,13 @@ class RotatingBuffers:
 
 def _is_stored(value: object) -> bool:
     if isinstance(value, Tensor):
-        return isinstance(value.engine, Memory)
+        return isinstance(value.engine, ArrayEngine)
     return dlpack.is_array(value)
 
 
 def _storage(value: object) -> Strided:
     engine = value.engine if isinstance(value, Tensor) else None
-    return engine.array if isinstance(engine, Memory) else borrow(value)
+    return engine.array if isinstance(engine, ArrayEngine) else borrow(value)
 
 
 def _regions(arrays: Sequence[Strided]) -> list[_Region]:
@@ -118,9 +118,9 @@ def _moved(given: object, array: Strided, block: Strided, offset: int) -> object
             return native
     copy = block.view(offset, array.dtype, array.shape, array.strides)
     copy.readonly = array.readonly
-    if not (isinstance(given, Tensor) and isinstance(given.engine, Memory)):
+    if not (isinstance(given, Tensor) and isinstance(given.engine, ArrayEngine)):
         return from_strided(copy)
-    return view(Memory(copy, given.engine.dynamic), given.layout, given.offset, given.bounds)
+    return view(ArrayEngine(copy, given.engine.dynamic), given.layout, given.offset, given.bounds)
 
 
 class Timings(dict[str, float]):
@@ -146,7 +146,7 @@ def speed_table(rows: Sequence[tuple[str, float]], base: float) -> list[str]:
 
 
 def bench(
-    rivals: Callable[..., object] | Mapping[str, Callable[..., object]],
+    candidates: Callable[..., object] | Mapping[str, Callable[..., object]],
     /,
     *arguments: object,
     inputs: InputSets | None = None,
@@ -169,7 +169,7 @@ def bench(
     >>> x = np.ones((1024, 1024), np.float16)
     >>> print(cute.bench(candidates, cute.to_device(x), turn_seconds=0.1))  # doctest: +SKIP
     """
-    named = _named(rivals)
+    named = _named(candidates)
     if not (isinstance(rounds, int) and rounds >= 1 and 0 < turn_seconds < math.inf):
         raise LaunchError(f"cannot time {rounds} rounds with turns of {turn_seconds} seconds")
     if inputs is not None and (

@@ -34,7 +34,6 @@ GENERIC: Adapter[Any] = Adapter()
 """The adapter of any other value."""
 ADAPTERS: tuple[Adapter[Any], ...] = (TORCH, NumpyAdapter(), CupyAdapter(), JaxAdapter())
 WITH_OWN_STREAM = [x for x in ADAPTERS if x.has_streams and x is not TORCH]
-COMMON = TORCH  # until dsl/ takes the new name
 
 
 def adapter_of(value: object) -> Adapter[Any]:

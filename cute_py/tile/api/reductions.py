@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cute_py as cute
-from cute_py.tensor import as_operation, neutral, types
+from cute_py.tensor import accumulator_types, as_operation, identity_element
 from cute_py.tile import shapes
 from cute_py.tile.api.creation import indices_along
 from cute_py.tile.bits import (
@@ -39,7 +39,7 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
     source = tile._in_registers()
     program = current()
     program.require_uniform()
-    _, dtype = types(as_operation(operation), tile.dtype)
+    _, dtype = accumulator_types(as_operation(operation), tile.dtype)
     kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
     shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
     node = program.node(shape, dtype) if shape else None
@@ -59,7 +59,7 @@ def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
 def cumulative_sum(tile: Tile, axis: int) -> Tile:
     """Return the sum of each element and those before it along `axis`."""
     (axis,) = shapes.axes_of([axis], tile.shape)
-    wide, final = types(operator.add, tile.dtype)
+    wide, final = accumulator_types(operator.add, tile.dtype)
     bits = [bit for bit in bits_of(tile.shape) if bit[0] == axis]
 
     def compute(layout: BitLayout) -> cute.Tensor:
@@ -103,8 +103,8 @@ def _reduce_registers(
 ) -> cute.Tensor:
     """Combine along `axes`. All threads that held part of a result get it."""
     function = as_operation(operation)
-    wide, final = types(function, registers.dtype)
-    registers = layout.masked(_widened(registers, wide), axes, neutral(function, wide))
+    wide, final = accumulator_types(function, registers.dtype)
+    registers = layout.masked(_widened(registers, wide), axes, identity_element(function, wide))
     own = [bit for bit in layout.values if bit[0] in axes]
     registers = flat(_gathered(registers, layout, own).reduce(operation, 1))
     layout = _without(layout, own)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cute_py import analysis
-from cute_py.analysis import Access, WarpAccesses
+from cute_py.analysis import AccessPattern, WarpAccesses
 from cute_py.hardware import BANK_BYTES, VECTOR_BYTES, WARP_SIZE, Space
 from cute_py.tensor import DType, DTypeLike
 from cute_py.viz.pictures.layouts import Elements
@@ -17,7 +17,7 @@ _BANKS_PER_COLOR = VECTOR_BYTES // BANK_BYTES
 
 def bank_picture(elements: Elements, dtype: DTypeLike) -> Scene:
     """Return each element's offset and bank."""
-    analysis.numeric(elements.thing, "a picture of banks")
+    analysis.as_function(elements.thing, "a picture of banks")
     element = analysis.element_type(None, elements.thing, dtype, "draw")
     is_wide = extents(elements.layout.shape)[1] > CROPPED_SIDE
     window, run = _window(elements, element.count_in(VECTOR_BYTES) if is_wide else 1)
@@ -26,7 +26,11 @@ def bank_picture(elements: Elements, dtype: DTypeLike) -> Scene:
 
 
 def conflict_picture(
-    elements: Elements, dtype: DTypeLike | None, access: Access, vector: int | None, store: bool
+    elements: Elements,
+    dtype: DTypeLike | None,
+    access: AccessPattern,
+    vector: int | None,
+    store: bool,
 ) -> Scene:
     """Return the banks, and on them the threads of the instruction that conflicts most."""
     memory = elements.thing

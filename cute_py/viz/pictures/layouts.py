@@ -12,7 +12,7 @@ from cute_py import layout as algebra
 from cute_py.analysis import integers_of
 from cute_py.errors import LayoutError
 from cute_py.layout import ComposedLayout, IntTuple, Layout, Swizzle, is_vector, leaves, show
-from cute_py.tensor import Coordinates, Memory, Tensor, inside
+from cute_py.tensor import ArrayEngine, CoordinateEngine, Tensor, in_bounds_at
 from cute_py.viz.pictures.window import Painter, Window, window_on
 from cute_py.viz.render.scene import Cell, Scene, Stack, Text, category, shade
 
@@ -48,14 +48,14 @@ class Elements:
         self.gives_offsets = self._profile is None
         self.values: np.ndarray | None = None
         """All of the storage, if the host can read it."""
-        if isinstance(self.engine, Memory) and self.engine.device.kind == "cpu":
+        if isinstance(self.engine, ArrayEngine) and self.engine.device.kind == "cpu":
             low, end = self.engine.array.span()
             self.values = self.engine.strided(low, (end - low,), (1,)).numpy()
             self._lowest = low + origin
 
     def _coordinate_profile(self) -> IntTuple | None:
         """Return a tuple nested like the coordinates that it gives, or None for offsets."""
-        if isinstance(self.engine, Coordinates):
+        if isinstance(self.engine, CoordinateEngine):
             return self.engine.profile
         last = self.layout
         while isinstance(last, ComposedLayout) and isinstance(last.outer, Layout | ComposedLayout):
@@ -70,7 +70,7 @@ class Elements:
 
     def is_inside(self, index: int) -> bool:
         """Return whether an index is clear of the overhang."""
-        return not self.bounds or bool(inside(self.bounds, index))
+        return not self.bounds or bool(in_bounds_at(self.bounds, index))
 
     def describe(self, place: int | Any) -> tuple[str, str]:
         """Return the label of an element that is inside, and the words for its tooltip."""

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from cute_py import layout as algebra
-from cute_py.analysis import numeric, require_ints
+from cute_py.analysis import as_function, require_ints
 from cute_py.atoms import CopyAtom, MmaAtom, TiledCopy, TiledMMA, operand_layout
 from cute_py.errors import LayoutError
 from cute_py.hardware import WGMMA_M
@@ -34,7 +34,7 @@ class Owners:
     """
 
     def __init__(self, tile: IntTuple, layout: Layout | ComposedLayout, group: int = 1) -> None:
-        function = numeric(layout, "a picture of threads")
+        function = as_function(layout, "a picture of threads")
         if not 1 <= len(layout) <= 2:
             raise LayoutError(f"a layout (thread, value) has two modes, unlike {layout}")
         self.threads = function.extents[0]

@@ -9,7 +9,7 @@ from typing import Any
 from cute_py.analysis import coordinates_at
 from cute_py.errors import LayoutError
 from cute_py.layout import IntTuple, Layout, crd2idx, depth, idx2crd, product_each, show, size, wrap
-from cute_py.tensor import Memory
+from cute_py.tensor import ArrayEngine
 from cute_py.viz.pictures.layouts import Elements, Viewed, layout_picture
 from cute_py.viz.pictures.window import window_on
 from cute_py.viz.render.scene import Cell, Flow, Scene, Stack, Text, category
@@ -89,7 +89,7 @@ def _distance(part: Elements, parent: Elements) -> int:
     related = part.gives_offsets == parent.gives_offsets
     if related and (ours is None or theirs is None or ours is theirs):
         return 0
-    if isinstance(ours, Memory) and isinstance(theirs, Memory):
+    if isinstance(ours, ArrayEngine) and isinstance(theirs, ArrayEngine):
         distance, rest = divmod(8 * (ours.array.pointer - theirs.array.pointer), theirs.dtype.bits)
         low, end = theirs.array.span()
         alike = (ours.device, ours.dtype) == (theirs.device, theirs.dtype)

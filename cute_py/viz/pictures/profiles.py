@@ -8,11 +8,11 @@ import linecache
 import textwrap
 
 from cute_py.errors import SourceLine
-from cute_py.sim import Counts, LaunchSummary, Profile, Run, table_cells
+from cute_py.sim import Counts, LaunchSummary, Profile, SimulationRun, table_cells
 from cute_py.viz.render.scene import Line, Listing, Scene, Stack, Text
 from cute_py.viz.render.text import visible
 
-Profiled = Profile | LaunchSummary | Run
+Profiled = Profile | LaunchSummary | SimulationRun
 
 _CONTEXT = 2
 _LONGEST_SOURCE = 100

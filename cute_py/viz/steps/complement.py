@@ -45,7 +45,7 @@ def repeats(total: Int, span: Int, noun: str = "run") -> str:
 def fill_gaps(story: Story, layout: Layout, whose: str = "") -> algebra.Gaps:
     """Add the step that finds the gaps of `layout`, and return them."""
     with story.step(f"Find the gaps in {whose}{layout}") as step:
-        modes = algebra.moving_modes(layout)
+        modes = algebra.filtered_modes(layout)
         if algebra.is_empty(flat_modes(layout)):
             algebra.find_gaps(layout)  # which refuses it
         ordered = algebra.by_increasing_stride(layout, modes, "complement")

@@ -118,7 +118,7 @@ def _example(outer: Layout, inner: Layout, result: Layout) -> list[str]:
 
 def _counterexample(outer: Layout, inner: Layout, guess: Layout) -> list[str]:
     index = None
-    if algebra.can_enumerate(inner, guess) and algebra.can_evaluate(outer):
+    if algebra.can_enumerate(inner, guess) and algebra.fits_int64(outer):
         index = algebra.first_difference(outer(algebra.offsets(inner)), algebra.offsets(guess))
     if index is None:
         return []

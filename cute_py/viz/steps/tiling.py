@@ -170,7 +170,7 @@ def interleave(story: Story, block: Layout, layout: Layout, *, block_first: bool
 
 def _multiply(story: Story, block: Layout, tiler: Layout | Int) -> Layout:
     tiler = tiler if isinstance(tiler, Layout) else Layout(tiler)
-    algebra.require_offsets(tiler, algebra.moving_modes(tiler), "a product")
+    algebra.require_offsets(tiler, algebra.filtered_modes(tiler), "a product")
     free = _free_places(block, tiler, fill_gaps(story, block, "the block "))
     places = from_modes(free)
     lines = ["A copy can start in each gap, and again after the filled run, as often as needed."]
@@ -178,11 +178,11 @@ def _multiply(story: Story, block: Layout, tiler: Layout | Int) -> Layout:
         lines.append(f"The free places are the offsets {starts}. That is the block's complement.")
     lines.append(f"The values of {tiler} say which place each copy gets.")
     story.tell("List the free places", *lines, layout=places)
-    signs = {algebra.known_sign(stride) for _, stride in algebra.moving_modes(tiler)}
+    signs = {algebra.known_sign(stride) for _, stride in algebra.filtered_modes(tiler)}
     if len(free) > 1 and len(signs) > 1:
-        with story.step(f"Try {algebra.mirrored(tiler)} first") as step:
+        with story.step(f"Try {algebra.with_positive_strides(tiler)} first") as step:
             step.lines.append("Copies on both sides of 0 lie as far apart as with these strides.")
-            algebra.compose(places, algebra.mirrored(tiler))
+            algebra.compose(places, algebra.with_positive_strides(tiler))
     digits = algebra.Digits(flat_modes(places))
     copies = look_up(story, places, tiler) or walk(story, digits, tiler)
     with story.step("Pair the block with its copies") as step:

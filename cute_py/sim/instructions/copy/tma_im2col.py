@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cute_py.atoms import Im2colFormat, Walk
+from cute_py.atoms import Im2colFormat, PixelWalk
 from cute_py.errors import OutOfBoundsError
 from cute_py.sim.instructions.copy.tma import TmaBox, boxes_of, issue_load
 from cute_py.sim.machine.execution import Execution, model
@@ -25,7 +25,7 @@ def load(call: Execution) -> None:
         issue_load(box, *box.elements_at(indices))
 
 
-def _visited(box: TmaBox, walk: Walk, count: int) -> np.ndarray:
+def _visited(box: TmaBox, walk: PixelWalk, count: int) -> np.ndarray:
     """Return a row (axes..., image) for each pixel. An axis that runs out starts at its corner."""
     here = list(box.corner[1:])
     extents = box.tensor.array.shape[1:-1]

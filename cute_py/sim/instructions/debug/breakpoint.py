@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_py.atoms import Stop
+from cute_py.atoms import Breakpoint
 from cute_py.errors import LaunchError, SourceLine
 from cute_py.hardware import MBARRIER_BYTES, WARP_SIZE
 from cute_py.sim.instructions.sync.mbarrier import describe_barrier
@@ -22,7 +22,7 @@ from cute_py.sim.summary import UNKNOWN_LINE
 
 
 @model("breakpoint")
-def stop_in_debugger(call: Execution, stop: Stop) -> None:
+def stop_in_debugger(call: Execution, stop: Breakpoint) -> None:
     """Stop if the chosen thread is among the lanes."""
     warp = call.warp
     line = call.site.line or UNKNOWN_LINE
@@ -91,7 +91,7 @@ class _Thread(contextlib.ExitStack):
         return warp.grid.special_registers(thread, warp.block.index, rank)
 
 
-def _suspended_at(line: SourceLine, stop: Stop, variables: dict[str, object]) -> Any:
+def _suspended_at(line: SourceLine, stop: Breakpoint, variables: dict[str, object]) -> Any:
     """Return a generator that waits at `line`. Its frame has no callers for pdb to show."""
     module = ast.parse(f"def kernel({', '.join(variables)}): yield")
     for node in ast.walk(module):
