@@ -2,7 +2,7 @@
 
 from cute_py.errors import note_kernel_package
 from cute_py.ops import gemm
-from cute_py.ops.convolution import conv2d, conv3d
+from cute_py.ops.convolution.dispatch import conv2d, conv3d
 from cute_py.ops.copies.relayout import relayout
 from cute_py.ops.copies.transpose import transpose
 from cute_py.ops.flash_attention.dispatch import attention

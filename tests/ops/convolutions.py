@@ -3,7 +3,7 @@
 import functools
 
 import cute_py as cute
-from cute_py.ops.convolution import convolve
+from cute_py.ops.convolution.dispatch import convolve
 
 
 @cute.jit
