@@ -7,7 +7,9 @@ used, so that the algebra does not wait for the kernel language to load.
 import ast
 import importlib
 import os
+import sys
 
+from cute_py.pickles import MovedModules as _MovedModules
 from cute_py.unpatched import real_builtins as _real_builtins
 
 
@@ -21,6 +23,8 @@ def _read_stub() -> dict[str, tuple[str, str]]:
         for alias in statement.names
     }
 
+
+sys.meta_path.append(_MovedModules())
 
 _HOMES = _read_stub()
 __all__ = sorted(_HOMES)

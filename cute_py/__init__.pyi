@@ -155,6 +155,7 @@ from cute_py.layout import (
     zipped_product,
 )
 from cute_py.ops import CtaTile, Gemm, SparseTensor, auto_tile, matmul, spmm
+from cute_py.pickles import unpickle
 from cute_py.pipeline import TileScheduler
 from cute_py.runtime import (
     Constexpr,
@@ -402,6 +403,7 @@ __all__ = [
     "uint32",
     "uint64",
     "unflatten",
+    "unpickle",
     "upcast",
     "vector_width",
     "viz",

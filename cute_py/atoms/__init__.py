@@ -64,6 +64,7 @@ from cute_py.atoms.mma.sparse_mma import sparse_mma_sync, sparse_warpgroup_mma
 from cute_py.atoms.mma.tiled import TiledMMA as TiledMMA, make_tiled_mma as make_tiled_mma
 from cute_py.atoms.mma.wgmma import ADDRESS_MASK as ADDRESS_MASK, warpgroup_mma
 from cute_py.atoms.names import by_name
+from cute_py.atoms.pickling import pickle_atoms_by_name
 from cute_py.atoms.smem_layout import (
     SWIZZLE_WIDTHS as SWIZZLE_WIDTHS,
     hardware_swizzle as hardware_swizzle,
@@ -87,6 +88,11 @@ from cute_py.atoms.tensor_map import (
     TensorMap as TensorMap,
     TensorMapFormat as TensorMapFormat,
 )
+from cute_py.pickles import pickle_by_name
+
+pickle_atoms_by_name()
+pickle_by_name(TiledCopy, TiledMMA)
+pickle_by_name(Effects, prefix="atoms.")
 
 __all__ = [
     "CopyAtom",

@@ -54,6 +54,7 @@ from cute_py.layout.algebra.tiling import (
     zipped_product as zipped_product,
 )
 from cute_py.layout.basis import (
+    Basis as Basis,
     CoordVector as CoordVector,
     E as E,
     as_coord as as_coord,
@@ -160,5 +161,8 @@ from cute_py.layout.tuples import (
     weakly_congruent as weakly_congruent,
     wrap as wrap,
 )
+from cute_py.pickles import pickle_by_name
 
 Layout.parse = staticmethod(parse_layout)  # type: ignore[method-assign]
+pickle_by_name(Layout, ComposedLayout, Swizzle)
+pickle_by_name(Basis, CoordVector, prefix="layout.")

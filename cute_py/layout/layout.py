@@ -42,6 +42,7 @@ from cute_py.layout.tuples import (
     unflatten,
     wrap,
 )
+from cute_py.pickles import Reduced, reduced
 
 if TYPE_CHECKING:
     from cute_py.layout.composed import ComposedLayout
@@ -57,6 +58,9 @@ class Major(enum.Enum):
         return self.name
 
     __str__ = __repr__
+
+    def __reduce_ex__(self, protocol: object) -> Reduced:
+        return reduced(self.name)
 
 
 ColMajor = Major.ColMajor

@@ -20,8 +20,11 @@ from cute_py.ops.normalization.gradients import (
 )
 from cute_py.ops.pointwise import elementwise, gelu
 from cute_py.ops.sparse.tensor import SparseTensor as SparseTensor, spmm
+from cute_py.pickles import pickle_by_name
 
 note_kernel_package(__file__)
+
+pickle_by_name(CtaTile, Gemm)
 
 __all__ = [
     "attention",
@@ -38,3 +41,6 @@ __all__ = [
     "spmm",
     "transpose",
 ]
+
+for _name in set(__all__) - {"gemm"}:
+    globals()[_name].__module__ = __name__  # which pickles store

@@ -4,6 +4,7 @@ The ready kernels are made of them, and they are written only with what users ha
 """
 
 from cute_py.errors import note_kernel_package
+from cute_py.pickles import pickle_by_name
 from cute_py.pipeline.checks import whole_number as whole_number
 from cute_py.pipeline.epilogue import (
     TMA_STORE_BYTES as TMA_STORE_BYTES,
@@ -40,6 +41,8 @@ from cute_py.pipeline.tiling import (
 )
 
 note_kernel_package(__file__)
+
+pickle_by_name(TileScheduler, Tiling, WarpTiling, prefix="pipeline.")
 
 __all__ = [
     "CpAsyncLoader",

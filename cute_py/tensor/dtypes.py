@@ -14,6 +14,7 @@ import numpy as np
 
 from cute_py.arithmetic import Arithmetic, DynamicNumber, IntT, ScalarLike
 from cute_py.errors import CuteError, TraceError
+from cute_py.pickles import Reduced, reduced
 
 A = TypeVar("A", bound=Arithmetic)
 Kind = Literal["bool", "int", "uint", "float"]
@@ -91,8 +92,8 @@ class DType:
     def __repr__(self) -> str:
         return "cute.bool_" if self.kind == "bool" else f"cute.{self.name}"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> Reduced:
+        return reduced("as_dtype", (self.name,))
 
     @overload
     def __call__(self, value: ScalarLike) -> DynamicNumber | Any: ...

@@ -79,4 +79,4 @@ def public_names(module):
 def test_they_use_only_what_users_have(package, allowed):
     door = Path(package.__file__)
     found = {name for path in door.parent.rglob("*.py") for name in private_uses(path, package)}
-    assert found == {"note_kernel_package", *allowed}
+    assert found == {"note_kernel_package", "pickle_by_name", *allowed}

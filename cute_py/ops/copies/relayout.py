@@ -24,7 +24,7 @@ def relayout(x: cute.ArrayLike, layout: cute.Layout, *, out: cute.ArrayLike | No
     It is a row-major array with an axis for each leaf of the layout, the largest stride first.
     `cute.make_tensor(result, layout)` has the indices of `x`, and can itself be an `x`.
 
-    >>> import numpy as np
+    >>> import numpy as np, cute_py as cute
     >>> relayout(np.array([[1, 2], [3, 4], [5, 6]]), cute.Layout(((2, 2), 2), ((1, 4), 2))).tolist()
     [[[1, 3], [2, 4]], [[5, 0], [6, 0]]]
     """

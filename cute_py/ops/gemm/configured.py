@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 import warnings
@@ -150,9 +149,6 @@ class Gemm:
     def _function(self) -> Callable[..., object]:
         return _function_of(replace(self))  # a copy, which does not lead back to the function
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
-
     def _solve(self, problem: GemmProblem) -> None:
         _check(self, problem)
         tile = self.m, self.n, self.k
@@ -187,7 +183,8 @@ def _stage_bytes(gemm: Gemm, problem: GemmProblem) -> int:
 def _check(gemm: Gemm, problem: GemmProblem | None) -> None:
     """Refuse an impossible choice, and name the nearest that keeps every rule known so far."""
     if first := next(_violations(gemm, problem), None):
-        nearest = copy.copy(gemm)
+        nearest = object.__new__(Gemm)  # a copy, which the constructor would refuse
+        vars(nearest).update(vars(gemm))
         while violation := next(_violations(nearest, problem), None):  # One may break another.
             vars(nearest).update(violation[1])
         raise cute.LayoutError(f"{gemm} {first[0]}", f"The nearest possible is {nearest}.")
