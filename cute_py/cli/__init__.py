@@ -69,7 +69,7 @@ def _run(words: list[str]) -> int:
     command.add_arguments(parser)
     # A word such as "-1)" is the end of a layout. The space tells argparse that it is no option.
     rest = [" " + word if re.match(r"-[\d_(].*[,)]", word) else word for word in words[1:]]
-    return command.run(parser.parse_intermixed_args(rest))
+    return int(command.run(parser.parse_intermixed_args(rest)))
 
 
 def _in_ascii(error: Any) -> tuple[str, int]:

@@ -109,7 +109,7 @@ def _on_gpu(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _in_simulator(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     start = time.perf_counter()
-    c = cute.matmul(a, b.T)
+    c: np.ndarray = cute.matmul(a, b.T)
     arch = cute.target_of(a).arch
     print(f"Ran in the simulator, on the CPU, as {arch}: {time.perf_counter() - start:.2f} s")
     try:

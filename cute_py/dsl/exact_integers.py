@@ -21,8 +21,8 @@ OVERFLOWING = ("add", "sub", "mul", "neg", "abs", "shl", "pow")
 # compute just what their caller asked for. The rest of the library computes offsets and counts,
 # which the size of the tensors limits.
 _TRACER = ("exact_integers", "trace", "values", "caught_errors", "control/", "state/")
-_PATHS = ("arithmetic", "layout/", "math/", *(f"dsl/{path}" for path in _TRACER))
-_ARITHMETIC = tuple(path.replace("/", os.sep) for path in _PATHS)
+FORWARDING_MODULES = ("arithmetic", "layout/", "math/", *(f"dsl/{path}" for path in _TRACER))
+_ARITHMETIC = tuple(path.replace("/", os.sep) for path in FORWARDING_MODULES)
 
 
 class OverflowCandidate(NamedTuple):

@@ -46,8 +46,8 @@ class TmaLoader:
         last tile of a row-major tensor comes in pieces of so many rows, and those past the end
         read the first rows again. So its overhang is arbitrary, and must not be stored.
         """
-        major = vector_major(tensor)
         if not isinstance(tile, SmemLayout):
+            major = vector_major(tensor)
             if major is None:
                 raise cute.LayoutError(
                     f"TMA cannot read {cute.static(tensor.layout)}: its rows or columns must be "
@@ -59,6 +59,7 @@ class TmaLoader:
         if not piece_rows:
             return cls(tile, tensor.dtype, multicast, whole, None)
         rows, columns = cute.product_each(tile.shape)
+        major = vector_major(tensor)
         if major is not cute.RowMajor or rows % piece_rows:
             raise cute.LayoutError(
                 f"a {major} tile of {rows} rows cannot come in pieces of {piece_rows}",

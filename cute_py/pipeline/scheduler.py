@@ -64,14 +64,8 @@ class TileScheduler:
     @property
     def grid(self) -> cute.Int:
         """The number of blocks to launch."""
-        try:
-            target = cute.target_of(None)  # A trace knows its target without a tensor.
-        except cute.LaunchError:
-            raise cute.TraceError(
-                "a scheduler's grid depends on the GPU, so it only works in a @cute.jit function"
-            ) from None
         count: cute.Int = cute.size(self._cluster_tiles())
-        resident = max(target.sm_count // self.cluster, 1)
+        resident = max(cute.target_of().sm_count // self.cluster, 1)
         # No more blocks than the fewest waves need: a wave then covers a more compact patch.
         waves = cute.math.maximum(cute.ceil_div(count, resident), 1)
         return cute.ceil_div(count, waves) * self.cluster

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
@@ -43,7 +43,7 @@ class TmaStages:
         loaders: Sequence[TmaLoader],
         count: int,
         consumers: int = 1,
-        kind: type[cute.Pipeline] = cute.Pipeline,
+        kind: Callable[..., cute.Pipeline] = cute.Pipeline,
     ) -> None:
         _check_loaders(loaders, TmaLoader)
         count = whole_number(count, "count")

@@ -6,7 +6,7 @@ import functools
 
 from cute_py.dsl import active, chosen_arch
 from cute_py.emit import nvrtc
-from cute_py.errors import LaunchError
+from cute_py.errors import LaunchError, TraceError
 from cute_py.hardware import DEFAULT_ARCH, OLDEST, Target
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import from_dlpack
@@ -16,16 +16,24 @@ from cute_py.tensor import Device
 _USUAL_SM_COUNT = 132  # an H100's, for declared tensors
 
 
-def target_of(tensor: object) -> Target:
+def target_of(tensor: object = None) -> Target:
     """Return what a call on `tensor` is traced for, minding `with cute.target(...)`.
+
+    In a kernel or a host function it is the trace's target, and needs no `tensor`.
 
     >>> import numpy as np, cute_py as cute
     >>> with cute.target("sm_80"):
     ...     cute.target_of(np.zeros(1)).arch
     'sm_80'
     """
-    trace = active.get()
-    return Target(trace.arch, trace.sm_count) if trace else target_on(from_dlpack(tensor).device)
+    if trace := active.get():
+        return Target(trace.arch, trace.sm_count)
+    if tensor is None:
+        raise TraceError(
+            "this depends on the GPU, so it only works in a @cute.jit or @cute.kernel function",
+            "Outside one, `cute.target_of(x)` gives the target of an array.",
+        )
+    return target_on(from_dlpack(tensor).device)
 
 
 def target_on(device: Device | None) -> Target:

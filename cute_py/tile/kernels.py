@@ -76,7 +76,7 @@ class TileKernel(Launchable):
                 self._trace_program(program, bound, options)
 
         block = None if options.block is None else _threads(options)
-        analysis = _laid_out(analyse, block, cute.target_of(None))
+        analysis = _laid_out(analyse, block, cute.target_of())
         arguments = bound.by_name()
         for pipeline in analysis.all(PipelineRecord):
             pipeline.prepare(analysis, arguments)

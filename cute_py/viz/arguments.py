@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 from cute_py import analysis, atoms, layout as algebra
 from cute_py.errors import LayoutError
@@ -97,11 +97,10 @@ def _tiler(tokens: list[Token], symbols: Sequence[object], depth: int) -> Tiler:
     if text in ("_", "None"):
         return None
     if any(token.kind == ":" or "layout" in token.text.lower() for token in tokens):
-        layout: Any = Layout.parse(text, symbols)  # The algebra refuses a swizzled one.
-        return layout
+        return cast(Layout, Layout.parse(text, symbols))  # The algebra refuses a swizzled one.
     if any(token.kind == "name" for token in tokens):  # a formula is a shape only within a tuple
-        return Layout.parse(f"({text})", symbols).shape[0]
-    return Layout.parse(text).shape
+        return cast(Tiler, Layout.parse(f"({text})", symbols).shape[0])
+    return cast(Tiler, Layout.parse(text).shape)
 
 
 def _spaced(before: Token, token: Token) -> str:

@@ -4,11 +4,13 @@ import functools
 import math
 import operator
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cute_py as cute
+from cute_py.dsl import exact_integers
 from tests.devices import on_each_device, run
 
 FORMULAS = [
@@ -180,3 +182,10 @@ def test_ordinary_indices_stay_narrow_and_unchecked():
     x = cute.Tensor(4096 * 4096, "f32", dynamic=True)
     cuda = cute.compile(add_rows.launch(x, x, 4096, 4096, grid=1024, block=256)).asm["cuda"]
     assert not re.search(r"long long|assert|trap", cuda)
+
+
+def test_the_modules_that_forward_a_users_arithmetic_exist():
+    """They are known by path, and after a move their arithmetic would wrap without a word."""
+    package = Path(cute.__file__).parent
+    for path in exact_integers.FORWARDING_MODULES:
+        assert (package / path).is_dir() or (package / f"{path}.py").is_file()

@@ -82,8 +82,7 @@ class PipelineRecord:
             try:
                 _require_mappable(source, analysis)
                 tensor = cute.select(arguments[source.argument], source.row.order)
-                tma = cute.make_tma_copy(tensor, source.row.layout)
-                loaders.append(TmaLoader(source.row.layout, tensor.dtype, 1, tma, None))
+                loaders.append(TmaLoader.of(tensor, source.row.layout))
             except (cute.TraceError, cute.LayoutError) as error:
                 if self.instruction is None:
                     return
@@ -200,7 +199,9 @@ class TmaLoop(TmaStages):
         self, record: PipelineRecord, rows: Sequence[Tiles], first: cute.Int, steps: cute.Int
     ) -> None:
         # This may lie in a loop, so it takes the barriers that were made at the kernel's start.
-        super().__init__(record.loaders, record.stages, kind=lambda *_, **__: record.barriers)  # type: ignore[arg-type]
+        barriers = record.barriers
+        assert barriers is not None
+        super().__init__(record.loaders, record.stages, kind=lambda *_, **__: barriers)
         self._record = record
         self._rows = rows
         self._first = first

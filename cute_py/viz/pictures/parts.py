@@ -103,7 +103,7 @@ def _distance(part: Elements, parent: Elements) -> int:
     )
 
 
-def _locate(parent: Elements, place: Any) -> tuple[int, ...] | None:
+def _locate(parent: Elements, place: Any) -> Any:
     """Return a coordinate of the parent that has a place, if one is quickly found."""
     with contextlib.suppress(LayoutError):
         if parent.gives_offsets:
