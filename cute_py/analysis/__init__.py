@@ -1,42 +1,29 @@
 """Questions about layouts and copies: offsets, injectivity, bank conflicts, sectors, swizzles."""
 
+# mypy: implicit-reexport
 from cute_py.analysis.accesses import (
-    AccessPattern as AccessPattern,
-    WarpAccesses as WarpAccesses,
-    element_type as element_type,
-    is_tile_and_layout as is_tile_and_layout,
-    warp_accesses as warp_accesses,
+    AccessPattern,
+    WarpAccesses,
+    element_type,
+    is_tile_and_layout,
+    warp_accesses,
     widest_vector,
 )
 from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
 from cute_py.analysis.functions import (
-    as_function as as_function,
+    as_function,
     coordinates_at,
-    integers_of as integers_of,
+    integers_of,
     is_bijective,
     is_injective,
     offsets,
-    require_ints as require_ints,
+    require_ints,
     same_function,
 )
-from cute_py.analysis.gf2 import (
-    bases_of as bases_of,
-    ceil_log2 as ceil_log2,
-    is_power_of_two as is_power_of_two,
-    strided_mode as strided_mode,
-)
+from cute_py.analysis.gf2 import bases_of, ceil_log2, is_power_of_two, strided_mode
 from cute_py.analysis.linear import LinearLayout, from_linear, to_linear
-from cute_py.analysis.swizzle_search import (
-    WarpBases as WarpBases,
-    conversion_layout as conversion_layout,
-    find_swizzle,
-)
-from cute_py.analysis.transactions import (
-    bank as bank,
-    global_sectors as global_sectors,
-    phases as phases,
-    shared_wavefronts as shared_wavefronts,
-)
+from cute_py.analysis.swizzle_search import WarpBases, conversion_layout, find_swizzle
+from cute_py.analysis.transactions import bank, global_sectors, phases, shared_wavefronts
 
 __all__ = [
     "BankConflicts",

@@ -1,22 +1,23 @@
 """The hardware as data: what all GPUs have in common, and the features and limits of each."""
 
+# mypy: implicit-reexport
 import enum
 
 from cute_py.hardware.targets import (
-    DEFAULT_ARCH as DEFAULT_ARCH,
-    FEATURES as FEATURES,
-    OLDEST as OLDEST,
+    DEFAULT_ARCH,
+    FEATURES,
+    OLDEST,
     Feature,
-    Requirement as Requirement,
+    Requirement,
     Target,
-    as_arch as as_arch,
-    can_run as can_run,
-    has_feature as has_feature,
-    is_among as is_among,
-    is_portable as is_portable,
-    max_shared_bytes as max_shared_bytes,
-    native_arch as native_arch,
-    nearest_arch as nearest_arch,
+    as_arch,
+    can_run,
+    has_feature,
+    is_among,
+    is_portable,
+    max_shared_bytes,
+    native_arch,
+    nearest_arch,
 )
 
 __all__ = [

@@ -1,25 +1,23 @@
 """Ready kernels, written only with what users have."""
 
+# mypy: implicit-reexport
 from cute_py.errors import note_kernel_package
 from cute_py.ops import gemm
 from cute_py.ops.convolution.dispatch import conv2d, conv3d
 from cute_py.ops.copies.relayout import relayout
 from cute_py.ops.copies.transpose import transpose
 from cute_py.ops.flash_attention.dispatch import attention
-from cute_py.ops.gemm.configured import CtaTile as CtaTile, Gemm as Gemm, auto_tile as auto_tile
+from cute_py.ops.gemm.configured import CtaTile, Gemm, auto_tile
 from cute_py.ops.gemm.dispatch import matmul
 from cute_py.ops.normalization.dispatch import (
     layer_norm,
-    refuse_normalized_shape as refuse_normalized_shape,
+    refuse_normalized_shape,
     rms_norm,
     softmax,
 )
-from cute_py.ops.normalization.gradients import (
-    norm_gradient as norm_gradient,
-    softmax_gradient as softmax_gradient,
-)
+from cute_py.ops.normalization.gradients import norm_gradient, softmax_gradient
 from cute_py.ops.pointwise import elementwise, gelu
-from cute_py.ops.sparse.tensor import SparseTensor as SparseTensor, spmm
+from cute_py.ops.sparse.tensor import SparseTensor, spmm
 from cute_py.pickles import pickle_by_name
 
 note_kernel_package(__file__)

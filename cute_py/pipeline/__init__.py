@@ -3,11 +3,12 @@
 The ready kernels are made of them, and they are written only with what users have.
 """
 
+# mypy: implicit-reexport
 from cute_py.errors import note_kernel_package
 from cute_py.pickles import pickle_by_name
-from cute_py.pipeline.checks import whole_number as whole_number
+from cute_py.pipeline.checks import whole_number
 from cute_py.pipeline.epilogue import (
-    TMA_STORE_BYTES as TMA_STORE_BYTES,
+    TMA_STORE_BYTES,
     DirectStore,
     StagedStore,
     TmaStore,
@@ -17,28 +18,22 @@ from cute_py.pipeline.loaders import CpAsyncLoader, TmaLoader
 from cute_py.pipeline.mainloop import Mainloop, Ring, warp_specialize, wgmma_mainloop
 from cute_py.pipeline.multistage import MultistageMainloop
 from cute_py.pipeline.operands import (
-    assume_vectors as assume_vectors,
-    has_vectors as has_vectors,
-    padded_copy as padded_copy,
-    vector_major as vector_major,
+    assume_vectors,
+    has_vectors,
+    padded_copy,
+    vector_major,
     vector_ready,
 )
 from cute_py.pipeline.scheduler import TileScheduler, rasterize
 from cute_py.pipeline.stages import (
-    BARRIER_BYTES as BARRIER_BYTES,
-    MAX_STAGES as MAX_STAGES,
-    MIN_STAGES as MIN_STAGES,
+    BARRIER_BYTES,
+    MAX_STAGES,
+    MIN_STAGES,
     CpAsyncStages,
     TmaStages,
     auto_stage_count,
 )
-from cute_py.pipeline.tiling import (
-    WARP_TILE_UNIT as WARP_TILE_UNIT,
-    Tiling,
-    WarpTiling,
-    k_block as k_block,
-    needs_promotion as needs_promotion,
-)
+from cute_py.pipeline.tiling import WARP_TILE_UNIT, Tiling, WarpTiling, k_block, needs_promotion
 
 note_kernel_package(__file__)
 

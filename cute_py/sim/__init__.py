@@ -4,22 +4,15 @@ A warp is a generator, and its 32 lanes are the last axis of NumPy arrays. Each 
 has a model in `instructions`, in a module named like the one in `atoms` that describes it.
 """
 
+# mypy: implicit-reexport
 import importlib
 import pkgutil
 
 from cute_py.sim import instructions
 from cute_py.sim.launch import SM_COUNT, simulate
-from cute_py.sim.limits import TimeLimit as TimeLimit, estimate_seconds as estimate_seconds
-from cute_py.sim.options import Options as Options
-from cute_py.sim.summary import (
-    Counts as Counts,
-    LaunchSummary as LaunchSummary,
-    Profile as Profile,
-    SimulationRun as SimulationRun,
-    table_cells as table_cells,
-)
+from cute_py.sim.limits import TimeLimit, estimate_seconds
+from cute_py.sim.options import Options
+from cute_py.sim.summary import Counts, LaunchSummary, Profile, SimulationRun, table_cells
 
 for _module in pkgutil.walk_packages(instructions.__path__, f"{instructions.__name__}."):
     importlib.import_module(_module.name)  # importing a family registers its models
-
-__all__ = ["SM_COUNT", "simulate"]

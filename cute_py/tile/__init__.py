@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cute_py.math import where
-from cute_py.tile import advice, values  # noqa: F401 (see the end of `values`)
+from cute_py.tile import advice, values
 from cute_py.tile.api.creation import arange, from_registers, full, zeros, zeros_like
 from cute_py.tile.api.dot import dot
 from cute_py.tile.api.memory import gather, load, scatter, store

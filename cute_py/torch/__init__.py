@@ -3,6 +3,7 @@
 `import cute_py` never imports this package, since it needs torch.
 """
 
+# mypy: implicit-reexport
 import torch as _torch
 
 from cute_py import versions as _versions
@@ -16,6 +17,6 @@ with _real_builtins():  # A model may be the first to import this, while it is b
     from cute_py.torch.operators import operator
 
     if _torch.distributed.is_available():
-        from cute_py.torch import sharding as sharding
+        from cute_py.torch import sharding
 
 __all__ = ["layer_norm", "linear", "matmul", "operator", "rms_norm", "softmax"]

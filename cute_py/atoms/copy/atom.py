@@ -7,12 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.lowering import (
-    Builder,
-    CopyOp,
-    CopyOperands,
-    TensorSlice,
-)
+from cute_py.atoms.lowering import Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space

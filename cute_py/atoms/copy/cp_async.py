@@ -6,11 +6,7 @@ import functools
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_layouts
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
-from cute_py.atoms.lowering import (
-    Builder,
-    CopyOperands,
-    TensorSlice,
-)
+from cute_py.atoms.lowering import Builder, CopyOperands, TensorSlice
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, VECTOR_BITS, Space
 from cute_py.tensor import DTypeLike, as_dtype, int32

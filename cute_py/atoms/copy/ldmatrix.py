@@ -6,11 +6,7 @@ import functools
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of
 from cute_py.atoms.instruction import Effects, Instruction
-from cute_py.atoms.lowering import (
-    Builder,
-    CopyOperands,
-    TensorSlice,
-)
+from cute_py.atoms.lowering import Builder, CopyOperands, TensorSlice
 from cute_py.errors import LayoutError
 from cute_py.hardware import FEATURES, REGISTER_BITS, WARP_SIZE, Space
 from cute_py.layout import Layout, append, make_layout, size, upcast

@@ -1,3 +1,4 @@
 """Instructions and atoms that users define."""
 
-from cute_py.atoms.custom.atoms import CustomMmaAtom as CustomMmaAtom  # as pickles name it
+# mypy: implicit-reexport
+from cute_py.atoms.custom.atoms import CustomMmaAtom  # as pickles name it

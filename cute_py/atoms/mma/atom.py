@@ -6,11 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from cute_py.atoms.instruction import Instruction
-from cute_py.atoms.lowering import (
-    Builder,
-    GemmOperands,
-    TensorSlice,
-)
+from cute_py.atoms.lowering import Builder, GemmOperands, TensorSlice
 from cute_py.display import Drawn
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import Space

@@ -10,11 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cute_py.atoms.instruction import Effects, Instruction
-from cute_py.atoms.lowering import (
-    AtomOperand,
-    Builder,
-    GemmOperands,
-)
+from cute_py.atoms.lowering import AtomOperand, Builder, GemmOperands
 from cute_py.atoms.mma.atom import MmaAtom, OperandTypes, atom_slice, metadata_operand, mma_types
 from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
 from cute_py.errors import LayoutError, TraceError

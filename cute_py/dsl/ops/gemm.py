@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from cute_py.atoms import (
-    GemmOperands,
-    MmaAtom,
-    TiledMMA,
-)
+from cute_py.atoms import GemmOperands, MmaAtom, TiledMMA
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.ops.builder import KernelBuilder
 from cute_py.dsl.trace import kernel_trace
@@ -14,12 +10,7 @@ from cute_py.dsl.values import condition, typed
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
 from cute_py.ir import TRUE
-from cute_py.layout import (
-    known_equal,
-    product_each,
-    rank,
-    size,
-)
+from cute_py.layout import known_equal, product_each, rank, size
 from cute_py.tensor import Bool, Tensor, require_tensor, uint16
 
 

@@ -1,15 +1,16 @@
 """The passes that turn what the tracer recorded into what the emitter and the simulator take."""
 
+# mypy: implicit-reexport
 from __future__ import annotations
 
 from dataclasses import replace
 
 from cute_py.ir.passes.cse import hoist_declarations, place_lets
-from cute_py.ir.passes.dead_code import remove_dead_code as remove_dead_code, simplify_control_flow
-from cute_py.ir.passes.dependent_launch import wait_for_previous as wait_for_previous
-from cute_py.ir.passes.election import place_elections as place_elections
+from cute_py.ir.passes.dead_code import remove_dead_code, simplify_control_flow
+from cute_py.ir.passes.dependent_launch import wait_for_previous
+from cute_py.ir.passes.election import place_elections
 from cute_py.ir.passes.operand_fences import place_operand_fences
-from cute_py.ir.passes.rewriting import flatten as flatten, lower_asserts
+from cute_py.ir.passes.rewriting import flatten, lower_asserts
 from cute_py.ir.statements import Kernel
 
 

@@ -3,30 +3,24 @@
 No library but NumPy is imported here: an adapter finds its own in `sys.modules`.
 """
 
+# mypy: implicit-reexport
 import functools
 from typing import Any
 
 from cute_py.tensor.interop.adapter import (
-    ALLOCATION_ALIGNMENT as ALLOCATION_ALIGNMENT,
-    Adapter as Adapter,
-    Ints as Ints,
-    RawBytes as RawBytes,
-    check_pointer as check_pointer,
-    element_type as element_type,
-    plain_stream as plain_stream,
+    ALLOCATION_ALIGNMENT,
+    Adapter,
+    Ints,
+    RawBytes,
+    check_pointer,
+    element_type,
+    plain_stream,
 )
 from cute_py.tensor.interop.cupy import CupyAdapter
 from cute_py.tensor.interop.jax import JaxAdapter
-from cute_py.tensor.interop.numpy import (
-    NumpyAdapter,
-    check_plain_values as check_plain_values,
-    empty_on_host as empty_on_host,
-)
+from cute_py.tensor.interop.numpy import NumpyAdapter, check_plain_values, empty_on_host
 from cute_py.tensor.interop.torch.adapter import TorchAdapter
-from cute_py.tensor.interop.torch.private import (
-    breaks_graph as breaks_graph,
-    skip_frames as skip_frames,
-)
+from cute_py.tensor.interop.torch.private import breaks_graph, skip_frames
 
 TORCH = TorchAdapter()
 """Its current GPU and stream also serve the arrays of libraries that have none of their own."""
