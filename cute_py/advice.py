@@ -1,7 +1,5 @@
 """Advice for the names and keywords that users bring from Triton, torch and NumPy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 

@@ -1,7 +1,5 @@
 """The hook by which things show themselves in IPython. It is all that they know of `viz`."""
 
-from __future__ import annotations
-
 from cute_py.errors import CuteError
 
 

@@ -1,7 +1,5 @@
 """Writing files so that no reader ever sees a part of one, even if the writer is killed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

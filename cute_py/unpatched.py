@@ -3,8 +3,6 @@
 The tracer knows these two by identity, and its tables are filled when it is first imported.
 """
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ pip enforces the bounds only as it installs this package, and another package ca
 are stated in `pyproject.toml` alone, and read from there or from the installed metadata.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

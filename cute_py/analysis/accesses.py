@@ -1,7 +1,5 @@
 """The accesses that warps make when a tiled copy or a thread-value layout meets memory."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

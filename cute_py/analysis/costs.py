@@ -1,7 +1,5 @@
 """Bank conflicts and global sectors of an access, as reports that print."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 Each question is settled from the modes if possible, and else by listing the offsets.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ A matrix is given by its bases: the images of 1, 2, 4, ... The image of any othe
 of the bases of its bits. A basis of 0 broadcasts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np

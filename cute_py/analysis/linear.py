@@ -1,7 +1,5 @@
 """Conversion to and from the linear layouts over GF(2) of Triton and Gluon."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

@@ -5,8 +5,6 @@ gives counts of the shape (...). `active` is a mask that broadcasts to the addre
 bytes that a lane moves, and divides every active address, as the hardware demands.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeVar
 
 import numpy as np

@@ -3,8 +3,6 @@
 That is all that the passes and the emitter know of it. Its family picks its simulator model.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields

@@ -4,8 +4,6 @@ Atoms lie beneath the tracer, so they record through a `Builder` that it hands t
 with tensors and run-time numbers as a kernel does, and never see the IR.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias

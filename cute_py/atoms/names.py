@@ -1,7 +1,5 @@
 """Atoms by their names in CuTe C++."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable

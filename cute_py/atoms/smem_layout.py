@@ -1,7 +1,5 @@
 """Shared-memory layouts that TMA can write, and `wgmma` and `ldmatrix` read without conflicts."""
 
-from __future__ import annotations
-
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.layout import ColMajor, ComposedLayout, Int, Layout, Major, RowMajor, Swizzle, coalesce

@@ -1,7 +1,5 @@
 """TMA's tensor maps, and how a global tensor and a shared tile's layout determine their boxes."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """`info`: what is installed, and what to install."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.metadata

@@ -1,7 +1,5 @@
 """`show`: draw a layout or an atom."""
 
-from __future__ import annotations
-
 import argparse
 import codecs
 import contextlib

@@ -1,7 +1,5 @@
 """`assume` and `require_uniform`: facts about run-time numbers, and agreement within a block."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, TypeVar

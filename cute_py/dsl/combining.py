@@ -1,7 +1,5 @@
 """One step of a reduction over traced values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from cute_py.dsl.promotion import common_type

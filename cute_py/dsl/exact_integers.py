@@ -4,8 +4,6 @@ Sizes, indices and `int` arguments are int32 for speed. Each operation on them t
 and that may outgrow its type, is noted here. `runtime.plan.overflow` decides what to do about it.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Collection, Hashable

@@ -1,7 +1,5 @@
 """What the Python stack tells the tracer: which code is transformed, and who is asking."""
 
-from __future__ import annotations
-
 import dis
 import linecache
 import sys

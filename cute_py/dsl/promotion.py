@@ -1,7 +1,5 @@
 """Type promotion: the type in which scalars are combined. Python's numbers are weakly typed."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

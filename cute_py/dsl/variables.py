@@ -1,7 +1,5 @@
 """Numbers that a thread can change: `Var`, and the locals that branches and loops carry."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """A readable listing of a kernel."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any

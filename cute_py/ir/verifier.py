@@ -1,7 +1,5 @@
 """Check that in a recorded kernel each use of a value is dominated by its definition."""
 
-from __future__ import annotations
-
 from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
 from cute_py.ir.statements import (

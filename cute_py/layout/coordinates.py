@@ -1,7 +1,5 @@
 """Between coordinates and offsets: the evaluation of a shape and a stride."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """A layout as a flat list of (extent, stride) pairs, the form in which the algebra works."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import combinations
 from operator import itemgetter

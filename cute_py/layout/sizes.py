@@ -3,8 +3,6 @@
 And the list of all offsets, for the rare small cases that the modes alone do not settle.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Putting numbers, or other expressions, in place of the symbols of a layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Swizzles: the XOR of one field of an offset's bits into another."""
 
-from __future__ import annotations
-
 from typing import Any, overload
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Int tuples: an integer, or a tuple of int tuples. Shapes, strides and coordinates are these."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, overload
 

@@ -1,7 +1,5 @@
 """How all ready kernels check their arguments. `operation` is the name that errors give."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Plain strided tensors, taken apart into modes and viewed through others."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

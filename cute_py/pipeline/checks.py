@@ -1,7 +1,5 @@
 """How the parts check what a kernel's author gives them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 

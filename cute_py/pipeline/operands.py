@@ -1,7 +1,5 @@
 """Operands in the form that TMA and 16-byte `cp.async` need: aligned, contiguous lines."""
 
-from __future__ import annotations
-
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WARP_SIZE
 from cute_py.layout import Major

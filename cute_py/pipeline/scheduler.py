@@ -1,7 +1,5 @@
 """Tile schedulers: persistent blocks, and the rasterisation order in which they take tiles."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import cute_py as cute

@@ -1,7 +1,5 @@
 """How a block's tile of a product is shared out: among warpgroups, or among warps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 

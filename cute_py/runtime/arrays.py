@@ -1,7 +1,5 @@
 """Other libraries' arrays: borrowing them, allocating beside them, and copying to and from GPUs."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One kernel at each stage from the IR to machine code."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

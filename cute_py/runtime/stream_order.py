@@ -5,8 +5,6 @@ forks from its arrays' home streams and joins them again, so to each library the
 have run on its own stream. That one rule orders inputs, results and scratch, and keeps them alive.
 """
 
-from __future__ import annotations
-
 import itertools
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """What a dispatcher needs to know of the hardware that a call is for."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.dsl import active, chosen_arch

@@ -4,8 +4,6 @@ A value is a NumPy scalar if all lanes share it, else it has shape (32,). Inside
 also have shape (count, 1) or (count, 32). All of these are annotated as arrays.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias

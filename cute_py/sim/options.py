@@ -1,7 +1,5 @@
 """How a simulation runs, and the clusters that it runs, found without listing the grid."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterable, Iterator

@@ -6,8 +6,6 @@ each capsule, for an empty array that holds on to the owner, and we overwrite th
 inside. NumPy's deleter, which is in C, does nothing but free the structure and drop that array.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

@@ -3,8 +3,6 @@
 A range has Python's meaning, whether or not its ends are known yet.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias

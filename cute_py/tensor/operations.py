@@ -1,7 +1,5 @@
 """The rules of broadcasting and of reductions, which tensors on the host and in kernels share."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Views of a tensor: a block's tile, a thread's partition, and its bytes as another type."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Layouts evaluated from their definition, so that a fault in the algebra cannot cancel itself."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

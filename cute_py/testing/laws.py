@@ -1,7 +1,5 @@
 """The laws of composition, the complement, the inverses and the operations that keep offsets."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The shapes, axes and types that authors write, checked and made regular."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

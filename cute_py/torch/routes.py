@@ -1,7 +1,5 @@
 """The operator that makes a ready kernel's call when torch has to see it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

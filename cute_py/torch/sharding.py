@@ -1,7 +1,5 @@
 """How the operands of each operator may be split over one axis of a mesh, for DTensor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """What text and plain tuples stand for as arguments: atoms, layouts, tilers and access patterns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from functools import partial

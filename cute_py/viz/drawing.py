@@ -1,7 +1,5 @@
 """`draw`, which chooses the picture for a thing."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`explain`: an operation of the algebra as numbered steps, in text or in HTML with pictures."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import textwrap

@@ -1,7 +1,5 @@
 """A finished picture, and how pictures are embedded in HTML and saved."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

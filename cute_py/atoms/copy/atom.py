@@ -1,7 +1,5 @@
 """A copy instruction, with the layouts that say which thread moves which element."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral

@@ -1,7 +1,5 @@
 """Atomic updates, loads and stores, and the fence that orders other accesses."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.atoms.copy.load_store import in_space, vector_name

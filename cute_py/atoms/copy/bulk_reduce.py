@@ -4,8 +4,6 @@ Each element is one relaxed atomic of the GPU's scope, so many blocks may reduce
 Otherwise it is a TMA store: it follows a proxy fence, and is waited for in the same bulk groups.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, replace
 

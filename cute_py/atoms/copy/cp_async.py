@@ -1,7 +1,5 @@
 """`cp.async`: a thread's copy from global to shared memory, which completes later."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_layouts

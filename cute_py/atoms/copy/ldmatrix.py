@@ -1,7 +1,5 @@
 """`ldmatrix` and `stmatrix`: a warp moves 8×8 matrices between shared memory and MMA fragments."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of

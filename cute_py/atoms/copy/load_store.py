@@ -1,7 +1,5 @@
 """Plain loads and stores of up to 16 bytes."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 

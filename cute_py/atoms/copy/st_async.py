@@ -1,7 +1,5 @@
 """`st.async`: a store into another block's shared memory, which counts on an mbarrier there."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.atoms.instruction import Effects, Instruction

@@ -1,7 +1,5 @@
 """TMA's instructions, which copy a box of a tensor map between global and shared memory."""
 
-from __future__ import annotations
-
 import functools
 
 from cute_py.atoms.instruction import FENCE, Effects, Instruction

@@ -1,7 +1,5 @@
 """Atoms that users define, from PTX text and thread-value layouts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """PTX that a user wrote: tidied, and checked against its operands, effects and model."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping

@@ -1,7 +1,5 @@
 """The breakpoint: an instruction for the simulator alone, which is dropped for a GPU."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol

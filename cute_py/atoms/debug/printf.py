@@ -1,7 +1,5 @@
 """Printing from a kernel, through the driver's `vprintf`."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import Instruction
 from cute_py.tensor import DType, bool_
 

@@ -1,7 +1,5 @@
 """Instructions that stop a kernel, and make the next wait for it fail."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import Instruction
 
 TRAP = Instruction("trap", "trap;")

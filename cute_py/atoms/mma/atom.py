@@ -1,7 +1,5 @@
 """A matrix instruction, with the layouts that say which thread holds which element."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import TypeAlias
 

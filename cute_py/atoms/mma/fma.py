@@ -1,7 +1,5 @@
 """`fma`: the MMA atom of one thread, for products without tensor cores."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import PURE, Instruction
 from cute_py.atoms.mma.atom import MmaAtom, RegisterMmaAtom
 from cute_py.errors import LayoutError

@@ -1,7 +1,5 @@
 """`mma.sync`: a warp multiplies matrices that it holds in registers."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.atoms.mma.atom import MmaAtom, OperandTypes, RegisterMmaAtom, mma_types
 from cute_py.errors import LayoutError

@@ -5,8 +5,6 @@ positions make the metadata E (M, K / 16) of uint16: two bits for each, the firs
 One instruction reads metadata from half of the threads, so a register of E serves two.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

@@ -1,7 +1,5 @@
 """`wgmma`, a warpgroup's asynchronous MMA, and the matrix descriptors of its shared operands."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from dataclasses import dataclass, replace

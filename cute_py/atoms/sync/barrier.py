@@ -1,7 +1,5 @@
 """Barriers of warps, blocks and clusters, and the proxy fence."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from cute_py.atoms.instruction import FENCE, Effects, Instruction

@@ -1,7 +1,5 @@
 """Programmatic dependent launch (PDL): a kernel starts before the previous one has ended."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import FENCE, Instruction
 from cute_py.hardware import FEATURES
 

@@ -1,7 +1,5 @@
 """The mbarrier: eight bytes of shared memory that count arrivals and bytes, phase by phase."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, Space
 

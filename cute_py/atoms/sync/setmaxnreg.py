@@ -1,7 +1,5 @@
 """`setmaxnreg`: warpgroups move registers through their block's pool."""
 
-from __future__ import annotations
-
 from cute_py.atoms.instruction import Effects, Instruction
 from cute_py.hardware import FEATURES, MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
 

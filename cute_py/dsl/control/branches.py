@@ -1,7 +1,5 @@
 """What rewritten `if` and `assert` statements call while they are traced."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import NamedTuple, Self

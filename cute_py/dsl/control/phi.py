@@ -3,8 +3,6 @@
 A merge point is the one mechanism behind the end of an `if`, `break`, `continue` and `return`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

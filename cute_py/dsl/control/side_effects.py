@@ -1,7 +1,5 @@
 """Refusing side effects on Python state in code that may or may not run."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType

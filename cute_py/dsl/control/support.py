@@ -1,8 +1,6 @@
 """All that rewritten code calls."""
 # ruff: noqa: F401 (the rewritten code uses these names)
 
-from __future__ import annotations
-
 from cute_py.dsl.control.branches import IfScope, MessageField, assertion
 from cute_py.dsl.control.expressions import (
     builtin,

@@ -3,8 +3,6 @@
 Its control flow is rewritten and, unless it is cute_py's own, it is instrumented.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import operator

@@ -1,7 +1,5 @@
 """Addressing the elements of traced tensors, one at a time or all in an unrolled loop."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """How many elements of a tensor one access can safely move."""
 
-from __future__ import annotations
-
 import contextlib
 
 from cute_py.errors import LayoutError

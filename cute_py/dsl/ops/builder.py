@@ -1,7 +1,5 @@
 """The `Builder` through which atoms record their instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 

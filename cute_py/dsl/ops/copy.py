@@ -1,7 +1,5 @@
 """`copy`: elements from one tensor to another, with or without a chosen instruction."""
 
-from __future__ import annotations
-
 from cute_py.atoms import CopyAtom, CopyOp, CopyOperands, TiledCopy
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine

@@ -1,7 +1,5 @@
 """`gemm`: an MMA atom applied across a thread's fragments."""
 
-from __future__ import annotations
-
 from cute_py.atoms import GemmOperands, MmaAtom, TiledMMA
 from cute_py.dsl.memory import elements, registers
 from cute_py.dsl.ops.builder import KernelBuilder

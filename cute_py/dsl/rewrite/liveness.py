@@ -1,7 +1,5 @@
 """Liveness analysis: which local names a statement assigns, and which are read later."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Iterator
 

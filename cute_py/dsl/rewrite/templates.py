@@ -1,7 +1,5 @@
 """Making and editing syntax trees. A template is source text with a `$HOLE` for each subtree."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast

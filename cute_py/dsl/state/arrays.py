@@ -1,7 +1,5 @@
 """Guards on the arrays that a trace reads: other libraries', and cute_py's host tensors."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The children of any Python object, and a guard that it still has them."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import gc

@@ -4,8 +4,6 @@ Of a function without source, that is the access paths in its bytecode, such as 
 They are followed without running any of the user's code.
 """
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import dis

@@ -1,7 +1,5 @@
 """Guards: tests that Python state is unchanged, as source text for a plan's generated function."""
 
-from __future__ import annotations
-
 import functools
 import keyword
 import types

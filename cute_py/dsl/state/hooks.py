@@ -1,7 +1,5 @@
 """All that instrumented code calls. Outside a trace, none of it has any effect."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 from collections.abc import Callable, Container, Iterable

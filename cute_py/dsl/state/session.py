@@ -1,7 +1,5 @@
 """The start and the end of tracking one trace, and the instrumented functions that run in it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Which code is the user's, a library's or cute_py's, and which objects have no state to track."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import os

@@ -1,7 +1,5 @@
 """Barriers, fences and waits, and the mbarriers that count arrivals and the bytes of TMA loads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 

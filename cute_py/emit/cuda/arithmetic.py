@@ -4,8 +4,6 @@ A plain operator serves wherever the facts show that it agrees; a small function
 Integers narrower than 32 bits are computed as ints, and narrowed again if they may not fit.
 """
 
-from __future__ import annotations
-
 from cute_py.emit.cuda.declarations import Helpers
 from cute_py.emit.cuda.syntax import (
     Code,

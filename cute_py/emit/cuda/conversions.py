@@ -1,7 +1,5 @@
 """Casts and bit casts in C++, which has no narrow floats and leaves overflow undefined."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Values and register elements in C++, under the names that they have been given."""
 
-from __future__ import annotations
-
 from cute_py.emit.cuda import arithmetic, conversions
 from cute_py.emit.cuda.declarations import Helpers, Identifiers
 from cute_py.emit.cuda.syntax import Code, asm_body, converted, infix, literal, prefix, type_name

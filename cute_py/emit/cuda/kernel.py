@@ -1,7 +1,5 @@
 """A lowered kernel as one file of CUDA C++ that includes no header."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Find the reads that need no variable of their own, since the register keeps its value."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 

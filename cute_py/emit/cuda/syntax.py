@@ -1,7 +1,5 @@
 """How C++ spells types, literals, operators and comments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from enum import IntEnum

@@ -4,8 +4,6 @@ It is only ever an optimisation: whatever goes wrong with it reads as a miss. En
 atomic rename and are never changed, so no locks are needed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

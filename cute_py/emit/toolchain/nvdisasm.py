@@ -1,7 +1,5 @@
 """A cubin to SASS, through nvdisasm."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

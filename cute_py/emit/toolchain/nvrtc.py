@@ -1,7 +1,5 @@
 """CUDA C++ to a cubin through NVRTC, which needs neither a GPU nor a toolkit."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

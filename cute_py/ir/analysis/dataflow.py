@@ -1,7 +1,5 @@
 """Forward dataflow analysis over structured statements, with a fixed point at each loop."""
 
-from __future__ import annotations
-
 from typing import Generic, TypeVar
 
 from cute_py.ir.statements import Block, Exit, For, If, Label, Labelled, Statement

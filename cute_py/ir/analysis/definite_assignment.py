@@ -4,8 +4,6 @@ Reading such registers is no fault yet: a masked write reads them too, and may d
 So their contents are followed through expressions and other registers to the first instruction.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 from cute_py.errors import SourceLine, TraceError

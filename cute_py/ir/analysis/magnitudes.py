@@ -5,8 +5,6 @@ expressions that are the same in all threads, and a negative power for a divisio
 So `block_idx().x // n * stride` is at most `grid * n**-1 * stride + stride`.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fractions import Fraction

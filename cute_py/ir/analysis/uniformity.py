@@ -4,8 +4,6 @@ Divergence starts at a thread's index, and at instructions whose results are not
 followed through expressions, registers, instructions and control flow.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 

@@ -1,8 +1,6 @@
 """The passes that turn what the tracer recorded into what the emitter and the simulator take."""
 
 # mypy: implicit-reexport
-from __future__ import annotations
-
 from dataclasses import replace
 
 from cute_py.ir.passes.cse import hoist_declarations, place_lets

@@ -4,8 +4,6 @@ Equal expressions are one object already. What remains is to choose those that g
 compute each where it dominates its uses, outside the loops in which it is invariant.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Generic, TypeVar

@@ -1,7 +1,5 @@
 """Programmatic dependent launch: wait for the previous kernel before touching global memory."""
 
-from __future__ import annotations
-
 from cute_py.atoms import FOLLOW_PREVIOUS
 from cute_py.hardware import Space
 from cute_py.ir.passes.rewriting import Body, map_bodies

@@ -1,7 +1,5 @@
 """The complement and the inverses, which all walk the modes of a layout by increasing stride."""
 
-from __future__ import annotations
-
 import contextlib
 from itertools import combinations
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Composition, from which the divides and products are built."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, overload
 

@@ -5,8 +5,6 @@ in those digits. So `outer(inner(i))` is a layout if each mode of `inner` splits
 step a single digit, and the pieces that share a digit never add up to a carry out of it.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from typing import Any
 

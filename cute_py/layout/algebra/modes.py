@@ -1,7 +1,5 @@
 """Operations that regroup, simplify or pick modes and leave the offsets as they are."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Sequence
 from typing import Any, overload

@@ -1,7 +1,5 @@
 """The same memory in larger or smaller units."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import cast
 

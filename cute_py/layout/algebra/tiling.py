@@ -1,7 +1,5 @@
 """Tiling: divides cut a layout into tiles, and products repeat a block by another layout."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast

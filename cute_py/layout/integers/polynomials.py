@@ -4,8 +4,6 @@ SymPy's own assumptions know nothing of a bare symbol and take milliseconds to a
 unknowns of a polynomial are symbols and whatever else does not expand, such as `floor` and `Mod`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable

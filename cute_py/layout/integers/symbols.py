@@ -3,8 +3,6 @@
 This module imports SymPy, so `integers` loads it only once it meets an expression.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import sympy

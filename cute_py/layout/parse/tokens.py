@@ -1,7 +1,5 @@
 """Pasted text as tokens, without the marks that editors, chats and keyboards add to it."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """`conv2d` and `conv3d`: check their arguments, allocate the result and pick a kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Attention at tile level, for any GPU from sm_80 on."""
 
-from __future__ import annotations
-
 import cute_py as cute
 from cute_py import tile
 from cute_py.ops.flash_attention.softmax import LOWEST, SoftmaxScale, normaliser

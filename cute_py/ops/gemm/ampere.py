@@ -1,7 +1,5 @@
 """The GEMM for sm_80 and later GPUs: a `cp.async` multistage mainloop, with `mma.sync` or FMA."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 

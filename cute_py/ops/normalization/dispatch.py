@@ -1,7 +1,5 @@
 """`softmax`, `layer_norm` and `rms_norm`: check the arguments, allocate and launch."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A thread's fragment of a row: in registers, and prefetched into shared memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import cute_py as cute

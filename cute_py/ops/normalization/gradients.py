@@ -1,7 +1,5 @@
 """The gradients of softmax and the norms. Their sums have a fixed order, so results repeat."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import cute_py as cute

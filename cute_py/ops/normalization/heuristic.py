@@ -1,7 +1,5 @@
 """The choice of how threads, blocks and clusters divide the rows."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cute_py import hardware

@@ -4,8 +4,6 @@ A thread reduces its fragment to a partial state of a few numbers. One reduction
 of a row's threads, and from the total each thread computes its results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

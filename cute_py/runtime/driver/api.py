@@ -1,7 +1,5 @@
 """Loading the driver's bindings, and saying what is wrong when the driver cannot do a thing."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """GPUs: their properties, their contexts, and the order of their streams."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Encoding the tensor maps through which TMA sees global memory."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The launch plan: a host function's trace, made ready to run for any call with its signature."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`cute.simulation`, and the refusal of launches that were meant for a GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a trace may know of a call's arguments, apart from what changes from call to call."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """Keys for static values: equal if a trace could not tell the values apart."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import types

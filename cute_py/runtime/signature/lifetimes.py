@@ -5,8 +5,6 @@ reference. So an object's use is found as the garbage collector would find it, b
 plans' references from the reference counts. A mistake costs only a trace or a delay.
 """
 
-from __future__ import annotations
-
 import collections
 import gc
 import sys

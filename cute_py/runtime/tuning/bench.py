@@ -1,7 +1,5 @@
 """`bench`: timing candidates fairly, on a GPU whose clock follows the power it has just drawn."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """Global and shared memory, and `Access`, the one way to read and write either."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import ctypes

@@ -1,7 +1,5 @@
 """Register arrays, stored as (element, lane): their bounds, and their hazards with `wgmma`."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The schedule: when each warp of a cluster runs, and when asynchronous work completes."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from typing import NamedTuple

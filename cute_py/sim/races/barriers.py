@@ -1,7 +1,5 @@
 """Races in synchronisation itself: with a block's start or exit, or between a barrier's phases."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Accesses as the race detector records them, and the test of whether two of them race."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

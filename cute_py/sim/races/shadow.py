@@ -4,8 +4,6 @@ Cells that the same instructions touched share one `_History`. So an access cost
 and a comparison with each earlier instruction, and lanes are told apart only if that one fails.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 

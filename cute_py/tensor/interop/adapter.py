@@ -1,7 +1,5 @@
 """What cute_py asks of an array library, and the checks that its adapters share."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

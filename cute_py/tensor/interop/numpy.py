@@ -1,7 +1,5 @@
 """NumPy's arrays. They are read directly, which is quicker than DLPack and takes more types."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from typing import TypeGuard

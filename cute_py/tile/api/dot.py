@@ -1,7 +1,5 @@
 """`dot`: products of tiles."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """How a block's threads reach global memory: in which layout, and in which pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

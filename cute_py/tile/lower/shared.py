@@ -1,7 +1,5 @@
 """Tiles in shared memory: their layouts, and the instructions that move them."""
 
-from __future__ import annotations
-
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.hardware import VECTOR_BYTES

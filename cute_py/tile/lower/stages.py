@@ -1,7 +1,5 @@
 """A tile pipeline's stages: what the host checks and prepares, and the loops that fill them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field

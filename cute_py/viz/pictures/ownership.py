@@ -1,7 +1,5 @@
 """Pictures of which thread holds which element: of a tile, an MMA or a copy."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The picture of a simulator's profile: each line's costs beside the source."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import linecache

@@ -1,7 +1,5 @@
 """The part of a shape that a picture shows, and its arrangement in grids."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """The steps of the complement and the inverses, which all take the modes by increasing stride."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from cute_py import layout as algebra

@@ -1,7 +1,5 @@
 """The steps of the divides and the products, which pair a layout with its complement."""
 
-from __future__ import annotations
-
 from cute_py import layout as algebra
 from cute_py.layout import Int, Layout, Mode, Tiler, flat_modes, from_modes, is_one, is_static, size
 from cute_py.viz.steps.complement import fill_gaps, repeats

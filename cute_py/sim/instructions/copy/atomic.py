@@ -1,7 +1,5 @@
 """Atomic updates, loads and stores, and memory fences."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

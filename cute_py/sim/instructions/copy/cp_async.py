@@ -1,7 +1,5 @@
 """`cp.async`: the bytes have reached shared memory at the latest when their thread waits."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -4,8 +4,6 @@ Lanes 8i to 8i + 7 address the rows of matrix i. Register i of lane 4g + t holds
 2t + 1 of row g; transposed, it holds rows 2t and 2t + 1 of column g.
 """
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Plain loads and stores."""
 
-from __future__ import annotations
-
 import functools
 import operator
 

@@ -1,7 +1,5 @@
 """`st.async`: the value is read at once, and lands at the latest when its barrier is waited for."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

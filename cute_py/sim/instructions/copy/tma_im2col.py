@@ -1,7 +1,5 @@
 """TMA's im2col mode. Only the elements that are read differ from a tiled load."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cute_py.atoms import Im2colFormat, PixelWalk

@@ -1,7 +1,5 @@
 """Users' atoms. Without a model, they do what their layouts claim, right or wrong."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Breakpoints: pdb, in a frame that stands at the kernel's line and holds one thread's values."""
 
-from __future__ import annotations
-
 import ast
 import bdb
 import contextlib

@@ -1,7 +1,5 @@
 """`printf`, by the rules of C."""
 
-from __future__ import annotations
-
 import math
 import re
 import sys

@@ -1,7 +1,5 @@
 """The `fma` atom: a multiply-add in each lane, rounded once."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cute_py.ir import FUNCTIONS

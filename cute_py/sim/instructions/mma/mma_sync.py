@@ -3,8 +3,6 @@
 As in the PTX manual, a lane is 4g + t, and p elements fit in a register.
 """
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -3,8 +3,6 @@
 As in the PTX manual, a lane is 4g + t. Row r of A has 8 chunks of 4 columns, and keeps 2 of each.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from cute_py.sim.instructions.mma.mma_sync import (

@@ -1,7 +1,5 @@
 """Dependent launch."""
 
-from __future__ import annotations
-
 from cute_py.sim.machine.execution import Execution, model
 
 

@@ -1,7 +1,5 @@
 """The mbarrier. Its copies land at the latest when a waiting warp needs their bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial

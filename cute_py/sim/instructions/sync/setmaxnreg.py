@@ -1,7 +1,5 @@
 """`setmaxnreg`: warpgroups move registers through their block's pool."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from typing import NamedTuple

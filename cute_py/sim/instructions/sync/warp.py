@@ -1,7 +1,5 @@
 """Shuffles, votes, `elect` and `redux`. None of them orders accesses to memory."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from cute_py.hardware import WARP_SIZE
