@@ -1,12 +1,15 @@
 """The manual's code runs and prints what is shown, its links hold, and it names the whole API."""
 
+import dataclasses
 import inspect
 import re
 import runpy
+import typing
 from pathlib import Path
 
 import pytest
 
+import cute_py as cute
 from tests.test_public_surface import public_objects
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +33,12 @@ def blocks(page, language):
 
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def names_in(*pages):
+    """Return the words that stand between backticks."""
+    text = "".join(page.read_text("utf-8") for page in pages)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
 
 
 def links(page):
@@ -75,10 +84,28 @@ def test_the_contents_list_every_page():
 
 
 def test_the_reference_names_everything_public():
-    text = "".join(page.read_text("utf-8") for page in DOCS.glob("reference/**/*.md"))
-    code = " ".join(re.findall(r"`+([^`]+)`+", text))
-    named = set(re.findall(r"\w+", code))
+    named = names_in(*DOCS.glob("reference/**/*.md"))
     assert not [name for name in public_objects() if name.rpartition(".")[2] not in named]
+
+
+def test_the_tables_have_every_feature_and_effect():
+    features = set(typing.get_args(cute.hardware.Feature))
+    effects = {field.name for field in dataclasses.fields(cute.atoms.Effects)}
+    assert features <= names_in(DOCS / "reference/runtime/targets.md")
+    assert effects <= names_in(DOCS / "reference/language/custom-instructions.md")
+
+
+def test_the_architecture_has_each_package_with_its_folders():
+    text = prose(DOCS / "internals/architecture.md")
+    described = {}
+    for packages, job in re.findall(r"^\| (`.*?) \| (.*) \|$", text, re.MULTILINE):
+        for package in re.findall(r"\w+", packages):
+            described[package] = set(re.findall(r"`(\w+)/`", job))
+    found = {
+        door.parent.name: {inner.parent.name for inner in door.parent.glob("*/__init__.py")}
+        for door in ROOT.glob("cute_py/*/__init__.py")
+    }
+    assert described == found
 
 
 def test_a_signature_marks_the_arguments_that_are_keywords_only():
