@@ -32,7 +32,7 @@ def driver(nvrtc, fake_driver):
 @pytest.fixture
 def fresh():
     """New copies of the functions under test, since their plans hold on to a driver."""
-    kernels, dispatch = map(import_afresh, ("tests.runtime.kernels", cute.matmul.__module__))
+    kernels, dispatch = map(import_afresh, ("tests.runtime.kernels", "cute_py.ops.gemm.dispatch"))
     return SimpleNamespace(**vars(kernels), matmul=dispatch.matmul)
 
 

@@ -31,7 +31,7 @@ def test_a_gpu_of_a_minor_version_that_nvrtc_lacks(fake_driver, kernels, gpu, ar
     kernels.doubled(x)
     with cute.target(f"sm_{gpu}"):
         kernels.doubled(x)
-    import_afresh(cute.matmul.__module__).matmul(x, x)
+    import_afresh("cute_py.ops.gemm.dispatch").matmul(x, x)
     assert len(fake_driver.launches) >= 3
 
 
