@@ -1,7 +1,8 @@
 """How the parts check what a kernel's author gives them."""
 
+import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cute_py as cute
 
@@ -13,6 +14,11 @@ def whole_number(value: object, name: str, least: int = 1) -> int:
     """Return an integer of any kind as a Python int, and refuse one below `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise cute.LayoutError(f"`{name}` is a whole number, not {value!r}")
+    if cute.in_kernel() and not cute.is_static(value):
+        raise cute.TraceError(
+            f"`{name}` must be known while tracing, but it is a run-time number",
+            "Check the order of the arguments, or annotate the parameter with cute.Constexpr.",
+        )
     number = operator.index(value)
     if number < least:
         raise cute.LayoutError(f"`{name}` is at least {least}, not {number}")
@@ -35,7 +41,20 @@ def check_tuple(value: object, name: str, *entries: str) -> None:
     """Refuse all but a tuple with one value for each of `entries`."""
     if not isinstance(value, tuple | list) or len(value) != len(entries):
         error = cute.TraceError if cute.in_kernel() else cute.LayoutError
-        raise error(f"`{name}` is ({', '.join(entries)}), not {value!r}")
+        found = repr(value) if not isinstance(value, cute.DynamicNumber) else "a single number"
+        raise error(f"`{name}` is ({', '.join(entries)}), not {found}")
+
+
+def check_parameters(function: Callable[..., object], name: str, *parameters: str) -> None:
+    """Refuse a callback that cannot be called with one argument for each of `parameters`."""
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise cute.TraceError(
+            f"`{name}` is called as `{name}({', '.join(parameters)})`, which "
+            f"{getattr(function, '__name__', function)} does not allow",
+            "Check its parameters, and the order of the arguments here.",
+        ) from None
 
 
 def check_launch(keyword: str, found: Sequence[int], field: str, needed: int) -> None:
@@ -61,5 +80,10 @@ def accumulators_of(acc: Accumulators, count: int) -> list[cute.Tensor]:
         raise cute.TraceError(
             f"this mainloop has {count} B operands, but `acc` has {len(accumulators)} accumulators",
             "Pass one from `make_accumulator()` for each B.",
+        )
+    if len({id(x) for x in accumulators}) < count:
+        raise cute.TraceError(
+            "`acc` holds one accumulator twice, so one product would overwrite another",
+            "Call `make_accumulator()` once for each B.",
         )
     return accumulators

@@ -18,7 +18,7 @@ from cute_py.pipeline.tiling import WARP_TILE_UNIT, Place, Tiling, WarpTiling, c
 _MAX_RANK = 5  # of a tensor map
 _STMATRIX_COLUMNS = 16
 _USUAL_SUBTILE = 64
-_MOST_DEFERRED = 128  # accumulators of a thread, which then has registers for half as many again
+_MOST_DEFERRED = 128  # accumulators a thread; a deferred 16-bit copy takes 64 more registers
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
 TMA_STORE_BYTES = 2 * cute.float16.bytes_of(WGMMA_M * _USUAL_SUBTILE)
 """The most shared memory that each consumer of a `TmaStore` needs by default."""

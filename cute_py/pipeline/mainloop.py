@@ -1,4 +1,7 @@
-"""Hopper's mainloop, with warp specialisation: TMA fills the stages, and wgmma multiplies them."""
+"""Hopper's mainloop, with warp specialisation: TMA fills the stages, and wgmma multiplies them.
+
+This is the warp specialization of CUTLASS's `KernelTmaWarpSpecializedCooperative`.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,8 @@ def warp_specialize(
     `registers` gives a producer thread's and a consumer thread's, as in `set_max_registers`.
     Define both functions inside the kernel, or give them `@cute.jit`. See `Mainloop`.
     """
+    checks.check_parameters(producer, "producer")
+    checks.check_parameters(consumer, "consumer", "index")
     threads = cute.block_dim().x
     if threads % WARPGROUP_SIZE or threads == WARPGROUP_SIZE:
         raise cute.LaunchError(
@@ -59,7 +64,7 @@ def wgmma_mainloop(
 ) -> None:
     """Consume the next `count` stages, releasing each while the next one's wgmmas run.
 
-    `issue(stage, accumulate)` makes `groups` calls of `cute.gemm`, and `accumulate` is False the
+    `issue(stage_index, accumulate)` makes `groups` calls of `cute.gemm`; `accumulate` is False the
     first time. A running wgmma owns its register operands, so if it has any, `alternate` takes
     every second stage with others. One of `chores` is called during each of the first stages.
 
@@ -88,6 +93,12 @@ def wgmma_mainloop(
     >>> y.tolist()
     [[48.0]]
     """
+    if not isinstance(pipeline, cute.Pipeline):
+        raise cute.TraceError(
+            f"`pipeline` is a cute.Pipeline, not a {type(pipeline).__name__}",
+            "That of a `TmaStages` is its `.pipeline`.",
+        )
+    checks.check_parameters(issue, "issue", "stage_index", "accumulate")
     issues = (issue, alternate) if alternate else (issue,)
 
     def step(k: int) -> None:
@@ -103,7 +114,7 @@ def wgmma_mainloop(
             f"`count` is {count} stages, but must be at least 1, and fit {len(chores)} chores",
             "The `steps` of `TmaStore.of` is the least `count`.",
         )
-    cute.assume(count, at_least=peeled)  # One for each chore: is the store's `steps` too high?
+    cute.assume(count, at_least=peeled)  # each chore needs a stage; see the store's `steps`
     for k in range(peeled):
         step(k)
         if chores:
@@ -175,6 +186,12 @@ class Mainloop:
         loaders = [TmaLoader.of(a, (tiling.m, tiling.k), 1, evict_a, piece_a)]
         for x in checks.b_operands(b):
             checks.check_matrices(x, "b", "N, K")
+            if cute.static(x.shape[1] != a.shape[1]):
+                raise cute.LayoutError(
+                    f"`a` is {cute.static(a.shape)} and `b` is {cute.static(x.shape)}, but they "
+                    "are (M, K, batch) and (N, K, batch), with one K",
+                    "For a B stored as (K, N), pass `cute.select(b, (1, 0, 2))`.",
+                )
             loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), tiling.cluster, evict_b, piece_b))
         room = cute.target_of(a).max_shared_bytes - reserved
         stages = tiling.stages or auto_stage_count(sum(x.tile_bytes for x in loaders), room)
@@ -198,7 +215,7 @@ class Ring:
     def load(self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int) -> None:
         """In one thread, load `count` k-tiles. `of_a` and `of_b` are (tile, batch).
 
-        Where the batch is None, K goes on through all the matrices, as through a filter's taps.
+        With None as the batch, K spans the whole batch, as a convolution's K spans its taps.
         """
         checks.check_tuple(of_a, "of_a", "tile along M", "batch")
         checks.check_tuple(of_b, "of_b", "tile along N", "batch")

@@ -19,16 +19,16 @@ _FMA_LANES = (4, 8)
 class MultistageMainloop:
     """A GEMM's mainloop with `mma.sync` or FMA, from sm_80 on. All threads make it in the kernel.
 
-    It is for the `tile` (m, n) of `a` (M, K) times `b` (N, K), over `depth` columns. With a tuple
-    as `b`, several products share the loads of `a`. The stages lie in `memory`, which has at least
-    `reserved` bytes, since the epilogue reuses it.
+    It is for the `tile` (m, n) of `a` (M, K) times `b` (N, K). With a tuple as `b`, several
+    products share the loads of `a`. The stages lie in `memory`, which has at least `reserved`
+    bytes, since the epilogue reuses it. `depth` is K in elements, which an `Im2col` needs.
 
     >>> import numpy as np
     >>> from cute_py.pipeline import StagedStore
     >>> tiling = WarpTiling(32, 32, 16)
     >>> @cute.kernel
     ... def tile_kernel(a, b, store):
-    ...     loop = MultistageMainloop(a, b, tiling, (0, 0), a.shape[1], store.shared_bytes)
+    ...     loop = MultistageMainloop(a, b, tiling, (0, 0), store.shared_bytes)
     ...     acc = loop.make_accumulator()
     ...     loop.multiply(acc)
     ...     store.write(acc, loop.mma, loop.memory, (0, 0, 0))
@@ -47,12 +47,14 @@ class MultistageMainloop:
         b: Matrices | Sequence[Matrices],
         tiling: WarpTiling,
         tile: tuple[cute.Int, cute.Int],
-        depth: cute.Int,
         reserved: int = 0,
+        *,
+        depth: cute.Int | None = None,
     ) -> None:
         bs = checks.b_operands(b)
         _check_arguments([a, *bs], tiling)
         checks.check_tuple(tile, "tile", "m", "n")
+        depth = _common_depth(a, bs) if depth is None else depth
         self._tiling = tiling
         self._depth = depth
         self.mma = _make_mma(tiling, a.dtype, bs[0].dtype)
@@ -172,6 +174,16 @@ def _check_arguments(operands: Sequence[object], tiling: object) -> None:
                 f"with {x.dtype} and warps={tiling.warps}, `k` is a multiple of {unit}, "
                 f"not {tiling.k}"
             )
+
+
+@cute.jit
+def _common_depth(a: Matrices, bs: list[Matrices]) -> cute.Int:
+    if isinstance(a, cute.Im2col):
+        raise cute.TraceError("an Im2col needs `depth=`: its taps times its padded channels")
+    depth: cute.Int = cute.size(a, 1)
+    for b in bs:
+        assert b.shape[1] == depth, f"`a` (M, K) has K = {depth}, but `b` (N, K) has {b.shape[1]}"
+    return depth
 
 
 def _make_mma(tiling: WarpTiling, dtype_a: cute.DType, dtype_b: cute.DType) -> cute.TiledMMA:

@@ -48,9 +48,9 @@ def multistage_kernel(x, weights, store, tiling, mistake: cute.Constexpr):
     rows, columns = cute.ceil_div(store.c.shape[:2], (tiling.m, tiling.n))
     tile = pipeline.rasterize(cute.block_idx().x, rows, columns, tiling.band)
     reserved = 0 if mistake == "no room" else store.shared_bytes
-    loop = pipeline.MultistageMainloop(x, weights, tiling, tile, x.shape[1], reserved)
+    loop = pipeline.MultistageMainloop(x, weights, tiling, tile, reserved)
     gate, up = (loop.make_accumulator() for _ in weights)
-    loop.multiply(gate if mistake == "one accumulator" else (gate, up))
+    loop.multiply({"one accumulator": gate, "twice": (gate, gate)}.get(mistake, (gate, up)))
     store.write(cute.math.maximum(gate, 0) * up, loop.mma, loop.memory, (*tile, 0))
 
 
@@ -130,6 +130,7 @@ def test_each_b_needs_an_accumulator():
     ("tiling", "mistake", "message"),
     [
         (pipeline.WarpTiling(32, 32, 16), "one accumulator", "2 B operands, but `acc` has 1"),
+        (pipeline.WarpTiling(32, 32, 16), "twice", "one accumulator twice"),
         (pipeline.WarpTiling(32, 32, 16), "block", "block=tiling.threads"),
         (pipeline.WarpTiling(32, 32, 16), "batched", "Select one of a batch"),
         (pipeline.WarpTiling(32, 32, 16), "not ready", "vector_ready"),
@@ -156,3 +157,32 @@ def test_mistakes_with_cp_async_are_refused(tiling, mistake, message):
 def test_a_warp_tiling_is_checked(make, message):
     with pytest.raises(cute.LayoutError, match=message):
         make()
+
+
+def test_operands_that_differ_in_k_are_refused():
+    x, gate, _, y = arrays(8, 8, 16)
+    deeper = arrays(8, 8, 24)[1]
+    with pytest.raises(cute.LayoutError, match=r"\(8, 16, 1\) and `b` is \(8, 24, 1\)"):
+        on_hopper(x, gate, deeper, y, pipeline.Tiling(128, 32))
+    with pytest.raises(cute.CuteError, match=r"K = 16, but `b` \(N, K\) has 24"):
+        on_ampere(x, gate, deeper, y, pipeline.WarpTiling(32, 32, 16))
+    assert np.isnan(y).all()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: pipeline.warp_specialize(lambda i: 0, lambda: 0), r"called as `producer\(\)`"),
+        (lambda x: pipeline.wgmma_mainloop(x, 1, print), "is a cute.Pipeline, not a Tensor"),
+        (
+            lambda x: pipeline.CpAsyncStages(
+                [pipeline.CpAsyncLoader(x, (256, 8), (0, None))], x.shape[1], 3
+            ),
+            "`count` must be known while tracing",
+        ),
+    ],
+)
+def test_swapped_arguments_are_named(mistake, message):
+    kernel = cute.kernel(lambda x: mistake(x))
+    with pytest.raises(cute.TraceError, match=message):
+        kernel.launch(np.zeros((8, 8), np.float16), grid=1, block=256)

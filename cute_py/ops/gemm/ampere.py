@@ -101,7 +101,7 @@ def ampere_gemm_kernel(
     product, index = divmod(cute.block_idx().x, rows * columns)
     tile = pipeline.rasterize(index, rows, columns, tiling.band)
     gA, gB = (x.matrix(product) for x in (a, b))
-    loop = pipeline.MultistageMainloop(gA, gB, tiling, tile, depth, store.shared_bytes)
+    loop = pipeline.MultistageMainloop(gA, gB, tiling, tile, store.shared_bytes, depth=depth)
     acc = loop.make_accumulator()
     loop.multiply(acc)
     fuse = functools.partial(fusion.apply, shape=store.c.shape, dtype=store.c.dtype)
