@@ -342,3 +342,10 @@ def test_gelu(form):
     found = cute.math.gelu(cute.from_dlpack(x), approx=form == "tanh").numpy()
     expected = torch.nn.functional.gelu(x.double(), approximate=form)
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_relu_in_other_spellings_gets_advice():
+    with pytest.raises(AttributeError, match=r"use maximum\(x, 0\)"):
+        _ = cute.math.relu
+    with pytest.raises(cute.TraceError, match="maximum"):
+        max(cute.from_dlpack(np.zeros(2)), 0)

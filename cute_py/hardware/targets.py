@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from cute_py.errors import TraceError
 
 DEFAULT_ARCH = "sm_90a"
+USUAL_SM_COUNT = 132  # an H100's, where no GPU is known
 
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 110), 227)}
 _SHARED_KIB_ELSEWHERE = 99
@@ -70,17 +71,17 @@ FEATURES: dict[Feature, Requirement] = {
 class Target(NamedTuple):
     """A GPU, or the simulator standing in for one.
 
-    >>> Target("sm_90a", 132).has("wgmma"), Target("sm_100", 148).has("wgmma")
+    >>> Target("sm_90a").has("wgmma"), Target("sm_100").has("wgmma")
     (True, False)
     """
 
     arch: str
-    sm_count: int
+    sm_count: int = USUAL_SM_COUNT
 
     @property
     def max_shared_bytes(self) -> int:
         """The most shared memory that a block can have."""
-        return max_shared_bytes(self.arch)
+        return max_shared_bytes(as_arch(self.arch))
 
     @property
     def features(self) -> frozenset[Feature]:
@@ -89,7 +90,7 @@ class Target(NamedTuple):
 
     def has(self, feature: Feature) -> bool:
         """Return whether it has a feature, such as "tma", "clusters" or "wgmma"."""
-        return has_feature(self.arch, feature)
+        return has_feature(as_arch(self.arch), feature)
 
 
 def has_feature(arch: str, feature: Feature) -> bool:

@@ -9,7 +9,9 @@ instructions, which float64 does not have. `docs/reference/language/numbers.md` 
 """
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
+from cute_py.advice import Spellings
 from cute_py.math.bits import bitcast, leading_zeros, mul_hi, pack, popcount, unpack
 from cute_py.math.functions import (
     atan2,
@@ -98,3 +100,9 @@ __all__ = [
     "unpack",
     "where",
 ]
+
+if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
+
+    def __getattr__(name: str) -> object:
+        advice = {"relu": "use maximum(x, 0)", "max min": "use {name}imum, or a tensor's .{name}()"}
+        raise Spellings(advice).no_attribute(f"module {__name__!r}", name)

@@ -11,8 +11,6 @@ from cute_py.runtime.arrays import from_dlpack
 from cute_py.sim import SM_COUNT
 from cute_py.tensor import Device
 
-_USUAL_SM_COUNT = 132  # an H100's, for declared tensors
-
 
 def target_of(tensor: object = None) -> Target:
     """Return what a call on `tensor` is traced for, minding `with cute.target(...)`.
@@ -38,7 +36,8 @@ def target_on(device: Device | None) -> Target:
     """Return what a call on `device` is traced for."""
     if gpu := gpu_of(device):
         return Target(chosen_arch.get() or arch_of(gpu), gpu.sm_count)
-    return Target(chosen_arch.get() or DEFAULT_ARCH, SM_COUNT if device else _USUAL_SM_COUNT)
+    arch = chosen_arch.get() or DEFAULT_ARCH
+    return Target(arch, SM_COUNT) if device else Target(arch)
 
 
 @functools.cache  # Dispatchers ask on every call.

@@ -258,7 +258,10 @@ class Tensor(Arithmetic, LayoutHolder, Drawn):
         raise TraceError("a tensor is not called", "Index it with brackets, as in `t[i, None]`.")
 
     def __bool__(self) -> bool:
-        raise TraceError("a tensor has no single truth value", "Test one element of it.")
+        raise TraceError(
+            "a tensor has no single truth value",
+            "Test one element of it. For each element, use cute.math.where, maximum or minimum.",
+        )
 
     if not TYPE_CHECKING:  # a type checker would take it for a source of any attribute
 

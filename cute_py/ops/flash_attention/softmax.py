@@ -36,8 +36,9 @@ class SoftmaxScale:
 
     def exp(self, scores: Rows, row_max: Rows) -> Rows:
         """Return P, `exp2((scores - row_max) * scale_log2)`, in two instructions for each score."""
-        # The fma sees the rounding error of `row_max * scale`, which if huge would overflow `exp2`.
-        # A power of two has none, and moves such scores less than their own rounding.
+        # The fma keeps the rounding error of `row_max * scale`, which for huge scores overflows
+        # `exp2`. There the scale is cut to a power of two, whose product is exact. Only scores near
+        # the maximum still count, and that moves them no more than their own rounding does.
         bits = cute.math.bitcast(cute.float32(self.scale_log2), cute.uint32) & _EXPONENT_BITS
         power = cute.math.bitcast(bits, cute.float32)
         scale = cute.math.where(abs(row_max * self.scale_log2) < _COARSE, self.scale_log2, power)

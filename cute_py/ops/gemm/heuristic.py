@@ -22,12 +22,12 @@ _TILES = [
     *((64, n) for n in (128, 96, 64, 32, 16)),
     (256, 192),
 ]
-_WIDEST_CROWDED = 192  # N, where a thread needs many registers beside its accumulator
+_MAX_N_UNDER_PRESSURE = 192  # when a thread needs many registers beside its accumulator
 _WIDEST_NARROW = 32  # N, of a tile that is bound by memory
 _BALANCED_TILE = 128 * 128  # A smaller one is bound by its loads from the L2 cache.
 _MANY_MISSING_ROWS = 32
 _MOST_K_TILES_TO_DEFER = 128  # after more, the epilogue is too small a part to be worth hiding
-_FEWEST_K_TILES_FOR_GPCS = 24  # with fewer, a dependent launch gains more
+_FEWEST_K_TILES_FOR_GPCS = 24  # to rasterise by GPC; with fewer, a dependent launch gains more
 _FEWEST_K_TILES_IN_PIECES = 16  # with fewer, another kernel is not worth compiling
 _FEWEST_K_TILES_TO_MULTICAST = 32
 _FEWEST_K_TILES_IN_A_SPLIT = 4
@@ -35,10 +35,11 @@ _FITTED_STAGES = 12  # the times were measured with no more
 _BAND_ROWS = 2048
 _GPC_SMS = 16
 _L2_BYTES = 50 << 20
-_HALF_THE_STAGES_BYTES = 108 << 10
-_MOSTLY = 0.8
+_HALF_SM_SHARED_BYTES = 108 << 10  # with which two blocks fit an SM
+_MEMORY_BOUND = 0.8  # the share of a kernel's time that reading its operands takes
 NEARLY_ALL_SMS = 0.95
 
+# The cost model, in microseconds.
 LEAST_K_TILE = 0.16
 _LEAST_K_TILE_WITH_MISSING_ROWS = 0.28
 _PER_SHARED_LINE = 4.4e-4
@@ -132,11 +133,13 @@ def choose(work: Workload) -> tuple[HopperConfig, bool]:
 def _candidates(work: Workload) -> Iterator[HopperConfig]:
     # float8 has two sets of accumulators, and ragged rows are stored through many addresses.
     is_ragged = cute.bfloat16.bytes_of(work.sizes[1]) % VECTOR_BYTES > 0
-    is_crowded = needs_promotion(work.dtype) or (work.is_fused and is_ragged)
+    has_pressure = needs_promotion(work.dtype) or (work.is_fused and is_ragged)
     k = work.dtype.count_in(LINE_BYTES)
     for m, n in _TILES:
         is_tall = m > 2 * WGMMA_M
-        lacks_registers = work.needs_registers if is_tall else is_crowded and n > _WIDEST_CROWDED
+        lacks_registers = (
+            work.needs_registers if is_tall else has_pressure and n > _MAX_N_UNDER_PRESSURE
+        )
         in_narrow_boxes = work.majors[1] is cute.ColMajor and n > 32 and n % 64
         if not (lacks_registers or in_narrow_boxes):
             yield from work.configs(m, n, k, (min(m // WGMMA_M, 2), 1))
@@ -177,10 +180,11 @@ def _refined(work: Workload, config: HopperConfig, time: float) -> HopperConfig:
         is_early = _launches_early(work, config, time)
         config = replace(config, dependent_launch=is_early, piece_rows=_piece_rows(work, config))
         return _rasterized_for_gpcs(work, config) if _is_bound_by_l2(work, config) else config
-    if 2 * blocks > work.sm_count and work.operand_bytes * _PER_BYTE_OF_MEMORY > time * _MOSTLY:
+    is_memory_bound = work.operand_bytes * _PER_BYTE_OF_MEMORY > time * _MEMORY_BOUND
+    if 2 * blocks > work.sm_count and is_memory_bound:
         # Half the stages keep memory as busy, and let the next kernel's blocks wait beside these.
         stage_bytes = (config.m + config.n) * LINE_BYTES
-        return replace(config, stages=_HALF_THE_STAGES_BYTES // stage_bytes)
+        return replace(config, stages=_HALF_SM_SHARED_BYTES // stage_bytes)
     return config
 
 
