@@ -6,12 +6,15 @@ import contextlib
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FrameType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cute_py.code_cache import line_number
+
+T = TypeVar("T")
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 _PLUMBING = tuple(
@@ -19,7 +22,7 @@ _PLUMBING = tuple(
     for module in ("contextlib", "copy", "dataclasses", "functools", f"importlib{os.sep}__init__")
 )
 _INTERNAL = (PACKAGE, "<cute_py", "<frozen", *_PLUMBING)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.join(sys.prefix, "Scripts" if os.name == "nt" else "bin", "")
 _users_files: set[str] = set()
 _kernel_packages: tuple[str, ...] = ()
@@ -48,6 +51,10 @@ class SourceLine(NamedTuple):
     def text(self) -> str:
         """The code on that line, or "" if the source is not at hand."""
         return linecache.getline(self.file, self.number).strip()
+
+    def warn(self, message: str) -> None:
+        """Issue a RuntimeWarning that points at this line."""
+        warnings.warn_explicit(message, RuntimeWarning, self.file, self.number)
 
 
 def user_line(*, in_kernel: bool = False) -> SourceLine | None:
@@ -86,7 +93,7 @@ def note_kernel_package(init_file: str) -> None:
 def _is_users(frame: FrameType) -> bool:
     """Return whether code is not installed, or is written with cute_py."""
     file = frame.f_code.co_filename
-    is_installed = file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) or _is_in_site(file)
+    is_installed = file.startswith((STANDARD_LIBRARY, _SCRIPTS)) or _is_in_site(file)
     if is_installed and not any(map(_is_from_here, list(frame.f_globals.values()))):
         return False
     note_users_file(file)
@@ -120,13 +127,18 @@ def direct_user_line(through: tuple[str, ...]) -> SourceLine | None:
 
 
 @contextlib.contextmanager
-def tracing_kernel_of(file: str) -> Iterator[None]:
-    """Tell `user_line` where the kernel that is being traced was written."""
-    token = _in_users_kernel.set(not file.startswith(PACKAGE))
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Within this block, a context variable has `value`."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _in_users_kernel.reset(token)
+        variable.reset(token)
+
+
+def tracing_kernel_of(file: str) -> contextlib.AbstractContextManager[None]:
+    """Tell `user_line` where the kernel that is being traced was written."""
+    return setting(_in_users_kernel, not file.startswith(PACKAGE))
 
 
 class CuteError(Exception):

@@ -9,7 +9,7 @@ from cute_py.analysis.accesses import (
     warp_accesses,
     widest_vector,
 )
-from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors
+from cute_py.analysis.costs import BankConflicts, Sectors, bank_conflicts, sectors, spell_ranges
 from cute_py.analysis.functions import (
     as_function,
     coordinates_at,

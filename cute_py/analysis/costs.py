@@ -1,5 +1,6 @@
 """Bank conflicts and global sectors of an access, as reports that print."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class BankConflicts:
         more = (self.width - 1) // BANK_BYTES
         for bank, lanes, _ in self.collisions[:_SHOWN_COLLISIONS]:
             banks = f"banks {bank}-{bank + more}" if more else f"bank {bank}"
-            lines.append(f"  {banks}: lanes {_ranges(lanes)}")
+            lines.append(f"  {banks}: lanes {spell_ranges(lanes)}")
         if len(self.collisions) > _SHOWN_COLLISIONS:
             lines.append(f"  and {len(self.collisions) - _SHOWN_COLLISIONS} more")
         return "\n".join(lines)
@@ -173,8 +174,12 @@ def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _ranges(lanes: tuple[int, ...]) -> str:
-    """Return ascending lanes as "0-3, 8, 16"."""
-    starts = [lane for lane in lanes if lane - 1 not in lanes]
-    ends = [lane for lane in lanes if lane + 1 not in lanes]
-    return ", ".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(starts, ends, strict=True))
+def spell_ranges(numbers: Sequence[int]) -> str:
+    """Abbreviate ascending numbers.
+
+    >>> spell_ranges([0, 1, 2, 3, 7])
+    '0-3, 7'
+    """
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

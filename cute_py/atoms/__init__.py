@@ -23,7 +23,15 @@ from cute_py.atoms.custom.user_ptx import BEFORE, UserModel, UserPtx
 from cute_py.atoms.debug import printf
 from cute_py.atoms.debug.breakpoint import Breakpoint, StoppedThread, breakpoint_at
 from cute_py.atoms.debug.trap import TRAP, assert_fail
-from cute_py.atoms.instruction import LIST_ITEM, MEMORY_SPACES, PURE, Effects, Instruction, Proxy
+from cute_py.atoms.instruction import (
+    LIST_ITEM,
+    MEMORY_SPACES,
+    PURE,
+    Effects,
+    Instruction,
+    Proxy,
+    check_choice,
+)
 from cute_py.atoms.lowering import (
     AtomOperand,
     Builder,
@@ -44,8 +52,6 @@ from cute_py.atoms.pickling import pickle_atoms_by_name
 from cute_py.atoms.smem_layout import SWIZZLE_WIDTHS, hardware_swizzle, make_smem_layout
 from cute_py.atoms.sync import barrier, mbarrier, setmaxnreg, warp
 from cute_py.atoms.sync.dependent_launch import FOLLOW_PREVIOUS
-from cute_py.atoms.sync.mbarrier import MAX_COUNT
-from cute_py.atoms.sync.setmaxnreg import registers_at_entry
 from cute_py.atoms.tensor_map import (
     MAX_BOX_EXTENT,
     MAX_EXTENT,

@@ -15,9 +15,8 @@ import traceback
 from collections.abc import Iterator
 
 from cute_py.dsl import pytree
-from cute_py.dsl.trace import setting
 from cute_py.dsl.values import Value
-from cute_py.errors import PACKAGE, CuteError, LayoutError, TraceError, on_error
+from cute_py.errors import PACKAGE, CuteError, LayoutError, TraceError, on_error, setting
 from cute_py.layout import Immutable, is_static
 from cute_py.tensor import Arithmetic
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.frames import advice_on_run_time_values
-from cute_py.errors import SimulationError, SourceLine, TraceError, user_line
+from cute_py.errors import SimulationError, SourceLine, TraceError, setting, user_line
 from cute_py.hardware import as_arch, max_shared_bytes
 from cute_py.ir import (
     FALSE,
@@ -72,16 +72,6 @@ def _too_long() -> TraceError:
         f"this kernel unrolls into more than {MAX_STEPS:,} operations",
         "Loop with `for ... in cute.range(...)`, which stays a loop, or work on whole tensors.",
     )
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Within this block, a context variable has `value`."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class Trace:

@@ -26,8 +26,8 @@ from cute_py.dsl.promotion import (
     index_type,
     operand_type,
 )
-from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, kernel_trace, setting
-from cute_py.errors import HostZeroDivisionError, TraceError
+from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, kernel_trace
+from cute_py.errors import HostZeroDivisionError, TraceError, setting
 from cute_py.ir import (
     COMPARISONS,
     FALSE,

@@ -32,7 +32,6 @@ from cute_py.ir.semantics import (
     Evaluator,
     Numbers,
     compute,
-    convert,
     function_of,
 )
 from cute_py.ir.simplify import (

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cute_py.ir.expr import Const, Expr, Op, Symbol, subexpressions
-from cute_py.tensor import DType, convert as convert
+from cute_py.tensor import DType, convert
 
 Numbers: TypeAlias = np.generic | np.ndarray
 """A NumPy scalar, or an array of many values of one expression."""

@@ -355,7 +355,7 @@ class Kernel:
     shared: list[SharedBuffer] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     names: dict[Named, str] = field(default_factory=dict)
-    """What the author called things."""
+    """What the user called things."""
     written: set[KernelParameter] = field(default_factory=set)
     """The pointers and tensor maps that the kernel may store through."""
 
@@ -370,6 +370,6 @@ class Kernel:
         return max((buffer.start + buffer.bytes for buffer in self.shared), default=0)
 
     def name_of(self, thing: Named) -> str:
-        """Return the author's name for `thing`, or else the library's. It need not be unique."""
+        """Return the user's name for `thing`, or else the library's. It need not be unique."""
         default = "t" if isinstance(thing, Op) else getattr(thing, "name", "t")
         return self.names.get(thing) or default

@@ -1,4 +1,4 @@
-"""How the parts check what a kernel's author gives them."""
+"""How the parts check what the user gives them."""
 
 import inspect
 import operator

@@ -71,7 +71,7 @@ class TileScheduler:
     def _cluster_tiles(self) -> tuple[cute.Int, ...]:
         return cute.ceil_div(self.shape[0], self.cluster), *self.shape[1:]
 
-    def __iter__(self) -> cute.range:
+    def __iter__(self) -> cute.range[tuple[cute.Int, ...]]:
         if cute.cluster_dim() != (self.cluster, 1, 1):
             raise cute.TraceError(
                 f"this scheduler is for clusters of {self.cluster}, but the launch has "

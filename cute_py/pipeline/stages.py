@@ -118,14 +118,15 @@ class CpAsyncStages:
         if k < self.k_tiles:
             for loader, buffer in zip(self.loaders, self.buffers, strict=True):
                 loader.load(k, buffer[..., stage])
-        cute.cp_async_commit()
+        if cute.target_of(None).has("cp_async"):  # else the loaders made plain copies
+            cute.cp_async_commit()
 
     def wait(self) -> None:
         """Wait until the oldest load has landed, and all threads have read the stage before it."""
         cute.cp_async_wait(pending=self.count - 2)
         cute.sync_threads()
 
-    def __iter__(self) -> cute.range:
+    def __iter__(self) -> cute.range[cute.Int]:
         def advance(k: cute.Int) -> cute.Int:
             self.wait()
             ahead = k + self.count - 1

@@ -4,13 +4,12 @@ import contextlib
 import functools
 import hashlib
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cute_py.emit import Source, emit_cuda, nvdisasm, nvrtc
-from cute_py.errors import CompileError, user_line
+from cute_py.errors import CompileError, SourceLine, user_line
 from cute_py.files import write_atomically
 from cute_py.hardware import MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
 from cute_py.ir import Expr, Kernel, format_kernel
@@ -49,9 +48,9 @@ class CompiledKernel:
         remarks = [f"had its wgmma changed by the compiler: {x}" for x in binary.serialized_wgmma]
         if binary.spill_bytes and not self._spills_by_choice(binary):
             remarks.append(f"spills {binary.spill_bytes} bytes of registers")
-        file, line = user_line() or (__file__, 0)
+        line = user_line() or SourceLine(__file__, 0)
         for remark in remarks:
-            warnings.warn_explicit(f"{self.name} {remark}", RuntimeWarning, file, line)
+            line.warn(f"{self.name} {remark}")
         return binary
 
     def _spills_by_choice(self, binary: nvrtc.Binary) -> bool:

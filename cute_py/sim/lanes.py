@@ -70,17 +70,6 @@ def coordinate_of(number: Any, shape: Coordinate) -> Coordinate:
     return number % x, number // x % y, number // (x * y)
 
 
-def spell_ranges(numbers: list[int]) -> str:
-    """Abbreviate ascending numbers.
-
-    >>> spell_ranges([0, 1, 2, 3, 7])
-    '0-3, 7'
-    """
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
-
-
 def at(line: SourceLine | None) -> str:
     """Return the words that place something at `line`, if that is known."""
     return f" at {line}" if line else ""

@@ -13,7 +13,7 @@ import numpy as np
 
 from cute_py.errors import LaunchError, SimulationError
 from cute_py.hardware import WARP_SIZE
-from cute_py.ir import Expr, GlobalBuffer, Kernel, Parameter, TensorMap, convert
+from cute_py.ir import Expr, GlobalBuffer, Kernel, Parameter, TensorMap
 from cute_py.sim.instructions.copy import tma
 from cute_py.sim.interpreter import Context, compile_body
 from cute_py.sim.lanes import LANES, Coordinate, WarpId, as_mask
@@ -27,6 +27,7 @@ from cute_py.sim.races.barriers import BlockLifetime
 from cute_py.sim.races.clocks import SyncScope, VectorClock, WarpClock
 from cute_py.sim.races.shadow import ShadowMemory, shadowed_spans
 from cute_py.sim.summary import LaunchSummary, SimulationRun
+from cute_py.tensor import convert
 
 SM_COUNT = 4
 """What persistent kernels are told: few, so that small problems give a block several tiles."""

@@ -68,12 +68,13 @@ class ArrayEngine(Engine):
         shape = (1 + before, after)  # two modes span both sides of the origin
         return ArrayEngine(array.view(0, dtype, shape, (-1, 1)), self.dynamic)
 
-    def _flat(self) -> np.ndarray:
+    def flat(self) -> np.ndarray:
+        """Return all of the storage as a vector, from its lowest address."""
         low, end = self.array.span()
         return self.strided(low, (end - low,), (1,)).numpy()
 
     def _locate(self, tensor: Tensor, pred: TensorOrScalar | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return where in `_flat` the elements to access lie, and the mask that selects them."""
+        """Return where in `flat()` the elements to access lie, and the mask that selects them."""
         mask = _mask(tensor)
         if pred is not None:
             mask &= np.asarray(_elements(pred, tensor.shape), bool)
@@ -86,7 +87,7 @@ class ArrayEngine(Engine):
     def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
         offsets, mask = self._locate(tensor, pred)
         values = np.full(mask.shape, _converted(fill, self.dtype))
-        values[mask] = self._flat()[offsets]
+        values[mask] = self.flat()[offsets]
         return _compact(values, tensor.shape)
 
     def store(self, tensor: Tensor, source: TensorOrScalar, pred: TensorOrScalar | None) -> None:
@@ -97,7 +98,7 @@ class ArrayEngine(Engine):
         offsets, mask = self._locate(tensor, pred)
         values = _converted(_elements(source, tensor.shape), self.dtype)
         adapter_of(self.array.owner).before_host_write(self.array.owner)
-        self._flat()[offsets] = np.broadcast_to(values, mask.shape)[mask]
+        self.flat()[offsets] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
         return _compact(_mask(tensor), tensor.shape)
@@ -140,7 +141,7 @@ class ArrayEngine(Engine):
 
     def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:
         array = self.values(tensor)
-        if array.size == 0 or np.may_share_memory(array, self._flat()):
+        if array.size == 0 or np.may_share_memory(array, self.flat()):
             self.array.pin()
         elif not may_copy:
             raise ValueError(f"{tensor} cannot become an array without a copy")  # as NumPy expects

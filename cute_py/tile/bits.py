@@ -62,7 +62,7 @@ def grouped(registers: cute.Tensor, *counts: int) -> cute.Tensor:
 
 @dataclass(frozen=True)
 class BitLayout:
-    """How the threads of a block share a tile. Authors see it as a `TileLayout`."""
+    """How the threads of a block share a tile. Users see it as a `TileLayout`."""
 
     shape: Shape
     threads: tuple[Bit | None, ...]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import math
-import warnings
 
 from cute_py.hardware import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP_SIZE
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, bits_of, coalesced, padded
@@ -91,8 +90,7 @@ def warn_of_dropped_results(analysis: Program) -> None:
             matter.add(node)
     for line, nodes in analysis.expected.items():
         if line and matter.isdisjoint(nodes):
-            message = (
+            line.warn(
                 "the tile that this line computes is never used. A tile never changes, so write "
                 "`acc = tile.dot(a, b, acc)`, and have a helper return the result of its `+=`"
             )
-            warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)

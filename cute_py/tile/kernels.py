@@ -38,7 +38,7 @@ def _threads(options: LaunchOptions) -> int:
 
 def _laid_out(analyse: Callable[[Program], None], block: int | None, target: Target) -> Program:
     """Return an analysis trace for the block's final size, with a layout for each tile."""
-    if block is None:  # With the most threads, no layout that the author asks for has too many.
+    if block is None:  # With the most threads, no layout that the user asks for has too many.
         widest = Program(MAX_BLOCK_THREADS, target)
         widest.in_block = ""
         analyse(widest)

@@ -1,4 +1,4 @@
-"""The layouts of tiles, as authors read and write them."""
+"""The layouts of tiles, as users read and write them."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[cute.IntTuple, cu
 
 
 def shown(layout: BitLayout) -> TileLayout:
-    """Return a layout in the form that authors see."""
+    """Return a layout in the form that users see."""
     return TileLayout(layout.shape, layout.tv)
 
 

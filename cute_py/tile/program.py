@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import cute_py as cute
-from cute_py.errors import SourceLine
+from cute_py.errors import SourceLine, setting
 from cute_py.hardware import Space, Target
 from cute_py.tensor import Engine
 from cute_py.tile.bits import BasisMap, Bit, BitLayout, Shape
@@ -38,7 +38,7 @@ class Node:
     shape: Shape
     dtype: cute.DType
     layout: Any = None
-    """Set in the analysis trace if the author or an instruction demands one, and else after it."""
+    """Set in the analysis trace if the user or an instruction demands one, and else after it."""
     preferred: BitLayout | None = None
     register_bits: tuple[Bit, ...] = ()
     """Bits that have to count registers rather than threads."""
@@ -110,7 +110,7 @@ class Choice(NamedTuple):
     """One decision."""
 
     line: SourceLine | None
-    """The author's line, with `.file`, `.number` and `.text`."""
+    """The user's line, with `.file`, `.number` and `.text`."""
     operation: str
     detail: str
     layout: TileLayout | MemoryLayout | None
@@ -158,7 +158,7 @@ class Program:
         self.arguments: dict[str, object] = {}
         self.choices: list[Choice] = []
         self.expected: dict[SourceLine | None, list[Node]] = {}
-        """By line, the tiles that an author would not make without using them."""
+        """By line, the tiles that a user would not make without using them."""
         self.wanted_threads = self.demanded_threads = 0
         self.in_block = f" in a block of {threads}"
         """For errors. It is empty while the size of the block is only a guess."""
@@ -168,11 +168,8 @@ class Program:
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
         """Make this the program that tiles belong to."""
-        token = _current.set(self)
-        try:
+        with setting(_current, self):
             yield
-        finally:
-            _current.reset(token)
         if self._position != len(self.records):
             raise _diverged()
 
@@ -200,14 +197,14 @@ class Program:
         return node
 
     def demand(self, shape: Shape, layout: LayoutLike) -> BitLayout:
-        """Return a layout that the author asks for, and make the block large enough for it."""
+        """Return a layout that the user asks for, and make the block large enough for it."""
         wanted = as_bits(shape, layout, self.threads)
         if not isinstance(layout, TileLayout):  # which follows the block
             self.wanted_threads = max(self.wanted_threads, cute.size(tiler_and_tv(layout)[1], 0))
         return wanted
 
     def expect_use(self, node: Node | None) -> None:
-        """Note a result that an author may take for a change in place, and so drop."""
+        """Note a result that a user may take for a change in place, and so drop."""
         if self.is_analysis and node:
             self.expected.setdefault(cute.source_line(), []).append(node)
 
@@ -218,7 +215,7 @@ class Program:
     def note(
         self, operation: str, detail: str, layout: BitLayout | MemoryLayout | None = None
     ) -> None:
-        """Add a choice to the report, at the author's line."""
+        """Add a choice to the report, at the user's line."""
         public = shown(layout) if isinstance(layout, BitLayout) else layout
         self.choices.append(Choice(cute.source_line(), operation, detail, public))
 

@@ -1,4 +1,4 @@
-"""The shapes, axes and types that authors write, checked and made regular."""
+"""The shapes, axes and types that users write, checked and made regular."""
 
 import math
 from collections.abc import Sequence

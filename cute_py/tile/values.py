@@ -60,7 +60,7 @@ class Tile(cute.Arithmetic):
     __hash__ = object.__hash__
 
     def __init_subclass__(cls) -> None:
-        cls.__name__ = "Tile"  # which errors show, Python's too; authors know of no other kind
+        cls.__name__ = "Tile"  # which errors show, Python's too; users know of no other kind
 
     def _registers(self, layout: BitLayout) -> cute.Tensor:
         """Return this thread's elements under `layout`."""
@@ -297,7 +297,7 @@ def _padded_with_ones(tile: Tile) -> Tile:
 
 
 def _augmented(function: Callable[[Tile, Other], Tile]) -> Callable[[Tile, Other], Tile]:
-    """Return `+=` or its like. It makes a new tile, which an author may not expect."""
+    """Return `+=` or its like. It makes a new tile, which a user may not expect."""
 
     def assign(self: Tile, other: Other) -> Tile:
         result = function(self, other)

@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 import string
-import warnings
 from collections.abc import Sequence
 from typing import Protocol, TypeGuard
 
@@ -111,8 +110,7 @@ def _is_written_out(text: str) -> bool:
 def _warn_of_wgmma(line: SourceLine | None) -> None:
     calls = calls_in(kernel_trace().kernel.body)
     if line and any(call.instruction.effects.completion == "wgmma_group" for call in calls):
-        message = "printf is a function call, so this kernel's wgmmas will run one at a time"
-        warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
+        line.warn("printf is a function call, so this kernel's wgmmas will run one at a time")
 
 
 class _Line:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -296,8 +295,7 @@ def _directly_accessed(element: Tensor) -> Tensor:
     elements.check_indices(element)
     line = user_line(in_kernel=True)
     if line and not is_static(element.offset):
-        message = "a run-time index may move this register tensor to slow local memory"
-        warnings.warn_explicit(message, RuntimeWarning, line.file, line.number)
+        line.warn("a run-time index may move this register tensor to slow local memory")
     return element
 
 

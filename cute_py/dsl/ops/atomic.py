@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from cute_py.atoms import atomic as instructions
+from cute_py.atoms import atomic as instructions, check_choice
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.global_shared import MemoryEngine
@@ -103,7 +102,7 @@ def atomic(
         scope = "gpu"
     elif scope is None:
         scope = "cluster" if kernel.cluster else "block"
-    _check_choice("scope", scope, instructions.SCOPES)
+    check_choice("here `scope`", scope, instructions.SCOPES)
     if scope == "block" and engine.space is Space.CLUSTER:
         raise TraceError('the scope "block" does not reach a peer\'s memory', 'Use "cluster".')
     is_tile = coord is ...
@@ -123,14 +122,9 @@ def memory_fence(*, order: str = "acq_rel", scope: str = "gpu") -> None:
     ...     cute.atomic(ready, 0).store(1)
     >>> publish.launch(np.zeros(1), np.zeros(1, np.int32), grid=1, block=1)
     """
-    _check_choice("order", order, ("acq_rel", "seq_cst"))
-    _check_choice("scope", scope, instructions.SCOPES)
+    check_choice("here `order`", order, ("acq_rel", "seq_cst"))
+    check_choice("here `scope`", scope, instructions.SCOPES)
     kernel_trace("cute.memory_fence").call(instructions.fence(order, scope))
-
-
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise TraceError(f"here `{name}` is one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +172,7 @@ class Atomic(Generic[_Old]):
     def _access(self, operation: str, **operands: TensorOrScalar) -> _Old:
         trace = kernel_trace("cute.atomic")
         tensor = self.tensor
-        _check_choice("order", self.order, _ORDERS.get(operation, _UPDATE_ORDERS))
+        check_choice("here `order`", self.order, _ORDERS.get(operation, _UPDATE_ORDERS))
         is_float_extreme = operation in ("min", "max") and tensor.dtype in _BITS_OF
         if not (is_float_extreme or instructions.supports(operation, tensor.dtype)):
             raise TraceError(

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import os
 import sys
 import types
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +9,7 @@ from typing import TypeGuard, TypeVar
 
 import numpy as np
 
-from cute_py.errors import PACKAGE
+from cute_py.errors import PACKAGE, STANDARD_LIBRARY
 from cute_py.layout import Immutable
 from cute_py.tensor import Arithmetic, ArrayEngine, DType, Engine, Tensor
 from cute_py.tensor.interop import TORCH
@@ -28,7 +27,6 @@ _TOOLS = ("tqdm", "IPython", "ipykernel", "pytest", "_pytest", "typing_extension
 _CONFIGURATION = ("omegaconf", "pydantic", "pydantic_core", "yaml", "jinja2")
 # These keep no settings in their functions' globals. Any other package may, as a user's does.
 _LIBRARIES = frozenset(_ARRAY_LIBRARIES + _MATHEMATICS + _TOOLS + _CONFIGURATION + LOGGERS)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 _CONSTANTS = (int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented))
@@ -59,7 +57,7 @@ def module_category(name: object) -> Category:
         return Category.USER
     # A user's module may have the name of a standard one.
     file = getattr(sys.modules.get(package), "__file__", None)
-    is_standard = file is None or file.startswith(_STANDARD_LIBRARY) or not file.endswith(".py")
+    is_standard = file is None or file.startswith(STANDARD_LIBRARY) or not file.endswith(".py")
     return Category.LIBRARY if is_standard else Category.USER
 
 

@@ -14,7 +14,7 @@ from cute_py.dsl.state import trace_rules as rules
 from cute_py.dsl.state.guards import Guard
 from cute_py.dsl.state.trace_rules import Category, is_stateless
 from cute_py.dsl.state.volatile import Draws
-from cute_py.dsl.trace import setting
+from cute_py.errors import setting
 
 active_tracker: ContextVar[Tracker | None] = ContextVar("state_tracker", default=None)
 

@@ -1,4 +1,4 @@
-"""What a C++ file declares: identifiers close to the author's names, and helper functions."""
+"""What a C++ file declares: identifiers close to the user's names, and helper functions."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ class AttentionScheduler:
     def keys_seen(self, query: cute.Int) -> cute.Int:
         return cute.math.minimum(query + 1, self.keys) if self.causal else self.keys
 
-    def __iter__(self) -> cute.range:
+    def __iter__(self) -> cute.range[WorkTile]:
         width = _positive(cute.grid_dim().x)
         block = cute.block_idx().x
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cute_py.dsl import Value, active, as_expr, map_leaves, operate, typed
-from cute_py.errors import LayoutError, TraceError
+from cute_py.errors import LayoutError, TraceError, setting
 from cute_py.ir import Expr
 from cute_py.layout import (
     Int,
@@ -74,16 +73,6 @@ def static(value: object, /, *arguments: object) -> Any:
     return _guarded_call(trace, value, arguments)
 
 
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """Run code as plain Python, in the middle of a trace."""
-    token = active.set(None)
-    try:
-        yield
-    finally:
-        active.reset(token)
-
-
 def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
     return map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
 
@@ -91,7 +80,7 @@ def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
 def _guarded_call(trace: HostTrace, function: Callable[..., object], arguments: object) -> object:
     now: dict[Expr, object] = {}
     plain = _with_numbers(arguments, lambda expr: now.setdefault(expr, trace.evaluate(expr)))
-    with untraced():  # as on later calls
+    with setting(active, None):  # untraced, as on later calls
         result = function(*plain)
     expected = constant_key(result, "the result for cute.static")
     exprs = list(now)

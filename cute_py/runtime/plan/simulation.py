@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from types import EllipsisType
 from typing import Literal
 
+from cute_py.errors import setting
 from cute_py.ir import Kernel
 from cute_py.sim import Options, SimulationRun, TimeLimit, estimate_seconds, simulate
 
@@ -54,11 +55,8 @@ def simulation(
     """
     given = {name: value for name, value in locals().items() if value is not ...}
     run = SimulationRun(dataclasses.replace(_options(), **given))
-    token = _runs.set((*_runs.get(), run))
-    try:
+    with setting(_runs, (*_runs.get(), run)):
         yield run
-    finally:
-        _runs.reset(token)
 
 
 def _options() -> Options:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cute_py.dsl import IMMUTABLES, Guards, PythonFloat, Value, active, map_leaves
 from cute_py.emit import cache, nvrtc
-from cute_py.errors import CuteError, LaunchError, TraceError, user_line
+from cute_py.errors import CuteError, LaunchError, SourceLine, TraceError, setting, user_line
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ir import calls_in
 from cute_py.layout import Layout, is_one, known_multiple, leaves
@@ -28,7 +28,7 @@ from cute_py.runtime.codegen import CURRENT_STREAM, FunctionGuard, Precondition,
 from cute_py.runtime.compiled_kernel import compile_early, full_source
 from cute_py.runtime.driver import Gpu
 from cute_py.runtime.functions import DeferredCall, JitFunction
-from cute_py.runtime.plan.host_api import static, untraced
+from cute_py.runtime.plan.host_api import static
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.plan import LaunchPlan, Runner, make_call
 from cute_py.runtime.plan.steps import LaunchStep
@@ -196,7 +196,7 @@ class TunedFunction(JitFunction[..., R]):
             pairs = zip(bound.names, summaries, strict=True)
             listed = ", ".join(f"{name}={_stable_text(summary)}" for name, summary in pairs)
             title = f"{self._name}({listed}) for {_stable_text(size_class)} on {gpu.name}"
-            with untraced():
+            with setting(active, None):  # the trials are plain calls, outside this trace
                 trials = _Trials(self, arguments, gpu, title)
                 tuning = trials.measure()
             if tuning:
@@ -204,13 +204,12 @@ class TunedFunction(JitFunction[..., R]):
                 return tuning
             trace.conditions.append(FunctionGuard(gpu.is_capturing, [CURRENT_STREAM]))
         trace.conditions.append(FunctionGuard(lambda: key not in self._tunings, ()))
-        file, line = user_line() or (__file__, 0)
+        line = user_line() or SourceLine(__file__, 0)
         where = "a graph capture" if arguments else "another jit function"
-        message = (
+        line.warn(
             f"{self._name} cannot be timed inside {where}, so it takes its first possible "
             "configuration. Call it by itself first, on arrays like these."
         )
-        warnings.warn_explicit(message, RuntimeWarning, file, line)
         return None
 
     def _size_class(self, bound: BoundArguments) -> object:

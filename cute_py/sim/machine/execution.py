@@ -9,11 +9,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from cute_py.analysis import global_sectors, shared_wavefronts
+from cute_py.analysis import global_sectors, shared_wavefronts, spell_ranges
 from cute_py.errors import OutOfBoundsError, RaceError, SimulationError
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import Address, Call, Expr, Fragment, SharedBuffer
-from cute_py.sim.lanes import ALL, LANES, Mask, as_bits, first_lane, restrict, spell_ranges
+from cute_py.sim.lanes import ALL, LANES, Mask, as_bits, first_lane, restrict
 from cute_py.sim.machine.expressions import CompiledExpr, ExprCompiler
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Wait, Warp
 from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, Access, Extent, GlobalMemory, Memory

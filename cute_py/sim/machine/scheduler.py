@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cute_py.analysis import spell_ranges
 from cute_py.errors import DeadlockError, RaceError, SimulationError, SourceLine
 from cute_py.hardware import WARP_SIZE
-from cute_py.sim.lanes import Coordinate, Mask, as_mask, at, quoting, restrict, spell_ranges
+from cute_py.sim.lanes import Coordinate, Mask, as_mask, at, quoting, restrict
 from cute_py.sim.machine.hierarchy import Cluster, Task, Wait, Warp
 from cute_py.sim.races.clocks import WarpClock
 from cute_py.sim.races.events import Event

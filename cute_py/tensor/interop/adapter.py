@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
-from cute_py.errors import CuteError, LaunchError
+from cute_py.errors import CuteError, LaunchError, setting
 from cute_py.tensor.dtypes import DType, DTypeLike, as_dtype
 from cute_py.tensor.storage import Device, Strided
 
@@ -77,11 +77,8 @@ class Adapter(Generic[A]):
     @contextlib.contextmanager
     def side_stream(self, device: Device, spare: int) -> Iterator[int]:
         """Make `spare` or another stream that can be captured current, and give its handle."""
-        token = plain_stream.set(spare)
-        try:
+        with setting(plain_stream, spare):
             yield spare
-        finally:
-            plain_stream.reset(token)
 
     # Allocating, and converting results.
 

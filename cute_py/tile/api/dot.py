@@ -57,7 +57,8 @@ class _PendingDot(RegisterTile):
     def __init__(self, record: DotRecord, compute: Callable[[Tile | None], cute.Tensor]) -> None:
         is_due = not (current().is_analysis or record.is_fused)
         super().__init__(record.node, compute(None) if is_due else None)
-        self._record, self._compute = record, compute
+        self._record = record
+        self._compute = compute
 
     def _operate(self, function: Callable[..., cute.Tensor], *operands: Any) -> Any:
         other = operands[0] if operands[-1] is self else operands[-1]

@@ -165,15 +165,9 @@ class CpAsyncLoop(CpAsyncStages):
             cute.sync_threads()
         self.prefetch()
 
-    @cute.jit
     def load(self, k: cute.Int, stage: cute.Int) -> None:
-        if current().is_analysis:
-            return
-        if current().target.has("cp_async"):
+        if not current().is_analysis:
             super().load(k, stage)
-        elif k < self.k_tiles:  # plain copies, which have no group to commit
-            for loader, buffer in zip(self.loaders, self.buffers, strict=True):
-                loader.load(k, buffer[..., stage])
 
     def advance(self, step: cute.Int) -> cute.Int:
         """Return the stage that holds the tiles of `step`, and load later ones."""

@@ -49,9 +49,8 @@ class Elements:
         self.values: np.ndarray | None = None
         """All of the storage, if the host can read it."""
         if isinstance(self.engine, ArrayEngine) and self.engine.device.kind == "cpu":
-            low, end = self.engine.array.span()
-            self.values = self.engine.strided(low, (end - low,), (1,)).numpy()
-            self._lowest = low + origin
+            self.values = self.engine.flat()
+            self._lowest = self.engine.array.span()[0] + origin
 
     def _coordinate_profile(self) -> IntTuple | None:
         """Return a tuple nested like the coordinates that it gives, or None for offsets."""

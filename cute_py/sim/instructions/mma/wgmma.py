@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cute_py.analysis import spell_ranges
 from cute_py.hardware import VECTOR_BYTES, WARPS_PER_GROUP
 from cute_py.sim.instructions.mma.mma_sync import (
     assemble,
@@ -18,7 +19,6 @@ from cute_py.sim.instructions.mma.mma_sync import (
     widened,
 )
 from cute_py.sim.instructions.mma.sparse_mma import kept_columns
-from cute_py.sim.lanes import spell_ranges
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task
 from cute_py.sim.machine.memory import SHARED_BASE, Access, swizzle

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from cute_py.analysis import spell_ranges
 from cute_py.hardware import NAMED_BARRIERS, WARP_SIZE
-from cute_py.sim.lanes import ALL_BITS, Mask, at, first_lane, spell_ranges
+from cute_py.sim.lanes import ALL_BITS, Mask, at, first_lane
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 from cute_py.sim.machine.hierarchy import Task, ThreadBlock, Warp
 from cute_py.sim.races.barriers import NamedBarrierChecks

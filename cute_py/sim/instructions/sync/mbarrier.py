@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from cute_py.atoms import MAX_COUNT
+from cute_py.atoms import mbarrier
 from cute_py.errors import UninitializedError
 from cute_py.hardware import MBARRIER_BYTES
 from cute_py.sim.machine.execution import Execution, model
@@ -51,8 +51,8 @@ class MbarrierState:
         """Make the phase wait for `count` more bytes: PTX's expect-tx."""
         self.missing_bytes += count
         for number in (count, max(self.missing_bytes, 0)):
-            if not 0 <= number <= MAX_COUNT:
-                problem = f"{self.name} counts 0 to {MAX_COUNT} bytes, not {number}"
+            if not 0 <= number <= mbarrier.MAX_COUNT:
+                problem = f"{self.name} counts 0 to {mbarrier.MAX_COUNT} bytes, not {number}"
                 raise call.error(problem, lane=lane)
 
     def arrive(self, call: Execution, lane: int, lanes: int) -> None:
@@ -160,8 +160,10 @@ def initialise(call: Execution) -> None:
         position = call.checked_position("barrier", lane, MBARRIER_BYTES, MBARRIER_BYTES)
         name = _name(block, position)
         arrivals = call.integer("arrivals", lane)
-        if not 1 <= arrivals <= MAX_COUNT:
-            raise call.error(f"{name} counts 1 to {MAX_COUNT} arrivals, not {arrivals}", lane=lane)
+        if not 1 <= arrivals <= mbarrier.MAX_COUNT:
+            raise call.error(
+                f"{name} counts 1 to {mbarrier.MAX_COUNT} arrivals, not {arrivals}", lane=lane
+            )
         barrier = _barriers(block)[position] = MbarrierState(name, arrivals, arrivals)
         if lifetime := block.shared.lifetime:
             timeline = block.cluster.new_timeline()

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from cute_py.atoms import registers_at_entry
+from cute_py.atoms import setmaxnreg
 from cute_py.errors import RaceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
 from cute_py.sim.machine.execution import Execution, model
@@ -35,7 +35,7 @@ def set_max_registers(call: Execution, count: int, increase: bool) -> Task[None]
     """Give registers to the block's pool, or wait until other warps have given enough."""
     call.require_whole_warp()
     pool = call.warp.block.state(_Pool)
-    at_entry = registers_at_entry(call.warp.grid.kernel.threads)
+    at_entry = setmaxnreg.registers_at_entry(call.warp.grid.kernel.threads)
     held = at_entry + pool.extra.get(call.warp, 0)
     if count != held and (count > held) != increase:
         raise call.error(

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from cute_py.analysis import spell_ranges
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir import OPERATIONS
-from cute_py.sim.lanes import ALL, LANES, first, first_lane, spell_ranges
+from cute_py.sim.lanes import ALL, LANES, first, first_lane
 from cute_py.sim.machine.execution import KEEP_ALL_RUNNING, Execution, model
 
 
