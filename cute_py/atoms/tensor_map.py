@@ -4,21 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cute_py import layout as algebra
 from cute_py.atoms.smem_layout import swizzle_bytes
 from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space
-from cute_py.layout import (
-    ComposedLayout,
-    Layout,
-    coalesce,
-    depth,
-    flat_modes,
-    known_at_most,
-    known_equal,
-    known_multiple,
-    rank,
-    select,
-)
 from cute_py.tensor import DType, Tensor, plain_layout
 
 MAX_RANK = 5
@@ -73,14 +62,14 @@ class BoxMode(NamedTuple):
 
 
 def cut_into_boxes(
-    tile: Layout | ComposedLayout, dtype: DType, sharers: int
+    tile: algebra.Layout | algebra.ComposedLayout, dtype: DType, sharers: int
 ) -> tuple[list[BoxMode], list[BoxMode]]:
     """Return the modes of the largest dense box, innermost first, and the modes that repeat it.
 
     The last of those divides the outermost dimension between the `sharers` of a multicast.
     """
     swizzle = swizzle_bytes(tile, dtype)
-    box, repeats = _choose_box(tile.inner if isinstance(tile, ComposedLayout) else tile)
+    box, repeats = _choose_box(tile.inner if isinstance(tile, algebra.ComposedLayout) else tile)
     outermost = box.pop()
     if outermost.extent % sharers:
         raise LayoutError(f"{sharers} blocks cannot share a box of {outermost.extent} lines evenly")
@@ -104,11 +93,11 @@ def cut_into_boxes(
     return box, repeats
 
 
-def _choose_box(tile: Layout) -> tuple[list[BoxMode], list[BoxMode]]:
+def _choose_box(tile: algebra.Layout) -> tuple[list[BoxMode], list[BoxMode]]:
     modes = []
     for index, layout in enumerate(tile):
         step = 1
-        for extent, stride in flat_modes(coalesce(layout)):
+        for extent, stride in algebra.flat_modes(algebra.coalesce(layout)):
             modes.append(BoxMode(int(stride), int(extent), index, step))
             step *= int(extent)
     modes = sorted(mode for mode in modes if mode.extent > 1)
@@ -129,10 +118,10 @@ def _choose_box(tile: Layout) -> tuple[list[BoxMode], list[BoxMode]]:
 
 def check_mappable(tensor: Tensor) -> None:
     """Refuse a tensor that no tensor map can describe, whatever the order of its modes."""
-    is_plain = isinstance(tensor.layout, Layout) and not tensor.bounds
+    is_plain = isinstance(tensor.layout, algebra.Layout) and not tensor.bounds
     if tensor.engine.space is not Space.GLOBAL or not is_plain:
         raise TraceError(f"a tensor map describes a whole tensor in global memory, not {tensor}")
-    if depth(tensor) > 1 or not 1 <= rank(tensor) <= MAX_RANK:
+    if algebra.depth(tensor) > 1 or not 1 <= algebra.rank(tensor) <= MAX_RANK:
         raise TraceError(f"a tensor map has 1 to {MAX_RANK} modes and no nesting, unlike {tensor}")
     if tensor.alignment < VECTOR_BYTES:
         raise TraceError(
@@ -144,8 +133,8 @@ def check_mappable(tensor: Tensor) -> None:
 
 def map_tensor(tensor: Tensor, modes: tuple[int, ...], format: TensorMapFormat) -> MappedTensor:
     """Return `tensor` with its `modes` as the dimensions of a map, if their strides allow."""
-    (extent, stride), *outer = flat_modes(select(plain_layout(tensor), modes))
-    if not known_equal(stride, 1) and not known_equal(extent, 1):
+    (extent, stride), *outer = algebra.flat_modes(algebra.select(plain_layout(tensor), modes))
+    if not algebra.known_equal(stride, 1) and not algebra.known_equal(extent, 1):
         raise TraceError(
             f"TMA cannot transpose: mode {modes[0]} is contiguous in shared memory, but in "
             f"{tensor} its stride is {stride}",
@@ -154,10 +143,10 @@ def map_tensor(tensor: Tensor, modes: tuple[int, ...], format: TensorMapFormat) 
         )
     chunk = tensor.dtype.count_in(VECTOR_BYTES)
     for _, stride in outer:
-        if not known_multiple(stride, chunk) or not known_at_most(0, stride):
+        if not algebra.known_multiple(stride, chunk) or not algebra.known_at_most(0, stride):
             raise TraceError(
                 f"TMA needs strides that are non-negative multiples of 16 bytes, but {tensor} has "
                 f"the stride {stride}",
                 f"Pad its rows to a multiple of {chunk} elements.",
             )
-    return MappedTensor(select(tensor, modes), format)
+    return MappedTensor(algebra.select(tensor, modes), format)

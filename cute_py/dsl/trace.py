@@ -8,31 +8,12 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from cute_py import ir
 from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.frames import advice_on_run_time_values
 from cute_py.errors import SimulationError, SourceLine, TraceError, setting, user_line
 from cute_py.hardware import as_arch, max_shared_bytes
-from cute_py.ir import (
-    FALSE,
-    TRUE,
-    Assert,
-    Call,
-    Check,
-    Declare,
-    Expr,
-    Facts,
-    Group,
-    If,
-    Kernel,
-    Operand,
-    Read,
-    Registers,
-    SharedBuffer,
-    Statement,
-    Symbol,
-    integer_operation,
-)
 from cute_py.ir.analysis import Uniformity, check_written
 from cute_py.layout import round_up
 from cute_py.tensor import DType, float32
@@ -91,36 +72,36 @@ class Trace:
     def activated(self) -> contextlib.AbstractContextManager[None]:
         return setting(active, self)
 
-    def example(self, expr: Expr) -> float | None:
+    def example(self, expr: ir.Expr) -> float | None:
         """Return the value of `expr` in the call being traced, or None if that is not known."""
         raise NotImplementedError
 
-    def specialise(self, expr: Expr) -> float:
+    def specialise(self, expr: ir.Expr) -> float:
         """Return the value of `expr` as a Python number that the trace may depend on."""
         raise NotImplementedError
 
-    def require(self, condition: Expr, message: str, *values: Expr) -> None:
+    def require(self, condition: ir.Expr, message: str, *values: ir.Expr) -> None:
         """Have `condition` checked when the program runs. Each `{}` shows one of `values`."""
         raise NotImplementedError
 
-    def enforce(self, condition: Expr, message: str, *values: Expr) -> None:
+    def enforce(self, condition: ir.Expr, message: str, *values: ir.Expr) -> None:
         """Like `require`, but a GPU checks it too."""
         self.require(condition, message, *values)
 
-    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
+    def compute(self, name: str, args: list[ir.Expr], is_python: bool) -> ir.Expr:
         """Apply an operator to int32s or int64s. If they stand for Python's, it must not wrap."""
-        return integer_operation(name, *args)
+        return ir.integer_operation(name, *args)
 
 
 class KernelTrace(Trace):
     """The recorder of one kernel's statements."""
 
-    def __init__(self, kernel: Kernel, host: Trace) -> None:
+    def __init__(self, kernel: ir.Kernel, host: Trace) -> None:
         super().__init__(kernel.arch, host.index_type, host.sm_count)
         self.kernel = kernel
         self.body = kernel.body
         self.prologue = self.place()
-        self.examples: dict[Expr, float | None] = {}
+        self.examples: dict[ir.Expr, float | None] = {}
         self.finishers: list[Callable[[], None]] = []
         """What runs when the kernel's function has returned, and may record more."""
         self.recorded = 0
@@ -133,60 +114,61 @@ class KernelTrace(Trace):
         self._refusal: TraceError | None = None
         self.loop_starts: list[int] = []
         """When each run-time loop round this point began, on the clock of `now`."""
-        self.assumed_uniform: set[Expr] = set()
+        self.assumed_uniform: set[ir.Expr] = set()
         self.phi_results: dict[int, object] = {}
         """The objects that came out of a phi, by `id`."""
         self._singletons: dict[object, Any] = {}
 
-    def example(self, expr: Expr) -> float | None:
+    def example(self, expr: ir.Expr) -> float | None:
         return self.examples.get(expr)
 
-    def specialise(self, expr: Expr) -> float:
+    def specialise(self, expr: ir.Expr) -> float:
         problem = f"this {expr.dtype} is only known when the kernel runs, but Python needs it now"
         raise TraceError(problem, advice_on_run_time_values())
 
     def require(
         self,
-        condition: Expr,
+        condition: ir.Expr,
         message: str,
-        *values: Expr,
+        *values: ir.Expr,
         error: type[SimulationError] = SimulationError,
     ) -> None:
-        if condition is not TRUE:
-            self.record(Check(condition, message, values, error))
+        if condition is not ir.TRUE:
+            self.record(ir.Check(condition, message, values, error))
 
-    def enforce(self, condition: Expr, message: str, *values: Expr) -> None:
-        if condition is not TRUE:
-            self.record(Assert(condition, message, values, text=message.replace("{}", "its value")))
+    def enforce(self, condition: ir.Expr, message: str, *values: ir.Expr) -> None:
+        if condition is not ir.TRUE:
+            text = message.replace("{}", "its value")
+            self.record(ir.Assert(condition, message, values, text=text))
 
-    def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
-        return self.integers.compute(name, args) if is_python else integer_operation(name, *args)
+    def compute(self, name: str, args: list[ir.Expr], is_python: bool) -> ir.Expr:
+        return self.integers.compute(name, args) if is_python else ir.integer_operation(name, *args)
 
-    def record(self, statement: Statement) -> None:
+    def record(self, statement: ir.Statement) -> None:
         statement.line = statement.line or user_line(in_kernel=True)
         self.body.append(statement)
         self.recorded += 1
         self.budget.spend()
 
-    def place(self) -> list[Statement]:
+    def place(self) -> list[ir.Statement]:
         """Return a list whose statements, added at any time, run at this point."""
-        group = Group([])
+        group = ir.Group([])
         self.body.append(group)
         return group.body
 
     @contextlib.contextmanager
-    def recording(self, body: list[Statement]) -> Iterator[None]:
+    def recording(self, body: list[ir.Statement]) -> Iterator[None]:
         outer, self.body = self.body, body
         try:
             yield
         finally:
             self.body = outer
 
-    def only_if(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+    def only_if(self, condition: ir.Expr) -> contextlib.AbstractContextManager[None]:
         """Record statements that run where `condition` holds, and that leave no values behind."""
-        if condition is TRUE:
+        if condition is ir.TRUE:
             return contextlib.nullcontext()
-        statement = If(condition, [], [])
+        statement = ir.If(condition, [], [])
         self.record(statement)
         return self.recording(statement.then)
 
@@ -218,29 +200,31 @@ class KernelTrace(Trace):
         result: T = self._singletons[key]
         return result
 
-    def call(self, instruction: Instruction, guard: Expr = TRUE, /, **operands: Operand) -> None:
+    def call(
+        self, instruction: Instruction, guard: ir.Expr = ir.TRUE, /, **operands: ir.Operand
+    ) -> None:
         """Record `instruction`, for the threads in which `guard` holds."""
         if not instruction.requires.met_by(self.arch):
             raise TraceError(
                 f"{instruction.family} needs {instruction.requires}, but the target is {self.arch}",
                 "Use another instruction, or pick the target with `with cute.target(...)`.",
             )
-        if guard is not FALSE or instruction.outputs:
-            self.record(Call(instruction, operands, None if guard is TRUE else guard))
+        if guard is not ir.FALSE or instruction.outputs:
+            self.record(ir.Call(instruction, operands, None if guard is ir.TRUE else guard))
 
-    def declare(self, name: str, dtype: DType, size: int | None = None) -> Registers:
+    def declare(self, name: str, dtype: DType, size: int | None = None) -> ir.Registers:
         """Return new registers: one variable, or an array of `size`."""
-        registers = Registers(name, dtype, size)
-        self.record(Declare(registers))
+        registers = ir.Registers(name, dtype, size)
+        self.record(ir.Declare(registers))
         return registers
 
     def read(
-        self, registers: Registers, index: Expr | None = None, facts: Facts | None = None
-    ) -> Symbol:
+        self, registers: ir.Registers, index: ir.Expr | None = None, facts: ir.Facts | None = None
+    ) -> ir.Symbol:
         """Return a snapshot of a variable or an element."""
         name = f"{registers.name}_now" if index is None else "t"
-        result = Symbol(name, registers.dtype, facts)
-        self.record(Read(result, registers, index))
+        result = ir.Symbol(name, registers.dtype, facts)
+        self.record(ir.Read(result, registers, index))
         return result
 
 
@@ -301,11 +285,11 @@ def target(arch: str) -> contextlib.AbstractContextManager[None]:
     return setting(chosen_arch, as_arch(arch))
 
 
-def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> SharedBuffer:
+def allocate_shared(name: str, dtype: DType, count: int, alignment: int) -> ir.SharedBuffer:
     """Return a new part of the block's shared memory. It lasts for the whole kernel."""
     kernel = kernel_trace("shared memory").kernel
     start = round_up(kernel.shared_bytes, alignment)
-    buffer = SharedBuffer(name, dtype, start, dtype.bytes_of(count), alignment)
+    buffer = ir.SharedBuffer(name, dtype, start, dtype.bytes_of(count), alignment)
     if start + buffer.bytes > max_shared_bytes(kernel.arch):
         raise TraceError(
             f"the kernel now needs {start + buffer.bytes} bytes of shared memory, but a block on "

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
+from cute_py import ir
 from cute_py.arithmetic import DynamicNumber, Int, ScalarLike
 from cute_py.dsl.frames import is_asked_by_program
 from cute_py.dsl.promotion import (
@@ -28,24 +29,6 @@ from cute_py.dsl.promotion import (
 )
 from cute_py.dsl.trace import KernelTrace, active, any_trace, in_kernel, kernel_trace
 from cute_py.errors import HostZeroDivisionError, TraceError, setting
-from cute_py.ir import (
-    COMPARISONS,
-    FALSE,
-    TRUE,
-    Const,
-    Expr,
-    Facts,
-    Linear,
-    Op,
-    Symbol,
-    assume,
-    build,
-    cast,
-    constant,
-    from_linear,
-    is_narrow_float,
-    power,
-)
 from cute_py.layout import DynamicInt
 from cute_py.tensor import (
     DType,
@@ -65,7 +48,7 @@ T = TypeVar("T")
 _NAMES: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv")},
     **{getattr(operator, name): name for name in ("mod", "neg", "abs", "xor", "invert", "pow")},
-    **{getattr(operator, name): name for name in COMPARISONS},
+    **{getattr(operator, name): name for name in ir.COMPARISONS},
     operator.and_: "and", operator.or_: "or", operator.lshift: "shl", operator.rshift: "shr",
     min: "min", max: "max",
 }  # fmt: skip
@@ -79,7 +62,7 @@ class Value(DynamicNumber):
 
     __slots__ = ("expr",)
 
-    def __init__(self, expr: Expr) -> None:
+    def __init__(self, expr: ir.Expr) -> None:
         self.expr = expr
 
     @property
@@ -111,7 +94,7 @@ class Value(DynamicNumber):
         return format(_python_value(self.expr), specification) if _is_text_data() else repr(self)
 
     def _for_python(self, functions: str) -> float:
-        if in_kernel() and not isinstance(self.expr, Const):
+        if in_kernel() and not isinstance(self.expr, ir.Const):
             raise TraceError(
                 f"{functions} cannot take a run-time value",
                 "Use `cute.math`, as in `cute.math.exp(x)` or `cute.math.floor(x)`.",
@@ -137,7 +120,7 @@ class Value(DynamicNumber):
             is_double = self.dtype is float64 or self._is_weak_float
             return PythonInt(to_integer(as_expr(self, float64 if is_double else float32)))
         rounded = to_decimals(as_expr(self, float64), digits)
-        return following_python(lambda number: cast(rounded, common_type(number)), self)
+        return following_python(lambda number: ir.cast(rounded, common_type(number)), self)
 
     def __hash__(self) -> int:
         # On the host this makes `table[n]` work; in a kernel it refuses, where a lookup would miss.
@@ -155,11 +138,11 @@ class Value(DynamicNumber):
             raise AttributeError(f"a traced number has no attribute {name!r}; {advice}")
 
     def __repr__(self) -> str:
-        if isinstance(self.expr, Const) or _is_text_data():
+        if isinstance(self.expr, ir.Const) or _is_text_data():
             return repr(_python_value(self.expr))
         trace = active.get()
         example = trace.example(self.expr) if trace else None
-        name = self.expr.name if isinstance(self.expr, Symbol) else "?"
+        name = self.expr.name if isinstance(self.expr, ir.Symbol) else "?"
         return name if example is None else f"{name}={example}"
 
 
@@ -172,7 +155,7 @@ class IntValue(Value, DynamicInt):
         return int(self)
 
     def _as_natural(self) -> Int:
-        return with_facts(self, Facts(0)) if self.expr.facts.high >= 0 else self
+        return with_facts(self, ir.Facts(0)) if self.expr.facts.high >= 0 else self
 
     def _zero_or_nonzero(self, extent: Int) -> Int:
         trace = any_trace("a traced stride")
@@ -180,17 +163,17 @@ class IntValue(Value, DynamicInt):
         if trace.is_host:
             return 0 if repeats else self
         message = "this operation takes a stride not to be 0; call it in the host function"
-        trace.enforce(build("invert", condition(repeats)), message)
+        trace.enforce(ir.build("invert", condition(repeats)), message)
         return self
 
     def _as_index(self) -> Int:
-        index = cast(self.expr, index_type())
+        index = ir.cast(self.expr, index_type())
         facts = self.expr.facts
         if facts.high >= _PLAINLY_SMALL:
             facts = facts._replace(high=math.inf)
-        if index.facts == facts or isinstance(index, Const):
+        if index.facts == facts or isinstance(index, ir.Const):
             return PythonInt(index)
-        return PythonInt(Op("assume", (index,), index.dtype, facts))
+        return PythonInt(ir.Op("assume", (index,), index.dtype, facts))
 
     @property
     def key(self) -> Hashable:
@@ -199,19 +182,19 @@ class IntValue(Value, DynamicInt):
     def known_multiple_of(self, divisor: Int) -> bool:
         if not isinstance(divisor, Value):
             return bool(self.expr.facts.divisor % divisor == 0)
-        product = isinstance(self.expr, Op) and self.expr.name == "mul" and not self.expr.wraps
+        product = isinstance(self.expr, ir.Op) and self.expr.name == "mul" and not self.expr.wraps
         return self.expr is divisor.expr or (product and divisor.expr in self.expr.args)
 
     def known_range(self) -> tuple[float, float]:
-        low, high = Linear.of(self.expr).range()
+        low, high = ir.Linear.of(self.expr).range()
         return max(low, self.expr.facts.low), min(high, self.expr.facts.high)
 
     def split(self, divisor: int) -> tuple[Int, Int]:
-        multiples, rest = Linear.of(self.expr).split(divisor)
+        multiples, rest = ir.Linear.of(self.expr).split(divisor)
         if self.dtype.kind != "int" or not (multiples.terms or multiples.constant):
             return 0, self
         kind = type(self)
-        return kind(from_linear(multiples, self.dtype)), kind(from_linear(rest, self.dtype))
+        return kind(ir.from_linear(multiples, self.dtype)), kind(ir.from_linear(rest, self.dtype))
 
 
 class PythonInt(IntValue):
@@ -242,13 +225,15 @@ class PythonFloat(Value):
     __slots__ = ("double",)
     _is_weak_float = True
 
-    def __init__(self, expr: Expr, double: Expr) -> None:
+    def __init__(self, expr: ir.Expr, double: ir.Expr) -> None:
         super().__init__(expr)
         self.double = double
 
 
-def _python_value(expr: Expr) -> float:
-    return expr.value if isinstance(expr, Const) else any_trace("a traced value").specialise(expr)
+def _python_value(expr: ir.Expr) -> float:
+    return (
+        expr.value if isinstance(expr, ir.Const) else any_trace("a traced value").specialise(expr)
+    )
 
 
 def _is_text_data() -> bool:
@@ -260,7 +245,7 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, Value | int | float | np.generic)
 
 
-def typed(expr: Expr) -> Value:
+def typed(expr: ir.Expr) -> Value:
     return IntValue(expr) if expr.dtype.is_integer else Value(expr)
 
 
@@ -278,7 +263,7 @@ def python_class(value: Value) -> type:
     return {"bool": bool, "float": float}.get(value.dtype.kind, int)
 
 
-def following_python(rule: Callable[..., Expr], *operands: ScalarLike) -> Value:
+def following_python(rule: Callable[..., ir.Expr], *operands: ScalarLike) -> Value:
     """Apply `rule` to scalars. If they all stand for Python numbers, so does the result."""
     result = rule(*operands)
     if not all(map(is_python_number, operands)) or result.dtype is bool_:
@@ -298,34 +283,35 @@ def dtype_of(value: object) -> DType:
     return common_type(value)
 
 
-def as_expr(value: object, dtype: DType | None = None) -> Expr:
+def as_expr(value: object, dtype: DType | None = None) -> ir.Expr:
     """Return a scalar as an expression, converted to `dtype` if that is given."""
     dtype = dtype or dtype_of(value)
     if isinstance(value, PythonFloat) and (dtype is float64 or dtype.is_integer):
-        return cast(value.double, dtype)
+        return ir.cast(value.double, dtype)
     if isinstance(value, Value):
-        return cast(value.expr, dtype)
+        return ir.cast(value.expr, dtype)
     if isinstance(value, np.generic):
         own = as_dtype(value.dtype)
-        return cast(Const(float(value), own) if own.is_float else constant(value, own), dtype)
+        literal = ir.Const(float(value), own) if own.is_float else ir.constant(value, own)
+        return ir.cast(literal, dtype)
     if not isinstance(value, int | float):
         raise TraceError(f"a {dtype} is needed here, not a {type(value).__name__}", NOT_A_NUMBER)
     if dtype.is_integer and not dtype.min <= value <= dtype.max:
         raise TraceError(f"{value} does not fit {dtype}", "Cast the other operand to a wider type.")
-    return constant(value, dtype)
+    return ir.constant(value, dtype)
 
 
-def as_index(value: object, role: str = "an index") -> Expr:
+def as_index(value: object, role: str = "an index") -> ir.Expr:
     """Return an integer as an expression of its own type."""
     if not is_scalar(value) or not dtype_of(value).is_integer:
         raise TraceError(f"{role} must be an integer, not {value!r}")
     return as_expr(value, int32 if isinstance(value, int) and abs(value) <= int32.max else None)
 
 
-def condition(value: object) -> Expr:
+def condition(value: object) -> ir.Expr:
     """Return the truth of any Python or traced value."""
     if not isinstance(value, Value):
-        return Const(bool(value), bool_)
+        return ir.Const(bool(value), bool_)
     return value.expr if value.dtype is bool_ else as_expr(value != 0)
 
 
@@ -346,7 +332,7 @@ def operate(function: Callable[..., object], *operands: ScalarLike) -> Value | A
     return following_python(functools.partial(_operation, _NAMES[function]), *operands)
 
 
-def _operation(name: str, *operands: Any) -> Expr:
+def _operation(name: str, *operands: Any) -> ir.Expr:
     trace = active.get()
     if isinstance(trace, KernelTrace):
         trace.budget.spend()
@@ -357,7 +343,7 @@ def _operation(name: str, *operands: Any) -> Expr:
     elif name == "pow" and is_host and is_python and isinstance(operands[1], PythonInt):
         operands = (operands[0] * 1.0, operands[1]) if operands[1] < 0 else operands
     dtype = operand_type(name, operands)
-    if is_python and dtype.is_float and name in COMPARISONS:
+    if is_python and dtype.is_float and name in ir.COMPARISONS:
         dtype = float64
     if dtype.kind != "int":
         operands = tuple(adapted(name, x, dtype) for x in operands)
@@ -366,37 +352,37 @@ def _operation(name: str, *operands: Any) -> Expr:
         _check_divisor(operands[1], args[1], follows_python=is_python and is_host)
     elif name == "pow" and dtype.is_integer:
         message = "this raises an integer to a negative power; make the base a float"
-        _require(build("le", Const(0, dtype), args[1]), message, operands[1], on_gpu=True)
-    if trace and dtype in (int32, int64) and name not in COMPARISONS:
+        _require(ir.build("le", ir.Const(0, dtype), args[1]), message, operands[1], on_gpu=True)
+    if trace and dtype in (int32, int64) and name not in ir.COMPARISONS:
         return trace.compute(name, args, is_python)
     # Products round differently from `pow`, so they must not depend on what has folded.
     has_literal_power = name == "pow" and not is_host and not isinstance(operands[1], Value)
     expands = has_literal_power or (name == "pow" and dtype.is_integer)
-    result = power(*args) if expands else build(name, *args)
-    return result if name in COMPARISONS else cast(result, dtype)
+    result = ir.power(*args) if expands else ir.build(name, *args)
+    return result if name in ir.COMPARISONS else ir.cast(result, dtype)
 
 
-def in_working_type(operands: Sequence[ScalarLike], dtype: DType) -> list[Expr]:
+def in_working_type(operands: Sequence[ScalarLike], dtype: DType) -> list[ir.Expr]:
     """Return scalars promoted to `dtype`. Narrow floats compute in float32, as in torch."""
-    working = float32 if is_narrow_float(dtype) else dtype
+    working = float32 if ir.is_narrow_float(dtype) else dtype
     return [
-        as_expr(x, working) if isinstance(x, int | float) else cast(as_expr(x, dtype), working)
+        as_expr(x, working) if isinstance(x, int | float) else ir.cast(as_expr(x, dtype), working)
         for x in operands
     ]
 
 
-def _check_divisor(divisor: ScalarLike, expr: Expr, follows_python: bool) -> None:
+def _check_divisor(divisor: ScalarLike, expr: ir.Expr, follows_python: bool) -> None:
     if follows_python:
         if not divisor:  # a branch, since the host function may catch the error
             raise HostZeroDivisionError("this divides by zero")
     elif expr.dtype.is_integer:
-        _require(build("ne", expr, constant(0, expr.dtype)), "this divides by zero", divisor)
+        _require(ir.build("ne", expr, ir.constant(0, expr.dtype)), "this divides by zero", divisor)
 
 
-def _require(holds: Expr, message: str, operand: ScalarLike, on_gpu: bool = False) -> None:
-    if holds is FALSE and not isinstance(operand, Value):
+def _require(holds: ir.Expr, message: str, operand: ScalarLike, on_gpu: bool = False) -> None:
+    if holds is ir.FALSE and not isinstance(operand, Value):
         raise TraceError(message)
-    if holds is not TRUE:
+    if holds is not ir.TRUE:
         trace = any_trace("this operator")
         (trace.enforce if on_gpu else trace.require)(holds, message)
 
@@ -410,8 +396,8 @@ def _shift_amount(value: ScalarLike, amount: ScalarLike) -> ScalarLike:
     if {dtype.kind, count.dtype.kind} != {"int", "uint"} or dtype.bits < 32:
         return amount
     if count.dtype.bits > dtype.bits:
-        count = build("min", cast(count, uint64), Const(dtype.bits, uint64))
-    return typed(cast(count, dtype))
+        count = ir.build("min", ir.cast(count, uint64), ir.Const(dtype.bits, uint64))
+    return typed(ir.cast(count, dtype))
 
 
 def where(test: object, if_true: ScalarLike, if_false: ScalarLike) -> Value | Any:
@@ -421,15 +407,15 @@ def where(test: object, if_true: ScalarLike, if_false: ScalarLike) -> Value | An
     return following_python(functools.partial(select, condition(test)), if_true, if_false)
 
 
-def select(test: Expr, if_true: ScalarLike, if_false: ScalarLike) -> Expr:
+def select(test: ir.Expr, if_true: ScalarLike, if_false: ScalarLike) -> ir.Expr:
     """Return one of two scalars, in their common type."""
     dtype = common_type(if_true, if_false)
-    return build("select", test, as_expr(if_true, dtype), as_expr(if_false, dtype))
+    return ir.build("select", test, as_expr(if_true, dtype), as_expr(if_false, dtype))
 
 
-def with_facts(value: T, facts: Facts) -> T:
+def with_facts(value: T, facts: ir.Facts) -> T:
     """Return an integer with more known of it, unchecked."""
-    return type(value)(assume(value.expr, facts)) if isinstance(value, IntValue) else value
+    return type(value)(ir.assume(value.expr, facts)) if isinstance(value, IntValue) else value
 
 
 def check_digits(digits: object) -> None:
@@ -442,22 +428,23 @@ def check_digits(digits: object) -> None:
         )
 
 
-def to_integer(number: Expr) -> Expr:
+def to_integer(number: ir.Expr) -> ir.Expr:
     """Return the int64 that is nearest to a float32 or float64."""
-    fits = build("lt", build("abs", number), constant(2.0**63, number.dtype))
+    fits = ir.build("lt", ir.build("abs", number), ir.constant(2.0**63, number.dtype))
     kernel_trace().enforce(fits, "`round` gives an int64, which cannot hold {}", number)
-    return cast(build("rint", number), int64)
+    return ir.cast(ir.build("rint", number), int64)
 
 
-def to_decimals(number: Expr, digits: int) -> Expr:
+def to_decimals(number: ir.Expr, digits: int) -> ir.Expr:
     """Return a float64 rounded to `digits` decimals."""
-    scale = constant(10**digits, float64)
-    scaled = build("mul", number, scale)
-    error = build("fma", number, scale, build("neg", scaled))
+    scale = ir.constant(10**digits, float64)
+    scaled = ir.build("mul", number, scale)
+    error = ir.build("fma", number, scale, ir.build("neg", scaled))
     # If the product was rounded onto a tie, its error tells on which side the exact one lies.
-    is_tie = build("eq", build("sub", scaled, build("floor", scaled)), constant(0.5, float64))
-    is_false_tie = build("and", is_tie, build("ne", error, constant(0, float64)))
-    nudged = build("add", scaled, build("copysign", constant(0.25, float64), error))
-    whole = build("rint", build("select", is_false_tie, nudged, scaled))
-    has_fraction = build("lt", build("abs", scaled), constant(2.0**53, float64))
-    return build("select", has_fraction, build("truediv", whole, scale), number)
+    fraction = ir.build("sub", scaled, ir.build("floor", scaled))
+    is_tie = ir.build("eq", fraction, ir.constant(0.5, float64))
+    is_false_tie = ir.build("and", is_tie, ir.build("ne", error, ir.constant(0, float64)))
+    nudged = ir.build("add", scaled, ir.build("copysign", ir.constant(0.25, float64), error))
+    whole = ir.build("rint", ir.build("select", is_false_tie, nudged, scaled))
+    has_fraction = ir.build("lt", ir.build("abs", scaled), ir.constant(2.0**53, float64))
+    return ir.build("select", has_fraction, ir.build("truediv", whole, scale), number)

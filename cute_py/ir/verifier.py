@@ -1,59 +1,45 @@
 """Check that in a recorded kernel each use of a value is dominated by its definition."""
 
 from cute_py.errors import SourceLine, TraceError
+from cute_py.ir import statements as ir
 from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
-from cute_py.ir.statements import (
-    Call,
-    Declare,
-    Exit,
-    For,
-    ForEach,
-    Group,
-    If,
-    Kernel,
-    Labelled,
-    Loop,
-    Named,
-    Registers,
-    Statement,
-)
 
 MAX_DEPTH = 100  # the passes, the emitter and the simulator recurse through nested bodies
 
 
-def verify(kernel: Kernel) -> None:
+def verify(kernel: ir.Kernel) -> None:
     """Raise a `TraceError` at the first line that uses something which is out of scope."""
     _Verifier(kernel).body(kernel.body)
 
 
 class _Verifier:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self.name_of = kernel.name_of
-        self.inputs: set[Named] = {*kernel.parameters, *kernel.shared}
-        self.declared: set[Registers] = set()
-        self.enclosing: list[Statement] = []
-        self.definitions: dict[Symbol, tuple[SourceLine | None, Statement | None]] = {}
+        self.inputs: set[ir.Named] = {*kernel.parameters, *kernel.shared}
+        self.declared: set[ir.Registers] = set()
+        self.enclosing: list[ir.Statement] = []
+        self.definitions: dict[Symbol, tuple[SourceLine | None, ir.Statement | None]] = {}
         """The line that defined each symbol, and the statement whose body it lives in."""
         self.valid: set[Expr] = set()
         self.scopes: list[list[Expr]] = [[]]
         """For each open body, the expressions that stop being valid at its end."""
         self.depths: dict[Expr, int] = {}
 
-    def body(self, body: list[Statement]) -> None:
+    def body(self, body: list[ir.Statement]) -> None:
         for statement in body:
-            if isinstance(statement, Group):
+            if isinstance(statement, ir.Group):
                 self.body(statement.body)
                 continue
             self.check_uses(statement)
-            if isinstance(statement, Declare):
+            if isinstance(statement, ir.Declare):
                 self.declared.add(statement.registers)
             for result in statement.results():
                 self.define(result, statement.line)
             for nested in statement.bodies:
                 self.nested_body(nested, statement)
 
-    def nested_body(self, body: list[Statement], owner: Statement) -> None:
+    def nested_body(self, body: list[ir.Statement], owner: ir.Statement) -> None:
         if len(self.scopes) > MAX_DEPTH:
             raise TraceError(
                 f"run-time control flow is nested more than {MAX_DEPTH} deep here",
@@ -62,7 +48,7 @@ class _Verifier:
             )
         self.enclosing.append(owner)
         self.scopes.append([])
-        if isinstance(owner, For | ForEach):
+        if isinstance(owner, ir.For | ir.ForEach):
             self.define(owner.index, owner.line)
         self.body(body)
         self.valid.difference_update(self.scopes.pop())
@@ -76,7 +62,7 @@ class _Verifier:
         self.depths[symbol] = len(self.enclosing)
         self.scopes[-1].append(symbol)
 
-    def check_uses(self, statement: Statement) -> None:
+    def check_uses(self, statement: ir.Statement) -> None:
         for root in statement.expressions():
             for expr in subexpressions(root, self.valid):
                 if isinstance(expr, Symbol):
@@ -90,21 +76,21 @@ class _Verifier:
                     "Registers last for one kernel. Make them in the kernel that uses them.",
                     statement.line,
                 )
-        if isinstance(statement, Call):
+        if isinstance(statement, ir.Call):
             for buffer in filter(None, map(statement.buffer_of, statement.operands)):
                 self.check_input(buffer, statement)
-        elif isinstance(statement, Exit):
+        elif isinstance(statement, ir.Exit):
             label = statement.label
-            if not any(isinstance(x, Labelled) and x.label is label for x in self.enclosing):
+            if not any(isinstance(x, ir.Labelled) and x.label is label for x in self.enclosing):
                 problem = f"this jump leaves `{label.name}`, which it is not inside"
                 raise TraceError(problem, line=statement.line)
 
-    def check_input(self, thing: Named, user: Statement) -> None:
+    def check_input(self, thing: ir.Named, user: ir.Statement) -> None:
         """Refuse `thing`, which has no definition in scope, unless it is an input."""
         if isinstance(thing, Symbol) and thing in self.definitions:
             line, owner = self.definitions[thing]
-            is_loop = isinstance(owner, Loop | For | ForEach)
-            construct = "`if`" if isinstance(owner, If) else "loop" if is_loop else "block"
+            is_loop = isinstance(owner, ir.Loop | ir.For | ir.ForEach)
+            construct = "`if`" if isinstance(owner, ir.If) else "loop" if is_loop else "block"
             raise TraceError(
                 f"this uses `{self.name_of(thing)}`, a run-time value from {line or 'above'}, "
                 f"outside the {construct} in which it was computed",

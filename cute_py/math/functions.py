@@ -8,18 +8,8 @@ import typing
 from collections.abc import Callable
 from functools import partial
 
+from cute_py import dsl
 from cute_py.arithmetic import DynamicNumber, Scalar, ScalarLike
-from cute_py.dsl import (
-    as_expr,
-    common_type,
-    condition,
-    float_type,
-    following_python,
-    in_working_type,
-    operate,
-    select,
-    typed,
-)
 from cute_py.ir import Expr, build, cast, constant
 from cute_py.math.elementwise import A, T, are_python_numbers, elementwise
 from cute_py.tensor import bool_, float32
@@ -43,16 +33,16 @@ def _real(accurate: Formula, *operands: T | ScalarLike, fast: Formula | None = N
     """Apply a formula over float32 or float64. `fast` takes its place for float32."""
 
     def rule(*scalars: ScalarLike) -> Expr:
-        dtype = common_type(*scalars)
-        dtype = dtype if dtype.is_float else float_type()
-        args = in_working_type(scalars, dtype)
+        dtype = dsl.common_type(*scalars)
+        dtype = dtype if dtype.is_float else dsl.float_type()
+        args = dsl.in_working_type(scalars, dtype)
         formula = fast if fast and args[0].dtype is float32 else accurate
         result = formula(*args)
         return result if result.dtype is bool_ else cast(result, dtype)
 
     if are_python_numbers(*operands):
         operands = tuple(float(x) for x in operands if isinstance(x, int | float))
-    return elementwise(partial(following_python, rule), *operands)
+    return elementwise(partial(dsl.following_python, rule), *operands)
 
 
 def _function(name: str, *operands: T | ScalarLike, approx: bool = False) -> T:
@@ -62,7 +52,7 @@ def _function(name: str, *operands: T | ScalarLike, approx: bool = False) -> T:
 
 def _compound(formula: Callable[[DynamicNumber], DynamicNumber], x: T) -> T:
     """Apply a formula of several functions, so that a narrow float is rounded only at the end."""
-    return _real(lambda y: as_expr(formula(typed(y))), x)
+    return _real(lambda y: dsl.as_expr(formula(dsl.typed(y))), x)
 
 
 def _times(x: Expr, factor: float) -> Expr:
@@ -228,7 +218,7 @@ def pow(base: A | ScalarLike, exponent: A | ScalarLike) -> A:
     """
     if isinstance(base, int) and isinstance(exponent, int):
         return typing.cast(A, base**exponent if exponent >= 0 else _function("pow", base, exponent))
-    return elementwise(partial(operate, operator.pow), base, exponent)
+    return elementwise(partial(dsl.operate, operator.pow), base, exponent)
 
 
 def fma(a: A | ScalarLike, b: A | ScalarLike, c: A | ScalarLike) -> A:
@@ -239,10 +229,10 @@ def fma(a: A | ScalarLike, b: A | ScalarLike, c: A | ScalarLike) -> A:
     """
 
     def rule(x: Scalar, y: Scalar, z: Scalar) -> Scalar:
-        dtype = common_type(x, y, z)
+        dtype = dsl.common_type(x, y, z)
         if dtype.is_float:
             return _function("fma", x, y, z)
-        first = following_python(lambda *scalars: as_expr(scalars[0], dtype), x, y, z)
+        first = dsl.following_python(lambda *scalars: dsl.as_expr(scalars[0], dtype), x, y, z)
         return first * y + z
 
     if isinstance(a, int) and isinstance(b, int) and isinstance(c, int):
@@ -251,7 +241,7 @@ def fma(a: A | ScalarLike, b: A | ScalarLike, c: A | ScalarLike) -> A:
 
 
 def _to_integral(name: str, x: T) -> T:
-    return elementwise(lambda y: _function(name, y) if common_type(y).is_float else y, x)
+    return elementwise(lambda y: _function(name, y) if dsl.common_type(y).is_float else y, x)
 
 
 def floor(x: T) -> T:
@@ -284,12 +274,12 @@ def maximum(a: A | ScalarLike, b: A | ScalarLike) -> A:
     >>> maximum(1, 2.5), minimum(1, math.nan), clamp(7, 0, 5)
     (2.5, nan, 5)
     """
-    return elementwise(partial(operate, max), a, b)
+    return elementwise(partial(dsl.operate, max), a, b)
 
 
 def minimum(a: A | ScalarLike, b: A | ScalarLike) -> A:
     """Return the smaller, or NaN if either is NaN."""
-    return elementwise(partial(operate, min), a, b)
+    return elementwise(partial(dsl.operate, min), a, b)
 
 
 def clamp(
@@ -308,7 +298,7 @@ def where(test: A | ScalarLike, if_true: A | ScalarLike, if_false: A | ScalarLik
     """
 
     def rule(holds: Scalar, a: Scalar, b: Scalar) -> Scalar:
-        return following_python(partial(select, condition(holds)), a, b)
+        return dsl.following_python(partial(dsl.select, dsl.condition(holds)), a, b)
 
     return elementwise(rule, test, if_true, if_false)
 

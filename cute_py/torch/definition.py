@@ -15,15 +15,7 @@ import torch
 import cute_py as cute
 from cute_py.errors import PACKAGE, SourceLine
 from cute_py.runtime import as_tuple
-from cute_py.tensor.interop.torch import private
-from cute_py.tensor.interop.torch.autograd import (
-    GradientRefusal,
-    check_untracked,
-    has_tangent,
-    needs_gradient,
-    refuse_gradient,
-    withhold_gradient,
-)
+from cute_py.tensor.interop.torch import autograd, private
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -77,13 +69,13 @@ def _guard_derivatives(made: torch.library.CustomOpDef, name: str) -> None:
     @blames_caller
     def checked(usual: Callable[..., object], *arguments: object) -> object:
         for index, key in written:  # Below here, grad mode is off.
-            check_untracked(arguments[index], key)
+            autograd.check_untracked(arguments[index], key)
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        if any(map(has_tangent, tensors)):
+        if any(map(autograd.has_tangent, tensors)):
             raise cute.LaunchError(
                 f"{name} has no forward-mode derivative, as jvp and jacfwd need", _ADVICE
             )
-        sources = list(filter(needs_gradient, tensors))
+        sources = list(filter(autograd.needs_gradient, tensors))
         if sources and private.is_transformed():
             raise cute.LaunchError(f"torch.func cannot differentiate {name}", _ADVICE)
         if not sources or private.has_backward(made):
@@ -91,20 +83,20 @@ def _guard_derivatives(made: torch.library.CustomOpDef, name: str) -> None:
         with torch.no_grad():
             result = usual(*arguments)
         for target in (*as_tuple(result), *(arguments[index] for index, _ in written)):
-            withhold_gradient(target, sources, tensors, name, _refusal(name))
+            autograd.withhold_gradient(target, sources, tensors, name, _refusal(name))
         return result
 
     private.wrap_autograd_kernel(made, checked, _AUTOGRAD_KEYS)
 
 
-def _refusal(name: str) -> GradientRefusal:
+def _refusal(name: str) -> autograd.GradientRefusal:
     """Return a refusal that is an operator, since `torch.compile` traces `backward` at once."""
     file, number = _callers_line() or ("", 0)
     return lambda gradient: _no_gradient(gradient, name, file, number)
 
 
 def _raise_in_backward(gradient: torch.Tensor, name: str, file: str, number: int) -> torch.Tensor:
-    refuse_gradient(name, SourceLine(file, number) if file else None)
+    autograd.refuse_gradient(name, SourceLine(file, number) if file else None)
 
 
 _no_gradient = torch.library.custom_op("cute_py::_no_gradient", _raise_in_backward, mutates_args=())

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cute_py import ir
 from cute_py.atoms import Breakpoint, StoppedThread, breakpoint_at
 from cute_py.dsl import pytree
 from cute_py.dsl.frames import SUPPORT
@@ -21,32 +22,12 @@ from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, condition
 from cute_py.dsl.variables import Var
 from cute_py.errors import CuteError, TraceError
-from cute_py.ir import (
-    TRUE,
-    Address,
-    Call,
-    Const,
-    Expr,
-    For,
-    ForEach,
-    Fragment,
-    GlobalBuffer,
-    Group,
-    Input,
-    Kernel,
-    Operand,
-    SharedBuffer,
-    Special,
-    Statement,
-    Symbol,
-    subexpressions,
-)
 from cute_py.layout import Layout, depth, product_each, size
 from cute_py.tensor import Bool, Tensor, in_bounds_at, int32, uint8, view
 
 _DEEPEST = 8  # of lists in lists, which may hold themselves
 _MOST_GATHERED = 1 << 22
-_ZERO = Const(0, int32)
+_ZERO = ir.Const(0, int32)
 _SHOWN_WHOLE = (Tensor, Mbarrier, Mbarriers)
 _Place = int | tuple[int, ...] | None
 
@@ -84,7 +65,7 @@ def breakpoint(*, block: _Place = None, thread: _Place = None, when: Bool = True
         return values
 
     stop = Breakpoint(block, number, code.co_name, code.co_firstlineno, frame.f_globals, values_of)
-    call = Call(breakpoint_at(stop), {}, None if guard is TRUE else guard)
+    call = ir.Call(breakpoint_at(stop), {}, None if guard is ir.TRUE else guard)
     trace.record(call)
     # Late, so that looking at a variable does not count as a use while control flow is traced.
     trace.finishers.append(lambda: operands.attach(call, trace.kernel))
@@ -96,9 +77,9 @@ class _Prompt(KernelTrace):
     def __init__(self, trace: KernelTrace, stopped: StoppedThread) -> None:
         super().__init__(dataclasses.replace(trace.kernel, body=[], shared=[]), trace)
         specials = stopped.specials().items()
-        self._singletons = {name: Const(value, self.index_type) for name, value in specials}
+        self._singletons = {name: ir.Const(value, self.index_type) for name, value in specials}
 
-    def record(self, statement: Statement) -> NoReturn:
+    def record(self, statement: ir.Statement) -> NoReturn:
         raise TraceError("a breakpoint can look at a thread, but cannot run instructions in it")
 
 
@@ -166,19 +147,20 @@ class _Watched:
         self._parts += pytree.IMMUTABLES.leaves(value)
         return value
 
-    def attach(self, call: Call, kernel: Kernel) -> None:
+    def attach(self, call: ir.Call, kernel: ir.Kernel) -> None:
         """Give `call` an operand for each watched part that exists where it stands."""
         symbols = _symbols_at(call, kernel.body, set())
         if symbols is None:  # this was a trial of a loop's body
             return
         known = {*symbols, *kernel.parameters, *kernel.shared}
 
-        def add(key: Hashable, operand: Operand) -> None:
+        def add(key: Hashable, operand: ir.Operand) -> None:
             call.operands[self._names.setdefault(key, f"v{len(self._names)}")] = operand
 
-        def add_expr(expr: Expr) -> None:
-            parts = (x for x in subexpressions(expr, set()) if isinstance(x, Symbol | Input))
-            if all(part in known or isinstance(part, Special) for part in parts):
+        def add_expr(expr: ir.Expr) -> None:
+            nodes = ir.subexpressions(expr, set())
+            parts = (x for x in nodes if isinstance(x, ir.Symbol | ir.Input))
+            if all(part in known or isinstance(part, ir.Special) for part in parts):
                 add(expr, expr)
 
         for part in self._parts:
@@ -186,9 +168,9 @@ class _Watched:
             if isinstance(part, Value):
                 add_expr(part.expr)
             elif isinstance(part, Var | RegisterEngine):
-                add(part.registers, Fragment(part.registers, _ZERO, (0,)))
-            elif isinstance(buffer, GlobalBuffer | SharedBuffer) and buffer in known:
-                add(("memory", buffer), Address(buffer, uint8, _ZERO))
+                add(part.registers, ir.Fragment(part.registers, _ZERO, (0,)))
+            elif isinstance(buffer, ir.GlobalBuffer | ir.SharedBuffer) and buffer in known:
+                add(("memory", buffer), ir.Address(buffer, uint8, _ZERO))
                 add_expr(getattr(part, "rank", None) or _ZERO)
 
     def value_of(self, stopped: StoppedThread, leaf: object) -> Any:
@@ -223,14 +205,16 @@ class _Watched:
         return self._names[key]
 
 
-def _symbols_at(target: Call, body: list[Statement], known: set[Symbol]) -> set[Symbol] | None:
+def _symbols_at(
+    target: ir.Call, body: list[ir.Statement], known: set[ir.Symbol]
+) -> set[ir.Symbol] | None:
     """Return the symbols in scope at `target`, if it lies in `body`. This adds to `known`."""
     for statement in body:
         if statement is target:
             return known
-        index = {statement.index} if isinstance(statement, For | ForEach) else set()
+        index = {statement.index} if isinstance(statement, ir.For | ir.ForEach) else set()
         for nested in statement.bodies:
-            scope = known if isinstance(statement, Group) else known | index
+            scope = known if isinstance(statement, ir.Group) else known | index
             if (found := _symbols_at(target, nested, scope)) is not None:
                 return found
         known.update(statement.results())

@@ -6,6 +6,7 @@ import typing
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from cute_py import ir
 from cute_py.atoms import atomic as instructions, check_choice
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
@@ -16,20 +17,6 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, typed, where
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
-from cute_py.ir import (
-    Expr,
-    Fragment,
-    Operand,
-    Read,
-    Registers,
-    Statement,
-    Symbol,
-    build,
-    calls_in,
-    cast,
-    subexpressions,
-    walk,
-)
 from cute_py.layout import IntTuple, size
 from cute_py.tensor import (
     DType,
@@ -51,7 +38,7 @@ from cute_py.tensor import (
 _ORDERS = {"ld": ("relaxed", "acquire"), "st": ("relaxed", "release")}
 _UPDATE_ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 _BITS_OF = {float32: (int32, uint32), float64: (int64, uint64)}
-_Operands = dict[str, Operand]
+_Operands = dict[str, ir.Operand]
 _Old = TypeVar("_Old", covariant=True)
 
 
@@ -192,7 +179,7 @@ class Atomic(Generic[_Old]):
         with trace.recording(place):
             self._record(operation, held, old, fetch=operation != "st")
         if instructions.can_skip_fetch(operation, self.order):
-            without_fetch: list[Statement] = []
+            without_fetch: list[ir.Statement] = []
             with trace.recording(without_fetch):
                 self._record(operation, held, old, fetch=False)
             result = registers.storage_of(old, write=True)
@@ -210,7 +197,7 @@ class Atomic(Generic[_Old]):
             width = width if registers.fits_fragments(old, width) else 1
         with for_each(size(tensor) // width) as step:
             index = step * width
-            mask = build("and", registers.enabled(self.pred, index), mask_at(tensor, index))
+            mask = ir.build("and", registers.enabled(self.pred, index), mask_at(tensor, index))
             place = self.engine.operands(offset_at(tensor, index), operation != "ld")
             if width > 1:
                 place["value"] = registers.fragment(held["value"], index, width, False)
@@ -219,7 +206,7 @@ class Atomic(Generic[_Old]):
                 self._issue(operation, tensor.dtype, width, mask, place)
                 return
             scalars = {
-                name: cast(registers.element_at(x, index).expr, self.engine.stored)
+                name: ir.cast(registers.element_at(x, index).expr, self.engine.stored)
                 for name, x in held.items()
             }
             if operation in ("min", "max") and tensor.dtype.is_float:
@@ -227,53 +214,59 @@ class Atomic(Generic[_Old]):
             else:
                 result = self._one(operation, self.engine.stored, mask, fetch, place | scalars)
             if fetch:
-                registers.set_element(old, index, cast(result, tensor.dtype))
+                registers.set_element(old, index, ir.cast(result, tensor.dtype))
 
-    def _issue(self, name: str, dtype: DType, width: int, mask: Expr, operands: _Operands) -> None:
+    def _issue(
+        self, name: str, dtype: DType, width: int, mask: ir.Expr, operands: _Operands
+    ) -> None:
         options = (dtype, width, self.order, self.scope, "old" in operands)
         instruction = instructions.atomic(name, self.engine.space, *options)
         kernel_trace().call(instruction, mask, **operands)
 
-    def _one(self, name: str, dtype: DType, mask: Expr, fetch: bool, operands: _Operands) -> Expr:
-        old = Symbol("old", dtype)
+    def _one(
+        self, name: str, dtype: DType, mask: ir.Expr, fetch: bool, operands: _Operands
+    ) -> ir.Expr:
+        old = ir.Symbol("old", dtype)
         self._issue(name, dtype, 1, mask, operands | {"old": old} if fetch else operands)
         return old
 
     def _float_extreme(
-        self, operation: str, mask: Expr, fetch: bool, place: _Operands, value: Expr
-    ) -> Expr:
+        self, operation: str, mask: ir.Expr, fetch: bool, place: _Operands, value: ir.Expr
+    ) -> ir.Expr:
         """Positive floats order as their signed bits, and negative ones against their unsigned."""
         signed, unsigned = _BITS_OF[value.dtype]
         winning_nan = signed.max if operation == "max" else -1
-        bits = typed(build("bitcast", value, dtype=signed))
+        bits = typed(ir.build("bitcast", value, dtype=signed))
         # A NaN that is in memory may have the sign that loses, so it is replaced as well.
         present = replace(self, order="relaxed")._one("ld", value.dtype, mask, True, place)
-        has_nan = build("or", build("ne", value, value), build("ne", present, present))
+        has_nan = ir.build("or", ir.build("ne", value, value), ir.build("ne", present, present))
         bits = where(typed(has_nan), winning_nan, bits).to(signed)
 
-        def update(name: str, dtype: DType, applies: Value) -> Expr:
-            guard = build("and", mask, applies.expr)
+        def update(name: str, dtype: DType, applies: Value) -> ir.Expr:
+            guard = ir.build("and", mask, applies.expr)
             return self._one(name, dtype, guard, fetch, place | {"value": as_expr(bits, dtype)})
 
         if_positive = update(operation, signed, bits >= 0)
         if_negative = update("min" if operation == "max" else "max", unsigned, bits < 0)
-        old = build("or", if_positive, cast(if_negative, signed))
-        return build("bitcast", old, dtype=value.dtype)
+        old = ir.build("or", if_positive, ir.cast(if_negative, signed))
+        return ir.build("bitcast", old, dtype=value.dtype)
 
 
-def _replace_if_unread(old: Registers, place: list[Statement], other: list[Statement]) -> None:
+def _replace_if_unread(
+    old: ir.Registers, place: list[ir.Statement], other: list[ir.Statement]
+) -> None:
     """In the complete kernel, turn an `atom` whose result is not read into a `red`."""
     trace = kernel_trace()
     if old not in trace.once(_registers_read, lambda: _registers_read(trace.kernel.body)):
         place[:] = other
 
 
-def _registers_read(body: list[Statement]) -> set[Registers]:
-    seen: set[Expr] = set()
-    roots = (root for statement in walk(body) for root in statement.expressions())
-    used = {expr for root in roots for expr in subexpressions(root, seen)}
-    found = {x.registers for x in walk(body) if isinstance(x, Read) and x.result in used}
-    for call in calls_in(body):
+def _registers_read(body: list[ir.Statement]) -> set[ir.Registers]:
+    seen: set[ir.Expr] = set()
+    roots = (root for statement in ir.walk(body) for root in statement.expressions())
+    used = {expr for root in roots for expr in ir.subexpressions(root, seen)}
+    found = {x.registers for x in ir.walk(body) if isinstance(x, ir.Read) and x.result in used}
+    for call in ir.calls_in(body):
         inputs = (x for name, x in call.operands.items() if name not in call.instruction.outputs)
-        found.update(x.registers for x in inputs if isinstance(x, Fragment))
+        found.update(x.registers for x in inputs if isinstance(x, ir.Fragment))
     return found

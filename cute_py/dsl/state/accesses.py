@@ -6,18 +6,8 @@ import collections
 import enum
 import functools
 import operator
+import types
 from collections.abc import Callable, Hashable, Mapping
-from types import (
-    BuiltinMethodType,
-    FunctionType,
-    GetSetDescriptorType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-    WrapperDescriptorType,
-)
 from typing import Any
 
 import numpy as np
@@ -31,11 +21,11 @@ from cute_py.dsl.state.trace_rules import ABSENT, Category, class_member, instan
 from cute_py.dsl.state.tracker import EXTERNAL, Location, LocationKey, Tracker
 from cute_py.dsl.values import Value
 
-_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _ATTRIBUTE_OVERRIDES = ("__getattribute__", "__getattr__")
 
 
-def instrumented(tracker: Tracker, function: FunctionType) -> FunctionType | None:
+def instrumented(tracker: Tracker, function: types.FunctionType) -> types.FunctionType | None:
     """Return a Python function in instrumented form, or None if it has no source."""
     if not is_instrumented(function.__code__):
         return tracker.instrument(function)
@@ -43,7 +33,7 @@ def instrumented(tracker: Tracker, function: FunctionType) -> FunctionType | Non
     return function
 
 
-def call_implicit(tracker: Tracker, function: FunctionType, *args: object) -> object:
+def call_implicit(tracker: Tracker, function: types.FunctionType, *args: object) -> object:
     """Call a special method or a property, which Python would call without passing a hook."""
     copy = instrumented(tracker, function)
     if copy is None:
@@ -51,7 +41,7 @@ def call_implicit(tracker: Tracker, function: FunctionType, *args: object) -> ob
     return (copy or function)(*args)
 
 
-def user_method(tracker: Tracker, owner: object, name: str) -> FunctionType | None:
+def user_method(tracker: Tracker, owner: object, name: str) -> types.FunctionType | None:
     """Return the special method that a user's class gives `owner`, if it gives one."""
     kind = type(owner)
     member = class_member(kind, name) if rules.is_user_class(kind) else None
@@ -68,7 +58,7 @@ def _guard_member(tracker: Tracker, kind: type, name: str) -> None:
     member = class_member(kind, name, ABSENT)
 
     def guard() -> Guard:
-        binds = hasattr(member, "__get__") and not isinstance(member, FunctionType | property)
+        binds = hasattr(member, "__get__") and not isinstance(member, types.FunctionType | property)
         if member is not ABSENT and not binds:
             return attribute_guard(kind, name, member)
         return Guard("{0}({1}, {2}, {3}) is {4}", (class_member, kind, name, ABSENT, member))
@@ -112,7 +102,7 @@ def get_stored_attribute(tracker: Tracker, owner: object, name: str) -> object:
     read = _base_getattr(kind) if is_overridden else getattr
     is_immutable = isinstance(owner, tuple | enum.Enum) and not in_instance
     if provenance.generation != EXTERNAL or is_immutable:
-        if not in_instance and not isinstance(member, MemberDescriptorType):
+        if not in_instance and not isinstance(member, types.MemberDescriptorType):
             _guard_member(tracker, kind, name)
         value = read(owner, name)
         tracker.track(value, provenance)
@@ -124,7 +114,7 @@ def get_stored_attribute(tracker: Tracker, owner: object, name: str) -> object:
 
 def _base_getattr(kind: type) -> Callable[[object, str], object]:
     methods = (vars(base).get("__getattribute__") for base in kind.__mro__)
-    return next(x for x in methods if isinstance(x, WrapperDescriptorType))
+    return next(x for x in methods if isinstance(x, types.WrapperDescriptorType))
 
 
 def _user_getter(tracker: Tracker, owner: object, member: object) -> Callable[[], object] | None:
@@ -166,7 +156,7 @@ def _get_external(tracker: Tracker, owner: object, name: str) -> object:
         track_view(tracker, owner, value)
     elif name in instance_dict(owner) or is_equivalent(getattr(owner, name), value):
         tracker.on_read(location, guard, value)
-    elif isinstance(value, MappingProxyType):  # a new proxy of the same dict
+    elif isinstance(value, types.MappingProxyType):  # a new proxy of the same dict
         tracker.track(value, location.provenance)
     else:  # a library computes it anew each time
         escape(tracker, [owner], is_read=True)
@@ -175,7 +165,7 @@ def _get_external(tracker: Tracker, owner: object, name: str) -> object:
 
 def _is_fixed(owner: object, name: str, value: object) -> bool:
     """Return whether an attribute is one that programs do not change."""
-    if isinstance(owner, ModuleType):
+    if isinstance(owner, types.ModuleType):
         return rules.module_category(owner.__name__) is Category.INTERNAL
     if isinstance(owner, type):
         return not rules.is_user_class(owner)
@@ -370,7 +360,7 @@ def set_attribute(
         return call_implicit(tracker, method, member, owner, *given)
     if given and isinstance(member, property) and rules.is_user_function(member.fset):
         return call_implicit(tracker, member.fset, owner, value)
-    if isinstance(member, property | GetSetDescriptorType):
+    if isinstance(member, property | types.GetSetDescriptorType):
         escape(tracker, given)
     before_attribute_write(tracker, owner, name, is_update)
     write: Callable[..., object] = setattr if given else delattr

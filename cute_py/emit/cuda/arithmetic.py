@@ -4,19 +4,8 @@ A plain operator serves wherever the facts show that it agrees; a small function
 Integers narrower than 32 bits are computed as ints, and narrowed again if they may not fit.
 """
 
+from cute_py.emit.cuda import syntax
 from cute_py.emit.cuda.declarations import Helpers
-from cute_py.emit.cuda.syntax import (
-    Code,
-    asm_body,
-    call,
-    conditional,
-    converted,
-    infix,
-    literal,
-    prefix,
-    type_name,
-    unsigned_name,
-)
 from cute_py.errors import CompileError
 from cute_py.ir import FUNCTIONS, Const, Expr, Op, is_narrow_float
 from cute_py.tensor import DType, float32, int32
@@ -93,13 +82,13 @@ _INTRINSICS = {
 }
 
 
-def operation(op: Op, args: list[Code], helpers: Helpers) -> Code:
+def operation(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code:
     """Return `op`, which is not a conversion, applied to the code of its operands."""
     dtype = op.args[-1].dtype
     if op.name == "assume":
         return args[0]
     if op.name == "select":
-        return conditional(*args)
+        return syntax.conditional(*args)
     if is_narrow_float(dtype):
         code = None
     elif op.name in _COMPARISONS:
@@ -108,7 +97,7 @@ def operation(op: Op, args: list[Code], helpers: Helpers) -> Code:
         code = _integer(op, args, helpers)
         may_not_fit = op.wraps or (op.name == "invert" and dtype.kind == "uint")
         if code is not None and dtype.bits < int32.bits and may_not_fit:
-            code = converted(code, dtype)
+            code = syntax.converted(code, dtype)
     else:
         code = _float(op, args, helpers) if dtype.is_float else _logical(op, args)
     if code is None:
@@ -116,41 +105,41 @@ def operation(op: Op, args: list[Code], helpers: Helpers) -> Code:
     return code
 
 
-def comparison(operator: str, operands: tuple[Expr, ...], args: list[Code]) -> Code:
+def comparison(operator: str, operands: tuple[Expr, ...], args: list[syntax.Code]) -> syntax.Code:
     """Return a comparison, with a constant on the right."""
     if isinstance(operands[0], Const):
-        return infix(args[1], operator.translate(_MIRROR), _bare(operands[0], args[0]))
-    return infix(args[0], operator, _bare(operands[1], args[1]))
+        return syntax.infix(args[1], operator.translate(_MIRROR), _bare(operands[0], args[0]))
+    return syntax.infix(args[0], operator, _bare(operands[1], args[1]))
 
 
-def _logical(op: Op, args: list[Code]) -> Code | None:
+def _logical(op: Op, args: list[syntax.Code]) -> syntax.Code | None:
     if op.name in _LOGICAL:
-        return infix(args[0], _LOGICAL[op.name], args[1])
-    return {"invert": prefix("!", args[0]), "abs": args[0]}.get(op.name)
+        return syntax.infix(args[0], _LOGICAL[op.name], args[1])
+    return {"invert": syntax.prefix("!", args[0]), "abs": args[0]}.get(op.name)
 
 
-def _float(op: Op, args: list[Code], helpers: Helpers) -> Code | None:
+def _float(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code | None:
     if op.name in _RING or op.name == "truediv":
-        return infix(args[0], _RING.get(op.name, "/"), args[1])
+        return syntax.infix(args[0], _RING.get(op.name, "/"), args[1])
     if op.name == "neg":
-        return prefix("-", args[0])
+        return syntax.prefix("-", args[0])
     if op.name in _APPROXIMATIONS:
-        body = asm_body("float", f"{_APPROXIMATIONS[op.name]}.f32 %0, %1", '"f"(x)')
+        body = syntax.asm_body("float", f"{_APPROXIMATIONS[op.name]}.f32 %0, %1", '"f"(x)')
         return helpers.call(f"float {op.name}(float x)", body, *args)
     if op.name in FUNCTIONS or op.name == "abs":
         name = "fabs" if op.name == "abs" else op.name
-        return call(f"{name}f" if op.dtype is float32 else name, *args)
+        return syntax.call(f"{name}f" if op.dtype is float32 else name, *args)
     if op.name not in _FLOAT_NAMES:
         return None
     body = _FLOAT_BODIES[_FLOAT_NAMES[op.name]]
     if op.name in ("min", "max") and op.dtype is float32 and helpers.has("min_max_nan"):
-        body = asm_body("float", f"{op.name}.NaN.f32 %0, %1, %2", '"f"(a), "f"(b)')
+        body = syntax.asm_body("float", f"{op.name}.NaN.f32 %0, %1, %2", '"f"(a), "f"(b)')
     return _helper(_FLOAT_NAMES[op.name], op.dtype, args, helpers, body)
 
 
-def _integer(op: Op, args: list[Code], helpers: Helpers) -> Code | None:
+def _integer(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code | None:
     if op.name in _INTRINSICS:
-        return call(_INTRINSICS[op.name][op.args[0].dtype.short], *args)
+        return syntax.call(_INTRINSICS[op.name][op.args[0].dtype.short], *args)
     working = int32 if op.dtype.bits < int32.bits else op.dtype
     function = _integer_helper(op, working)
     if function is None:
@@ -193,37 +182,39 @@ def _division_helper(op: Op, working: DType) -> str | None:
     return "floor_div" if op.name == "floordiv" else "floor_mod"
 
 
-def _integer_operator(op: Op, args: list[Code], working: DType) -> Code | None:
+def _integer_operator(op: Op, args: list[syntax.Code], working: DType) -> syntax.Code | None:
     last = op.args[-1]
     value = last.value if isinstance(last, Const) else 0
     if op.name == "add" and working.min < value < 0:
-        return infix(args[0], "-", Code(str(-value)))
+        return syntax.infix(args[0], "-", syntax.Code(str(-value)))
     if op.name in ("floordiv", "mod") and value > 0 and value.bit_count() == 1:
         if op.name == "floordiv":
-            return infix(args[0], ">>", Code(str(value.bit_length() - 1)))
+            return syntax.infix(args[0], ">>", syntax.Code(str(value.bit_length() - 1)))
         mask = Const(value - 1, last.dtype)
-        return infix(args[0], "&", _bare(mask, literal(mask)))
+        return syntax.infix(args[0], "&", _bare(mask, syntax.literal(mask)))
     if op.name in _INTEGER_OPERATORS:
-        return infix(args[0], _INTEGER_OPERATORS[op.name], _bare(last, args[1]))
+        return syntax.infix(args[0], _INTEGER_OPERATORS[op.name], _bare(last, args[1]))
     if op.name in ("min", "max"):
-        return call(op.name, *args)
+        return syntax.call(op.name, *args)
     if op.name in ("neg", "invert"):
-        return prefix("-" if op.name == "neg" else "~", args[0])
+        return syntax.prefix("-" if op.name == "neg" else "~", args[0])
     return args[0] if op.name == "abs" else None
 
 
-def _bare(operand: Expr, code: Code) -> Code:
+def _bare(operand: Expr, code: syntax.Code) -> syntax.Code:
     """Drop a small constant's suffix, beside an operand that already has its type."""
     if isinstance(operand, Const) and operand.dtype.is_integer and abs(operand.value) <= 0xFFFF:
-        return Code(str(operand.value), code.level)
+        return syntax.Code(str(operand.value), code.level)
     return code
 
 
-def _helper(name: str, dtype: DType, args: list[Code], helpers: Helpers, body: str) -> Code:
-    spelled = type_name(dtype)
+def _helper(
+    name: str, dtype: DType, args: list[syntax.Code], helpers: Helpers, body: str
+) -> syntax.Code:
+    spelled = syntax.type_name(dtype)
     suffix = "f" if dtype is float32 else ""
     body = body.format(
-        T=spelled, U=unsigned_name(dtype), F=suffix, bits=dtype.bits, top=dtype.bits - 1
+        T=spelled, U=syntax.unsigned_name(dtype), F=suffix, bits=dtype.bits, top=dtype.bits - 1
     )
     parameters = ", ".join(f"{spelled} {parameter}" for parameter in "ab"[: len(args)])
     name = name if dtype is int32 else f"{name}_{dtype.short}"

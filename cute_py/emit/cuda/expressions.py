@@ -1,22 +1,10 @@
 """Values and register elements in C++, under the names that they have been given."""
 
+from cute_py import ir
 from cute_py.emit.cuda import arithmetic, conversions
 from cute_py.emit.cuda.declarations import Helpers, Identifiers
 from cute_py.emit.cuda.syntax import Code, asm_body, converted, infix, literal, prefix, type_name
 from cute_py.hardware import REGISTER_BITS
-from cute_py.ir import (
-    Address,
-    Const,
-    Expr,
-    GlobalBuffer,
-    Kernel,
-    Named,
-    Op,
-    Read,
-    Registers,
-    Special,
-    Symbol,
-)
 from cute_py.tensor import DType, int32
 
 # A signature, and then a body.
@@ -30,14 +18,14 @@ words[i / {per_word}] = (words[i / {per_word}] & ~({mask}u << shift)) | ((x & {m
 _BUILT_IN = {"tid": "threadIdx", "ctaid": "blockIdx", "nctaid": "gridDim", "ntid": "blockDim"}
 
 
-def elements_per_word(registers: Registers) -> int:
+def elements_per_word(registers: ir.Registers) -> int:
     """Narrow elements are packed as instructions take them, so that loads need no shuffling."""
     dtype = registers.dtype
     is_packed = registers.size is not None and dtype.bits < REGISTER_BITS and dtype.kind != "bool"
     return REGISTER_BITS // dtype.bits if is_packed else 1
 
 
-def word_type(registers: Registers) -> str:
+def word_type(registers: ir.Registers) -> str:
     """Return the C++ type of the array that holds `registers`."""
     return "unsigned" if elements_per_word(registers) > 1 else type_name(registers.dtype)
 
@@ -45,31 +33,31 @@ def word_type(registers: Registers) -> str:
 class ExpressionEmitter:
     """Writes the expressions of one kernel."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self.names = Identifiers()
         self.helpers = Helpers(self.names, kernel.arch)
-        self.identifiers: dict[Named, str] = {}
-        self.inlined: dict[Symbol, Read] = {}
+        self.identifiers: dict[ir.Named, str] = {}
+        self.inlined: dict[ir.Symbol, ir.Read] = {}
         """The reads that are written where their results are used."""
 
-    def bind(self, thing: Named) -> str:
+    def bind(self, thing: ir.Named) -> str:
         """Give `thing` the identifier by which it is known from now on."""
         name = self.identifiers[thing] = self.names.local(self.kernel.name_of(thing))
         return name
 
-    def definition(self, value: Expr, code: Code) -> str:
+    def definition(self, value: ir.Expr, code: Code) -> str:
         """Return the statement that gives `value` a name."""
         return f"const {type_name(value.dtype)} {self.bind(value)} = {code};"
 
-    def code(self, expr: Expr) -> Code:
+    def code(self, expr: ir.Expr) -> Code:
         """Return `expr`, by its name if it has one."""
-        if isinstance(expr, Const):
+        if isinstance(expr, ir.Const):
             return literal(expr)
-        if isinstance(expr, Symbol) and expr in self.inlined:
+        if isinstance(expr, ir.Symbol) and expr in self.inlined:
             read = self.inlined[expr]
             return self.element(read.registers, read.index)
-        if expr in self.identifiers or not isinstance(expr, Op):
+        if expr in self.identifiers or not isinstance(expr, ir.Op):
             return Code(self.identifiers[expr])
         args = [self.code(arg) for arg in expr.args]
         if expr.name == "cast":
@@ -78,14 +66,14 @@ class ExpressionEmitter:
             return conversions.bitcast(args[0], expr.args[0].dtype, expr.dtype)
         return arithmetic.operation(expr, args, self.helpers)
 
-    def special(self, register: Special) -> Code:
+    def special(self, register: ir.Special) -> Code:
         vector, _, axis = register.name.partition(".")
         if vector in _BUILT_IN:
             return Code(f"{_BUILT_IN[vector]}.{axis}")
         body = asm_body("int", f"mov.u32 %0, %%{register.name}")
         return self.helpers.call(f"int read_{register.name}()", body)
 
-    def element(self, registers: Registers, index: Expr | None) -> Code:
+    def element(self, registers: ir.Registers, index: ir.Expr | None) -> Code:
         """Return the value of a variable, or of an element of an array."""
         name = self.identifiers[registers]
         if index is None:
@@ -94,13 +82,13 @@ class ExpressionEmitter:
             return Code(f"{name}[{self.code(index)}]")
         return self._packed_access(_GET, registers, index)
 
-    def assignment(self, registers: Registers, index: Expr | None, value: Expr) -> str:
+    def assignment(self, registers: ir.Registers, index: ir.Expr | None, value: ir.Expr) -> str:
         """Return the statement that sets a variable, or an element of an array."""
         if index is None or elements_per_word(registers) == 1:
             return f"{self.element(registers, index)} = {self.code(value)};"
         return f"{self._packed_access(_SET, registers, index, value)};"
 
-    def _packed_access(self, template: str, registers: Registers, *operands: Expr) -> Code:
+    def _packed_access(self, template: str, registers: ir.Registers, *operands: ir.Expr) -> Code:
         dtype = registers.dtype
         sizes = {"per_word": elements_per_word(registers), "bits": dtype.bits}
         mask = hex((1 << dtype.bits) - 1)
@@ -109,13 +97,13 @@ class ExpressionEmitter:
         words = Code(self.identifiers[registers])
         return self.helpers.call(signature, body, words, *map(self.code, operands))
 
-    def words(self, registers: Registers, start: Expr, skip: int = 0) -> Code:
+    def words(self, registers: ir.Registers, start: ir.Expr, skip: int = 0) -> Code:
         """Return a pointer to the machine register that holds element `start + skip`."""
         pointer = Code(self.identifiers[registers])
         per_word = elements_per_word(registers)
         if registers.size is None:
             return prefix("&", pointer)
-        if isinstance(start, Const):
+        if isinstance(start, ir.Const):
             skip += start.value
         else:
             first = self.code(start)
@@ -123,23 +111,24 @@ class ExpressionEmitter:
             pointer = infix(pointer, "+", first)
         return infix(pointer, "+", Code(str(skip // per_word))) if skip else pointer
 
-    def pointer_type(self, buffer: GlobalBuffer, dtype: DType) -> str:
+    def pointer_type(self, buffer: ir.GlobalBuffer, dtype: DType) -> str:
         """Return the type of a pointer into `buffer`, const unless the kernel writes to it."""
         return f"{'' if buffer in self.kernel.written else 'const '}{type_name(dtype)}*"
 
-    def address(self, address: Address) -> Code:
+    def address(self, address: ir.Address) -> Code:
         """Return a pointer into global memory, or the 32-bit address of shared memory."""
         buffer = address.buffer
         offset = address.offset
         base = Code(self.identifiers[buffer])
-        scale = 1 if isinstance(buffer, GlobalBuffer) else address.dtype.bytes_of(1)
-        if isinstance(buffer, GlobalBuffer) and type_name(address.dtype) != type_name(buffer.dtype):
+        scale = 1 if isinstance(buffer, ir.GlobalBuffer) else address.dtype.bytes_of(1)
+        element = type_name(address.dtype)
+        if isinstance(buffer, ir.GlobalBuffer) and element != type_name(buffer.dtype):
             base = prefix(f"({self.pointer_type(buffer, address.dtype)})", base)
-        if isinstance(offset, Const):
+        if isinstance(offset, ir.Const):
             distance = offset.value * scale
             sign = "-" if distance < 0 else "+"
             return infix(base, sign, Code(str(abs(distance)))) if distance else base
         code = self.code(offset)
-        if offset.dtype is not int32 and not isinstance(buffer, GlobalBuffer):
+        if offset.dtype is not int32 and not isinstance(buffer, ir.GlobalBuffer):
             code = converted(code, int32)
         return infix(base, "+", code if scale == 1 else infix(code, "*", Code(str(scale))))

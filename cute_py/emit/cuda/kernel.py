@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
+from cute_py import ir
 from cute_py.emit.cuda.declarations import identifier
 from cute_py.emit.cuda.expressions import ExpressionEmitter
 from cute_py.emit.cuda.statements import StatementEmitter
@@ -13,18 +14,6 @@ from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_nam
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
 from cute_py.errors import SourceLine
 from cute_py.hardware import SHARED_BASE_ALIGNMENT
-from cute_py.ir import (
-    Expr,
-    GlobalBuffer,
-    Kernel,
-    KernelParameter,
-    Special,
-    Symbol,
-    TensorMap,
-    calls_in,
-    subexpressions,
-    walk,
-)
 
 _HEADING_WIDTH = 1000  # the build command must not be truncated
 _TENSOR_MAP = "struct alignas(64) TensorMap {\n  unsigned long long opaque[16];\n};"
@@ -69,7 +58,7 @@ def _recorded_name(file: str) -> str:
     return quote(os.fsencode(path.replace(os.sep, "/")), _SAFE_IN_A_NAME) or "<unknown>"
 
 
-def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Source:
+def emit_cuda(kernel: ir.Kernel, file: str = "", grid: Sequence[ir.Expr] = ()) -> Source:
     """Return the source of a kernel that was lowered with `checks=False`.
 
     Its `file` and the host's `grid` show in the first comment, and move no line.
@@ -80,7 +69,7 @@ def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Sour
     entry = emitter.names.permanent(stem if "kernel" in stem else f"{stem}_kernel")
     parameters = [_parameter(parameter, emitter) for parameter in kernel.parameters]
     # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
-    resizes = any(call.instruction.effects.resizes_registers for call in calls_in(kernel.body))
+    resizes = any(call.instruction.effects.resizes_registers for call in ir.calls_in(kernel.body))
     body = [*_shared_memory(emitter), *_special_registers(emitter)]
     if body:
         body.append("")
@@ -91,7 +80,7 @@ def emit_cuda(kernel: Kernel, file: str = "", grid: Sequence[Expr] = ()) -> Sour
         *indented(body),
         "}",
     ]
-    has_maps = any(isinstance(parameter, TensorMap) for parameter in kernel.parameters)
+    has_maps = any(isinstance(parameter, ir.TensorMap) for parameter in kernel.parameters)
     sections = [
         _heading(kernel, file or f"{entry}.cu", grid),
         "namespace cute_py {",  # here the names of instructions cannot clash with built-in ones
@@ -113,7 +102,7 @@ def _origins(text: str, comments: list[tuple[str, SourceLine]]) -> Iterator[Sour
         yield origin
 
 
-def _heading(kernel: Kernel, file: str, grid: Sequence[Expr]) -> str:
+def _heading(kernel: ir.Kernel, file: str, grid: Sequence[ir.Expr]) -> str:
     cluster = f", cluster {kernel.cluster}" if kernel.cluster else ""
     shared = f", {kernel.shared_bytes} bytes of dynamic shared memory" if kernel.shared else ""
     host = ExpressionEmitter(kernel)
@@ -129,11 +118,11 @@ def _heading(kernel: Kernel, file: str, grid: Sequence[Expr]) -> str:
     return "\n".join(comment(line, _HEADING_WIDTH) for line in lines)
 
 
-def _parameter(parameter: KernelParameter, emitter: ExpressionEmitter) -> str:
+def _parameter(parameter: ir.KernelParameter, emitter: ExpressionEmitter) -> str:
     name = emitter.bind(parameter)
-    if isinstance(parameter, TensorMap):  # otherwise it is copied to where TMA cannot read it
+    if isinstance(parameter, ir.TensorMap):  # otherwise it is copied to where TMA cannot read it
         return f"const __grid_constant__ TensorMap {name}"
-    if isinstance(parameter, GlobalBuffer):
+    if isinstance(parameter, ir.GlobalBuffer):
         return f"{emitter.pointer_type(parameter, parameter.dtype)} {name}"
     return f"{type_name(parameter.dtype)} {name}"
 
@@ -155,11 +144,11 @@ def _shared_memory(emitter: ExpressionEmitter) -> list[str]:
 
 
 def _special_registers(emitter: ExpressionEmitter) -> list[str]:
-    roots = (root for x in walk(emitter.kernel.body) for root in x.expressions())
-    used = [x for x in _symbols(roots) if isinstance(x, Special)]
+    roots = (root for x in ir.walk(emitter.kernel.body) for root in x.expressions())
+    used = [x for x in _symbols(roots) if isinstance(x, ir.Special)]
     return [emitter.definition(x, emitter.special(x)) for x in used]
 
 
-def _symbols(roots: Iterable[Expr]) -> list[Symbol]:
-    seen: set[Expr] = set()
-    return [x for root in roots for x in subexpressions(root, seen) if isinstance(x, Symbol)]
+def _symbols(roots: Iterable[ir.Expr]) -> list[ir.Symbol]:
+    seen: set[ir.Expr] = set()
+    return [x for root in roots for x in ir.subexpressions(root, seen) if isinstance(x, ir.Symbol)]

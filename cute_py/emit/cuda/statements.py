@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
+from cute_py import ir
 from cute_py.emit.cuda import conversions
 from cute_py.emit.cuda.arithmetic import comparison
 from cute_py.emit.cuda.calls import call_statement
@@ -20,27 +21,6 @@ from cute_py.emit.cuda.syntax import (
     unsigned_name,
 )
 from cute_py.errors import CompileError, SourceLine
-from cute_py.ir import (
-    Block,
-    Call,
-    Const,
-    Declare,
-    Exit,
-    Expr,
-    For,
-    ForEach,
-    If,
-    Kernel,
-    Label,
-    Labelled,
-    Let,
-    Op,
-    OperandFence,
-    Read,
-    Registers,
-    Statement,
-    Write,
-)
 from cute_py.tensor import float32
 
 _END_OF_KERNEL = "end of kernel"
@@ -60,23 +40,24 @@ class StatementEmitter(ExpressionEmitter):
     label has the same successor as a loop, a loop's body or the kernel needs no `goto`.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel) -> None:
         super().__init__(kernel)
         self.inlined = inlinable_reads(kernel.body)
-        self._successors: dict[Label, Hashable] = {}
-        self._loops: list[Label] = []
-        self._goto_labels: dict[Label, str] = {}
-        self._staged: dict[Statement, str] = {}
+        self._successors: dict[ir.Label, Hashable] = {}
+        self._loops: list[ir.Label] = []
+        self._goto_labels: dict[ir.Label, str] = {}
+        self._staged: dict[ir.Statement, str] = {}
         self._line: SourceLine | None = None
         self.comments: list[tuple[str, SourceLine]] = []
         """The comments that cite Python, in order. Each covers the code up to the next."""
 
-    def body(self, body: list[Statement], successor: Hashable = _END_OF_KERNEL) -> list[str]:
+    def body(self, body: list[ir.Statement], successor: Hashable = _END_OF_KERNEL) -> list[str]:
         """Return the lines of `body`."""
         lines: list[str] = []
         visible = self._visible(body)
         for statement in visible:
-            if statement.line and statement.line != self._line and not isinstance(statement, Block):
+            is_block = isinstance(statement, ir.Block)
+            if statement.line and statement.line != self._line and not is_block:
                 lines.append(self._cite(statement.line, statement.line.text))
             lines += self._statement(
                 statement, successor if statement is visible[-1] else statement
@@ -88,43 +69,43 @@ class StatementEmitter(ExpressionEmitter):
         self.comments.append((comment(f"{line}  {code}", _COMMENT_WIDTH), line))
         return self.comments[-1][0]
 
-    def _visible(self, body: list[Statement]) -> list[Statement]:
-        return [x for x in body if not (isinstance(x, Read) and x.result in self.inlined)]
+    def _visible(self, body: list[ir.Statement]) -> list[ir.Statement]:
+        return [x for x in body if not (isinstance(x, ir.Read) and x.result in self.inlined)]
 
-    def _nested(self, body: list[Statement], successor: Hashable) -> list[str]:
+    def _nested(self, body: list[ir.Statement], successor: Hashable) -> list[str]:
         with self.names.scope():
             return indented(self.body(body, successor))
 
-    def _statement(self, statement: Statement, successor: Hashable) -> list[str]:
+    def _statement(self, statement: ir.Statement, successor: Hashable) -> list[str]:
         match statement:
-            case Let(value=value):
+            case ir.Let(value=value):
                 return [self.definition(value, self.code(value))]
-            case Read(result=result, registers=registers, index=index):
+            case ir.Read(result=result, registers=registers, index=index):
                 return [self.definition(result, self.element(registers, index))]
-            case Write(value=cast) if statement in self._staged:
+            case ir.Write(value=cast) if statement in self._staged:
                 return [f"{self._staged[statement]} = {self.code(cast.args[0])};"]
-            case Write(registers=registers, index=index, value=value):
+            case ir.Write(registers=registers, index=index, value=value):
                 return [self.assignment(registers, index, value)]
-            case Call():
+            case ir.Call():
                 return call_statement(statement, self)
-            case Declare(registers=registers):
+            case ir.Declare(registers=registers):
                 return [self._declaration(registers)]
-            case OperandFence(registers=registers):
+            case ir.OperandFence(registers=registers):
                 return [self._operand_fence(registers)]
-            case Exit(label=label):
+            case ir.Exit(label=label):
                 return [self._jump(label)]
-            case If():
+            case ir.If():
                 return self._branches(statement, successor)
-            case ForEach():
+            case ir.ForEach():
                 return self._unrolled(statement)
-            case Labelled():
+            case ir.Labelled():
                 return self._labelled(statement, successor)
         raise CompileError(
             f"a {type(statement).__name__} statement has no C++ form",
             "Lower the kernel with `checks=False` first.",
         )
 
-    def _declaration(self, registers: Registers) -> str:
+    def _declaration(self, registers: ir.Registers) -> str:
         declaration = f"{word_type(registers)} {self.bind(registers)}"
         if registers.size is None:
             return f"{declaration};"
@@ -133,13 +114,13 @@ class StatementEmitter(ExpressionEmitter):
         # Setting an element reads the rest of its word, which must therefore have a value.
         return f"{declaration}[{_word_count(registers)}] = {{}};  // {registers.dtype}, packed"
 
-    def _operand_fence(self, registers: Registers) -> str:
+    def _operand_fence(self, registers: ir.Registers) -> str:
         signature = f"void fence_operands({word_type(registers)}* registers, int count)"
         body = _OPERAND_FENCE.format(constraint="f" if registers.dtype is float32 else "r")
         arguments = Code(self.identifiers[registers]), Code(str(_word_count(registers)))
         return f"{self.helpers.call(signature, body, *arguments)};"
 
-    def _jump(self, label: Label) -> str:
+    def _jump(self, label: ir.Label) -> str:
         successor = self._successors[label]
         if self._loops and successor is self._successors[self._loops[-1]]:
             return "break;"
@@ -153,12 +134,12 @@ class StatementEmitter(ExpressionEmitter):
             self._goto_labels[label] = self.names.permanent(f"after_{label.name}_{number}")
         return f"goto {self._goto_labels[label]};"
 
-    def _branches(self, branch: If, successor: Hashable) -> list[str]:
+    def _branches(self, branch: ir.If, successor: Hashable) -> list[str]:
         head = f"if ({self.code(branch.condition)})"
-        if len(branch.then) == 1 and isinstance(branch.then[0], Exit) and not branch.otherwise:
+        if len(branch.then) == 1 and isinstance(branch.then[0], ir.Exit) and not branch.otherwise:
             return [f"{head} {self._jump(branch.then[0].label)}"]
         lines = [f"{head} {{", *self._nested(branch.then, successor)]
-        while len(rest := self._visible(branch.otherwise)) == 1 and isinstance(rest[0], If):
+        while len(rest := self._visible(branch.otherwise)) == 1 and isinstance(rest[0], ir.If):
             branch = rest[0]
             citation = f"  {self._cite(branch.line)}" if branch.line else ""
             lines.append(f"}} else if ({self.code(branch.condition)}) {{{citation}")
@@ -167,10 +148,10 @@ class StatementEmitter(ExpressionEmitter):
             lines += ["} else {", *self._nested(rest, successor)]
         return [*lines, "}"]
 
-    def _labelled(self, statement: Labelled, successor: Hashable) -> list[str]:
+    def _labelled(self, statement: ir.Labelled, successor: Hashable) -> list[str]:
         label = statement.label
         self._successors[label] = successor
-        if isinstance(statement, Block):
+        if isinstance(statement, ir.Block):
             lines = self.body(statement.body, successor)
             if label in self._goto_labels:  # a `goto` may not pass a declaration in its own scope
                 lines = ["{", *indented(lines), "}"]
@@ -182,24 +163,24 @@ class StatementEmitter(ExpressionEmitter):
             self._loops.pop()
         return [*lines, f"{self._goto_labels[label]}:;"] if label in self._goto_labels else lines
 
-    def _loop_head(self, loop: Labelled) -> tuple[list[str], list[Statement]]:
+    def _loop_head(self, loop: ir.Labelled) -> tuple[list[str], list[ir.Statement]]:
         """Return a loop's head and body. A `while` takes a leading exit test into its head."""
-        if isinstance(loop, For):
+        if isinstance(loop, ir.For):
             return self._for_head(loop), loop.body
 
-        def only_leaves(arm: list[Statement]) -> bool:
-            return len(arm) == 1 and isinstance(arm[0], Exit) and arm[0].label is loop.label
+        def only_leaves(arm: list[ir.Statement]) -> bool:
+            return len(arm) == 1 and isinstance(arm[0], ir.Exit) and arm[0].label is loop.label
 
         body = self._visible(loop.body)
-        if body and isinstance(test := body[0], If):
+        if body and isinstance(test := body[0], ir.If):
             if only_leaves(test.then):
                 return [f"while ({self._negation(test.condition)}) {{"], test.otherwise + body[1:]
             if only_leaves(test.otherwise):
                 return [f"while ({self.code(test.condition)}) {{"], test.then + body[1:]
         return ["while (true) {"], body
 
-    def _negation(self, condition: Expr) -> Code:
-        if isinstance(condition, Op) and condition not in self.identifiers:
+    def _negation(self, condition: ir.Expr) -> Code:
+        if isinstance(condition, ir.Op) and condition not in self.identifiers:
             args = condition.args
             if condition.name == "invert":
                 return self.code(args[0])
@@ -207,12 +188,12 @@ class StatementEmitter(ExpressionEmitter):
                 return comparison(_OPPOSITES[condition.name], args, list(map(self.code, args)))
         return prefix("!", self.code(condition))
 
-    def _for_head(self, loop: For) -> list[str]:
+    def _for_head(self, loop: ir.For) -> list[str]:
         start, stop, step = map(self.code, (loop.start, loop.stop, loop.step))
         dtype = loop.index.dtype
         index = self.bind(loop.index)
         advance = f"{index} += {step}"
-        if isinstance(loop.step, Const) and loop.step.value == 1:
+        if isinstance(loop.step, ir.Const) and loop.step.value == 1:
             advance = f"++{index}"
         elif dtype.max < loop.stop.facts.high - 1 + loop.step.facts.high < math.inf:
             # The last step could pass the end of the type.
@@ -223,7 +204,7 @@ class StatementEmitter(ExpressionEmitter):
         pragma = [] if loop.unroll is None else [f"#pragma unroll {loop.unroll}"]
         return [*pragma, f"for ({type_name(dtype)} {index} = {start}; {test}; {advance}) {{"]
 
-    def _unrolled(self, loop: ForEach) -> list[str]:
+    def _unrolled(self, loop: ir.ForEach) -> list[str]:
         starts = dict(conversions.paired_conversions(loop, self.helpers))
         arrays = {x: self.names.local(f"{self.identifiers[x.registers]}_f32") for x in starts}
         lines = [f"float {array}[{loop.count}];" for array in arrays.values()]
@@ -244,5 +225,5 @@ class StatementEmitter(ExpressionEmitter):
         return lines
 
 
-def _word_count(registers: Registers) -> int:
+def _word_count(registers: ir.Registers) -> int:
     return math.ceil((registers.size or 1) / elements_per_word(registers))

@@ -9,35 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cute_py.ir import statements as ir
 from cute_py.ir.analysis.dataflow import ForwardAnalysis
 from cute_py.ir.expr import Expr, Special, Symbol, subexpressions
 from cute_py.ir.semantics import Evaluator, Numbers
-from cute_py.ir.statements import (
-    Call,
-    Exit,
-    For,
-    If,
-    Kernel,
-    Label,
-    Labelled,
-    Read,
-    Registers,
-    Statement,
-    Write,
-    walk,
-)
 
 
 class _State(NamedTuple):
     registers: int
     """A bit for each variable or array that may differ."""
-    branch: Statement | None
+    branch: ir.Statement | None
     """The outermost enclosing `If` or loop whose test differs."""
-    exits: dict[Label, Statement]
+    exits: dict[ir.Label, ir.Statement]
     """The statements that only some threads have left, each with the branch that caused it."""
 
     @property
-    def cause(self) -> Statement | None:
+    def cause(self) -> ir.Statement | None:
         """The branch because of which some threads may be missing here."""
         return self.branch or next(iter(self.exits.values()), None)
 
@@ -45,13 +32,13 @@ class _State(NamedTuple):
 class Uniformity(ForwardAnalysis[_State]):
     """The results for a complete kernel, in which the values of `assumed` count as uniform."""
 
-    def __init__(self, kernel: Kernel, assumed: Collection[Expr]) -> None:
+    def __init__(self, kernel: ir.Kernel, assumed: Collection[Expr]) -> None:
         super().__init__()
         self._assumed = assumed
         self._divergent: set[Expr] = set()
         self._seen: set[Expr] = set()
-        self._bits: dict[Registers, int] = {}
-        self._causes: dict[Statement, Statement] = {}
+        self._bits: dict[ir.Registers, int] = {}
+        self._causes: dict[ir.Statement, ir.Statement] = {}
         self.run(kernel.body, _State(0, None, {}))
 
     def differs(self, *roots: Expr) -> bool:
@@ -63,24 +50,24 @@ class Uniformity(ForwardAnalysis[_State]):
                     self._mark(expr)
         return not self._divergent.isdisjoint(roots)
 
-    def divergent_branch(self, statement: Statement) -> Statement | None:
+    def divergent_branch(self, statement: ir.Statement) -> ir.Statement | None:
         """Return the `If` or loop that may keep some threads from `statement`, if there is one."""
         return self._causes.get(statement)
 
-    def transfer(self, statement: Statement, state: _State) -> _State:
+    def transfer(self, statement: ir.Statement, state: _State) -> _State:
         cause = state.cause
         if cause:
             self._causes.setdefault(statement, cause)
-        if isinstance(statement, Exit) and cause:
+        if isinstance(statement, ir.Exit) and cause:
             return state._replace(exits={statement.label: cause} | state.exits)
-        if isinstance(statement, For) and self.differs(statement.start, statement.step):
+        if isinstance(statement, ir.For) and self.differs(statement.start, statement.step):
             self._mark(statement.index)
-        if not isinstance(statement, Read | Write | Call):
+        if not isinstance(statement, ir.Read | ir.Write | ir.Call):
             return state
         reads_divergent = state.registers & self._mask(statement.storage()) != 0
         differs = reads_divergent or self.differs(*statement.expressions())
-        written = [statement.registers] if isinstance(statement, Write) else []
-        if isinstance(statement, Call):
+        written = [statement.registers] if isinstance(statement, ir.Write) else []
+        if isinstance(statement, ir.Call):
             differs = differs or not statement.instruction.effects.uniform
             written = statement.written_storage()
         if differs:
@@ -93,16 +80,16 @@ class Uniformity(ForwardAnalysis[_State]):
         exits = first.exits | {x: y for x, y in second.exits.items() if x not in first.exits}
         return _State(first.registers | second.registers, first.branch or second.branch, exits)
 
-    def enter(self, statement: If | Labelled, state: _State, arm: int) -> _State:
+    def enter(self, statement: ir.If | ir.Labelled, state: _State, arm: int) -> _State:
         if state.branch is None and self.differs(*statement.expressions()):
             return state._replace(branch=statement)
         return state
 
-    def leave(self, statement: If | Labelled, before: _State, after: _State) -> _State:
+    def leave(self, statement: ir.If | ir.Labelled, before: _State, after: _State) -> _State:
         """The threads that diverged at `statement`, or that left it early, reconverge."""
         exits = after.exits
-        if exits and isinstance(statement, Labelled):
-            ended = {x.label for x in walk([statement]) if isinstance(x, Labelled)}
+        if exits and isinstance(statement, ir.Labelled):
+            ended = {x.label for x in ir.walk([statement]) if isinstance(x, ir.Labelled)}
             exits = {label: cause for label, cause in exits.items() if label not in ended}
         return _State(after.registers, before.branch, exits)
 
@@ -115,11 +102,11 @@ class Uniformity(ForwardAnalysis[_State]):
     def _mark(self, *values: Expr) -> None:
         self._divergent.update(value for value in values if value not in self._assumed)
 
-    def _mask(self, storage: list[Registers]) -> int:
+    def _mask(self, storage: list[ir.Registers]) -> int:
         return sum(1 << self._bits.setdefault(x, len(self._bits)) for x in set(storage))
 
 
-def threads_reaching(kernel: Kernel, targets: Collection[Statement]) -> int:
+def threads_reaching(kernel: ir.Kernel, targets: Collection[ir.Statement]) -> int:
     """Return the most threads of a block that may run one of `targets`."""
     analysis = _ActiveThreads(kernel, targets)
     analysis.run(kernel.body, (1 << kernel.threads) - 1)
@@ -129,7 +116,7 @@ def threads_reaching(kernel: Kernel, targets: Collection[Statement]) -> int:
 class _ActiveThreads(ForwardAnalysis[int]):
     """The state has a bit for each thread that may be running."""
 
-    def __init__(self, kernel: Kernel, targets: Collection[Statement]) -> None:
+    def __init__(self, kernel: ir.Kernel, targets: Collection[ir.Statement]) -> None:
         super().__init__()
         self.reaching = 0
         self._targets = set(targets)
@@ -144,10 +131,10 @@ class _ActiveThreads(ForwardAnalysis[int]):
             return self._indices[symbol.name].astype(symbol.dtype.numpy)
         return self._forwarded.get(symbol)
 
-    def transfer(self, statement: Statement, state: int) -> int:
+    def transfer(self, statement: ir.Statement, state: int) -> int:
         if statement in self._targets:
             self.reaching |= state
-        if isinstance(statement, Call):
+        if isinstance(statement, ir.Call):
             operand = statement.operands.get(statement.instruction.forwards)
             if isinstance(operand, Expr):
                 self._forwarded[statement.results()[0]] = self._evaluate(operand)
@@ -156,8 +143,8 @@ class _ActiveThreads(ForwardAnalysis[int]):
     def join(self, first: int, second: int) -> int:
         return first | second
 
-    def enter(self, statement: If | Labelled, state: int, arm: int) -> int:
-        holds = self._evaluate(statement.condition) if isinstance(statement, If) else None
+    def enter(self, statement: ir.If | ir.Labelled, state: int, arm: int) -> int:
+        holds = self._evaluate(statement.condition) if isinstance(statement, ir.If) else None
         if holds is None:
             return state
         packed = np.packbits(np.broadcast_to(holds, self._threads), bitorder="little")

@@ -15,32 +15,16 @@ import numpy as np
 
 from cute_py.errors import TraceError
 from cute_py.hardware import WARP_SIZE, WARPS_PER_GROUP
+from cute_py.ir import statements as ir
 from cute_py.ir.analysis import Uniformity
 from cute_py.ir.expr import Const, Expr, Input, Op, Special, Symbol, subexpressions
 from cute_py.ir.simplify import FALSE, TRUE, assume, build
-from cute_py.ir.statements import (
-    Address,
-    Block,
-    Call,
-    Exit,
-    For,
-    Group,
-    If,
-    Kernel,
-    Label,
-    Loop,
-    Read,
-    Registers,
-    Statement,
-    Write,
-    walk,
-)
 from cute_py.tensor import bool_
 
-_Known = dict[Registers, Expr]
+_Known = dict[ir.Registers, Expr]
 _Path = tuple[Expr, _Known]
 """A warp's path condition, and the known values of its variables."""
-_Users = dict[Statement, list[Expr]]
+_Users = dict[ir.Statement, list[Expr]]
 _Loads = dict[Symbol, dict[tuple[Expr, ...], Symbol]]
 """For the result of each load: its symbol in the warps that load from each address."""
 
@@ -58,7 +42,7 @@ def _substitute(root: Expr, values: dict[Expr, Expr], seen: set[Expr] | None = N
 
 
 def place_elections(
-    kernel: Kernel,
+    kernel: ir.Kernel,
     election: Expr,
     warp: Expr,
     is_first_lane: Expr,
@@ -73,7 +57,7 @@ def place_elections(
         leaders = _leaders(warps, use)
         for number, leads in leaders.items():
             _check_known(use, leads, warps[number].visible[use], uniformity)
-        if isinstance(use, If):
+        if isinstance(use, ir.If):
             _check_reached(use, warps, leaders)
         if any(number % WARPS_PER_GROUP for number in leaders):
             is_warp = {number: build("eq", warp, Const(number, warp.dtype)) for number in leaders}
@@ -81,12 +65,12 @@ def place_elections(
             _replace(use, {election: build("and", _reduce("or", tests), is_first_lane)})
 
 
-def _users(kernel: Kernel, election: Expr) -> _Users:
+def _users(kernel: ir.Kernel, election: Expr) -> _Users:
     """Return the statements that depend on `election`, each with the expressions that do."""
     dependent = {election}
     users = {}
     seen: set[Expr] = set()
-    for statement in walk(kernel.body):
+    for statement in ir.walk(kernel.body):
         roots = statement.expressions()
         for expr in (x for root in roots for x in subexpressions(root, seen)):
             if not dependent.isdisjoint(expr.args):
@@ -96,7 +80,7 @@ def _users(kernel: Kernel, election: Expr) -> _Users:
     return users
 
 
-def _leaders(warps: list[_Warp], use: Statement) -> dict[int, Expr]:
+def _leaders(warps: list[_Warp], use: ir.Statement) -> dict[int, Expr]:
     """Return the warps that may be first in their warpgroup to reach `use`, and when."""
     leaders: dict[int, Expr] = {}
     by_group: dict[int, list[dict[Expr, None]]] = {}
@@ -125,7 +109,7 @@ def _reduce(name: str, tests: Iterable[Expr]) -> Expr:
 
 
 def _check_known(
-    use: Statement, leads: Expr, visible: set[Expr], uniformity: Callable[[], Uniformity]
+    use: ir.Statement, leads: Expr, visible: set[Expr], uniformity: Callable[[], Uniformity]
 ) -> None:
     for x in subexpressions(leads, set()):
         is_data = isinstance(x, Symbol) and not isinstance(x, Input)
@@ -138,8 +122,8 @@ def _check_known(
             )
 
 
-def _check_reached(use: If, warps: list[_Warp], leaders: Mapping[int, Expr]) -> None:
-    for statement in walk(use.then):
+def _check_reached(use: ir.If, warps: list[_Warp], leaders: Mapping[int, Expr]) -> None:
+    for statement in ir.walk(use.then):
         reaching = {warp.number for warp in warps if statement in warp.calls}
         if reaching and reaching.isdisjoint(leaders):
             raise TraceError(
@@ -150,8 +134,8 @@ def _check_reached(use: If, warps: list[_Warp], leaders: Mapping[int, Expr]) -> 
             )
 
 
-def _replace(statement: Statement, values: dict[Expr, Expr]) -> None:
-    operands = statement.operands if isinstance(statement, Call) else {}
+def _replace(statement: ir.Statement, values: dict[Expr, Expr]) -> None:
+    operands = statement.operands if isinstance(statement, ir.Call) else {}
     for fields in (vars(statement), operands):
         fields.update({k: _substitute(x, values) for k, x in fields.items() if isinstance(x, Expr)})
 
@@ -160,7 +144,7 @@ class _Warp:
     """The symbolic execution of one warp's first lane, with its condition at each statement."""
 
     def __init__(
-        self, kernel: Kernel, number: int, election: Expr, users: _Users, loads: _Loads
+        self, kernel: ir.Kernel, number: int, election: Expr, users: _Users, loads: _Loads
     ) -> None:
         self.number = number
         self._election = election
@@ -168,16 +152,16 @@ class _Warp:
         self._loads = loads
         thread = np.unravel_index(number * WARP_SIZE, kernel.block, order="F")
         self._thread_index = dict(zip(("tid.x", "tid.y", "tid.z"), map(int, thread), strict=True))
-        self.uses: dict[Statement, Expr] = {}
+        self.uses: dict[ir.Statement, Expr] = {}
         """The statements to which the election matters, each with its path condition."""
-        self.calls: set[Statement] = set()
-        self.visible: dict[Statement, set[Expr]] = {}
+        self.calls: set[ir.Statement] = set()
+        self.visible: dict[ir.Statement, set[Expr]] = {}
         """The symbols in scope at each use."""
         self._scope: list[Expr] = []
         self._values: dict[Expr, Expr] = {election: election}
         self._seen: set[Expr] = set()
         self._rebuilt: set[Expr] = set()
-        self._exits: dict[Label, list[_Path]] = {}
+        self._exits: dict[ir.Label, list[_Path]] = {}
         self._body(kernel.body, (TRUE, {}))
 
     def _value(self, root: Expr) -> Expr:
@@ -192,47 +176,49 @@ class _Warp:
             return build(test.name, *map(self._may_hold, test.args))
         return TRUE if self._election in subexpressions(test, set()) else test
 
-    def _body(self, body: list[Statement], path: _Path, owner: Statement | None = None) -> _Path:
+    def _body(
+        self, body: list[ir.Statement], path: _Path, owner: ir.Statement | None = None
+    ) -> _Path:
         mark = len(self._scope)
-        if isinstance(owner, For):
+        if isinstance(owner, ir.For):
             self._scope.append(owner.index)
         for statement in body:
             if path[0] is not FALSE:
                 self._note_use(statement, path[0])
                 path = self._statement(statement, *path)
                 self._scope += statement.results()
-        if not isinstance(owner, Group):
+        if not isinstance(owner, ir.Group):
             del self._scope[mark:]
         return path
 
-    def _note_use(self, statement: Statement, reaches: Expr) -> None:
+    def _note_use(self, statement: ir.Statement, reaches: Expr) -> None:
         for value in map(self._value, self._users.get(statement, ())):
             won, lost = (_substitute(value, {self._election: x}) for x in (TRUE, FALSE))
             matters = self._may_hold(won) if lost is FALSE else Const(won is not lost, bool_)
             self.uses[statement] = build("and", reaches, matters)
             self.visible[statement] = set(self._scope)
 
-    def _statement(self, statement: Statement, reaches: Expr, known: _Known) -> _Path:
-        if isinstance(statement, Call):
+    def _statement(self, statement: ir.Statement, reaches: Expr, known: _Known) -> _Path:
+        if isinstance(statement, ir.Call):
             self._call(statement)
-        elif isinstance(statement, Read) and statement.registers in known:
+        elif isinstance(statement, ir.Read) and statement.registers in known:
             self._values[statement.result] = known[statement.registers]
-        elif isinstance(statement, Write) and statement.index is None:
+        elif isinstance(statement, ir.Write) and statement.index is None:
             return reaches, known | {statement.registers: self._value(statement.value)}
-        elif isinstance(statement, Exit):
+        elif isinstance(statement, ir.Exit):
             self._exits.setdefault(statement.label, []).append((reaches, known))
             return FALSE, known
-        elif isinstance(statement, If):
+        elif isinstance(statement, ir.If):
             test = self._value(statement.condition)
             arms = [build("and", reaches, self._may_hold(x)) for x in (test, build("invert", test))]
             ends = [self._body(statement.bodies[i], (arm, known)) for i, arm in enumerate(arms)]
             joined, known = _joined(ends)
             return reaches if arms == [end for end, _ in ends] else joined, known
-        elif isinstance(statement, For | Loop):
-            written = {x.registers for x in walk(statement.body) if isinstance(x, Write)}
+        elif isinstance(statement, ir.For | ir.Loop):
+            written = {x.registers for x in ir.walk(statement.body) if isinstance(x, ir.Write)}
             known = {name: value for name, value in known.items() if name not in written}
             self._body(statement.body, (reaches, known), statement)
-        elif isinstance(statement, Block):
+        elif isinstance(statement, ir.Block):
             end = self._body(statement.body, (reaches, known))
             joined, known = _joined([end, *self._exits.get(statement.label, ())])
             return FALSE if joined is FALSE else reaches, known
@@ -240,11 +226,11 @@ class _Warp:
             return self._body(statement.bodies[0], (reaches, known), statement)
         return reaches, known
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: ir.Call) -> None:
         self.calls.add(call)
         if isinstance(forwarded := call.operands.get(call.instruction.forwards), Expr):
             self._values[call.results()[0]] = self._value(forwarded)
-        offsets = [x.offset for x in call.operands.values() if isinstance(x, Address)]
+        offsets = [x.offset for x in call.operands.values() if isinstance(x, ir.Address)]
         for result in call.results() if offsets else ():
             address = tuple(map(self._value, offsets))
             by_address = self._loads.setdefault(result, {address: result})

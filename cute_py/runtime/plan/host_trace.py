@@ -6,20 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from cute_py.dsl import (
-    OVERFLOWING,
-    PythonFloat,
-    PythonInt,
-    Trace,
-    Value,
-    active,
-    as_expr,
-    condition,
-    map_leaves,
-    operate,
-    typed,
-    with_facts,
-)
+from cute_py import dsl
 from cute_py.errors import CuteError, TraceError, user_line
 from cute_py.hardware import VECTOR_BYTES, Space, Target
 from cute_py.ir import Const, Expr, Facts, Op, Parameter, integer_operation
@@ -56,7 +43,7 @@ class NeedsWideIndices(BaseException):
     """Abandons a trace with 32-bit indices that has allocated too much for them."""
 
 
-class HostTrace(Trace):
+class HostTrace(dsl.Trace):
     """The trace of one host function. It is made for one call, whose values it can look at."""
 
     is_host = True
@@ -82,7 +69,7 @@ class HostTrace(Trace):
     @staticmethod
     def current() -> HostTrace:
         """Return the active trace, in code that only runs inside a host function's."""
-        trace = active.get()
+        trace = dsl.active.get()
         assert isinstance(trace, HostTrace)
         return trace
 
@@ -93,7 +80,7 @@ class HostTrace(Trace):
         def replace(leaf: object) -> object:
             return self._tensor(name, leaf) if dlpack.is_array(leaf) else leaf  # also a `Tensor`
 
-        return map_leaves(value, replace, whole=(Tensor,))
+        return dsl.map_leaves(value, replace, whole=(Tensor,))
 
     def _input(self, name: str, dtype: DType, facts: Facts | None) -> Expr:
         self.inputs.append(Parameter(name, dtype, facts))
@@ -106,9 +93,9 @@ class HostTrace(Trace):
         vector = key.dtype.count_in(VECTOR_BYTES)
         engine = HostBuffer(slot, key.dtype, VECTOR_BYTES if key.aligned else key.dtype.bytes_of(1))
 
-        def scalar(role: str, signed: bool, aligned: bool) -> PythonInt:
+        def scalar(role: str, signed: bool, aligned: bool) -> dsl.PythonInt:
             facts = Facts(-math.inf if signed else 0, math.inf, vector if aligned else 1)
-            return PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
+            return dsl.PythonInt(self._input(f"{name}_{role}", self.index_type, facts))
 
         if isinstance(key, DynamicTensorKey):
             modes = list(enumerate(key.modes))
@@ -127,7 +114,7 @@ class HostTrace(Trace):
     def compute(self, name: str, args: list[Expr], is_python: bool) -> Expr:
         result = integer_operation(name, *args)
         # The host computes exactly, so what rests on the width of the type does not hold here.
-        if isinstance(result, Const) and name in OVERFLOWING:
+        if isinstance(result, Const) and name in dsl.OVERFLOWING:
             exact = Op(name, tuple(args), result.dtype, Facts())
             is_folded = all(isinstance(arg, Const) for arg in args)
             return exact if is_folded and self.evaluate(exact) != result.value else result
@@ -168,11 +155,13 @@ class HostTrace(Trace):
         if not isinstance(like.engine, HostBuffer):
             raise TraceError("`like` must be a tensor that this function was given, or has made")
         for number in (*layout.shape, *layout.stride):
-            self.require(condition(number >= 0), "an extent or a stride is {}", as_expr(number))
-        needed = operate(max, size(layout), cosize(layout)) >= NARROW_INDEX_LIMIT
+            is_natural = dsl.condition(number >= 0)
+            self.require(is_natural, "an extent or a stride is {}", dsl.as_expr(number))
+        needed = dsl.operate(max, size(layout), cosize(layout)) >= NARROW_INDEX_LIMIT
         if self.index_type is int32 and needed:
             raise NeedsWideIndices
-        shape, strides = (list(map(as_expr, numbers)) for numbers in (layout.shape, layout.stride))
+        shape = list(map(dsl.as_expr, layout.shape))
+        strides = list(map(dsl.as_expr, layout.stride))
         self.allocations.append(AllocationStep(shape, strides, dtype, like.engine.slot))
         known = _with_alignment(layout, dtype.count_in(VECTOR_BYTES))
         engine = HostBuffer(len(self.base_tensors), dtype, VECTOR_BYTES)
@@ -180,18 +169,18 @@ class HostTrace(Trace):
         return self.base_tensors[-1]
 
 
-def traced_scalar(number: Expr, key: ScalarKey) -> Value:
+def traced_scalar(number: Expr, key: ScalarKey) -> dsl.Value:
     """Return the host's value for a scalar argument with this key."""
     if not key.is_python:
-        return typed(number)
-    return PythonFloat(number, number) if key.dtype.is_float else PythonInt(number)
+        return dsl.typed(number)
+    return dsl.PythonFloat(number, number) if key.dtype.is_float else dsl.PythonInt(number)
 
 
 def _with_alignment(layout: Layout, vector: int) -> Layout:
     """Return a flat layout with as much known of it as a signature would know."""
 
     def aligned(number: Int) -> Int:
-        return with_facts(number, Facts(divisor=vector)) if number % vector == 0 else number
+        return dsl.with_facts(number, Facts(divisor=vector)) if number % vector == 0 else number
 
     modes = zip(layout.shape, layout.stride, strict=True)
     shape = [aligned(extent) if is_one(stride) else extent for extent, stride in modes]

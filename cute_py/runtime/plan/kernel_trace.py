@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cute_py import ir
 from cute_py.atoms import MappedTensor
 from cute_py.dsl import (
     KernelTrace,
@@ -23,20 +24,6 @@ from cute_py.dsl import (
 )
 from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
 from cute_py.hardware import FEATURES, MAX_BLOCK_THREADS, MAX_CLUSTER_SIZE, has_feature
-from cute_py.ir import (
-    Const,
-    Expr,
-    Facts,
-    GlobalBuffer,
-    Kernel,
-    KernelParameter,
-    Op,
-    Parameter,
-    TensorMap,
-    subexpressions,
-    verify,
-    walk,
-)
 from cute_py.ir.passes import flatten, remove_dead_code, wait_for_previous
 from cute_py.layout import Int
 from cute_py.runtime.codegen import CURRENT_STREAM
@@ -61,7 +48,7 @@ from cute_py.tensor import (
     uint64,
 )
 
-Pass = Callable[[Kernel], Kernel | None]
+Pass = Callable[[ir.Kernel], ir.Kernel | None]
 
 _MAX_BLOCK_Z = 64
 # In a signature the grid comes apart, since numbers in a tuple would be static.
@@ -103,7 +90,7 @@ class LaunchOptions(NamedTuple):
         grid_x, grid_y, grid_z, stream, block, cluster, overlap, *own = values
         return LaunchOptions((grid_x, grid_y, grid_z), block, cluster, stream, overlap), own
 
-    def grid_shape(self, host: HostTrace, cluster: Triple | None) -> list[Expr]:
+    def grid_shape(self, host: HostTrace, cluster: Triple | None) -> list[ir.Expr]:
         """Return the blocks of the grid, which may differ between calls."""
         extents = three_extents(self.grid, "grid")
         for extent, blocks in zip(extents, cluster or (1, 1, 1), strict=True):
@@ -111,10 +98,10 @@ class LaunchOptions(NamedTuple):
             host.require(condition(extent % blocks == 0), message, as_index(extent))
         return [as_index(extent) for extent in extents]
 
-    def stream_handle(self) -> Expr:
+    def stream_handle(self) -> ir.Expr:
         if isinstance(self.stream, Value):
             return as_index(self.stream, "a stream")
-        return CURRENT_STREAM if self.stream is None else Const(as_stream(self.stream), uint64)
+        return CURRENT_STREAM if self.stream is None else ir.Const(as_stream(self.stream), uint64)
 
     def block_shape(self) -> Triple:
         """Return the threads of a block, which are static."""
@@ -184,19 +171,20 @@ def trace_launch(
     stream = options.stream_handle()
 
     def attempt(wide: set[Hashable]) -> Overflows:
-        launch = LaunchStep(grid, Kernel(function.__name__, host.arch, block, cluster), [], stream)
+        empty_kernel = ir.Kernel(function.__name__, host.arch, block, cluster)
+        launch = LaunchStep(grid, empty_kernel, [], stream)
         return _KernelTracer(host, launch, wide).trace(function, bound)
 
     overflows = _widened(attempt)
     overflows.check_in_kernel()
     launch = overflows.launch
-    verify(launch.kernel)
+    ir.verify(launch.kernel)
     parameters = list(launch.kernel.parameters)
     for transform in passes:
         launch.kernel = transform(launch.kernel) or launch.kernel
-        if not isinstance(launch.kernel, Kernel) or launch.kernel.parameters != parameters:
+        if not isinstance(launch.kernel, ir.Kernel) or launch.kernel.parameters != parameters:
             raise TraceError(f"the pass {transform!r} must leave a kernel with the same parameters")
-        verify(launch.kernel)
+        ir.verify(launch.kernel)
     _drop_unused_doubles(launch)
     if options.overlap and has_feature(host.arch, "dependent_launch"):
         launch.kernel.body = wait_for_previous(launch.kernel.body)
@@ -220,12 +208,12 @@ def _widened(attempt: Callable[[set[Hashable]], Overflows]) -> Overflows:
 def _drop_unused_doubles(launch: LaunchStep) -> None:
     """A Python float is passed both as a float32 and as a float64, which few kernels use."""
     kernel = launch.kernel
-    unused = {x for x in kernel.parameters if isinstance(x, Parameter) and x.dtype is float64}
+    unused = {x for x in kernel.parameters if isinstance(x, ir.Parameter) and x.dtype is float64}
     if unused:
-        seen: set[Expr] = set()
-        for statement in walk(remove_dead_code(flatten(kernel.body, checks=True))):
+        seen: set[ir.Expr] = set()
+        for statement in ir.walk(remove_dead_code(flatten(kernel.body, checks=True))):
             for root in statement.expressions():
-                unused.difference_update(subexpressions(root, seen))
+                unused.difference_update(ir.subexpressions(root, seen))
         kernel.parameters = [x for x in kernel.parameters if x not in unused]
         launch.sources = [x for x in launch.sources if x.parameter not in unused]
 
@@ -260,9 +248,9 @@ class _KernelTracer:
         elif isinstance(value, np.generic) or type(value) in (bool, int, float):
             key = scalar_key(value, name)
             value = traced_scalar(as_expr(value, key.dtype), key)
-        if isinstance(value, PythonInt) and isinstance(value.expr, Op) and value.dtype is int32:
+        if isinstance(value, PythonInt) and isinstance(value.expr, ir.Op) and value.dtype is int32:
             value = value if self._fits(value) else PythonInt(as_expr(value, int64))
-        if isinstance(value, Value) and isinstance(value.expr, Const):
+        if isinstance(value, Value) and isinstance(value.expr, ir.Const):
             return self._scalar(value, name, None)
         return map_leaves(value, lambda leaf: self._leaf(leaf, name), whole=(MappedTensor,))
 
@@ -288,12 +276,12 @@ class _KernelTracer:
     def _parameter(self, leaf: Value | HostBuffer | MappedTensor, name: str) -> object:
         if isinstance(leaf, Value):
             expr = leaf.expr
-            own_name = expr.name if isinstance(expr, Parameter) else name
+            own_name = expr.name if isinstance(expr, ir.Parameter) else name
             # The host's exact arithmetic has no limits, but that of a typed integer wraps here.
-            is_unlimited = type(leaf) is not PythonInt and expr.facts[:2] == Facts()[:2]
+            is_unlimited = type(leaf) is not PythonInt and expr.facts[:2] == ir.Facts()[:2]
             return self._scalar(leaf, own_name, None if is_unlimited else expr.facts)
         if isinstance(leaf, HostBuffer):
-            buffer = GlobalBuffer(name, leaf.dtype)
+            buffer = ir.GlobalBuffer(name, leaf.dtype)
             self._add(buffer, [], leaf.slot)
             return MemoryEngine(buffer, leaf.dtype, leaf.alignment)
         tensor: Tensor = leaf.tensor
@@ -301,23 +289,27 @@ class _KernelTracer:
             raise TraceError(
                 f"`{name}` must be made inside the @cute.jit function, from its arguments"
             )
-        tensor_map = TensorMap(name, leaf.format)
+        tensor_map = ir.TensorMap(name, leaf.format)
         numbers = (tensor.offset, *tensor.shape, *tensor.layout.stride)
         self._add(tensor_map, [as_index(number) for number in numbers], tensor.engine.slot)
         return tensor_map
 
-    def _scalar(self, value: Value, name: str, facts: Facts | None) -> Value:
+    def _scalar(self, value: Value, name: str, facts: ir.Facts | None) -> Value:
         if not isinstance(value, PythonFloat):
             return type(value)(self._input(value.expr, name, value.dtype, facts))
         single = self._input(value.expr, name, float32, facts)
         return PythonFloat(single, self._input(value.expr, f"{name}_double", float64, None))
 
-    def _input(self, source: Expr, name: str, dtype: DType, facts: Facts | None) -> Parameter:
-        parameter = Parameter(name, dtype, facts)
+    def _input(
+        self, source: ir.Expr, name: str, dtype: DType, facts: ir.Facts | None
+    ) -> ir.Parameter:
+        parameter = ir.Parameter(name, dtype, facts)
         self._add(parameter, [source])
         self._trace.examples[parameter] = self._host.example(source)
         return parameter
 
-    def _add(self, parameter: KernelParameter, expressions: list[Expr], slot: int = -1) -> None:
+    def _add(
+        self, parameter: ir.KernelParameter, expressions: list[ir.Expr], slot: int = -1
+    ) -> None:
         self._launch.sources.append(ParameterSource(parameter, slot, expressions))
         self._launch.kernel.parameters.append(parameter)

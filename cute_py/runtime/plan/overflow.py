@@ -11,25 +11,9 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable
 
+from cute_py import ir
 from cute_py.dsl import ExactIntegers, OverflowCandidate
 from cute_py.errors import SourceLine, TraceError
-from cute_py.ir import (
-    TRUE,
-    Address,
-    Assert,
-    Call,
-    Check,
-    Const,
-    Expr,
-    Facts,
-    Kernel,
-    Op,
-    build,
-    cast,
-    constant,
-    subexpressions,
-    walk,
-)
 from cute_py.ir.analysis import Magnitudes, Polynomial, greatest
 from cute_py.runtime.plan.host_trace import HostTrace
 from cute_py.runtime.plan.steps import LaunchStep
@@ -48,7 +32,7 @@ class Overflows:
         self._host = host
         self._on_host = {extent: extent for extent in launch.grid}
         for parameter, _, values in launch.sources:
-            if isinstance(parameter, Expr):
+            if isinstance(parameter, ir.Expr):
                 self._on_host[parameter] = values[0]
         self._too_narrow = integers.too_narrow
         self.needs_64_bits: set[Hashable] = set(self._too_narrow)
@@ -91,22 +75,24 @@ class Overflows:
             above = _factors(coefficient.numerator)
             below = _factors(coefficient.denominator)
             for unknown, power in monomial:
-                assert isinstance(unknown, Expr)
+                assert isinstance(unknown, ir.Expr)
                 size = self._magnitude(unknown)
                 above += [size] * power
-                below += [_exact("max", size, Const(1, int64))] * -power
-            term = _folded("mul", above or [Const(1, int64)])
+                below += [_exact("max", size, ir.Const(1, int64))] * -power
+            term = _folded("mul", above or [ir.Const(1, int64)])
             terms.append(_folded("floordiv", [term, *below]))
-        room = Const(dtype.max - fixed, int64)
-        return bool(self._host.specialise(Op("le", (_folded("add", terms), room), bool_, Facts())))
+        room = ir.Const(dtype.max - fixed, int64)
+        fits = ir.Op("le", (_folded("add", terms), room), bool_, ir.Facts())
+        return bool(self._host.specialise(fits))
 
-    def _magnitude(self, root: Expr) -> Expr:
+    def _magnitude(self, root: ir.Expr) -> ir.Expr:
         """Return the host's expression for the magnitude of one that all threads agree on."""
-        for expr in subexpressions(root, set(self._on_host)):
+        for expr in ir.subexpressions(root, set(self._on_host)):
             args = [self._on_host[arg] for arg in expr.args]
-            self._on_host[expr] = _without_traps(expr, args) if isinstance(expr, Op) else expr
+            self._on_host[expr] = _without_traps(expr, args) if isinstance(expr, ir.Op) else expr
         value = self._on_host[root]
-        value = value if value.dtype in (int32, int64) else Op("cast", (value,), int64, Facts())
+        if value.dtype not in (int32, int64):
+            value = ir.Op("cast", (value,), int64, ir.Facts())
         return value if root.facts.low >= 0 else _exact("abs", value)
 
     def check_in_kernel(self) -> None:
@@ -123,50 +109,50 @@ class Overflows:
         whole, low_bits = _uses(self.launch.kernel)
         for name, args, result, line, place in self._unproven:
             # One that is in neither set may have been folded into a test, by its type's limits.
-            may_wrap = isinstance(result, Op) and (result in low_bits or not result.wraps)
+            may_wrap = isinstance(result, ir.Op) and (result in low_bits or not result.wraps)
             if may_wrap and result not in whole:
                 continue
             dtype = args[0].dtype
             shown = f"{{}} {_SIGNS[name]} {{}}" if name in _SIGNS else f"{name}({{}})"
             advice = "For a larger range, start from `cute.int64(...)`. " if dtype is int32 else ""
             advice += f"To wrap round, give an operand a type, as in `{dtype!r}(x)`"
-            if (fits := _result_fits(name, args)) is not TRUE:
+            if (fits := _result_fits(name, args)) is not ir.TRUE:
                 message, text = (f"{x} overflows {dtype}. {advice}" for x in (shown, "an integer"))
-                place.append(Assert(fits, message, tuple(args), text=text, line=line))
+                place.append(ir.Assert(fits, message, tuple(args), text=text, line=line))
 
 
-def _exact(name: str, *args: Expr) -> Expr:
+def _exact(name: str, *args: ir.Expr) -> ir.Expr:
     """Return a host operation as it stands, since the simplifier would go by the type's width."""
-    return Op(name, args, args[-1].dtype, Facts())
+    return ir.Op(name, args, args[-1].dtype, ir.Facts())
 
 
-def _without_traps(op: Op, args: list[Expr]) -> Expr:
+def _without_traps(op: ir.Op, args: list[ir.Expr]) -> ir.Expr:
     """Return `op` for the host, which lacks the branches that guard it in the kernel."""
-    zero = Const(0, op.dtype)
-    one = Const(1, op.dtype)
+    zero = ir.Const(0, op.dtype)
+    one = ir.Const(1, op.dtype)
     if op.dtype.is_integer and op.name in ("floordiv", "mod"):
-        args[1] = _exact("select", Op("eq", (args[1], zero), bool_, Facts()), one, args[1])
+        args[1] = _exact("select", ir.Op("eq", (args[1], zero), bool_, ir.Facts()), one, args[1])
     elif op.dtype.is_integer and op.name in ("shl", "shr", "pow"):
-        args[1] = _exact("min", _exact("max", args[1], zero), Const(_LONGEST_SHIFT, op.dtype))
-    return Op(op.name, tuple(args), op.dtype, op.facts)
+        args[1] = _exact("min", _exact("max", args[1], zero), ir.Const(_LONGEST_SHIFT, op.dtype))
+    return ir.Op(op.name, tuple(args), op.dtype, op.facts)
 
 
-def _factors(number: int) -> list[Expr]:
-    return [] if number == 1 else [Const(number, int64)]
+def _factors(number: int) -> list[ir.Expr]:
+    return [] if number == 1 else [ir.Const(number, int64)]
 
 
-def _folded(name: str, operands: list[Expr]) -> Expr:
+def _folded(name: str, operands: list[ir.Expr]) -> ir.Expr:
     return functools.reduce(functools.partial(_exact, name), operands)
 
 
 def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[OverflowCandidate]:
     """Leave out what was computed from a variable before it turned out to have a type."""
     variables = set(integers.wrapping)
-    wrapping: set[Expr] = set()
-    seen: set[Expr] = set()
+    wrapping: set[ir.Expr] = set()
+    seen: set[ir.Expr] = set()
 
-    def wraps(root: Expr) -> bool:
-        for expr in subexpressions(root, seen):
+    def wraps(root: ir.Expr) -> bool:
+        for expr in ir.subexpressions(root, seen):
             inherits = expr.dtype is not bool_ and not wrapping.isdisjoint(expr.args)
             if inherits or magnitudes.reads.get(expr) in variables:
                 wrapping.add(expr)
@@ -181,24 +167,24 @@ def _without_wrapping(integers: ExactIntegers, magnitudes: Magnitudes) -> list[O
     return [x for x in integers.operations if not (variables and any(map(wraps, x.args)))]
 
 
-def _uses(kernel: Kernel) -> tuple[set[Expr], set[Expr]]:
+def _uses(kernel: ir.Kernel) -> tuple[set[ir.Expr], set[ir.Expr]]:
     """Return the expressions whose whole value matters, and those whose low bits do.
 
     An offset is among the latter: wrapping round on the way to one in range changes nothing.
     """
-    pending: list[tuple[Expr, bool]] = []
-    for statement in walk(kernel.body):
-        if isinstance(statement, Assert) or not isinstance(statement, Check):
-            operands = statement.operands.values() if isinstance(statement, Call) else ()
+    pending: list[tuple[ir.Expr, bool]] = []
+    for statement in ir.walk(kernel.body):
+        if isinstance(statement, ir.Assert) or not isinstance(statement, ir.Check):
+            operands = statement.operands.values() if isinstance(statement, ir.Call) else ()
             expressions = statement.expressions()
-            for offset in (x.offset for x in operands if isinstance(x, Address)):
+            for offset in (x.offset for x in operands if isinstance(x, ir.Address)):
                 expressions.remove(offset)
                 pending.append((offset, False))
             pending += [(expr, True) for expr in expressions]
-    found: dict[bool, set[Expr]] = {True: set(), False: set()}
+    found: dict[bool, set[ir.Expr]] = {True: set(), False: set()}
     while pending:
         expr, is_whole = pending.pop()
-        if isinstance(expr, Op) and expr not in found[is_whole]:
+        if isinstance(expr, ir.Op) and expr not in found[is_whole]:
             found[is_whole].add(expr)
             if _drops_high_bits(expr):
                 is_whole = False
@@ -208,23 +194,24 @@ def _uses(kernel: Kernel) -> tuple[set[Expr], set[Expr]]:
     return found[True], found[False]
 
 
-def _drops_high_bits(op: Op) -> bool:
+def _drops_high_bits(op: ir.Op) -> bool:
     last = op.args[-1]
     if op.name == "cast":
         return op.dtype.is_integer and op.dtype.bits <= op.args[0].dtype.bits
-    if not (isinstance(last, Const) and op.dtype.is_integer and last.value >= 0):
+    if not (isinstance(last, ir.Const) and op.dtype.is_integer and last.value >= 0):
         return False
     return op.name == "and" or (op.name == "mod" and last.value.bit_count() == 1)
 
 
-def _result_fits(name: str, args: list[Expr]) -> Expr:
+def _result_fits(name: str, args: list[ir.Expr]) -> ir.Expr:
     dtype = args[0].dtype
     if dtype is int32 and name not in ("shl", "pow"):
-        exact = build(name, *(cast(arg, int64) for arg in args))
-        return build("eq", cast(cast(exact, int32), int64), exact)
-    floats = [cast(arg, float64) for arg in args]
+        exact = ir.build(name, *(ir.cast(arg, int64) for arg in args))
+        return ir.build("eq", ir.cast(ir.cast(exact, int32), int64), exact)
+    floats = [ir.cast(arg, float64) for arg in args]
     if name == "shl":
-        amount = build("min", floats[1], constant(_LONGEST_SHIFT, float64))
-        floats[1] = build("exp2", amount)
+        amount = ir.build("min", floats[1], ir.constant(_LONGEST_SHIFT, float64))
+        floats[1] = ir.build("exp2", amount)
         name = "mul"
-    return build("lt", build("abs", build(name, *floats)), constant(dtype.max + 1, float64))
+    magnitude = ir.build("abs", ir.build(name, *floats))
+    return ir.build("lt", magnitude, ir.constant(dtype.max + 1, float64))

@@ -4,16 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cute_py.dsl import (
-    CONTAINERS,
-    EXTERNAL,
-    Provenance,
-    Value,
-    collect_guards,
-    no_refusal_swallowed,
-    start_tracking,
-    track_argument,
-)
+from cute_py import dsl
 from cute_py.hardware import Target
 from cute_py.runtime.arrays import as_result
 from cute_py.runtime.codegen import MISS, Writer
@@ -58,12 +49,12 @@ class LaunchPlan:
 
     def _trace(self, function: Callable[..., object], trace: HostTrace) -> None:
         bound = trace.arguments.bound
-        tracker = start_tracking(function, bound.names, trace.values)
+        tracker = dsl.start_tracking(function, bound.names, trace.values)
         for identity in identities_in(trace.arguments.keys):  # which a method or a partial may hide
-            track_argument(tracker, identity.value, Provenance(EXTERNAL, ""))
-        with trace.activated(), tracker.activated(), no_refusal_swallowed():
+            dsl.track_argument(tracker, identity.value, dsl.Provenance(dsl.EXTERNAL, ""))
+        with trace.activated(), tracker.activated(), dsl.no_refusal_swallowed():
             self._result = bound.call(function, trace.values)
-        self.guards = collect_guards(tracker, trace.values, self._result, trace.functions)
+        self.guards = dsl.collect_guards(tracker, trace.values, self._result, trace.functions)
         self.launches = trace.launches
         self._allocations = trace.allocations
         self._conditions = trace.conditions
@@ -104,9 +95,9 @@ class LaunchPlan:
             return array if call.is_inline else f"{code.constant(as_result)}({array}, given[0])"
         if isinstance(traced, HostBuffer):
             return f"{code.constant(_memory)}(arrays[{traced.slot}], {code.constant(traced.dtype)})"
-        if isinstance(traced, Value):
+        if isinstance(traced, dsl.Value):
             return code.name(traced.expr)
-        if (node := CONTAINERS.flatten_one_level(traced)) is None:
+        if (node := dsl.CONTAINERS.flatten_one_level(traced)) is None:
             return code.constant(traced)
         children, unflatten = node
         parts = ", ".join(self._result_code(child, code, call) for child in children)

@@ -15,16 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cute_py.dsl import (
-    Value,
-    any_trace,
-    as_expr,
-    condition,
-    dtype_of,
-    is_python_number,
-    is_scalar,
-    typed,
-)
+from cute_py import dsl
 from cute_py.errors import CuteError, LaunchError
 from cute_py.ir import Const, Expr, build, cast
 from cute_py.tensor import ALL_DTYPES, DType, as_dtype, int64, interop, uint64
@@ -152,29 +143,29 @@ def _evaluate(node: ast.expr, scope: dict[str, object]) -> object:
 
 def as_annotated(value: Any, dtype: DType | None, name: str) -> object:
     """Return a number in the type that its parameter is annotated with, if it keeps its value."""
-    if dtype is None or not is_scalar(value):
+    if dtype is None or not dsl.is_scalar(value):
         return value
     if not dtype.is_float:
-        if dtype_of(value).is_float:
+        if dsl.dtype_of(value).is_float:
             raise LaunchError(
                 f"`{name}` is annotated {dtype}, but is given a float",
                 "Round it first, or annotate a float type.",
             )
-        trace = any_trace("an annotation")
-        if trace.is_host or is_python_number(value):  # elsewhere it converts as `.to` does
+        trace = dsl.any_trace("an annotation")
+        if trace.is_host or dsl.is_python_number(value):  # elsewhere it converts as `.to` does
             message = f"`{name}` is {{}}, which does not fit its annotation {dtype}"
-            if isinstance(value, Value | np.generic):
-                number = as_expr(value)
+            if isinstance(value, dsl.Value | np.generic):
+                number = dsl.as_expr(value)
             else:
                 number = Const(int(value), uint64 if value > int64.max else int64)
             trace.enforce(_fits(number, dtype), message, number)
-            return typed(cast(number, dtype))
-    return typed(as_expr(value, dtype))
+            return dsl.typed(cast(number, dtype))
+    return dsl.typed(dsl.as_expr(value, dtype))
 
 
 def _fits(number: Expr, dtype: DType) -> Expr:
     if number.dtype.kind == "bool":
-        return condition(True)
+        return dsl.condition(True)
     own = number.dtype if number.dtype.kind == "uint" else int64
     number = cast(number, own)
     low = Const(int(max(dtype.min, own.min)), own)
@@ -251,7 +242,7 @@ class Parameters:
         values, names, parameters = zip(*entries, strict=True) if entries else ((), (), ())
         if self._undefined:
             for value, parameter in zip(values, parameters, strict=True):
-                if is_scalar(value) and not isinstance(value, enum.Enum):
+                if dsl.is_scalar(value) and not isinstance(value, enum.Enum):
                     self._require_defined(parameter)
         meanings = [self._meanings[name] for name in parameters]
         static = tuple([meaning.is_static for meaning in meanings])
@@ -287,7 +278,7 @@ class Parameters:
         # `Signature.bind` takes as long as a launch.
         is_simple = not kwargs and len(args) == len(self._meanings)
         if is_simple and self._undefined:
-            is_simple = not any(is_scalar(args[i]) for i in self._undefined)
+            is_simple = not any(dsl.is_scalar(args[i]) for i in self._undefined)
         if is_simple and self._positional:
             return BoundArguments(args, *self._positional)
         try:

@@ -10,18 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cute_py.ir import (
-    Const,
-    Expr,
-    Input,
-    Op,
-    Parameter,
-    Special,
-    Symbol,
-    compute,
-    function_of,
-    subexpressions,
-)
+from cute_py import ir
 
 
 class Lifetime(IntEnum):
@@ -34,10 +23,10 @@ class Lifetime(IntEnum):
 
 
 @dataclass(eq=False, repr=False)
-class Values(dict[Expr, Any]):
+class Values(dict[ir.Expr, Any]):
     """The values of expressions. Those that no statement changes are worked out on first use."""
 
-    _lifetimes: dict[Expr, Lifetime]
+    _lifetimes: dict[ir.Expr, Lifetime]
     _lifetime: Lifetime
     _outer: Values | None = None
 
@@ -45,7 +34,7 @@ class Values(dict[Expr, Any]):
         """Return a table for the next shorter lifetime, which leaves the longer ones to this."""
         return Values(self._lifetimes, Lifetime(self._lifetime + 1), self)
 
-    def __missing__(self, root: Expr) -> Any:
+    def __missing__(self, root: ir.Expr) -> Any:
         stack = [root]  # unrolled loops make chains too deep for recursion
         while stack:
             expr = stack[-1]
@@ -53,12 +42,12 @@ class Values(dict[Expr, Any]):
                 stack.pop()
             elif self._outer is not None and self._lifetimes[expr] < self._lifetime:
                 self[expr] = self._outer[expr]
-            elif not isinstance(expr, Const | Op):
+            elif not isinstance(expr, ir.Const | ir.Op):
                 raise KeyError(f"{getattr(expr, 'name', expr)} is used before it is defined")
             elif missing := [arg for arg in expr.args if arg not in self]:
                 stack += missing
             else:
-                self[expr] = compute(expr, self)
+                self[expr] = ir.compute(expr, self)
         return self[root]
 
 
@@ -69,31 +58,32 @@ class ExprCompiler:
     """Turns the expressions of one kernel into functions of a warp's values."""
 
     def __init__(self) -> None:
-        self._lifetimes: dict[Expr, Lifetime] = {}
-        self._classified: set[Expr] = set()
+        self._lifetimes: dict[ir.Expr, Lifetime] = {}
+        self._classified: set[ir.Expr] = set()
         self.constants = Values(self._lifetimes, Lifetime.KERNEL)
-        self.in_scope: set[Expr] = set()
+        self.in_scope: set[ir.Expr] = set()
         """What the `Let`s before the statement at hand have computed."""
 
-    def vectorise(self, index: Symbol, count: int) -> None:
+    def vectorise(self, index: ir.Symbol, count: int) -> None:
         """Give a `ForEach` index all its values at once."""
         self._classified.add(index)
         self._lifetimes[index] = Lifetime.KERNEL
         self.constants[index] = np.arange(count, dtype=index.dtype.numpy)[:, None]
 
-    def lifetime(self, root: Expr) -> Lifetime:
-        for expr in subexpressions(root, self._classified):
+    def lifetime(self, root: ir.Expr) -> Lifetime:
+        for expr in ir.subexpressions(root, self._classified):
             of_operands = (self._lifetimes[arg] for arg in expr.args)
             self._lifetimes[expr] = max(of_operands) if expr.args else _lifetime_of_leaf(expr)
         return self._lifetimes[root]
 
-    def specials_used(self) -> dict[Special, Lifetime]:
-        return {x: lifetime for x, lifetime in self._lifetimes.items() if isinstance(x, Special)}
+    def specials_used(self) -> dict[ir.Special, Lifetime]:
+        return {x: lifetime for x, lifetime in self._lifetimes.items() if isinstance(x, ir.Special)}
 
-    def evaluator(self, root: Expr) -> CompiledExpr:
+    def evaluator(self, root: ir.Expr) -> CompiledExpr:
         """Return a function that computes `root`, and leaves it among the values."""
         self.lifetime(root)
-        steps = [(op, function_of(op.name, op.dtype), op.args) for op in self._to_be_computed(root)]
+        ops = self._to_be_computed(root)
+        steps = [(op, ir.function_of(op.name, op.dtype), op.args) for op in ops]
         if not steps:
             return itemgetter(root)
 
@@ -104,14 +94,14 @@ class ExprCompiler:
 
         return evaluate
 
-    def _to_be_computed(self, root: Expr) -> list[Op]:
+    def _to_be_computed(self, root: ir.Expr) -> list[ir.Op]:
         """Return the parts of `root` that are not at hand, operands first."""
-        order: list[Op] = []
-        seen: set[Expr] = set()
+        order: list[ir.Op] = []
+        seen: set[ir.Expr] = set()
         stack = [(root, False)]
         while stack:
             expr, expanded = stack.pop()
-            if not isinstance(expr, Op) or expr in self.in_scope:
+            if not isinstance(expr, ir.Op) or expr in self.in_scope:
                 continue
             if expanded:
                 order.append(expr)
@@ -121,9 +111,10 @@ class ExprCompiler:
         return order
 
 
-def _lifetime_of_leaf(leaf: Expr) -> Lifetime:
-    if isinstance(leaf, Const):
+def _lifetime_of_leaf(leaf: ir.Expr) -> Lifetime:
+    if isinstance(leaf, ir.Const):
         return Lifetime.KERNEL
-    if isinstance(leaf, Parameter) or (isinstance(leaf, Special) and leaf.name.startswith("tid")):
+    is_thread_index = isinstance(leaf, ir.Special) and leaf.name.startswith("tid")
+    if isinstance(leaf, ir.Parameter) or is_thread_index:
         return Lifetime.LAUNCH
-    return Lifetime.BLOCK if isinstance(leaf, Input) else Lifetime.STATEMENT
+    return Lifetime.BLOCK if isinstance(leaf, ir.Input) else Lifetime.STATEMENT

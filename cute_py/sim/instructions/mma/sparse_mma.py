@@ -5,13 +5,7 @@ As in the PTX manual, a lane is 4g + t. Row r of A has 8 chunks of 4 columns, an
 
 import numpy as np
 
-from cute_py.sim.instructions.mma.mma_sync import (
-    assemble,
-    narrowed,
-    places_of_a,
-    places_of_accumulator,
-    places_of_b,
-)
+from cute_py.sim.instructions.mma import mma_sync
 from cute_py.sim.machine.execution import Execution, model
 
 _ROW, _CHUNK = np.indices((16, 8))
@@ -25,13 +19,13 @@ def multiply(call: Execution, selector: int) -> None:
     d = call.fragment("d")
     a, b = call.fragment("a").read(), call.fragment("b").read()
     columns = kept_columns(call, call.fragment("metadata").read(), selector)
-    kept = assemble(a, places_of_a(16, 2), 16)
-    right = assemble(b, places_of_b(32, 2), 32)
+    kept = mma_sync.assemble(a, mma_sync.places_of_a(16, 2), 16)
+    right = mma_sync.assemble(b, mma_sync.places_of_b(32, 2), 32)
     # Only the kept elements are multiplied, so an infinity beside them in B does no harm.
     met = np.take_along_axis(right[:, None], columns[:, :, None], axis=3)
     product = (met @ kept[..., None]).reshape(len(a), -1)
-    total = product.take(places_of_accumulator(8), axis=1) + d.read()
-    d.write(narrowed(total, d.storage.dtype, False))
+    total = product.take(mma_sync.places_of_accumulator(8), axis=1) + d.read()
+    d.write(mma_sync.narrowed(total, d.storage.dtype, False))
 
 
 def kept_columns(call: Execution, halves: np.ndarray, selector: int) -> np.ndarray:

@@ -11,13 +11,7 @@ import numpy as np
 
 from cute_py.analysis import spell_ranges
 from cute_py.hardware import VECTOR_BYTES, WARPS_PER_GROUP
-from cute_py.sim.instructions.mma.mma_sync import (
-    assemble,
-    narrowed,
-    places_of_a,
-    places_of_accumulator,
-    widened,
-)
+from cute_py.sim.instructions.mma import mma_sync
 from cute_py.sim.instructions.mma.sparse_mma import kept_columns
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.hierarchy import Task
@@ -54,7 +48,7 @@ class _SharedOperand(NamedTuple):
 
     def read(self, call: Execution) -> np.ndarray:
         """Return the matrix, in the type that it is multiplied in."""
-        values = widened(self.access(call).fetch().view(self.dtype.numpy))
+        values = mma_sync.widened(self.access(call).fetch().view(self.dtype.numpy))
         return values.reshape(self.k, -1).T if self.mn_major else values.reshape(-1, self.k)
 
 
@@ -242,7 +236,7 @@ def _compute(quarters: tuple[_Multiply, ...]) -> None:
     else:
         held = np.concatenate([q.a.read() for q in quarters if isinstance(q.a, RegisterView)])
         k = b.k if columns is None else b.k // 2
-        left = assemble(held, places_of_a(k, held.itemsize), k).reshape(-1, k)
+        left = mma_sync.assemble(held, mma_sync.places_of_a(k, held.itemsize), k).reshape(-1, k)
     right = b.read(call).T
     if columns is None:
         product = left @ right
@@ -250,7 +244,7 @@ def _compute(quarters: tuple[_Multiply, ...]) -> None:
         columns = np.concatenate([q.columns for q in quarters if q.columns is not None])
         product = left[:, None] @ right[columns]
     for quarter, rows in zip(quarters, product.reshape(WARPS_PER_GROUP, 1, -1), strict=True):
-        total = rows.take(places_of_accumulator(b.rows), axis=1)
+        total = rows.take(mma_sync.places_of_accumulator(b.rows), axis=1)
         if accumulate:
             total += quarter.d.read()
-        quarter.d.write(narrowed(total, quarter.d.storage.dtype, saturate))
+        quarter.d.write(mma_sync.narrowed(total, quarter.d.storage.dtype, saturate))
