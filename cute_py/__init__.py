@@ -13,11 +13,11 @@ from cute_py.pickles import MovedModules as _MovedModules
 from cute_py.unpatched import real_builtins as _real_builtins
 
 
-def _read_stub() -> dict[str, tuple[str, str]]:
+def _read_stub() -> dict[str, str]:
     with open(os.path.join(os.path.dirname(__file__), "__init__.pyi"), encoding="utf-8") as stub:
         statements = ast.parse(stub.read()).body
     return {
-        alias.asname or alias.name: (str(statement.module), alias.name)
+        alias.name: str(statement.module)
         for statement in statements
         if isinstance(statement, ast.ImportFrom)
         for alias in statement.names
@@ -41,11 +41,11 @@ def __getattr__(name: str) -> object:
         from cute_py.advice import Spellings
 
         raise Spellings(_SPELLINGS).no_attribute(f"module {__name__!r}", name)
-    home, attribute = _HOMES[name]
+    home = _HOMES[name]
     with _real_builtins():
         if home == __name__:
-            return importlib.import_module(f"{home}.{attribute}")
-        value = globals()[name] = getattr(importlib.import_module(home), attribute)
+            return importlib.import_module(f"{home}.{name}")
+        value = globals()[name] = getattr(importlib.import_module(home), name)
     return value
 
 

@@ -29,8 +29,9 @@ def test_optional_and_slow_libraries_stay_unloaded(code):
 
 
 def test_the_stub_promises_exactly_the_names_that_exist():
-    listed = ast.parse(Path(cute.__file__ + "i").read_text()).body[-1].value
-    assert sorted(ast.literal_eval(listed)) == dir(cute) == cute.__all__
+    imports = ast.parse(Path(cute.__file__ + "i").read_text()).body
+    exported = [x.name for line in imports for x in line.names if x.asname == x.name]
+    assert sorted(exported) == dir(cute) == cute.__all__
     assert all(getattr(cute, name) is not None for name in cute.__all__)
     with pytest.raises(AttributeError, match="no attribute 'Layuot'"):
         _ = cute.Layuot
