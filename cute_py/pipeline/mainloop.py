@@ -13,6 +13,7 @@ from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.pipeline import checks
 from cute_py.pipeline.checks import Accumulators, Matrices
 from cute_py.pipeline.loaders import TmaLoader
+from cute_py.pipeline.operands import have_one_k
 from cute_py.pipeline.stages import TmaStages, auto_stage_count
 from cute_py.pipeline.tiling import Tiling, check_mma, needs_promotion
 
@@ -186,7 +187,7 @@ class Mainloop:
         loaders = [TmaLoader.of(a, (tiling.m, tiling.k), 1, evict_a, piece_a)]
         for x in checks.b_operands(b):
             checks.check_matrices(x, "b", "N, K")
-            if cute.static(x.shape[1] != a.shape[1]):
+            if not cute.static(have_one_k(a, x)):
                 raise cute.LayoutError(
                     f"`a` is {cute.static(a.shape)} and `b` is {cute.static(x.shape)}, but they "
                     "are (M, K, batch) and (N, K, batch), with one K",

@@ -10,6 +10,7 @@ from cute_py.layout import Major
 from cute_py.pipeline import checks
 from cute_py.pipeline.checks import Accumulators, Matrices
 from cute_py.pipeline.loaders import CpAsyncLoader
+from cute_py.pipeline.operands import have_one_k
 from cute_py.pipeline.stages import CpAsyncStages
 from cute_py.pipeline.tiling import WARP_TILE_UNIT, WarpTiling, k_block, needs_promotion
 
@@ -182,7 +183,8 @@ def _common_depth(a: Matrices, bs: list[Matrices]) -> cute.Int:
         raise cute.TraceError("an Im2col needs `depth=`: its taps times its padded channels")
     depth: cute.Int = cute.size(a, 1)
     for b in bs:
-        assert b.shape[1] == depth, f"`a` (M, K) has K = {depth}, but `b` (N, K) has {b.shape[1]}"
+        assert have_one_k(a, b), f"`a` (M, K) has K = {a.shape[1]}, but `b` (N, K) has {b.shape[1]}"
+        depth = min(depth, b.shape[1])  # the other is padded with zeros
     return depth
 
 

@@ -47,6 +47,15 @@ def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
     return padded_copy(matrices)
 
 
+def have_one_k(a: Matrices, b: Matrices) -> cute.Bool:
+    """Return whether two operands have the same K, but for the zeros that `padded_copy` adds."""
+    shorter = cute.math.minimum(a.shape[1], b.shape[1])
+    longer = cute.math.maximum(a.shape[1], b.shape[1])
+    padded = cute.round_up(cute.math.maximum(shorter, 1), a.dtype.count_in(LINE_BYTES))
+    agree: cute.Bool = (longer == shorter) | (longer == padded)
+    return agree
+
+
 def padded_copy(matrices: cute.Tensor, dtype: cute.DType | None = None) -> cute.Tensor:
     """Return a K-major copy of (MN, K, batch) as `dtype`, with zeros up to whole cache lines."""
     dtype = dtype or matrices.dtype

@@ -186,3 +186,15 @@ def test_swapped_arguments_are_named(mistake, message):
     kernel = cute.kernel(lambda x: mistake(x))
     with pytest.raises(cute.TraceError, match=message):
         kernel.launch(np.zeros((8, 8), np.float16), grid=1, block=256)
+
+
+@pytest.mark.parametrize("padded", range(3))
+@pytest.mark.parametrize(
+    ("multiply", "tiling"),
+    [(on_hopper, pipeline.Tiling(128, 32, 16)), (on_ampere, pipeline.WarpTiling(32, 32, 16))],
+)
+def test_an_operand_that_was_padded_along_k_is_taken(multiply, tiling, padded):
+    operands = list(arrays(8, 8, 72))
+    operands[padded] = np.repeat(operands[padded], 2, axis=2)[..., ::2]
+    multiply(*operands, tiling)
+    assert_gated(*operands)
