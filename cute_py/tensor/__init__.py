@@ -1,10 +1,6 @@
 """Element types and tensors."""
 
 # mypy: implicit-reexport
-import ml_dtypes
-import numpy
-
-from cute_py import versions
 from cute_py.arithmetic import Arithmetic, Bool, DynamicNumber, Scalar, ScalarLike
 from cute_py.tensor.bounds import Bound, in_bounds_at
 from cute_py.tensor.dtypes import (
@@ -74,6 +70,3 @@ from cute_py.tensor.views import (
     recast,
     thread_coord,
 )
-
-versions.require(numpy)
-versions.require(ml_dtypes)

@@ -9,14 +9,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast, overload
 
-import ml_dtypes
-import numpy as np
+import numpy as np  # first, since without it ml_dtypes prints an error of its own
 
+# isort: split
+import ml_dtypes
+
+from cute_py import versions
 from cute_py.arithmetic import Arithmetic, DynamicNumber, IntT, ScalarLike
 from cute_py.errors import CuteError, TraceError
 from cute_py.pickles import Reduced, reduced
 
 A = TypeVar("A", bound=Arithmetic)
+versions.require(np)
+versions.require(ml_dtypes)
+
 Kind = Literal["bool", "int", "uint", "float"]
 
 traced_cast: ContextVar[Callable[[ScalarLike, DType], DynamicNumber] | None] = ContextVar(
