@@ -34,6 +34,7 @@ class FakeDriver:
             "MEMORY_POOLS_SUPPORTED": 1,
         }
         self.calls = []
+        self.foreground_calls = []
         self.launches = []
         self.allocations = {}
         self.parameter_sizes = ()
@@ -53,6 +54,8 @@ class FakeDriver:
             if not self.stack[-1]:
                 return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
             self.calls.append((name, *arguments))
+            if threading.current_thread().name != "cute_py":  # which frees memory in the background
+                self.foreground_calls.append(name)
             behaviour = getattr(type(self), f"_{name}", None)
             return behaviour(self, *arguments) if behaviour else (OK,)
 

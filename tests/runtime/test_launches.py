@@ -63,13 +63,15 @@ def call(request, fresh):
 def test_calls_run_on_the_tensors_gpu_from_any_thread_and_never_wait(driver, call):
     for index in (0, 1, 0):
         arrays = on_gpu(index), on_gpu(index)
-        driver.calls.clear()
+        driver.foreground_calls.clear()
         driver.launches.clear()
         call(*arrays)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(call, *arrays).result()
         assert {launch.context for launch in driver.launches} == {CONTEXTS[index]}
-        assert not [name for name, *_ in driver.calls if "Synchronize" in name or "cpy" in name]
+        assert not [
+            name for name in driver.foreground_calls if "Synchronize" in name or "cpy" in name
+        ]
 
 
 @pytest.mark.parametrize(
