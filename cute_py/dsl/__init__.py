@@ -31,7 +31,6 @@ from cute_py.dsl.state.session import collect_guards, start_tracking
 from cute_py.dsl.state.trace_rules import ABSENT, is_stateless_class, is_value_class
 from cute_py.dsl.state.tracker import EXTERNAL, Provenance
 from cute_py.dsl.sync.barriers import (
-    Mbarrier,
     barrier_arrive,
     barrier_sync,
     cluster_arrive,
@@ -40,7 +39,6 @@ from cute_py.dsl.sync.barriers import (
     cp_async_wait,
     fence_mbarrier_init,
     fence_proxy_async,
-    make_mbarriers,
     set_max_registers,
     sync_cluster,
     sync_threads,
@@ -50,6 +48,7 @@ from cute_py.dsl.sync.barriers import (
     tma_store_wait,
     wgmma_wait,
 )
+from cute_py.dsl.sync.mbarrier import Mbarrier, make_mbarriers
 from cute_py.dsl.sync.pipeline import Pipeline
 from cute_py.dsl.threads import (
     block_dim,

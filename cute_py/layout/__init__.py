@@ -2,17 +2,15 @@
 
 # mypy: implicit-reexport
 from cute_py.arithmetic import DynamicInt, Int
-from cute_py.layout.algebra.complement import (
-    Gaps,
-    complement,
-    find_gaps,
+from cute_py.layout.algebra.complement import Gaps, complement, find_gaps
+from cute_py.layout.algebra.compose import compose, composition, outer_modes, split_nested
+from cute_py.layout.algebra.digits import Digits, SplitError
+from cute_py.layout.algebra.inverse import (
     left_inverse,
     max_common_layout,
     max_common_vector,
     right_inverse,
 )
-from cute_py.layout.algebra.compose import compose, composition, outer_modes, split_nested
-from cute_py.layout.algebra.digits import Digits, SplitError
 from cute_py.layout.algebra.modes import (
     append,
     coalesce,

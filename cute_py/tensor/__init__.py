@@ -31,14 +31,13 @@ from cute_py.tensor.dtypes import (
 from cute_py.tensor.engine import DeclaredEngine, Engine
 from cute_py.tensor.host import (
     ArrayEngine,
-    CoordinateEngine,
     as_strided,
     canonical_strides,
     from_strided,
-    make_identity_tensor,
     to_dlpack,
     with_layout,
 )
+from cute_py.tensor.identity import CoordinateEngine, make_identity_tensor
 from cute_py.tensor.indexing import Subscript, check_index
 from cute_py.tensor.operations import (
     COMMUTATIVE,

@@ -1,11 +1,11 @@
-"""Tensors outside kernels: views of arrays on the CPU or a GPU, and identity tensors."""
+"""Tensors outside kernels: views of arrays on the CPU or a GPU."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from cute_py.hardware import Space
 from cute_py.layout import ComposedLayout, IntTuple, Layout, cosize, leaves, product_each, size
 from cute_py.tensor import dlpack, operations
 from cute_py.tensor.bounds import in_bounds_at
-from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, int32, promote
+from cute_py.tensor.dtypes import DType, as_dtype, bool_, convert, float32, promote
 from cute_py.tensor.engine import Engine
 from cute_py.tensor.interop import adapter_of, check_plain_values
 from cute_py.tensor.operations import common_shape, source_index
@@ -75,7 +75,7 @@ class ArrayEngine(Engine):
 
     def _locate(self, tensor: Tensor, pred: TensorOrScalar | None) -> tuple[np.ndarray, np.ndarray]:
         """Return where in `flat()` the elements to access lie, and the mask that selects them."""
-        mask = _mask(tensor)
+        mask = bounds_mask(tensor)
         if pred is not None:
             mask &= np.asarray(_elements(pred, tensor.shape), bool)
         offsets = _offsets(tensor.layout) + (tensor.offset - self.array.span()[0])
@@ -88,7 +88,7 @@ class ArrayEngine(Engine):
         offsets, mask = self._locate(tensor, pred)
         values = np.full(mask.shape, _converted(fill, self.dtype))
         values[mask] = self.flat()[offsets]
-        return _compact(values, tensor.shape)
+        return compact_tensor(values, tensor.shape)
 
     def store(self, tensor: Tensor, source: TensorOrScalar, pred: TensorOrScalar | None) -> None:
         if self.array.readonly:
@@ -101,7 +101,7 @@ class ArrayEngine(Engine):
         self.flat()[offsets] = np.broadcast_to(values, mask.shape)[mask]
 
     def in_bounds(self, tensor: Tensor) -> Tensor:
-        return _compact(_mask(tensor), tensor.shape)
+        return compact_tensor(bounds_mask(tensor), tensor.shape)
 
     def apply(
         self, function: Callable[..., Any], like: Tensor, *operands: TensorOrScalar
@@ -109,7 +109,7 @@ class ArrayEngine(Engine):
         shape = common_shape(like.shape, *(x.shape for x in operands if isinstance(x, Tensor)))
         arrays = [_broadcast(x, shape) for x in operands]
         result = convert(arrays[0], function) if isinstance(function, DType) else function(*arrays)
-        return _compact(result, shape)
+        return compact_tensor(result, shape)
 
     def map(
         self, tensor: Tensor, function: Callable[..., ScalarLike], pred: TensorOrScalar | None
@@ -119,7 +119,7 @@ class ArrayEngine(Engine):
         results = [function(x) for x in given[wanted]]
         mapped = np.zeros(given.shape, _result_type(results, self.dtype).numpy)
         mapped[wanted] = np.array(results, mapped.dtype)
-        return _compact(mapped, tensor.shape)
+        return compact_tensor(mapped, tensor.shape)
 
     def reduce(
         self, tensor: Tensor, function: Callable[..., Any], modes: IntTuple | None
@@ -137,7 +137,7 @@ class ArrayEngine(Engine):
         if function not in operations.COMMUTATIVE:  # it may branch on its operands
             combine = np.vectorize(function, [working.numpy])
         result = operations.tree_reduce(combine, list(rows)).astype(final.numpy)
-        return _compact(result, shape)
+        return compact_tensor(result, shape)
 
     def numpy(self, tensor: Tensor, may_copy: bool = True) -> np.ndarray:
         array = self.values(tensor)
@@ -216,7 +216,7 @@ def _broadcast(value: TensorOrScalar, shape: IntTuple) -> Any:
     return elements[_offsets(source_index(value.shape, shape))]
 
 
-def _compact(values: np.ndarray, shape: IntTuple) -> Tensor:
+def compact_tensor(values: np.ndarray, shape: IntTuple) -> Tensor:
     """Return a tensor over values in index order."""
     return view(ArrayEngine(dlpack.describe(np.ascontiguousarray(values)), False), Layout(shape))
 
@@ -226,7 +226,7 @@ def _offsets(layout: Layout | ComposedLayout) -> np.ndarray:
     return np.broadcast_to(layout(index), index.shape)
 
 
-def _mask(tensor: Tensor) -> np.ndarray:
+def bounds_mask(tensor: Tensor) -> np.ndarray:
     index = np.arange(size(tensor))
     return np.full(index.shape, in_bounds_at(tensor.bounds, index))
 
@@ -318,47 +318,3 @@ def to_dlpack(tensor: Tensor) -> object:
     'PyCapsule'
     """
     return require_tensor(tensor, "the argument of to_dlpack").__dlpack__()
-
-
-@dataclass(frozen=True)
-class CoordinateEngine(Engine):
-    """No storage: the element at an offset is that offset, as a tuple nested like `profile`."""
-
-    profile: IntTuple
-    dtype = int32
-    space = Space.COORDINATE
-    in_kernel: ClassVar[Callable[[], Engine | None]] = staticmethod(lambda: None)
-    """Set by the tracer: returns the engine that puts coordinates in registers, in a kernel."""
-
-    def __str__(self) -> str:
-        return "coordinates"
-
-    def read(self, element: Tensor) -> object:
-        return algebra.as_coord(element.offset, self.profile)
-
-    def load(self, tensor: Tensor, fill: ScalarLike, pred: TensorOrScalar | None) -> Tensor:
-        engine = CoordinateEngine.in_kernel() or self.refuse("loaded outside a kernel")
-        return engine.load(tensor, fill, pred)
-
-    def in_bounds(self, tensor: Tensor) -> Tensor:
-        if engine := CoordinateEngine.in_kernel():
-            return engine.in_bounds(tensor)
-        parts = [(bound.offset, bound.limit) for bound in tensor.bounds]
-        if not algebra.is_static((tensor.shape, parts)):
-            raise TraceError(
-                "a tensor of coordinates has no mask whose limits are only known at run time",
-                "Call `.in_bounds()` on the tile of data, or compare each coordinate.",
-            )
-        return _compact(_mask(tensor), tensor.shape)
-
-
-def make_identity_tensor(shape: IntTuple) -> Tensor:
-    """Return the tensor whose element at each coordinate is that coordinate.
-
-    Tiled like a tensor of data, it tells where each element came from, in the overhang too.
-
-    >>> make_identity_tensor((4, 8))[13]
-    (1, 3)
-    """
-    layout = algebra.make_identity_layout(shape)
-    return view(CoordinateEngine(algebra.transform_leaf(lambda _: 0, layout.shape)), layout)

@@ -13,7 +13,8 @@ from collections import Counter
 
 from cute_py.atoms import async_store, barrier as sync
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
-from cute_py.dsl.sync.barriers import Mbarriers, initialise, make_mbarriers, sync_warp
+from cute_py.dsl.sync.barriers import sync_warp
+from cute_py.dsl.sync.mbarrier import Mbarriers, initialise, make_mbarriers
 from cute_py.dsl.threads import as_rank, cluster_dim, lane_idx, thread_rank
 from cute_py.dsl.trace import allocate_shared, kernel_trace
 from cute_py.dsl.values import Value, condition

@@ -20,7 +20,7 @@ from cute_py.dsl.control.expressions import (
 from cute_py.dsl.control.loops import LoopNames, for_loop, while_loop
 from cute_py.dsl.control.phi import KernelEngine, Undefined, read
 from cute_py.dsl.control.scopes import CleanupScope, FunctionScope, Jump
-from cute_py.dsl.sync.barriers import Mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarriers
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value
 from cute_py.dsl.variables import Var

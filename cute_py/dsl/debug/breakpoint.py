@@ -17,7 +17,7 @@ from cute_py.dsl import pytree
 from cute_py.dsl.frames import SUPPORT
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.memory.registers import RegisterEngine
-from cute_py.dsl.sync.barriers import Mbarrier, Mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarrier, Mbarriers
 from cute_py.dsl.trace import KernelTrace, kernel_trace
 from cute_py.dsl.values import Value, condition
 from cute_py.dsl.variables import Var

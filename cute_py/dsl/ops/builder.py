@@ -7,7 +7,7 @@ from cute_py.atoms import ADDRESS_MASK, AtomOperand, Builder, Instruction, Tenso
 from cute_py.dsl import threads
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
-from cute_py.dsl.sync.barriers import Mbarrier
+from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import as_expr, as_index, condition, operate, typed, where
 from cute_py.errors import TraceError

@@ -4,7 +4,7 @@ from cute_py.atoms import CopyAtom, CopyOp, CopyOperands, TiledCopy
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.ops.builder import KernelBuilder, plain_copy
-from cute_py.dsl.sync.barriers import Mbarrier
+from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import kernel_trace
 from cute_py.errors import TraceError
 from cute_py.layout import size

@@ -11,7 +11,7 @@ from cute_py.atoms import BEFORE, PURE, Effects, Instruction, UserPtx
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
 from cute_py.dsl.memory.registers import Predicate, RegisterEngine
-from cute_py.dsl.sync.barriers import Mbarrier
+from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import Value, as_expr, is_scalar, typed
 from cute_py.dsl.variables import Var

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cute_py.dsl import threads
 from cute_py.dsl.sync import barriers
-from cute_py.dsl.sync.barriers import Mbarrier, initialise, make_mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarrier, initialise, make_mbarriers
 from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import condition, where, with_facts
 from cute_py.dsl.variables import Var

@@ -8,7 +8,7 @@ import numpy as np
 
 from cute_py.arithmetic import Int
 from cute_py.errors import LayoutError
-from cute_py.layout.algebra.complement import Gaps, find_gaps, right_inverse
+from cute_py.layout.algebra.complement import Gaps, find_gaps
 from cute_py.layout.algebra.compose import (
     compose,
     composition,
@@ -17,6 +17,7 @@ from cute_py.layout.algebra.compose import (
     verify_by_enumeration,
 )
 from cute_py.layout.algebra.digits import Digits, SplitError, unsettled
+from cute_py.layout.algebra.inverse import right_inverse
 from cute_py.layout.basis import is_vector
 from cute_py.layout.composed import LayoutOrTensor, LayoutT, Shaped, delegate, inner_layout
 from cute_py.layout.flat import (
