@@ -1,16 +1,12 @@
 """What a type checker sees from a program outside the package. A comment names a line's error."""
 
-import os
-import re
 import runpy
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cute_py as cute
+from tests.type_checking import assert_errors_as_commented
 
 PROGRAM = """
 from typing import Any, assert_type
@@ -136,15 +132,7 @@ def bare(x, n, value):
 
 @pytest.mark.slow
 def test_right_calls_pass_and_each_wrong_one_is_found(tmp_path):
-    pytest.importorskip("mypy")
-    (tmp_path / "program.py").write_text(PROGRAM)
-    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,sympy.*]\nfollow_imports = skip\n")
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
-    environment = os.environ | {"MYPYPATH": str(Path(cute.__file__).parents[1])}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
-    found = re.findall(r"(?m)^program.py:(\d+): error: .*\[(.*)\]$", done.stdout)
-    lines = enumerate(PROGRAM.splitlines(), 1)
-    assert set(found) == {(str(i), x.split("# ")[1]) for i, x in lines if "# " in x}, done.stdout
+    assert_errors_as_commented(PROGRAM, tmp_path)
 
 
 @pytest.mark.parametrize("future", ["", "from __future__ import annotations"])

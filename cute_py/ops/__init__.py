@@ -1,4 +1,4 @@
-"""Ready kernels, written only with what users have."""
+"""Ready kernels, written with the public names and the parts of `pipeline`."""
 
 # mypy: implicit-reexport
 from cute_py.errors import note_kernel_package

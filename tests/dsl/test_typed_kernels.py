@@ -1,14 +1,8 @@
 """What a type checker sees of the language's functions. A comment names a line's error."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-import cute_py as cute
+from tests.type_checking import assert_errors_as_commented
 
 PROGRAM = """
 from typing import assert_type
@@ -64,12 +58,4 @@ def state(x: cute.Tensor, counts: cute.Tensor, i: cute.Int) -> None:
 
 @pytest.mark.slow
 def test_right_kernels_pass_and_each_wrong_line_is_found(tmp_path):
-    pytest.importorskip("mypy")
-    (tmp_path / "program.py").write_text(PROGRAM)
-    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,sympy.*]\nfollow_imports = skip\n")
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
-    environment = os.environ | {"MYPYPATH": str(Path(cute.__file__).parents[1])}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
-    found = re.findall(r"(?m)^program.py:(\d+): error: .*\[(.*)\]$", done.stdout)
-    lines = enumerate(PROGRAM.splitlines(), 1)
-    assert set(found) == {(str(i), x.split("# ")[1]) for i, x in lines if "# " in x}, done.stdout
+    assert_errors_as_commented(PROGRAM, tmp_path)
