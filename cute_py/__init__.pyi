@@ -61,6 +61,7 @@ from cute_py.dsl import (
     make_smem_tensor as make_smem_tensor,
     memory_fence as memory_fence,
     peer_tensor as peer_tensor,
+    prefetch as prefetch,
     printf as printf,
     range as range,
     region as region,
@@ -76,6 +77,7 @@ from cute_py.dsl import (
     thread_idx as thread_idx,
     tma_store_commit as tma_store_commit,
     tma_store_wait as tma_store_wait,
+    transform as transform,
     vector_width as vector_width,
     warp_all as warp_all,
     warp_any as warp_any,
@@ -168,8 +170,12 @@ from cute_py.layout import (
     zipped_product as zipped_product,
 )
 from cute_py.ops import (
+    ColumnReduction as ColumnReduction,
     CtaTile as CtaTile,
     Gemm as Gemm,
+    Pair as Pair,
+    Pairwise as Pairwise,
+    RowReduction as RowReduction,
     SparseTensor as SparseTensor,
     auto_tile as auto_tile,
     matmul as matmul,

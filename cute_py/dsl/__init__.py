@@ -18,10 +18,10 @@ from cute_py.dsl.debug.breakpoint import breakpoint
 from cute_py.dsl.debug.printf import printf
 from cute_py.dsl.exact_integers import OVERFLOWING, ExactIntegers, OverflowCandidate
 from cute_py.dsl.memory.global_shared import MemoryEngine, make_smem_tensor, peer_tensor, workspace
-from cute_py.dsl.memory.registers import make_fragment_like, make_rmem_tensor, zeros_like
+from cute_py.dsl.memory.registers import make_fragment_like, make_rmem_tensor, transform, zeros_like
 from cute_py.dsl.memory.vectorize import vector_width
 from cute_py.dsl.ops.atomic import atomic, memory_fence
-from cute_py.dsl.ops.copy import copy
+from cute_py.dsl.ops.copy import copy, prefetch
 from cute_py.dsl.ops.gemm import gemm
 from cute_py.dsl.ops.inline_ptx import inline_ptx
 from cute_py.dsl.promotion import common_type, float_type, index_type

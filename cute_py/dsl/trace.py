@@ -13,7 +13,7 @@ from cute_py.atoms import Instruction
 from cute_py.dsl.exact_integers import ExactIntegers
 from cute_py.dsl.frames import advice_on_run_time_values
 from cute_py.errors import SimulationError, SourceLine, TraceError, setting, user_line
-from cute_py.hardware import as_arch, max_shared_bytes
+from cute_py.hardware import Target, as_arch, max_shared_bytes
 from cute_py.ir.analysis import Uniformity, check_written
 from cute_py.ir.passes import fit_scopes
 from cute_py.layout import round_up
@@ -99,10 +99,10 @@ class Trace:
 
     is_host = False
 
-    def __init__(self, arch: str, index_type: DType, sm_count: int) -> None:
-        self.arch = arch
+    def __init__(self, target: Target, index_type: DType) -> None:
+        self.target = target
+        self.arch = target.arch
         self.index_type = index_type
-        self.sm_count = sm_count
         self.float_type = float32
         """The type of a float that no operand gives one."""
         self.marking: Marking | None = None
@@ -138,7 +138,7 @@ class KernelTrace(Trace):
     """The recorder of one kernel's statements."""
 
     def __init__(self, kernel: ir.Kernel, host: Trace) -> None:
-        super().__init__(kernel.arch, host.index_type, host.sm_count)
+        super().__init__(host.target._replace(arch=kernel.arch), host.index_type)
         self.kernel = kernel
         self.marking = host.marking
         self.body = kernel.body

@@ -11,7 +11,12 @@ from typing import Literal, NamedTuple, get_args
 from cute_py.errors import TraceError
 
 DEFAULT_ARCH = "sm_90a"
-USUAL_SM_COUNT = 132  # an H100's, where no GPU is known
+# An H100's, where no GPU is known.
+USUAL_SM_COUNT = 132
+_USUAL_L2_BYTES = 50 << 20
+_USUAL_BANDWIDTH = 3_352_320_000_000
+# A cluster lies within a GPC. These are the SMs of each GPC, on H100s with different defects.
+_GPC_SMS = ((16, 16, 16, 16, 16, 16, 18, 18), (10, 16, 16, 18, 18, 18, 18, 18))
 
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 110), 227)}
 _SHARED_KIB_ELSEWHERE = 99
@@ -81,6 +86,17 @@ class Target(NamedTuple):
 
     arch: str
     sm_count: int = USUAL_SM_COUNT
+    l2_bytes: int = _USUAL_L2_BYTES
+    bandwidth: int = _USUAL_BANDWIDTH
+    """The peak of global memory, in bytes a second."""
+
+    def resident_clusters(self, blocks: int) -> int:
+        """Return how many clusters of so many `blocks` surely run at once, at one block an SM.
+
+        It is the same for all cards of one model, so that they all make the same choices.
+        """
+        fitting = min(sum(sms // blocks for sms in layout) for layout in _GPC_SMS)
+        return max(fitting * self.sm_count // USUAL_SM_COUNT, 1)
 
     @property
     def max_shared_bytes(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from cute_py.arithmetic import DynamicNumber, ScalarLike
 from cute_py.dsl import Trace, Value, as_expr, is_scalar, typed
 from cute_py.errors import TraceError
+from cute_py.hardware import Target
 from cute_py.ir import Evaluator, Expr, Numbers, Parameter
 from cute_py.tensor import Arithmetic, Tensor, as_dtype, int32
 
@@ -52,7 +53,7 @@ class _Immediate(Trace):
     """Traces a rule and computes it at once, so that known values follow the kernel's rules."""
 
     def __init__(self) -> None:
-        super().__init__("", int32, 0)
+        super().__init__(Target(""), int32)
         self._values: dict[Expr, Numbers] = {}
         self._evaluator = Evaluator(self._values.get)
 

@@ -169,7 +169,11 @@ def silu(x: T, *, approx: bool = False) -> T:
             return y * sigmoid(y, approx=True)
         # `exp(y)` loses its bits to underflow before `y * exp(y)` does. Its root keeps them.
         root: DynamicNumber = exp(abs(y) * -0.5)
-        return where(y < 0, y * root * root, y) / fma(root, root, 1)
+        numerator = where(y < 0, y * root * root, y)
+        denominator: DynamicNumber = fma(root, root, 1)
+        if y.dtype is float32:  # From 1 to 2, it needs none of the branches of a division.
+            return numerator * reciprocal(denominator, approx=True)
+        return numerator / denominator
 
     return _compound(formula, x)
 

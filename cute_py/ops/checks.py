@@ -2,11 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeGuard
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeGuard, TypeVar
 
 import cute_py as cute
 from cute_py.ops.modes import Ints, modes_of, shape_of
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 FLOATS = (cute.float16, cute.bfloat16, cute.float32, cute.float64)
 
@@ -21,6 +24,24 @@ def check_on_host(operation: str) -> None:
             if operation in cute.math.__all__
             else "Use operators and cute.math there, or call it on the result afterwards.",
         )
+
+
+class _Traced(BaseException):
+    """Ends a trace with a result, before it becomes a launch."""
+
+
+def traced_result(function: Callable[[T], R], argument: T) -> R:
+    """On the host, return what `function` returns when it is traced in a kernel that never runs."""
+
+    def infer_type(argument: T) -> None:
+        raise _Traced(function(argument))
+
+    try:
+        cute.kernel(infer_type).launch(argument, grid=1, block=1)
+    except _Traced as traced:
+        result: R = traced.args[0]
+        return result
+    raise AssertionError("the trace always ends with the result")
 
 
 def check_cp_async(operation: str, array: cute.Tensor) -> None:

@@ -192,22 +192,11 @@ def _check_ints_fit(
             )
 
 
-class _TypeFound(BaseException):
-    """Ends a trace, with the type of the function's result, before it becomes a launch."""
-
-
 def _returned_type(function: ScalarFunction, operands: Operands) -> cute.DType:
     def element(x: ArrayOrScalar) -> cute.Scalar:
         return cute.make_rmem_tensor(1, x.dtype)[0] if isinstance(x, cute.Tensor) else x
 
-    def infer_type(operands: Operands) -> None:
-        raise _TypeFound(_type_of(function(*map(element, operands))))
-
-    try:
-        cute.kernel(infer_type).launch(tuple(operands), grid=1, block=1)
-    except _TypeFound as returned:
-        return cute.as_dtype(returned.args[0])
-    raise AssertionError("the trace always ends with the type")
+    return checks.traced_result(lambda x: _type_of(function(*map(element, x))), tuple(operands))
 
 
 def _memory_order(shape: Sequence[int], *strides: Sequence[int]) -> tuple[int, ...]:

@@ -25,6 +25,21 @@ def whole_number(value: object, name: str, least: int = 1) -> int:
     return number
 
 
+def checked_cluster(cluster: object) -> int | tuple[int, ...]:
+    """Return the blocks of a cluster as a Python int, or as a tuple of up to three."""
+    if not isinstance(cluster, tuple | list):
+        return whole_number(cluster, "cluster")
+    if not 1 <= len(cluster) <= 3:
+        raise cute.LayoutError(f"`cluster` counts blocks along M, N and K, unlike {cluster!r}")
+    return tuple(whole_number(count, "cluster") for count in cluster)
+
+
+def three_counts(counts: int | Sequence[int]) -> tuple[int, int, int]:
+    """Return a launch's block or cluster as (x, y, z)."""
+    x, y, z, *_ = (*counts, 1, 1) if isinstance(counts, Sequence) else (counts, 1, 1)
+    return x, y, z
+
+
 def check_matrices(matrices: object, name: str, modes: str, max_rank: int = 3) -> None:
     """Refuse all but a batch of matrices, whose first two `modes` are named for the error."""
     if not isinstance(matrices, Matrices):
@@ -57,9 +72,11 @@ def check_parameters(function: Callable[..., object], name: str, *parameters: st
         ) from None
 
 
-def check_launch(keyword: str, found: Sequence[int], field: str, needed: int) -> None:
+def check_launch(
+    keyword: str, found: Sequence[int], field: str, needed: int | Sequence[int]
+) -> None:
     """Refuse a launch whose `keyword`, the block or the cluster, is not the tiling's `field`."""
-    if tuple(found) != (needed, 1, 1):
+    if tuple(found) != three_counts(needed):
         raise cute.LaunchError(
             f"the tiling needs a {keyword} of {needed}, but the launch has {tuple(found)}",
             f"Launch with `{keyword}=tiling.{field}`.",

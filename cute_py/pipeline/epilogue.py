@@ -1,29 +1,33 @@
-"""Epilogues, which take an accumulator to global memory: directly, by TMA, or staged."""
+"""Epilogues that take a warpgroup's results to global memory: directly, or by TMA."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cute_py as cute
 from cute_py.atoms import TmaCopy
-from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, WARPGROUP_SIZE, WGMMA_M
+from cute_py.hardware import (
+    LINE_BYTES,
+    REGISTER_BITS,
+    SHARED_BASE_ALIGNMENT,
+    VECTOR_BYTES,
+    WARPGROUP_SIZE,
+    WGMMA_M,
+)
+from cute_py.layout import Major
 from cute_py.pipeline.checks import check_matrices, check_tuple, whole_number
-from cute_py.pipeline.operands import assume_vectors, has_vectors
-from cute_py.pipeline.tiling import WARP_TILE_UNIT, Place, Tiling, WarpTiling, check_mma
+from cute_py.pipeline.fragments import FragmentLayout, Subtile
+from cute_py.pipeline.loaders import SmemLayout
+from cute_py.pipeline.operands import assume_vectors, store_major
+from cute_py.pipeline.tiling import WGMMA_N_UNIT, Place, Tiling, check_mma
 
 _MAX_RANK = 5  # of a tensor map
-_STMATRIX_COLUMNS = 16
-_USUAL_SUBTILE = 64
-_MOST_DEFERRED = 128  # accumulators a thread; a deferred 16-bit copy takes 64 more registers
-_PADDING = 8  # elements, which keep the rows of an accumulator in different banks
-TMA_STORE_BYTES = 2 * cute.float16.bytes_of(WGMMA_M * _USUAL_SUBTILE)
-"""The most shared memory that each consumer of a `TmaStore` needs by default."""
-
-Partition = Callable[[cute.Tensor], cute.Tensor]
+_MOST_HELD = 192  # a thread's registers for its accumulator and for deferred results
+SUBTILE_BYTES = WGMMA_M * LINE_BYTES
+"""The most that a buffer of a `TmaStore` has by default. Each consumer has one or two."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,20 +99,23 @@ class DirectStore(_WarpgroupStore):
 class TmaStore(_WarpgroupStore):
     """The epilogue in which `stmatrix` puts subtiles in shared buffers, and TMA stores them."""
 
-    _tma: TmaCopy
-    _r2s: cute.TiledCopy
-    _subtiles: int
+    _layout: FragmentLayout
+    _major: Major
+    _subtile: tuple[int, int]
+    _tmas: tuple[TmaCopy, ...]
+    """For a subtile, and for the last of a row if that is narrower."""
     _buffers: int
     _defers: bool
     _in_place: bool
 
     @staticmethod
-    def can_write(c: cute.Tensor, tiling: Tiling) -> bool:
-        """Return whether `c` has aligned 16-bit rows that end on 16 bytes, where TMA clips."""
+    def can_write(c: cute.Tensor, tiling: Tiling, layout: FragmentLayout | None = None) -> bool:
+        """Return whether `c` has rows or columns that start and end on 16 bytes, as TMA needs."""
         check_matrices(c, "c", "M, N", _MAX_RANK)
-        if c.dtype.bits != 16 or tiling.part[1] % _STMATRIX_COLUMNS or not has_vectors(c, 1):
-            return False
-        return bool(c.shape[1] % c.dtype.count_in(VECTOR_BYTES) == 0)
+        major = store_major(c) if c.dtype.bits <= 32 and c.dtype is not cute.bool_ else None
+        _, columns = layout.tile if layout else tiling.part
+        unit = c.dtype.count_in(VECTOR_BYTES) if major is cute.RowMajor else WGMMA_N_UNIT
+        return major is not None and columns % unit == 0
 
     @classmethod
     def of(
@@ -121,50 +128,73 @@ class TmaStore(_WarpgroupStore):
         subtile: int | None = None,
         double_buffered: bool = True,
         in_place: bool = True,
+        layout: FragmentLayout | None = None,
     ) -> TmaStore:
         """Return the store into `c` (M, N, batch), in epilogue subtiles of `subtile` columns.
+
+        A column-major `c` is transposed on the way, so swapping A and B costs nothing.
 
         `steps` is the least number of k-tiles in a mainloop. If it has one for each subtile and
         registers allow, stores are deferred: the results wait in registers, and the writer's
         `chores` send them during the next mainloop. `in_place=False` promises that no thread
-        accesses the memory of `c` itself, which saves a proxy fence on global memory.
+        accesses the memory of `c` itself, which saves a proxy fence on global memory. `layout` is
+        that of the results, if it is not the accumulator's.
         """
         check_mma(mma, tiling)
-        if not cls.can_write(c, tiling):
+        layout = layout or FragmentLayout.of_accumulator(mma, tiling.part)
+        major = store_major(c) if cls.can_write(c, tiling, layout) else None
+        if major is None:
             raise cute.LayoutError(
-                f"TmaStore cannot write parts of {tiling.part} to the {c.dtype} tensor "
+                f"TmaStore cannot write parts of {layout.tile} to the {c.dtype} tensor "
                 f"{cute.static(c.layout)}",
-                "It needs a 16-bit type, contiguous rows that start and end on 16 bytes, and a "
-                "multiple of 16 columns in a part. Use DirectStore where `can_write` is False.",
+                "It needs a type of up to 32 bits, and contiguous rows or columns that start and "
+                "end on 16 bytes, also in a part. Use DirectStore where `can_write` is False.",
             )
-        width = tiling.part[1]
-        columns = whole_number(subtile or math.gcd(width, _USUAL_SUBTILE), "subtile")
-        if width % columns or columns % _STMATRIX_COLUMNS:
-            raise cute.LayoutError(
-                f"`subtile` is a multiple of {_STMATRIX_COLUMNS} that divides a part's {width} "
-                f"columns, not {columns}"
-            )
-        r2s = cute.make_tiled_copy_C(cute.atoms.stmatrix(c.dtype), mma, columns=columns)
-        layout = cute.make_smem_layout(r2s.tiler, c.dtype)
-        tma = cute.make_tma_copy(c, layout, evict=tiling.evict[2])
-        outputs = cute.size(tiling.part)
-        subtiles = outputs // cute.size(r2s.tiler)
-        # Each warpgroup tile starts at the first buffer, so two need an even number of subtiles.
-        buffers = 2 if double_buffered and subtiles % 2 == 0 else 1
-        has_registers = outputs <= _MOST_DEFERRED * WARPGROUP_SIZE and tiling.consumers <= 2
-        defers = has_registers and mma.atom.dtype_a.bits > 8 and steps >= subtiles
-        return cls(
-            mma, tiling, c.dtype, cute.rank(c), tma, r2s, subtiles, buffers, bool(defers), in_place
+        c = assume_vectors(c, int(major is cute.RowMajor), whole=True)
+        rows, width = layout.tile
+        rows //= tiling.part[0] // WGMMA_M
+        columns = _subtile_columns(width, c.dtype, subtile)
+        tmas = tuple(
+            cute.make_tma_copy(c, _buffer_layout((rows, x), c.dtype, major), evict=tiling.evict[2])
+            for x in (columns, width % columns)
+            if x
         )
+        subtiles = cute.size(cute.ceil_div(layout.tile, (rows, columns)))
+        buffers = 2 if double_buffered and subtiles > 1 else 1
+        bits = cute.size(tiling.part) * REGISTER_BITS + cute.size(layout.tile) * c.dtype.bits
+        has_registers = bits <= _MOST_HELD * REGISTER_BITS * WARPGROUP_SIZE
+        can_defer = has_registers and tiling.consumers <= 2 and mma.atom.dtype_a.bits > 8
+        defers = can_defer and bool(steps >= subtiles)
+        options = layout, major, (rows, columns), tmas, buffers, defers, in_place
+        return cls(mma, tiling, c.dtype, cute.rank(c), *options)
 
     @property
     def shared_bytes(self) -> int:
         """What the block needs."""
-        return self._buffers * self._tiling.consumers * self._tma.tile_bytes
+        return self._buffers * self._tiling.consumers * self._tmas[0].tile_bytes
 
     def start(self, consumer: cute.Int) -> _TmaWriter:
         """Return the writer of a warpgroup, given its number among the consumers."""
         return _TmaWriter(self, consumer)
+
+
+def _subtile_columns(width: int, dtype: cute.DType, asked: int | None) -> int:
+    if asked is None:
+        return min(width, dtype.count_in(LINE_BYTES))
+    unit = max(WGMMA_N_UNIT, dtype.count_in(VECTOR_BYTES))
+    if width % whole_number(asked, "subtile") or asked % unit:
+        raise cute.LayoutError(
+            f"`subtile` is a multiple of {unit} that divides a part's {width} columns, not {asked}"
+        )
+    return asked
+
+
+def _buffer_layout(shape: tuple[int, int], dtype: cute.DType, major: Major) -> SmemLayout:
+    """Narrow swizzles would take many small boxes, and an odd pitch spreads rows over the banks."""
+    row_bytes = dtype.bytes_of(shape[1])
+    if major is cute.RowMajor and row_bytes < LINE_BYTES and row_bytes.bit_count() > 1:
+        return cute.Layout(shape, major)
+    return cute.make_smem_layout(shape, dtype, major)
 
 
 def best_store(
@@ -178,26 +208,36 @@ def best_store(
 
 class _TmaWriter:
     def __init__(self, store: TmaStore, consumer: cute.Int) -> None:
-        shape = (*store._r2s.tiler, store._buffers, store._tiling.consumers)
         try:
-            sC = cute.make_smem_tensor(cute.make_smem_layout(shape, store.dtype), store.dtype)
+            size = store.dtype.count_in(store.shared_bytes)
+            sC = cute.make_smem_tensor(size, store.dtype, alignment=SHARED_BASE_ALIGNMENT)
         except cute.TraceError as error:
             advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
             raise cute.TraceError(error.problem, advice) from None
         self._store = store
-        self._sC = sC[..., consumer]  # (M, N, buffer)
+        self._sCs = [  # (M, N, buffer)
+            cute.make_tensor(sC, self._with_buffers(store, tma))[..., consumer]
+            for tma in store._tmas
+        ]
+        self._subtiles = list(store._layout.subtiles(store._subtile))
         self.chores: list[Callable[[], None]] = []
         self._is_unfinished = self._chores_are_traced = False
         self._line = cute.source_line()
         cute.at_kernel_end(self._check_finished)
         if store._defers:
-            shape = store._mma.partition_shape_C(store._tiling.part)
-            self._deferred = cute.make_rmem_tensor(shape, store.dtype)
+            self._deferred = cute.make_rmem_tensor(store._layout.shape, store.dtype)
             self._deferred.fill(0)  # Outside a loop, the first chores would read it unwritten.
-            self._place = [cute.Var(0) for _ in store._tma.shape]
+            self._place = [cute.Var(0) for _ in range(store._rank)]
             self._is_due = cute.Var(False)
-            for subtile in range(store._subtiles):
-                self.chores.append(functools.partial(self._send_deferred, subtile))
+            for index in range(len(self._subtiles)):
+                self.chores.append(functools.partial(self._send_deferred, index))
+
+    @staticmethod
+    def _with_buffers(store: TmaStore, tma: TmaCopy) -> SmemLayout:
+        """Return (M, N, buffer, consumer). A narrower subtile lies in the same buffers."""
+        size = cute.size(store._subtile)
+        layout = cute.append(tma.smem_layout, cute.Layout(store._buffers, size))
+        return cute.append(layout, cute.Layout(store._tiling.consumers, store._buffers * size))
 
     def write(self, results: cute.Tensor, place: Place) -> None:
         """Start storing a warpgroup tile."""
@@ -215,10 +255,11 @@ class _TmaWriter:
             )
         self._chores_are_traced = False
         self._is_unfinished = True
+        results = self._store._layout.shaped(results)
         if not self._store._defers:
             with cute.region("store"):
-                for subtile in range(self._store._subtiles):
-                    self._send(results, place, subtile)
+                for index in range(len(self._subtiles)):
+                    self._send(results, place, index)
             return
         self._deferred.store(results)
         self._is_due.value = True
@@ -244,133 +285,37 @@ class _TmaWriter:
             )
 
     @cute.jit
-    def _send_deferred(self, subtile: int) -> None:
+    def _send_deferred(self, index: int) -> None:
         if self._is_due.value:
             with cute.region("store"):
-                self._send(self._deferred, tuple(x.value for x in self._place), subtile)
-        if subtile == self._store._subtiles - 1:
+                self._send(self._deferred, tuple(x.value for x in self._place), index)
+        if index == len(self._subtiles) - 1:
             self._is_due.value = False
             self._chores_are_traced = True
 
     @cute.jit
-    def _send(self, results: cute.Tensor, place: Place, subtile: int) -> None:
+    def _send(self, results: cute.Tensor, place: Place, index: int) -> None:
         store = self._store
-        r2s = store._r2s
-        gC = cute.local_tile(store._tma.tensor, store._tiling.part, place)
-        gC = cute.local_tile(gC, r2s.tiler, (None, None))  # (M, N, EPI_M, EPI_N)
-        coord = cute.idx2crd(subtile, gC.shape[2:])
-        buffer = self._sC[..., subtile % store._buffers]
+        subtile = self._subtiles[index]
+        kind = int(subtile.layout.tile != store._subtile)
+        buffer = self._sCs[kind][..., index % store._buffers]
+        # After an odd number of subtiles, the first buffer is also the one that was used last.
+        is_newest = index == 0 and len(self._subtiles) % store._buffers > 0
         with cute.region("wait store", detail=True):
             if cute.elect_one():
-                cute.tma_store_wait(pending=store._buffers - 1, read=True)
+                cute.tma_store_wait(pending=0 if is_newest else store._buffers - 1, read=True)
             cute.sync_warpgroup()
-        mine = r2s.get_slice(cute.thread_idx().x % WARPGROUP_SIZE).partition_D(buffer)
-        cute.copy(r2s, r2s.retile(results)[None, *coord], mine)
+        thread = cute.thread_idx().x % WARPGROUP_SIZE
+        subtile.layout.to_shared(results[subtile.ranges], buffer, store._major, thread)
         cute.fence_proxy_async(shared_only=not store._in_place)
         cute.sync_warpgroup()
         if cute.elect_one():
-            cute.copy(store._tma, buffer, gC[..., *coord])
+            tma = store._tmas[kind]
+            cute.copy(tma, buffer, _box(tma, store._layout.tile, place, subtile))
             cute.tma_store_commit()
 
 
-@dataclass(frozen=True, eq=False)
-class StagedStore:
-    """The epilogue through shared memory, where warps along K add up and rows become vectors.
-
-    Make it on the host. See `MultistageMainloop` for an example.
-    """
-
-    c: cute.Tensor
-    _tile: tuple[int, int]
-    _layout: cute.Layout
-    _dtype: cute.DType
-    _s2g: cute.TiledCopy
-
-    @classmethod
-    def of(
-        cls,
-        c: cute.Tensor,
-        tiling: WarpTiling,
-        staged: cute.DType | None = None,
-        room: int | None = None,
-    ) -> StagedStore:
-        """Return the store into `c` (M, N, batch) with the fewest passes that fit `room` bytes.
-
-        If none does, it has the smallest. `staged` is the type in shared memory, by default c's.
-        """
-        check_matrices(c, "c", "M, N")
-        staged = staged or c.dtype
-        width = c.dtype.count_in(VECTOR_BYTES)
-        if has_vectors(c, 1) and c.shape[1] % width == 0:
-            shape = (c.shape[0], cute.assume(c.shape[1], divisible_by=width), c.shape[2])
-            c = assume_vectors(cute.make_tensor(c, cute.Layout(shape, c.layout.stride)), 1)
-        else:
-            width = 1
-        across = math.gcd(tiling.n // width, WARP_SIZE)
-        threads = cute.Layout((tiling.threads // across, across), cute.RowMajor)
-        atom = cute.atoms.vector_copy(c.dtype, width * c.dtype.bits)
-        s2g = cute.make_tiled_copy(atom, threads, (1, width))
-        return cls(c, (tiling.m, tiling.n), _pass_layout(tiling, staged, room), staged, s2g)
-
-    @property
-    def shared_bytes(self) -> int:
-        """What the block needs."""
-        return self._dtype.bytes_of(cute.cosize(self._layout))
-
-    def write(
-        self,
-        acc: cute.Tensor,
-        mma: cute.TiledMMA,
-        memory: cute.Tensor,
-        place: Place,
-        fusion: Callable[[cute.Tensor, Partition], cute.Tensor] | None = None,
-    ) -> None:
-        """Store the tile at `place` (m, n, batch) through the bytes `memory`, which may be in use.
-
-        `fusion(values, partition)` turns a thread's finished sums into results. `partition` gives
-        its matching elements of a tensor that is shaped as C, like a bias.
-        """
-        self._check_write(acc, memory, place)
-        staged = cute.make_tensor(cute.recast(memory, self._dtype), self._layout)
-        rows, columns, slices = self._layout.shape
-        k_slice, thread = divmod(cute.thread_idx().x, cute.size(mma))
-        target = mma.get_slice(thread).partition_C(staged[..., k_slice])
-        passes = cute.logical_divide(acc.to(self._dtype), (None, cute.size(target, 1)))
-        mine = self._s2g.get_slice(cute.thread_idx().x)
-        for index in range(self._tile[0] // rows):
-
-            def partition(tensor: cute.Tensor, index: int = index) -> cute.Tensor:
-                tile = cute.local_tile(tensor, self._tile, place)
-                return mine.partition_D(cute.local_tile(tile, (rows, columns), (index, 0)))
-
-            with cute.region("store"):
-                cute.sync_threads()
-                cute.copy(passes[None, (None, index), None], target)
-                cute.sync_threads()
-                values = mine.partition_S(staged[..., 0]).load()
-                for other in range(1, slices):  # always in this order, so that results repeat
-                    values += mine.partition_S(staged[..., other]).load()
-                results = fusion(values, partition) if fusion else values.to(self.c.dtype)
-                cute.copy(results, partition(self.c))
-
-    def _check_write(self, acc: cute.Tensor, memory: cute.Tensor, place: object) -> None:
-        check_tuple(place, "place", "m", "n", "batch")
-        if cute.size(memory) < self.shared_bytes:
-            raise cute.TraceError(
-                f"this store needs {self.shared_bytes} bytes, but `memory` has {cute.size(memory)}",
-                "Pass `store.shared_bytes` to the mainloop as `reserved`.",
-            )
-        if self._layout.shape[2] > 1 and acc.dtype is not self._dtype:
-            raise cute.TraceError(
-                f"the warps along K would round their {acc.dtype} partial sums to {self._dtype}",
-                f"Pass `staged={acc.dtype!r}` to `StagedStore.of`.",
-            )
-
-
-def _pass_layout(tiling: WarpTiling, staged: cute.DType, room: int | None) -> cute.Layout:
-    """Return (rows of a pass, N, warp along K)."""
-    pitch = tiling.n + max(_PADDING, staged.count_in(VECTOR_BYTES))
-    least = WARP_TILE_UNIT * tiling.warps[0]
-    fitting = tiling.m if room is None else room // staged.bytes_of(pitch * tiling.warps[2])
-    rows = max(x for x in range(least, max(fitting, least) + 1, least) if tiling.m % x == 0)
-    return cute.Layout((rows, tiling.n, tiling.warps[2]), (pitch, 1, rows * pitch))
+def _box(tma: TmaCopy, tile: tuple[int, int], place: Place, subtile: Subtile) -> cute.Tensor:
+    """Return the coordinates in C of a subtile."""
+    ranges = (slice(x, x + n) for x, n in zip(subtile.corner, subtile.layout.tile, strict=True))
+    return cute.local_tile(tma.tensor, tile, place)[*ranges]

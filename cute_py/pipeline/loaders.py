@@ -24,7 +24,7 @@ class TmaLoader:
     layout: SmemLayout
     """Of one tile in shared memory."""
     dtype: cute.DType
-    multicast: int
+    multicast: int | tuple[int, ...]
     _whole: TmaCopy
     _piece: TmaCopy | None
 
@@ -33,7 +33,7 @@ class TmaLoader:
         cls,
         tensor: Matrices,
         tile: tuple[int, int] | SmemLayout,
-        multicast: int = 1,
+        multicast: int | tuple[int, ...] = 1,
         evict: str = "normal",
         piece_rows: int = 0,
     ) -> TmaLoader:
@@ -78,6 +78,13 @@ class TmaLoader:
     def tile_bytes(self) -> int:
         """What it needs of each stage."""
         return self._whole.tile_bytes
+
+    def prefetch(self, coord: Sequence[cute.Int]) -> None:
+        """In one thread, start bringing the tile at `coord` into the L2 cache, but for windows."""
+        tma = self._whole
+        if not tma.windows:
+            tile = cute.product_each(self.layout.shape)
+            cute.prefetch(tma, cute.local_tile(tma.tensor, tile, tuple(coord)))
 
     @cute.jit
     def load(self, coord: Sequence[cute.Int], stage: cute.Tensor, barrier: Mbarrier) -> None:
@@ -127,7 +134,7 @@ class CpAsyncLoader:
         self.dtype = tensor.dtype
         self.major = _known_major(tensor)
         if not isinstance(tile, SmemLayout):
-            tile = cute.make_smem_layout(tile, self.dtype, self.major)
+            tile = _layout_for_warps(tile, self.dtype, self.major)
         self.layout = tile
         self._tile = cute.product_each(self.layout.shape)
         self._g2s = tiled_copy or self._line_copy()
@@ -177,6 +184,15 @@ class CpAsyncLoader:
                 pixel = row * height + places[0, i, j][0]
                 source = windows.run(pixel, vector * width, tap, width)
                 cute.copy(self._g2s, source, target[None, i, j])
+
+
+def _layout_for_warps(shape: tuple[int, int], dtype: cute.DType, major: Major) -> SmemLayout:
+    layout = cute.make_smem_layout(shape, dtype, major)
+    is_widest = isinstance(layout, cute.ComposedLayout) and layout.outer == cute.Swizzle(3, 1, 3)
+    if dtype.bits == 64 and is_widest:
+        # Half a warp loads 32 bytes of each of four lines, so those units must go apart.
+        return cute.ComposedLayout(cute.Swizzle(2, 2, 2), 0, layout.inner)
+    return layout
 
 
 def _known_major(tensor: Matrices) -> Major:

@@ -1,6 +1,6 @@
 """Hopper's mainloop, with warp specialisation: TMA fills the stages, and wgmma multiplies them.
 
-This is the warp specialization of CUTLASS's `KernelTmaWarpSpecializedCooperative`.
+This is the warp specialization of CUTLASS's `KernelTmaWarpSpecializedCooperative` and `Pingpong`.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cute_py as cute
-from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
+from cute_py.hardware import SHARED_BASE_ALIGNMENT, WARPGROUP_SIZE, WGMMA_M
 from cute_py.pipeline import checks
 from cute_py.pipeline.checks import Accumulators, Matrices
 from cute_py.pipeline.loaders import TmaLoader
 from cute_py.pipeline.operands import have_one_k
 from cute_py.pipeline.stages import TmaStages, auto_stage_count
-from cute_py.pipeline.tiling import Tiling, check_mma, needs_promotion
+from cute_py.pipeline.tiling import Place, Tiling, check_mma, needs_promotion
 
 Issue = Callable[[cute.Int, bool], None]
 Chores = Sequence[Callable[[], None]]
 Product = tuple[cute.Tensor, cute.Tensor, cute.Tensor]  # the accumulator, A and B
 OperandTile = tuple[cute.Int, cute.Int | None]
+
+_PING_PONG_BARRIER = 1  # and the next, for the second warpgroup's tiles
 
 
 @cute.jit
@@ -62,12 +64,14 @@ def wgmma_mainloop(
     groups: int = 1,
     alternate: Issue | None = None,
     chores: Chores = (),
+    issued: Callable[[], None] = lambda: None,
 ) -> None:
     """Consume the next `count` stages, releasing each while the next one's wgmmas run.
 
     `issue(stage_index, accumulate)` makes `groups` calls of `cute.gemm`; `accumulate` is False the
     first time. A running wgmma owns its register operands, so if it has any, `alternate` takes
-    every second stage with others. One of `chores` is called during each of the first stages.
+    every second stage with others. One of `chores` is called during each of the first stages,
+    and `issued` while the last one runs.
 
     >>> import numpy as np
     >>> @cute.kernel
@@ -127,6 +131,7 @@ def wgmma_mainloop(
                 step(peeled + k)
         if alternate and count % 2 == (peeled + 1) % 2:
             step(peeled)
+        issued()
         cute.wgmma_wait()
     pipeline.release()
 
@@ -186,7 +191,8 @@ class Mainloop:
         checks.check_matrices(a, "a", "M, K")
         evict_a, evict_b, _ = tiling.evict
         piece_a, piece_b = piece_rows
-        loaders = [TmaLoader.of(a, (tiling.m, tiling.k), 1, evict_a, piece_a)]
+        along_m, along_n, _ = tiling.cluster_shape
+        loaders = [TmaLoader.of(a, (tiling.m, tiling.k), (1, along_n), evict_a, piece_a)]
         for x in checks.b_operands(b):
             checks.check_matrices(x, "b", "N, K")
             if not cute.static(have_one_k(a, x)):
@@ -195,24 +201,45 @@ class Mainloop:
                     "are (M, K, batch) and (N, K, batch), with one K",
                     "For a B stored as (K, N), pass `cute.select(b, (1, 0, 2))`.",
                 )
-            loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), tiling.cluster, evict_b, piece_b))
+            loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), along_m, evict_b, piece_b))
         room = cute.target_of(a).max_shared_bytes - reserved
         stages = tiling.stages or auto_stage_count(sum(x.tile_bytes for x in loaders), room)
         return cls(tiling, mma, tuple(loaders), stages)
 
-    def start(self) -> Ring:
-        """Allocate the stages, and return the block's `Ring`. All threads call this together."""
+    def start(self, reused: int = 0) -> Ring:
+        """Allocate the stages, and return the block's `Ring`. All threads call this together.
+
+        For an epilogue that reuses their memory, the ring's `memory` has at least `reused` bytes.
+        """
         checks.check_launch("block", cute.block_dim(), "threads", self.tiling.threads)
         checks.check_launch("cluster", cute.cluster_dim(), "cluster", self.tiling.cluster)
-        return Ring(self, TmaStages(self._loaders, self._stages, self.tiling.consumers))
+        needed = self._stages * sum(x.tile_bytes for x in self._loaders)
+        memory = None
+        if reused:
+            size = max(needed, reused)
+            memory = cute.make_smem_tensor(size, cute.uint8, alignment=SHARED_BASE_ALIGNMENT)
+        consumers = cute.size(self.tiling.parts)
+        return Ring(self, TmaStages(self._loaders, self._stages, consumers, memory=memory), memory)
 
 
-@dataclass(frozen=True, eq=False)
 class Ring:
     """A started `Mainloop`: its multistage buffer, the producer's `load` and the consumers' MMA."""
 
-    _loop: Mainloop
-    _stages: TmaStages
+    def __init__(self, loop: Mainloop, stages: TmaStages, memory: cute.Tensor | None) -> None:
+        self._loop = loop
+        self._stages = stages
+        self._memory = memory
+        self._owner = cute.Var(1) if loop.tiling.ping_pong else None  # of the latest tile
+        self._has_asked = False
+
+    @property
+    def memory(self) -> cute.Tensor:
+        """The bytes that the stages lie in."""
+        if self._memory is None:
+            raise cute.TraceError(
+                "the stages of this ring lie apart", "Pass `store.shared_bytes` to `start`."
+            )
+        return self._memory
 
     @cute.jit
     def load(self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int) -> None:
@@ -220,18 +247,55 @@ class Ring:
 
         With None as the batch, K spans the whole batch, as a convolution's K spans its taps.
         """
+        for k in cute.range(first, first + count):
+            self._stages.load(*self._coords(of_a, of_b, k))
+
+    @cute.jit
+    def prefetch(
+        self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int
+    ) -> None:
+        """Like `load`, but only into the L2 cache, which need not wait for the previous kernel."""
+        for k in cute.range(first, first + count, unroll=1):
+            for loader, coord in zip(
+                self._stages.loaders, self._coords(of_a, of_b, k), strict=True
+            ):
+                loader.prefetch(coord)
+
+    def _coords(self, of_a: OperandTile, of_b: OperandTile, k: cute.Int) -> list[Place]:
         checks.check_tuple(of_a, "of_a", "tile along M", "batch")
         checks.check_tuple(of_b, "of_b", "tile along N", "batch")
-
-        def coord(loader: TmaLoader, k: cute.Int) -> tuple[cute.Int, ...]:
-            row, batch = of_a if loader is self._stages.loaders[0] else of_b
+        coords: list[Place] = []
+        for loader in self._stages.loaders:
+            row, batch = of_b if coords else of_a
             if batch is None:
                 _, depth, batches = loader.shape
-                k, batch = cute.idx2crd(k, (cute.ceil_div(depth, self._loop.tiling.k), batches))
-            return row, k, batch
+                k_tiles = cute.ceil_div(depth, self._loop.tiling.k)
+                coords.append((row, *cute.idx2crd(k, (k_tiles, batches))))
+            else:
+                coords.append((row, k, batch))
+        return coords
 
-        for k in cute.range(first, first + count):
-            self._stages.load(*[coord(loader, k) for loader in self._stages.loaders])
+    @cute.jit
+    def owns_tile(self, consumer: cute.Int, count: cute.Int) -> cute.Bool:
+        """Return whether this consumer multiplies the next `count` stages. Ask for each tile.
+
+        With ping-pong the answer alternates. The other consumer waits here until the owner has
+        issued its last wgmma, so the two never compete for the tensor cores.
+        """
+        if self._owner is None:
+            return True
+        self._has_asked = True
+        self._owner.value ^= 1
+        is_owner: cute.Bool = self._owner.value == consumer
+        if not is_owner:
+            with cute.region("wait turn"):
+                cute.barrier_sync(_PING_PONG_BARRIER + self._owner.value, 2 * WARPGROUP_SIZE)
+            self._stages.pipeline.skip(count)
+        return is_owner
+
+    def _ping_pong_signal(self) -> None:
+        if self._owner is not None:
+            cute.barrier_arrive(_PING_PONG_BARRIER + self._owner.value, 2 * WARPGROUP_SIZE)
 
     def make_accumulator(self) -> cute.Tensor:
         """Return the registers (MMA, MMA_M, 1) of a warpgroup tile."""
@@ -250,6 +314,12 @@ class Ring:
         """
         checks.check_tuple(warpgroup, "warpgroup", "row", "column")
         tiling = self._loop.tiling
+        if tiling.ping_pong and not self._has_asked:
+            raise cute.TraceError(
+                "with ping-pong, only one consumer multiplies each tile",
+                "Put this and the epilogue under `if ring.owns_tile(consumer, count):`.",
+            )
+        warpgroup = tiling.place((0, 0), warpgroup)
         mma = self._loop.mma
         sA, *sBs = self._stages.buffers
         mine = mma.get_slice(cute.thread_idx().x % WARPGROUP_SIZE)
@@ -271,8 +341,16 @@ class Ring:
             for chore in chores:
                 chore()
             self._multiply_and_promote(products, count)
+            self._ping_pong_signal()
         else:
-            wgmma_mainloop(self._stages.pipeline, count, issue, groups=len(sBs), chores=chores)
+            wgmma_mainloop(
+                self._stages.pipeline,
+                count,
+                issue,
+                groups=len(sBs),
+                chores=chores,
+                issued=self._ping_pong_signal,
+            )
 
     @cute.jit
     def _multiply_and_promote(self, products: list[Product], count: cute.Int) -> None:

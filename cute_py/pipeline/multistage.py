@@ -58,7 +58,7 @@ class MultistageMainloop:
         depth = _common_depth(a, bs) if depth is None else depth
         self._tiling = tiling
         self._depth = depth
-        self.mma = _make_mma(tiling, a.dtype, bs[0].dtype)
+        self.mma = warp_mma(a.dtype, bs[0].dtype, tiling.warps[:2])
         loaders = [CpAsyncLoader(a, (tiling.m, tiling.k), (tile[0], None))]
         loaders += [CpAsyncLoader(x, (tiling.n, tiling.k), (tile[1], None)) for x in bs]
         stage_bytes = sum(x.dtype.bytes_of(cute.size(x.layout)) for x in loaders)
@@ -190,16 +190,62 @@ def _common_depth(a: Matrices, bs: list[Matrices]) -> cute.Int:
     return depth
 
 
-def _make_mma(tiling: WarpTiling, dtype_a: cute.DType, dtype_b: cute.DType) -> cute.TiledMMA:
-    """Return the MMA of the warps along M and N. True float32 has no tensor cores."""
-    along_m, along_n, _ = tiling.warps
+def warp_mma(
+    dtype_a: cute.DType, dtype_b: cute.DType, warps: Sequence[int] | None = None
+) -> cute.TiledMMA:
+    """Return the fastest MMA of one warp, or of `warps` along M and N. See `warp_mainloop`.
+
+    True float32 has no tensor cores.
+    """
+    along_m, along_n = warps or (1, 1)
     if dtype_a is cute.float32:
         rows, columns = _FMA_LANES
         shape = ((rows, along_m), (columns, along_n))
         lanes = cute.Layout(shape, ((columns, WARP_SIZE), (1, WARP_SIZE * along_m)))
         return cute.make_tiled_mma(cute.atoms.fma(dtype_a), lanes)
-    tile = (WARP_TILE_UNIT * along_m, WARP_TILE_UNIT * along_n)
-    return cute.make_tiled_mma(cute.atoms.mma_sync((dtype_a, dtype_b)), (along_m, along_n), tile)
+    atom = cute.atoms.mma_sync((dtype_a, dtype_b))
+    if dtype_a is cute.float64 and cute.target_of().has("mma_f64_m16"):
+        atom = cute.atoms.mma_sync(dtype_a, m=16, k=k_block(dtype_a))  # 8 rows run at half the rate
+    if warps is None:
+        return cute.make_tiled_mma(atom)
+    tile = (WARP_TILE_UNIT * along_m, WARP_TILE_UNIT * along_n)  # for `ldmatrix`
+    return cute.make_tiled_mma(atom, (along_m, along_n), tile)
+
+
+@cute.jit
+def warp_mainloop(
+    mma: cute.TiledMMA,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    tile: tuple[int, int, int],
+    coord: tuple[cute.Int, cute.Int],
+) -> cute.Tensor:
+    """Return one warp's accumulator for the tile at `coord` of `a` (M, K) times `b` (N, K).
+
+    It loads fragments straight from global memory, of any strides, `tile[2]` columns at a time.
+    That suits small matrices, where no other warp would share a stage.
+
+    >>> import numpy as np
+    >>> @cute.kernel
+    ... def squares(x, y):
+    ...     mma = warp_mma(x.dtype, x.dtype)
+    ...     own, result = (t[cute.block_idx().x, ...] for t in (x, y))
+    ...     acc = warp_mainloop(mma, own, own, (16, 8, 16), (0, 0))
+    ...     mine = mma.get_slice(cute.lane_idx())
+    ...     cute.copy(acc, mine.partition_C(cute.local_tile(result, (16, 8), (0, 0))))
+    >>> squares.launch(np.ones((2, 1, 3), "f2"), y := np.zeros((2, 1, 1), "f4"), grid=2, block=32)
+    >>> y.ravel().tolist()
+    [3.0, 3.0]
+    """
+    m, n, k = tile
+    mine = mma.get_slice(cute.lane_idx())
+    tA = mine.partition_A(cute.local_tile(a, (m, k), (coord[0], None)))  # (MMA, MMA_M, MMA_K, k)
+    tB = mine.partition_B(cute.local_tile(b, (n, k), (coord[1], None)))
+    acc = cute.make_rmem_tensor(mma.partition_shape_C((m, n)), mma.atom.dtype_c)
+    acc.fill(0)
+    for index in cute.range(tA.shape[3], unroll=1):
+        cute.gemm(mma, acc, tA[..., index].load(), tB[..., index].load(), acc)
+    return acc
 
 
 class _Fragments:

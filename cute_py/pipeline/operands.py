@@ -17,14 +17,19 @@ def has_vectors(tensor: cute.Tensor, mode: int) -> bool:
     return bool(strides.pop(mode) == 1) and all(x % width == 0 and x >= 0 for x in strides)
 
 
-def assume_vectors(tensor: cute.Tensor, mode: int) -> cute.Tensor:
-    """Return a tensor that `has_vectors` along `mode`, with that known to kernels."""
+def assume_vectors(tensor: cute.Tensor, mode: int, whole: bool = False) -> cute.Tensor:
+    """Return a tensor that `has_vectors` along `mode`, with that known to kernels.
+
+    With `whole`, its lines also end on 16 bytes.
+    """
     width = tensor.dtype.count_in(VECTOR_BYTES)
+    shape = list(tensor.shape)
+    shape[mode] = cute.assume(shape[mode], divisible_by=width) if whole else shape[mode]
     strides = [
         1 if i == mode else cute.assume(x, divisible_by=width, at_least=0)
         for i, x in enumerate(tensor.layout.stride)
     ]
-    return cute.make_tensor(tensor, cute.Layout(tensor.shape, strides))
+    return cute.make_tensor(tensor, cute.Layout(shape, strides))
 
 
 def vector_major(matrices: Matrices) -> Major | None:
@@ -34,14 +39,24 @@ def vector_major(matrices: Matrices) -> Major | None:
     return cute.ColMajor if has_vectors(matrices, 0) else None
 
 
+def store_major(matrices: cute.Tensor) -> Major | None:
+    """Like `vector_major`, for lines that also end on 16 bytes, so that vectors can be stored."""
+    for major, mode in ((cute.RowMajor, 1), (cute.ColMajor, 0)):
+        width = matrices.dtype.count_in(VECTOR_BYTES)
+        if has_vectors(matrices, mode) and matrices.shape[mode] % width == 0:
+            return major
+    return None
+
+
 def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
     """Return (MN, K, batch), or a padded copy if tensor cores cannot read it in place.
 
-    They transpose only 16-bit elements. See `Mainloop` for an example.
+    They transpose only 16-bit elements, and threads load float64 one by one. See `Mainloop` for an example.
     """
     check_matrices(matrices, "matrices", "M or N, K")
     major = vector_major(matrices)
-    is_readable = major is cute.RowMajor or (major is cute.ColMajor and matrices.dtype.bits == 16)
+    can_transpose = matrices.dtype.bits in (16, 64)
+    is_readable = major is cute.RowMajor or (major is cute.ColMajor and can_transpose)
     if is_readable and matrices.shape[1] > 0:
         return assume_vectors(matrices, 1 if major is cute.RowMajor else 0)
     return padded_copy(matrices)

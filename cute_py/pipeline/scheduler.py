@@ -1,8 +1,10 @@
 """Tile schedulers: persistent blocks, and the rasterisation order in which they take tiles."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cute_py as cute
+from cute_py.pipeline.checks import checked_cluster, three_counts
 
 
 def rasterize(
@@ -27,9 +29,10 @@ class TileScheduler:
     """The persistent scheduler of `shape` = (rows, columns) or (rows, columns, layers) tiles.
 
     Make it in a host function and launch with its `grid` and `cluster`. In the kernel,
-    `for m, n in scheduler`, or `m, n, layer`, gives this block's tiles. The blocks of a cluster get
-    adjacent rows of one column, so if `cluster` does not divide the rows, some `m` lie past the
-    end. `band` is as in `rasterize`.
+    `for m, n in scheduler`, or `m, n, layer`, gives this block's tiles. `cluster` is as in `Tiling`. Its
+    blocks get adjacent rows and columns, so some tiles lie past the end unless it divides `shape`.
+    Blocks along K get the same tile. `band` is as in `rasterize`. Without `persistent`, there is a
+    block for each tile.
 
     >>> import numpy as np
     >>> @cute.kernel
@@ -46,39 +49,51 @@ class TileScheduler:
     """
 
     shape: tuple[cute.Int, ...]
-    cluster: int = 1
+    cluster: int | tuple[int, ...] = 1
     band: int = 16
+    persistent: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or len(self.shape) not in (2, 3):
             raise cute.TraceError(
                 f"a TileScheduler deals (rows, columns) tiles, not {self.shape!r}"
             )
-        if self.cluster < 1 or self.band < 1 or self.band % self.cluster:
+        along_m, _, _ = three_counts(checked_cluster(self.cluster))
+        if self.band < 1 or self.band % along_m:
             raise cute.TraceError(
                 f"clusters of {self.cluster} do not make up a band of {self.band} rows"
             )
 
     @property
-    def grid(self) -> cute.Int:
-        """The number of blocks to launch."""
+    def grid(self) -> cute.Int | tuple[cute.Int, ...]:
+        """The blocks to launch: a number, or a tuple if `cluster` is one."""
         count: cute.Int = cute.size(self._cluster_tiles())
-        resident = max(cute.target_of().sm_count // self.cluster, 1)
-        # No more blocks than the fewest waves need: a wave then covers a more compact patch.
-        waves = cute.math.maximum(cute.ceil_div(count, resident), 1)
-        return cute.ceil_div(count, waves) * self.cluster
+        if self.persistent:
+            resident = cute.target_of().resident_clusters(cute.size(self.cluster))
+            # No more blocks than the fewest waves need: a wave then covers a more compact patch.
+            waves = cute.math.maximum(cute.ceil_div(count, resident), 1)
+            count = cute.ceil_div(count, waves)
+        along_m, *others = three_counts(self.cluster)
+        return (count * along_m, *others) if isinstance(self.cluster, tuple) else count * along_m
 
     def _cluster_tiles(self) -> tuple[cute.Int, ...]:
-        return cute.ceil_div(self.shape[0], self.cluster), *self.shape[1:]
+        return *cute.ceil_div(self.shape[:2], three_counts(self.cluster)[:2]), *self.shape[2:]
 
-    def __iter__(self) -> cute.range[tuple[cute.Int, ...]]:
-        if cute.cluster_dim() != (self.cluster, 1, 1):
+    def first(self) -> tuple[cute.Int, ...]:
+        """In the kernel, return this block's first tile."""
+        return self._tile(cute.block_idx().x // three_counts(self.cluster)[0])
+
+    def __iter__(self) -> cute.range[tuple[cute.Int, ...]] | Iterator[tuple[cute.Int, ...]]:
+        cluster = three_counts(self.cluster)
+        if cute.cluster_dim() != cluster:
             raise cute.TraceError(
                 f"this scheduler is for clusters of {self.cluster}, but the launch has "
                 f"{tuple(cute.cluster_dim())}"
             )
-        clusters = cute.assume(cute.grid_dim().x // self.cluster, at_least=1)
-        first = cute.block_idx().x // self.cluster
+        if not self.persistent:
+            return iter([self.first()])
+        first = cute.block_idx().x // cluster[0]
+        clusters = cute.assume(cute.grid_dim().x // cluster[0], at_least=1)
         return cute.range(first, cute.size(self._cluster_tiles()), clusters).map(self._tile)
 
     def _tile(self, index: cute.Int) -> tuple[cute.Int, ...]:
@@ -86,5 +101,7 @@ class TileScheduler:
         layer: cute.Int = 0
         if not isinstance(layers, int) or layers > 1:
             layer, index = divmod(index, cute.assume(rows * columns, at_least=1))
-        row, n = rasterize(index, rows, columns, self.band // self.cluster)
-        return (row * self.cluster + cute.cluster_rank(), n, layer)[: len(self.shape)]
+        along_m, along_n, _ = cluster = three_counts(self.cluster)
+        row, column = rasterize(index, rows, columns, self.band // along_m)
+        own_m, own_n, _ = cute.idx2crd(cute.cluster_rank(), cluster)
+        return (row * along_m + own_m, column * along_n + own_n, layer)[: len(self.shape)]

@@ -35,7 +35,7 @@ class TmaStages:
     `buffers`, each (the tile's modes..., stage), and release it. See `wgmma_mainloop`.
 
     How a stage is released is up to the pipeline: `kind` may be a class whose consumers do it in
-    another way, such as by one thread's commit.
+    another way, such as by one thread's commit. The buffers lie in the bytes `memory`, if given.
     """
 
     def __init__(
@@ -44,12 +44,14 @@ class TmaStages:
         count: int,
         consumers: int = 1,
         kind: Callable[..., cute.Pipeline] = cute.Pipeline,
+        memory: cute.Tensor | None = None,
     ) -> None:
         _check_loaders(loaders, TmaLoader)
         count = whole_number(count, "count")
         self.loaders = tuple(loaders)
-        self.buffers = tuple(cute.make_smem_tensor(_staged(x, count), x.dtype) for x in loaders)
-        self.pipeline = kind(count, consumers, multicast=any(x.multicast > 1 for x in loaders))
+        self.buffers = _buffers(loaders, count, memory)
+        shared = [x.multicast for x in loaders if cute.size(x.multicast) > 1]
+        self.pipeline = kind(count, consumers, multicast=shared or False)
 
     def load(self, *coords: Sequence[cute.Int]) -> None:
         """In one thread, wait for a free stage, and start loading each operand's tile into it."""
@@ -91,21 +93,7 @@ class CpAsyncStages:
         self.loaders = tuple(loaders)
         self.count = whole_number(count, "count", least=MIN_STAGES)
         self.k_tiles = k_tiles
-        self.buffers: tuple[cute.Tensor, ...] = ()
-        start = 0
-        for loader in loaders:
-            layout = _staged(loader, self.count)
-            if memory is None:
-                self.buffers += (cute.make_smem_tensor(layout, loader.dtype),)
-                continue
-            stop = start + loader.dtype.bytes_of(cute.cosize(layout))
-            if stop > cute.size(memory):
-                raise cute.TraceError(
-                    f"the stages need at least {stop} bytes, but `memory` has {cute.size(memory)}"
-                )
-            own = cute.recast(memory[start:stop], loader.dtype)
-            self.buffers += (cute.make_tensor(own, layout),)
-            start = stop
+        self.buffers = _buffers(loaders, self.count, memory)
 
     def prefetch(self) -> None:
         """Start loading the first k-tiles, into all stages but one."""
@@ -143,6 +131,25 @@ def _check_loaders(loaders: Sequence[object], kind: type) -> None:
     is_listed = isinstance(loaders, Sequence) and len(loaders) > 0
     if not is_listed or not all(isinstance(x, kind) for x in loaders):
         raise cute.TraceError(f"`loaders` is a tuple with a {kind.__name__} for each operand")
+
+
+def _buffers(
+    loaders: Sequence[TmaLoader | CpAsyncLoader], count: int, memory: cute.Tensor | None
+) -> tuple[cute.Tensor, ...]:
+    if memory is None:
+        return tuple(cute.make_smem_tensor(_staged(x, count), x.dtype) for x in loaders)
+    buffers = []
+    start = 0
+    for loader in loaders:
+        layout = _staged(loader, count)
+        stop = start + loader.dtype.bytes_of(cute.cosize(layout))
+        if stop > cute.size(memory):
+            raise cute.TraceError(
+                f"the stages need at least {stop} bytes, but `memory` has {cute.size(memory)}"
+            )
+        buffers.append(cute.make_tensor(cute.recast(memory[start:stop], loader.dtype), layout))
+        start = stop
+    return tuple(buffers)
 
 
 def _staged(loader: TmaLoader | CpAsyncLoader, count: int) -> SmemLayout:

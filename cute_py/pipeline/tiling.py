@@ -5,13 +5,14 @@ from dataclasses import KW_ONLY, dataclass
 
 import cute_py as cute
 from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, WGMMA_M
-from cute_py.pipeline.checks import check_tuple, whole_number
+from cute_py.pipeline.checks import check_tuple, checked_cluster, three_counts, whole_number
 from cute_py.pipeline.stages import MIN_STAGES
 
 WARP_TILE_UNIT = 16
 """Each warp's share of a tile is a multiple of this, along M and N."""
-_WGMMA_N_UNIT = 8
-_FEW_ACCUMULATORS = 32  # of a thread
+WGMMA_N_UNIT = 8
+# By the number of consumers: above so many accumulators of a thread, the registers of each role.
+_REGISTERS = {2: ((192, (24, 240)), (32, (40, 232))), 3: ((64, (32, 160)),)}
 _MMA_K_BYTES = 32
 _FMA_K = 4
 
@@ -41,20 +42,40 @@ class Tiling:
     _: KW_ONLY
     warpgroups: tuple[int, int] = (2, 1)
     """The consumers, along M and N."""
-    cluster: int = 1
-    """How many blocks along M share their tiles of B, by multicast."""
+    cluster: int | tuple[int, ...] = 1
+    """The blocks along M, or along (M, N) or (M, N, K).
+
+    Those along M share their tiles of B by multicast, and those along N their tiles of A. Those
+    along K split the sum, for a `ClusterStore`.
+    """
     stages: int | None = None
     """By default all that fit, as `auto_stage_count` finds."""
     evict: tuple[str, str, str] = ("normal", "normal", "normal")
     """The L2 cache's policies for A, B and C, as in `make_tma_copy`."""
+    ping_pong: bool = False
+    """Whether two consumers take whole tiles in turn, so that each hides the other's epilogue."""
 
     def __post_init__(self) -> None:
         check_tuple(self.warpgroups, "warpgroups", "count along M", "count along N")
         check_tuple(self.evict, "evict", "policy for A", "policy for B", "policy for C")
         stages = None if self.stages is None else whole_number(self.stages, "stages", MIN_STAGES)
-        cluster = whole_number(self.cluster, "cluster")
+        cluster = checked_cluster(self.cluster)
+        warpgroups = tuple(whole_number(count, "warpgroups") for count in self.warpgroups)
         vars(self).update(stages=stages, cluster=cluster, evict=tuple(self.evict))
-        _set_extents(self, "warpgroups", WGMMA_M, _WGMMA_N_UNIT)
+        vars(self).update(warpgroups=warpgroups)
+        if self.ping_pong and self.consumers != 2:
+            raise cute.LayoutError(f"ping-pong takes two warpgroups, not warpgroups={warpgroups}")
+        _set_extents(self, "warpgroups", self.parts, WGMMA_M, WGMMA_N_UNIT)
+
+    @property
+    def cluster_shape(self) -> tuple[int, int, int]:
+        """The blocks of a cluster along M, N and K."""
+        return three_counts(self.cluster)
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        """The warpgroups that share one tile, along M and N."""
+        return (1, 1) if self.ping_pong else self.warpgroups
 
     @property
     def consumers(self) -> int:
@@ -69,7 +90,7 @@ class Tiling:
     @property
     def part(self) -> tuple[int, int]:
         """The warpgroup tile: each consumer's share of the block's."""
-        return self.m // self.warpgroups[0], self.n // self.warpgroups[1]
+        return self.m // self.parts[0], self.n // self.parts[1]
 
     @property
     def registers(self) -> tuple[int, int] | None:
@@ -77,13 +98,15 @@ class Tiling:
 
         To reallocate them a block takes all, so that the next kernel cannot start beside it.
         """
-        has_many = self.part[0] * self.part[1] > _FEW_ACCUMULATORS * WARPGROUP_SIZE
-        return (40, 232) if self.consumers == 2 and has_many else None
+        accumulators = self.part[0] * self.part[1] // WARPGROUP_SIZE
+        fitting = (x for least, x in _REGISTERS.get(self.consumers, ()) if accumulators > least)
+        return next(fitting, None)
 
     def place(self, tile: Sequence[cute.Int], warpgroup: Sequence[cute.Int]) -> Place:
         """Return where a consumer's part of the tile (m, n, batch) is, as the stores count."""
         m, n, *batch = tile
-        return m * self.warpgroups[0] + warpgroup[0], n * self.warpgroups[1] + warpgroup[1], *batch
+        row, column = (0, 0) if self.ping_pong else warpgroup
+        return m * self.parts[0] + row, n * self.parts[1] + column, *batch
 
 
 @dataclass(frozen=True)
@@ -102,8 +125,9 @@ class WarpTiling:
     def __post_init__(self) -> None:
         check_tuple(self.warps, "warps", "count along M", "count along N", "count along K")
         stages = whole_number(self.stages, "stages", MIN_STAGES)
-        vars(self).update(stages=stages, band=whole_number(self.band, "band"))
-        _set_extents(self, "warps", WARP_TILE_UNIT, WARP_TILE_UNIT)
+        warps = tuple(whole_number(count, "warps") for count in self.warps)
+        vars(self).update(stages=stages, band=whole_number(self.band, "band"), warps=warps)
+        _set_extents(self, "warps", warps, WARP_TILE_UNIT, WARP_TILE_UNIT)
 
     @property
     def threads(self) -> int:
@@ -124,13 +148,14 @@ def check_mma(mma: object, tiling: object) -> None:
         )
 
 
-def _set_extents(tiling: Tiling | WarpTiling, groups: str, unit_m: int, unit_n: int) -> None:
-    """Make Python ints of the tile and its field `groups`, each of which needs whole units."""
+def _set_extents(
+    tiling: Tiling | WarpTiling, groups: str, counts: tuple[int, ...], unit_m: int, unit_n: int
+) -> None:
+    """Make Python ints of a tile, in which each of so many `groups` needs whole units."""
     m, n, k = (whole_number(getattr(tiling, name), name) for name in "mnk")
-    counts = tuple(whole_number(count, groups) for count in getattr(tiling, groups))
     if m % (unit_m * counts[0]) or n % (unit_n * counts[1]):
         raise cute.LayoutError(
-            f"with {groups}={counts}, a tile is a multiple of {unit_m * counts[0]} by "
+            f"with {groups}={getattr(tiling, groups)}, a tile is a multiple of {unit_m * counts[0]} by "
             f"{unit_n * counts[1]}, not {m} by {n}"
         )
-    vars(tiling).update({"m": m, "n": n, "k": k, groups: counts})
+    vars(tiling).update(m=m, n=n, k=k)

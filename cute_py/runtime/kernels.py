@@ -111,7 +111,7 @@ class Launchable(Decorated):
             host = HostTrace.current()
             host.uses_occupancy = True
             self._record(bound, options)
-            sm_count = host.sm_count if host.arguments.declared else SM_COUNT
+            sm_count = host.target.sm_count if host.arguments.declared else SM_COUNT
             gpu = gpu_of(host.arguments.device)
             found.append(host.launches.pop().resident_blocks(gpu, sm_count))
 

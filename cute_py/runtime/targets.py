@@ -23,7 +23,7 @@ def target_of(tensor: object = None) -> Target:
     'sm_80'
     """
     if trace := active.get():
-        return Target(trace.arch, trace.sm_count)
+        return trace.target
     if tensor is None:
         raise TraceError(
             "this depends on the GPU, so it only works in a @cute.jit or @cute.kernel function",
@@ -35,7 +35,7 @@ def target_of(tensor: object = None) -> Target:
 def target_on(device: Device | None) -> Target:
     """Return what a call on `device` is traced for."""
     if gpu := gpu_of(device):
-        return Target(settings().arch or arch_of(gpu), gpu.sm_count)
+        return Target(settings().arch or arch_of(gpu), gpu.sm_count, gpu.l2_bytes, gpu.bandwidth)
     arch = settings().arch or DEFAULT_ARCH
     return Target(arch, SM_COUNT) if device else Target(arch)
 

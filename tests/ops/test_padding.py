@@ -40,7 +40,10 @@ EPILOGUES = {
 }
 KERNELS = {
     "hopper": ("sm_90a", cute.matmul),
-    "transposed": ("sm_90a", tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1)), True)),
+    "transposed": (
+        "sm_90a",
+        tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), swaps=True)),
+    ),
     "cluster": ("sm_90a", tiled(hopper.gemm, HopperConfig(128, 16, cluster=2))),
     "split": ("sm_90a", tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), splits=2))),
     "ampere": ("sm_80", cute.matmul),

@@ -32,6 +32,8 @@ class FakeDriver:
             "MULTIPROCESSOR_COUNT": 132,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232448,
             "L2_CACHE_SIZE": 50 * 2**20,
+            "MEMORY_CLOCK_RATE": 2_619_000,
+            "GLOBAL_MEMORY_BUS_WIDTH": 5120,
             "MEMORY_POOLS_SUPPORTED": 1,
         }
         self.calls = []

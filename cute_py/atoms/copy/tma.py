@@ -37,6 +37,16 @@ def load(rank: int, multicast: bool, evict: str = "normal") -> Instruction:
 
 
 @functools.cache
+def prefetch(rank: int) -> Instruction:
+    """Bring the box at `x0`, `x1`... of `map` into the L2 cache.
+
+    That cache is coherent, so this reads nothing that the program could see.
+    """
+    ptx = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global {box_operand(rank)};"
+    return _instruction("tma_prefetch", ptx, variant=f"{rank}d", effects=Effects())
+
+
+@functools.cache
 def store(rank: int, evict: str = "normal") -> Instruction:
     """Copy `src` to the box at `x0`, `x1`... of `map`."""
     qualifier, policy = cache_hint(evict)

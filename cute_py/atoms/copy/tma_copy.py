@@ -121,6 +121,21 @@ class TmaCopy(CopyOp, Drawn):
             if barrier is not None:
                 barrier.count_copy(self.tile_bytes, multicast=mask is not None)
 
+    def lower_prefetch(self, builder: Builder, tile: Tensor) -> None:
+        """Issue a prefetch for each box that this block would load of one tile."""
+        if isinstance(self.map, MappedTensor) or tile.engine is not self.coordinates:
+            raise TraceError(
+                "`prefetch` takes a TMA copy that was passed to the kernel, and a tile of its "
+                "`.tensor`"
+            )
+        if self.windows:
+            raise TraceError("`prefetch` takes the tiles of a tensor, not those of an Im2col")
+        origin = _origin(builder, self, tile, loads=True)
+        sharer, _ = _multicast(builder, self, loads=True)
+        for _, steps in self._boxes(sharer):
+            box = self._box_coordinates(origin, steps)
+            builder.issue(tma.prefetch(self.map.format.rank), map=self.map, **box)
+
     def store_instruction(self) -> Instruction:
         """Return the instruction that takes one box from `src` to `map`."""
         return tma.store(len(self.modes), self.evict)

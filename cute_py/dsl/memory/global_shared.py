@@ -52,6 +52,8 @@ from cute_py.tensor import (
     view,
 )
 
+_ALIGNMENTS = (128, 256, 512, 1024)
+
 
 @dataclass(eq=False)
 class MemoryEngine(TracedEngine):
@@ -177,8 +179,15 @@ def workspace(name: str, dtype: DType, count: int) -> Tensor:
     return view(MemoryEngine(buffer, dtype, VECTOR_BYTES), Layout(count, 1))
 
 
-def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: DTypeLike) -> Tensor:
+def make_smem_tensor(
+    layout: Layout | ComposedLayout | IntTuple,
+    dtype: DTypeLike,
+    *,
+    alignment: int = TMA_TILE_ALIGNMENT,
+) -> Tensor:
     """Return an uninitialised tensor in the block's shared memory, of a static layout or shape.
+
+    It starts on `alignment` bytes, or on the period of its swizzle if that is longer.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
@@ -198,7 +207,8 @@ def make_smem_tensor(layout: Layout | ComposedLayout | IntTuple, dtype: DTypeLik
         raise TraceError(
             f"shared memory needs a static layout without negative strides, not {layout}"
         )
-    alignment = TMA_TILE_ALIGNMENT
+    if alignment not in _ALIGNMENTS:
+        raise TraceError(f"`alignment` is one of {_ALIGNMENTS}, not {alignment!r}")
     if isinstance(layout, ComposedLayout) and isinstance(layout.outer, Swizzle):
         # The hardware swizzles addresses, which agree with offsets from a whole period on.
         period = dtype.bytes_of(layout.outer.period)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from cute_py.dsl.memory import elements
 from cute_py.dsl.memory.elements import for_each, offset_at
 from cute_py.dsl.memory.vectorize import register_order
 from cute_py.dsl.promotion import default_float_type
+from cute_py.dsl.pytree import TUPLES
 from cute_py.dsl.trace import in_kernel, kernel_trace
 from cute_py.dsl.values import Value, as_expr, as_index, condition, is_scalar, typed
 from cute_py.errors import TraceError, user_line
@@ -86,41 +87,13 @@ class TracedEngine(KernelEngine):
         return result
 
     def map(self, tensor: Tensor, function: _Function, pred: Predicate) -> Tensor:
-        """Trace `function` once for all elements, or if it branches, once for each.
-
-        Only a function with effects is kept from the elements where `pred` is false, since that
-        takes a branch for each.
-        """
-        source = in_registers(tensor)
-        check_access(source, pred)
-        trace = kernel_trace()
-        count = elements.element_count(source)
-        function = traceable(function)
-        float_type = float64 if source.dtype is float64 else trace.float_type
-
-        def value_at(index: Int) -> Expr:
-            with default_float_type(float_type):
-                value = function(element_at(source, index))
-                if is_scalar(value):
-                    return as_expr(value)
+        def one_number(value: object) -> Expr:
+            if is_scalar(value):
+                return as_expr(value)
             raise TraceError(f"the function must return one number, not a {type(value).__name__}")
 
-        before = trace.place()
-        loop = trace.place()
-        with trace.recording(loop), for_each(count) as index:
-            value = value_at(index)
-            body = list(ir.walk(trace.body))
-            result = _declare_result(before, source, value.dtype)
-            set_element(result, index, value)
-        is_guarded = pred is not None and _has_effects(body)
-        if is_guarded or not all(isinstance(x, ir.Read | ir.Check | ir.Group) for x in body):
-            loop.clear()
-            if is_guarded:
-                result.fill(0)
-            for index in range(count):
-                with trace.only_if(enabled(pred, index) if is_guarded else TRUE):
-                    set_element(result, index, value_at(index))
-        return result
+        traced = traceable(function)
+        return cast(Tensor, transform(lambda x: typed(one_number(traced(x))), tensor, pred=pred))
 
     def reduce(self, tensor: Tensor, function: _Function, modes: IntTuple | None) -> Tensor:
         elements.element_count(tensor)
@@ -143,6 +116,72 @@ class TracedEngine(KernelEngine):
             for index in range(size(shape)):
                 reduce_group(index)
         return result
+
+
+def transform(function: Callable[..., object], *operands: object, pred: Predicate = None) -> Any:
+    """Return register tensors with `function` of each element of `operands`, in a kernel.
+
+    It is `Tensor.map` for several operands and results. An operand is a tensor, a number or a tuple
+    of such, and tensors broadcast. Where the function returns a number, this has a tensor. Where
+    `pred` is false, it has no effect and cannot fail, and the results are arbitrary.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def order(x, y):
+    ...     x, y = (cute.local_tile(t, 2, 0) for t in (x, y))
+    ...     low, high = cute.transform(lambda a, b: (min(a, b), max(a, b)), x, y)
+    ...     x.store(low)
+    ...     y.store(high)
+    >>> order.launch(x := np.int32([1, 4]), y := np.int32([3, 2]), grid=1, block=1)
+    >>> x.tolist(), y.tolist()
+    ([1, 2], [3, 4])
+    """
+    trace = kernel_trace("cute.transform")
+    held = TUPLES.map_leaves(operands, lambda x: in_registers(x) if isinstance(x, Tensor) else x)
+    tensors = [x for x in TUPLES.leaves(held) if isinstance(x, Tensor)]
+    if not callable(function) or not tensors:
+        raise TraceError("`transform` takes a function, and then at least one tensor")
+    shape = common_shape(*(x.shape for x in tensors))
+    model = next((x for x in tensors if x.shape == shape), view(tensors[0].engine, Layout(shape)))
+    check_access(model, pred)
+    count = elements.element_count(model)
+    function = traceable(function)
+    float_type = float64 if any(x.dtype is float64 for x in tensors) else trace.float_type
+
+    def returned_at(index: Int) -> object:
+        with default_float_type(float_type):
+            arguments = TUPLES.map_leaves(held, lambda x: _broadcast_element(x, shape, index))
+            returned = function(*arguments)
+            return TUPLES.map_leaves(returned, lambda x: typed(as_expr(x)) if is_scalar(x) else x)
+
+    def declared(leaf: object) -> object:
+        if isinstance(leaf, Tensor):
+            raise TraceError(f"the function must return numbers, not {leaf}")
+        return _declare_result(before, model, leaf.dtype) if isinstance(leaf, Value) else leaf
+
+    def keep(returned: object, index: Int) -> None:
+        for result, value in zip(TUPLES.leaves(results), TUPLES.leaves(returned), strict=True):
+            if isinstance(result, Tensor):
+                set_element(result, index, as_expr(value))
+
+    # The function is traced once for all elements, or if it branches, once for each.
+    before = trace.place()
+    loop = trace.place()
+    with trace.recording(loop), for_each(count) as index:
+        returned = returned_at(index)
+        body = list(ir.walk(trace.body))
+        results = TUPLES.map_leaves(returned, declared)
+        keep(returned, index)
+    is_guarded = pred is not None and _has_effects(body)  # which takes a branch for each element
+    if is_guarded or not all(isinstance(x, ir.Read | ir.Check | ir.Group) for x in body):
+        loop.clear()
+        for result in TUPLES.leaves(results) if is_guarded else ():
+            if isinstance(result, Tensor):
+                result.fill(0)
+        for index in range(count):
+            with trace.only_if(enabled(pred, index) if is_guarded else TRUE):
+                keep(returned_at(index), index)
+    return results
 
 
 def _has_effects(body: list[Statement]) -> bool:

@@ -1,6 +1,6 @@
 """`copy`: elements from one tensor to another, with or without a chosen instruction."""
 
-from cute_py.atoms import CopyAtom, CopyOp, CopyOperands, TiledCopy
+from cute_py.atoms import CopyAtom, CopyOp, CopyOperands, TiledCopy, TmaCopy
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine
 from cute_py.dsl.ops.builder import KernelBuilder, plain_copy
@@ -58,6 +58,26 @@ def copy(
     if isinstance(atom, CopyAtom):
         _check_against_layouts(atom, source, destination)
     atom.lower_copy(builder, arguments)
+
+
+def prefetch(atom: TmaCopy, tile: Tensor) -> None:
+    """In one thread, start bringing a tile of a TMA copy's `.tensor` into the L2 cache.
+
+    It is only a hint. In a launch with `overlap`, it does not wait for the previous kernel.
+
+    >>> import numpy as np, cute_py as cute
+    >>> @cute.kernel
+    ... def warm(tma):
+    ...     cute.prefetch(tma, cute.local_tile(tma.tensor, 128, cute.block_idx().x))
+    >>> @cute.jit
+    ... def host(x):
+    ...     warm.launch(cute.make_tma_copy(x, cute.Layout(128)), grid=2, block=1, overlap=True)
+    >>> host(np.ones(256, np.float32))
+    """
+    builder = KernelBuilder(kernel_trace("cute.prefetch"))
+    if not isinstance(atom, TmaCopy):
+        raise TraceError(f"`prefetch` takes a TMA copy first, not {atom!r}")
+    atom.lower_prefetch(builder, require_tensor(tile, "what is prefetched"))
 
 
 def _check_against_layouts(atom: CopyAtom, source: Tensor, destination: Tensor) -> None:

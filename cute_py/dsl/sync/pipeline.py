@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cute_py.atoms import mbarrier
@@ -16,11 +17,14 @@ from cute_py.dsl.trace import kernel_trace
 from cute_py.dsl.values import condition, where, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import SourceLine, TraceError, user_line
-from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE, Space
-from cute_py.ir import Expr, Facts, Group, Kernel, Statement, calls_in, walk
+from cute_py.hardware import MAX_CLUSTER_SIZE, WARP_SIZE, WARPGROUP_SIZE, Space
+from cute_py.ir import Call, Expr, Facts, For, Group, If, Loop, Statement, calls_in, walk
 from cute_py.ir.analysis import threads_reaching
-from cute_py.layout import Int
+from cute_py.layout import Int, crd2idx, idx2crd
 from cute_py.tensor import DType, bool_, int32
+
+Multicast = int | Sequence[int]
+_DIGIT_BITS = (MAX_CLUSTER_SIZE - 1).bit_length()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,10 @@ class _PipelineState:
         self._index.value = where(last, 0, index + 1)
         self._parity.value = where(last, parity ^ 1, parity)
         return index, parity
+
+    def skip(self, count: Int) -> None:
+        laps, self._index.value = divmod(self._index.value + count, self._stages)
+        self._parity.value ^= laps % 2
 
     def equals(self, other: _PipelineState) -> Expr:
         same_stage = self._index.value == other._index.value
@@ -99,6 +107,7 @@ class BarrierRing:
         self._release = _PipelineState("release", stages, parity=0)
         self._is_producer = _named_var("is_producer", False, bool_)
         self._wait_per_tile: SourceLine | None = None
+        kernel_trace().once("full barriers", list).append(self._full.buffer)
         initialise({self._full: 1, self._empty: releases}, across_cluster=blocks > 1)
         kernel_trace().finishers += [self._check_all_released, self._producer_tail]
 
@@ -130,6 +139,14 @@ class BarrierRing:
         with Region("wait full", if_blocked=True):
             self._full[index].wait(parity)
         return Stage(index, self._full[index])
+
+    def skip(self, count: Int) -> None:
+        """Move past the next `count` stages, which other consumers wait for and release.
+
+        They must have waited for all of those before this thread's next `wait`.
+        """
+        self._read.skip(count)
+        self._release.skip(count)
 
     def _acquire(self) -> Int:
         """Wait until the producer's next stage is empty, and return its index."""
@@ -171,7 +188,8 @@ class Pipeline(BarrierRing):
 
     One thread calls `produce`. All threads of `consumer_warpgroups` warpgroups call `wait` and
     `release`, once for each stage produced. With `multicast`, loads may go to the whole cluster,
-    so a stage is only free when every block has released it. If a stage may be accessed through
+    so a stage is only free when every block has released it. If they go to rows or columns of
+    blocks, it is a list with the `multicast` of each TMA copy. If a stage may be accessed through
     the generic proxy, as by a plain load, `release` includes the proxy fence.
 
     >>> import numpy as np, cute_py as cute
@@ -195,7 +213,7 @@ class Pipeline(BarrierRing):
     """
 
     def __init__(
-        self, stages: int, consumer_warpgroups: int = 1, *, multicast: bool = False
+        self, stages: int, consumer_warpgroups: int = 1, *, multicast: bool | Sequence[Multicast] = False
     ) -> None:
         trace = kernel_trace("cute.Pipeline")
         available = trace.kernel.threads // WARPGROUP_SIZE
@@ -204,7 +222,8 @@ class Pipeline(BarrierRing):
                 f"a block of {trace.kernel.threads} threads cannot have {consumer_warpgroups!r} "
                 "consumer warpgroups"
             )
-        blocks = math.prod(threads.cluster_dim()) if multicast else 1
+        self._peers = _peers(multicast, threads.cluster_dim())
+        blocks = len(self._peers)
         self._consumers = consumer_warpgroups * WARPGROUP_SIZE
         super().__init__(stages, self._consumers // WARP_SIZE * blocks, blocks)
         self._releases: list[Group] = []
@@ -223,7 +242,19 @@ class Pipeline(BarrierRing):
                 empty.arrive()
             else:  # `wgmma_wait` or the proxy fence has completed the reads, so no fence is due
                 arrival = mbarrier.ARRIVE_REMOTE_UNFENCED
-                trace.call(arrival, barrier=empty.address(), rank=threads.as_rank(lane))
+                trace.call(arrival, barrier=empty.address(), rank=threads.as_rank(self._peer(lane)))
+
+    def _peer(self, lane: Int) -> Int:
+        """Return the rank of the block that a lane tells of a release."""
+        cluster = tuple(threads.cluster_dim())
+        if self._blocks == math.prod(cluster):
+            return lane
+        coord = list(idx2crd(threads.cluster_rank(), cluster))
+        for axis, extent in enumerate(cluster):
+            table = sum(peer[axis] << _DIGIT_BITS * i for i, peer in enumerate(self._peers))
+            distance = (table >> _DIGIT_BITS * (lane % MAX_CLUSTER_SIZE)) % MAX_CLUSTER_SIZE
+            coord[axis] = (coord[axis] + distance) % extent
+        return crd2idx(tuple(coord), cluster)
 
     def _check_consumers(self) -> None:
         kernel = kernel_trace().kernel
@@ -239,18 +270,54 @@ class Pipeline(BarrierRing):
 
     def _add_proxy_fences(self) -> None:
         """Order the consumers' own accesses to a stage before the load that refills it."""
-        if _mixes_proxies(kernel_trace().kernel):
+        if self._mixes_proxies():
             for release in self._releases:
                 with _recording_as(release.line, release.body):
                     barriers.fence_proxy_async(shared_only=True)
                     barriers.sync_warp()
 
+    def _mixes_proxies(self) -> bool:
+        """Return whether the generic proxy may touch a stage before a release."""
+        trace = kernel_trace()
+        others = set(trace.once("full barriers", list)) - {self._full.buffer}
+        later = _calls_after(trace.kernel.body, self._releases)
+        loaded = set()
+        touched = set()
+        for call in calls_in(trace.kernel.body):
+            for effect in call.memory_effects():
+                if effect.space is Space.GLOBAL:
+                    continue
+                if effect.proxy == "generic" and call not in later:
+                    touched.add(effect.buffer)
+                elif effect.proxy == "async" and effect.writes:
+                    loaded |= set() if call.buffer_of("barrier") in others else {effect.buffer}
+        is_anywhere = None in loaded or None in touched
+        return bool(loaded and touched) and (is_anywhere or not loaded.isdisjoint(touched))
 
-def _mixes_proxies(kernel: Kernel) -> bool:
-    """Return whether the generic proxy may touch shared memory that the async proxy writes."""
-    effects = (effect for call in calls_in(kernel.body) for effect in call.memory_effects())
-    shared = [effect for effect in effects if effect.space is not Space.GLOBAL]
-    loaded = {effect.buffer for effect in shared if effect.proxy == "async" and effect.writes}
-    touched = {effect.buffer for effect in shared if effect.proxy == "generic"}
-    is_anywhere = None in loaded or None in touched
-    return bool(loaded and touched) and (is_anywhere or not loaded.isdisjoint(touched))
+
+def _peers(multicast: bool | Sequence[Multicast], cluster: Sequence[int]) -> list[tuple[int, ...]]:
+    """Return how far along each axis the blocks are that load into this one's stages.
+
+    Only those may be told of a release. Any other could be a whole phase behind.
+    """
+    copies = multicast if isinstance(multicast, Sequence) else [tuple(cluster) if multicast else 1]
+    spans = [(*x, 1, 1)[:3] if isinstance(x, Sequence) else (x, 1, 1) for x in copies]
+    if any(n not in (1, extent) for x in spans for n, extent in zip(x, cluster, strict=True)):
+        raise TraceError(
+            f"a multicast spans whole axes of the cluster {tuple(cluster)}, unlike {multicast}"
+        )
+    return sorted({(0, 0, 0)}.union(*(itertools.product(*map(range, x)) for x in spans)))
+
+
+def _calls_after(body: list[Statement], releases: Sequence[Statement]) -> set[Call]:
+    """Return the calls that follow all `releases`, in the branch that has those."""
+    holders = [x for x in body if any(inner in releases for inner in walk([x]))]
+    if not holders:
+        return set()
+    last = holders[-1]
+    following = set(calls_in(body[body.index(last) + 1 :]))
+    arms = [arm for arm in last.bodies if any(inner in releases for inner in walk(arm))]
+    if len(holders) > 1 or len(arms) != 1 or isinstance(last, Loop | For):
+        return following
+    inside = _calls_after(arms[0], releases)
+    return inside if isinstance(last, If) else inside | following

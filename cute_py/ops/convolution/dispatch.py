@@ -8,11 +8,13 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
-from cute_py.ops.convolution.heuristic import choose_config
 from cute_py.ops.copies.transpose import copy_strided
 from cute_py.ops.gemm import ampere, hopper
+from cute_py.ops.gemm.fusion import EpilogueFusion, Form, Function
 from cute_py.ops.gemm.hopper import HopperConfig
-from cute_py.ops.gemm.problem import Activation, BatchedOperand, EpilogueFusion, GemmProblem
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
+from cute_py.ops.gemm.results import Epilogue
+from cute_py.ops.gemm.tuning import heuristic
 from cute_py.ops.modes import UNIT, Mode, dense_strides, merged, modes_of, shape_of, with_modes
 from cute_py.pipeline import WarpTiling, assume_vectors, has_vectors
 
@@ -73,7 +75,7 @@ def convolve(
     weight: object,
     bias: object,
     spacing: tuple[Steps, Padding, Steps],
-    epilogue: Activation | None,
+    epilogue: Function | None,
     out: object,
     config: Config = None,
 ) -> cute.Tensor:
@@ -88,6 +90,9 @@ def convolve(
     checks.check_cp_async(name, x)
     _check_operands(axes, x, weight, bias)
     fusion = EpilogueFusion(epilogue=epilogue)
+    forms, is_tuple = fusion.forms(x.dtype.accumulator, [x.dtype])
+    if is_tuple or fusion.is_pairwise or forms[0][0] != Form():
+        raise cute.TraceError(f"the `epilogue` of {name} takes one number and returns one")
     windows = _windows(_batched(x, axes), cute.static(weight.shape[2:]), *spacing)
     shape = (*x.shape[: -axes - 1], weight.shape[0], *windows.extents)
     if out is None and x.shape[-axes - 1] > 1 and x.layout.stride[-axes - 1] == 1:
@@ -204,11 +209,12 @@ def _implicit_gemm(
     weight = _vector_pixels(weight, slice(1, None), joins_axes=True)
     filters, channels, *axes = modes_of(weight)
     taps = with_modes(weight, filters, channels, *_joined(axes))
-    problem = GemmProblem(BatchedOperand(a, None), BatchedOperand(taps, None), c, fusion)
+    problem = GemmProblem(
+        BatchedOperand(a, None), BatchedOperand(taps, None), Epilogue.into(c, fusion)
+    )
     sm_count = cute.target_of(c).sm_count
     if not isinstance(config, WarpTiling) and hopper.can_solve(problem) and a.fits_tma:
-        sizes = a.shape, filters[0], not fusion.is_empty, sm_count
-        return hopper.gemm(problem, config or cute.static(choose_config, *sizes))
+        return hopper.gemm(problem, config or heuristic.config_for(problem))
     # Each filter is an image with one window, so it too is gathered, with zeros for padding.
     problem = replace(problem, b=BatchedOperand(cute.Im2col(weight, weight.shape[2:]), None))
     if not isinstance(config, WarpTiling):

@@ -6,8 +6,11 @@ from dataclasses import replace
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.problem import BatchedOperand, EpilogueFusion, GemmProblem
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
+from cute_py.ops.gemm.results import Epilogue
 from cute_py.pipeline import WarpTiling
+
+_PAIRS_WIDTH = 4  # the neighbouring columns of a thread, whatever the results' alignment
 
 
 def working_dtype(problem: GemmProblem) -> cute.DType:
@@ -66,26 +69,30 @@ def _transposed(tiling: WarpTiling) -> WarpTiling:
 
 
 def _store(problem: GemmProblem, tiling: WarpTiling, room: int) -> pipeline.StagedStore:
-    is_final = problem.fusion.is_empty and tiling.warps[2] == 1
+    fusion = problem.epilogue.fusion
+    is_final = fusion.is_empty and tiling.warps[2] == 1
     staged = problem.c.dtype if is_final else problem.dtype.accumulator
-    return pipeline.StagedStore.of(problem.c, tiling, staged, room)
+    width = _PAIRS_WIDTH if fusion.is_pairwise else None
+    return pipeline.StagedStore.of(problem.c, tiling, staged, room, width=width)
 
 
 def launch(problem: GemmProblem, tiling: WarpTiling, depth: cute.Int) -> None:
     """Launch the kernel, whose mainloop goes through `depth` columns of A and of B."""
     rows, columns = cute.ceil_div(problem.sizes[:2], (tiling.m, tiling.n))
     room = problem.dtype.bytes_of(tiling.stages * (tiling.m + tiling.n) * tiling.k)
-    ampere_gemm_kernel.launch(
-        problem.a,
-        problem.b,
-        _store(problem, tiling, room),
-        problem.fusion,
-        tiling,
-        (rows, columns, depth),
-        grid=rows * columns * problem.sizes[3],
-        block=tiling.threads,
-        overlap=True,
-    )
+    store = _store(problem, tiling, room)
+    with problem.epilogue.reducing(store.layout) as epilogue:
+        ampere_gemm_kernel.launch(
+            problem.a,
+            problem.b,
+            store,
+            epilogue,
+            tiling,
+            (rows, columns, depth),
+            grid=rows * columns * problem.sizes[3],
+            block=tiling.threads,
+            overlap=True,
+        )
 
 
 @cute.kernel
@@ -93,7 +100,7 @@ def ampere_gemm_kernel(
     a: BatchedOperand,
     b: BatchedOperand,
     store: pipeline.StagedStore,
-    fusion: EpilogueFusion,
+    epilogue: Epilogue,
     tiling: WarpTiling,
     counts: tuple[cute.Int, ...],
 ) -> None:
@@ -104,5 +111,4 @@ def ampere_gemm_kernel(
     loop = pipeline.MultistageMainloop(gA, gB, tiling, tile, store.shared_bytes, depth=depth)
     acc = loop.make_accumulator()
     loop.multiply(acc)
-    fuse = functools.partial(fusion.apply, shape=store.c.shape, dtype=store.c.dtype)
-    store.write(acc, loop.mma, loop.memory, (*tile, product), fuse)
+    store.write(acc, loop.mma, loop.memory, (*tile, product), epilogue.store)

@@ -150,6 +150,7 @@ class Gemm:
         return _function_of(replace(self))  # a copy, which does not lead back to the function
 
     def _solve(self, problem: GemmProblem) -> None:
+        problem = problem.with_operands(pipeline.vector_ready)
         _check(self, problem)
         tile = self.m, self.n, self.k
         if warpgroups := _warpgroups(self, problem):
@@ -238,7 +239,7 @@ def _depth_violations(gemm: Gemm, dtype: cute.DType) -> Violations:
 def _shared_memory_violations(gemm: Gemm, problem: GemmProblem, dtype: cute.DType) -> Violations:
     room = cute.target_of(problem.c).max_shared_bytes
     if warpgroups := _warpgroups(gemm, problem):
-        room -= pipeline.BARRIER_BYTES + pipeline.TMA_STORE_BYTES * cute.size(warpgroups)
+        room -= pipeline.BARRIER_BYTES + 2 * pipeline.SUBTILE_BYTES * cute.size(warpgroups)
     stage = _stage_bytes(gemm, problem)
     needed = (gemm.stages or MIN_STAGES) * stage
     rule = f"needs {needed} bytes of shared memory for {dtype}, but has {room}"

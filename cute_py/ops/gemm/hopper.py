@@ -8,36 +8,43 @@ from typing import Any
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
-from cute_py.ops.gemm.split_k import add_partials, with_partials
+from cute_py.hardware import WARPGROUP_SIZE
+from cute_py.ops.gemm.problem import GemmProblem
+from cute_py.ops.gemm.results import Epilogue
+from cute_py.ops.gemm.split_k import add_partials, make_partials
+from cute_py.pipeline import Fragment, FragmentLayout
+
+FEWEST_K_TILES_IN_A_SPLIT = 4
+FEWEST_STAGES_BESIDE_INPUTS = 3
+_MOST_EARLY_VALUES = 16  # of broadcast terms, that a thread holds during the mainloop
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(pipeline.Tiling):
     """A tiling, and how a ready kernel schedules it."""
 
-    splits: int = 1
-    """Split-K: into how many slices K is cut, each with a block of its own."""
+    swaps: bool = False
+    """Whether it is for B times A, so that the rows of A lie on the tile's fine side."""
+    splits: int | None = 1
+    """For split-K through global memory, the slices of K. With None, as many as fill the SMs."""
     persistent: bool = True
-    """Whether a block takes tile after tile. If not, it finds its only one without dividing."""
+    """Whether a block takes tile after tile. It does not if its cluster splits K."""
     band: int = 16
     """For the tile scheduler's rasterisation."""
     defers_stores: bool = True
     """Whether a tile's epilogue stores run during the next mainloop, if registers allow."""
+    double_buffered: bool = True
+    """For `TmaStore`."""
     dependent_launch: bool = True
     """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
+    prefetched: int = 0
+    """How many k-tiles a block brings into the L2 cache while it waits for that kernel."""
     piece_rows: tuple[int, int] = (0, 0)
     """For the `TmaLoader` of A and of B."""
 
     @property
     def launch_options(self) -> dict[str, Any]:
         return {"block": self.threads, "cluster": self.cluster, "overlap": self.dependent_launch}
-
-    def waves(self, m: int, n: int, batch: int, sm_count: int) -> tuple[int, int]:
-        """Return how many tiles the busiest block has, and how many blocks there are."""
-        tiles = -(-m // (self.m * self.cluster)) * -(-n // self.n) * batch * self.splits
-        waves = -(-tiles // max(sm_count // self.cluster, 1))
-        return waves, -(-tiles // waves) * self.cluster
 
     def fitted(self, stage_bytes: int, room: int) -> HopperConfig:
         """Return it with as many of its stages as fit in `room` bytes."""
@@ -51,19 +58,42 @@ class Layers:
 
     batches: tuple[cute.Layout | None, ...]
     """The `batch` of A and of B."""
-    products: cute.Int | None
-    """None without split-K."""
     k_tiles: cute.Int
-    per_split: cute.Int
+    products: cute.Int | None = None
+    """None unless there is a layer for each slice."""
+    splits: cute.Int | None = None
 
     def locate(self, layer: cute.Int) -> tuple[cute.Int, cute.Int, cute.Int]:
-        """Return a layer's product, its first k-tile, and how many it has."""
-        if self.products is None:
+        """Return a layer's product, this block's first k-tile, and how many it has."""
+        split: cute.Int = cute.block_idx().z
+        splits: cute.Int = cute.cluster_dim().z
+        if self.products is not None and self.splits is not None:
+            split, layer = divmod(layer, cute.assume(self.products, at_least=1))
+            splits = cute.assume(self.splits, at_least=1)
+        elif splits == 1:
             return layer, 0, self.k_tiles
-        split, product = divmod(layer, cute.assume(self.products, at_least=1))
-        first = split * self.per_split
-        count = cute.math.minimum(self.per_split, self.k_tiles - first)
-        return product, first, cute.assume(count, at_least=1)
+        least, longer = divmod(self.k_tiles, splits)
+        first = split * least + cute.math.minimum(split, longer)
+        return layer, first, cute.assume(least + (split < longer), at_least=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Stores:
+    """The parts that an epilogue needs. Results without a `TmaStore` are stored directly."""
+
+    sums: FragmentLayout
+    cluster: pipeline.ClusterStore | None = None
+    tma: tuple[tuple[int, pipeline.TmaStore], ...] = ()
+    """With the position of their results."""
+    loader: pipeline.EpilogueLoader | None = None
+    fetched: tuple[int, ...] = ()
+    """The positions of the terms that `loader` fetches."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """What they need beside the stages."""
+        parts = [*(store for _, store in self.tma), self.loader]
+        return sum(x.shared_bytes for x in parts if x)
 
 
 def can_solve(problem: GemmProblem) -> bool:
@@ -75,68 +105,169 @@ def can_solve(problem: GemmProblem) -> bool:
 @cute.jit
 def gemm(problem: GemmProblem, config: HopperConfig) -> None:
     """Solve a problem whose operands are `vector_ready`."""
-    _, _, depth, batch = problem.sizes
+    m, n, depth, batch = problem.sizes
     k_tiles = cute.assume(cute.ceil_div(depth, config.k) * problem.taps, at_least=1)
-    layers = Layers((problem.a.batch, problem.b.batch), None, k_tiles, k_tiles)
+    *across, in_cluster = config.cluster_shape
+    if in_cluster > 1 and k_tiles < in_cluster:
+        config = replace(config, cluster=tuple(across))
     if config.splits == 1:
-        return _launch(problem, config, layers)
-    per_split = cute.assume(cute.ceil_div(k_tiles, config.splits), at_least=1)
-    partial = with_partials(problem, cute.ceil_div(k_tiles, per_split))
-    _launch(partial, config, replace(layers, products=batch, per_split=per_split))
-    add_partials(partial.c, problem, problem.dtype.accumulator)
+        return _launch(problem, config, k_tiles)
+    if config.splits is None:
+        tile = config.m * across[0], config.n * across[1]
+        tiles = cute.size(cute.ceil_div((n, m) if config.swaps else (m, n), tile)) * batch
+        filling = cute.target_of(problem.c).resident_clusters(cute.size(across)) // tiles
+        splits = cute.math.minimum(filling, k_tiles // FEWEST_K_TILES_IN_A_SPLIT)
+    else:
+        splits = cute.math.minimum(config.splits, k_tiles)
+    splits = cute.math.maximum(splits, 1)
+    partials = make_partials(problem, splits)
+    _launch(replace(problem, epilogue=Epilogue.into(partials)), config, k_tiles, batch, splits)
+    add_partials(partials, problem.epilogue, problem.dtype.accumulator)
 
 
-def _launch(problem: GemmProblem, config: HopperConfig, layers: Layers) -> None:
+def _launch(
+    problem: GemmProblem, config: HopperConfig, k_tiles: cute.Int, *slices: cute.Int
+) -> None:
+    problem = problem.transposed() if config.swaps else problem
     a, b = (x.tensor for x in (problem.a, problem.b))
-    c = problem.c
+    layers = Layers((problem.a.batch, problem.b.batch), k_tiles, *slices)
     atom = cute.atoms.warpgroup_mma((a.dtype, b.dtype), config.part[1], problem.dtype.accumulator)
     mma = cute.make_tiled_mma(atom)
-    counts = cute.ceil_div(cute.product_each(c.shape), (config.m, config.n))
-    tiles = cute.TileScheduler(counts, config.cluster, config.band) if config.persistent else None
-    steps = layers.k_tiles if config.defers_stores else 0
-    store = pipeline.best_store(c, mma, config, steps, in_place=False)  # `out` overlaps no term
-    room = cute.target_of(c).max_shared_bytes - store.shared_bytes
-    config = config.fitted(a.dtype.bytes_of((config.m + config.n) * config.k), room)
+    stage_bytes = a.dtype.bytes_of((config.m + config.n) * config.k)
+    room = cute.target_of(problem.c).max_shared_bytes
+    spare = room - pipeline.BARRIER_BYTES - FEWEST_STAGES_BESIDE_INPUTS * stage_bytes
+    defers = config.defers_stores and config.persistent and not slices
+    stores = _stores(problem, mma, config, k_tiles if defers else 0, spare)
+    config = config.fitted(stage_bytes, room - stores.shared_bytes)
     loop = pipeline.Mainloop.of(a, b, mma, config, piece_rows=config.piece_rows)
-    grid = tiles.grid if tiles else (cute.round_up(counts[0], config.cluster), *counts[1:])
-    hopper_gemm_kernel.launch(
-        loop, problem.fusion, store, tiles, c.shape, layers, grid=grid, **config.launch_options
-    )
+    counts = cute.ceil_div(problem.epilogue.shape, (config.m, config.n))
+    band = cute.round_up(config.band, config.cluster_shape[0])
+    is_persistent = config.persistent and not stores.cluster
+    tiles = cute.TileScheduler(counts, config.cluster, band, is_persistent)
+    with problem.epilogue.reducing(stores.sums) as epilogue:
+        hopper_gemm_kernel.launch(
+            loop, epilogue, stores, tiles, layers, grid=tiles.grid, **config.launch_options
+        )
+
+
+def _stores(
+    problem: GemmProblem, mma: cute.TiledMMA, config: HopperConfig, steps: cute.Int, spare: int
+) -> Stores:
+    """Use TMA for the results, and then for the large terms, as far as `spare` bytes go."""
+    epilogue = problem.epilogue
+    fusion = epilogue.fusion
+    if config.cluster_shape[2] > 1:
+        side = int(problem.c_major is cute.RowMajor)
+        cluster = pipeline.ClusterStore.of(problem.c, mma, config, side=side)
+        return Stores(cluster.layout, cluster)
+    stores = Stores(FragmentLayout.of_accumulator(mma, config.part))
+    matrices = epilogue.matrices
+    for index, result in matrices.items():
+        layout = fusion.layout_of(stores.sums, result.form.is_halved)
+        if pipeline.TmaStore.can_write(result.tensor, config, layout):
+            store = pipeline.TmaStore.of(
+                result.tensor,
+                mma,
+                config,
+                steps if len(epilogue.results) == 1 and not config.ping_pong else 0,
+                double_buffered=config.double_buffered and len(matrices) == 1,
+                in_place=any(cute.shares_memory(result.tensor, x) for x in fusion.tensors.values()),
+                layout=layout,
+            )
+            if not stores.tma or stores.shared_bytes + store.shared_bytes <= spare:
+                stores = replace(stores, tma=(*stores.tma, (index, store)))
+    for index in fusion.large_tensors:
+        positions = (*stores.fetched, index)
+        tensors = [fusion.tensors[i] for i in positions]
+        layouts = [fusion.layout_of(stores.sums, fusion.is_halved(i)) for i in positions]
+        if pipeline.EpilogueLoader.can_read(tensors[-1], layouts[-1]):
+            loader = pipeline.EpilogueLoader.of(tensors, layouts, config)
+            larger = replace(stores, loader=loader, fetched=positions)
+            stores = larger if larger.shared_bytes <= spare else stores
+    return stores
 
 
 @cute.kernel
 def hopper_gemm_kernel(
     loop: pipeline.Mainloop,
-    fusion: EpilogueFusion,
-    store: pipeline.TmaStore | pipeline.DirectStore,
-    scheduler: cute.TileScheduler | None,
-    extents: tuple[cute.Int, ...],
+    epilogue: Epilogue,
+    stores: Stores,
+    tiles: cute.TileScheduler,
     layers: Layers,
 ) -> None:
-    tiling = loop.tiling
-    tiles = scheduler or [cute.block_idx()]
-    ring = loop.start()
+    config = loop.tiling
+    assert isinstance(config, HopperConfig)
+    ring = loop.start(stores.cluster.shared_bytes if stores.cluster else 0)
+    fetcher = stores.loader.start() if stores.loader else None
+
+    def operands(m: cute.Int, n: cute.Int, layer: cute.Int) -> tuple[Any, ...]:
+        product, first, count = layers.locate(layer)
+        of_a, of_b = (None if batch is None else batch(product) for batch in layers.batches)
+        return (m, of_a), (n, of_b), first, count
 
     def producer() -> None:
+        if config.prefetched:
+            *where, count = operands(*tiles.first())
+            ring.prefetch(*where, min(count, config.prefetched))
         for m, n, layer in tiles:
-            product, first, count = layers.locate(layer)
-            of_a, of_b = (None if batch is None else batch(product) for batch in layers.batches)
-            ring.load((m, of_a), (n, of_b), first, count)
+            of_a, of_b, first, count = operands(m, n, layer)
+            if fetcher:
+                fetcher.load((m, n, layer), count, functools.partial(ring.load, of_a, of_b))
+            else:
+                ring.load(of_a, of_b, first, count)
 
     def consumer(index: cute.Int) -> None:
         index = cute.assume(index, at_least=0)
-        warpgroup = cute.idx2crd(index, tiling.warpgroups)
+        warpgroup = cute.idx2crd(index, config.warpgroups)
         acc = ring.make_accumulator()
-        writer = store.start(index)
-        for m, n, layer in tiles:
-            _, _, count = layers.locate(layer)
-            ring.multiply(acc, warpgroup, count, writer.chores)
-            place = tiling.place((m, n, layer), warpgroup)
-            if place[0] * tiling.part[0] < extents[0] and place[1] * tiling.part[1] < extents[1]:
-                partition = functools.partial(store.partition, place=place)
-                with cute.region("epilogue"):
-                    results = fusion.apply(acc, partition, extents, store.dtype)
-                    writer.write_unchecked(results, place)
-        writer.finish()
+        writers = {i: store.start(index) for i, store in stores.tma}
+        chores = [chore for writer in writers.values() for chore in writer.chores]
 
-    pipeline.warp_specialize(producer, consumer, tiling.registers)
+        def compute(tile: tuple[cute.Int, ...], count: cute.Int) -> None:
+            place = config.place(tile, warpgroup)
+            fragment = Fragment(stores.sums, cute.thread_idx().x % WARPGROUP_SIZE, place)
+            is_inside = fragment.starts_inside(epilogue.shape)
+            loaded = _early_terms(epilogue, fragment, is_inside)
+            ring.multiply(acc, warpgroup, count, chores)
+            if fetcher:
+                fetcher.wait()
+            if is_inside:
+                with cute.region("epilogue"):
+                    for position, term in enumerate(stores.fetched if fetcher else ()):
+                        loaded[term] = fetcher.read(position, warpgroup)
+                    write = {
+                        i: functools.partial(x.write_unchecked, place=place)
+                        for i, x in writers.items()
+                    }
+                    epilogue.store(acc, fragment, loaded, write)
+
+        for tile in tiles:
+            _, _, count = layers.locate(tile[2])
+            if stores.cluster:
+                ring.multiply(acc, warpgroup, count)
+                stores.cluster.write(acc, ring.memory, tile, index, epilogue.store)
+            elif ring.owns_tile(index, count):
+                compute(tile, count)
+            elif fetcher:
+                fetcher.wait()
+            if fetcher:
+                fetcher.release()
+        for writer in writers.values():
+            writer.finish()
+
+    pipeline.warp_specialize(producer, consumer, config.registers)
+
+
+def _early_terms(
+    epilogue: Epilogue, fragment: Fragment, is_inside: cute.Bool
+) -> dict[int, cute.Tensor]:
+    """Load the terms of which a thread needs few, so that the mainloop hides their latency."""
+    fusion = epilogue.fusion
+    loaded = {}
+    room = _MOST_EARLY_VALUES
+    for index in fusion.tensors.keys() - fusion.large_tensors.keys():
+        view = fusion.view(index, fragment)
+        if cute.size(view) <= room:
+            loaded[index] = view.load(pred=is_inside)
+            room -= cute.size(view)
+    return loaded

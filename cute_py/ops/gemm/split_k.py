@@ -1,4 +1,4 @@
-"""Split-K: blocks store partial sums, and a second kernel adds them in a fixed order."""
+"""Split-K through global memory: a second kernel adds the partial sums, in a fixed order."""
 
 from __future__ import annotations
 
@@ -8,28 +8,33 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py.hardware import LINE_BYTES
-from cute_py.ops.gemm.problem import EpilogueFusion, GemmProblem
+from cute_py.ops.gemm.problem import GemmProblem
+from cute_py.ops.gemm.results import Epilogue
 from cute_py.ops.modes import dense_strides
+from cute_py.pipeline import Fragment, FragmentLayout
 
 _THREADS = 128
 _WIDTH = 4  # the columns of a thread
+_SUMS = FragmentLayout.of_vectors((8, 64), _THREADS, 1, _WIDTH)
 
 
-def with_partials(problem: GemmProblem, splits: cute.Int) -> GemmProblem:
-    """Return the problem whose result is scratch memory (M, N, batch * splits) for plain sums."""
+def make_partials(problem: GemmProblem, splits: cute.Int) -> cute.Tensor:
+    """Return scratch memory (M, N, batch * splits) for plain sums."""
     m, n, _, batch = problem.sizes
     shape = (m, n, batch * splits)
     strides = dense_strides(shape, (1, 0, 2), _WIDTH)
-    partials = cute.empty(shape, problem.dtype.accumulator, like=problem.c, strides=strides)
-    return replace(problem, c=partials, fusion=EpilogueFusion())
+    return cute.from_dlpack(
+        cute.empty(shape, problem.dtype.accumulator, like=problem.c, strides=strides)
+    )
 
 
 def may_overflow(problem: GemmProblem) -> bool:
     """Return whether int32 sums could wrap, unless the caller has asked for just that."""
     if problem.dtype.accumulator is not cute.int32:
         return False
-    fusion = problem.fusion
-    wraps = problem.c.dtype is cute.int32 and fusion.is_empty and not fusion.stays_integer
+    result = problem.epilogue.results[0]
+    is_asked = result.tensor.dtype is cute.int32 and not result.stays_integer
+    wraps = is_asked and problem.epilogue.fusion.is_empty
     return not wraps and bool(problem.sizes[2] > _safe_depth(problem))
 
 
@@ -44,49 +49,33 @@ def solve_in_int64(problem: GemmProblem, solve: Callable[[GemmProblem], None]) -
     _, _, depth, batch = problem.sizes
     step = _safe_depth(problem)
     splits = cute.static(cute.ceil_div(depth, step))
-    parts = with_partials(problem, splits)
+    partials = make_partials(problem, splits)
     for split in range(splits):
         terms = slice(split * step, depth if split == splits - 1 else (split + 1) * step)
-        part = parts.with_operands(operator.itemgetter((None, terms, None)))
-        solve(replace(part, c=parts.c[None, None, split * batch : (split + 1) * batch]))
-    add_partials(parts.c, problem, cute.int64)
+        part = problem.with_operands(operator.itemgetter((None, terms, None)))
+        own = partials[None, None, split * batch : (split + 1) * batch]
+        solve(replace(part, epilogue=Epilogue.into(own)))
+    add_partials(partials, problem.epilogue, cute.int64)
 
 
-def add_partials(partials: cute.Tensor, problem: GemmProblem, dtype: cute.DType) -> None:
-    """Finish `problem` from its partial sums, which are added in `dtype`."""
-    m, n, _, batch = problem.sizes
-    shape = (cute.ceil_div(n, _WIDTH), m, batch)
-    grid = cute.ceil_div(cute.size(shape), _THREADS)
-    add_partials_kernel.launch(
-        partials, problem.c, problem.fusion, shape, dtype, grid=grid, block=_THREADS, overlap=True
-    )
+def add_partials(partials: cute.Tensor, epilogue: Epilogue, dtype: cute.DType) -> None:
+    """Run `epilogue` on the partial sums, which are added in `dtype`."""
+    counts = cute.ceil_div(epilogue.shape, _SUMS.tile)
+    with epilogue.reducing(_SUMS) as launched:
+        add_partials_kernel.launch(
+            partials, launched, counts, dtype, grid=cute.size(counts), block=_THREADS, overlap=True
+        )
 
 
 @cute.kernel
 def add_partials_kernel(
-    partials: cute.Tensor,
-    c: cute.Tensor,
-    fusion: EpilogueFusion,
-    shape: tuple[cute.Int, ...],
-    dtype: cute.DType,
+    partials: cute.Tensor, epilogue: Epilogue, counts: tuple[cute.Int, ...], dtype: cute.DType
 ) -> None:
-    index = cute.block_idx().x * _THREADS + cute.thread_idx().x
-    if index < cute.size(shape):
-        column, row, product = cute.idx2crd(index, shape)
-
-        def partition(tensor: cute.Tensor, layer: cute.Int = product) -> cute.Tensor:
-            return cute.local_tile(tensor[row, None, layer], _WIDTH, column)
-
-        sums = cute.zeros_like(partition(partials), dtype)
-        for layer in cute.range(product, partials.shape[2], shape[2], unroll=8):
-            sums += partition(partials, layer).load()
-        may_wrap = dtype is cute.int64 and c.dtype is cute.int32 and fusion.stays_integer
-        results = fusion.apply(sums, partition, c.shape, dtype if may_wrap else c.dtype)
-        if may_wrap:
-            results = results.map(_as_int32, partition(c).in_bounds())
-        cute.copy(results, partition(c))
-
-
-def _as_int32(result: cute.Scalar) -> cute.Scalar:
-    assert cute.int32(result) == result, "a product overflows int32; pass `out_dtype=cute.int64`"
-    return cute.int32(result)
+    rows, columns, batch = (cute.assume(x, at_least=1) for x in counts)
+    n, m, product = cute.idx2crd(cute.block_idx().x, (columns, rows, batch))
+    thread = cute.thread_idx().x
+    sums = cute.make_rmem_tensor(_SUMS.shape, dtype)
+    sums.fill(0)
+    for layer in cute.range(product, partials.shape[2], batch, unroll=8):
+        sums += Fragment(_SUMS, thread, (m, n, layer)).partition(partials).load()
+    epilogue.store(sums, Fragment(_SUMS, thread, (m, n, product)))

@@ -203,8 +203,10 @@ def _choose(m: int, n: int, sm_count: int) -> HopperConfig:
     """Return the configuration whose waves take the least time, if that follows the loads."""
 
     def cost(config: HopperConfig) -> float:
-        waves, _ = config.waves(m, n, 1, sm_count)
-        loaded = config.m * 9 / 16 + config.n / config.cluster  # A: half its values, and metadata
+        cluster = cute.size(config.cluster)
+        tiles = cute.size(cute.ceil_div((m, n), (config.m * cluster, config.n)))
+        waves: int = cute.ceil_div(tiles, max(sm_count // cluster, 1))
+        loaded = config.m * 9 / 16 + config.n / cluster  # A: half its values, and metadata
         return waves * (config.m * config.n / 128 + loaded)
 
     return min(CONFIGS, key=cost)

@@ -26,6 +26,9 @@ class Gpu:
         self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
         self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self._attribute("L2_CACHE_SIZE")
+        hertz = 1000 * self._attribute("MEMORY_CLOCK_RATE")
+        self.bandwidth = 2 * hertz * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
+        """The peak of its memory, in bytes a second. Data moves on both edges of the clock."""
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self.driver_version: int = call("cuDriverGetVersion")
         """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""

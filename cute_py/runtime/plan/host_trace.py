@@ -50,7 +50,7 @@ class HostTrace(dsl.Trace):
     is_host = True
 
     def __init__(self, arguments: Arguments, target: Target, index_type: DType) -> None:
-        super().__init__(target.arch, index_type, target.sm_count)
+        super().__init__(target, index_type)
         self.float_type = float64
         self.marking = marking_on(arguments.device)
         self.inputs: list[Expr] = []

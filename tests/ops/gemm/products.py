@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.gemm.dispatch import make_problem
+from cute_py.ops.gemm.dispatch import matmul_with
 from cute_py.pipeline import vector_ready
 from tests.devices import run
 
@@ -104,26 +104,19 @@ def check(device, function, a, b, dtype=None, form="rows", repeats=1, **options)
         run(device, call, a, b, out, **options)
         assert_right(out, a, b, **options)
         outputs.add(out.tobytes())
-        out.view(f"u{out.itemsize}")[...] = 256**out.itemsize - 1
-        assert (out.base == _POISON).all(), f"it wrote outside {shape} with strides {out.strides}"
+        assert_untouched(out)
     assert len(outputs) == 1
 
 
-@cute.jit
-def _solve(a, b, out, kernel, tiling, transposes: cute.Constexpr, scale_a, bias, epilogue):
-    problem, _ = make_problem(a, b, out, epilogue, out.dtype, scale_a=scale_a, bias=bias)
-    problem = problem.with_operands(vector_ready)
-    kernel(problem.transposed() if transposes else problem, tiling)
-    return out
+def assert_untouched(out):
+    """Poison a `poisoned` array again, and check that all round it still is."""
+    out.view(f"u{out.itemsize}")[...] = 256**out.itemsize - 1
+    assert (out.base == _POISON).all(), f"it wrote outside {out.shape} with strides {out.strides}"
 
 
-def tiled(kernel, tiling, transposes=False):
+def tiled(kernel, tiling):
     """Return a function like `matmul` that uses one kernel and tiling."""
-
-    def function(a, b, out, scale_a=None, bias=None, epilogue=None):
-        return _solve(a, b, out, kernel, tiling, transposes, scale_a, bias, epilogue)
-
-    return function
+    return matmul_with(lambda problem: kernel(problem.with_operands(vector_ready), tiling))
 
 
 def leaky(x):

@@ -1,12 +1,9 @@
 """Each kernel with tilings that only large shapes would choose, and what every choice keeps."""
 
-import random
-
 import pytest
 
 import cute_py as cute
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.heuristic import Workload, choose
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling
 from tests.devices import on_each_device
@@ -48,7 +45,9 @@ def test_hopper(device, tiling, dtype, result, forms, n):
 @pytest.mark.parametrize("splits", [1, 3])
 def test_hopper_transposed_with_batches_and_fusion(device, splits):
     a, b = operand((2, 11, 200), "bf16"), operand((200, 70), "bf16")
-    function = tiled(hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), splits=splits), True)
+    function = tiled(
+        hopper.gemm, HopperConfig(64, 16, warpgroups=(1, 1), splits=splits, swaps=True)
+    )
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(11, 70))
 
@@ -118,41 +117,3 @@ def test_pieces_with_batches_and_fusion(device):
     function = tiled(hopper.gemm, HopperConfig(64, 64, warpgroups=(1, 1), piece_rows=(32, 32)))
     with cute.target("sm_90a"):
         check(device, function, a, b, **fused(70, 8))
-
-
-def choices(count=400):
-    """Yield random workloads, each turned as its chosen configuration takes it, with that."""
-    draws = random.Random(0)
-    for _ in range(count):
-        sizes = (*(round(2 ** draws.uniform(0, 14)) for _ in "mnk"), draws.choice([1, 1, 1, 6]))
-        majors = tuple(draws.choice([cute.RowMajor, cute.ColMajor]) for _ in "abc")
-        work = Workload(sizes, cute.bfloat16, majors, draws.random() < 0.3, draws.choice([78, 132]))
-        config, transposes = choose(work)
-        yield work.transposed() if transposes else work, config
-
-
-def tiles_of(work, config):
-    m, n, _, batch = work.sizes
-    return cute.size(cute.ceil_div((m, n), (config.m, config.n))) * batch
-
-
-def test_every_choice_suits_its_workload():
-    for work, config in choices():
-        blocks = tiles_of(work, config) * config.splits
-        assert config.persistent or blocks <= work.sm_count, (work, config)
-        assert config.splits == 1 or blocks <= work.sm_count, (work, config)
-        assert config.splits <= cute.ceil_div(work.sizes[2], config.k), (work, config)
-        assert config.cluster == 1 or work.sizes[0] > config.m, (work, config)
-        for mode, tile in enumerate((config.m, config.n)):
-            if rows := config.piece_rows[mode]:
-                assert work.majors[mode] is cute.RowMajor and tile % rows == 0, (work, config)
-                assert work.sizes[mode] % (tile * config.cluster) > 0, (work, config)
-
-
-def test_a_large_product_fills_the_gpu_and_wastes_little():
-    large = [x for x in choices(2000) if min(x[0].sizes[:3]) >= 2048]
-    assert large
-    for work, config in large:
-        m, n, _, batch = work.sizes
-        assert tiles_of(work, config) * config.splits >= 0.75 * work.sm_count, (work, config)
-        assert tiles_of(work, config) * config.m * config.n <= 1.2 * m * n * batch, (work, config)

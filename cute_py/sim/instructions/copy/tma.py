@@ -319,6 +319,7 @@ def wait(call: Execution, pending: int, read: bool) -> None:
         call.wave.state(AsyncGroups, call.wave, row).wait(call.threads, pending)
 
 
+@model("tma_prefetch")
 @model("tma_prefetch_map")
-def prefetch_map(call: Execution) -> None:
+def prefetch(call: Execution) -> None:
     """Do nothing: it is a hint."""

@@ -36,11 +36,14 @@ def multiply(call: Execution, shape: tuple[int, int, int], saturate: bool, order
 
 
 def widened(operand: np.ndarray) -> np.ndarray:
-    """Return an operand in the type that its products are summed in. For integers it is exact."""
+    """Return an operand as float64.
+
+    An instruction's sum of narrower types is then all but exact, so that, as on a GPU, its bits do
+    not depend on the instruction's shape.
+    """
     if operand.dtype == np.float32:  # tfloat32, whose low bits are ignored
-        return (operand.view(np.uint32) & _TF32_BITS).view(np.float32)
-    is_wide = operand.dtype in (np.float64, np.int8, np.uint8)
-    return operand.astype(np.float64 if is_wide else np.float32)
+        operand = (operand.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return operand.astype(np.float64)
 
 
 def narrowed(total: np.ndarray, dtype: np.dtype, saturate: bool) -> np.ndarray:

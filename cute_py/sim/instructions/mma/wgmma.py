@@ -104,7 +104,7 @@ class _Instruction(NamedTuple):
     columns: np.ndarray | None  # for a sparse A, that of each kept element
 
     def continues(self, first: _Instruction) -> bool:
-        """Return whether both are one product along a longer K, to within rounding."""
+        """Return whether both are one product along a longer K."""
         d = self.d
         return (
             d.storage is first.d.storage
@@ -121,6 +121,7 @@ class _Product(NamedTuple):
     """A chain of instructions, the first of which has this `number` in the wave."""
 
     number: int
+    length: int
     first: _Instruction
     a: Callable[[], np.ndarray]
     b: Callable[[], np.ndarray]
@@ -150,7 +151,9 @@ class _TensorCores:
         a, b = (
             _reader(call, operands) for operands in ([x.a for x in chain], [x.b for x in chain])
         )
-        self.unfinished.append(_Product(self.hazards.issued - len(chain), chain[0], a, b))
+        self.unfinished.append(
+            _Product(self.hazards.issued - len(chain), len(chain), chain[0], a, b)
+        )
 
     def finish(self, count: int) -> None:
         """Compute the first `count` instructions. Other warpgroups' thereby finish early."""
@@ -329,16 +332,20 @@ def _compute(product: _Product) -> None:
     d, _, _, accumulates, saturates, columns = product.first
     left, right = product.a(), product.b().swapaxes(1, 2)
     groups, _, n = right.shape
-    if columns is None:
-        result = left @ right
-    else:
-        result = left[:, :, None] @ right[np.arange(groups)[:, None, None], columns]
-    total = result.take(_places(groups * WARPS_PER_GROUP, n))
-    if all(accumulates):
-        total += d.read()
-    elif any(accumulates):
-        total += np.where(np.repeat(accumulates, WARPS_PER_GROUP)[:, None], d.read(), 0)
-    d.write(mma_sync.narrowed(total, d.storage.dtype, saturates))
+    places = _places(groups * WARPS_PER_GROUP, n)
+    total = np.zeros((groups, WGMMA_M, n), d.storage.dtype)
+    if any(accumulates):
+        total.put(places, d.read())
+        total[np.logical_not(accumulates)] = 0
+    step = left.shape[2] // product.length
+    for first in range(0, left.shape[2], step):  # Each instruction rounds.
+        if columns is None:
+            sums = left[..., first : first + step] @ right[:, first : first + step]
+        else:
+            sums = (left[:, :, None] @ right[np.arange(groups)[:, None, None], columns])[:, :, 0]
+        sums += total
+        total = mma_sync.narrowed(sums, total.dtype, saturates)
+    d.write(total.take(places))
 
 
 @functools.lru_cache(maxsize=16)

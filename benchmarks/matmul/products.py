@@ -1,0 +1,142 @@
+"""The products that public models make, drawn at random."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+
+# Language models: width, MLP width, and the width of queries, keys and values together.
+LANGUAGE = {
+    "GPT-2": (768, 3072, 2304),
+    "BERT large": (1024, 4096, 3072),
+    "GPT-2 large": (1280, 5120, 3840),
+    "GPT-2 XL": (1600, 6400, 4800),
+    "Qwen2.5 0.5B": (896, 4864, 1152),
+    "Qwen2.5 1.5B": (1536, 8960, 2048),
+    "Qwen2.5 3B": (2048, 11008, 2560),
+    "Qwen2.5 7B": (3584, 18944, 4608),
+    "Qwen2.5 14B": (5120, 13824, 7168),
+    "Qwen3 4B": (2560, 9728, 6144),
+    "Qwen3 32B": (5120, 25600, 10240),
+    "TinyLlama": (2048, 5632, 2560),
+    "Llama 3.2 1B": (2048, 8192, 3072),
+    "Llama 3.2 3B": (3072, 8192, 5120),
+    "Llama 2 7B": (4096, 11008, 12288),
+    "Llama 3 8B": (4096, 14336, 6144),
+    "Llama 3 70B": (8192, 28672, 10240),
+    "Phi-2": (2560, 10240, 7680),
+    "Phi-3 mini": (3072, 8192, 9216),
+    "Gemma 2 2B": (2304, 9216, 4096),
+    "Gemma 2 9B": (3584, 14336, 8192),
+}
+VISION = {
+    "ViT-S": (384, 1536, 1152),
+    "Swin-B, stage 3": (512, 2048, 1536),
+    "ViT-B": (768, 3072, 2304),
+    "ViT-L": (1024, 4096, 3072),
+    "DiT-XL": (1152, 4608, 3456),
+    "ViT-H": (1280, 5120, 3840),
+    "ViT-g": (1408, 6144, 4224),
+    "FLUX": (3072, 12288, 9216),
+}
+# Mixtures of experts: width, and an expert's width.
+EXPERTS = ((2048, 1408), (2048, 768), (2048, 1024), (4096, 1536), (2880, 2880), (7168, 2048))
+LAYERS = sorted(
+    {
+        layer
+        for width, mlp, qkv in (*LANGUAGE.values(), *VISION.values())
+        for layer in ((qkv, width), (width, width), (mlp, width), (width, mlp))
+    }
+    | {(2 * mlp, width) for width, mlp, _ in LANGUAGE.values() if mlp != 4 * width}
+)
+"""(N, K). A gated MLP also has its two first products as one."""
+
+
+class Product(NamedTuple):
+    """`order` has a letter for A and for B: "k" if K is contiguous in it, and else "m" or "n"."""
+
+    m: int
+    n: int
+    k: int
+    order: str = "kk"
+    batch: int = 1
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self):
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        return f"{batch}{self.m}, {self.n}, {self.k} ({self.order})"
+
+    @property
+    def operations(self):
+        return 2 * self.m * self.n * self.k * self.batch
+
+    @property
+    def elements(self):
+        return (self.m * self.k + self.n * self.k + self.m * self.n) * self.batch
+
+    def operands(self, normal):
+        """Return A, B and C, from `normal(shape, dtype)`."""
+        batch = (self.batch,) if self.batch > 1 else ()
+
+        def matrix(rows, columns, is_row_major):
+            if is_row_major:
+                return normal((*batch, rows, columns), self.dtype)
+            return normal((*batch, columns, rows), self.dtype).mT
+
+        a = matrix(self.m, self.k, self.order[0] == "k")
+        return a, matrix(self.k, self.n, self.order[1] == "n"), matrix(self.m, self.n, True)
+
+
+def log_uniform(draws, low, high, step=1):
+    return max(round(math.exp(draws.uniform(math.log(low), math.log(high))) / step), 1) * step
+
+
+def forward(draws):
+    return Product(log_uniform(draws, 1, 8192), *draws.choice(LAYERS))
+
+
+def gradient(draws):
+    """Return that of a layer's input or of its weight."""
+    tokens = log_uniform(draws, 2048, 16384, draws.choice((8, 1024)))
+    n, k = draws.choice(LAYERS)
+    return draws.choice((Product(tokens, k, n, "kn"), Product(n, k, tokens, "mn")))
+
+
+def batched(draws):
+    """Return small matrices, the two products of attention's heads, or experts."""
+    order = draws.choice(("kk", "kn"))
+    match draws.choice(("small", "heads", "experts")):
+        case "small":
+            size = draws.choice((16, 24, 32, 48, 64, 96, 128, 256))
+            m, n, k = (draws.choice((size, size, size, 2 * size)) for _ in "mnk")
+            return Product(m, n, k, order, log_uniform(draws, 2**20, 2**24) // (m * n))
+        case "heads":
+            length = log_uniform(draws, 128, 1024, 8)
+            dim = draws.choice((64, 128))
+            n, k = (length, dim) if order == "kk" else (dim, length)
+            return Product(length, n, k, order, draws.choice((32, 48, 96, 128, 256)))
+    n, k = draws.sample(draws.choice(EXPERTS), 2)
+    count = draws.choice((8, 16, 32, 64))
+    return Product(log_uniform(draws, 8, 16384 // count), n, k, order, count)
+
+
+def square(draws):
+    size = log_uniform(draws, 3072, 12288, 1024)
+    steps = draws.choice(((0,), (-512, -256, -128, 0, 128, 256, 512)))
+    return Product(*(size + draws.choice(steps) for _ in "mnk"), draws.choice(("kk", "kn")))
+
+
+def double(draws):
+    sizes = (log_uniform(draws, 1024, 5120, 64) for _ in "mnk")
+    return Product(*sizes, draws.choice(("kk", "kn")), dtype=torch.float64)
+
+
+def drawn(kind, count, seed, most_operations=math.inf):
+    """Return `count` different products from one of the functions above."""
+    draws = random.Random(f"{kind.__name__} {seed}")
+    products = {}
+    while len(products) < count:
+        if (product := kind(draws)).operations <= most_operations:
+            products[product] = None
+    return list(products)

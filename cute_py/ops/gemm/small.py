@@ -1,0 +1,77 @@
+"""The GEMM for batches of small matrices: a warp has a tile, and loads it straight to registers."""
+
+import cute_py as cute
+from cute_py import pipeline
+from cute_py.hardware import WARP_SIZE
+from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
+from cute_py.ops.gemm.results import Epilogue
+from cute_py.ops.modes import assume_multiple
+
+_WARPS = 4
+
+
+def gemm(problem: GemmProblem, tile: tuple[int, int, int]) -> None:
+    """Solve a problem with operands of any strides, in a warp's tiles (m, n, k)."""
+    m, n, k, batch = problem.sizes
+    mma = pipeline.warp_mma(problem.a.tensor.dtype, problem.b.tensor.dtype)
+    # Counts of 1 need no division, and extents that the tile divides no predicates.
+    counts = [1 if x <= unit else cute.ceil_div(x, unit) for x, unit in zip((m, n), tile)]
+    a, b = (
+        x.changed(lambda y, unit=unit: _with_multiples(y, (unit, tile[2])))
+        for x, unit in ((problem.a, tile[0]), (problem.b, tile[1]))
+    )
+    sums = pipeline.FragmentLayout.of_accumulator(mma, tile[:2])
+    tiles = (*counts, batch)
+    grid = cute.ceil_div(cute.size(tiles), _WARPS)
+    with problem.epilogue.reducing(sums) as epilogue:
+        small_gemm_kernel.launch(
+            a,
+            b,
+            epilogue,
+            mma,
+            sums,
+            tile,
+            tiles,
+            grid=grid,
+            block=_WARPS * WARP_SIZE,
+            overlap=True,
+        )
+
+
+def _with_multiples(matrices: cute.Tensor, tile: tuple[int, int]) -> cute.Tensor:
+    rows, depth, batch = matrices.shape
+    shape = [
+        unit if x == unit else assume_multiple(x, unit) for x, unit in zip((rows, depth), tile)
+    ]
+    return cute.make_tensor(matrices, cute.Layout((*shape, batch), matrices.layout.stride))
+
+
+@cute.kernel
+def small_gemm_kernel(
+    a: BatchedOperand,
+    b: BatchedOperand,
+    epilogue: Epilogue,
+    mma: cute.TiledMMA,
+    sums: pipeline.FragmentLayout,
+    tile: tuple[int, int, int],
+    tiles: tuple[cute.Int, ...],
+) -> None:
+    index = cute.block_idx().x * _WARPS + cute.warp_idx()
+    if index < cute.size(tiles):
+        m, n, product = cute.idx2crd(index, tuple(cute.assume(x, at_least=1) for x in tiles))
+        acc = pipeline.warp_mainloop(mma, a.matrix(product), b.matrix(product), tile, (m, n))
+        epilogue.store(acc, pipeline.Fragment(sums, cute.lane_idx(), (m, n, product)))
+
+
+def tile_for(problem):
+    m, n, k, batch = problem.sizes
+    if (
+        pipeline.needs_promotion(problem.dtype)
+        or problem.batch_invariant
+        or batch < 64
+        or m > 32
+        or n > 32
+        or k > 64
+    ):
+        return None
+    return 16, 16, 16 if problem.dtype.bits == 16 else 32 if problem.dtype.bits == 8 else 8

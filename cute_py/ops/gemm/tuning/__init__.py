@@ -1,0 +1,1 @@
+"""The choice of the Hopper GEMM's configuration, for `matmul` and the convolutions."""

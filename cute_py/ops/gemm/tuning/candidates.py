@@ -1,0 +1,178 @@
+"""The Hopper kernels that suit a kind of product, generated from the hardware's limits."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cute_py as cute
+from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
+from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.ops.gemm.tuning.workload import Kind
+from cute_py.pipeline import BARRIER_BYTES, MAX_STAGES, SUBTILE_BYTES, needs_promotion
+
+Column = NDArray[np.float32]
+
+_WIDTHS = range(8, 257, 8)
+# The coarse side; the consumers; how many of them lie along the fine side; whether they play
+# ping-pong; and the widths of that side.
+_FAMILIES = (
+    (64, 1, 1, 0, _WIDTHS),
+    (128, 2, 1, 0, _WIDTHS),
+    (192, 3, 1, 0, range(64, 201, 8)),  # a wgmma must fit the 128 registers that they start with
+    (192, 2, 2, 0, range(208, 257, 16)),
+    (256, 2, 1, 0, _WIDTHS),
+    (320, 2, 2, 0, range(112, 161, 16)),
+    (64, 2, 1, 1, _WIDTHS),
+    (128, 2, 1, 1, _WIDTHS),
+)
+# Blocks along the coarse side, the fine side and K, and whether K is split in global memory.
+_CLUSTERS = (
+    *((m, n, 1, 0) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))),
+    *((1, 1, k, 0) for k in (2, 3, 4, 5, 6, 8)),
+    (2, 1, 2, 0),
+    (1, 2, 2, 0),
+    (1, 1, 1, 1),
+)
+_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 128}  # of a thread, by the number of consumers
+_MOST_FUSED_ACCUMULATORS = {1: 128, 2: 128, 3: 96}
+_FEWEST_STAGES = 3
+_FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
+_BAND_ROWS = 2048
+_PREFETCHED_BYTES = 64 << 10  # by each block
+_SYSTEM_BYTES = 1024  # of shared memory, for each block
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """A table of kernels, with an array for each of their properties."""
+
+    swaps: Column
+    m: Column
+    n: Column
+    consumers: Column
+    across: Column
+    """The consumers along the fine side."""
+    ping_pong: Column
+    along_m: Column
+    along_n: Column
+    along_k: Column
+    """The blocks of a cluster."""
+    splits_in_memory: Column
+    shares_sm: Column
+    """Whether it leaves half of an SM, in which the next kernel's block can wait."""
+    dependent_launch: Column
+    stages: Column
+    double_buffered: Column
+    defers: Column
+    resident: Column
+    """How many clusters run at once."""
+
+    def __len__(self) -> int:
+        return len(self.m)
+
+    def __getitem__(self, rows: NDArray[np.integer] | NDArray[np.bool_]) -> Candidates:
+        return Candidates(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def config(self, index: int, kind: Kind) -> HopperConfig:
+        """Return the configuration in one row."""
+        row = {field.name: int(getattr(self, field.name)[index]) for field in fields(self)}
+        stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
+        prefetched = max(_PREFETCHED_BYTES // stage_bytes, 2) * row["dependent_launch"]
+        return HopperConfig(
+            row["m"],
+            row["n"],
+            kind.depth,
+            warpgroups=(row["consumers"] // row["across"], row["across"]),
+            cluster=(row["along_m"], row["along_n"], row["along_k"]),
+            stages=row["stages"],
+            ping_pong=bool(row["ping_pong"]),
+            swaps=bool(row["swaps"]),
+            splits=None if row["splits_in_memory"] else 1,
+            band=_BAND_ROWS // row["m"],
+            defers_stores=bool(row["defers"]),
+            double_buffered=bool(row["double_buffered"]),
+            dependent_launch=bool(row["dependent_launch"]),
+            prefetched=prefetched,
+        )
+
+
+@functools.lru_cache(256)
+def candidates(kind: Kind) -> Candidates:
+    """Return all kernels that can run a product of this kind, and are not plainly wasteful."""
+    swaps, m, consumers, across, ping_pong, n, *options = _combinations()
+    along_m, along_n, along_k, in_memory, shares_sm, early = options
+    accumulators = m * n / (WARPGROUP_SIZE * np.where(ping_pong, 1, consumers))
+    blocks = along_m * along_n * along_k
+    is_split = (along_k > 1) | (in_memory > 0)
+    room = kind.target.max_shared_bytes
+    room = np.where(shares_sm, (room - _SYSTEM_BYTES) // 2, room) - BARRIER_BYTES
+    stages, double_buffered = _stages(kind, m, n, across, consumers, along_k, in_memory, room)
+    stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
+    fits = (stages >= _FEWEST_STAGES) & _has_registers(kind, accumulators, n // across, consumers)
+    fits &= (along_k == 1) | (4 * (m + 8) * (n + 8) <= stages * stage_bytes)  # a ClusterStore's
+    fits &= _suits_layouts(kind, swaps, n // across, along_m, along_k) & (blocks <= kind.target.sm_count)
+    # Two blocks fit an SM if neither reallocates registers.
+    fits &= (shares_sm == 0) | (accumulators <= np.where(consumers > 1, 32, 64)) & (consumers < 3)
+    fits &= (shares_sm == 0) | (early > 0) & (stages >= 4) & (ping_pong == 0)
+    fits &= (ping_pong == 0) | ~is_split & (blocks <= 2) & (not needs_promotion(kind.dtype))
+    fits &= (n >= 64) | (along_m * along_n == 1) & (m <= 128)
+    fits &= ~is_split | (not kind.batch_invariant)
+    defers = (accumulators <= 128) & (consumers < 3) & (ping_pong == 0) & ~is_split & (n > 64)
+    defers &= (shares_sm == 0) & (kind.dtype.bits > 8) & (kind.c_major is not None)
+    resident = np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[blocks]
+    columns = (swaps, m, n, consumers, across, ping_pong, along_m, along_n, along_k, in_memory, shares_sm)
+    columns += (early, stages, double_buffered, defers, resident)
+    return Candidates(*(x[fits].astype(np.float32) for x in columns))
+
+
+@functools.cache
+def _combinations() -> NDArray[np.int64]:
+    tiles = [(*family, n) for *family, widths in _FAMILIES for n in widths]
+    choices = itertools.product((0, 1), tiles, _CLUSTERS, ((0, 1), (1, 1), (0, 0)))
+    return np.array([(swaps, *tile, *cluster, *start) for swaps, tile, cluster, start in choices]).T
+
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def _stages(
+    kind: Kind, m: Ints, n: Ints, across: Ints, consumers: Ints, along_k: Ints, in_memory: Ints, room: Ints
+) -> tuple[Ints, Mask]:
+    """Return how many stages fit beside the epilogue's buffers, and whether those are double."""
+    stored_bits = np.where(in_memory, 32, kind.stored_bits)
+    stores_by_tma = (along_k == 1) & ((in_memory > 0) | (kind.c_major is not None))
+    part_bytes = WGMMA_M * n // across * stored_bits // 8
+    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES) * stores_by_tma
+    double = single * np.where((part_bytes > SUBTILE_BYTES) | (m > WGMMA_M * consumers), 2, 1)
+    room = room - m * n * kind.fetched_bits // 8 * ((along_k == 1) & (in_memory == 0))
+    stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
+    with_single, with_double = ((room - x) // stage_bytes for x in (single, double))
+    is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
+    return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
+
+
+def _has_registers(kind: Kind, accumulators: NDArray[np.float64], n: Ints, consumers: Ints) -> Mask:
+    is_tight = kind.is_fused or kind.c_major is None  # direct stores take many addresses
+    limits = _MOST_FUSED_ACCUMULATORS if is_tight else _MOST_ACCUMULATORS
+    most = np.array([0, *limits.values()])[consumers]
+    if needs_promotion(kind.dtype):  # which sums 64 rows apart
+        return (accumulators <= most) & (accumulators + n / 2 <= np.where(consumers < 3, 192, 112))
+    return accumulators <= most
+
+
+def _suits_layouts(kind: Kind, swaps: Ints, n: Ints, along_m: Ints, along_k: Ints) -> Mask:
+    """Return where the fine side makes boxes of whole sectors, for loads and stores."""
+    major_a, major_b = (x is cute.ColMajor for x in kind.majors)
+    is_mn_major = np.where(swaps, major_a, major_b)
+    is_contiguous_in_c = np.where(
+        swaps, kind.c_major is cute.ColMajor, kind.c_major is not cute.ColMajor
+    )
+    unit = np.where(is_mn_major | is_contiguous_in_c & (along_k > 1), 32, 8)
+    unit = np.maximum(unit, np.where(is_contiguous_in_c | kind.dtype.is_integer, 16, 8))
+    return (n % unit == 0) | (n < unit) & (n & (n - 1) == 0)

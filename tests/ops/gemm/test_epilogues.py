@@ -1,0 +1,34 @@
+"""Epilogues with inputs, several results, pairs of columns and reductions, in every kernel."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import cute_py as cute
+from tests.devices import on_each_device, run
+from tests.ops.gemm.epilogues import CASES, check_epilogue, swiglu
+from tests.ops.gemm.kernels import KERNELS
+from tests.ops.gemm.products import assert_right, check, on_each_path, operand, pair
+
+
+def sweep(*lists, quick):
+    """Return all combinations on both devices. One in `quick` is among the quick tests."""
+    return [
+        pytest.param(device, *values, marks=marks)
+        for index, values in enumerate(itertools.product(*lists))
+        for device, marks in (
+            ("cpu", [pytest.mark.slow] if index % quick else []),
+            ("cuda", [pytest.mark.gpu]),
+        )
+    ]
+
+
+@pytest.mark.parametrize(("device", "kernel"), sweep(KERNELS, quick=1))
+def test_the_plain_product(device, kernel):
+    check(device, KERNELS[kernel], *pair(150, 208, 200, "bf16"))
+
+
+@pytest.mark.parametrize(("device", "kernel", "case"), sweep(KERNELS, CASES, quick=5))
+def test_each_form_in_each_kernel(device, kernel, case):
+    check_epilogue(device, KERNELS[kernel], CASES[case], *pair(150, 208, 200, "bf16"))
