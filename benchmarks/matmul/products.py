@@ -1,10 +1,18 @@
 """The products that public models make, drawn at random."""
 
+import functools
 import math
 import random
 from typing import NamedTuple
 
 import torch
+
+import cute_py as cute
+from cute_py.ops.convolution.dispatch import convolve
+from cute_py.ops.gemm import hopper
+from cute_py.ops.gemm.dispatch import matmul_with
+from cute_py.ops.gemm.tuning.workload import Kind, Sizes, k_tile_depth
+from cute_py.pipeline import vector_ready
 
 # Language models: width, MLP width, and the width of queries, keys and values together.
 LANGUAGE = {
@@ -87,6 +95,81 @@ class Product(NamedTuple):
         a = matrix(self.m, self.k, self.order[0] == "k")
         return a, matrix(self.k, self.n, self.order[1] == "n"), matrix(self.m, self.n, True)
 
+    def workload(self, target):
+        depth = k_tile_depth(self.k, 16, False)
+        majors = tuple(cute.RowMajor if x == "k" else cute.ColMajor for x in self.order)
+        kind = Kind(cute.bfloat16, target, majors, depth=depth, is_batched=self.batch > 1)
+        return kind, Sizes(self.m, self.n, -(-self.k // depth), self.batch)
+
+    def function(self, config):
+        """Return what computes C with a configuration of the Hopper GEMM, or for None by torch."""
+        return _matmul(config) if config else lambda a, b, c: torch.matmul(a, b, out=c)
+
+    def error(self, a, b, c):
+        """Return the relative error of a random projection of C, to within its rounding."""
+        v = torch.randn(self.n, 8, device="cuda", dtype=self.dtype)
+        exact = (a @ (b @ v)).float()
+        return float((c @ v - exact).norm() / exact.norm())
+
+
+@functools.cache
+def _matmul(config):
+    return matmul_with(lambda problem: hopper.gemm(problem.with_operands(vector_ready), config))
+
+
+class Convolution(NamedTuple):
+    """A channels-last layer on square images, with the same methods as a `Product`."""
+
+    batch: int
+    side: int
+    channels: int
+    filters: int
+    width: int = 3
+    stride: int = 1
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def _product(self):
+        pixels = self.batch * (self.side // self.stride) ** 2
+        return Product(pixels, self.filters, self.channels * self.width**2)
+
+    @property
+    def operations(self):
+        return self._product.operations
+
+    @property
+    def elements(self):
+        m, n, k, *_ = self._product
+        return self.batch * self.side**2 * self.channels + n * k + m * n
+
+    def operands(self, normal):
+        images = (self.batch, self.side, self.channels), (self.filters, self.width, self.channels)
+        images += ((self.batch, self.side // self.stride, self.filters),)
+        return tuple(normal((n, x, x, c), self.dtype).movedim(-1, 1) for n, x, c in images)
+
+    def workload(self, target):
+        depth = k_tile_depth(self.channels, 16, True)
+        kind = Kind(cute.bfloat16, target, depth=depth, taps=self.width**2)
+        return kind, Sizes(*self._product[:2], -(-self.channels // depth) * kind.taps)
+
+    def function(self, config):
+        spacing = self.stride, self.width // 2, 1
+        if config is None:
+            return lambda x, weight, _: torch.conv2d(x, weight, None, *spacing)
+        return _convolution(config, spacing)
+
+    def error(self, x, weight, out):
+        exact = self.function(None)(x[-1:], weight, None).float()
+        return float((out[-1:] - exact).norm() / exact.norm())
+
+
+@functools.cache
+def _convolution(config, spacing):
+    def convolution(x, weight, out):
+        convolve(2, x, weight, None, spacing, None, out, config)
+
+    return cute.jit(convolution)
+
 
 def log_uniform(draws, low, high, step=1):
     return max(round(math.exp(draws.uniform(math.log(low), math.log(high))) / step), 1) * step
@@ -132,11 +215,18 @@ def double(draws):
     return Product(*sizes, draws.choice(("kk", "kn")), dtype=torch.float64)
 
 
-def drawn(kind, count, seed, most_operations=math.inf):
+def convolution(draws):
+    side, channels = draws.choice(((56, 64), (28, 128), (14, 256), (8, 512), (64, 128), (32, 320)))
+    stride = draws.choice((1, 1, 2))
+    return Convolution(log_uniform(draws, 4, 256), side, channels, stride * channels, 3, stride)
+
+
+def drawn(kind, count, seed, most_operations=math.inf, most_elements=math.inf):
     """Return `count` different products from one of the functions above."""
     draws = random.Random(f"{kind.__name__} {seed}")
     products = {}
     while len(products) < count:
-        if (product := kind(draws)).operations <= most_operations:
+        product = kind(draws)
+        if product.operations <= most_operations and product.elements <= most_elements:
             products[product] = None
     return list(products)

@@ -14,15 +14,13 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import cute_py as cute
-from cute_py.ops.gemm import hopper
-from cute_py.ops.gemm.dispatch import matmul_with
-from cute_py.pipeline import vector_ready
+from cute_py.runtime import driver
+from cute_py.runtime.tuning.bench import _capture
 
-POOL_BYTES = 3 << 30
+POOL_BYTES = 3 << 29  # for the operands of each process, and half as many for results
 FLUSHED_BYTES = 128 << 20
 GRAPH_SECONDS = 250e-6
 MOST_CALLS = 32
-TURN_SECONDS = 0.04  # after as long again, in which the clock follows the kernel's power
 
 _turn = multiprocessing.get_context("fork").Lock()
 
@@ -33,7 +31,7 @@ def _pool(dtype):
 
 
 def _input_sets(product, count):
-    """Return arguments that lie one after another in a pool, with the results in its far end."""
+    """Return arguments that lie one after another in a pool."""
     pool = _pool(product.dtype)
     used = 0
 
@@ -55,35 +53,30 @@ def _input_sets(product, count):
 
 @functools.cache
 def _results(dtype):
-    return torch.empty(POOL_BYTES // 3 // dtype.itemsize, device="cuda", dtype=dtype)
+    return torch.empty(POOL_BYTES // 2 // dtype.itemsize, device="cuda", dtype=dtype)
 
 
-@functools.cache
-def function_of(config):
-    """Return a function like `matmul` for a configuration, or torch's for None."""
+def _kernel(job):
+    """Return what tells a job's kernel from others."""
+    product, config = job
     if config is None:
-        return lambda a, b, c: torch.matmul(a, b, out=c)
-    return matmul_with(lambda problem: hopper.gemm(problem.with_operands(vector_ready), config))
+        return job
+    kind, _ = product.workload(None)
+    return config, kind, getattr(product, "stride", None)
 
 
 def _check(product, config):
-    """Run a kernel, which compiles it, and compare a random projection of its result."""
     ((a, b, c),) = _input_sets(product, 1)
     c.fill_(torch.nan)
-    function_of(config)(a, b, c)
-    v = torch.randn(product.n, 1, device="cuda")
-    exact = a.float() @ (b.float() @ v)
-    error = float((c.float() @ v - exact).norm() / exact.norm())
-    if not error < 0.01:
+    product.function(config)(a, b, c)
+    if config and not (error := product.error(a, b, c)) < 0.02:
         raise ArithmeticError(f"{config} is wrong by {error} on {product}")
 
 
 def _prepare(jobs):
-    checked = set()
-    for product, config in jobs:
-        if (key := (config, product.order, product.batch > 1)) not in checked:
-            checked.add(key)
-            _check(product, config)
+    """Compile each kernel, and check it on one product."""
+    for job in {_kernel(job): job for job in jobs}.values():
+        _check(*job)
 
 
 @functools.cache
@@ -95,31 +88,26 @@ def _graph(product, config):
     guess = 2e-6 + max(product.operations / 7e14, product.elements / 1.5e12)
     calls = min(max(round(GRAPH_SECONDS / guess), 2), MOST_CALLS)
     sets = _input_sets(product, calls)
-    graph = torch.cuda.CUDAGraph()
-    function = function_of(config)
+    function = product.function(config)
     with torch.cuda.stream(_stream()):
         if config is None:
             with _turn:  # cuBLAS sets itself up for each shape and stream
                 function(*sets[0])
                 torch.cuda.synchronize()
-        graph.capture_begin(capture_error_mode="relaxed")
-        for arguments in sets:
-            function(*arguments)
-        graph.capture_end()
-    return graph, calls
+        # torch's own capture runs kernels, which would disturb another process's turn.
+        return _capture(lambda: [function(*x) for x in sets], _stream().cuda_stream), calls
 
 
-def _seconds(graph, replays):
+def _seconds(graph):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
-    for _ in range(replays):
-        graph.replay()
+    driver.call("cuGraphLaunch", graph, 0)
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1000 / replays
+    return start.elapsed_time(end) / 1000
 
 
-def _time(jobs, sustained):
+def _time(jobs):
     times = []
     for product, config in jobs:
         graph, calls = _graph(product, config)
@@ -128,10 +116,8 @@ def _time(jobs, sustained):
             samples = []
             for _ in range(3):
                 flushed.sum()  # which also hides the host's time to launch the graph
-                samples.append(_seconds(graph, 1))
-            if sustained:
-                replays = math.ceil(TURN_SECONDS / min(samples))
-                samples = [_seconds(graph, replays) for _ in range(2)][1:]
+                samples.append(_seconds(graph))
+            driver.call("cuGraphExecDestroy", graph)
         times.append(min(samples) / calls)
     return times
 
@@ -149,18 +135,17 @@ class Workers:
         self._owners = {}
         self.target, self.device_name = [x.submit(_target) for x in self._pools][0].result()
 
-    def _run(self, function, jobs, *arguments):
+    def _run(self, function, jobs):
         shares = [[] for _ in self._pools]
         for job in random.sample(jobs, len(jobs)):
-            key = job if job[1] is None else (job[1], job[0].order, job[0].batch > 1)
-            shares[self._owners.setdefault(key, len(self._owners) % len(shares))].append(job)
-        futures = [x.submit(function, y, *arguments) for x, y in zip(self._pools, shares)]
-        return [(share, future.result()) for share, future in zip(shares, futures)]
+            owner = self._owners.setdefault(_kernel(job), len(self._owners) % len(shares))
+            shares[owner].append(job)
+        futures = [x.submit(function, y) for x, y in zip(self._pools, shares, strict=True)]
+        return [(share, future.result()) for share, future in zip(shares, futures, strict=True)]
 
-    def time(self, jobs, sustained=False):
-        """Return the seconds of each job: in a burst, or `sustained` at the limit of power."""
+    def time(self, jobs):
+        """Return the seconds of a call for each job, in short bursts that start with a cold L2."""
         jobs = list(dict.fromkeys(jobs))
-        if not sustained:
-            self._run(_prepare, jobs)
-        shares = self._run(_time, jobs, sustained)
-        return {job: x for share, times in shares for job, x in zip(share, times)}
+        self._run(_prepare, jobs)
+        shares = self._run(_time, jobs)
+        return {job: x for share, times in shares for job, x in zip(share, times, strict=True)}

@@ -15,8 +15,8 @@ DEFAULT_ARCH = "sm_90a"
 USUAL_SM_COUNT = 132
 _USUAL_L2_BYTES = 50 << 20
 _USUAL_BANDWIDTH = 3_352_320_000_000
-# A cluster lies within a GPC. These are the SMs of each GPC, on H100s with different defects.
-_GPC_SMS = ((16, 16, 16, 16, 16, 16, 18, 18), (10, 16, 16, 18, 18, 18, 18, 18))
+# By their size, how many clusters an H100 holds. Each lies within a GPC, which strands some SMs.
+_USUAL_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, **dict.fromkeys((90, 100, 101, 103, 110), 227)}
 _SHARED_KIB_ELSEWHERE = 99
@@ -91,11 +91,11 @@ class Target(NamedTuple):
     """The peak of global memory, in bytes a second."""
 
     def resident_clusters(self, blocks: int) -> int:
-        """Return how many clusters of so many `blocks` surely run at once, at one block an SM.
+        """Return how many clusters of so many `blocks` run at once, at one block an SM.
 
-        It is the same for all cards of one model, so that they all make the same choices.
+        It scales an H100's figures, so that all cards of one model make the same choices.
         """
-        fitting = min(sum(sms // blocks for sms in layout) for layout in _GPC_SMS)
+        fitting = _USUAL_CLUSTERS.get(blocks, 1)
         return max(fitting * self.sm_count // USUAL_SM_COUNT, 1)
 
     @property

@@ -168,10 +168,20 @@ def check_writable(
                     f"`out` overlaps `{name}`, but not element for element",
                     f"Pass `{name}` itself, or an array of its own.",
                 )
-    if cute.static(_may_repeat, out.layout):
+    if not _is_in_order(out) and cute.static(_may_repeat, out.layout):
         raise cute.LaunchError(
             f"the rows or columns of `out`, {cute.static(out.layout)}, overlap each other"
         )
+
+
+def _is_in_order(out: cute.Tensor) -> bool:
+    """Return whether each stride passes the later modes. A new size is far quicker to test so."""
+    reach: cute.Int = 0
+    is_ordered: cute.Bool = True
+    for extent, stride in reversed(modes_of(out)):
+        is_ordered &= (stride > reach) | (extent == 1)
+        reach += stride * (extent - 1)
+    return bool(is_ordered)
 
 
 def _may_repeat(layout: cute.Layout) -> bool:

@@ -25,8 +25,7 @@ class TmaLoader:
     """Of one tile in shared memory."""
     dtype: cute.DType
     multicast: int | tuple[int, ...]
-    _whole: TmaCopy
-    _piece: TmaCopy | None
+    _tma: TmaCopy
 
     @classmethod
     def of(
@@ -35,16 +34,11 @@ class TmaLoader:
         tile: tuple[int, int] | SmemLayout,
         multicast: int | tuple[int, ...] = 1,
         evict: str = "normal",
-        piece_rows: int = 0,
     ) -> TmaLoader:
         """Return the loader of tiles of the leading modes of `tensor`, or of an im2col view.
 
         `tile` is a layout, or a shape that gets the widest swizzle. `multicast` and `evict` are as
         in `make_tma_copy`.
-
-        TMA is slower to fill a row past the end with zeros than to read one. With `piece_rows`, the
-        last tile of a row-major tensor comes in pieces of so many rows, and those past the end
-        read the first rows again. So its overhang is arbitrary, and must not be stored.
         """
         if not isinstance(tile, SmemLayout):
             major = vector_major(tensor)
@@ -55,58 +49,33 @@ class TmaLoader:
                     "Pass it through `vector_ready`.",
                 )
             tile = cute.make_smem_layout(tile, tensor.dtype, major)
-        whole = cute.make_tma_copy(tensor, tile, multicast, evict)
-        if not piece_rows:
-            return cls(tile, tensor.dtype, multicast, whole, None)
-        rows, columns = cute.product_each(tile.shape)
-        major = vector_major(tensor)
-        if major is not cute.RowMajor or rows % piece_rows:
-            raise cute.LayoutError(
-                f"a {major} tile of {rows} rows cannot come in pieces of {piece_rows}",
-                "It must be row-major, and `piece_rows` must divide its rows.",
-            )
-        layout = cute.make_smem_layout((piece_rows, columns), tensor.dtype)
-        piece = cute.make_tma_copy(tensor, layout, multicast, evict)
-        return cls(tile, tensor.dtype, multicast, whole, piece)
+        return cls(
+            tile, tensor.dtype, multicast, cute.make_tma_copy(tensor, tile, multicast, evict)
+        )
 
     @property
     def shape(self) -> tuple[cute.Int, ...]:
         """The extents of the tensor."""
-        return self._whole.shape
+        return self._tma.shape
 
     @property
     def tile_bytes(self) -> int:
         """What it needs of each stage."""
-        return self._whole.tile_bytes
+        return self._tma.tile_bytes
 
-    def prefetch(self, coord: Sequence[cute.Int]) -> None:
-        """In one thread, start bringing the tile at `coord` into the L2 cache, but for windows."""
-        tma = self._whole
-        if not tma.windows:
-            tile = cute.product_each(self.layout.shape)
-            cute.prefetch(tma, cute.local_tile(tma.tensor, tile, tuple(coord)))
-
-    @cute.jit
     def load(self, coord: Sequence[cute.Int], stage: cute.Tensor, barrier: Mbarrier) -> None:
         """In one thread, start loading the tile at `coord`, which is as in `local_tile`."""
+        cute.copy(self._tma, self._tile(coord), stage, barrier=barrier)
+
+    def prefetch(self, coord: Sequence[cute.Int]) -> None:
+        """Like `load`, but only into the L2 cache. It does nothing for an im2col view."""
+        if not self._tma.windows:
+            cute.prefetch(self._tma, self._tile(coord))
+
+    def _tile(self, coord: Sequence[cute.Int]) -> cute.Tensor:
         check_tuple(coord, "coord", *(f"mode {i}" for i in range(len(self.shape))))
-
-        def copy(tma: TmaCopy, row: cute.Int, target: cute.Tensor) -> None:
-            tile = cute.local_tile(tma.tensor, cute.product_each(target.shape), (row, *coord[1:]))
-            cute.copy(tma, tile, target, barrier=barrier)
-
-        if self._piece is None:
-            return copy(self._whole, coord[0], stage)
-        shape = cute.product_each(self._piece.smem_layout.shape)
-        count = cute.size(stage, 0) // shape[0]
-        first = coord[0] * count
-        inside = cute.ceil_div(self._piece.shape[0], shape[0])
-        if first + count <= inside:
-            copy(self._whole, coord[0], stage)
-        else:
-            for i in range(count):
-                piece = cute.local_tile(stage, shape, (i, 0))
-                copy(self._piece, first + i if first + i < inside else 0, piece)
+        shape = cute.product_each(self._tma.smem_layout.shape)
+        return cute.local_tile(self._tma.tensor, shape, tuple(coord))
 
 
 class CpAsyncLoader:

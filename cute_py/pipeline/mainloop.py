@@ -179,20 +179,17 @@ class Mainloop:
         mma: cute.TiledMMA,
         tiling: Tiling,
         reserved: int = 0,
-        *,
-        piece_rows: tuple[int, int] = (0, 0),
     ) -> Mainloop:
         """Return the mainloop over `a` (M, K, batch) and `b` (N, K, batch), which TMA can read.
 
         With a tuple as `b`, several products share the loads of `a`. The stages leave `reserved`
-        bytes of shared memory to the epilogue. `piece_rows` has that of A's `TmaLoader` and B's.
+        bytes of shared memory to the epilogue.
         """
         check_mma(mma, tiling)
         checks.check_matrices(a, "a", "M, K")
         evict_a, evict_b, _ = tiling.evict
-        piece_a, piece_b = piece_rows
         along_m, along_n, _ = tiling.cluster_shape
-        loaders = [TmaLoader.of(a, (tiling.m, tiling.k), (1, along_n), evict_a, piece_a)]
+        loaders = [TmaLoader.of(a, (tiling.m, tiling.k), (1, along_n), evict_a)]
         for x in checks.b_operands(b):
             checks.check_matrices(x, "b", "N, K")
             if not cute.static(have_one_k(a, x)):
@@ -201,7 +198,7 @@ class Mainloop:
                     "are (M, K, batch) and (N, K, batch), with one K",
                     "For a B stored as (K, N), pass `cute.select(b, (1, 0, 2))`.",
                 )
-            loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), along_m, evict_b, piece_b))
+            loaders.append(TmaLoader.of(x, (tiling.n, tiling.k), along_m, evict_b))
         room = cute.target_of(a).max_shared_bytes - reserved
         stages = tiling.stages or auto_stage_count(sum(x.tile_bytes for x in loaders), room)
         return cls(tiling, mma, tuple(loaders), stages)

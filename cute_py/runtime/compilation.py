@@ -293,8 +293,8 @@ def with_write_check(
         def _defer(self, /, *args: object, **kwargs: object) -> DeferredCall:
             return function._defer(*args, **kwargs)
 
-        def _plan(self, call: DeferredCall) -> LaunchPlan:
-            plan = super()._plan(call)
+        def _plan(self, call: DeferredCall, *forced: object) -> LaunchPlan:
+            plan = super()._plan(call, *forced)
             check(written_arguments(plan.launches, call.arguments).values())
             return plan
 

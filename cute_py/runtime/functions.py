@@ -23,11 +23,12 @@ from cute_py.errors import TraceError, note_users_file
 from cute_py.runtime.codegen import MISS
 from cute_py.runtime.dispatch.dispatch_cache import DispatchCache
 from cute_py.runtime.dispatch.torch_calls import HAVE_OPERATORS, run_call, through_operator
+from cute_py.runtime.plan.lookahead import Lookahead
 from cute_py.runtime.plan.plan import LaunchPlan, LaunchPlans
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.signature.lifetimes import Tables, sweep_if_due
 from cute_py.runtime.signature.parameters import Parameters
-from cute_py.runtime.targets import target_on
+from cute_py.runtime.targets import gpu_of, target_on
 from cute_py.tensor.interop import breaks_graph
 from cute_py.unpatched import real_builtins
 
@@ -71,6 +72,7 @@ class Decorated:
         self._parameters = Parameters(function)
         self._tables = Tables()
         self._plans: dict[Hashable, LaunchPlans] = self._tables.new()
+        self._lookaheads: dict[Hashable, Lookahead] = self._tables.new()
         self._dispatch_cache: DispatchCache
 
     def __reduce__(self) -> str:
@@ -88,7 +90,11 @@ class Decorated:
         result = run_call(plans.run, arguments, self._name, self._has_operator)
         if result is MISS:
             sweep_if_due()
-            plan = self._plan(call)
+            trace = functools.partial(self._plan, call)
+            if gpu := gpu_of(arguments.device):
+                plan = self._lookaheads.setdefault(key, Lookahead(gpu)).plan_for(arguments, trace)
+            else:
+                plan = trace()
             runner, guarded = plan.runners(arguments)
             plans.add(plan, guarded)
             result = run_call(runner, arguments, self._name, self._has_operator)
@@ -99,9 +105,11 @@ class Decorated:
             )
         return result
 
-    def _plan(self, call: DeferredCall) -> LaunchPlan:
+    def _plan(self, call: DeferredCall, *forced: object) -> LaunchPlan:
         with real_builtins():
-            return LaunchPlan(call.function, call.arguments, target_on(call.arguments.device))
+            return LaunchPlan(
+                call.function, call.arguments, target_on(call.arguments.device), *forced
+            )
 
 
 @breaks_graph

@@ -30,10 +30,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fused_matmul(
-    a: Tensor, b: Tensor, bias: Tensor | float | None, dtype: torch.dtype, tf32: bool
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | float | None,
+    dtype: torch.dtype,
+    tf32: bool,
+    batch_invariant: bool,
 ) -> Tensor:
     """Do `cute.matmul` with these arguments, by `matmul` or `linear` if one has them all."""
-    if dtype is a.dtype and not tf32:  # DTensor has rules for these two.
+    if dtype is a.dtype and not (tf32 or batch_invariant):  # DTensor has rules for these two.
         if bias is None:
             return _matmul(a, b)
         is_row = isinstance(bias, Tensor) and (bias.shape, bias.dtype) == (b.shape[1:], dtype)
@@ -41,7 +46,7 @@ def fused_matmul(
             return _linear(a, b.mT, bias)
     if bias is not None and not isinstance(bias, Tensor):
         bias = a.new_full((), bias, dtype=torch.promote_types(a.dtype, torch.float32))
-    return _fused(a, b, bias, dtype, tf32)
+    return _fused(a, b, bias, dtype, tf32, batch_invariant)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -93,9 +98,13 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return weight.mT
 
 
-def _run_fused(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool) -> Tensor:
+def _run_fused(
+    a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, tf32: bool, batch_invariant: bool
+) -> Tensor:
     out = _empty_product(a, b, dtype=dtype)
-    return cute.matmul(a, b, out, bias=bias, out_dtype=dtype, tf32=tf32)
+    return cute.matmul(
+        a, b, out, bias=bias, out_dtype=dtype, tf32=tf32, batch_invariant=batch_invariant
+    )
 
 
 _matmul = define("cute_py::matmul", "(Tensor a, Tensor b) -> Tensor", _product, _empty_product)
@@ -107,9 +116,9 @@ _linear = define(
 )
 _fused = define(
     "cute_py::_fused_matmul",
-    "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32) -> Tensor",
+    "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32, bool batch_invariant) -> Tensor",
     _run_fused,
-    lambda a, b, bias, dtype, tf32: _empty_product(a, b, dtype=dtype),
+    lambda a, b, bias, dtype, *options: _empty_product(a, b, dtype=dtype),
 )
 
 
@@ -151,7 +160,7 @@ def _linear_backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None,
 
 
 def _save_fused(ctx: FunctionCtx, inputs: Sequence[Tensor], output: Tensor) -> None:
-    a, _, bias, _, ctx.tf32 = inputs
+    a, _, bias, _, *ctx.options = inputs
     ctx.dtype = a.dtype
     ctx.bias = None if bias is None else (bias.shape, bias.dtype)
     _save_operands(ctx, inputs, output)
@@ -159,14 +168,14 @@ def _save_fused(ctx: FunctionCtx, inputs: Sequence[Tensor], output: Tensor) -> N
 
 def _fused_backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
     def multiply(a: Tensor, b: Tensor) -> Tensor:
-        return fused_matmul(a, b, None, ctx.dtype, ctx.tf32)
+        return fused_matmul(a, b, None, ctx.dtype, *ctx.options)
 
     grad_bias = None
     if ctx.needs_input_grad[2]:
         shape, dtype = ctx.bias
         wide = torch.float64 if torch.float64 in (dtype, gradient.dtype) else torch.float32
         grad_bias = gradient.to(wide).sum_to_size(shape).to(dtype)
-    return *_matmul_backward(ctx, gradient.to(ctx.dtype), multiply), grad_bias, None, None
+    return *_matmul_backward(ctx, gradient.to(ctx.dtype), multiply), grad_bias, None, None, None
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -35,11 +35,19 @@ def call_operator(ready_kernel: Callable[..., object], arguments: dict[str, Any]
 
 
 def _matmul(
-    a: object, b: object, bias: object, out_dtype: DTypeLike | None, tf32: bool, **others: object
+    a: object,
+    b: object,
+    bias: object,
+    out_dtype: DTypeLike | None,
+    tf32: bool,
+    batch_invariant: bool,
+    epilogue_inputs: object,
+    **others: object,
 ) -> Tensor | None:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.dtype not in gemm.DTYPES:
         return None
-    if any(value is not None for value in others.values()):
+    has_inputs = not isinstance(epilogue_inputs, tuple) or len(epilogue_inputs) > 0
+    if has_inputs or any(value is not None for value in others.values()):
         return None
     if isinstance(out_dtype, type | str) and out_dtype in (float, int, "float", "int"):
         return None  # The ready kernel refuses these.
@@ -47,4 +55,5 @@ def _matmul(
     takes_bias = bias is None or isinstance(bias, Tensor) or is_number(bias)
     if not (dtype.is_floating_point and takes_bias):
         return None
-    return gemm.fused_matmul(a, b, bias, dtype, bool(tf32) and a.dtype is torch.float32)
+    tf32 = bool(tf32) and a.dtype is torch.float32
+    return gemm.fused_matmul(a, b, bias, dtype, tf32, bool(batch_invariant))

@@ -213,7 +213,11 @@ class Pipeline(BarrierRing):
     """
 
     def __init__(
-        self, stages: int, consumer_warpgroups: int = 1, *, multicast: bool | Sequence[Multicast] = False
+        self,
+        stages: int,
+        consumer_warpgroups: int = 1,
+        *,
+        multicast: bool | Sequence[Multicast] = False,
     ) -> None:
         trace = kernel_trace("cute.Pipeline")
         available = trace.kernel.threads // WARPGROUP_SIZE

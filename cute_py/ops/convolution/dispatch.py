@@ -212,14 +212,14 @@ def _implicit_gemm(
     problem = GemmProblem(
         BatchedOperand(a, None), BatchedOperand(taps, None), Epilogue.into(c, fusion)
     )
-    sm_count = cute.target_of(c).sm_count
     if not isinstance(config, WarpTiling) and hopper.can_solve(problem) and a.fits_tma:
         return hopper.gemm(problem, config or heuristic.config_for(problem))
     # Each filter is an image with one window, so it too is gathered, with zeros for padding.
     problem = replace(problem, b=BatchedOperand(cute.Im2col(weight, weight.shape[2:]), None))
     if not isinstance(config, WarpTiling):
-        tiling = cute.static(ampere.choose_tiling, problem.sizes, weight.dtype, sm_count)
+        tiling = cute.static(ampere.choose_tiling, problem.sizes, weight.dtype, cute.target_of(c))
         # With four warps on a large tile, no registers would be left for the rows' coordinates.
-        config = replace(tiling, warps=(4, 2, 1)) if tiling.m == 128 else tiling
+        narrower = {"n": 64} if weight.dtype is cute.float64 else {}
+        config = replace(tiling, warps=(4, 2, 1), **narrower) if tiling.m == 128 else tiling
     depth = problem.taps * cute.round_up(channels[0], weight.dtype.count_in(VECTOR_BYTES))
     ampere.launch(problem, config, depth)

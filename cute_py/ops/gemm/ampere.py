@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.hardware import LINE_BYTES
+from cute_py.hardware import LINE_BYTES, Target
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.results import Epilogue
 from cute_py.pipeline import WarpTiling
@@ -19,23 +19,35 @@ def working_dtype(problem: GemmProblem) -> cute.DType:
     return cute.float16 if is_fp8 and not cute.target_of(problem.c).has("fp8") else problem.dtype
 
 
-def choose_tiling(sizes: tuple[int, int, int, int], dtype: cute.DType, sm_count: int) -> WarpTiling:
+def choose_tiling(
+    sizes: tuple[int, ...], dtype: cute.DType, target: Target, batch_invariant: bool = False
+) -> WarpTiling:
     """Return the largest tiling that keeps most SMs busy and is mostly inside C."""
     m, n, _, batch = sizes
-    *larger, smallest = _tilings(dtype)
-    for tiling in larger:
-        blocks = cute.size(cute.ceil_div((m, n), (tiling.m, tiling.n))) * batch
-        if 4 * blocks >= 3 * sm_count and 2 * m > tiling.m and 2 * n > tiling.n:
+    large, medium, smallest = _tilings(dtype, target)
+
+    def blocks(tiling: WarpTiling) -> int:
+        return int(cute.size(cute.ceil_div((m, n), (tiling.m, tiling.n))) * batch)
+
+    def outputs_per_sm(tiling: WarpTiling) -> int:
+        return -(-blocks(tiling) // target.sm_count) * tiling.m * tiling.n
+
+    # A large tile of float64 has its SM to itself, so a partial last wave costs a whole one.
+    is_uneven = dtype is cute.float64 and outputs_per_sm(large) > 1.08 * outputs_per_sm(medium)
+    for tiling in (medium,) if is_uneven else (large, medium):
+        if 4 * blocks(tiling) >= 3 * target.sm_count and 2 * m > tiling.m and 2 * n > tiling.n:
             return tiling
+    if batch_invariant:  # Warps along K, or float8's promotion at another depth, change the order.
+        return replace(smallest, k=medium.k, warps=(2, 2, 1))
     return smallest
 
 
 @functools.cache
-def _tilings(dtype: cute.DType) -> tuple[WarpTiling, ...]:
-    """Return the candidates, largest first. None needs more than 96 KiB, which every GPU has."""
+def _tilings(dtype: cute.DType, target: Target) -> tuple[WarpTiling, ...]:
+    """Return the candidates, largest first. Most need at most 96 KiB, which every GPU has."""
     k = dtype.count_in(LINE_BYTES)
     if dtype is cute.float64:
-        large = WarpTiling(128, 64, k, (4, 2, 1), 4)
+        large = WarpTiling(128, 128, k, (2, 4, 1), 4 if target.max_shared_bytes >= 128 << 10 else 3)
     elif dtype is cute.float32 or pipeline.needs_promotion(dtype):  # these need more registers
         large = WarpTiling(128, 128, k, (4, 2, 1))
     else:
@@ -52,8 +64,12 @@ def gemm(problem: GemmProblem, tiling: WarpTiling | None = None) -> None:
     if problem.c_major is cute.ColMajor:  # neighbouring threads store along N
         problem = problem.transposed()
         tiling = tiling and _transposed(tiling)
-    sm_count = cute.target_of(problem.c).sm_count
-    tiling = tiling or cute.static(choose_tiling, problem.sizes, dtype, sm_count)
+    if tiling is None:
+        m, n, k, batch = problem.sizes
+        if problem.has_invariant_reduction:  # whose order follows the tile
+            m = n = batch = 1
+        options = dtype, cute.target_of(problem.c), problem.batch_invariant
+        tiling = cute.static(choose_tiling, (m, n, k, batch), *options)
     launch(problem.sliceable(*tiling.warps[:2]), tiling, problem.sizes[2])
 
 

@@ -39,8 +39,6 @@ class HopperConfig(pipeline.Tiling):
     """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
     prefetched: int = 0
     """How many k-tiles a block brings into the L2 cache while it waits for that kernel."""
-    piece_rows: tuple[int, int] = (0, 0)
-    """For the `TmaLoader` of A and of B."""
 
     @property
     def launch_options(self) -> dict[str, Any]:
@@ -139,7 +137,7 @@ def _launch(
     defers = config.defers_stores and config.persistent and not slices
     stores = _stores(problem, mma, config, k_tiles if defers else 0, spare)
     config = config.fitted(stage_bytes, room - stores.shared_bytes)
-    loop = pipeline.Mainloop.of(a, b, mma, config, piece_rows=config.piece_rows)
+    loop = pipeline.Mainloop.of(a, b, mma, config)
     counts = cute.ceil_div(problem.epilogue.shape, (config.m, config.n))
     band = cute.round_up(config.band, config.cluster_shape[0])
     is_persistent = config.persistent and not stores.cluster
@@ -161,8 +159,8 @@ def _stores(
         cluster = pipeline.ClusterStore.of(problem.c, mma, config, side=side)
         return Stores(cluster.layout, cluster)
     stores = Stores(FragmentLayout.of_accumulator(mma, config.part))
-    matrices = epilogue.matrices
-    for index, result in matrices.items():
+    is_alone = len(epilogue.results) == 1 and not fusion.large_tensors
+    for index, result in epilogue.matrices.items():
         layout = fusion.layout_of(stores.sums, result.form.is_halved)
         if pipeline.TmaStore.can_write(result.tensor, config, layout):
             store = pipeline.TmaStore.of(
@@ -170,7 +168,7 @@ def _stores(
                 mma,
                 config,
                 steps if len(epilogue.results) == 1 and not config.ping_pong else 0,
-                double_buffered=config.double_buffered and len(matrices) == 1,
+                double_buffered=config.double_buffered and is_alone,
                 in_place=any(cute.shares_memory(result.tensor, x) for x in fusion.tensors.values()),
                 layout=layout,
             )

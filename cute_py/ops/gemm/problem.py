@@ -74,6 +74,13 @@ class GemmProblem:
         return cute.ColMajor if step_m == 1 and step_n != 1 else cute.RowMajor
 
     @property
+    def has_invariant_reduction(self) -> bool:
+        """Whether it reduces rows, in an order that must not depend on their number."""
+        side = self.epilogue.fusion.column_side
+        forms = [result.form for result in self.epilogue.results]
+        return self.batch_invariant and any(x.op and x.side == side for x in forms)
+
+    @property
     def dtype(self) -> cute.DType:
         return self.a.tensor.dtype
 

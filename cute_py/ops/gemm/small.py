@@ -2,12 +2,38 @@
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import LINE_BYTES, WARP_SIZE
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.results import Epilogue
 from cute_py.ops.modes import assume_multiple
 
 _WARPS = 4
+_SIDE = 16
+_STEP_BYTES = 32  # along K
+# A block's tile of the other kernels, and each of its k-tiles, take as long as so many steps.
+_STEPS_PER_TILE = 4
+_STEPS_PER_K_TILE = 6
+_WARPS_OF_AN_SM = 16
+
+
+def tile_for(problem: GemmProblem) -> tuple[int, int, int] | None:
+    """Return a warp's tile, if the problem has many products that would each fill little of a stage.
+
+    The sums of float8 would need promotion, and the order of all sums is not a mainloop's.
+    """
+    if pipeline.needs_promotion(problem.dtype) or problem.batch_invariant:
+        return None
+    m, n, k, batch = problem.sizes
+    sm_count = cute.target_of(problem.c).sm_count
+    if batch < sm_count or k == 0:
+        return None
+    unit = problem.dtype.count_in(_STEP_BYTES)
+    k_tiles = cute.ceil_div(k, problem.dtype.count_in(LINE_BYTES))
+    steps = cute.size(cute.ceil_div((m, n, k), (_SIDE, _SIDE, unit)))
+    hides_latency = (k_tiles <= 2) | (batch >= _WARPS_OF_AN_SM * sm_count)
+    if not (hides_latency & (steps <= _STEPS_PER_TILE + _STEPS_PER_K_TILE * k_tiles)):
+        return None
+    return _SIDE, _SIDE, unit if k <= unit else 2 * unit
 
 
 def gemm(problem: GemmProblem, tile: tuple[int, int, int]) -> None:
@@ -15,7 +41,9 @@ def gemm(problem: GemmProblem, tile: tuple[int, int, int]) -> None:
     m, n, k, batch = problem.sizes
     mma = pipeline.warp_mma(problem.a.tensor.dtype, problem.b.tensor.dtype)
     # Counts of 1 need no division, and extents that the tile divides no predicates.
-    counts = [1 if x <= unit else cute.ceil_div(x, unit) for x, unit in zip((m, n), tile)]
+    counts = [
+        1 if x <= unit else cute.ceil_div(x, unit) for x, unit in zip((m, n), tile[:2], strict=True)
+    ]
     a, b = (
         x.changed(lambda y, unit=unit: _with_multiples(y, (unit, tile[2])))
         for x, unit in ((problem.a, tile[0]), (problem.b, tile[1]))
@@ -41,7 +69,8 @@ def gemm(problem: GemmProblem, tile: tuple[int, int, int]) -> None:
 def _with_multiples(matrices: cute.Tensor, tile: tuple[int, int]) -> cute.Tensor:
     rows, depth, batch = matrices.shape
     shape = [
-        unit if x == unit else assume_multiple(x, unit) for x, unit in zip((rows, depth), tile)
+        unit if x == unit else assume_multiple(x, unit)
+        for x, unit in zip((rows, depth), tile, strict=True)
     ]
     return cute.make_tensor(matrices, cute.Layout((*shape, batch), matrices.layout.stride))
 
@@ -61,17 +90,3 @@ def small_gemm_kernel(
         m, n, product = cute.idx2crd(index, tuple(cute.assume(x, at_least=1) for x in tiles))
         acc = pipeline.warp_mainloop(mma, a.matrix(product), b.matrix(product), tile, (m, n))
         epilogue.store(acc, pipeline.Fragment(sums, cute.lane_idx(), (m, n, product)))
-
-
-def tile_for(problem):
-    m, n, k, batch = problem.sizes
-    if (
-        pipeline.needs_promotion(problem.dtype)
-        or problem.batch_invariant
-        or batch < 64
-        or m > 32
-        or n > 32
-        or k > 64
-    ):
-        return None
-    return 16, 16, 16 if problem.dtype.bits == 16 else 32 if problem.dtype.bits == 8 else 8

@@ -12,7 +12,7 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -86,11 +86,15 @@ class DispatchCache:
         """Send later calls that look like this one to `plans`."""
         if not arguments.is_inline or plans.device is None or private.is_intercepted():
             return
-        if sum(isinstance(key, TensorKey) for key in arguments.keys) != len(arguments.given):
-            return  # some tensors are inside a tuple or a dataclass
-        unpacked = kwargs.get(self._unpacked)
-        parts = unpacked if type(unpacked) is tuple else ()
-        form = len(args), tuple(kwargs), tuple(map(type, (*args, *kwargs.values(), *parts)))
+        keys = [part for key in arguments.keys for part in _parts(key)]
+        if sum(isinstance(key, TensorKey) for key in keys) != len(arguments.given):
+            return  # some tensors are inside a dataclass, or deeper in a tuple
+        values = (*args, *kwargs.values())
+        # Other tuples are compared whole, so their lengths need no forms of their own.
+        are_split = any(_parts(key)[0] is not key for key in arguments.keys)
+        split = values if are_split else [kwargs.get(self._unpacked)]
+        parts = [tuple(map(type, x)) for x in split if type(x) is tuple]
+        form = len(args), tuple(kwargs), tuple(map(type, values)), *parts
         if form not in self._recorders:
             if len(self._recorders) >= _MAX_FORMS:
                 return
@@ -104,13 +108,23 @@ class DispatchCache:
         writer = _FastPathWriter()
         values = self._arrange(*writer.variables(args, kwargs, self._unpacked))
         for value, key in zip(values, keys, strict=True):
-            writer.read(value, key)
+            parts = _parts(key)
+            items = [value] if parts[0] is key else writer.items(value)
+            for item, part in zip(items, parts, strict=True):
+                writer.read(item, part)
         table = self._tables.new()
         fast_path = writer.fast_path(table, self._first_path, self._slow_path)
         skip_frames(fast_path)
         self._first_path = functools.wraps(self._slow_path)(fast_path)
         self._install(self._first_path)
         return writer.recorder(table)
+
+
+def _parts(key: object) -> Sequence[object]:
+    """Return the keys of the items of a plain tuple that holds tensors, or else just `key`."""
+    is_tuple = type(key) is tuple and key[:1] == (tuple,)
+    parts: Sequence[object] = key[1:] if type(key) is tuple and is_tuple else ()
+    return parts if any(isinstance(part, TensorKey) for part in parts) else [key]
 
 
 def _stream_getter(device: Device) -> Callable[[], int]:
@@ -125,6 +139,8 @@ class _Argument:
 
     name: str
     kind: type
+    item_kinds: tuple[type, ...] = ()
+    """Of a tuple."""
 
 
 class _FastPathWriter:
@@ -150,16 +166,25 @@ class _FastPathWriter:
             self._form_tests.append(f"{keyword!r} in kwargs")
             whole = named[keyword] = self._variable(f"kwargs[{keyword!r}]", value)
             if keyword == unpacked and type(value) is tuple:
-                self._form_tests.append(f"len({whole.name}) == {len(value)}")
-                named[keyword] = [
-                    self._variable(f"{whole.name}[{i}]", x) for i, x in enumerate(value)
-                ]
+                named[keyword] = self.items(whole)
         return positional, named
 
     def _variable(self, source: str, value: object) -> _Argument:
+        item_kinds = tuple(map(type, value)) if type(value) is tuple else ()
+        return _Argument(self._of_type(source, type(value)), type(value), item_kinds)
+
+    def _of_type(self, source: str, kind: type) -> str:
         name = f"a{len(self._form_tests)}"
-        self._form_tests.append(f"type({name} := {source}) is {self._code.constant(type(value))}")
-        return _Argument(name, type(value))
+        self._form_tests.append(f"type({name} := {source}) is {self._code.constant(kind)}")
+        return name
+
+    def items(self, whole: object) -> Sequence[object]:
+        """Return variables for the items of a tuple, or the items of a default value."""
+        if not isinstance(whole, _Argument):
+            return list(cast(Sequence[object], whole))
+        self._form_tests.append(f"len({whole.name}) == {len(whole.item_kinds)}")
+        kinds = enumerate(whole.item_kinds)
+        return [_Argument(self._of_type(f"{whole.name}[{i}]", x), x) for i, x in kinds]
 
     def read(self, value: object, key: object) -> None:
         """Read a variable or a default value, whose part of the signature is like `key`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from cute_py.layout import (
 )
 from cute_py.runtime.arrays import allocate, from_dlpack, like_given
 from cute_py.runtime.codegen import FunctionGuard
-from cute_py.runtime.plan.host_trace import HostBuffer, HostTrace
+from cute_py.runtime.plan.host_trace import Choice, HostBuffer, HostTrace
 from cute_py.runtime.signature.keys import constant_key
 from cute_py.tensor import (
     CPU,
@@ -42,14 +42,18 @@ from cute_py.tensor import (
 
 _CACHED_CALLS = 1024
 
+Alternatives = Callable[..., Iterable[object]]
 
-def static(value: object, /, *arguments: object) -> Any:
+
+def static(value: object, /, *arguments: object, alternatives: Alternatives | None = None) -> Any:
     """Return this call's value of a traced number, tuple or layout, as plain Python values.
 
     It works in host functions. A later call with another value is traced again.
 
     `static(function, *arguments)` calls a pure function on such values. A later call is traced
     again only if the result differs, so this is the way to pick a configuration from sizes.
+    `alternatives(*arguments)` lists the results that later calls are likely to get. On a GPU, the
+    host function is traced for those while it waits for the compiler, and they compile in parallel.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.jit
@@ -70,24 +74,39 @@ def static(value: object, /, *arguments: object) -> Any:
         )
     if not isinstance(trace, HostTrace):
         return value(*static(arguments))
-    return _guarded_call(trace, value, arguments)
+    return _guarded_call(trace, value, arguments, alternatives)
 
 
 def _with_numbers(value: object, number_of: Callable[[Expr], object]) -> Any:
     return map_leaves(value, lambda x: number_of(x.expr) if isinstance(x, Value) else x)
 
 
-def _guarded_call(trace: HostTrace, function: Callable[..., object], arguments: object) -> object:
+def _result_key(result: object) -> Hashable:
+    return constant_key(result, "the result for cute.static")
+
+
+def _guarded_call(
+    trace: HostTrace,
+    function: Callable[..., object],
+    arguments: object,
+    alternatives: Alternatives | None,
+) -> object:
     now: dict[Expr, object] = {}
     plain = _with_numbers(arguments, lambda expr: now.setdefault(expr, trace.evaluate(expr)))
     with setting(active, None):  # untraced, as on later calls
         result = function(*plain)
-    expected = constant_key(result, "the result for cute.static")
+    if alternatives and trace.forced:
+        result = trace.forced.pop()
+    expected = _result_key(result)
+    if alternatives:
+        trace.choices.append(
+            Choice(expected, lambda: [(_result_key(x), x) for x in alternatives(*plain)])
+        )
     exprs = list(now)
 
     def holds(*numbers: object) -> bool:
         found = function(*_with_numbers(arguments, dict(zip(exprs, numbers, strict=True)).get))
-        return bool(constant_key(found, "the result for cute.static") == expected)
+        return bool(_result_key(found) == expected)
 
     has_floats = any(expr.dtype.is_float for expr in exprs)  # a cache takes -0.0 for 0.0
     cached = holds if has_floats else functools.lru_cache(_CACHED_CALLS)(holds)

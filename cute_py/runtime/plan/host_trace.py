@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from cute_py import dsl
 from cute_py.errors import CuteError, TraceError, user_line
@@ -44,13 +45,26 @@ class NeedsWideIndices(BaseException):
     """Abandons a trace with 32-bit indices that has allocated too much for them."""
 
 
+class Choice(NamedTuple):
+    """A result of `static` that has alternatives."""
+
+    key: Hashable
+    alternatives: Callable[[], list[tuple[Hashable, object]]]
+    """Returns each one's key and value."""
+
+
 class HostTrace(dsl.Trace):
     """The trace of one host function. It is made for one call, whose values it can look at."""
 
     is_host = True
 
-    def __init__(self, arguments: Arguments, target: Target, index_type: DType) -> None:
+    def __init__(
+        self, arguments: Arguments, target: Target, index_type: DType, *forced: object
+    ) -> None:
         super().__init__(target, index_type)
+        self.choices: list[Choice] = []
+        self.forced = list(forced)
+        """The alternative that it takes in place of this call's own choice."""
         self.float_type = float64
         self.marking = marking_on(arguments.device)
         self.inputs: list[Expr] = []

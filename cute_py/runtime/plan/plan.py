@@ -1,5 +1,6 @@
 """The launch plan: a host function's trace, made ready to run for any call with its signature."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,14 +39,16 @@ class LaunchPlan:
     """The allocations and launches of one trace. It holds none of the call's arrays."""
 
     def __init__(
-        self, function: Callable[..., object], arguments: Arguments, target: Target
+        self, function: Callable[..., object], arguments: Arguments, target: Target, *forced: object
     ) -> None:
         self.wide = arguments.wide
         try:
-            self._trace(function, HostTrace(arguments, target, int64 if self.wide else int32))
+            self._trace(
+                function, HostTrace(arguments, target, int64 if self.wide else int32, *forced)
+            )
         except NeedsWideIndices:
             self.wide = True
-            self._trace(function, HostTrace(arguments, target, int64))
+            self._trace(function, HostTrace(arguments, target, int64, *forced))
 
     def _trace(self, function: Callable[..., object], trace: HostTrace) -> None:
         bound = trace.arguments.bound
@@ -56,6 +59,7 @@ class LaunchPlan:
             self._result = bound.call(function, trace.values)
         self.guards = dsl.collect_guards(tracker, trace.values, self._result, trace.functions)
         self.launches = trace.launches
+        self.choices = trace.choices
         self.marking = trace.marking
         self.uses_occupancy = trace.uses_occupancy
         self._allocations = trace.allocations
@@ -64,14 +68,28 @@ class LaunchPlan:
         self._addresses = trace.addresses
         self._base_tensors = trace.base_tensors
 
+    def accepts(self, call: Arguments) -> bool:
+        """Return whether all guards hold for a call, without compiling anything."""
+        return self.guards.hold() and self._conditions_hold(call.scalars, call.pointers) is True
+
+    @functools.cached_property
+    def _conditions_hold(self) -> Callable[..., object]:
+        code = self._checking_conditions()
+        code.lines.append("return True")
+        return code.function("scalars", "pointers")
+
+    def _checking_conditions(self) -> Writer:
+        code = Writer(scalars=self._inputs, pointers=self._addresses)
+        for condition in self._conditions:
+            condition.write(code)
+        return code
+
     def runners(self, call: Arguments) -> tuple[Runner, Runner]:
         """Return two functions that make calls like this one, with every kernel compiled.
 
         The second also has the guards on the Python state that the trace has read.
         """
-        code = Writer(scalars=self._inputs, pointers=self._addresses)
-        for condition in self._conditions:
-            condition.write(code)
+        code = self._checking_conditions()
         flows = code.constant(flows_of(self.launches))
         lines = [f"if is_observed := type(given) is not tuple: given.check({flows})"]
         if written := written_arguments(self.launches, call):

@@ -2,14 +2,11 @@
 
 import itertools
 
-import numpy as np
 import pytest
 
-import cute_py as cute
-from tests.devices import on_each_device, run
-from tests.ops.gemm.epilogues import CASES, check_epilogue, swiglu
+from tests.ops.gemm.epilogues import CASES, check_epilogue
 from tests.ops.gemm.kernels import KERNELS
-from tests.ops.gemm.products import assert_right, check, on_each_path, operand, pair
+from tests.ops.gemm.products import check, pair
 
 
 def sweep(*lists, quick):

@@ -3,6 +3,7 @@
 import pytest
 
 import cute_py as cute
+from cute_py.hardware import Target
 from cute_py.ops.gemm import ampere, hopper
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling
@@ -66,7 +67,7 @@ def test_hopper_transposed_with_batches_and_fusion(device, splits):
 )
 def test_the_largest_warp_tilings(device, dtype, result, forms):
     a, b = pair(130, 144, 8 + 640 // cute.Tensor((), dtype).dtype.bytes, dtype, forms)
-    tiling = ampere.choose_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, 132)
+    tiling = ampere.choose_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, Target("sm_89"))
     with cute.target("sm_89"):
         check(device, tiled(ampere.gemm, tiling), a, b, result)
 
@@ -85,35 +86,3 @@ def test_one_wave_rasterised_along_its_rows(device, splits):
     plan = HopperConfig(64, 16, warpgroups=(1, 1), splits=splits, defers_stores=False, band=1)
     with cute.target("sm_90a"):
         check(device, tiled(hopper.gemm, plan), *pair(300, 136, 128, "bf16", K_MAJOR), "bf16")
-
-
-@on_each_device
-@pytest.mark.parametrize(
-    ("plan", "dtype", "result", "m"),
-    [
-        (HopperConfig(128, 112, persistent=False, piece_rows=(32, 16)), "bf16", "bf16", 150),
-        (
-            HopperConfig(64, 96, warpgroups=(1, 1), cluster=2, splits=2, piece_rows=(32, 32)),
-            "f16",
-            "f32",
-            22,
-        ),
-        (
-            HopperConfig(64, 112, 128, warpgroups=(1, 1), cluster=2, piece_rows=(32, 16)),
-            "s8",
-            "s32",
-            129,
-        ),
-    ],
-)
-def test_last_tiles_in_pieces(device, plan, dtype, result, m):
-    with cute.target("sm_90a"):
-        check(device, tiled(hopper.gemm, plan), *pair(m, 131, 208, dtype, K_MAJOR), result)
-
-
-@on_each_device
-def test_pieces_with_batches_and_fusion(device):
-    a, b = operand((2, 70, 136), "bf16"), operand((136, 8), "bf16", "columns")
-    function = tiled(hopper.gemm, HopperConfig(64, 64, warpgroups=(1, 1), piece_rows=(32, 32)))
-    with cute.target("sm_90a"):
-        check(device, function, a, b, **fused(70, 8))

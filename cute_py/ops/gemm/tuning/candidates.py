@@ -25,24 +25,25 @@ _FAMILIES = (
     (128, 2, 1, 0, _WIDTHS),
     (192, 3, 1, 0, range(64, 201, 8)),  # a wgmma must fit the 128 registers that they start with
     (192, 2, 2, 0, range(208, 257, 16)),
-    (256, 2, 1, 0, _WIDTHS),
+    (256, 2, 1, 0, range(64, 209, 8)),
     (320, 2, 2, 0, range(112, 161, 16)),
-    (64, 2, 1, 1, _WIDTHS),
-    (128, 2, 1, 1, _WIDTHS),
+    (64, 2, 1, 1, range(32, 257, 8)),
+    (128, 2, 1, 1, range(64, 209, 8)),
 )
 # Blocks along the coarse side, the fine side and K, and whether K is split in global memory.
 _CLUSTERS = (
-    *((m, n, 1, 0) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))),
+    *((m, n, 1, 0) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2))),
     *((1, 1, k, 0) for k in (2, 3, 4, 5, 6, 8)),
     (2, 1, 2, 0),
     (1, 2, 2, 0),
+    (4, 1, 2, 0),
     (1, 1, 1, 1),
 )
 _MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 128}  # of a thread, by the number of consumers
 _MOST_FUSED_ACCUMULATORS = {1: 128, 2: 128, 3: 96}
 _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
-_BAND_ROWS = 2048
+BAND_ROWS = 2048
 _PREFETCHED_BYTES = 64 << 10  # by each block
 _SYSTEM_BYTES = 1024  # of shared memory, for each block
 
@@ -66,9 +67,12 @@ class Candidates:
     shares_sm: Column
     """Whether it leaves half of an SM, in which the next kernel's block can wait."""
     dependent_launch: Column
+    persistent: Column
     stages: Column
     double_buffered: Column
     defers: Column
+    boxes: Column
+    """TMA's instructions for a stage."""
     resident: Column
     """How many clusters run at once."""
 
@@ -83,6 +87,10 @@ class Candidates:
         row = {field.name: int(getattr(self, field.name)[index]) for field in fields(self)}
         stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
         prefetched = max(_PREFETCHED_BYTES // stage_bytes, 2) * row["dependent_launch"]
+        tokens = row["n" if row["swaps"] else "m"]
+        # B is read only once, so it should not displace what the next kernel needs.
+        streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
+        policies = ("normal", "first" if streams_b else "normal")
         return HopperConfig(
             row["m"],
             row["n"],
@@ -90,10 +98,12 @@ class Candidates:
             warpgroups=(row["consumers"] // row["across"], row["across"]),
             cluster=(row["along_m"], row["along_n"], row["along_k"]),
             stages=row["stages"],
+            evict=(*policies[:: -1 if row["swaps"] else 1], "normal"),
             ping_pong=bool(row["ping_pong"]),
             swaps=bool(row["swaps"]),
             splits=None if row["splits_in_memory"] else 1,
-            band=_BAND_ROWS // row["m"],
+            persistent=bool(row["persistent"]),
+            band=BAND_ROWS // row["m"],
             defers_stores=bool(row["defers"]),
             double_buffered=bool(row["double_buffered"]),
             dependent_launch=bool(row["dependent_launch"]),
@@ -105,7 +115,7 @@ class Candidates:
 def candidates(kind: Kind) -> Candidates:
     """Return all kernels that can run a product of this kind, and are not plainly wasteful."""
     swaps, m, consumers, across, ping_pong, n, *options = _combinations()
-    along_m, along_n, along_k, in_memory, shares_sm, early = options
+    along_m, along_n, along_k, in_memory, shares_sm, early, persistent = options
     accumulators = m * n / (WARPGROUP_SIZE * np.where(ping_pong, 1, consumers))
     blocks = along_m * along_n * along_k
     is_split = (along_k > 1) | (in_memory > 0)
@@ -115,26 +125,59 @@ def candidates(kind: Kind) -> Candidates:
     stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
     fits = (stages >= _FEWEST_STAGES) & _has_registers(kind, accumulators, n // across, consumers)
     fits &= (along_k == 1) | (4 * (m + 8) * (n + 8) <= stages * stage_bytes)  # a ClusterStore's
-    fits &= _suits_layouts(kind, swaps, n // across, along_m, along_k) & (blocks <= kind.target.sm_count)
+    fits &= _suits_layouts(kind, swaps, n // across, along_m, along_k) & (
+        blocks <= kind.target.sm_count
+    )
     # Two blocks fit an SM if neither reallocates registers.
     fits &= (shares_sm == 0) | (accumulators <= np.where(consumers > 1, 32, 64)) & (consumers < 3)
     fits &= (shares_sm == 0) | (early > 0) & (stages >= 4) & (ping_pong == 0)
     fits &= (ping_pong == 0) | ~is_split & (blocks <= 2) & (not needs_promotion(kind.dtype))
-    fits &= (n >= 64) | (along_m * along_n == 1) & (m <= 128)
+    fits &= (n >= 48) | (along_m * along_n == 1)
+    fits &= (blocks < 4) | (along_k > 1) | (persistent == 0) | (m * n >= 128 * 128) & (blocks < 8)
+    fits &= (in_memory == 0) | (early > 0) & (n % 16 == 0)
+    fits &= (swaps > 0) | (n >= 32) | (along_k == 1) | (n % 16 == 0)
     fits &= ~is_split | (not kind.batch_invariant)
+    fits &= np.where(persistent, ~is_split, ping_pong == 0)
     defers = (accumulators <= 128) & (consumers < 3) & (ping_pong == 0) & ~is_split & (n > 64)
-    defers &= (shares_sm == 0) & (kind.dtype.bits > 8) & (kind.c_major is not None)
+    defers &= (
+        (persistent > 0) & (shares_sm == 0) & (kind.dtype.bits > 8) & (kind.c_major is not None)
+    )
     resident = np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[blocks]
-    columns = (swaps, m, n, consumers, across, ping_pong, along_m, along_n, along_k, in_memory, shares_sm)
-    columns += (early, stages, double_buffered, defers, resident)
+    columns = (
+        swaps,
+        m,
+        n,
+        consumers,
+        across,
+        ping_pong,
+        along_m,
+        along_n,
+        along_k,
+        in_memory,
+        shares_sm,
+    )
+    columns += (
+        early,
+        persistent,
+        stages,
+        double_buffered,
+        defers,
+        _boxes(kind, swaps, m, n),
+        resident,
+    )
     return Candidates(*(x[fits].astype(np.float32) for x in columns))
 
 
 @functools.cache
 def _combinations() -> NDArray[np.int64]:
     tiles = [(*family, n) for *family, widths in _FAMILIES for n in widths]
-    choices = itertools.product((0, 1), tiles, _CLUSTERS, ((0, 1), (1, 1), (0, 0)))
-    return np.array([(swaps, *tile, *cluster, *start) for swaps, tile, cluster, start in choices]).T
+    choices = itertools.product((0, 1), tiles, _CLUSTERS, ((0, 1), (1, 1), (0, 0)), (0, 1))
+    return np.array(
+        [
+            (swaps, *tile, *cluster, *start, persistent)
+            for swaps, tile, cluster, start, persistent in choices
+        ]
+    ).T
 
 
 Ints = NDArray[np.int64]
@@ -142,7 +185,14 @@ Mask = NDArray[np.bool_]
 
 
 def _stages(
-    kind: Kind, m: Ints, n: Ints, across: Ints, consumers: Ints, along_k: Ints, in_memory: Ints, room: Ints
+    kind: Kind,
+    m: Ints,
+    n: Ints,
+    across: Ints,
+    consumers: Ints,
+    along_k: Ints,
+    in_memory: Ints,
+    room: Ints,
 ) -> tuple[Ints, Mask]:
     """Return how many stages fit beside the epilogue's buffers, and whether those are double."""
     stored_bits = np.where(in_memory, 32, kind.stored_bits)
@@ -154,7 +204,15 @@ def _stages(
     stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
     with_single, with_double = ((room - x) // stage_bytes for x in (single, double))
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
+    is_double &= not kind.fetched_bits
     return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
+
+
+def _boxes(kind: Kind, swaps: Ints, m: Ints, n: Ints) -> Ints:
+    """An MN-major tile comes in slabs of its widest swizzle."""
+    major_a, major_b = (x is cute.ColMajor for x in kind.majors)
+    coarse = np.where(np.where(swaps, major_b, major_a), m // 64, -(-m // 256))
+    return np.asarray(coarse + np.where(np.where(swaps, major_a, major_b), n // np.gcd(n, 64), 1))
 
 
 def _has_registers(kind: Kind, accumulators: NDArray[np.float64], n: Ints, consumers: Ints) -> Mask:

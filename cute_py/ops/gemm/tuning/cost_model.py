@@ -1,6 +1,7 @@
 """How long each Hopper kernel takes: a model with fitted coefficients, on the GPU's own figures.
 
-`python -m benchmarks.matmul.fit` times the candidates and prints new coefficients.
+`python -m benchmarks.matmul.fit` times the candidates and prints new coefficients. A line is 128
+bytes of a row of a k-tile, and a step is one k-tile of one block.
 """
 
 from __future__ import annotations
@@ -11,75 +12,217 @@ import numpy as np
 
 from cute_py.hardware import LINE_BYTES, WGMMA_M
 from cute_py.ops.gemm.hopper import FEWEST_K_TILES_IN_A_SPLIT
-from cute_py.ops.gemm.tuning.candidates import Candidates, Column
+from cute_py.ops.gemm.tuning.candidates import BAND_ROWS, Candidates, Column
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes
 
 
 class Coefficients(NamedTuple):
-    """Times are in nanoseconds."""
+    """Nanoseconds for one of what each names, or else a share."""
 
-    product: float = 0.017
-    shared_line: float = 0.42
-    issue: float = 110
-    load_latency: float = 900
-    loaded_line: float = 1.6
-    l2_line: float = 0.022
-    memory: float = 1.1
-    stored_byte: float = 0.03
-    launch: float = 2000
-    cluster_split: float = 900
-    remote_byte: float = 0.04
-    second_kernel: float = 2000
+    # The limits of a step.
+    product: float = 0.0137
+    product_on_busy_gpu: float = 0.00515
+    lone_warpgroup: float = 2.38
+    shared_line: float = 0.436
+    step: float = 115
+    load_latency: float = 1220
+    multicast_latency: float = 4.32
+    requested_line: float = 0.261
+    received_line: float = 0.0136
+    missing_line: float = 1.26
+    box: float = 32.2
+    gpc_line: float = 0.129
+    merged_share: float = 0.608
+    merged_share_if_scattered: float = 0.657
+    gpc_share: float = 0.157
+    crowding: float = 1.22
+    crowding_beside: float = 0.116
+    crowding_of_clusters_beside: float = 0.234
+    missing_decay: float = 0.0774
+    memory_overlap: float = 3.1
+    prefetched_share: float = 0.00226
+    memory_read: float = 1.08
+    memory_write: float = 1.04
+    l2_kept_share: float = 0.88
+    overlap: float = 8.94
+    # Each tile.
+    tile: float = 535
+    stored_byte: float = 0.018
+    deferred_share: float = 0.0484
+    ping_pong_stored_byte: float = 0.00668
+    # Once.
+    last_stored_byte: float = 0.000854
+    last_stored_byte_in_ping_pong: float = 3.93e-05
+    last_wave_byte: float = 0.00021
+    first_line: float = 1.64
+    launch: float = 1230
+    late_launch: float = 611
+    waiting_beside: float = 0.673
+    crowded_share: float = 0.00135
+    persistent: float = 483
+    multicast: float = 369
+    cluster_split: float = 769
+    cluster_block: float = 10.7
+    staged_byte: float = 0.0188
+    remote_byte: float = 0.0234
+    second_kernel: float = 1610
+    partial_byte: float = 0.000273
 
 
 FITTED = Coefficients()
 
 
-def nanoseconds(
-    kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTED, sustained: bool = True
-) -> Column:
-    m, n, k_tiles, batch = sizes
+class _Schedule(NamedTuple):
+    rows: Column
+    columns: Column
+    """The extents of the coarse and the fine side."""
+    splits: Column
+    """Of split-K in global memory."""
+    waves: Column
+    blocks: Column
+    """At work in each wave."""
+    k_tiles: Column
+    """Of each block's tile."""
+    tall: Column
+    wide: Column
+    """The clusters' tiles that a wave has of one product, along each side."""
+
+
+def nanoseconds(kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTED) -> Column:
+    """Return the time of each candidate, which is infinite if it does not suit these sizes.
+
+    The sizes may be arrays that broadcast with the candidates.
+    """
+    plan = _schedule(sizes, x)
+    stored = x.m * x.n * np.where(x.splits_in_memory, 4, kind.stored_bits / 8) * (x.along_k == 1)
+    mainloop = plan.k_tiles * _step(kind, sizes, x, plan, c)
+    epilogue = c.tile + stored * c.stored_byte * np.where(x.defers, c.deferred_share, 1)
+    # In ping-pong, the two warpgroups' tiles overlap.
+    in_turns = _slowest(
+        c.overlap, mainloop, (mainloop + c.tile + stored * c.ping_pong_stored_byte) / 2
+    )
+    tiles = mainloop + (plan.waves - 1) * np.where(x.ping_pong, in_turns, mainloop + epilogue)
+    # A kernel that starts beside the last one may get two blocks on one SM, and none on another.
+    tiles *= 1 + c.crowded_share * x.shares_sm * (x.m * x.n / 4096)
+    time = _slowest(c.memory_overlap, tiles, _memory(kind, sizes, x, plan, c))
+    time -= c.prefetched_share * x.dependent_launch * np.minimum(plan.blocks * 20, time / 2)
+    time += _start(kind, x, c) + _end(kind, sizes, x, plan, stored, c)
+    fits = (x.persistent > 0) | (plan.waves <= 1 + x.shares_sm)
+    return np.where(fits & (x.along_k <= sizes.k_tiles), time, np.inf)
+
+
+def _schedule(sizes: Sizes, x: Candidates) -> _Schedule:
+    m, n, k_tiles, batch = (np.asarray(size, np.float32) for size in sizes)
     rows = np.where(x.swaps, n, m)
     columns = np.where(x.swaps, m, n)
-    clusters = np.ceil(rows / (x.m * x.along_m)) * np.ceil(columns / (x.n * x.along_n)) * batch
-    filling = np.clip(x.resident // clusters, 1, max(k_tiles // FEWEST_K_TILES_IN_A_SPLIT, 1))
-    splits = np.where(x.splits_in_memory, filling, 1)
-    clusters = clusters * splits
-    waves = np.ceil(clusters / x.resident)
-    blocks = clusters / waves * x.along_m * x.along_n * x.along_k
-    steps = waves * np.ceil(k_tiles / (splits * x.along_k))
+    tall = np.ceil(rows / (x.m * x.along_m))
+    wide = np.ceil(columns / (x.n * x.along_n))
+    clusters = tall * wide * batch
+    filling = np.minimum(np.floor(x.resident / clusters), k_tiles // FEWEST_K_TILES_IN_A_SPLIT)
+    splits = np.maximum(filling * x.splits_in_memory, 1)
+    waves = np.ceil(clusters * splits / x.resident)
+    blocks = clusters * splits / waves * (x.along_m * x.along_n * x.along_k)
+    wide = np.minimum(wide, clusters / waves / np.minimum(tall, BAND_ROWS / (x.m * x.along_m)))
+    tall = np.minimum(tall, clusters / waves / wide)
+    k_tiles = np.ceil(k_tiles / (splits * x.along_k))
+    return _Schedule(rows, columns, splits, waves, blocks, k_tiles, tall, wide)
+
+
+def _slowest(overlap: float, *limits: Column) -> Column:
+    """Return a soft maximum, since limits never overlap perfectly."""
+    first, *others = limits
+    total = 1 + sum((x / first) ** np.float32(overlap) for x in others)
+    return np.asarray(first * total ** np.float32(1 / overlap))
+
+
+def _step(kind: Kind, sizes: Sizes, x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
     depth = kind.dtype.bytes_of(kind.depth) / LINE_BYTES
-    outputs = x.m * x.n
-    lines = x.m + x.n
-    limits = (
-        outputs * c.product * depth * (0.9 + 0.25 * blocks / 132),
-        (lines + x.m / WGMMA_M * (WGMMA_M * x.across + x.n)) * c.shared_line * depth,
-        c.issue,
-        c.load_latency / (x.stages - 1),
-        lines * c.loaded_line * depth,
-        blocks * (x.m / x.along_n + x.n / x.along_m) * c.l2_line * depth,
-        (m + n)
-        * batch
-        * k_tiles
-        * depth
-        * LINE_BYTES
-        * 1e9
-        / kind.target.bandwidth
-        * c.memory
-        / steps,
+    busy = plan.blocks / kind.target.sm_count
+    is_alone = np.maximum(x.consumers == 1, x.ping_pong)
+    products = x.m * x.n * depth * (c.product + c.product_on_busy_gpu * busy)
+    # TMA writes each line once. Each wgmma then reads its 64 of A, and its own of B.
+    shared = (x.m + x.n + x.m / WGMMA_M * (WGMMA_M * x.across + x.n)) * depth * c.shared_line
+    is_multicast = x.along_m * x.along_n > 1
+    refilled = np.maximum(1 - x.stages / (plan.k_tiles * plan.waves), 0)
+    side_by_side = np.where(x.persistent, 1, plan.waves)
+    latency = (c.load_latency + c.multicast_latency * is_multicast) * refilled / (x.stages - 1)
+    requested = x.m / x.along_n + x.n / x.along_m
+    # TMA is slow to fill a row with zeros, and the last tiles of a wave hold up all of it.
+    missing = np.maximum(
+        _missing(plan.rows, x.m, x.along_m, c), _missing(plan.columns, x.n, x.along_n, c)
     )
-    time = steps * sum(y**6 for y in limits) ** (1 / 6)
-    exposed = 1 + (waves - 1) * np.where(x.ping_pong + x.defers, 0.1, 0.6)
-    time += exposed * outputs * kind.stored_bits / 8 * c.stored_byte / x.along_k + c.launch
-    time += (
-        (x.along_k > 1)
-        * waves
-        * (c.cluster_split + outputs * 4 * c.remote_byte * (1 - 1 / x.along_k))
+    loads = (requested * c.requested_line + (x.m + x.n) * c.received_line) * depth
+    loads = loads + missing * c.missing_line + x.boxes * c.box
+    l2 = _gpc_lines(sizes, x, plan, c) * depth * c.gpc_line
+    issue = products + c.lone_warpgroup * is_alone
+    return _slowest(c.overlap, issue, shared, c.step + 0 * issue, latency / side_by_side, loads, l2)
+
+
+def _gpc_lines(sizes: Sizes, x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
+    """Return how many lines the busiest GPC gets from the L2 cache in a step.
+
+    It merges some of its SMs' requests for one line. A dependent launch puts blocks wherever there
+    is room first, which fills some GPCs even if the wave is partial.
+    """
+    sms = x.resident * x.along_m * x.along_n * x.along_k
+    beside = np.where(
+        x.along_k * x.along_m * x.along_n > 1, c.crowding_of_clusters_beside, c.crowding_beside
     )
-    time += x.splits_in_memory * (c.second_kernel + m * n * batch * splits * 8 / 3500)
-    return (
-        time
-        + 300 * (1 - x.dependent_launch)
-        - 300 * x.shares_sm
-        + 100 * (x.along_m * x.along_n > 1)
+    crowding = x.dependent_launch * np.where(
+        x.shares_sm, beside * 1.0, c.crowding * np.minimum(1 - plan.blocks / sms, 0.5)
     )
+    clusters = plan.blocks * (1 + crowding) * c.gpc_share / (x.along_m * x.along_n)
+    layers = np.maximum(plan.blocks / (plan.tall * plan.wide * x.along_m * x.along_n), 1)
+
+    def distinct(tiles: Column) -> Column:
+        return tiles * layers * -np.expm1(-clusters / (tiles * layers))
+
+    requested = clusters * (x.m * x.along_m + x.n * x.along_n)
+    unique = distinct(plan.tall) * x.m * x.along_m + distinct(plan.wide) * x.n * x.along_n
+    merged = np.where(x.dependent_launch, c.merged_share_if_scattered, c.merged_share)
+    return np.asarray(requested - np.minimum(merged, 1) * (requested - unique))
+
+
+def _missing(extent: Column, tile: Column, blocks: Column, c) -> Column:
+    """Return the rows that the last tiles along a side lack, less so if they are among many."""
+    count = np.ceil(extent / (tile * blocks))
+    return np.minimum(count * tile * blocks - extent, tile) / count**c.missing_decay
+
+
+def _memory(kind: Kind, sizes: Sizes, x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
+    """Return the time of global memory. What the L2 cache cannot keep is read again."""
+    row_bytes = sizes.k_tiles * kind.dtype.bytes_of(kind.depth)
+    kept = c.l2_kept_share * kind.target.l2_bytes
+    bands = np.ceil(plan.rows / BAND_ROWS)
+
+    def reads(working_set: Column, passes: Column) -> Column:
+        return 1 + (np.maximum(passes, 1) - 1) * np.clip(working_set * row_bytes / kept - 0.5, 0, 1)
+
+    coarse = plan.rows * reads(np.minimum(plan.rows, BAND_ROWS), plan.waves / (bands * sizes.batch))
+    fine = plan.columns * reads(plan.columns, np.minimum(bands, plan.waves))
+    if kind.taps:  # The windows overlap.
+        coarse, fine = np.where(x.swaps, (coarse, fine / kind.taps), (coarse / kind.taps, fine))
+    outputs = plan.rows * plan.columns
+    read = (coarse + fine) * row_bytes + outputs * (kind.fetched_bits / 8)
+    written = outputs * (kind.stored_bits / 8) * (1 - 1 / plan.waves)
+    traffic = (read * c.memory_read + written * c.memory_write) * sizes.batch
+    return np.asarray(traffic * (1e9 / kind.target.bandwidth))
+
+
+def _start(kind: Kind, x: Candidates, c: Coefficients) -> Column:
+    time = c.launch + (x.m + x.n) * c.first_line + x.persistent * c.persistent
+    time += (1 - x.dependent_launch) * c.late_launch - x.shares_sm * c.waiting_beside
+    return np.asarray(time + (x.along_m * x.along_n > 1) * np.float32(c.multicast))
+
+
+def _end(
+    kind: Kind, sizes: Sizes, x: Candidates, plan: _Schedule, stored: Column, c: Coefficients
+) -> Column:
+    """Return the time of the last tile's epilogue, and of adding up split-K."""
+    each = c.last_stored_byte + x.ping_pong * c.last_stored_byte_in_ping_pong
+    time = stored * (each + plan.blocks * c.last_wave_byte)
+    sums = 4 * x.m * x.n
+    in_cluster = c.cluster_split + x.along_k * c.cluster_block + sums * c.staged_byte
+    time += (x.along_k > 1) * (in_cluster + sums * (1 - 1 / x.along_k) * c.remote_byte)
+    partials = 4 * plan.rows * plan.columns * sizes.batch * plan.splits
+    return np.asarray(time + x.splits_in_memory * (c.second_kernel + partials * c.partial_byte))

@@ -1,11 +1,17 @@
-"""The choice among the candidates, with near-ties broken towards few kernels for each layer."""
+"""The choice among the candidates, with near-ties broken towards few kernels for each layer.
+
+A layer is called with many numbers of tokens, and each new kernel must be compiled. So for each
+range of M it has a small set of kernels that is good throughout, and a call takes the best of
+those. All of that follows from the sizes alone, never from what has been compiled.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import cute_py as cute
 from cute_py.ops.gemm.hopper import HopperConfig
@@ -14,15 +20,75 @@ from cute_py.ops.gemm.tuning.candidates import candidates
 from cute_py.ops.gemm.tuning.cost_model import nanoseconds
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes, kind_of
 
+_ROW_UNIT = 8  # of the fine side, within which all sizes are alike
+_WIDTH_UNIT = 64  # Layers whose N rounds up to the same multiple share their sets.
+_NEAR_TIE = 0.01
+_OUTLIER_WEIGHT = 20  # with which a loss of 5% counts twice
+_COMMON_WIDTH = 32
+_USUAL_ROWS = 1024
+
+
+class _Range(NamedTuple):
+    """Numbers of tokens, some samples of them, and the most kernels that they get."""
+
+    samples: range
+    kernels: int
+
+
+_RANGES = (
+    _Range(range(8, 65, 8), 5),
+    _Range(range(72, 513, 8), 20),
+    _Range(range(544, 4097, 32), 20),
+)
+
 
 def config_for(problem: GemmProblem) -> HopperConfig:
+    """Return the configuration for a problem whose operands are `vector_ready`."""
     kind = kind_of(problem)
     m, n, k, batch = problem.sizes
+    if problem.has_invariant_reduction:  # whose order follows the tile
+        m, batch = _USUAL_ROWS, 1
     k_tiles = cute.ceil_div(k, kind.depth) * problem.taps
-    return cast(HopperConfig, cute.static(functools.partial(choose, kind), m, n, k_tiles, batch))
+    sizes = cute.round_up(m, _ROW_UNIT), cute.round_up(n, _ROW_UNIT), k_tiles, batch
+    chooser, others = (functools.partial(function, kind) for function in (choose, _alternatives))
+    index = cute.static(chooser, *sizes, alternatives=others)
+    return candidates(kind).config(index, kind)
 
 
 @functools.lru_cache(4096)
-def choose(kind: Kind, *sizes: int) -> HopperConfig:
+def choose(kind: Kind, *extents: int) -> int:
+    """Return the row of `candidates(kind)` for these `Sizes`."""
+    sizes = Sizes(*extents)
     table = candidates(kind)
-    return table.config(int(np.argmin(nanoseconds(kind, Sizes(*sizes), table))), kind)
+    if rows := _alternatives(kind, *sizes):
+        return rows[int(np.argmin(nanoseconds(kind, sizes, table[np.array(rows)])))]
+    is_rare = table.n % _COMMON_WIDTH > 0
+    return int(np.argmin(nanoseconds(kind, sizes, table) * (1 + _NEAR_TIE * is_rare)))
+
+
+def _alternatives(kind: Kind, *extents: int) -> tuple[int, ...]:
+    """Return the layer's set for these `Sizes`, or nothing if their M does not count tokens."""
+    m, n, k_tiles, batch = extents
+    tokens = next((x for x in _RANGES if m <= x.samples[-1]), None)
+    if tokens is None or batch > 1 or kind.taps or kind.majors[0] is cute.ColMajor:
+        return ()
+    return _small_set(kind, tokens, cute.round_up(n, _WIDTH_UNIT), k_tiles)
+
+
+@functools.lru_cache(1024)
+def _small_set(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> tuple[int, ...]:
+    """Add the kernel that saves the most, until each sample has a near-tie with its best."""
+    samples = np.array(tokens.samples, np.float32)[:, None]
+    times = nanoseconds(kind, Sizes(samples, n, k_tiles), candidates(kind))
+    losses = np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
+    useful = np.flatnonzero((losses < 10 * _NEAR_TIE).any(axis=0))
+    losses = losses[:, useful]
+    current: NDArray[np.float32] = np.full_like(samples, np.inf)
+    rows: list[int] = []
+    while len(rows) < tokens.kernels and current.max() > _NEAR_TIE:
+        after = np.minimum(current, losses)
+        # Numbers of tokens are taken to be log-uniform.
+        best = np.argmin((after * (1 + _OUTLIER_WEIGHT * after) / samples).sum(axis=0))
+        current = after[:, best, None]
+        rows.append(int(useful[best]))
+    return tuple(rows)

@@ -33,6 +33,7 @@ class Kind(NamedTuple):
     taps: int = 0
     """Of a convolution, in which A is an im2col view."""
     batch_invariant: bool = False
+    is_batched: bool = False
 
 
 class Sizes(NamedTuple):
@@ -55,17 +56,18 @@ def kind_of(problem: GemmProblem) -> Kind:
         cute.target_of(problem.c),
         (vector_major(problem.a.tensor), vector_major(problem.b.tensor)),
         c_majors.pop() if len(c_majors) == 1 else None,
-        cute.static(_depth, problem.sizes[2], problem.dtype.bits, is_convolution),
+        cute.static(k_tile_depth, problem.sizes[2], problem.dtype.bits, is_convolution),
         sum(x.tensor.dtype.bits >> x.form.is_halved for x in matrices),
         sum(tensor.dtype.bits >> fusion.is_halved(index) for index, tensor in large),
         not fusion.is_empty,
         fusion.epilogue is not None,
         cute.static(problem.taps) if is_convolution else 0,
         problem.batch_invariant,
+        bool(problem.sizes[3] > 1) and not problem.has_invariant_reduction,
     )
 
 
-def _depth(k: int, bits: int, repeats: bool) -> int:
+def k_tile_depth(k: int, bits: int, repeats: bool) -> int:
     """Return the depth of a k-tile: a cache line, unless much of that would be zeros.
 
     A convolution `repeats` its K, the channels, for each tap.
