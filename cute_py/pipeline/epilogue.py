@@ -19,7 +19,7 @@ from cute_py.hardware import (
 )
 from cute_py.layout import Major
 from cute_py.pipeline.checks import check_matrices, check_tuple, whole_number
-from cute_py.pipeline.fragments import FragmentLayout, Subtile
+from cute_py.pipeline.fragments import FragmentLayout
 from cute_py.pipeline.loaders import SmemLayout
 from cute_py.pipeline.operands import assume_vectors, store_major
 from cute_py.pipeline.tiling import WGMMA_N_UNIT, Place, Tiling, check_mma
@@ -220,6 +220,13 @@ class _TmaWriter:
             for tma in store._tmas
         ]
         self._subtiles = list(store._layout.subtiles(store._subtile))
+        thread = cute.thread_idx().x % WARPGROUP_SIZE
+        layouts = {x.layout: None for x in self._subtiles}  # one for each TMA copy
+        self._r2s = [
+            layout.shared_writer(sC, store._major, thread)
+            for layout, sC in zip(layouts, self._sCs, strict=True)
+        ]
+        self._gCs = [cute.local_tile(x.tensor, store._layout.tile, ()) for x in store._tmas]
         self.chores: list[Callable[[], None]] = []
         self._is_unfinished = self._chores_are_traced = False
         self._line = cute.source_line()
@@ -298,24 +305,17 @@ class _TmaWriter:
         store = self._store
         subtile = self._subtiles[index]
         kind = int(subtile.layout.tile != store._subtile)
-        buffer = self._sCs[kind][..., index % store._buffers]
         # After an odd number of subtiles, the first buffer is also the one that was used last.
         is_newest = index == 0 and len(self._subtiles) % store._buffers > 0
         with cute.region("wait store", detail=True):
             if cute.elect_one():
                 cute.tma_store_wait(pending=0 if is_newest else store._buffers - 1, read=True)
             cute.sync_warpgroup()
-        thread = cute.thread_idx().x % WARPGROUP_SIZE
-        subtile.layout.to_shared(results[subtile.ranges], buffer, store._major, thread)
+        self._r2s[kind](results[subtile.ranges], index % store._buffers)
         cute.fence_proxy_async(shared_only=not store._in_place)
         cute.sync_warpgroup()
         if cute.elect_one():
-            tma = store._tmas[kind]
-            cute.copy(tma, buffer, _box(tma, store._layout.tile, place, subtile))
+            (row, column), (rows, columns) = subtile.corner, subtile.layout.tile
+            box = self._gCs[kind][row : row + rows, column : column + columns, *place]
+            cute.copy(store._tmas[kind], self._sCs[kind][..., index % store._buffers], box)
             cute.tma_store_commit()
-
-
-def _box(tma: TmaCopy, tile: tuple[int, int], place: Place, subtile: Subtile) -> cute.Tensor:
-    """Return the coordinates in C of a subtile."""
-    ranges = (slice(x, x + n) for x, n in zip(subtile.corner, subtile.layout.tile, strict=True))
-    return cute.local_tile(tma.tensor, tile, place)[*ranges]

@@ -169,15 +169,19 @@ class FragmentLayout:
                 ranges[outermost] = slice(corner[side] // step, (corner[side] + tile[side]) // step)
         return Subtile(corner, self._of(tile, self.threads, values), tuple(ranges))
 
-    def to_shared(
-        self, values: cute.Tensor, tile: cute.Tensor, major: Major, thread: cute.Int
-    ) -> None:
-        """Write a thread's values into a shared tile, with `stmatrix` if that can."""
-        if r2s := self._matrix_copy(cute.atoms.stmatrix, tile.dtype, major):
-            target = r2s.get_slice(thread).partition_D(tile)
-            cute.copy(r2s, cute.group_modes(values, 0, cute.rank(values)), target)
-        else:
-            cute.copy(self.shaped(values), self.partition(tile, thread))
+    def shared_writer(
+        self, buffers: cute.Tensor, major: Major, thread: cute.Int
+    ) -> Callable[[cute.Tensor, int], None]:
+        """Return `write(values, index)` for shared `buffers` (M, N, index), by `stmatrix` if it can."""
+        r2s = self._matrix_copy(cute.atoms.stmatrix, buffers.dtype, major)
+        if r2s is None:
+            return lambda values, index: cute.copy(
+                self.shaped(values), self.partition(buffers[..., index], thread)
+            )
+        target = r2s.get_slice(thread).partition_D(buffers)
+        return lambda values, index: cute.copy(
+            r2s, cute.group_modes(values, 0, cute.rank(values)), target[..., index]
+        )
 
     def from_shared(self, tile: cute.Tensor, major: Major, thread: cute.Int) -> cute.Tensor:
         """Return a thread's values of a shared tile, read with `ldmatrix` if that can."""

@@ -249,14 +249,24 @@ class Ring:
 
     @cute.jit
     def prefetch(
-        self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int
+        self,
+        of_a: OperandTile,
+        of_b: OperandTile,
+        first: cute.Int,
+        count: cute.Int,
+        tiles: Sequence[cute.Int],
     ) -> None:
-        """Like `load`, but only into the L2 cache, which need not wait for the previous kernel."""
-        for k in cute.range(first, first + count, unroll=1):
-            for loader, coord in zip(
-                self._stages.loaders, self._coords(of_a, of_b, k), strict=True
-            ):
-                loader.prefetch(coord)
+        """Like `load`, but only into the L2 cache, which need not wait for the previous kernel.
+
+        There are so many `tiles` along M and N. The blocks that share an operand each take a share.
+        """
+        cluster = self._loop.tiling.cluster_shape
+        for index, loader in enumerate(self._stages.loaders):
+            side = 0 if index else 1  # along which the blocks share it
+            sharers = cute.assume(cute.ceil_div(tiles[side], cluster[side]), at_least=1)
+            own = (of_a, of_b)[side][0] // cluster[side]
+            for k in cute.range(first + own, first + count, sharers, unroll=1):
+                loader.prefetch(self._coords(of_a, of_b, k)[index])
 
     def _coords(self, of_a: OperandTile, of_b: OperandTile, k: cute.Int) -> list[Place]:
         checks.check_tuple(of_a, "of_a", "tile along M", "batch")

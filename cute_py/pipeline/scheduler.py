@@ -31,7 +31,7 @@ class TileScheduler:
     Make it in a host function and launch with its `grid` and `cluster`. In the kernel,
     `for m, n in scheduler`, or `m, n, layer`, gives this block's tiles. `cluster` is as in `Tiling`. Its
     blocks get adjacent rows and columns, so some tiles lie past the end unless it divides `shape`.
-    Blocks along K get the same tile. `band` is as in `rasterize`. Without `persistent`, there is a
+    Blocks along K get the same tile. `band` is as in `rasterize`, or `along_n` counts columns. Without `persistent`, there is a
     block for each tile.
 
     >>> import numpy as np
@@ -52,16 +52,17 @@ class TileScheduler:
     cluster: int | tuple[int, ...] = 1
     band: int = 16
     persistent: bool = True
+    along_n: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or len(self.shape) not in (2, 3):
             raise cute.TraceError(
                 f"a TileScheduler deals (rows, columns) tiles, not {self.shape!r}"
             )
-        along_m, _, _ = three_counts(checked_cluster(self.cluster))
-        if self.band < 1 or self.band % along_m:
+        blocks = three_counts(checked_cluster(self.cluster))[self.along_n]
+        if self.band < 1 or self.band % blocks:
             raise cute.TraceError(
-                f"clusters of {self.cluster} do not make up a band of {self.band} rows"
+                f"clusters of {self.cluster} do not make up a band of {self.band} tiles"
             )
 
     @property
@@ -102,6 +103,9 @@ class TileScheduler:
         if not isinstance(layers, int) or layers > 1:
             layer, index = divmod(index, cute.assume(rows * columns, at_least=1))
         along_m, along_n, _ = cluster = three_counts(self.cluster)
-        row, column = rasterize(index, rows, columns, self.band // along_m)
+        if self.along_n:
+            column, row = rasterize(index, columns, rows, self.band // along_n)
+        else:
+            row, column = rasterize(index, rows, columns, self.band // along_m)
         own_m, own_n, _ = cute.idx2crd(cute.cluster_rank(), cluster)
         return (row * along_m + own_m, column * along_n + own_n, layer)[: len(self.shape)]

@@ -30,6 +30,7 @@ class HopperConfig(pipeline.Tiling):
     persistent: bool = True
     """Whether a block takes tile after tile. It does not if its cluster splits K."""
     band: int = 16
+    along_n: bool = False
     """For the tile scheduler's rasterisation."""
     defers_stores: bool = True
     """Whether a tile's epilogue stores run during the next mainloop, if registers allow."""
@@ -139,9 +140,9 @@ def _launch(
     config = config.fitted(stage_bytes, room - stores.shared_bytes)
     loop = pipeline.Mainloop.of(a, b, mma, config)
     counts = cute.ceil_div(problem.epilogue.shape, (config.m, config.n))
-    band = cute.round_up(config.band, config.cluster_shape[0])
+    band = cute.round_up(config.band, config.cluster_shape[config.along_n])
     is_persistent = config.persistent and not stores.cluster
-    tiles = cute.TileScheduler(counts, config.cluster, band, is_persistent)
+    tiles = cute.TileScheduler(counts, config.cluster, band, is_persistent, config.along_n)
     with problem.epilogue.reducing(stores.sums) as epilogue:
         hopper_gemm_kernel.launch(
             loop, epilogue, stores, tiles, layers, grid=tiles.grid, **config.launch_options
@@ -206,7 +207,7 @@ def hopper_gemm_kernel(
     def producer() -> None:
         if config.prefetched:
             *where, count = operands(*tiles.first())
-            ring.prefetch(*where, min(count, config.prefetched))
+            ring.prefetch(*where, min(count, config.prefetched), tiles.shape)
         for m, n, layer in tiles:
             of_a, of_b, first, count = operands(m, n, layer)
             if fetcher:

@@ -26,7 +26,6 @@ _FAMILIES = (
     (192, 3, 1, 0, range(64, 201, 8)),  # a wgmma must fit the 128 registers that they start with
     (192, 2, 2, 0, range(208, 257, 16)),
     (256, 2, 1, 0, range(64, 209, 8)),
-    (320, 2, 2, 0, range(112, 161, 16)),
     (64, 2, 1, 1, range(32, 257, 8)),
     (128, 2, 1, 1, range(64, 209, 8)),
 )
@@ -34,7 +33,6 @@ _FAMILIES = (
 _CLUSTERS = (
     *((m, n, 1, 0) for m, n in ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2))),
     *((1, 1, k, 0) for k in (2, 3, 4, 5, 6, 8)),
-    (2, 1, 2, 0),
     (1, 2, 2, 0),
     (4, 1, 2, 0),
     (1, 1, 1, 1),
@@ -45,6 +43,7 @@ _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
 BAND_ROWS = 2048
 _PREFETCHED_BYTES = 64 << 10  # by each block
+_PATCH = 4  # tiles, along one side of those that a GPC has
 _SYSTEM_BYTES = 1024  # of shared memory, for each block
 
 
@@ -73,6 +72,9 @@ class Candidates:
     defers: Column
     boxes: Column
     """TMA's instructions for a stage."""
+    along_rows: Column
+    band: Column
+    """The rasterisation, in the tiles of clusters."""
     resident: Column
     """How many clusters run at once."""
 
@@ -86,7 +88,7 @@ class Candidates:
         """Return the configuration in one row."""
         row = {field.name: int(getattr(self, field.name)[index]) for field in fields(self)}
         stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
-        prefetched = max(_PREFETCHED_BYTES // stage_bytes, 2) * row["dependent_launch"]
+        prefetched = max(_PREFETCHED_BYTES // stage_bytes, 4) * row["dependent_launch"]
         tokens = row["n" if row["swaps"] else "m"]
         # B is read only once, so it should not displace what the next kernel needs.
         streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
@@ -103,7 +105,8 @@ class Candidates:
             swaps=bool(row["swaps"]),
             splits=None if row["splits_in_memory"] else 1,
             persistent=bool(row["persistent"]),
-            band=BAND_ROWS // row["m"],
+            band=row["band"] * row["along_n" if row["along_rows"] else "along_m"],
+            along_n=bool(row["along_rows"]),
             defers_stores=bool(row["defers"]),
             double_buffered=bool(row["double_buffered"]),
             dependent_launch=bool(row["dependent_launch"]),
@@ -129,13 +132,13 @@ def candidates(kind: Kind) -> Candidates:
         blocks <= kind.target.sm_count
     )
     # Two blocks fit an SM if neither reallocates registers.
-    fits &= (shares_sm == 0) | (accumulators <= np.where(consumers > 1, 32, 64)) & (consumers < 3)
+    fits &= (shares_sm == 0) | (n <= 32) & (consumers < 3)
     fits &= (shares_sm == 0) | (early > 0) & (stages >= 4) & (ping_pong == 0)
     fits &= (ping_pong == 0) | ~is_split & (blocks <= 2) & (not needs_promotion(kind.dtype))
     fits &= (n >= 48) | (along_m * along_n == 1)
     fits &= (blocks < 4) | (along_k > 1) | (persistent == 0) | (m * n >= 128 * 128) & (blocks < 8)
     fits &= (in_memory == 0) | (early > 0) & (n % 16 == 0)
-    fits &= (swaps > 0) | (n >= 32) | (along_k == 1) | (n % 16 == 0)
+    fits &= (ping_pong == 0) | (m > WGMMA_M) | kind.is_batched
     fits &= ~is_split | (not kind.batch_invariant)
     fits &= np.where(persistent, ~is_split, ping_pong == 0)
     defers = (accumulators <= 128) & (consumers < 3) & (ping_pong == 0) & ~is_split & (n > 64)
@@ -163,6 +166,7 @@ def candidates(kind: Kind) -> Candidates:
         double_buffered,
         defers,
         _boxes(kind, swaps, m, n),
+*_rasterization(swaps, m, n, along_m, along_n, persistent),
         resident,
     )
     return Candidates(*(x[fits].astype(np.float32) for x in columns))
@@ -206,6 +210,19 @@ def _stages(
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
     is_double &= not kind.fetched_bits
     return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
+
+
+def _rasterization(
+    swaps: Ints, m: Ints, n: Ints, along_m: Ints, along_n: Ints, persistent: Ints
+) -> tuple[Mask, Ints]:
+    """Return whether consecutive clusters lie along the fine side, and how many make a band.
+
+    They are in one GPC, which merges their loads of what they share. So they should share the
+    operand that is not multicast, or without a cluster a patch of both.
+    """
+    along_rows = np.where(along_m == along_n, swaps > 0, along_m > along_n)
+    band = BAND_ROWS // np.where(along_rows, n * along_n, m * along_m)
+    return along_rows, np.where((persistent == 0) & (along_m * along_n == 1), _PATCH, band)
 
 
 def _boxes(kind: Kind, swaps: Ints, m: Ints, n: Ints) -> Ints:

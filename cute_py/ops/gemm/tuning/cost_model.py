@@ -20,53 +20,57 @@ class Coefficients(NamedTuple):
     """Nanoseconds for one of what each names, or else a share."""
 
     # The limits of a step.
-    product: float = 0.0137
-    product_on_busy_gpu: float = 0.00515
-    lone_warpgroup: float = 2.38
-    shared_line: float = 0.436
-    step: float = 115
-    load_latency: float = 1220
+    product: float = 0.0128
+    product_on_busy_gpu: float = 0.00646
+    lone_warpgroup: float = 1.09
+    shared_line: float = 0.396
+    step: float = 110
+    load_latency: float = 1110
     multicast_latency: float = 4.32
-    requested_line: float = 0.261
-    received_line: float = 0.0136
-    missing_line: float = 1.26
-    box: float = 32.2
-    gpc_line: float = 0.129
-    merged_share: float = 0.608
-    merged_share_if_scattered: float = 0.657
-    gpc_share: float = 0.157
-    crowding: float = 1.22
-    crowding_beside: float = 0.116
-    crowding_of_clusters_beside: float = 0.234
-    missing_decay: float = 0.0774
-    memory_overlap: float = 3.1
-    prefetched_share: float = 0.00226
-    memory_read: float = 1.08
-    memory_write: float = 1.04
-    l2_kept_share: float = 0.88
-    overlap: float = 8.94
+    requested_line: float = 0.37
+    received_line: float = 0.0483
+    missing_line: float = 1.29
+    box: float = 23
+    gpc_line: float = 0.07
+    most_idle: float = 0.394
+    merged_if_multicast: float = 0.19
+    window_line: float = 2.34
+    lone_share: float = 0.0119
+    missing_on_coarse_side: float = 1.15
+    merged: float = 0.591
+    merged_if_scattered: float = 0.58
+    gpc_share: float = 0.243
+    crowding: float = 1.01
+    crowding_beside: float = 0.056
+    crowding_of_clusters_beside: float = 0.18
+    missing_decay: float = 0.195
+    memory_overlap: float = 2.77
+    memory_read: float = 1.06
+    memory_write: float = 1.08
+    l2_kept_share: float = 0.81
+    overlap: float = 7
     # Each tile.
-    tile: float = 535
-    stored_byte: float = 0.018
-    deferred_share: float = 0.0484
-    ping_pong_stored_byte: float = 0.00668
+    tile: float = 530
+    stored_byte: float = 0.0165
+    deferred_share: float = 0.049
+    ping_pong_stored_byte: float = 0.00753
     # Once.
-    last_stored_byte: float = 0.000854
-    last_stored_byte_in_ping_pong: float = 3.93e-05
-    last_wave_byte: float = 0.00021
-    first_line: float = 1.64
-    launch: float = 1230
-    late_launch: float = 611
-    waiting_beside: float = 0.673
-    crowded_share: float = 0.00135
-    persistent: float = 483
-    multicast: float = 369
-    cluster_split: float = 769
-    cluster_block: float = 10.7
-    staged_byte: float = 0.0188
-    remote_byte: float = 0.0234
-    second_kernel: float = 1610
-    partial_byte: float = 0.000273
+    last_stored_byte: float = 0.000797
+    last_stored_byte_in_ping_pong: float = 3.86e-05
+    last_wave_byte: float = 0.000272
+    first_line: float = 0.752
+    launch: float = 1570
+    late_launch: float = 626
+    waiting_beside: float = 0.661
+    crowded_share: float = 0.00146
+    persistent: float = 279
+    multicast: float = 270
+    cluster_split: float = 644
+    cluster_block: float = 7.25
+    staged_byte: float = 0.0237
+    remote_byte: float = 0.0215
+    second_kernel: float = 1420
+    partial_byte: float = 0.000297
 
 
 FITTED = Coefficients()
@@ -85,7 +89,7 @@ class _Schedule(NamedTuple):
     """Of each block's tile."""
     tall: Column
     wide: Column
-    """The clusters' tiles that a wave has of one product, along each side."""
+    """The clusters' tiles of one product, along each side."""
 
 
 def nanoseconds(kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTED) -> Column:
@@ -93,10 +97,11 @@ def nanoseconds(kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTE
 
     The sizes may be arrays that broadcast with the candidates.
     """
+    sizes = Sizes(*(np.asarray(size, np.float32) for size in sizes))
     plan = _schedule(sizes, x)
-    stored = x.m * x.n * np.where(x.splits_in_memory, 4, kind.stored_bits / 8) * (x.along_k == 1)
+    stored = x.m * x.n * np.where(x.splits_in_memory, 4, np.float32(kind.stored_bits / 8)) * (x.along_k == 1)
     mainloop = plan.k_tiles * _step(kind, sizes, x, plan, c)
-    epilogue = c.tile + stored * c.stored_byte * np.where(x.defers, c.deferred_share, 1)
+    epilogue = c.tile + stored * c.stored_byte * (1 - x.defers * (1 - c.deferred_share))
     # In ping-pong, the two warpgroups' tiles overlap.
     in_turns = _slowest(
         c.overlap, mainloop, (mainloop + c.tile + stored * c.ping_pong_stored_byte) / 2
@@ -105,14 +110,13 @@ def nanoseconds(kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTE
     # A kernel that starts beside the last one may get two blocks on one SM, and none on another.
     tiles *= 1 + c.crowded_share * x.shares_sm * (x.m * x.n / 4096)
     time = _slowest(c.memory_overlap, tiles, _memory(kind, sizes, x, plan, c))
-    time -= c.prefetched_share * x.dependent_launch * np.minimum(plan.blocks * 20, time / 2)
     time += _start(kind, x, c) + _end(kind, sizes, x, plan, stored, c)
-    fits = (x.persistent > 0) | (plan.waves <= 1 + x.shares_sm)
+    fits = (x.persistent > 0) | (plan.waves == 1)
     return np.where(fits & (x.along_k <= sizes.k_tiles), time, np.inf)
 
 
 def _schedule(sizes: Sizes, x: Candidates) -> _Schedule:
-    m, n, k_tiles, batch = (np.asarray(size, np.float32) for size in sizes)
+    m, n, k_tiles, batch = sizes
     rows = np.where(x.swaps, n, m)
     columns = np.where(x.swaps, m, n)
     tall = np.ceil(rows / (x.m * x.along_m))
@@ -122,8 +126,6 @@ def _schedule(sizes: Sizes, x: Candidates) -> _Schedule:
     splits = np.maximum(filling * x.splits_in_memory, 1)
     waves = np.ceil(clusters * splits / x.resident)
     blocks = clusters * splits / waves * (x.along_m * x.along_n * x.along_k)
-    wide = np.minimum(wide, clusters / waves / np.minimum(tall, BAND_ROWS / (x.m * x.along_m)))
-    tall = np.minimum(tall, clusters / waves / wide)
     k_tiles = np.ceil(k_tiles / (splits * x.along_k))
     return _Schedule(rows, columns, splits, waves, blocks, k_tiles, tall, wide)
 
@@ -144,43 +146,46 @@ def _step(kind: Kind, sizes: Sizes, x: Candidates, plan: _Schedule, c: Coefficie
     shared = (x.m + x.n + x.m / WGMMA_M * (WGMMA_M * x.across + x.n)) * depth * c.shared_line
     is_multicast = x.along_m * x.along_n > 1
     refilled = np.maximum(1 - x.stages / (plan.k_tiles * plan.waves), 0)
-    side_by_side = np.where(x.persistent, 1, plan.waves)
     latency = (c.load_latency + c.multicast_latency * is_multicast) * refilled / (x.stages - 1)
     requested = x.m / x.along_n + x.n / x.along_m
     # TMA is slow to fill a row with zeros, and the last tiles of a wave hold up all of it.
     missing = np.maximum(
-        _missing(plan.rows, x.m, x.along_m, c), _missing(plan.columns, x.n, x.along_n, c)
+        c.missing_on_coarse_side * _missing(plan.rows, x.m, x.along_m, c), _missing(plan.columns, x.n, x.along_n, c)
     )
     loads = (requested * c.requested_line + (x.m + x.n) * c.received_line) * depth
     loads = loads + missing * c.missing_line + x.boxes * c.box
-    l2 = _gpc_lines(sizes, x, plan, c) * depth * c.gpc_line
-    issue = products + c.lone_warpgroup * is_alone
-    return _slowest(c.overlap, issue, shared, c.step + 0 * issue, latency / side_by_side, loads, l2)
+    l2 = _gpc_lines(x, plan, c) * depth * c.gpc_line
+    if kind.taps:
+        loads += np.where(x.swaps, x.n / x.along_m, x.m / x.along_n) * c.window_line
+    issue = products * (1 + c.lone_share * (x.consumers == 1)) + c.lone_warpgroup * is_alone
+    return _slowest(c.overlap, issue, shared, c.step + 0 * issue, latency, loads, l2)
 
 
-def _gpc_lines(sizes: Sizes, x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
+def _gpc_lines(x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
     """Return how many lines the busiest GPC gets from the L2 cache in a step.
 
-    It merges some of its SMs' requests for one line. A dependent launch puts blocks wherever there
-    is room first, which fills some GPCs even if the wave is partial.
+    It has consecutive clusters, and merges their requests for one line, unless those are multicast.
+    A dependent launch puts blocks wherever there is room first. That fills some GPCs even if the
+    wave is partial, and scatters neighbours.
     """
-    sms = x.resident * x.along_m * x.along_n * x.along_k
-    beside = np.where(
-        x.along_k * x.along_m * x.along_n > 1, c.crowding_of_clusters_beside, c.crowding_beside
-    )
-    crowding = x.dependent_launch * np.where(
-        x.shares_sm, beside * 1.0, c.crowding * np.minimum(1 - plan.blocks / sms, 0.5)
-    )
-    clusters = plan.blocks * (1 + crowding) * c.gpc_share / (x.along_m * x.along_n)
-    layers = np.maximum(plan.blocks / (plan.tall * plan.wide * x.along_m * x.along_n), 1)
+    blocks = x.along_m * x.along_n * x.along_k
+    idle = np.minimum(1 - plan.blocks / (x.resident * blocks), c.most_idle)
+    beside = np.where(blocks > 1, np.float32(c.crowding_of_clusters_beside), np.float32(c.crowding_beside))
+    crowding = x.dependent_launch * np.where(x.shares_sm, beside, c.crowding * idle)
+    clusters = np.maximum(plan.blocks * (1 + crowding) * c.gpc_share / blocks, 1)
+    fast, slow = np.where(x.along_rows, (plan.wide, plan.tall), (plan.tall, plan.wide))
+    run = np.minimum(fast, x.band)
+    in_run = np.maximum(np.minimum(clusters, run), clusters / slow)
+    runs = 1 + (clusters - 1) / run
+    merged = np.where(x.dependent_launch, np.float32(c.merged_if_scattered), np.float32(c.merged))
 
-    def distinct(tiles: Column) -> Column:
-        return tiles * layers * -np.expm1(-clusters / (tiles * layers))
+    def lines(rows: Column, distinct: Column, sharers: Column) -> Column:
+        share = merged * np.where(sharers > 1, np.float32(c.merged_if_multicast), 1)
+        return rows * (clusters - np.minimum(share, 1) * (clusters - distinct))
 
-    requested = clusters * (x.m * x.along_m + x.n * x.along_n)
-    unique = distinct(plan.tall) * x.m * x.along_m + distinct(plan.wide) * x.n * x.along_n
-    merged = np.where(x.dependent_launch, c.merged_share_if_scattered, c.merged_share)
-    return np.asarray(requested - np.minimum(merged, 1) * (requested - unique))
+    of_a = lines(x.m * x.along_m, np.where(x.along_rows, runs, in_run), x.along_n)
+    of_b = lines(x.n * x.along_n, np.where(x.along_rows, in_run, runs), x.along_m)
+    return (of_a + of_b) * x.along_k
 
 
 def _missing(extent: Column, tile: Column, blocks: Column, c) -> Column:

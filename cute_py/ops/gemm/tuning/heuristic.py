@@ -8,6 +8,7 @@ those. All of that follows from the sizes alone, never from what has been compil
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +32,14 @@ _USUAL_ROWS = 1024
 class _Range(NamedTuple):
     """Numbers of tokens, some samples of them, and the most kernels that they get."""
 
-    samples: range
+    samples: Sequence[int]
     kernels: int
 
 
 _RANGES = (
-    _Range(range(8, 65, 8), 5),
-    _Range(range(72, 513, 8), 20),
-    _Range(range(544, 4097, 32), 20),
+    _Range(range(8, 65, 8), 4),
+    _Range(range(72, 513, 8), 17),
+    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 17),
 )
 
 
