@@ -14,6 +14,9 @@ from cute_py.ops.gemm.dispatch import matmul_with
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes, k_tile_depth
 from cute_py.pipeline import vector_ready
 
+CHOSEN = "chosen"
+"""In place of a configuration: the one that the library picks."""
+
 # Language models: width, MLP width, and the width of queries, keys and values together.
 LANGUAGE = {
     "GPT-2": (768, 3072, 2304),
@@ -103,7 +106,9 @@ class Product(NamedTuple):
 
     def function(self, config):
         """Return what computes C with a configuration of the Hopper GEMM, or for None by torch."""
-        return _matmul(config) if config else lambda a, b, c: torch.matmul(a, b, out=c)
+        if config is None:
+            return lambda a, b, c: torch.matmul(a, b, out=c)
+        return cute.matmul if config == CHOSEN else _matmul(config)
 
     def error(self, a, b, c):
         """Return the relative error of a random projection of C, to within its rounding."""
@@ -156,7 +161,7 @@ class Convolution(NamedTuple):
         spacing = self.stride, self.width // 2, 1
         if config is None:
             return lambda x, weight, _: torch.conv2d(x, weight, None, *spacing)
-        return _convolution(config, spacing)
+        return _convolution(None if config == CHOSEN else config, spacing)
 
     def error(self, x, weight, out):
         exact = self.function(None)(x[-1:], weight, None).float()
@@ -177,6 +182,11 @@ def log_uniform(draws, low, high, step=1):
 
 def forward(draws):
     return Product(log_uniform(draws, 1, 8192), *draws.choice(LAYERS))
+
+
+def prefill(draws):
+    """Return a forward product that neither memory nor the tensor cores alone limit."""
+    return Product(log_uniform(draws, 64, 2048), *draws.choice(LAYERS))
 
 
 def gradient(draws):

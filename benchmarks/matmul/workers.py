@@ -5,6 +5,7 @@ has forked them.
 """
 
 import functools
+import itertools
 import math
 import multiprocessing
 import os
@@ -14,18 +15,21 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import cute_py as cute
-from cute_py.runtime import driver
-from cute_py.runtime.tuning.bench import _capture
+from benchmarks.matmul.products import CHOSEN
+from benchmarks.matmul.turns import graph_of, seconds_of, speed_over, warm
 
-POOL_BYTES = 3 << 29  # for the operands of each process, and half as many for results
+POOL_BYTES = 1 << 30  # for the operands of each process, and as many for results
+MOST_ELEMENTS = 4e8  # of a product, so that it fits
 FLUSHED_BYTES = 128 << 20
 GRAPH_SECONDS = 250e-6
 MOST_CALLS = 32
+MOST_ROTATED = 256
+COMPARED_SECONDS = 0.25
 
 _turn = multiprocessing.get_context("fork").Lock()
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _pool(dtype):
     return torch.randn(POOL_BYTES // dtype.itemsize, device="cuda", dtype=dtype)
 
@@ -47,19 +51,19 @@ def _input_sets(product, count):
     for index in range(distinct):
         *operands, c = product.operands(normal)
         start = index % (len(results) // c.numel()) * c.numel() // 256 * 256
-        sets.append((*operands, results[start : start + c.numel()].view(c.shape)))
+        sets.append((*operands, results.as_strided(c.shape, c.stride(), start)))
     return [sets[i % distinct] for i in range(count)]
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _results(dtype):
-    return torch.empty(POOL_BYTES // 2 // dtype.itemsize, device="cuda", dtype=dtype)
+    return torch.empty(POOL_BYTES // dtype.itemsize, device="cuda", dtype=dtype)
 
 
 def _kernel(job):
     """Return what tells a job's kernel from others."""
     product, config = job
-    if config is None:
+    if config in (None, CHOSEN):
         return job
     kind, _ = product.workload(None)
     return config, kind, getattr(product, "stride", None)
@@ -77,49 +81,34 @@ def _prepare(jobs):
     """Compile each kernel, and check it on one product."""
     for job in {_kernel(job): job for job in jobs}.values():
         _check(*job)
-
-
-@functools.cache
-def _stream():
-    return torch.cuda.Stream()
-
-
-def _graph(product, config):
-    guess = 2e-6 + max(product.operations / 7e14, product.elements / 1.5e12)
-    calls = min(max(round(GRAPH_SECONDS / guess), 2), MOST_CALLS)
-    sets = _input_sets(product, calls)
-    function = product.function(config)
-    with torch.cuda.stream(_stream()):
-        if config is None:
-            with _turn:  # cuBLAS sets itself up for each shape and stream
-                function(*sets[0])
-                torch.cuda.synchronize()
-        # torch's own capture runs kernels, which would disturb another process's turn.
-        return _capture(lambda: [function(*x) for x in sets], _stream().cuda_stream), calls
-
-
-def _seconds(graph):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    driver.call("cuGraphLaunch", graph, 0)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+    return []
 
 
 def _time(jobs):
     times = []
     for product, config in jobs:
-        graph, calls = _graph(product, config)
+        guess = 2e-6 + max(product.operations / 7e14, product.elements / 1.5e12)
+        sets = _input_sets(product, min(max(round(GRAPH_SECONDS / guess), 2), MOST_CALLS))
+        function = product.function(config)
         flushed = _pool(product.dtype)[-FLUSHED_BYTES // product.dtype.itemsize :]
-        with _turn:
-            samples = []
-            for _ in range(3):
-                flushed.sum()  # which also hides the host's time to launch the graph
-                samples.append(_seconds(graph))
-            driver.call("cuGraphExecDestroy", graph)
-        times.append(min(samples) / calls)
+        if config is None:
+            with _turn:
+                warm(function, sets[0])
+        with graph_of(function, sets) as replay, _turn:
+            # The flush also hides the host's time to launch the graph.
+            times.append(min(seconds_of([flushed.sum, replay] * 3)[1::2]) / len(sets))
     return times
+
+
+def _compare(jobs):
+    speeds = []
+    for product, config in jobs:
+        count = math.ceil(3 * FLUSHED_BYTES / (product.elements * product.dtype.itemsize))
+        sets = _input_sets(product, min(max(count, 4), MOST_ROTATED))
+        with _turn:
+            functions = product.function(None), product.function(config)
+            speeds.append(speed_over(*functions, sets, COMPARED_SECONDS))
+    return speeds
 
 
 def _target():
@@ -130,6 +119,7 @@ class Workers:
     """The processes. A job is a product and a configuration."""
 
     def __init__(self):
+        os.environ["CUTE_PY_NO_CACHE"] = "1"  # These would crowd out the user's own kernels.
         context = multiprocessing.get_context("fork")
         self._pools = [ProcessPoolExecutor(1, context) for _ in range(os.cpu_count())]
         self._owners = {}
@@ -141,11 +131,16 @@ class Workers:
             owner = self._owners.setdefault(_kernel(job), len(self._owners) % len(shares))
             shares[owner].append(job)
         futures = [x.submit(function, y) for x, y in zip(self._pools, shares, strict=True)]
-        return [(share, future.result()) for share, future in zip(shares, futures, strict=True)]
+        results = [x for future in futures for x in future.result()]
+        return dict(zip(itertools.chain(*shares), results, strict=False))
 
     def time(self, jobs):
         """Return the seconds of a call for each job, in short bursts that start with a cold L2."""
         jobs = list(dict.fromkeys(jobs))
         self._run(_prepare, jobs)
-        shares = self._run(_time, jobs)
-        return {job: x for share, times in shares for job, x in zip(share, times, strict=True)}
+        return self._run(_time, jobs)
+
+    def compare(self, jobs):
+        """Return the speed of each job over torch's, in shuffled turns."""
+        self._run(_prepare, jobs)
+        return self._run(_compare, jobs)

@@ -42,7 +42,7 @@ _MOST_FUSED_ACCUMULATORS = {1: 128, 2: 128, 3: 96}
 _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
 BAND_ROWS = 2048
-_PREFETCHED_BYTES = 64 << 10  # by each block
+_PREFETCHED_BYTES = 32 << 10  # by each block
 _PATCH = 4  # tiles, along one side of those that a GPC has
 _SYSTEM_BYTES = 1024  # of shared memory, for each block
 
@@ -78,6 +78,10 @@ class Candidates:
     resident: Column
     """How many clusters run at once."""
 
+    @functools.cached_property
+    def cluster_size(self) -> Column:
+        return self.along_m * self.along_n * self.along_k
+
     def __len__(self) -> int:
         return len(self.m)
 
@@ -88,7 +92,7 @@ class Candidates:
         """Return the configuration in one row."""
         row = {field.name: int(getattr(self, field.name)[index]) for field in fields(self)}
         stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
-        prefetched = max(_PREFETCHED_BYTES // stage_bytes, 4) * row["dependent_launch"]
+        prefetched = max(_PREFETCHED_BYTES // stage_bytes, 3) * row["dependent_launch"]
         tokens = row["n" if row["swaps"] else "m"]
         # B is read only once, so it should not displace what the next kernel needs.
         streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
@@ -166,7 +170,7 @@ def candidates(kind: Kind) -> Candidates:
         double_buffered,
         defers,
         _boxes(kind, swaps, m, n),
-*_rasterization(swaps, m, n, along_m, along_n, persistent),
+        *_rasterization(swaps, m, n, along_m, along_n, persistent),
         resident,
     )
     return Candidates(*(x[fits].astype(np.float32) for x in columns))

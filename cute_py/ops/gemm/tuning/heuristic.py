@@ -37,9 +37,9 @@ class _Range(NamedTuple):
 
 
 _RANGES = (
-    _Range(range(8, 65, 8), 4),
-    _Range(range(72, 513, 8), 17),
-    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 17),
+    _Range(range(8, 65, 8), 5),
+    _Range(range(72, 513, 8), 19),
+    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 19),
 )
 
 

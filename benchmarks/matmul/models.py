@@ -1,0 +1,70 @@
+"""`cute.matmul` against torch on models' shapes: `python -m benchmarks.matmul.models [seed]`.
+
+A seed that no fit has used draws shapes that did not guide the tuning. The first figures are from
+shuffled turns, in which the GPU is at its limit of power. The last two are from short bursts, of
+the candidates that the cost model puts near the top.
+"""
+
+import statistics
+import sys
+
+from benchmarks.matmul import products
+from benchmarks.matmul.fit import promising
+from benchmarks.matmul.products import CHOSEN
+from benchmarks.matmul.workers import MOST_ELEMENTS, Workers
+from cute_py.ops.gemm.tuning.candidates import candidates
+
+# How each set is drawn, its size, and how many other candidates are timed for each product.
+SETS = {
+    "Forward": (products.forward, 80, 12),
+    "Gradients": (products.gradient, 32, 6),
+    "Batched": (products.batched, 32, 6),
+    "Large squares": (products.square, 10, 4),
+    "float64": (products.double, 8, 0),
+}
+SLOWEST = 4
+
+
+def others(product, target, count):
+    if not count:
+        return []
+    kind, sizes = product.workload(target)
+    rows = promising(kind, sizes, count // 2, count // 2)
+    return [candidates(kind).config(row, kind) for row in rows]
+
+
+def mean_and_least(ratios):
+    return f"{statistics.geometric_mean(ratios):.3f} ({min(ratios):.2f})"
+
+
+def measure(workers, draw, count, other_count, seed):
+    """Return by product: ours over torch's in turns, the best over torch's, ours over the best."""
+    drawn = products.drawn(draw, count, seed, most_elements=MOST_ELEMENTS)
+    configs = {x: [CHOSEN, *others(x, workers.target, other_count)] for x in drawn}
+    bursts = workers.time([(x, config) for x in drawn for config in (None, *configs[x])])
+    speeds = workers.compare([(x, CHOSEN) for x in drawn])
+    rows = {}
+    for x in drawn:
+        best = min(bursts[x, config] for config in configs[x])
+        rows[x] = speeds[x, CHOSEN], bursts[x, None] / best, best / bursts[x, CHOSEN]
+    return rows
+
+
+def main():
+    seed = sys.argv[1] if len(sys.argv) > 1 else "fresh"
+    workers = Workers()
+    print(f"{workers.device_name}; geometric means, with the least in brackets\n")
+    print("| Set | Shapes | Speed over torch's | Best candidate | Chosen over best |")
+    print("|---|---|---|---|---|")
+    notes = []
+    for name, (draw, count, other_count) in SETS.items():
+        rows = measure(workers, draw, count, other_count, seed)
+        figures = " | ".join(map(mean_and_least, zip(*rows.values(), strict=True)))
+        print(f"| {name} | {count} | {figures} |", flush=True)
+        slowest = sorted(rows, key=rows.get)[:SLOWEST]
+        notes.append(f"{name}: " + "; ".join(f"{x}: {rows[x][0]:.2f}" for x in slowest))
+    print("\nThe slowest:", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
