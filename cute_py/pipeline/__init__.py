@@ -14,7 +14,7 @@ from cute_py.pipeline.epilogue import (
     best_store,
 )
 from cute_py.pipeline.fragments import Fragment, FragmentLayout
-from cute_py.pipeline.inputs import EpilogueLoader
+from cute_py.pipeline.inputs import EpilogueLoader, Fetcher
 from cute_py.pipeline.loaders import CpAsyncLoader, TmaLoader
 from cute_py.pipeline.mainloop import Mainloop, Ring, warp_specialize, wgmma_mainloop
 from cute_py.pipeline.multistage import MultistageMainloop, warp_mainloop, warp_mma
@@ -48,6 +48,7 @@ __all__ = [
     "CpAsyncStages",
     "DirectStore",
     "EpilogueLoader",
+    "Fetcher",
     "Fragment",
     "FragmentLayout",
     "Mainloop",

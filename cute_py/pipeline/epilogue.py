@@ -99,7 +99,8 @@ class DirectStore(_WarpgroupStore):
 class TmaStore(_WarpgroupStore):
     """The epilogue in which `stmatrix` puts subtiles in shared buffers, and TMA stores them."""
 
-    _layout: FragmentLayout
+    layout: FragmentLayout
+    """Of the results that it takes."""
     _major: Major
     _subtile: tuple[int, int]
     _tmas: tuple[TmaCopy, ...]
@@ -219,20 +220,20 @@ class _TmaWriter:
             cute.make_tensor(sC, self._with_buffers(store, tma))[..., consumer]
             for tma in store._tmas
         ]
-        self._subtiles = list(store._layout.subtiles(store._subtile))
+        self._subtiles = list(store.layout.subtiles(store._subtile))
         thread = cute.thread_idx().x % WARPGROUP_SIZE
         layouts = {x.layout: None for x in self._subtiles}  # one for each TMA copy
         self._r2s = [
             layout.shared_writer(sC, store._major, thread)
             for layout, sC in zip(layouts, self._sCs, strict=True)
         ]
-        self._gCs = [cute.local_tile(x.tensor, store._layout.tile, ()) for x in store._tmas]
+        self._gCs = [cute.local_tile(x.tensor, store.layout.tile, ()) for x in store._tmas]
         self.chores: list[Callable[[], None]] = []
         self._is_unfinished = self._chores_are_traced = False
         self._line = cute.source_line()
         cute.at_kernel_end(self._check_finished)
         if store._defers:
-            self._deferred = cute.make_rmem_tensor(store._layout.shape, store.dtype)
+            self._deferred = cute.make_rmem_tensor(store.layout.shape, store.dtype)
             self._deferred.fill(0)  # Outside a loop, the first chores would read it unwritten.
             self._place = [cute.Var(0) for _ in range(store._rank)]
             self._is_due = cute.Var(False)
@@ -262,7 +263,7 @@ class _TmaWriter:
             )
         self._chores_are_traced = False
         self._is_unfinished = True
-        results = self._store._layout.shaped(results)
+        results = self._store.layout.shaped(results)
         if not self._store._defers:
             with cute.region("store"):
                 for index in range(len(self._subtiles)):
@@ -311,7 +312,7 @@ class _TmaWriter:
             if cute.elect_one():
                 cute.tma_store_wait(pending=0 if is_newest else store._buffers - 1, read=True)
             cute.sync_warpgroup()
-        self._r2s[kind](results[subtile.ranges], index % store._buffers)
+        self._r2s[kind](subtile.of(results), index % store._buffers)
         cute.fence_proxy_async(shared_only=not store._in_place)
         cute.sync_warpgroup()
         if cute.elect_one():

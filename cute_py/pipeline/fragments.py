@@ -209,6 +209,23 @@ class Subtile(NamedTuple):
     layout: FragmentLayout
     ranges: tuple[slice, ...]
 
+    def of(self, values: cute.Tensor) -> cute.Tensor:
+        """Return its share of a thread's values, which have extent 1 where they are broadcast."""
+        extents = cute.product_each(values.shape)
+        share = values[
+            *(x if n > 1 else slice(None) for x, n in zip(self.ranges, extents, strict=True))
+        ]
+        kept = [
+            n
+            for n, x in zip(cute.product_each(share.shape), self.ranges, strict=True)
+            if not _is_one_index(x)
+        ]
+        return cute.composition(share, cute.Layout(tuple(kept) or (1,)))
+
+
+def _is_one_index(part: slice) -> bool:
+    return part.stop is not None and bool(part.stop - part.start == 1)
+
 
 def _with(pair: tuple[int, int], side: int, value: int) -> tuple[int, int]:
     return (pair[0], value) if side else (value, pair[1])

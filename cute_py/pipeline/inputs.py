@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cute_py as cute
-from cute_py.hardware import LINE_BYTES, VECTOR_BYTES, WARPGROUP_SIZE
+from cute_py.hardware import LINE_BYTES, SHARED_BASE_ALIGNMENT, VECTOR_BYTES, WARPGROUP_SIZE
 from cute_py.layout import Major
 from cute_py.pipeline.checks import check_matrices, check_tuple
 from cute_py.pipeline.fragments import FragmentLayout
 from cute_py.pipeline.loaders import TmaLoader
 from cute_py.pipeline.operands import assume_vectors, vector_major
+from cute_py.pipeline.stages import BARRIER_BYTES
 from cute_py.pipeline.tiling import WGMMA_N_UNIT, Place, Tiling
 
 
@@ -36,7 +37,7 @@ class EpilogueLoader:
     >>> residual = cute.Tensor((512, 512, 1), "f16", cute.ColMajor)
     >>> layout = FragmentLayout.of_accumulator(mma, tiling.part)
     >>> EpilogueLoader.of([residual], [layout], tiling).shared_bytes
-    16384
+    17408
     """
 
     _inputs: tuple[_Input, ...]
@@ -74,14 +75,17 @@ class EpilogueLoader:
     @property
     def shared_bytes(self) -> int:
         """What the block needs."""
-        return sum(x.pieces * x.loader.tile_bytes for x in self._inputs)
+        sizes = (x.pieces * x.loader.tile_bytes for x in self._inputs)
+        return BARRIER_BYTES + sum(cute.round_up(x, SHARED_BASE_ALIGNMENT) for x in sizes)
 
-    def start(self) -> _Fetcher:
+    def start(self) -> Fetcher:
         """Allocate the buffers, and return the block's fetcher. All threads call this together."""
-        return _Fetcher(self._inputs, self._tiling)
+        return Fetcher(self._inputs, self._tiling)
 
 
-class _Fetcher:
+class Fetcher:
+    """A started `EpilogueLoader`: its buffers, the producer's `load` and the consumers' `read`."""
+
     def __init__(self, inputs: Sequence[_Input], tiling: Tiling) -> None:
         self._inputs = inputs
         self._tiling = tiling
@@ -122,12 +126,20 @@ class _Fetcher:
         """In all consumers, wait for the next tile, even in one that does not own it."""
         self._pipeline.wait()
 
-    def read(self, index: int, warpgroup: Sequence[cute.Int]) -> cute.Tensor:
-        """Return this thread's values of the tensor with that number."""
+    def read(
+        self,
+        index: int,
+        warpgroup: Sequence[cute.Int],
+        layout: FragmentLayout | None = None,
+        subtile: tuple[int, int] = (0, 0),
+    ) -> cute.Tensor:
+        """Return this thread's values of the tensor with that number, or of a subtile's `layout`."""
         own = self._inputs[index]
+        layout = layout or own.layout
         whole = cute.group_modes(self._buffers[index], 1, 3)
         part = cute.local_tile(whole, own.layout.tile, self._tiling.place((0, 0), warpgroup))
-        return own.layout.from_shared(part, own.major, cute.thread_idx().x % WARPGROUP_SIZE)
+        tile = cute.local_tile(part, layout.tile, subtile)
+        return layout.from_shared(tile, own.major, cute.thread_idx().x % WARPGROUP_SIZE)
 
     def release(self) -> None:
         """In all consumers, hand the buffers back."""

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cute_py as cute
+from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
 from cute_py.ops.gemm.fusion import EpilogueFusion, Form, Function, Pairwise, Term
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.results import Epilogue, Result, reduction_dtype
 from cute_py.ops.modes import UNIT, Mode, broadcast_modes, merged, modes_of, shape_of, with_modes
+from cute_py.pipeline import assume_vectors, has_vectors
 
 Shape = Sequence[cute.Int]
 Returned = cute.Tensor | tuple[cute.Tensor, ...]
@@ -141,7 +143,9 @@ def _fusion(
         if is_pairwise and is_input and (term.ndim == 0 or shape_of(term)[-1] != columns):
             own = product.in_form(Form(is_halved=True))
             halved.append(len(shaped) - 3)
-        shaped.append(own.view(term, _term_modes(name, term, own, product)))
+        view = own.view(term, _term_modes(name, term, own, product))
+        has_rows = has_vectors(view, 1) and view.shape[1] % view.dtype.count_in(VECTOR_BYTES) == 0
+        shaped.append(assume_vectors(view, 1, whole=True) if has_rows else view)
     scale_a, scale_b, bias, *inputs = shaped
     return EpilogueFusion(scale_a, scale_b, bias, epilogue, tuple(inputs), tuple(halved))
 

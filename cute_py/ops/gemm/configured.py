@@ -19,7 +19,7 @@ from cute_py.pipeline import MAX_STAGES, MIN_STAGES, WARP_TILE_UNIT, k_block, wh
 
 LARGEST_TILE = 256
 """The longest side of TMA's box, and wgmma's largest N."""
-_USUAL_CP_ASYNC_STAGES = 3
+_USUAL_STAGES = 3
 _CLUSTERS = (1, 2, 4, 8)
 _MOST_WARPGROUPS = 4
 _OTHER_REGISTERS = 32  # of a thread, beside its accumulator
@@ -155,11 +155,15 @@ class Gemm:
         tile = self.m, self.n, self.k
         if warpgroups := _warpgroups(self, problem):
             config = hopper.HopperConfig(
-                *tile, warpgroups=warpgroups, cluster=self.cluster, stages=self.stages
+                *tile,
+                warpgroups=warpgroups,
+                cluster=self.cluster,
+                stages=self.stages,
+                fewest_stages=self.stages or _USUAL_STAGES,
             )
             return hopper.gemm(problem.sliceable(*config.part), config)
         fitting = cute.target_of(problem.c).max_shared_bytes // _stage_bytes(self, problem)
-        stages = self.stages or min(fitting, _USUAL_CP_ASYNC_STAGES)
+        stages = self.stages or min(fitting, _USUAL_STAGES)
         return ampere.gemm(problem, pipeline.WarpTiling(*tile, tuple(self.cta.warps), stages))
 
 

@@ -130,6 +130,12 @@ class EpilogueFusion:
         }
 
     @property
+    def broadcast_tensors(self) -> dict[int, cute.Tensor]:
+        """The other `tensors`."""
+        large = self.large_tensors
+        return {index: x for index, x in self.tensors.items() if index not in large}
+
+    @property
     def is_empty(self) -> bool:
         """Whether the accumulator is stored as it is."""
         return all(x is None for x in (*self.terms, self.epilogue))

@@ -8,15 +8,12 @@ from typing import Any
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ops.gemm.problem import GemmProblem
 from cute_py.ops.gemm.results import Epilogue
 from cute_py.ops.gemm.split_k import add_partials, make_partials
-from cute_py.pipeline import Fragment, FragmentLayout
+from cute_py.ops.gemm.stores import ConsumerEpilogue, Stores
 
 FEWEST_K_TILES_IN_A_SPLIT = 4
-FEWEST_STAGES_BESIDE_INPUTS = 3
-_MOST_EARLY_VALUES = 16  # of broadcast terms, that a thread holds during the mainloop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +37,9 @@ class HopperConfig(pipeline.Tiling):
     """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
     prefetched: int = 0
     """How many k-tiles a block brings into the L2 cache while it waits for that kernel."""
+
+    fewest_stages: int = 3
+    """That the epilogue's optional buffers must leave."""
 
     @property
     def launch_options(self) -> dict[str, Any]:
@@ -74,25 +74,6 @@ class Layers:
         least, longer = divmod(self.k_tiles, splits)
         first = split * least + cute.math.minimum(split, longer)
         return layer, first, cute.assume(least + (split < longer), at_least=1)
-
-
-@dataclass(frozen=True, eq=False)
-class Stores:
-    """The parts that an epilogue needs. Results without a `TmaStore` are stored directly."""
-
-    sums: FragmentLayout
-    cluster: pipeline.ClusterStore | None = None
-    tma: tuple[tuple[int, pipeline.TmaStore], ...] = ()
-    """With the position of their results."""
-    loader: pipeline.EpilogueLoader | None = None
-    fetched: tuple[int, ...] = ()
-    """The positions of the terms that `loader` fetches."""
-
-    @property
-    def shared_bytes(self) -> int:
-        """What they need beside the stages."""
-        parts = [*(store for _, store in self.tma), self.loader]
-        return sum(x.shared_bytes for x in parts if x)
 
 
 def can_solve(problem: GemmProblem) -> bool:
@@ -134,70 +115,42 @@ def _launch(
     mma = cute.make_tiled_mma(atom)
     stage_bytes = a.dtype.bytes_of((config.m + config.n) * config.k)
     room = cute.target_of(problem.c).max_shared_bytes
-    spare = room - pipeline.BARRIER_BYTES - FEWEST_STAGES_BESIDE_INPUTS * stage_bytes
-    defers = config.defers_stores and config.persistent and not slices
-    stores = _stores(problem, mma, config, k_tiles if defers else 0, spare)
-    config = config.fitted(stage_bytes, room - stores.shared_bytes)
+    stores: Stores | pipeline.ClusterStore
+    if config.cluster_shape[2] > 1:
+        side = int(problem.c_major is cute.RowMajor)
+        stores = pipeline.ClusterStore.of(problem.c, mma, config, side=side)
+        sums = stores.layout
+        config = replace(config, persistent=False)
+    else:
+        defers = config.defers_stores and config.persistent and not (slices or config.ping_pong)
+        steps = k_tiles if defers else 0
+        spare = room - pipeline.BARRIER_BYTES - config.fewest_stages * stage_bytes
+        stores = Stores.of(problem.epilogue, mma, config, steps, config.double_buffered, spare)
+        sums = stores.sums
+        room -= stores.shared_bytes
+    config = config.fitted(stage_bytes, room)
     loop = pipeline.Mainloop.of(a, b, mma, config)
     counts = cute.ceil_div(problem.epilogue.shape, (config.m, config.n))
     band = cute.round_up(config.band, config.cluster_shape[config.along_n])
-    is_persistent = config.persistent and not stores.cluster
-    tiles = cute.TileScheduler(counts, config.cluster, band, is_persistent, config.along_n)
-    with problem.epilogue.reducing(stores.sums) as epilogue:
+    tiles = cute.TileScheduler(counts, config.cluster, band, config.persistent, config.along_n)
+    with problem.epilogue.reducing(sums) as epilogue:
         hopper_gemm_kernel.launch(
             loop, epilogue, stores, tiles, layers, grid=tiles.grid, **config.launch_options
         )
-
-
-def _stores(
-    problem: GemmProblem, mma: cute.TiledMMA, config: HopperConfig, steps: cute.Int, spare: int
-) -> Stores:
-    """Use TMA for the results, and then for the large terms, as far as `spare` bytes go."""
-    epilogue = problem.epilogue
-    fusion = epilogue.fusion
-    if config.cluster_shape[2] > 1:
-        side = int(problem.c_major is cute.RowMajor)
-        cluster = pipeline.ClusterStore.of(problem.c, mma, config, side=side)
-        return Stores(cluster.layout, cluster)
-    stores = Stores(FragmentLayout.of_accumulator(mma, config.part))
-    is_alone = len(epilogue.results) == 1 and not fusion.large_tensors
-    for index, result in epilogue.matrices.items():
-        layout = fusion.layout_of(stores.sums, result.form.is_halved)
-        if pipeline.TmaStore.can_write(result.tensor, config, layout):
-            store = pipeline.TmaStore.of(
-                result.tensor,
-                mma,
-                config,
-                steps if len(epilogue.results) == 1 and not config.ping_pong else 0,
-                double_buffered=config.double_buffered and is_alone,
-                in_place=any(cute.shares_memory(result.tensor, x) for x in fusion.tensors.values()),
-                layout=layout,
-            )
-            if not stores.tma or stores.shared_bytes + store.shared_bytes <= spare:
-                stores = replace(stores, tma=(*stores.tma, (index, store)))
-    for index in fusion.large_tensors:
-        positions = (*stores.fetched, index)
-        tensors = [fusion.tensors[i] for i in positions]
-        layouts = [fusion.layout_of(stores.sums, fusion.is_halved(i)) for i in positions]
-        if pipeline.EpilogueLoader.can_read(tensors[-1], layouts[-1]):
-            loader = pipeline.EpilogueLoader.of(tensors, layouts, config)
-            larger = replace(stores, loader=loader, fetched=positions)
-            stores = larger if larger.shared_bytes <= spare else stores
-    return stores
 
 
 @cute.kernel
 def hopper_gemm_kernel(
     loop: pipeline.Mainloop,
     epilogue: Epilogue,
-    stores: Stores,
+    stores: Stores | pipeline.ClusterStore,
     tiles: cute.TileScheduler,
     layers: Layers,
 ) -> None:
     config = loop.tiling
     assert isinstance(config, HopperConfig)
-    ring = loop.start(stores.cluster.shared_bytes if stores.cluster else 0)
-    fetcher = stores.loader.start() if stores.loader else None
+    ring = loop.start(0 if isinstance(stores, Stores) else stores.shared_bytes)
+    fetcher = stores.loader.start() if isinstance(stores, Stores) and stores.loader else None
 
     def operands(m: cute.Int, n: cute.Int, layer: cute.Int) -> tuple[Any, ...]:
         product, first, count = layers.locate(layer)
@@ -219,54 +172,25 @@ def hopper_gemm_kernel(
         index = cute.assume(index, at_least=0)
         warpgroup = cute.idx2crd(index, config.warpgroups)
         acc = ring.make_accumulator()
-        writers = {i: store.start(index) for i, store in stores.tma}
-        chores = [chore for writer in writers.values() for chore in writer.chores]
-
-        def compute(tile: tuple[cute.Int, ...], count: cute.Int) -> None:
-            place = config.place(tile, warpgroup)
-            fragment = Fragment(stores.sums, cute.thread_idx().x % WARPGROUP_SIZE, place)
-            is_inside = fragment.starts_inside(epilogue.shape)
-            loaded = _early_terms(epilogue, fragment, is_inside)
-            ring.multiply(acc, warpgroup, count, chores)
-            if fetcher:
-                fetcher.wait()
-            if is_inside:
-                with cute.region("epilogue"):
-                    for position, term in enumerate(stores.fetched if fetcher else ()):
-                        loaded[term] = fetcher.read(position, warpgroup)
-                    write = {
-                        i: functools.partial(x.write_unchecked, place=place)
-                        for i, x in writers.items()
-                    }
-                    epilogue.store(acc, fragment, loaded, write)
-
+        if isinstance(stores, pipeline.ClusterStore):
+            tile = tiles.first()
+            ring.multiply(acc, warpgroup, layers.locate(tile[2])[2])
+            stores.write(acc, ring.memory, tile, index, epilogue.store)
+            return
+        own = ConsumerEpilogue(epilogue, stores, fetcher, index)
         for tile in tiles:
             _, _, count = layers.locate(tile[2])
-            if stores.cluster:
-                ring.multiply(acc, warpgroup, count)
-                stores.cluster.write(acc, ring.memory, tile, index, epilogue.store)
-            elif ring.owns_tile(index, count):
-                compute(tile, count)
+            place = config.place(tile, warpgroup)
+            if ring.owns_tile(index, count):
+                early = own.load_early(place)
+                ring.multiply(acc, warpgroup, count, own.chores)
+                if fetcher:
+                    fetcher.wait()
+                own.write(acc, place, warpgroup, early)
             elif fetcher:
                 fetcher.wait()
             if fetcher:
                 fetcher.release()
-        for writer in writers.values():
-            writer.finish()
+        own.finish()
 
     pipeline.warp_specialize(producer, consumer, config.registers)
-
-
-def _early_terms(
-    epilogue: Epilogue, fragment: Fragment, is_inside: cute.Bool
-) -> dict[int, cute.Tensor]:
-    """Load the terms of which a thread needs few, so that the mainloop hides their latency."""
-    fusion = epilogue.fusion
-    loaded = {}
-    room = _MOST_EARLY_VALUES
-    for index in fusion.tensors.keys() - fusion.large_tensors.keys():
-        view = fusion.view(index, fragment)
-        if cute.size(view) <= room:
-            loaded[index] = view.load(pred=is_inside)
-            room -= cute.size(view)
-    return loaded

@@ -111,7 +111,7 @@ class Epilogue:
             if result.form.op:
                 self._store_partial(own, where, result)
                 continue
-            if result.stays_integer and sums.dtype is cute.int64 and own.dtype.bits > 32:
+            if result.stays_integer and sums.dtype is cute.int64:
                 own = _checked(own, where, result)
             own = own.to(result.tensor.dtype)
             if writers and index in writers:
@@ -139,7 +139,7 @@ class Epilogue:
 
 def _checked(values: cute.Tensor, where: Fragment, result: Result) -> cute.Tensor:
     """Return sums that were added in int64, for a result that may be narrower."""
-    if result.tensor.dtype is not cute.int32:
+    if result.tensor.dtype is not cute.int32 or values.dtype.bits <= 32:
         return values
     return values.map(_as_int32, where.partition(result.tensor).in_bounds())
 

@@ -10,7 +10,9 @@ ONE = {"warpgroups": (1, 1)}
 
 HOPPER = {
     "cooperative": HopperConfig(128, 96),
-    "tall": HopperConfig(256, 48, defers_stores=False),
+    "wide": HopperConfig(64, 192, **ONE),
+    "tall": HopperConfig(256, 96, defers_stores=False),
+    "tall, swapped": HopperConfig(256, 80, swaps=True),
     "side by side": HopperConfig(64, 64, warpgroups=(1, 2)),
     "swapped": HopperConfig(128, 72, swaps=True, prefetched=2),
     "swapped, narrow": HopperConfig(64, 8, **ONE, swaps=True),

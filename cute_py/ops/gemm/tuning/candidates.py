@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import cute_py as cute
 from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.ops.gemm.stores import MOST_UNDIVIDED
 from cute_py.ops.gemm.tuning.workload import Kind
 from cute_py.pipeline import BARRIER_BYTES, MAX_STAGES, SUBTILE_BYTES, needs_promotion
 
@@ -37,8 +38,9 @@ _CLUSTERS = (
     (4, 1, 2, 0),
     (1, 1, 1, 1),
 )
-_MOST_ACCUMULATORS = {1: 208, 2: 208, 3: 128}  # of a thread, by the number of consumers
-_MOST_FUSED_ACCUMULATORS = {1: 128, 2: 128, 3: 96}
+# Of a thread, with one, two and three consumers. Each further row is for an epilogue that needs
+# more registers: for its terms, for the addresses of direct stores, or for many results.
+_MOST_ACCUMULATORS = ((208, 208, 128), (128, 128, 96), (96, 96, 48), (64, 64, 32))
 _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
 BAND_ROWS = 2048
@@ -139,6 +141,8 @@ def candidates(kind: Kind) -> Candidates:
     fits &= (shares_sm == 0) | (n <= 32) & (consumers < 3)
     fits &= (shares_sm == 0) | (early > 0) & (stages >= 4) & (ping_pong == 0)
     fits &= (ping_pong == 0) | ~is_split & (blocks <= 2) & (not needs_promotion(kind.dtype))
+    is_undivided = accumulators <= np.take(MOST_UNDIVIDED, consumers - 1)
+    fits &= is_undivided | (n % 32 == 0) | (not kind.has_function)
     fits &= (n >= 48) | (along_m * along_n == 1)
     fits &= (blocks < 4) | (along_k > 1) | (persistent == 0) | (m * n >= 128 * 128) & (blocks < 8)
     fits &= (in_memory == 0) | (early > 0) & (n % 16 == 0)
@@ -206,13 +210,14 @@ def _stages(
     stored_bits = np.where(in_memory, 32, kind.stored_bits)
     stores_by_tma = (along_k == 1) & ((in_memory > 0) | (kind.c_major is not None))
     part_bytes = WGMMA_M * n // across * stored_bits // 8
-    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES) * stores_by_tma
+    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES * kind.matrices) * stores_by_tma
     double = single * np.where((part_bytes > SUBTILE_BYTES) | (m > WGMMA_M * consumers), 2, 1)
-    room = room - m * n * kind.fetched_bits // 8 * ((along_k == 1) & (in_memory == 0))
+    fetched = m * n * kind.fetched_bits // 8 + BARRIER_BYTES * (kind.fetched_bits > 0)
+    room = room - fetched * ((along_k == 1) & (in_memory == 0))
     stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
     with_single, with_double = ((room - x) // stage_bytes for x in (single, double))
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
-    is_double &= not kind.fetched_bits
+    is_double &= not kind.fetched_bits and kind.matrices == 1
     return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
 
 
@@ -237,9 +242,9 @@ def _boxes(kind: Kind, swaps: Ints, m: Ints, n: Ints) -> Ints:
 
 
 def _has_registers(kind: Kind, accumulators: NDArray[np.float64], n: Ints, consumers: Ints) -> Mask:
-    is_tight = kind.is_fused or kind.c_major is None  # direct stores take many addresses
-    limits = _MOST_FUSED_ACCUMULATORS if is_tight else _MOST_ACCUMULATORS
-    most = np.array([0, *limits.values()])[consumers]
+    pressure = kind.is_fused + (kind.c_major is None) + (kind.stored_bits > 48)
+    limits = _MOST_ACCUMULATORS[min(pressure, len(_MOST_ACCUMULATORS) - 1)]
+    most = np.array([0, *limits])[consumers]
     if needs_promotion(kind.dtype):  # which sums 64 rows apart
         return (accumulators <= most) & (accumulators + n / 2 <= np.where(consumers < 3, 192, 112))
     return accumulators <= most

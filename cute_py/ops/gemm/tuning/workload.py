@@ -30,6 +30,8 @@ class Kind(NamedTuple):
     """For each sum, of terms that are as large as the result."""
     is_fused: bool = False
     has_function: bool = False
+    matrices: int = 1
+    """The results that are no reductions."""
     taps: int = 0
     """Of a convolution, in which A is an im2col view."""
     batch_invariant: bool = False
@@ -55,12 +57,13 @@ def kind_of(problem: GemmProblem) -> Kind:
         problem.dtype,
         cute.target_of(problem.c),
         (vector_major(problem.a.tensor), vector_major(problem.b.tensor)),
-        c_majors.pop() if len(c_majors) == 1 else None,
+        next(iter(c_majors), cute.RowMajor) if len(c_majors) <= 1 else None,
         cute.static(k_tile_depth, problem.sizes[2], problem.dtype.bits, is_convolution),
         sum(x.tensor.dtype.bits >> x.form.is_halved for x in matrices),
         sum(tensor.dtype.bits >> fusion.is_halved(index) for index, tensor in large),
         not fusion.is_empty,
         fusion.epilogue is not None,
+        len(matrices),
         cute.static(problem.taps) if is_convolution else 0,
         problem.batch_invariant,
         bool(problem.sizes[3] > 1) and not problem.has_invariant_reduction,
