@@ -5,6 +5,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +98,7 @@ def stored(version, source):
 def assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, cute.TileScheduler):
-        assert vars(found) == vars(expected)
+        assert astuple(found) == astuple(expected)
     elif type(expected).__eq__ is object.__eq__ and not callable(expected):  # pictures and steps
         assert str(found) == str(expected)
     else:

@@ -17,6 +17,7 @@ import torch
 import cute_py as cute
 from benchmarks.matmul.products import CHOSEN
 from benchmarks.matmul.turns import graph_of, seconds_of, speed_over, warm
+from cute_py.runtime.plan import lookahead
 
 POOL_BYTES = 1 << 30  # for the operands of each process, and as many for results
 MOST_ELEMENTS = 4e8  # of a product, so that it fits
@@ -120,6 +121,7 @@ class Workers:
 
     def __init__(self):
         os.environ["CUTE_PY_NO_CACHE"] = "1"  # These would crowd out the user's own kernels.
+        lookahead.CORES = 1  # for each process
         context = multiprocessing.get_context("fork")
         self._pools = [ProcessPoolExecutor(1, context) for _ in range(os.cpu_count())]
         self._owners = {}

@@ -130,6 +130,7 @@ class TmaStore(_WarpgroupStore):
         double_buffered: bool = True,
         in_place: bool = True,
         layout: FragmentLayout | None = None,
+        room: int = 0,
     ) -> TmaStore:
         """Return the store into `c` (M, N, batch), in epilogue subtiles of `subtile` columns.
 
@@ -139,7 +140,8 @@ class TmaStore(_WarpgroupStore):
         registers allow, stores are deferred: the results wait in registers, and the writer's
         `chores` send them during the next mainloop. `in_place=False` promises that no thread
         accesses the memory of `c` itself, which saves a proxy fence on global memory. `layout` is
-        that of the results, if it is not the accumulator's.
+        that of the results, if it is not the accumulator's. Each subtile has its own buffer if all
+        of those fit in `room` bytes.
         """
         check_mma(mma, tiling)
         layout = layout or FragmentLayout.of_accumulator(mma, tiling.part)
@@ -162,6 +164,8 @@ class TmaStore(_WarpgroupStore):
         )
         subtiles = cute.size(cute.ceil_div(layout.tile, (rows, columns)))
         buffers = 2 if double_buffered and subtiles > 1 else 1
+        if subtiles * tiling.consumers * tmas[0].tile_bytes <= room:
+            buffers = subtiles
         bits = cute.size(tiling.part) * REGISTER_BITS + cute.size(layout.tile) * c.dtype.bits
         has_registers = bits <= _MOST_HELD * REGISTER_BITS * WARPGROUP_SIZE
         can_defer = has_registers and tiling.consumers <= 2 and mma.atom.dtype_a.bits > 8
@@ -174,9 +178,28 @@ class TmaStore(_WarpgroupStore):
         """What the block needs."""
         return self._buffers * self._tiling.consumers * self._tmas[0].tile_bytes
 
-    def start(self, consumer: cute.Int) -> _TmaWriter:
-        """Return the writer of a warpgroup, given its number among the consumers."""
-        return _TmaWriter(self, consumer)
+    def start(self, consumer: cute.Int, memory: cute.Tensor | None = None) -> _TmaWriter:
+        """Return the writer of a warpgroup, given its number among the consumers.
+
+        Its buffers lie in the bytes `memory`, if given, such as those of a drained `Ring`.
+        """
+        if memory is None:
+            memory = self._allocate()
+        elif cute.size(memory) < self.shared_bytes:
+            raise cute.TraceError(
+                f"this store needs {self.shared_bytes} bytes, but `memory` has {cute.size(memory)}",
+                "Pass `store.shared_bytes` to the mainloop's `start`.",
+            )
+        return _TmaWriter(self, consumer, cute.recast(memory, self.dtype))
+
+    def _allocate(self) -> cute.Tensor:
+        try:
+            size = self.dtype.count_in(self.shared_bytes)
+            sC = cute.make_smem_tensor(size, self.dtype, alignment=SHARED_BASE_ALIGNMENT)
+        except cute.TraceError as error:
+            advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
+            raise cute.TraceError(error.problem, advice) from None
+        return sC
 
 
 def _subtile_columns(width: int, dtype: cute.DType, asked: int | None) -> int:
@@ -208,13 +231,7 @@ def best_store(
 
 
 class _TmaWriter:
-    def __init__(self, store: TmaStore, consumer: cute.Int) -> None:
-        try:
-            size = store.dtype.count_in(store.shared_bytes)
-            sC = cute.make_smem_tensor(size, store.dtype, alignment=SHARED_BASE_ALIGNMENT)
-        except cute.TraceError as error:
-            advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
-            raise cute.TraceError(error.problem, advice) from None
+    def __init__(self, store: TmaStore, consumer: cute.Int, sC: cute.Tensor) -> None:
         self._store = store
         self._sCs = [  # (M, N, buffer)
             cute.make_tensor(sC, self._with_buffers(store, tma))[..., consumer]

@@ -22,7 +22,8 @@ Chores = Sequence[Callable[[], None]]
 Product = tuple[cute.Tensor, cute.Tensor, cute.Tensor]  # the accumulator, A and B
 OperandTile = tuple[cute.Int, cute.Int | None]
 
-_PING_PONG_BARRIER = 1  # and the next, for the second warpgroup's tiles
+CONSUMERS_BARRIER = 1
+_PING_PONG_BARRIER = 2  # and the next, for the second warpgroup's tiles
 
 
 @cute.jit
@@ -237,6 +238,10 @@ class Ring:
                 "the stages of this ring lie apart", "Pass `store.shared_bytes` to `start`."
             )
         return self._memory
+
+    def drain(self) -> None:
+        """In all consumers, after the block's last `multiply`: wait until `memory` is free."""
+        cute.barrier_sync(CONSUMERS_BARRIER, WARPGROUP_SIZE * self._loop.tiling.consumers)
 
     @cute.jit
     def load(self, of_a: OperandTile, of_b: OperandTile, first: cute.Int, count: cute.Int) -> None:

@@ -9,11 +9,11 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
 from cute_py.pipeline.checks import check_matrices, check_tuple
 from cute_py.pipeline.fragments import Fragment, FragmentLayout
+from cute_py.pipeline.mainloop import CONSUMERS_BARRIER
 from cute_py.pipeline.operands import assume_vectors, store_major
 from cute_py.pipeline.tiling import WARP_TILE_UNIT, Place, Tiling, WarpTiling, check_mma
 
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
-_CONSUMERS_BARRIER = 1
 
 Epilogue = Callable[[cute.Tensor, Fragment], None]
 """Stores a thread's finished sums, given where they lie."""
@@ -213,7 +213,7 @@ class ClusterStore:
         part = cute.local_tile(staged, tiling.part, cute.idx2crd(consumer, tiling.warpgroups))
         with cute.region("store"):
             # Another warp's wgmma may still read the stages.
-            cute.barrier_sync(_CONSUMERS_BARRIER, WARPGROUP_SIZE * tiling.consumers)
+            cute.barrier_sync(CONSUMERS_BARRIER, WARPGROUP_SIZE * tiling.consumers)
             cute.copy(acc, self._mma.get_slice(within).partition_C(part))
             cute.sync_cluster()
             whole = Fragment(self.layout, consumer * WARPGROUP_SIZE + within, place)

@@ -98,7 +98,7 @@ def _product(function, sizes, dtype, result, place, order="C"):
     m, n, k = sizes
     a, b = _integers((m, k), dtype, 1, order), _integers((n, k), dtype, 2, order).T
     c = place(_integers((m, n), result))
-    function(place(a), place(b), c)
+    function(place(a), place(b), c, out_dtype=result)
     _assert_equal(c, a.astype(np.float32) @ b.astype(np.float32))
 
 

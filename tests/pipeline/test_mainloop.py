@@ -86,7 +86,7 @@ def test_mistakes_are_refused(options, message):
     assert raised.value.line.file == __file__ and np.isnan(y).all()
 
 
-@pytest.mark.parametrize("options", [{"dtype": "f32"}, {"n": 68}, {"form": "columns"}])
+@pytest.mark.parametrize("options", [{"dtype": "f64"}, {"n": 68}, {"form": "columns"}])
 def test_a_result_that_tma_cannot_write(options):
     with pytest.raises(cute.LayoutError, match="Use DirectStore"):
         product(*arrays(**options))
@@ -113,7 +113,8 @@ MATRIX, RAGGED = cute.Tensor((128, 64), "f16"), cute.Tensor((128, 99, 1), "f16")
         (lambda: Tiling(128, 64, warpgroups=2), r"is \(count along M, count along N\), not 2"),
         (lambda: Tiling(128, 64, warpgroups=(0, 1)), "`warpgroups` is at least 1"),
         (lambda: Tiling((128, 64), 64), "`m` is a whole number"),
-        (lambda: Tiling(128, 64, cluster=(2, 1)), "`cluster` is a whole number"),
+        (lambda: Tiling(128, 64, cluster=(2, 1, 1, 1)), "`cluster`"),
+        (lambda: Tiling(192, 64, warpgroups=(3, 1), ping_pong=True), "ping-pong"),
         (lambda: Tiling(128, 64, stages=1), "`stages` is at least 2"),
         (lambda: Tiling(128, 64, evict="first"), "policy for A, policy for B, policy for C"),
         (lambda: Tiling(64, 64), "a multiple of 128 by 8"),

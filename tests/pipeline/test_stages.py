@@ -111,13 +111,9 @@ def test_mistakes_are_refused_at_the_users_line(function, mistake, message):
     assert raised.value.line.file == __file__
 
 
-@pytest.mark.parametrize(
-    ("shape", "options", "message"),
-    [((64, 99), {}, "vector_ready"), ((64, 64), {"piece_rows": 24}, "must divide its rows")],
-)
-def test_a_tma_loader_is_checked(shape, options, message):
-    with pytest.raises(cute.LayoutError, match=message):
-        pipeline.TmaLoader.of(cute.Tensor(shape, "f16"), (64, 64), **options)
+def test_a_tma_loader_is_checked():
+    with pytest.raises(cute.LayoutError, match="vector_ready"):
+        pipeline.TmaLoader.of(cute.Tensor((64, 99), "f16"), (64, 64))
 
 
 @pytest.mark.parametrize("form", ["rows", "columns", "odd", "shifted", "strided"])

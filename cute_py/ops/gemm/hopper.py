@@ -37,7 +37,7 @@ class HopperConfig(pipeline.Tiling):
     """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
     prefetched: int = 0
     """How many k-tiles a block brings into the L2 cache while it waits for that kernel."""
-
+    reuses: bool = True
     fewest_stages: int = 3
     """That the epilogue's optional buffers must leave."""
 
@@ -124,8 +124,11 @@ def _launch(
     else:
         defers = config.defers_stores and config.persistent and not (slices or config.ping_pong)
         steps = k_tiles if defers else 0
-        spare = room - pipeline.BARRIER_BYTES - config.fewest_stages * stage_bytes
-        stores = Stores.of(problem.epilogue, mma, config, steps, config.double_buffered, spare)
+        fewest = config.fewest_stages * stage_bytes
+        spare = room - pipeline.BARRIER_BYTES - fewest
+        reusable = 0 if config.persistent or config.ping_pong or not config.reuses else fewest
+        options = steps, config.double_buffered, spare, reusable
+        stores = Stores.of(problem.epilogue, mma, config, *options)
         sums = stores.sums
         room -= stores.shared_bytes
     config = config.fitted(stage_bytes, room)
@@ -149,7 +152,7 @@ def hopper_gemm_kernel(
 ) -> None:
     config = loop.tiling
     assert isinstance(config, HopperConfig)
-    ring = loop.start(0 if isinstance(stores, Stores) else stores.shared_bytes)
+    ring = loop.start(stores.reused_bytes if isinstance(stores, Stores) else stores.shared_bytes)
     fetcher = stores.loader.start() if isinstance(stores, Stores) and stores.loader else None
 
     def operands(m: cute.Int, n: cute.Int, layer: cute.Int) -> tuple[Any, ...]:
@@ -177,7 +180,7 @@ def hopper_gemm_kernel(
             ring.multiply(acc, warpgroup, layers.locate(tile[2])[2])
             stores.write(acc, ring.memory, tile, index, epilogue.store)
             return
-        own = ConsumerEpilogue(epilogue, stores, fetcher, index)
+        own = ConsumerEpilogue(epilogue, stores, ring, fetcher, index)
         for tile in tiles:
             _, _, count = layers.locate(tile[2])
             place = config.place(tile, warpgroup)

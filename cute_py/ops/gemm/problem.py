@@ -108,7 +108,9 @@ class GemmProblem:
         epilogue = self.epilogue
         m, n, batch = epilogue.shape
         a = self.a.tensor
-        if not isinstance(a, cute.Tensor) or cute.size(self.b.tensor.shape[2]) != 1 or batch == 1:
+        if not isinstance(a, cute.Tensor) or cute.size(self.b.tensor.shape[2]) != 1:
+            return self
+        if batch == 1 or cute.size(a.shape[2]) != batch:  # A may be shared too.
             return self
         tensors = [a, *epilogue.fusion.tensors.values(), *(x.tensor for x in epilogue.results)]
         if any(x.form.op and x.form.side == 0 for x in epilogue.results):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import cute_py as cute
 from cute_py import pipeline
-from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
+from cute_py.hardware import SHARED_BASE_ALIGNMENT, WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.results import Epilogue
 from cute_py.pipeline import Fetcher, Fragment, FragmentLayout
 
@@ -28,6 +29,8 @@ class Stores:
     """Of a consumer's accumulator."""
     sums: FragmentLayout
     """Of what the epilogue takes at a time."""
+    reusable: int
+    """The bytes of the stages that the stores may lie in: none unless a block has just one tile."""
     tma: tuple[tuple[int, pipeline.TmaStore], ...] = ()
     """With the position of their results."""
     loader: pipeline.EpilogueLoader | None = None
@@ -43,6 +46,7 @@ class Stores:
         steps: cute.Int,
         double_buffered: bool,
         spare: int,
+        reusable: int,
     ) -> Stores:
         """Use TMA for the results, and then for the large terms, as far as `spare` bytes go."""
         fusion = epilogue.fusion
@@ -50,7 +54,7 @@ class Stores:
         most = MOST_UNDIVIDED[tiling.consumers - 1]
         if fusion.epilogue and cute.size(part.shape) > most:
             sums = next(part.subtiles((WGMMA_M, math.gcd(part.tile[1], most)))).layout
-        stores = cls(part, sums)
+        stores = cls(part, sums, reusable)
         is_single = len(epilogue.results) == 1
         for index, result in epilogue.matrices.items():
             layout = fusion.layout_of(part, result.form.is_halved)
@@ -64,9 +68,10 @@ class Stores:
                     double_buffered=double_buffered and is_single and not fusion.large_tensors,
                     in_place=any(cute.shares_memory(result.tensor, x) for x in terms),
                     layout=layout,
+                    room=reusable // len(epilogue.matrices),
                 )
-                if not stores.tma or stores.shared_bytes + store.shared_bytes <= spare:
-                    stores = replace(stores, tma=(*stores.tma, (index, store)))
+                larger = replace(stores, tma=(*stores.tma, (index, store)))
+                stores = larger if not stores.tma or larger.shared_bytes <= spare else stores
         for index in fusion.large_tensors:
             positions = (*stores.fetched, index)
             tensors = [fusion.tensors[i] for i in positions]
@@ -78,22 +83,42 @@ class Stores:
         return stores
 
     @property
+    def offsets(self) -> list[int]:
+        """Where the buffers of each `TmaStore` start in one piece of memory, and where that ends."""
+        sizes = (cute.round_up(x.shared_bytes, SHARED_BASE_ALIGNMENT) for _, x in self.tma)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    @property
+    def reused_bytes(self) -> int:
+        """What they need of the ring's memory."""
+        return self.offsets[-1] if self.reusable else 0
+
+    @property
     def shared_bytes(self) -> int:
         """What they need beside the stages."""
-        parts = [*(store for _, store in self.tma), self.loader]
-        return sum(x.shared_bytes for x in parts if x)
+        fetched = self.loader.shared_bytes if self.loader else 0
+        return fetched + max(self.offsets[-1] - self.reusable, 0)
 
 
 class ConsumerEpilogue:
     """One consumer's epilogues, tile after tile."""
 
     def __init__(
-        self, epilogue: Epilogue, stores: Stores, fetcher: Fetcher | None, consumer: cute.Int
+        self,
+        epilogue: Epilogue,
+        stores: Stores,
+        ring: pipeline.Ring,
+        fetcher: Fetcher | None,
+        consumer: cute.Int,
     ) -> None:
         self._epilogue = epilogue
         self._stores = stores
         self._fetcher = fetcher
-        self._writers = {index: store.start(consumer) for index, store in stores.tma}
+        self._ring = ring
+        self._writers = {
+            index: store.start(consumer, ring.memory[offset:] if stores.reusable else None)
+            for (index, store), offset in zip(stores.tma, stores.offsets, strict=False)
+        }
         self._thread = cute.thread_idx().x % WARPGROUP_SIZE
         self.chores = [chore for writer in self._writers.values() for chore in writer.chores]
 
@@ -118,6 +143,8 @@ class ConsumerEpilogue:
         epilogue = self._epilogue
         fusion = epilogue.fusion
         stores = self._stores
+        if stores.reused_bytes:
+            self._ring.drain()
         whole = Fragment(stores.part, self._thread, place)
         if not whole.starts_inside(epilogue.shape):
             return

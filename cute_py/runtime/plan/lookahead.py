@@ -17,6 +17,7 @@ from cute_py.runtime.compiled_kernel import compile_early
 from cute_py.runtime.plan.plan import LaunchPlan
 from cute_py.runtime.signature.arguments import Arguments
 
+CORES = os.cpu_count() or 1
 _CACHE_HIT_SECONDS = 0.02
 
 
@@ -62,4 +63,4 @@ class Lookahead:
 
     def _has_free_core(self, own: list[threading.Thread]) -> bool:
         threads = sum(list(self._waiting.values()), own)
-        return sum(x.is_alive() for x in threads) < (os.cpu_count() or 1)
+        return sum(x.is_alive() for x in threads) < CORES

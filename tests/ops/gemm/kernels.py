@@ -13,6 +13,8 @@ HOPPER = {
     "wide": HopperConfig(64, 192, **ONE),
     "tall": HopperConfig(256, 96, defers_stores=False),
     "tall, swapped": HopperConfig(256, 80, swaps=True),
+    "one tile": HopperConfig(128, 160, cluster=2, persistent=False),
+    "one tile, swapped": HopperConfig(64, 24, 16, **ONE, swaps=True, persistent=False, stages=3),
     "side by side": HopperConfig(64, 64, warpgroups=(1, 2)),
     "swapped": HopperConfig(128, 72, swaps=True, prefetched=2),
     "swapped, narrow": HopperConfig(64, 8, **ONE, swaps=True),

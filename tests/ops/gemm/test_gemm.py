@@ -80,7 +80,7 @@ def test_equal_gemms_share_their_traces(capsys):
     for gemm in USUAL, Gemm(CtaTile(256, (4, 2, 1)), np.int64(128), 128, 32), None:
         gemm = gemm or pickle.loads(pickle.dumps(USUAL))
         gemm(*pair(8, 8, 8, "f16"), epilogue=lambda x: print("traced") or x)
-    assert capsys.readouterr().out == "traced\n"
+    assert capsys.readouterr().out == 2 * "traced\n"  # for its results' types, and in the kernel
 
 
 @pytest.mark.parametrize(

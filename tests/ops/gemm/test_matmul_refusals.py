@@ -1,6 +1,7 @@
 """Wrong calls are refused at the user's line, with `out` untouched."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -42,7 +43,27 @@ SQUARE = half(8, 8)
         ({"epilogue": "relu"}, "`epilogue` is a function"),
         ({"epilogue": lambda x, y: x}, "a function of one number"),
         ({"epilogue": math.erf}, r"cute\.math"),
-        ({"epilogue": lambda x: (x, x)}, "one number, not a tuple"),
+        ({"epilogue": lambda x: (x, x)}, "2 results, but `out` has 1"),
+        ({"epilogue": lambda x: ()}, "empty tuple"),
+        ({"epilogue": lambda x: None}, "NoneType"),
+        ({"epilogue": lambda x: cute.Pair(x, x)}, "needs an epilogue that is `cute.Pairwise`"),
+        ({"epilogue": lambda x: cute.RowReduction(x, "mean")}, "not 'mean'"),
+        ({"epilogue": cute.RowReduction}, r"`out` has \(4, 4\)"),
+        ({"epilogue": cute.Pairwise(sum), "b": half(8, 5)}, "even number of columns, not 5"),
+        ({"epilogue_inputs": (half(4),)}, "no `epilogue` to take them"),
+        ({"epilogue": abs, "epilogue_inputs": (half(4),)}, "cannot take 2"),
+        *[
+            ({"epilogue": operator.add, "epilogue_inputs": (x,)}, r"`epilogue_inputs\[0\]` has the shape")
+            for x in (half(5), half(2), half(3, 4), half(2, 4, 4))
+        ],
+        (
+            {"epilogue": cute.Pairwise(lambda x, y: x), "epilogue_inputs": (half(3),)},
+            r"nor to its pairs' \(4, 2\)",
+        ),
+        (
+            {"epilogue": operator.add, "epilogue_inputs": (SQUARE[:4, :4].T,), "out": SQUARE[:4, :4]},
+            r"`out` overlaps `epilogue_inputs\[0\]`",
+        ),
     ],
 )
 def test_refusals(function, changes, message):

@@ -130,7 +130,7 @@ def candidates(kind: Kind) -> Candidates:
     is_split = (along_k > 1) | (in_memory > 0)
     room = kind.target.max_shared_bytes
     room = np.where(shares_sm, (room - _SYSTEM_BYTES) // 2, room) - BARRIER_BYTES
-    stages, double_buffered = _stages(kind, m, n, across, consumers, along_k, in_memory, room)
+    stages, double_buffered = _stages(kind, m, n, across, consumers, is_split, persistent, room)
     stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
     fits = (stages >= _FEWEST_STAGES) & _has_registers(kind, accumulators, n // across, consumers)
     fits &= (along_k == 1) | (4 * (m + 8) * (n + 8) <= stages * stage_bytes)  # a ClusterStore's
@@ -202,18 +202,17 @@ def _stages(
     n: Ints,
     across: Ints,
     consumers: Ints,
-    along_k: Ints,
-    in_memory: Ints,
+    is_split: Mask,
+    persistent: Ints,
     room: Ints,
 ) -> tuple[Ints, Mask]:
     """Return how many stages fit beside the epilogue's buffers, and whether those are double."""
-    stored_bits = np.where(in_memory, 32, kind.stored_bits)
-    stores_by_tma = (along_k == 1) & ((in_memory > 0) | (kind.c_major is not None))
-    part_bytes = WGMMA_M * n // across * stored_bits // 8
-    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES * kind.matrices) * stores_by_tma
+    has_buffers = (persistent > 0) & (kind.c_major is not None)  # Others reuse the stages.
+    part_bytes = WGMMA_M * n // across * kind.stored_bits // 8
+    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES * kind.matrices) * has_buffers
     double = single * np.where((part_bytes > SUBTILE_BYTES) | (m > WGMMA_M * consumers), 2, 1)
     fetched = m * n * kind.fetched_bits // 8 + BARRIER_BYTES * (kind.fetched_bits > 0)
-    room = room - fetched * ((along_k == 1) & (in_memory == 0))
+    room = room - fetched * ~is_split
     stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
     with_single, with_double = ((room - x) // stage_bytes for x in (single, double))
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
