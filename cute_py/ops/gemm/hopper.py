@@ -37,7 +37,6 @@ class HopperConfig(pipeline.Tiling):
     """Programmatic dependent launch: whether it may start before the previous kernel has ended."""
     prefetched: int = 0
     """How many k-tiles a block brings into the L2 cache while it waits for that kernel."""
-    reuses: bool = True
     fewest_stages: int = 3
     """That the epilogue's optional buffers must leave."""
 
@@ -126,7 +125,7 @@ def _launch(
         steps = k_tiles if defers else 0
         fewest = config.fewest_stages * stage_bytes
         spare = room - pipeline.BARRIER_BYTES - fewest
-        reusable = 0 if config.persistent or config.ping_pong or not config.reuses else fewest
+        reusable = 0 if config.persistent or config.ping_pong else fewest
         options = steps, config.double_buffered, spare, reusable
         stores = Stores.of(problem.epilogue, mma, config, *options)
         sums = stores.sums

@@ -96,8 +96,10 @@ class Candidates:
         stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
         prefetched = max(_PREFETCHED_BYTES // stage_bytes, 3) * row["dependent_launch"]
         tokens = row["n" if row["swaps"] else "m"]
-        # B is read only once, so it should not displace what the next kernel needs.
+        # B is read only once, so it should not displace what the next kernel needs. But large
+        # clusters drift apart, and the later ones would then miss.
         streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
+        streams_b &= row["along_m"] * row["along_n"] < 4
         policies = ("normal", "first" if streams_b else "normal")
         return HopperConfig(
             row["m"],

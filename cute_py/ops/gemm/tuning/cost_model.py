@@ -21,60 +21,61 @@ class Coefficients(NamedTuple):
     """Nanoseconds for one of what each names, or else a share or a factor."""
 
     # What limits a step.
-    product: float = 0.0135
-    product_on_busy_gpu: float = 0.00533
-    written_line: float = 0.274
-    read_line: float = 0.573
-    step: float = 132
-    load_latency: float = 1100
-    requested_line: float = 0.283
-    window_line: float = 0.5
+    product: float = 0.0138
+    product_on_busy_gpu: float = 0.0051
+    written_line: float = 0.232
+    read_line: float = 0.599
+    step: float = 136
+    load_latency: float = 1050
+    requested_line: float = 0.303
+    window_line: float = 0.446
     missing_line: float = 1.48
-    box: float = 44.3
+    box: float = 43.2
     # The L2 cache, as a GPC sees it.
-    gpc_line: float = 0.103
-    gpc_share: float = 0.173
-    merged_share: float = 0.788
-    merged_if_multicast: float = 0.198
-    merged_if_scattered: float = 0.801
-    merged_share_of_clusters: float = 0.624
-    leftover_split: float = 0.381
-    crowding: float = 1.24
-    crowding_beside: float = 0.0285
-    crowding_of_clusters_beside: float = 0.707
+    gpc_line: float = 0.102
+    gpc_share: float = 0.178
+    merged_share: float = 0.778
+    merged_if_multicast: float = 0.195
+    merged_if_scattered: float = 0.78
+    merged_share_of_clusters: float = 0.623
+    leftover_split: float = 0.36
+    crowding: float = 1.19
+    crowding_beside: float = 0.0167
+    crowding_of_clusters_beside: float = 0.682
     # Global memory, over its peak.
     memory_read: float = 1.05
     memory_write: float = 1.03
-    l2_kept_share: float = 0.556
+    l2_kept_share: float = 0.488
     # Each tile's epilogue.
-    tile: float = 561
-    stored_byte: float = 0.0158
-    deferred_share: float = 0.07
-    ping_pong_stored_byte: float = 0.0094
+    tile: float = 549
+    stored_byte: float = 0.0166
+    deferred_share: float = 0.104
+    ping_pong_stored_byte: float = 0.0104
     # Once for a kernel.
-    launch: float = 939
-    late_launch: float = 1010
-    waiting_beside: float = 69.9
-    first_line: float = 1.61
-    first_wave_line: float = 0.011
-    persistent: float = 434
-    multicast: float = 367
-    cluster_block: float = 12.2
-    last_byte: float = 0.0022
-    last_wave_byte: float = 0.000264
-    cluster_split: float = 750
-    split_byte: float = 0.0507
-    second_kernel: float = 1160
-    partial_byte: float = 0.000425
+    launch: float = 827
+    late_launch: float = 1020
+    waiting_beside: float = 63.2
+    first_line: float = 2.05
+    first_wave_line: float = 0.0209
+    persistent: float = 445
+    multicast: float = 403
+    cluster_block: float = 12.9
+    last_byte: float = 0.00263
+    last_wave_byte: float = 0.000174
+    cluster_split: float = 756
+    split_byte: float = 0.047
+    second_kernel: float = 1180
+    partial_byte: float = 0.000461
 
 
 FITTED = Coefficients()
 
 # The limit of power, from runs of over a second on an H100 and an H200.
-_POWER_LINE = 0.494
+_POWER_LINE = 0.443
+_POWER_REQUESTED_LINE = 0.14
 _POWER_PRODUCT = 0.00875
-_POWER_MULTICAST = 0.02
 _IDLE_POWER = 0.5
+_SUSTAINED_SHARE = 0.2
 
 # Estimates for kinds that the fit has no samples of, in nanoseconds for each sum.
 _FUNCTION = 0.04
@@ -105,7 +106,7 @@ def nanoseconds(
     """Return the time of each candidate, which is infinite if it does not suit these sizes.
 
     The sizes may be arrays that broadcast with the candidates. A long run of large products is
-    limited by power, so unless `in_bursts`, this is midway between that and a short run.
+    limited by power, so unless `in_bursts`, this lies between that and a short run.
     """
     m, n, k_tiles, batch = (np.asarray(size, np.float32) for size in sizes)
     plan = _schedule(m, n, k_tiles, batch, x)
@@ -123,7 +124,7 @@ def nanoseconds(
     partials = 4 * m * n * batch * plan.splits
     time += x.splits_in_memory * (c.second_kernel + partials * c.partial_byte)
     if not in_bursts:
-        time += np.maximum(_at_power_limit(kind, x, plan) - time, 0) / 2
+        time += np.maximum(_at_power_limit(kind, x, plan) - time, 0) * _SUSTAINED_SHARE
     fits = ((x.persistent > 0) | (plan.waves == 1)) & (x.along_k <= k_tiles)
     return np.where(fits, time, np.inf)
 
@@ -186,15 +187,10 @@ def _at_power_limit(kind: Kind, x: Candidates, plan: _Schedule) -> Column:
     """Return the time once the clock has fallen to what the GPU's power allows."""
     lines = x.m + x.n + _read_lines(x)
     energy = lines * _POWER_LINE + x.m * x.n * _POWER_PRODUCT
-    energy *= 1 - _POWER_MULTICAST * (x.along_m * x.along_n > 1)
+    energy += (x.m / x.along_n + x.n / x.along_m) * _POWER_REQUESTED_LINE
     depth = kind.dtype.bytes_of(kind.depth) / LINE_BYTES
     busy = plan.blocks / kind.target.sm_count
-    return (
-        plan.waves
-        * plan.k_tiles
-        * energy
-        * (depth * (1 - _IDLE_POWER) * busy + depth * _IDLE_POWER)
-    )
+    return plan.waves * plan.k_tiles * energy * depth * (_IDLE_POWER + (1 - _IDLE_POWER) * busy)
 
 
 def _gpc_lines(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
