@@ -125,7 +125,8 @@ class Workers:
         context = multiprocessing.get_context("fork")
         self._pools = [ProcessPoolExecutor(1, context) for _ in range(os.cpu_count())]
         self._owners = {}
-        self.target, self.device_name = [x.submit(_target) for x in self._pools][0].result()
+        started = [x.submit(_target) for x in self._pools]
+        self.target, self.device_name = started[0].result()
 
     def _run(self, function, jobs):
         shares = [[] for _ in self._pools]

@@ -172,7 +172,7 @@ class FragmentLayout:
     def shared_writer(
         self, buffers: cute.Tensor, major: Major, thread: cute.Int
     ) -> Callable[[cute.Tensor, int], None]:
-        """Return `write(values, index)` for shared `buffers` (M, N, index), by `stmatrix` if it can."""
+        """Return `write(values, index)` for shared `buffers` (M, N, index), mostly `stmatrix`."""
         r2s = self._matrix_copy(cute.atoms.stmatrix, buffers.dtype, major)
         if r2s is None:
             return lambda values, index: cute.copy(
@@ -193,7 +193,7 @@ class FragmentLayout:
         return self.shaped(values)
 
     def _matrix_copy(
-        self, make_atom: Callable[..., cute.CopyAtom], dtype: cute.DType, major: Major
+        self, make_atom: Callable[..., cute.atoms.CopyAtom], dtype: cute.DType, major: Major
     ) -> cute.TiledCopy | None:
         if dtype.bits != 16 or (*self.threads[:_LANE_BITS], self.values[0]) != _MATRIX:
             return None
@@ -235,7 +235,7 @@ def _with(pair: tuple[int, int], side: int, value: int) -> tuple[int, int]:
 class Fragment:
     """Where a `thread`'s values lie in a result (M, N, batch): in one pass of the tile at `place`.
 
-    See `FragmentLayout`, and `StagedStore.write` for an example.
+    See `FragmentLayout`, and `EpilogueLoader` for an example.
     """
 
     layout: FragmentLayout

@@ -32,12 +32,28 @@ class EpilogueLoader:
 
     Make it on the host, and in the kernel `start` it. CUTLASS's epilogues load their source so.
 
-    >>> mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma("f16", 64))
-    >>> tiling = Tiling(128, 64)
-    >>> residual = cute.Tensor((512, 512, 1), "f16", cute.ColMajor)
-    >>> layout = FragmentLayout.of_accumulator(mma, tiling.part)
-    >>> EpilogueLoader.of([residual], [layout], tiling).shared_bytes
-    17408
+    >>> import numpy as np
+    >>> from cute_py.pipeline import Fragment, warp_specialize
+    >>> @cute.kernel
+    ... def double_kernel(loader, layout, y):
+    ...     fetcher: Fetcher = loader.start()
+    ...     def consumer(_):
+    ...         fetcher.wait()
+    ...         values = fetcher.read(0, (0, 0))
+    ...         fetcher.release()
+    ...         mine = Fragment(layout, cute.thread_idx().x % 128, (0, 0, 0))
+    ...         cute.copy(2 * values, mine.partition(y))
+    ...     warp_specialize(lambda: fetcher.load((0, 0, 0), 0, lambda *_: None), consumer)
+    >>> @cute.jit
+    ... def double(x, y):
+    ...     tiling = Tiling(64, 16, warpgroups=(1, 1))
+    ...     mma = cute.make_tiled_mma(cute.atoms.warpgroup_mma("f16", tiling.n))
+    ...     layout = FragmentLayout.of_accumulator(mma, tiling.part)
+    ...     loader = EpilogueLoader.of([x], [layout], tiling)
+    ...     double_kernel.launch(loader, layout, y, grid=1, block=tiling.threads)
+    >>> double(np.ones((2, 8, 1), np.float16), y := np.zeros((2, 8, 1), np.float16))
+    >>> y.sum().item()
+    32.0
     """
 
     _inputs: tuple[_Input, ...]
@@ -133,7 +149,7 @@ class Fetcher:
         layout: FragmentLayout | None = None,
         subtile: tuple[int, int] = (0, 0),
     ) -> cute.Tensor:
-        """Return this thread's values of the tensor with that number, or of a subtile's `layout`."""
+        """Return this thread's values of the tensor with that number, or those of a subtile."""
         own = self._inputs[index]
         layout = layout or own.layout
         whole = cute.group_modes(self._buffers[index], 1, 3)

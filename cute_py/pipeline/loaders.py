@@ -157,8 +157,8 @@ class CpAsyncLoader:
 
 def _layout_for_warps(shape: tuple[int, int], dtype: cute.DType, major: Major) -> SmemLayout:
     layout = cute.make_smem_layout(shape, dtype, major)
-    is_widest = isinstance(layout, cute.ComposedLayout) and layout.outer == cute.Swizzle(3, 1, 3)
-    if dtype.bits == 64 and is_widest:
+    widest = cute.Swizzle(3, 1, 3)
+    if dtype.bits == 64 and isinstance(layout, cute.ComposedLayout) and layout.outer == widest:
         # Half a warp loads 32 bytes of each of four lines, so those units must go apart.
         return cute.ComposedLayout(cute.Swizzle(2, 2, 2), 0, layout.inner)
     return layout

@@ -51,7 +51,7 @@ def store_major(matrices: cute.Tensor) -> Major | None:
 def vector_ready(matrices: cute.Tensor) -> cute.Tensor:
     """Return (MN, K, batch), or a padded copy if tensor cores cannot read it in place.
 
-    They transpose only 16-bit elements, and threads load float64 one by one. See `Mainloop` for an example.
+    They transpose only 16-bit elements, and threads load float64 one by one. See `Mainloop`.
     """
     check_matrices(matrices, "matrices", "M or N, K")
     major = vector_major(matrices)

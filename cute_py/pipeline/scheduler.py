@@ -29,10 +29,10 @@ class TileScheduler:
     """The persistent scheduler of `shape` = (rows, columns) or (rows, columns, layers) tiles.
 
     Make it in a host function and launch with its `grid` and `cluster`. In the kernel,
-    `for m, n in scheduler`, or `m, n, layer`, gives this block's tiles. `cluster` is as in `Tiling`. Its
-    blocks get adjacent rows and columns, so some tiles lie past the end unless it divides `shape`.
-    Blocks along K get the same tile. `band` is as in `rasterize`, or `along_n` counts columns. Without `persistent`, there is a
-    block for each tile.
+    `for m, n in scheduler`, or `m, n, layer`, gives this block's tiles. `cluster` is as in
+    `Tiling`. Its blocks get adjacent rows and columns, so some tiles lie past the end unless it
+    divides `shape`. Blocks along K get the same tile. `band` is as in `rasterize`, or with
+    `along_n` counts columns. Without `persistent`, there is a block for each tile.
 
     >>> import numpy as np
     >>> @cute.kernel

@@ -155,7 +155,7 @@ def _set_extents(
     m, n, k = (whole_number(getattr(tiling, name), name) for name in "mnk")
     if m % (unit_m * counts[0]) or n % (unit_n * counts[1]):
         raise cute.LayoutError(
-            f"with {groups}={getattr(tiling, groups)}, a tile is a multiple of {unit_m * counts[0]} by "
-            f"{unit_n * counts[1]}, not {m} by {n}"
+            f"with {groups}={getattr(tiling, groups)}, a tile is a multiple of "
+            f"{unit_m * counts[0]} by {unit_n * counts[1]}, not {m} by {n}"
         )
     vars(tiling).update(m=m, n=n, k=k)

@@ -116,7 +116,8 @@ _linear = define(
 )
 _fused = define(
     "cute_py::_fused_matmul",
-    "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32, bool batch_invariant) -> Tensor",
+    "(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool tf32, bool batch_invariant)"
+    " -> Tensor",
     _run_fused,
     lambda a, b, bias, dtype, *options: _empty_product(a, b, dtype=dtype),
 )

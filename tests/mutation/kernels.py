@@ -15,7 +15,7 @@ import numpy as np
 
 import cute_py as cute
 from cute_py.ops.flash_attention.scheduler import AttentionConfig
-from cute_py.ops.gemm import ampere, hopper
+from cute_py.ops.gemm import ampere, hopper, small
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling
 from tests.mutation import blocks, convolution, copies, normalization, sparse
@@ -25,6 +25,7 @@ from tests.ops.gemm.products import tiled
 ROOT = pathlib.Path(__file__).parents[2]
 _PLACES = {"cpu": cute.to_host, "cuda": cute.to_device}
 _NARROW = HopperConfig(64, 16, 16, warpgroups=(1, 1), stages=3)
+_SQUARE = HopperConfig(128, 128, stages=3, defers_stores=False)
 
 
 def cases():
@@ -42,9 +43,12 @@ def cases():
         "hopper/direct_store": _hopper(_NARROW, overhang=3),
         "hopper/multicast": _hopper(replace(_NARROW, m=128, warpgroups=(2, 1), cluster=2)),
         "hopper/split_k": _hopper(replace(_NARROW, splits=2), laps=1, steps=8),
-        "hopper/one_wave": _hopper(
-            replace(_NARROW, n=256, defers_stores=False, persistent=False), laps=0, overhang=200
-        ),
+        "hopper/one_wave": _hopper(replace(_SQUARE, persistent=False), laps=0, overhang=120),
+        "hopper/ping_pong": _hopper(replace(_NARROW, warpgroups=(2, 1), ping_pong=True), steps=2),
+        "hopper/rows_and_columns": _hopper(replace(_NARROW, cluster=(2, 2)), laps=3, overhang=24),
+        "hopper/cluster_split": _hopper(replace(_SQUARE, cluster=(1, 1, 2)), laps=0, steps=8),
+        "hopper/fetched": _fetched,
+        "small/batch": _small,
         "hopper/promotion": _hopper(replace(_NARROW, m=128, k=32), "e4m3"),
         "ampere/staged_store": _ampere(WarpTiling(64, 64, 16, (2, 1, 1)), "f16", "f32"),
         "ampere/transposed": _ampere(WarpTiling(32, 32, 32, (2, 1, 1)), "f16", "f16", "F"),
@@ -106,11 +110,30 @@ def _hopper(tiling, dtype="f16", overhang=8, laps=2, steps=4):
     """Give the first cluster a tile more than `laps`, each of which takes it round its ring."""
 
     def case(place):
-        clusters = cute.target_of(place(np.empty(1))).sm_count // tiling.cluster
-        m, n = tiling.m * tiling.cluster - 5, laps * clusters * tiling.n + overhang
+        along_m, along_n, _ = tiling.cluster_shape
+        clusters = cute.target_of(place(np.empty(1))).resident_clusters(along_m * along_n)
+        m, n = tiling.m * along_m - 5, laps * clusters * along_n * tiling.n + overhang
         _product(tiled(hopper.gemm, tiling), (m, n, steps * tiling.k), dtype, "f16", place)
 
     return case
+
+
+def _fetched(place):
+    """Each block has several tiles of a residual, and the sums of rows take a second kernel."""
+    n = 2 * cute.target_of(place(np.empty(1))).sm_count * _NARROW.n + 8
+    a, b = _integers((59, 64), "f16", 1), _integers((n, 64), "f16", 2)
+    residual = _integers((59, n), "f16", 3)
+    sums = tiled(hopper.gemm, _NARROW)(
+        place(a),
+        place(b.T),
+        epilogue=lambda x, y: cute.RowReduction(x + y),
+        epilogue_inputs=(place(residual),),
+    )
+    _assert_equal(sums, (a.astype(np.float32) @ b.T + residual).sum(1))
+
+
+def _small(place):
+    _product(tiled(small.gemm, (16, 16, 16)), (20, 16, 40), "f16", "f16", place)
 
 
 def _ampere(tiling, dtype, result, order="C"):

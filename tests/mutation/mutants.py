@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import cute_py as cute
 from cute_py.atoms import ADDRESS_MASK
-from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
+from cute_py.hardware import VECTOR_BYTES, WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir import (
     Address,
     Call,
@@ -30,7 +30,7 @@ from cute_py.ir import (
     walk,
 )
 from cute_py.ir.passes.rewriting import map_bodies
-from cute_py.pipeline import loaders, multistage
+from cute_py.pipeline import epilogue, fragments, loaders, mainloop, multistage
 from tests.mutation import atomics
 
 # By PTX rather than by family, so that new instructions and inline PTX are mutated too.
@@ -183,17 +183,28 @@ def _ring(kernel, call, buffer, kind):
         return buffer.bytes // size, size
     if buffer.name == "partials":  # the collectives use two halves in turn
         return 2, buffer.bytes // 2
-    in_multistage = call.line and call.line.file in (loaders.__file__, multistage.__file__)
-    if in_multistage and buffer.element is cute.uint8:
+    file = call.line and call.line.file
+    if (
+        file in (x.__file__ for x in (loaders, multistage, mainloop))
+        and buffer.element is cute.uint8
+    ):
         # Plain bytes, which the epilogue reuses. With a square tile, A's ring and B's are halves.
-        calls = (x.instruction for x in walk(kernel.body) if isinstance(x, Call))
-        stages = next(x.options["pending"] for x in calls if x.family == "cp_async_wait") + 2
+        full = next((x for x in kernel.shared if kernel.name_of(x) == "full"), None)
+        stages = full.bytes // full.element.bytes if full else _most_pending(kernel, "cp_async") + 2
         return stages, buffer.bytes // (2 * stages)
+    if file in (epilogue.__file__, fragments.__file__) and buffer.element is not cute.uint8:
+        buffers = _most_pending(kernel, "tma_store") + 1  # of each consumer
+        return buffers, buffer.bytes // (buffers * (kernel.threads // WARPGROUP_SIZE - 1))
     layout = getattr(layout, "inner", layout)
     if layout is None or cute.rank(layout) <= _STAGE_MODE:
         return 1, 0
     mode = cute.coalesce(layout[_STAGE_MODE])
     return cute.size(mode), mode(1) * size
+
+
+def _most_pending(kernel, copies):
+    calls = (x.instruction for x in calls_in(kernel.body))
+    return max((x.options["pending"] for x in calls if x.family == f"{copies}_wait"), default=0)
 
 
 def _shift(operand, ring, step):

@@ -34,24 +34,40 @@ HARMLESS = {
         ("direct_store", "2 of 2"),
         ("multicast", "2 of 2"),
         ("split_k", "2 of 2"),
-        ("one_wave", "2 of 2"),
+        *((x, "2 of 2") for x in ("one_wave", "ping_pong", "rows_and_columns", "cluster_split")),
+        ("fetched", "2 of 2"),
     ]
 }
-HARMLESS["hopper/one_wave", "pipeline.release() #2", "mbarrier_arrive empty", "delete"] = (
-    "No load follows the last stage of a block's only tile."
-)
-_BUFFER_WAIT = "cute.tma_store_wait(pending=store._buffers - 1, read=True)"
 HARMLESS |= {
-    ("hopper/one_wave", source, family, f"{change} copy {copy} of 4"): (
-        "The first two pieces of a block's only tile find their buffers unused."
+    (f"hopper/{case}", "pipeline.release() #2", "mbarrier_arrive empty", "delete"): (
+        "No load follows the last stage of a block's only tile."
     )
-    for copy in (1, 2)
+    for case in ("one_wave", "cluster_split")
+}
+_BUFFER_WAIT = "cute.tma_store_wait(pending=0 if is_newest else store._buffers - 1, read=True)"
+HARMLESS |= {
+    ("hopper/one_wave", source, family, change + copy): (
+        "Each subtile of a block's only tile has its own buffer."
+    )
+    for copy in ("", " copy 1 of 2", " copy 2 of 2")
     for source, family, change in [
         (_BUFFER_WAIT, "tma_store_wait", "delete"),
         (_BUFFER_WAIT, "tma_store_wait", "pending +1"),
         ("cute.sync_warpgroup()", "barrier_sync", "delete"),
     ]
 }
+HARMLESS["hopper/one_wave", "cute.tma_store_commit()", "tma_store_commit", "delete copy 1 of 2"] = (
+    "No buffer is reused, and the last commit covers both stores."
+)
+_STAGES = "self.pipeline = kind(count, consumers, multicast=shared or False)"
+HARMLESS |= {
+    ("hopper/fetched", _STAGES, family, "delete"): "The fetcher's fence and barrier cover the ring."
+    for family in ("mbarrier_init_fence", "sync_threads")
+}
+_FETCHER = "self._pipeline = cute.Pipeline(1, tiling.consumers)"
+HARMLESS["hopper/fetched", _FETCHER, "sync_threads", "delete"] = (
+    "The thread that made the fetcher's barriers then loads k-tiles, which consumers await first."
+)
 HARMLESS |= {
     (f"examples/{case}", f"for _, left, right in tile.pipeline(rows, columns{more}):", *key): reason
     for case, more in [("tile_gemm", ", stages=stages"), ("tile_and_threads", "")]
@@ -84,18 +100,15 @@ _FINAL_SUMS = "tile.store(sums, parts.sum(0), (which, strip))"
 HARMLESS["normalization/gradients", _FINAL_SUMS, "sync_threads", "delete copy 2 of 2"] = (
     "It guards a store in place, but the sum's barrier already follows every load."
 )
-_ATTENTION_RING = (
-    "self.pipeline = kind(count, consumers, multicast=any(x.multicast > 1 for x in loaders))"
-)
 _ATTENTION_LOOP = "for n, keys, values in tile.pipeline(*rows, stages=2, stop=stop):"
 HARMLESS |= {
-    ("attention/hopper", _ATTENTION_RING, family, f"delete copy {copy} of 3"): (
+    ("attention/hopper", _STAGES, family, f"delete copy {copy} of 3"): (
         "The last ring's fence and barrier cover the rings before it."
     )
     for family in ("mbarrier_init_fence", "sync_threads")
     for copy in (1, 2)
 } | {
-    ("attention/hopper", _ATTENTION_RING, "sync_threads", "delete copy 3 of 3"): (
+    ("attention/hopper", _STAGES, "sync_threads", "delete copy 3 of 3"): (
         "The thread that made the values' barriers then fetches keys, which consumers await first."
     ),
     (

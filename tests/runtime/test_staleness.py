@@ -209,6 +209,24 @@ def test_a_repeated_call_enters_only_generated_code():
     assert python_calls(rows, x, x) <= 6
 
 
+def test_tensors_in_a_tuple_take_the_fast_path_and_are_read_anew():
+    @cute.jit
+    def total(y, parts):
+        for part in parts:
+            if isinstance(part, cute.Tensor):
+                add_kernel.launch(part, y, parts[-1], grid=y.shape[0], block=8)
+        return len(parts)
+
+    y = torch.empty(8, 8, dtype=torch.float64)
+    x, half = torch.arange(64.0).view(8, 8), torch.ones(8, 8).half()
+    for turn in range(3):
+        for parts in ((x + turn, 1), (x.T, 2), (half, 1), (x, half + turn, 3), (half, x, 3)):
+            assert total(y, parts) == len(parts) and torch.equal(y, parts[-2].double() + parts[-1])
+    rows = cute.jit(lambda parts: parts[0].shape[0] + parts[2])
+    assert [rows((x, half, 1)) for _ in range(4)] == [9] * 4
+    assert python_calls(rows, (x, half, 1)) <= 6
+
+
 def test_checks_run_on_later_calls_too():
     x, y = torch.ones(8, 8), torch.empty(8, 8, dtype=torch.float64)
     for _ in range(4):
@@ -383,8 +401,10 @@ def test_small_numpy_arrays_that_are_equal_share_a_trace(traces, counted):
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
-def test_a_later_trace_frees_an_array_that_was_closed_over(monkeypatch, arange):
+def test_a_later_trace_frees_an_array_that_was_closed_over(request, monkeypatch, arange):
     looked_up(arange(1000))  # A process's first trace leaves garbage in the oldest generation.
+    request.addfinalizer(gc.enable)
+    gc.disable()  # A collection in mid-trace would do the same.
     looked_up(table := arange(1000))
     alive = weakref.ref(table)
     del table

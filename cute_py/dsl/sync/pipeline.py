@@ -107,7 +107,7 @@ class BarrierRing:
         self._release = _PipelineState("release", stages, parity=0)
         self._is_producer = _named_var("is_producer", False, bool_)
         self._wait_per_tile: SourceLine | None = None
-        kernel_trace().once("full barriers", list).append(self._full.buffer)
+        _full_barriers().append(self._full.buffer)
         initialise({self._full: 1, self._empty: releases}, across_cluster=blocks > 1)
         kernel_trace().finishers += [self._check_all_released, self._producer_tail]
 
@@ -283,7 +283,7 @@ class Pipeline(BarrierRing):
     def _mixes_proxies(self) -> bool:
         """Return whether the generic proxy may touch a stage before a release."""
         trace = kernel_trace()
-        others = set(trace.once("full barriers", list)) - {self._full.buffer}
+        others = set(_full_barriers()) - {self._full.buffer}
         later = _calls_after(trace.kernel.body, self._releases)
         loaded = set()
         touched = set()
@@ -297,6 +297,11 @@ class Pipeline(BarrierRing):
                     loaded |= set() if call.buffer_of("barrier") in others else {effect.buffer}
         is_anywhere = None in loaded or None in touched
         return bool(loaded and touched) and (is_anywhere or not loaded.isdisjoint(touched))
+
+
+def _full_barriers() -> list[object]:
+    """Return those of all the kernel's rings so far."""
+    return kernel_trace().once("full barriers", list)
 
 
 def _peers(multicast: bool | Sequence[Multicast], cluster: Sequence[int]) -> list[tuple[int, ...]]:

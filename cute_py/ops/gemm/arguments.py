@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
@@ -177,7 +178,7 @@ def _checked_number(name: str, value: object, operands: cute.DType, is_optional:
     return number
 
 
-def _checked_dtype(name: object) -> cute.DType | None:
+def _checked_dtype(name: Any) -> cute.DType | None:
     if name is float or name is int or (isinstance(name, str) and name in ("float", "int")):
         kind = getattr(name, "__name__", name)
         raise cute.LaunchError(
@@ -212,7 +213,8 @@ def _results(
         if stays_integer and computed.is_float:
             raise cute.TraceError(
                 f"`epilogue` returns a float, but the product of integers is {array.dtype}",
-                f"Pass `out_dtype`: a float type to keep the fraction, or {array.dtype} to drop it.",
+                "Pass `out_dtype`: a float type to keep the fraction, or "
+                f"{array.dtype} to drop it.",
             )
         results.append(Result(own.view(array, modes_of(array)), form, stays_integer, reduced_in))
         arrays.append(array)

@@ -324,7 +324,7 @@ def _for_pairs(values: Term, is_halved: bool) -> object:
     if is_halved:
         return cute.composition(values, cute.Layout((1, *cute.product_each(values.shape))))
     last = cute.size(values, 0) - 1  # 0 if both columns have the same element
-    return Pair(values[0:1], values[last : last + 1])
+    return Pair._make((values[0:1], values[last : last + 1]))
 
 
 def _exceeds_int32(term: Term) -> bool:

@@ -13,6 +13,8 @@ from cute_py.ops.gemm.results import Epilogue
 from cute_py.ops.gemm.split_k import add_partials, make_partials
 from cute_py.ops.gemm.stores import ConsumerEpilogue, Stores
 
+OperandTile = tuple[cute.Int, cute.Int | None]
+
 FEWEST_K_TILES_IN_A_SPLIT = 4
 
 
@@ -86,9 +88,10 @@ def gemm(problem: GemmProblem, config: HopperConfig) -> None:
     """Solve a problem whose operands are `vector_ready`."""
     m, n, depth, batch = problem.sizes
     k_tiles = cute.assume(cute.ceil_div(depth, config.k) * problem.taps, at_least=1)
-    *across, in_cluster = config.cluster_shape
+    across = config.cluster_shape[:2]
+    in_cluster = config.cluster_shape[2]
     if in_cluster > 1 and k_tiles < in_cluster:
-        config = replace(config, cluster=tuple(across))
+        config = replace(config, cluster=across)
     if config.splits == 1:
         return _launch(problem, config, k_tiles)
     if config.splits is None:
@@ -154,15 +157,17 @@ def hopper_gemm_kernel(
     ring = loop.start(stores.reused_bytes if isinstance(stores, Stores) else stores.shared_bytes)
     fetcher = stores.loader.start() if isinstance(stores, Stores) and stores.loader else None
 
-    def operands(m: cute.Int, n: cute.Int, layer: cute.Int) -> tuple[Any, ...]:
+    def operands(
+        m: cute.Int, n: cute.Int, layer: cute.Int
+    ) -> tuple[OperandTile, OperandTile, cute.Int, cute.Int]:
         product, first, count = layers.locate(layer)
         of_a, of_b = (None if batch is None else batch(product) for batch in layers.batches)
         return (m, of_a), (n, of_b), first, count
 
     def producer() -> None:
         if config.prefetched:
-            *where, count = operands(*tiles.first())
-            ring.prefetch(*where, min(count, config.prefetched), tiles.shape)
+            of_a, of_b, first, count = operands(*tiles.first())
+            ring.prefetch(of_a, of_b, first, min(count, config.prefetched), tiles.shape)
         for m, n, layer in tiles:
             of_a, of_b, first, count = operands(m, n, layer)
             if fetcher:

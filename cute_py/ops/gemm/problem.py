@@ -67,7 +67,7 @@ class GemmProblem:
 
     @property
     def c_major(self) -> Major:
-        """The side along which threads get vectors: that of any pairs, or else C's contiguous one."""
+        """Along which threads get vectors: the side of any pairs, or else C's contiguous one."""
         step_m, step_n, _ = self.c.layout.stride
         if self.epilogue.fusion.is_pairwise:
             return cute.RowMajor if self.epilogue.fusion.column_side else cute.ColMajor

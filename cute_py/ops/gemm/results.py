@@ -6,8 +6,9 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cute_py as cute
 from cute_py.hardware import WARP_SIZE
@@ -16,7 +17,7 @@ from cute_py.pipeline import Fragment, FragmentLayout
 
 Writer = Callable[[cute.Tensor], None]
 
-_COMBINE: Mapping[str, Callable[..., cute.Tensor]] = {
+_COMBINE: Mapping[str, Callable[..., Any]] = {
     "sum": operator.add,
     "max": cute.math.maximum,
     "min": cute.math.minimum,
@@ -90,7 +91,8 @@ class Epilogue:
         """Return scratch memory for a reduction, with so many `slots` on the reduced side."""
         side = result.form.side
         lines = result.tensor.shape[1 - side]
-        partials = cute.empty((self.shape[2], slots, lines), result.reduced_in, like=result.tensor)
+        shape = self.shape[2], slots, lines
+        partials = cute.from_dlpack(cute.empty(shape, result.reduced_in, like=result.tensor))
         return cute.select(partials, (2, 1, 0) if side else (1, 2, 0))
 
     @cute.jit
@@ -185,5 +187,4 @@ def finish_reduction_kernel(partials: cute.Tensor, lines: cute.Tensor, op: str) 
     shared[lane, warp] = total.value
     cute.sync_threads()
     if warp == 0 and line < lines.shape[0]:
-        totals: Sequence[cute.Tensor] = list(shared[lane, None].load())
-        lines[line, 0, batch] = functools.reduce(_COMBINE[op], totals)
+        lines[line, 0, batch] = functools.reduce(_COMBINE[op], shared[lane, None].load())

@@ -1,5 +1,8 @@
 """The GEMM for batches of small matrices: a warp has a tile, and loads it straight to registers."""
 
+import functools
+from typing import cast
+
 import cute_py as cute
 from cute_py import pipeline
 from cute_py.hardware import LINE_BYTES, WARP_SIZE
@@ -17,7 +20,7 @@ _WARPS_OF_AN_SM = 16
 
 
 def tile_for(problem: GemmProblem) -> tuple[int, int, int] | None:
-    """Return a warp's tile, if the problem has many products that would each fill little of a stage.
+    """Return a warp's tile, if there are many products that would each fill little of a stage.
 
     The sums of float8 would need promotion, and the order of all sums is not a mainloop's.
     """
@@ -38,14 +41,14 @@ def tile_for(problem: GemmProblem) -> tuple[int, int, int] | None:
 
 def gemm(problem: GemmProblem, tile: tuple[int, int, int]) -> None:
     """Solve a problem with operands of any strides, in a warp's tiles (m, n, k)."""
-    m, n, k, batch = problem.sizes
+    m, n, _, batch = problem.sizes
     mma = pipeline.warp_mma(problem.a.tensor.dtype, problem.b.tensor.dtype)
     # Counts of 1 need no division, and extents that the tile divides no predicates.
     counts = [
         1 if x <= unit else cute.ceil_div(x, unit) for x, unit in zip((m, n), tile[:2], strict=True)
     ]
     a, b = (
-        x.changed(lambda y, unit=unit: _with_multiples(y, (unit, tile[2])))
+        x.changed(functools.partial(_with_multiples, tile=(unit, tile[2])))
         for x, unit in ((problem.a, tile[0]), (problem.b, tile[1]))
     )
     sums = pipeline.FragmentLayout.of_accumulator(mma, tile[:2])
@@ -88,5 +91,6 @@ def small_gemm_kernel(
     index = cute.block_idx().x * _WARPS + cute.warp_idx()
     if index < cute.size(tiles):
         m, n, product = cute.idx2crd(index, tuple(cute.assume(x, at_least=1) for x in tiles))
-        acc = pipeline.warp_mainloop(mma, a.matrix(product), b.matrix(product), tile, (m, n))
+        gA, gB = (cast(cute.Tensor, x.matrix(product)) for x in (a, b))
+        acc = pipeline.warp_mainloop(mma, gA, gB, tile, (m, n))
         epilogue.store(acc, pipeline.Fragment(sums, cute.lane_idx(), (m, n, product)))

@@ -84,7 +84,7 @@ class Stores:
 
     @property
     def offsets(self) -> list[int]:
-        """Where the buffers of each `TmaStore` start in one piece of memory, and where that ends."""
+        """Where the buffers of each `TmaStore` start in one piece of memory, and its size."""
         sizes = (cute.round_up(x.shared_bytes, SHARED_BASE_ALIGNMENT) for _, x in self.tma)
         return list(itertools.accumulate(sizes, initial=0))
 

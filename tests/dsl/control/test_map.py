@@ -138,3 +138,50 @@ def test_a_function_without_effects_is_not_guarded(function):
         return cute.compile(call).asm["cuda"].count("if (")
 
     assert branches(True) == branches(False)
+
+
+@cute.kernel
+def transform_kernel(x, column, shift, sums, signs, function):
+    tiles = [cute.local_tile(t, (4, 2), (0, 0)) for t in (x, sums, signs)]
+    operands = tiles[0], (cute.local_tile(column, (4, 1), (0, 0)), shift)
+    total, (sign,) = cute.transform(function, *operands, pred=tiles[0].in_bounds())
+    tiles[1].store(total)
+    tiles[2].store(sign)
+
+
+def sum_and_sign(x, others):
+    return x + others[0] * others[1], (x > 0,)
+
+
+def with_a_branch_and_an_assert(x, others):
+    assert x != 0, "padding"
+    if x > 0:
+        return x + others[0] * others[1], (True,)
+    return x + others[0] * others[1], (False,)
+
+
+@on_each_device
+@pytest.mark.parametrize("function", [sum_and_sign, with_a_branch_and_an_assert])
+def test_transform_broadcasts_nested_operands_and_gives_nested_results(device, function):
+    x, column = np.float32([[1, -2], [-3, 4], [5, 6]]), np.int32([[1], [2], [3]])
+    sums, signs = np.zeros_like(x), np.zeros(x.shape, bool)
+    run(device, transform_kernel.launch, x, column, 10, sums, signs, function, grid=1, block=1)
+    assert (sums == x + 10 * column).all() and (signs == (x > 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: cute.transform(abs, 1.0), "at least one tensor"),
+        (lambda x: cute.transform(x, abs), "takes a function"),
+        (lambda x: cute.transform(lambda _: x, x), "must return numbers"),
+        (lambda x: cute.transform(min, x, cute.zeros_like(x[:3])), "broadcast"),
+    ],
+)
+def test_transform_refuses(call, message):
+    @cute.kernel
+    def kernel(x):
+        call(cute.local_tile(x, 4, 0).load())
+
+    with pytest.raises(cute.CuteError, match=message):
+        kernel.launch(X, grid=1, block=1)

@@ -1,5 +1,7 @@
 """Mbarriers, the pipeline built on them, and the tile scheduler."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -243,6 +245,84 @@ def test_the_scheduler_deals_each_tile_once(device, cluster, band):
         visits = np.zeros(shape, np.int32)
         run(device, visit, visits, cluster, band)
         assert (visits == 1).all()
+
+
+@cute.kernel
+def record_kernel(visits, tiles):
+    for m, n, layer in tiles:
+        if m < visits.shape[0] and n < visits.shape[1]:
+            cute.atomic(visits, (m, n, layer)).add(1)
+
+
+@cute.jit
+def record(visits, options: cute.Constexpr):
+    tiles = cute.TileScheduler(visits.shape, *options)
+    record_kernel.launch(visits, tiles, grid=tiles.grid, block=1, cluster=tiles.cluster)
+
+
+@on_each_device
+@pytest.mark.parametrize("cluster", [(1, 2), (2, 2), (2, 1, 2)])
+@pytest.mark.parametrize(("persistent", "along_n"), [(True, False), (True, True), (False, True)])
+def test_each_block_along_k_gets_each_tile_once(device, cluster, persistent, along_n):
+    for shape in ((1, 1, 1), (5, 3, 2), (9, 13, 1)):
+        visits = np.zeros(shape, np.int32)
+        run(device, record, visits, (cluster, 4, persistent, along_n))
+        assert (visits == (*cluster, 1)[2]).all()
+
+
+@cute.kernel
+def turns_kernel(load, y, run_length: cute.Constexpr):
+    """Two warpgroups take runs of stages in turn."""
+    shared = cute.make_smem_tensor((128, 3), y.dtype)
+    pipe = cute.Pipeline(3)
+    tiles = cute.local_tile(load.tensor, 128, None)
+    own, thread = divmod(cute.thread_idx().x, 128)
+    if own == 2:
+        if cute.elect_one():
+            for k in cute.range(tiles.shape[1]):
+                with pipe.produce() as stage:
+                    cute.copy(load, tiles[:, k], shared[:, stage.index], barrier=stage.full)
+    else:
+        for turn in cute.range(tiles.shape[1] // run_length):
+            if turn % 2 == own:
+                for _ in range(run_length):
+                    y[own, thread] += shared[thread, pipe.wait().index]
+                    pipe.release()
+            else:
+                pipe.skip(run_length)
+            cute.barrier_sync(1, 256)
+
+
+@cute.jit
+def take_turns(x, y, run_length: cute.Constexpr):
+    turns_kernel.launch(cute.make_tma_copy(x, Layout(128)), y, run_length, grid=1, block=384)
+
+
+@on_each_device
+@pytest.mark.parametrize("run_length", [1, 2, 3, 7])
+def test_a_consumer_skips_the_stages_of_another(device, run_length):
+    x = np.arange(6 * run_length * 128, dtype=np.int32)
+    run(device, take_turns, x, y := np.zeros((2, 128), np.int32), run_length)
+    np.testing.assert_array_equal(y, x.reshape(3, 2, run_length, 128).sum((0, 2)))
+
+
+def test_a_multicast_spans_whole_axes():
+    @cute.kernel
+    def kernel():
+        cute.Pipeline(2, multicast=[2, (1, 2)])
+
+    kernel.launch(grid=(2, 2), block=128, cluster=(2, 2))
+    with pytest.raises(cute.TraceError, match=r"whole axes of the cluster \(4, 2, 1\)"):
+        kernel.launch(grid=(4, 2), block=128, cluster=(4, 2))
+
+
+@pytest.mark.parametrize(("options", "fences"), [({}, 0), ({"bias": "matrix"}, 1)])
+def test_only_the_pipeline_whose_stages_threads_read_is_fenced(options, fences):
+    a, b = cute.Tensor((4096, 512), "f16"), cute.Tensor((512, 4096), "f16")
+    options = dict.fromkeys(options, cute.Tensor((4096, 4096), "f16"))
+    source = cute.compile(cute.matmul(a, b, **options), arch="sm_90a").asm["cuda"]
+    releases = re.findall(r"// .*\.release\(\)\n((?:(?!.*//).*\n)*)", source)
+    assert len(releases) > fences == sum("fence_proxy_async" in x for x in releases)
 
 
 @cute.kernel

@@ -268,3 +268,27 @@ def test_a_load_without_multicast_calls_no_driver_routine_on_sm_120(nvrtc, windo
     images = cute.empty((2, 32, 32), cute.float16, like=np.empty(0), strides=(1024, 1, 32))
     stages = cute.compile(fetch, images, arch="sm_120").asm
     assert "cp.async.bulk.tensor" in stages["ptx"] and b"__cuda_syscall" not in stages["cubin"]
+
+
+@cute.kernel
+def prefetch_kernel(tma, x, pick):
+    cute.prefetch(*pick(tma, x))
+
+
+@cute.jit
+def prefetch(x, pick):
+    tma = cute.make_tma_copy(x, cute.make_smem_layout((8, 128), x.dtype))
+    prefetch_kernel.launch(tma, x, pick, grid=1, block=1)
+
+
+def test_a_prefetch_has_an_instruction_for_each_box_and_takes_only_tiles_of_its_copy(nvrtc):
+    def tile(tensor):
+        return cute.local_tile(tensor, (8, 128), (3, 0))
+
+    x = np.zeros((16, 128), np.float16)
+    compiled = cute.compile(prefetch, x, lambda tma, x: (tma, tile(tma.tensor)), arch="sm_90a")
+    assert compiled.asm["ptx"].count("cp.async.bulk.prefetch.tensor") == 2
+    with pytest.raises(cute.TraceError, match=r"a tile of its `\.tensor`"):
+        prefetch(x, lambda tma, x: (tma, tile(x)))
+    with pytest.raises(cute.TraceError, match="takes a TMA copy first"):
+        prefetch(x, lambda tma, x: (x, x))

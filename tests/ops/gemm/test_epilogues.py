@@ -2,11 +2,21 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
-from tests.ops.gemm.epilogues import CASES, check_epilogue
+import cute_py as cute
+from tests.devices import on_each_device, run
+from tests.ops.gemm.epilogues import CASES, check_epilogue, swiglu
 from tests.ops.gemm.kernels import KERNELS
-from tests.ops.gemm.products import check, pair
+from tests.ops.gemm.products import (
+    assert_right,
+    assert_untouched,
+    check,
+    on_each_path,
+    operand,
+    pair,
+)
 
 
 def sweep(*lists, quick):
@@ -29,3 +39,105 @@ def test_the_plain_product(device, kernel):
 @pytest.mark.parametrize(("device", "kernel", "case"), sweep(KERNELS, CASES, quick=5))
 def test_each_form_in_each_kernel(device, kernel, case):
     check_epilogue(device, KERNELS[kernel], CASES[case], *pair(150, 208, 200, "bf16"))
+
+
+@pytest.mark.parametrize(("device", "kernel", "form"), sweep(KERNELS, ["rows", "odd"], quick=3))
+def test_a_bias_that_is_out_adds_in_place(device, kernel, form):
+    a, b = pair(150, 208, 200, "bf16")
+    out = operand((150, 208), "f32", form)
+    before = out.copy()
+    run(device, lambda a, b, out: KERNELS[kernel](a, b, out, bias=out), a, b, out)
+    assert_right(out, a, b, bias=before)
+    assert_untouched(out)
+
+
+def product(device, *arrays, **options):
+    """Return the results of `matmul` in NumPy. The arrays are A, B and the epilogue's inputs."""
+
+    def call(a, b, *inputs):
+        returned = cute.matmul(a, b, epilogue_inputs=inputs, **options)
+        return [cute.to_host(x).numpy() for x in returned]
+
+    return run(device, call, *arrays)
+
+
+def reductions(x):
+    kinds = cute.RowReduction, cute.ColumnReduction
+    return tuple(kind(x, op) for kind in kinds for op in ("sum", "max", "min"))
+
+
+def reduced(x):
+    return [op(x, axis) for axis in (-1, -2) for op in (np.sum, np.max, np.min)]
+
+
+@on_each_device
+@on_each_path
+def test_reductions_of_integers_are_exact_and_leave_out_the_padding(device, arch):
+    a, b = np.full((2, 70, 1100), 127, np.int8), np.full((1100, 200), -127, np.int8)
+    a[:, ::3, ::2] = 5
+    with cute.target(arch):
+        found = product(device, a, b, epilogue=reductions)
+    for x, exact in zip(found, reduced(a.astype(np.int64) @ b), strict=True):
+        np.testing.assert_array_equal(x, exact, strict=True)
+
+
+@on_each_device
+@on_each_path
+def test_a_nan_reaches_the_reductions_of_its_row_and_column_alone(device, arch):
+    a, b = np.ones((70, 16), np.float16), np.ones((16, 40), np.float16)
+    term = np.zeros((70, 40), np.float32)
+    term[66, 3] = np.nan
+    term[5, 39] = -np.inf
+    with cute.target(arch):
+        found = product(device, a, b, term, epilogue=lambda x, y: reductions(x + y))
+    for x, exact in zip(found, reduced(16 + term), strict=True):
+        np.testing.assert_array_equal(x, exact, strict=True)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 8), (3, 0, 8), (2, 3, 0)])
+def test_reductions_of_empty_products(m, n, k):
+    a, b = np.ones((m, k), np.float16), np.ones((k, n), np.float16)
+    found = product("cpu", a, b, bias=2.0, epilogue=reductions)
+    sums = np.full((m, n), 2.0)
+    starts = {np.sum: 0, np.max: -np.inf, np.min: np.inf}
+    expected = [op(sums, axis, initial=x) for axis in (1, 0) for op, x in starts.items()]
+    assert [x.tolist() for x in found] == [x.tolist() for x in expected]
+
+
+def test_a_vector_operand_drops_its_side_from_each_result():
+    matrix, vector = np.arange(24.0).reshape(6, 4), np.arange(4.0)
+    both = lambda x: (x, cute.RowReduction(x), cute.ColumnReduction(x))  # noqa: E731
+    column = matrix @ vector
+    found = product("cpu", matrix, vector, epilogue=both)
+    assert [x.tolist() for x in found] == [column.tolist(), column.tolist(), column.sum()]
+    found = product("cpu", vector, matrix.T, epilogue=both)
+    assert [x.tolist() for x in found] == [column.tolist(), column.sum(), column.tolist()]
+    assert cute.matmul(vector, matrix.T, epilogue=swiglu).shape == (3,)
+
+
+def test_inputs_of_any_type_keep_it_and_are_read_on_each_call():
+    a = np.eye(8, dtype=np.float16)
+
+    def masked(x, keeps, label, shift):
+        return (x + label + shift if keeps else -1.0,)
+
+    for seed in range(2):
+        random = np.random.default_rng(seed)
+        keeps, labels = random.random((8, 8)) < 0.5, random.integers(9, size=(8, 1))
+        (found,) = product("cpu", a, a, keeps, labels, seed, epilogue=masked)
+        np.testing.assert_array_equal(found, np.where(keeps, a + labels + seed, -1))
+
+
+def test_outs_may_be_given_for_some_results():
+    a, second = np.ones((3, 8), np.float16), np.zeros((3, 3), np.float32)
+    first, same = cute.matmul(a, a.T, (None, second), epilogue=lambda x: (x, -x))
+    assert same is second and (first == 8).all() and (second == -8).all()
+    with pytest.raises(cute.LaunchError, match=r"overlaps `out\[0\]`"):
+        cute.matmul(a, a.T, (second, second), epilogue=lambda x: (x, x))
+    assert (second == -8).all()
+
+
+def test_an_input_with_a_period_of_one_head_works_as_a_batch():
+    """Rotary tables are (tokens, head / 2), so each head is a product of its own."""
+    x, weight = operand((20, 32), "f16"), operand((3 * 16, 32), "f16")
+    check_epilogue("cpu", cute.matmul, CASES["rotary"], x, weight.reshape(3, 16, 32).mT)

@@ -96,3 +96,49 @@ def test_chains_of_dependent_products_on_two_streams_and_in_a_graph(torch, arch,
         inputs[0].normal_()
         graph.replay()
         assert torch.equal(result, shuffled(inputs[0], orders))
+
+
+def normalized_residual(x, residual):
+    total = x + residual
+    return total, cute.RowReduction(total * total)
+
+
+@pytest.mark.parametrize(("rows", "size"), CHAINS)
+def test_reductions_on_two_streams_and_in_a_graph(torch, rows, size):
+    """Their partial results lie in scratch memory, which calls in flight must not share."""
+    weight = normal(torch, size, size)
+    inputs = [normal(torch, rows, size) for _ in range(2)]
+
+    def layer(x):
+        return cute.matmul(x, weight, epilogue=normalized_residual, epilogue_inputs=(x,))
+
+    def assert_same(found, x):
+        assert all(map(torch.equal, found, layer(x)))
+        exact = (x.double() @ weight.double() + x).square().sum(1)
+        torch.testing.assert_close(found[1].double(), exact, rtol=1e-4, atol=0)
+
+    layer(inputs[0])
+    torch.cuda.synchronize()
+    results = []
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            results += [(layer(x), x) for _ in range(5)]
+    torch.cuda.synchronize()
+    for found, x in results:
+        assert_same(found, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = layer(inputs[0])
+    for _ in range(3):
+        inputs[0].normal_()
+        graph.replay()
+        assert_same(found, inputs[0])
+
+
+def test_a_layer_at_many_numbers_of_tokens(torch):
+    """Most of these calls take plans that were traced ahead, for other sizes."""
+    x, weight, bias = normal(torch, 2100, 1536), normal(torch, 2304, 1536), normal(torch, 2304)
+    exact = x.double() @ weight.double().T + bias
+    for m in [*range(1, 130, 3), *range(130, 2100, 37)]:
+        found = cute.matmul(x[:m], weight.T, bias=bias)
+        torch.testing.assert_close(found.double(), exact[:m], rtol=2**-7, atol=1e-2)

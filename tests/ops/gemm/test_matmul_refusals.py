@@ -53,7 +53,10 @@ SQUARE = half(8, 8)
         ({"epilogue_inputs": (half(4),)}, "no `epilogue` to take them"),
         ({"epilogue": abs, "epilogue_inputs": (half(4),)}, "cannot take 2"),
         *[
-            ({"epilogue": operator.add, "epilogue_inputs": (x,)}, r"`epilogue_inputs\[0\]` has the shape")
+            (
+                {"epilogue": operator.add, "epilogue_inputs": (x,)},
+                r"`epilogue_inputs\[0\]` has the shape",
+            )
             for x in (half(5), half(2), half(3, 4), half(2, 4, 4))
         ],
         (
@@ -61,7 +64,11 @@ SQUARE = half(8, 8)
             r"nor to its pairs' \(4, 2\)",
         ),
         (
-            {"epilogue": operator.add, "epilogue_inputs": (SQUARE[:4, :4].T,), "out": SQUARE[:4, :4]},
+            {
+                "epilogue": operator.add,
+                "epilogue_inputs": (SQUARE[:4, :4].T,),
+                "out": SQUARE[:4, :4],
+            },
             r"`out` overlaps `epilogue_inputs\[0\]`",
         ),
     ],

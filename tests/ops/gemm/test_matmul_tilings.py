@@ -1,4 +1,4 @@
-"""Each kernel with tilings that only large shapes would choose, and what every choice keeps."""
+"""Each kernel with tilings that only large shapes would choose."""
 
 import pytest
 
@@ -63,12 +63,14 @@ def test_hopper_transposed_with_batches_and_fusion(device, splits):
         ("e4m3", "bf16", K_MAJOR),
         ("f32", "f32", K_MAJOR),
         ("f64", "f64", K_MAJOR),
+        ("f64", "f64", MN_MAJOR),
     ],
 )
-def test_the_largest_warp_tilings(device, dtype, result, forms):
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+def test_the_largest_warp_tilings(device, arch, dtype, result, forms):
     a, b = pair(130, 144, 8 + 640 // cute.Tensor((), dtype).dtype.bytes, dtype, forms)
-    tiling = ampere.choose_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, Target("sm_89"))
-    with cute.target("sm_89"):
+    tiling = ampere.choose_tiling((4096, 4096, 4096, 1), cute.from_dlpack(a).dtype, Target(arch))
+    with cute.target(arch):
         check(device, tiled(ampere.gemm, tiling), a, b, result)
 
 

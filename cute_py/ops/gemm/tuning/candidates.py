@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,9 @@ from cute_py.ops.gemm.stores import MOST_UNDIVIDED
 from cute_py.ops.gemm.tuning.workload import Kind
 from cute_py.pipeline import BARRIER_BYTES, MAX_STAGES, SUBTILE_BYTES, needs_promotion
 
-Column = NDArray[np.float32]
+Column = NDArray[np.floating[Any]]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 _WIDTHS = range(8, 257, 8)
 # The coarse side; the consumers; how many of them lie along the fine side; whether they play
@@ -41,6 +44,7 @@ _CLUSTERS = (
 # Of a thread, with one, two and three consumers. Each further row is for an epilogue that needs
 # more registers: for its terms, for the addresses of direct stores, or for many results.
 _MOST_ACCUMULATORS = ((208, 208, 128), (128, 128, 96), (96, 96, 48), (64, 64, 32))
+_MOST_OF_THREE_WITH_FUNCTION = 64
 _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
 BAND_ROWS = 2048
@@ -87,7 +91,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.m)
 
-    def __getitem__(self, rows: NDArray[np.integer] | NDArray[np.bool_]) -> Candidates:
+    def __getitem__(self, rows: Ints | Mask) -> Candidates:
         return Candidates(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def config(self, index: int, kind: Kind) -> HopperConfig:
@@ -100,7 +104,7 @@ class Candidates:
         # clusters drift apart, and the later ones would then miss.
         streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
         streams_b &= row["along_m"] * row["along_n"] < 4
-        policies = ("normal", "first" if streams_b else "normal")
+        of_b = "first" if streams_b else "normal"
         return HopperConfig(
             row["m"],
             row["n"],
@@ -108,7 +112,7 @@ class Candidates:
             warpgroups=(row["consumers"] // row["across"], row["across"]),
             cluster=(row["along_m"], row["along_n"], row["along_k"]),
             stages=row["stages"],
-            evict=(*policies[:: -1 if row["swaps"] else 1], "normal"),
+            evict=(of_b, "normal", "normal") if row["swaps"] else ("normal", of_b, "normal"),
             ping_pong=bool(row["ping_pong"]),
             swaps=bool(row["swaps"]),
             splits=None if row["splits_in_memory"] else 1,
@@ -122,142 +126,158 @@ class Candidates:
         )
 
 
-@functools.lru_cache(256)
-def candidates(kind: Kind) -> Candidates:
-    """Return all kernels that can run a product of this kind, and are not plainly wasteful."""
-    swaps, m, consumers, across, ping_pong, n, *options = _combinations()
-    along_m, along_n, along_k, in_memory, shares_sm, early, persistent = options
-    accumulators = m * n / (WARPGROUP_SIZE * np.where(ping_pong, 1, consumers))
-    blocks = along_m * along_n * along_k
-    is_split = (along_k > 1) | (in_memory > 0)
-    room = kind.target.max_shared_bytes
-    room = np.where(shares_sm, (room - _SYSTEM_BYTES) // 2, room) - BARRIER_BYTES
-    stages, double_buffered = _stages(kind, m, n, across, consumers, is_split, persistent, room)
-    stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
-    fits = (stages >= _FEWEST_STAGES) & _has_registers(kind, accumulators, n // across, consumers)
-    fits &= (along_k == 1) | (4 * (m + 8) * (n + 8) <= stages * stage_bytes)  # a ClusterStore's
-    fits &= _suits_layouts(kind, swaps, n // across, along_m, along_k) & (
-        blocks <= kind.target.sm_count
-    )
-    # Two blocks fit an SM if neither reallocates registers.
-    fits &= (shares_sm == 0) | (n <= 32) & (consumers < 3)
-    fits &= (shares_sm == 0) | (early > 0) & (stages >= 4) & (ping_pong == 0)
-    fits &= (ping_pong == 0) | ~is_split & (blocks <= 2) & (not needs_promotion(kind.dtype))
-    is_undivided = accumulators <= np.take(MOST_UNDIVIDED, consumers - 1)
-    fits &= is_undivided | (n % 32 == 0) | (not kind.has_function)
-    fits &= (n >= 48) | (along_m * along_n == 1)
-    fits &= (blocks < 4) | (along_k > 1) | (persistent == 0) | (m * n >= 128 * 128) & (blocks < 8)
-    fits &= (in_memory == 0) | (early > 0) & (n % 16 == 0)
-    fits &= (ping_pong == 0) | (m > WGMMA_M) | kind.is_batched
-    fits &= ~is_split | (not kind.batch_invariant)
-    fits &= np.where(persistent, ~is_split, ping_pong == 0)
-    defers = (accumulators <= 128) & (consumers < 3) & (ping_pong == 0) & ~is_split & (n > 64)
-    defers &= (
-        (persistent > 0) & (shares_sm == 0) & (kind.dtype.bits > 8) & (kind.c_major is not None)
-    )
-    resident = np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[blocks]
-    columns = (
-        swaps,
-        m,
-        n,
-        consumers,
-        across,
-        ping_pong,
-        along_m,
-        along_n,
-        along_k,
-        in_memory,
-        shares_sm,
-    )
-    columns += (
-        early,
-        persistent,
-        stages,
-        double_buffered,
-        defers,
-        _boxes(kind, swaps, m, n),
-        *_rasterization(swaps, m, n, along_m, along_n, persistent),
-        resident,
-    )
-    return Candidates(*(x[fits].astype(np.float32) for x in columns))
+class _Options(NamedTuple):
+    """The columns of `Candidates` that are free choices, in every combination."""
+
+    swaps: Ints
+    m: Ints
+    consumers: Ints
+    across: Ints
+    ping_pong: Ints
+    n: Ints
+    along_m: Ints
+    along_n: Ints
+    along_k: Ints
+    splits_in_memory: Ints
+    shares_sm: Ints
+    dependent_launch: Ints
+    persistent: Ints
+
+    @property
+    def accumulators(self) -> Ints:
+        """Of a thread."""
+        return self.m * self.n // (WARPGROUP_SIZE * np.where(self.ping_pong, 1, self.consumers))
+
+    @property
+    def blocks(self) -> Ints:
+        return self.along_m * self.along_n * self.along_k
+
+    @property
+    def is_split(self) -> Mask:
+        return (self.along_k > 1) | (self.splits_in_memory > 0)
+
+    def stage_bytes(self, kind: Kind) -> Ints:
+        return (self.m + self.n) * int(kind.dtype.bytes_of(kind.depth))
 
 
 @functools.cache
-def _combinations() -> NDArray[np.int64]:
+def _options() -> _Options:
     tiles = [(*family, n) for *family, widths in _FAMILIES for n in widths]
-    choices = itertools.product((0, 1), tiles, _CLUSTERS, ((0, 1), (1, 1), (0, 0)), (0, 1))
-    return np.array(
-        [
-            (swaps, *tile, *cluster, *start, persistent)
-            for swaps, tile, cluster, start, persistent in choices
-        ]
-    ).T
+    launches = (0, 1), (1, 1), (0, 0)
+    choices = itertools.product((0, 1), tiles, _CLUSTERS, launches, (0, 1))
+    rows = [
+        (swaps, *tile, *cluster, *launch, last) for swaps, tile, cluster, launch, last in choices
+    ]
+    return _Options(*np.array(rows).T)
 
 
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+@functools.lru_cache(256)
+def candidates(kind: Kind) -> Candidates:
+    """Return all kernels that can run a product of this kind, and are not plainly wasteful."""
+    x = _options()
+    stages, double_buffered = _stages(kind, x)
+    fits = _can_run(kind, x, stages) & _has_registers(kind, x) & _suits_layouts(kind, x)
+    fits &= _is_sensible(kind, x, stages)
+    along_rows, band = _rasterization(x)
+    columns = x._asdict() | {
+        "stages": stages,
+        "double_buffered": double_buffered,
+        "defers": _defers(kind, x),
+        "boxes": _boxes(kind, x),
+        "along_rows": along_rows,
+        "band": band,
+        "resident": np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[x.blocks],
+    }
+    return Candidates(**{name: y[fits].astype(np.float32) for name, y in columns.items()})
 
 
-def _stages(
-    kind: Kind,
-    m: Ints,
-    n: Ints,
-    across: Ints,
-    consumers: Ints,
-    is_split: Mask,
-    persistent: Ints,
-    room: Ints,
-) -> tuple[Ints, Mask]:
+def _can_run(kind: Kind, x: _Options, stages: Ints) -> Mask:
+    fits = (stages >= _FEWEST_STAGES) & (x.blocks <= kind.target.sm_count)
+    partial_sums = 4 * (x.m + 8) * (x.n + 8)  # A ClusterStore has them in the stages' memory.
+    fits &= (x.along_k == 1) | (partial_sums <= stages * x.stage_bytes(kind))
+    fits &= np.where(x.persistent, ~x.is_split, x.ping_pong == 0)
+    # Two blocks fit an SM if neither reallocates registers.
+    fits &= (x.shares_sm == 0) | (x.n <= 32) & (x.consumers < 3) & (x.ping_pong == 0)
+    return fits & (~x.is_split | (not kind.batch_invariant))
+
+
+def _is_sensible(kind: Kind, x: _Options, stages: Ints) -> Mask:
+    """Leave out what never won in the measurements, and would only slow the choice."""
+    fits: Mask = (x.shares_sm == 0) | (stages >= _FEW_STAGES)
+    fits &= (x.ping_pong == 0) | (x.blocks <= 2) & (not needs_promotion(kind.dtype))
+    fits &= (x.ping_pong == 0) | (x.m > WGMMA_M) | kind.is_batched
+    fits &= (x.n >= 48) | (x.along_m * x.along_n == 1)
+    fits &= (x.persistent == 0) | (x.blocks < 4) | (x.blocks < 8) & (x.m * x.n >= 128 * 128)
+    fits &= (x.splits_in_memory == 0) | (x.dependent_launch > 0) & (x.n % 16 == 0)
+    is_undivided = x.accumulators <= np.take(MOST_UNDIVIDED, x.consumers - 1)
+    fits &= is_undivided | (x.n % 32 == 0) | (not kind.has_function)
+    return fits
+
+
+def _has_registers(kind: Kind, x: _Options) -> Mask:
+    pressure = kind.is_fused + (kind.c_major is None) + (kind.stored_bits > 48)
+    fits: Mask = x.accumulators <= np.take(_MOST_ACCUMULATORS[pressure], x.consumers - 1)
+    if kind.has_function:  # which may need many itself
+        fits &= (x.consumers < 3) | (x.accumulators <= _MOST_OF_THREE_WITH_FUNCTION)
+    if needs_promotion(kind.dtype):  # which sums 64 rows apart
+        fits &= x.accumulators + x.n // x.across // 2 <= np.where(x.consumers < 3, 192, 112)
+    return fits
+
+
+def _suits_layouts(kind: Kind, x: _Options) -> Mask:
+    """Return where the fine side makes boxes of whole sectors, for loads and stores."""
+    _, is_mn_major = _mn_majors(kind, x)
+    is_contiguous_in_c = (x.swaps > 0) == (kind.c_major is cute.ColMajor)
+    unit = np.where(is_mn_major | is_contiguous_in_c & (x.along_k > 1), 32, 8)
+    unit = np.maximum(unit, np.where(is_contiguous_in_c | kind.dtype.is_integer, 16, 8))
+    width = x.n // x.across
+    fits: Mask = (width % unit == 0) | (width < unit) & (width & (width - 1) == 0)
+    return fits
+
+
+def _mn_majors(kind: Kind, x: _Options) -> tuple[Mask, Mask]:
+    """Return whether the operand of the coarse side is MN-major, and whether the other is."""
+    of_a, of_b = (major is cute.ColMajor for major in kind.majors)
+    return np.where(x.swaps, of_b, of_a), np.where(x.swaps, of_a, of_b)
+
+
+def _boxes(kind: Kind, x: _Options) -> Ints:
+    """An MN-major tile comes in slabs of its widest swizzle."""
+    coarse, fine = _mn_majors(kind, x)
+    return np.where(coarse, x.m // 64, 1) + np.where(fine, x.n // np.gcd(x.n, 64), 1)
+
+
+def _stages(kind: Kind, x: _Options) -> tuple[Ints, Mask]:
     """Return how many stages fit beside the epilogue's buffers, and whether those are double."""
-    has_buffers = (persistent > 0) & (kind.c_major is not None)  # Others reuse the stages.
-    part_bytes = WGMMA_M * n // across * kind.stored_bits // 8
-    single = consumers * np.minimum(part_bytes, SUBTILE_BYTES * kind.matrices) * has_buffers
-    double = single * np.where((part_bytes > SUBTILE_BYTES) | (m > WGMMA_M * consumers), 2, 1)
-    fetched = m * n * kind.fetched_bits // 8 + BARRIER_BYTES * (kind.fetched_bits > 0)
-    room = room - fetched * ~is_split
-    stage_bytes = (m + n) * kind.dtype.bytes_of(kind.depth)
-    with_single, with_double = ((room - x) // stage_bytes for x in (single, double))
+    whole = kind.target.max_shared_bytes
+    room = np.where(x.shares_sm, (whole - _SYSTEM_BYTES) // 2, whole) - BARRIER_BYTES
+    if kind.fetched_bits:
+        room -= (x.m * x.n * kind.fetched_bits // 8 + BARRIER_BYTES) * ~x.is_split
+    has_buffers = (x.persistent > 0) & (kind.c_major is not None)  # Others reuse the stages.
+    part_bytes = WGMMA_M * x.n // x.across * kind.stored_bits // 8
+    single = x.consumers * np.minimum(part_bytes, SUBTILE_BYTES * kind.matrices) * has_buffers
+    has_subtiles = (part_bytes > SUBTILE_BYTES) | (x.m > WGMMA_M * x.consumers)
+    with_single = (room - single) // x.stage_bytes(kind)
+    with_double = (room - single * (1 + has_subtiles)) // x.stage_bytes(kind)
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
     is_double &= not kind.fetched_bits and kind.matrices == 1
     return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
 
 
-def _rasterization(
-    swaps: Ints, m: Ints, n: Ints, along_m: Ints, along_n: Ints, persistent: Ints
-) -> tuple[Mask, Ints]:
+def _defers(kind: Kind, x: _Options) -> Mask:
+    """Return where the results have registers to wait in, and are many enough to be worth it."""
+    has_registers = (x.accumulators <= 128) & (x.consumers < 3) & (kind.dtype.bits > 8)
+    has_next_tile = (x.persistent > 0) & (x.ping_pong == 0)
+    defers: Mask = has_registers & has_next_tile & (x.n > 64) & (kind.c_major is not None)
+    return defers
+
+
+def _rasterization(x: _Options) -> tuple[Mask, Ints]:
     """Return whether consecutive clusters lie along the fine side, and how many make a band.
 
     They are in one GPC, which merges their loads of what they share. So they should share the
     operand that is not multicast, or without a cluster a patch of both.
     """
-    along_rows = np.where(along_m == along_n, swaps > 0, along_m > along_n)
-    band = BAND_ROWS // np.where(along_rows, n * along_n, m * along_m)
-    return along_rows, np.where((persistent == 0) & (along_m * along_n == 1), _PATCH, band)
-
-
-def _boxes(kind: Kind, swaps: Ints, m: Ints, n: Ints) -> Ints:
-    """An MN-major tile comes in slabs of its widest swizzle."""
-    major_a, major_b = (x is cute.ColMajor for x in kind.majors)
-    coarse = np.where(np.where(swaps, major_b, major_a), m // 64, -(-m // 256))
-    return np.asarray(coarse + np.where(np.where(swaps, major_a, major_b), n // np.gcd(n, 64), 1))
-
-
-def _has_registers(kind: Kind, accumulators: NDArray[np.float64], n: Ints, consumers: Ints) -> Mask:
-    pressure = kind.is_fused + (kind.c_major is None) + (kind.stored_bits > 48)
-    limits = _MOST_ACCUMULATORS[min(pressure, len(_MOST_ACCUMULATORS) - 1)]
-    most = np.array([0, *limits])[consumers]
-    if needs_promotion(kind.dtype):  # which sums 64 rows apart
-        return (accumulators <= most) & (accumulators + n / 2 <= np.where(consumers < 3, 192, 112))
-    return accumulators <= most
-
-
-def _suits_layouts(kind: Kind, swaps: Ints, n: Ints, along_m: Ints, along_k: Ints) -> Mask:
-    """Return where the fine side makes boxes of whole sectors, for loads and stores."""
-    major_a, major_b = (x is cute.ColMajor for x in kind.majors)
-    is_mn_major = np.where(swaps, major_a, major_b)
-    is_contiguous_in_c = np.where(
-        swaps, kind.c_major is cute.ColMajor, kind.c_major is not cute.ColMajor
-    )
-    unit = np.where(is_mn_major | is_contiguous_in_c & (along_k > 1), 32, 8)
-    unit = np.maximum(unit, np.where(is_contiguous_in_c | kind.dtype.is_integer, 16, 8))
-    return (n % unit == 0) | (n < unit) & (n & (n - 1) == 0)
+    along_rows = np.where(x.along_m == x.along_n, x.swaps > 0, x.along_m > x.along_n)
+    band = BAND_ROWS // np.where(along_rows, x.n * x.along_n, x.m * x.along_m)
+    return along_rows, np.where((x.persistent == 0) & (x.along_m * x.along_n == 1), _PATCH, band)

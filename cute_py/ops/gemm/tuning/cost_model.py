@@ -6,14 +6,16 @@ bytes of one row of a k-tile, and a step is one k-tile of one block.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cute_py.hardware import LINE_BYTES, WGMMA_M
 from cute_py.ops.gemm.hopper import FEWEST_K_TILES_IN_A_SPLIT
 from cute_py.ops.gemm.tuning.candidates import BAND_ROWS, Candidates, Column
-from cute_py.ops.gemm.tuning.workload import Kind, Sizes
+from cute_py.ops.gemm.tuning.workload import Kind
 from cute_py.pipeline import needs_promotion
 
 
@@ -101,11 +103,16 @@ class _Schedule(NamedTuple):
 
 
 def nanoseconds(
-    kind: Kind, sizes: Sizes, x: Candidates, c: Coefficients = FITTED, *, in_bursts: bool = False
+    kind: Kind,
+    sizes: Sequence[ArrayLike],
+    x: Candidates,
+    c: Coefficients = FITTED,
+    *,
+    in_bursts: bool = False,
 ) -> Column:
     """Return the time of each candidate, which is infinite if it does not suit these sizes.
 
-    The sizes may be arrays that broadcast with the candidates. A long run of large products is
+    The `Sizes` may be arrays that broadcast with the candidates. A long run of large products is
     limited by power, so unless `in_bursts`, this lies between that and a short run.
     """
     m, n, k_tiles, batch = (np.asarray(size, np.float32) for size in sizes)
@@ -144,7 +151,7 @@ def _schedule(m: Column, n: Column, k_tiles: Column, batch: Column, x: Candidate
 
 
 def _slowest(sharpness: int, first: Column, *others: Column) -> Column:
-    """Return a soft maximum, since limits never overlap perfectly: the norm of order 2^sharpness."""
+    """Return a soft maximum, as limits never overlap perfectly: the norm of order 2^sharpness."""
     total: Column = np.ones_like(first)
     for limit in others:
         ratio = np.minimum(limit / first, 1e4)
@@ -219,7 +226,8 @@ def _gpc_lines(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> C
 
     of_a = lines(x.m * x.along_m, np.where(x.along_rows, runs, in_run), x.along_n)
     of_b = lines(x.n * x.along_n, np.where(x.along_rows, in_run, runs), x.along_m)
-    return (of_a + of_b) * x.along_k
+    total: Column = (of_a + of_b) * x.along_k
+    return total
 
 
 def _memory(
@@ -233,7 +241,8 @@ def _memory(
     bands = np.minimum(np.ceil(banded / BAND_ROWS), plan.waves)
 
     def reads(working_set: Column, passes: Column) -> Column:
-        return 1 + np.maximum(passes - 1, 0) * np.clip(working_set / kept_rows - 0.5, 0, 1)
+        missed: Column = np.clip(working_set / kept_rows - 0.5, 0, 1)
+        return 1 + np.maximum(passes - 1, 0) * missed
 
     rows = banded * reads(banded / bands, plan.waves / (bands * batch))
     rows += crossed * reads(crossed, bands)
@@ -246,7 +255,9 @@ def _memory(
 
 def _start(x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
     """Return the time from the end of the previous kernel until the first stage is full."""
-    time = c.launch + (1 - x.dependent_launch) * c.late_launch - x.shares_sm * c.waiting_beside
+    time: Column = (
+        c.launch + (1 - x.dependent_launch) * c.late_launch - x.shares_sm * c.waiting_beside
+    )
     time += x.persistent * c.persistent + x.cluster_size * c.cluster_block
     time += (x.along_m * x.along_n > 1) * np.float32(c.multicast)
     return time + (x.m + x.n) * (c.first_line + plan.blocks * c.first_wave_line)

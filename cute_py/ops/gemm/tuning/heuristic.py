@@ -51,8 +51,8 @@ def config_for(problem: GemmProblem) -> HopperConfig:
         m, batch = _USUAL_ROWS, 1
     k_tiles = cute.ceil_div(k, kind.depth) * problem.taps
     sizes = cute.round_up(m, _ROW_UNIT), cute.round_up(n, _ROW_UNIT), k_tiles, batch
-    chooser, others = (functools.partial(function, kind) for function in (choose, _alternatives))
-    index = cute.static(chooser, *sizes, alternatives=others)
+    others = functools.partial(_alternatives, kind)
+    index = cute.static(functools.partial(choose, kind), *sizes, alternatives=others)
     return candidates(kind).config(index, kind)
 
 
@@ -80,7 +80,7 @@ def _alternatives(kind: Kind, *extents: int) -> tuple[int, ...]:
 def _small_set(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> tuple[int, ...]:
     """Add the kernel that saves the most, until each sample has a near-tie with its best."""
     samples = np.array(tokens.samples, np.float32)[:, None]
-    times = nanoseconds(kind, Sizes(samples, n, k_tiles), candidates(kind))
+    times = nanoseconds(kind, (samples, n, k_tiles, 1), candidates(kind))
     losses = np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
     useful = np.flatnonzero((losses < 10 * _NEAR_TIE).any(axis=0))
     losses = losses[:, useful]
