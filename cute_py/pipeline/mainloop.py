@@ -65,7 +65,7 @@ def wgmma_mainloop(
     groups: int = 1,
     alternate: Issue | None = None,
     chores: Chores = (),
-    issued: Callable[[], None] = lambda: None,
+    issued: Callable[[], None] | None = None,
 ) -> None:
     """Consume the next `count` stages, releasing each while the next one's wgmmas run.
 
@@ -132,7 +132,8 @@ def wgmma_mainloop(
                 step(peeled + k)
         if alternate and count % 2 == (peeled + 1) % 2:
             step(peeled)
-        issued()
+        if issued:
+            issued()
         cute.wgmma_wait()
     pipeline.release()
 

@@ -157,7 +157,8 @@ class _Options(NamedTuple):
         return (self.along_k > 1) | (self.splits_in_memory > 0)
 
     def stage_bytes(self, kind: Kind) -> Ints:
-        return (self.m + self.n) * int(kind.dtype.bytes_of(kind.depth))
+        line: int = kind.dtype.bytes_of(kind.depth)
+        return (self.m + self.n) * line
 
 
 @functools.cache

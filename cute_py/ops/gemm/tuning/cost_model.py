@@ -222,7 +222,8 @@ def _gpc_lines(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> C
 
     def lines(rows: Column, distinct: Column, sharers: Column) -> Column:
         share = merged * np.where(sharers > 1, np.float32(c.merged_if_multicast), 1)
-        return rows * (clusters - np.minimum(share, 1) * (clusters - distinct))
+        requests: Column = clusters - np.minimum(share, 1) * (clusters - distinct)
+        return rows * requests
 
     of_a = lines(x.m * x.along_m, np.where(x.along_rows, runs, in_run), x.along_n)
     of_b = lines(x.n * x.along_n, np.where(x.along_rows, in_run, runs), x.along_m)
