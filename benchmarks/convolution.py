@@ -79,7 +79,7 @@ def main():
         rivals = {"torch": layer.function(torch.nn.functional), "cute": layer.function(cute.ops)}
         operands = layer.operands()
         check(layer, rivals, *operands)
-        times = cute.bench(rivals, *operands, rounds=1)
+        times = cute.bench(rivals, *operands, rounds=4, turn_seconds=0.04)
         speeds.append(times["torch"] / times["cute"])
         print(
             f"| {layer} | {1e6 * times['torch']:.0f} "

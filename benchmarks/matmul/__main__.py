@@ -51,13 +51,13 @@ def error(rival, arguments, exact):
     return float((found - exact).norm() / exact.norm())
 
 
-def compare(rivals, arguments, finish=lambda product: product, **timing):
+def compare(rivals, arguments, finish=lambda product: product):
     """Return the times, and each rival's error. Ours must be as accurate as the first."""
     exact = finish(arguments[0][:512].double() @ arguments[1].double())
     errors = {name: error(rival, arguments, exact) for name, rival in rivals.items()}
     if not errors["cute"] <= 1.05 * errors["torch"]:
         sys.exit(f"cute.matmul is less accurate: {errors}")
-    return cute.bench(rivals, *arguments, rounds=2, **timing), errors
+    return cute.bench(rivals, *arguments, rounds=4, turn_seconds=0.04), errors
 
 
 def shapes_table(shapes):
@@ -131,7 +131,7 @@ def main():
     shapes = [tuple(map(int, text.split("x"))) for text in sys.argv[1:]]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; speeds over torch's\n")
     # A cold card is faster for its first seconds, which would favour whoever goes first.
-    cute.bench(cublas, *operands(*LARGE[0]), rounds=1)
+    cute.bench(cublas, *operands(*LARGE[0]), rounds=1, turn_seconds=0.5)
     shapes_table(shapes or LARGE + OTHERS)
     if not shapes:
         print()

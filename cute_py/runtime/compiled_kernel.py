@@ -12,7 +12,7 @@ from cute_py.emit import Source, emit_cuda, nvdisasm, nvrtc
 from cute_py.errors import CompileError, SourceLine, user_line
 from cute_py.files import write_atomically
 from cute_py.hardware import MAX_THREAD_REGISTERS, REGISTER_UNIT, SM_REGISTERS
-from cute_py.ir import Expr, Kernel, format_kernel
+from cute_py.ir import Expr, Kernel, calls_in, format_kernel
 from cute_py.ir.passes import lower
 
 _SUFFIXES = ("ir", "cu", "ptx", "cubin", "log", "sass")
@@ -54,10 +54,12 @@ class CompiledKernel:
         return binary
 
     def _spills_by_choice(self, binary: nvrtc.Binary) -> bool:
-        """The assembler may spill a little with registers to spare, to fit another block."""
+        """The assembler may spill a little with registers to spare: to fit another block, or to
+        hand a value to a warpgroup that gives up most of its registers."""
         limit = min(SM_REGISTERS // self._lowered.threads, MAX_THREAD_REGISTERS)
         has_spare = binary.registers + REGISTER_UNIT <= limit
-        return has_spare and binary.spill_bytes <= _HARMLESS_SPILL_BYTES
+        has_roles = any(x.instruction.family == "setmaxnreg" for x in calls_in(self._lowered.body))
+        return (has_spare or has_roles) and binary.spill_bytes <= _HARMLESS_SPILL_BYTES
 
     @property
     def registers(self) -> int:

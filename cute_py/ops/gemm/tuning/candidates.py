@@ -146,7 +146,9 @@ class _Options(NamedTuple):
     @property
     def accumulators(self) -> Ints:
         """Of a thread."""
-        return self.m * self.n // (WARPGROUP_SIZE * np.where(self.ping_pong, 1, self.consumers))
+        sharers = self.consumers - self.ping_pong
+        count: Ints = self.m * self.n // (WARPGROUP_SIZE * sharers)
+        return count
 
     @property
     def blocks(self) -> Ints:
