@@ -45,7 +45,7 @@ def _unflatten_dataclass(kind: type, children: Children) -> object:
     return result
 
 
-TUPLE = NodeType(lambda x: x, lambda kind, children: getattr(kind, "_make", tuple)(children))
+TUPLE = NodeType(tuple, lambda kind, children: getattr(kind, "_make", tuple)(children))
 LIST = NodeType(lambda x: x, lambda _, children: list(children))
 SET = NodeType(tuple, lambda kind, children: kind(children))
 DICT = NodeType(lambda x: tuple(x.items()), lambda _, children: dict(children))

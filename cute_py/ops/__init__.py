@@ -9,7 +9,7 @@ from cute_py.ops.copies.transpose import transpose
 from cute_py.ops.flash_attention.dispatch import attention
 from cute_py.ops.gemm.configured import CtaTile, Gemm, auto_tile
 from cute_py.ops.gemm.dispatch import matmul
-from cute_py.ops.gemm.fusion import ColumnReduction, Pair, Pairwise, RowReduction
+from cute_py.ops.gemm.markers import ColumnReduction, Pair, Pairwise, RowReduction
 from cute_py.ops.normalization.dispatch import (
     layer_norm,
     refuse_normalized_shape,
@@ -23,7 +23,7 @@ from cute_py.pickles import pickle_by_name
 
 note_kernel_package(__file__)
 
-pickle_by_name(CtaTile, Gemm, Pairwise)
+pickle_by_name(CtaTile, Gemm)
 
 __all__ = [
     "attention",

@@ -131,14 +131,14 @@ def result_array(
 
 
 def checked_out(
-    operation: str, out: object, shape: Ints, dtype: cute.DType | None = None
+    operation: str, out: object, shape: Ints, dtype: cute.DType | None = None, name: str = "out"
 ) -> cute.Tensor:
     """Return `out`, if it has this shape and can hold a `dtype` that is given."""
-    out = checked_array(operation, "out", out)
+    out = checked_array(operation, name, out)
     if shape_of(out) != tuple(shape):
         raise cute.LaunchError(
-            f"the result of {operation} has the shape {cute.static(tuple(shape))}, but `out` has "
-            f"{shown_shape(out)}"
+            f"the result of {operation} has the shape {cute.static(tuple(shape))}, but "
+            f"`{name}` has {shown_shape(out)}"
         )
     if dtype is not None and not holds(out.dtype, dtype):
         raise cute.LaunchError(
@@ -156,21 +156,24 @@ def holds(wide: cute.DType, dtype: cute.DType) -> bool:
 
 
 def check_writable(
-    out: cute.Tensor, inputs: Mapping[str, object], in_place: Collection[str] = ()
+    out: cute.Tensor,
+    inputs: Mapping[str, object],
+    in_place: Collection[str] = (),
+    name: str = "out",
 ) -> None:
     """Refuse an `out` that overlaps itself or an input. It may be exactly one named `in_place`."""
-    for name, array in inputs.items():
+    for other, array in inputs.items():
         if isinstance(array, cute.Tensor) and cute.shares_memory(out, array):
-            if name not in in_place:
-                raise cute.LaunchError(f"`out` overlaps `{name}`", "Pass an array of its own.")
+            if other not in in_place:
+                raise cute.LaunchError(f"`{name}` overlaps `{other}`", "Pass an array of its own.")
             if not _is_same_view(out, array):
                 raise cute.LaunchError(
-                    f"`out` overlaps `{name}`, but not element for element",
-                    f"Pass `{name}` itself, or an array of its own.",
+                    f"`{name}` overlaps `{other}`, but not element for element",
+                    f"Pass `{other}` itself, or an array of its own.",
                 )
     if not _is_in_order(out) and cute.static(_may_repeat, out.layout):
         raise cute.LaunchError(
-            f"the rows or columns of `out`, {cute.static(out.layout)}, overlap each other"
+            f"the rows or columns of `{name}`, {cute.static(out.layout)}, overlap each other"
         )
 
 

@@ -69,7 +69,7 @@ class DirectStore(_WarpgroupStore):
     @classmethod
     def of(cls, c: cute.Tensor, mma: cute.TiledMMA, tiling: Tiling) -> DirectStore:
         """Return the store into `c` (M, N, batch), which may have up to three batch modes."""
-        check_mma(mma, tiling)
+        _check_tiling(mma, tiling)
         check_matrices(c, "c", "M, N", _MAX_RANK)
         return cls(mma, tiling, c.dtype, cute.rank(c), c)
 
@@ -143,7 +143,7 @@ class TmaStore(_WarpgroupStore):
         that of the results, if it is not the accumulator's. Each subtile has its own buffer if all
         of those fit in `room` bytes.
         """
-        check_mma(mma, tiling)
+        _check_tiling(mma, tiling)
         layout = layout or FragmentLayout.of_accumulator(mma, tiling.part)
         major = store_major(c) if cls.can_write(c, tiling, layout) else None
         if major is None:
@@ -200,6 +200,15 @@ class TmaStore(_WarpgroupStore):
             advice = "Pass `store.shared_bytes` to `Mainloop.of` as `reserved`, or fewer stages."
             raise cute.TraceError(error.problem, advice) from None
         return sC
+
+
+def _check_tiling(mma: cute.TiledMMA, tiling: Tiling) -> None:
+    check_mma(mma, tiling)
+    if tiling.cluster_shape[2] > 1:
+        raise cute.LayoutError(
+            f"the cluster {tiling.cluster} splits K, so each block has only partial sums",
+            "Store them with a `ClusterStore`.",
+        )
 
 
 def _subtile_columns(width: int, dtype: cute.DType, asked: int | None) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARPGROUP_SIZE
-from cute_py.pipeline.checks import check_matrices, check_tuple
+from cute_py.pipeline.checks import check_matrices, check_parameters, check_tuple
 from cute_py.pipeline.fragments import Fragment, FragmentLayout
 from cute_py.pipeline.mainloop import CONSUMERS_BARRIER
 from cute_py.pipeline.operands import assume_vectors, store_major
@@ -15,12 +15,21 @@ from cute_py.pipeline.tiling import WARP_TILE_UNIT, Place, Tiling, WarpTiling, c
 
 _PADDING = 8  # elements, which keep the rows of an accumulator in different banks
 
-Epilogue = Callable[[cute.Tensor, Fragment], None]
+Epilogue = Callable[[cute.Tensor, Fragment], object]
 """Stores a thread's finished sums, given where they lie."""
 
 
-def _plain(c: cute.Tensor) -> Epilogue:
-    return lambda sums, fragment: cute.copy(sums.to(c.dtype), fragment.partition(c))
+def _finish(
+    c: cute.Tensor, sums: cute.Tensor, fragment: Fragment, epilogue: Epilogue | None
+) -> None:
+    if epilogue is None:
+        return cute.copy(sums.to(c.dtype), fragment.partition(c))
+    check_parameters(epilogue, "epilogue", "sums", "fragment")
+    if epilogue(sums, fragment) is not None:
+        raise cute.TraceError(
+            "this `epilogue` stores its results itself, so what it returns would be lost",
+            "End it with `cute.copy(results.to(c.dtype), fragment.partition(c))`.",
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +107,7 @@ class StagedStore:
                 cute.sync_threads()
                 if index == 0 or fragment.starts_inside(cute.product_each(self.c.shape)):
                     sums = _added([partials(staged[..., i]) for i in range(staged.shape[2])])
-                    (epilogue or _plain(self.c))(sums, fragment)
+                    _finish(self.c, sums, fragment, epilogue)
 
     def _check_write(self, acc: cute.Tensor, memory: cute.Tensor, place: object) -> None:
         check_tuple(place, "place", "m", "n", "batch")
@@ -218,12 +227,12 @@ class ClusterStore:
             cute.sync_cluster()
             whole = Fragment(self.layout, consumer * WARPGROUP_SIZE + within, place)
             if whole.starts_inside(cute.product_each(self.c.shape)):
-                self._add_share(staged, whole, epilogue or _plain(self.c))
+                self._add_share(staged, whole, epilogue)
             cute.cluster_arrive(relaxed=True)  # A block's memory must outlast its peers' reads.
             cute.cluster_wait()
 
     @cute.jit
-    def _add_share(self, staged: cute.Tensor, whole: Fragment, epilogue: Epilogue) -> None:
+    def _add_share(self, staged: cute.Tensor, whole: Fragment, epilogue: Epilogue | None) -> None:
         along_m, along_n, splits = self._tiling.cluster_shape
         sharers = along_m * along_n
         split, first = divmod(cute.cluster_rank(), sharers)
@@ -233,4 +242,4 @@ class ClusterStore:
             step = (index, 0) if self._side else (0, index)
             partials = Fragment(self.layout, whole.thread, (0, 0), step).partition
             sums = _added(list(map(partials, peers)))
-            epilogue(sums, Fragment(self.layout, whole.thread, whole.place, step))
+            _finish(self.c, sums, replace(whole, step=step), epilogue)

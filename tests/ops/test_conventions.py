@@ -75,7 +75,7 @@ def public_names(module):
 
 @pytest.mark.parametrize(
     ("package", "allowed"),
-    [(cute.ops, {"ForeignOperandError", *SHARED_WITH_PIPELINE}), (cute.pipeline, set())],
+    [(cute.ops, {"ForeignOperandError", "reduced", *SHARED_WITH_PIPELINE}), (cute.pipeline, set())],
 )
 def test_they_use_only_what_users_have(package, allowed):
     door = Path(package.__file__)

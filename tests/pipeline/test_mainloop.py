@@ -118,6 +118,7 @@ MATRIX, RAGGED = cute.Tensor((128, 64), "f16"), cute.Tensor((128, 99, 1), "f16")
         (lambda: Tiling(128, 64, stages=1), "`stages` is at least 2"),
         (lambda: Tiling(128, 64, evict="first"), "policy for A, policy for B, policy for C"),
         (lambda: Tiling(64, 64), "a multiple of 128 by 8"),
+        (lambda: DirectStore.of(RAGGED, MMA, Tiling(128, 64, cluster=(1, 1, 2))), "ClusterStore"),
         (lambda: vector_ready(MATRIX), "a batch of 1"),
         (lambda: Mainloop.of(MATRIX, MATRIX, MMA, TILING), "a batch of 1"),
         (lambda: TmaStore.of(MATRIX, MMA, TILING), "a batch of 1"),
@@ -141,3 +142,41 @@ def test_the_simulator_names_the_line_that_calls_a_part():
         product(*arrays(), way="nothing loaded")
     assert "ring.multiply" in str(raised.value)
     assert set(re.findall(r"\w+\.py", str(raised.value))) == {"test_mainloop.py"}
+
+
+@cute.kernel
+def split_kernel(loop, store, epilogue):
+    ring = loop.start(store.shared_bytes)
+    m, n, split = cute.block_idx()
+
+    def consumer(index):
+        acc = ring.make_accumulator()
+        ring.multiply(acc, (index, 0), 1)
+        store.write(acc, ring.memory, (m, n, 0), index, epilogue)
+
+    cute.pipeline.warp_specialize(lambda: ring.load((m, 0), (n, 0), split, 1), consumer)
+
+
+@cute.jit
+def split_product(x, w, y, epilogue=None):
+    a, b, c = (cute.select(t, (1, 2, 0)) for t in (x, w, y))
+    tiling = Tiling(128, 64, cluster=(1, 1, 2))
+    parts = Mainloop.of(a, b, MMA, tiling), cute.pipeline.ClusterStore.of(c, MMA, tiling)
+    split_kernel.launch(*parts, epilogue, grid=(2, 2, 2), block=384, cluster=tiling.cluster)
+
+
+@on_each_device
+@pytest.mark.parametrize("form", ["rows", "columns", "odd"])
+def test_split_k_in_a_cluster(device, form):
+    x, w, y = arrays(form=form)
+    run(device, split_product, x, w, y)
+    assert_right(y, x, w.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [(lambda sums, _: 2 * sums, "would be lost"), (lambda sums: None, r"epilogue\(sums, fragment")],
+)
+def test_an_epilogue_in_the_form_of_matmuls_is_refused(epilogue, message):
+    with pytest.raises(cute.TraceError, match=message):
+        split_product(*arrays(), epilogue)

@@ -10,8 +10,9 @@ from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
 from cute_py.ops.copies.transpose import copy_strided
 from cute_py.ops.gemm import ampere, hopper
-from cute_py.ops.gemm.fusion import EpilogueFusion, Form, Function
+from cute_py.ops.gemm.fusion import EpilogueFusion, Form
 from cute_py.ops.gemm.hopper import HopperConfig
+from cute_py.ops.gemm.markers import Function
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.results import Epilogue
 from cute_py.ops.gemm.tuning import heuristic

@@ -11,7 +11,8 @@ import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES
 from cute_py.ops import checks
 from cute_py.ops.checks import shown_shape
-from cute_py.ops.gemm.fusion import EpilogueFusion, Form, Function, Pairwise, Term
+from cute_py.ops.gemm.fusion import EpilogueFusion, Form, Term
+from cute_py.ops.gemm.markers import Function, Pairwise, unwrapped
 from cute_py.ops.gemm.problem import BatchedOperand, GemmProblem
 from cute_py.ops.gemm.results import Epilogue, Result, reduction_dtype
 from cute_py.ops.modes import UNIT, Mode, broadcast_modes, merged, modes_of, shape_of, with_modes
@@ -84,7 +85,7 @@ def make_problem(
         epilogue_inputs = () if epilogue_inputs is None else (epilogue_inputs,)
     terms = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
     terms |= {f"epilogue_inputs[{i}]": x for i, x in enumerate(epilogue_inputs)}
-    fusion = _fusion(product, terms, epilogue, a.dtype)
+    fusion = _fusion(product, terms, unwrapped(epilogue), a.dtype)
     results, returned = _results(product, fusion, a, out, out_dtype)
     if out is not None:
         _check_outs(returned, {"a": a, "b": b}, terms, results)
@@ -154,7 +155,8 @@ def _fusion(
 def _term_modes(name: str, term: cute.Tensor, own: _Product, product: _Product) -> list[Mode]:
     modes = modes_of(term)
     shape = own.shape
-    if name == "scale_a" and len(modes) == 1 and own.has_sides[1]:  # one for each row
+    is_rows = name == "scale_a" and len(modes) == 1
+    if is_rows and own.has_sides[1]:
         modes.append(UNIT)
     pairs = zip(modes[::-1], shape[::-1], strict=False)
     if len(modes) > len(shape) or any(x != 1 and x != extent for (x, _), extent in pairs):
@@ -162,7 +164,9 @@ def _term_modes(name: str, term: cute.Tensor, own: _Product, product: _Product) 
         raise cute.LaunchError(
             f"`{name}` has the shape {shown_shape(term)}, which does not broadcast to the "
             f"product's {cute.static(product.shape)}{halves}",
-            "A vector has one entry for each row of `a`." if name == "scale_a" else "",
+            "A vector has one entry for each row of `a`."
+            if is_rows
+            else "For one number for each row, add an axis, as in `x[..., None]`.",
         )
     return broadcast_modes(modes, shape)
 
@@ -202,13 +206,20 @@ def _results(
         out_dtype = tuple(None if form.op and is_mixed else out_dtype for form, _ in forms)
     dtypes = map(_checked_dtype, _one_for_each("out_dtype", out_dtype, len(forms)))
     results = []
-    arrays = []
+    arrays: list[cute.Tensor] = []
     for (form, computed), given, asked in zip(forms, outs, dtypes, strict=True):
         own = product.in_form(form)
         reduced_in = reduction_dtype(computed)
-        array = _array(a, given, own.shape, asked, reduced_in if form.op else usual)
+        # A mask or an index among several results would not survive as a narrow float.
+        is_mask_or_index = (
+            is_tuple and not computed.is_float and (usual.is_float or computed.bits < 32)
+        )
+        default = reduced_in if form.op else computed if is_mask_or_index else usual
+        name = f"out[{len(arrays)}]" if is_tuple else "out"
+        role = "this result" if is_tuple or form.op else f"the product of {a.dtype}"
+        array = _array(a, given, own.shape, asked, default, name, role)
         stays_integer = asked is None and array.dtype.is_integer and not form.op
-        if stays_integer and array.dtype is cute.int32:
+        if stays_integer and array.dtype is cute.int32 and not is_mask_or_index:
             fusion.check_int32_bias()
         if stays_integer and computed.is_float:
             raise cute.TraceError(
@@ -232,16 +243,22 @@ def _one_for_each(name: str, given: object, count: int) -> Sequence[object]:
 
 
 def _array(
-    a: cute.Tensor, out: object, shape: Shape, asked: cute.DType | None, usual: cute.DType
+    a: cute.Tensor,
+    out: object,
+    shape: Shape,
+    asked: cute.DType | None,
+    usual: cute.DType,
+    name: str,
+    role: str,
 ) -> cute.Tensor:
     if out is None:
         return cute.from_dlpack(cute.empty(shape, asked or usual, like=a))
-    out = checks.checked_out("matmul", out, shape)
+    out = checks.checked_out("matmul", out, shape, name=name)
     if asked is not None and out.dtype is not asked:
-        raise cute.LaunchError(f"`out` is {out.dtype}, but `out_dtype` is {asked}")
+        raise cute.LaunchError(f"`{name}` is {out.dtype}, but `out_dtype` is {asked}")
     if asked is None and not checks.holds(out.dtype, usual):
         raise cute.LaunchError(
-            f"`out` is {out.dtype}, but the product of {a.dtype} is {usual}",
+            f"`{name}` is {out.dtype}, but {role} is {usual}",
             f"That can lose digits or range. If it is meant, also pass `out_dtype={out.dtype!r}`.",
         )
     return out
@@ -258,5 +275,6 @@ def _check_outs(
     arrays = returned if isinstance(returned, tuple) else (returned,)
     for index, (array, result) in enumerate(zip(arrays, results, strict=True)):
         in_place = () if result.form.op else terms.keys()
-        checks.check_writable(array, operands | terms | earlier, in_place)
-        earlier[f"out[{index}]"] = array
+        name = f"out[{index}]" if isinstance(returned, tuple) else "out"
+        checks.check_writable(array, operands | terms | earlier, in_place, name)
+        earlier[name] = array

@@ -5,64 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import cute_py as cute
 from cute_py.errors import ForeignOperandError
 from cute_py.ops import checks
+from cute_py.ops.gemm.markers import Function, Pair, Pairwise, Reduction, RowReduction
 from cute_py.pipeline import Fragment, FragmentLayout
 
 Term = cute.Tensor | cute.Scalar | None
-Function = Callable[..., Any]
 REDUCTIONS = ("sum", "max", "min")
-
-
-class Pair(NamedTuple):
-    """The numbers of two neighbouring columns, 2j and 2j + 1. See `Pairwise`."""
-
-    even: cute.Scalar
-    odd: cute.Scalar
-
-
-@dataclass(frozen=True)
-class Pairwise:
-    """Marks an epilogue that gets the sums of two neighbouring columns, as a `Pair`.
-
-    An input with all N columns comes as a `Pair` too, and one with N / 2 or 1 as a number. A
-    returned `Pair` gives a result of N columns, and a number one of N / 2.
-
-    >>> import numpy as np
-    >>> @cute.Pairwise
-    ... def turn(sums):
-    ...     return cute.Pair(-sums.odd, sums.even), sums.even * sums.odd
-    >>> cute.matmul(np.ones((1, 1)), np.array([[1.0, 2, 3, 4]]), epilogue=turn)
-    (array([[-2.,  1., -4.,  3.]]), array([[ 2., 12.]]))
-    """
-
-    function: Function
-
-    def __call__(self, sums: Pair, *inputs: Pair | cute.Scalar) -> Any:
-        return self.function(sums, *inputs)
-
-
-class RowReduction(NamedTuple):
-    """An epilogue's result with one number for each row: the "sum", "max" or "min" of `value`.
-
-    >>> import numpy as np
-    >>> both = lambda x: (cute.RowReduction(x * x), cute.ColumnReduction(x, "max"))
-    >>> cute.matmul(np.eye(2), np.array([[1.0, 2], [3, 0]]), epilogue=both)
-    (array([5., 9.]), array([3., 2.]))
-    """
-
-    value: cute.Scalar | Pair
-    op: str = "sum"
-
-
-class ColumnReduction(NamedTuple):
-    """Like `RowReduction`, with one number for each column."""
-
-    value: cute.Scalar | Pair
-    op: str = "sum"
 
 
 @dataclass(frozen=True)
@@ -249,14 +200,18 @@ class EpilogueFusion:
             returned = cute.transform(self.function, *arguments, pred=inside)
         except ForeignOperandError as error:
             raise cute.TraceError(error.problem, _WHERE_TENSORS_GO, error.line) from None
-        is_tuple = isinstance(returned, tuple) and not isinstance(returned, _MARKED)
+        except AttributeError as error:
+            if error.name not in Pair._fields:
+                raise
+            raise cute.TraceError(f"a number has no `.{error.name}`", _WHERE_PAIRS_ARE) from error
+        is_tuple = isinstance(returned, tuple) and not isinstance(returned, Pair | Reduction)
         if is_tuple and not returned:
             raise cute.TraceError("`epilogue` returns an empty tuple, so there is no result")
         return [self._result(x, sums) for x in (returned if is_tuple else [returned])], is_tuple
 
     def _result(self, returned: object, sums: cute.Tensor) -> tuple[Form, cute.Tensor]:
         form = Form()
-        if isinstance(returned, RowReduction | ColumnReduction):
+        if isinstance(returned, Reduction):
             if not isinstance(returned.op, str) or returned.op not in REDUCTIONS:
                 raise cute.TraceError(f'a reduction is "sum", "max" or "min", not {returned.op!r}')
             is_row = isinstance(returned, RowReduction)
@@ -287,7 +242,10 @@ class EpilogueFusion:
         return cute.int64 if has_wide_result or may_wrap else acc
 
 
-_MARKED = Pair, RowReduction, ColumnReduction
+_WHERE_PAIRS_ARE = (
+    "Only an epilogue that is marked `@cute.Pairwise` gets pairs: of the sums, and of the inputs "
+    "that have all N columns."
+)
 _WHERE_TENSORS_GO = (
     "An epilogue works on one number of each input, with operators and cute.math. Pass a tensor as "
     "`scale_a`, `scale_b` or `bias`, or among `epilogue_inputs`, which are read on each call."

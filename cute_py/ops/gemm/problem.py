@@ -60,10 +60,12 @@ class GemmProblem:
     def c(self) -> cute.Tensor:
         """What a kernel is laid out for: the shape of the sums, on the first matrix's strides."""
         epilogue = self.epilogue
-        first = next(iter(epilogue.matrices.values()), epilogue.results[0]).tensor
+        first = next(iter(epilogue.matrices.values()), epilogue.results[0])
         m, n, _ = epilogue.shape
-        (_, step_m), (_, step_n), batch = modes_of(first)
-        return with_modes(first, (m, step_m), (n, step_n), batch)
+        (_, step_m), (_, step_n), batch = modes_of(first.tensor)
+        if first.form.is_halved:  # All columns would reach past its memory.
+            step_m = step_n = 0
+        return with_modes(first.tensor, (m, step_m), (n, step_n), batch)
 
     @property
     def c_major(self) -> Major:

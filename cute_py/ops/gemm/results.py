@@ -105,6 +105,8 @@ class Epilogue:
     ) -> None:
         """Finish a thread's `sums`. `writers` has those results that it does not store itself."""
         dtypes = [x.tensor.dtype for x in self.matrices.values()]
+        if not self.fusion.has_floats:  # What is reduced in int64 should not wrap before.
+            dtypes += [x.reduced_in for x in self.results if x.form.op and x.reduced_in.is_integer]
         values = self.fusion.apply(sums, fragment, self.shape, dtypes, loaded or {})
         for index, (result, (_, own)) in enumerate(zip(self.results, values, strict=True)):
             layout = self.fusion.layout_of(fragment.layout, result.form.is_halved)
@@ -113,7 +115,7 @@ class Epilogue:
             if result.form.op:
                 self._store_partial(own, where, result)
                 continue
-            if result.stays_integer and sums.dtype is cute.int64:
+            if result.stays_integer:
                 own = _checked(own, where, result)
             own = own.to(result.tensor.dtype)
             if writers and index in writers:
@@ -140,7 +142,7 @@ class Epilogue:
 
 
 def _checked(values: cute.Tensor, where: Fragment, result: Result) -> cute.Tensor:
-    """Return sums that were added in int64, for a result that may be narrower."""
+    """Return values that may have been computed in int64, for a result that may be narrower."""
     if result.tensor.dtype is not cute.int32 or values.dtype.bits <= 32:
         return values
     return values.map(_as_int32, where.partition(result.tensor).in_bounds())

@@ -18,6 +18,7 @@ Place = tuple[cute.Int, ...]
 MOST_UNDIVIDED = (64, 64, 32, 32)
 """With one to four consumers. A thread with more sums takes them through an epilogue
 function in subtiles, which have at most that many columns and so half that many sums."""
+_MOST_LIGHT_ARRAYS = 3  # Results and terms. With more, subtiles are half as wide.
 _MOST_EARLY_VALUES = 16  # of broadcast terms, that a thread holds during the mainloop
 
 
@@ -29,6 +30,8 @@ class Stores:
     """Of a consumer's accumulator."""
     sums: FragmentLayout
     """Of what the epilogue takes at a time."""
+    most_loaded: int
+    """Values of broadcast terms that are loaded at once. Each subtile waits for the others."""
     reusable: int
     """The bytes of the stages that the stores may lie in: none unless a block has just one tile."""
     tma: tuple[tuple[int, pipeline.TmaStore], ...] = ()
@@ -51,11 +54,12 @@ class Stores:
         """Use TMA for the results, and then for the large terms, as far as `spare` bytes go."""
         fusion = epilogue.fusion
         part = sums = FragmentLayout.of_accumulator(mma, tiling.part)
-        most = MOST_UNDIVIDED[tiling.consumers - 1]
+        is_heavy = len(epilogue.results) + len(fusion.tensors) > _MOST_LIGHT_ARRAYS
+        most = MOST_UNDIVIDED[tiling.consumers - 1] // (2 if is_heavy else 1)
         if fusion.epilogue and cute.size(part.shape) > most:
             sums = next(part.subtiles((WGMMA_M, math.gcd(part.tile[1], most)))).layout
-        stores = cls(part, sums, reusable)
         is_single = len(epilogue.results) == 1
+        stores = cls(part, sums, most if is_single and not is_heavy else 0, reusable)
         for index, result in epilogue.matrices.items():
             layout = fusion.layout_of(part, result.form.is_halved)
             if pipeline.TmaStore.can_write(result.tensor, tiling, layout):
@@ -124,14 +128,20 @@ class ConsumerEpilogue:
 
     def load_early(self, place: Place) -> dict[int, cute.Tensor]:
         """Load the terms of which a thread needs few, so that the mainloop hides their latency."""
-        fusion = self._epilogue.fusion
         fragment = Fragment(self._stores.part, self._thread, place)
-        loaded = {}
-        room = _MOST_EARLY_VALUES
+        is_inside = fragment.starts_inside(self._epilogue.shape)
+        return self._load_broadcast(fragment, _MOST_EARLY_VALUES, {}, is_inside)
+
+    def _load_broadcast(
+        self, whole: Fragment, room: int, loaded: Mapping[int, cute.Tensor], pred: cute.Bool
+    ) -> dict[int, cute.Tensor]:
+        """Return `loaded`, with as many more broadcast terms as have `room` values together."""
+        fusion = self._epilogue.fusion
+        loaded = dict(loaded)
         for index in fusion.broadcast_tensors:
-            view = fusion.view(index, fragment)
-            if cute.size(view) <= room:
-                loaded[index] = view.load(pred=fragment.starts_inside(self._epilogue.shape))
+            view = fusion.view(index, whole)
+            if index not in loaded and cute.size(view) <= room:
+                loaded[index] = view.load(pred=pred)
                 room -= cute.size(view)
         return loaded
 
@@ -141,7 +151,6 @@ class ConsumerEpilogue:
     ) -> None:
         """Finish a warpgroup tile, after the fetcher's `wait`."""
         epilogue = self._epilogue
-        fusion = epilogue.fusion
         stores = self._stores
         if stores.reused_bytes:
             self._ring.drain()
@@ -149,10 +158,7 @@ class ConsumerEpilogue:
         if not whole.starts_inside(epilogue.shape):
             return
         with cute.region("epilogue"):
-            loaded = dict(early)
-            for index in fusion.broadcast_tensors:
-                if index not in early:
-                    loaded[index] = fusion.view(index, whole).load()
+            loaded = self._load_broadcast(whole, stores.most_loaded, early, True)
             held = {
                 index: cute.make_rmem_tensor(store.layout.shape, store.dtype)
                 for index, store in stores.tma

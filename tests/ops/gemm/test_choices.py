@@ -16,7 +16,7 @@ from cute_py.ops.gemm.tuning.cost_model import nanoseconds
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes, kind_of
 from cute_py.pipeline import vector_ready
 from tests.devices import on_each_device
-from tests.ops.gemm.epilogues import CASES, check_epilogue
+from tests.ops.gemm.epilogues import CASES, Case, check_epilogue
 from tests.ops.gemm.products import FORMS, check, on_each_path, operand, pair
 
 H100 = Target("sm_90a")
@@ -66,9 +66,29 @@ def test_any_candidate_is_right(device, seed):
             )
 
 
+def three_activations(x, shift, y):
+    x += shift
+    return x, cute.math.gelu(x) + y, cute.math.tanh(x), cute.RowReduction(x, "max")
+
+
+def gate_gradients(x, gate, up):
+    return x * up * cute.math.silu(gate), x * cute.math.silu(gate)
+
+
+def five_vectors(x, a, b, c, d, e):
+    return cute.math.gelu(x * a * b + c) * d + e
+
+
+SPILL_CASES = CASES | {
+    "three activations": Case(three_activations, None, (("n", "f32"), ("mn", "bf16"))),
+    "gate gradients": Case(gate_gradients, None, (("mn", "bf16"),) * 2),
+    "five vectors": Case(five_vectors, None, (("n", "f32"),) * 5),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("consumers", [1, 2, 3])
-@pytest.mark.parametrize("case", [None, *CASES])
+@pytest.mark.parametrize("case", [None, *SPILL_CASES])
 def test_the_largest_candidates_spill_no_registers(nvrtc, case, consumers):
     def largest(table):
         sums = table.m * table.n * (1 + table.ping_pong) * (table.consumers == consumers)
@@ -80,8 +100,8 @@ def test_the_largest_candidates_spill_no_registers(nvrtc, case, consumers):
     )
     options = {}
     if case:
-        inputs = tuple(cute.Tensor(shapes[x], y, dynamic=True) for x, y in CASES[case].inputs)
-        options = {"epilogue": CASES[case].function, "epilogue_inputs": inputs}
+        inputs = tuple(cute.Tensor(shapes[x], y, dynamic=True) for x, y in SPILL_CASES[case].inputs)
+        options = {"epilogue": SPILL_CASES[case].function, "epilogue_inputs": inputs}
     draw = random.Random(0)
     for _ in range(3):
         with warnings.catch_warnings(record=True) as caught:

@@ -1,6 +1,8 @@
 """Epilogues with inputs, several results, pairs of columns and reductions, in every kernel."""
 
+import functools
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -132,7 +134,7 @@ def test_outs_may_be_given_for_some_results():
     a, second = np.ones((3, 8), np.float16), np.zeros((3, 3), np.float32)
     first, same = cute.matmul(a, a.T, (None, second), epilogue=lambda x: (x, -x))
     assert same is second and (first == 8).all() and (second == -8).all()
-    with pytest.raises(cute.LaunchError, match=r"overlaps `out\[0\]`"):
+    with pytest.raises(cute.LaunchError, match=r"`out\[1\]` overlaps `out\[0\]`"):
         cute.matmul(a, a.T, (second, second), epilogue=lambda x: (x, x))
     assert (second == -8).all()
 
@@ -141,3 +143,81 @@ def test_an_input_with_a_period_of_one_head_works_as_a_batch():
     """Rotary tables are (tokens, head / 2), so each head is a product of its own."""
     x, weight = operand((20, 32), "f16"), operand((3 * 16, 32), "f16")
     check_epilogue("cpu", cute.matmul, CASES["rotary"], x, weight.reshape(3, 16, 32).mT)
+
+
+@on_each_path
+@pytest.mark.parametrize("case", [*CASES, "half a reduction"])
+def test_static_tensors_trace(arch, case):
+    shapes = {"": (), "m": (128, 1), "n": (128,), "mn": (128, 128), "mh": (128, 64)}
+    halved = CASES["swiglu"]._replace(function=cute.Pairwise(lambda x: cute.ColumnReduction(x.odd)))
+    function, _, inputs, _ = CASES.get(case, halved)
+    a, b = cute.Tensor((128, 64), "bf16"), cute.Tensor((64, 128), "bf16")
+    inputs = tuple(cute.Tensor(shapes[sides], dtype) for sides, dtype in inputs)
+    call = cute.matmul(a, b, epilogue=function, epilogue_inputs=inputs)
+    assert "gemm_kernel" in cute.compile(call, arch=arch).kernels[0].name
+
+
+ONE, ROW = np.ones((1, 1)), np.array([[1.0, 2, 4, 8]])
+
+
+def test_arithmetic_on_pairs_is_on_both_columns():
+    @cute.Pairwise
+    def mix(x, y, half):
+        return (1 - x + y) * 2 / x - -y * half + half * x + x.odd / y
+
+    found = cute.matmul(ONE, ROW, epilogue=mix, epilogue_inputs=(3 * ROW, ROW[:, :2]))
+    x, y, half = ROW, 3 * ROW, ROW[:, :2].repeat(2)
+    exact = (1 - x + y) * 2 / x + y * half + half * x + x[:, 1::2].repeat(2) / y
+    np.testing.assert_allclose(found, exact, rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [
+        (cute.Pairwise(lambda x, keep: x.even if keep else 0.0), "cannot be tested"),
+        (cute.Pairwise(lambda x, y: x.even if y == 0 else x.odd), "cannot be tested"),
+        (cute.Pairwise(lambda x, y: max(x, y)), "Pair"),
+        (cute.Pairwise(lambda x, y: cute.math.exp(x)), "Pair"),
+        (lambda x, y: x.even * y, "marked `@cute.Pairwise`"),
+        (lambda x, y: cute.RowReduction(x) / 4, "can only return it"),
+        (lambda x, y: 2 * cute.ColumnReduction(x), "can only return it"),
+    ],
+)
+def test_pairs_and_reductions_do_not_pass_for_numbers(epilogue, message):
+    with pytest.raises(cute.TraceError, match=message):
+        cute.matmul(ONE, ROW, epilogue=epilogue, epilogue_inputs=(ROW > 9,))
+
+
+def test_a_pairwise_method_and_a_partial():
+    class Layer:
+        gain = 3
+
+        @cute.Pairwise
+        def gate(self, x, shift=0):
+            return self.gain * x.even * x.odd + shift
+
+    assert cute.matmul(ONE, ROW, epilogue=Layer().gate).tolist() == [[6, 96]]
+    shifted = functools.partial(Layer().gate, shift=1)
+    assert cute.matmul(ONE, ROW, epilogue=shifted).tolist() == [[7, 97]]
+
+
+def test_masks_and_indices_among_several_results_keep_their_types():
+    a, labels = np.ones((2, 8), np.float16), np.int32([2049, 100_001])
+    found = product("cpu", a, a.T, labels, epilogue=lambda x, y: (x, x > 0, y))
+    assert [x.dtype for x in found] == [np.float16, np.bool_, np.int32]
+    assert found[1].all() and (found[2] == labels).all()
+
+
+def test_integers_do_not_wrap_unseen():
+    a, large = np.full((4, 64), 100, np.int8), np.full(4, 2**40)
+    (squares,) = product("cpu", a, a.T, epilogue=lambda x: (cute.RowReduction(x * x),))
+    assert (squares == 4 * 640_000**2).all()
+    options = {"epilogue": lambda x, y: x + y, "epilogue_inputs": (large,)}
+    assert (cute.matmul(a, a.T, out_dtype="i64", **options) == 2**40 + 640_000).all()
+    with pytest.raises(cute.CuteError, match="overflows int32"):
+        cute.matmul(a, a.T, **options)
+
+
+def test_a_pairwise_function_can_be_pickled():
+    assert pickle.loads(pickle.dumps(swiglu)) is swiglu
+    assert pickle.loads(pickle.dumps(cute.Pairwise(sum))) == cute.Pairwise(sum)

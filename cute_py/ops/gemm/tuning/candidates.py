@@ -218,7 +218,9 @@ def _is_sensible(kind: Kind, x: _Options, stages: Ints) -> Mask:
 
 
 def _has_registers(kind: Kind, x: _Options) -> Mask:
-    pressure = kind.is_fused + (kind.c_major is None) + (kind.stored_bits > 48)
+    has_many_results = kind.stored_bits > 48 or kind.matrices + (kind.fetched_bits > 0) > 2
+    pressure = kind.is_fused + (kind.c_major is None) + has_many_results + (kind.matrices > 2)
+    pressure = min(pressure, len(_MOST_ACCUMULATORS) - 1)
     fits: Mask = x.accumulators <= np.take(_MOST_ACCUMULATORS[pressure], x.consumers - 1)
     if kind.has_function:  # which may need many itself
         fits &= (x.consumers < 3) | (x.accumulators <= _MOST_OF_THREE_WITH_FUNCTION)
