@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cute_py as cute
-from cute_py.hardware import WARPGROUP_SIZE, WGMMA_M
+from cute_py.hardware import MAX_CLUSTER_SIZE, WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.ops.gemm.stores import MOST_UNDIVIDED
 from cute_py.ops.gemm.tuning.workload import Kind
@@ -209,6 +209,8 @@ def _is_sensible(kind: Kind, x: _Options, stages: Ints) -> Mask:
     fits: Mask = (x.shares_sm == 0) | (stages >= _FEW_STAGES)
     fits &= (x.ping_pong == 0) | (x.blocks <= 2) & (not needs_promotion(kind.dtype))
     fits &= (x.ping_pong == 0) | (x.m > WGMMA_M) | kind.is_batched
+    # Only the simulator has so few SMs, and it is half as fast if warpgroups take turns.
+    fits &= (x.ping_pong == 0) | (kind.target.sm_count >= MAX_CLUSTER_SIZE)
     fits &= (x.n >= 48) | (x.along_m * x.along_n == 1)
     fits &= (x.persistent == 0) | (x.blocks < 4) | (x.blocks < 8) & (x.m * x.n >= 128 * 128)
     fits &= (x.splits_in_memory == 0) | (x.dependent_launch > 0) & (x.n % 16 == 0)

@@ -332,11 +332,12 @@ def _compute(product: _Product) -> None:
     d, _, _, accumulates, saturates, columns = product.first
     left, right = product.a(), product.b().swapaxes(1, 2)
     groups, _, n = right.shape
-    places = _places(groups * WARPS_PER_GROUP, n)
-    total = np.zeros((groups, WGMMA_M, n), d.storage.dtype)
+    places, holders = _places(groups * WARPS_PER_GROUP, n)
     if any(accumulates):
-        total.put(places, d.read())
+        total = d.read().take(holders)
         total[np.logical_not(accumulates)] = 0
+    else:
+        total = np.zeros(holders.shape, d.storage.dtype)
     step = left.shape[2] // product.length
     for first in range(0, left.shape[2], step):  # Each instruction rounds.
         if columns is None:
@@ -349,7 +350,8 @@ def _compute(product: _Product) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _places(warps: int, n: int) -> np.ndarray:
-    """Map a fragment (1, element, warp, lane) to indices into each warp's 16 × `n` in turn."""
+def _places(warps: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Map a fragment (1, element, warp, lane) to indices into (warpgroup, 64, `n`), and back."""
     in_warp = mma_sync.places_of_accumulator(n)[None, :, None]
-    return np.asarray(in_warp + np.arange(warps)[:, None] * 16 * n)
+    places = np.asarray(in_warp + np.arange(warps)[:, None] * 16 * n)
+    return places, np.argsort(places, axis=None).reshape(-1, WGMMA_M, n)
