@@ -58,7 +58,8 @@ class CompiledKernel:
         hand a value to a warpgroup that gives up most of its registers."""
         limit = min(SM_REGISTERS // self._lowered.threads, MAX_THREAD_REGISTERS)
         has_spare = binary.registers + REGISTER_UNIT <= limit
-        has_roles = any(x.instruction.family == "setmaxnreg" for x in calls_in(self._lowered.body))
+        calls = calls_in(self._lowered.body)
+        has_roles = any(call.instruction.effects.resizes_registers for call in calls)
         return (has_spare or has_roles) and binary.spill_bytes <= _HARMLESS_SPILL_BYTES
 
     @property

@@ -213,7 +213,7 @@ def _is_sensible(kind: Kind, x: _Options, stages: Ints) -> Mask:
     fits &= (x.ping_pong == 0) | (kind.target.sm_count >= MAX_CLUSTER_SIZE)
     fits &= (x.n >= 48) | (x.along_m * x.along_n == 1)
     fits &= (x.persistent == 0) | (x.blocks < 4) | (x.blocks < 8) & (x.m * x.n >= 128 * 128)
-    fits &= (x.splits_in_memory == 0) | (x.dependent_launch > 0) & (x.n % 16 == 0)
+    fits &= (x.splits_in_memory == 0) | (x.n % 16 == 0)
     is_undivided = x.accumulators <= np.take(MOST_UNDIVIDED, x.consumers - 1)
     fits &= is_undivided | (x.n % 32 == 0) | (not kind.has_function)
     return fits
@@ -235,7 +235,8 @@ def _suits_layouts(kind: Kind, x: _Options) -> Mask:
     """Return where the fine side makes boxes of whole sectors, for loads and stores."""
     _, is_mn_major = _mn_majors(kind, x)
     is_contiguous_in_c = (x.swaps > 0) == (kind.c_major is cute.ColMajor)
-    unit = np.where(is_mn_major | is_contiguous_in_c & (x.along_k > 1), 32, 8)
+    may_be_contiguous = is_contiguous_in_c | (kind.c_major is None)
+    unit = np.where(is_mn_major | may_be_contiguous & (x.along_k > 1), 32, 8)
     unit = np.maximum(unit, np.where(is_contiguous_in_c | kind.dtype.is_integer, 16, 8))
     width = x.n // x.across
     fits: Mask = (width % unit == 0) | (width < unit) & (width & (width - 1) == 0)

@@ -82,8 +82,9 @@ _SUSTAINED_SHARE = 0.2
 # Estimates for kinds that the fit has no samples of, in nanoseconds for each sum.
 _FUNCTION = 0.04
 _FETCHED_BYTE = 0.01
-_DIRECT_STORE = 0.1
+_DIRECT_STORE = 0.6
 _PROMOTION = 0.002
+_SKEWED_LINE = 0.02  # for each line, whose requests the L2 cache serves one by one
 
 
 class _Schedule(NamedTuple):
@@ -182,6 +183,10 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     )
     loads = loads + missing * c.missing_line
     l2 = _gpc_lines(kind, x, plan, c) * (depth * c.gpc_line)
+    if any(kind.skewed):
+        skewed_a, skewed_b = kind.skewed
+        coarse, fine = np.where(x.swaps, skewed_b, skewed_a), np.where(x.swaps, skewed_a, skewed_b)
+        l2 = np.maximum(l2, (of_a * coarse + of_b * fine) * plan.blocks * (depth * _SKEWED_LINE))
     return _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2)
 
 

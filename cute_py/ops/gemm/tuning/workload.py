@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import cute_py as cute
-from cute_py.hardware import LINE_BYTES, Target
+from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, Target
 from cute_py.layout import Major
 from cute_py.ops.gemm.problem import GemmProblem
 from cute_py.pipeline import store_major, vector_major
@@ -36,6 +36,8 @@ class Kind(NamedTuple):
     """Of a convolution, in which A is an im2col view."""
     batch_invariant: bool = False
     is_batched: bool = False
+    skewed: tuple[bool, bool] = (False, False)
+    """Whether the lines of A, and those of B, start in the middle of sectors."""
 
 
 class Sizes(NamedTuple):
@@ -67,7 +69,15 @@ def kind_of(problem: GemmProblem) -> Kind:
         cute.static(problem.taps) if is_convolution else 0,
         problem.batch_invariant,
         bool(problem.sizes[3] > 1) and not problem.has_invariant_reduction,
+        (_is_skewed(problem.a.tensor), _is_skewed(problem.b.tensor)),
     )
+
+
+def _is_skewed(operand: cute.Tensor | cute.Im2col) -> bool:
+    if isinstance(operand, cute.Im2col):
+        return False
+    pitch = operand.layout.stride[vector_major(operand) is cute.ColMajor]
+    return bool(pitch % operand.dtype.count_in(SECTOR_BYTES) != 0)
 
 
 def k_tile_depth(k: int, bits: int, repeats: bool) -> int:
