@@ -16,7 +16,7 @@ from cute_py.ops.gemm.tuning.candidates import candidates
 
 # How each set is drawn, its size, and how many other candidates are timed for each product.
 SETS = {
-    "Forward": (products.forward, 80, 12),
+    "Forward": (products.forward, 80, 8),
     "Gradients": (products.gradient, 32, 6),
     "Batched": (products.batched, 32, 6),
     "Large squares": (products.square, 10, 4),

@@ -21,7 +21,6 @@ CASES = (
     (4096, 4096, "rising", "plain"),
     (14336, 4096, "shuffled", "plain"),
     (2304, 768, "falling", "bias"),
-    (1536, 8960, "shuffled", "bias"),
 )
 
 

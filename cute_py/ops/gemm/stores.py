@@ -16,9 +16,10 @@ from cute_py.pipeline import Fetcher, Fragment, FragmentLayout
 Place = tuple[cute.Int, ...]
 
 MOST_UNDIVIDED = (64, 64, 32, 32)
-"""With one to four consumers. A thread with more sums takes them through an epilogue
-function in subtiles, which have at most that many columns and so half that many sums."""
+"""With one to four consumers. A thread with more sums takes them through an epilogue function in
+subtiles of that many columns, which have half that many sums."""
 _MOST_LIGHT_ARRAYS = 3  # Results and terms. With more, subtiles are half as wide.
+_WIDER_IF_LIGHT = 2  # with no more, and one result
 _MOST_EARLY_VALUES = 16  # of broadcast terms, that a thread holds during the mainloop
 
 
@@ -54,12 +55,14 @@ class Stores:
         """Use TMA for the results, and then for the large terms, as far as `spare` bytes go."""
         fusion = epilogue.fusion
         part = sums = FragmentLayout.of_accumulator(mma, tiling.part)
+        is_single = len(epilogue.results) == 1
         is_heavy = len(epilogue.results) + len(fusion.tensors) > _MOST_LIGHT_ARRAYS
+        is_light = is_single and not is_heavy
         most = MOST_UNDIVIDED[tiling.consumers - 1] // (2 if is_heavy else 1)
         if fusion.epilogue and cute.size(part.shape) > most:
-            sums = next(part.subtiles((WGMMA_M, math.gcd(part.tile[1], most)))).layout
-        is_single = len(epilogue.results) == 1
-        stores = cls(part, sums, most if is_single and not is_heavy else 0, reusable)
+            columns = math.gcd(part.tile[1], most * _WIDER_IF_LIGHT if is_light else most)
+            sums = next(part.subtiles((WGMMA_M, columns))).layout
+        stores = cls(part, sums, most if is_light else 0, reusable)
         for index, result in epilogue.matrices.items():
             layout = fusion.layout_of(part, result.form.is_halved)
             if pipeline.TmaStore.can_write(result.tensor, tiling, layout):
