@@ -101,7 +101,10 @@ class Product(NamedTuple):
     def workload(self, target):
         depth = k_tile_depth(self.k, 16, False)
         majors = tuple(cute.RowMajor if x == "k" else cute.ColMajor for x in self.order)
-        kind = Kind(cute.bfloat16, target, majors, depth=depth, is_batched=self.batch > 1)
+        pitches = {"k": self.k, "m": self.m, "n": self.n}
+        skewed = tuple(pitches[x] % 16 > 0 for x in self.order)
+        kind = Kind(cute.bfloat16, target, majors, depth=depth, skewed=skewed)
+        kind = kind._replace(is_batched=self.batch > 1)
         return kind, Sizes(self.m, self.n, -(-self.k // depth), self.batch)
 
     def function(self, config):

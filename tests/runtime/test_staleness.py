@@ -408,6 +408,7 @@ def test_a_later_trace_frees_an_array_that_was_closed_over(request, monkeypatch,
     looked_up(table := arange(1000))
     alive = weakref.ref(table)
     del table
+    gc.collect(0)
     monkeypatch.setattr(lifetimes, "_next_sweep", 0.0)  # Sweeps are spaced out in time.
     looked_up(arange(1000))
     gc.collect(1)

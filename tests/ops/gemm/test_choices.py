@@ -123,7 +123,7 @@ def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
     for m, row in list(zip(counts, rows, strict=True))[::17]:
         times = nanoseconds(LAYER, Sizes(m, n, k_tiles), candidates(LAYER))
         losses.append(times[row] / times.min())
-    assert np.mean(losses) < 1.03 and max(losses) < 1.15
+    assert np.mean(losses) < 1.015 and max(losses) < 1.1
 
 
 def test_a_choice_does_not_depend_on_earlier_ones():

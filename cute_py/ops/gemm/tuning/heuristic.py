@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import cute_py as cute
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.ops.gemm.problem import GemmProblem
-from cute_py.ops.gemm.tuning.candidates import candidates
+from cute_py.ops.gemm.tuning.candidates import Column, candidates
 from cute_py.ops.gemm.tuning.cost_model import nanoseconds
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes, kind_of
 
@@ -25,6 +24,7 @@ _ROW_UNIT = 8  # of the fine side, within which all sizes are alike
 _WIDTH_UNIT = 64  # Layers whose N rounds up to the same multiple share their sets.
 _NEAR_TIE = 0.01
 _OUTLIER_WEIGHT = 20  # with which a loss of 5% counts twice
+_ROUND_WEIGHT = 0.05  # of a power of two, in e-folds of the number of tokens
 _COMMON_WIDTH = 32
 _USUAL_ROWS = 1024
 
@@ -37,9 +37,9 @@ class _Range(NamedTuple):
 
 
 _RANGES = (
-    _Range(range(8, 65, 8), 5),
-    _Range(range(72, 513, 8), 19),
-    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 19),
+    _Range(range(8, 65, 8), 4),
+    _Range(range(72, 513, 8), 15),
+    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 24),
 )
 
 
@@ -79,17 +79,22 @@ def _alternatives(kind: Kind, *extents: int) -> tuple[int, ...]:
 @functools.lru_cache(1024)
 def _small_set(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> tuple[int, ...]:
     """Add the kernel that saves the most, until each sample has a near-tie with its best."""
-    samples = np.array(tokens.samples, np.float32)[:, None]
-    times = nanoseconds(kind, (samples, n, k_tiles, 1), candidates(kind))
+    samples = np.array(tokens.samples)
+    times = nanoseconds(kind, (samples[:, None], n, k_tiles, 1), candidates(kind))
     losses = np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
     useful = np.flatnonzero((losses < 10 * _NEAR_TIE).any(axis=0))
     losses = losses[:, useful]
-    current: NDArray[np.float32] = np.full_like(samples, np.inf)
-    rows: list[int] = []
-    while len(rows) < tokens.kernels and current.max() > _NEAR_TIE:
-        after = np.minimum(current, losses)
-        # Numbers of tokens are taken to be log-uniform.
-        best = np.argmin((after * (1 + _OUTLIER_WEIGHT * after) / samples).sum(axis=0))
-        current = after[:, best, None]
-        rows.append(int(useful[best]))
-    return tuple(rows)
+    # Numbers of tokens are taken to be log-uniform, apart from the powers of two.
+    weights = np.gradient(samples) / samples + _ROUND_WEIGHT * (samples & (samples - 1) == 0)
+    costs: Column = losses * (1 + _OUTLIER_WEIGHT * losses) * weights[:, None]
+
+    def best_beside(others: list[int]) -> int:
+        least = costs[:, others].min(axis=1, initial=np.inf, keepdims=True)
+        return int(np.argmin(np.minimum(least, costs).sum(axis=0)))
+
+    rows = [best_beside([])]
+    while len(rows) < tokens.kernels and losses[:, rows].min(axis=1).max() > _NEAR_TIE:
+        rows.append(best_beside(rows))
+    for _ in range(len(rows)):  # The first were compromises, so choose each again.
+        rows = [*rows[1:], best_beside(rows[1:])]
+    return tuple(useful[list(dict.fromkeys(rows))].tolist())
