@@ -14,11 +14,12 @@ def attention_label(row):
 
 DOCS = Path(__file__).parents[1] / "docs"
 PANELS = {
-    "Matmul": ("over cuBLAS", lambda row: row["M, N, K"]),
+    "Named shapes": ("over cuBLAS", lambda row: row["M, N, K"]),
     "Attention": ("over cuDNN", attention_label),
     "Convolution": ("over cuDNN", lambda row: row["Layer"]),
     "Bandwidth": ("over a copy", lambda row: row["Case"].replace("`", "")),
 }
+TITLES = {"Named shapes": "Matmul"}
 SERIES = {"cute": ("#0072b2", "o"), "Triton": ("#e69f00", "s"), "Eager torch": ("#888888", "^")}
 
 
@@ -42,7 +43,7 @@ def main():
                 speeds = [float(row[name]) for row in rows]
                 (marks[name],) = axes.plot(speeds, list(map(label, rows)), marker, color=colour)
         axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-        axes.set(title=f"{section}, speed {peer}", xlim=(0, 1.3), ylim=(len(rows), -1))
+        axes.set(title=f"{TITLES.get(section, section)}, speed {peer}", xlim=(0, 1.4), ylim=(len(rows), -1))
         axes.grid(axis="y", color="#eeeeee")
     figure.legend([marks[x] for x in SERIES], SERIES, loc="outside lower center", ncols=len(SERIES))
     figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
