@@ -43,7 +43,11 @@ def main():
                 speeds = [float(row[name]) for row in rows]
                 (marks[name],) = axes.plot(speeds, list(map(label, rows)), marker, color=colour)
         axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-        axes.set(title=f"{TITLES.get(section, section)}, speed {peer}", xlim=(0, 1.4), ylim=(len(rows), -1))
+        axes.set(
+            title=f"{TITLES.get(section, section)}, speed {peer}",
+            xlim=(0, 1.4),
+            ylim=(len(rows), -1),
+        )
         axes.grid(axis="y", color="#eeeeee")
     figure.legend([marks[x] for x in SERIES], SERIES, loc="outside lower center", ncols=len(SERIES))
     figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
