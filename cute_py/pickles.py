@@ -68,13 +68,14 @@ def reduced(name: str, args: Sequence[object] | None = None) -> Reduced:
 def pickle_by_name(*classes: type, prefix: str = "") -> None:
     """Have instances of these very classes pickled as calls of `cute.<prefix><class>`.
 
-    The arguments are a dataclass's fields, or else those of the class's own `__reduce__`.
+    The arguments are a dataclass's `init` fields, or else those of the class's own `__reduce__`.
     """
 
     def reduce(value: object) -> Reduced:
         name = prefix + type(value).__name__
         if fields := getattr(value, "__dataclass_fields__", None):
-            return unpickle, (VERSION, name, (), {x: getattr(value, x) for x in fields})
+            arguments = {x: getattr(value, x) for x in fields if fields[x].init}
+            return unpickle, (VERSION, name, (), arguments)
         return reduced(name, value.__reduce__()[1])
 
     for kind in classes:

@@ -1,7 +1,7 @@
 """Tile schedulers: persistent blocks, and the rasterisation order in which they take tiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cute_py as cute
 from cute_py.pipeline.checks import checked_cluster, three_counts
@@ -53,6 +53,8 @@ class TileScheduler:
     band: int = 16
     persistent: bool = True
     along_n: bool = False
+    _count: cute.Int = field(init=False, repr=False)
+    """Of the clusters' tiles. As a kernel's parameter, it takes no register in the tile loop."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple) or len(self.shape) not in (2, 3):
@@ -64,11 +66,17 @@ class TileScheduler:
             raise cute.TraceError(
                 f"clusters of {self.cluster} do not make up a band of {self.band} tiles"
             )
+        object.__setattr__(self, "_count", cute.size(self._cluster_tiles()))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Open a pickle of version 1, which has only the constructor's arguments."""
+        vars(self).update(state)
+        self.__post_init__()
 
     @property
     def grid(self) -> cute.Int | tuple[cute.Int, ...]:
         """The blocks to launch: a number, or a tuple if `cluster` is one."""
-        count: cute.Int = cute.size(self._cluster_tiles())
+        count = self._count
         if self.persistent:
             resident = cute.target_of().resident_clusters(cute.size(self.cluster))
             # No more blocks than the fewest waves need: a wave then covers a more compact patch.
@@ -95,7 +103,7 @@ class TileScheduler:
             return iter([self.first()])
         first = cute.block_idx().x // cluster[0]
         clusters = cute.assume(cute.grid_dim().x // cluster[0], at_least=1)
-        return cute.range(first, cute.size(self._cluster_tiles()), clusters).map(self._tile)
+        return cute.range(first, self._count, clusters).map(self._tile)
 
     def _tile(self, index: cute.Int) -> tuple[cute.Int, ...]:
         rows, columns, layers = (*self._cluster_tiles(), 1)[:3]
