@@ -250,7 +250,8 @@ class Ring:
 
         With None as the batch, K spans the whole batch, as a convolution's K spans its taps.
         """
-        for k in cute.range(first, first + count):
+        # The compiler unrolls a static count in full, which may not fit the producer's registers.
+        for k in cute.range(first, first + count, unroll=1 if isinstance(count, int) else None):
             self._stages.load(*self._coords(of_a, of_b, k))
 
     @cute.jit

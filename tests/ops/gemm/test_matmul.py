@@ -146,6 +146,13 @@ def test_machine_code(nvrtc, arch, dtype, instruction):
     assert (binary.spill_bytes, binary.stack_bytes, binary.serialized_wgmma) == (0, 0, ())
 
 
+@pytest.mark.parametrize("k", [256, 512])
+def test_a_short_static_k_does_not_spill_the_producers_registers(nvrtc, k):
+    a, b = cute.Tensor((4096, k), "f16"), cute.Tensor((k, 4096), "f16")
+    (kernel,) = cute.compile(cute.matmul(a, b), arch="sm_90a").kernels
+    assert kernel.spill_bytes == 0
+
+
 @pytest.mark.slow
 def test_a_heavy_epilogue_does_not_spill_into_ragged_rows(nvrtc):
     a, b, bias = (cute.Tensor(shape, "bf16") for shape in ((4097, 4099), (4099, 4095), (4095,)))
