@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import cute_py as cute
-from benchmarks.matmul.turns import speed_over
+from benchmarks.matmul.turns import in_turns
 
 SIDE = 4096
 
@@ -75,8 +75,8 @@ def main():
     for name, (ours, theirs) in CASES.items():
         exact = theirs(*(x.double() for x in shallow[0]))
         assert (ours(*shallow[0]) - exact).norm() < 0.003 * exact.norm(), name
-        cost = speed_over(ours, plain, deep, seconds=2)
-        gain = speed_over(compiled[name], ours, shallow, seconds=1)
+        _, cost = in_turns(ours, plain, deep, seconds=2)
+        _, gain = in_turns(compiled[name], ours, shallow, seconds=1)
         print(f"| {name} | {cost:.3f} | {gain:.2f} |", flush=True)
 
 

@@ -24,17 +24,20 @@ from cute_py.ops.gemm.tuning.cost_model import FITTED, Coefficients, nanoseconds
 from cute_py.ops.gemm.tuning.workload import Kind, Sizes
 
 COUNTS = {
-    products.forward: 100,
-    products.prefill: 130,
-    products.gradient: 30,
-    products.batched: 20,
-    products.convolution: 20,
+    products.forward: 80,
+    products.prefill: 110,
+    products.gradient: 70,
+    products.deep: 16,
+    products.batched: 60,
+    products.convolution: 16,
 }
 MOST_OPERATIONS = 3e11  # Larger products only have more waves of the same.
-BEST, OTHERS = 6, 14
+SECONDS = 0.005  # for each candidate
+LARGE_OPERATIONS, LARGE_SECONDS = 2e10, 0.035  # These must keep the GPU at its limit of power.
+BEST, OTHERS = 6, 12
 NOISE = 0.15  # by which the others' times are moved before they are ranked
 PER_TILE = 4
-SOFTNESS = 0.015  # Predictions that differ by this share count as ties.
+SOFTNESS = 0.2, 0.04, 0.015  # In each pass, predictions that differ by this share count as ties.
 
 
 class Sample(NamedTuple):
@@ -45,6 +48,7 @@ class Sample(NamedTuple):
     sizes: Sizes
     table: Candidates
     nanoseconds: np.ndarray
+    of_torch: float
 
 
 def promising(kind, sizes, best=BEST, others=OTHERS):
@@ -63,6 +67,12 @@ def promising(kind, sizes, best=BEST, others=OTHERS):
     return rows
 
 
+def short_runs(workers, jobs):
+    small = [job for job in jobs if job[0].operations < LARGE_OPERATIONS]
+    large = [job for job in jobs if job[0].operations >= LARGE_OPERATIONS]
+    return workers.time(small, SECONDS) | workers.time(large, LARGE_SECONDS)
+
+
 def time_candidates(seed):
     workers = Workers()
     plans = []
@@ -72,8 +82,15 @@ def time_candidates(seed):
             rows = promising(kind, sizes)
             jobs = [(product, candidates(kind).config(row, kind)) for row in rows]
             plans.append((str(product), kind, sizes, candidates(kind)[np.array(rows)], jobs))
-    seconds = workers.time([job for *_, jobs in plans for job in jobs])
-    return [(*plan, 1e9 * np.array([seconds[job] for job in jobs])) for *plan, jobs in plans]
+    timed = short_runs(workers, [job for *_, jobs in plans for job in jobs])
+    return [(*plan, *at_one_clock([timed[job] for job in jobs])) for *plan, jobs in plans]
+
+
+def at_one_clock(timed):
+    """Return the nanoseconds of a product's candidates, and torch's, which ran beside each."""
+    of_torch, speeds = np.array(timed).T
+    usual = 1e9 * np.median(of_torch)
+    return usual / speeds, usual
 
 
 class Model:
@@ -119,17 +136,21 @@ def fit(samples, start=FITTED):
     def coefficients(x):
         return Coefficients(*(np.exp(x - 1) * start).tolist())
 
-    def residuals(x):
+    def residuals(x, softness):
         predicted = np.log(model.predicted(coefficients(x)))
         errors = predicted - np.log(model.measured)
         shared = model.by_sample(np.add, errors * weights) / model.by_sample(np.add, weights)
-        odds = np.exp((model.by_sample(np.minimum, predicted) - predicted) / SOFTNESS)
-        regret = model.by_sample(np.add, odds * losses) / model.by_sample(np.add, odds)
+        odds = np.exp((model.by_sample(np.minimum, predicted) - predicted) / softness)
+        regret = model.by_sample(np.add, odds * losses * (1 + 10 * losses)) / model.by_sample(np.add, odds)
         drift = x - 1  # which holds what the samples say little of
-        return np.concatenate([(errors - 0.7 * shared) * weights, regret, 0.05 * drift])
+        own = errors - 0.7 * shared
+        own *= np.where(own < 0, 1.6, 1)
+        return np.concatenate([own * weights, regret, 0.25 * drift])
 
-    options = {"loss": "soft_l1", "f_scale": 0.05, "diff_step": 2e-3, "max_nfev": 30}
-    found = least_squares(residuals, np.ones(len(start)), **options).x
+    options = {"loss": "soft_l1", "f_scale": 0.05, "diff_step": 1e-3, "max_nfev": 25}
+    found = np.ones(len(start))
+    for softness in SOFTNESS:
+        found = least_squares(residuals, found, args=(softness,), **options).x
     return Coefficients(*(float(f"{x:.3g}") for x in coefficients(found)))
 
 

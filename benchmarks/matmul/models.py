@@ -1,15 +1,15 @@
 """`cute.matmul` against torch on models' shapes: `python -m benchmarks.matmul.models [seed]`.
 
-A seed that no fit has used draws shapes that did not guide the tuning. The first figures are from
-shuffled turns, in which the GPU is at its limit of power. The last two are from short bursts, of
-the candidates that the cost model puts near the top.
+A seed that no fit has used draws shapes that did not guide the tuning. Short runs pick the best
+of the candidates that the cost model puts near the top. It is then timed anew, like the chosen one,
+since the fastest of several noisy runs would flatter it.
 """
 
 import statistics
 import sys
 
 from benchmarks.matmul import products
-from benchmarks.matmul.fit import promising
+from benchmarks.matmul.fit import promising, short_runs
 from benchmarks.matmul.products import CHOSEN
 from benchmarks.matmul.workers import MOST_ELEMENTS, Workers
 from cute_py.ops.gemm.tuning.candidates import candidates
@@ -23,6 +23,7 @@ SETS = {
     "float64": (products.double, 8, 0),
 }
 SLOWEST = 4
+COMPARED_SECONDS = 0.2
 
 
 def others(product, target, count):
@@ -38,16 +39,14 @@ def mean_and_least(ratios):
 
 
 def measure(workers, draw, count, other_count, seed):
-    """Return by product: ours over torch's in turns, the best over torch's, ours over the best."""
+    """Return by product: ours over torch's, the best over torch's, and ours over the best."""
     drawn = products.drawn(draw, count, seed, most_elements=MOST_ELEMENTS)
-    configs = {x: [CHOSEN, *others(x, workers.target, other_count)] for x in drawn}
-    bursts = workers.time([(x, config) for x in drawn for config in (None, *configs[x])])
-    speeds = workers.compare([(x, CHOSEN) for x in drawn])
-    rows = {}
-    for x in drawn:
-        best = min(bursts[x, config] for config in configs[x])
-        rows[x] = speeds[x, CHOSEN], bursts[x, None] / best, best / bursts[x, CHOSEN]
-    return rows
+    jobs = {x: [(x, y) for y in (CHOSEN, *others(x, workers.target, other_count))] for x in drawn}
+    short = short_runs(workers, [job for x in drawn for job in jobs[x]])
+    finalists = {x: (jobs[x][0], max(jobs[x], key=lambda job: short[job][1])) for x in drawn}
+    long = workers.time([job for x in drawn for job in finalists[x]], COMPARED_SECONDS)
+    speeds = {x: [long[job][1] for job in finalists[x]] for x in drawn}
+    return {x: (each[0], max(each), each[0] / max(each)) for x, each in speeds.items()}
 
 
 def main():

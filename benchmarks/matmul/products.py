@@ -199,6 +199,12 @@ def gradient(draws):
     return draws.choice((Product(tokens, k, n, "kn"), Product(n, k, tokens, "mn")))
 
 
+def deep(draws):
+    """Return a small result with a long K, as an adapter's gradient or a Gram matrix is."""
+    m, n = (log_uniform(draws, 64, 1024, 64) for _ in "mn")
+    return Product(m, n, log_uniform(draws, 8192, 65536, 1024), draws.choice(("kk", "mn")))
+
+
 def batched(draws):
     """Return small matrices, the two products of attention's heads, or experts."""
     order = draws.choice(("kk", "kn"))

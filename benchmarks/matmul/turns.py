@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import random
+import statistics
 
 import torch
 
@@ -12,6 +13,7 @@ from cute_py.runtime import driver
 from cute_py.runtime.tuning.bench import _capture
 
 TURN_SECONDS = 0.005
+FEWEST_ROUNDS = 6
 
 
 @functools.cache
@@ -55,15 +57,22 @@ def seconds_of(turns):
     return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
 
 
-def speed_over(peer, function, input_sets, seconds):
-    """Return the speed of `function` over that of `peer`. The first quarter is not timed."""
-    for each in (peer, function):
-        warm(each, input_sets[0])
-    with graph_of(peer, input_sets) as theirs, graph_of(function, input_sets) as ours:
-        _, once = seconds_of([theirs, theirs])
-        repeats = math.ceil(TURN_SECONDS / once)
-        rounds = max(round(seconds / (2 * repeats * once)), 4)
+def in_turns(peer, function, input_sets, seconds, lock=None):
+    """Return the time of a call of `peer`, and the speed of `function` over it.
+
+    Both are medians of the rounds after the first quarter. The GPU is used only under `lock`.
+    """
+    lock = lock or contextlib.nullcontext()
+    with lock:
+        for each in (peer, function):
+            warm(each, input_sets[0])
+    with graph_of(peer, input_sets) as theirs, graph_of(function, input_sets) as ours, lock:
+        _, once = seconds_of([ours, theirs])
+        repeats = math.ceil(min(TURN_SECONDS, seconds / (2 * FEWEST_ROUNDS)) / once)
+        rounds = max(round(seconds / (2 * repeats * once)), FEWEST_ROUNDS)
         order = [x for _ in range(rounds) for x in random.sample((theirs, ours), 2)]
         times = seconds_of([lambda x=x: [x() for _ in range(repeats)] for x in order])
     timed = list(zip(order, times, strict=True))[rounds // 4 * 2 :]
-    return sum(x for who, x in timed if who is theirs) / sum(x for who, x in timed if who is ours)
+    of_peer, own = ([x for who, x in timed if who is each] for each in (theirs, ours))
+    speed = statistics.median(x / y for x, y in zip(of_peer, own, strict=True))
+    return statistics.median(of_peer) / (repeats * len(input_sets)), speed

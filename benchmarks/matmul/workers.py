@@ -9,23 +9,19 @@ import itertools
 import math
 import multiprocessing
 import os
-import random
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import cute_py as cute
 from benchmarks.matmul.products import CHOSEN
-from benchmarks.matmul.turns import graph_of, seconds_of, speed_over, warm
+from benchmarks.matmul.turns import in_turns
 from cute_py.runtime.plan import lookahead
 
 POOL_BYTES = 1 << 30  # for the operands of each process, and as many for results
 MOST_ELEMENTS = 4e8  # of a product, so that it fits
-FLUSHED_BYTES = 128 << 20
-GRAPH_SECONDS = 250e-6
-MOST_CALLS = 32
+ROTATED_BYTES = 200 << 20  # four times the L2 cache
 MOST_ROTATED = 256
-COMPARED_SECONDS = 0.25
 
 _turn = multiprocessing.get_context("fork").Lock()
 
@@ -64,7 +60,7 @@ def _results(dtype):
 def _kernel(job):
     """Return what tells a job's kernel from others."""
     product, config = job
-    if config in (None, CHOSEN):
+    if config == CHOSEN:
         return job
     kind, _ = product.workload(None)
     return config, kind, getattr(product, "stride", None)
@@ -74,7 +70,7 @@ def _check(product, config):
     ((a, b, c),) = _input_sets(product, 1)
     c.fill_(torch.nan)
     product.function(config)(a, b, c)
-    if config and not (error := product.error(a, b, c)) < 0.02:
+    if not (error := product.error(a, b, c)) < 0.02:
         raise ArithmeticError(f"{config} is wrong by {error} on {product}")
 
 
@@ -85,31 +81,14 @@ def _prepare(jobs):
     return []
 
 
-def _time(jobs):
-    times = []
+def _time(seconds, jobs):
+    results = []
     for product, config in jobs:
-        guess = 2e-6 + max(product.operations / 7e14, product.elements / 1.5e12)
-        sets = _input_sets(product, min(max(round(GRAPH_SECONDS / guess), 2), MOST_CALLS))
-        function = product.function(config)
-        flushed = _pool(product.dtype)[-FLUSHED_BYTES // product.dtype.itemsize :]
-        if config is None:
-            with _turn:
-                warm(function, sets[0])
-        with graph_of(function, sets) as replay, _turn:
-            # The flush also hides the host's time to launch the graph.
-            times.append(min(seconds_of([flushed.sum, replay] * 3)[1::2]) / len(sets))
-    return times
-
-
-def _compare(jobs):
-    speeds = []
-    for product, config in jobs:
-        count = math.ceil(3 * FLUSHED_BYTES / (product.elements * product.dtype.itemsize))
+        count = math.ceil(ROTATED_BYTES / (product.elements * product.dtype.itemsize))
         sets = _input_sets(product, min(max(count, 4), MOST_ROTATED))
-        with _turn:
-            functions = product.function(None), product.function(config)
-            speeds.append(speed_over(*functions, sets, COMPARED_SECONDS))
-    return speeds
+        functions = product.function(None), product.function(config)
+        results.append(in_turns(*functions, sets, seconds, _turn))
+    return results
 
 
 def _target():
@@ -130,20 +109,16 @@ class Workers:
 
     def _run(self, function, jobs):
         shares = [[] for _ in self._pools]
-        for job in random.sample(jobs, len(jobs)):
+        # Like sizes run together, so that the large ones reach the limit of power.
+        for job in sorted(jobs, key=lambda job: job[0].operations):
             owner = self._owners.setdefault(_kernel(job), len(self._owners) % len(shares))
             shares[owner].append(job)
         futures = [x.submit(function, y) for x, y in zip(self._pools, shares, strict=True)]
         results = [x for future in futures for x in future.result()]
         return dict(zip(itertools.chain(*shares), results, strict=False))
 
-    def time(self, jobs):
-        """Return the seconds of a call for each job, in short bursts that start with a cold L2."""
+    def time(self, jobs, seconds):
+        """Return torch's time for each job, and the job's speed over it, from so many `seconds`."""
         jobs = list(dict.fromkeys(jobs))
         self._run(_prepare, jobs)
-        return self._run(_time, jobs)
-
-    def compare(self, jobs):
-        """Return the speed of each job over torch's, in shuffled turns."""
-        self._run(_prepare, jobs)
-        return self._run(_compare, jobs)
+        return self._run(functools.partial(_time, seconds), jobs)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import cute_py as cute
-from cute_py.hardware import MAX_CLUSTER_SIZE, WARPGROUP_SIZE, WGMMA_M
+from cute_py.hardware import LINE_BYTES, MAX_CLUSTER_SIZE, WARPGROUP_SIZE, WGMMA_M
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.ops.gemm.stores import MOST_UNDIVIDED
 from cute_py.ops.gemm.tuning.workload import Kind
@@ -47,6 +47,8 @@ _MOST_ACCUMULATORS = ((208, 208, 128), (128, 128, 96), (96, 96, 48), (64, 64, 32
 _MOST_OF_THREE_WITH_FUNCTION = 64
 _FEWEST_STAGES = 3
 _FEW_STAGES = 4  # with which one more is worth more than a second buffer for stores
+_SHALLOW_STAGES = 5
+_SHALLOW_BYTES = 168 << 10
 BAND_ROWS = 2048
 _PREFETCHED_BYTES = 32 << 10  # by each block
 _PATCH = 4  # tiles, along one side of those that a GPC has
@@ -76,8 +78,8 @@ class Candidates:
     stages: Column
     double_buffered: Column
     defers: Column
-    boxes: Column
-    """TMA's instructions for a stage."""
+    has_narrow_boxes: Column
+    """Whether the fine side is MN-major, in slabs of less than a line."""
     along_rows: Column
     band: Column
     """The rasterisation, in the tiles of clusters."""
@@ -105,6 +107,7 @@ class Candidates:
         streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
         streams_b &= row["along_m"] * row["along_n"] < 4
         of_b = "first" if streams_b else "normal"
+        of_a = "first" if row["splits_in_memory"] else "normal"  # which spares the partial sums
         return HopperConfig(
             row["m"],
             row["n"],
@@ -112,7 +115,7 @@ class Candidates:
             warpgroups=(row["consumers"] // row["across"], row["across"]),
             cluster=(row["along_m"], row["along_n"], row["along_k"]),
             stages=row["stages"],
-            evict=(of_b, "normal", "normal") if row["swaps"] else ("normal", of_b, "normal"),
+            evict=(of_b, of_a, "normal") if row["swaps"] else (of_a, of_b, "normal"),
             ping_pong=bool(row["ping_pong"]),
             swaps=bool(row["swaps"]),
             splits=None if row["splits_in_memory"] else 1,
@@ -186,7 +189,7 @@ def candidates(kind: Kind) -> Candidates:
         "stages": stages,
         "double_buffered": double_buffered,
         "defers": _defers(kind, x),
-        "boxes": _boxes(kind, x),
+        "has_narrow_boxes": _is_fine_mn_major(kind, x) & (x.n % kind.dtype.count_in(LINE_BYTES) > 0),
         "along_rows": along_rows,
         "band": band,
         "resident": np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[x.blocks],
@@ -233,7 +236,7 @@ def _has_registers(kind: Kind, x: _Options) -> Mask:
 
 def _suits_layouts(kind: Kind, x: _Options) -> Mask:
     """Return where the fine side makes boxes of whole sectors, for loads and stores."""
-    _, is_mn_major = _mn_majors(kind, x)
+    is_mn_major = _is_fine_mn_major(kind, x)
     is_contiguous_in_c = (x.swaps > 0) == (kind.c_major is cute.ColMajor)
     may_be_contiguous = is_contiguous_in_c | (kind.c_major is None)
     unit = np.where(is_mn_major | may_be_contiguous & (x.along_k > 1), 32, 8)
@@ -243,16 +246,9 @@ def _suits_layouts(kind: Kind, x: _Options) -> Mask:
     return fits
 
 
-def _mn_majors(kind: Kind, x: _Options) -> tuple[Mask, Mask]:
-    """Return whether the operand of the coarse side is MN-major, and whether the other is."""
+def _is_fine_mn_major(kind: Kind, x: _Options) -> Mask:
     of_a, of_b = (major is cute.ColMajor for major in kind.majors)
-    return np.where(x.swaps, of_b, of_a), np.where(x.swaps, of_a, of_b)
-
-
-def _boxes(kind: Kind, x: _Options) -> Ints:
-    """An MN-major tile comes in slabs of its widest swizzle."""
-    coarse, fine = _mn_majors(kind, x)
-    return np.where(coarse, x.m // 64, 1) + np.where(fine, x.n // np.gcd(x.n, 64), 1)
+    return np.where(x.swaps, of_a, of_b)
 
 
 def _stages(kind: Kind, x: _Options) -> tuple[Ints, Mask]:
@@ -269,7 +265,18 @@ def _stages(kind: Kind, x: _Options) -> tuple[Ints, Mask]:
     with_double = (room - single * (1 + has_subtiles)) // x.stage_bytes(kind)
     is_double = (with_double == with_single) | (with_double >= _FEW_STAGES)
     is_double &= not kind.fetched_bits and kind.matrices == 1
-    return np.minimum(np.where(is_double, with_double, with_single), MAX_STAGES), is_double
+    return np.minimum(np.where(is_double, with_double, with_single), _useful(kind, x)), is_double
+
+
+def _useful(kind: Kind, x: _Options) -> Ints:
+    """Return the most stages that help.
+
+    Blocks that start apart and have no multicast are slower with a deep ring. The likely cause is
+    that it spares the leaders their stalls, without which the others never catch up and merge loads.
+    """
+    starts_apart = x.is_split | (x.dependent_launch > x.persistent)
+    shallow = np.clip(_SHALLOW_BYTES // x.stage_bytes(kind), _SHALLOW_STAGES, MAX_STAGES)
+    return np.where(starts_apart & (x.along_m * x.along_n == 1), shallow, MAX_STAGES)
 
 
 def _defers(kind: Kind, x: _Options) -> Mask:

@@ -23,51 +23,53 @@ class Coefficients(NamedTuple):
     """Nanoseconds for one of what each names, or else a share or a factor."""
 
     # What limits a step.
-    product: float = 0.0138
-    product_on_busy_gpu: float = 0.0051
-    written_line: float = 0.232
-    read_line: float = 0.599
-    step: float = 136
-    load_latency: float = 1050
-    requested_line: float = 0.303
-    window_line: float = 0.446
-    missing_line: float = 1.48
-    box: float = 43.2
+    product: float = 0.0209
+    product_on_busy_gpu: float = 0.000639
+    written_line: float = 0.179
+    read_line: float = 0.485
+    step: float = 140
+    load_latency: float = 795
+    scattered_latency: float = 1.72
+    requested_line: float = 1.01
+    missing_line: float = 2.17
     # The L2 cache, as a GPC sees it.
-    gpc_line: float = 0.102
-    gpc_share: float = 0.178
-    merged_share: float = 0.778
-    merged_if_multicast: float = 0.195
-    merged_if_scattered: float = 0.78
-    merged_share_of_clusters: float = 0.623
-    leftover_split: float = 0.36
-    crowding: float = 1.19
-    crowding_beside: float = 0.0167
-    crowding_of_clusters_beside: float = 0.682
+    gpc_line: float = 0.193
+    gpc_share: float = 0.122
+    merged_share: float = 1
+    merged_if_multicast: float = 0.139
+    merged_if_scattered: float = 0.887
+    merged_share_of_clusters: float = 0.677
+    leftover_split: float = 0.117
+    crowding: float = 1.15
+    crowding_beside: float = 0.016
+    crowding_of_clusters_beside: float = 0.28
+    broken_line: float = 0.0278
+    window_line: float = 0.0223
     # Global memory, over its peak.
-    memory_read: float = 1.05
-    memory_write: float = 1.03
-    l2_kept_share: float = 0.488
+    memory_read: float = 1.12
+    memory_write: float = 1.21
+    last_written: float = 0.447
+    l2_kept_share: float = 0.483
     # Each tile's epilogue.
-    tile: float = 549
-    stored_byte: float = 0.0166
-    deferred_share: float = 0.104
-    ping_pong_stored_byte: float = 0.0104
+    tile: float = 608
+    stored_byte: float = 0.0425
+    deferred_share: float = 0.11
+    ping_pong_stored_byte: float = 0.00433
     # Once for a kernel.
-    launch: float = 827
-    late_launch: float = 1020
-    waiting_beside: float = 63.2
-    first_line: float = 2.05
-    first_wave_line: float = 0.0209
-    persistent: float = 445
-    multicast: float = 403
-    cluster_block: float = 12.9
-    last_byte: float = 0.00263
-    last_wave_byte: float = 0.000174
-    cluster_split: float = 756
-    split_byte: float = 0.047
-    second_kernel: float = 1180
-    partial_byte: float = 0.000461
+    launch: float = 861
+    late_launch: float = 1180
+    waiting_beside: float = 53.6
+    first_line: float = 4.8
+    first_wave_line: float = 0.00457
+    persistent: float = 194
+    multicast: float = 407
+    cluster_block: float = 6.17
+    last_byte: float = 0.0029
+    last_wave_byte: float = 0.000158
+    cluster_split: float = 162
+    split_byte: float = 0.0301
+    second_kernel: float = 1110
+    partial_byte: float = 0.000904
 
 
 FITTED = Coefficients()
@@ -84,7 +86,6 @@ _FUNCTION = 0.04
 _FETCHED_BYTE = 0.01
 _DIRECT_STORE = 0.6
 _PROMOTION = 0.002
-_SKEWED_LINE = 0.02  # for each line, whose requests the L2 cache serves one by one
 
 
 class _Schedule(NamedTuple):
@@ -173,9 +174,10 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     shared = ((x.m + x.n) * c.written_line + _read_lines(x) * c.read_line) * depth
     refilled = np.maximum(1 - x.stages / (plan.k_tiles * plan.waves), 0)
     latency = c.load_latency * refilled / (x.stages - 1)
+    is_scattered = (x.dependent_launch > 0) & (x.along_m * x.along_n == 1)
+    latency *= np.where(is_scattered, np.float32(c.scattered_latency), 1)
     of_a, of_b = x.m / x.along_n, x.n / x.along_m
-    loads = (of_a + of_b) * depth * c.requested_line + x.boxes * c.box
-    loads += np.where(x.swaps, of_b, of_a) * (c.window_line if kind.taps else 0)
+    loads = (of_a + of_b) * depth * c.requested_line
     # TMA is slow to fill a row with zeros, and the last tiles of a wave hold up all of it.
     missing = np.maximum(
         np.minimum(plan.tall * (x.m * x.along_m) - plan.rows, of_a),
@@ -183,11 +185,18 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     )
     loads = loads + missing * c.missing_line
     l2 = _gpc_lines(kind, x, plan, c) * (depth * c.gpc_line)
-    if any(kind.skewed):
-        skewed_a, skewed_b = kind.skewed
-        coarse, fine = np.where(x.swaps, skewed_b, skewed_a), np.where(x.swaps, skewed_a, skewed_b)
-        l2 = np.maximum(l2, (of_a * coarse + of_b * fine) * plan.blocks * (depth * _SKEWED_LINE))
-    return _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2)
+    unmerged = _unmerged(kind, x, c) * plan.blocks * depth
+    return _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2, unmerged)
+
+
+def _unmerged(kind: Kind, x: Candidates, c: Coefficients) -> Column:
+    """Return the time of a block's lines that are not whole, which the L2 cache serves singly."""
+    for_a, for_b = (np.float32(c.broken_line * skewed) for skewed in kind.skewed)
+    for_a += c.window_line if kind.taps else 0
+    coarse, fine = np.where(x.swaps, for_b, for_a), np.where(x.swaps, for_a, for_b)
+    fine = np.maximum(fine, x.has_narrow_boxes * c.broken_line)
+    time: Column = x.m / x.along_n * coarse + x.n / x.along_m * fine
+    return time
 
 
 def _read_lines(x: Candidates) -> Column:
@@ -254,7 +263,7 @@ def _memory(
     rows += crossed * reads(crossed, bands)
     outputs = plan.rows * plan.columns
     read = rows * row_bytes / (kind.taps or 1) + outputs * (kind.fetched_bits / 8)
-    written = outputs * (kind.stored_bits / 8) * (1 - 1 / plan.waves)  # The rest stays in L2.
+    written = outputs * (kind.stored_bits / 8) * (1 - (1 - c.last_written) / plan.waves)
     traffic: Column = (read * c.memory_read + written * c.memory_write) * batch
     return traffic * (1e9 / kind.target.bandwidth)
 
