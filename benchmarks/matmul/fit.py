@@ -83,10 +83,10 @@ def time_candidates(seed):
             jobs = [(product, candidates(kind).config(row, kind)) for row in rows]
             plans.append((str(product), kind, sizes, candidates(kind)[np.array(rows)], jobs))
     timed = short_runs(workers, [job for *_, jobs in plans for job in jobs])
-    return [(*plan, *at_one_clock([timed[job] for job in jobs])) for *plan, jobs in plans]
+    return [(*plan, *beside_torch([timed[job] for job in jobs])) for *plan, jobs in plans]
 
 
-def at_one_clock(timed):
+def beside_torch(timed):
     """Return the nanoseconds of a product's candidates, and torch's, which ran beside each."""
     of_torch, speeds = np.array(timed).T
     usual = 1e9 * np.median(of_torch)
@@ -110,7 +110,7 @@ class Model:
 
     def predicted(self, coefficients):
         return np.concatenate(
-            [nanoseconds(*group, coefficients, in_bursts=True) for group in self._groups]
+            [nanoseconds(*group, coefficients, at_one_clock=True) for group in self._groups]
         )
 
     def by_sample(self, function, values):
@@ -141,7 +141,9 @@ def fit(samples, start=FITTED):
         errors = predicted - np.log(model.measured)
         shared = model.by_sample(np.add, errors * weights) / model.by_sample(np.add, weights)
         odds = np.exp((model.by_sample(np.minimum, predicted) - predicted) / softness)
-        regret = model.by_sample(np.add, odds * losses * (1 + 10 * losses)) / model.by_sample(np.add, odds)
+        regret = model.by_sample(np.add, odds * losses * (1 + 10 * losses)) / model.by_sample(
+            np.add, odds
+        )
         drift = x - 1  # which holds what the samples say little of
         own = errors - 0.7 * shared
         own *= np.where(own < 0, 1.6, 1)

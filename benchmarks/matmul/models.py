@@ -53,13 +53,16 @@ def main():
     seed = sys.argv[1] if len(sys.argv) > 1 else "fresh"
     workers = Workers()
     print(f"{workers.device_name}; geometric means, with the least in brackets\n")
-    print("| Set | Shapes | Speed over torch's | Best candidate | Chosen over best |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Set | Shapes | Speed over torch's | Best candidate | Chosen over best | Median speed |"
+    )
+    print("|---|---|---|---|---|---|")
     notes = []
     for name, (draw, count, other_count) in SETS.items():
         rows = measure(workers, draw, count, other_count, seed)
         figures = " | ".join(map(mean_and_least, zip(*rows.values(), strict=True)))
-        print(f"| {name} | {count} | {figures} |", flush=True)
+        median = statistics.median(speed for speed, *_ in rows.values())
+        print(f"| {name} | {count} | {figures} | {median:.3f} |", flush=True)
         slowest = sorted(rows, key=rows.get)[:SLOWEST]
         notes.append(f"{name}: " + "; ".join(f"{x}: {rows[x][0]:.2f}" for x in slowest))
     print("\nThe slowest:", *notes, sep="\n")

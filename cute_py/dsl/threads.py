@@ -106,9 +106,9 @@ def as_rank(rank: Int) -> Expr:
 
 def thread_rank() -> Int:
     """Return this thread's number in its block, with x fastest."""
-    index = thread_idx()
-    extent = block_dim()
-    return index.x + extent.x * (index.y + extent.y * index.z)
+    x, y, z = thread_idx()
+    width, height, depth = block_dim()
+    return x if height == depth == 1 else x + width * (y + height * z)
 
 
 def lane_idx() -> DynamicNumber | Any:
@@ -161,9 +161,12 @@ def elect_one() -> Bool:
             return result
         election = build("and", as_expr(number % WARPS_PER_GROUP == 0), result)
         uniformity = functools.cache(trace.uniformity)  # few kernels need it
-        trace.finishers.append(
-            lambda: place_elections(trace.kernel, election, as_expr(number), result, uniformity)
-        )
+
+        def place() -> None:
+            warpgroup = trace.singletons.get("warpgroup")
+            place_elections(trace.kernel, election, as_expr(number), warpgroup, result, uniformity)
+
+        trace.finishers.append(place)
         return election
 
     number = warp_idx()

@@ -159,7 +159,7 @@ class KernelTrace(Trace):
         self.assumed_uniform: set[ir.Expr] = set()
         self.phi_results: dict[int, object] = {}
         """The objects that came out of a phi, by `id`."""
-        self._singletons: dict[object, Any] = {}
+        self.singletons: dict[object, Any] = {}
 
     def example(self, expr: ir.Expr) -> float | None:
         return self.examples.get(expr)
@@ -237,10 +237,10 @@ class KernelTrace(Trace):
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Return what `make` gave for `key`; the first time, record it at the kernel's start."""
-        if key not in self._singletons:
+        if key not in self.singletons:
             with self.recording(self.prologue):
-                self._singletons[key] = make()
-        result: T = self._singletons[key]
+                self.singletons[key] = make()
+        result: T = self.singletons[key]
         return result
 
     def call(

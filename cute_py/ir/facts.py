@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,19 +15,25 @@ _DEPTH_LIMIT = 24  # keeps the view of a long running sum cheap
 
 def infer(name: str, args: tuple[Expr, ...], dtype: DType) -> tuple[Facts, bool]:
     """Return the facts of an operation's result, and whether it may wrap round."""
-    whole_type = Facts.of_type(dtype)
     operands = args[1:] if name == "select" else args
-    if not dtype.is_integer or not all(arg.dtype.is_integer for arg in operands):
-        from_bool = name == "cast" and dtype.is_integer and args[0].dtype.kind == "bool"
+    return _infer(name, dtype, *[(arg.dtype, arg.facts) for arg in operands])
+
+
+@functools.lru_cache(1 << 13)
+def _infer(name: str, dtype: DType, *operands: tuple[DType, Facts]) -> tuple[Facts, bool]:
+    whole_type = Facts.of_type(dtype)
+    types, known = zip(*operands, strict=True)
+    if not dtype.is_integer or not all(x.is_integer for x in types):
+        from_bool = name == "cast" and dtype.is_integer and types[0].kind == "bool"
         return (Facts(0, 1) if from_bool else whole_type), False
     if name in ("popcount", "leading_zeros"):
-        return Facts(0, args[0].dtype.bits), False
+        return Facts(0, types[0].bits), False
     rule = _RULES.get(name)
-    facts = rule(*(arg.facts for arg in operands)) if rule else None
+    facts = rule(*known) if rule else None
     if facts is None:
         return whole_type, name == "shl"
     is_index_type = dtype.kind == "int" and dtype.bits >= 32
-    narrowed = name == "cast" and dtype.bits < args[0].dtype.bits
+    narrowed = name == "cast" and dtype.bits < types[0].bits
     if all(
         dtype.min <= end <= dtype.max or (math.isinf(end) and is_index_type and not narrowed)
         for end in (facts.low, facts.high)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -81,6 +82,7 @@ def from_linear(form: Linear, dtype: DType) -> Expr:
     return build("add", total, Const(form.constant, dtype))
 
 
+@functools.lru_cache(1 << 12)
 def _fold(name: str, args: tuple[Any, ...], dtype: DType) -> Const:
     with np.errstate(all="ignore"):
         result = function_of(name, dtype)(*(arg.dtype.numpy.type(arg.value) for arg in args))

@@ -77,7 +77,7 @@ class _Prompt(KernelTrace):
     def __init__(self, trace: KernelTrace, stopped: StoppedThread) -> None:
         super().__init__(dataclasses.replace(trace.kernel, body=[], shared=[]), trace)
         specials = stopped.specials().items()
-        self._singletons = {name: ir.Const(value, self.index_type) for name, value in specials}
+        self.singletons = {name: ir.Const(value, self.index_type) for name, value in specials}
 
     def record(self, statement: ir.Statement) -> NoReturn:
         raise TraceError("a breakpoint can look at a thread, but cannot run instructions in it")

@@ -45,12 +45,15 @@ def place_elections(
     kernel: ir.Kernel,
     election: Expr,
     warp: Expr,
+    warpgroup: Expr | None,
     is_first_lane: Expr,
     uniformity: Callable[[], Uniformity],
 ) -> None:
     """Replace `election`, which picks the first warp, where that warp does not run."""
-    loads: _Loads = {}
     users = _users(kernel, election)
+    if _warps_agree(users, Uniformity(kernel, (election, warpgroup or election))):
+        return
+    loads: _Loads = {}
     count = math.ceil(kernel.threads / WARP_SIZE)
     warps = [_Warp(kernel, number, election, users, loads) for number in range(count)]
     for use in dict.fromkeys(use for each in warps for use in each.uses):
@@ -78,6 +81,14 @@ def _users(kernel: ir.Kernel, election: Expr) -> _Users:
         if found := [root for root in roots if root in dependent]:
             users[statement] = found
     return users
+
+
+def _warps_agree(users: _Users, in_warpgroup: Uniformity) -> bool:
+    """Return whether a warpgroup's warps all take one way, which spares executing each."""
+    return not any(
+        in_warpgroup.differs(*roots) or any(map(in_warpgroup.divergent_branch, ir.walk([use])))
+        for use, roots in users.items()
+    )
 
 
 def _leaders(warps: list[_Warp], use: ir.Statement) -> dict[int, Expr]:

@@ -189,7 +189,8 @@ def candidates(kind: Kind) -> Candidates:
         "stages": stages,
         "double_buffered": double_buffered,
         "defers": _defers(kind, x),
-        "has_narrow_boxes": _is_fine_mn_major(kind, x) & (x.n % kind.dtype.count_in(LINE_BYTES) > 0),
+        "has_narrow_boxes": _is_fine_mn_major(kind, x)
+        & (x.n % kind.dtype.count_in(LINE_BYTES) > 0),
         "along_rows": along_rows,
         "band": band,
         "resident": np.array([0, *map(kind.target.resident_clusters, range(1, 9))])[x.blocks],
@@ -272,7 +273,7 @@ def _useful(kind: Kind, x: _Options) -> Ints:
     """Return the most stages that help.
 
     Blocks that start apart and have no multicast are slower with a deep ring. The likely cause is
-    that it spares the leaders their stalls, without which the others never catch up and merge loads.
+    that the leaders then never stall, so the others never catch up and have their loads merged.
     """
     starts_apart = x.is_split | (x.dependent_launch > x.persistent)
     shallow = np.clip(_SHALLOW_BYTES // x.stage_bytes(kind), _SHALLOW_STAGES, MAX_STAGES)

@@ -110,12 +110,12 @@ def nanoseconds(
     x: Candidates,
     c: Coefficients = FITTED,
     *,
-    in_bursts: bool = False,
+    at_one_clock: bool = False,
 ) -> Column:
     """Return the time of each candidate, which is infinite if it does not suit these sizes.
 
-    The `Sizes` may be arrays that broadcast with the candidates. A long run of large products is
-    limited by power, so unless `in_bursts`, this lies between that and a short run.
+    The `Sizes` may be arrays that broadcast with the candidates. The fit times kernels in short
+    turns, `at_one_clock`. In a long run, one that draws more power lowers its own clock.
     """
     m, n, k_tiles, batch = (np.asarray(size, np.float32) for size in sizes)
     plan = _schedule(m, n, k_tiles, batch, x)
@@ -132,7 +132,7 @@ def nanoseconds(
     time += (x.along_k > 1) * (c.cluster_split + 4 * x.m * x.n * c.split_byte)
     partials = 4 * m * n * batch * plan.splits
     time += x.splits_in_memory * (c.second_kernel + partials * c.partial_byte)
-    if not in_bursts:
+    if not at_one_clock:
         time += np.maximum(_at_power_limit(kind, x, plan) - time, 0) * _SUSTAINED_SHARE
     fits = ((x.persistent > 0) | (plan.waves == 1)) & (x.along_k <= k_tiles)
     return np.where(fits, time, np.inf)

@@ -39,7 +39,7 @@ class _Range(NamedTuple):
 _RANGES = (
     _Range(range(8, 65, 8), 4),
     _Range(range(72, 513, 8), 15),
-    _Range((*range(528, 1537, 16), *range(1600, 4097, 64)), 24),
+    _Range((*range(520, 1025, 8), *range(1040, 2049, 16), *range(2080, 4097, 32)), 24),
 )
 
 
@@ -61,19 +61,26 @@ def choose(kind: Kind, *extents: int) -> int:
     """Return the row of `candidates(kind)` for these `Sizes`."""
     sizes = Sizes(*extents)
     table = candidates(kind)
-    if rows := _alternatives(kind, *sizes):
+    if ranges := _ranges(kind, sizes):
+        rows = _small_set(kind, ranges[0], cute.round_up(sizes.n, _WIDTH_UNIT), sizes.k_tiles)
         return rows[int(np.argmin(nanoseconds(kind, sizes, table[np.array(rows)])))]
     is_rare = table.n % _COMMON_WIDTH > 0
     return int(np.argmin(nanoseconds(kind, sizes, table) * (1 + _NEAR_TIE * is_rare)))
 
 
-def _alternatives(kind: Kind, *extents: int) -> tuple[int, ...]:
-    """Return the layer's set for these `Sizes`, or nothing if their M does not count tokens."""
-    m, n, k_tiles, batch = extents
-    tokens = next((x for x in _RANGES if m <= x.samples[-1]), None)
-    if tokens is None or batch > 1 or kind.taps or kind.majors[0] is cute.ColMajor:
-        return ()
-    return _small_set(kind, tokens, cute.round_up(n, _WIDTH_UNIT), k_tiles)
+def _ranges(kind: Kind, sizes: Sizes) -> list[_Range]:
+    """Return the ranges, the nearest to M first, or none if the layer has no set for this M."""
+    own = next((i for i, x in enumerate(_RANGES) if sizes.m <= x.samples[-1]), None)
+    if own is None or sizes.batch > 1 or kind.taps or kind.majors[0] is cute.ColMajor:
+        return []
+    return sorted(_RANGES, key=lambda x: abs(_RANGES.index(x) - own))
+
+
+def _alternatives(kind: Kind, *extents: int) -> list[int]:
+    """Return the layer's kernels, with the most likely first."""
+    sizes = Sizes(*extents)
+    layer = cute.round_up(sizes.n, _WIDTH_UNIT), sizes.k_tiles
+    return [row for x in _ranges(kind, sizes) for row in _small_set(kind, x, *layer)]
 
 
 @functools.lru_cache(1024)
