@@ -32,15 +32,18 @@ class _Traced(BaseException):
 
 def traced_result(function: Callable[[T], R], argument: T) -> R:
     """On the host, return what `function` returns when it is traced in a kernel that never runs."""
+    held = [function]
 
     def infer_type(argument: T) -> None:
-        raise _Traced(function(argument))
+        raise _Traced(held[0](argument))
 
     try:
         cute.kernel(infer_type).launch(argument, grid=1, block=1)
     except _Traced as traced:
         result: R = traced.args[0]
         return result
+    finally:  # The kernel is cyclic garbage, and must not keep a user's model until a collection.
+        held.clear()
     raise AssertionError("the trace always ends with the result")
 
 

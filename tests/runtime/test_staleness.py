@@ -362,7 +362,9 @@ def test_an_epilogue_may_hold_a_model(capsys, epilogue_of):
 
 @on_each_path
 @on_each_epilogue
-def test_a_model_is_freed_with_its_plans(ones, epilogue_of):
+def test_a_model_is_freed_with_its_plans(request, ones, epilogue_of):
+    gc.disable()  # One collection must do, whenever the last one was.
+    request.addfinalizer(gc.enable)
     layer = Layer(2.0)
     for _ in range(2):
         cute.matmul(ones((1, 2)), ones((2, 2)), epilogue=epilogue_of(layer))

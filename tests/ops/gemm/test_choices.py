@@ -126,6 +126,13 @@ def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
     assert np.mean(losses) < 1.015 and max(losses) < 1.1
 
 
+@pytest.mark.parametrize("m", [16, 200, 3000])
+def test_any_call_can_compile_all_of_a_layers_kernels_ahead(m):
+    ahead = heuristic._alternatives(LAYER, m, 2304, 12, 1)
+    assert {heuristic.choose(LAYER, x, 2304, 12, 1) for x in range(8, 4097, 8)} <= set(ahead)
+    assert heuristic.choose(LAYER, m, 2304, 12, 1) in ahead[: 4 if m <= 64 else 24]
+
+
 def test_a_choice_does_not_depend_on_earlier_ones():
     def choices(counts):
         heuristic.choose.cache_clear()
