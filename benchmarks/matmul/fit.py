@@ -48,7 +48,6 @@ class Sample(NamedTuple):
     sizes: Sizes
     table: Candidates
     nanoseconds: np.ndarray
-    of_torch: float
 
 
 def promising(kind, sizes, best=BEST, others=OTHERS):
@@ -83,14 +82,13 @@ def time_candidates(seed):
             jobs = [(product, candidates(kind).config(row, kind)) for row in rows]
             plans.append((str(product), kind, sizes, candidates(kind)[np.array(rows)], jobs))
     timed = short_runs(workers, [job for *_, jobs in plans for job in jobs])
-    return [(*plan, *beside_torch([timed[job] for job in jobs])) for *plan, jobs in plans]
+    return [(*plan, beside_torch([timed[job] for job in jobs])) for *plan, jobs in plans]
 
 
 def beside_torch(timed):
-    """Return the nanoseconds of a product's candidates, and torch's, which ran beside each."""
+    """Return the nanoseconds of a product's candidates, with torch's kernel as their clock."""
     of_torch, speeds = np.array(timed).T
-    usual = 1e9 * np.median(of_torch)
-    return usual / speeds, usual
+    return 1e9 * np.median(of_torch) / speeds
 
 
 class Model:
@@ -131,6 +129,7 @@ def fit(samples, start=FITTED):
 
     model = Model(samples)
     losses = model.measured / model.by_sample(np.minimum, model.measured) - 1
+    costs = losses * (1 + 10 * losses)  # One large loss is worse than many small ones.
     weights = 1 / np.hypot(1, losses / 0.2)
 
     def coefficients(x):
@@ -141,12 +140,10 @@ def fit(samples, start=FITTED):
         errors = predicted - np.log(model.measured)
         shared = model.by_sample(np.add, errors * weights) / model.by_sample(np.add, weights)
         odds = np.exp((model.by_sample(np.minimum, predicted) - predicted) / softness)
-        regret = model.by_sample(np.add, odds * losses * (1 + 10 * losses)) / model.by_sample(
-            np.add, odds
-        )
+        regret = model.by_sample(np.add, odds * costs) / model.by_sample(np.add, odds)
         drift = x - 1  # which holds what the samples say little of
         own = errors - 0.7 * shared
-        own *= np.where(own < 0, 1.6, 1)
+        own *= np.where(own < 0, 1.6, 1)  # since a kernel that seems too fast gets chosen
         return np.concatenate([own * weights, regret, 0.25 * drift])
 
     options = {"loss": "soft_l1", "f_scale": 0.05, "diff_step": 1e-3, "max_nfev": 25}

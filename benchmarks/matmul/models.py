@@ -16,9 +16,9 @@ from cute_py.ops.gemm.tuning.candidates import candidates
 
 # How each set is drawn, its size, and how many other candidates are timed for each product.
 SETS = {
-    "Forward": (products.forward, 80, 8),
-    "Gradients": (products.gradient, 32, 6),
-    "Batched": (products.batched, 32, 6),
+    "Forward": (products.forward, 80, 6),
+    "Gradients": (products.gradient, 32, 4),
+    "Batched": (products.batched, 32, 4),
     "Large squares": (products.square, 10, 4),
     "float64": (products.double, 8, 0),
 }

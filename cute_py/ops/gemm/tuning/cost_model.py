@@ -263,6 +263,7 @@ def _memory(
     rows += crossed * reads(crossed, bands)
     outputs = plan.rows * plan.columns
     read = rows * row_bytes / (kind.taps or 1) + outputs * (kind.fetched_bits / 8)
+    # Some of the last wave's results stay in the L2 cache.
     written = outputs * (kind.stored_bits / 8) * (1 - (1 - c.last_written) / plan.waves)
     traffic: Column = (read * c.memory_read + written * c.memory_write) * batch
     return traffic * (1e9 / kind.target.bandwidth)
