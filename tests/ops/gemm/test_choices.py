@@ -136,6 +136,7 @@ def test_any_call_can_compile_all_of_a_layers_kernels_ahead(m):
 def test_a_choice_does_not_depend_on_earlier_ones():
     def choices(counts):
         heuristic.choose.cache_clear()
+        heuristic._choices.cache_clear()
         heuristic._small_set.cache_clear()
         return {m: chosen(LAYER, m, 3072, 32, 1) for m in counts}
 

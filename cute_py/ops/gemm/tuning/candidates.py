@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -170,11 +169,11 @@ class _Options(NamedTuple):
 def _options() -> _Options:
     tiles = [(*family, n) for *family, widths in _FAMILIES for n in widths]
     launches = (0, 1), (1, 1), (0, 0)
-    choices = itertools.product((0, 1), tiles, _CLUSTERS, launches, (0, 1))
-    rows = [
-        (swaps, *tile, *cluster, *launch, last) for swaps, tile, cluster, launch, last in choices
+    factors = [
+        np.array(x).reshape(len(x), -1) for x in ((0, 1), tiles, _CLUSTERS, launches, (0, 1))
     ]
-    return _Options(*np.array(rows).T)
+    picks = np.indices([len(x) for x in factors]).reshape(len(factors), -1)
+    return _Options(*np.vstack([x.T[:, pick] for x, pick in zip(factors, picks, strict=True)]))
 
 
 @functools.lru_cache(256)

@@ -58,12 +58,11 @@ def config_for(problem: GemmProblem) -> HopperConfig:
 
 @functools.lru_cache(4096)
 def choose(kind: Kind, *extents: int) -> int:
-    """Return the row of `candidates(kind)` for these `Sizes`."""
+    """Return the row of `candidates(kind)` for these `Sizes`, whose M is a multiple of 8."""
     sizes = Sizes(*extents)
-    table = candidates(kind)
     if ranges := _ranges(kind, sizes):
-        rows = _small_set(kind, ranges[0], cute.round_up(sizes.n, _WIDTH_UNIT), sizes.k_tiles)
-        return rows[int(np.argmin(nanoseconds(kind, sizes, table[np.array(rows)])))]
+        return _choices(kind, ranges[0], sizes.n, sizes.k_tiles)[sizes.m]
+    table = candidates(kind)
     is_rare = table.n % _COMMON_WIDTH > 0
     return int(np.argmin(nanoseconds(kind, sizes, table) * (1 + _NEAR_TIE * is_rare)))
 
@@ -81,6 +80,15 @@ def _alternatives(kind: Kind, *extents: int) -> list[int]:
     sizes = Sizes(*extents)
     layer = cute.round_up(sizes.n, _WIDTH_UNIT), sizes.k_tiles
     return [row for x in _ranges(kind, sizes) for row in _small_set(kind, x, *layer)]
+
+
+@functools.lru_cache(1024)
+def _choices(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> dict[int, int]:
+    """Return the best of the layer's set for each M. All at once take no longer than a few."""
+    rows = np.array(_small_set(kind, tokens, cute.round_up(n, _WIDTH_UNIT), k_tiles))
+    counts = np.arange(tokens.samples[0], tokens.samples[-1] + 1, _ROW_UNIT)
+    times = nanoseconds(kind, (counts[:, None], n, k_tiles, 1), candidates(kind)[rows])
+    return dict(zip(counts.tolist(), rows[times.argmin(axis=1)].tolist(), strict=True))
 
 
 @functools.lru_cache(1024)
