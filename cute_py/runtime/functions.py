@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import inspect
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -54,6 +56,22 @@ class DeferredCall(NamedTuple):
         return f"<a call of {self.name} on declared tensors, for cute.compile>"
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep a trace's many objects from setting off full collections.
+
+    Those take a tenth of its time beside torch. And they run other libraries' finalizers, which
+    can end a graph capture that the call is part of.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Decorated:
     """A function with its launch plans, by signature."""
 
@@ -92,7 +110,9 @@ class Decorated:
             sweep_if_due()
             trace = functools.partial(self._plan, call)
             if gpu := gpu_of(arguments.device):
-                plan = self._lookaheads.setdefault(key, Lookahead(gpu)).plan_for(arguments, trace)
+                with _collector_paused():
+                    lookahead = self._lookaheads.setdefault(key, Lookahead(gpu))
+                    plan = lookahead.plan_for(arguments, trace)
             else:
                 plan = trace()
             runner, guarded = plan.runners(arguments)

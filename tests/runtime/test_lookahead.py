@@ -1,5 +1,6 @@
 """The alternatives of `cute.static`, which are traced ahead while the compiler works."""
 
+import gc
 import threading
 
 import numpy as np
@@ -87,3 +88,22 @@ def test_nothing_is_traced_ahead_on_one_core_or_in_the_simulator(monkeypatch, nv
         layer.fill(x := np.zeros(size, np.int32))
         assert (x == width_for(size)).all()
     assert layer.traced == [32, 32, 64, 64]
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_no_finalizer_runs_while_a_gpu_call_is_traced(request, nvrtc, fake_driver, is_enabled):
+    @cute.jit
+    def fill(x):
+        note()
+        fill_kernel.launch(x, grid=1, block=x.shape[0])
+
+    def note():
+        seen.append(gc.isenabled())
+
+    seen = []
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_enabled else gc.disable)()
+    fill(cute.to_device(np.zeros(32, np.int32)))
+    with pytest.raises(cute.CuteError):
+        fill(cute.to_device(np.zeros(5000, np.int32)))
+    assert seen == [False, False] and gc.isenabled() == is_enabled

@@ -23,53 +23,53 @@ class Coefficients(NamedTuple):
     """Nanoseconds for one of what each names, or else a share or a factor."""
 
     # What limits a step.
-    product: float = 0.0209
-    product_on_busy_gpu: float = 0.000639
-    written_line: float = 0.179
-    read_line: float = 0.485
-    step: float = 140
-    load_latency: float = 795
-    scattered_latency: float = 1.72
-    requested_line: float = 1.01
-    missing_line: float = 2.17
+    product: float = 0.0212
+    product_on_busy_gpu: float = 0.000481
+    written_line: float = 0.158
+    read_line: float = 0.527
+    step: float = 149
+    load_latency: float = 707
+    scattered_latency: float = 1.85
+    requested_line: float = 1.03
+    missing_line: float = 2.11
     # The L2 cache, as a GPC sees it.
-    gpc_line: float = 0.193
-    gpc_share: float = 0.122
-    merged_share: float = 1
-    merged_if_multicast: float = 0.139
-    merged_if_scattered: float = 0.887
-    merged_share_of_clusters: float = 0.677
-    leftover_split: float = 0.117
-    crowding: float = 1.15
-    crowding_beside: float = 0.016
-    crowding_of_clusters_beside: float = 0.28
-    broken_line: float = 0.0278
-    window_line: float = 0.0223
+    gpc_line: float = 0.205
+    gpc_share: float = 0.115
+    merged_share: float = 0.983
+    merged_if_multicast: float = 0.111
+    merged_if_scattered: float = 0.869
+    merged_share_of_clusters: float = 0.689
+    leftover_split: float = 0.0821
+    crowding: float = 0.984
+    crowding_beside: float = 0.0152
+    crowding_of_clusters_beside: float = 0.198
+    broken_line: float = 0.0281
+    window_line: float = 0.0222
     # Global memory, over its peak.
     memory_read: float = 1.12
-    memory_write: float = 1.21
-    last_written: float = 0.447
-    l2_kept_share: float = 0.483
+    memory_write: float = 1.2
+    last_written: float = 0.553
+    l2_kept_share: float = 0.482
     # Each tile's epilogue.
-    tile: float = 608
-    stored_byte: float = 0.0425
-    deferred_share: float = 0.11
-    ping_pong_stored_byte: float = 0.00433
+    tile: float = 623
+    stored_byte: float = 0.0418
+    deferred_share: float = 0.12
+    ping_pong_stored_byte: float = 0.00346
     # Once for a kernel.
-    launch: float = 861
-    late_launch: float = 1180
-    waiting_beside: float = 53.6
-    first_line: float = 4.8
-    first_wave_line: float = 0.00457
-    persistent: float = 194
-    multicast: float = 407
-    cluster_block: float = 6.17
-    last_byte: float = 0.0029
-    last_wave_byte: float = 0.000158
-    cluster_split: float = 162
-    split_byte: float = 0.0301
-    second_kernel: float = 1110
-    partial_byte: float = 0.000904
+    launch: float = 852
+    late_launch: float = 1140
+    waiting_beside: float = 49.9
+    first_line: float = 4.46
+    first_wave_line: float = 0.00266
+    persistent: float = 225
+    multicast: float = 494
+    cluster_block: float = 4.57
+    last_byte: float = 0.00324
+    last_wave_byte: float = 0.000143
+    cluster_split: float = 445
+    split_byte: float = 0.0352
+    second_kernel: float = 1300
+    partial_byte: float = 0.000984
 
 
 FITTED = Coefficients()
@@ -80,6 +80,7 @@ _POWER_REQUESTED_LINE = 0.14
 _POWER_PRODUCT = 0.00875
 _IDLE_POWER = 0.5
 _SUSTAINED_SHARE = 0.2
+_UNSHARED = 0.015  # At that limit, ties go to multicast, which draws less and varies less.
 
 # Estimates for kinds that the fit has no samples of, in nanoseconds for each sum.
 _FUNCTION = 0.04
@@ -133,7 +134,10 @@ def nanoseconds(
     partials = 4 * m * n * batch * plan.splits
     time += x.splits_in_memory * (c.second_kernel + partials * c.partial_byte)
     if not at_one_clock:
-        time += np.maximum(_at_power_limit(kind, x, plan) - time, 0) * _SUSTAINED_SHARE
+        excess = np.maximum(_at_power_limit(kind, x, plan) - time, 0)
+        requested = (x.m / x.along_n + x.n / x.along_m) / (x.m + x.n)
+        unshared = (excess > 0) * np.maximum(3 * requested - 2, 0)  # 0 if it saves a third
+        time += excess * _SUSTAINED_SHARE + time * unshared * _UNSHARED
     fits = ((x.persistent > 0) | (plan.waves == 1)) & (x.along_k <= k_tiles)
     return np.where(fits, time, np.inf)
 
