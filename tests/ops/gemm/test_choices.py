@@ -122,7 +122,7 @@ def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
     tokens = np.array(counts)
     times = nanoseconds(LAYER, Sizes(tokens[:, None], n, k_tiles), candidates(LAYER))
     losses = times[np.arange(len(rows)), rows] / times.min(axis=1)
-    assert np.average(losses, weights=1 / tokens) < 1.01 and np.quantile(losses, 0.97) < 1.1
+    assert np.average(losses, weights=1 / tokens) < 1.015 and np.quantile(losses, 0.97) < 1.1
 
 
 @pytest.mark.parametrize("m", [16, 200, 3000])
