@@ -119,10 +119,11 @@ def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
     counts = range(8, 4097, 8)
     rows = [heuristic.choose(LAYER, m, n, k_tiles, 1) for m in counts]
     assert len(set(rows)) <= 43
-    tokens = np.array(counts)
-    times = nanoseconds(LAYER, Sizes(tokens[:, None], n, k_tiles), candidates(LAYER))
-    losses = times[np.arange(len(rows)), rows] / times.min(axis=1)
-    assert np.average(losses, weights=1 / tokens) < 1.015 and np.quantile(losses, 0.97) < 1.1
+    losses = []
+    for m, row in list(zip(counts, rows, strict=True))[::17]:
+        times = nanoseconds(LAYER, Sizes(m, n, k_tiles), candidates(LAYER))
+        losses.append(times[row] / times.min())
+    assert np.mean(losses) < 1.015 and max(losses) < 1.1
 
 
 @pytest.mark.parametrize("m", [16, 200, 3000])

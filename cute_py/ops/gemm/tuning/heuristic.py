@@ -23,7 +23,7 @@ from cute_py.ops.gemm.tuning.workload import Kind, Sizes, kind_of
 _ROW_UNIT = 8  # of the fine side, within which all sizes are alike
 _WIDTH_UNIT = 64  # Layers whose N rounds up to the same multiple share their sets.
 _NEAR_TIE = 0.01
-_OUTLIER_WEIGHT = 20  # with which a loss of 5% counts twice
+_OUTLIER_WEIGHT = 25  # with which a loss of 4% counts twice
 _ROUND_WEIGHT = 0.05  # of a power of two, in e-folds of the number of tokens
 _COMMON_WIDTH = 32
 _USUAL_ROWS = 1024
