@@ -79,7 +79,7 @@ def time_candidates(seed):
         for product in products.drawn(draw, count, seed, MOST_OPERATIONS, MOST_ELEMENTS):
             kind, sizes = product.workload(workers.target)
             rows = promising(kind, sizes)
-            jobs = [(product, candidates(kind).config(row, kind)) for row in rows]
+            jobs = [(product, candidates(kind).config(row, kind, sizes)) for row in rows]
             plans.append((str(product), kind, sizes, candidates(kind)[np.array(rows)], jobs))
     timed = short_runs(workers, [job for *_, jobs in plans for job in jobs])
     return [(*plan, beside_torch([timed[job] for job in jobs])) for *plan, jobs in plans]

@@ -31,7 +31,7 @@ def others(product, target, count):
         return []
     kind, sizes = product.workload(target)
     rows = promising(kind, sizes, count // 2, count // 2)
-    return [candidates(kind).config(row, kind) for row in rows]
+    return [candidates(kind).config(row, kind, sizes) for row in rows]
 
 
 def mean_and_least(ratios):

@@ -40,8 +40,9 @@ class Lookahead:
             self._traced.add(choice.key)
             for thread in threads:
                 thread.join(_CACHE_HIT_SECONDS)
-            for key, value in () if is_first else choice.alternatives():
-                if not any(x.is_alive() for x in threads) or not self._has_free_core(threads):
+            # Even a first call lists them, in case that is slow and the function caches it.
+            for key, value in choice.alternatives() if _count_alive(threads) else ():
+                if is_first or not _count_alive(threads) or not self._has_free_core(threads):
                     break
                 if key not in self._traced:
                     self._traced.add(key)
@@ -62,5 +63,8 @@ class Lookahead:
         return threads
 
     def _has_free_core(self, own: list[threading.Thread]) -> bool:
-        threads = sum(list(self._waiting.values()), own)
-        return sum(x.is_alive() for x in threads) < CORES
+        return _count_alive(sum(list(self._waiting.values()), own)) < CORES
+
+
+def _count_alive(threads: list[threading.Thread]) -> int:
+    return sum(x.is_alive() for x in threads)

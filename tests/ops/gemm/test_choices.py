@@ -32,7 +32,8 @@ def candidate(draw, pick=lambda table: np.ones(len(table), bool)):
         problem = problem.with_operands(vector_ready)
         kind = kind_of(problem)
         rows = np.flatnonzero(pick(candidates(kind)))
-        hopper.gemm(problem, candidates(kind).config(rows[int(share * len(rows))], kind))
+        row = rows[int(share * len(rows))]
+        hopper.gemm(problem, candidates(kind).config(row, kind, Sizes(64, 64, 1)))
 
     return matmul_with(solve)
 
@@ -111,14 +112,14 @@ def test_the_largest_candidates_spill_no_registers(nvrtc, case, consumers):
 
 
 def chosen(kind, *sizes):
-    return candidates(kind).config(heuristic.choose(kind, *sizes), kind)
+    return candidates(kind).config(heuristic.choose(kind, *sizes), kind, sizes)
 
 
 @pytest.mark.parametrize(("n", "k_tiles"), [(4096, 64), (768, 48), (18944, 56)])
 def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
     counts = range(8, 4097, 8)
     rows = [heuristic.choose(LAYER, m, n, k_tiles, 1) for m in counts]
-    assert len(set(rows)) <= 43
+    assert len(set(rows)) <= 40
     losses = []
     for m, row in list(zip(counts, rows, strict=True))[::17]:
         times = nanoseconds(LAYER, Sizes(m, n, k_tiles), candidates(LAYER))
@@ -130,7 +131,7 @@ def test_a_layer_has_few_kernels_that_are_near_the_best(n, k_tiles):
 def test_any_call_can_compile_all_of_a_layers_kernels_ahead(m):
     ahead = heuristic._alternatives(LAYER, m, 2304, 12, 1)
     assert {heuristic.choose(LAYER, x, 2304, 12, 1) for x in range(8, 4097, 8)} <= set(ahead)
-    assert heuristic.choose(LAYER, m, 2304, 12, 1) in ahead[: 4 if m <= 64 else 24]
+    assert heuristic.choose(LAYER, m, 2304, 12, 1) in ahead[: 4 if m <= 64 else 22]
 
 
 def test_a_choice_does_not_depend_on_earlier_ones():
@@ -160,6 +161,21 @@ def test_the_model_follows_the_devices_bandwidth_where_memory_limits():
     slower, faster = times(8, 28672, 128)
     assert 28672 * 8192 * 2 / H100.bandwidth * 1e9 < slower and 1.25 < slower / faster < 1.44
     assert times(8192, 8192, 128) == pytest.approx([times(8192, 8192, 128)[0]] * 2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "streamed"),
+    [
+        ((16, 2048, 16, 64), "B"),  # experts, with one tile of tokens each
+        ((1000, 1536, 64, 2), ""),  # Several tiles of tokens read each tile of B.
+        ((896, 896, 1, 128), "C"),  # attention's scores, four times the L2 cache
+        ((896, 896, 1, 32), ""),  # The next kernel may find these there.
+    ],
+)
+def test_a_batch_evicts_first_only_what_is_used_once(sizes, streamed):
+    config = chosen(LAYER._replace(is_batched=True), *sizes)
+    policies = zip("BAC" if config.swaps else "ABC", config.evict, strict=True)
+    assert "".join(name for name, policy in policies if policy == "first") == streamed
 
 
 def test_a_batch_invariant_choice_never_splits_k():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ _SHALLOW_BYTES = 168 << 10
 BAND_ROWS = 2048
 _PREFETCHED_BYTES = 32 << 10  # by each block
 _PATCH = 4  # tiles, along one side of those that a GPC has
+_STREAMED_K_TILES = 4  # up to which the results are most of the traffic
+_STREAMED_L2_SIZES = 2  # Smaller results gain nothing.
 _SYSTEM_BYTES = 1024  # of shared memory, for each block
 
 
@@ -95,18 +98,12 @@ class Candidates:
     def __getitem__(self, rows: Ints | Mask) -> Candidates:
         return Candidates(*(getattr(self, field.name)[rows] for field in fields(self)))
 
-    def config(self, index: int, kind: Kind) -> HopperConfig:
-        """Return the configuration in one row."""
+    def config(self, index: int, kind: Kind, sizes: Sequence[cute.Int]) -> HopperConfig:
+        """Return the configuration in one row, for `Sizes` that may be symbolic."""
         row = {field.name: int(getattr(self, field.name)[index]) for field in fields(self)}
         stage_bytes = kind.dtype.bytes_of((row["m"] + row["n"]) * kind.depth)
         prefetched = max(_PREFETCHED_BYTES // stage_bytes, 3) * row["dependent_launch"]
-        tokens = row["n" if row["swaps"] else "m"]
-        # B is read only once, so it should not displace what the next kernel needs. But large
-        # clusters drift apart, and the later ones would then miss.
-        streams_b = not row["persistent"] or (tokens <= WGMMA_M and not kind.is_batched)
-        streams_b &= row["along_m"] * row["along_n"] < 4
-        of_b = "first" if streams_b else "normal"
-        of_a = "first" if row["splits_in_memory"] else "normal"  # which spares the partial sums
+        of_a, of_b, of_c = _evictions(row, kind, sizes)
         return HopperConfig(
             row["m"],
             row["n"],
@@ -114,7 +111,7 @@ class Candidates:
             warpgroups=(row["consumers"] // row["across"], row["across"]),
             cluster=(row["along_m"], row["along_n"], row["along_k"]),
             stages=row["stages"],
-            evict=(of_b, of_a, "normal") if row["swaps"] else (of_a, of_b, "normal"),
+            evict=(of_b, of_a, of_c) if row["swaps"] else (of_a, of_b, of_c),
             ping_pong=bool(row["ping_pong"]),
             swaps=bool(row["swaps"]),
             splits=None if row["splits_in_memory"] else 1,
@@ -126,6 +123,21 @@ class Candidates:
             dependent_launch=bool(row["dependent_launch"]),
             prefetched=prefetched,
         )
+
+
+def _evictions(row: dict[str, int], kind: Kind, sizes: Sequence[cute.Int]) -> list[str]:
+    """Return the L2 cache's policies for A, B and C. What is used only once should go first."""
+    m, n, k_tiles, batch = sizes
+    tokens = row["n"] * row["along_n"] if row["swaps"] else row["m"] * row["along_m"]
+    streams_b = row["along_m"] * row["along_n"] < 4  # Large clusters drift apart, and then miss.
+    if kind.is_batched:
+        streams_b = streams_b and bool(m <= (min(tokens, WGMMA_M) if row["persistent"] else tokens))
+    elif row["persistent"]:  # A layer's kernel serves many M, so the tile stands for it.
+        streams_b &= row["n" if row["swaps"] else "m"] <= WGMMA_M
+    most_bits = 8 * _STREAMED_L2_SIZES * kind.target.l2_bytes
+    streams_c = k_tiles <= _STREAMED_K_TILES and m * n * batch * kind.stored_bits > most_bits
+    streams_a = row["splits_in_memory"]  # which spares the partial sums
+    return ["first" if x else "normal" for x in (streams_a, streams_b, streams_c)]
 
 
 class _Options(NamedTuple):

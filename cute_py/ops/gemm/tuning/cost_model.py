@@ -55,6 +55,7 @@ class Coefficients(NamedTuple):
     stored_byte: float = 0.0418
     deferred_share: float = 0.12
     ping_pong_stored_byte: float = 0.00346
+    turn: float = 50
     # Once for a kernel.
     launch: float = 852
     late_launch: float = 1140
@@ -62,6 +63,7 @@ class Coefficients(NamedTuple):
     first_line: float = 4.46
     first_wave_line: float = 0.00266
     persistent: float = 225
+    ping_pong: float = 300
     multicast: float = 494
     cluster_block: float = 4.57
     last_byte: float = 0.00324
@@ -126,7 +128,7 @@ def nanoseconds(
     fusion = x.m * x.n * _per_sum(kind) / x.along_k
     epilogue = c.tile + fusion + stored * c.stored_byte * (1 - x.defers * (1 - c.deferred_share))
     alone = c.tile + 1.5 * fusion + stored * c.ping_pong_stored_byte  # in a single warpgroup
-    in_turns = _slowest(3, mainloop, (mainloop + alone) / 2)
+    in_turns = _slowest(3, mainloop, (mainloop + alone) / 2) + c.turn
     tiles = mainloop + (plan.waves - 1) * np.where(x.ping_pong, in_turns, mainloop + epilogue)
     time = _slowest(2, tiles, _memory(kind, k_tiles, batch, x, plan, c))
     time += _start(x, plan, c) + fusion + stored * (c.last_byte + plan.blocks * c.last_wave_byte)
@@ -278,7 +280,9 @@ def _start(x: Candidates, plan: _Schedule, c: Coefficients) -> Column:
     time: Column = (
         c.launch + (1 - x.dependent_launch) * c.late_launch - x.shares_sm * c.waiting_beside
     )
-    time += x.persistent * c.persistent + x.cluster_size * c.cluster_block
+    time += (
+        x.persistent * c.persistent + x.ping_pong * c.ping_pong + x.cluster_size * c.cluster_block
+    )
     time += (x.along_m * x.along_n > 1) * np.float32(c.multicast)
     return time + (x.m + x.n) * (c.first_line + plan.blocks * c.first_wave_line)
 

@@ -25,6 +25,7 @@ _WIDTH_UNIT = 64  # Layers whose N rounds up to the same multiple share their se
 _NEAR_TIE = 0.01
 _OUTLIER_WEIGHT = 25  # with which a loss of 4% counts twice
 _ROUND_WEIGHT = 0.05  # of a power of two, in e-folds of the number of tokens
+_SURPLUS = 1.5  # A set that is pruned from a larger one keeps fewer compromises.
 _COMMON_WIDTH = 32
 _USUAL_ROWS = 1024
 
@@ -38,8 +39,8 @@ class _Range(NamedTuple):
 
 _RANGES = (
     _Range(range(8, 65, 8), 4),
-    _Range(range(72, 513, 8), 15),
-    _Range((*range(520, 1025, 8), *range(1040, 2049, 16), *range(2080, 4097, 32)), 24),
+    _Range(range(72, 513, 8), 14),
+    _Range((*range(520, 1025, 8), *range(1040, 2049, 16), *range(2080, 4097, 32)), 22),
 )
 
 
@@ -53,7 +54,7 @@ def config_for(problem: GemmProblem) -> HopperConfig:
     sizes = cute.round_up(m, _ROW_UNIT), cute.round_up(n, _ROW_UNIT), k_tiles, batch
     others = functools.partial(_alternatives, kind)
     index = cute.static(functools.partial(choose, kind), *sizes, alternatives=others)
-    return candidates(kind).config(index, kind)
+    return candidates(kind).config(index, kind, sizes)
 
 
 @functools.lru_cache(4096)
@@ -93,7 +94,7 @@ def _choices(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> dict[int, int]
 
 @functools.lru_cache(1024)
 def _small_set(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> tuple[int, ...]:
-    """Add the kernel that saves the most, until each sample has a near-tie with its best."""
+    """Add kernels until each sample has a near-tie with its best, then drop the least missed."""
     samples = np.array(tokens.samples)
     times = nanoseconds(kind, (samples[:, None], n, k_tiles, 1), candidates(kind))
     losses = np.minimum(times / times.min(axis=1, keepdims=True) - 1, 10)
@@ -107,9 +108,16 @@ def _small_set(kind: Kind, tokens: _Range, n: int, k_tiles: int) -> tuple[int, .
         least = costs[:, others].min(axis=1, initial=np.inf, keepdims=True)
         return int(np.argmin(np.minimum(least, costs).sum(axis=0)))
 
+    def settled(rows: list[int]) -> list[int]:
+        for _ in range(len(rows)):  # The first were compromises, so choose each again.
+            rows = [*rows[1:], best_beside(rows[1:])]
+        return list(dict.fromkeys(rows))
+
     rows = [best_beside([])]
-    while len(rows) < tokens.kernels and losses[:, rows].min(axis=1).max() > _NEAR_TIE:
+    while len(rows) < tokens.kernels * _SURPLUS and losses[:, rows].min(axis=1).max() > _NEAR_TIE:
         rows.append(best_beside(rows))
-    for _ in range(len(rows)):  # The first were compromises, so choose each again.
-        rows = [*rows[1:], best_beside(rows[1:])]
-    return tuple(useful[list(dict.fromkeys(rows))].tolist())
+    rows = settled(rows)
+    while len(rows) > tokens.kernels:
+        fewer = ([x for x in rows if x != dropped] for dropped in rows)
+        rows = min(fewer, key=lambda kept: costs[:, kept].min(axis=1).sum())
+    return tuple(useful[settled(rows)].tolist())
