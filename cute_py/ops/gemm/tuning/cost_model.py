@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cute_py.hardware import LINE_BYTES, WGMMA_M
+from cute_py.hardware import LINE_BYTES, MAX_CLUSTER_SIZE, WGMMA_M
 from cute_py.ops.gemm.hopper import FEWEST_K_TILES_IN_A_SPLIT
 from cute_py.ops.gemm.tuning.candidates import BAND_ROWS, Candidates, Column
 from cute_py.ops.gemm.tuning.workload import Kind
@@ -43,6 +43,10 @@ class Coefficients(NamedTuple):
     crowding: float = 0.984
     crowding_beside: float = 0.0152
     crowding_of_clusters_beside: float = 0.198
+    drifted_line: float = 0.014
+    drifting_step: float = 0.0015
+    scattered_drift: float = 0.25
+    lockstep: float = 0.04
     broken_line: float = 0.0281
     window_line: float = 0.0222
     # Global memory, over its peak.
@@ -192,7 +196,14 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     loads = loads + missing * c.missing_line
     l2 = _gpc_lines(kind, x, plan, c) * (depth * c.gpc_line)
     unmerged = _unmerged(kind, x, c) * plan.blocks * depth
-    return _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2, unmerged)
+    time = _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2, unmerged)
+    # Blocks drift apart over a long K, or start so. Once they have, none of their lines merge.
+    drift = np.minimum(plan.k_tiles * c.drifting_step + x.dependent_launch * c.scattered_drift, 1)
+    apart = (of_a + of_b) * plan.blocks * (depth * c.drifted_line)
+    time += drift * np.maximum(apart - time, 0)
+    is_in_lockstep = (x.cluster_size == MAX_CLUSTER_SIZE) & (x.along_m * x.along_n > 1)
+    time *= 1 + is_in_lockstep * np.float32(c.lockstep)
+    return time
 
 
 def _unmerged(kind: Kind, x: Candidates, c: Coefficients) -> Column:

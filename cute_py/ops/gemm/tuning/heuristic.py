@@ -24,7 +24,7 @@ _ROW_UNIT = 8  # of the fine side, within which all sizes are alike
 _WIDTH_UNIT = 64  # Layers whose N rounds up to the same multiple share their sets.
 _NEAR_TIE = 0.01
 _OUTLIER_WEIGHT = 25  # with which a loss of 4% counts twice
-_ROUND_WEIGHT = 0.05  # of a power of two, in e-folds of the number of tokens
+_ROUND_WEIGHT = 0.2  # of a power of two, in e-folds of the number of tokens
 _SURPLUS = 1.5  # A set that is pruned from a larger one keeps fewer compromises.
 _COMMON_WIDTH = 32
 _USUAL_ROWS = 1024
@@ -39,8 +39,8 @@ class _Range(NamedTuple):
 
 _RANGES = (
     _Range(range(8, 65, 8), 4),
-    _Range(range(72, 513, 8), 14),
-    _Range((*range(520, 1025, 8), *range(1040, 2049, 16), *range(2080, 4097, 32)), 22),
+    _Range(range(72, 513, 8), 13),
+    _Range((*range(520, 1025, 8), *range(1040, 2049, 16), *range(2080, 4097, 32)), 24),
 )
 
 
