@@ -86,7 +86,8 @@ _POWER_REQUESTED_LINE = 0.14
 _POWER_PRODUCT = 0.00875
 _IDLE_POWER = 0.5
 _SUSTAINED_SHARE = 0.2
-_UNSHARED = 0.015  # At that limit, ties go to multicast, which draws less and varies less.
+_NEAR_POWER_LIMIT = 0.05
+_UNSHARED = 0.02  # Near that limit, ties go to multicast, which draws less and varies less.
 
 # Estimates for kinds that the fit has no samples of, in nanoseconds for each sum.
 _FUNCTION = 0.04
@@ -140,10 +141,11 @@ def nanoseconds(
     partials = 4 * m * n * batch * plan.splits
     time += x.splits_in_memory * (c.second_kernel + partials * c.partial_byte)
     if not at_one_clock:
-        excess = np.maximum(_at_power_limit(kind, x, plan) - time, 0)
+        excess = _at_power_limit(kind, x, plan) - time
         requested = (x.m / x.along_n + x.n / x.along_m) / (x.m + x.n)
-        unshared = (excess > 0) * np.maximum(3 * requested - 2, 0)  # 0 if it saves a third
-        time += excess * _SUSTAINED_SHARE + time * unshared * _UNSHARED
+        is_hot = excess > -_NEAR_POWER_LIMIT * time
+        unshared = is_hot * np.maximum(3 * requested - 2, 0)  # 0 if it saves a third
+        time += np.maximum(excess, 0) * _SUSTAINED_SHARE + time * unshared * _UNSHARED
     fits = ((x.persistent > 0) | (plan.waves == 1)) & (x.along_k <= k_tiles)
     return np.where(fits, time, np.inf)
 
