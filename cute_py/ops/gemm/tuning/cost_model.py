@@ -32,6 +32,7 @@ class Coefficients(NamedTuple):
     scattered_latency: float = 1.85
     requested_line: float = 1.03
     missing_line: float = 2.11
+    gathered_line: float = 1.4
     # The L2 cache, as a GPC sees it.
     gpc_line: float = 0.205
     gpc_share: float = 0.115
@@ -48,7 +49,6 @@ class Coefficients(NamedTuple):
     scattered_drift: float = 0.25
     lockstep: float = 0.04
     broken_line: float = 0.0281
-    window_line: float = 0.0222
     # Global memory, over its peak.
     memory_read: float = 1.12
     memory_write: float = 1.2
@@ -93,7 +93,8 @@ _UNSHARED = 0.02  # Near that limit, ties go to multicast, which draws less and 
 _FUNCTION = 0.04
 _FETCHED_BYTE = 0.01
 _DIRECT_STORE = 0.6
-_PROMOTION = 0.002
+
+_PROMOTED_ROW = 0.8  # nanoseconds of a step, from large float8 products: each wgmma is waited for
 
 
 class _Schedule(NamedTuple):
@@ -182,7 +183,7 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     depth = kind.dtype.bytes_of(kind.depth) / LINE_BYTES
     # The clock falls as more SMs draw power.
     each = c.product + plan.blocks * (c.product_on_busy_gpu / kind.target.sm_count)
-    products = x.m * x.n * (depth * each + _PROMOTION * needs_promotion(kind.dtype))
+    products = x.m * (x.n * depth * each + _PROMOTED_ROW * needs_promotion(kind.dtype))
     shared = ((x.m + x.n) * c.written_line + _read_lines(x) * c.read_line) * depth
     refilled = np.maximum(1 - x.stages / (plan.k_tiles * plan.waves), 0)
     latency = c.load_latency * refilled / (x.stages - 1)
@@ -196,6 +197,8 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
         np.minimum(plan.wide * (x.n * x.along_n) - plan.columns, of_b),
     )
     loads = loads + missing * c.missing_line
+    if kind.taps:  # It is also slow to find each pixel of a window.
+        loads += np.where(x.swaps, of_b, of_a) * c.gathered_line
     l2 = _gpc_lines(kind, x, plan, c) * (depth * c.gpc_line)
     unmerged = _unmerged(kind, x, c) * plan.blocks * depth
     time = _slowest(3, products, shared, np.full_like(x.m, c.step), latency, loads, l2, unmerged)
@@ -211,7 +214,6 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
 def _unmerged(kind: Kind, x: Candidates, c: Coefficients) -> Column:
     """Return the time of a block's lines that are not whole, which the L2 cache serves singly."""
     for_a, for_b = (np.float32(c.broken_line * skewed) for skewed in kind.skewed)
-    for_a += c.window_line if kind.taps else 0
     coarse, fine = np.where(x.swaps, for_b, for_a), np.where(x.swaps, for_a, for_b)
     fine = np.maximum(fine, x.has_narrow_boxes * c.broken_line)
     time: Column = x.m / x.along_n * coarse + x.n / x.along_m * fine
