@@ -94,7 +94,7 @@ _FUNCTION = 0.04
 _FETCHED_BYTE = 0.01
 _DIRECT_STORE = 0.6
 
-_PROMOTED_ROW = 0.8  # nanoseconds of a step, from large float8 products: each wgmma is waited for
+_PROMOTION = 100  # nanoseconds for which a consumer waits after each 64 rows of float8
 
 
 class _Schedule(NamedTuple):
@@ -183,7 +183,9 @@ def _step(kind: Kind, x: Candidates, plan: _Schedule, c: Coefficients) -> Column
     depth = kind.dtype.bytes_of(kind.depth) / LINE_BYTES
     # The clock falls as more SMs draw power.
     each = c.product + plan.blocks * (c.product_on_busy_gpu / kind.target.sm_count)
-    products = x.m * (x.n * depth * each + _PROMOTED_ROW * needs_promotion(kind.dtype))
+    products = x.m * x.n * (depth * each)
+    if needs_promotion(kind.dtype):
+        products += x.m * x.across / (WGMMA_M * x.consumers) * _PROMOTION
     shared = ((x.m + x.n) * c.written_line + _read_lines(x) * c.read_line) * depth
     refilled = np.maximum(1 - x.stages / (plan.k_tiles * plan.waves), 0)
     latency = c.load_latency * refilled / (x.stages - 1)
