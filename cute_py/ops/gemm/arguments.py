@@ -158,15 +158,22 @@ def _term_modes(name: str, term: cute.Tensor, own: _Product, product: _Product) 
     is_rows = name == "scale_a" and len(modes) == 1
     if is_rows and own.has_sides[1]:
         modes.append(UNIT)
-    pairs = zip(modes[::-1], shape[::-1], strict=False)
-    if len(modes) > len(shape) or any(x != 1 and x != extent for (x, _), extent in pairs):
+
+    def broadcasts(modes: list[Mode]) -> bool:
+        pairs = zip(modes[::-1], shape[::-1], strict=False)
+        return len(modes) <= len(shape) and all(x == 1 or x == extent for (x, _), extent in pairs)
+
+    if not broadcasts(modes):
+        advice = "From the last, each extent is the product's or 1."
+        if is_rows:
+            advice = "A vector has one entry for each row of `a`."
+        elif broadcasts([*modes, UNIT]):
+            advice = "For one number for each row, add an axis, as in `x[..., None]`."
         halves = "" if own is product else f", nor to its pairs' {cute.static(shape)}"
         raise cute.LaunchError(
             f"`{name}` has the shape {shown_shape(term)}, which does not broadcast to the "
             f"product's {cute.static(product.shape)}{halves}",
-            "A vector has one entry for each row of `a`."
-            if is_rows
-            else "For one number for each row, add an axis, as in `x[..., None]`.",
+            advice,
         )
     return broadcast_modes(modes, shape)
 

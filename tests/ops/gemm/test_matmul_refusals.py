@@ -37,6 +37,8 @@ SQUARE = half(8, 8)
         ({"a": SQUARE[:4], "out": SQUARE[2:6, :4]}, "`out` overlaps `a`"),
         ({"bias": SQUARE[0, :4], "out": SQUARE[:4, :4]}, "`out` overlaps `bias`"),
         ({"bias": half(5)}, r"`bias` has the shape \(5,\)"),
+        ({"a": half(3, 8), "out": half(3, 4), "bias": half(3)}, "add an axis"),
+        ({"bias": half(3, 4)}, "each extent is the product's or 1"),
         ({"scale_b": half(2, 4, 4)}, "`scale_b` has the shape"),
         ({"scale_a": "2"}, "`scale_a` is an array or a number"),
         *[({"out_dtype": x}, "Say which: cute.") for x in (float, int, "float", "int")],
