@@ -29,6 +29,7 @@ _kernel_packages: tuple[str, ...] = ()
 _in_users_kernel = ContextVar("in_users_kernel", default=False)
 on_error: ContextVar[Callable[[CuteError], None] | None] = ContextVar("on_error", default=None)
 """Told of each error that is made, so that a trace can find the refusals that were caught."""
+_compiled_line: ContextVar[SourceLine | None] = ContextVar("compiled_line", default=None)
 
 
 class SourceLine(NamedTuple):
@@ -63,6 +64,8 @@ def user_line(*, in_kernel: bool = False) -> SourceLine | None:
     With `in_kernel`, the packages given to `note_kernel_package` count as user code, unless it is a
     user's kernel that calls them.
     """
+    if line := _compiled_line.get():
+        return line
     in_kernel = in_kernel and not _in_users_kernel.get()
     frame: FrameType | None = sys._getframe(1)
     fallback = None
@@ -139,6 +142,11 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 def tracing_kernel_of(file: str) -> contextlib.AbstractContextManager[None]:
     """Tell `user_line` where the kernel that is being traced was written."""
     return setting(_in_users_kernel, not file.startswith(PACKAGE))
+
+
+def at_line(line: SourceLine | None) -> contextlib.AbstractContextManager[None]:
+    """Make `user_line` give `line`, for a pass: the kernel's frames have left the stack by then."""
+    return setting(_compiled_line, line)
 
 
 class CuteError(Exception):

@@ -1,7 +1,7 @@
 """The tracer: Python functions run once, and record the program of a kernel."""
 
 # mypy: implicit-reexport
-from cute_py.dsl.assumptions import assume, require_uniform
+from cute_py.dsl.assumptions import assume, check_uniform, require_uniform
 from cute_py.dsl.caught_errors import no_refusal_swallowed
 from cute_py.dsl.collectives.grid_barrier import sync_grid
 from cute_py.dsl.collectives.reduce_scan import (
@@ -12,20 +12,33 @@ from cute_py.dsl.collectives.reduce_scan import (
     warp_scan,
 )
 from cute_py.dsl.collectives.warp import warp_all, warp_any, warp_ballot, warp_shuffle
+from cute_py.dsl.combining import combine, conformed
 from cute_py.dsl.control.loops import RunTimeRange as range, loop_depth
-from cute_py.dsl.control.traceable import Traceable
+from cute_py.dsl.control.traceable import Traceable, traceable
 from cute_py.dsl.debug.breakpoint import breakpoint
 from cute_py.dsl.debug.printf import printf
 from cute_py.dsl.exact_integers import OVERFLOWING, ExactIntegers, OverflowCandidate
+from cute_py.dsl.memory.elements import check_indices, for_each
 from cute_py.dsl.memory.global_shared import MemoryEngine, make_smem_tensor, peer_tensor, workspace
-from cute_py.dsl.memory.registers import make_fragment_like, make_rmem_tensor, transform, zeros_like
+from cute_py.dsl.memory.registers import (
+    RegisterEngine,
+    element_at,
+    fits_fragments,
+    fragment,
+    make_fragment_like,
+    make_rmem_tensor,
+    packed,
+    set_element,
+    transform,
+    zeros_like,
+)
 from cute_py.dsl.memory.vectorize import vector_width
 from cute_py.dsl.ops.atomic import atomic, memory_fence
 from cute_py.dsl.ops.copy import copy, prefetch
 from cute_py.dsl.ops.gemm import gemm
 from cute_py.dsl.ops.inline_ptx import inline_ptx
-from cute_py.dsl.promotion import common_type, float_type, index_type
-from cute_py.dsl.pytree import CONTAINERS, IMMUTABLES, STATIC_ARGUMENTS, map_leaves
+from cute_py.dsl.promotion import common_type, default_float_type, float_type, index_type
+from cute_py.dsl.pytree import CONTAINERS, IMMUTABLES, STATIC_ARGUMENTS, TUPLES, map_leaves
 from cute_py.dsl.regions import region
 from cute_py.dsl.state.calls import track_argument
 from cute_py.dsl.state.guards import Guards, captured_values
@@ -50,8 +63,8 @@ from cute_py.dsl.sync.barriers import (
     tma_store_wait,
     wgmma_wait,
 )
-from cute_py.dsl.sync.mbarrier import Mbarrier, make_mbarriers
-from cute_py.dsl.sync.pipeline import Pipeline
+from cute_py.dsl.sync.mbarrier import Mbarrier, initialise, make_mbarriers
+from cute_py.dsl.sync.pipeline import Pipeline, PipelineState
 from cute_py.dsl.threads import (
     block_dim,
     block_idx,
@@ -68,6 +81,7 @@ from cute_py.dsl.trace import (
     KernelTrace,
     Marking,
     Trace,
+    TraceAgain,
     active,
     any_trace,
     at_kernel_end,

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from cute_py.dsl.trace import KernelTrace, any_trace, in_kernel, kernel_trace
+from cute_py.dsl.trace import any_trace, in_kernel, kernel_trace
 from cute_py.dsl.values import PythonInt, Value, as_index, condition, dtype_of, typed, with_facts
 from cute_py.dsl.variables import Var
 from cute_py.errors import TraceError, user_line
-from cute_py.ir import Expr, Facts, Group, If, Op, walk
+from cute_py.ir import Expr, Facts, Group, If, Op, Statement, walk
 from cute_py.ir.analysis import Uniformity
 from cute_py.tensor import Scalar, Tensor, plain_layout
 
@@ -87,7 +87,13 @@ def require_uniform(what: str, *values: object, advice: str = "") -> None:
     place = Group([], line=user_line(in_kernel=True))
     trace.body.append(place)
     expressions = list(_expressions(values))
-    trace.finishers.append(lambda: _check(trace, place, what, expressions, advice))
+
+    def check() -> None:
+        uniformity = trace.once(Uniformity, trace.uniformity)
+        is_trial = uniformity.differs(*expressions) and place not in walk(trace.kernel.body)
+        check_uniform(uniformity, place, what, [] if is_trial else expressions, advice)
+
+    trace.finishers.append(check)
 
 
 def note_uniform(value: object) -> None:
@@ -108,12 +114,14 @@ def _expressions(value: object) -> Iterator[Expr]:
             yield from _expressions(part)
 
 
-def _check(trace: KernelTrace, place: Group, what: str, values: list[Expr], advice: str) -> None:
-    uniformity = trace.once(Uniformity, trace.uniformity)
+def check_uniform(
+    uniformity: Uniformity, place: Statement, what: str, values: list[Expr], advice: str
+) -> None:
+    """Refuse the kernel unless all threads come to `place` together, with the same `values`."""
     if branch := uniformity.divergent_branch(place):
         kind = "condition" if isinstance(branch, If) else "loop"
         problem = f"come to {what} together, but the {kind} at {branch.line} differs"
-    elif uniformity.differs(*values) and place in walk(trace.kernel.body):  # or it was a trial
+    elif uniformity.differs(*values):
         problem = f"give {what} the same numbers, but here one differs"
     else:
         return

@@ -64,7 +64,8 @@ def thread_idx() -> Dim3[DynamicNumber | Any]:
     >>> x.tolist()
     [1, 5, 1, 1]
     """
-    block = kernel_trace("cute.thread_idx").kernel.block
+    kernel_trace("cute.thread_idx")
+    block = block_dim()
     return Dim3(*(_special(f"tid.{x}", 0, n - 1) for x, n in zip("xyz", block, strict=True)))
 
 
@@ -76,7 +77,9 @@ def block_idx() -> Dim3[DynamicNumber | Any]:
 
 def block_dim() -> Dim3[int]:
     """Return the extents of a block, as Python ints."""
-    return Dim3(*kernel_trace("cute.block_dim").kernel.block)
+    trace = kernel_trace("cute.block_dim")
+    trace.knows_block = True
+    return Dim3(*trace.kernel.block)
 
 
 def grid_dim() -> Dim3[DynamicNumber | Any]:

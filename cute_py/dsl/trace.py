@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,6 +66,10 @@ def changed_settings(change: Callable[[Settings], Settings]) -> Iterator[None]:
 
 class JumpsMayLeave:
     """A context manager whose exit code a run-time jump may skip, since a pass makes up for it."""
+
+
+class TraceAgain(BaseException):
+    """Abandons a trace that has added to its `widened`."""
 
 
 class UnrollBudget:
@@ -160,6 +164,10 @@ class KernelTrace(Trace):
         self.phi_results: dict[int, object] = {}
         """The objects that came out of a phi, by `id`."""
         self.singletons: dict[object, Any] = {}
+        self.knows_block = False
+        """Whether the function has asked for the block's size, or for a thread's place in it."""
+        self.widened: dict[Hashable, Callable[[object], object]] = {}
+        """By loop and name: how a number starts that an earlier trace found to become a tile."""
 
     def example(self, expr: ir.Expr) -> float | None:
         return self.examples.get(expr)
@@ -222,12 +230,17 @@ class KernelTrace(Trace):
         )
         self.abandoned.append(error)
 
-    def finish(self) -> None:
-        """Complete the kernel, whose function has returned."""
+    def run_finishers(self) -> None:
+        """Record and check what had to wait until the kernel's function returned."""
         if self._refusal:
             raise self._refusal from self.abandoned[-1]
         for finisher in self.finishers:
             finisher()
+        self.finishers.clear()
+
+    def finish(self) -> None:
+        """Complete a kernel that has only thread-level statements."""
+        self.run_finishers()
         fit_scopes(self.kernel)
         check_written(self.kernel)
 

@@ -24,7 +24,7 @@ from cute_py.ir.expr import (
 )
 from cute_py.ir.facts import Linear, infer, is_at_most
 from cute_py.ir.passes import lower as _lower
-from cute_py.ir.printer import format_kernel
+from cute_py.ir.printer import Printer, format_kernel
 from cute_py.ir.semantics import (
     COMPARISONS,
     FUNCTIONS,
@@ -67,6 +67,7 @@ from cute_py.ir.statements import (
     Labelled,
     Let,
     Loop,
+    MemoryEffect,
     Named,
     Operand,
     OperandFence,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from cute_py.errors import SourceLine
 from cute_py.ir import statements as ir
@@ -18,7 +18,7 @@ _COMMENT_COLUMN = 70
 
 def format_kernel(kernel: ir.Kernel) -> str:
     """Return the listing of a lowered kernel, with the Python line wherever that changes."""
-    printer = _Printer(kernel)
+    printer = Printer(kernel)
     parameters = ", ".join(map(printer.parameter, kernel.parameters))
     cluster = f", cluster {kernel.cluster}" if kernel.cluster else ""
     launch = f"for {kernel.arch}, block {kernel.block}{cluster}"
@@ -29,7 +29,16 @@ def format_kernel(kernel: ir.Kernel) -> str:
     return "\n".join([*lines, *printer.body(kernel.body, "  "), ""])
 
 
-class _Printer:
+@runtime_checkable
+class Describes(Protocol):
+    """A statement of a higher level than threads, which prints itself."""
+
+    def describe(self, printer: "Printer") -> str: ...
+
+
+class Printer:
+    """Gives things their names in one listing."""
+
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
         self.names: dict[ir.Named | ir.Label, str] = {}
@@ -38,7 +47,7 @@ class _Printer:
 
     def body(self, body: list[ir.Statement], indent: str) -> Iterator[str]:
         for statement in body:
-            text = indent + _FORMATS[type(statement)](self, statement)
+            text = indent + self.statement(statement)
             if statement.line not in (None, self.line):
                 self.line = statement.line
                 text = f"{text:{_COMMENT_COLUMN}}  # {self.line}"
@@ -47,6 +56,11 @@ class _Printer:
                 if position and nested:
                     yield f"{indent}else:"
                 yield from self.body(nested, indent + "  ")
+
+    def statement(self, statement: ir.Statement) -> str:
+        if isinstance(statement, Describes):
+            return statement.describe(self)
+        return _FORMATS[type(statement)](self, statement)
 
     def name(self, thing: ir.Named | ir.Label) -> str:
         if thing not in self.names:
@@ -112,11 +126,11 @@ class _Printer:
         return f"for {self.name(loop.index)} in range({bounds}){unroll} as {self.name(loop.label)}:"
 
 
-_FORMATS: dict[type[ir.Statement], Callable[[_Printer, Any], str]] = {
-    ir.Declare: _Printer.declare,
-    ir.Let: _Printer.let,
-    ir.Call: _Printer.call,
-    ir.For: _Printer.counted_loop,
+_FORMATS: dict[type[ir.Statement], Callable[[Printer, Any], str]] = {
+    ir.Declare: Printer.declare,
+    ir.Let: Printer.let,
+    ir.Call: Printer.call,
+    ir.For: Printer.counted_loop,
     ir.Read: lambda p, s: f"{p.typed(s.result)} = {p.element(s.registers, s.index)}",
     ir.Write: lambda p, s: f"{p.element(s.registers, s.index)} <- {p.expr(s.value)}",
     ir.OperandFence: lambda p, s: f"fence_operands {p.name(s.registers)}",

@@ -76,9 +76,13 @@ class TileScheduler:
     @property
     def grid(self) -> cute.Int | tuple[cute.Int, ...]:
         """The blocks to launch: a number, or a tuple if `cluster` is one."""
+        return self.grid_for(1)
+
+    def grid_for(self, blocks: int) -> cute.Int | tuple[cute.Int, ...]:
+        """Return `grid` for a kernel of which an SM holds so many `blocks`."""
         count = self._count
         if self.persistent:
-            resident = cute.target_of().resident_clusters(cute.size(self.cluster))
+            resident = blocks * cute.target_of().resident_clusters(cute.size(self.cluster))
             # No more blocks than the fewest waves need: a wave then covers a more compact patch.
             waves = cute.math.maximum(cute.ceil_div(count, resident), 1)
             count = cute.ceil_div(count, waves)

@@ -6,7 +6,7 @@ from cute_py.runtime.compilation import AbstractCall, as_tuple, compile, with_wr
 from cute_py.runtime.functions import DeferredCall, JitFunction, jit
 from cute_py.runtime.kernels import Launchable, kernel
 from cute_py.runtime.plan.host_api import empty, shares_memory, static
-from cute_py.runtime.plan.kernel_trace import LaunchOptions, trace_launch
+from cute_py.runtime.plan.kernel_trace import KernelTracer, LaunchOptions, add_launch, three_extents, trace_kernel
 from cute_py.runtime.plan.simulation import simulation
 from cute_py.runtime.profiling.recorder import timeline
 from cute_py.runtime.profiling.spans import LaunchTimeline, WarpTimeline, is_wait

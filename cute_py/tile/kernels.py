@@ -1,29 +1,33 @@
-"""`kernel`: analysing a tile kernel, making its choices, and launching it."""
+"""`kernel`: tracing a tile kernel once, compiling it, and launching it."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import cute_py as cute
-from cute_py.dsl import kernel_trace
-from cute_py.errors import tracing_kernel_of
-from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
-from cute_py.pipeline import TmaLoader
-from cute_py.runtime import BoundArguments, DeferredCall, Launchable, LaunchOptions, trace_launch
+from cute_py import ir
+from cute_py.dsl import KernelTrace, kernel_trace
+from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE
+from cute_py.pipeline import MAX_STAGES
+from cute_py.runtime import (
+    BoundArguments,
+    DeferredCall,
+    KernelTracer,
+    Launchable,
+    LaunchOptions,
+    add_launch,
+    three_extents,
+    trace_kernel,
+)
 from cute_py.tile import advice
-from cute_py.tile.api.dot import DotRecord
-from cute_py.tile.inference import choose_threads, infer_layouts, warn_of_dropped_results
-from cute_py.tile.lower.stages import PipelineRecord
-from cute_py.tile.program import Choices, Program
-
-Loaders = tuple[tuple[TmaLoader, ...], ...]
-
-
-class _Analysed(BaseException):
-    """Ends an analysis trace before it becomes a launch."""
+from cute_py.tile.api.pipelines import check_equal_rows
+from cute_py.tile.api.recording import TileTrace
+from cute_py.tile.compiler import compile_tiles
+from cute_py.tile.passes import checks, scheduling
+from cute_py.tile.passes.block_size import choose_threads
+from cute_py.tile.program import Choices, Options
 
 
 def _threads(options: LaunchOptions) -> int:
@@ -37,19 +41,13 @@ def _threads(options: LaunchOptions) -> int:
     return threads
 
 
-def _laid_out(analyse: Callable[[Program], None], block: int | None, target: Target) -> Program:
-    """Return an analysis trace for the block's final size, with a layout for each tile."""
-    if block is None:  # With the most threads, no layout that the user asks for has too many.
-        widest = Program(MAX_BLOCK_THREADS, target)
-        widest.in_block = ""
-        analyse(widest)
-        block = choose_threads(widest)
-    analysis = Program(block, target)
-    analyse(analysis)
-    for node, layout in infer_layouts(analysis).items():
-        node.layout = layout
-    warn_of_dropped_results(analysis)
-    return analysis
+def _checked(given: Mapping[str, object]) -> Options:
+    for name, value in given.items():
+        if name == "stages" and not (value is None or (type(value) is int and 1 <= value <= MAX_STAGES)):
+            raise cute.LaunchError(f"`stages` is a Python int from 1 to {MAX_STAGES}, not {value!r}")
+        if name != "stages" and not isinstance(value, bool | None):
+            raise cute.LaunchError(f"`{name}` is True or False, not {value!r}")
+    return Options()._replace(**given)
 
 
 class TileKernel(Launchable):
@@ -59,6 +57,11 @@ class TileKernel(Launchable):
     launch: Callable[..., DeferredCall | None]
     """Runs it, as `cute.kernel`'s `launch` does. Without `block=`, the tiles decide its size."""
 
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__(function)
+        own = self._parameters.signature.parameters
+        self._pass_options = [name for name in Options._fields if name not in own]
+
     def choices(self, /, *args: object, **kwargs: object) -> Choices:
         """Return what the library chooses for a launch with these arguments. Nothing runs."""
         kwargs.setdefault("grid", kwargs.get("cluster") or 1)
@@ -66,47 +69,58 @@ class TileKernel(Launchable):
         reports: list[Choices] = []
 
         def record(bound: BoundArguments, options: LaunchOptions) -> None:
-            reports.append(self._record(bound, options))
+            reports.append(self._record(bound, options, lists_passes=True))
 
         self._plan(self._as_host_function(record, bound, options))
         return reports[-1]
 
-    def _record(self, bound: BoundArguments, options: LaunchOptions) -> Choices:
-        def analyse(program: Program) -> None:
-            with contextlib.suppress(_Analysed):
-                self._trace_program(program, bound, options)
+    def _parse(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[LaunchOptions, BoundArguments]:
+        """The options of the passes go before the kernel's arguments, as static ones."""
+        own = {name: value for name, value in kwargs.items() if name not in self._pass_options}
+        options, bound = super()._parse(args, own)
+        for name in reversed(self._pass_options):
+            bound = bound.after(name, kwargs.get(name), is_static=True)
+        return options, bound
 
-        block = None if options.block is None else _threads(options)
-        analysis = _laid_out(analyse, block, cute.target_of())
-        arguments = bound.by_name()
-        for pipeline in analysis.all(PipelineRecord):
-            pipeline.prepare(analysis, arguments)
-        for dot in analysis.all(DotRecord):
-            dot.settle()
-        program = Program(analysis.threads, analysis.target, analysis)
-        self._trace_program(program, bound, options)
-        return Choices(program.threads, program.choices)
+    def _record(self, bound: BoundArguments, options: LaunchOptions, lists_passes: bool = False) -> Choices:
+        count = len(self._pass_options)
+        given = _checked(dict(zip(self._pass_options, cute.static(tuple(bound.values[:count])), strict=True)))
+        scheduler = None
+        if given.persistent:
+            grid = three_extents(options.grid, "grid")
+            cluster = options.cluster_shape(cute.target_of().arch)
+            scheduler = scheduling.make_scheduler(grid, cluster)
+            options = options._replace(grid=tuple(map(cute.round_up, grid, cluster or (1, 1, 1))))
+        is_block_given = options.block is not None
+        threads = _threads(options) if is_block_given else MAX_BLOCK_THREADS
+        tracer = self._trace(bound, options._replace(block=threads), is_block_given)
+        if not is_block_given:
+            threads = choose_threads(tracer.launch.kernel.body, tracer.trace.target)
+            if tracer.trace.knows_block and threads != MAX_BLOCK_THREADS:
+                tracer = self._trace(bound, options._replace(block=threads), is_block_given)
+        tiles: TileTrace = tracer.trace.singletons[TileTrace]
+        for rows in tiles.equal_rows:
+            check_equal_rows(rows, tracer)
+        ir.verify(tracer.launch.kernel)
+        checks.check_uniformity(tracer.launch.kernel, tracer.trace.assumed_uniform)
+        checks.warn_of_dropped_results(tracer.launch.kernel.body, tiles.expected)
+        choices = compile_tiles(
+            tracer, threads, given, is_block_given=is_block_given, scheduler=scheduler, lists_passes=lists_passes
+        )
+        add_launch(tracer.launch, options)
+        return choices
 
-    def _trace_program(
-        self, program: Program, bound: BoundArguments, options: LaunchOptions
-    ) -> None:
-        """Trace the kernel, with the TMA loaders of each pipeline as one more argument."""
+    def _trace(self, bound: BoundArguments, options: LaunchOptions, is_block_given: bool) -> KernelTracer:
         function = self._traceable.rewritten
-        loaders = tuple(pipeline.loaders for pipeline in program.all(PipelineRecord))
 
         @functools.wraps(function)
-        def body(loaders: Loaders, /, *args: object, **kwargs: object) -> object:
-            program.arguments = dict(zip(bound.names, (*args, *kwargs.values()), strict=True))
-            with program.activated(), tracing_kernel_of(function.__code__.co_filename):
-                for pipeline, own in zip(program.all(PipelineRecord), loaders, strict=True):
-                    pipeline.open(own)
-                result = function(*args, **kwargs)
-            if program.is_analysis:
-                program.written = kernel_trace().kernel.written
-                raise _Analysed
-            return result
+        def body(*args: object, **kwargs: object) -> object:
+            kernel_trace().singletons[TileTrace] = TileTrace(is_block_given)
+            return function(*args[len(self._pass_options) :], **kwargs)
 
-        trace_launch(body, bound.after("_tma", loaders), options._replace(block=program.threads))
+        return trace_kernel(body, bound, options, KernelTrace.run_finishers)
 
     def _advice(self, keywords: Mapping[str, object]) -> str:
         return advice.KEYWORDS.advice(*keywords) or super()._advice(keywords)

@@ -118,7 +118,8 @@ Message = Callable[[], tuple[str | MessageField, ...]]
 
 def assertion(function: FunctionScope, value: object, source: str, message: Message) -> Bool:
     """Record an assertion that has to wait for the kernel to run. Return what Python asserts."""
-    test = truth(value)
+    whole = getattr(type(value), "__asserted__", None)  # a tile holds if all its elements do
+    test = truth(whole(value) if whole else value)
     trace = function.trace
     if trace is None:
         return test

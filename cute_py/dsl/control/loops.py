@@ -22,13 +22,14 @@ from cute_py.dsl.control.phi import (
 from cute_py.dsl.control.scopes import FunctionScope, Jump, JumpTarget, StatementScope, end_path
 from cute_py.dsl.control.side_effects import SideEffectCheck
 from cute_py.dsl.promotion import common_type
-from cute_py.dsl.trace import in_kernel, kernel_trace
+from cute_py.dsl.trace import TraceAgain, in_kernel, kernel_trace
 from cute_py.dsl.values import (
     PythonInt,
     Value,
     as_expr,
     as_index,
     condition,
+    is_scalar,
     operate,
     typed,
     where,
@@ -229,6 +230,7 @@ class _UnrolledLoop(_LoopScope):
             self.completed = True
             return False
         self._start_iteration()
+        self._carried = self._updatable(sys._getframe(1))
         self._recorded = self.function.trace.recorded if self.function.trace else 0
         return True
 
@@ -240,6 +242,8 @@ class _UnrolledLoop(_LoopScope):
         frame = sys._getframe(1)
         target = self.next_iteration
         self._count_iteration()
+        for name, old in self._carried.items():
+            old.__updated__(frame.f_locals.get(name))
         falls_through = error is None or error.target is target
         if error is not None and not falls_through:
             if not (target.pending or self.end.pending):
@@ -251,6 +255,12 @@ class _UnrolledLoop(_LoopScope):
         elif not falls_through:
             self._running = self._reachable = False
         return True
+
+    def _updatable(self, frame: FrameType) -> dict[str, Any]:
+        """Return the loop-carried values that ask to be told what each iteration makes of them."""
+        values = frame.f_locals if self.function.trace else {}
+        carried = ((name, values.get(name)) for name in self.names.live_at_head)
+        return {name: x for name, x in carried if hasattr(type(x), "__updated__")}
 
     def _count_iteration(self) -> None:
         trace = self.function.trace
@@ -290,6 +300,8 @@ class _RunTimeLoop(_LoopScope):
         self._traced = False
         self._phis: dict[str, Phi] = {}
         self._invariant: Bindings = {}
+        self._numbers: set[str] = set()
+        """The names that enter the loop as numbers."""
         self._is_defined: Bool = True
         """Whether the loop's own variable has a value after it."""
 
@@ -322,6 +334,10 @@ class _RunTimeLoop(_LoopScope):
         entry = self.function.bindings(frame.f_locals, self.names.live_at_head)
         self._initialise_target(entry)
         for name, value in entry.items():
+            if is_scalar(value) and (widen := self._trace.widened.get((self._merge.line, name))):
+                entry[name] = value = widen(value)
+            if is_scalar(value):
+                self._numbers.add(name)
             if isinstance(value, MaybeUndefined):
                 value = Undefined("the run-time loop that sets it may have no iterations")
             if isinstance(value, Undefined):
@@ -371,6 +387,14 @@ class _RunTimeLoop(_LoopScope):
         return self._invariant | {name: phi.load() for name, phi in self._phis.items()}
 
     def _store(self, bindings: Mapping[str, object]) -> None:
+        grown = {
+            (self._merge.line, name): widener()
+            for name in self._numbers & self._phis.keys()
+            if (widener := getattr(bindings[name], "__widener__", None))
+        }
+        if grown.keys() - self._trace.widened.keys():
+            self._trace.widened.update(grown)
+            raise TraceAgain
         for name, reason in store_all(self._phis, bindings).items():
             message = f"`{name}` cannot be carried round this run-time loop: {reason}"
             raise TraceError(message, line=self._merge.line)

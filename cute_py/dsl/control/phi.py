@@ -143,8 +143,9 @@ def make_phi(name: str, samples: Sequence[Any], start: int, in_loop: bool, divis
     A loop has only seen its initial value, so there every number gets a variable.
     """
     first = samples[0]
-    if hasattr(type(first), "__carrier__"):
-        return _CustomPhi(first.__carrier__())
+    for sample in samples:
+        if hasattr(type(sample), "__carrier__"):
+            return _CustomPhi(sample.__carrier__())
     if all(map(is_scalar, samples)):
         is_invariant = not in_loop and all(is_same_leaf(first, other) for other in samples[1:])
         if is_invariant and not (isinstance(first, Value) and first.expr.birth > start):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,8 +57,8 @@ def inline_ptx(
 
     It runs where `pred` holds; elsewhere results are zero. It needs `arch` or later. If `pure`, it
     only computes its results from this thread's numbers. Otherwise it may touch any memory, unless
-    it states its `effects`. If `elementwise`, it runs once for each element of its tensors. The
-    simulator runs `model` in its place.
+    it states its `effects`. If `elementwise`, it runs once for each element of its tensors. A
+    pure one does so for tiles. The simulator runs `model` in its place.
 
     >>> import numpy as np, cute_py as cute
     >>> @cute.kernel
@@ -68,6 +69,11 @@ def inline_ptx(
     [-6]
     """
     kernel_trace("cute.inline_ptx")
+    for operand in (pred, *operands.values()):
+        if mapped := getattr(type(operand), "__mapped__", None):  # a tile
+            options = {"updates": updates, "arch": arch, "pure": pure, "effects": effects}
+            once = functools.partial(_on_elements, ptx, operands, model=model, **options)
+            return mapped(operand, once, pred, *operands.values())
     text = UserPtx(ptx, TraceError)
     for name in inline_ptx.__kwdefaults__ or ():
         if re.search(rf"\${name}\b", text.text):
@@ -98,6 +104,18 @@ def inline_ptx(
         call.record(model, arch, effects)
     ordered = tuple(results[name] for name in operands if name in results)
     return ordered[0] if len(ordered) == 1 else ordered or None
+
+
+def _on_elements(
+    ptx: str, names: Iterable[str], pred: Predicate, *elements: PtxOperand, **options: Any
+) -> Any:
+    """Run `inline_ptx` on one element of each tile among its operands."""
+    if not options["pure"]:
+        raise TraceError(
+            "an instruction on tiles must be pure, since several threads may hold an element",
+            "Pass `pure=True`, or work on the tile's `.tensor`.",
+        )
+    return inline_ptx(ptx, pred=pred, **options, **dict(zip(names, elements, strict=True)))
 
 
 def _has_engine(operand: object, kind: type) -> TypeGuard[Tensor]:

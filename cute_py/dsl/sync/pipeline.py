@@ -39,7 +39,7 @@ class Stage:
         return "a Stage, whose slot is its `.index`"
 
 
-class _PipelineState:
+class PipelineState:
     """A thread's stage and phase parity, as in CUTLASS."""
 
     def __init__(self, name: str, stages: int, parity: int) -> None:
@@ -60,7 +60,7 @@ class _PipelineState:
         laps, self._index.value = divmod(self._index.value + count, self._stages)
         self._parity.value ^= laps % 2
 
-    def equals(self, other: _PipelineState) -> Expr:
+    def equals(self, other: PipelineState) -> Expr:
         same_stage = self._index.value == other._index.value
         return condition(same_stage & (self._parity.value == other._parity.value))
 
@@ -102,9 +102,9 @@ class BarrierRing:
         self._full.buffer.name = "full"
         self._empty = make_mbarriers(stages)
         self._empty.buffer.name = "empty"
-        self._write = _PipelineState("write", stages, parity=1)  # at first every stage is free
-        self._read = _PipelineState("read", stages, parity=0)
-        self._release = _PipelineState("release", stages, parity=0)
+        self._write = PipelineState("write", stages, parity=1)  # at first every stage is free
+        self._read = PipelineState("read", stages, parity=0)
+        self._release = PipelineState("release", stages, parity=0)
         self._is_producer = _named_var("is_producer", False, bool_)
         self._wait_per_tile: SourceLine | None = None
         _full_barriers().append(self._full.buffer)
@@ -287,13 +287,13 @@ class Pipeline(BarrierRing):
         later = _calls_after(trace.kernel.body, self._releases)
         loaded = set()
         touched = set()
-        for call in calls_in(trace.kernel.body):
+        for call in walk(trace.kernel.body):
             for effect in call.memory_effects():
                 if effect.space is Space.GLOBAL:
                     continue
                 if effect.proxy == "generic" and call not in later:
                     touched.add(effect.buffer)
-                elif effect.proxy == "async" and effect.writes:
+                elif effect.proxy == "async" and effect.writes and isinstance(call, Call):
                     loaded |= set() if call.buffer_of("barrier") in others else {effect.buffer}
         is_anywhere = None in loaded or None in touched
         return bool(loaded and touched) and (is_anywhere or not loaded.isdisjoint(touched))

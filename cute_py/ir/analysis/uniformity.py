@@ -63,7 +63,8 @@ class Uniformity(ForwardAnalysis[_State]):
         if isinstance(statement, ir.For) and self.differs(statement.start, statement.step):
             self._mark(statement.index)
         if not isinstance(statement, ir.Read | ir.Write | ir.Call):
-            return state
+            own = statement.divergent_storage()
+            return state._replace(registers=state.registers | self._mask(own)) if own else state
         reads_divergent = state.registers & self._mask(statement.storage()) != 0
         differs = reads_divergent or self.differs(*statement.expressions())
         written = [statement.registers] if isinstance(statement, ir.Write) else []

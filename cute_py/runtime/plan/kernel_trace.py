@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from cute_py.dsl import (
     MemoryEngine,
     PythonFloat,
     PythonInt,
+    TraceAgain,
     Value,
     as_expr,
     as_index,
@@ -22,9 +26,9 @@ from cute_py.dsl import (
     map_leaves,
     typed_constants,
 )
-from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
+from cute_py.errors import PACKAGE, CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
 from cute_py.hardware import FEATURES, MAX_BLOCK_THREADS, MAX_CLUSTER_SIZE, has_feature
-from cute_py.ir.passes import flatten, lower_marks, remove_dead_code, wait_for_previous
+from cute_py.ir.passes import Cloner, flatten, lower_marks, remove_dead_code, wait_for_previous
 from cute_py.layout import Int
 from cute_py.runtime.codegen import CURRENT_STREAM
 from cute_py.runtime.driver import Triple
@@ -165,21 +169,41 @@ def trace_launch(
     passes: Sequence[Pass] = (),
 ) -> None:
     """Trace `function` as a kernel, and add its launch to the host function's trace."""
+    HostTrace.current().functions += passes
+    add_launch(trace_kernel(function, bound, options).launch, options, passes)
+
+
+def trace_kernel(
+    function: Callable[..., object],
+    bound: BoundArguments,
+    options: LaunchOptions,
+    finish: Callable[[KernelTrace], None] = KernelTrace.finish,
+) -> KernelTracer:
+    """Trace `function` as a kernel. Its integers are exact, unless they are checked in it."""
     host = HostTrace.current()
-    host.functions += passes
     block = options.block_shape()
     cluster = options.cluster_shape(host.arch)
     grid = options.grid_shape(host, cluster)
     stream = options.stream_handle()
+    widened: dict[Hashable, Callable[[object], object]] = {}
 
-    def attempt(wide: set[Hashable]) -> Overflows:
-        empty_kernel = ir.Kernel(function.__name__, host.arch, block, cluster)
-        launch = LaunchStep(grid, empty_kernel, [], stream)
-        return _KernelTracer(host, launch, wide).trace(function, bound)
+    def attempt(wide: set[Hashable]) -> tuple[KernelTracer, Overflows]:
+        while True:
+            empty_kernel = ir.Kernel(function.__name__, host.arch, block, cluster)
+            tracer = KernelTracer(host, LaunchStep(grid, empty_kernel, [], stream))
+            tracer.trace.integers.wide = wide
+            tracer.trace.widened = widened
+            with contextlib.suppress(TraceAgain):
+                return tracer, tracer.run(function, bound, finish)
 
-    overflows = _widened(attempt)
+    tracer, overflows = _with_exact_integers(attempt)
     overflows.check_in_kernel()
-    launch = overflows.launch
+    return tracer
+
+
+def add_launch(launch: LaunchStep, options: LaunchOptions, passes: Sequence[Pass] = ()) -> None:
+    """Add the launch of a complete kernel to the host function's trace."""
+    host = HostTrace.current()
     ir.verify(launch.kernel)
     parameters = list(launch.kernel.parameters)
     for transform in passes:
@@ -199,13 +223,15 @@ def trace_launch(
     host.launches.append(launch)
 
 
-def _widened(attempt: Callable[[set[Hashable]], Overflows]) -> Overflows:
+def _with_exact_integers(
+    attempt: Callable[[set[Hashable]], tuple[KernelTracer, Overflows]],
+) -> tuple[KernelTracer, Overflows]:
     """Trace again until all that needs int64 has it. If that fails, assertions have to do."""
     wide: set[Hashable] = set()
     first = latest = attempt(wide)
     try:
-        while latest.needs_64_bits:
-            wide |= latest.needs_64_bits
+        while needed := latest[1].needs_64_bits:
+            wide |= needed
             latest = attempt(wide)
     except CuteError:
         return first
@@ -225,31 +251,62 @@ def _drop_unused_doubles(launch: LaunchStep) -> None:
         launch.sources = [x for x in launch.sources if x.parameter not in unused]
 
 
-class _KernelTracer:
-    """One trace of a kernel, with int64 at the lines and variables in `wide`.
+class KernelTracer:
+    """One trace of a kernel, which gets a parameter for each run-time value in its arguments."""
 
-    It gives the kernel a parameter for each run-time value in its arguments.
-    """
-
-    def __init__(self, host: HostTrace, launch: LaunchStep, wide: set[Hashable]) -> None:
+    def __init__(self, host: HostTrace, launch: LaunchStep) -> None:
         self._host = host
-        self._launch = launch
-        self._trace = KernelTrace(launch.kernel, host)
-        self._trace.integers.wide = wide
+        self.launch = launch
+        self.trace = KernelTrace(launch.kernel, host)
         self._bound: dict[object, object] = {}
 
-    def trace(self, function: Callable[..., object], bound: BoundArguments) -> Overflows:
-        values = list(map(self._argument, bound.converted(bound.values), bound.names, bound.static))
-        file = function.__code__.co_filename
-        with self._trace.activated(), typed_constants(), tracing_kernel_of(file):
+    def run(
+        self,
+        function: Callable[..., object],
+        bound: BoundArguments,
+        finish: Callable[[KernelTrace], None],
+    ) -> Overflows:
+        values = list(map(self.argument, bound.converted(bound.values), bound.names, bound.static))
+        self._argument_count, self._bound_count = len(self.launch.sources), len(self._bound)
+        file = inspect.unwrap(function).__code__.co_filename if function.__code__.co_filename.startswith(PACKAGE) else function.__code__.co_filename
+        with self.trace.activated(), typed_constants(), tracing_kernel_of(file):
             if bound.call(function, values) is not None:
                 raise TraceError(
                     f"the kernel {function.__name__} returns a value", "Write results to a tensor."
                 )
-            self._trace.finish()
-        return Overflows(self._host, self._launch, self._trace.integers)
+            finish(self.trace)
+        return Overflows(self._host, self.launch, self.trace.integers)
 
-    def _argument(self, value: Any, name: str, is_static: bool) -> object:
+    def restart(self, kernel: ir.Kernel) -> KernelTrace:
+        """Return a trace that records the launch's kernel anew, as a compiler lowers it.
+
+        Parameters that an earlier attempt has added are dropped.
+        """
+        del self.launch.sources[self._argument_count :]
+        parameters = [x.parameter for x in self.launch.sources]
+        kernel.parameters = [*parameters, *kernel.workspaces]
+        kernel.shared = list(kernel.shared)
+        kernel.written = set(kernel.written)
+        self._bound = dict(itertools.islice(self._bound.items(), self._bound_count))
+        self.launch.kernel = kernel
+        return KernelTrace(kernel, self._host)
+
+    def on_host(self, expr: ir.Expr) -> Int | None:
+        """Return the host's value for an integer of the kernel, unless only the kernel knows it."""
+        known = {x.parameter: x.values[0] for x in self.launch.sources if x.slot < 0}
+        symbols = (x for x in ir.subexpressions(expr, set()) if isinstance(x, ir.Symbol))
+        if not all(x in known for x in symbols):
+            return None
+        value = Cloner(known).expr(expr)
+        return int(value.value) if isinstance(value, ir.Const) else PythonInt(value)
+
+    def base_tensor(self, buffer: ir.GlobalBuffer) -> Tensor | None:
+        """Return the host's tensor of the whole array behind a pointer parameter."""
+        slots = (x.slot for x in self.launch.sources if x.parameter is buffer)
+        return next((self._host.base_tensors[slot] for slot in slots), None)
+
+    def argument(self, value: Any, name: str, is_static: bool = False) -> Any:
+        """Return what the kernel gets for a value of the host's."""
         if is_static:
             value = static(value)
         elif isinstance(value, np.generic) or type(value) in (bool, int, float):
@@ -312,11 +369,11 @@ class _KernelTracer:
     ) -> ir.Parameter:
         parameter = ir.Parameter(name, dtype, facts)
         self._add(parameter, [source])
-        self._trace.examples[parameter] = self._host.example(source)
+        self.trace.examples[parameter] = self._host.example(source)
         return parameter
 
     def _add(
         self, parameter: ir.KernelParameter, expressions: list[ir.Expr], slot: int = -1
     ) -> None:
-        self._launch.sources.append(ParameterSource(parameter, slot, expressions))
-        self._launch.kernel.parameters.append(parameter)
+        self.launch.sources.append(ParameterSource(parameter, slot, expressions))
+        self.launch.kernel.parameters.insert(len(self.launch.sources) - 1, parameter)

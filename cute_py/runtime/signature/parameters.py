@@ -190,12 +190,12 @@ class BoundArguments(NamedTuple):
     def by_name(self) -> dict[str, object]:
         return dict(zip(self.names, self.values, strict=True))
 
-    def after(self, name: str, value: object) -> BoundArguments:
+    def after(self, name: str, value: object, is_static: bool = False) -> BoundArguments:
         """Return these arguments behind one more, which has no annotation."""
         return self._replace(
             values=(value, *self.values),
             names=(name, *self.names),
-            static=(False, *self.static),
+            static=(is_static, *self.static),
             dtypes=(None, *self.dtypes) if self.dtypes else (),
         )
 

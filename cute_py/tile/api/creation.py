@@ -7,19 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 import cute_py as cute
-from cute_py.hardware import VECTOR_BYTES
+from cute_py.dsl import as_expr
 from cute_py.tensor import DTypeLike, ScalarLike
-from cute_py.tile import shapes
-from cute_py.tile.bits import BitLayout, Shape, flat, rearranged
-from cute_py.tile.layouts import TileLayout, as_bits
-from cute_py.tile.program import current
-from cute_py.tile.storage import RematerialisedTile, make
-from cute_py.tile.values import Contiguity, Tile
-
-
-def index_type() -> cute.DType:
-    """Return the kernel's type of indices."""
-    return cute.as_dtype(cute.block_idx().x.dtype)
+from cute_py.tile.api.recording import current
+from cute_py.tile.api.tile import Tile
+from cute_py.tile.ir.values import coordinates, least_shape
+from cute_py.tile.layouts import shapes
+from cute_py.tile.layouts.bits import Shape
 
 
 def arange(start: int, stop: int | None = None) -> Tile:
@@ -31,15 +25,12 @@ def arange(start: int, stop: int | None = None) -> Tile:
             f"`arange` takes Python ints with `start` below `stop`, not {start!r} and {stop!r}",
             "Annotate an argument with cute.Constexpr, or write `start + tile.arange(count)`.",
         )
-    shape, dtype = shapes.as_shape([int(stop) - int(start)]), index_type()
-    indices = RematerialisedTile(shape, dtype, lambda layout: layout.coordinates(0).to(dtype))
-    indices._contiguity = Contiguity(0, VECTOR_BYTES)
-    return indices + int(start) if start else indices
+    return indices_along(shapes.as_shape([int(stop) - int(start)]), 0) + int(start)
 
 
 def indices_along(shape: Shape, axis: int) -> Tile:
     """Return the coordinates along one axis, as a tile that broadcasts to `shape`."""
-    return arange(shape[axis])[(..., *[None] * (len(shape) - 1 - axis))]
+    return Tile(least_shape(shape, frozenset([axis - len(shape)])), coordinates(shape)[axis])
 
 
 def full(shape: int | Sequence[int], value: ScalarLike, dtype: DTypeLike | None = None) -> Tile:
@@ -56,19 +47,11 @@ def full(shape: int | Sequence[int], value: ScalarLike, dtype: DTypeLike | None 
     >>> y.tolist()
     [0.0, 0.0, 2.5, 2.5]
     """
-    current().require_uniform(value)
+    current()
     if isinstance(value, Tile):
         raise cute.TraceError(f"a tile is filled with one number, not with {value}")
     shapes.require_numbers(value)
-    dtype = cute.Var(value).value.dtype if dtype is None else cute.as_dtype(dtype)
-    number = dtype(value)
-
-    def repeated(layout: BitLayout) -> cute.Tensor:
-        one = cute.make_rmem_tensor(1, dtype)
-        one.fill(number)
-        return rearranged(one, (), layout.values)
-
-    return RematerialisedTile(shapes.as_shape(shape), dtype, repeated)
+    return Tile(shapes.as_shape(shape), as_expr(value, None if dtype is None else cute.as_dtype(dtype)))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = cute.float32) -> Tile:
@@ -88,40 +71,7 @@ def as_tile(value: Tile | ScalarLike) -> Tile:
     return value if isinstance(value, Tile) else full(1, value)
 
 
-def converted(value: Tile | ScalarLike, dtype: cute.DType, atomic: str | None = None) -> Tile:
-    """Return a tile or a number as a tile of `dtype`, which an `atomic` may not truncate."""
-    if atomic and not dtype.is_float and as_tile(value).dtype.is_float:
-        raise cute.TraceError(
-            f"this atomic {atomic} would truncate each float to the tensor's {dtype}",
-            "Convert the value first, or use a tensor of floats.",
-        )
-    return value.to(dtype) if isinstance(value, Tile) else full(1, value, dtype)
-
-
-def from_registers(registers: cute.Tensor, layout: TileLayout) -> Tile:
-    """Return the tile of which each thread brings its elements under `layout`.
-
-    >>> import numpy as np
-    >>> from cute_py import tile
-    >>> @tile.kernel
-    ... def swap_pairs(x):
-    ...     t = tile.load(x, 32, layout=cute.Layout((32, 1)))
-    ...     tile.store(x, tile.from_registers(cute.warp_shuffle(t.tensor, xor=1), t.layout))
-    >>> x = np.arange(4)
-    >>> swap_pairs.launch(x, grid=1, block=32)
-    >>> x
-    array([1, 0, 3, 2])
-    """
-    program = current()
-    if not isinstance(layout, TileLayout) or cute.size(layout.tv, 0) != program.threads:
-        raise cute.LayoutError(
-            f"this needs a TileLayout for all threads{program.in_block}, not {layout}",
-            "Pass a tile's `.layout`, or `TileLayout.of(shape, layout, cute.block_dim().x)`.",
-        )
-    own = as_bits(layout.shape, layout, program.threads)
-    if not isinstance(registers, cute.Tensor) or cute.size(registers) != 1 << len(own.values):
-        raise cute.TraceError(
-            f"under {layout} a thread has {1 << len(own.values)} elements, unlike {registers!r}"
-        )
-    node = program.node(own.shape, registers.dtype, layout=own)
-    return make(node, [], lambda _: flat(registers.load()))
+def require_tile(value: object, name: str) -> Tile:
+    if not isinstance(value, Tile):
+        raise cute.TraceError(f"`{name}` takes a tile, not {value!r}")
+    return value

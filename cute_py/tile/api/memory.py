@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-import operator
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import cute_py as cute
-from cute_py.analysis import is_power_of_two
-from cute_py.hardware import VECTOR_BYTES
+from cute_py import ir
+from cute_py.atoms import check_choice, tma
+from cute_py.dsl import as_expr, as_index, check_indices, kernel_trace
+from cute_py.hardware import Space
 from cute_py.tensor import Bool, ScalarLike
-from cute_py.tile import advice, shapes
-from cute_py.tile.api.creation import as_tile, converted, index_type, indices_along
-from cute_py.tile.bits import BitLayout, Shape, flat
-from cute_py.tile.layouts import LayoutLike
-from cute_py.tile.lower import accesses
-from cute_py.tile.lower.accesses import Piece, Route
-from cute_py.tile.lower.convert_layout import convert, from_owners
-from cute_py.tile.lower.shared import contiguous_axis
-from cute_py.tile.program import current
-from cute_py.tile.storage import aligned, make, mask_of
-from cute_py.tile.values import Tile
+from cute_py.tile import advice
+from cute_py.tile.api import creation, elementwise, indexing
+from cute_py.tile.api.recording import current, record
+from cute_py.tile.api.tile import Tile
+from cute_py.tile.ir.access import Access
+from cute_py.tile.ir.statements import Atomic, Edge, Load, Store
+from cute_py.tile.ir.values import TileValue, all_of, conjuncts, coordinates, varying_axes
+from cute_py.tile.layouts import shapes
+from cute_py.tile.layouts.bits import Shape
+from cute_py.tile.layouts.public import LayoutLike, tiler_and_tv
 
 TileCoord = cute.Int | Sequence[cute.Int | None] | None
 Indices = Tile | cute.Int | Sequence[Tile | cute.Int]
+Mask = Tile | Bool | None
+
+_ATOMICS = {
+    **{name: name for name in ("add", "min", "max")},
+    **{"and": "and_", "or": "or_"},
+    **{name: name for name in ("xor", "exchange", "compare_and_swap")},
+}
+
+
+class _Elements(NamedTuple):
+    """Some memory, the tiles that its formulas come from, and where its tensor ends."""
+
+    access: Access
+    sources: tuple[TileValue, ...]
+    edges: tuple[Edge, ...] = ()
 
 
 def _require_memory(tensor: object) -> None:
     """Refuse anything but a tensor in global or shared memory."""
+    current()
     if isinstance(tensor, cute.Arithmetic) and not isinstance(tensor, cute.Tensor | Tile):
         raise cute.TraceError(
             "this needs a tensor in memory, not one number",
@@ -44,10 +60,10 @@ def _require_memory(tensor: object) -> None:
         )
 
 
-def tiled_modes_first(
+def checked_coord(
     tensor: cute.Tensor, shape: Shape, coord: TileCoord
-) -> tuple[tuple[int, ...], tuple[cute.Int | None, ...]]:
-    """Return the order of modes that puts the last ones, which are tiled, first; and `coord` so."""
+) -> tuple[cute.Int | None, ...]:
+    """Return the coordinate of a tile, with an entry for each mode."""
     _require_memory(tensor)
     coord = (0,) * len(shape) if coord is None else coord
     coord = tuple(coord) if isinstance(coord, Sequence) else (coord,)
@@ -61,165 +77,153 @@ def tiled_modes_first(
             "a coordinate is made of numbers, which count tiles",
             "To index by tiles, use tile.gather or tile.scatter.",
         )
-    current().require_uniform(tensor, coord)
+    return coord
+
+
+def window(tensor: cute.Tensor, shape: Shape, coord: TileCoord, mask: Mask = None) -> _Elements:
+    """Return tile number `coord` of the tensor's last modes."""
+    coord = checked_coord(tensor, shape, coord)
+    if any(entry is None for entry in coord):
+        raise cute.LayoutError("None in a coordinate is for tile.tiles; this is one tile")
+    wanted = _as_mask(mask)
+    if shapes.broadcast(wanted.shape, shape) != shape:
+        raise cute.LayoutError(f"a mask of {wanted.shape} is larger than the tile of {shape}")
     batch = tensor.ndim - len(shape)
     order = (*range(batch, tensor.ndim), *range(batch))
-    return order, tuple(coord[mode] for mode in order)
+    memory = cute.local_tile(cute.select(tensor, order), shape, tuple(coord[x] for x in order))
+    if not (wanted._sources or varying_axes(wanted._formula)):
+        check_indices(memory, wanted._formula)
+    access = Access.of(memory, shape, coordinates(shape))
+    extents = cute.product_each(tensor.shape)[batch:]
+    return _Elements(access.masked(wanted._formula), wanted._sources, _edges(access, extents))
 
 
-class _Window:
-    """A tile of memory, of which a mask may leave some elements alone."""
-
-    def __init__(
-        self,
-        tensor: cute.Tensor,
-        shape: Shape,
-        coord: TileCoord,
-        mask: Tile | Bool | None,
-        layout: LayoutLike | None,
-    ) -> None:
-        program = current()
-        order, coord = tiled_modes_first(tensor, shape, coord)
-        if any(entry is None for entry in coord):
-            raise cute.LayoutError("None in a coordinate is for tile.tiles; this is one tile")
-        if not isinstance(mask, Tile | None):
-            shapes.require_numbers(mask)
-            program.require_uniform(mask)
-        elif mask is not None and shapes.broadcast(mask.shape, shape) != shape:
-            raise cute.LayoutError(f"a mask of {mask.shape} is larger than the tile of {shape}")
-        self.memory = cute.local_tile(cute.select(tensor, order), shape, coord)
-        self._mask = None if mask is None else mask != 0
-        self.operands = [aligned(self._mask, shape)] if isinstance(self._mask, Tile) else []
-        self._route = accesses.route_to(self.memory, shape)
-        self._demanded = None if layout is None else program.demand(shape, layout)
-        best = self._route.best
-        self.node = program.node(shape, tensor.dtype, layout=self._demanded, preferred=best)
-
-    def layout(self, wanted: BitLayout) -> BitLayout:
-        """Return the layout in which to access it, for a tile in the layout `wanted`."""
-        if self._demanded:
-            return self._demanded.sorted_for(self._route.axis)
-        return self._route.near(wanted)
-
-    def pieces(self, operation: str, layout: BitLayout) -> list[Piece]:
-        """Return this thread's part, and report it."""
-        view = layout.partition(self.memory)
-        width = cute.vector_width(view)
-        if not isinstance(self._mask, Tile):
-            pieces = [Piece(view, self._mask)]
-        else:
-            ((mask, axes),) = self.operands
-            varies = [axis for axis, extent in zip(axes, mask.shape, strict=True) if extent > 1]
-            alike = list(itertools.takewhile(lambda bit: bit[0] not in varies, layout.values))
-            width, bools = min(width, 1 << len(alike)), mask._along(layout, axes)
-            pieces = accesses.by_vector(view, bools, width) if width > 1 else [Piece(view, bools)]
-        detail = f"{view.dtype.bytes_of(width)}-byte accesses"
-        if view.bounds or self._mask is not None:
-            detail += ", masked"
-        current().note(operation, detail, layout)
-        return pieces
+def _edges(access: Access, extents: Sequence[cute.Int]) -> tuple[Edge, ...]:
+    """Return an edge for each axis, even if the tile is known to end before it, and any others."""
+    tests: dict[frozenset[int], list[ir.Expr]] = {frozenset(): []}
+    tests |= {frozenset([axis]): [] for axis in range(-len(extents), 0)}
+    for test in conjuncts(access.mask):
+        tests.setdefault(varying_axes(test), []).append(test)
+    return tuple(
+        Edge(all_of(own), axes, (access.engine.buffer, *(as_index(extents[x]) for x in axes)))
+        for axes, own in tests.items()
+    )
 
 
-class _Picked:
-    """The elements at some indices, of which those out of range or masked off are left alone."""
+def _as_mask(mask: Mask) -> Tile:
+    shapes.require_numbers(*([] if isinstance(mask, Tile | None) else [mask]))
+    wanted = creation.as_tile(True if mask is None else mask)
+    return wanted if wanted.dtype is cute.bool_ else wanted != 0
 
-    def __init__(
-        self, tensor: cute.Tensor, indices: Indices, mask: Tile | Bool | None, *values: Tile
-    ) -> None:
-        _require_memory(tensor)
-        given = [*map(as_tile, indices if isinstance(indices, Sequence) else [indices])]
-        if len(given) != tensor.ndim or not all(x.dtype.is_integer for x in given):
+
+def _picked(tensor: cute.Tensor, indices: Indices, mask: Mask, *values: Tile) -> _Elements:
+    """Return the elements at some indices, without those that are out of range."""
+    _require_memory(tensor)
+    given = [*map(creation.as_tile, indices if isinstance(indices, Sequence) else [indices])]
+    if len(given) != tensor.ndim or not all(x.dtype.is_integer for x in given):
+        raise cute.TraceError(
+            f"a tensor of {tensor.ndim} modes takes as many tiles of integers, not {given}",
+            "For whole rows, pass `(rows[:, None], tile.arange(width))`.",
+        )
+    wanted = _as_mask(mask)
+    shape = shapes.broadcast(*(x.shape for x in (*given, wanted, *values)))
+    extents = cute.product_each(tensor.shape)
+    formulas, tests = zip(*map(indexing.in_range, given, extents), strict=True)
+    check_indices(tensor)
+    access = Access.of(tensor, shape, tuple(map(_as_natural, formulas)))
+    sources = dict.fromkeys(source for x in (*given, wanted) for source in x._sources)
+    return _Elements(access.masked(*tests, wanted._formula), tuple(sources))
+
+
+def _as_natural(index: ir.Expr) -> ir.Expr:
+    """Return an index as it is wherever the mask lets it be used: within its mode."""
+    facts = index.facts._replace(low=max(index.facts.low, 0), high=np.inf)
+    return index if isinstance(index, ir.Const) else ir.Op("assume", (index,), index.dtype, facts)
+
+
+def read(
+    elements: _Elements, fill: cute.Scalar | None, evict: str, layout: LayoutLike | None = None
+) -> Tile:
+    """Record a load."""
+    access = _with_hint(elements.access, evict)
+    dtype = access.engine.dtype
+    shapes.require_numbers(0 if fill is None else fill)
+    is_known = isinstance(fill, int | float | np.number)
+    if dtype.is_integer and is_known and not (dtype.min <= fill <= dtype.max and fill == int(fill)):
+        raise cute.TraceError(
+            f"the fill {fill} does not fit {dtype}",
+            "It takes the tensor's type, whose limits are `dtype.min` and `dtype.max`.",
+        )
+    value = None if fill is None else as_expr(fill, dtype)
+    pin = _checked_layout(layout)
+    statement = Load(TileValue(access.shape, dtype), access, value, *elements[1:], pin=pin)
+    record(statement)
+    result = Tile._of(statement.result)
+    result._maker = statement
+    return result
+
+
+def _with_hint(access: Access, evict: str) -> Access:
+    check_choice("`evict`", evict, tma.EVICTION_POLICIES)
+    return replace(access, evict=evict) if access.engine.space is Space.GLOBAL else access
+
+
+def _checked_layout(layout: LayoutLike | None) -> LayoutLike | None:
+    if layout is not None:
+        tiler_and_tv(layout)
+    return layout
+
+
+class _Update(NamedTuple):
+    """The keywords of an atomic store or scatter."""
+
+    atomic: str | None
+    expected: Tile | ScalarLike | None
+    order: str
+    scope: str | None
+
+    def checked(self) -> Atomic | None:
+        if self.atomic is None:
+            if self.expected is not None or self.order != "relaxed" or self.scope is not None:
+                raise cute.TraceError("`expected`, `order` and `scope` are for an `atomic`")
+            return None
+        if not isinstance(self.atomic, str) or self.atomic not in _ATOMICS:
+            names = ", ".join(map(repr, _ATOMICS))
+            raise cute.TraceError(f"`atomic` is one of {names}, not {self.atomic!r}")
+        if (self.atomic == "compare_and_swap") != (self.expected is not None):
+            raise cute.TraceError('`atomic="compare_and_swap"` and `expected=` go together')
+        return Atomic(_ATOMICS[self.atomic], self.order, self.scope)
+
+    def operands(self, value: Tile | ScalarLike, dtype: cute.DType) -> list[Tile]:
+        """Return tiles of the tensor's type, which an atomic may not truncate."""
+        given = [value] if self.expected is None else [self.expected, value]
+        is_float = any(creation.as_tile(x).dtype.is_float for x in given)
+        if self.atomic and is_float and not dtype.is_float:
             raise cute.TraceError(
-                f"a tensor of {tensor.ndim} modes takes as many tiles of integers, not {given}",
-                "For whole rows, pass `(rows[:, None], tile.arange(width))`.",
+                f"this atomic {self.atomic} would truncate each float to the tensor's {dtype}",
+                "Convert the value first, or use a tensor of floats.",
             )
-        masks = [] if mask is None else [as_tile(mask) != 0]
-        self._tensor, self._mode = tensor, contiguous_axis(tensor)
-        self.shape = shape = shapes.broadcast(*(x.shape for x in (*given, *masks, *values)))
-        self._route = self._find_vectors(given, masks)
-        for axis, extent in enumerate(shape):
-            if not is_power_of_two(extent):  # the padding's indices are arbitrary
-                masks.append(indices_along(shape, axis) < extent)
-        safe = []
-        for index, extent in zip(given, cute.product_each(tensor.shape), strict=True):
-            # A huge uint64 becomes negative, and so is out of range too.
-            index = index.to(cute.int64 if index.dtype.max > cute.int32.max else cute.int32)
-            masks.append((index >= 0) & (index < extent))
-            safe.append(cute.math.where(masks[-1], index, 0).to(index_type()))
-        wanted = functools.reduce(operator.and_, masks)
-        self.operands = [aligned(x, shape) for x in (wanted, *safe)]
-        self.node = current().node(shape, tensor.dtype, preferred=self._route.best)
-
-    def _find_vectors(self, indices: list[Tile], masks: list[Tile]) -> Route:
-        """Vectors lie along an axis where the contiguous mode's index counts up, and only that."""
-        dtype = self._tensor.dtype
-        mode = self._mode
-        contiguity = None if mode is None else indices[mode]._contiguity
-        if mode is not None and contiguity and cute.depth(self._tensor) <= 1:
-            back = contiguity.axis - indices[mode].ndim
-            others = (*indices[:mode], *indices[mode + 1 :], *masks)
-            if all(x.ndim < -back or x.shape[back] == 1 for x in others):
-                extent = indices[mode].shape[back]
-                most = math.gcd(contiguity.multiple, extent, dtype.count_in(VECTOR_BYTES))
-                anywhere = (cute.block_idx().x,) * len(indices)
-                if (width := cute.vector_width(self._vectors(most)[None, anywhere])) > 1:
-                    return Route(self.shape, dtype, len(self.shape) + back, width)
-        return Route(self.shape, dtype, len(self.shape) - 1, 1)
-
-    def _vectors(self, width: int) -> cute.Tensor:
-        """Return the tensor as (vector, where it is)."""
-        tiler = tuple(width if mode == self._mode else 1 for mode in range(self._tensor.ndim))
-        return cute.zipped_divide(self._tensor, tiler)
-
-    def layout(self, wanted: BitLayout) -> BitLayout:
-        return self._route.near(wanted) if self._route.vector > 1 else wanted
-
-    def pieces(self, operation: str, layout: BitLayout) -> list[Piece]:
-        width = layout.vector(self._route.axis, self._route.vector)
-        size = self._tensor.dtype.bytes_of(width)
-        current().note(operation, f"{size}-byte accesses, masked", layout)
-        wanted, *indices = (tile._along(layout, axes) for tile, axes in self.operands)
-        vectors, pieces = self._vectors(width), []
-        for i in range(0, cute.size(wanted), width):
-            place = [
-                x[i] // width if mode == self._mode else x[i] for mode, x in enumerate(indices)
-            ]
-            pieces.append(Piece(flat(vectors[None, tuple(place)]), wanted[i]))
-        return pieces
-
-
-def _read(name: str, tensor: cute.Tensor, elements: _Window | _Picked, fill: cute.Scalar) -> Tile:
-    current().require_uniform(fill)
-    current().access(tensor, "read", elements.node)
-
-    def read(wanted: BitLayout) -> cute.Tensor:
-        own = elements.layout(wanted)
-        parts = [view.load(fill, is_wanted) for view, is_wanted in elements.pieces(name, own)]
-        return convert(accesses.joined(parts), own, wanted)
-
-    return make(elements.node, elements.operands, read)
+        return [x.to(dtype) if isinstance(x, Tile) else creation.full(1, x, dtype) for x in given]
 
 
 def _write(
-    name: str, tensor: cute.Tensor, elements: _Window | _Picked, value: Tile, atomic: str | None
+    name: str,
+    elements: _Elements,
+    operands: Sequence[Tile],
+    atomic: Atomic | None,
+    evict: str,
+    layout: LayoutLike | None = None,
 ) -> Tile | None:
-    if atomic is not None and (not isinstance(atomic, str) or atomic not in accesses.ATOMICS):
-        names = ", ".join(map(repr, accesses.ATOMICS))
-        raise cute.TraceError(f"`atomic` is one of {names}, not {atomic!r}")
-    _, axes = operand = aligned(value, elements.node.shape)
-    current().access(tensor, atomic or "write", elements.node)
-
-    def update(wanted: BitLayout) -> cute.Tensor | None:
-        own = elements.layout(wanted)
-        registers = value._along(own, axes)
-        old = accesses.write(elements.pieces(atomic or name, own), registers, own, atomic)
-        if not elements.node.uses:
-            return None
-        move = from_owners if None in own.threads else convert  # only owners have the old values
-        return move(flat(accesses.joined(old)), own, wanted)
-
-    old = make(elements.node, [operand, *elements.operands], update)
-    return old if atomic else None
+    access = _with_hint(elements.access, evict)
+    kernel_trace().kernel.written.update(
+        x for x in access.engine.candidates if isinstance(x, ir.GlobalBuffer)
+    )
+    values = tuple(elementwise.broadcast_to(x, access.shape)._value() for x in operands)
+    old = values[-1].like() if atomic else None
+    skips_missing = name == "scatter" or atomic is not None
+    pin = _checked_layout(layout)
+    record(Store(access, values, atomic, old, elements.sources, skips_missing, pin, name=name))
+    return None if old is None else Tile._of(old)
 
 
 @advice.on_keywords
@@ -228,14 +232,16 @@ def load(
     shape: int | Sequence[int],
     coord: TileCoord = None,
     *,
-    fill: cute.Scalar = 0,
-    mask: Tile | Bool | None = None,
+    fill: cute.Scalar | None = None,
+    mask: Mask = None,
+    evict: str = "normal",
     layout: LayoutLike | None = None,
 ) -> Tile:
-    """Return tile number `coord` of the tensor's last modes, with `fill` where it overhangs.
+    """Return tile number `coord` of the tensor's last modes.
 
-    Entries of `coord` for earlier modes are plain indices. Where `mask` is false, nothing is read
-    and the tile has `fill` too.
+    Entries of `coord` for earlier modes are plain indices. Where the tile overhangs or `mask` is
+    false, it has `fill`; without that, those elements are missing. With `evict` "first" or "last",
+    the caches drop the data sooner or later than other data.
 
     >>> import numpy as np
     >>> from cute_py import tile
@@ -248,10 +254,7 @@ def load(
     array([ 4, -1,  6, -1])
     """
     current()
-    shape = shapes.shape_at(shape, coord)
-    window = _Window(tensor, shape, coord, mask, layout)
-    masks = (*mask_of(window.memory, shape), *window.operands)
-    return _read("load", tensor, window, fill)._with_masks(masks)
+    return read(window(tensor, shapes.shape_at(shape, coord), coord, mask), fill, evict, layout)
 
 
 @advice.on_keywords
@@ -260,17 +263,20 @@ def store(
     value: Tile | ScalarLike,
     coord: TileCoord = None,
     *,
-    mask: Tile | Bool | None = None,
+    mask: Mask = None,
     atomic: str | None = None,
+    expected: Tile | ScalarLike | None = None,
+    order: str = "relaxed",
+    scope: str | None = None,
+    evict: str = "normal",
     layout: LayoutLike | None = None,
 ) -> Any:
     """Write `value`, in the tensor's type, where `load` would read a tile of its shape.
 
     The overhang is skipped, and so are the elements at which `mask` is false. With `atomic`, such
-    as "add", they are combined with the memory, and the result is a tile of the old values, with 0
-    for those skipped. A number counts as a tile of one element.
+    as "add", they are combined with the memory, and the result is a tile of the old values. A
+    number counts as a tile of one element.
     """
-    current()
     _require_memory(tensor)
     if isinstance(coord, Tile) and not isinstance(value, Tile):
         raise cute.TraceError(
@@ -283,17 +289,24 @@ def store(
             f"a number is a tile of one element, but the mask has the shape {mask.shape}",
             f"Store `tile.full({mask.shape}, value)`.",
         )
-    value = converted(value, tensor.dtype, atomic)
-    return _write("store", tensor, _Window(tensor, value.shape, coord, mask, layout), value, atomic)
+    update = _Update(atomic, expected, order, scope)
+    operands = update.operands(value, tensor.dtype)
+    elements = window(tensor, shapes.broadcast(*(x.shape for x in operands)), coord, mask)
+    return _write("store", elements, operands, update.checked(), evict, layout)
 
 
 @advice.on_keywords
 def gather(
-    tensor: cute.Tensor, indices: Indices, *, fill: cute.Scalar = 0, mask: Tile | Bool | None = None
+    tensor: cute.Tensor,
+    indices: Indices,
+    *,
+    fill: cute.Scalar | None = None,
+    mask: Mask = None,
+    evict: str = "normal",
 ) -> Tile:
     """Return `tensor[indices]`, for a tile or a number for each mode, which broadcast together.
 
-    An index out of range, a negative one too, gives `fill`, as does a false `mask`.
+    An index out of range, a negative one too, is like a false `mask` in `load`.
 
     >>> import numpy as np
     >>> from cute_py import tile
@@ -307,9 +320,10 @@ def gather(
     >>> y.tolist(), counts.tolist()
     ([[4, 5], [0, 1], [4, 5]], [1, 0, 2])
     """
-    current()
-    picked = _Picked(tensor, indices, mask)
-    return _read("gather", tensor, picked, fill)._with_masks((picked.operands[0],))
+    result = read(_picked(tensor, indices, mask), fill, evict)
+    assert isinstance(result._maker, Load)
+    result._maker.name = "gather"
+    return result
 
 
 @advice.on_keywords
@@ -318,14 +332,19 @@ def scatter(
     indices: Indices,
     value: Tile | ScalarLike,
     *,
-    mask: Tile | Bool | None = None,
+    mask: Mask = None,
     atomic: str | None = None,
+    expected: Tile | ScalarLike | None = None,
+    order: str = "relaxed",
+    scope: str | None = None,
+    evict: str = "normal",
 ) -> Any:
-    """Write `value` where `gather` would read.
+    """Write `value` where `gather` would read, unless the value or an index is missing.
 
     Indices may only repeat with `atomic`, which returns the old values as `store` does.
     """
-    current()
     _require_memory(tensor)
-    value = converted(value, tensor.dtype, atomic)
-    return _write("scatter", tensor, _Picked(tensor, indices, mask, value), value, atomic)
+    update = _Update(atomic, expected, order, scope)
+    operands = update.operands(value, tensor.dtype)
+    elements = _picked(tensor, indices, mask, *operands)
+    return _write("scatter", elements, operands, update.checked(), evict)

@@ -1,145 +1,176 @@
-"""Reductions, searches and prefix sums of tiles."""
+"""Reductions, searches, scans and histograms of tiles."""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cute_py as cute
+from cute_py import ir
+from cute_py.dsl import combine, conformed, traceable, typed
 from cute_py.tensor import accumulator_types, as_operation, identity_element
-from cute_py.tile import shapes
-from cute_py.tile.api.creation import indices_along
-from cute_py.tile.bits import (
-    LANE_BITS,
-    Bit,
-    BitLayout,
-    basis_map,
-    bits_of,
-    flat,
-    grouped,
-    rearranged,
-)
-from cute_py.tile.lower.convert_layout import convert
-from cute_py.tile.program import Link, current
-from cute_py.tile.storage import RegisterTile, make, whole
-from cute_py.tile.values import Axis, Tile
+from cute_py.tile import advice
+from cute_py.tile.api import creation, elementwise, indexing, memory
+from cute_py.tile.api.recording import captured, record
+from cute_py.tile.api.tile import Axis, Tile
+from cute_py.tile.ir.statements import Function, Reduce, Scan
+from cute_py.tile.ir.values import TileValue
+from cute_py.tile.layouts import shapes
+from cute_py.tile.layouts.bits import padded
 
-_COMBINE: dict[str, Callable[[cute.Tensor, cute.Tensor], cute.Tensor]] = {
-    "sum": operator.add,
-    "max": cute.math.maximum,
-    "min": cute.math.minimum,
-}
+Combine = Callable[[Any, Any], Any]
 
 
-def reduce(tile: Tile, operation: str, axis: Axis, keepdims: bool) -> Any:
+def builtin(tile: Tile, name: str, axis: Axis, keepdims: bool) -> Any:
     """Return the "sum", "max" or "min" along `axis`: a tile, or with no axis left, a number."""
+    wide, final = accumulator_types(as_operation(name), tile.dtype)
     axes = shapes.axes_of(axis, tile.shape)
-    source = tile._in_registers()
-    program = current()
-    program.require_uniform()
-    _, dtype = accumulator_types(as_operation(operation), tile.dtype)
-    kept = [i for i in range(tile.ndim) if keepdims or i not in axes]
-    shape = tuple(1 if i in axes else tile.shape[i] for i in kept)
-    node = program.node(shape, dtype) if shape else None
-    if program.is_analysis:
-        source._node.uses += 1
-        if node is None:
-            return cute.Var(1, dtype).value
-        program.links.append(Link(node, source._node, basis_map(shape, tuple(kept))))
-        return RegisterTile(node, None)
-    layout = source._node.layout
-    totals = _reduce_registers(source._registers(layout), layout, axes, operation)
-    if node is None:
-        return cute.assume(totals[0], uniform=True)
-    return RegisterTile(node, convert(totals, layout.projected(shape, tuple(kept)), node.layout))
+    (total,) = _reduced([tile.to(wide)], axes, *_builtin(name, wide))
+    return _squeezed(total.to(final), axes, keepdims)
 
 
-def cumulative_sum(tile: Tile, axis: int) -> Tile:
-    """Return the sum of each element and those before it along `axis`."""
-    (axis,) = shapes.axes_of([axis], tile.shape)
-    wide, final = accumulator_types(operator.add, tile.dtype)
-    bits = [bit for bit in bits_of(tile.shape) if bit[0] == axis]
-
-    def compute(layout: BitLayout) -> cute.Tensor:
-        registers = _widened(tile._registers(layout), wide)
-        return (_sum_before(registers, layout, bits) + registers).to(final)
-
-    return make(current().node(tile.shape, final), [whole(tile)], compute)
+def cumulative_sum(tile: Tile, axis: int, reverse: bool) -> Tile:
+    wide, final = accumulator_types(as_operation("sum"), tile.dtype)
+    (sums,) = _scanned([tile.to(wide)], axis, reverse, *_builtin("sum", wide))
+    return sums.to(final)
 
 
-def first_extreme(tile: Tile, operation: str, axis: int | None, keepdims: bool) -> Any:
+def first_extreme(tile: Tile, name: str, axis: int | None, keepdims: bool) -> Any:
     """Return the index of the first "max" or "min" along `axis`, or in row-major order."""
     axes = shapes.axes_of(None if axis is None else [axis], tile.shape)
-    tile = tile._in_registers()
     index: Tile | int = 0
     for own in axes:
-        index = index * tile.shape[own] + indices_along(tile.shape, own)
-    is_found = tile == getattr(tile, operation)(axis, keepdims=axis is not None)
+        index = index * tile.shape[own] + creation.indices_along(tile.shape, own)
+    is_found = tile == getattr(tile, name)(axis, keepdims=True)
     if tile.dtype.is_float:  # a NaN wins, but does not equal itself
         is_found |= cute.math.isnan(tile)
     return cute.math.where(is_found, index, math.prod(tile.shape)).min(axis, keepdims=keepdims)
 
 
-def _widened(registers: cute.Tensor, dtype: cute.DType) -> cute.Tensor:
-    return registers if dtype is registers.dtype else registers.to(dtype)
+@advice.on_keywords
+def reduce(combine: Combine, *tiles: Tile, axis: Axis = None, keepdims: bool = False) -> Any:
+    """Combine elements along `axis`, several axes, or all, by an associative function.
+
+    `combine(left, right)` takes and gives a number, or for several tiles a tuple. `left` has the
+    lower indices, so it need not be commutative. It may branch, but must be pure.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def decimal(digits, y):
+    ...     def append(left, right):
+    ...         return left[0] * right[1] + right[0], left[1] * right[1]
+    ...     value, _ = tile.reduce(append, tile.load(digits, 8), tile.full(8, 10))
+    ...     tile.store(y, value)
+    >>> decimal.launch(np.int32([4, 0, 9, 6]), y := np.zeros(1, np.int32), grid=1)
+    >>> y.tolist()
+    [4096]
+    """
+    alike, function = _users(combine, tiles, "reduce")
+    axes = shapes.axes_of(axis, alike[0].shape)
+    results = [_squeezed(x, axes, keepdims) for x in _reduced(alike, axes, function, "reduce")]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _without(layout: BitLayout, bits: Sequence[Bit]) -> BitLayout:
-    threads = tuple(None if bit in bits else bit for bit in layout.threads)
-    return BitLayout(layout.shape, threads, tuple(x for x in layout.values if x not in bits))
+@advice.on_keywords
+def scan(combine: Combine, *tiles: Tile, axis: int = -1, reverse: bool = False) -> Any:
+    """Combine each element with all before it along `axis`, by a function as in `reduce`.
+
+    `left` comes earlier in the scan's direction, so in `reverse` it has the higher indices.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def next_nonzero(x):
+    ...     tile.store(x, tile.scan(lambda left, right: right or left, tile.load(x, 5), reverse=True))
+    >>> next_nonzero.launch(x := np.int32([0, 3, 0, 0, 7]), grid=1)
+    >>> x.tolist()
+    [3, 3, 7, 7, 7]
+    """
+    alike, function = _users(combine, tiles, "scan")
+    results = _scanned(alike, axis, bool(reverse), function, "scan")
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _gathered(registers: cute.Tensor, layout: BitLayout, bits: Sequence[Bit]) -> cute.Tensor:
-    """Return registers (those without `bits`, all settings of `bits`)."""
-    rest = _without(layout, bits)
-    together = BitLayout(rest.shape, rest.threads, (*rest.values, *bits))
-    return grouped(convert(registers, layout, together), 1 << len(rest.values))
+@advice.on_keywords
+def histogram(tile: Tile, bins: int, *, weights: Tile | None = None) -> Tile:
+    """Return how many elements equal each of 0, ..., `bins` - 1, or the sums of their `weights`.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def count(x, y):
+    ...     tile.store(y, tile.histogram(tile.load(x, 8), 3))
+    >>> count.launch(np.int32([1, 2, 1, 7]), y := np.zeros(3, np.int32), grid=1)
+    >>> y.tolist()
+    [0, 2, 1]
+    """
+    if not (isinstance(tile, Tile) and tile.dtype.is_integer):
+        raise cute.TraceError(f"`histogram` takes a tile of integers, not {tile!r}")
+    (bins,) = shapes.as_shape([bins])
+    weights = creation.as_tile(1 if weights is None else weights)
+    wide, final = accumulator_types(as_operation("sum"), weights.dtype)
+    counts = cute.make_smem_tensor(bins, wide)
+    memory.store(counts, creation.zeros(bins, wide))
+    memory.scatter(counts, tile, weights, atomic="add")
+    return memory.load(counts, bins).to(final)
 
 
-def _reduce_registers(
-    registers: cute.Tensor, layout: BitLayout, axes: Sequence[int], operation: str
-) -> cute.Tensor:
-    """Combine along `axes`. All threads that held part of a result get it."""
-    function = as_operation(operation)
-    wide, final = accumulator_types(function, registers.dtype)
-    registers = layout.masked(_widened(registers, wide), axes, identity_element(function, wide))
-    own = [bit for bit in layout.values if bit[0] in axes]
-    registers = flat(_gathered(registers, layout, own).reduce(operation, 1))
-    layout = _without(layout, own)
-    across = {i: bit for i, bit in enumerate(layout.threads) if bit and bit[0] in axes}
-    warps = [bit for i, bit in across.items() if i >= LANE_BITS]
-    current().note(
-        operation,
-        f"{1 << len(own)} in a thread, {1 << len(across) - len(warps)} lanes, "
-        f"{1 << len(warps)} warps",
-    )
-    if warps and list(across) == list(range(len(across))):
-        return cute.block_reduce(registers, operation, width=1 << len(across)).to(final)
-    for i, bit in across.items():
-        if i < LANE_BITS:
-            registers = _COMBINE[operation](registers, cute.warp_shuffle(registers, xor=1 << i))
-            layout = _without(layout, [bit])
-    return flat(_gathered(registers, layout, warps).reduce(operation, 1)).to(final)
+def _function(combine: Combine, dtypes: Sequence[cute.DType]) -> Function:
+    sides = [tuple(ir.Symbol(name, dtype) for dtype in dtypes) for name in ("left", "right")]
+    left, right = (tuple(map(typed, side)) if len(side) > 1 else typed(side[0]) for side in sides)
+    results, body = captured(lambda: conformed(combine(left, right), left))
+    return Function(tuple(x.expr for x in results), body, (*sides[0], *sides[1]))
 
 
-def _sum_before(registers: cute.Tensor, layout: BitLayout, bits: list[Bit]) -> cute.Tensor:
-    """Add pairs along the lowest bit, find what lies before each pair, and hand that back down."""
-    if not bits:
-        return cute.zeros_like(registers)
-    bit, rest = bits[0], _without(layout, bits[:1])
-    if bit in layout.values:
-        is_second: cute.Tensor | cute.Bool = layout.coordinates(bit[0]) >> bit[1] & 1 == 1
-    else:
-        is_second = cute.thread_idx().x >> layout.threads.index(bit) & 1 == 1
-    if bit in layout.threads[:LANE_BITS]:
-        first = cute.warp_shuffle(registers, xor=1 << layout.threads.index(bit))
-        totals = first + registers
-    else:
-        pairs = _gathered(registers, layout, [bit])
-        first = flat(pairs[None, 0])
-        totals = first + flat(pairs[None, 1])
-    before = _sum_before(totals, rest, bits[1:])
-    before, after = (rearranged(x, rest.values, layout.values) for x in (before, before + first))
-    return cute.math.where(is_second, after, before)
+def _builtin(name: str, dtype: cute.DType) -> tuple[Function, str, ir.Expr]:
+    operation = as_operation(name)
+    function = _function(lambda left, right: combine(operation, left, right), [dtype])
+    return function, name, ir.constant(identity_element(operation, dtype), dtype)
+
+
+def _users(combine: Combine, tiles: Sequence[Tile], name: str) -> tuple[list[Tile], Function]:
+    if not (callable(combine) and tiles and all(isinstance(x, Tile) for x in tiles)):
+        raise cute.TraceError(
+            f"`{name}` takes a function, and then tiles", "Pass `axis=` by keyword."
+        )
+    shape = shapes.broadcast(*(x.shape for x in tiles))
+    alike = [elementwise.broadcast_to(x, shape) for x in tiles]
+    return alike, _function(traceable(combine), [x.dtype for x in tiles])
+
+
+def _reduced(
+    tiles: Sequence[Tile],
+    axes: Sequence[int],
+    function: Function,
+    name: str,
+    identity: ir.Expr | None = None,
+) -> list[Tile]:
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(tiles[0].shape))
+    results = tuple(TileValue(shape, x.dtype) for x in tiles)
+    sources = tuple(x._value() for x in tiles)
+    record(Reduce(results, sources, tuple(sorted(axes)), function, name, identity))
+    return list(map(Tile._of, results))
+
+
+def _squeezed(tile: Tile, axes: Sequence[int], keepdims: bool) -> Any:
+    if keepdims:
+        return tile
+    return tile[tuple(0 if axis in axes else slice(None) for axis in range(tile.ndim))]
+
+
+def _scanned(
+    tiles: Sequence[Tile],
+    axis: int,
+    reverse: bool,
+    function: Function,
+    name: str,
+    identity: ir.Expr | None = None,
+) -> list[Tile]:
+    shape = tiles[0].shape
+    (axis,) = shapes.axes_of([axis], shape)
+    sources = tuple(indexing.resized(x, axis, padded(shape)[axis])._value() for x in tiles)
+    results = tuple(x.like() for x in sources)
+    record(Scan(results, sources, (axis,), function, name, identity, reverse))
+    return [indexing.resized(Tile._of(x), axis, shape[axis]) for x in results]

@@ -1,91 +1,222 @@
-"""How a block's threads reach global memory: in which layout, and in which pieces."""
+"""A thread's loads, stores and atomics for its elements of a tile."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 import cute_py as cute
-from cute_py.analysis import ceil_log2
-from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
-from cute_py.tile.bits import LANE_BITS, BitLayout, Shape, coalesced, fitted, grouped
-from cute_py.tile.lower.shared import contiguous_axis
-from cute_py.tile.program import current
+from cute_py import ir
+from cute_py.atoms import Instruction, load_store
+from cute_py.dsl import (
+    as_expr,
 
-ATOMICS = {"add": "add", "min": "min", "max": "max", "and": "and_", "or": "or_", "xor": "xor"}
+    element_at,
+    for_each,
+    fragment,
+    packed,
+    set_element,
+    typed,
+    with_facts,
+)
+from cute_py.hardware import VECTOR_BYTES, Space
+from cute_py.tensor import view
+from cute_py.tile.ir.access import Access
+from cute_py.tile.ir.statements import Atomic
+from cute_py.tile.ir.values import all_of, below, coordinates, tiles_in
+from cute_py.tile.layouts import costs
+from cute_py.tile.layouts.bits import BitLayout
+from cute_py.tile.lower import registers
+from cute_py.tile.lower.context import Context
+from cute_py.tile.lower.elements import Elements
+from cute_py.tile.passes.layouts import pattern_of
 
-
-class Route:
-    """The layouts that suit memory which is contiguous along `axis`, in vectors of a length."""
-
-    def __init__(self, shape: Shape, dtype: cute.DType, axis: int, vector: int) -> None:
-        self.dtype, self.axis, self.vector = dtype, axis, vector
-        self.best = coalesced(shape, axis, vector, current().threads)
-
-    def near(self, layout: BitLayout) -> BitLayout:
-        """Return `layout`, or if it would waste sectors, a coalesced one that is close to it."""
-        best = self.best
-        enough = min(self.dtype.count_in(SECTOR_BYTES), best.contiguity(self.axis, self.vector))
-        # Two vectors side by side share their sectors in the L1 cache.
-        if None in layout.threads or layout.contiguity(self.axis, 2 * self.vector) >= enough:
-            return layout.sorted_for(self.axis)
-        length = min(self.dtype.count_in(LINE_BYTES), best.shape[self.axis])
-        line = [(self.axis, i) for i in range(ceil_log2(length))]
-        across, warps = line[ceil_log2(self.vector) :], layout.threads[LANE_BITS:]
-        # Lanes cover one line and else stay as they are, so that each warp converts by itself.
-        lanes = [*across, *(bit for bit in layout.threads[:LANE_BITS] if bit not in line)]
-        if len(lanes) < LANE_BITS or any(bit in warps for bit in line):
-            return best
-        return fitted(best.shape, [*lanes[:LANE_BITS], *warps]).sorted_for(self.axis)
+Operands = Callable[[BitLayout], Mapping[ir.Expr, cute.Tensor]]
+"""Gives the registers of the tiles in an access's formulas, for each register of a layout."""
 
 
-def route_to(window: cute.Tensor, shape: Shape) -> Route:
-    """Return the route to a tile of memory."""
-    axis = contiguous_axis(window)
-    axis = len(shape) - 1 if axis is None else axis
-    widest = coalesced(shape, axis, window.dtype.count_in(VECTOR_BYTES), current().threads)
-    return Route(shape, window.dtype, axis, cute.vector_width(widest.partition(window)))
+def _none(_: BitLayout) -> dict[ir.Expr, cute.Tensor]:
+    return {}
 
 
-class Piece(NamedTuple):
-    """The memory of consecutive registers of a thread. All pieces of an access have one size."""
+def whole_tile(tensor: cute.Tensor, layout: BitLayout) -> Access:
+    """Return the access to a shared tile, which is masked where `layout` reaches past its end."""
+    places = coordinates(layout.shape)
+    reach = layout.places[:, -1].copy()
+    for axis, position in filter(None, layout.threads):
+        reach[axis] += 1 << position
+    extents = cute.product_each(tensor.shape)
+    limits = zip(places, reach, extents, strict=True)
+    tests = [below(place, extent) for place, last, extent in limits if last >= extent]
+    return Access.of(tensor, layout.shape, places).masked(*tests)
 
-    view: cute.Tensor
-    is_wanted: cute.Bool | cute.Tensor | None
-    """A bool for all of it, a register for each element, or None."""
+
+class Vectors:
+    """The addresses of a thread's vectors."""
+
+    def __init__(self, context: Context, access: Access, layout: BitLayout, operands: Operands = _none) -> None:
+        self.access = access
+        self.layout = layout
+        self.width = layout.vector(access.axis, access.vector)
+        if self.width * access.engine.dtype.bits < 32:
+            self.width = 1
+        self._elements = Elements(context, layout, access.expressions(), operands(layout))
+
+    def at(self, index: cute.Int) -> tuple[cute.Int, ir.Expr]:
+        """Return the offset of the vector that starts at a register, and whether it is wanted."""
+        access = self.access
+        cloner = self._elements.at(index)
+        offset: cute.Int = typed(cloner.expr(access.offset))
+        offset = access.swizzle(offset) if access.swizzle else offset
+        return typed(access.base) + offset, cloner.expr(access.mask)
+
+    def describe(self) -> str:
+        size = self.access.engine.dtype.bytes_of(self.width)
+        return f"{size}-byte accesses{'' if self.access.mask is ir.TRUE else ', masked'}"
+
+
+def read(
+    context: Context,
+    access: Access,
+    layout: BitLayout,
+    name: str,
+    fill: ir.Expr | None = None,
+    operands: Operands = _none,
+) -> cute.Tensor:
+    """Return this thread's elements under `layout`."""
+    engine = access.engine
+    if found := _matrices(access, layout, writes=False):
+        atom = cute.atoms.ldmatrix(engine.dtype, found.count, found.transposes)
+        context.program.note(name, atom.name, layout)
+        result = cute.make_rmem_tensor(layout.count, engine.dtype)
+        _move_matrices(context, atom, access, found, result, operands)
+        return registers.reordered(result, found.registers, layout)
+    vectors = Vectors(context, access, layout.sorted_for(access.axis), operands)
+    context.program.note(name, vectors.describe(), layout)
+    width = vectors.width
+    result = cute.make_rmem_tensor(layout.count, engine.dtype)
+    filler = ir.constant(0, engine.dtype) if fill is None else fill
+    if width > 1 and access.mask is not ir.TRUE:
+        result.fill(typed(filler))
+    with for_each(layout.count // width) as step:
+        offset, mask = vectors.at(step * width)
+        place = engine.operands(offset, False)
+        if width > 1:
+            instruction = load_store.load(engine.space, engine.dtype, width, access.evict)
+            context.trace.call(instruction, mask, value=fragment(result, step * width, width, True), **place)
+        else:
+            value = ir.Symbol("loaded", engine.stored)
+            context.trace.call(load_store.load(engine.space, engine.stored, 1, access.evict), mask, value=value, **place)
+            loaded = ir.cast(value, engine.dtype)
+            set_element(result, step, loaded if fill is None else ir.build("select", mask, loaded, fill))
+    return registers.reordered(result, vectors.layout, layout)
 
 
 def write(
-    pieces: Sequence[Piece], values: cute.Tensor, layout: BitLayout, atomic: str | None
-) -> list[cute.Tensor]:
-    """Write a thread's elements, unless another has the same. Return what each atomic found."""
-    results = []
-    for (view, is_wanted), part in zip(pieces, _cut(values, len(pieces)), strict=True):
-        tests = [x for x in (is_wanted, layout.is_owner()) if x is not None]
-        pred = tests[0] & tests[1] if len(tests) == 2 else next(iter(tests), None)
-        if atomic is None:
-            view.store(part, pred)
+    context: Context,
+    access: Access,
+    layout: BitLayout,
+    values: cute.Tensor,
+    name: str,
+    operands: Operands = _none,
+    by_all: bool = False,
+) -> None:
+    """Write this thread's elements, unless another has the same and they are not written `by_all`."""
+    engine = access.engine
+    found = _matrices(access, layout, writes=True)
+    if found and context.program.target.has("stmatrix") and (by_all or None not in layout.threads):
+        atom = cute.atoms.stmatrix(engine.dtype, found.count, found.transposes)
+        context.program.note(name, atom.name, layout)
+        ordered = packed(registers.reordered(values, layout, found.registers), atom.values)
+        return _move_matrices(context, atom, access, found, ordered, operands)
+    vectors = Vectors(context, access, layout.sorted_for(access.axis), operands)
+    context.program.note(name, vectors.describe(), layout)
+    width = vectors.width
+    values = registers.reordered(values, layout, vectors.layout)
+    values = packed(values, width) if width > 1 else values
+    is_owner = as_expr(by_all or context.is_owner(layout))
+    with for_each(layout.count // width) as step:
+        offset, mask = vectors.at(step * width)
+        value: ir.Operand
+        if width > 1:
+            value = fragment(values, step * width, width, False)
         else:
-            results.append(getattr(cute.atomic(view, pred=pred), ATOMICS[atomic])(part))
-    return results
+            value = ir.cast(element_at(values, step).expr, engine.stored)
+        instruction = load_store.store(engine.space, engine.stored, width, access.evict)
+        context.trace.call(instruction, all_of([mask, is_owner]), **engine.operands(offset, True), value=value)
 
 
-def by_vector(view: cute.Tensor, mask: cute.Tensor, width: int) -> list[Piece]:
-    """Cut a thread's view into vectors, in each of which all bools of `mask` are the same."""
-    vectors = _cut(view, cute.size(view) // width)
-    return [Piece(vector, mask[i * width]) for i, vector in enumerate(vectors)]
+def update(
+    context: Context,
+    access: Access,
+    layout: BitLayout,
+    values: list[cute.Tensor],
+    atomic: Atomic,
+    operands: Operands,
+    fetches: bool,
+) -> cute.Tensor:
+    """Apply an atomic in a layout that is sorted for the access. Owners get the old elements."""
+    vectors = Vectors(context, access, layout, operands)
+    context.program.note(atomic.name.rstrip("_"), vectors.describe(), layout)
+    width = vectors.width
+    old = cute.make_rmem_tensor(layout.count, access.engine.dtype)
+    for first in range(0, layout.count, width):
+        offset, mask = vectors.at(first)
+        part = np.arange(first, first + width)
+        memory = view(access.engine, cute.Layout(width), with_facts(offset, ir.Facts(divisor=width)))
+        wanted = typed(all_of([mask, as_expr(context.is_owner(layout))]))
+        method = getattr(cute.atomic(memory, order=atomic.order, scope=atomic.scope, pred=wanted), atomic.name)
+        found = method(*(registers.picked(x, part) for x in values))
+        if fetches:
+            registers.assign(registers.picked(old, part), found)
+    return old
 
 
-def _cut(tensor: cute.Tensor, count: int) -> list[cute.Tensor]:
-    if count == 1:
-        return [tensor]
-    table = grouped(tensor, cute.size(tensor) // count)
-    return [table[None, i] for i in range(count)]
+def copy_async(context: Context, source: Access, target: cute.Tensor, layout: BitLayout, operands: Operands) -> None:
+    """Start copying a tile to shared memory, with zeros where it is masked."""
+    dtype = source.engine.dtype
+    destination = whole_tile(target, layout)
+    ends = Vectors(context, source, layout, operands), Vectors(context, destination, layout)
+    width = min(x.width for x in ends) if source.axis == destination.axis else 1
+    size = dtype.bytes_of(width)
+    if size < 4 or not context.program.target.has("cp_async"):
+        context.program.note("pipeline", "plain loads and stores", target.layout)
+        return write(context, destination, layout, read(context, source, layout, "load", None, operands), "write")
+    context.program.note("pipeline", f"{size}-byte cp.async", target.layout)
+    instruction = cute.atoms.async_copy(dtype, 8 * size, evict=source.evict).instruction
+    assert instruction
+    with for_each(layout.count // width) as step:
+        (offset, mask), (place, is_inside) = (x.at(step * width) for x in ends)
+        context.trace.call(
+            instruction,
+            all_of([is_inside, as_expr(context.is_owner(layout))]),
+            dst=destination.engine.address(place, True),
+            src=source.engine.address(offset, False),
+            read=ir.build("select", mask, ir.Const(size, cute.int32), ir.Const(0, cute.int32)),
+        )
 
 
-def joined(parts: Sequence[cute.Tensor]) -> cute.Tensor:
-    """Return the registers of all pieces, one after another."""
-    if len(parts) == 1:
-        return parts[0]
-    result = cute.make_rmem_tensor(len(parts) * cute.size(parts[0]), parts[0].dtype)
-    for target, part in zip(_cut(result, len(parts)), parts, strict=True):
-        target.store(part)
-    return result
+def _matrices(access: Access, layout: BitLayout, writes: bool) -> costs.Matrices | None:
+    dtype = access.engine.dtype
+    is_narrow = dtype.bytes_of(layout.vector(access.axis, access.vector)) < VECTOR_BYTES
+    is_plain = access.mask is ir.TRUE and access.engine.space is Space.SHARED and not tiles_in(access.offset)
+    return costs.matrices(layout, pattern_of(access, writes)) if is_narrow and is_plain else None
+
+
+def _move_matrices(
+    context: Context,
+    atom: cute.CopyAtom,
+    access: Access,
+    found: costs.Matrices,
+    values: cute.Tensor,
+    operands: Operands,
+) -> None:
+    instruction: Instruction | None = atom.instruction
+    assert instruction
+    loads = bool(instruction.outputs)
+    rows = Vectors(context, access, found.rows, operands)
+    with for_each(cute.size(values) // atom.values) as step:
+        offset, _ = rows.at(step * access.vector)
+        value = fragment(values, step * atom.values, atom.values, loads)
+        context.trace.call(instruction, value=value, address=access.engine.address(offset, not loads))

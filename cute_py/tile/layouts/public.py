@@ -9,8 +9,10 @@ import cute_py as cute
 from cute_py.analysis import ceil_log2, is_power_of_two
 from cute_py.display import Drawn
 from cute_py.hardware import MAX_BLOCK_THREADS
-from cute_py.tile import shapes
-from cute_py.tile.bits import BitLayout, Shape, decomposed, fitted, padded
+from cute_py.tile.layouts import shapes
+from cute_py.tile.layouts.bits import BitLayout, Shape, decomposed, fitted, padded
+
+MemoryLayout = cute.Layout | cute.ComposedLayout
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,6 @@ class TileLayout(Drawn):
         return padded(self.shape), self.tv
 
 
-MemoryLayout = cute.Layout | cute.ComposedLayout
 LayoutLike = TileLayout | cute.Layout | cute.TiledCopy | tuple[cute.IntTuple, cute.Layout]
 
 

@@ -2,24 +2,28 @@
 
 Extents are rounded up to powers of two. A layout is then a linear layout over GF(2), in which the
 basis of each bit of a thread's number, and of a register's, is a single bit of a coordinate.
+
+Padding costs nothing where the top bits of its axis count registers: those bits make one digit
+with only as many values as the extent needs. So 192 columns are 3 × 64, and not 256.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 import cute_py as cute
 from cute_py.analysis import bases_of, ceil_log2, is_power_of_two, strided_mode
-from cute_py.hardware import WARP_SIZE
+from cute_py.hardware import REGISTER_BITS, WARP_SIZE
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]
 """An axis, and the position of a bit in its coordinate."""
-Axes = tuple[int | None, ...]
-"""For each axis of one tile, the axis of another along which it lies. None is for an extent 1."""
 BasisMap = dict[Bit, Bit]
 """For bits of one tile, the bits of another that they stand for."""
 
@@ -36,17 +40,10 @@ def bits_of(shape: Shape) -> list[Bit]:
     return [(axis, i) for axis, extent in enumerate(shape) for i in range(ceil_log2(extent))]
 
 
-def basis_map(shape: Shape, axes: Axes) -> BasisMap:
-    """Return the names in a tile of `shape` for the bits of one along whose `axes` it lies."""
-    return {(along, i): (own, i) for own, i in bits_of(shape) if (along := axes[own]) is not None}
-
-
-def rearranged(registers: cute.Tensor, have: Sequence[object], want: Sequence[Bit]) -> cute.Tensor:
-    """Return a view of registers in another order of bits, repeating along those they lack."""
-    if tuple(have) == tuple(want):
-        return registers
-    index = strided_mode([1 << have.index(bit) if bit in have else 0 for bit in want])
-    return flat(cute.composition(registers, index))
+def broadcast_names(whole: Shape, part: Shape) -> BasisMap:
+    """Return the names of a tile's bits in one that is broadcast to it."""
+    added = len(whole) - len(part)
+    return {(axis + added, i): (axis, i) for axis, i in bits_of(part)}
 
 
 def flat(tensor: cute.Tensor) -> cute.Tensor:
@@ -54,10 +51,12 @@ def flat(tensor: cute.Tensor) -> cute.Tensor:
     return cute.composition(tensor, cute.make_layout(cute.Layout(cute.size(tensor))))
 
 
-def grouped(registers: cute.Tensor, *counts: int) -> cute.Tensor:
-    """Return a view whose modes have these extents, and a last one that has the rest."""
-    rest = cute.size(registers) // math.prod(counts)
-    return cute.composition(registers, cute.Layout((*counts, rest)))
+class Digit(NamedTuple):
+    """A part of a register's number that counts `extent` steps of `1 << position` along `axis`."""
+
+    axis: int
+    position: int
+    extent: int
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,72 @@ class BitLayout:
     threads: tuple[Bit | None, ...]
     """With None where threads hold copies of the same elements."""
     values: tuple[Bit, ...]
+
+    @functools.cached_property
+    def digits(self) -> tuple[Digit, ...]:
+        """The digits of a register's number, from the lowest."""
+        tops = {axis: self._top_digit(axis) for axis in range(len(self.shape))}
+        digits = []
+        for axis, position in self.values:
+            top = tops[axis]
+            if position < top.position:
+                digits.append(Digit(axis, position, 2))
+            elif position == top.position and top.extent > 1:
+                digits.append(top)
+        return tuple(digits)
+
+    def _top_digit(self, axis: int) -> Digit:
+        position = ceil_log2(self.shape[axis])
+        while (axis, position - 1) in self.values:
+            position -= 1
+        extent = cute.ceil_div(self.shape[axis], 1 << position)
+        twos = ceil_log2(extent & -extent)
+        return Digit(axis, position + twos, extent >> twos)
+
+    @functools.cached_property
+    def count(self) -> int:
+        """How many elements a thread holds."""
+        return math.prod(digit.extent for digit in self.digits)
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """(axis, register): the coordinates of the first thread's elements."""
+        places = np.zeros((len(self.shape), self.count), int)
+        number = np.arange(self.count)
+        for axis, position, extent in self.digits:
+            number, digit = np.divmod(number, extent)
+            places[axis] += digit << position
+        return places
+
+    def registers_of(self, places: np.ndarray) -> np.ndarray:
+        """Return the register of each of `places` (axis, ...), in whichever thread holds it."""
+        number = np.zeros(places.shape[1:], int)
+        for axis, position, extent in reversed(self.digits):
+            digit = places[axis] >> position
+            number = number * extent + (digit & 1 if extent == 2 else np.minimum(digit, extent - 1))
+        return number
+
+    def words(self, dtype: cute.DType) -> int:
+        """Return how many machine registers a thread needs."""
+        return cute.ceil_div(self.count * dtype.bits, REGISTER_BITS)
+
+    @property
+    def lanes(self) -> tuple[Bit | None, ...]:
+        return self.threads[:LANE_BITS]
+
+    @property
+    def warps(self) -> tuple[Bit | None, ...]:
+        return self.threads[LANE_BITS:]
+
+    @property
+    def with_padding(self) -> BitLayout:
+        """The same bits, with a register for all of the padding too."""
+        return BitLayout(padded(self.shape), self.threads, self.values)
+
+    def without(self, bits: Collection[Bit | None]) -> BitLayout:
+        """Return the layout of a tile that is the same all along `bits`."""
+        threads = tuple(None if bit in bits else bit for bit in self.threads)
+        return BitLayout(self.shape, threads, tuple(x for x in self.values if x not in bits))
 
     @property
     def tv(self) -> cute.Layout:
@@ -93,22 +158,11 @@ class BitLayout:
         line = cute.make_identity_tensor(padded(self.shape)[axis])
         return flat(cute.composition(line, along)[cute.thread_idx().x, None]).load()
 
-    def masked(self, registers: cute.Tensor, axes: Iterable[int], fill: cute.Scalar) -> cute.Tensor:
-        """Return `registers` with `fill` where they lie past the tile's end along `axes`."""
-        for axis in axes:
-            if not is_power_of_two(self.shape[axis]):
-                inside = self.coordinates(axis) < self.shape[axis]
-                registers = cute.math.where(inside, registers, registers.dtype(fill))
-        return registers
-
-    def is_owner(self) -> cute.Bool | None:
-        """Return whether this thread is the first of those that hold the same elements."""
-        copies = sum(1 << i for i, bit in enumerate(self.threads) if bit is None)
-        return cute.thread_idx().x & copies == 0 if copies else None
-
-    def projected(self, shape: Shape, axes: Axes) -> BitLayout:
-        """Return the layout in which a thread holds what lies along its elements of this tile."""
-        return self.renamed(shape, basis_map(shape, axes))
+    def projected(self, shape: Shape) -> BitLayout:
+        """Return the layout in which a thread holds what a tile broadcasts to its elements."""
+        if shape == self.shape:
+            return self
+        return self.renamed(shape, broadcast_names(self.shape, shape))
 
     def renamed(self, shape: Shape, names: BasisMap) -> BitLayout:
         """Return the layout of another tile. Bits that have no name in it are dropped."""
@@ -117,11 +171,9 @@ class BitLayout:
 
     def with_register_bits(self, bits: Collection[Bit]) -> BitLayout:
         """Return a layout close to this one, in which `bits` only count registers."""
-        rest = [bit for bit in self.threads if bit not in bits]
-        if not (missing := len(self.threads) - len(rest)):
-            return self
-        spare = [bit for bit in self.values if bit not in bits][-missing:]
-        return fitted(self.shape, [*rest, *spare, *[None] * (missing - len(spare))], self.values)
+        spare = [bit for bit in self.values if bit not in bits]
+        threads = [(spare.pop() if spare else None) if x in bits else x for x in self.threads]
+        return fitted(self.shape, threads, self.values)
 
     def sorted_for(self, contiguous: int) -> BitLayout:
         """Return the same ownership, with neighbours along an axis in neighbouring registers."""
@@ -131,13 +183,7 @@ class BitLayout:
     def vector(self, axis: int, most: int) -> int:
         """Return how many neighbours along `axis` a thread holds, up to `most`."""
         width = ceil_log2(most)
-        return 1 << next((i for i in range(width) if (axis, i) not in self.values), width)
-
-    def contiguity(self, axis: int, vector: int) -> int:
-        """Return how many neighbours along `axis` a warp reaches, with vectors of that length."""
-        own = ceil_log2(self.vector(axis, vector))
-        lanes = self.threads[:LANE_BITS]
-        return 1 << next(i for i in itertools.count(own) if (axis, i) not in lanes)
+        return 1 << next((i for i in range(width) if (axis, i, 2) not in self.digits), width)
 
 
 def decomposed(tv: cute.Layout, shape: Shape) -> tuple[list[Bit | None], list[Bit]]:
@@ -158,15 +204,24 @@ def fitted(
     shape: Shape, threads: Iterable[Bit | None], values: Iterable[Bit | None] = ()
 ) -> BitLayout:
     """Return a layout without the bits that `shape` lacks, and with registers for its others."""
-    own = bits_of(shape)
+    own = dict.fromkeys(bits_of(shape))
     lanes = tuple(bit if bit in own else None for bit in threads)
     in_order = dict.fromkeys(bit for bit in (*values, *own) if bit in own)
     return BitLayout(shape, lanes, tuple(bit for bit in in_order if bit and bit not in lanes))
 
 
-def coalesced(shape: Shape, axis: int, vector: int, threads: int) -> BitLayout:
-    """Return a layout whose threads hold neighbouring vectors along `axis`."""
+def coalesced(
+    shape: Shape, axis: int, vector: int, threads: int, across: int | None = None
+) -> BitLayout:
+    """Return a layout whose threads hold neighbouring vectors along `axis`.
+
+    If `across` is given, only so many bits of a thread's number go along it while others remain.
+    """
     order = sorted(bits_of(shape), key=lambda bit: (bit[0] != axis, -bit[0], bit[1]))
     count = ceil_log2(threads)
-    width = max(min(ceil_log2(vector), ceil_log2(shape[axis]), len(order) - count), 0)
-    return fitted(shape, [*order[width:], *[None] * count][:count], order)
+    length = ceil_log2(shape[axis])
+    width = max(min(ceil_log2(vector), length, len(order) - count), 0)
+    cut = length if across is None else min(width + across, length)
+    chosen = [*order[width:cut], *order[length:]][:count]
+    chosen[cut - width : cut - width] = order[cut:length][: count - len(chosen)]
+    return fitted(shape, [*chosen, *[None] * count][:count], order)

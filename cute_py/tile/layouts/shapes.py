@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import cute_py as cute
-from cute_py.tile.bits import Shape, padded
+from cute_py.tile.layouts.bits import Shape, padded
 
 MOST_ELEMENTS = 1 << 17  # twice the registers of a block, as 16-bit numbers would fill them
 
@@ -101,20 +101,3 @@ def permutation(axes: Sequence[Any], shape: Shape) -> tuple[int, ...]:
     if len(order) != len(shape):
         raise cute.LayoutError(f"{tuple(axes)} does not order all axes of a tile of {shape}")
     return tuple(order)
-
-
-def expanded(shape: Shape, index: object) -> tuple[Shape, tuple[int, ...]]:
-    """Return the shape after a subscript such as `[:, None]`, and where the old axes went."""
-    entries = index if isinstance(index, tuple) else (index,)
-    colons = sum(isinstance(x, slice) and x == slice(None) for x in entries)
-    dots = sum(x is ... for x in entries)
-    known = colons + dots + sum(x is None for x in entries)
-    if known < len(entries) or dots > 1 or colons > len(shape):
-        raise cute.TraceError(
-            f"a subscript only adds axes to a tile of {shape}, as in `t[:, None]`",
-            "For halves or every other element, use `t.reshape` and tile.split. Else load a "
-            "smaller tile, or sum `tile.where(chosen, t, 0)`.",
-        )
-    marked = np.empty((0,) * len(shape))[entries].shape  # only the new axes have an extent
-    places = tuple(axis for axis, extent in enumerate(marked) if extent == 0)
-    return np.broadcast_to(0, shape)[entries].shape, places

@@ -1,0 +1,130 @@
+"""`sort`, `argsort` and `topk`, which order integer keys that stand for the elements."""
+
+from __future__ import annotations
+
+import cute_py as cute
+from cute_py.tile import advice
+from cute_py.tile.api import creation, elementwise, indexing
+from cute_py.tile.api.recording import record
+from cute_py.tile.api.tile import Tile
+from cute_py.tile.ir.statements import Sort
+from cute_py.tile.ir.values import TileValue
+from cute_py.tile.layouts import shapes
+from cute_py.tile.layouts.bits import padded
+
+_MISSING = 1 << 30  # in an index, which then comes last among equal keys
+
+
+@advice.on_keywords
+def sort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
+    """Return the elements in order along `axis`. A NaN is the greatest, and missing ones go last.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def rank(x, order):
+    ...     t = tile.load(x, 8)
+    ...     tile.store(x, tile.sort(t))
+    ...     tile.store(order, tile.argsort(t))
+    >>> rank.launch(x := np.float32([3, -1, 2]), order := np.zeros(3, np.int32), grid=1)
+    >>> x.tolist(), order.tolist()
+    ([-1.0, 2.0, 3.0], [1, 2, 0])
+    """
+    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "sort").shape)
+    keys, is_there = _keys(tile, axis, descending, merges_zeros=False)
+    (keys,) = _sorted([keys], axis, tile.shape[axis])
+    count = is_there.sum(axis, keepdims=True)
+    is_kept = creation.indices_along(tile.shape, axis) < count
+    return elementwise.settled(_decoded(keys, tile.dtype, descending), where=is_kept)
+
+
+@advice.on_keywords
+def argsort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
+    """Return the int32 indices that `sort` puts in order. Equal elements keep theirs."""
+    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "argsort").shape)
+    return _first(tile, tile.shape[axis], axis, descending)[1]
+
+
+@advice.on_keywords
+def topk(tile: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
+    """Return the `k` greatest elements along `axis`, in descending order, and their indices.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def best(x, y, places):
+    ...     values, indices = tile.topk(tile.load(x, 8), 2)
+    ...     tile.store(y, values)
+    ...     tile.store(places, indices)
+    >>> best.launch(np.float32([-3, -1, -2]), y := np.zeros(2), places := np.zeros(2), grid=1)
+    >>> y.tolist(), places.tolist()
+    ([-1.0, -2.0], [1.0, 2.0])
+    """
+    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "topk").shape)
+    if type(k) is not int or not 1 <= k <= tile.shape[axis]:
+        raise cute.TraceError(
+            f"`k` is a Python int from 1 to the axis's {tile.shape[axis]}, not {k!r}",
+            "If it is an argument of the kernel, annotate it with cute.Constexpr.",
+        )
+    return _first(tile, k, axis, descending=True)
+
+
+def _first(tile: Tile, count: int, axis: int, descending: bool) -> tuple[Tile, Tile]:
+    keys, is_there = _keys(tile, axis, descending, merges_zeros=True)
+    indices = creation.indices_along(keys.shape, axis).to(cute.int32)
+    indices = cute.math.where(is_there, indices, indices | _MISSING)
+    keys, indices = _sorted([keys, indices], axis, count)
+    results = _decoded(keys, tile.dtype, descending), indices % _MISSING
+    values, indices = (elementwise.settled(x, where=indices < _MISSING) for x in results)
+    return values, indices
+
+
+def _sorted(keys: list[Tile], axis: int, count: int) -> list[Tile]:
+    shape = list(keys[0].shape)
+    (shape[axis],) = padded((count,))
+    results = tuple(TileValue(tuple(shape), x.dtype) for x in keys)
+    record(Sort(results, tuple(x._value() for x in keys), axis))
+    return [indexing.resized(Tile._of(x), axis, count) for x in results]
+
+
+def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[Tile, Tile]:
+    """Return signed integers that rise in the wanted order, and which elements are there."""
+    tile = indexing.resized(tile, axis, padded(tile.shape)[axis])
+    is_there = elementwise.exists(tile, [axis])
+    tile = elementwise.settled(tile, [axis])
+    signed = cute.int64 if tile.dtype.bits == 64 else cute.int32
+
+    def key(x: cute.Scalar, is_there: cute.Bool) -> cute.Scalar:
+        number: cute.Scalar
+        if tile.dtype.is_float:
+            wide = cute.float64(x) if signed is cute.int64 else cute.float32(x)
+            bits = cute.math.bitcast(wide + 0.0 if merges_zeros else wide, signed)
+            number = cute.math.where(wide != wide, signed.max, _mirrored(bits, signed))
+        else:
+            number = signed(x) ^ _bias(tile.dtype, signed)
+        return cute.math.where(is_there, ~number if descending else number, signed.max)
+
+    return elementwise.apply(key, [tile, is_there]), is_there
+
+
+def _decoded(keys: Tile, dtype: cute.DType, descending: bool) -> Tile:
+    signed = keys.dtype
+
+    def element(key: cute.Int) -> cute.Scalar:
+        key = ~key if descending else key
+        if not dtype.is_float:
+            return dtype(key ^ _bias(dtype, signed))
+        wide = cute.float64 if signed is cute.int64 else cute.float32
+        return dtype(cute.math.bitcast(_mirrored(key, signed), wide))
+
+    result: Tile = elementwise.apply(element, [keys])
+    return result
+
+
+def _mirrored(bits: cute.Int, signed: cute.DType) -> cute.Int:
+    """Reverse the order of the negative floats, whose bits count their magnitude."""
+    return bits ^ (bits >> (signed.bits - 1) & int(signed.max))
+
+
+def _bias(dtype: cute.DType, signed: cute.DType) -> int:
+    return int(signed.min) if dtype.max > signed.max else 0

@@ -1,0 +1,129 @@
+"""The tile compiler: from a kernel with tile statements to one with thread-level statements only."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import cute_py as cute
+from cute_py import ir
+from cute_py.dsl import KernelTrace, typed_constants
+from cute_py.ir.passes import Cloner, flatten
+from cute_py.runtime import KernelTracer
+from cute_py.tile.ir.statements import Extract
+from cute_py.tile.ir.values import TileValue
+from cute_py.tile.layouts.bits import BitLayout
+from cute_py.tile.lower.kernel import lower_kernel
+from cute_py.tile.lower.shared_memory import OutOfSharedMemory
+from cute_py.tile.passes import products, scheduling
+from cute_py.tile.passes.coalescing import coalesce_registers
+from cute_py.tile.passes.dead_code import remove_dead_code
+from cute_py.tile.passes.layouts import choose_layouts
+from cute_py.tile.passes.overhang import mask_overhang
+from cute_py.tile.passes.pipelining import pipeline_loops
+from cute_py.tile.passes.prefetch import prefetch_loads
+from cute_py.tile.passes.roles import assign_roles
+from cute_py.tile.passes.splitting import split_loops
+from cute_py.tile.passes.stores import choose_tma_stores
+from cute_py.tile.passes.waits import place_waits
+from cute_py.tile.program import Choices, Options, Program
+
+Pass = Callable[[Program], None]
+
+_MAX_ATTEMPTS = 4
+_ON_TRACED: dict[str, tuple[Pass, ...]] = {
+    "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
+    "products": (products.fold_transposes, remove_dead_code, products.place_products),
+    "clusters": (scheduling.find_sharers,),
+}
+_ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
+    "roles": (assign_roles,),
+    "pipelining": (pipeline_loops, remove_dead_code, prefetch_loads, remove_dead_code),
+    "layouts": (choose_layouts,),
+    "stores": (choose_tma_stores,),
+    "splitting": (split_loops, remove_dead_code),
+    "waits": (coalesce_registers, place_waits),
+}
+
+
+def compile_tiles(
+    tracer: KernelTracer,
+    threads: int,
+    options: Options = Options(),  # noqa: B008  (a tuple)
+    *,
+    is_block_given: bool = True,
+    scheduler: cute.TileScheduler | None = None,
+    lists_passes: bool = False,
+) -> Choices:
+    """Lower a launch's kernel in place, in a host function's trace, and return what was chosen.
+
+    If the kernel needs too much shared memory, it is compiled again with fewer stages.
+    """
+    traced = tracer.launch.kernel
+    body = flatten(traced.body, checks=True)
+    held_back = 0
+    for attempt in range(1, _MAX_ATTEMPTS + 1):
+        trace = tracer.restart(dataclasses.replace(traced, body=[], block=(threads, 1, 1)))
+        program = Program(trace.kernel, Cloner().body(body), trace.target, threads, is_block_given)
+        program.tracer, program.options, program.held_back = tracer, options, held_back
+        program.is_mixed = _is_mixed(tracer.trace, body)
+        try:
+            return _compile(program, trace, scheduler, lists_passes)
+        except OutOfSharedMemory as error:
+            if attempt == _MAX_ATTEMPTS or held_back > trace.target.max_shared_bytes:
+                raise cute.TraceError(error.problem, error.advice, error.line) from None
+            held_back = 2 * held_back + max(error.excess, 16 << 10)
+    raise AssertionError
+
+
+def _compile(
+    program: Program, trace: KernelTrace, scheduler: cute.TileScheduler | None, lists_passes: bool
+) -> Choices:
+    listings: dict[str, str] = {}
+
+    def run(name: str, *passes: Pass) -> None:
+        for each in passes:
+            each(program)
+        if lists_passes:
+            listings[name] = listing(program)
+
+    run("traced")
+    for name, passes in _ON_TRACED.items():
+        run(name, *passes)
+    if scheduler:
+        run("persistence", lambda program: scheduling.make_persistent(program, trace, scheduler))
+    for name, passes in _ON_SCHEDULED.items():
+        run(name, *passes)
+    with trace.activated(), typed_constants():
+        lower_kernel(program, trace)
+    if scheduler:
+        program.tracer.launch.grid = scheduling.persistent_grid(program, scheduler)
+    return Choices(program.threads, program.choices, listings)
+
+
+def _is_mixed(trace: KernelTrace, body: list[ir.Statement]) -> bool:
+    """Return whether thread-level code does more than compute and load what all threads share."""
+    effects = (x.instruction.effects for x in ir.calls_in(body) if x.instruction.ptx)
+    return trace.knows_block or any(x.writes or x.opaque or x.synchronises or x.convergent for x in effects)
+
+
+def listing(program: Program) -> str:
+    """Return the program as text: the producer's part first, if there is one."""
+    roles = [ir.Block(ir.Label("producer"), program.producer)] if program.producer else []
+    return ir.format_kernel(dataclasses.replace(program.kernel, body=[*roles, *program.body]))
+
+
+def layout_so_far(trace: KernelTrace, value: TileValue, is_block_given: bool) -> BitLayout:
+    """Return the layout that a tile would get if its kernel ended here."""
+    cloner = Cloner()
+    body = cloner.body(flatten(trace.kernel.body, checks=True))
+    own: TileValue | None = cloner.values.get(value)
+    if own is None:
+        raise cute.TraceError("this tile comes from a path that is never taken, or from another kernel")
+    program = Program(trace.kernel, body, trace.target, trace.kernel.threads, is_block_given)
+    program.body.append(Extract(ir.Symbol("kept", own.dtype), own))
+    for step in (products.fold_transposes, products.place_products, choose_layouts):
+        step(program)
+    layout = program.body[-1].operands()[0].layout
+    assert layout
+    return layout

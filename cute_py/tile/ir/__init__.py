@@ -1,0 +1,1 @@
+"""Tile statements, which stand among the thread-level ones in a kernel's IR."""

@@ -1,0 +1,177 @@
+"""Sharing out shared memory by liveness, and placing the barriers that order accesses to memory.
+
+Lowering leaves markers in the thread-level code. Once it is complete, buffers whose lives do not
+meet get the same bytes, and a barrier goes wherever a thread could overtake another's access.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+import cute_py as cute
+from cute_py import ir
+from cute_py.errors import SourceLine
+from cute_py.ir.analysis import ForwardAnalysis
+from cute_py.ir.passes import Body
+from cute_py.tile.passes.dependences import Places
+
+_SMALL_BYTES = 1024
+"""A buffer up to this size is not reused, since two that alternate spare a barrier."""
+
+Meeting = Literal["warp", "block"]
+
+
+@dataclass(eq=False)
+class Marker(ir.Group):
+    """A place in the code, whose body gets a barrier if one is needed there."""
+
+
+@dataclass(eq=False)
+class Barrier(Marker):
+    """All threads that hold tiles meet here."""
+
+
+@dataclass(eq=False)
+class Use(Marker):
+    """Threads have accessed a buffer up to here."""
+
+    buffer: ir.SharedBuffer
+    owner: Hashable = None
+    """Set if each warp has kept to a part of its own, and equal where those parts are."""
+
+
+@dataclass(eq=False)
+class Claim(Use):
+    """A buffer is about to be filled anew."""
+
+    by_tma: bool = False
+    lasts: bool = False
+    """Whether the hardware may use it from the start of the outermost loop to the kernel's end."""
+
+
+@dataclass(eq=False)
+class Touch(Marker):
+    """A tile statement is about to access a tensor."""
+
+    buffers: frozenset[object]
+    kind: str
+    """An atomic's name, "read" or "write". Equal atomics need no barrier between them."""
+    fetches: bool = False
+    """Whether it is an atomic whose old values are used, and so show its order."""
+    is_replicated: bool = False
+    """Whether several threads hold each element, of which only one writes it."""
+
+    def conflict(self, earlier: Touch) -> str | None:
+        """Return why threads must not make the two at the same time, if so."""
+        commute = self.kind == earlier.kind != "write" and not (self.fetches or earlier.fetches)
+        if earlier is self:
+            return "between iterations of an atomic" if self.fetches else None
+        if not (commute or self.buffers.isdisjoint(earlier.buffers)):
+            return "between two accesses to {}"
+        are_global = all(isinstance(x, ir.GlobalBuffer) for x in self.buffers | earlier.buffers)
+        is_reread = self.kind == "read" != earlier.kind and earlier.is_replicated
+        if are_global and self.is_replicated and (is_reread or self.kind != "read" == earlier.kind):
+            return "as threads hold copies, and {} may be in place"
+        return None
+
+
+class OutOfSharedMemory(cute.TraceError):
+    """A kernel needs more than a block has. Fewer stages may yet make it fit."""
+
+    excess = 0
+
+
+def allocate(kernel: ir.Kernel, buffers: list[ir.SharedBuffer], early: list[ir.SharedBuffer], limit: int) -> None:
+    """Place `buffers` behind the kernel's others. A producer fills the `early` ones from the start."""
+    lives = _lives(kernel.body, early)
+    base = kernel.shared_bytes
+    placed: list[ir.SharedBuffer] = []
+    line: SourceLine | None = None
+    for buffer in sorted(buffers, key=lambda x: -x.bytes):
+        if buffer not in lives:
+            continue
+        first, last, own_line = lives[buffer]
+        line = line or own_line
+        is_small = buffer.bytes <= _SMALL_BYTES and len(buffers) <= 32
+        rivals = [x for x in placed if is_small or (lives[x][0] <= last and first <= lives[x][1])]
+        alignment = buffer.facts.divisor
+        for start in sorted({0, base, *(x.start + x.bytes for x in rivals)}):
+            buffer.start = cute.round_up(max(start, base), alignment)
+            if not any(_overlap(buffer, x) for x in rivals):
+                break
+        placed.append(buffer)
+    kernel.shared += placed
+    if kernel.shared_bytes > limit:
+        error = OutOfSharedMemory(
+            f"the kernel's tiles need {kernel.shared_bytes} bytes of shared memory at once, but a "
+            f"block on {kernel.arch} has at most {limit}",
+            "Use smaller tiles or fewer stages.",
+            line,
+        )
+        error.excess = kernel.shared_bytes - limit
+        raise error
+
+
+def _overlap(a: ir.SharedBuffer, b: ir.SharedBuffer) -> bool:
+    return a.start < b.start + b.bytes and b.start < a.start + a.bytes
+
+
+def _lives(body: Body, early: list[ir.SharedBuffer]) -> dict[ir.SharedBuffer, tuple[int, int, SourceLine | None]]:
+    """Return for each buffer the numbers of the first and the last statement of its life."""
+    places = Places(body)
+    markers: dict[ir.SharedBuffer, list[Use]] = {}
+    for statement in places.number:
+        if isinstance(statement, Use):
+            markers.setdefault(statement.buffer, []).append(statement)
+    ends = {x: places.end(x) for x in places.number if isinstance(x, ir.For | ir.Loop)}
+    lives = {}
+    for buffer, own in markers.items():
+        claims = [x for x in own if isinstance(x, Claim)]
+        lasts = any(x.lasts for x in claims)
+        # A loop needs it throughout unless each iteration fills it anew before it reads it.
+        filling = [] if buffer in early or lasts or not isinstance(own[0], Claim) else places.loops(own[0])
+        loops = [x for marker in own for x in places.loops(marker) if x not in filling]
+        first = min(places.number[x] for x in (*own, *loops))
+        last = max(places.number[own[-1]], *(ends[x] for x in loops), 0)
+        lives[buffer] = 0 if buffer in early else first, len(places.number) if lasts else last, own[0].line
+    return lives
+
+
+class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
+    """The state has the accesses that some thread may not have finished."""
+
+    def __init__(self, name_of: Callable[[object], str]) -> None:
+        super().__init__()
+        self._name_of = name_of
+        self.meetings: dict[Marker, tuple[Meeting, str]] = {}
+        """Where threads have to meet, with the reason if a user may wonder."""
+
+    def join(self, first: frozenset[ir.Statement], second: frozenset[ir.Statement]) -> frozenset[ir.Statement]:
+        return first | second
+
+    def transfer(self, statement: ir.Statement, state: frozenset[ir.Statement]) -> frozenset[ir.Statement]:
+        if isinstance(statement, Barrier):
+            return frozenset()
+        if isinstance(statement, Claim):
+            self._claim(statement, state)
+        elif isinstance(statement, Touch):
+            reasons = (statement.conflict(x) for x in state if isinstance(x, Touch))
+            if reason := min(filter(None, reasons), default=None):
+                names = " or ".join(sorted(f"`{self._name_of(x)}`" for x in statement.buffers))
+                self.meetings[statement] = "block", reason.format(names)
+        elif not isinstance(statement, Use):
+            return state
+        assert isinstance(statement, Marker)
+        if self.meetings.get(statement, ("warp",))[0] == "block":
+            state = frozenset()
+        return state | {statement}
+
+    def _claim(self, claim: Claim, state: frozenset[ir.Statement]) -> None:
+        earlier = [x for x in state if isinstance(x, Use) and _overlap(x.buffer, claim.buffer)]
+        is_own = all(x.buffer is claim.buffer and x.owner == claim.owner is not None for x in earlier)
+        if earlier and not is_own:
+            self.meetings[claim] = "block", ""
+        elif earlier:
+            self.meetings.setdefault(claim, ("warp", ""))

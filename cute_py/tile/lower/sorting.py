@@ -1,0 +1,125 @@
+"""Bitonic sorting, which for a top-k keeps the lesser half of each merge.
+
+A block that has to fall holds its keys complemented, so that every exchange sorts upwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cute_py as cute
+from cute_py import ir
+from cute_py.analysis import ceil_log2
+from cute_py.dsl import as_expr, element_at
+from cute_py.tile.ir.statements import Sort
+from cute_py.tile.layouts.bits import LANE_BITS, Bit, BitLayout
+from cute_py.tile.layouts.costs import axis_bits
+from cute_py.tile.lower import registers
+from cute_py.tile.lower.context import Context
+from cute_py.tile.lower.convert_layout import convert, held_as
+from cute_py.tile.lower.elements import Elements
+
+Keys = Sequence[cute.Tensor]
+
+
+def lower_sort(context: Context, sort: Sort) -> None:
+    source = sort.sources[0].layout
+    assert source
+    bits = axis_bits(source, [sort.axis])
+    kept = bits[: ceil_log2(sort.outputs[0].shape[sort.axis])]
+    # The blocks of a top-k may merge in any order, and each merge in registers halves the work.
+    dropped = sorted(bits[len(kept) :], key=lambda bit: (bit not in source.values, bit not in source.lanes))
+    counts = [1 << sum(bit in part for bit in bits) for part in (source.values, source.lanes, source.warps)]
+    context.program.note("sort", "bitonic, {} in a thread, {} lanes, {} warps".format(*counts), source)
+    network = _Network(context, [held_as(context, x, source).load() for x in sort.sources], source)
+    order: list[Bit | None] = [*kept, *dropped, None]
+    for phase, bit in enumerate(order[:-1]):
+        assert bit
+        if bit in dropped:
+            network.turn(None)
+            network.exchange([bit], keeps_lesser=True)
+        network.turn(order[phase + 1])
+        network.exchange(kept[: phase + 1][::-1])
+    layout = network.layout
+    for result, keys in zip(sort.outputs, network.keys, strict=True):
+        assert result.layout
+        own = BitLayout(result.shape, layout.threads, layout.values)
+        context.define(result, convert(context, keys, own, result.layout))
+
+
+class _Network:
+    def __init__(self, context: Context, keys: Keys, layout: BitLayout) -> None:
+        self._context = context
+        self.keys = keys
+        self.layout = layout
+        self._falling: Bit | None = None
+        """The bit that is set in the blocks whose keys are complemented."""
+
+    def turn(self, falling: Bit | None) -> None:
+        """Complement the keys of just those blocks in which a bit is set."""
+        context, layout = self._context, self.layout
+        changes = [bit for bit in (self._falling, falling) if bit]
+        self._falling = falling
+        elements = Elements(context, layout, [], {})
+
+        def complemented(index: cute.Int) -> list[ir.Expr]:
+            flag: cute.Int = 0
+            for axis, position in changes:
+                if (axis, position) in layout.threads:
+                    flag ^= context.thread >> layout.threads.index((axis, position))
+                else:
+                    flag ^= elements.place(axis, index) >> position
+            return [as_expr(element_at(x, index) ^ x.dtype(-(flag & 1))) for x in self.keys]
+
+        if changes:
+            self.keys = registers.tabulated(layout.count, [x.dtype for x in self.keys], complemented)
+
+    def exchange(self, bits: Sequence[Bit], keeps_lesser: bool = False) -> None:
+        """Order the pairs along each of `bits` in turn."""
+        for number, bit in enumerate(bits):
+            if bit in self.layout.warps:
+                self._leave_warps(bits[number:])
+            layout = self.layout
+            if bit in layout.values:
+                low, high = ([registers.half(x, layout, bit, i) for x in self.keys] for i in (0, 1))
+                self.keys = _picked(low, high, False)
+                if not keeps_lesser:
+                    pairs = zip(self.keys, _picked(low, high, True), strict=True)
+                    self.keys = [registers.merged(pair, layout, bit) for pair in pairs]
+            else:
+                position = layout.lanes.index(bit)
+                others = [cute.warp_shuffle(x, xor=1 << position) for x in self.keys]
+                self.keys = _picked(self.keys, others, not keeps_lesser and self._context.thread_bit(position))
+            self.layout = layout.without([bit] if keeps_lesser else [])
+
+    def _leave_warps(self, bits: Sequence[Bit]) -> None:
+        """Trade the warps' among the next `bits` for those that are needed last, or not at all."""
+        layout = self.layout
+        threads = list(layout.threads)
+        values = list(layout.values)
+        for number, bit in enumerate(bits):
+            if bit not in threads[LANE_BITS:]:
+                continue
+            spare = [x for x in (*values, *threads[:LANE_BITS]) if x and x not in bits[: number + 1]]
+            other = min(spare, key=lambda x: (x not in values, -bits.index(x) if x in bits else -len(bits)), default=None)
+            if other is None and number:
+                break
+            threads = [other if x == bit else bit if other and x == other else x for x in threads]
+            values = [bit if x == other else x for x in values] + ([] if other else [bit])
+        self.layout = BitLayout(layout.shape, tuple(threads), tuple(values))
+        self.keys = [convert(self._context, x, layout, self.layout) for x in self.keys]
+
+
+def _picked(first: Keys, second: Keys, wants_greater: cute.Bool) -> list[cute.Tensor]:
+    """Return the lesser, or the greater, of each two keys."""
+    flag = as_expr(wants_greater)
+
+    def pick(index: cute.Int) -> list[ir.Expr]:
+        a, b = ([element_at(x, index).expr for x in keys] for keys in (first, second))
+        if len(a) == 1:
+            return [ir.build("select", flag, ir.build("max", *a, *b), ir.build("min", *a, *b))]
+        is_less = ir.build("lt", a[1], b[1])
+        is_less = ir.build("or", ir.build("lt", a[0], b[0]), ir.build("and", ir.build("eq", a[0], b[0]), is_less))
+        return [ir.build("select", ir.build("xor", is_less, flag), *pair) for pair in zip(a, b, strict=True)]
+
+    return registers.tabulated(cute.size(first[0]), [x.dtype for x in first], pick)

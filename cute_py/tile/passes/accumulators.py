@@ -1,0 +1,162 @@
+"""Where an element is there although one of its operands is missing: in sums, and in choices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from cute_py import ir
+from cute_py.ir.passes import Cloner
+from cute_py.tensor import bool_
+from cute_py.tile.ir.statements import Function
+from cute_py.tile.ir.values import TileValue, all_of, tiles_in, varying_axes
+from cute_py.tile.layouts.bits import Shape
+from cute_py.tile.passes.presence import Presence, Term, holds, joined
+
+Known = Mapping[ir.Expr, Presence]
+
+
+def combined(
+    value: ir.Expr, shape: Shape, known: Known, sources: Sequence[TileValue]
+) -> tuple[ir.Expr, Presence]:
+    """Return an elementwise formula as it has to be computed, and its presence."""
+    presence = joined(known[x] for x in sources)
+    if not presence.terms:
+        return value, presence
+    operation = _without_casts(value)
+    if isinstance(operation, ir.Op) and operation.name == "select":
+        presence = _chosen(operation, presence, known, sources)
+    elif isinstance(operation, ir.Op) and operation.name in ("add", "max", "min"):
+        a, b = map(_without_casts, operation.args)
+        if all(isinstance(x, TileValue) and x.shape == shape for x in (a, b)):
+            value, presence = _folded(value, a, b, presence, known)
+    terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in presence.terms)
+    return value, presence._replace(terms=tuple(terms))
+
+
+def _without_casts(expr: ir.Expr) -> ir.Expr:
+    while isinstance(expr, ir.Op) and expr.name == "cast":
+        expr = expr.args[0]
+    return expr
+
+
+def _is_constant(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Const) and not expr.value
+
+
+def _without(term: Term, value: ir.Expr, known: Known) -> ir.Expr:
+    """Return what a formula is where a term is false, as far as tiles are known to be zero there."""
+    zeros = {
+        tile: ir.constant(0, tile.dtype)
+        for tile in tiles_in(value)
+        if any(x.is_zero and x.test is term.test for x in known.get(tile, Presence()).terms)
+    }
+    return Cloner(zeros).expr(value) if zeros else value
+
+
+def _chosen(
+    select: ir.Op, presence: Presence, known: Known, sources: Sequence[TileValue]
+) -> Presence:
+    """A `where` only needs the element that it picks. A number has the other side's edges."""
+    test, *arms = select.args
+    sides = [joined(known.get(x, Presence()) for x in tiles_in(arm)) for arm in arms]
+    picked = set(tiles_in(*arms)) - set(tiles_in(test))
+    needed = {x.test for source in sources if source not in picked for x in known[source].terms}
+    needed |= {x.test for x in sides[0].terms} & {x.test for x in sides[1].terms}
+    has_number = any(side.data_axes is None for side in sides)
+
+    def is_optional(term: Term) -> bool:
+        is_settled = term.is_fill or term.test is ir.TRUE or term.test in needed
+        return not (is_settled or (term.is_edge and has_number))
+
+    optional = [[x for x in side.terms if is_optional(x)] for side in sides]
+    if not any(optional):
+        return presence
+    either = ir.build("select", test, *map(holds, optional))
+    family = tuple(dict.fromkeys(x.family for side in optional for x in side))
+    terms = [x for x in presence.terms if not is_optional(x)]
+    return presence._replace(terms=(*terms, Term(either, varying_axes(either), family)))
+
+
+def _folded(
+    value: ir.Expr, a: ir.Expr, b: ir.Expr, presence: Presence, known: Known
+) -> tuple[ir.Expr, Presence]:
+    """A sum or an extreme of two tiles of one tensor has an element wherever either does."""
+    keys = dict.fromkeys(x.key for x in presence.terms if x.is_edge)
+    pairs = [(known[a].of_key(key), known[b].of_key(key)) for key in keys]
+    pairs = [(x, y) for x, y in pairs if x and y and holds(x) is not holds(y)]
+    if not pairs:
+        return value, presence
+    terms = [x for x in presence.terms if all(x.key != own[0].key for own, _ in pairs)]
+    for own, other in pairs:
+        either = ir.build("or", holds(own), holds(other))
+        terms.append(replace(own[0], seen=either, is_blank=ir.FALSE, is_zero=False))
+    for side, kept in enumerate((b, a)):
+        lacking = [term for pair in pairs for term in pair[side]]
+        value = _unless_missing(value, lacking, kept, known)
+    return value, presence._replace(terms=tuple(terms))
+
+
+def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
+    """Return `value`, or `kept` where one of `terms` is false. Adding a zero needs no select."""
+
+    def keeps(term: Term) -> bool:
+        rest = _without_casts(_without(term, value, known))
+        is_sum = isinstance(rest, ir.Op) and rest.name in ("add", "sub")
+        if is_sum and _is_constant(rest.args[1]):
+            rest = _without_casts(rest.args[0])
+        return rest is kept
+
+    test = all_of(term.test for term in terms if not keeps(term))
+    return ir.build("select", test, value, ir.cast(kept, value.dtype)) if test is not ir.TRUE else value
+
+
+def updated(
+    value: ir.Expr, presence: Presence, old: ir.Expr, earlier: Presence, known: Known
+) -> tuple[ir.Expr, Presence]:
+    """Return an accumulator's next value, which is `old` where the new terms are false."""
+    held = {(x.key, x.test) for x in earlier.terms}
+    fresh: dict[object, list[Term]] = {}
+    for term in presence.terms:
+        if not term.is_fill and (term.key, term.test) not in held:
+            fresh.setdefault(term.key, []).append(term)
+    terms = [x for x in presence.terms if x.key not in fresh]
+    lacking: list[Term] = []
+    for own in fresh.values():
+        own = [x for x in own if not x.is_accumulated] or own
+        lacking += own
+        before = earlier.of_key(own[0].key)
+        seen = holds(own)
+        if before:
+            seen = ir.build("or", all_of(x.seen for x in before), seen)
+        if before or earlier.is_blank_along(own[0].axes):
+            flags = {"is_zero": False, "is_accumulated": True, "is_blank": ir.FALSE}
+            terms.append(replace(own[0], seen=seen, **flags))
+    return _unless_missing(value, lacking, old, known), presence._replace(terms=tuple(terms))
+
+
+def skipping(combine: Function) -> Function:
+    """Return a combining function with one more value: whether there is an element at all."""
+    count = len(combine.values)
+    left, right = combine.parameters[:count], combine.parameters[count:]
+    has_left, has_right = ir.Symbol("has_left", bool_), ir.Symbol("has_right", bool_)
+    has_both = ir.build("and", has_left, has_right)
+    body, values = guarded(combine, has_both)
+    results = [
+        ir.build("select", has_both, value, ir.build("select", has_left, first, second))
+        for value, first, second in zip(values, left, right, strict=True)
+    ]
+    parameters = (*left, has_left, *right, has_right)
+    return Function((*results, ir.build("or", has_left, has_right)), body, parameters)
+
+
+def guarded(function: Function, test: ir.Expr) -> tuple[list[ir.Statement], Sequence[ir.Expr]]:
+    """Return a function's body and values, such that the body only runs where `test` holds."""
+    if not function.body:
+        return [], function.values
+    variables = [ir.Registers("result", value.dtype) for value in function.values]
+    values = [ir.Symbol("result", value.dtype) for value in function.values]
+    writes = list(map(ir.Write, variables, function.values))
+    zeros = [ir.Write(x, ir.constant(0, x.dtype)) for x in variables]
+    branch = ir.If(test, [*function.body, *writes], [*zeros])
+    return [*map(ir.Declare, variables), branch, *map(ir.Read, values, variables)], values

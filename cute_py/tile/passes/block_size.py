@@ -1,0 +1,32 @@
+"""How many threads a block has, unless its launch says."""
+
+from __future__ import annotations
+
+import math
+
+import cute_py as cute
+from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, Target
+from cute_py.ir.passes import Body
+from cute_py.tile.ir.statements import Dot, tile_statements
+from cute_py.tile.layouts.bits import padded
+from cute_py.tile.layouts.mma import wanted_threads
+from cute_py.tile.layouts.public import TileLayout, tiler_and_tv
+
+_ELEMENTS_PER_THREAD = 32
+_FEWEST_THREADS = 2 * WARP_SIZE
+
+
+def choose_threads(body: Body, target: Target) -> int:
+    """Return the size that suits a kernel's products and pinned layouts, or else its largest tile."""
+    largest = wanted = demanded = 0
+    for statement in tile_statements(body):
+        sizes = (math.prod(padded(x.shape)) for x in statement.tiles())
+        largest = max(largest, *sizes, 0)
+        pin = getattr(statement, "pin", None)
+        if pin is not None and not isinstance(pin, TileLayout):  # which follows the block
+            wanted = max(wanted, cute.size(tiler_and_tv(pin)[1], 0))
+        if isinstance(statement, Dot):
+            wanted = max(wanted, wanted_threads(statement.sizes, statement.a.dtype, target))
+            demanded = max(demanded, WARP_SIZE * math.prod(statement.warps or [0]))
+    wanted = wanted or largest // _ELEMENTS_PER_THREAD
+    return min(demanded or max(wanted, _FEWEST_THREADS), MAX_BLOCK_THREADS)

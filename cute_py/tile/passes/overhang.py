@@ -1,0 +1,389 @@
+"""Keeping missing elements, and a tile's padding, out of reductions, products and scatters.
+
+An element is missing if a load without `fill` had no memory for it, or if it was computed from such
+an element. The exception is an accumulator, which stays as it is where an addend is missing. The
+pass follows each tile's `Presence`, and masks only what a statement would otherwise take in.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from cute_py import ir
+from cute_py.ir.passes import Body, Cloner, map_bodies
+from cute_py.tensor import bool_
+from cute_py.tile.ir import statements as tiles
+from cute_py.tile.ir.access import slack
+from cute_py.tile.ir.statements import Function, Map
+from cute_py.tile.ir.values import (
+    TileValue,
+    TileVariable,
+    all_of,
+    conjuncts,
+    coordinates,
+    inside,
+    least_shape,
+    long_axes,
+    symbols_in,
+    tiles_in,
+    varying_axes,
+)
+from cute_py.tile.layouts.bits import Shape
+from cute_py.tile.passes import accumulators
+from cute_py.tile.passes.presence import Axes, Presence, Term, holds, joined, terms_of
+from cute_py.tile.program import Program
+
+Key = tuple[Hashable, Axes]
+
+
+def mask_overhang(program: Program) -> None:
+    """Rewrite the body until what its variables carry is known."""
+    masker = _Masker(program.body)
+    while True:
+        body = masker.body(program.body)
+        if not masker.learn():
+            program.body = body
+            return
+
+
+@dataclass(eq=False)
+class _Carried:
+    """What goes with a variable: terms that always hold for it, and variables for the others."""
+
+    fixed: dict[Key, list[Term]] = field(default_factory=dict)
+    varying: dict[Key, tuple[TileVariable, ir.Registers]] = field(default_factory=dict)
+    data_axes: Axes | None = None
+    is_accumulator: bool = False
+    writes: list[Presence] = field(default_factory=list)
+    earlier: int = 0
+    """How many symbols are defined before it."""
+
+
+class _Masker:
+    def __init__(self, body: Body) -> None:
+        self._definitions = tiles.definitions(body)
+        self._carried: dict[TileVariable, _Carried] = defaultdict(_Carried)
+        self._presence: dict[ir.Expr, Presence] = {}
+        self._order: dict[ir.Expr, int] = {}
+        self._made: dict[Hashable, TileValue] = {}
+        self._inlined: dict[ir.Expr, ir.Expr] = {}
+        self._out: Body = []
+        self._statement = ir.Statement()
+
+    def body(self, body: Body) -> Body:
+        outer, self._out = self._out, []
+        for statement in body:
+            self._statement = statement
+            defined = [statement.index] if isinstance(statement, ir.For) else statement.results()
+            self._order |= {x: len(self._order) for x in defined if x not in self._order}
+            changed = self._visit(copy.copy(statement))
+            self._out += [] if changed is None else [changed]
+        outer, self._out = self._out, outer
+        return outer
+
+    def learn(self) -> bool:
+        """Note what the variables were given. Return whether that was news."""
+        return sum(self._learn(*item) for item in list(self._carried.items())) > 0
+
+    def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
+        before = dict(carried.fixed), len(carried.varying), carried.data_axes
+        writes, carried.writes = carried.writes, []
+        carried.data_axes = (writes[0] if carried.is_accumulator and writes else joined(writes)).data_axes
+        given = [x for write in writes for x in write.terms if not x.is_fill]
+        for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
+            is_exempt = carried.is_accumulator and writes[0].is_blank_along(key[1])
+            terms = [x.of_key(key) for x in writes if x.of_key(key) or not is_exempt]
+            tests = {holds(own) for own in terms}
+            symbols = symbols_in(*tests)
+            is_earlier = all(
+                isinstance(x, ir.Input) or self._order.get(x, carried.earlier) < carried.earlier
+                for x in symbols
+            )
+            if len(tests) == 1 and is_earlier:
+                carried.fixed[key] = [replace(x, is_zero=False) for x in terms[0]]
+            else:
+                carried.fixed.pop(key, None)
+                shape = least_shape(variable.shape, key[1])
+                seen = TileVariable("seen", bool_, shape=shape)
+                carried.varying[key] = seen, ir.Registers("is_blank", bool_)
+        tests_of = [{k: holds(x) for k, x in fixed.items()} for fixed in (before[0], carried.fixed)]
+        return tests_of[0] != tests_of[1] or before[1:] != (len(carried.varying), carried.data_axes)
+
+    def _emit(self, statement: ir.Statement) -> None:
+        statement.line = self._statement.line
+        self._out.append(statement)
+
+    def _new(self, shape: Shape, dtype: object, *role: Hashable) -> TileValue:
+        """Return a tile of this statement's, which is the same in each round."""
+        key = self._statement, shape, dtype, *role
+        if key not in self._made:
+            self._made[key] = TileValue(shape, dtype)
+        self._order.setdefault(self._made[key], self._order.get(next(iter(self._statement.results()), None), len(self._order)))
+        return self._made[key]
+
+    def _computed(self, shape: Shape, formula: ir.Expr, *role: Hashable) -> TileValue:
+        if isinstance(formula, TileValue) and formula.shape == shape:
+            return formula
+        result = self._new(shape, formula.dtype, formula, *role)
+        self._emit(Map.of(result, formula, None))
+        return result
+
+    def _of(self, values: Iterable[ir.Expr]) -> Presence:
+        return joined(self._presence.get(x, Presence()) for x in values)
+
+    def _masked(self, source: TileValue, axes: Sequence[int], fill: ir.Expr) -> TileValue:
+        """Return `source` with `fill` for what is missing along `axes`, and for their padding."""
+        is_zero = isinstance(fill, ir.Const) and not fill.value
+        own = self._presence[source].along(_from_end(axes, source.shape))
+        tests = [x.test for x in own if not (is_zero and x.is_zero)]
+        if not (is_zero and self._is_loaded(source)):
+            tests.append(inside(source.shape, axes))
+        return self._computed(source.shape, ir.build("select", all_of(tests), source, fill))
+
+    def _is_loaded(self, value: TileValue) -> bool:
+        """Return whether a tile's padding has the zeros that a load leaves there."""
+        statement = self._definitions.get(value)
+        return isinstance(statement, tiles.Load) and statement.fill is None
+
+    @functools.singledispatchmethod
+    def _visit(self, statement: ir.Statement) -> ir.Statement | None:
+        for result in statement.results():
+            if isinstance(result, TileValue):
+                self._presence[result] = Presence((), long_axes(result.shape))
+        return map_bodies(statement, self.body)
+
+    @_visit.register
+    def _load(self, load: tiles.Load) -> ir.Statement:
+        edges = [Term(x.test, x.axes, x.tensor, is_edge=True) for x in load.edges]
+        known = {part for edge in load.edges for part in conjuncts(edge.test)}
+        rest = all_of(x for x in conjuncts(load.access.mask) if x not in known)
+        flags = {"is_zero": load.fill is None, "is_fill": load.fill is not None}
+        terms = [replace(x, **flags) for x in (*edges, *terms_of(rest, load.line))]
+        shape = load.result.shape
+        self._presence[load.result] = Presence(
+            (*terms, *self._of(load.sources).terms), long_axes(shape)
+        )
+        return replace(load, access=load.access.masked(inside(shape)), sources=(), edges=())
+
+    @_visit.register
+    def _store(self, store: tiles.Store) -> ir.Statement:
+        shape = store.access.shape
+        needed = self._of([*store.sources, *store.values]).terms if store.skips_missing else ()
+        access = store.access.masked(holds(needed))
+        if store.result:
+            terms = (replace(x, is_zero=True) for x in terms_of(access.mask, store.line))
+            self._presence[store.result] = Presence(tuple(terms), long_axes(shape))
+        return replace(store, access=access.masked(inside(shape)), sources=())
+
+    @_visit.register
+    def _exists(self, query: tiles.Exists) -> ir.Statement:
+        axes = _from_end(query.axes, query.source.shape)
+        terms = self._presence[query.source].terms
+        own = (x if query.counts_fill else replace(x, is_fill=False) for x in terms)
+        self._inlined[query.result] = test = holds(x for x in own if x.matters_along(axes))
+        self._presence[query.result] = Presence()
+        return Map.of(query.result, test, query.line)
+
+    @_visit.register
+    def _map(self, statement: Map) -> ir.Statement:
+        function = statement.function
+        result = statement.outputs[0] if statement.outputs else None
+        presence = self._of(statement.sources)
+        if queries := {x: self._inlined[x] for x in statement.sources if x in self._inlined}:
+            function = function.substituted(Cloner(queries).expr)
+        mask = ir.TRUE
+        if function.body:
+            mask = all_of([holds(presence.terms), inside(statement.shape)])
+        if result and len(statement.outputs) == 1:
+            value, presence = accumulators.combined(function.values[0], result.shape, self._presence, statement.sources)
+            old = statement.updates
+            if old is not None and self._depends(statement, old):
+                earlier = self._presence[old] if old in self._presence else self._of(tiles_in(old))
+                value, presence = accumulators.updated(value, presence, old, earlier, self._presence)
+                self._note_accumulator(old)
+            function = replace(function, values=(value,))
+        if statement.settles:
+            axes = _from_end(statement.settles, statement.shape)
+            presence = presence._replace(terms=tuple(x for x in presence.terms if not x.matters_along(axes)))
+        added = terms_of(statement.exists, statement.line)
+        self._presence |= dict.fromkeys(statement.outputs, presence._replace(terms=(*presence.terms, *added)))
+        return replace(statement, function=function, mask=mask, sources=(), updates=None, exists=ir.TRUE)
+
+    def _depends(self, statement: tiles.TileStatement, old: ir.Expr) -> bool:
+        """Return whether a statement computes each element from that of `old`, among others."""
+        pending = [statement]
+        seen = set()
+        while pending and isinstance(old, TileValue):
+            maker = pending.pop()
+            own = maker.sources if isinstance(maker, Map) else [getattr(maker, "acc", None)]
+            if old in own:
+                return True
+            later = [x for x in own if x is not None and x.birth > old.birth and x not in seen]
+            seen.update(later)
+            pending += [self._definitions[x] for x in later]
+        return not isinstance(old, TileValue)
+
+    def _note_accumulator(self, old: ir.Expr) -> None:
+        if isinstance(read := self._definitions.get(old), tiles.ReadTile):
+            self._carried[read.variable].is_accumulator = True
+
+    @_visit.register
+    def _to_shared(self, statement: tiles.ToShared) -> ir.Statement:
+        self._presence[statement.result] = self._presence[statement.source]
+        return statement
+
+    @_visit.register
+    def _take(self, take: tiles.Take) -> ir.Statement:
+        source = self._presence[take.source]
+        places = zip(coordinates(take.source.shape), take.indices, strict=True)
+        cloner = Cloner({old: new for old, new in places if not isinstance(old, ir.Const)})
+
+        def moved(axes: Axes) -> Axes:
+            return varying_axes(*(take.indices[axis] for axis in axes))
+
+        def taken(term: Term) -> Term:
+            axes = moved(term.axes)
+            if not tiles_in(term.seen):
+                return replace(term, seen=cloner.expr(term.seen), axes=axes)
+            before = self._computed(least_shape(take.source.shape, term.axes), term.seen)
+            after = self._new(least_shape(take.result.shape, axes), bool_, term.seen, "taken")
+            zero = ir.Const(0, take.indices[0].dtype)
+            ranks = range(-len(take.indices), 0)
+            indices = tuple(take.indices[x] if x in term.axes else zero for x in ranks)
+            self._emit(tiles.Take(after, before, indices))
+            return replace(term, seen=after, axes=axes)
+
+        pickers = self._of(tiles_in(*take.indices))
+        data = None if source.data_axes is None else moved(source.data_axes)
+        data_axes = joined([Presence((), data), pickers]).data_axes
+        terms = (*map(taken, source.terms), *pickers.terms)
+        self._presence[take.result] = Presence(terms, data_axes)
+        return take
+
+    @_visit.register
+    def _fold(self, fold: tiles.Fold) -> ir.Statement:
+        shape = fold.sources[0].shape
+        axes = _from_end(fold.axes, shape)
+        presence = self._of(fold.sources)
+        own = presence.along(axes)
+        if isinstance(fold, tiles.Reduce):
+            terms = [*presence.across(axes), *self._partly_there(fold, own)]
+            presence = Presence(tuple(terms), presence.data_axes and presence.data_axes - axes)
+        elif isinstance(fold, tiles.Scan) and not (fold.reverse or fold.combine.body):
+            # What is missing at the far end comes before nothing.
+            place = coordinates(shape)[fold.axes[0]]
+            own = [x for x in own if not _ends_at(x.test, place)]
+        self._presence |= dict.fromkeys(fold.outputs, presence)
+        test = all_of([holds(own), inside(shape, fold.axes)])
+        if test is ir.TRUE:
+            return fold
+        if fold.identity is not None:
+            return replace(fold, sources=(self._masked(fold.sources[0], fold.axes, fold.identity),))
+        flags = self._computed(shape, test)
+        outputs = (*fold.outputs, self._new(fold.outputs[0].shape, bool_, "any"))
+        combine = accumulators.skipping(fold.combine)
+        return replace(fold, outputs=outputs, sources=(*fold.sources, flags), combine=combine)
+
+    def _partly_there(self, reduce: tiles.Reduce, terms: Sequence[Term]) -> list[Term]:
+        """Return the term of the results that have some element, where those can differ."""
+        shape = reduce.sources[0].shape
+        axes = _from_end(reduce.axes, shape)
+        mixed = [x for x in terms if x.axes - axes]
+        if not mixed:
+            return []
+        spanned = frozenset().union(*(x.axes for x in mixed))
+        flags = self._computed(least_shape(shape, spanned), all_of([holds(mixed), inside(least_shape(shape, spanned), reduce.axes)]))
+        found = self._new(least_shape(shape, spanned - axes), bool_, "some")
+        sides = ir.Symbol("left", bool_), ir.Symbol("right", bool_)
+        either = Function((ir.build("or", *sides),), (), sides)
+        self._emit(tiles.Reduce((found,), (flags,), reduce.axes, either, "max", ir.FALSE))
+        return [Term(found, spanned - axes, reduce.line)]
+
+    @_visit.register
+    def _sort(self, sort: tiles.Sort) -> ir.Statement:
+        self._presence |= dict.fromkeys(sort.outputs, self._of(sort.sources))
+        return sort
+
+    @_visit.register
+    def _dot(self, dot: tiles.Dot) -> ir.Statement:
+        terms = [*self._presence[dot.a].across([-1]), *self._presence[dot.b].across([-2])]
+        presence = joined([Presence(tuple(terms), long_axes(dot.result.shape))])
+        if dot.acc:
+            earlier = self._presence[dot.acc]
+            both = joined([earlier, presence])
+            _, presence = accumulators.updated(dot.result, both, dot.acc, earlier, self._presence)
+            for variable in self._variables_behind(dot.acc):
+                self._carried[variable].is_accumulator = True
+        self._presence[dot.result] = presence
+        a = self._masked(dot.a, [1], ir.constant(0, dot.a.dtype))
+        b = self._masked(dot.b, [0], ir.constant(0, dot.b.dtype))
+        return replace(dot, a=a, b=b)
+
+    def _variables_behind(self, value: TileValue) -> list[TileVariable]:
+        """Return the variables that a tile of their shape is computed from, elementwise."""
+        found = []
+        pending = [value]
+        seen = {value}
+        while pending:
+            maker = self._definitions.get(pending.pop())
+            if isinstance(maker, tiles.ReadTile):
+                found.append(maker.variable)
+            elif isinstance(maker, Map):
+                pending += [x for x in maker.sources if x.shape == value.shape and x not in seen]
+                seen.update(maker.sources)
+        return found
+
+    @_visit.register
+    def _declare(self, declare: tiles.DeclareTile) -> ir.Statement:
+        carried = self._carried[declare.registers]
+        carried.earlier = carried.earlier or len(self._order)
+        for seen, is_blank in carried.varying.values():
+            self._emit(tiles.DeclareTile(seen))
+            self._emit(ir.Declare(is_blank))
+        return declare
+
+    @_visit.register
+    def _read(self, read: tiles.ReadTile) -> ir.Statement:
+        carried = self._carried[read.variable]
+        terms = [term for own in carried.fixed.values() for term in own]
+        for (family, axes), (variable, flag) in carried.varying.items():
+            seen = self._new(variable.shape, bool_, variable)
+            is_blank = ir.Symbol("is_blank", bool_)
+            self._emit(tiles.ReadTile(seen, variable))
+            self._emit(ir.Read(is_blank, flag))
+            terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
+        self._presence[read.result] = Presence(tuple(terms), carried.data_axes)
+        return read
+
+    @_visit.register
+    def _write(self, write: tiles.WriteTile) -> ir.Statement:
+        carried = self._carried[write.variable]
+        presence = self._presence[write.source]
+        carried.writes.append(presence)
+        for key, (variable, flag) in carried.varying.items():
+            own = presence.of_key(key)
+            is_blank = ir.Const(presence.is_blank_along(key[1]), bool_)
+            seen = ir.build("invert", is_blank)
+            if own:
+                seen = all_of(x.seen if len(own) == 1 else x.test for x in own)
+                is_blank = own[0].is_blank if len(own) == 1 else ir.FALSE
+            self._emit(tiles.WriteTile(variable, self._computed(variable.shape, seen, variable)))
+            self._emit(ir.Write(flag, is_blank))
+        return write
+
+
+def _from_end(axes: Iterable[int], shape: Shape) -> Axes:
+    return frozenset(axis - len(shape) for axis in axes)
+
+
+def _ends_at(test: ir.Expr, place: ir.Expr) -> bool:
+    """Return whether a test, once false along an axis, stays so."""
+    room = slack(test)
+    if room is None or tiles_in(test):
+        return test is ir.TRUE
+    others = [x for x in room.factors if x is not place]
+    return room.coefficient(place).constant == -1 and not varying_axes(place) & varying_axes(*others)

@@ -1,0 +1,81 @@
+"""Which elements of a tile are there: a conjunction of terms, each of which came with some load."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cute_py import ir
+from cute_py.tile.ir.values import all_of, conjuncts, varying_axes
+
+Axes = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A formula that is false where elements are missing."""
+
+    seen: ir.Expr
+    axes: Axes
+    family: Hashable
+    """Equal for the tiles that lie end to end in one tensor, or that one line masks."""
+    is_zero: bool = False
+    """Whether the tile is known to hold zeros where it is false."""
+    is_fill: bool = False
+    """Whether those elements are an explicit `fill`, and so are data after all."""
+    is_edge: bool = False
+    is_accumulated: bool = False
+    is_blank: ir.Expr = ir.FALSE
+    """Whether an accumulator is still the constant that it started as, which has every element."""
+
+    @property
+    def test(self) -> ir.Expr:
+        return ir.build("or", self.seen, self.is_blank)
+
+    @property
+    def key(self) -> tuple[Hashable, Axes]:
+        return self.family, self.axes
+
+    def matters_along(self, axes: Iterable[int]) -> bool:
+        """Return whether it can tell elements along `axes` apart, or rule them all out."""
+        return not self.is_fill and (not self.axes or not self.axes.isdisjoint(axes))
+
+
+class Presence(NamedTuple):
+    """All that is known of one tile."""
+
+    terms: tuple[Term, ...] = ()
+    data_axes: Axes | None = None
+    """The axes along which it varies with loaded data, or None if it comes from no memory."""
+
+    def is_blank_along(self, axes: Axes) -> bool:
+        """Return whether it merely repeats along `axes`, and so has no extent of its own there."""
+        return self.data_axes is None or (bool(axes) and self.data_axes.isdisjoint(axes))
+
+    def along(self, axes: Iterable[int]) -> list[Term]:
+        return [term for term in self.terms if term.matters_along(axes)]
+
+    def across(self, axes: Iterable[int]) -> list[Term]:
+        """Return the terms that are the same all along `axes`."""
+        return [term for term in self.terms if term.axes.isdisjoint(axes)]
+
+    def of_key(self, key: tuple[Hashable, Axes]) -> list[Term]:
+        return [term for term in self.terms if term.key == key and not term.is_fill]
+
+
+def joined(parts: Iterable[Presence]) -> Presence:
+    """Return the presence of a tile that needs an element of each of `parts`."""
+    parts = list(parts)
+    terms = (replace(term, is_zero=False) for part in parts for term in part.terms)
+    data = [part.data_axes for part in parts if part.data_axes is not None]
+    return Presence(tuple(dict.fromkeys(terms)), frozenset().union(*data) if data else None)
+
+
+def terms_of(test: ir.Expr, family: Hashable) -> list[Term]:
+    return [Term(part, varying_axes(part), family) for part in conjuncts(test)]
+
+
+def holds(terms: Iterable[Term]) -> ir.Expr:
+    """Return the formula of whether an element is there."""
+    return all_of(term.test for term in terms if not term.is_fill)

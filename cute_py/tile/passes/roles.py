@@ -1,0 +1,208 @@
+"""Warp specialisation: a producer warp fetches tiles by TMA, as far ahead as the stages allow.
+
+It runs the slice of the kernel that the fetches need: their loops, branches and table lookups. The
+other warps wait for each stage before its first use, and release it after the last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import cute_py as cute
+from cute_py import ir
+from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, WARPGROUP_SIZE
+from cute_py.ir.passes import Body, Cloner
+from cute_py.pipeline import MIN_STAGES
+from cute_py.tile.ir.schedule import Await, Fetch, Release, Ring, TensorView
+from cute_py.tile.ir.statements import Dot, Load, Store, TileStatement, tile_statements
+from cute_py.tile.passes import budget, staging
+from cute_py.tile.passes.dead_code import needed_by, only
+from cute_py.tile.passes.dependences import (
+    Places,
+    is_written,
+    may_be_in_place,
+    rereads_in_place,
+    written_buffers,
+)
+from cute_py.tile.program import Program
+
+_SMALL_BYTES = 2048  # of a tile that is not worth barriers of its own
+_LARGE_BYTES = 8192  # of a tile that is worth a stage even outside a mainloop
+_ENOUGH_STAGES = 3
+STORE_BYTES = 16 << 10
+"""What the stages leave for a result to go out through, if they are still in use by then."""
+
+
+@dataclass(eq=False)
+class _Group:
+    """Loads of one body that share a stage."""
+
+    loads: list[Load]
+    is_deep: bool
+    """Whether it is in a mainloop, and so has several stages."""
+    ring: Ring = field(init=False)
+
+    @property
+    def bytes(self) -> int:
+        return sum(staging.slot_of(x).bytes for x in self.loads)
+
+
+def assign_roles(program: Program) -> None:
+    """Hand the loads that TMA can make to a producer, if the kernel has a mainloop for it."""
+    is_possible = program.target.has("tma") and program.threads % WARPGROUP_SIZE == 0
+    is_possible &= program.threads < MAX_BLOCK_THREADS and not program.is_mixed
+    if is_possible and program.options.producer is not False and program.options.stages != 1:
+        _Roles(program).assign()
+    if program.options.producer and not program.producer:
+        raise cute.TraceError(
+            "this kernel cannot have a producer warp",
+            "It needs TMA, a block of 128 to 512 threads, no thread-level code, and a loop with "
+            "loads of strided tiles whose addresses depend on no tile.",
+        )
+
+
+class _Roles:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._places = Places(program.body)
+        self._written = written_buffers(program.body)
+        self._views: dict[Load, TensorView] = {}
+
+    def assign(self) -> None:
+        program = self._program
+        loads = staging.loads_in(program.body)
+        is_asked = program.options.producer
+        needed = [x for x in loads if (x.result.shared or (is_asked and self._is_optional(x))) and self._can_fetch(x)]
+        if not (any(map(self._places.loops, needed)) or len(needed) > 4):
+            return
+        beside = [x for x in loads if x not in needed and self._is_optional(x)]
+        mainloops = [self._places.body[x] for x in needed if self._is_in_mainloop(x, needed)]
+        inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
+        outer = [x for x in beside if x not in inner and x.result.bytes >= _LARGE_BYTES]
+        needed += filter(self._can_fetch, inner)
+        for chosen, fewest in (([*needed, *filter(self._can_fetch, outer)], _ENOUGH_STAGES), (needed, MIN_STAGES)):
+            groups = self._grouped([x for x in loads if x in chosen])
+            if self._share_out(groups, fewest):
+                return self._rewrite(groups)
+
+    def _is_optional(self, load: Load) -> bool:
+        """Return whether a load for registers may run early, even in a call in place."""
+        places = self._places
+        earlier = (x for x in places.number if places.number[x] < places.number[load])
+        if not staging.could_be_staged(load) or any(may_be_in_place(load, x) for x in earlier):
+            return False
+        return not any(rereads_in_place(load, loop) for loop in places.loops(load))
+
+    def _can_fetch(self, load: Load) -> bool:
+        """Return whether TMA can make a load, and one thread can work out when and from where."""
+        view = staging.view_of(self._program, load, is_multicast=True)
+        if view is None:
+            return False
+        self._views[load] = view
+        return all(
+            not isinstance(x, TileStatement) and not is_written(x, self._written)
+            for x in needed_by(self._program.body, [load]) - {load}
+        )
+
+    def _is_in_mainloop(self, load: Load, loads: Sequence[Load]) -> bool:
+        """Return whether a load's loop is one with no other loop of loads in it."""
+        own = self._places.loops(load)
+        deeper = (loops for x in loads if len(loops := self._places.loops(x)) > len(own))
+        return not any(loops[: len(own)] == own for loops in deeper)
+
+    def _grouped(self, loads: list[Load]) -> list[_Group]:
+        """Group the loads that the same products are the first and the last to need."""
+        groups: dict[object, _Group] = {}
+        for load in sorted(loads, key=lambda x: x.result.bytes <= _SMALL_BYTES):
+            body = self._places.body[load]
+            start = body.index(load)
+            dots = [i for i, x in enumerate(body) if any(isinstance(y, Dot) for y in ir.walk([x]))]
+            ends = staging.wait_position(body, start, [load.result]), staging.last_use(body, [load.result])
+            phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
+            section = id(body), sum(ir.may_exit([x]) for x in body[:start])
+            key = section, phases
+            if load.result.bytes <= _SMALL_BYTES and key not in groups:
+                hosts = [x for x in groups if x[0] == section]
+                key = min(hosts, key=lambda x: (x[1][1] < phases[1], abs(x[1][0] - phases[0])), default=key)
+            if key in groups and self._fits_beside(load, groups[key].loads):
+                groups[key].loads.append(load)
+            else:
+                groups[(*key, load) if key in groups else key] = _Group([load], self._is_in_mainloop(load, loads))
+        for group in groups.values():
+            group.loads.sort(key=self._places.number.__getitem__)
+        return sorted(groups.values(), key=lambda x: self._places.number[x.loads[-1]])
+
+    def _fits_beside(self, load: Load, others: Sequence[Load]) -> bool:
+        """Return whether all of these are issued before any has to be waited for."""
+        body = self._places.body[load]
+        loads = [load, *others]
+        first = min(staging.wait_position(body, body.index(x), [x.result]) for x in loads)
+        last = max(map(body.index, loads))
+        return last < first or not any(ir.may_exit([x]) or isinstance(x, Store) for x in body[first:last])
+
+    def _span(self, group: _Group) -> tuple[int, int]:
+        """Return when a group's stages are in use, as numbers of statements."""
+        places = self._places
+        first = group.loads[0]
+        loops = places.loops(first)
+        if group.is_deep and loops and loops[-1].label.name != "persistent":
+            return places.number[loops[-1]], places.end(loops[-1])
+        body = places.body[first]
+        last = max(staging.last_use(body, [x.result for x in group.loads]), body.index(group.loads[-1]))
+        return places.number[first], places.end(body[last])
+
+    def _share_out(self, groups: list[_Group], fewest: int) -> bool:
+        """Give each group a ring, which those share that come one after another, and its stages."""
+        program = self._program
+        ends: dict[Ring, int] = {}
+        rings: dict[object, list[Ring]] = {}
+        for group in groups:
+            slots = tuple(map(staging.slot_of, group.loads))
+            multicast = [self._views[x].atom.multicast for x in group.loads]
+            asked = max((x.staging.stages or 0 for x in group.loads if x.staging), default=0)
+            start, end = self._span(group)
+            alike = rings.setdefault((slots, tuple(multicast), asked, group.is_deep), [])
+            if not any(ends[x] < start for x in alike):
+                alike.append(Ring(slots, True, asked or int(not group.is_deep), multicast=multicast))
+                ends[alike[-1]] = -1
+            group.ring = next(x for x in alike if ends[x] < start)
+            ends[group.ring] = end
+        other_bytes = sum(x.stages * x.stage_bytes for x in ends)
+        stores = (x for x in tile_statements(program.body) if isinstance(x, Store))
+        if any(self._places.loops(x) and x.values[-1].bytes >= _LARGE_BYTES for x in stores):
+            other_bytes += STORE_BYTES
+        open_rings = [x for x in ends if not x.stages]
+        stage_bytes = sum(x.stage_bytes for x in open_rings)
+        stages = budget.choose_stages(program, program.threads + WARP_SIZE, stage_bytes, other_bytes)
+        for ring in open_rings:
+            ring.stages = stages
+        return stages >= min(fewest, program.options.stages or fewest) and budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages
+
+    def _rewrite(self, groups: list[_Group]) -> None:
+        program = self._program
+        fetches = []
+        for group in groups:
+            last = group.loads[-1]
+            body = self._places.body[last]
+            group.ring.name = "_".join(dict.fromkeys(program.kernel.name_of(x.access.engine.buffer) for x in group.loads))
+            transfers = tuple(staging.transfer_of(x, self._views[x]) for x in group.loads)
+            fetches.append(Fetch(group.ring, transfers, line=last.line))
+            body.insert(body.index(last) + 1, fetches[-1])
+        needed = needed_by(program.body, fetches)
+        program.producer = Cloner().body(only(program.body, needed.__contains__))
+        for group, fetch in zip(groups, fetches, strict=True):
+            body = self._places.body[group.loads[0]]
+            start = body.index(group.loads[0])
+            body[:] = [x for x in body if x is not fetch and x not in group.loads]
+            self._consume(group, body, start)
+
+    def _consume(self, group: _Group, body: Body, start: int) -> None:
+        results = tuple(x.result for x in group.loads)
+        line = group.loads[0].line
+        first = staging.wait_position(body, start, results)
+        stop = max(staging.last_use(body, results) + 1, first)
+        release = Release(group.ring, line=line)
+        staging.before_exits(body[first:stop], [release])
+        body.insert(stop, release)
+        body.insert(first, Await(group.ring, results, line=line))

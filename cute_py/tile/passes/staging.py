@@ -1,0 +1,99 @@
+"""What both ways of pipelining share: which loads go through stages, and when they are waited for."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+
+import cute_py as cute
+from cute_py import ir
+from cute_py.errors import at_line
+from cute_py.hardware import Space
+from cute_py.ir.passes import Body
+from cute_py.tile.ir.schedule import TensorView, Transfer
+from cute_py.tile.ir.statements import Load, TileStatement, ToThreads, tile_statements
+from cute_py.tile.ir.values import TileValue
+from cute_py.tile.layouts.shared import SharedLayout, shared_layout
+from cute_py.tile.passes.dependences import is_written, written_buffers
+from cute_py.tile.passes.products import is_stageable
+from cute_py.tile.passes.tensor_maps import tensor_view
+from cute_py.tile.program import Program
+
+_FEWEST_BYTES = 128
+
+
+def loads_in(body: Body) -> list[Load]:
+    return [x for x in tile_statements(body) if isinstance(x, Load)]
+
+
+def could_be_staged(load: Load) -> bool:
+    """Return whether a load for registers could come through shared memory as well."""
+    is_wide = load.result.dtype.bytes_of(load.access.vector) >= 4 or load.access.is_contiguous
+    is_fit = is_wide and load.result.bytes >= _FEWEST_BYTES and load.result.dtype is not cute.bool_
+    return not load.result.shared and is_stageable(load) and is_fit
+
+
+def slot_of(load: Load) -> SharedLayout:
+    result = load.result
+    return result.shared or shared_layout(result.shape, result.dtype, load.access.axis)
+
+
+def view_of(program: Program, load: Load, is_multicast: bool = False) -> TensorView | None:
+    """Return a load's tile of a tensor map, if TMA can fetch it. Refuse if it must and cannot."""
+    instruction = load.staging and load.staging.instruction
+    if instruction == "cp.async":
+        return None
+    layout = slot_of(load).layout
+    with at_line(load.line):
+        try:
+            if program.target.has("tma") and is_written(load, written_buffers(program.body)):
+                raise cute.TraceError("the kernel also writes it", "Write to another tensor.")
+            return tensor_view(program, load.access, layout, load.sharers if is_multicast else (1, 1, 1))
+        except (cute.TraceError, cute.LayoutError) as error:
+            if is_multicast and cute.size(load.sharers) > 1:
+                return view_of(program, load)
+            if instruction is None:
+                return None
+            name = program.kernel.name_of(load.access.engine.buffer)
+            advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
+            raise type(error)(f"TMA cannot fetch `{name}`: {error.problem}", advice.strip()) from None
+
+
+def transfer_of(load: Load, view: TensorView | None) -> Transfer:
+    load.result.shared = slot_of(load)
+    return Transfer(load.access, view, load.line)
+
+
+def uses(statement: ir.Statement, tiles: Collection[TileValue]) -> bool:
+    return any(x in tiles for inner in tile_statements([statement]) for x in inner.operands())
+
+
+def wait_position(body: Body, start: int, tiles: Collection[TileValue]) -> int:
+    """Return how late a load may be waited for: before its first use, an exit, or a store.
+
+    A store could be to the same memory, in a call in place.
+    """
+    for position in range(start, len(body)):
+        statement = body[position]
+        effects = (effect for x in ir.walk([statement]) for effect in x.memory_effects())
+        stores = any(x.writes and x.space is Space.GLOBAL for x in effects)
+        if stores or uses(statement, tiles) or ir.may_exit([statement]):
+            return position
+    return len(body)
+
+
+def last_use(body: Body, tiles: Collection[TileValue]) -> int:
+    """Return the position of the last statement that may read shared tiles, or -1."""
+    exposed = (x for x in tile_statements(body) if isinstance(x, ToThreads))
+    if any(x.source in tiles for x in exposed):
+        return len(body) - 1
+    return max((i for i, statement in enumerate(body) if uses(statement, tiles)), default=-1)
+
+
+def before_exits(body: Body, make: Sequence[TileStatement]) -> None:
+    """Put statements before each jump that leaves `body`."""
+    inner = {x.label for x in ir.walk(body) if isinstance(x, ir.Labelled)}
+    for statement in list(ir.walk(body)):
+        for nested in statement.bodies:
+            for jump in [x for x in nested if isinstance(x, ir.Exit) and x.label not in inner]:
+                nested[nested.index(jump) : nested.index(jump)] = map(copy.copy, make)
