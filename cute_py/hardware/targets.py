@@ -62,7 +62,9 @@ OLDEST = Requirement(75)
 
 _Ampere = Literal["bf16", "cp_async", "min_max_nan", "mma_m16n8k16", "redux", "sparse_mma"]
 _Hopper = Literal["clusters", "dependent_launch", "elect", "mma_f64_m16", "stmatrix", "tma"]
-Feature = Literal[_Ampere, _Hopper, "fp8", "mbarrier", "setmaxnreg", "vector_atomics", "wgmma"]
+Feature = Literal[
+    _Ampere, _Hopper, "bf16_add", "fp8", "mbarrier", "setmaxnreg", "vector_atomics", "wgmma"
+]
 """Some stand for more: "bf16" for conversions to tf32 and to pairs of 16-bit floats too,
 "mma_m16n8k16" for the `mma.sync` of that depth in each type, and "tma" for the async proxy."""
 
@@ -70,6 +72,7 @@ FEATURES: dict[Feature, Requirement] = {
     **dict.fromkeys(get_args(_Ampere), Requirement(80)),
     "fp8": Requirement(89),  # conversions and `mma.sync`
     **dict.fromkeys(get_args(_Hopper), Requirement(90)),
+    "bf16_add": Requirement(90),  # also `mul`, atomic `add`, and `cvt` in each rounding mode
     "mbarrier": Requirement(90),  # sm_80 lacks `try_wait` and the transaction count
     "vector_atomics": Requirement(90),
     "setmaxnreg": Requirement(90, suffixes="af"),

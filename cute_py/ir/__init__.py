@@ -27,6 +27,7 @@ from cute_py.ir.passes import lower as _lower
 from cute_py.ir.printer import format_kernel
 from cute_py.ir.semantics import (
     COMPARISONS,
+    DIRECTED_CASTS,
     FUNCTIONS,
     OPERATIONS,
     Evaluator,

@@ -22,6 +22,8 @@ Numbers: TypeAlias = np.generic | np.ndarray
 _Function: TypeAlias = Callable[..., Numbers]
 
 COMPARISONS = ("lt", "le", "eq", "ne")
+DIRECTED_CASTS = ("cast_zero", "cast_down", "cast_up")
+"""From float64 to float32, and from float32 to float16 or bfloat16."""
 
 
 def _select(condition: Numbers, a: Numbers, b: Numbers) -> Numbers:
@@ -96,6 +98,16 @@ def _extreme(name: str, a: Numbers, b: Numbers) -> Numbers:
     if np.count_nonzero(are_equal := a == b):
         return _select(are_equal, _select(np.signbit(a if name == "min" else b), a, b), result)
     return result
+
+
+def _directed_cast(name: str, dtype: DType, x: np.ndarray) -> Numbers:
+    """Round to nearest, and where that went the wrong way, step to the next bit pattern."""
+    nearest = np.asarray(convert(x, dtype))
+    is_away = np.asarray({"cast_zero": False, "cast_down": x < 0, "cast_up": x > 0}[name])
+    size = np.abs(nearest.astype(x.dtype))
+    bits = nearest.view(f"u{dtype.bytes}")
+    stepped = bits + (is_away & (size < np.abs(x))) - (~is_away & (size > np.abs(x)))
+    return np.asarray(stepped).view(dtype.numpy)[()]
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> Numbers:
@@ -174,6 +186,8 @@ def function_of(name: str, dtype: DType) -> Callable[..., Any]:
     """Return the NumPy function of operation `name` with a result of type `dtype`."""
     if name == "cast":
         return lambda x: convert(x, dtype)
+    if name in DIRECTED_CASTS:
+        return functools.partial(_directed_cast, name, dtype)
     if name == "bitcast":
         return lambda x: np.asarray(x).view(dtype.numpy)[()]
     if dtype.is_float and name in ("min", "max"):

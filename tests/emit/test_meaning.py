@@ -14,43 +14,13 @@ from cute_py.emit.cuda.expressions import ExpressionEmitter
 from cute_py.emit.cuda.syntax import type_name
 from cute_py.ir import Parameter, build, cast, constant, is_narrow_float
 from cute_py.tensor import ALL_DTYPES, bool_, float8_e5m2, float16, float32, float64
+from tests.emit.prelude import PRELUDE
 from tests.ir.building import kernel, lowered
 from tests.ir.random_expressions import INTEGERS, Trees, evaluate
 from tests.ir.random_programs import Programs, interpret
 
 pytestmark = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 
-PRELUDE = """
-#include <limits.h>
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
-#define __device__
-#define __global__
-#define __forceinline__
-#define __launch_bounds__(...)
-template <class T, class S> T bits_as(S x) { T y{}; memcpy(&y, &x, sizeof(T) < sizeof(S) ? sizeof(T) : sizeof(S)); return y; }
-template <class T> void show(T x) { printf("%llu ", bits_as<unsigned long long>(x)); }
-template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
-template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
-template <class T, T low, T high> T saturate(double x) { return x <= low ? low : x >= high ? high : (T)x; }
-#define __float_as_uint bits_as<unsigned, float>
-#define __float_as_int bits_as<int, float>
-#define __uint_as_float bits_as<float, unsigned>
-#define __int_as_float bits_as<float, int>
-#define __double_as_longlong bits_as<long long, double>
-#define __longlong_as_double bits_as<double, long long>
-#define __float2int_rn (int)rintf
-""" + "".join(  # noqa: E501
-    f"#define __{source}2{name}_rz saturate<{arguments}>\n"
-    for source in ("float", "double")
-    for name, arguments in {
-        "int": "int, INT_MIN, INT_MAX",
-        "uint": "unsigned, 0, UINT_MAX",
-        "ll": "long long, LLONG_MIN, LLONG_MAX",
-        "ull": "unsigned long long, 0, ULLONG_MAX",
-    }.items()
-)
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.1, 2.0, -7.5, 17.0, 19.0, 257.0, 259.0, 500.0, 1 + 2**-11, 1e-40]
 FLOATS += [3 * 2**-10, 2**-10, 5 * 2**-17, 2.0**31, -3e9, 2.0**63, 3e38, np.inf, -np.inf, np.nan]
 

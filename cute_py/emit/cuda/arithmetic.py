@@ -8,7 +8,7 @@ from cute_py.emit.cuda import syntax
 from cute_py.emit.cuda.declarations import Helpers
 from cute_py.errors import CompileError
 from cute_py.ir import FUNCTIONS, Const, Expr, Op, is_narrow_float
-from cute_py.tensor import DType, float32, int32
+from cute_py.tensor import DType, float32, int32, uint32, uint64
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _MIRROR = str.maketrans("<>", "><")
@@ -140,6 +140,10 @@ def _float(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code | N
 def _integer(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code | None:
     if op.name in _INTRINSICS:
         return syntax.call(_INTRINSICS[op.name][op.args[0].dtype.short], *args)
+    if op.name == "mul" and op.dtype is uint64 and all(map(_is_word, op.args)):
+        # The C++ compiler would do the steps around it in 64 bits too, and add their zero halves.
+        body = syntax.asm_body("unsigned long long", "mul.wide.u32 %0, %1, %2", '"r"(a), "r"(b)')
+        return helpers.call("unsigned long long mul_wide(unsigned a, unsigned b)", body, *args)
     working = int32 if op.dtype.bits < int32.bits else op.dtype
     function = _integer_helper(op, working)
     if function is None:
@@ -148,6 +152,13 @@ def _integer(op: Op, args: list[syntax.Code], helpers: Helpers) -> syntax.Code |
     if function == "power" and working.kind == "int":
         body = f"if (b < 0 && a != 1 && a != -1) return 0;{body}"
     return _helper(function, working, args, helpers, body)
+
+
+def _is_word(x: Expr) -> bool:
+    """Return whether a uint64 is a widened uint32, or a constant that could be one."""
+    if isinstance(x, Op):
+        return x.name == "cast" and x.args[0].dtype is uint32
+    return isinstance(x, Const) and x.value <= uint32.max
 
 
 def _integer_helper(op: Op, working: DType) -> str | None:

@@ -1,28 +1,27 @@
 """Casts and bit casts in C++, which has no narrow floats and leaves overflow undefined."""
 
-from collections import Counter
-from collections.abc import Iterator
-
 import ml_dtypes
 import numpy as np
 
 from cute_py.emit.cuda.declarations import Helpers
-from cute_py.emit.cuda.syntax import Code, asm_body, call, converted, infix, type_name
-from cute_py.ir import Const, Expr, ForEach, Let, Op, Write, is_narrow_float, walk
+from cute_py.emit.cuda.syntax import CONSTRAINTS, Code, asm_body, call, converted, infix, type_name
+from cute_py.ir import is_narrow_float
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, tfloat32
 
-_PACK = """
-#pragma unroll
-for (int i = 0; i < count / 2; ++i) {{
-  asm("cvt.rn.{type}x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(x[2 * i + 1]), "f"(x[2 * i]));
-}}
-"""
+_PTX_ROUNDINGS = {"cast_zero": "rz", "cast_down": "rm", "cast_up": "rp"}
+INTEGER_ROUNDINGS = {"rint": "rn", "floor": "rd", "ceil": "ru"}
+"""The functions that a conversion to an integer can include, and its suffix for each."""
 
 # The same results, for architectures that lack the instructions.
 _ROUND_BF16 = """
 const unsigned bits = __float_as_uint(x);
 return x != x ? 0x7fff : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 """
+_DIRECT_BF16 = """
+const unsigned bits = __float_as_uint(x);
+return x != x ? 0x7fff : (bits + {addend}) >> 16;
+"""
+_BF16_ADDENDS = {"rz": "0", "rm": "(x < 0 ? 0xffff : 0)", "rp": "(x > 0 ? 0xffff : 0)"}
 _ROUND_TF32 = """
 const unsigned bits = __float_as_uint(x);
 return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & 0xffffe000;
@@ -50,8 +49,20 @@ def cast(x: Code, source: DType, target: DType, helpers: Helpers) -> Code:
     if target.kind == "bool":
         return infix(x, "!=", Code("0"))
     if source.is_float and target.is_integer:
-        return _truncated(x, source, target, helpers)
+        return to_integer(x, source, target, "rz", helpers)
     return converted(x, target)
+
+
+def directed_cast(name: str, x: Code, source: DType, target: DType, helpers: Helpers) -> Code:
+    """Return one of `ir.DIRECTED_CASTS`."""
+    mode = _PTX_ROUNDINGS[name]
+    if target is bfloat16 and not helpers.has("bf16" if mode == "rz" else "bf16_add"):
+        body = _DIRECT_BF16.format(addend=_BF16_ADDENDS[mode])
+    else:
+        ptx = f"cvt.{mode}.{target.short}.{source.short} %0, %1"
+        body = asm_body(type_name(target), ptx, f'"{CONSTRAINTS[type_name(source)]}"(x)')
+    signature = f"{type_name(target)} to_{target.short}_{mode}({type_name(source)} x)"
+    return helpers.call(signature, body, x)
 
 
 def bitcast(x: Code, source: DType, target: DType) -> Code:
@@ -113,49 +124,13 @@ def _widened(x: Code, dtype: DType, helpers: Helpers) -> Code:
     return helpers.call(f"float from_{dtype.short}({type_name(dtype)} bits)", body, x)
 
 
-def _truncated(x: Code, source: DType, target: DType, helpers: Helpers) -> Code:
+def to_integer(x: Code, source: DType, target: DType, mode: str, helpers: Helpers) -> Code:
     """Convert with the intrinsics, which saturate, though only some give zero for NaN."""
     unsigned = "u" if target.kind == "uint" and target.bits >= 32 else ""
-    intrinsic = f"__{type_name(source)}2{unsigned}{'ll' if target.bits == 64 else 'int'}_rz"
+    intrinsic = f"__{type_name(source)}2{unsigned}{'ll' if target.bits == 64 else 'int'}_{mode}"
     value = f"{intrinsic}(x)"
     if target.bits < 32:
         value = f"min(max({value}, {target.min}), {target.max})"
-    signature = f"{type_name(target)} {source.short}_to_{target.short}({type_name(source)} x)"
+    name = f"{source.short}_to_{target.short}" + ("" if mode == "rz" else f"_{mode}")
+    signature = f"{type_name(target)} {name}({type_name(source)} x)"
     return helpers.call(signature, f"return x != x ? 0 : {value};", x)
-
-
-def paired_conversions(loop: ForEach, helpers: Helpers) -> Iterator[tuple[Write, Expr]]:
-    """Yield the writes to `start + index` whose casts can be made in pairs, each with `start`.
-
-    One instruction converts two values into a word, but the assembler does not find it by itself.
-    """
-    if loop.count % 2 or not helpers.has("bf16"):
-        return
-    accesses = Counter(registers for x in walk(loop.body) for registers in x.storage())
-    bound = {x.value for x in loop.body if isinstance(x, Let)}
-    for write in loop.body:
-        if not isinstance(write, Write) or accesses[write.registers] > 1 or write.value in bound:
-            continue
-        is_cast = isinstance(write.value, Op) and write.value.name == "cast"
-        narrows = is_cast and write.value.args[0].dtype is float32
-        start = _even_start(write.index, loop, bound)
-        if narrows and write.registers.dtype in (float16, bfloat16) and start is not None:
-            yield write, start
-
-
-def packed(words: Code, values: str, count: int, dtype: DType, helpers: Helpers) -> Code:
-    """Return the call that converts an array of float32 `values` into `words`, pair by pair."""
-    signature = f"void pack_{dtype.short}(unsigned* words, const float* x, int count)"
-    body = _PACK.format(type=dtype.short)
-    return helpers.call(signature, body, words, Code(values), Code(str(count)))
-
-
-def _even_start(index: Expr | None, loop: ForEach, bound: set[Expr]) -> Expr | None:
-    if index is loop.index:
-        return Const(0, index.dtype)
-    if isinstance(index, Op) and index.name == "add" and loop.index in index.args:
-        start = index.args[1] if index.args[0] is loop.index else index.args[0]
-        # Being older than the index, it cannot depend on anything in the loop.
-        if start.birth < loop.index.birth and start.facts.divisor % 2 == 0 and index not in bound:
-            return start
-    return None

@@ -4,6 +4,7 @@ from cute_py import ir
 from cute_py.emit.cuda import arithmetic, conversions
 from cute_py.emit.cuda.declarations import Helpers, Identifiers
 from cute_py.emit.cuda.syntax import Code, asm_body, converted, infix, literal, prefix, type_name
+from cute_py.emit.cuda.words import ReadWord, is_ptx, ptx_call
 from cute_py.hardware import REGISTER_BITS
 from cute_py.tensor import DType, int32
 
@@ -55,16 +56,27 @@ class ExpressionEmitter:
         if isinstance(expr, ir.Const):
             return literal(expr)
         if isinstance(expr, ir.Symbol) and expr in self.inlined:
-            read = self.inlined[expr]
-            return self.element(read.registers, read.index)
+            return self.read(self.inlined[expr])
         if expr in self.identifiers or not isinstance(expr, ir.Op):
             return Code(self.identifiers[expr])
-        args = [self.code(arg) for arg in expr.args]
         if expr.name == "cast":
-            return conversions.cast(args[0], expr.args[0].dtype, expr.dtype, self.helpers)
+            return self._cast(expr.args[0], expr.dtype)
+        args = [self.code(arg) for arg in expr.args]
+        if is_ptx(expr):
+            return ptx_call(expr, args, self.helpers)
+        if expr.name in ir.DIRECTED_CASTS:
+            source = expr.args[0].dtype
+            return conversions.directed_cast(expr.name, args[0], source, expr.dtype, self.helpers)
         if expr.name == "bitcast":
             return conversions.bitcast(args[0], expr.args[0].dtype, expr.dtype)
         return arithmetic.operation(expr, args, self.helpers)
+
+    def _cast(self, x: ir.Expr, dtype: DType) -> Code:
+        is_inline = isinstance(x, ir.Op) and x not in self.identifiers
+        mode = conversions.INTEGER_ROUNDINGS.get(x.name) if isinstance(x, ir.Op) else None
+        if mode and is_inline and dtype.is_integer:
+            return conversions.to_integer(self.code(x.args[0]), x.dtype, dtype, mode, self.helpers)
+        return conversions.cast(self.code(x), x.dtype, dtype, self.helpers)
 
     def special(self, register: ir.Special) -> Code:
         vector, _, axis = register.name.partition(".")
@@ -73,6 +85,11 @@ class ExpressionEmitter:
         body = asm_body("int", f"mov.u32 %0, %%{register.name}")
         return self.helpers.call(f"int read_{register.name}()", body)
 
+    def read(self, read: ir.Read) -> Code:
+        if isinstance(read, ReadWord) and read.index is not None:
+            return Code(f"{self.identifiers[read.registers]}[{self.code(read.index)}]")
+        return self.element(read.registers, read.index)
+
     def element(self, registers: ir.Registers, index: ir.Expr | None) -> Code:
         """Return the value of a variable, or of an element of an array."""
         name = self.identifiers[registers]
@@ -80,17 +97,24 @@ class ExpressionEmitter:
             return Code(name)
         if elements_per_word(registers) == 1:
             return Code(f"{name}[{self.code(index)}]")
-        return self._packed_access(_GET, registers, index)
+        return self._packed_access(_GET, registers, registers.dtype, index)
 
     def assignment(self, registers: ir.Registers, index: ir.Expr | None, value: ir.Expr) -> str:
         """Return the statement that sets a variable, or an element of an array."""
         if index is None or elements_per_word(registers) == 1:
             return f"{self.element(registers, index)} = {self.code(value)};"
-        return f"{self._packed_access(_SET, registers, index, value)};"
+        return self.packed_assignment(registers, registers.dtype, index, value)
 
-    def _packed_access(self, template: str, registers: ir.Registers, *operands: ir.Expr) -> Code:
-        dtype = registers.dtype
-        sizes = {"per_word": elements_per_word(registers), "bits": dtype.bits}
+    def packed_assignment(
+        self, registers: ir.Registers, dtype: DType, index: ir.Expr, value: ir.Expr
+    ) -> str:
+        """Return the statement that sets an element of a packed array, seen as one of `dtype`."""
+        return f"{self._packed_access(_SET, registers, dtype, index, value)};"
+
+    def _packed_access(
+        self, template: str, registers: ir.Registers, dtype: DType, *operands: ir.Expr
+    ) -> Code:
+        sizes = {"per_word": REGISTER_BITS // dtype.bits, "bits": dtype.bits}
         mask = hex((1 << dtype.bits) - 1)
         text = template.format(T=type_name(dtype), name=dtype.short, mask=mask, **sizes)
         signature, body = text.split("\n", 1)

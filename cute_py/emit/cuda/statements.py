@@ -6,7 +6,6 @@ import math
 from collections.abc import Hashable
 
 from cute_py import ir
-from cute_py.emit.cuda import conversions
 from cute_py.emit.cuda.arithmetic import comparison
 from cute_py.emit.cuda.calls import call_statement
 from cute_py.emit.cuda.expressions import ExpressionEmitter, elements_per_word, word_type
@@ -20,8 +19,9 @@ from cute_py.emit.cuda.syntax import (
     type_name,
     unsigned_name,
 )
+from cute_py.emit.cuda.words import WriteHalfWord, WriteWord
 from cute_py.errors import CompileError, SourceLine
-from cute_py.tensor import float32
+from cute_py.tensor import float32, uint16
 
 _END_OF_KERNEL = "end of kernel"
 _COMMENT_WIDTH = 90
@@ -46,7 +46,6 @@ class StatementEmitter(ExpressionEmitter):
         self._successors: dict[ir.Label, Hashable] = {}
         self._loops: list[ir.Label] = []
         self._goto_labels: dict[ir.Label, str] = {}
-        self._staged: dict[ir.Statement, str] = {}
         self._line: SourceLine | None = None
         self.comments: list[tuple[str, SourceLine]] = []
         """The comments that cite Python, in order. Each covers the code up to the next."""
@@ -80,10 +79,12 @@ class StatementEmitter(ExpressionEmitter):
         match statement:
             case ir.Let(value=value):
                 return [self.definition(value, self.code(value))]
-            case ir.Read(result=result, registers=registers, index=index):
-                return [self.definition(result, self.element(registers, index))]
-            case ir.Write(value=cast) if statement in self._staged:
-                return [f"{self._staged[statement]} = {self.code(cast.args[0])};"]
+            case ir.Read(result=result):
+                return [self.definition(result, self.read(statement))]
+            case WriteWord(registers=registers, index=ir.Expr() as index, value=value):
+                return [f"{self.identifiers[registers]}[{self.code(index)}] = {self.code(value)};"]
+            case WriteHalfWord(registers=registers, index=ir.Expr() as index, value=value):
+                return [self.packed_assignment(registers, uint16, index, value)]
             case ir.Write(registers=registers, index=index, value=value):
                 return [self.assignment(registers, index, value)]
             case ir.Call():
@@ -205,24 +206,13 @@ class StatementEmitter(ExpressionEmitter):
         return [*pragma, f"for ({type_name(dtype)} {index} = {start}; {test}; {advance}) {{"]
 
     def _unrolled(self, loop: ir.ForEach) -> list[str]:
-        starts = dict(conversions.paired_conversions(loop, self.helpers))
-        arrays = {x: self.names.local(f"{self.identifiers[x.registers]}_f32") for x in starts}
-        lines = [f"float {array}[{loop.count}];" for array in arrays.values()]
         with self.names.scope():
             i = self.bind(loop.index)
-            self._staged |= {write: f"{array}[{i}]" for write, array in arrays.items()}
             head = f"for ({type_name(loop.index.dtype)} {i} = 0; {i} < {loop.count}; ++{i})"
             body = self.body(loop.body, loop)
-        lines.append("#pragma unroll")
         if len(body) == 1 and len(head) + len(body[0]) < _COMMENT_WIDTH:
-            lines.append(f"{head} {body[0]}")
-        else:
-            lines += [f"{head} {{", *indented(body), "}"]
-        for write, array in arrays.items():
-            words = self.words(write.registers, starts[write])
-            dtype = write.registers.dtype
-            lines.append(f"{conversions.packed(words, array, loop.count, dtype, self.helpers)};")
-        return lines
+            return ["#pragma unroll", f"{head} {body[0]}"]
+        return ["#pragma unroll", f"{head} {{", *indented(body), "}"]
 
 
 def _word_count(registers: ir.Registers) -> int:

@@ -8,7 +8,7 @@ from cute_py.ir.passes.dead_code import remove_dead_code, simplify_control_flow
 from cute_py.ir.passes.dependent_launch import wait_for_previous
 from cute_py.ir.passes.election import place_elections
 from cute_py.ir.passes.operand_fences import place_operand_fences
-from cute_py.ir.passes.rewriting import flatten, lower_asserts
+from cute_py.ir.passes.rewriting import flatten, lower_asserts, map_bodies
 from cute_py.ir.passes.scopes import fit_scopes
 from cute_py.ir.passes.timeline import (
     TIMELINE_FORMATS,
