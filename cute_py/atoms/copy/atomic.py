@@ -1,6 +1,8 @@
 """Atomic updates, loads and stores, and the fence that orders other accesses."""
 
 import functools
+from dataclasses import replace
+from string import Template
 
 from cute_py.atoms.copy.load_store import in_space, vector_name
 from cute_py.atoms.instruction import Effects, Instruction
@@ -8,6 +10,30 @@ from cute_py.hardware import FEATURES, OLDEST, REGISTER_BITS, VECTOR_BITS, Space
 from cute_py.tensor import DType, bfloat16, float16, float32, float64, int64
 
 SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
+
+# It compares bits, since a NaN equals nothing. `$update` makes `wanted` from `seen` and `$value`.
+_RETRY = """.reg .b16 seen, wanted, found, low;
+.reg .b32 a, b, odd;
+.reg .pred is_nan, has_changed;
+ld.relaxed.$scope.$space.b16 found, [$address];
+retry:
+mov.b16 seen, found;
+$update
+atom.$order.$scope.$space.cas.b16 found, [$address], seen, wanted;
+setp.ne.b16 has_changed, found, seen;
+@has_changed bra retry;"""
+_WIDEN = {
+    float16: "cvt.f32.f16 a, seen;\ncvt.f32.f16 b, $value;",
+    bfloat16: "mov.b16 low, 0;\nmov.b32 a, {low, seen};\nmov.b32 b, {low, $value};",
+}
+_NARROW = {float16: "cvt.rn.f16.f32 wanted, a;", bfloat16: "mov.b32 {low, wanted}, a;"}
+# These need nothing that sm_75 lacks, such as `max.NaN` or a conversion to bfloat16.
+_EXTREME = "setp.nan.f32 is_nan, a, b;\n{operation}.f32 a, a, b;"
+_BFLOAT16_SUM = """add.rn.f32 a, a, b;
+setp.nan.f32 is_nan, a, a;
+bfe.u32 odd, a, 16, 1;
+add.u32 a, a, odd;
+add.u32 a, a, 0x7fff;"""
 
 
 def supports(operation: str, dtype: DType) -> bool:
@@ -20,9 +46,23 @@ def supports(operation: str, dtype: DType) -> bool:
     return adds_floats or (dtype.is_integer and dtype.bits >= 32)
 
 
+def needs_loop(operation: str, dtype: DType, arch: str) -> bool:
+    """Return whether `operation` takes `compare_and_swap_loop` on `arch`.
+
+    The `min` and `max` of sm_90 are no help: they take only vectors, and let a NaN lose.
+    """
+    if operation == "add":
+        return dtype is bfloat16 and not has_feature(arch, "bf16_add")
+    if operation in ("min", "max"):
+        return dtype in (float16, bfloat16)
+    return operation == "exch" and dtype.bits == 16
+
+
 def widest(operation: str, dtype: DType, space: Space, arch: str) -> int:
     """Return the most elements that one instruction updates. Each is atomic by itself."""
     if operation != "add" or dtype not in (float16, bfloat16, float32):
+        return 1
+    if needs_loop(operation, dtype, arch):
         return 1
     has_vectors = space == Space.GLOBAL and has_feature(arch, "vector_atomics")
     return (VECTOR_BITS if has_vectors else REGISTER_BITS) // dtype.bits
@@ -67,6 +107,27 @@ def atomic(
         requires=FEATURES["vector_atomics"] if needs_hopper else OLDEST,
         variant=f"{name}_{space}_{vector_name(dtype, count)}_{order}_{scope}",
         effects=effects,
+    )
+    return in_space(instruction, space)
+
+
+@functools.cache
+def compare_and_swap_loop(
+    operation: str, space: Space, dtype: DType, order: str, scope: str, fetch: bool
+) -> Instruction:
+    """Like `atomic` for one element of 16 bits, by a loop within the instruction's PTX."""
+    if operation == "exch":
+        update = ["mov.b16 wanted, $value;"]
+    else:
+        combine = _BFLOAT16_SUM if operation == "add" else _EXTREME.format(operation=operation)
+        update = [_WIDEN[dtype], combine, _NARROW[dtype], "@is_nan mov.b16 wanted, 0x7fff;"]
+    loop = Template(_RETRY).safe_substitute(
+        update="\n".join(update), order=order, scope=SCOPES[scope]
+    )
+    instruction = replace(
+        atomic(operation, space, dtype, 1, order, scope, fetch),
+        ptx=f"{loop}\nmov.b16 $old, seen;" if fetch else loop,
+        requires=FEATURES["clusters"] if scope == "cluster" else OLDEST,
     )
     return in_space(instruction, space)
 

@@ -161,7 +161,10 @@ class Atomic(Generic[_Old]):
         tensor = self.tensor
         check_choice("here `order`", self.order, _ORDERS.get(operation, _UPDATE_ORDERS))
         is_float_extreme = operation in ("min", "max") and tensor.dtype in _BITS_OF
-        if not (is_float_extreme or instructions.supports(operation, tensor.dtype)):
+        is_emulated = is_float_extreme or instructions.needs_loop(
+            operation, tensor.dtype, trace.arch
+        )
+        if not (is_emulated or instructions.supports(operation, tensor.dtype)):
             raise TraceError(
                 f"there is no atomic {operation} of {tensor.dtype}",
                 "Use a wider type, or a loop round `compare_and_swap`.",
@@ -209,7 +212,7 @@ class Atomic(Generic[_Old]):
                 name: ir.cast(registers.element_at(x, index).expr, self.engine.stored)
                 for name, x in held.items()
             }
-            if operation in ("min", "max") and tensor.dtype.is_float:
+            if operation in ("min", "max") and tensor.dtype in _BITS_OF:
                 result = self._float_extreme(operation, mask, fetch, place, scalars["value"])
             else:
                 result = self._one(operation, self.engine.stored, mask, fetch, place | scalars)
@@ -219,9 +222,14 @@ class Atomic(Generic[_Old]):
     def _issue(
         self, name: str, dtype: DType, width: int, mask: ir.Expr, operands: _Operands
     ) -> None:
-        options = (dtype, width, self.order, self.scope, "old" in operands)
-        instruction = instructions.atomic(name, self.engine.space, *options)
-        kernel_trace().call(instruction, mask, **operands)
+        trace = kernel_trace()
+        space = self.engine.space
+        options = (self.order, self.scope, "old" in operands)
+        if instructions.needs_loop(name, dtype, trace.arch):
+            instruction = instructions.compare_and_swap_loop(name, space, dtype, *options)
+        else:
+            instruction = instructions.atomic(name, space, dtype, width, *options)
+        trace.call(instruction, mask, **operands)
 
     def _one(
         self, name: str, dtype: DType, mask: ir.Expr, fetch: bool, operands: _Operands

@@ -1,5 +1,8 @@
 """Atomics, against NumPy's unbuffered `ufunc.at`."""
 
+import contextlib
+import math
+import operator
 import re
 
 import numpy as np
@@ -7,12 +10,13 @@ import pytest
 
 import cute_py as cute
 from tests.devices import normal, on_each_device, run
+from tests.dsl.scalars import rounded, spacing
 
 UPDATES = {
     **{"add": np.add, "min": np.minimum, "max": np.maximum},
     **{"and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor},
 }
-OPERATIONS = {"int32": 6, "uint32": 6, "int64": 6, "f32": 3, "f64": 3, "f16": 1, "bf16": 1}
+OPERATIONS = {"int32": 6, "uint32": 6, "int64": 6, "f32": 3, "f64": 3, "f16": 3, "bf16": 3}
 
 
 @cute.kernel
@@ -33,7 +37,7 @@ def updates(x, bins, in_global, in_shared, count: cute.Constexpr):
 def update_operands(name):
     dtype, random = cute.Tensor((), name).dtype.numpy, np.random.default_rng(1)
     x, start = (random.integers(-9, 9, shape).astype(dtype) for shape in (64, (6, 8)))
-    if name in ("f32", "f64"):
+    if "f" in name:
         x[5], start[:, :2] = np.nan, (np.nan, -np.nan)
     return x, random.integers(0, 8, 64).astype(np.int32), start, start.copy(), OPERATIONS[name]
 
@@ -124,6 +128,106 @@ def test_a_semaphore_orders_blocks(device):
     total, semaphore = np.zeros(64, np.int32), np.zeros(1, np.int32)
     run(device, takes_turns.launch, x, total, semaphore, grid=4, block=64)
     assert (total == [8, 4, 2, 1] @ x).all() and semaphore[0] == 4
+
+
+@cute.kernel
+def updates_halves(x, y, old, name: cute.Constexpr, space: cute.Constexpr):
+    """Two threads share each word, and neither may change the other's half."""
+    i = cute.thread_idx().x
+
+    def mine(array):
+        return cute.local_tile(array, (2, 1), (0, i))
+
+    table = (
+        y if space == "global" else cute.make_smem_tensor(cute.Layout((2, 128), (128, 1)), y.dtype)
+    )
+    if space == "shared":
+        mine(table).store(mine(y).load())
+    cute.sync_threads()
+    operands = [mine(x), 7] if name == "compare_and_swap" else [mine(x)]
+    mine(old).store(getattr(cute.atomic(mine(table)), name)(*operands))
+    cute.sync_threads()
+    if space == "shared":
+        mine(y).store(mine(table).load())
+
+
+HALF_UPDATES = {
+    "add": operator.add,
+    "min": lambda a, b: a + b if a != a or b != b else min(a, b, key=with_sign),
+    "max": lambda a, b: a + b if a != a or b != b else max(a, b, key=with_sign),
+    "exchange": lambda a, b: b,
+    "compare_and_swap": lambda a, b: 7.0 if str(with_sign(a)) == str(with_sign(b)) else a,
+}
+
+
+def with_sign(x):
+    return x, math.copysign(1, x)
+
+
+def half_operands(dtype):
+    """Return each pair of 16 values, among them subnormals, NaNs, ties and an overflow."""
+    tiny = float(spacing(0, dtype))
+    sizes = [0, tiny, 1, float(spacing(1, dtype)) * 1.5, float(spacing(1, dtype)) / 2, dtype.max]
+    values = np.array([*sizes, np.inf, np.nan]).astype(dtype.numpy).view(np.uint16)
+    values = np.concatenate([values, values ^ 0x8000]).view(dtype.numpy)
+    x, y = values.repeat(16).reshape(2, 128), np.tile(values, 16).reshape(2, 128)
+    return x, y, np.zeros_like(x)
+
+
+@on_each_device
+@pytest.mark.parametrize("arch", ["sm_75", None])
+@pytest.mark.parametrize("space", ["global", "shared"])
+@pytest.mark.parametrize("dtype", [cute.float16, cute.bfloat16], ids=str)
+def test_updates_of_16_bit_floats(device, dtype, space, arch):
+    for name, update in HALF_UPDATES.items():
+        x, y, old = half_operands(dtype)
+        before = y.copy()
+        pairs = zip(*(a.astype(float).ravel().tolist() for a in (y, x)), strict=True)
+        expected = [rounded(update(a, b), dtype) for a, b in pairs]
+        with cute.target(arch) if arch else contextlib.nullcontext():
+            run(device, updates_halves.launch, x, y, old, name, space, grid=1, block=128)
+        assert str(y.astype(float).ravel().tolist()) == str(expected), name
+        assert old.tobytes() == before.tobytes(), name
+
+
+@cute.kernel
+def contends(total, extremes, last, seen):
+    i = cute.block_idx().x * 64 + cute.thread_idx().x
+    seen[0, i] = cute.atomic(total, i % 2).add(1)
+    seen[1, i] = cute.atomic(last, 1, order="acq_rel").exchange(i + 1)
+    cute.atomic(extremes, 0).min(i * 37 % 256 - 100)
+    cute.atomic(extremes, 1, pred=i * 37 % 256 != 255).max(i * 37 % 256 - 100)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [cute.float16, cute.bfloat16], ids=str)
+def test_no_update_of_a_16_bit_float_is_lost(device, dtype):
+    total, extremes, last = (np.zeros(2, dtype.numpy) for _ in range(3))
+    seen = np.zeros((2, 256), np.int32)
+    with cute.target("sm_75"):
+        run(device, contends.launch, total, extremes, last, seen, grid=4, block=64)
+    assert total.tolist() == [128, 128] and sorted(seen[0]) == sorted(2 * list(range(128)))
+    assert extremes.tolist() == [-100, 154]
+    assert last[0] == 0 and sorted([*seen[1], int(last[1])]) == list(range(257))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_16_bit_floats_loop_only_where_they_must(nvrtc, dtype, arch):
+    @cute.kernel
+    def everything(x):
+        tables = [x, cute.make_smem_tensor(2, dtype)]
+        tables += [cute.peer_tensor(tables[1], 1)] if arch == "sm_90a" else []
+        for table in tables:
+            element = cute.atomic(table, 0)
+            element.add(1)
+            x[1] = element.min(x[0]) + element.max(x[0]) + element.exchange(x[0])
+
+    cluster = 2 if arch == "sm_90a" else None
+    call = cute.jit(lambda x: everything.launch(x, grid=2, block=1, cluster=cluster))
+    ptx = cute.compile(call, normal(2, dtype), arch=arch).asm["ptx"]
+    adds_natively = dtype == "f16" or arch == "sm_90a"
+    assert ptx.count("cas.b16") == (3 if cluster else 2) * (3 if adds_natively else 4)
 
 
 def opcodes(kernel, *args, arch="sm_90a", block=64):

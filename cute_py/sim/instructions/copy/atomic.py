@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cute_py.ir import OPERATIONS
+from cute_py.ir import function_of
 from cute_py.sim.lanes import is_uniform, run_starts
 from cute_py.sim.machine.execution import Execution, model
 from cute_py.sim.machine.memory import Access, GlobalMemory
@@ -117,14 +117,15 @@ class Update(NamedTuple):
         a, b = old.view(self.dtype.numpy), new.view(self.dtype.numpy)
         if self.flushes:
             return _flushed(_flushed(a) + _flushed(b)).view(np.uint8)
-        return np.asarray(OPERATIONS[self.operation](a, b)).view(np.uint8)
+        return np.asarray(function_of(self.operation, self.dtype)(a, b)).view(np.uint8)
 
     def _history(self, old: np.ndarray, new: np.ndarray, *expected: np.ndarray) -> np.ndarray:
         """Return what one cell holds before each of many updates, and after the last."""
         history = np.concatenate([old, new])
         if self.operation in ("exch", "st"):
             return history
-        if isinstance(combine := OPERATIONS.get(self.operation), np.ufunc):
+        combine = None if self.operation == "cas" else function_of(self.operation, self.dtype)
+        if isinstance(combine, np.ufunc):
             values = history.view(self.dtype.numpy)
             totals = combine.accumulate(values, axis=0, dtype=values.dtype)
             if not self.flushes or not (_is_subnormal(values) | _is_subnormal(totals)).any():
