@@ -8,6 +8,7 @@ from cute_py import (
     math as math,
     ops as ops,
     pipeline as pipeline,
+    random as random,
     testing as testing,
     tile as tile,
     viz as viz,

@@ -22,6 +22,7 @@ SUBMODULES = (
     "ops",
     "ops.gemm",
     "pipeline",
+    "random",
     "testing",
     "tile",
     "torch",

@@ -51,12 +51,14 @@ from cute_py.math.functions import (
     trunc,
     where,
 )
+from cute_py.math.rounding import convert
 
 __all__ = [
     "atan2",
     "bitcast",
     "ceil",
     "clamp",
+    "convert",
     "copysign",
     "cos",
     "divide",
