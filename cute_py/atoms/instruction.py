@@ -6,7 +6,7 @@ That is all that the passes and the emitter know of it. Its family picks its sim
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from cute_py.errors import TraceError
 from cute_py.hardware import OLDEST, Requirement, Space
@@ -127,6 +127,13 @@ ANYTHING = Effects(opaque=True, orders_memory=True, uniform=False)
 """What an instruction is taken to do if it states nothing."""
 
 
+class Hint(NamedTuple):
+    """PTX that adds a hint to an instruction, and the targets that take it."""
+
+    requires: Requirement
+    ptx: str
+
+
 # Not frozen: a call's cache key would take it apart field by field, instead of hashing it whole.
 @dataclass(unsafe_hash=True)
 class Instruction:
@@ -162,6 +169,12 @@ class Instruction:
     """A bool operand. Where it is false, `updates` are written without being read."""
     may_ignore_operands: bool = False
     """Whether it may be given uninitialised registers."""
+    hint: Hint | None = None
+    """What replaces `ptx` where it can. It means the same."""
+
+    def ptx_for(self, arch: str) -> str:
+        """Return its PTX on a target."""
+        return self.hint.ptx if self.hint and self.hint.requires.met_by(arch) else self.ptx
 
     @property
     def name(self) -> str:

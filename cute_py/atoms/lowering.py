@@ -50,8 +50,14 @@ class Builder(Protocol):
     def only_if(self, pred: TensorOrScalar | None) -> AbstractContextManager[None]:
         """Run a body where one bool holds, or everywhere for None."""
 
-    def copy(self, source: Tensor, destination: Tensor, pred: TensorOrScalar | None) -> None:
-        """Copy with plain loads and stores."""
+    def copy(
+        self,
+        source: Tensor,
+        destination: Tensor,
+        pred: TensorOrScalar | None,
+        evict: str = "normal",
+    ) -> None:
+        """Copy with plain loads and stores, of which those of global memory follow `evict`."""
 
     def packed(self, tensor: Tensor, length: int, *, with_values: bool = True) -> Tensor:
         """Return `tensor`, or a copy of it, whose slices of `length` are whole registers."""

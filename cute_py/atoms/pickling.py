@@ -20,6 +20,11 @@ def pickle_atoms_by_name() -> None:
 
 
 def _reduce(atom: MmaAtom | copy.CopyAtom) -> Any:
+    if isinstance(atom, copy.CopyAtom) and atom.evict != "normal":  # CuTe's names lack the hint
+        bits = atom.values * atom.dtype.bits
+        if atom.instruction is None:
+            return reduced("atoms.vector_copy", (atom.dtype, bits, atom.evict))
+        return reduced("atoms.async_copy", (atom.dtype, bits, "ALWAYS" in atom.name, atom.evict))
     args = atom.name, getattr(atom, "dtype", None)
     with contextlib.suppress(LayoutError):
         if by_name(*args) == atom:

@@ -17,6 +17,13 @@ MAX_EXTENT = 2**31
 STRIDE_LIMIT = 2**40
 
 
+class MapGeometry(NamedTuple):
+    """The extents of a tensor map's dimensions, and their strides in elements."""
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class TensorMapFormat:
     """The static part of a tensor map. Its dimensions run from the innermost outwards."""
@@ -33,6 +40,10 @@ class TensorMapFormat:
     @property
     def box_bytes(self) -> int:
         return self.dtype.bytes_of(math.prod(self.box))
+
+    def geometry(self, extents: tuple[int, ...], strides: tuple[int, ...]) -> MapGeometry:
+        """Return the map's dimensions for a tensor with these, which are in the map's order."""
+        return MapGeometry(extents, strides)
 
 
 @dataclass(eq=False)
@@ -123,16 +134,16 @@ def check_mappable(tensor: Tensor) -> None:
         raise TraceError(f"a tensor map describes a whole tensor in global memory, not {tensor}")
     if algebra.depth(tensor) > 1 or not 1 <= algebra.rank(tensor) <= MAX_RANK:
         raise TraceError(f"a tensor map has 1 to {MAX_RANK} modes and no nesting, unlike {tensor}")
+
+
+def check_strides(tensor: Tensor, modes: tuple[int, ...]) -> None:
+    """Refuse a tensor whose start or strides rule out a map with its `modes` as the dimensions."""
     if tensor.alignment < VECTOR_BYTES:
         raise TraceError(
             f"TMA needs a 16-byte aligned tensor, but {tensor} is only known to be "
             f"{tensor.alignment}-byte aligned",
             "Copy it to an allocation of its own.",
         )
-
-
-def map_tensor(tensor: Tensor, modes: tuple[int, ...], format: TensorMapFormat) -> MappedTensor:
-    """Return `tensor` with its `modes` as the dimensions of a map, if their strides allow."""
     (extent, stride), *outer = algebra.flat_modes(algebra.select(plain_layout(tensor), modes))
     if not algebra.known_equal(stride, 1) and not algebra.known_equal(extent, 1):
         raise TraceError(
@@ -149,4 +160,3 @@ def map_tensor(tensor: Tensor, modes: tuple[int, ...], format: TensorMapFormat) 
                 f"the stride {stride}",
                 f"Pad its rows to a multiple of {chunk} elements.",
             )
-    return MappedTensor(algebra.select(tensor, modes), format)

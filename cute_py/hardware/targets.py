@@ -60,7 +60,9 @@ class Requirement(NamedTuple):
 
 OLDEST = Requirement(75)
 
-_Ampere = Literal["bf16", "cp_async", "min_max_nan", "mma_m16n8k16", "redux", "sparse_mma"]
+_Ampere = Literal[
+    "bf16", "cache_hints", "cp_async", "min_max_nan", "mma_m16n8k16", "redux", "sparse_mma"
+]
 _Hopper = Literal["clusters", "dependent_launch", "elect", "mma_f64_m16", "stmatrix", "tma"]
 Feature = Literal[_Ampere, _Hopper, "fp8", "mbarrier", "setmaxnreg", "vector_atomics", "wgmma"]
 """Some stand for more: "bf16" for conversions to tf32 and to pairs of 16-bit floats too,

@@ -11,6 +11,7 @@ import pkgutil
 from cute_py.sim import instructions
 from cute_py.sim.launch import simulate
 from cute_py.sim.machine.empty import track_unwritten
+from cute_py.sim.machine.memory import MappedArray
 from cute_py.sim.occupancy import SM_COUNT, resident_clusters
 from cute_py.sim.options import Options
 from cute_py.sim.summary import Counts, LaunchSummary, Profile, SimulationRun, table_cells

@@ -21,7 +21,14 @@ from cute_py.sim.interpreter.scheduler import Scheduler
 from cute_py.sim.machine import empty
 from cute_py.sim.machine.expressions import FixedValues, Lifetime, squeezed
 from cute_py.sim.machine.hierarchy import Launch, Wave
-from cute_py.sim.machine.memory import RANK_SHIFT, SHARED_BASE, GlobalMemory, SharedMemory
+from cute_py.sim.machine.memory import (
+    RANK_SHIFT,
+    SHARED_BASE,
+    GlobalMemory,
+    MappedArray,
+    MappedMemory,
+    SharedMemory,
+)
 from cute_py.sim.options import Options
 from cute_py.sim.progress import ProgressBar
 from cute_py.sim.races.clocks import Checker
@@ -29,7 +36,7 @@ from cute_py.sim.races.events import EventLog, SyncScope
 from cute_py.sim.races.shadow import ShadowMemory, Usage, shadowed_spans
 from cute_py.sim.races.vector_clock import ReleaseLog
 from cute_py.sim.summary import LaunchSummary, SimulationRun
-from cute_py.tensor import convert
+from cute_py.tensor import Strided, convert
 
 # Once glibc has freed a mapping so large, it keeps smaller arrays on its heap. Otherwise each
 # temporary is mapped and faulted in anew, which takes a quarter of the time.
@@ -45,9 +52,9 @@ def simulate(
 ) -> None:
     """Run a lowered kernel on the CPU, changing its arrays in place, if that is within the limit.
 
-    `arguments` has a number for each scalar parameter, and a `Strided` for each pointer and tensor
-    map. The dimensions of a tensor map's run from the innermost outwards. Each of `runs` gets a
-    summary of the launch. The grid's `shape` is a multiple of the kernel's cluster shape.
+    `arguments` has a number for each scalar parameter, and a `Strided` for each pointer, and a
+    `MappedArray` for each tensor map. Each of `runs` gets a summary of the launch. The grid's
+    `shape` is a multiple of the kernel's cluster shape.
     """
     program = program_of(kernel)
     grid = Grid(shape, options.blocks, kernel.block, kernel.cluster or (1, 1, 1))
@@ -179,13 +186,19 @@ class _Waves:
                 raise SimulationError(f"the simulator has no special register `{special.name}`")
         return {x: squeezed(np.asarray(known[x.name], x.dtype.numpy))[()] for x in specials}
 
-    def _memory(self, parameter: GlobalBuffer | TensorMap, array: Any) -> GlobalMemory:
+    def _memory(
+        self, parameter: GlobalBuffer | TensorMap, argument: Strided | MappedArray
+    ) -> GlobalMemory:
         name = self._launch.kernel.name_of(parameter)
+        mapped = argument if isinstance(argument, MappedArray) else MappedArray(argument, argument)
+        array = mapped.array
         if array.device.kind != "cpu":
             raise LaunchError(f"`{name}` is on {array.device}, but the simulator needs CPU arrays")
         if isinstance(parameter, TensorMap):
-            tma.check_map(name, parameter.format, array)
-        memory = GlobalMemory(name, array)
+            tma.check_map(name, parameter.format, mapped.map)
+            memory: GlobalMemory = MappedMemory(name, mapped)
+        else:
+            memory = GlobalMemory(name, array)
         memory.is_written = empty.written_flags(memory, parameter in self._program.usage.read)
         return memory
 

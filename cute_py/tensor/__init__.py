@@ -2,7 +2,7 @@
 
 # mypy: implicit-reexport
 from cute_py.arithmetic import Arithmetic, Bool, DynamicNumber, Scalar, ScalarLike
-from cute_py.tensor.bounds import Bound, in_bounds_at
+from cute_py.tensor.bounds import REACH_HINT, Bound, in_bounds_at
 from cute_py.tensor.dtypes import (
     ALL_DTYPES,
     DType,
@@ -38,7 +38,7 @@ from cute_py.tensor.host import (
     with_layout,
 )
 from cute_py.tensor.identity import CoordinateEngine, make_identity_tensor
-from cute_py.tensor.indexing import Subscript, check_index
+from cute_py.tensor.indexing import Subscript, check_index, min_or_max
 from cute_py.tensor.operations import (
     COMMUTATIVE,
     accumulator_types,

@@ -83,7 +83,7 @@ def in_bounds_at(bounds: tuple[Bound, ...], coord: Any) -> Any:
 
 
 Operation = Callable[[Layout, Tiler], Layout]
-_HINT = "A composition reaches that far; take a range with `t[lo:hi]`"
+REACH_HINT = "A composition reaches that far; take a range with `t[lo:hi]`"
 _RETILINGS = (algebra.composition, algebra.logical_divide)
 _REGROUPINGS: tuple[object, ...] = (algebra.select, algebra.group_modes)
 _RESHAPES = (algebra.arrange, algebra.coalesce, algebra.flatten)
@@ -138,7 +138,7 @@ def _furthest_indices(step: _Retiled, layout: Layout, tiler: Tiler) -> indexing.
                 "Its strides count the tensor's elements, not memory. Take rows with `t[lo:hi]`, "
                 "or a tile that may overhang with cute.local_tile.",
             )
-        indices.append(indexing.Index(last, limit, _HINT))
+        indices.append(indexing.Index(last, limit, REACH_HINT))
     return tuple(indices)
 
 

@@ -127,12 +127,12 @@ def resolve(part: slice, extent: Int) -> StridedRange:
     # A start past the end gives no elements, so it may stay there, and keep its alignment.
     unit = next(n for n in _ALIGNMENTS if algebra.known_multiple(first, n))
     if not algebra.is_static(first):
-        first = _min_or_max(min, first, algebra.times(algebra.divide_up(extent, unit), unit))
+        first = min_or_max(min, first, algebra.times(algebra.divide_up(extent, unit), unit))
     elif algebra.is_static(extent):
         first = min(first, extent)
-    end = _min_or_max(min, end, extent)
+    end = min_or_max(min, end, extent)
     first, end = (x._as_index() if isinstance(x, DynamicInt) else x for x in (first, end))
-    return StridedRange(first, algebra.divide_up(_min_or_max(max, end - first, 0), step), step)
+    return StridedRange(first, algebra.divide_up(min_or_max(max, end - first, 0), step), step)
 
 
 def _wrap_negative(end: Int, extent: Int) -> Int:
@@ -141,10 +141,11 @@ def _wrap_negative(end: Int, extent: Int) -> Int:
         end = end.to(int64)
     if algebra.known_sign(end) == 1:
         return end
-    return _min_or_max(max, end + (end < 0) * extent, 0)
+    return min_or_max(max, end + (end < 0) * extent, 0)
 
 
-def _min_or_max(pick: Callable[..., Int], *numbers: Int) -> Int:
+def min_or_max(pick: Callable[..., Int], *numbers: Int) -> Int:
+    """Return `min` or `max` of static and traced integers."""
     traced = next((x for x in numbers if isinstance(x, DynamicInt)), None)
     return pick(numbers) if traced is None else traced._operate(pick, *numbers)
 

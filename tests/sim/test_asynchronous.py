@@ -137,7 +137,7 @@ def test_a_tensor_map_with_a_bad_pitch_is_refused():
 
 @pytest.mark.parametrize(
     ("rows", "stride", "message"),
-    [(0, 16, "extents from 1"), (2**31 + 1, 0, "extents from 1"), (2, 2**40, r"below 2\*\*40")],
+    [(2**31 + 1, 0, "extents up to"), (2, 2**40, r"below 2\*\*40")],
 )
 def test_a_tensor_map_beyond_the_limits_of_tma_is_refused(rows, stride, message):
     out = np.lib.stride_tricks.as_strided(np.zeros(4, np.int32), (rows, 4), (stride, 4))

@@ -1,7 +1,7 @@
 """A copy instruction, with the layouts that say which thread moves which element."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from cute_py.atoms.instruction import Instruction
@@ -35,6 +35,8 @@ class CopyAtom(CopyOp, Drawn):
     spaces: tuple[Space, Space] | None = None
     """Where the source and the destination must be, or None for plain loads and stores."""
     instruction: Instruction | None = None
+    evict: str = field(default="normal", kw_only=True)
+    """The L2 cache's eviction priority for its accesses to global memory."""
 
     @property
     def values(self) -> int:
@@ -45,7 +47,7 @@ class CopyAtom(CopyOp, Drawn):
         """Record an instruction for each vector of a thread's values, or plain loads and stores."""
         operands.refuse_barrier()
         if self.instruction is None:
-            builder.copy(operands.source, operands.destination, operands.pred)
+            builder.copy(operands.source, operands.destination, operands.pred, self.evict)
         else:
             self._issue(builder, self.instruction, operands, self._steps(operands))
 
@@ -96,7 +98,8 @@ class CopyAtom(CopyOp, Drawn):
         return steps
 
     def __repr__(self) -> str:
-        return f"CopyAtom({self.name}, {self.dtype})"
+        hint = "" if self.evict == "normal" else f", evict={self.evict!r}"
+        return f"CopyAtom({self.name}, {self.dtype}{hint})"
 
 
 def one_of(choices: Sequence[int], given: object, what: str) -> int:

@@ -7,7 +7,8 @@ Otherwise it is a TMA store: it follows a proxy fence, and is waited for in the 
 import functools
 from dataclasses import dataclass, replace
 
-from cute_py.atoms.copy.tma import box_operand, cache_hint
+from cute_py.atoms.copy.eviction import cache_hint
+from cute_py.atoms.copy.tma import box_operand
 from cute_py.atoms.copy.tma_copy import TmaCopy, make_tma_copy
 from cute_py.atoms.instruction import Effects, Instruction, check_choice
 from cute_py.atoms.lowering import Builder, CopyOp, CopyOperands, TensorSlice
@@ -96,11 +97,15 @@ class TmaReduce(TmaCopy):
         super().lower_copy(builder, operands)
 
     def store_instruction(self) -> Instruction:
-        return _by_tensor_map(self.op, len(self.modes), self.evict)
+        return _by_tensor_map(self.op, self.map.format.rank, self.evict)
 
 
 def make_tma_reduce(
-    tensor: Tensor, smem_layout: Layout | ComposedLayout, op: str = "add", evict: str = "normal"
+    tensor: Tensor,
+    smem_layout: Layout | ComposedLayout,
+    op: str = "add",
+    evict: str = "normal",
+    ragged: int | None = None,
 ) -> TmaReduce:
     """Like `make_tma_copy`, for stores that reduce each tile into `tensor` by `op`.
 
@@ -118,7 +123,7 @@ def make_tma_reduce(
             "Add each contiguous row with cute.atoms.bulk_reduce.",
         )
     mapped_type = _hardware_type(op, dtype)
-    copy = make_tma_copy(tensor, smem_layout, evict=evict)
+    copy = make_tma_copy(tensor, smem_layout, evict=evict, ragged=ragged)
     copy = replace(copy, map=replace(copy.map, format=replace(copy.map.format, dtype=mapped_type)))
     return TmaReduce(**vars(copy), op=op, element=dtype)
 

@@ -1,8 +1,10 @@
 """`cp.async`: a thread's copy from global to shared memory, which completes later."""
 
 import functools
+from dataclasses import replace
 
 from cute_py.atoms.copy.atom import CopyAtom, one_of, one_thread_layouts
+from cute_py.atoms.copy.eviction import with_eviction
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.atoms.lowering import Builder, CopyOperands, TensorSlice
 from cute_py.errors import LayoutError
@@ -13,6 +15,15 @@ _instruction = functools.partial(Instruction, requires=FEATURES["cp_async"])
 _IN_FLIGHT = Effects(
     reads={"src": Space.GLOBAL}, writes={"dst": Space.SHARED}, completion="cp_async_group"
 )
+
+# Where the shared address has a uniform part, the assembler of CUDA 13.0 encodes a hinted cp.async
+# as `LDGSTS [R+UR0], desc[UR1]`, whose registers are undefined. So the address is combined with a
+# zero that the assembler takes to differ between lanes.
+_PER_LANE_ADDRESS = """.reg .b32 to;
+mov.u32 to, %lanemask_lt;
+shr.u32 to, to, 31;
+xor.b32 to, to, $dst;
+"""
 
 COMMIT = _instruction("cp_async_commit", "cp.async.commit_group;", effects=FENCE)
 
@@ -34,11 +45,15 @@ class AsyncCopyAtom(CopyAtom):
 
 
 def async_copy(
-    dtype: DTypeLike, bits: int = VECTOR_BITS, cache_in_l1: bool | None = None
+    dtype: DTypeLike,
+    bits: int = VECTOR_BITS,
+    cache_in_l1: bool | None = None,
+    evict: str = "normal",
 ) -> CopyAtom:
     """Return the atom that copies 32, 64 or 128 bits from global to shared memory.
 
-    Only 128 bits can bypass the L1 cache, and by default they do.
+    Only 128 bits can bypass the L1 cache, and by default they do. With `evict` "first" or
+    "last", the L2 cache evicts the data sooner or later than other data.
 
     >>> async_copy("f16")
     CopyAtom(SM80_CP_ASYNC_CACHEGLOBAL<uint128_t>, float16)
@@ -59,8 +74,13 @@ def async_copy(
     level = "ca" if in_l1 else "cg"
     ptx = f"cp.async.{level}.shared.global.L2::128B [$dst], [$src], {size}, $read;"
     copy = _instruction("cp_async", ptx, {"bytes": size}, variant=str(size), effects=_IN_FLIGHT)
+    copy = with_eviction(copy, evict)
+    if copy.hint:
+        hinted = _PER_LANE_ADDRESS + copy.hint.ptx.replace("$dst", "to")
+        copy = replace(copy, hint=copy.hint._replace(ptx=hinted))
     layouts = one_thread_layouts(bits // dtype.bits)
-    return AsyncCopyAtom(name, dtype, *layouts, (Space.GLOBAL, Space.SHARED), copy)
+    spaces = Space.GLOBAL, Space.SHARED
+    return AsyncCopyAtom(name, dtype, *layouts, spaces, copy, evict=evict)
 
 
 def wait(pending: int) -> Instruction:

@@ -2,6 +2,7 @@
 
 import functools
 
+from cute_py.atoms.copy.eviction import cache_hint
 from cute_py.atoms.instruction import FENCE, Effects, Instruction
 from cute_py.hardware import FEATURES, Space
 
@@ -10,8 +11,8 @@ _MAP = {"map": Space.GLOBAL}
 
 PREFETCH_MAP = _instruction("tma_prefetch_map", "prefetch.tensormap [$map];", effects=Effects())
 STORE_COMMIT = _instruction("tma_store_commit", "cp.async.bulk.commit_group;", effects=FENCE)
-EVICTION_POLICIES = {"normal": 0, "first": 0x12F0 << 48, "last": 0x14F0 << 48}
-"""The L2 cache's eviction priorities, as `createpolicy` encodes them."""
+HAS_ELEMENTS = "tensor has elements"
+"""An operand of a store that its PTX does not name: whether no extent of the tensor is 0."""
 
 
 @functools.cache
@@ -66,12 +67,6 @@ def store_wait(pending: int, read: bool) -> Instruction:
         variant=f"read_{pending}" if read else str(pending),
         effects=Effects(waits_for="bulk_group", pending=pending),
     )
-
-
-def cache_hint(evict: str) -> tuple[str, str]:
-    """Return the qualifier and the last operand that give an eviction policy."""
-    policy = EVICTION_POLICIES[evict]
-    return (".L2::cache_hint", f", {policy:#x}") if policy else ("", "")
 
 
 def box_operand(rank: int) -> str:

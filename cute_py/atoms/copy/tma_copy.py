@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
 from cute_py.atoms import tensor_map
 from cute_py.atoms.copy import tma, tma_im2col
+from cute_py.atoms.copy.eviction import check_eviction
 from cute_py.atoms.copy.tma_im2col import Im2col, im2col_format
-from cute_py.atoms.instruction import Instruction, check_choice
+from cute_py.atoms.copy.tma_ragged import RaggedFormat, ragged_format
+from cute_py.atoms.instruction import Instruction
 from cute_py.atoms.lowering import AtomOperand, Builder, CopyOp, CopyOperands, TensorSlice
 from cute_py.atoms.smem_layout import swizzle_bytes, unswizzled_offset
 from cute_py.atoms.tensor_map import BoxMode, MappedTensor, TensorMap, TensorMapFormat
@@ -20,27 +23,35 @@ from cute_py.errors import LayoutError, TraceError
 from cute_py.hardware import TMA_TILE_ALIGNMENT, VECTOR_BYTES, Space
 from cute_py.layout import (
     ComposedLayout,
+    DynamicInt,
     E,
     Int,
     Layout,
+    all_of,
     as_coord,
+    as_integer,
     coalesce,
     idx2crd,
     is_static,
     known_equal,
     known_multiple,
+    plus,
     product_each,
     rank,
     select,
     size,
+    times,
 )
 from cute_py.tensor import (
+    REACH_HINT,
     Bound,
     DType,
     Engine,
     Tensor,
+    indices_of,
     int32,
     make_identity_tensor,
+    min_or_max,
     plain_layout,
     require_tensor,
     uint16,
@@ -51,6 +62,10 @@ from cute_py.tensor import (
 _ONE_TILE = (
     "the blocks of a multicast must load the same tile, but this one's starts at {} and "
     "another's at {}"
+)
+_ONE_END = (
+    "the blocks of a multicast must load the same tile, but this one's has {} rows left and "
+    "another's {}"
 )
 
 
@@ -74,11 +89,40 @@ class TmaCopy(CopyOp, Drawn):
     """The engine of `tensor`, which tells this atom's tiles from another's."""
     windows: Im2col | None = None
     """For an im2col load, its windows over an identity tensor of the images' shape."""
+    ragged: int | None = None
+    """The mode along which a tile may be clipped before the tensor's end."""
+    is_empty: bool = False
+    """Whether the trace is only for tensors without elements, whose strides mean nothing."""
 
     @property
     def tensor(self) -> Tensor:
         """The stand-in for the global tensor: tile it, and pass its tiles to `copy`."""
         return view(self.coordinates, make_identity_tensor(self.shape).layout)
+
+    def tile_at(self, origin: Sequence[Int], stop: Int | None = None) -> Tensor:
+        """Return the tile of `tensor` whose first element is at `origin`, which is not checked.
+
+        A ragged copy clips it at the coordinate `stop` of the ragged mode.
+        """
+        if not isinstance(origin, tuple | list) or len(origin) != len(self.shape):
+            raise TraceError(
+                f"`origin` has a coordinate for each of the tensor's {len(self.shape)} modes, "
+                f"unlike {origin!r}"
+            )
+        first = [_as_index(x, "a coordinate of `origin`") for x in origin]
+        extents = product_each(self.smem_layout.shape)
+        bounds: tuple[Bound, ...] = ()
+        if stop is not None:
+            if self.ragged is None:
+                raise TraceError(
+                    "only a ragged TMA copy can stop before its tensor's end",
+                    "Make it with `ragged=mode`.",
+                )
+            along = _along(extents, self.ragged)
+            bounds = (Bound(along, first[self.ragged], _as_index(stop, "`stop`")),)
+        dense = _dense(extents)
+        offset = functools.reduce(plus, map(times, dense.stride, first))
+        return view(self.coordinates, dense, offset, bounds)
 
     def __drawn_as__(self) -> dict[str, Layout | ComposedLayout]:
         return {"A TMA copy's tile in shared memory": self.smem_layout}
@@ -100,6 +144,7 @@ class TmaCopy(CopyOp, Drawn):
             raise TraceError("a TMA copy must be made in a host function and passed to the kernel")
         start = _shared_start(self, shared)
         origin = _origin(builder, self, tile, loads=barrier is not None)
+        rows_left = _rows_left(self, tile, origin)
         sharer, mask = _multicast(builder, self, loads=barrier is not None)
         builder.issue_at_start(tma.PREFETCH_MAP, map=self.map)
         with builder.only_if(operands.pred):
@@ -107,10 +152,14 @@ class TmaCopy(CopyOp, Drawn):
             if mask is not None:
                 keys = mask, builder.shared_base(shared), start
                 builder.require_agreement(_ONE_TILE, keys, origin)
+                if self.ragged is not None:
+                    builder.require_agreement(_ONE_END, (*keys, 0), (rows_left,))
             for offset, steps in self._boxes(sharer):
-                box = {"map": self.map, **self._box_coordinates(origin, steps)}
+                box = {"map": self.map, **self._box_coordinates(origin, steps, rows_left)}
                 address = TensorSlice(view(shared.engine, Layout(1), start + offset))
                 if barrier is None:
+                    if (has_elements := all_of(n > 0 for n in self.shape)) is not True:
+                        box[tma.HAS_ELEMENTS] = has_elements
                     builder.issue(self.store_instruction(), src=address, **box)
                     continue
                 if mask is not None:
@@ -131,14 +180,15 @@ class TmaCopy(CopyOp, Drawn):
         if self.windows:
             raise TraceError("`prefetch` takes the tiles of a tensor, not those of an Im2col")
         origin = _origin(builder, self, tile, loads=True)
+        rows_left = _rows_left(self, tile, origin)
         sharer, _ = _multicast(builder, self, loads=True)
         for _, steps in self._boxes(sharer):
-            box = self._box_coordinates(origin, steps)
+            box = self._box_coordinates(origin, steps, rows_left)
             builder.issue(tma.prefetch(self.map.format.rank), map=self.map, **box)
 
     def store_instruction(self) -> Instruction:
         """Return the instruction that takes one box from `src` to `map`."""
-        return tma.store(len(self.modes), self.evict)
+        return tma.store(self.map.format.rank, self.evict)
 
     def _checked_ends(self, operands: CopyOperands) -> tuple[Tensor, Tensor]:
         """Return the tile of coordinates, and the shared tile."""
@@ -167,8 +217,12 @@ class TmaCopy(CopyOp, Drawn):
             raise TraceError("the windows of an Im2col overlap, so TMA only loads them")
         return tile, shared
 
-    def _box_coordinates(self, origin: tuple[Int, ...], steps: list[Int]) -> dict[str, AtomOperand]:
+    def _box_coordinates(
+        self, origin: tuple[Int, ...], steps: list[Int], rows_left: Int
+    ) -> dict[str, AtomOperand]:
         corner = [origin[mode] + steps[mode] for mode in self.modes]
+        if isinstance(format := self.map.format, RaggedFormat):
+            corner = format.corner(corner, steps[self.modes[format.dimension]], rows_left)
         offsets = []
         if self.windows:
             channel, pixel, tap = corner
@@ -194,6 +248,7 @@ def make_tma_copy(
     smem_layout: Layout | ComposedLayout,
     multicast: int | tuple[int, ...] = 1,
     evict: str = "normal",
+    ragged: int | None = None,
 ) -> TmaCopy:
     """Return the atom that copies tiles of `tensor`, laid out in shared memory as `smem_layout`.
 
@@ -202,13 +257,16 @@ def make_tma_copy(
     along (x, y, z), load the same tile: each then fetches a share of it for all. With
     `evict` "first" or "last", the L2 cache evicts the data sooner or later than other data.
 
+    With `ragged`, a mode other than the contiguous one, the tiles of a range `lo:hi` of that mode
+    are clipped at `hi`: loads give zeros past it, and stores skip it.
+
     For an `Im2col`, `smem_layout` is one row-major tile (pixels, channels), which is only loaded.
 
     >>> from cute_py import make_smem_layout
     >>> make_tma_copy(Tensor((512, 512), "f16"), make_smem_layout((128, 64, 4), "f16")).tile_bytes
     16384
     """
-    check_choice("`evict`", evict, tma.EVICTION_POLICIES)
+    check_eviction(evict)
     stored = tensor.images if isinstance(tensor, Im2col) else tensor
     tensor_map.check_mappable(require_tensor(stored, "the first argument of make_tma_copy"))
     if not isinstance(smem_layout, Layout | ComposedLayout) or not is_static(smem_layout):
@@ -229,6 +287,8 @@ def make_tma_copy(
     format = TensorMapFormat(tensor.dtype, tuple(extents.values()), swizzle)
     windows = None
     if isinstance(tensor, Im2col):
+        if ragged is not None:
+            raise LayoutError("the windows of an Im2col cannot be ragged", "Leave out `ragged`.")
         if rank(tile) != 2 or modes != (1, 0, 2):
             raise LayoutError(
                 f"TMA loads an Im2col in row-major tiles (pixels, channels), not as {tile}",
@@ -237,9 +297,50 @@ def make_tma_copy(
         format = im2col_format(tensor, format)
         order = (1, *range(format.rank - 1, 1, -1), 0)  # channel, innermost axis first, image
         windows = replace(tensor, images=make_identity_tensor(stored.shape))
-    mapped = tensor_map.map_tensor(stored, order, format)
-    own = make_identity_tensor(shape).engine
-    return TmaCopy(mapped, shape, tile, modes, tuple(repeats), sharers, share, evict, own, windows)
+    elif ragged is not None:
+        format = ragged_format(format, modes, ragged)
+        ragged = int(ragged)
+    is_empty = False
+    try:
+        tensor_map.check_strides(stored, order)
+    except TraceError:
+        # Asked only now, since the answer ties the trace to calls that agree.
+        is_empty = any(extent == 0 for extent in product_each(stored.shape))
+        if not is_empty:
+            raise
+    return TmaCopy(
+        map=MappedTensor(select(stored, order), format),
+        shape=shape,
+        smem_layout=tile,
+        modes=modes,
+        repeats=tuple(repeats),
+        multicast=sharers,
+        share=share,
+        evict=evict,
+        coordinates=make_identity_tensor(shape).engine,
+        windows=windows,
+        ragged=ragged,
+        is_empty=is_empty,
+    )
+
+
+def _as_index(number: Int, role: str) -> Int:
+    number = as_integer(number, role)
+    return number._as_index() if isinstance(number, DynamicInt) else number
+
+
+def _dense(extents: tuple[int, ...]) -> Layout:
+    """Return the layout of a tile of coordinates."""
+    return Layout(extents, [E(i) for i in range(len(extents))])
+
+
+def _along(extents: tuple[int, ...], mode: int) -> Layout:
+    """Return the layout from a tile's elements to their coordinates along one mode."""
+    return Layout(extents, [int(i == mode) for i in range(len(extents))])
+
+
+def _is_along(bound: Bound, extents: tuple[int, ...], mode: int) -> bool:
+    return known_equal(coalesce(bound.index), coalesce(_along(extents, mode)))
 
 
 def _shared_start(atom: TmaCopy, shared: Tensor) -> Int:
@@ -263,24 +364,23 @@ def _shared_start(atom: TmaCopy, shared: Tensor) -> Int:
 def _origin(builder: Builder, atom: TmaCopy, tile: Tensor, loads: bool) -> tuple[Int, ...]:
     """Return the tile's first coordinate, having checked that TMA's clipping covers its bounds."""
     extents = product_each(atom.smem_layout.shape)
-    dense = Layout(extents, [E(i) for i in range(len(extents))])
-    if not known_equal(coalesce(tile.layout), coalesce(dense)):
+    if not known_equal(coalesce(tile.layout), coalesce(_dense(extents))):
         raise TraceError(f"this TMA copy moves dense tiles of shape {extents}, not {tile.layout}")
     origin: tuple[Int, ...] = as_coord(tile.offset, atom.shape)
-    remaining = [end - first for first, end in zip(origin, atom.shape, strict=True)]
 
     def is_clipped(bound: Bound, mode: int) -> bool:
-        """Whether `bound` ends the tile along `mode`, and no sooner than the tensor ends."""
-        along = coalesce(Layout(extents, [int(i == mode) for i in range(len(extents))]))
-        is_along = known_equal(coalesce(bound.index), along)
-        return is_along and builder.known_at_most(remaining[mode], bound.limit - bound.offset)
+        """Whether `bound` ends the tile along `mode`, at a place where TMA can stop."""
+        return _is_along(bound, extents, mode) and (
+            mode == atom.ragged
+            or builder.known_at_most(atom.shape[mode] - origin[mode], bound.limit - bound.offset)
+        )
 
     if not all(any(is_clipped(x, mode) for mode in range(len(origin))) for x in tile.bounds):
         raise TraceError(
             "this tile may overhang a range or a larger tile, but TMA only clips at the edges of "
             "the whole tensor",
-            "Leave a range open, as in `tma.tensor[lo:]`, and drop the surplus afterwards, as by "
-            "storing to `y[lo:hi]` without TMA. Nested tiles must divide each other.",
+            "To stop anywhere along one mode, make the copy with `ragged=mode`. Along the others, "
+            "leave a range open, as in `tma.tensor[lo:]`. Nested tiles must divide each other.",
         )
     inner = atom.modes[0]
     chunk = atom.dtype.count_in(VECTOR_BYTES)
@@ -288,13 +388,29 @@ def _origin(builder: Builder, atom: TmaCopy, tile: Tensor, loads: bool) -> tuple
         raise TraceError(
             f"a TMA tile starts at a multiple of 16 bytes, not at element {origin[inner]}"
         )
-    if not loads and not known_multiple(atom.shape[inner], chunk):
+    if not (loads or atom.is_empty or known_multiple(atom.shape[inner], chunk)):
         raise TraceError(
             f"TMA stores whole 16-byte units, so rows of {atom.shape[inner]} elements would "
             "overwrite what follows them",
             f"Use rows of a multiple of {chunk} elements, or store without TMA.",
         )
     return origin
+
+
+def _rows_left(atom: TmaCopy, tile: Tensor, origin: tuple[Int, ...]) -> Int:
+    """Return how many rows of the ragged mode exist from the tile's first on, or 0 if none."""
+    if (mode := atom.ragged) is None:
+        return 0
+    extents = product_each(atom.smem_layout.shape)
+    rows = atom.shape[mode] - origin[mode]
+    for bound in tile.bounds:
+        if _is_along(bound, extents, mode):
+            rows = min_or_max(min, rows, bound.limit - bound.offset)
+    # A range of whole tiles leaves no bound, so only its index shows that a tile lies outside.
+    for index, extent, hint in indices_of(tile):
+        if hint != REACH_HINT:
+            rows = rows * ((index >= 0) & (index < extent))
+    return min_or_max(max, rows, 0)
 
 
 def _multicast(builder: Builder, atom: TmaCopy, loads: bool) -> tuple[Int, Int | None]:

@@ -66,6 +66,8 @@ class MemoryEngine(TracedEngine):
     """The block of the cluster whose shared memory this is, unless it is the thread's own."""
     lone_rank: Expr | None = None
     """The run-time rank that was asked for in a cluster of one block, which has to be 0."""
+    evict: str = "normal"
+    """The L2 cache's eviction priority for its plain loads and stores, in global memory."""
 
     def __post_init__(self) -> None:
         self.stored = uint8 if self.dtype is bool_ else self.dtype
@@ -108,13 +110,13 @@ class MemoryEngine(TracedEngine):
 
     def _load_one(self, offset: Int, mask: Expr) -> Expr:
         result = Symbol("loaded", self.stored)
-        instruction = load_store.load(self.space, self.stored, 1)
+        instruction = load_store.load(self.space, self.stored, 1, self.evict)
         kernel_trace().call(instruction, mask, value=result, **self.operands(offset, False))
         return cast(result, self.dtype)
 
     def _store_one(self, offset: Int, mask: Expr, value: ScalarLike) -> None:
         stored = cast(as_expr(value, self.dtype), self.stored)
-        instruction = load_store.store(self.space, self.stored, 1)
+        instruction = load_store.store(self.space, self.stored, 1, self.evict)
         kernel_trace().call(instruction, mask, **self.operands(offset, True), value=stored)
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
@@ -152,7 +154,8 @@ class MemoryEngine(TracedEngine):
                 access = load_store.store if write else load_store.load
                 value = registers.fragment(fragment, index, width, not write)
                 operands = self.operands(offset, write) | {"value": value}
-                kernel_trace().call(access(self.space, self.dtype, width), mask, **operands)
+                instruction = access(self.space, self.dtype, width, self.evict)
+                kernel_trace().call(instruction, mask, **operands)
             elif write:
                 self._store_one(offset, mask, registers.element_at(fragment, index))
             else:
@@ -170,6 +173,16 @@ def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
     if tensor.engine.rank is not None:
         raise TraceError(f"only plain copies and atomics reach {tensor.engine} in another block")
     return tensor.engine.address(offset_at(tensor, index), write)
+
+
+def with_eviction(tensor: Tensor, evict: str) -> Tensor:
+    """Return the same view, with an eviction priority if it is of global memory."""
+    engine = tensor.engine
+    if not isinstance(engine, MemoryEngine) or engine.space is not Space.GLOBAL:
+        return tensor
+    if evict != engine.evict:
+        engine = replace(engine, evict=evict)
+    return view(engine, tensor.layout, tensor.offset, tensor.bounds, indices_of(tensor))
 
 
 def workspace(name: str, dtype: DType, count: int) -> Tensor:

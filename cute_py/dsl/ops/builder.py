@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from cute_py.atoms import ADDRESS_MASK, AtomOperand, Builder, Instruction, TensorSlice
 from cute_py.dsl import threads
 from cute_py.dsl.memory import elements, registers, vectorize
-from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
+from cute_py.dsl.memory.global_shared import MemoryEngine, address_at, with_eviction
 from cute_py.dsl.sync.mbarrier import Mbarrier
 from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import as_expr, as_index, condition, operate, typed, where
@@ -55,8 +55,22 @@ class KernelBuilder(Builder):
     def only_if(self, pred: TensorOrScalar | None) -> AbstractContextManager[None]:
         return self._trace.only_if(TRUE if pred is None else condition(pred))
 
-    def copy(self, source: Tensor, destination: Tensor, pred: TensorOrScalar | None) -> None:
-        plain_copy(source, destination, pred)
+    def copy(
+        self,
+        source: Tensor,
+        destination: Tensor,
+        pred: TensorOrScalar | None,
+        evict: str = "normal",
+    ) -> None:
+        if evict != "normal" and Space.GLOBAL not in (
+            source.engine.space,
+            destination.engine.space,
+        ):
+            raise TraceError(
+                f"`evict={evict!r}` is for global memory, unlike {source} and {destination}",
+                "Use an atom without it.",
+            )
+        plain_copy(with_eviction(source, evict), with_eviction(destination, evict), pred)
 
     def packed(self, tensor: Tensor, length: int, *, with_values: bool = True) -> Tensor:
         if with_values or registers.fits_fragments(tensor, length):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+from dataclasses import replace
 from string import Template
 from typing import NamedTuple
 
@@ -47,6 +48,8 @@ class _Slot(NamedTuple):
 def call_statement(statement: Call, emitter: ExpressionEmitter) -> list[str]:
     """Return the lines that execute an instruction and name its results."""
     instruction = statement.instruction
+    if instruction.hint:
+        instruction = replace(instruction, ptx=instruction.ptx_for(emitter.kernel.arch))
     slots = tuple(_slot(name, x, instruction) for name, x in statement.operands.items())
     key = instruction.name, instruction.ptx, instruction.effects, slots
     name = emitter.helpers.define(

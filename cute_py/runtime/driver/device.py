@@ -1,12 +1,13 @@
 """GPUs: their properties, their contexts, and the order of their streams."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from cute_py.errors import CuteError, LaunchError
-from cute_py.hardware import native_arch
+from cute_py.hardware import LINE_BYTES, native_arch
 from cute_py.runtime.driver.api import bindings, call, check_compiler, new_event
 from cute_py.runtime.driver.function import LoadedKernel
 from cute_py.runtime.driver.memory import CapturedGraphs, DeviceMemory, Waiter, capture_of
@@ -105,6 +106,22 @@ class Gpu:
             memory = DeviceMemory(self, size, self._allocation_stream)
             call("cuStreamSynchronize", memory.stream)
         return memory
+
+    @functools.cached_property
+    def spare_zeros(self) -> DeviceMemory:
+        """A line of zeros that is never written, for loads from an empty tensor."""
+        memory = self.allocate_now(LINE_BYTES)
+        zeros = ctypes.create_string_buffer(LINE_BYTES)
+        with self.beside_captures():
+            source = ctypes.addressof(zeros)
+            call("cuMemcpyHtoDAsync", memory.pointer, source, LINE_BYTES, memory.stream)
+            call("cuStreamSynchronize", memory.stream)
+        return memory
+
+    @functools.cached_property
+    def spare_sink(self) -> DeviceMemory:
+        """A line that is never loaded, for stores to an empty tensor."""
+        return self.allocate_now(LINE_BYTES)
 
     @functools.cached_property
     def _allocation_stream(self) -> int:

@@ -34,13 +34,23 @@ def encode_tensor_map(
     box: Sequence[int],
     swizzle_bytes: int,
     walk: PixelWalk | None = None,
+    is_loaded: bool = True,
 ) -> bytes:
     """Return the 128 bytes of a tensor map that reads zeros out of bounds.
 
     Dimensions go innermost first. That one is contiguous, so `byte_strides` leaves it out. With a
     `walk` the map is for im2col loads, and `box` is (channels, pixels). `make_tma_copy` has checked
     the box, the rank and the alignment, which leaves the limits on a call's sizes.
+
+    An empty tensor has no map, so 16 spare bytes stand in for it. If the kernel loads through the
+    map (`is_loaded`) they are zeros, which its stores must then skip.
     """
+    if 0 in extents or not pointer:
+        pointer = (gpu.spare_zeros if is_loaded else gpu.spare_sink).pointer
+        # An im2col walk must still fit its images, whose pixels then all share those bytes.
+        outer = [max(extent, 1) if walk else 1 for extent in extents[1:]]
+        extents = [dtype.count_in(VECTOR_BYTES), *outer]
+        byte_strides = [0] * len(outer)
     geometry = dtype, tuple(extents), tuple(byte_strides), tuple(box), swizzle_bytes, walk
     data_type, rank, rest, span_bytes = _driver_arguments(*geometry)
     with gpu.current():
@@ -58,7 +68,7 @@ def _driver_arguments(
 ) -> tuple[object, object, tuple[object, ...], int]:
     """Return the arguments before and after the pointer, and how many bytes the tensor spans."""
     if not all(1 <= extent <= MAX_EXTENT for extent in extents):
-        raise LaunchError(f"TMA takes extents from 1 to 2**31, not {extents}")
+        raise LaunchError(f"TMA takes extents up to 2**31, not {extents}")
     strides = []
     span_bytes = dtype.bytes_of(extents[0])
     for extent, stride in zip(extents[1:], byte_strides, strict=True):

@@ -16,7 +16,7 @@ from cute_py.atoms import Im2colFormat, TensorMapFormat
 from cute_py.errors import LaunchError
 from cute_py.hardware import can_run, is_portable
 from cute_py.ir import Const, Expr, GlobalBuffer, Kernel, KernelParameter, TensorMap
-from cute_py.ir.passes import TIMELINE_FORMATS, MarkSites, lower
+from cute_py.ir.passes import TIMELINE_FORMATS, MarkSites, loaded_maps, lower
 from cute_py.runtime import driver
 from cute_py.runtime.arrays import allocate, borrow
 from cute_py.runtime.codegen import Writer
@@ -27,7 +27,7 @@ from cute_py.runtime.profiling import recorder
 from cute_py.runtime.signature.arguments import Arguments
 from cute_py.runtime.stream_order import ArrayUse, Fork
 from cute_py.runtime.targets import arch_of, gpu_of
-from cute_py.sim import SM_COUNT, resident_clusters, track_unwritten
+from cute_py.sim import SM_COUNT, MappedArray, resident_clusters, track_unwritten
 from cute_py.tensor import DType, Strided, float32, float64, int32
 from cute_py.tensor.interop import TORCH, Ints, adapter_of
 
@@ -47,13 +47,18 @@ class ParameterSource(NamedTuple):
     values: list[Expr]
     """A scalar, or a tensor map's offset, extents and strides."""
 
-    def for_gpu(self, code: Writer, pointers: list[str], gpu: driver.Gpu) -> tuple[str, str]:
-        """Return the parameter's `struct` format, and the code for its value."""
+    def for_gpu(
+        self, code: Writer, pointers: list[str], gpu: driver.Gpu, loaded: set[TensorMap]
+    ) -> tuple[str, str]:
+        """Return the parameter's `struct` format, and the code for its value.
+
+        `loaded` has the tensor maps that the kernel loads through.
+        """
         parameter = self.parameter
         if isinstance(parameter, GlobalBuffer):
             return "Q", pointers[self.slot]
         if isinstance(parameter, TensorMap):
-            encode = code.constant(_map_encoder(gpu, parameter.format))
+            encode = code.constant(_map_encoder(gpu, parameter.format, parameter in loaded))
             return "128s", f"{encode}({pointers[self.slot]}, {code.listed(self.values)})"
         dtype = parameter.dtype
         value = code.name(self.values[0])
@@ -63,15 +68,17 @@ class ParameterSource(NamedTuple):
             return f"{dtype.numpy.itemsize}s", f"{code.constant(dtype)}({value}).tobytes()"
         return _STRUCT_CODES.get(dtype.numpy.char, dtype.numpy.char), value
 
-    def for_simulator(self, arrays: Sequence[object], values: Ints) -> Strided | float:
+    def for_simulator(
+        self, arrays: Sequence[object], values: Ints
+    ) -> Strided | MappedArray | float:
         """Return the parameter's value: a number, or the array that it stands for."""
         parameter = self.parameter
         if isinstance(parameter, GlobalBuffer):
             return described(arrays[self.slot])
         if isinstance(parameter, TensorMap):
             array = described(arrays[self.slot])
-            offset, extents, strides = _map_geometry(values)
-            return array.view(offset, array.dtype, extents, (1, *strides))
+            offset, extents, strides = _map_geometry(parameter.format, values)
+            return MappedArray(array.view(offset, array.dtype, extents, strides), array)
         (number,) = values
         dtype = parameter.dtype
         if dtype.is_integer and not dtype.min <= number <= dtype.max:
@@ -93,26 +100,26 @@ def _tracked(tensor: object) -> object:
     return tensor
 
 
-def _map_encoder(gpu: driver.Gpu, format: TensorMapFormat) -> Callable[..., bytes]:
+def _map_encoder(gpu: driver.Gpu, format: TensorMapFormat, is_loaded: bool) -> Callable[..., bytes]:
     dtype = format.dtype
     walk = format.walk if isinstance(format, Im2colFormat) else None
 
     @functools.lru_cache(_CACHED_MAPS)
     def encode(pointer: int, *values: int) -> bytes:
-        offset, extents, strides = _map_geometry(values)
-        start = pointer + dtype.bytes_of(offset)
-        in_bytes = tuple(map(dtype.bytes_of, strides))
+        offset, extents, strides = _map_geometry(format, values)
+        start = pointer and pointer + dtype.bytes_of(offset)  # an empty array's may be null
+        in_bytes = tuple(map(dtype.bytes_of, strides[1:]))
         return driver.encode_tensor_map(
-            gpu, dtype, start, extents, in_bytes, format.box, format.swizzle_bytes, walk
+            gpu, dtype, start, extents, in_bytes, format.box, format.swizzle_bytes, walk, is_loaded
         )
 
     return encode
 
 
-def _map_geometry(values: Ints) -> tuple[int, Ints, Ints]:
-    """Return a tensor map's offset, its extents, and its strides but for the innermost."""
+def _map_geometry(format: TensorMapFormat, values: Ints) -> tuple[int, Ints, Ints]:
+    """Return a tensor map's offset, extents and strides, given those of its tensor."""
     rank = len(values) // 2
-    return values[0], values[1 : 1 + rank], values[2 + rank :]
+    return values[0], *format.geometry(values[1 : 1 + rank], (1, *values[2 + rank :]))
 
 
 class AllocationStep(NamedTuple):
@@ -176,7 +183,8 @@ class LaunchStep:
             return f"{code.constant(simulate)}(arrays, ({grid}), ({values}))"
         loaded = self._loaded(gpu)
         slots = dict(enumerate(kernel.workspaces, len(pointers) - len(kernel.workspaces)))
-        packing = [source.for_gpu(code, pointers, gpu) for source in self.sources]
+        maps = loaded_maps(kernel.body)
+        packing = [source.for_gpu(code, pointers, gpu, maps) for source in self.sources]
         packing += [("Q", pointers[slot]) for slot in slots]
         formats = [format for format, _ in packing]
         arguments = "".join(f"{argument}, " for _, argument in packing)
@@ -187,7 +195,7 @@ class LaunchStep:
             arguments += f"*{code.constant(reserve)}(({grid}), {stream})"
         options = kernel.block, kernel.cluster, self.uses_pdl, kernel.cooperative
         launch = loaded.launcher(formats, *options)
-        has_blocks = " and ".join(map(code.name, self.grid))  # an empty tensor has no tensor map
+        has_blocks = " and ".join(map(code.name, self.grid))
         statements = [f"{code.constant(launch)}({grid}{stream}, {arguments})"]
         for slot, workspace in slots.items():
             clear = code.constant(functools.partial(workspaces.clear, gpu, workspace))

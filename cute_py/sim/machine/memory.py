@@ -79,7 +79,7 @@ class GlobalMemory(Memory):
 
     def __init__(self, name: str, array: Strided) -> None:
         self.array = array
-        low, high = (array.pointer + array.dtype.bytes_of(end) for end in array.span())
+        low, high = _byte_span(array)
         self.base = base = low - low % VECTOR_BYTES
         self.extent = Extent(name, array.pointer - base, low - base, high - base, array)
         size = round_up(high - base, VECTOR_BYTES) if high > low else 0
@@ -98,6 +98,30 @@ class GlobalMemory(Memory):
 
     def shadow_at(self, position: int) -> tuple[ShadowMemory | None, int]:
         return self.shadow
+
+
+class MappedArray(NamedTuple):
+    """The dimensions of a tensor map, innermost first, and the array that it points into."""
+
+    map: Strided
+    array: Strided
+
+
+class MappedMemory(GlobalMemory):
+    """What a tensor map reaches of its array, which it may overhang."""
+
+    def __init__(self, name: str, mapped: MappedArray) -> None:
+        self.map, array = mapped
+        (first, end), (low, high) = _byte_span(self.map), _byte_span(array)
+        self.overhangs = first < end and (first < low or end > high)
+        super().__init__(name, array if self.overhangs else self.map)
+        self.map_origin = self.map.pointer - self.base
+        """The position of the map's first element."""
+
+
+def _byte_span(array: Strided) -> tuple[int, int]:
+    low, high = (array.pointer + array.dtype.bytes_of(end) for end in array.span())
+    return low, high
 
 
 def bytes_at(address: int, size: int) -> np.ndarray:

@@ -297,7 +297,7 @@ def test_tensor_map_of_a_small_tensor(fake_driver, version, rows, cleared):
     [
         ((4096, (10, 4), (20,), (8, 4), 0), "one of 20 bytes"),
         ((4096, (16, 4), (-32,), (8, 4), 0), "one of -32 bytes"),
-        ((4096, (16, 0), (32,), (8, 4), 0), "extents from 1"),
+        ((4096, (16, 2**31 + 1), (32,), (8, 4), 0), "extents up to"),
         ((4096, (16, 4), (2**40,), (8, 4), 0), f"one of {2**40} bytes"),
     ],
 )

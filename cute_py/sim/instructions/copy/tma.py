@@ -17,7 +17,7 @@ from cute_py.sim.instructions.sync.mbarrier import barrier_positions, find_barri
 from cute_py.sim.lanes import run_starts
 from cute_py.sim.machine.asynchronous import AsyncGroups, may_complete
 from cute_py.sim.machine.execution import Execution, model
-from cute_py.sim.machine.memory import CELL_TYPES, Access, swizzle
+from cute_py.sim.machine.memory import CELL_TYPES, Access, MappedMemory, swizzle
 from cute_py.sim.races.events import AccessKind, AsyncOperation, Atomicity, Row
 from cute_py.sim.races.mbarrier import Copy
 from cute_py.tensor import Strided
@@ -33,13 +33,15 @@ _LOAD = AsyncOperation(
 
 def check_map(name: str, format: TensorMapFormat, array: Strided) -> None:
     """Refuse a tensor map that the driver would not encode, or whose end no coordinate reaches."""
+    if 0 in array.shape:  # it is never encoded, and every box is clipped
+        return
     bytes_of = format.dtype.bytes_of
     box = format.box
     modes = zip(array.shape, array.strides, strict=True)
     strides = [bytes_of(stride) if extent > 1 else None for extent, stride in modes]
     rules = {
         "have the rank of its box, from 1 to 5": 1 <= format.rank == len(array.shape) <= MAX_RANK,
-        "have extents from 1 to 2**31": all(1 <= n <= MAX_EXTENT for n in array.shape),
+        "have extents up to 2**31": all(n <= MAX_EXTENT for n in array.shape),
         "start at a multiple of 16 bytes": array.pointer % VECTOR_BYTES == 0,
         "be contiguous in its first dimension": strides[:1] in ([None], [bytes_of(1)]),
         "have strides that are non-negative multiples of 16 bytes, below 2**40": all(
@@ -71,7 +73,9 @@ class Boxes:
     def __init__(self, call: Execution, shared_operand: str) -> None:
         self.call = call
         self.format: TensorMapFormat = call.site.operands["map"].format
-        self.tensor = call.wave.launch.arrays[call.site.operands["map"]]
+        tensor = call.wave.launch.arrays[call.site.operands["map"]]
+        assert isinstance(tensor, MappedMemory)
+        self.tensor = tensor
         sides = [call.each(f"x{i}").tolist() for i in range(self.format.rank)]
         self.corners: list[tuple[int, ...]] = list(zip(*sides, strict=True))
         for thread, start in zip(call.threads, sides[0], strict=True):
@@ -86,18 +90,16 @@ class Boxes:
         call.count(tma_bytes=len(self.corners) * size)
 
     def in_global(self) -> Footprint:
-        array, box = self.tensor.array, self.format.box
+        array, box = self.tensor.map, self.format.box
         pairs = zip(zip(*self.corners, strict=True), box, array.shape, strict=True)
         fits = [min(starts) >= 0 and max(starts) + side <= n for starts, side, n in pairs]
         vector = self.format.dtype.count_in(VECTOR_BYTES)
         step = vector if fits[0] or array.shape[0] % vector == 0 else 1
         corners = np.array(self.corners)
         if all(fits):
-            origin = self.tensor.extent.origin // VECTOR_BYTES
-            starts = corners @ np.array(array.strides) // step + origin
-            return Footprint(
-                starts[:, None] + _offsets(box, array.strides, step), VECTOR_BYTES, None
-            )
+            starts = self._cells(corners @ np.array(array.strides), VECTOR_BYTES)
+            cells = starts[:, None] + _offsets(box, array.strides, step)
+            return self._checked(Footprint(cells, VECTOR_BYTES, None))
         ranges = np.ix_(*(np.arange(0, n, 1 if i else step) for i, n in enumerate(box)))
         starts = corners.T.reshape(len(box), -1, *[1] * len(box))
         return self.elements_at(
@@ -106,14 +108,32 @@ class Boxes:
 
     def elements_at(self, indices: Sequence[np.ndarray], step: int = 1) -> Footprint:
         """Return cells of `step` elements, given indices that broadcast to (box, *its sides)."""
-        array = self.tensor.array
+        array = self.tensor.map
         size = self.format.dtype.bytes_of(step)
         offsets, inside = np.array(0), np.array(True)
         for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
             offsets = index * stride + offsets
             inside = (index >= 0) & (index < extent) & inside
-        cells = offsets // step + self.tensor.extent.origin // size
-        return Footprint(cells.reshape(len(cells), -1), size, inside.reshape(len(cells), -1))
+        cells = self._cells(offsets, size).reshape(len(offsets), -1)
+        return self._checked(Footprint(cells, size, inside.reshape(len(cells), -1)))
+
+    def _cells(self, offsets: np.ndarray, size: int) -> np.ndarray:
+        """Return the cells at offsets into the map. Like addresses, int64 wraps at 2**64."""
+        return np.asarray(
+            (offsets * self.format.dtype.bytes_of(1) + self.tensor.map_origin) // size
+        )
+
+    def _checked(self, footprint: Footprint) -> Footprint:
+        """Refuse elements that the map has, but that lie outside its array."""
+        if not self.tensor.overhangs:
+            return footprint
+        cells, size, inside = footprint
+        extent = self.tensor.extent
+        stray = (cells < -(-extent.low // size)) | (cells >= extent.high // size)
+        for box, cell in np.argwhere(stray if inside is None else stray & inside)[:1]:
+            start = int(cells[box, cell]) * size
+            self.call.check_place(extent, start, size, size, self.call.threads[box])
+        return footprint
 
     def load(self, footprint: Footprint) -> None:
         """Start filling each box from the tensor where it is inside that, and with zeros."""
@@ -217,7 +237,7 @@ class Boxes:
 
     def _check_store(self, corner: tuple[int, ...], thread: int) -> None:
         name = self.tensor.extent.name
-        shape = self.tensor.array.shape
+        shape = self.tensor.map.shape
         if min(corner) < 0:
             problem = f"a TMA store to `{name}` cannot start at the negative coordinate {corner}"
             raise self.call.error(problem, kind=OutOfBoundsError, thread=thread)

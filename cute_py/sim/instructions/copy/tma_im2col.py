@@ -31,7 +31,7 @@ def _visited(
 ) -> np.ndarray:
     """Return a row (axes..., image) for each pixel. An axis that runs out starts at its corner."""
     here = list(corner[1:])
-    extents = boxes.tensor.array.shape[1:-1]
+    extents = boxes.tensor.map.shape[1:-1]
     lasts = [extent - 1 + upper for extent, upper in zip(extents, walk.upper, strict=True)]
     if not all(low <= x <= high for low, x, high in zip(walk.lower, here, lasts, strict=False)):
         raise boxes.call.error(
