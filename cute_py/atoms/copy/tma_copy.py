@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -35,12 +34,10 @@ from cute_py.layout import (
     is_static,
     known_equal,
     known_multiple,
-    plus,
     product_each,
     rank,
     select,
     size,
-    times,
 )
 from cute_py.tensor import (
     REACH_HINT,
@@ -120,9 +117,8 @@ class TmaCopy(CopyOp, Drawn):
                 )
             along = _along(extents, self.ragged)
             bounds = (Bound(along, first[self.ragged], _as_index(stop, "`stop`")),)
-        dense = _dense(extents)
-        offset = functools.reduce(plus, map(times, dense.stride, first))
-        return view(self.coordinates, dense, offset, bounds)
+        offset = Layout(self.shape, [E(mode) for mode in range(len(first))])(tuple(first))
+        return view(self.coordinates, _dense(extents), offset, bounds)
 
     def __drawn_as__(self) -> dict[str, Layout | ComposedLayout]:
         return {"A TMA copy's tile in shared memory": self.smem_layout}
