@@ -13,6 +13,7 @@ from cute_py.dsl.collectives.reduce_scan import (
 )
 from cute_py.dsl.collectives.warp import warp_all, warp_any, warp_ballot, warp_shuffle
 from cute_py.dsl.control.loops import RunTimeRange as range, loop_depth
+from cute_py.dsl.control.switching import retraced_for_switches
 from cute_py.dsl.control.traceable import Traceable
 from cute_py.dsl.debug.breakpoint import breakpoint
 from cute_py.dsl.debug.printf import printf

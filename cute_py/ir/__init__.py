@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from cute_py.errors import TraceError
+from cute_py.ir.choice import Candidates, Choice, candidates_of
 from cute_py.ir.expr import (
     Const,
     Expr,
@@ -51,6 +52,7 @@ from cute_py.ir.statements import (
     Agreement,
     Assert,
     Block,
+    Buffer,
     Call,
     Check,
     Declare,
@@ -67,6 +69,7 @@ from cute_py.ir.statements import (
     Labelled,
     Let,
     Loop,
+    Memory,
     Named,
     Operand,
     OperandFence,

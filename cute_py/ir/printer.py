@@ -6,6 +6,7 @@ from typing import Any
 
 from cute_py.errors import SourceLine
 from cute_py.ir import statements as ir
+from cute_py.ir.choice import Choice
 from cute_py.ir.expr import Const, Expr, Op, Special
 
 _INFIX = {
@@ -83,12 +84,17 @@ class _Printer:
 
     def operand(self, operand: ir.Operand) -> str:
         if isinstance(operand, ir.Address):
-            return f"&{self.name(operand.buffer)}<{operand.dtype}>[{self.expr(operand.offset)}]"
+            return f"&{self.memory(operand.buffer)}<{operand.dtype}>[{self.expr(operand.offset)}]"
         if isinstance(operand, ir.Fragment):
             count = len(operand.offsets)
             offsets = f":{count}" if operand.offsets == tuple(range(count)) else operand.offsets
             return f"{self.name(operand.registers)}[{self.expr(operand.start)} +{offsets}]"
-        return self.name(operand) if isinstance(operand, ir.TensorMap) else self.expr(operand)
+        return self.expr(operand) if isinstance(operand, Expr) else self.memory(operand)
+
+    def memory(self, memory: ir.Memory | Choice[ir.Memory]) -> str:
+        if not isinstance(memory, Choice):
+            return self.name(memory)
+        return f"({' | '.join(map(self.name, memory.candidates))} by {self.expr(memory.selector)})"
 
     def call(self, call: ir.Call) -> str:
         results = call.results()

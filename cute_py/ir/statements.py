@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import ClassVar, NamedTuple, TypeAlias, get_args
@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, TypeAlias, get_args
 from cute_py.atoms import MEMORY_SPACES, Instruction, Proxy, TensorMap as TensorMap
 from cute_py.errors import SimulationError, SourceLine
 from cute_py.hardware import Space
+from cute_py.ir.choice import Choice, candidates_of
 from cute_py.ir.expr import Expr, Facts, Input, Op, Parameter, Symbol, now
 from cute_py.layout import ComposedLayout, Layout
 from cute_py.tensor import DType, int32
@@ -60,17 +61,38 @@ class SharedBuffer(Input):
         """The layout of its tensor, by which the simulator's reports name its elements."""
 
 
+Buffer: TypeAlias = GlobalBuffer | SharedBuffer
+Memory: TypeAlias = Buffer | TensorMap
+
+
 @dataclass(frozen=True)
 class Address:
     """The address `offset` elements of `dtype` into a buffer."""
 
-    buffer: GlobalBuffer | SharedBuffer
+    buffer: Buffer | Choice[Buffer]
     dtype: DType
     offset: Expr
 
     @property
     def space(self) -> Space:
-        return Space.GLOBAL if isinstance(self.buffer, GlobalBuffer) else Space.SHARED
+        return Space.GLOBAL if isinstance(self.candidates[0], GlobalBuffer) else Space.SHARED
+
+    @property
+    def candidates(self) -> tuple[Buffer, ...]:
+        """The buffers that it may point into. They are complete once the trace has ended."""
+        return candidates_of(self.buffer)
+
+    def expressions(self) -> list[Expr]:
+        """Return the run-time values that it depends on."""
+        if isinstance(self.buffer, Choice):
+            return [self.offset, self.buffer.selector]
+        return [self.offset]
+
+    def substituted(self, function: Callable[[Expr], Expr]) -> Address:
+        """Return a copy with `function` of each of its expressions."""
+        buffer = self.buffer
+        buffer = buffer.substituted(function) if isinstance(buffer, Choice) else buffer
+        return Address(buffer, self.dtype, function(self.offset))
 
 
 @dataclass(frozen=True)
@@ -85,9 +107,9 @@ class Fragment:
     offsets: tuple[int, ...]
 
 
-Operand: TypeAlias = Expr | Address | Fragment | TensorMap
+Operand: TypeAlias = Expr | Address | Fragment | TensorMap | Choice[TensorMap]
 KernelParameter: TypeAlias = Parameter | GlobalBuffer | TensorMap
-Named: TypeAlias = Expr | Registers | GlobalBuffer | TensorMap
+Named: TypeAlias = Expr | Registers | GlobalBuffer | TensorMap | Choice[Memory]
 
 
 @dataclass(eq=False)
@@ -160,7 +182,7 @@ class Write(Statement):
 class MemoryEffect(NamedTuple):
     """A read or a write that a `Call` may make."""
 
-    buffer: GlobalBuffer | SharedBuffer | TensorMap | None
+    buffer: Memory | None
     """None if it may be anywhere in `space`, as through a raw address."""
     space: Space
     proxy: Proxy
@@ -179,7 +201,9 @@ class Call(Statement):
         found = [] if self.guard is None else [self.guard]
         for name, operand in self.operands.items():
             if isinstance(operand, Address):
-                found.append(operand.offset)
+                found += operand.expressions()
+            elif isinstance(operand, Choice):
+                found.append(operand.selector)
             elif isinstance(operand, Fragment):
                 found.append(operand.start)
             elif isinstance(operand, Expr) and name not in self.instruction.outputs:
@@ -205,15 +229,21 @@ class Call(Statement):
         found = [MemoryEffect(None, *x) for x in product(anywhere, get_args(Proxy), (False, True))]
         for writes, spaces in ((False, effects.reads), (True, effects.writes)):
             for name, space in spaces.items():
-                found.append(MemoryEffect(self.buffer_of(name), space, effects.proxy, writes))
+                buffers = self.candidates_of(name) or (None,)
+                found += (MemoryEffect(x, space, effects.proxy, writes) for x in buffers)
         return found
 
-    def buffer_of(self, name: str) -> GlobalBuffer | SharedBuffer | TensorMap | None:
+    def buffer_of(self, name: str) -> Memory | Choice[Memory] | None:
         """Return the memory that an operand points into, if that is known."""
         operand = self.operands.get(name)
         if isinstance(operand, Address):
             return operand.buffer
-        return operand if isinstance(operand, TensorMap) else None
+        return operand if isinstance(operand, TensorMap | Choice) else None
+
+    def candidates_of(self, name: str) -> tuple[Memory, ...]:
+        """Return all the memory that an operand may point into, or nothing if that is unknown."""
+        memory = self.buffer_of(name)
+        return () if memory is None else candidates_of(memory)
 
 
 @dataclass(eq=False)

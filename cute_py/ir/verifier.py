@@ -77,8 +77,9 @@ class _Verifier:
                     statement.line,
                 )
         if isinstance(statement, ir.Call):
-            for buffer in filter(None, map(statement.buffer_of, statement.operands)):
-                self.check_input(buffer, statement)
+            for name in statement.operands:
+                for buffer in statement.candidates_of(name):
+                    self.check_input(buffer, statement)
         elif isinstance(statement, ir.Exit):
             label = statement.label
             if not any(isinstance(x, ir.Labelled) and x.label is label for x in self.enclosing):

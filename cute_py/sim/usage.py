@@ -74,13 +74,13 @@ class KernelUsage:
             narrowest_scope=SyncScope[instruction.options.get("scope", "gpu").upper()],
         )
         for name in call.operands:
-            buffer = call.buffer_of(name)
-            if buffer is not None or name in effects.reads or name in effects.writes:
+            anywhere = [None] if name in effects.reads or name in effects.writes else []
+            for buffer in call.candidates_of(name) or anywhere:
                 self.buffers[buffer] = self.buffers[buffer].join(usage)
                 if effects.may_read(name) or effects.atomic:
                     self.read.add(buffer)
-            if isinstance(buffer, ir.SharedBuffer) and name == "barrier":
-                self._barriers.add(buffer)
+                if isinstance(buffer, ir.SharedBuffer) and name == "barrier":
+                    self._barriers.add(buffer)
         if effects.completion == "wgmma_group" and not is_users:
             self.wgmma_operands.update(call.storage())
 
@@ -100,6 +100,7 @@ class KernelUsage:
             self.rows.update((*_ARRIVAL_ROWS, Row.PEER_PROXY_FENCED))
 
 
-def _address(call: ir.Call) -> ir.GlobalBuffer | ir.SharedBuffer | None:
-    """Return the buffer of its first address."""
-    return next((x.buffer for x in call.operands.values() if isinstance(x, ir.Address)), None)
+def _address(call: ir.Call) -> ir.Buffer | None:
+    """Return a buffer that its first address may point into."""
+    addresses = (x for x in call.operands.values() if isinstance(x, ir.Address))
+    return next((x.candidates[0] for x in addresses), None)

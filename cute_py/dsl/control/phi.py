@@ -3,6 +3,7 @@
 A merge point is the one mechanism behind the end of an `if`, `break`, `continue` and `return`.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from cute_py.dsl import pytree
+from cute_py.dsl.control.switching import LoopSite, Switch, parts_of
 from cute_py.dsl.promotion import common_type
 from cute_py.dsl.state.guards import is_same_leaf
 from cute_py.dsl.trace import KernelTrace, kernel_trace
@@ -24,7 +26,7 @@ from cute_py.tensor import Bool, Bound, Engine, Tensor
 T = TypeVar("T")
 Commit = Callable[[], None]
 
-# Shapes and strides are fixed while tracing, so a plain layout is a leaf. A view drops the
+# Only a switch changes shapes and strides, so here a plain layout is a leaf. A view drops the
 # indices that led to it, which belong to one path.
 _VIEW = pytree.TENSOR._replace(children=lambda x: (x.engine, x.layout, x.offset, x.bounds))
 _NODES = pytree.IMMUTABLES.extended({Tensor: _VIEW, ComposedLayout: pytree.LAYOUT, Immutable: None})
@@ -131,6 +133,26 @@ class _CustomPhi(Phi):
         return as_phi_result(self._storage.load())
 
 
+class _UnswitchedPhi(Phi):
+    """Carries a tensor or a TMA copy round a loop that is not yet known to switch it."""
+
+    def __init__(self, phi: Phi, site: LoopSite) -> None:
+        self._phi = phi
+        self._site = site
+
+    def stage(self, value: object) -> list[Commit]:
+        with contextlib.suppress(PhiMismatch):
+            return self._phi.stage(value)
+        try:
+            self._site.foresee(value)
+        except TraceError as error:
+            raise PhiMismatch(error.problem) from None
+        return []  # this trace will be dropped
+
+    def load(self) -> object:
+        return self._phi.load()
+
+
 def as_phi_result(value: T) -> T:
     """Note that `value` stands for whichever object some path brings, so `is` cannot test it."""
     kernel_trace().phi_results[id(value)] = value
@@ -154,6 +176,19 @@ def make_phi(name: str, samples: Sequence[Any], start: int, in_loop: bool, divis
         engine: KernelEngine = first.engine
         if in_loop or any(x.engine is not engine for x in samples):
             return engine.copying_phi(name, first, start if in_loop else None)
+    if (parts := parts_of(first)) is None:
+        return _node_phi(name, samples, start, in_loop, divisor)
+    site = LoopSite(name, parts) if in_loop else None
+    if switch := site.switch() if site else Switch.of_branch(name, parts, samples, start):
+        return _CustomPhi(switch)
+    phi = _node_phi(name, samples, start, in_loop) if isinstance(first, Tensor) else Phi(first)
+    return _UnswitchedPhi(phi, site) if site else phi
+
+
+def _node_phi(
+    name: str, samples: Sequence[Any], start: int, in_loop: bool, divisor: int = 1
+) -> Phi:
+    first = samples[0]
     node = _NODES.flatten_one_level(first)
     if node is None or any(type(x) is not type(first) for x in samples):
         return Phi(first)

@@ -157,6 +157,10 @@ class _Watched:
         def add(key: Hashable, operand: ir.Operand) -> None:
             call.operands[self._names.setdefault(key, f"v{len(self._names)}")] = operand
 
+        def add_memory(buffer: ir.Buffer) -> None:
+            if buffer in known:
+                add(("memory", buffer), ir.Address(buffer, uint8, _ZERO))
+
         def add_expr(expr: ir.Expr) -> None:
             nodes = ir.subexpressions(expr, set())
             parts = (x for x in nodes if isinstance(x, ir.Symbol | ir.Input))
@@ -164,14 +168,18 @@ class _Watched:
                 add(expr, expr)
 
         for part in self._parts:
-            buffer = part.buffer if isinstance(part, MemoryEngine) else part
             if isinstance(part, Value):
                 add_expr(part.expr)
             elif isinstance(part, Var | RegisterEngine):
                 add(part.registers, ir.Fragment(part.registers, _ZERO, (0,)))
-            elif isinstance(buffer, ir.GlobalBuffer | ir.SharedBuffer) and buffer in known:
-                add(("memory", buffer), ir.Address(buffer, uint8, _ZERO))
-                add_expr(getattr(part, "rank", None) or _ZERO)
+            elif isinstance(part, MemoryEngine):
+                selectors = _selectors(part)
+                for buffer in selectors:
+                    add_memory(buffer)
+                for expr in (*part.expressions(), *selectors.values()):
+                    add_expr(expr)
+            elif isinstance(part, ir.SharedBuffer):
+                add_memory(part)
 
     def value_of(self, stopped: StoppedThread, leaf: object) -> Any:
         """Return a number for a scalar, an array for a tensor, and the state of an mbarrier."""
@@ -196,13 +204,26 @@ class _Watched:
             return _as_array(tensor, held.view(np.uint8), 0)
         if isinstance(engine, MemoryEngine):
             rank = None if engine.rank is None else stopped.number(self._name(engine.rank))
-            return _as_array(tensor, *stopped.memory(self._name(("memory", engine.buffer)), rank))
+            memory = self._name(("memory", self._buffer_of(stopped, engine)))
+            return _as_array(tensor, *stopped.memory(memory, rank))
         return tensor
+
+    def _buffer_of(self, stopped: StoppedThread, engine: MemoryEngine) -> ir.Buffer:
+        if not isinstance(engine.buffer, ir.Choice):
+            return engine.buffer
+        by_value = {stopped.number(self._name(v)): x for x, v in _selectors(engine).items()}
+        return by_value[stopped.number(self._name(engine.buffer.selector))]
 
     def _name(self, key: Hashable) -> str:
         if key not in self._names:
             raise _Unavailable("it belongs to a branch, loop or function that has ended")
         return self._names[key]
+
+
+def _selectors(engine: MemoryEngine) -> dict[ir.Buffer, ir.Expr]:
+    """Return the buffers that `engine` may point into, each with the value that picks it."""
+    buffer = engine.buffer
+    return buffer.options.selectors() if isinstance(buffer, ir.Choice) else {buffer: _ZERO}
 
 
 def _symbols_at(

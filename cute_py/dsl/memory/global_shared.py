@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cute_py.atoms import load_store
+from cute_py.dsl.control.switching import PointerEngine, note_written
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
@@ -17,6 +19,8 @@ from cute_py.hardware import SHARED_BASE_ALIGNMENT, TMA_TILE_ALIGNMENT, VECTOR_B
 from cute_py.ir import (
     TRUE,
     Address,
+    Buffer,
+    Choice,
     Expr,
     GlobalBuffer,
     Operand,
@@ -24,6 +28,7 @@ from cute_py.ir import (
     Symbol,
     Workspace,
     build,
+    candidates_of,
     cast,
 )
 from cute_py.layout import (
@@ -56,10 +61,10 @@ _ALIGNMENTS = (128, 256, 512, 1024)
 
 
 @dataclass(eq=False)
-class MemoryEngine(TracedEngine):
-    """A pointer parameter, or a part of the block's shared memory."""
+class MemoryEngine(TracedEngine, PointerEngine):
+    """A pointer parameter or a part of the block's shared memory, or a run-time choice of them."""
 
-    buffer: GlobalBuffer | SharedBuffer
+    buffer: Buffer | Choice[Buffer]
     dtype: DType
     alignment: int = 1
     rank: Expr | None = None
@@ -72,11 +77,11 @@ class MemoryEngine(TracedEngine):
     def __post_init__(self) -> None:
         self.stored = uint8 if self.dtype is bool_ else self.dtype
         """The type that instructions move."""
-        if isinstance(self.buffer, GlobalBuffer):
+        if isinstance(self.candidates[0], GlobalBuffer):
             self.space = Space.GLOBAL
         elif self.rank is None:
             self.space = Space.SHARED
-            self.storage = self.buffer
+            self.storage = self.buffer if isinstance(self.buffer, SharedBuffer) else None
         else:
             self.space = Space.CLUSTER
 
@@ -86,14 +91,38 @@ class MemoryEngine(TracedEngine):
     def recast(self, dtype: DType) -> MemoryEngine:
         return replace(self, dtype=dtype)
 
+    @property
+    def candidates(self) -> tuple[Buffer, ...]:
+        """The buffers that it may point into. They are complete once the trace has ended."""
+        return candidates_of(self.buffer)
+
+    def expressions(self) -> list[Expr]:
+        """Return the run-time values that it depends on."""
+        selector = self.buffer.selector if isinstance(self.buffer, Choice) else None
+        return [x for x in (selector, self.rank, self.lone_rank) if x is not None]
+
+    def substituted(self, function: Callable[[Expr], Expr]) -> MemoryEngine:
+        """Return a copy with `function` of each of its expressions."""
+        buffer = self.buffer
+        buffer = buffer.substituted(function) if isinstance(buffer, Choice) else buffer
+        ranks = [function(x) for x in (self.rank, self.lone_rank) if x is not None]
+        return self.moved(buffer, self.alignment, ranks)
+
+    def moved(
+        self, buffer: Buffer | Choice[Buffer], alignment: int, ranks: list[Expr]
+    ) -> MemoryEngine:
+        rest = iter(ranks)
+        rank, lone_rank = (x and next(rest) for x in (self.rank, self.lone_rank))
+        return replace(self, buffer=buffer, alignment=alignment, rank=rank, lone_rank=lone_rank)
+
     def operands(self, offset: Int, write: bool) -> dict[str, Operand]:
         """Return the operands that place a load, a store or an atomic at `offset`."""
         address: dict[str, Operand] = {"address": self.address(offset, write)}
         return address if self.rank is None else address | {"rank": self.rank}
 
     def address(self, offset: Int, write: bool) -> Address:
-        if write and isinstance(self.buffer, GlobalBuffer):
-            kernel_trace().kernel.written.add(self.buffer)
+        if write:
+            note_written(self.buffer)
         if self.lone_rank is not None:
             is_own = build("eq", self.lone_rank, as_expr(0, int32))
             problem = "a cluster of 1 block has no block of rank {}"
@@ -137,6 +166,8 @@ class MemoryEngine(TracedEngine):
     def transfer(self, tensor: Tensor, fragment: Tensor, pred: Predicate, write: bool) -> None:
         """Move elements between memory and registers, in the widest vectors that are safe."""
         registers.check_access(tensor, pred)
+        if not (write or isinstance(pred, Tensor)) and (found := vectorize.broadcast_of(tensor)):
+            return self._load_broadcast(tensor, found, fragment, pred)
         width = 1
         if not isinstance(pred, Tensor):
             tensor, fragment = vectorize.contiguous_first(tensor, fragment)
@@ -164,6 +195,18 @@ class MemoryEngine(TracedEngine):
                     old = registers.element_at(fragment, index)
                     loaded = build("select", mask, loaded, old.expr)
                 registers.set_element(fragment, index, loaded)
+
+    def _load_broadcast(
+        self, tensor: Tensor, broadcast: vectorize.Broadcast, fragment: Tensor, pred: Predicate
+    ) -> None:
+        """Load each address once, and give its value to all the elements that share it."""
+        distinct = self.load(broadcast.distinct, 0, pred)
+        with for_each(size(tensor)) as index:
+            value = registers.element_at(distinct, broadcast.source(index)).expr
+            mask = build("and", enabled(pred, index), mask_at(tensor, index))
+            if mask is not TRUE:
+                value = build("select", mask, value, registers.element_at(fragment, index).expr)
+            registers.set_element(fragment, index, value)
 
 
 def address_at(tensor: Tensor, index: Int, write: bool) -> Address:

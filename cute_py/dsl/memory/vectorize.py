@@ -1,6 +1,8 @@
 """How many elements of a tensor one access can safely move."""
 
 import contextlib
+import math
+from typing import NamedTuple
 
 from cute_py.errors import LayoutError
 from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES
@@ -15,11 +17,12 @@ from cute_py.layout import (
     is_one,
     is_zero,
     known_multiple,
+    known_sign,
     leaves,
     size,
     unflatten,
 )
-from cute_py.tensor import Bound, Tensor, bool_, plain_layout, require_tensor
+from cute_py.tensor import Bound, Tensor, bool_, plain_layout, require_tensor, view
 
 
 def vector_width(tensor: Tensor) -> int:
@@ -109,6 +112,36 @@ def register_order(tensor: Tensor) -> Layout:
     ]
     strides[first] = 1
     return Layout(tensor.shape, unflatten(strides, tensor.shape))
+
+
+class Broadcast(NamedTuple):
+    """A view with modes of stride 0, taken apart."""
+
+    distinct: Tensor
+    """The view without those modes."""
+    source: Layout
+    """From an index of the view to that of the same address in `distinct`."""
+
+
+def broadcast_of(tensor: Tensor) -> Broadcast | None:
+    """Return the parts of a view that repeats addresses along modes of stride 0."""
+    modes = flat_modes(plain_layout(tensor))
+    repeats = [extent > 1 and is_zero(stride) for extent, stride in modes]
+    # An address is then in bounds for its first element, if it is for any.
+    bounds_rise = all(
+        isinstance(index, Layout) and all(known_sign(x) == 1 for x in leaves(index.stride))
+        for index in (bound.index for bound in tensor.bounds)
+    )
+    if not any(repeats) or not bounds_rise:
+        return None
+    extents = [extent for extent, _ in modes]
+    kept = [1 if is_repeat else extent for extent, is_repeat in zip(extents, repeats, strict=True)]
+    firsts = Layout(kept, [math.prod(extents[:i]) for i in range(len(modes))])
+    source = Layout(extents, [0 if repeats[i] else math.prod(kept[:i]) for i in range(len(modes))])
+    unchecked = view(tensor.engine, tensor.layout, tensor.offset, tensor.bounds)
+    with contextlib.suppress(LayoutError):  # then each element is loaded
+        return Broadcast(composition(unchecked, coalesce(firsts)), coalesce(source))
+    return None
 
 
 def contiguous_first(tensor: Tensor, partner: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from cute_py.atoms import ADDRESS_MASK, AtomOperand, Builder, Instruction, TensorSlice
 from cute_py.dsl import threads
+from cute_py.dsl.control.switching import ChosenMap, for_each_candidate, note_written
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at, with_eviction
 from cute_py.dsl.sync.mbarrier import Mbarrier
@@ -12,7 +13,7 @@ from cute_py.dsl.trace import KernelTrace
 from cute_py.dsl.values import as_expr, as_index, condition, operate, typed, where
 from cute_py.errors import TraceError
 from cute_py.hardware import Space
-from cute_py.ir import TRUE, Agreement, Expr, Operand, SharedBuffer, TensorMap, build, is_at_most
+from cute_py.ir import TRUE, Agreement, Choice, Expr, Memory, Operand, TensorMap, build, is_at_most
 from cute_py.layout import Int
 from cute_py.tensor import Bool, Tensor, TensorOrScalar, int32
 
@@ -39,12 +40,20 @@ class KernelBuilder(Builder):
                 return registers.fragment(*operand, is_written)
             return address_at(operand.tensor, operand.first, instruction.effects.may_write(name))
         if isinstance(operand, TensorMap):
+            tensor_map = operand.choice if isinstance(operand, ChosenMap) else operand
             if instruction.effects.may_write(name):
-                self._trace.kernel.written.add(operand)
-            return operand
+                note_written(tensor_map)
+            return tensor_map
         return operand.address() if isinstance(operand, Mbarrier) else as_expr(operand)
 
     def issue_at_start(self, instruction: Instruction, /, **operands: AtomOperand) -> None:
+        if isinstance(chosen := operands.get("map"), ChosenMap):
+
+            def issue_for(candidate: Memory) -> None:
+                assert isinstance(candidate, TensorMap)
+                self.issue_at_start(instruction, **operands | {"map": candidate})
+
+            return for_each_candidate(chosen.choice, issue_for)  # nothing is chosen by then
         is_first = threads.thread_rank() == 0
         key = (instruction, *operands.values())
         self._trace.once(key, lambda: self.issue(instruction, is_first, **operands))
@@ -110,8 +119,10 @@ class KernelBuilder(Builder):
 
     def shared_base(self, tensor: Tensor) -> Int:
         engine = tensor.engine
-        assert isinstance(engine, MemoryEngine) and isinstance(engine.buffer, SharedBuffer)
-        return typed(engine.buffer) & ADDRESS_MASK
+        assert isinstance(engine, MemoryEngine)
+        base = engine.buffer.selector if isinstance(engine.buffer, Choice) else engine.buffer
+        assert isinstance(base, Expr)
+        return typed(base) & ADDRESS_MASK
 
     def cluster_shape(self) -> tuple[int, int, int]:
         return self._trace.kernel.cluster or (1, 1, 1)

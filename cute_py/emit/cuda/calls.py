@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import replace
 from string import Template
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cute_py.atoms import LIST_ITEM, Instruction
 from cute_py.emit.cuda.declarations import Identifiers, function
@@ -18,13 +19,19 @@ from cute_py.emit.cuda.syntax import (
     Code,
     call,
     conditional,
+    converted,
     filled,
     indented,
+    infix,
     prefix,
     type_name,
 )
 from cute_py.errors import CompileError
-from cute_py.ir import Address, Call, Fragment, GlobalBuffer, Operand, TensorMap
+from cute_py.hardware import Space
+from cute_py.ir import Address, Call, Choice, Const, Fragment, Memory, Operand, TensorMap
+from cute_py.tensor import int32
+
+_Memory = TypeVar("_Memory", bound=Memory)
 
 _CARRIERS = {"bool": "int", "signed char": "short", "unsigned char": "unsigned short"}
 """The types for which inline assembly has no register, and the types that carry them."""
@@ -71,10 +78,10 @@ def call_statement(statement: Call, emitter: ExpressionEmitter) -> list[str]:
 
 def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
     access = "=" if name in instruction.outputs else "+" if name in instruction.updates else ""
-    if isinstance(operand, TensorMap):
+    if isinstance(operand, TensorMap | Choice):
         return _Slot(name, "", "const TensorMap*")
     if isinstance(operand, Address):
-        return _Slot(name, "", "const void*" if isinstance(operand.buffer, GlobalBuffer) else "int")
+        return _Slot(name, "", "const void*" if operand.space is Space.GLOBAL else "int")
     if not isinstance(operand, Fragment):
         return _Slot(name, access, type_name(operand.dtype))
     per_word = elements_per_word(operand.registers)
@@ -86,11 +93,40 @@ def _slot(name: str, operand: Operand, instruction: Instruction) -> _Slot:
 def _argument(operand: Operand, emitter: ExpressionEmitter) -> Code:
     if isinstance(operand, TensorMap):
         return prefix("&", Code(emitter.identifiers[operand]))
+    if isinstance(operand, Choice):
+        return _chosen(operand, lambda x: _argument(x, emitter), emitter)
     if isinstance(operand, Address):
-        return emitter.address(operand)
+        return _address(operand, emitter)
     if isinstance(operand, Fragment):
         return emitter.words(operand.registers, operand.start, min(operand.offsets))
     return emitter.code(operand)
+
+
+def _address(address: Address, emitter: ExpressionEmitter) -> Code:
+    choice = address.buffer
+    if not isinstance(choice, Choice):
+        return emitter.address(address)
+    offset = emitter.code(address.offset)
+    if address.space is Space.GLOBAL:
+        zero = Const(0, int32)
+        base = _chosen(choice, lambda x: emitter.address(Address(x, address.dtype, zero)), emitter)
+    else:
+        base = emitter.code(choice.selector)
+        offset = offset if address.offset.dtype is int32 else converted(offset, int32)
+        offset = infix(offset, "*", Code(str(address.dtype.bytes_of(1))))
+    return infix(base, "+", offset)
+
+
+def _chosen(
+    choice: Choice[_Memory], pointer: Callable[[_Memory], Code], emitter: ExpressionEmitter
+) -> Code:
+    """Return the `pointer` of the candidate that the selector picks."""
+    *others, (last, _) = choice.options.selectors().items()
+    code = pointer(last)
+    for memory, number in reversed(others):
+        is_picked = infix(emitter.code(choice.selector), "==", emitter.code(number))
+        code = conditional(is_picked, pointer(memory), code)
+    return code
 
 
 class _Wrapper:

@@ -241,7 +241,8 @@ class _Warp:
         self.calls.add(call)
         if isinstance(forwarded := call.operands.get(call.instruction.forwards), Expr):
             self._values[call.results()[0]] = self._value(forwarded)
-        offsets = [x.offset for x in call.operands.values() if isinstance(x, ir.Address)]
+        addresses = (x for x in call.operands.values() if isinstance(x, ir.Address))
+        offsets = [expr for x in addresses for expr in x.expressions()]
         for result in call.results() if offsets else ():
             address = tuple(map(self._value, offsets))
             by_address = self._loads.setdefault(result, {address: result})

@@ -20,6 +20,7 @@ from cute_py.dsl import (
     as_index,
     condition,
     map_leaves,
+    retraced_for_switches,
     typed_constants,
 )
 from cute_py.errors import CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
@@ -177,7 +178,7 @@ def trace_launch(
         launch = LaunchStep(grid, empty_kernel, [], stream)
         return _KernelTracer(host, launch, wide).trace(function, bound)
 
-    overflows = _widened(attempt)
+    overflows = retraced_for_switches(lambda: _widened(attempt))
     overflows.check_in_kernel()
     launch = overflows.launch
     ir.verify(launch.kernel)

@@ -425,9 +425,10 @@ def _progress_bar(title: str, total: int, unit: str) -> Any:
 def _read_slots(launch: LaunchStep) -> list[int]:
     """Return the arrays whose contents a kernel may depend on."""
     read = {
-        call.buffer_of(name)
+        buffer
         for call in calls_in(launch.kernel.body)
         for name in call.operands
         if call.instruction.effects.may_read(name)
+        for buffer in call.candidates_of(name)
     }
     return [source.slot for source in launch.sources if source.parameter in read]

@@ -14,6 +14,7 @@ from cute_py import ir
 from cute_py.errors import SimulationError
 from cute_py.hardware import WARP_SIZE
 from cute_py.sim.interpreter.cohort import Cohort, Step
+from cute_py.sim.machine.choices import for_each_choice
 from cute_py.sim.machine.execution import CallSite, Execution
 from cute_py.sim.machine.expressions import ExprCompiler, Lifetime
 from cute_py.sim.machine.hierarchy import Wave
@@ -204,7 +205,8 @@ def call_step(
     statement: ir.Call, site: CallSite, function: Callable[..., T], context: Context
 ) -> Callable[[Cohort], T | None]:
     """Return what runs one half of an instruction's model, in the threads that pass its guard."""
-    run = partial(function, **statement.instruction.options)
+    model = partial(function, **statement.instruction.options)
+    run = for_each_choice(statement, model, context.compiler)
     guard = None if statement.guard is None else context.compiler.evaluator(statement.guard)
     zeros = {result: result.dtype.numpy.type(0) for result in statement.results()}
     iterations = context.iterations
