@@ -190,3 +190,18 @@ def test_it_works_in_ipython():
         command, input="\n".join(lines), capture_output=True, text=True, timeout=60
     )
     assert all(x in done.stdout for x in ("1006", "cute.breakpoint(thread=3)", "after wards"))
+
+
+def test_a_switched_tensor_shows_the_chosen_memory(typed):
+    @cute.kernel
+    def kernel(a, b):
+        first, second = (cute.make_smem_tensor(1, a.dtype) for _ in range(2))
+        first[0], second[0] = 8, 9
+        for _ in cute.range(2):
+            cute.breakpoint()
+            a, b, first, second = b, a, second, first
+
+    show = "p a.tolist(), first.tolist()"
+    arrays = np.arange(2), np.arange(3, 6)
+    shown = typed(lambda: kernel.launch(*arrays, grid=1, block=1), show, "c", show, "c")
+    assert [line for line in shown if line[0] == "("] == ["([0, 1], [8])", "([3, 4, 5], [9])"]

@@ -133,17 +133,18 @@ def test_carried_views(device):
     assert out.tolist() == [2, 105, 502, 1211]
 
 
-def test_a_carried_view_cannot_lose_its_alignment():
+@on_each_device
+def test_a_carried_view_may_lose_its_alignment(device):
     @cute.kernel
     def kernel(a):
+        a = cute.make_tensor(a, cute.Layout((4, 4), (5, 1)))
         row = a[0, None]
         for i in cute.range(3):
-            row[0] = 1
+            row.fill(1)
             row = a[i + 1, None]
 
-    rows = cute.empty((4, 5), cute.int32, like=np.empty(0))[:, :4]
-    with pytest.raises(cute.TraceError, match="carry an index instead"):
-        kernel.launch(rows, grid=1, block=1)
+    run(device, kernel.launch, rows := np.zeros((4, 5), np.int32), grid=1, block=1)
+    assert rows.tolist() == [[1, 1, 1, 1, 0]] * 3 + [[0] * 5]
 
 
 @on_each_device

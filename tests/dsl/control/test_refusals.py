@@ -533,16 +533,3 @@ def test_an_attribute_of_a_function_cannot_change_under_a_branch():
 
     with pytest.raises(cute.TraceError, match="counter"):
         kernel.launch(np.zeros(1), grid=1, block=1)
-
-
-def test_tiles_with_different_limits_are_refused_in_the_users_terms():
-    @cute.kernel
-    def kernel(x):
-        if x[0] > 0:  # noqa: SIM108
-            part = cute.local_tile(x[:5], 4, x[1])
-        else:
-            part = cute.local_tile(x[:7], 4, x[1])
-        part.fill(0)
-
-    with pytest.raises(cute.TraceError, match="it is 5 on one path and 7 on another"):
-        kernel.launch(cute.make_tensor(np.zeros(8, np.int32), cute.Layout(8)), grid=1, block=1)

@@ -158,6 +158,19 @@ def test_tiles_keep_their_own_masks(device):
 
 
 @on_each_device
+@pytest.mark.parametrize("limit", [5, 7])
+def test_tiles_of_one_tensor_with_different_static_limits(device, limit):
+    @cute.kernel
+    def kernel(x):
+        x = cute.make_tensor(x, 8)
+        part = cute.local_tile(x[:5], 4, x[1]) if x[0] == 5 else cute.local_tile(x[:7], 4, x[1])
+        part.fill(9)
+
+    run(device, kernel.launch, x := np.int32([limit, 1, 0, 0, 0, 0, 0, 0]), grid=1, block=1)
+    assert np.flatnonzero(x == 9).tolist() == list(range(4, limit))
+
+
+@on_each_device
 def test_a_loop_narrows_a_view(device):
     @cute.kernel
     def kernel(x):

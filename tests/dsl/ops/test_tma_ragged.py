@@ -295,3 +295,14 @@ def test_the_driver_maps_spare_bytes_for_an_empty_tensor(fake_driver, pointer, r
     assert load[2] != sink[2] and {load[2], sink[2]} <= set(fake_driver.allocations)
     assert ctypes.string_at(load[2], 16) == bytes(16)
     assert list(map(int, load[3])) == list(map(int, sink[3])) == [8, 1]
+
+
+def test_the_driver_gets_the_extra_dimensions_of_a_ragged_map(fake_driver, nvrtc):
+    x, y, ends = (cute.to_device(z) for z in (numbered((50, 48)), numbered(TILE), np.int32([3, 9])))
+    gather(x, y, ends, ROWS)
+    extents, strides, box = (
+        list(map(int, numbers))
+        for numbers in fake_driver.arguments_of("cuTensorMapEncodeTiled")[0][3:6]
+    )
+    assert (extents, box) == ([48, 2**30, 51, 2**30 + 1], [32, 16, 1, 1])
+    assert strides == [96, 96, 2**35 - 96]
