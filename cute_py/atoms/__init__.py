@@ -5,6 +5,7 @@ from cute_py.atoms.copy import atomic, cp_async, load_store, tma, tma_im2col
 from cute_py.atoms.copy.atom import CopyAtom
 from cute_py.atoms.copy.bulk_reduce import bulk_reduce, make_tma_reduce
 from cute_py.atoms.copy.cp_async import async_copy
+from cute_py.atoms.copy.eviction import check_eviction
 from cute_py.atoms.copy.ldmatrix import ldmatrix, stmatrix
 from cute_py.atoms.copy.load_store import vector_copy
 from cute_py.atoms.copy.st_async import async_store

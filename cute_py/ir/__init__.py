@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from cute_py.errors import TraceError
+from cute_py.ir.choice import Candidates, Choice, candidates_of
 from cute_py.ir.expr import (
     Const,
     Expr,
@@ -52,6 +53,7 @@ from cute_py.ir.statements import (
     Agreement,
     Assert,
     Block,
+    Buffer,
     Call,
     Check,
     Declare,
@@ -68,6 +70,7 @@ from cute_py.ir.statements import (
     Labelled,
     Let,
     Loop,
+    Memory,
     MemoryEffect,
     Named,
     Operand,

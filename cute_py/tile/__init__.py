@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cute_py.math import where
 from cute_py.tile import advice
-from cute_py.tile.api import tile as _first  # noqa: F401  (the others build on it)
+from cute_py.tile.api import tile as _first
 from cute_py.tile.api.creation import arange, full, zeros, zeros_like
 from cute_py.tile.api.dot import dot
 from cute_py.tile.api.elementwise import map

@@ -104,7 +104,9 @@ def _compile(
 def _is_mixed(trace: KernelTrace, body: list[ir.Statement]) -> bool:
     """Return whether thread-level code does more than compute and load what all threads share."""
     effects = (x.instruction.effects for x in ir.calls_in(body) if x.instruction.ptx)
-    return trace.knows_block or any(x.writes or x.opaque or x.synchronises or x.convergent for x in effects)
+    return trace.knows_block or any(
+        x.writes or x.opaque or x.synchronises or x.convergent for x in effects
+    )
 
 
 def listing(program: Program) -> str:
@@ -119,7 +121,9 @@ def layout_so_far(trace: KernelTrace, value: TileValue, is_block_given: bool) ->
     body = cloner.body(flatten(trace.kernel.body, checks=True))
     own: TileValue | None = cloner.values.get(value)
     if own is None:
-        raise cute.TraceError("this tile comes from a path that is never taken, or from another kernel")
+        raise cute.TraceError(
+            "this tile comes from a path that is never taken, or from another kernel"
+        )
     program = Program(trace.kernel, body, trace.target, trace.kernel.threads, is_block_given)
     program.body.append(Extract(ir.Symbol("kept", own.dtype), own))
     for step in (products.fold_transposes, products.place_products, choose_layouts):

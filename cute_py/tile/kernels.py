@@ -43,8 +43,12 @@ def _threads(options: LaunchOptions) -> int:
 
 def _checked(given: Mapping[str, object]) -> Options:
     for name, value in given.items():
-        if name == "stages" and not (value is None or (type(value) is int and 1 <= value <= MAX_STAGES)):
-            raise cute.LaunchError(f"`stages` is a Python int from 1 to {MAX_STAGES}, not {value!r}")
+        if name == "stages" and not (
+            value is None or (type(value) is int and 1 <= value <= MAX_STAGES)
+        ):
+            raise cute.LaunchError(
+                f"`stages` is a Python int from 1 to {MAX_STAGES}, not {value!r}"
+            )
         if name != "stages" and not isinstance(value, bool | None):
             raise cute.LaunchError(f"`{name}` is True or False, not {value!r}")
     return Options()._replace(**given)
@@ -84,9 +88,13 @@ class TileKernel(Launchable):
             bound = bound.after(name, kwargs.get(name), is_static=True)
         return options, bound
 
-    def _record(self, bound: BoundArguments, options: LaunchOptions, lists_passes: bool = False) -> Choices:
+    def _record(
+        self, bound: BoundArguments, options: LaunchOptions, lists_passes: bool = False
+    ) -> Choices:
         count = len(self._pass_options)
-        given = _checked(dict(zip(self._pass_options, cute.static(tuple(bound.values[:count])), strict=True)))
+        given = _checked(
+            dict(zip(self._pass_options, cute.static(tuple(bound.values[:count])), strict=True))
+        )
         scheduler = None
         if given.persistent:
             grid = three_extents(options.grid, "grid")
@@ -107,12 +115,19 @@ class TileKernel(Launchable):
         checks.check_uniformity(tracer.launch.kernel, tracer.trace.assumed_uniform)
         checks.warn_of_dropped_results(tracer.launch.kernel.body, tiles.expected)
         choices = compile_tiles(
-            tracer, threads, given, is_block_given=is_block_given, scheduler=scheduler, lists_passes=lists_passes
+            tracer,
+            threads,
+            given,
+            is_block_given=is_block_given,
+            scheduler=scheduler,
+            lists_passes=lists_passes,
         )
         add_launch(tracer.launch, options)
         return choices
 
-    def _trace(self, bound: BoundArguments, options: LaunchOptions, is_block_given: bool) -> KernelTracer:
+    def _trace(
+        self, bound: BoundArguments, options: LaunchOptions, is_block_given: bool
+    ) -> KernelTracer:
         function = self._traceable.rewritten
 
         @functools.wraps(function)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cute_py.atoms import load_store
+from cute_py.dsl.control.switching import PointerEngine, note_written
 from cute_py.dsl.memory import elements, registers, vectorize
 from cute_py.dsl.memory.elements import for_each, mask_at, offset_at
 from cute_py.dsl.memory.registers import Predicate, TracedEngine, enabled
@@ -17,6 +19,8 @@ from cute_py.hardware import SHARED_BASE_ALIGNMENT, TMA_TILE_ALIGNMENT, VECTOR_B
 from cute_py.ir import (
     TRUE,
     Address,
+    Buffer,
+    Choice,
     Expr,
     GlobalBuffer,
     Operand,
@@ -24,6 +28,7 @@ from cute_py.ir import (
     Symbol,
     Workspace,
     build,
+    candidates_of,
     cast,
 )
 from cute_py.layout import (
@@ -56,25 +61,27 @@ _ALIGNMENTS = (128, 256, 512, 1024)
 
 
 @dataclass(eq=False)
-class MemoryEngine(TracedEngine):
-    """A pointer parameter, or a part of the block's shared memory."""
+class MemoryEngine(TracedEngine, PointerEngine):
+    """A pointer parameter or a part of the block's shared memory, or a run-time choice of them."""
 
-    buffer: GlobalBuffer | SharedBuffer
+    buffer: Buffer | Choice[Buffer]
     dtype: DType
     alignment: int = 1
     rank: Expr | None = None
     """The block of the cluster whose shared memory this is, unless it is the thread's own."""
     lone_rank: Expr | None = None
     """The run-time rank that was asked for in a cluster of one block, which has to be 0."""
+    evict: str = "normal"
+    """The L2 cache's eviction priority for its plain loads and stores, in global memory."""
 
     def __post_init__(self) -> None:
         self.stored = uint8 if self.dtype is bool_ else self.dtype
         """The type that instructions move."""
-        if isinstance(self.buffer, GlobalBuffer):
+        if isinstance(self.candidates[0], GlobalBuffer):
             self.space = Space.GLOBAL
         elif self.rank is None:
             self.space = Space.SHARED
-            self.storage = self.buffer
+            self.storage = self.buffer if isinstance(self.buffer, SharedBuffer) else None
         else:
             self.space = Space.CLUSTER
 
@@ -84,14 +91,38 @@ class MemoryEngine(TracedEngine):
     def recast(self, dtype: DType) -> MemoryEngine:
         return replace(self, dtype=dtype)
 
+    @property
+    def candidates(self) -> tuple[Buffer, ...]:
+        """The buffers that it may point into. They are complete once the trace has ended."""
+        return candidates_of(self.buffer)
+
+    def expressions(self) -> list[Expr]:
+        """Return the run-time values that it depends on."""
+        selector = self.buffer.selector if isinstance(self.buffer, Choice) else None
+        return [x for x in (selector, self.rank, self.lone_rank) if x is not None]
+
+    def substituted(self, function: Callable[[Expr], Expr]) -> MemoryEngine:
+        """Return a copy with `function` of each of its expressions."""
+        buffer = self.buffer
+        buffer = buffer.substituted(function) if isinstance(buffer, Choice) else buffer
+        ranks = [function(x) for x in (self.rank, self.lone_rank) if x is not None]
+        return self.moved(buffer, self.alignment, ranks)
+
+    def moved(
+        self, buffer: Buffer | Choice[Buffer], alignment: int, ranks: list[Expr]
+    ) -> MemoryEngine:
+        rest = iter(ranks)
+        rank, lone_rank = (x and next(rest) for x in (self.rank, self.lone_rank))
+        return replace(self, buffer=buffer, alignment=alignment, rank=rank, lone_rank=lone_rank)
+
     def operands(self, offset: Int, write: bool) -> dict[str, Operand]:
         """Return the operands that place a load, a store or an atomic at `offset`."""
         address: dict[str, Operand] = {"address": self.address(offset, write)}
         return address if self.rank is None else address | {"rank": self.rank}
 
     def address(self, offset: Int, write: bool) -> Address:
-        if write and isinstance(self.buffer, GlobalBuffer):
-            kernel_trace().kernel.written.add(self.buffer)
+        if write:
+            note_written(self.buffer)
         if self.lone_rank is not None:
             is_own = build("eq", self.lone_rank, as_expr(0, int32))
             problem = "a cluster of 1 block has no block of rank {}"
@@ -108,13 +139,13 @@ class MemoryEngine(TracedEngine):
 
     def _load_one(self, offset: Int, mask: Expr) -> Expr:
         result = Symbol("loaded", self.stored)
-        instruction = load_store.load(self.space, self.stored, 1)
+        instruction = load_store.load(self.space, self.stored, 1, self.evict)
         kernel_trace().call(instruction, mask, value=result, **self.operands(offset, False))
         return cast(result, self.dtype)
 
     def _store_one(self, offset: Int, mask: Expr, value: ScalarLike) -> None:
         stored = cast(as_expr(value, self.dtype), self.stored)
-        instruction = load_store.store(self.space, self.stored, 1)
+        instruction = load_store.store(self.space, self.stored, 1, self.evict)
         kernel_trace().call(instruction, mask, **self.operands(offset, True), value=stored)
 
     def load(self, tensor: Tensor, fill: ScalarLike, pred: Predicate) -> Tensor:
@@ -135,6 +166,8 @@ class MemoryEngine(TracedEngine):
     def transfer(self, tensor: Tensor, fragment: Tensor, pred: Predicate, write: bool) -> None:
         """Move elements between memory and registers, in the widest vectors that are safe."""
         registers.check_access(tensor, pred)
+        if not (write or isinstance(pred, Tensor)) and (found := vectorize.broadcast_of(tensor)):
+            return self._load_broadcast(tensor, found, fragment, pred)
         width = 1
         if not isinstance(pred, Tensor):
             tensor, fragment = vectorize.contiguous_first(tensor, fragment)
@@ -152,7 +185,8 @@ class MemoryEngine(TracedEngine):
                 access = load_store.store if write else load_store.load
                 value = registers.fragment(fragment, index, width, not write)
                 operands = self.operands(offset, write) | {"value": value}
-                kernel_trace().call(access(self.space, self.dtype, width), mask, **operands)
+                instruction = access(self.space, self.dtype, width, self.evict)
+                kernel_trace().call(instruction, mask, **operands)
             elif write:
                 self._store_one(offset, mask, registers.element_at(fragment, index))
             else:
@@ -162,6 +196,18 @@ class MemoryEngine(TracedEngine):
                     loaded = build("select", mask, loaded, old.expr)
                 registers.set_element(fragment, index, loaded)
 
+    def _load_broadcast(
+        self, tensor: Tensor, broadcast: vectorize.Broadcast, fragment: Tensor, pred: Predicate
+    ) -> None:
+        """Load each address once, and give its value to all the elements that share it."""
+        distinct = self.load(broadcast.distinct, 0, pred)
+        with for_each(size(tensor)) as index:
+            value = registers.element_at(distinct, broadcast.source(index)).expr
+            mask = build("and", enabled(pred, index), mask_at(tensor, index))
+            if mask is not TRUE:
+                value = build("select", mask, value, registers.element_at(fragment, index).expr)
+            registers.set_element(fragment, index, value)
+
 
 def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
     """Return the address of an element, for an instruction that cannot reach another block."""
@@ -170,6 +216,16 @@ def address_at(tensor: Tensor, index: Int, write: bool) -> Address:
     if tensor.engine.rank is not None:
         raise TraceError(f"only plain copies and atomics reach {tensor.engine} in another block")
     return tensor.engine.address(offset_at(tensor, index), write)
+
+
+def with_eviction(tensor: Tensor, evict: str) -> Tensor:
+    """Return the same view, with an eviction priority if it is of global memory."""
+    engine = tensor.engine
+    if not isinstance(engine, MemoryEngine) or engine.space is not Space.GLOBAL:
+        return tensor
+    if evict != engine.evict:
+        engine = replace(engine, evict=evict)
+    return view(engine, tensor.layout, tensor.offset, tensor.bounds, indices_of(tensor))
 
 
 def workspace(name: str, dtype: DType, count: int) -> Tensor:

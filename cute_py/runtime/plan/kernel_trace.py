@@ -24,6 +24,7 @@ from cute_py.dsl import (
     as_index,
     condition,
     map_leaves,
+    retraced_for_switches,
     typed_constants,
 )
 from cute_py.errors import PACKAGE, CuteError, LaunchError, TraceError, tracing_kernel_of, user_line
@@ -196,7 +197,7 @@ def trace_kernel(
             with contextlib.suppress(TraceAgain):
                 return tracer, tracer.run(function, bound, finish)
 
-    tracer, overflows = _with_exact_integers(attempt)
+    tracer, overflows = retraced_for_switches(lambda: _with_exact_integers(attempt))
     overflows.check_in_kernel()
     return tracer
 
@@ -268,7 +269,11 @@ class KernelTracer:
     ) -> Overflows:
         values = list(map(self.argument, bound.converted(bound.values), bound.names, bound.static))
         self._argument_count, self._bound_count = len(self.launch.sources), len(self._bound)
-        file = inspect.unwrap(function).__code__.co_filename if function.__code__.co_filename.startswith(PACKAGE) else function.__code__.co_filename
+        file = (
+            inspect.unwrap(function).__code__.co_filename
+            if function.__code__.co_filename.startswith(PACKAGE)
+            else function.__code__.co_filename
+        )
         with self.trace.activated(), typed_constants(), tracing_kernel_of(file):
             if bound.call(function, values) is not None:
                 raise TraceError(

@@ -51,7 +51,9 @@ def full(shape: int | Sequence[int], value: ScalarLike, dtype: DTypeLike | None 
     if isinstance(value, Tile):
         raise cute.TraceError(f"a tile is filled with one number, not with {value}")
     shapes.require_numbers(value)
-    return Tile(shapes.as_shape(shape), as_expr(value, None if dtype is None else cute.as_dtype(dtype)))
+    return Tile(
+        shapes.as_shape(shape), as_expr(value, None if dtype is None else cute.as_dtype(dtype))
+    )
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = cute.float32) -> Tile:

@@ -69,8 +69,14 @@ def operate(function: Callable[..., object], operands: Sequence[Any]) -> Tile:
     shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
     if function in (operator.floordiv, operator.mod):
         dividend, divisor = operands
-        is_float = (dividend.dtype if isinstance(dividend, Tile) else as_expr(dividend).dtype).is_float
-        if isinstance(divisor, Tile) and divisor._sources and not (is_float or divisor.dtype.is_float):
+        is_float = (
+            dividend.dtype if isinstance(dividend, Tile) else as_expr(dividend).dtype
+        ).is_float
+        if (
+            isinstance(divisor, Tile)
+            and divisor._sources
+            and not (is_float or divisor.dtype.is_float)
+        ):
             operands = dividend, _without_filled_zeros(divisor)
     result: Tile = apply(function, operands)
     return result

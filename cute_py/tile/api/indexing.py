@@ -30,9 +30,7 @@ def places(shape: Shape) -> list[cute.Int]:
 
 def take(tile: Tile, shape: Shape, indices: Sequence[Index]) -> Tile:
     """Return the tile of `shape` that has this one's elements at the formulas `indices`."""
-    formulas = tuple(
-        x if isinstance(x, ir.Expr) else as_expr(x, index_type()) for x in indices
-    )
+    formulas = tuple(x if isinstance(x, ir.Expr) else as_expr(x, index_type()) for x in indices)
     if shape == tile.shape and formulas == coordinates(shape):
         return tile
     if not tile._sources and not tiles_in(*formulas):
@@ -94,7 +92,9 @@ def subscript(tile: Tile, index: object) -> Any:
         elif entry is None:
             next(axes)
         else:
-            indices.append(entry[..., *after] if isinstance(entry, Tile) else creation.full(1, entry))
+            indices.append(
+                entry[..., *after] if isinstance(entry, Tile) else creation.full(1, entry)
+            )
     if pickers:
         return _gather(tile, shape, indices)
     result = take(tile, shape, [x.to(index_type())._formula for x in indices])
@@ -173,7 +173,9 @@ def take_along_axis(tile: Tile, indices: Tile, axis: int = -1) -> Tile:
     """
     creation.require_tile(tile, "take_along_axis")
     if not (isinstance(indices, Tile) and indices.dtype.is_integer and indices.ndim == tile.ndim):
-        raise cute.TraceError(f"this needs a tile of integers with {tile.ndim} axes, not {indices!r}")
+        raise cute.TraceError(
+            f"this needs a tile of integers with {tile.ndim} axes, not {indices!r}"
+        )
     (axis,) = shapes.axes_of([axis], tile.shape)
     others = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
     shape = shapes.broadcast(others, indices.shape)

@@ -10,8 +10,8 @@ import numpy as np
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.atoms import check_choice, tma
-from cute_py.dsl import as_expr, as_index, check_indices, kernel_trace
+from cute_py.atoms import check_eviction
+from cute_py.dsl import as_expr, as_index, check_indices
 from cute_py.hardware import Space
 from cute_py.tensor import Bool, ScalarLike
 from cute_py.tile import advice
@@ -164,7 +164,7 @@ def read(
 
 
 def _with_hint(access: Access, evict: str) -> Access:
-    check_choice("`evict`", evict, tma.EVICTION_POLICIES)
+    check_eviction(evict)
     return replace(access, evict=evict) if access.engine.space is Space.GLOBAL else access
 
 
@@ -215,9 +215,6 @@ def _write(
     layout: LayoutLike | None = None,
 ) -> Tile | None:
     access = _with_hint(elements.access, evict)
-    kernel_trace().kernel.written.update(
-        x for x in access.engine.candidates if isinstance(x, ir.GlobalBuffer)
-    )
     values = tuple(elementwise.broadcast_to(x, access.shape)._value() for x in operands)
     old = values[-1].like() if atomic else None
     skips_missing = name == "scatter" or atomic is not None

@@ -89,8 +89,14 @@ class TilePipeline:
         ends = [row.count for row in self.rows]
         if self.stop is None:
             counts = list(map(as_index, ends))
-            current().equal_rows.append(EqualRows(counts, kernel_trace().place(), cute.source_line()))
-        end = functools.reduce(cute.math.minimum, [*ends, self.stop]) if self.stop is not None else ends[0]
+            current().equal_rows.append(
+                EqualRows(counts, kernel_trace().place(), cute.source_line())
+            )
+        end = (
+            functools.reduce(cute.math.minimum, [*ends, self.stop])
+            if self.stop is not None
+            else ends[0]
+        )
 
         def item(k: cute.Int) -> tuple[object, ...]:
             return k, *(row.load(k, self.staging) for row in self.rows)
@@ -114,7 +120,9 @@ def check_equal_rows(rows: EqualRows, tracer: KernelTracer) -> None:
         if (are_equal := ir.build("eq", first, count)) is not ir.TRUE:
             message = f"the rows of this pipeline have {{}} and {{}} tiles. {_UNEQUAL_ROWS_ADVICE}"
             text = "the rows of this pipeline differ in length"
-            rows.place.append(ir.Assert(are_equal, message, (first, count), text=text, line=rows.line))
+            rows.place.append(
+                ir.Assert(are_equal, message, (first, count), text=text, line=rows.line)
+            )
 
 
 def checked_stages(stages: object) -> int | None:

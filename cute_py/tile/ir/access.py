@@ -53,7 +53,9 @@ class Access:
             offset, swizzle = layout(coord), None
         limits = (x.addressed_by(coord, tensor.shape) for x in tensor.bounds)
         mask = all_of(condition(x.position(coord) < x.limit) for x in limits)
-        return Access(tensor.engine, shape, as_index(tensor.offset), as_index(offset), mask, swizzle)
+        return Access(
+            tensor.engine, shape, as_index(tensor.offset), as_index(offset), mask, swizzle
+        )
 
     def expressions(self) -> list[ir.Expr]:
         return [self.base, self.offset, self.mask, *self.engine.expressions()]
@@ -69,7 +71,7 @@ class Access:
     def describe(self, printer: ir.Printer) -> str:
         offset = printer.expr(self.offset, nested=True)
         offset = f"{self.swizzle}({offset})" if self.swizzle else offset
-        text = f"{printer.name(self.engine.buffer)}[{printer.expr(self.base, True)} + {offset}]"
+        text = f"{printer.memory(self.engine.buffer)}[{printer.expr(self.base, True)} + {offset}]"
         return text if self.mask is ir.TRUE else f"{text} where {printer.expr(self.mask)}"
 
     @functools.cached_property
@@ -287,4 +289,8 @@ def _as_box(access: Access) -> Box | None:
     parts = [*(factor for number in numbers for factor in number.factors), *conditions]
     if any(isinstance(x, TileValue) for part in parts for x in ir.subexpressions(part, set())):
         return None
-    return None if varying_axes(*parts) else Box(axes, start, strides, tuple(counts), all_of(conditions))
+    return (
+        None
+        if varying_axes(*parts)
+        else Box(axes, start, strides, tuple(counts), all_of(conditions))
+    )

@@ -49,7 +49,9 @@ def _renaming(shape: Shape, source: Shape, indices: tuple[ir.Expr, ...]) -> Rena
     expected = [np.int64(first) for first in base]
     for axis, position in bits_of(shape):
         place = tuple(1 << position if i == axis else 0 for i in range(len(shape)))
-        changes = [(i, int(x[place]) ^ base[i]) for i, x in enumerate(tables) if x[place] != base[i]]
+        changes = [
+            (i, int(x[place]) ^ base[i]) for i, x in enumerate(tables) if x[place] != base[i]
+        ]
         if len(changes) > 1 or not all(is_power_of_two(change) for _, change in changes):
             return None
         for i, change in changes:

@@ -161,7 +161,11 @@ def _cycles(plan: MmaPlan, product: Product) -> float:
         traffic = 2 * (along_m * n + along_n * m)  # threads wait for these loads
     cycles = max(math_cycles, traffic * depth / 128) + traffic * depth / 1024
     # A transposed result suits neither a store nor a reduction along rows.
-    return cycles * (1.3 if plan.is_swapped else 1) * (2 if plan.is_swapped and product.feeds_product else 1)
+    return (
+        cycles
+        * (1.3 if plan.is_swapped else 1)
+        * (2 if plan.is_swapped and product.feeds_product else 1)
+    )
 
 
 def _position(extent: int, groups: int) -> int:
@@ -201,7 +205,9 @@ def _by_wgmma(
     atom = cute.atoms.warpgroup_mma(product.dtypes, width, a_in_registers=product.is_computed[0])
     sizes = m, n, cute.round_up(k, atom.shape_mnk[2])
     positions = _position(m, along_m), position
-    return MmaPlan("wgmma", atom, sizes, (along_m, along_n), positions, threads, is_swapped, promotes)
+    return MmaPlan(
+        "wgmma", atom, sizes, (along_m, along_n), positions, threads, is_swapped, promotes
+    )
 
 
 def _by_mma_sync(product: Product, threads: int, warps: tuple[int, int] | None) -> MmaPlan | None:

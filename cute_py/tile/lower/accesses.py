@@ -11,7 +11,6 @@ from cute_py import ir
 from cute_py.atoms import Instruction, load_store
 from cute_py.dsl import (
     as_expr,
-
     element_at,
     for_each,
     fragment,
@@ -55,7 +54,9 @@ def whole_tile(tensor: cute.Tensor, layout: BitLayout) -> Access:
 class Vectors:
     """The addresses of a thread's vectors."""
 
-    def __init__(self, context: Context, access: Access, layout: BitLayout, operands: Operands = _none) -> None:
+    def __init__(
+        self, context: Context, access: Access, layout: BitLayout, operands: Operands = _none
+    ) -> None:
         self.access = access
         self.layout = layout
         self.width = layout.vector(access.axis, access.vector)
@@ -104,12 +105,21 @@ def read(
         place = engine.operands(offset, False)
         if width > 1:
             instruction = load_store.load(engine.space, engine.dtype, width, access.evict)
-            context.trace.call(instruction, mask, value=fragment(result, step * width, width, True), **place)
+            context.trace.call(
+                instruction, mask, value=fragment(result, step * width, width, True), **place
+            )
         else:
             value = ir.Symbol("loaded", engine.stored)
-            context.trace.call(load_store.load(engine.space, engine.stored, 1, access.evict), mask, value=value, **place)
+            context.trace.call(
+                load_store.load(engine.space, engine.stored, 1, access.evict),
+                mask,
+                value=value,
+                **place,
+            )
             loaded = ir.cast(value, engine.dtype)
-            set_element(result, step, loaded if fill is None else ir.build("select", mask, loaded, fill))
+            set_element(
+                result, step, loaded if fill is None else ir.build("select", mask, loaded, fill)
+            )
     return registers.reordered(result, vectors.layout, layout)
 
 
@@ -144,7 +154,9 @@ def write(
         else:
             value = ir.cast(element_at(values, step).expr, engine.stored)
         instruction = load_store.store(engine.space, engine.stored, width, access.evict)
-        context.trace.call(instruction, all_of([mask, is_owner]), **engine.operands(offset, True), value=value)
+        context.trace.call(
+            instruction, all_of([mask, is_owner]), **engine.operands(offset, True), value=value
+        )
 
 
 def update(
@@ -164,16 +176,22 @@ def update(
     for first in range(0, layout.count, width):
         offset, mask = vectors.at(first)
         part = np.arange(first, first + width)
-        memory = view(access.engine, cute.Layout(width), with_facts(offset, ir.Facts(divisor=width)))
+        memory = view(
+            access.engine, cute.Layout(width), with_facts(offset, ir.Facts(divisor=width))
+        )
         wanted = typed(all_of([mask, as_expr(context.is_owner(layout))]))
-        method = getattr(cute.atomic(memory, order=atomic.order, scope=atomic.scope, pred=wanted), atomic.name)
+        method = getattr(
+            cute.atomic(memory, order=atomic.order, scope=atomic.scope, pred=wanted), atomic.name
+        )
         found = method(*(registers.picked(x, part) for x in values))
         if fetches:
             registers.assign(registers.picked(old, part), found)
     return old
 
 
-def copy_async(context: Context, source: Access, target: cute.Tensor, layout: BitLayout, operands: Operands) -> None:
+def copy_async(
+    context: Context, source: Access, target: cute.Tensor, layout: BitLayout, operands: Operands
+) -> None:
     """Start copying a tile to shared memory, with zeros where it is masked."""
     dtype = source.engine.dtype
     destination = whole_tile(target, layout)
@@ -182,7 +200,13 @@ def copy_async(context: Context, source: Access, target: cute.Tensor, layout: Bi
     size = dtype.bytes_of(width)
     if size < 4 or not context.program.target.has("cp_async"):
         context.program.note("pipeline", "plain loads and stores", target.layout)
-        return write(context, destination, layout, read(context, source, layout, "load", None, operands), "write")
+        return write(
+            context,
+            destination,
+            layout,
+            read(context, source, layout, "load", None, operands),
+            "write",
+        )
     context.program.note("pipeline", f"{size}-byte cp.async", target.layout)
     instruction = cute.atoms.async_copy(dtype, 8 * size, evict=source.evict).instruction
     assert instruction
@@ -200,7 +224,11 @@ def copy_async(context: Context, source: Access, target: cute.Tensor, layout: Bi
 def _matrices(access: Access, layout: BitLayout, writes: bool) -> costs.Matrices | None:
     dtype = access.engine.dtype
     is_narrow = dtype.bytes_of(layout.vector(access.axis, access.vector)) < VECTOR_BYTES
-    is_plain = access.mask is ir.TRUE and access.engine.space is Space.SHARED and not tiles_in(access.offset)
+    is_plain = (
+        access.mask is ir.TRUE
+        and access.engine.space is Space.SHARED
+        and not tiles_in(access.offset)
+    )
     return costs.matrices(layout, pattern_of(access, writes)) if is_narrow and is_plain else None
 
 
@@ -219,4 +247,6 @@ def _move_matrices(
     with for_each(cute.size(values) // atom.values) as step:
         offset, _ = rows.at(step * access.vector)
         value = fragment(values, step * atom.values, atom.values, loads)
-        context.trace.call(instruction, value=value, address=access.engine.address(offset, not loads))
+        context.trace.call(
+            instruction, value=value, address=access.engine.address(offset, not loads)
+        )

@@ -78,9 +78,13 @@ class Context:
         total: cute.Int = 0
         pairs = [(i, x) for i, x in enumerate(positions) if x is not None]
         # Neighbouring bits move together.
-        for _, run in itertools.groupby(enumerate(pairs), lambda x: (x[1][0] - x[0], x[1][1] - x[0])):
+        for _, run in itertools.groupby(
+            enumerate(pairs), lambda x: (x[1][0] - x[0], x[1][1] - x[0])
+        ):
             (source, target), *others = (pair for _, pair in run)
-            number = self.warp // (1 << source - LANE_BITS) if in_warps else self.thread // (1 << source)
+            number = (
+                self.warp // (1 << source - LANE_BITS) if in_warps else self.thread // (1 << source)
+            )
             total += number % (2 << len(others)) * (1 << target)
         return total
 
@@ -89,9 +93,13 @@ class Context:
         """The warp's number, which the assembler knows to be the same in all its lanes."""
         return with_facts(cute.warp_idx(), ir.Facts(0, self.threads // WARP_SIZE - 1))
 
-    def first_place(self, threads: Sequence[Bit | None], axis: int, in_warps: bool = False) -> cute.Int:
+    def first_place(
+        self, threads: Sequence[Bit | None], axis: int, in_warps: bool = False
+    ) -> cute.Int:
         """Return the coordinate along `axis` of this thread's first element."""
-        return self.thread_index([bit[1] if bit and bit[0] == axis else None for bit in threads], in_warps)
+        return self.thread_index(
+            [bit[1] if bit and bit[0] == axis else None for bit in threads], in_warps
+        )
 
     def is_owner(self, layout: BitLayout) -> cute.Bool:
         """Return whether this thread is the first of those that hold the same elements."""
@@ -115,7 +123,9 @@ class Context:
         self.trace.record(marker)
         return marker.body
 
-    def new_buffer(self, name: str, dtype: cute.DType, size: int, alignment: int = TMA_TILE_ALIGNMENT) -> ir.SharedBuffer:
+    def new_buffer(
+        self, name: str, dtype: cute.DType, size: int, alignment: int = TMA_TILE_ALIGNMENT
+    ) -> ir.SharedBuffer:
         """Return shared memory that is placed once its life is known."""
         self.buffers.append(ir.SharedBuffer(name, dtype, 0, size, alignment))
         return self.buffers[-1]

@@ -37,7 +37,9 @@ def held_as(context: Context, value: TileValue, layout: BitLayout) -> cute.Tenso
     return context.converted[value, layout]
 
 
-def broadcast(context: Context, tiles: Iterable[TileValue], layout: BitLayout) -> dict[ir.Expr, cute.Tensor]:
+def broadcast(
+    context: Context, tiles: Iterable[TileValue], layout: BitLayout
+) -> dict[ir.Expr, cute.Tensor]:
     """Return what each tile has along each of this thread's elements of a larger one."""
     found: dict[ir.Expr, cute.Tensor] = {}
     for tile in tiles:
@@ -49,7 +51,9 @@ def broadcast(context: Context, tiles: Iterable[TileValue], layout: BitLayout) -
     return found
 
 
-def convert(context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
+def convert(
+    context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout
+) -> cute.Tensor:
     """Return the registers that `target` gives this thread. It is free if the threads agree."""
     if source.threads == target.threads:
         return registers.reordered(values, source, target)
@@ -59,7 +63,9 @@ def convert(context: Context, values: cute.Tensor, source: BitLayout, target: Bi
     return from_owners(context, values, source, target)
 
 
-def _by_shuffles(context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
+def _by_shuffles(
+    context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout
+) -> cute.Tensor:
     dtype = values.dtype
     packed = costs.packing(source, target, dtype)
     start, end = (x.with_padding.without(packed) for x in (source, target))
@@ -73,7 +79,11 @@ def _by_shuffles(context: Context, values: cute.Tensor, source: BitLayout, targe
     for swap in steps.swaps:
         shuffles += layout.count // 2 * (layout.threads[swap.position] is not None)
         values, layout = _swapped(context, values, layout, swap), swap.result
-    values = _gathered(context, values, layout, end) if steps.gathers else registers.reordered(values, layout, end)
+    values = (
+        _gathered(context, values, layout, end)
+        if steps.gathers
+        else registers.reordered(values, layout, end)
+    )
     if shuffles:
         context.program.note("conversion", f"{shuffles} shuffles", target)
     values = registers.from_words(values, 1 << len(packed), dtype) if packed else values
@@ -91,7 +101,9 @@ def _swapped(context: Context, values: cute.Tensor, layout: BitLayout, swap: Swa
     return registers.merged(halves, swap.result, displaced)
 
 
-def _gathered(context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
+def _gathered(
+    context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout
+) -> cute.Tensor:
     """Read each register from the lane that has it, where no register's bit goes to the threads."""
     lanes = {bit: i for i, bit in enumerate(source.lanes) if bit}
     lane = context.thread_index([lanes.get(bit) if bit else None for bit in target.threads])
@@ -105,7 +117,9 @@ def _gathered(context: Context, values: cute.Tensor, source: BitLayout, target: 
     return registers.reordered(result, ordered, target)
 
 
-def from_owners(context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout) -> cute.Tensor:
+def from_owners(
+    context: Context, values: cute.Tensor, source: BitLayout, target: BitLayout
+) -> cute.Tensor:
     """Convert through shared memory. Of the threads that share an element, the first gives it."""
     if source.count < 1 << len(source.values) or target.count < 1 << len(target.values):
         ends = source.with_padding, target.with_padding  # whose digits all are bits
@@ -133,7 +147,9 @@ def from_owners(context: Context, values: cute.Tensor, source: BitLayout, target
         steps = (*(strides[x.axis, x.position] for x in digits), 0)
         places = cute.coalesce(cute.Layout((*(x.extent for x in digits), 1), steps))
         first = context.thread_index([bit and ceil_log2(strides[bit]) for bit in layout.threads])
-        return cute.make_tensor(memory, cute.ComposedLayout(swizzle, first, cute.make_layout(places)))
+        return cute.make_tensor(
+            memory, cute.ComposedLayout(swizzle, first, cute.make_layout(places))
+        )
 
     writer, reader = in_memory_order(source), in_memory_order(target)
     given = registers.reordered(values, source, writer)
@@ -143,7 +159,10 @@ def from_owners(context: Context, values: cute.Tensor, source: BitLayout, target
         for turn in range(turns):
             if turn:
                 sync()
-            parts = (registers.picked(x, np.arange(cute.size(x)).reshape(turns, -1)[turn]) for x in (given, result))
+            parts = (
+                registers.picked(x, np.arange(cute.size(x)).reshape(turns, -1)[turn])
+                for x in (given, result)
+            )
             cute.copy(next(parts), own(memory, writer), pred=context.is_owner(source))
             sync()
             cute.copy(own(memory, reader), next(parts))

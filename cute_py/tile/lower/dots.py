@@ -33,7 +33,9 @@ def lower_dot(context: Context, dot: Dot) -> None:
         registers.assign(sums, start)
     context.tensors[dot.result] = sums
     sides = list(zip((dot.a, dot.b), dot.k_axes, strict=True))[:: -1 if plan.is_swapped else 1]
-    a, b = (_Operand(context, plan, matrix, *side) for matrix, side in zip("ab", sides, strict=True))
+    a, b = (
+        _Operand(context, plan, matrix, *side) for matrix, side in zip("ab", sides, strict=True)
+    )
     acc = _fragments(sums, plan, "c", plan.layout("c"))  # (MMA, MMA_M, MMA_N)
     steps = plan.repeats(2)
     with cute.region("mma"):
@@ -46,7 +48,9 @@ def lower_dot(context: Context, dot: Dot) -> None:
             context.mark(Use([], context.buffer_of[operand]))
 
 
-def _multiply(plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Operand, steps: range, adds: bool) -> None:
+def _multiply(
+    plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Operand, steps: range, adds: bool
+) -> None:
     if plan.instruction == "wgmma":
         return cute.gemm(plan.atom, acc, a.over(steps), b.over(steps), acc, accumulate=adds)
     for k in steps:  # so that fragments are loaded as they are needed
@@ -54,7 +58,9 @@ def _multiply(plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Operand, steps: 
         cute.gemm(plan.atom, acc, a.over(step), b.over(step), acc, accumulate=adds or k > steps[0])
 
 
-def _multiply_and_promote(plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Operand, adds: bool) -> None:
+def _multiply_and_promote(
+    plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Operand, adds: bool
+) -> None:
     """Sum a part of K apart, and for wgmma a part of the tile, and add that to the accumulator."""
     unit = PROMOTED_K // plan.atom.shape_mnk[2]
     for first in range(0, plan.repeats(2), unit):
@@ -72,22 +78,31 @@ def _multiply_and_promote(plan: MmaPlan, acc: cute.Tensor, a: _Operand, b: _Oper
             total.store(total + partial if adds or first else partial)
 
 
-def _fragments(values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: int | None = None) -> cute.Tensor:
+def _fragments(
+    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: int | None = None
+) -> cute.Tensor:
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
     own = getattr(plan.atom, f"layout_{matrix}")[1]
-    within = np.divmod(np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)), plan.atom.shape_mnk[modes[0]])[::-1]
+    within = np.divmod(
+        np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)),
+        plan.atom.shape_mnk[modes[0]],
+    )[::-1]
     rows, columns = (np.array(plan.starts(mode)) for mode in modes)
     columns = columns[:steps]
     places = np.array(within), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
-    table = layout.registers_of(sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places)))
+    table = layout.registers_of(
+        sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places))
+    )
     return registers.picked(values, table)
 
 
 class _Operand:
     """The instruction's A (M, K) or B (N, K)."""
 
-    def __init__(self, context: Context, plan: MmaPlan, matrix: str, value: TileValue, k_axis: int) -> None:
+    def __init__(
+        self, context: Context, plan: MmaPlan, matrix: str, value: TileValue, k_axis: int
+    ) -> None:
         self._context = context
         self._plan = plan
         self._matrix = matrix
@@ -104,13 +119,19 @@ class _Operand:
         """Return (MMA, repeats, steps) for some steps along K."""
         plan = self._plan
         if self._memory is None:
-            return self._whole if len(steps) == plan.repeats(2) else self._whole[None, None, steps.start : steps.stop]
+            return (
+                self._whole
+                if len(steps) == plan.repeats(2)
+                else self._whole[None, None, steps.start : steps.stop]
+            )
         whole = plan.layout(self._matrix)
         depth = plan.atom.shape_mnk[2]
         layout = fitted((whole.shape[0], depth), whole.threads, whole.values)
         row, column = coordinates(layout.shape)
         column = ir.build("add", column, ir.Const(steps.start * depth, index_type()))
-        held = accesses.read(self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read")
+        held = accesses.read(
+            self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read"
+        )
         return _fragments(held, plan, self._matrix, layout, 1)
 
     def _described(self, memory: cute.Tensor) -> cute.Tensor:
@@ -120,9 +141,17 @@ class _Operand:
         groups, unit = plan.groups[mode], 1 << plan.positions[mode]
         if groups > 1:
             count = self._context.threads // WARPGROUP_SIZE
-            place = with_facts(cute.warpgroup_idx(), ir.Facts(0, count - 1)) // math.prod(plan.groups[:mode]) % groups
-            own = cute.coalesce(cute.Layout((unit, plan.sizes[mode] // groups // unit), (1, unit * groups)))
+            place = (
+                with_facts(cute.warpgroup_idx(), ir.Facts(0, count - 1))
+                // math.prod(plan.groups[:mode])
+                % groups
+            )
+            own = cute.coalesce(
+                cute.Layout((unit, plan.sizes[mode] // groups // unit), (1, unit * groups))
+            )
             rows = cute.make_layout(own, cute.Layout(groups, unit))
-            memory = cute.composition(memory, (rows, cute.Layout(plan.sizes[2])))[(None, place), None]
+            memory = cute.composition(memory, (rows, cute.Layout(plan.sizes[2])))[
+                (None, place), None
+            ]
         thread = cute.make_tiled_mma(plan.atom).get_slice(0)
         return thread.partition_B(memory) if mode else thread.partition_A(memory)

@@ -36,7 +36,9 @@ class Elements:
 
     def at(self, index: cute.Int) -> Cloner:
         """Return what puts the values for one register into formulas."""
-        values: dict[ir.Expr, ir.Expr] = {x: element_at(own, index).expr for x, own in self._operands.items()}
+        values: dict[ir.Expr, ir.Expr] = {
+            x: element_at(own, index).expr for x, own in self._operands.items()
+        }
         for place, first in self._firsts.items():
             values[place] = as_expr(first + self.place(place.axis, index), index_type())
         return Cloner(values)
@@ -76,8 +78,15 @@ def computed(
         with for_each(count) as index:
             element(index, [_excused(x, mask) for x in function.body], function.values)
     else:  # an unrolled loop cannot branch
-        has_effects = any(isinstance(x, ir.Call | ir.Check | ir.Loop | ir.For) for x in ir.walk(list(function.body)))
-        code = guarded(function, mask) if has_effects and mask is not ir.TRUE else (function.body, function.values)
+        has_effects = any(
+            isinstance(x, ir.Call | ir.Check | ir.Loop | ir.For)
+            for x in ir.walk(list(function.body))
+        )
+        code = (
+            guarded(function, mask)
+            if has_effects and mask is not ir.TRUE
+            else (function.body, function.values)
+        )
         for index in range(count):
             element(index, *code)
     return results
@@ -105,11 +114,15 @@ def by_runs(function: Function, layout: BitLayout) -> Function:
     width = layout.vector(axis, VECTOR_BYTES)
     seen: set[ir.Expr] = set()
     exprs = [x for root in function.values for x in ir.subexpressions(root, seen)]
-    place = next((x for x in exprs if isinstance(x, Coordinate) and x.axis == axis - len(layout.shape)), None)
+    place = next(
+        (x for x in exprs if isinstance(x, Coordinate) and x.axis == axis - len(layout.shape)), None
+    )
     if place is None or width == 1:
         return function
     runs = Runs(layout.shape, axis, width)
     unit = ir.Const(width, place.dtype)
     rounded = Cloner({place: ir.build("mul", ir.build("floordiv", place, unit), unit)})
-    tests = [x for x in exprs if isinstance(x, ir.Op) and x.name in ("lt", "le") and runs.is_uniform(x)]
+    tests = [
+        x for x in exprs if isinstance(x, ir.Op) and x.name in ("lt", "le") and runs.is_uniform(x)
+    ]
     return function.substituted(Cloner({x: rounded.expr(x) for x in tests}).expr)

@@ -57,7 +57,10 @@ def lower_reduce(context: Context, reduce: Reduce) -> None:
     assert layout
     values: Values = [held_as(context, x, layout) for x in reduce.sources]
     bits = axis_bits(layout, reduce.axes)
-    counts = [1 << sum(bit in part for bit in bits) for part in (layout.values, layout.lanes, layout.warps)]
+    counts = [
+        1 << sum(bit in part for bit in bits)
+        for part in (layout.values, layout.lanes, layout.warps)
+    ]
     context.program.note(reduce.name, "{} in a thread, {} lanes, {} warps".format(*counts))
     while bits := axis_bits(layout, reduce.axes):
         if reduce.identity is not None:  # which is commutative
@@ -68,14 +71,19 @@ def lower_reduce(context: Context, reduce: Reduce) -> None:
         elif bits[0] in layout.warps:
             values, layout = _out_of_warps(context, values, layout, bits)
         elif _has_redux(context, reduce) and all(bit in bits for bit in layout.lanes):
-            values, layout = [cute.warp_reduce(values[0], reduce.name)], layout.without(layout.lanes)
+            values, layout = (
+                [cute.warp_reduce(values[0], reduce.name)],
+                layout.without(layout.lanes),
+            )
         else:
             values = _across_lanes(context, reduce, values, layout.lanes.index(bits[0]))
             layout = layout.without(bits[:1])
     for result, own in zip(reduce.outputs, values, strict=True):
         assert result.layout
         source = BitLayout(result.shape, layout.threads, layout.values)
-        context.define(result, _detached(convert(context, own, source, result.layout), reduce, context))
+        context.define(
+            result, _detached(convert(context, own, source, result.layout), reduce, context)
+        )
 
 
 def _detached(result: cute.Tensor, fold: Fold, context: Context) -> cute.Tensor:
@@ -90,11 +98,15 @@ def _has_redux(context: Context, reduce: Reduce) -> bool:
     return reduce.identity is not None and is_word and context.program.target.has("redux")
 
 
-def _in_registers(combine: Function, values: Values, layout: BitLayout, run: Sequence[Bit]) -> Values:
+def _in_registers(
+    combine: Function, values: Values, layout: BitLayout, run: Sequence[Bit]
+) -> Values:
     """Combine neighbours in a tree, which keeps their order and has short chains."""
     rest = layout.without(run)
     digits = [x for bit in run for x in layout.digits if (x.axis, x.position) == bit]
-    strides = dict(zip(layout.digits, np.cumprod([1, *(x.extent for x in layout.digits)]), strict=False))
+    strides = dict(
+        zip(layout.digits, np.cumprod([1, *(x.extent for x in layout.digits)]), strict=False)
+    )
     table = layout.registers_of(rest.places)
     for digit in reversed(digits):
         table = (table[:, None] + np.arange(digit.extent) * strides[digit]).ravel()
@@ -111,7 +123,9 @@ def _across_lanes(context: Context, reduce: Reduce, values: Values, position: in
     dtype = values[0].dtype
     if reduce.identity is None:
         is_high = context.thread_bit(position)
-        return combined(reduce.combine, _selected(is_high, others, values), _selected(is_high, values, others))
+        return combined(
+            reduce.combine, _selected(is_high, others, values), _selected(is_high, values, others)
+        )
     if reduce.name != "sum" or not dtype.is_float:
         return combined(reduce.combine, values, others)
     # Fused with a product, the sum would round differently in the two lanes.
@@ -125,13 +139,20 @@ def lower_scan(context: Context, scan: Scan) -> None:
     assert layout
     values = [held_as(context, x, layout) for x in scan.sources]
     bits = axis_bits(layout, scan.axes)
-    counts = [1 << sum(bit in part for bit in bits) for part in (layout.values, layout.lanes, layout.warps)]
+    counts = [
+        1 << sum(bit in part for bit in bits)
+        for part in (layout.values, layout.lanes, layout.warps)
+    ]
     context.program.note(scan.name, "{} in a thread, {} lanes, {} warps".format(*counts))
     scanner = _Scanner(context, scan)
-    results = scanner.after(scanner.before(values, layout), values, layout, bits) if bits else values
+    results = (
+        scanner.after(scanner.before(values, layout), values, layout, bits) if bits else values
+    )
     for result, own in zip(scan.outputs, results, strict=True):
         assert result.layout
-        context.define(result, _detached(convert(context, own, layout, result.layout), scan, context))
+        context.define(
+            result, _detached(convert(context, own, layout, result.layout), scan, context)
+        )
 
 
 class _Scanner:
@@ -152,12 +173,17 @@ class _Scanner:
             return [convert(context, x, target, layout) for x in self.before(moved, target)]
         rest = layout.without([bit])
         if bit in layout.values:
-            first, second = ([registers.half(x, layout, bit, self._first ^ i) for x in values] for i in (0, 1))
+            first, second = (
+                [registers.half(x, layout, bit, self._first ^ i) for x in values] for i in (0, 1)
+            )
         else:
             position = layout.lanes.index(bit)
             is_second = context.thread_bit(position) ^ bool(self._first)
             others = [cute.warp_shuffle(x, xor=1 << position) for x in values]
-            first, second = _selected(is_second, others, values), _selected(is_second, values, others)
+            first, second = (
+                _selected(is_second, others, values),
+                _selected(is_second, values, others),
+            )
         earlier = self.before(combined(combine, first, second), rest) if higher else first
         later = self.after(earlier, first, rest, higher) if higher else first
         if bit not in layout.values:
@@ -175,12 +201,18 @@ class _Scanner:
         is_first = ir.Symbol("is_first", cute.bool_)
         body, values = guarded(combine, ir.build("invert", is_first))
         rights = combine.parameters[len(own) :]
-        results = tuple(ir.build("select", is_first, *pair) for pair in zip(rights, values, strict=True))
+        results = tuple(
+            ir.build("select", is_first, *pair) for pair in zip(rights, values, strict=True)
+        )
 
         def arguments(index: cute.Int) -> Cloner:
             numbers = [element_at(x, index).expr for x in (*before, *own)]
             in_threads = sum(1 << bit[1] for bit in bits if bit in layout.threads)
-            test = (start == first & in_threads) & (elements.place(axis, index) == first & ~in_threads)
-            return Cloner({**dict(zip(combine.parameters, numbers, strict=True)), is_first: as_expr(test)})
+            test = (start == first & in_threads) & (
+                elements.place(axis, index) == first & ~in_threads
+            )
+            return Cloner(
+                {**dict(zip(combine.parameters, numbers, strict=True)), is_first: as_expr(test)}
+            )
 
         return computed(layout.count, Function(results, body), arguments)

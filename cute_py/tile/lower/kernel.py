@@ -47,7 +47,9 @@ def lower_kernel(program: Program, trace: KernelTrace) -> None:
             cute.set_max_registers(_consumer_registers(program.threads))
         lowering.body(program.body)
         lowering.stores.finish()
-    early = [x for own in lowering.rings.values() if isinstance(own, ProducedStages) for x in own.buffers]
+    early = [
+        x for own in lowering.rings.values() if isinstance(own, ProducedStages) for x in own.buffers
+    ]
     shared_memory.allocate(kernel, context.buffers, early, program.target.max_shared_bytes)
     _place_barriers(context, consumers)
     trace.finish()

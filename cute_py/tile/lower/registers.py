@@ -58,7 +58,9 @@ def reordered(registers: cute.Tensor, source: BitLayout, target: BitLayout) -> c
     return picked(registers, source.registers_of(target.places))
 
 
-def half(registers: cute.Tensor, layout: BitLayout, bit: tuple[int, int], value: int) -> cute.Tensor:
+def half(
+    registers: cute.Tensor, layout: BitLayout, bit: tuple[int, int], value: int
+) -> cute.Tensor:
     """Return the registers in which `bit` has `value`, in the order of the layout without it."""
     places = layout.without([bit]).places.copy()
     places[bit[0]] += value << bit[1]
@@ -103,7 +105,10 @@ def as_words(registers: cute.Tensor, count: int) -> cute.Tensor:
     unsigned = cute.as_dtype(f"uint{bits}")
 
     def word_at(index: cute.Int) -> list[ir.Expr]:
-        parts = (cute.math.bitcast(element_at(registers, index * count + i), unsigned) for i in range(count))
+        parts = (
+            cute.math.bitcast(element_at(registers, index * count + i), unsigned)
+            for i in range(count)
+        )
         word = cute.uint32(0)
         for i, part in enumerate(parts):
             word = word | cute.uint32(part) << i * bits
@@ -118,6 +123,8 @@ def from_words(words: cute.Tensor, count: int, dtype: cute.DType) -> cute.Tensor
 
     def element(index: cute.Int) -> list[ir.Expr]:
         shift = cute.uint32(index % count * dtype.bits)
-        return [as_expr(cute.math.bitcast(unsigned(element_at(words, index // count) >> shift), dtype))]
+        return [
+            as_expr(cute.math.bitcast(unsigned(element_at(words, index // count) >> shift), dtype))
+        ]
 
     return tabulated(cute.size(words) * count, [dtype], element)[0]

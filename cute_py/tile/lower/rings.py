@@ -20,7 +20,9 @@ from cute_py.tile.lower.shared_memory import Claim, Touch, Use
 from cute_py.tile.passes.layouts import fetch_route
 
 
-def mapped_tile(context: Context, view: TensorView, steps: Sequence[cute.Int] = ()) -> tuple[TmaCopy, cute.Tensor]:
+def mapped_tile(
+    context: Context, view: TensorView, steps: Sequence[cute.Int] = ()
+) -> tuple[TmaCopy, cute.Tensor]:
     """Return a view's atom as the kernel has it, and its tile, moved by `steps` along each axis."""
     atom: TmaCopy = context.program.tracer.argument(view.atom, view.name)
     origin: list[cute.Int] = list(map(typed, view.origin))
@@ -32,11 +34,16 @@ def mapped_tile(context: Context, view: TensorView, steps: Sequence[cute.Int] = 
 class Stages:
     """A ring's memory."""
 
-    def __init__(self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]) -> None:
+    def __init__(
+        self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]
+    ) -> None:
         self.context = context
         self.ring = ring
         self.buffers = [
-            own or context.new_buffer(f"{ring.name}_stages", slot.dtype, slot.bytes * ring.stages, slot.alignment)
+            own
+            or context.new_buffer(
+                f"{ring.name}_stages", slot.dtype, slot.bytes * ring.stages, slot.alignment
+            )
             for slot, own in zip(ring.slots, exposed, strict=True)
         ]
 
@@ -48,7 +55,9 @@ class Stages:
 
     def name(self, statement: Await, stage: cute.Int) -> None:
         """Give the statement's results their tiles of a stage."""
-        for value, tensor, buffer in zip(statement.outputs, self.tiles(stage), self.buffers, strict=True):
+        for value, tensor, buffer in zip(
+            statement.outputs, self.tiles(stage), self.buffers, strict=True
+        ):
             self.context.tensors[value] = tensor
             self.context.buffer_of[value] = buffer
         self.mark_use()
@@ -57,7 +66,9 @@ class Stages:
         for buffer in self.buffers:
             self.context.mark(Use([], buffer))
 
-    def load_by_tma(self, transfer: Transfer, tile: cute.Tensor, barrier: Mbarrier, how: str) -> None:
+    def load_by_tma(
+        self, transfer: Transfer, tile: cute.Tensor, barrier: Mbarrier, how: str
+    ) -> None:
         assert transfer.view
         with at_line(transfer.line):
             atom, source = mapped_tile(self.context, transfer.view)
@@ -72,10 +83,14 @@ class Stages:
 class ProducedStages(Stages):
     """One thread of the producer fills them, and consumer warps release them."""
 
-    def __init__(self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]) -> None:
+    def __init__(
+        self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]
+    ) -> None:
         super().__init__(context, ring, exposed)
         shared = [x for x in ring.multicast if cute.size(x) > 1]
-        self._pipeline = cute.Pipeline(ring.stages, context.threads // WARPGROUP_SIZE, multicast=shared or False)
+        self._pipeline = cute.Pipeline(
+            ring.stages, context.threads // WARPGROUP_SIZE, multicast=shared or False
+        )
 
     def fetch(self, statement: Fetch) -> None:
         with self._pipeline.produce() as stage:
@@ -94,7 +109,9 @@ class ProducedStages(Stages):
 class SharedStages(Stages):
     """The threads that read them also fill them, and meet once in each iteration."""
 
-    def __init__(self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]) -> None:
+    def __init__(
+        self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]
+    ) -> None:
         super().__init__(context, ring, exposed)
         self._write = PipelineState("write", ring.stages, 0)
         self._read = PipelineState("read", ring.stages, 0)
@@ -110,7 +127,9 @@ class SharedStages(Stages):
     def fetch(self, statement: Fetch) -> None:
         context = self.context
         for transfer in statement.transfers:
-            context.mark(Touch([], frozenset(transfer.access.engine.candidates), "read", line=transfer.line))
+            context.mark(
+                Touch([], frozenset(transfer.access.engine.candidates), "read", line=transfer.line)
+            )
         if statement.transfers:
             self._start(statement)
         if self._commits:
@@ -124,15 +143,21 @@ class SharedStages(Stages):
             stage, _ = self._write.advance()
             pairs = list(zip(statement.transfers, self.tiles(stage), strict=True))
             if self.ring.uses_tma:
-                with context.trace.only_if(condition((cute.warpgroup_idx() == 0) & cute.elect_one())):
+                with context.trace.only_if(
+                    condition((cute.warpgroup_idx() == 0) & cute.elect_one())
+                ):
                     mapped = [(x, tile) for x, tile in pairs if x.view]
-                    self._full[stage].arrive(sum(x.view.atom.tile_bytes for x, _ in mapped if x.view))
+                    self._full[stage].arrive(
+                        sum(x.view.atom.tile_bytes for x, _ in mapped if x.view)
+                    )
                     for transfer, tile in mapped:
                         self.load_by_tma(transfer, tile, self._full[stage], "TMA")
             for transfer, tile in pairs:
                 if not transfer.view:
                     with at_line(transfer.line):
-                        operands = functools.partial(broadcast, context, tiles_in(*transfer.expressions()))
+                        operands = functools.partial(
+                            broadcast, context, tiles_in(*transfer.expressions())
+                        )
                         route = fetch_route(transfer.access, context.threads)
                         accesses.copy_async(context, transfer.access, tile, route, operands)
 

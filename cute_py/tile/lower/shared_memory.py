@@ -83,7 +83,9 @@ class OutOfSharedMemory(cute.TraceError):
     excess = 0
 
 
-def allocate(kernel: ir.Kernel, buffers: list[ir.SharedBuffer], early: list[ir.SharedBuffer], limit: int) -> None:
+def allocate(
+    kernel: ir.Kernel, buffers: list[ir.SharedBuffer], early: list[ir.SharedBuffer], limit: int
+) -> None:
     """Place `buffers` behind the kernel's others. A producer fills the `early` ones from the start."""
     lives = _lives(kernel.body, early)
     base = kernel.shared_bytes
@@ -118,7 +120,9 @@ def _overlap(a: ir.SharedBuffer, b: ir.SharedBuffer) -> bool:
     return a.start < b.start + b.bytes and b.start < a.start + a.bytes
 
 
-def _lives(body: Body, early: list[ir.SharedBuffer]) -> dict[ir.SharedBuffer, tuple[int, int, SourceLine | None]]:
+def _lives(
+    body: Body, early: list[ir.SharedBuffer]
+) -> dict[ir.SharedBuffer, tuple[int, int, SourceLine | None]]:
     """Return for each buffer the numbers of the first and the last statement of its life."""
     places = Places(body)
     markers: dict[ir.SharedBuffer, list[Use]] = {}
@@ -131,11 +135,19 @@ def _lives(body: Body, early: list[ir.SharedBuffer]) -> dict[ir.SharedBuffer, tu
         claims = [x for x in own if isinstance(x, Claim)]
         lasts = any(x.lasts for x in claims)
         # A loop needs it throughout unless each iteration fills it anew before it reads it.
-        filling = [] if buffer in early or lasts or not isinstance(own[0], Claim) else places.loops(own[0])
+        filling = (
+            []
+            if buffer in early or lasts or not isinstance(own[0], Claim)
+            else places.loops(own[0])
+        )
         loops = [x for marker in own for x in places.loops(marker) if x not in filling]
         first = min(places.number[x] for x in (*own, *loops))
         last = max(places.number[own[-1]], *(ends[x] for x in loops), 0)
-        lives[buffer] = 0 if buffer in early else first, len(places.number) if lasts else last, own[0].line
+        lives[buffer] = (
+            0 if buffer in early else first,
+            len(places.number) if lasts else last,
+            own[0].line,
+        )
     return lives
 
 
@@ -148,10 +160,14 @@ class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
         self.meetings: dict[Marker, tuple[Meeting, str]] = {}
         """Where threads have to meet, with the reason if a user may wonder."""
 
-    def join(self, first: frozenset[ir.Statement], second: frozenset[ir.Statement]) -> frozenset[ir.Statement]:
+    def join(
+        self, first: frozenset[ir.Statement], second: frozenset[ir.Statement]
+    ) -> frozenset[ir.Statement]:
         return first | second
 
-    def transfer(self, statement: ir.Statement, state: frozenset[ir.Statement]) -> frozenset[ir.Statement]:
+    def transfer(
+        self, statement: ir.Statement, state: frozenset[ir.Statement]
+    ) -> frozenset[ir.Statement]:
         if isinstance(statement, Barrier):
             return frozenset()
         if isinstance(statement, Claim):
@@ -170,7 +186,9 @@ class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
 
     def _claim(self, claim: Claim, state: frozenset[ir.Statement]) -> None:
         earlier = [x for x in state if isinstance(x, Use) and _overlap(x.buffer, claim.buffer)]
-        is_own = all(x.buffer is claim.buffer and x.owner == claim.owner is not None for x in earlier)
+        is_own = all(
+            x.buffer is claim.buffer and x.owner == claim.owner is not None for x in earlier
+        )
         if earlier and not is_own:
             self.meetings[claim] = "block", ""
         elif earlier:

@@ -28,9 +28,16 @@ def lower_sort(context: Context, sort: Sort) -> None:
     bits = axis_bits(source, [sort.axis])
     kept = bits[: ceil_log2(sort.outputs[0].shape[sort.axis])]
     # The blocks of a top-k may merge in any order, and each merge in registers halves the work.
-    dropped = sorted(bits[len(kept) :], key=lambda bit: (bit not in source.values, bit not in source.lanes))
-    counts = [1 << sum(bit in part for bit in bits) for part in (source.values, source.lanes, source.warps)]
-    context.program.note("sort", "bitonic, {} in a thread, {} lanes, {} warps".format(*counts), source)
+    dropped = sorted(
+        bits[len(kept) :], key=lambda bit: (bit not in source.values, bit not in source.lanes)
+    )
+    counts = [
+        1 << sum(bit in part for bit in bits)
+        for part in (source.values, source.lanes, source.warps)
+    ]
+    context.program.note(
+        "sort", "bitonic, {} in a thread, {} lanes, {} warps".format(*counts), source
+    )
     network = _Network(context, [held_as(context, x, source).load() for x in sort.sources], source)
     order: list[Bit | None] = [*kept, *dropped, None]
     for phase, bit in enumerate(order[:-1]):
@@ -72,7 +79,9 @@ class _Network:
             return [as_expr(element_at(x, index) ^ x.dtype(-(flag & 1))) for x in self.keys]
 
         if changes:
-            self.keys = registers.tabulated(layout.count, [x.dtype for x in self.keys], complemented)
+            self.keys = registers.tabulated(
+                layout.count, [x.dtype for x in self.keys], complemented
+            )
 
     def exchange(self, bits: Sequence[Bit], keeps_lesser: bool = False) -> None:
         """Order the pairs along each of `bits` in turn."""
@@ -89,7 +98,9 @@ class _Network:
             else:
                 position = layout.lanes.index(bit)
                 others = [cute.warp_shuffle(x, xor=1 << position) for x in self.keys]
-                self.keys = _picked(self.keys, others, not keeps_lesser and self._context.thread_bit(position))
+                self.keys = _picked(
+                    self.keys, others, not keeps_lesser and self._context.thread_bit(position)
+                )
             self.layout = layout.without([bit] if keeps_lesser else [])
 
     def _leave_warps(self, bits: Sequence[Bit]) -> None:
@@ -100,8 +111,14 @@ class _Network:
         for number, bit in enumerate(bits):
             if bit not in threads[LANE_BITS:]:
                 continue
-            spare = [x for x in (*values, *threads[:LANE_BITS]) if x and x not in bits[: number + 1]]
-            other = min(spare, key=lambda x: (x not in values, -bits.index(x) if x in bits else -len(bits)), default=None)
+            spare = [
+                x for x in (*values, *threads[:LANE_BITS]) if x and x not in bits[: number + 1]
+            ]
+            other = min(
+                spare,
+                key=lambda x: (x not in values, -bits.index(x) if x in bits else -len(bits)),
+                default=None,
+            )
             if other is None and number:
                 break
             threads = [other if x == bit else bit if other and x == other else x for x in threads]
@@ -119,7 +136,12 @@ def _picked(first: Keys, second: Keys, wants_greater: cute.Bool) -> list[cute.Te
         if len(a) == 1:
             return [ir.build("select", flag, ir.build("max", *a, *b), ir.build("min", *a, *b))]
         is_less = ir.build("lt", a[1], b[1])
-        is_less = ir.build("or", ir.build("lt", a[0], b[0]), ir.build("and", ir.build("eq", a[0], b[0]), is_less))
-        return [ir.build("select", ir.build("xor", is_less, flag), *pair) for pair in zip(a, b, strict=True)]
+        is_less = ir.build(
+            "or", ir.build("lt", a[0], b[0]), ir.build("and", ir.build("eq", a[0], b[0]), is_less)
+        )
+        return [
+            ir.build("select", ir.build("xor", is_less, flag), *pair)
+            for pair in zip(a, b, strict=True)
+        ]
 
     return registers.tabulated(cute.size(first[0]), [x.dtype for x in first], pick)

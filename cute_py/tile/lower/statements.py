@@ -43,11 +43,15 @@ class Lowering:
             if isinstance(wait, schedule.Await) and wait.ring not in self.rings:
                 kind = ProducedStages if wait.ring.has_producer else SharedStages
                 with at_line(wait.line):
-                    self.rings[wait.ring] = kind(context, wait.ring, list(map(self._exposed.get, wait.outputs)))
+                    self.rings[wait.ring] = kind(
+                        context, wait.ring, list(map(self._exposed.get, wait.outputs))
+                    )
             elif isinstance(wait, tiles.ToShared):
                 value = wait.result
                 assert value.shared
-                own = self._exposed.get(value) or context.new_buffer("shared", value.dtype, value.shared.bytes, value.shared.alignment)
+                own = self._exposed.get(value) or context.new_buffer(
+                    "shared", value.dtype, value.shared.bytes, value.shared.alignment
+                )
                 own.layout = value.shared.layout
                 context.buffer_of[value] = own
         for wait in (x for x in statements if isinstance(x, schedule.Await)):
@@ -90,8 +94,12 @@ class Lowering:
         function = by_runs(statement.function, layout)
         elements = Elements(context, layout, statement.expressions(), operands)
         home = context.home(first) if len(statement.outputs) == 1 else None
-        is_safe = home is not None and all(x is home or x.engine is not home.engine for x in operands.values())
-        results = computed(layout.count, function, elements.at, statement.mask, [home] if is_safe else [])
+        is_safe = home is not None and all(
+            x is home or x.engine is not home.engine for x in operands.values()
+        )
+        results = computed(
+            layout.count, function, elements.at, statement.mask, [home] if is_safe else []
+        )
         for value, result in zip(statement.outputs, results, strict=True):
             assert value.layout
             context.define(value, convert(context, result, layout, value.layout))
@@ -111,7 +119,9 @@ class Lowering:
         assert statement.route
         buffers = frozenset(statement.access.engine.candidates)
         fetches = isinstance(statement, tiles.Store) and statement.result is not None
-        is_shared = any((x, writes) in self._threads_touch for x in buffers for writes in (True, kind == "read"))
+        is_shared = any(
+            (x, writes) in self._threads_touch for x in buffers for writes in (True, kind == "read")
+        )
         if is_shared:
             self._order_with_threads(statement)
         self.context.mark(Touch([], buffers, kind, fetches, None in statement.route.threads))
@@ -142,7 +152,15 @@ class Lowering:
         if not store.atomic:
             accesses.write(context, store.access, route, values[0], store.name, operands)
         else:
-            old = accesses.update(context, store.access, route, values, store.atomic, operands, store.result is not None)
+            old = accesses.update(
+                context,
+                store.access,
+                route,
+                values,
+                store.atomic,
+                operands,
+                store.result is not None,
+            )
             if store.result and store.result.layout:
                 move = from_owners if None in route.threads else convert  # only owners have them
                 context.define(store.result, move(context, old, route, store.result.layout))
@@ -176,7 +194,13 @@ class Lowering:
         buffer = context.buffer_of[value]
         context.tensors[value] = memory = in_buffer(buffer, value.shared.layout)
         context.mark(Claim([], buffer))
-        accesses.write(context, accesses.whole_tile(memory, layout), layout, context.tensors[statement.source], "write")
+        accesses.write(
+            context,
+            accesses.whole_tile(memory, layout),
+            layout,
+            context.tensors[statement.source],
+            "write",
+        )
         if context.program.target.has("wgmma"):  # which reads through the async proxy
             cute.fence_proxy_async(shared_only=True)
         context.barrier()
@@ -185,9 +209,13 @@ class Lowering:
     def _to_threads(self, statement: tiles.ToThreads) -> None:
         tensor, layout = self.context.tensors[statement.source], statement.source.layout
         if statement.result:
-            self.context.trace.record(ir.Read(statement.result, cute.Var(tensor.offset, cute.int32).registers))
+            self.context.trace.record(
+                ir.Read(statement.result, cute.Var(tensor.offset, cute.int32).registers)
+            )
         elif statement.registers and layout:
-            target = view(RegisterEngine(statement.registers), cute.Layout(statement.registers.size))
+            target = view(
+                RegisterEngine(statement.registers), cute.Layout(statement.registers.size)
+            )
             registers.assign(target, registers.reordered(tensor, layout, layout.with_padding))
 
     @_statement.register
@@ -195,7 +223,9 @@ class Lowering:
         layout = statement.result.layout
         assert layout
         given = view(RegisterEngine(statement.registers), cute.Layout(statement.registers.size))
-        self.context.define(statement.result, registers.reordered(given, layout.with_padding, layout))
+        self.context.define(
+            statement.result, registers.reordered(given, layout.with_padding, layout)
+        )
 
     @_statement.register
     def _declare(self, declare: tiles.DeclareTile) -> None:

@@ -33,11 +33,15 @@ class TmaStores:
         key = shared, store.is_per_warp
         if key not in self._slots:
             count = cute.math.clamp(self._room // (groups * shared.bytes), 1, len(corners))
-            buffer = context.new_buffer("outgoing", value.dtype, count * groups * shared.bytes, shared.alignment)
+            buffer = context.new_buffer(
+                "outgoing", value.dtype, count * groups * shared.bytes, shared.alignment
+            )
             self._slots[key] = buffer, count
             self._room = max(self._room - buffer.bytes, 0)
         buffer, count = self._slots[key]
-        context.program.note("store", f"TMA, in {len(corners) * groups} pieces of {piece.shape}", layout)
+        context.program.note(
+            "store", f"TMA, in {len(corners) * groups} pieces of {piece.shape}", layout
+        )
         warps = (*[None] * LANE_BITS, *layout.warps) if store.is_per_warp else ()
         firsts = [context.first_place(warps, axis, in_warps=True) for axis in range(2)]
         sync = cute.sync_warp if store.is_per_warp else context.barrier
@@ -50,12 +54,18 @@ class TmaStores:
                 sync()
             slot = number % count * groups + (context.warp if groups > 1 else 0)
             memory = in_buffer(buffer, shared.layout, slot * value.dtype.count_in(shared.bytes))
-            part = registers.picked(context.tensors[value], layout.registers_of(piece.places + corner[:, None]))
-            accesses.write(context, accesses.whole_tile(memory, piece), piece, part, "write", by_all=True)
+            part = registers.picked(
+                context.tensors[value], layout.registers_of(piece.places + corner[:, None])
+            )
+            accesses.write(
+                context, accesses.whole_tile(memory, piece), piece, part, "write", by_all=True
+            )
             cute.fence_proxy_async(shared_only=True)
             sync()
             with context.trace.only_if(issues):
-                atom, tile = mapped_tile(context, store.view, [x + int(y) for x, y in zip(firsts, corner, strict=True)])
+                atom, tile = mapped_tile(
+                    context, store.view, [x + int(y) for x, y in zip(firsts, corner, strict=True)]
+                )
                 cute.copy(atom, memory, tile, pred=typed(store.guard))
                 cute.tma_store_commit()
         context.mark(Use([], buffer, key))

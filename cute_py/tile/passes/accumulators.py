@@ -108,7 +108,11 @@ def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known:
         return rest is kept
 
     test = all_of(term.test for term in terms if not keeps(term))
-    return ir.build("select", test, value, ir.cast(kept, value.dtype)) if test is not ir.TRUE else value
+    return (
+        ir.build("select", test, value, ir.cast(kept, value.dtype))
+        if test is not ir.TRUE
+        else value
+    )
 
 
 def updated(

@@ -25,7 +25,9 @@ _USUAL_STAGES = 4
 
 def registers_needed(program: Program) -> int:
     """Estimate the registers of a thread that holds tiles."""
-    return min(register_pressure(program.body, program.threads) + _SPARE_REGISTERS, MAX_THREAD_REGISTERS)
+    return min(
+        register_pressure(program.body, program.threads) + _SPARE_REGISTERS, MAX_THREAD_REGISTERS
+    )
 
 
 def register_limit(threads: int) -> int:

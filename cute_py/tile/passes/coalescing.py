@@ -45,4 +45,6 @@ def coalesce_registers(program: Program) -> None:
             first |= second
             members |= dict.fromkeys(second, first)
     leaders: dict[int, Node] = {}
-    program.homes = {x: leaders.setdefault(id(own), x) for x, own in members.items() if len(own) > 1}
+    program.homes = {
+        x: leaders.setdefault(id(own), x) for x, own in members.items() if len(own) > 1
+    }

@@ -48,7 +48,9 @@ def only(body: Body, is_kept: Callable[[ir.Statement], bool]) -> Body:
 
 def _is_root(statement: ir.Statement) -> bool:
     if isinstance(statement, TileStatement):
-        return statement.has_effect or (isinstance(statement, Map) and statement.function.has_effect)
+        return statement.has_effect or (
+            isinstance(statement, Map) and statement.function.has_effect
+        )
     return isinstance(statement, ir.Call | ir.Check | ir.Exit | ir.Loop)
 
 

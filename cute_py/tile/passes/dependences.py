@@ -74,7 +74,11 @@ def moves_on(store: Store, loop: ir.Statement) -> bool:
         return True
     inner = {x for statement in ir.walk(loop.body) for x in statement.results()}
     address = Polynomial.of(store.access.base) + Polynomial.of(store.access.offset)
-    moving = [x for x in address.factors if not inner.isdisjoint(symbols_in(x)) or loop.index in symbols_in(x)]
+    moving = [
+        x
+        for x in address.factors
+        if not inner.isdisjoint(symbols_in(x)) or loop.index in symbols_in(x)
+    ]
     return bool(moving) and all(_is_offset(x, loop.index) for x in moving)
 
 

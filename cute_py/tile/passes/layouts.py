@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import heapq
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -29,7 +28,14 @@ from cute_py.tile.ir.schedule import Fetch
 from cute_py.tile.ir.takes import renaming_of
 from cute_py.tile.ir.values import TileValue, tiles_in
 from cute_py.tile.layouts import costs
-from cute_py.tile.layouts.bits import BasisMap, BitLayout, bits_of, broadcast_names, coalesced, fitted
+from cute_py.tile.layouts.bits import (
+    BasisMap,
+    BitLayout,
+    bits_of,
+    broadcast_names,
+    coalesced,
+    fitted,
+)
 from cute_py.tile.layouts.public import as_bits, shown
 from cute_py.tile.layouts.shared import SharedLayout
 from cute_py.tile.program import Program
@@ -63,7 +69,9 @@ def pattern_of(access: Access, writes: bool) -> costs.Pattern:
 def fetch_route(access: Access, threads: int) -> BitLayout:
     """Return the layout in which threads copy a tile to shared memory."""
     line = ceil_log2(access.engine.dtype.count_in(LINE_BYTES) // access.vector)
-    return coalesced(access.shape, access.axis, access.vector, threads, line).sorted_for(access.axis)
+    return coalesced(access.shape, access.axis, access.vector, threads, line).sorted_for(
+        access.axis
+    )
 
 
 def _with_register_operands(statement: ir.Statement) -> Body:
@@ -75,7 +83,9 @@ def _with_register_operands(statement: ir.Statement) -> Body:
     def held(value: TileValue, pin: object = None) -> TileValue:
         if not value.shared and pin is None:
             return value
-        copies.append(tiles.Map((value.like(),), tiles.Function((value,)), pin=pin, line=statement.line))
+        copies.append(
+            tiles.Map((value.like(),), tiles.Function((value,)), pin=pin, line=statement.line)
+        )
         return copies[-1].outputs[0]
 
     if isinstance(statement, tiles.Fold | tiles.Sort):
@@ -106,10 +116,14 @@ def _settle(statement: tiles.TileStatement) -> None:
             )
     if isinstance(statement, tiles.Load | tiles.Store):
         writes = isinstance(statement, tiles.Store)
-        layout = (statement.values[-1] if isinstance(statement, tiles.Store) else statement.result).layout
+        layout = (
+            statement.values[-1] if isinstance(statement, tiles.Store) else statement.result
+        ).layout
         assert layout
         _, route = costs.best_route(layout, pattern_of(statement.access, writes))
-        statement.route = route if statement.pin is None else layout.sorted_for(statement.access.axis)
+        statement.route = (
+            route if statement.pin is None else layout.sorted_for(statement.access.axis)
+        )
     elif isinstance(statement, tiles.Map) and statement.is_free:
         (source,), (result,) = statement.operands(), statement.outputs
         if source.layout and result.layout and source.layout.threads != result.layout.threads:
@@ -175,7 +189,7 @@ class _Graph:
             if isinstance(statement, tiles.TileStatement):
                 for tile in statement.tiles():
                     if not tile.shared:
-                        self.nodes[tile]  # noqa: B018  (which makes its entry, in program order)
+                        self.nodes[tile]
                 self._statement(statement)
             is_loop = isinstance(statement, ir.For | ir.Loop)
             for nested in statement.bodies:
@@ -185,7 +199,9 @@ class _Graph:
         self.nodes[node].costs.append((self._weight, cost))
         self.nodes[node].seeds += seeds
 
-    def _link(self, part: Node, whole: Node, names: BasisMap | None = None, makes_part: bool = False) -> None:
+    def _link(
+        self, part: Node, whole: Node, names: BasisMap | None = None, makes_part: bool = False
+    ) -> None:
         names = broadcast_names(whole.shape, part.shape) if names is None else names
         if isinstance(part, TileValue) and part.shared:
             pattern = _shared_pattern(part.shared, False)
@@ -254,7 +270,9 @@ class _Graph:
     def _fetch(self, fetch: Fetch) -> None:
         for transfer in fetch.transfers:
             for operand in tiles_in(*transfer.expressions()):
-                self._wants(operand, fetch_route(transfer.access, self.threads).projected(operand.shape))
+                self._wants(
+                    operand, fetch_route(transfer.access, self.threads).projected(operand.shape)
+                )
 
     @_statement.register
     def _fold(self, fold: tiles.Fold) -> None:
@@ -381,7 +399,9 @@ class _Chooser:
             if group.root.layout is None:
                 yield group
                 for end in (x for link in group.links.values() for x in link[:2] if not x.layout):
-                    heapq.heappush(queue, (False, -self._groups[end].size, numbers[self._groups[end]]))
+                    heapq.heappush(
+                        queue, (False, -self._groups[end].size, numbers[self._groups[end]])
+                    )
 
     def _candidates(self, group: _Group) -> list[BitLayout]:
         root = group.root
@@ -397,7 +417,9 @@ class _Chooser:
                 named = {*link.names.values()}
                 wanted |= {own for own, bit in group.members[link.part].items() if bit not in named}
         for node in group.members:
-            found += [group.from_member(node, x) for x in dict.fromkeys(self._graph.nodes[node].seeds)]
+            found += [
+                group.from_member(node, x) for x in dict.fromkeys(self._graph.nodes[node].seeds)
+            ]
         last = len(root.shape) - 1
         threads = self._graph.threads
         found.append(coalesced(root.shape, last, root.dtype.count_in(VECTOR_BYTES), threads))

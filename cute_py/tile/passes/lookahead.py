@@ -35,7 +35,9 @@ class Lookahead:
     def __init__(self, loop: ir.For) -> None:
         self._loop = loop
         self.written = written_buffers(loop.body)
-        self._makers = {x: statement for statement in ir.walk(loop.body) for x in statement.results()}
+        self._makers = {
+            x: statement for statement in ir.walk(loop.body) for x in statement.results()
+        }
         self._writes: dict[ir.Registers, list[ir.Statement]] = defaultdict(list)
         for statement in ir.walk(loop.body):
             if isinstance(statement, ir.Write):
@@ -85,21 +87,32 @@ class Lookahead:
             return ir.constant(0, dtype)
         body = self._loop.body
         write = writes[0]
-        if len(writes) > 1 or not isinstance(write, ir.Write) or write.index or not dtype.is_integer:
+        if (
+            len(writes) > 1
+            or not isinstance(write, ir.Write)
+            or write.index
+            or not dtype.is_integer
+        ):
             return None
         total = write.value
         is_sum = isinstance(total, ir.Op) and total.name == "add" and read.result in total.args
         if not is_sum or write not in body[body.index(read) :]:
             return None
         step = total.args[total.args[0] is read.result]
-        return None if any(x is self._loop.index or x in self._makers for x in symbols_in(step)) else step
+        return (
+            None
+            if any(x is self._loop.index or x in self._makers for x in symbols_in(step))
+            else step
+        )
 
     def first(self, needed: Body, number: ir.Expr) -> Iteration:
         """Prepare iteration `number`, before the loop. Its statements need a guard."""
         loop = self._loop
         index = ir.build("add", loop.start, ir.build("mul", number, loop.step))
         cloner = Cloner({loop.index: ir.assume(index, loop.index.facts)})
-        return Iteration(self._cloned(needed, cloner, number), ir.build("lt", index, loop.stop), cloner)
+        return Iteration(
+            self._cloned(needed, cloner, number), ir.build("lt", index, loop.stop), cloner
+        )
 
     def later(self, needed: Body, distance: int) -> Iteration:
         """Prepare the iteration `distance` ahead, at the top of the loop.
@@ -110,8 +123,12 @@ class Lookahead:
         count = ir.Const(distance, loop.index.dtype)
         index = ir.build("add", loop.index, ir.build("mul", loop.step, count))
         exists = ir.build("lt", index, loop.stop)
-        safe = Cloner({loop.index: ir.assume(ir.build("select", exists, index, loop.index), loop.index.facts)})
-        body = self._cloned(needed, safe, ir.build("select", exists, count, ir.Const(0, count.dtype)))
+        safe = Cloner(
+            {loop.index: ir.assume(ir.build("select", exists, index, loop.index), loop.index.facts)}
+        )
+        body = self._cloned(
+            needed, safe, ir.build("select", exists, count, ir.Const(0, count.dtype))
+        )
         results = {x: safe.values[x] for statement in needed for x in statement.results()}
         return Iteration(body, exists, Cloner({loop.index: index, **results}))
 

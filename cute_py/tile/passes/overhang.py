@@ -92,7 +92,9 @@ class _Masker:
     def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
         before = dict(carried.fixed), len(carried.varying), carried.data_axes
         writes, carried.writes = carried.writes, []
-        carried.data_axes = (writes[0] if carried.is_accumulator and writes else joined(writes)).data_axes
+        carried.data_axes = (
+            writes[0] if carried.is_accumulator and writes else joined(writes)
+        ).data_axes
         given = [x for write in writes for x in write.terms if not x.is_fill]
         for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
             is_exempt = carried.is_accumulator and writes[0].is_blank_along(key[1])
@@ -122,7 +124,10 @@ class _Masker:
         key = self._statement, shape, dtype, *role
         if key not in self._made:
             self._made[key] = TileValue(shape, dtype)
-        self._order.setdefault(self._made[key], self._order.get(next(iter(self._statement.results()), None), len(self._order)))
+        self._order.setdefault(
+            self._made[key],
+            self._order.get(next(iter(self._statement.results()), None), len(self._order)),
+        )
         return self._made[key]
 
     def _computed(self, shape: Shape, formula: ir.Expr, *role: Hashable) -> TileValue:
@@ -199,19 +204,29 @@ class _Masker:
         if function.body:
             mask = all_of([holds(presence.terms), inside(statement.shape)])
         if result and len(statement.outputs) == 1:
-            value, presence = accumulators.combined(function.values[0], result.shape, self._presence, statement.sources)
+            value, presence = accumulators.combined(
+                function.values[0], result.shape, self._presence, statement.sources
+            )
             old = statement.updates
             if old is not None and self._depends(statement, old):
                 earlier = self._presence[old] if old in self._presence else self._of(tiles_in(old))
-                value, presence = accumulators.updated(value, presence, old, earlier, self._presence)
+                value, presence = accumulators.updated(
+                    value, presence, old, earlier, self._presence
+                )
                 self._note_accumulator(old)
             function = replace(function, values=(value,))
         if statement.settles:
             axes = _from_end(statement.settles, statement.shape)
-            presence = presence._replace(terms=tuple(x for x in presence.terms if not x.matters_along(axes)))
+            presence = presence._replace(
+                terms=tuple(x for x in presence.terms if not x.matters_along(axes))
+            )
         added = terms_of(statement.exists, statement.line)
-        self._presence |= dict.fromkeys(statement.outputs, presence._replace(terms=(*presence.terms, *added)))
-        return replace(statement, function=function, mask=mask, sources=(), updates=None, exists=ir.TRUE)
+        self._presence |= dict.fromkeys(
+            statement.outputs, presence._replace(terms=(*presence.terms, *added))
+        )
+        return replace(
+            statement, function=function, mask=mask, sources=(), updates=None, exists=ir.TRUE
+        )
 
     def _depends(self, statement: tiles.TileStatement, old: ir.Expr) -> bool:
         """Return whether a statement computes each element from that of `old`, among others."""
@@ -296,7 +311,10 @@ class _Masker:
         if not mixed:
             return []
         spanned = frozenset().union(*(x.axes for x in mixed))
-        flags = self._computed(least_shape(shape, spanned), all_of([holds(mixed), inside(least_shape(shape, spanned), reduce.axes)]))
+        flags = self._computed(
+            least_shape(shape, spanned),
+            all_of([holds(mixed), inside(least_shape(shape, spanned), reduce.axes)]),
+        )
         found = self._new(least_shape(shape, spanned - axes), bool_, "some")
         sides = ir.Symbol("left", bool_), ir.Symbol("right", bool_)
         either = Function((ir.build("or", *sides),), (), sides)
@@ -386,4 +404,6 @@ def _ends_at(test: ir.Expr, place: ir.Expr) -> bool:
     if room is None or tiles_in(test):
         return test is ir.TRUE
     others = [x for x in room.factors if x is not place]
-    return room.coefficient(place).constant == -1 and not varying_axes(place) & varying_axes(*others)
+    return room.coefficient(place).constant == -1 and not varying_axes(place) & varying_axes(
+        *others
+    )

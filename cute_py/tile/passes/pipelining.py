@@ -80,7 +80,9 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
         others = (x for x in staging.loads_in(program.body) if x.result.shared and x not in loads)
         held = [x.result.bytes for x in others if x.result.birth < loop.index.birth]
         stage_bytes = sum(staging.slot_of(x).bytes for x in loads)
-        stages = budget.choose_stages(program, max(program.threads, WARP_SIZE), stage_bytes, sum(held))
+        stages = budget.choose_stages(
+            program, max(program.threads, WARP_SIZE), stage_bytes, sum(held)
+        )
     if stages < MIN_STAGES:
         return [loop]
     needed = ahead.slice_for(loads) or []
@@ -127,7 +129,10 @@ def _fetch_once(program: Program, body: Body, first: Load) -> None:
     results = tuple(x.result for x in loads)
     line = first.line
     start = body.index(loads[-1])
-    body[start + 1 : start + 1] = [Open(ring, line=line), fetch := Fetch(ring, transfers, line=line)]
+    body[start + 1 : start + 1] = [
+        Open(ring, line=line),
+        fetch := Fetch(ring, transfers, line=line),
+    ]
     body[:] = [x for x in body if x not in loads]
     waited = staging.wait_position(body, body.index(fetch) + 1, results)
     body.insert(waited, Await(ring, results, line=line))

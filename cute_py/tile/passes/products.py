@@ -55,7 +55,13 @@ def _addends(statement: ir.Statement) -> list[tuple[ir.Expr, ir.Expr]]:
         return []
     pairs = [(total.args[1], total.args[0]), (total.args[0], total.args[1])]
     shape = statement.shape
-    return [(x, y) for x, y in pairs if getattr(x, "shape", None) == shape and x is not y and (isinstance(y, TileValue) and y.shape == shape or not tiles_in(y))]
+    return [
+        (x, y)
+        for x, y in pairs
+        if getattr(x, "shape", None) == shape
+        and x is not y
+        and ((isinstance(y, TileValue) and y.shape == shape) or not tiles_in(y))
+    ]
 
 
 def fold_transposes(program: Program) -> None:
@@ -122,7 +128,10 @@ class _Placer:
             dot.a, dot.b = (self._derived(x, ir.cast(x, cute.float16)) for x in (dot.a, dot.b))
         operands = dot.a, dot.b
         axes = [self._memory_axis(x) for x in operands]
-        is_k_major = [axis in (None, k) or dot.a.dtype.bits != 16 for axis, k in zip(axes, dot.k_axes, strict=True)]
+        is_k_major = [
+            axis in (None, k) or dot.a.dtype.bits != 16
+            for axis, k in zip(axes, dot.k_axes, strict=True)
+        ]
         product = Product(
             dot.sizes,
             (dot.a.dtype, dot.b.dtype),
@@ -131,7 +140,9 @@ class _Placer:
             dot.acc is not None,
             self._feeds_product(dot.result),
         )
-        dot.plan = plan_product(product, program.target, program.threads, dot.instruction, dot.warps)
+        dot.plan = plan_product(
+            product, program.target, program.threads, dot.instruction, dot.warps
+        )
         if dot.plan:
             return self._on_tensor_cores(dot, dot.plan)
         if dot.instruction not in (None, "fma") or dot.warps:
@@ -215,15 +226,21 @@ class _Placer:
             if len(self._users[value]) == 1:
                 own = zip(coordinates(value.shape), places, strict=True)
                 moved = Cloner({old: new for old, new in own if not isinstance(old, ir.Const)})
-                load.access = replace(load.access.substituted(moved.expr), shape=shape).masked(is_own)
+                load.access = replace(load.access.substituted(moved.expr), shape=shape).masked(
+                    is_own
+                )
                 load.result = result
                 result.shared = value.shared and shared_layout(shape, value.dtype, load.access.axis)
                 self._definitions[result] = load
                 return result
         self._add(value, _resized(result, value))
-        return self._derived(result, ir.build("select", is_own, result, ir.constant(0, value.dtype)))
+        return self._derived(
+            result, ir.build("select", is_own, result, ir.constant(0, value.dtype))
+        )
 
-    def _operand(self, dot: Dot, value: TileValue, k_axis: int, plan: MmaPlan, matrix: str) -> TileValue:
+    def _operand(
+        self, dot: Dot, value: TileValue, k_axis: int, plan: MmaPlan, matrix: str
+    ) -> TileValue:
         axis = self._memory_axis(value)
         if plan.instruction == "wgmma":
             if matrix == "a" and plan.atom.space_of("A") is Space.REGISTER:
@@ -268,7 +285,9 @@ class _Placer:
         factors = []
         for side, (value, k_axis) in enumerate(zip((dot.a, dot.b), dot.k_axes, strict=True)):
             axis = self._memory_axis(value)
-            value = value if value.shared else self._shared(value, 1 - k_axis if axis is None else axis)
+            value = (
+                value if value.shared else self._shared(value, 1 - k_axis if axis is None else axis)
+            )
             line = TileValue((1, n) if side else (m, 1), value.dtype)
             place = coordinates(line.shape)[side]
             step.append(Take(line, value, (place, k) if k_axis else (k, place)))

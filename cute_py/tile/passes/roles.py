@@ -73,7 +73,11 @@ class _Roles:
         program = self._program
         loads = staging.loads_in(program.body)
         is_asked = program.options.producer
-        needed = [x for x in loads if (x.result.shared or (is_asked and self._is_optional(x))) and self._can_fetch(x)]
+        needed = [
+            x
+            for x in loads
+            if (x.result.shared or (is_asked and self._is_optional(x))) and self._can_fetch(x)
+        ]
         if not (any(map(self._places.loops, needed)) or len(needed) > 4):
             return
         beside = [x for x in loads if x not in needed and self._is_optional(x)]
@@ -81,7 +85,10 @@ class _Roles:
         inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
         outer = [x for x in beside if x not in inner and x.result.bytes >= _LARGE_BYTES]
         needed += filter(self._can_fetch, inner)
-        for chosen, fewest in (([*needed, *filter(self._can_fetch, outer)], _ENOUGH_STAGES), (needed, MIN_STAGES)):
+        for chosen, fewest in (
+            ([*needed, *filter(self._can_fetch, outer)], _ENOUGH_STAGES),
+            (needed, MIN_STAGES),
+        ):
             groups = self._grouped([x for x in loads if x in chosen])
             if self._share_out(groups, fewest):
                 return self._rewrite(groups)
@@ -118,17 +125,26 @@ class _Roles:
             body = self._places.body[load]
             start = body.index(load)
             dots = [i for i, x in enumerate(body) if any(isinstance(y, Dot) for y in ir.walk([x]))]
-            ends = staging.wait_position(body, start, [load.result]), staging.last_use(body, [load.result])
+            ends = (
+                staging.wait_position(body, start, [load.result]),
+                staging.last_use(body, [load.result]),
+            )
             phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
             section = id(body), sum(ir.may_exit([x]) for x in body[:start])
             key = section, phases
             if load.result.bytes <= _SMALL_BYTES and key not in groups:
                 hosts = [x for x in groups if x[0] == section]
-                key = min(hosts, key=lambda x: (x[1][1] < phases[1], abs(x[1][0] - phases[0])), default=key)
+                key = min(
+                    hosts,
+                    key=lambda x: (x[1][1] < phases[1], abs(x[1][0] - phases[0])),
+                    default=key,
+                )
             if key in groups and self._fits_beside(load, groups[key].loads):
                 groups[key].loads.append(load)
             else:
-                groups[(*key, load) if key in groups else key] = _Group([load], self._is_in_mainloop(load, loads))
+                groups[(*key, load) if key in groups else key] = _Group(
+                    [load], self._is_in_mainloop(load, loads)
+                )
         for group in groups.values():
             group.loads.sort(key=self._places.number.__getitem__)
         return sorted(groups.values(), key=lambda x: self._places.number[x.loads[-1]])
@@ -139,7 +155,9 @@ class _Roles:
         loads = [load, *others]
         first = min(staging.wait_position(body, body.index(x), [x.result]) for x in loads)
         last = max(map(body.index, loads))
-        return last < first or not any(ir.may_exit([x]) or isinstance(x, Store) for x in body[first:last])
+        return last < first or not any(
+            ir.may_exit([x]) or isinstance(x, Store) for x in body[first:last]
+        )
 
     def _span(self, group: _Group) -> tuple[int, int]:
         """Return when a group's stages are in use, as numbers of statements."""
@@ -149,7 +167,9 @@ class _Roles:
         if group.is_deep and loops and loops[-1].label.name != "persistent":
             return places.number[loops[-1]], places.end(loops[-1])
         body = places.body[first]
-        last = max(staging.last_use(body, [x.result for x in group.loads]), body.index(group.loads[-1]))
+        last = max(
+            staging.last_use(body, [x.result for x in group.loads]), body.index(group.loads[-1])
+        )
         return places.number[first], places.end(body[last])
 
     def _share_out(self, groups: list[_Group], fewest: int) -> bool:
@@ -164,7 +184,9 @@ class _Roles:
             start, end = self._span(group)
             alike = rings.setdefault((slots, tuple(multicast), asked, group.is_deep), [])
             if not any(ends[x] < start for x in alike):
-                alike.append(Ring(slots, True, asked or int(not group.is_deep), multicast=multicast))
+                alike.append(
+                    Ring(slots, True, asked or int(not group.is_deep), multicast=multicast)
+                )
                 ends[alike[-1]] = -1
             group.ring = next(x for x in alike if ends[x] < start)
             ends[group.ring] = end
@@ -174,10 +196,15 @@ class _Roles:
             other_bytes += STORE_BYTES
         open_rings = [x for x in ends if not x.stages]
         stage_bytes = sum(x.stage_bytes for x in open_rings)
-        stages = budget.choose_stages(program, program.threads + WARP_SIZE, stage_bytes, other_bytes)
+        stages = budget.choose_stages(
+            program, program.threads + WARP_SIZE, stage_bytes, other_bytes
+        )
         for ring in open_rings:
             ring.stages = stages
-        return stages >= min(fewest, program.options.stages or fewest) and budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages
+        return (
+            stages >= min(fewest, program.options.stages or fewest)
+            and budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages
+        )
 
     def _rewrite(self, groups: list[_Group]) -> None:
         program = self._program
@@ -185,7 +212,9 @@ class _Roles:
         for group in groups:
             last = group.loads[-1]
             body = self._places.body[last]
-            group.ring.name = "_".join(dict.fromkeys(program.kernel.name_of(x.access.engine.buffer) for x in group.loads))
+            group.ring.name = "_".join(
+                dict.fromkeys(program.kernel.name_of(x.access.engine.buffer) for x in group.loads)
+            )
             transfers = tuple(staging.transfer_of(x, self._views[x]) for x in group.loads)
             fetches.append(Fetch(group.ring, transfers, line=last.line))
             body.insert(body.index(last) + 1, fetches[-1])

@@ -40,7 +40,9 @@ def find_sharers(program: Program) -> None:
             load.sharers = tuple(1 if axis in own else n for axis, n in enumerate(cluster))
 
 
-def make_scheduler(grid: tuple[cute.Int, ...], cluster: tuple[int, ...] | None) -> cute.TileScheduler:
+def make_scheduler(
+    grid: tuple[cute.Int, ...], cluster: tuple[int, ...] | None
+) -> cute.TileScheduler:
     """On the host, return the scheduler of a persistent launch."""
     along_x, along_y, along_z = cluster or (1, 1, 1)
     if along_z > 1:

@@ -50,7 +50,9 @@ def _masks(loop: ir.For) -> Iterator[tuple[ir.Expr, bool, Shape, int]]:
                 yield *pair, statement.access.shape, 0
         elif isinstance(statement, Map) and (layout := statement.outputs[0].layout):
             seen: set[ir.Expr] = set()
-            for expr in (x for root in statement.function.values for x in ir.subexpressions(root, seen)):
+            for expr in (
+                x for root in statement.function.values for x in ir.subexpressions(root, seen)
+            ):
                 if isinstance(expr, ir.Op) and expr.name == "select":
                     test, first, second = expr.args
                     value = bool(tiles_in(first)) or not tiles_in(second)

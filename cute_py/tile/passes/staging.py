@@ -48,7 +48,9 @@ def view_of(program: Program, load: Load, is_multicast: bool = False) -> TensorV
         try:
             if program.target.has("tma") and is_written(load, written_buffers(program.body)):
                 raise cute.TraceError("the kernel also writes it", "Write to another tensor.")
-            return tensor_view(program, load.access, layout, load.sharers if is_multicast else (1, 1, 1))
+            return tensor_view(
+                program, load.access, layout, load.sharers if is_multicast else (1, 1, 1)
+            )
         except (cute.TraceError, cute.LayoutError) as error:
             if is_multicast and cute.size(load.sharers) > 1:
                 return view_of(program, load)
@@ -56,7 +58,9 @@ def view_of(program: Program, load: Load, is_multicast: bool = False) -> TensorV
                 return None
             name = program.kernel.name_of(load.access.engine.buffer)
             advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
-            raise type(error)(f"TMA cannot fetch `{name}`: {error.problem}", advice.strip()) from None
+            raise type(error)(
+                f"TMA cannot fetch `{name}`: {error.problem}", advice.strip()
+            ) from None
 
 
 def transfer_of(load: Load, view: TensorView | None) -> Transfer:

@@ -14,8 +14,8 @@ from cute_py.tile.ir.schedule import TmaStore
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
-from cute_py.tile.passes.tensor_maps import tensor_view
 from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on
+from cute_py.tile.passes.tensor_maps import tensor_view
 from cute_py.tile.program import Program
 
 _FEWEST_BYTES = 4096
@@ -86,8 +86,14 @@ def _follows(other: ir.Statement, store: Store, places: Places) -> bool:
     if other is store:
         return repeats and not store.atomic
     own = set(store.access.engine.candidates)
-    if any(x.buffer in own or x.buffer is None for x in other.memory_effects() if x.space is Space.GLOBAL):
-        is_alike = isinstance(other, Store) and store.atomic is not None and other.atomic == store.atomic
+    if any(
+        x.buffer in own or x.buffer is None
+        for x in other.memory_effects()
+        if x.space is Space.GLOBAL
+    ):
+        is_alike = (
+            isinstance(other, Store) and store.atomic is not None and other.atomic == store.atomic
+        )
         return not (is_alike and other.result is None)
     is_later = repeats or places.number[other] > places.number[store]
     return is_later and isinstance(other, Load) and may_be_in_place(other, store)

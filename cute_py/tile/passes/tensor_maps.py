@@ -103,7 +103,9 @@ class _Geometry:
         self.origin: list[Polynomial] = []
         self.ragged: int | None = None
         self.stop: ir.Expr | None = None
-        for mode, (counts, stride, extent) in enumerate(zip(box.counts, box.strides, tile, strict=True)):
+        for mode, (counts, stride, extent) in enumerate(
+            zip(box.counts, box.strides, tile, strict=True)
+        ):
             counts = tuple(x for x in counts if x.constant is None or x.constant < extent)
             if not self._is_clipped_by_map(counts or (Polynomial({(): extent}),), stride):
                 self._make_ragged(mode, counts)

@@ -99,7 +99,9 @@ class _Waits:
         ended = [
             i
             for i, x in enumerate(self._queue, 1)
-            if x.is_carried or x.dot.result not in self._program.homes or not (is_trial or x.dot in dots)
+            if x.is_carried
+            or x.dot.result not in self._program.homes
+            or not (is_trial or x.dot in dots)
         ]
         self._retire(max(ended, default=0))
         return self._queue
@@ -137,7 +139,11 @@ class _Waits:
         if statement.bodies or isinstance(statement, ir.Exit):
             inner = list(ir.walk([statement]))[1:]
             is_busy = any(isinstance(x, Dot | RingStatement) for x in inner)
-            return is_busy or ir.may_exit([statement]) or any(self._must_end(running, x) for x in inner if not x.bodies)
+            return (
+                is_busy
+                or ir.may_exit([statement])
+                or any(self._must_end(running, x) for x in inner if not x.bodies)
+            )
         if isinstance(statement, Close):
             return self._holds(running, statement.ring)
         if isinstance(statement, Await):
@@ -162,7 +168,12 @@ class _Waits:
             return False
         if not written.isdisjoint(storage(self._operand_storage(dot))):
             return True
-        if isinstance(statement, Dot) and not _is_async(statement) and statement.plan and statement.plan.instruction == "wgmma":
+        if (
+            isinstance(statement, Dot)
+            and not _is_async(statement)
+            and statement.plan
+            and statement.plan.instruction == "wgmma"
+        ):
             return True  # it waits for its own instructions, and so for all earlier ones
         (own,) = storage([dot.result])
         if isinstance(statement, Dot) and statement.acc and statement.plan and dot.plan:
