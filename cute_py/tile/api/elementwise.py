@@ -32,7 +32,7 @@ def apply(function: Callable[..., object], operands: Sequence[object]) -> Any:
         raise cute.TraceError(
             "this function of one element works on tiles", "Pass those tiles as operands."
         )
-    leaves = [] if returned is None else TUPLES.leaves(returned)
+    leaves = [] if returned is None else list(TUPLES.leaves(returned))
     for leaf in leaves:
         if not is_scalar(leaf):
             raise cute.TraceError(f"the function must return numbers, not {leaf!r}")

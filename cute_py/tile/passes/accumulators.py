@@ -73,7 +73,8 @@ def _chosen(
     if not any(optional):
         return presence
     either = ir.build("select", test, *map(holds, optional))
-    family = tuple(dict.fromkeys(x.family for side in optional for x in side))
+    families = (x.family for side in optional for x in side)
+    family = frozenset().union(*(x if isinstance(x, frozenset) else [x] for x in families))
     terms = [x for x in presence.terms if not is_optional(x)]
     return presence._replace(terms=(*terms, Term(either, varying_axes(either), family)))
 

@@ -90,7 +90,7 @@ class _Masker:
         return sum(self._learn(*item) for item in list(self._carried.items())) > 0
 
     def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
-        before = dict(carried.fixed), len(carried.varying), carried.data_axes
+        before = len(carried.fixed), len(carried.varying), carried.data_axes
         writes, carried.writes = carried.writes, []
         carried.data_axes = (
             writes[0] if carried.is_accumulator and writes else joined(writes)
@@ -99,7 +99,7 @@ class _Masker:
         for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
             is_exempt = carried.is_accumulator and writes[0].is_blank_along(key[1])
             terms = [x.of_key(key) for x in writes if x.of_key(key) or not is_exempt]
-            tests = {holds(own) for own in terms}
+            tests = {holds(own) for own in (*terms, carried.fixed.get(key, terms[0]))}
             symbols = symbols_in(*tests)
             is_earlier = all(
                 isinstance(x, ir.Input) or self._order.get(x, carried.earlier) < carried.earlier
@@ -112,8 +112,7 @@ class _Masker:
                 shape = least_shape(variable.shape, key[1])
                 seen = TileVariable("seen", bool_, shape=shape)
                 carried.varying[key] = seen, ir.Registers("is_blank", bool_)
-        tests_of = [{k: holds(x) for k, x in fixed.items()} for fixed in (before[0], carried.fixed)]
-        return tests_of[0] != tests_of[1] or before[1:] != (len(carried.varying), carried.data_axes)
+        return before != (len(carried.fixed), len(carried.varying), carried.data_axes)
 
     def _emit(self, statement: ir.Statement) -> None:
         statement.line = self._statement.line

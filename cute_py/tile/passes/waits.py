@@ -76,8 +76,8 @@ class _Waits:
         outer = self._out, self._is_later
         self._is_later = ir.build("lt", loop.start, loop.index)
         carried = self._iteration(loop, None)
-        while [x.dot for x in (left := self._iteration(loop, carried))] != [x.dot for x in carried]:
-            carried = carried[1:]
+        while len(left := self._iteration(loop, carried)) < len(carried):
+            carried = left
         body = self._out
         self._out = [*outer[0], replace(loop, body=body)]
         self._is_later = ir.build("lt", loop.start, loop.stop)
