@@ -11,7 +11,7 @@ import numpy as np
 import cute_py as cute
 from cute_py import ir
 from cute_py.atoms import check_eviction
-from cute_py.dsl import as_expr, as_index, check_indices
+from cute_py.dsl import as_expr, as_index, check_indices, typed
 from cute_py.hardware import Space
 from cute_py.tensor import Bool, ScalarLike
 from cute_py.tile import advice
@@ -90,12 +90,20 @@ def window(tensor: cute.Tensor, shape: Shape, coord: TileCoord, mask: Mask = Non
         raise cute.LayoutError(f"a mask of {wanted.shape} is larger than the tile of {shape}")
     batch = tensor.ndim - len(shape)
     order = (*range(batch, tensor.ndim), *range(batch))
-    memory = cute.local_tile(cute.select(tensor, order), shape, tuple(coord[x] for x in order))
+    ordered, coord = cute.select(tensor, order), tuple(coord[x] for x in order)
+    memory = cute.local_tile(ordered, shape, coord)
     if not (wanted._sources or varying_axes(wanted._formula)):
         check_indices(memory, wanted._formula)
+    if any(as_index(x).facts.low < 0 for x in coord):  # it is valid wherever the mask holds
+        memory = cute.local_tile(ordered, shape, tuple(map(_known_natural, coord)))
     access = Access.of(memory, shape, coordinates(shape))
     extents = cute.product_each(tensor.shape)[batch:]
     return _Elements(access.masked(wanted._formula), wanted._sources, _edges(access, extents))
+
+
+def _known_natural(index: cute.Int) -> cute.Int:
+    expr = as_index(index)
+    return typed(_as_natural(expr)) if expr.facts.low < 0 and expr.facts.high > 0 else index
 
 
 def _edges(access: Access, extents: Sequence[cute.Int]) -> tuple[Edge, ...]:

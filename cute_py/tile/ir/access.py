@@ -20,6 +20,7 @@ from cute_py.tile.ir.values import (
     conjuncts,
     coordinates,
     long_axes,
+    symbols_in,
     varying_axes,
 )
 from cute_py.tile.layouts.bits import Shape
@@ -176,15 +177,17 @@ class Polynomial:
         self.terms = {factors: scale for factors, scale in terms.items() if scale}
 
     @classmethod
-    def of(cls, expr: ir.Expr) -> Polynomial:
+    def of(cls, expr: ir.Expr, in_terms_of: ir.Expr | None = None) -> Polynomial:
         if isinstance(expr, ir.Const):
             return cls({(): expr.value})
         if isinstance(expr, ir.Op) and not expr.wraps and expr.args[0].dtype.is_integer:
             # What is assumed of a number is worth keeping, but a formula has to be seen into.
-            if expr.name in ("assume", "cast") and varying_axes(expr):
-                return cls.of(expr.args[0])
+            if expr.name in ("assume", "cast") and (
+                varying_axes(expr) or in_terms_of in symbols_in(expr)
+            ):
+                return cls.of(expr.args[0], in_terms_of)
             if expr.name in ("add", "sub", "mul"):
-                a, b = map(cls.of, expr.args)
+                a, b = (cls.of(x, in_terms_of) for x in expr.args)
                 if len(a.terms) * len(b.terms) <= cls._MAX_TERMS:
                     return a * b if expr.name == "mul" else a + b if expr.name == "add" else a - b
         return cls({(expr,): 1})
@@ -244,13 +247,13 @@ def _age(expr: ir.Expr) -> tuple[int, int, str]:
     return expr.birth, getattr(expr, "made", 0), getattr(expr, "name", "")
 
 
-def slack(test: ir.Expr) -> Polynomial | None:
+def slack(test: ir.Expr, in_terms_of: ir.Expr | None = None) -> Polynomial | None:
     """Return the integer that is positive exactly where a comparison holds."""
     if not (isinstance(test, ir.Op) and test.name in ("lt", "le")):
         return None
     if test.args[0].dtype.kind != "int":
         return None
-    low, high = map(Polynomial.of, test.args)
+    low, high = (Polynomial.of(x, in_terms_of) for x in test.args)
     return high - low + Polynomial({(): int(test.name == "le")})
 
 

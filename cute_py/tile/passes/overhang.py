@@ -167,11 +167,12 @@ class _Masker:
         rest = all_of(x for x in conjuncts(load.access.mask) if x not in known)
         flags = {"is_zero": load.fill is None, "is_fill": load.fill is not None}
         terms = [replace(x, **flags) for x in (*edges, *terms_of(rest, load.line))]
+        # Nothing is read for a missing index, so a product can take the zeros as they are.
+        inherited = [replace(x, is_zero=not (load.fill or x.is_fill)) for x in self._of(load.sources).terms]
         shape = load.result.shape
-        self._presence[load.result] = Presence(
-            (*terms, *self._of(load.sources).terms), long_axes(shape)
-        )
-        return replace(load, access=load.access.masked(inside(shape)), sources=(), edges=())
+        self._presence[load.result] = Presence((*terms, *inherited), long_axes(shape))
+        access = load.access.masked(holds(inherited), inside(shape))
+        return replace(load, access=access, sources=(), edges=())
 
     @_visit.register
     def _store(self, store: tiles.Store) -> ir.Statement:

@@ -9,6 +9,7 @@ from cute_py import ir
 from cute_py.dsl import KernelTrace, as_expr, as_index, condition, index_type, typed
 from cute_py.hardware import sm_limits
 from cute_py.ir.passes import Body, Cloner
+from cute_py.runtime import three_extents
 from cute_py.tile.ir.statements import Load, Store, tile_statements
 from cute_py.tile.ir.values import symbols_in
 from cute_py.tile.passes import budget
@@ -99,4 +100,4 @@ def persistent_grid(program: Program, scheduler: cute.TileScheduler) -> list[ir.
     limits = sm_limits(kernel.arch)
     by_memory = limits.shared_bytes // (kernel.shared_bytes + limits.reserved_bytes or 1)
     blocks = min(budget.blocks_by_registers(program, kernel.threads), by_memory)
-    return [*map(as_index, scheduler.grid_for(blocks)), as_index(1)]
+    return list(map(as_index, three_extents(scheduler.grid_for(blocks), "grid")))

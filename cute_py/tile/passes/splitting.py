@@ -80,7 +80,7 @@ def _split(program: Program, loop: ir.For) -> Body:
     stops: list[ir.Expr] = []
     saved = 0
     for test, value, shape, cost in _masks(loop):
-        room = slack(test if value else ir.build("invert", test))
+        room = slack(test if value else ir.build("invert", test), loop.index)
         room = room and _least(room, shape)
         scale = room and room.coefficient(loop.index).constant
         if room is None or not scale or known.get(test, ir.Const(value, cute.bool_)).value != value:

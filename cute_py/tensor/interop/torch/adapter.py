@@ -264,7 +264,9 @@ class _StorageView(Strided):
 
     def view(self, offset: int, dtype: DType, shape: Ints, strides: Ints) -> Strided:
         start = self._start + self.dtype.bytes_of(offset)
-        return _StorageView(self.anchor, start, dtype, shape, strides, self.device, self.owner)
+        view = _StorageView(self.anchor, start, dtype, shape, strides, self.device, self.owner)
+        view._end = min(view._end, self._end)  # a tensor map may overhang its array
+        return view
 
     def pin(self) -> None:
         # `.numpy()` is the only way to make a storage refuse `resize_`, and only on the CPU.
