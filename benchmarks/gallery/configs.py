@@ -7,6 +7,7 @@ CONFIGS = {
     "gemm_epilogue": [
         {"shape": (128, 256, 64), **_PAIRS},
         {"shape": (128, 256, 64), **_PERSISTENT},
+        {"shape": (128, 256, 64), "stages": 4, **_PAIRS},
         {"shape": (128, 192, 64), **_PAIRS},
         {"shape": (128, 128, 64), "block": 128, **_PAIRS},
         {"shape": (128, 128, 64), "block": 128},
@@ -40,12 +41,17 @@ CONFIGS = {
         {"shape": (64, 128)},
         {"shape": (64, 64)},
         {"shape": (128, 128), **_PERSISTENT},
+        {"shape": (128, 128), "ping_pong": False, **_PERSISTENT},
+        {"shape": (128, 128), "stages": 2, **_PERSISTENT},
     ],
     "attention_backward": [
         {"by_keys": (64, 128), "by_queries": (128, 128)},
         {"by_keys": (64, 128), "by_queries": (128, 64)},
         {"by_keys": (64, 128), "by_queries": (128, 64), "ping_pong": False},
         {"by_keys": (64, 64), "by_queries": (64, 64)},
+        {"by_keys": (64, 128), "by_queries": (128, 128), **_PERSISTENT},
+        {"by_keys": (64, 128), "by_queries": (128, 128), "ping_pong": False, **_PERSISTENT},
+        {"by_keys": (128, 128), "by_queries": (128, 128), **_PERSISTENT},
     ],
     "paged_decode": [
         {"keys": 32, "block": 32},

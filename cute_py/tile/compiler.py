@@ -20,6 +20,7 @@ from cute_py.tile.passes.coalescing import coalesce_registers
 from cute_py.tile.passes.dead_code import remove_dead_code
 from cute_py.tile.passes.layouts import choose_layouts
 from cute_py.tile.passes.overhang import mask_overhang
+from cute_py.tile.passes.ping_pong import hoist_products, take_turns
 from cute_py.tile.passes.pipelining import pipeline_loops
 from cute_py.tile.passes.prefetch import prefetch_loads
 from cute_py.tile.passes.roles import assign_roles
@@ -34,6 +35,7 @@ _MAX_ATTEMPTS = 4
 _ON_TRACED: dict[str, tuple[Pass, ...]] = {
     "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
     "products": (products.fold_transposes, remove_dead_code, products.place_products),
+    "hoisting": (hoist_products,),
     "clusters": (scheduling.find_sharers,),
 }
 _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
@@ -41,6 +43,7 @@ _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
     "pipelining": (pipeline_loops, remove_dead_code, prefetch_loads, remove_dead_code),
     "layouts": (choose_layouts,),
     "stores": (choose_tma_stores,),
+    "ping-pong": (take_turns,),
     "splitting": (split_loops, remove_dead_code),
     "waits": (coalesce_registers, place_waits),
 }

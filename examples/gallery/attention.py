@@ -2,7 +2,7 @@
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.math import exp2, inf, ln2, log2, log2e, maximum
+from cute_py.math import exp2, fma, inf, ln2, log2, log2e, maximum
 
 
 @tile.kernel
@@ -18,7 +18,7 @@ def kernel(q, k, v, out, lse, shape):
         scores = own @ tile.load(k, (keys, dim), (batch, head, n, 0)).T
         scores = tile.where(rows >= n * keys + tile.arange(keys), scores, -inf)
         new_max = maximum(row_max, scores.max(1, keepdims=True) * scale)
-        p = exp2(scores * scale - new_max, approx=True)
+        p = exp2(fma(scores, scale, -new_max), approx=True)
         rescale = exp2(row_max - new_max, approx=True)
         row_max, row_sum = new_max, row_sum * rescale + p.sum(1, keepdims=True)
         acc = acc * rescale + p.to(v.dtype) @ tile.load(v, (keys, dim), (batch, head, n, 0))

@@ -2,7 +2,7 @@
 
 import cute_py as cute
 from cute_py import tile
-from cute_py.math import exp2, log2e
+from cute_py.math import exp2, fma, log2e
 
 
 @tile.kernel
@@ -16,7 +16,7 @@ def keys_kernel(q, k, v, d_out, lse, delta, dk, dv, shape):
     for m in cute.range(n * keys // queries, cute.ceil_div(q.shape[2], queries)):
         their_q, their_d = (tile.load(x, (queries, dim), (batch, head, m, 0)) for x in (q, d_out))
         row_lse, row_delta = (tile.load(x, queries, (batch, head, m)) for x in (lse, delta))
-        p = exp2(own_k @ their_q.T * (dim**-0.5 * log2e) - row_lse * log2e, approx=True)
+        p = exp2(fma(own_k @ their_q.T, dim**-0.5 * log2e, row_lse * -log2e), approx=True)
         p = tile.where(m * queries + tile.arange(queries) >= columns, p, 0.0)
         sum_v += p.to(q.dtype) @ their_d
         sum_k += (p * (own_v @ their_d.T - row_delta)).to(q.dtype) @ their_q
@@ -35,7 +35,7 @@ def queries_kernel(q, k, v, d_out, lse, delta, dq, shape):
     sum_q = tile.zeros((queries, dim))
     for n in cute.range(cute.ceil_div(min((m + 1) * queries, k.shape[2]), keys)):
         their_k, their_v = (tile.load(x, (keys, dim), (batch, head, n, 0)) for x in (k, v))
-        p = exp2(own_q @ their_k.T * (dim**-0.5 * log2e) - row_lse * log2e, approx=True)
+        p = exp2(fma(own_q @ their_k.T, dim**-0.5 * log2e, row_lse * -log2e), approx=True)
         p = tile.where(rows >= n * keys + tile.arange(keys), p, 0.0)
         sum_q += (p * (own_d @ their_v.T - row_delta)).to(q.dtype) @ their_k
     tile.store(dq, sum_q * dim**-0.5, (batch, head, m, 0))

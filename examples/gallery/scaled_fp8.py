@@ -12,7 +12,7 @@ def kernel(a, a_scale, w, w_scale, out, rows: cute.Constexpr):
     acc = tile.zeros((rows, BLOCK))
     for k in cute.range(w_scale.shape[1]):
         product = tile.load(a, (rows, BLOCK), (m, k)) @ tile.load(w, (BLOCK, BLOCK), (n, k)).T
-        acc += product * (tile.load(a_scale, (rows, 1), (m, k)) * w_scale[n, k])
+        acc = cute.math.fma(product, tile.load(a_scale, (rows, 1), (m, k)) * w_scale[n, k], acc)
     tile.store(out, acc, (m, n))
 
 

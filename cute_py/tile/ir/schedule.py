@@ -139,6 +139,9 @@ class TmaStore(TileStatement):
     """Of one box, among the threads that write it: a warp, or all."""
     is_per_warp: bool
     shared: SharedLayout
+    may_overwrite: bool = False
+    """Whether an earlier iteration may have stored to the same place, and so has to land first."""
+
     result_fields = ()
     expression_fields = ("value", "view", "guard")
     has_effect = True

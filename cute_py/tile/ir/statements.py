@@ -321,6 +321,15 @@ class Dot(TileStatement):
         m, n = self.result.shape
         return m, n, self.a.shape[self.k_axes[0]]
 
+    def wanted_layouts(self) -> Iterator[tuple[TileValue, BitLayout]]:
+        """Yield the operands in registers, each with the layout that the instruction takes."""
+        assert self.plan and self.result.layout
+        for side, (operand, k_axis) in enumerate(zip((self.a, self.b), self.k_axes, strict=True)):
+            if not operand.shared:
+                yield operand, self.plan.layout("ab"[side ^ self.plan.is_swapped], k_axis == 0)
+        if self.acc:
+            yield self.acc, self.result.layout
+
     def operation(self, printer: ir.Printer) -> str:
         by = f" by {self.plan}" if self.plan else ""
         return f"dot({_listed(printer, self.expressions())}) along {list(self.k_axes)}{by}"
@@ -396,6 +405,11 @@ class WriteTile(TileStatement):
 
     def operation(self, printer: ir.Printer) -> str:
         return f"{printer.name(self.variable)} <- {printer.name(self.source)}"
+
+
+def is_async(statement: ir.Statement) -> bool:
+    """Return whether a statement is a product that runs on while its threads do."""
+    return isinstance(statement, Dot) and statement.plan is not None and statement.plan.is_async
 
 
 def tile_statements(body: list[ir.Statement]) -> Iterator[TileStatement]:

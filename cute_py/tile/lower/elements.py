@@ -14,6 +14,7 @@ from cute_py.tile.ir.access import Runs
 from cute_py.tile.ir.statements import Function
 from cute_py.tile.ir.values import Coordinate, symbols_in
 from cute_py.tile.layouts.bits import BitLayout
+from cute_py.tile.lower import masks
 from cute_py.tile.lower.context import Context
 from cute_py.tile.passes.accumulators import guarded
 
@@ -33,6 +34,17 @@ class Elements:
         places = (x for x in symbols_in(*formulas) if isinstance(x, Coordinate))
         rank = len(layout.shape)
         self._firsts = {x: context.first_place(layout.threads, x.axis + rank) for x in places}
+        self._distances = {x: ir.Symbol("distance", x.dtype, x.facts) for x in self._firsts}
+        self._tests = {test: self._with_limits(test) for test in masks.tests_in(list(formulas))}
+
+    def _with_limits(self, test: ir.Expr) -> ir.Expr:
+        """Rewrite a mask for the axis along which a thread has the most elements, if several."""
+        counts = {x: len({*self._layout.places[x.axis]}) for x in self._firsts}
+        for place in sorted((x for x in counts if counts[x] > 1), key=lambda x: -counts[x]):
+            first = as_expr(self._firsts[place], place.dtype)
+            if (better := masks.with_limits(test, place, first, self._distances[place])) is not test:
+                return better
+        return test
 
     def at(self, index: cute.Int) -> Cloner:
         """Return what puts the values for one register into formulas."""
@@ -40,8 +52,11 @@ class Elements:
             x: element_at(own, index).expr for x, own in self._operands.items()
         }
         for place, first in self._firsts.items():
-            values[place] = as_expr(first + self.place(place.axis, index), index_type())
-        return Cloner(values)
+            distance = self.place(place.axis, index)
+            values[place] = as_expr(first + distance, index_type())
+            values[self._distances[place]] = as_expr(distance, index_type())
+        cloner = Cloner(values)
+        return Cloner(values | {test: cloner.expr(x) for test, x in self._tests.items()})
 
     def place(self, axis: int, index: cute.Int) -> cute.Int:
         """Return a register's distance from the thread's first element along an axis."""

@@ -20,7 +20,7 @@ from cute_py.tile.passes.roles import STORE_BYTES
 from cute_py.tile.program import Program
 
 _PRODUCER_REGISTERS = 40
-_MOST_REGISTERS = 240
+_FEWEST_REGISTERS = 24
 _MARGIN = 24  # by which the estimate of registers may be short
 
 
@@ -39,12 +39,12 @@ def lower_kernel(program: Program, trace: KernelTrace) -> None:
         consumers = roles.otherwise
         with context.scope(roles.then):
             if trades:
-                cute.set_max_registers(_PRODUCER_REGISTERS)
+                cute.set_max_registers(_shares(program)[0])
             with trace.only_if(condition(cute.elect_one())):
                 lowering.body(program.producer)
     with context.scope(consumers):
         if trades:
-            cute.set_max_registers(_consumer_registers(program.threads))
+            cute.set_max_registers(_shares(program)[1])
         lowering.body(program.body)
         lowering.stores.finish()
     early = [
@@ -62,13 +62,18 @@ def _trades_registers(program: Program) -> bool:
         return False
     even_share = setmaxnreg.registers_at_entry(program.threads + WARPGROUP_SIZE)
     is_short = budget.registers_needed(program) + _MARGIN > even_share
-    return is_short and _consumer_registers(program.threads) > even_share
+    return is_short and _shares(program)[1] > even_share
 
 
-def _consumer_registers(threads: int) -> int:
-    pool = setmaxnreg.registers_at_entry(threads + WARPGROUP_SIZE) * (threads + WARPGROUP_SIZE)
-    share = (pool - WARPGROUP_SIZE * _PRODUCER_REGISTERS) // threads
-    return min(share // REGISTER_UNIT * REGISTER_UNIT, _MOST_REGISTERS)
+def _shares(program: Program) -> tuple[int, int]:
+    """Return the registers of a producer's thread, and of a consumer's."""
+    threads = program.threads + WARPGROUP_SIZE
+    pool = setmaxnreg.registers_at_entry(threads) * threads
+    for own in (_PRODUCER_REGISTERS, _FEWEST_REGISTERS):
+        share = (pool - WARPGROUP_SIZE * own) // program.threads // REGISTER_UNIT * REGISTER_UNIT
+        if share >= min(budget.registers_needed(program), budget.MOST_REGISTERS):
+            break
+    return own, min(share, budget.MOST_REGISTERS)
 
 
 def _room_for_stores(program: Program) -> int:

@@ -92,7 +92,7 @@ class Lowering:
         assert layout
         operands = broadcast(context, statement.operands(), layout)
         function = by_runs(statement.function, layout)
-        elements = Elements(context, layout, statement.expressions(), operands)
+        elements = Elements(context, layout, [*function.expressions(), statement.mask], operands)
         home = context.home(first) if len(statement.outputs) == 1 else None
         is_safe = home is not None and all(
             x is home or x.engine is not home.engine for x in operands.values()

@@ -50,7 +50,8 @@ class TmaStores:
         for number, corner in enumerate(corners):
             if number == 0 or number >= count:  # an earlier piece may still be on its way out
                 with context.trace.only_if(issues):
-                    cute.tma_store_wait(count - 1 if number else 0, read=True)
+                    is_read = bool(number) or not store.may_overwrite
+                    cute.tma_store_wait(count - 1 if number else 0, read=is_read)
                 sync()
             slot = number % count * groups + (context.warp if groups > 1 else 0)
             memory = in_buffer(buffer, shared.layout, slot * value.dtype.count_in(shared.bytes))

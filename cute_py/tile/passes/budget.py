@@ -15,6 +15,8 @@ from cute_py.tile.ir.liveness import register_pressure
 from cute_py.tile.ir.statements import ToShared, tile_statements
 from cute_py.tile.program import Program
 
+MOST_REGISTERS = 240
+"""That a producer can leave to each of the other threads."""
 _SPARE_REGISTERS = 32  # for addresses, indices and values on their way
 _SPARE_BYTES = 2048  # for barriers, the partial results of reductions, and alignment
 _MOST_BLOCKS = 4
@@ -32,6 +34,11 @@ def registers_needed(program: Program) -> int:
 
 def register_limit(threads: int) -> int:
     return min(SM_REGISTERS // threads, MAX_THREAD_REGISTERS)
+
+
+def tile_registers(program: Program) -> int:
+    """Return how many registers of a thread its tiles may take at once."""
+    return min(register_limit(program.threads), MOST_REGISTERS) - _SPARE_REGISTERS
 
 
 def blocks_by_registers(program: Program, threads: int) -> int:

@@ -52,7 +52,7 @@ def choose_layouts(program: Program) -> None:
     for statement in statements:
         with at_line(statement.line):
             _apply_pin(statement, program.threads)
-    graph = _Graph(program.threads)
+    graph = _Graph(program)
     graph.add(program.body, 1)
     _Chooser(graph).run()
     for statement in statements:
@@ -178,8 +178,9 @@ class _Wishes:
 
 
 class _Graph:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, program: Program) -> None:
+        self.threads = program.threads
+        self._users = tiles.users(program.body)
         self.nodes: dict[Node, _Wishes] = defaultdict(_Wishes)
         self._weight = 1.0
 
@@ -205,7 +206,9 @@ class _Graph:
         names = broadcast_names(whole.shape, part.shape) if names is None else names
         if isinstance(part, TileValue) and part.shared:
             pattern = _shared_pattern(part.shared, False)
-            self._cost(whole, lambda x: costs.access(x.renamed(part.shape, names), pattern))
+            # Its readers mostly agree on a layout, and then read it once.
+            share = 1 / len(self._users[part])
+            self._cost(whole, lambda x: share * costs.access(x.renamed(part.shape, names), pattern))
             if part.shape == whole.shape:
                 self.nodes[whole].seeds += self._rows(whole, pattern.axis, pattern.vector)
             return
@@ -300,12 +303,8 @@ class _Graph:
 
     @_statement.register
     def _dot(self, dot: tiles.Dot) -> None:
-        assert dot.plan
-        if dot.acc:
-            self._link(dot.acc, dot.result)
-        for side, (operand, k_axis) in enumerate(zip((dot.a, dot.b), dot.k_axes, strict=True)):
-            if not operand.shared:
-                self._wants(operand, dot.plan.layout("ab"[side ^ dot.plan.is_swapped], k_axis == 0))
+        for operand, layout in dot.wanted_layouts():
+            self._wants(operand, layout)
 
     @_statement.register
     def _to_shared(self, statement: tiles.ToShared) -> None:

@@ -28,7 +28,7 @@ from cute_py.tile.passes.dependences import (
 from cute_py.tile.program import Program
 
 _SMALL_BYTES = 2048  # of a tile that is not worth barriers of its own
-_LARGE_BYTES = 8192  # of a tile that is worth a stage even outside a mainloop
+_LARGE_BYTES = 8192  # of a result that leaves through shared memory
 _ENOUGH_STAGES = 3
 STORE_BYTES = 16 << 10
 """What the stages leave for a result to go out through, if they are still in use by then."""
@@ -83,10 +83,11 @@ class _Roles:
         beside = [x for x in loads if x not in needed and self._is_optional(x)]
         mainloops = [self._places.body[x] for x in needed if self._is_in_mainloop(x, needed)]
         inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
-        outer = [x for x in beside if x not in inner and x.result.bytes >= _LARGE_BYTES]
+        outer = [x for x in beside if x not in inner and self._can_fetch(x)]
         needed += filter(self._can_fetch, inner)
         for chosen, fewest in (
-            ([*needed, *filter(self._can_fetch, outer)], _ENOUGH_STAGES),
+            ([*needed, *outer], _ENOUGH_STAGES),
+            ([*needed, *(x for x in outer if x.result.bytes <= _SMALL_BYTES)], _ENOUGH_STAGES),
             (needed, MIN_STAGES),
         ):
             groups = self._grouped([x for x in loads if x in chosen])

@@ -65,10 +65,19 @@ def make_persistent(program: Program, trace: KernelTrace, scheduler: cute.TileSc
         with trace.recording(outer):
             items = iter(own)
         assert isinstance(items, cute.range) and items.function
-        bounds = [as_expr(x, index_type()) for x in (items.start, items.stop, items.step)]
-        index = ir.Symbol("tile", index_type(), ir.Facts(0, math.inf))
+
+        def number(wave: cute.Int) -> cute.Int:
+            """Odd waves are dealt backwards, which evens out work that shrinks along the grid."""
+            backwards = cute.assume(items.step - 1 - items.start, at_least=0)
+            return wave * items.step + cute.math.where(wave % 2 == 0, items.start, backwards)
+
+        index = ir.Symbol("wave", index_type(), ir.Facts(0, math.inf))
+        with trace.recording(outer):
+            whole = items.stop // items.step
+            waves = whole + cute.math.where(number(whole) < items.stop, 1, 0)
+            bounds = [as_expr(x, index_type()) for x in (0, waves, 1)]
         with trace.recording(inner):
-            place = items.function(typed(index))
+            place = items.function(number(typed(index)))
             # A cluster may reach past the grid. Its other blocks still need those to share loads.
             cluster = cute.cluster_dim()
             extents = zip(place, own.shape, cluster, strict=True)

@@ -15,8 +15,8 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.ir.passes import Body, Cloner
 from cute_py.tile.ir.access import Polynomial, slack
-from cute_py.tile.ir.statements import Load, Map, Store, bodies_in, tile_statements
-from cute_py.tile.ir.values import Coordinate, TileValue, symbols_in, tiles_in
+from cute_py.tile.ir.statements import DeclareTile, Load, Map, ReadTile, Reduce, Store, WriteTile, bodies_in, tile_statements, users
+from cute_py.tile.ir.values import Coordinate, TileValue, TileVariable, all_of, conjuncts, symbols_in, tiles_in, varying_axes
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.dependences import LOOPS
 from cute_py.tile.program import Program
@@ -61,12 +61,16 @@ def _masks(loop: ir.For) -> Iterator[tuple[ir.Expr, bool, Shape, int]]:
 
 
 def _least(room: Polynomial, shape: Shape) -> Polynomial | None:
-    """Return the least value over a tile of what is linear in its coordinates."""
-    for place in {x for x in room.factors if isinstance(x, Coordinate)}:
+    """Return the least value over a tile of a sum of terms that are bounded over it."""
+    for place in {x for x in room.factors if varying_axes(x) and not tiles_in(x)}:
         scale = room.coefficient(place).constant
         if scale is None:
             return None
-        room -= Polynomial({(place,): scale, (): -min(scale, 0) * (shape[place.axis] - 1)})
+        low, high, *_ = place.facts
+        high = shape[place.axis] - 1 if isinstance(place, Coordinate) else high
+        if not math.isfinite(high - low):
+            return None
+        room -= Polynomial({(place,): scale, (): -int(min(scale * low, scale * high))})
     return room
 
 
@@ -76,6 +80,7 @@ def _split(program: Program, loop: ir.For) -> Body:
         return [loop]
     inner = {loop.index, *(x for statement in ir.walk(loop.body) for x in statement.results())}
     known: dict[ir.Expr, ir.Expr] = {}
+    edges: dict[ir.Expr, ir.Expr] = {}
     firsts: list[ir.Expr] = []
     stops: list[ir.Expr] = []
     saved = 0
@@ -91,6 +96,8 @@ def _split(program: Program, loop: ir.For) -> Body:
         # It holds where `rest + scale * index` is positive.
         known[test] = ir.Const(value, cute.bool_)
         saved += cost
+        if value and len(varying_axes(test)) < 2:
+            edges[test] = ir.build("lt", _wide(0), room.expr(cute.int64))
         if scale > 0:
             firsts.append(_ceil_div(ir.build("sub", _wide(1), rest), _wide(scale)))
         else:
@@ -100,6 +107,8 @@ def _split(program: Program, loop: ir.For) -> Body:
     first = _on_step(loop, firsts, "max", loop.start) if firsts else loop.start
     stop = _on_step(loop, stops, "min", first) if stops else loop.stop
     parts = [Cloner(known).statement(replace(loop, start=first, stop=_at_most(stop, loop)))]
+    if len(edges) < len(known):  # a diagonal is masked in every block, but an edge in few
+        _branch_round_masks(loop.body, edges)
     if firsts:
         parts.insert(0, Cloner().statement(replace(loop, stop=_at_most(first, loop))))
     if stops:
@@ -107,6 +116,35 @@ def _split(program: Program, loop: ir.For) -> Body:
     with at_line(loop.line):
         program.note("loop", f"split in {len(parts)}, so that whole tiles have no masks")
     return [*parts]
+
+
+def _branch_round_masks(body: Body, edges: dict[ir.Expr, ir.Expr]) -> None:
+    """Skip each mask of just `edges` while the test that those give for a whole tile holds."""
+    readers = users(body)
+    for mask in [x for x in body if isinstance(x, Map) and not x.function.body]:
+        select, masked = mask.function.values[0], mask.outputs[0]
+        if not (isinstance(select, ir.Op) and select.name == "select" and len(mask.outputs) == 1):
+            continue
+        test, source, _ = select.args
+        is_plain = isinstance(source, TileValue) and source.layout == masked.layout
+        if not is_plain or any(x not in edges for x in conjuncts(test)):
+            continue
+        # A reduction goes into the branch too, as its source is often needed again unmasked.
+        reader, *others = readers[masked]
+        steps = [mask, reader] if isinstance(reader, Reduce) and not others else [mask]
+        (result, *more) = steps[-1].tiles()
+        if more or steps[-1] not in body:
+            continue
+        variable = TileVariable("masked", result.dtype, shape=result.shape, layout=result.layout)
+        write = WriteTile(variable, result, line=mask.line)
+        arms = Cloner({masked: source}).body([*steps[1:], write]), Cloner().body([*steps, write])
+        is_whole = all_of(edges[x] for x in conjuncts(test))
+        added = [DeclareTile(variable), ir.If(is_whole, *arms), ReadTile(result, variable)]
+        for statement in added:
+            statement.line = mask.line
+        position = body.index(steps[-1])
+        body[position : position + 1] = added
+        body[:] = [x for x in body if x is not mask]
 
 
 def _wide(number: int) -> ir.Expr:

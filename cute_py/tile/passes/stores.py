@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import replace
 
 import cute_py as cute
 from cute_py import ir
@@ -32,7 +33,8 @@ def choose_tma_stores(program: Program) -> None:
         if any(_follows(other, store, places) for other in places.number):
             return [store]
         with at_line(store.line), contextlib.suppress(cute.TraceError, cute.LayoutError):
-            return [_by_tma(program, store)]
+            repeats = not (store.atomic or all(moves_on(store, x) for x in places.loops(store)))
+            return [replace(_by_tma(program, store), may_overwrite=repeats)]
         return [store]
 
     if program.target.has("tma"):
@@ -84,7 +86,7 @@ def _follows(other: ir.Statement, store: Store, places: Places) -> bool:
     loops = [x for x in places.loops(store) if x in places.loops(other)]
     repeats = not all(moves_on(store, loop) for loop in loops)
     if other is store:
-        return repeats and not store.atomic
+        return False
     own = set(store.access.engine.candidates)
     if any(
         x.buffer in own or x.buffer is None

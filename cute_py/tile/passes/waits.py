@@ -12,10 +12,11 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.ir.passes import Body, map_bodies
 from cute_py.tile.ir import statements as tiles
-from cute_py.tile.ir.liveness import Node, reads, writes
+from cute_py.tile.ir.liveness import Node, live_after, reads, words, writes
 from cute_py.tile.ir.schedule import Await, Close, Release, Ring, RingStatement, WaitDots
-from cute_py.tile.ir.statements import Dot, TileStatement
+from cute_py.tile.ir.statements import Dot, TileStatement, is_async
 from cute_py.tile.ir.values import TileValue
+from cute_py.tile.passes import budget
 from cute_py.tile.program import Program
 
 
@@ -30,18 +31,15 @@ class _Running:
 
 
 def place_waits(program: Program) -> None:
-    if any(_is_async(x) for x in ir.walk(program.body)):
+    if any(is_async(x) for x in ir.walk(program.body)):
         program.body = _Waits(program).drained(program.body)
-
-
-def _is_async(statement: ir.Statement) -> bool:
-    return isinstance(statement, Dot) and statement.plan is not None and statement.plan.is_async
 
 
 class _Waits:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._definitions = tiles.definitions(program.body)
+        self._live = live_after(program.body)
         self._queue: list[_Running] = []
         self._out: Body = []
         self._is_later: ir.Expr = ir.TRUE
@@ -64,11 +62,13 @@ class _Waits:
                 continue
             needed = [i for i, x in enumerate(self._queue, 1) if self._must_end(x, statement)]
             self._retire(max(needed, default=0), statement)
-            if isinstance(statement, ir.For) and any(map(_is_async, statement.body)):
+            while self._is_short_of_registers(statement):
+                self._retire(1, statement)
+            if isinstance(statement, ir.For) and any(map(is_async, statement.body)):
                 self._loop(statement)
             else:
                 self._out.append(map_bodies(statement, self.drained))
-            if isinstance(statement, Dot) and _is_async(statement):
+            if isinstance(statement, Dot) and is_async(statement):
                 self._queue.append(_Running(statement))
 
     def _loop(self, loop: ir.For) -> None:
@@ -116,6 +116,18 @@ class _Waits:
         for running in ended:
             guard = self._is_later if running.is_carried else ir.TRUE
             self._out += [replace(x, guard=guard) for x in running.releases]
+
+    def _is_short_of_registers(self, statement: ir.Statement) -> bool:
+        """Return whether the operands of running products leave too few for another's result.
+
+        The assembler would then serialise every wgmma of the kernel.
+        """
+        if not (isinstance(statement, Dot) and statement.acc is None):
+            return False
+        live = self._live[statement]
+        operands = {x for own in self._queue for x in (own.dot.a, own.dot.b) if not x.shared}
+        needed = sum(words(x, self._program.threads) for x in live | operands)
+        return bool(operands - live) and needed > budget.tile_registers(self._program)
 
     def _ring_of(self, value: TileValue) -> Ring | None:
         maker = self._definitions[value]
@@ -170,7 +182,7 @@ class _Waits:
             return True
         if (
             isinstance(statement, Dot)
-            and not _is_async(statement)
+            and not is_async(statement)
             and statement.plan
             and statement.plan.instruction == "wgmma"
         ):

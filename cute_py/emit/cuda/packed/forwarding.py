@@ -16,6 +16,7 @@ from cute_py.emit.cuda.packed.expressions import Positions, substitute
 from cute_py.emit.cuda.packed.small_integers import small_integer
 
 _DECODING = {"add", "and", "assume", "cast", "floordiv", "mod", "mul", "shl", "shr", "sub", "xor"}
+_DECODING |= {"le", "lt", "select"}  # which interleave two arrays
 _MOST_PARTS = 64  # of a value that is computed again where it is read
 
 
