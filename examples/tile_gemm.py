@@ -7,23 +7,22 @@ from cute_py import tile
 
 
 @tile.kernel
-def gemm_kernel(a, b, c, shape, stages: cute.Constexpr):
-    m, n, k = shape
-    block = cute.block_idx()
-    rows = tile.tiles(a, (m, k), (block.x, None))
-    columns = tile.tiles(b, (k, n), (None, block.y))
-    acc = tile.zeros((m, n))
-    for _, left, right in tile.pipeline(rows, columns, stages=stages):
-        acc += left @ right
-    tile.store(c, acc, (block.x, block.y))
+def gemm_kernel(a, b, c, shape):
+    rows, columns, depth = shape
+    m, n, _ = cute.block_idx()
+    acc = tile.zeros((rows, columns))
+    for k in cute.range(cute.ceil_div(a.shape[1], depth)):
+        acc += tile.load(a, (rows, depth), (m, k)) @ tile.load(b, (depth, columns), (k, n))
+    tile.store(c, acc, (m, n))
 
 
 @cute.jit
 def gemm(a, b, c):  # a: (M, K), b: (K, N), c: (M, N)
     if (a.shape[0], b.shape[1]) != c.shape or a.shape[1] != b.shape[0]:
         raise cute.LaunchError(f"{a.shape} and {b.shape} do not multiply into {c.shape}")
-    shape = (128, 256, 64) if cute.target_of(a).has("wgmma") else (128, 128, 32)
-    gemm_kernel.launch(a, b, c, shape, 4, grid=cute.ceil_div(c.shape, shape[:2]), overlap=True)
+    shape, cluster = ((128, 256, 64), 2) if cute.target_of(a).has("wgmma") else ((128, 128, 32), 1)
+    grid = cute.ceil_div(c.shape, shape[:2])
+    gemm_kernel.launch(a, b, c, shape, grid=grid, cluster=cluster, persistent=True, overlap=True)
 
 
 def main(place=cute.to_host):  # or cute.to_device, to run on a GPU

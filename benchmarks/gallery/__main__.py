@@ -8,12 +8,14 @@ The fastest of each side then take turns. `--tuning` keeps to the shapes that ma
 import argparse
 import functools
 import importlib
+import math
 import multiprocessing
 import os
 import random
 import statistics
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -105,6 +107,8 @@ def compare(name, shape, waits, prints_all):
     timed = list(zip(times_of([x for _, x in right], arguments), right, strict=True))
     for seconds, (side, function) in timed if prints_all else ():
         print(f"    {1e6 * seconds:8.1f} {side} {list(function.keywords.values())}")
+    if {side for side, _ in right} != set(SIDES):
+        return math.nan, math.nan, None
     twin, ours = (
         min(((t, x) for t, (own, x) in timed if own == side), key=lambda x: x[0])[1]
         for side in SIDES
@@ -113,8 +117,9 @@ def compare(name, shape, waits, prints_all):
 
 
 def copy_bandwidth():
-    source, target = (torch.ones(1 << 29, dtype=torch.uint8, device="cuda") for _ in range(2))
-    return 2 * len(source) / times_of([target.copy_], (source,))[0]
+    """In a graph, `copy_` leaves the work to a copy engine, which is slower than a kernel."""
+    source, target = (torch.ones(1 << 27, device="cuda") for _ in range(2))
+    return 2 * source.nbytes / times_of([functools.partial(torch.neg, out=target)], (source,))[0]
 
 
 def print_compile_times(names, waits):
@@ -155,4 +160,5 @@ def main():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"CUTE_PY_CACHE_DIR": f"{cache}/cute", "TRITON_CACHE_DIR": f"{cache}/triton"}
+        warnings.simplefilter("ignore")  # of configurations that spill
         main()

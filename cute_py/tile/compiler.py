@@ -17,14 +17,15 @@ from cute_py.tile.lower.kernel import lower_kernel
 from cute_py.tile.lower.shared_memory import OutOfSharedMemory
 from cute_py.tile.passes import products, scheduling
 from cute_py.tile.passes.coalescing import coalesce_registers
-from cute_py.tile.passes.dead_code import remove_dead_code
+from cute_py.tile.passes.dead_code import forward_copies, remove_dead_code
 from cute_py.tile.passes.layouts import choose_layouts
 from cute_py.tile.passes.overhang import mask_overhang
-from cute_py.tile.passes.ping_pong import hoist_products, take_turns
+from cute_py.tile.passes.overlap import gather_products, skew_loops
+from cute_py.tile.passes.ping_pong import take_turns
 from cute_py.tile.passes.pipelining import pipeline_loops
 from cute_py.tile.passes.prefetch import prefetch_loads
 from cute_py.tile.passes.roles import assign_roles
-from cute_py.tile.passes.splitting import split_loops
+from cute_py.tile.passes.splitting import branch_round_masks, split_loops
 from cute_py.tile.passes.stores import choose_tma_stores
 from cute_py.tile.passes.waits import place_waits
 from cute_py.tile.program import Choices, Options, Program
@@ -35,7 +36,7 @@ _MAX_ATTEMPTS = 4
 _ON_TRACED: dict[str, tuple[Pass, ...]] = {
     "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
     "products": (products.fold_transposes, remove_dead_code, products.place_products),
-    "hoisting": (hoist_products,),
+    "ordering": (gather_products,),
     "clusters": (scheduling.find_sharers,),
 }
 _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
@@ -43,8 +44,9 @@ _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
     "pipelining": (pipeline_loops, remove_dead_code, prefetch_loads, remove_dead_code),
     "layouts": (choose_layouts,),
     "stores": (choose_tma_stores,),
+    "skewing": (skew_loops,),
     "ping-pong": (take_turns,),
-    "splitting": (split_loops, remove_dead_code),
+    "splitting": (split_loops, forward_copies, branch_round_masks, remove_dead_code),
     "waits": (coalesce_registers, place_waits),
 }
 

@@ -8,20 +8,20 @@ from cute_py.pipeline import rasterize
 @tile.kernel
 def kernel(x, w, offsets, out, shape):
     rows, columns, depth = shape
-    blocks = cute.grid_dim().x
-    first = cute.block_idx().x  # of this block's tiles, in the next expert
+    index = cute.block_idx().x  # of this block's next tile, counted from the expert's first
     for expert in cute.range(w.shape[0]):
         group = slice(offsets[expert], offsets[expert + 1])
         tokens, results = x[group], out[group]  # whose tiles end with the group
         down, across = cute.ceil_div(results.shape, (rows, columns))
-        for index in cute.range(first, down * across, blocks):
+        while index < down * across:
             m, n = rasterize(index, down, across, band=16)
             acc = tile.zeros((rows, columns))
             for k in cute.range(cute.ceil_div(x.shape[1], depth)):
                 weights = tile.load(w, (columns, depth), (expert, n, k))
                 acc += tile.load(tokens, (rows, depth), (m, k)) @ weights.T
             tile.store(results, acc, (m, n))
-        first = (first - down * across) % blocks
+            index += cute.grid_dim().x
+        index -= down * across
 
 
 @cute.jit

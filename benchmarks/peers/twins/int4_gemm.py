@@ -12,13 +12,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .common import configs, grouped_order
 
 CONFIGS = configs(
-    ("BLOCK_M", "BLOCK_N", "num_warps", "num_stages"),
-    (16, 64, 4, 4),
-    (16, 128, 4, 5),
-    (128, 64, 4, 3),
-    (128, 128, 8, 3),
-    (128, 128, 4, 3),
-    (256, 128, 8, 3),
+    ("BLOCK_M", "BLOCK_N", "WAITS", "num_warps", "num_stages"),
+    (16, 64, False, 4, 4),
+    (16, 64, True, 4, 4),
+    (128, 64, True, 4, 3),
+    (128, 128, True, 8, 3),
+    (128, 128, True, 4, 3),
+    (256, 128, True, 8, 3),
 )
 BLOCK_K = tl.constexpr(128)
 """The weights that share a scale."""
@@ -46,6 +46,7 @@ def kernel(
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    WAITS: tl.constexpr,
 ):
     STEPS: tl.constexpr = K // BLOCK_K
     tile_m, tile_n = grouped_order(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(N, BLOCK_N))
@@ -59,6 +60,8 @@ def kernel(
         pairs = packed.load([column, step * (BLOCK_K // 2)])
         weights = unpack(pairs, x.dtype) * scale[:, None]
         acc = tl.dot(weights, x.load([row, step * BLOCK_K]).T, acc)
+        if WAITS:  # Else the next step overwrites the weights under all but the shortest wgmma.
+            acc = tl.inline_asm_elementwise("", "=f,0", [acc], acc.dtype, False, 1)
     out.store([row, column], acc.to(out.dtype).T)
 
 

@@ -114,6 +114,15 @@ class Await(RingStatement):
 
 
 @dataclass(eq=False)
+class Recall(RingStatement):
+    """Name the tiles of the stage that was last waited for."""
+
+    outputs: tuple[TileValue, ...]
+
+    result_fields = ("outputs",)
+
+
+@dataclass(eq=False)
 class Release(RingStatement):
     """Hand the oldest stage back to the producer, if `guard` holds."""
 

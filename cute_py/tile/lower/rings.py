@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import cute_py as cute
 from cute_py import ir
 from cute_py.atoms import TmaCopy
-from cute_py.dsl import Mbarrier, PipelineState, condition, initialise, typed
+from cute_py.dsl import Mbarrier, PipelineState, condition, initialise, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.tile.ir.schedule import Await, Close, Fetch, Release, Ring, TensorView, Transfer
+from cute_py.tile.ir.schedule import Await, Close, Fetch, Recall, Release, Ring, TensorView, Transfer
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.context import Context, in_buffer
@@ -53,7 +53,7 @@ class Stages:
             for slot, buffer in zip(self.ring.slots, self.buffers, strict=True)
         ]
 
-    def name(self, statement: Await, stage: cute.Int) -> None:
+    def name(self, statement: Await | Recall, stage: cute.Int) -> None:
         """Give the statement's results their tiles of a stage."""
         for value, tensor, buffer in zip(
             statement.outputs, self.tiles(stage), self.buffers, strict=True
@@ -87,6 +87,7 @@ class ProducedStages(Stages):
         self, context: Context, ring: Ring, exposed: Sequence[ir.SharedBuffer | None]
     ) -> None:
         super().__init__(context, ring, exposed)
+        self._latest = cute.Var(0)
         shared = [x for x in ring.multicast if cute.size(x) > 1]
         self._pipeline = cute.Pipeline(
             ring.stages, context.threads // WARPGROUP_SIZE, multicast=shared or False
@@ -98,7 +99,11 @@ class ProducedStages(Stages):
                 self.load_by_tma(transfer, tile, stage.full, "TMA by a producer warp")
 
     def wait(self, statement: Await) -> None:
-        self.name(statement, self._pipeline.wait().index)
+        self._latest.value = stage = self._pipeline.wait().index
+        self.name(statement, stage)
+
+    def recall(self, statement: Recall) -> None:
+        self.name(statement, with_facts(self._latest.value, ir.Facts(0, self.ring.stages - 1)))
 
     def release(self, statement: Release) -> None:
         self.mark_use()

@@ -265,6 +265,12 @@ class Lowering:
             stages.open()
 
     @_statement.register
+    def _recall(self, recall: schedule.Recall) -> None:
+        stages = self.rings[recall.ring]
+        assert isinstance(stages, ProducedStages)
+        stages.recall(recall)
+
+    @_statement.register
     def _wait_dots(self, wait: schedule.WaitDots) -> None:
         with cute.region("wait mma"):
             cute.wgmma_wait(wait.pending)

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from cute_py import ir
-from cute_py.ir.passes import Body, map_bodies
+from cute_py.ir.passes import Body, Cloner, map_bodies
 from cute_py.tile.ir.statements import Map, Store, TileStatement, WriteTile, tile_statements
+from cute_py.tile.ir.values import TileValue
 from cute_py.tile.program import Program
 
 
@@ -56,6 +57,18 @@ def _is_root(statement: ir.Statement) -> bool:
 
 def live_statements(body: Body) -> set[ir.Statement]:
     return needed_by(body, filter(_is_root, ir.walk(body)))
+
+
+def forward_copies(program: Program) -> None:
+    """Drop each map that has become a copy, as a mask that is known to hold does."""
+    sources: dict[ir.Expr, ir.Expr] = {}
+    for copy in tile_statements(program.body):
+        if isinstance(copy, Map) and len(copy.outputs) == 1 and not copy.function.body:
+            (source,), (result,) = copy.function.values, copy.outputs
+            if isinstance(source, TileValue) and source.layout == result.layout:
+                sources[result] = sources.get(source, source)
+    body = only(program.body, lambda x: not (isinstance(x, Map) and x.outputs[0] in sources))
+    program.body = Cloner(sources, keeps_names=True).body(body)
 
 
 def remove_dead_code(program: Program) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from os import environ as X
 import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, WARPGROUP_SIZE
@@ -84,7 +85,7 @@ class _Roles:
         mainloops = [self._places.body[x] for x in needed if self._is_in_mainloop(x, needed)]
         inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
         outer = [x for x in beside if x not in inner and self._can_fetch(x)]
-        needed += filter(self._can_fetch, inner)
+        needed += filter(self._can_fetch, [x for x in inner if x.result.bytes > _SMALL_BYTES or 'p' not in X.get('X','')])
         for chosen, fewest in (
             ([*needed, *outer], _ENOUGH_STAGES),
             ([*needed, *(x for x in outer if x.result.bytes <= _SMALL_BYTES)], _ENOUGH_STAGES),
@@ -133,7 +134,9 @@ class _Roles:
             phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
             section = id(body), sum(ir.may_exit([x]) for x in body[:start])
             key = section, phases
-            if load.result.bytes <= _SMALL_BYTES and key not in groups:
+            if 'r' in X.get('X','') and not load.result.shared:
+                key = section, (-1, -1)
+            elif load.result.bytes <= _SMALL_BYTES and key not in groups:
                 hosts = [x for x in groups if x[0] == section]
                 key = min(
                     hosts,

@@ -15,7 +15,7 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.ir.passes import Body, Cloner
 from cute_py.tile.ir.access import Polynomial, slack
-from cute_py.tile.ir.statements import DeclareTile, Load, Map, ReadTile, Reduce, Store, WriteTile, bodies_in, tile_statements, users
+from cute_py.tile.ir.statements import DeclareTile, Dot, TileStatement, Load, Map, ReadTile, Reduce, Store, WriteTile, bodies_in, tile_statements, users
 from cute_py.tile.ir.values import Coordinate, TileValue, TileVariable, all_of, conjuncts, symbols_in, tiles_in, varying_axes
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.dependences import LOOPS
@@ -80,7 +80,6 @@ def _split(program: Program, loop: ir.For) -> Body:
         return [loop]
     inner = {loop.index, *(x for statement in ir.walk(loop.body) for x in statement.results())}
     known: dict[ir.Expr, ir.Expr] = {}
-    edges: dict[ir.Expr, ir.Expr] = {}
     firsts: list[ir.Expr] = []
     stops: list[ir.Expr] = []
     saved = 0
@@ -96,8 +95,6 @@ def _split(program: Program, loop: ir.For) -> Body:
         # It holds where `rest + scale * index` is positive.
         known[test] = ir.Const(value, cute.bool_)
         saved += cost
-        if value and len(varying_axes(test)) < 2:
-            edges[test] = ir.build("lt", _wide(0), room.expr(cute.int64))
         if scale > 0:
             firsts.append(_ceil_div(ir.build("sub", _wide(1), rest), _wide(scale)))
         else:
@@ -107,8 +104,6 @@ def _split(program: Program, loop: ir.For) -> Body:
     first = _on_step(loop, firsts, "max", loop.start) if firsts else loop.start
     stop = _on_step(loop, stops, "min", first) if stops else loop.stop
     parts = [Cloner(known).statement(replace(loop, start=first, stop=_at_most(stop, loop)))]
-    if len(edges) < len(known):  # a diagonal is masked in every block, but an edge in few
-        _branch_round_masks(loop.body, edges)
     if firsts:
         parts.insert(0, Cloner().statement(replace(loop, stop=_at_most(first, loop))))
     if stops:
@@ -118,33 +113,55 @@ def _split(program: Program, loop: ir.For) -> Body:
     return [*parts]
 
 
-def _branch_round_masks(body: Body, edges: dict[ir.Expr, ir.Expr]) -> None:
-    """Skip each mask of just `edges` while the test that those give for a whole tile holds."""
-    readers = users(body)
-    for mask in [x for x in body if isinstance(x, Map) and not x.function.body]:
-        select, masked = mask.function.values[0], mask.outputs[0]
-        if not (isinstance(select, ir.Op) and select.name == "select" and len(mask.outputs) == 1):
-            continue
-        test, source, _ = select.args
-        is_plain = isinstance(source, TileValue) and source.layout == masked.layout
-        if not is_plain or any(x not in edges for x in conjuncts(test)):
-            continue
-        # A reduction goes into the branch too, as its source is often needed again unmasked.
-        reader, *others = readers[masked]
-        steps = [mask, reader] if isinstance(reader, Reduce) and not others else [mask]
-        (result, *more) = steps[-1].tiles()
-        if more or steps[-1] not in body:
-            continue
-        variable = TileVariable("masked", result.dtype, shape=result.shape, layout=result.layout)
-        write = WriteTile(variable, result, line=mask.line)
-        arms = Cloner({masked: source}).body([*steps[1:], write]), Cloner().body([*steps, write])
-        is_whole = all_of(edges[x] for x in conjuncts(test))
-        added = [DeclareTile(variable), ir.If(is_whole, *arms), ReadTile(result, variable)]
-        for statement in added:
-            statement.line = mask.line
-        position = body.index(steps[-1])
-        body[position : position + 1] = added
-        body[:] = [x for x in body if x is not mask]
+def branch_round_masks(program: Program) -> None:
+    """Between the products of a mainloop, skip each mask that is left while its tile is whole."""
+    readers = users(program.body)
+    for body in bodies_in(program.body):
+        if sum(isinstance(x, Dot) for x in body) > 1:
+            for mask in [x for x in body if isinstance(x, Map) and len(x.outputs) == 1]:
+                _branch_round(body, mask, readers[mask.outputs[0]])
+
+
+def _branch_round(body: Body, mask: Map, readers: list[TileStatement]) -> None:
+    (select,), (masked,) = mask.function.values, mask.outputs
+    if mask.function.body or not (isinstance(select, ir.Op) and select.name == "select"):
+        return
+    test, source, _ = select.args
+    if not (isinstance(source, TileValue) and masked.layout and source.layout == masked.layout):
+        return
+    is_whole = _holds_for_all(test, masked.shape)
+    if is_whole is None or masked.layout.count < _FEWEST_MASKED:
+        return
+    # A reduction goes into the branch too, as its source is often needed again unmasked.
+    steps: list[TileStatement] = [mask]
+    if len(readers) == 1 and isinstance(readers[0], Reduce) and readers[0] in body:
+        steps += readers if len(readers[0].outputs) == 1 else []
+    (result,) = steps[-1].tiles()
+    variable = TileVariable("masked", result.dtype, shape=result.shape, layout=result.layout)
+    write = WriteTile(variable, result, line=mask.line)
+    arms = Cloner({masked: source}).body([*steps[1:], write]), Cloner().body([*steps, write])
+    position = body.index(steps[-1])
+    body[position : position + 1] = [
+        DeclareTile(variable, line=mask.line),
+        ir.If(is_whole, *arms, line=mask.line),
+        ReadTile(result, variable, line=mask.line),
+    ]
+    body[:] = [x for x in body if x is not mask]
+
+
+def _holds_for_all(test: ir.Expr, shape: Shape) -> ir.Expr | None:
+    """Return a test of numbers alone which implies that a mask holds throughout its tile."""
+    parts = []
+    for part in conjuncts(test):
+        if varying_axes(part):
+            room = slack(part)
+            if not (room := room and _least(room, shape)):
+                return None
+            part = ir.build("lt", _wide(0), room.expr(cute.int64))
+        if tiles_in(part) or varying_axes(part):
+            return None
+        parts.append(part)
+    return all_of(parts)
 
 
 def _wide(number: int) -> ir.Expr:

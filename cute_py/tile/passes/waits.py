@@ -1,7 +1,8 @@
 """Waiting for wgmma as late as possible, so that products run under the arithmetic between them.
 
 A product is waited for when a statement touches its registers or overwrites an operand. One that
-accumulates may run on into its loop's next iteration. Its stage is released once it has ended.
+accumulates may run on into its loop's next iteration, unless it has an operand in registers: the
+assembler takes those for free at a loop's end. A stage is released once its products have ended.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from cute_py.errors import at_line
 from cute_py.ir.passes import Body, map_bodies
 from cute_py.tile.ir import statements as tiles
 from cute_py.tile.ir.liveness import Node, live_after, reads, words, writes
-from cute_py.tile.ir.schedule import Await, Close, Release, Ring, RingStatement, WaitDots
+from cute_py.tile.ir.schedule import Await, Close, Recall, Release, Ring, RingStatement, WaitDots
 from cute_py.tile.ir.statements import Dot, TileStatement, is_async
 from cute_py.tile.ir.values import TileValue
 from cute_py.tile.passes import budget
@@ -101,6 +102,7 @@ class _Waits:
             for i, x in enumerate(self._queue, 1)
             if x.is_carried
             or x.dot.result not in self._program.homes
+            or not (x.dot.a.shared and x.dot.b.shared)
             or not (is_trial or x.dot in dots)
         ]
         self._retire(max(ended, default=0))
@@ -131,7 +133,7 @@ class _Waits:
 
     def _ring_of(self, value: TileValue) -> Ring | None:
         maker = self._definitions[value]
-        return maker.ring if isinstance(maker, Await) else None
+        return maker.ring if isinstance(maker, Await | Recall) else None
 
     def _holds(self, running: _Running, ring: Ring) -> bool:
         operands = running.dot.a, running.dot.b
@@ -191,9 +193,7 @@ class _Waits:
         if isinstance(statement, Dot) and statement.acc and statement.plan and dot.plan:
             is_in_place = storage([statement.acc]) == written == {own}
             is_alike = statement.plan.atom.shape_mnk == dot.plan.atom.shape_mnk
-            # Registers that an operand is converted into are the same in each iteration.
-            reuses_registers = statement is dot and not (dot.a.shared and dot.b.shared)
-            if is_in_place and is_alike and not reuses_registers:
+            if is_in_place and is_alike:
                 return False
         return own in read or own in written
 
