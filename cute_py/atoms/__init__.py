@@ -23,7 +23,7 @@ from cute_py.atoms.custom.atoms import custom_copy, custom_mma
 from cute_py.atoms.custom.user_ptx import BEFORE, UserModel, UserPtx
 from cute_py.atoms.debug import printf, timeline
 from cute_py.atoms.debug.breakpoint import Breakpoint, StoppedThread, breakpoint_at
-from cute_py.atoms.debug.trap import TRAP, assert_fail
+from cute_py.atoms.debug.trap import FAULT, TRAP, assert_fail
 from cute_py.atoms.instruction import (
     LIST_ITEM,
     MEMORY_SPACES,

@@ -354,7 +354,12 @@ class For(Labelled):
     stop: Expr
     step: Expr
     unroll: int | None = None
+    opened: int = 0
+    """When its body began to be traced, on the clock of `now`. A copy keeps that."""
     expression_fields = ("start", "stop", "step")
+
+    def __post_init__(self) -> None:
+        self.opened = self.opened or self.index.birth
 
 
 @dataclass(eq=False)
@@ -408,11 +413,18 @@ class Kernel:
     """The pointers and tensor maps that the kernel may store through."""
     cooperative: bool = False
     """Whether its launch guarantees that all blocks are resident at once."""
+    blocks_per_sm: int = 1
+    """For how many blocks the assembler has to leave an SM's registers."""
 
     @property
     def threads(self) -> int:
         """The number of threads in a block."""
         return self.block[0] * self.block[1] * self.block[2]
+
+    @property
+    def sm_threads(self) -> int:
+        """The number of threads among which an SM's registers are shared out."""
+        return self.threads * self.blocks_per_sm
 
     @property
     def shared_bytes(self) -> int:

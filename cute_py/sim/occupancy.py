@@ -27,5 +27,5 @@ def _blocks_per_sm(kernel: Kernel) -> int:
     if shared_bytes := round_up(kernel.shared_bytes + sm.reserved_bytes, sm.shared_unit):
         limits.append(sm.shared_bytes // shared_bytes)
     if any(call.instruction.effects.resizes_registers for call in calls_in(kernel.body)):
-        limits.append(SM_REGISTERS // (threads * setmaxnreg.registers_at_entry(threads)))
+        limits.append(SM_REGISTERS // (threads * setmaxnreg.registers_at_entry(kernel.sm_threads)))
     return min(limits)

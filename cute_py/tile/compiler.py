@@ -15,9 +15,10 @@ from cute_py.tile.ir.values import TileValue
 from cute_py.tile.layouts.bits import BitLayout
 from cute_py.tile.lower.kernel import lower_kernel
 from cute_py.tile.lower.shared_memory import OutOfSharedMemory
-from cute_py.tile.passes import products, scheduling
+from cute_py.tile.passes import edges, products, scheduling
 from cute_py.tile.passes.coalescing import coalesce_registers
 from cute_py.tile.passes.dead_code import forward_copies, remove_dead_code
+from cute_py.tile.passes.deferring import defer_stores
 from cute_py.tile.passes.layouts import choose_layouts
 from cute_py.tile.passes.overhang import mask_overhang
 from cute_py.tile.passes.overlap import gather_products, skew_loops
@@ -25,7 +26,7 @@ from cute_py.tile.passes.ping_pong import take_turns
 from cute_py.tile.passes.pipelining import pipeline_loops
 from cute_py.tile.passes.prefetch import prefetch_loads
 from cute_py.tile.passes.roles import assign_roles
-from cute_py.tile.passes.splitting import branch_round_masks, split_loops
+from cute_py.tile.passes.splitting import split_loops
 from cute_py.tile.passes.stores import choose_tma_stores
 from cute_py.tile.passes.waits import place_waits
 from cute_py.tile.program import Choices, Options, Program
@@ -41,12 +42,15 @@ _ON_TRACED: dict[str, tuple[Pass, ...]] = {
 }
 _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
     "roles": (assign_roles,),
-    "pipelining": (pipeline_loops, remove_dead_code, prefetch_loads, remove_dead_code),
+    "pipelining": (pipeline_loops, remove_dead_code),
     "layouts": (choose_layouts,),
+    "prefetching": (prefetch_loads, remove_dead_code),
     "stores": (choose_tma_stores,),
     "skewing": (skew_loops,),
     "ping-pong": (take_turns,),
-    "splitting": (split_loops, forward_copies, branch_round_masks, remove_dead_code),
+    "splitting": (split_loops, forward_copies),
+    "edges": (edges.mask_before_narrowing, remove_dead_code, edges.branch_round_masks),
+    "deferring": (defer_stores,),
     "waits": (coalesce_registers, place_waits),
 }
 

@@ -84,6 +84,9 @@ class Program:
     """Whether thread-level code relies on the block, so that warps cannot be given roles."""
     held_back: int = 0
     """Bytes of shared memory that stages must leave, as an earlier attempt has found."""
+    blocks: int = 1
+    """How many are to share an SM, as far as stages have been sized for that."""
+    deferred_registers: int = 0
     producer: list[ir.Statement] = field(default_factory=list)
     homes: dict[Node, Node] = field(default_factory=dict)
     """For tiles that take turns in the same registers, one that stands for them all."""

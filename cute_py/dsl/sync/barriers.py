@@ -181,5 +181,5 @@ def set_max_registers(count: int) -> None:
         raise TraceError(f"a thread has 24 to 256 registers, in steps of 8, not {count!r}")
     if trace.kernel.threads % WARPGROUP_SIZE:
         raise TraceError(f"a block of {trace.kernel.threads} threads is not made of warpgroups")
-    at_entry = setmaxnreg.registers_at_entry(trace.kernel.threads)
+    at_entry = setmaxnreg.registers_at_entry(trace.kernel.sm_threads)
     trace.call(setmaxnreg.set_max_registers(count, count > at_entry))

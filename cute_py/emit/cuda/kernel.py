@@ -70,12 +70,13 @@ def emit_cuda(kernel: ir.Kernel, file: str = "", grid: Sequence[ir.Expr] = ()) -
     parameters = [_parameter(parameter, emitter) for parameter in kernel.parameters]
     # The assembler ignores `setmaxnreg` unless it knows how many blocks share the registers.
     resizes = any(call.instruction.effects.resizes_registers for call in ir.calls_in(kernel.body))
+    blocks = f", {kernel.blocks_per_sm}" if resizes or kernel.blocks_per_sm > 1 else ""
     body = [*_shared_memory(emitter), *_special_registers(emitter)]
     if body:
         body.append("")
     body += emitter.body(kernel.body)
     function = [
-        f'extern "C" __global__ __launch_bounds__({kernel.threads}{", 1" if resizes else ""})',
+        f'extern "C" __global__ __launch_bounds__({kernel.threads}{blocks})',
         *filled(f"void {entry}(", parameters, ") {", 2 * INDENT),
         *indented(body),
         "}",

@@ -91,7 +91,10 @@ def _fresh(symbol: Symbol) -> Symbol:
 
 def _rebuilt(op: Op, args: list[Expr]) -> Expr:
     if op.name != "assume":
-        return build(op.name, *args, dtype=op.dtype)
+        rebuilt = build(op.name, *args, dtype=op.dtype)
+        if isinstance(rebuilt, Op) and rebuilt.name == op.name:
+            rebuilt.made = min(rebuilt.made, op.made)  # which tells where a division is safe
+        return rebuilt
     (arg,) = args
     facts = op.facts.intersection(arg.facts)
     if isinstance(arg, Const) or facts == arg.facts:

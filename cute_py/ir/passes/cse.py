@@ -120,4 +120,4 @@ def _can_hoist(op: Op, loop: Statement) -> bool:
         return False
     # What is only assumed may be false outside the branch that says so.
     assumed = (isinstance(x, Op) and x.name == "assume" for x in subexpressions(op.args[1], set()))
-    return op.made < loop.index.birth or (op.args[1].facts.low >= 1 and not any(assumed))
+    return op.made < loop.opened or (op.args[1].facts.low >= 1 and not any(assumed))

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from cute_py.atoms import TRAP, assert_fail
+from cute_py.atoms import FAULT, TRAP, assert_fail
 from cute_py.ir.expr import Const
 from cute_py.ir.simplify import TRUE, build
 from cute_py.ir.statements import Assert, Call, Check, Group, If, Kernel, Statement, calls_in, walk
@@ -52,14 +52,15 @@ def lower_asserts(kernel: Kernel) -> Body:
     if not any(isinstance(x, Assert) for x in walk(kernel.body)):
         return kernel.body
     # In a kernel with a function call, the assembler serialises wgmma and ignores `setmaxnreg`.
-    effects = (call.instruction.effects for call in calls_in(kernel.body))
+    effects = [call.instruction.effects for call in calls_in(kernel.body)]
     may_call = not any(x.completion == "wgmma_group" or x.resizes_registers for x in effects)
+    silent = FAULT if any(x.resizes_registers for x in effects) else TRAP
 
     def lowered(statement: Statement) -> Body:
         if not isinstance(statement, Assert):
             return [statement]
         file, number = statement.line or ("", 0)
-        stop = assert_fail(statement.text, file, number, kernel.name) if may_call else TRAP
+        stop = assert_fail(statement.text, file, number, kernel.name) if may_call else silent
         fails = build("invert", statement.condition)
         return [Call(stop, {}, None if fails is TRUE else fails, line=statement.line)]
 

@@ -15,12 +15,14 @@ from cute_py.dsl import MemoryEngine, as_index, condition, index_type, typed
 from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES
 from cute_py.ir.passes import Cloner
 from cute_py.tile.ir.values import (
+    Coordinate,
     TileValue,
     all_of,
     conjuncts,
     coordinates,
     long_axes,
     symbols_in,
+    tiles_in,
     varying_axes,
 )
 from cute_py.tile.layouts.bits import Shape
@@ -255,6 +257,20 @@ def slack(test: ir.Expr, in_terms_of: ir.Expr | None = None) -> Polynomial | Non
         return None
     low, high = (Polynomial.of(x, in_terms_of) for x in test.args)
     return high - low + Polynomial({(): int(test.name == "le")})
+
+
+def least_over(room: Polynomial, shape: Shape) -> Polynomial | None:
+    """Return the least value over a tile of a sum of terms that are bounded over it."""
+    for place in {x for x in room.factors if varying_axes(x) and not tiles_in(x)}:
+        scale = room.coefficient(place).constant
+        if scale is None:
+            return None
+        low, high, *_ = place.facts
+        high = shape[place.axis] - 1 if isinstance(place, Coordinate) else high
+        if not math.isfinite(high - low):
+            return None
+        room -= Polynomial({(place,): scale, (): -int(min(scale * low, scale * high))})
+    return room
 
 
 class Box(NamedTuple):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from cute_py import ir
 from cute_py.hardware import REGISTER_BITS
-from cute_py.tile.ir.statements import ReadTile, TileStatement, WriteTile
+from cute_py.tile.ir.statements import ReadTile, TileStatement, WriteTile, tile_statements
 from cute_py.tile.ir.values import TileValue, TileVariable
 
 Node: TypeAlias = TileValue | TileVariable
@@ -65,7 +66,10 @@ def words(node: Node, threads: int) -> int:
     return math.ceil(math.prod(node.shape) * node.dtype.bits / REGISTER_BITS / threads)
 
 
-def register_pressure(body: list[ir.Statement], threads: int) -> int:
-    """Estimate the most registers that a thread's tiles take at once."""
-    totals = [sum(words(x, threads) for x in live) for live in live_after(body).values()]
-    return max(totals, default=0)
+def register_pressure(
+    body: list[ir.Statement], threads: int, within: Sequence[ir.Statement] | None = None
+) -> int:
+    """Estimate the most registers that a thread's tiles take at once, in all or part of `body`."""
+    live = live_after(body)
+    statements = tile_statements(body if within is None else list(within))
+    return max((sum(words(x, threads) for x in live[own]) for own in statements), default=0)

@@ -150,6 +150,8 @@ class TmaStore(TileStatement):
     shared: SharedLayout
     may_overwrite: bool = False
     """Whether an earlier iteration may have stored to the same place, and so has to land first."""
+    is_deferred: bool = False
+    """Whether it only takes the tile, whose pieces `SendPiece` then sends."""
 
     result_fields = ()
     expression_fields = ("value", "view", "guard")
@@ -158,6 +160,16 @@ class TmaStore(TileStatement):
     def operation(self, printer: ir.Printer) -> str:
         origin = ", ".join(map(printer.expr, self.view.origin))
         return f"store {printer.name(self.value)} by TMA to {self.view.name}[{origin}]"
+
+
+@dataclass(eq=False)
+class SendPiece(TileStatement):
+    """Send the next piece of the deferred store, if one is left, or `all_left`."""
+
+    all_left: bool
+
+    result_fields = ()
+    has_effect = True
 
 
 @dataclass(eq=False)

@@ -313,7 +313,10 @@ class Dot(TileStatement):
     instruction: str | None = None
     warps: tuple[int, int] | None = None
     plan: MmaPlan | None = None
-    expression_fields = ("a", "b", "acc")
+    guard: ir.Expr = ir.TRUE
+    """Where it is false, the result is `acc`."""
+
+    expression_fields = ("a", "b", "acc", "guard")
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -104,6 +104,12 @@ class BitLayout:
             places[axis] += digit << position
         return places
 
+    def distance(self, axis: int, register: cute.Int) -> cute.Int:
+        """Return how far a register's element is from its thread's first, along an axis."""
+        extents = [x.extent for x in self.digits]
+        strides = [(x.axis == axis % len(self.shape)) << x.position for x in self.digits]
+        return cute.coalesce(cute.Layout((*extents, 1), (*strides, 0)))(register)
+
     def registers_of(self, places: np.ndarray) -> np.ndarray:
         """Return the register of each of `places` (axis, ...), in whichever thread holds it."""
         number = np.zeros(places.shape[1:], int)

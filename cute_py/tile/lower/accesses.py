@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -62,14 +64,22 @@ class Vectors:
         self.width = layout.vector(access.axis, access.vector)
         if self.width * access.engine.dtype.bits < 32:
             self.width = 1
+        inner = itertools.takewhile(
+            lambda x: x.axis == access.axis and x.extent << x.position <= access.vector, layout.digits
+        )
+        run = math.prod(x.extent for x in inner)
+        self._run = run if access.swizzle and run > self.width else 1
         self._elements = Elements(context, layout, access.expressions(), operands(layout))
 
     def at(self, index: cute.Int) -> tuple[cute.Int, ir.Expr]:
         """Return the offset of the vector that starts at a register, and whether it is wanted."""
         access = self.access
-        cloner = self._elements.at(index)
+        # The registers within one aligned run share its address, which a swizzle would hide.
+        within = index % self._run
+        cloner = self._elements.at(index // self._run * self._run)
         offset: cute.Int = typed(cloner.expr(access.offset))
         offset = access.swizzle(offset) if access.swizzle else offset
+        offset += self.layout.distance(access.axis, within)
         return typed(access.base) + offset, cloner.expr(access.mask)
 
     def describe(self) -> str:
@@ -96,7 +106,9 @@ def read(
     vectors = Vectors(context, access, layout.sorted_for(access.axis), operands)
     context.program.note(name, vectors.describe(), layout)
     width = vectors.width
-    result = cute.make_rmem_tensor(layout.count, engine.dtype)
+    # Bytes that come one by one stay apart, for the emitter to convert without packing them first.
+    is_apart = width == 1 and engine.dtype.is_integer and engine.dtype.bits < 16
+    result = cute.make_rmem_tensor(layout.count, cute.int32 if is_apart else engine.dtype)
     filler = ir.constant(0, engine.dtype) if fill is None else fill
     if width > 1 and access.mask is not ir.TRUE:
         result.fill(typed(filler))
@@ -117,10 +129,9 @@ def read(
                 **place,
             )
             loaded = ir.cast(value, engine.dtype)
-            set_element(
-                result, step, loaded if fill is None else ir.build("select", mask, loaded, fill)
-            )
-    return registers.reordered(result, vectors.layout, layout)
+            loaded = loaded if fill is None else ir.build("select", mask, loaded, fill)
+            set_element(result, step, ir.cast(loaded, result.dtype))
+    return registers.reordered(result.to(engine.dtype) if is_apart else result, vectors.layout, layout)
 
 
 def write(

@@ -60,11 +60,7 @@ class Elements:
 
     def place(self, axis: int, index: cute.Int) -> cute.Int:
         """Return a register's distance from the thread's first element along an axis."""
-        layout = self._layout
-        axis %= len(layout.shape)
-        extents = [x.extent for x in layout.digits]
-        strides = [(x.axis == axis) << x.position for x in layout.digits]
-        return cute.coalesce(cute.Layout((*extents, 1), (*strides, 0)))(index)
+        return self._layout.distance(axis, index)
 
 
 def computed(

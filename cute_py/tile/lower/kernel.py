@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.atoms import setmaxnreg
 from cute_py.dsl import KernelTrace, condition
 from cute_py.errors import at_line
-from cute_py.hardware import REGISTER_UNIT, WARP_SIZE, WARPGROUP_SIZE
+from cute_py.hardware import WARP_SIZE, WARPGROUP_SIZE
 from cute_py.ir.passes import flatten
 from cute_py.tile.ir.schedule import Await, TmaStore
+from cute_py.tile.ir.statements import Dot
 from cute_py.tile.lower import shared_memory
 from cute_py.tile.lower.context import Context
 from cute_py.tile.lower.rings import ProducedStages
 from cute_py.tile.lower.statements import Lowering
+from cute_py.tile.lower.tma_stores import DeferredStore
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import Places
 from cute_py.tile.passes.roles import STORE_BYTES
 from cute_py.tile.program import Program
 
 _PRODUCER_REGISTERS = 40
-_FEWEST_REGISTERS = 24
 _MARGIN = 24  # by which the estimate of registers may be short
 
 
 def lower_kernel(program: Program, trace: KernelTrace) -> None:
     """Record the thread-level kernel, which `trace` is of."""
     kernel = program.kernel
-    trades = _trades_registers(program)
+    trades = _traded_registers(program)
+    has_products = any(isinstance(x, Dot) for x in ir.walk(program.body))
+    kernel.blocks_per_sm = program.blocks if trades or has_products else 1
     producers = WARPGROUP_SIZE if trades else WARP_SIZE if program.producer else 0
     kernel.block = (program.threads + producers, 1, 1)
     context = Context(program, trace)
@@ -39,12 +41,15 @@ def lower_kernel(program: Program, trace: KernelTrace) -> None:
         consumers = roles.otherwise
         with context.scope(roles.then):
             if trades:
-                cute.set_max_registers(_shares(program)[0])
+                cute.set_max_registers(trades[0])
             with trace.only_if(condition(cute.elect_one())):
                 lowering.body(program.producer)
     with context.scope(consumers):
         if trades:
-            cute.set_max_registers(_shares(program)[1])
+            cute.set_max_registers(trades[1])
+        for store in ir.walk(program.body):
+            if isinstance(store, TmaStore) and store.is_deferred:
+                lowering.stores.deferred = DeferredStore(context, lowering.stores, store)
         lowering.body(program.body)
         lowering.stores.finish()
     early = [
@@ -56,24 +61,16 @@ def lower_kernel(program: Program, trace: KernelTrace) -> None:
     kernel.body = flatten(kernel.body, checks=True)
 
 
-def _trades_registers(program: Program) -> bool:
-    """Return whether the producer is a warpgroup that gives its registers to the others."""
+def _traded_registers(program: Program) -> tuple[int, int] | None:
+    """Return the registers of a producer's thread and of a consumer's, if those need more."""
     if not (program.producer and program.target.has("setmaxnreg")):
-        return False
-    even_share = setmaxnreg.registers_at_entry(program.threads + WARPGROUP_SIZE)
-    is_short = budget.registers_needed(program) + _MARGIN > even_share
-    return is_short and _shares(program)[1] > even_share
-
-
-def _shares(program: Program) -> tuple[int, int]:
-    """Return the registers of a producer's thread, and of a consumer's."""
-    threads = program.threads + WARPGROUP_SIZE
-    pool = setmaxnreg.registers_at_entry(threads) * threads
-    for own in (_PRODUCER_REGISTERS, _FEWEST_REGISTERS):
-        share = (pool - WARPGROUP_SIZE * own) // program.threads // REGISTER_UNIT * REGISTER_UNIT
-        if share >= min(budget.registers_needed(program), budget.MOST_REGISTERS):
+        return None
+    even = budget.even_share(program.threads + WARP_SIZE, program.blocks)
+    needed = budget.registers_needed(program)
+    for kept in (_PRODUCER_REGISTERS, budget.FEWEST_REGISTERS):
+        if (share := budget.traded_share(program.threads, program.blocks, kept)) >= needed:
             break
-    return own, min(share, budget.MOST_REGISTERS)
+    return (kept, share) if needed + _MARGIN > even < share else None
 
 
 def _room_for_stores(program: Program) -> int:

@@ -11,7 +11,16 @@ from cute_py.atoms import TmaCopy
 from cute_py.dsl import Mbarrier, PipelineState, condition, initialise, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.tile.ir.schedule import Await, Close, Fetch, Recall, Release, Ring, TensorView, Transfer
+from cute_py.tile.ir.schedule import (
+    Await,
+    Close,
+    Fetch,
+    Recall,
+    Release,
+    Ring,
+    TensorView,
+    Transfer,
+)
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.context import Context, in_buffer

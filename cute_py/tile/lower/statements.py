@@ -172,6 +172,13 @@ class Lowering:
         self.stores.store(store)
 
     @_statement.register
+    def _send_piece(self, send: schedule.SendPiece) -> None:
+        assert self.stores.deferred
+        if send.all_left:
+            return self.stores.deferred.flush()
+        self.stores.deferred.send_one()
+
+    @_statement.register
     def _reduce(self, reduce: tiles.Reduce) -> None:
         lower_reduce(self.context, reduce)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import cute_py as cute
+from cute_py.atoms import setmaxnreg
 from cute_py.hardware import (
     MAX_THREAD_REGISTERS,
-    SM_REGISTERS,
+    REGISTER_UNIT,
     WARP_SIZE,
+    WARPGROUP_SIZE,
     WARPS_PER_GROUP,
     sm_limits,
 )
@@ -15,8 +17,8 @@ from cute_py.tile.ir.liveness import register_pressure
 from cute_py.tile.ir.statements import ToShared, tile_statements
 from cute_py.tile.program import Program
 
-MOST_REGISTERS = 240
-"""That a producer can leave to each of the other threads."""
+FEWEST_REGISTERS = 24
+_MOST_REGISTERS = 240
 _SPARE_REGISTERS = 32  # for addresses, indices and values on their way
 _SPARE_BYTES = 2048  # for barriers, the partial results of reductions, and alignment
 _MOST_BLOCKS = 4
@@ -27,26 +29,43 @@ _USUAL_STAGES = 4
 
 def registers_needed(program: Program) -> int:
     """Estimate the registers of a thread that holds tiles."""
-    return min(
-        register_pressure(program.body, program.threads) + _SPARE_REGISTERS, MAX_THREAD_REGISTERS
-    )
+    tiles = register_pressure(program.body, program.threads) + program.deferred_registers
+    return min(tiles + _SPARE_REGISTERS, MAX_THREAD_REGISTERS)
 
 
-def register_limit(threads: int) -> int:
-    return min(SM_REGISTERS // threads, MAX_THREAD_REGISTERS)
+def even_share(threads: int, blocks: int) -> int:
+    """Return the registers of each thread if an SM has `blocks`. Each quarter holds whole warps."""
+    warps = cute.ceil_div(blocks * cute.ceil_div(threads, WARP_SIZE), WARPS_PER_GROUP)
+    return setmaxnreg.registers_at_entry(warps * WARPGROUP_SIZE)
+
+
+def traded_share(threads: int, blocks: int, kept: int = FEWEST_REGISTERS) -> int:
+    """Return the registers of `threads` that take all but `kept` from a producer's warpgroup."""
+    whole = threads + WARPGROUP_SIZE
+    pool = setmaxnreg.registers_at_entry(blocks * whole) * whole - WARPGROUP_SIZE * kept
+    return min(pool // threads // REGISTER_UNIT * REGISTER_UNIT, _MOST_REGISTERS)
+
+
+def register_limit(program: Program, blocks: int, has_producer: bool) -> int:
+    """Return the most registers that a thread which holds tiles can have."""
+    even = even_share(program.threads + WARP_SIZE * has_producer, blocks)
+    can_trade = has_producer and program.target.has("setmaxnreg")
+    return max(even, traded_share(program.threads, blocks)) if can_trade else even
 
 
 def tile_registers(program: Program) -> int:
     """Return how many registers of a thread its tiles may take at once."""
-    return min(register_limit(program.threads), MOST_REGISTERS) - _SPARE_REGISTERS
+    limit = register_limit(program, program.blocks, bool(program.producer))
+    return min(limit, _MOST_REGISTERS) - _SPARE_REGISTERS
 
 
-def blocks_by_registers(program: Program, threads: int) -> int:
-    """Estimate how many blocks of `threads` an SM has registers and threads for."""
-    each_quarter = SM_REGISTERS // WARPS_PER_GROUP // (WARP_SIZE * registers_needed(program))
+def blocks_by_registers(program: Program, has_producer: bool) -> int:
+    """Estimate how many blocks an SM has registers and threads for."""
     limits = sm_limits(program.target.arch)
-    warps = min(each_quarter * WARPS_PER_GROUP, limits.threads // WARP_SIZE)
-    return max(min(warps * WARP_SIZE // threads, limits.blocks), 1)
+    most = min(limits.threads // (program.threads + WARP_SIZE * has_producer), limits.blocks)
+    needed = registers_needed(program)
+    fitting = (x for x in range(most, 1, -1) if register_limit(program, x, has_producer) >= needed)
+    return next(fitting, 1)
 
 
 def shared_bytes_for(program: Program, blocks: int) -> int:
@@ -62,16 +81,17 @@ def stages_that_fit(program: Program, stage_bytes: int, other_bytes: int, blocks
     return room // max(stage_bytes, 1)
 
 
-def choose_stages(program: Program, threads: int, stage_bytes: int, other_bytes: int) -> int:
-    """Return the stages of a loop, in a block of `threads`.
+def choose_stages(
+    program: Program, has_producer: bool, stage_bytes: int, other_bytes: int
+) -> tuple[int, int]:
+    """Return the stages of a loop, and the blocks of an SM that they leave room for.
 
     Blocks that share an SM hide each other's waits, prologues and epilogues, which stages do not.
     """
-    if program.options.stages:
-        return program.options.stages
-    most = min(blocks_by_registers(program, threads), _MOST_BLOCKS)
-    for blocks in range(most, 1, -1):
+    asked = program.options.stages
+    for blocks in range(min(blocks_by_registers(program, has_producer), _MOST_BLOCKS), 1, -1):
         fitting = stages_that_fit(program, stage_bytes, other_bytes, blocks)
-        if fitting >= (MIN_STAGES if blocks == 2 else _ENOUGH_STAGES):
-            return min(fitting, _USUAL_STAGES)
-    return cute.math.clamp(stages_that_fit(program, stage_bytes, other_bytes), 1, _MOST_STAGES)
+        if fitting >= (asked or (MIN_STAGES if blocks == 2 else _ENOUGH_STAGES)):
+            return asked or min(fitting, _USUAL_STAGES), blocks
+    fitting = stages_that_fit(program, stage_bytes, other_bytes)
+    return asked or cute.math.clamp(fitting, 1, _MOST_STAGES), 1

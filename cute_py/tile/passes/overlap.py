@@ -6,7 +6,6 @@ next iteration, as P @ V does in FlashAttention-3, and so all are issued togethe
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from os import environ as X
 
@@ -20,6 +19,7 @@ from cute_py.tile.ir.statements import (
     DeclareTile,
     Dot,
     Load,
+    Map,
     ReadTile,
     TileStatement,
     WriteTile,
@@ -29,6 +29,8 @@ from cute_py.tile.ir.statements import (
 from cute_py.tile.ir.values import TileVariable, symbols_in
 from cute_py.tile.passes import budget, staging
 from cute_py.tile.program import Program
+
+_SPARE_FOR_SKEW = 8  # registers, without which the assembler serialises the wgmmas
 
 
 def gather_products(program: Program) -> None:
@@ -59,24 +61,23 @@ def _hoist(program: Program, body: Body, start: int, stop: int) -> None:
             moved.insert(0, statement)
             needed.update(symbols_in(*statement.expressions()))
     body[start:stop] = [*moved, *(x for x in before if x not in moved)]
-    if not _fits(program):
+    if register_pressure(program.body, program.threads) > budget.tile_registers(program):
         body[start:stop] = before
 
 
-def _fits(program: Program, more: int = 0) -> bool:
-    needed = register_pressure(program.body, program.threads) + more
-    return needed <= budget.tile_registers(program)
 
 
 def skew_loops(program: Program) -> None:
     """Skew each loop that begins with products from memory and ends with some from registers."""
     for body in bodies_in(program.body) if program.producer and "k" not in X.get("X", "") else ():
         for loop in [x for x in body if isinstance(x, ir.For)]:
-            if (parts := _cut(loop.body)) and _fits(program):
-                position = body.index(loop)
+            pressure = register_pressure(program.body, program.threads, [loop])
+            spare = budget.tile_registers(program) - pressure
+            if (parts := _cut(loop.body)) and spare >= (0 if "f" in X.get("X", "") else _SPARE_FOR_SKEW):
                 # Behind the head, the tail holds its operands all through the arithmetic.
                 held = sum(words(x.a, program.threads) for x in parts[2] if isinstance(x, Dot))
-                body[position] = _skewed(loop, *parts, not _fits(program, held) or "t" in X.get("X", ""))
+                position = body.index(loop)
+                body[position : position + 1] = _skewed(loop, *parts, held > spare or "t" in X.get("X", ""))
                 with at_line(loop.line):
                     program.note("loop", "skewed, so that its last product runs with the next first")
 
@@ -99,6 +100,11 @@ def _cut(body: Body) -> tuple[Body, Body, Body] | None:
     ]
     rest = [x for x in body if x not in tail]
     if not last or dots[0] in last or any(staging.uses(x, results) for x in rest):
+        return None
+    sources = [x.source for x in tail if isinstance(x, WriteTile)]
+    if any(sources.count(x.result) != 1 or len({y for y in last if y.acc is x.acc}) > 1 for x in last):
+        return None
+    if any(staging.uses(x, results) for x in last):
         return None
     is_own = all([x.ring for x in body if isinstance(x, Await)].count(x) == 1 for x in rings)
     if not (is_own and all(x.has_producer and x.stages >= MIN_STAGES for x in rings)):
@@ -128,34 +134,35 @@ def _cut(body: Body) -> tuple[Body, Body, Body] | None:
     return rest[:end], [*rest[end:needed], *late, *reads, *rest[needed:]], tail
 
 
-def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: bool) -> ir.If:
-    """Return the first iteration, a loop of the others with the tail before each, and the last tail."""
+def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: bool) -> Body:
+    """Return a loop in which each iteration but the first does the last one's tail, and that tail."""
     dots = [x for x in tail if isinstance(x, Dot)]
-    results = [x.result for x in dots]
-    operands = dict.fromkeys(x for dot in dots for x in dot.operands() if x not in results)
+    operands = dict.fromkeys(x for dot in dots for x in dot.operands())
     variables = {
         x: TileVariable("operand", x.dtype, shape=x.shape, layout=x.layout)
         for x in operands
         if not x.shared
     }
-    saves: Body = [WriteTile(own, x, line=loop.line) for x, own in variables.items()]
     waits = [x for x in (*head, *middle) if isinstance(x, Await) and operands.keys() & {*x.outputs}]
-    recalls: Body = [Recall(x.ring, x.outputs, line=x.line) for x in waits]
-    restores: Body = [ReadTile(x, own, line=loop.line) for x, own in variables.items()]
 
-    def put_off() -> tuple[Body, Body]:
+    def put_off(guard: ir.Expr) -> tuple[Body, Body]:
         cloner = Cloner()
-        return cloner.body(recalls), cloner.body([*restores, *tail])
+        recalls = cloner.body(Recall(x.ring, x.outputs, line=x.line) for x in waits)
+        steps = cloner.body([*(ReadTile(*x) for x in variables.items()), *tail])
+        return recalls, [replace(x, guard=guard) if isinstance(x, Dot | Release) else x for x in steps]
 
-    first = Cloner({loop.index: ir.assume(loop.start, loop.index.facts)})
-    named, delayed = put_off()
+    # A product that is skipped passes its accumulator on, which so has to start as the variable.
+    targets = {x.source: x.variable for x in tail if isinstance(x, WriteTile)}
+    starts = {dot.acc: targets[dot.result] for dot in dots}
+    before: Body = []
+    for x, own in variables.items():
+        start = ReadTile(x, starts[x]) if x in starts else Map.of(x, ir.constant(0, x.dtype), None)
+        before += [DeclareTile(own), *Cloner().body([start, WriteTile(own, x)])]
+    recalls, delayed = put_off(ir.build("lt", loop.start, loop.index))
     ends = [*delayed, *head] if is_tail_first else [*head, *delayed]
-    second = ir.build("add", loop.start, loop.step)
-    second = ir.Op("assume", (second,), second.dtype, loop.index.facts._replace(high=math.inf))
-    body = [
-        *map(DeclareTile, variables.values()),
-        *first.body([*head, *middle, *saves]),
-        replace(loop, start=second, body=[*named, *ends, *middle, *saves]),
-        *(x for part in put_off() for x in part),
-    ]
-    return ir.If(ir.build("lt", loop.start, loop.stop), body, [], line=loop.line)
+    saves = [WriteTile(own, x) for x, own in variables.items()]
+    body = [*before, replace(loop, body=[*recalls, *ends, *middle, *saves])]
+    body += [x for part in put_off(ir.build("lt", loop.start, loop.stop)) for x in part]
+    for statement in ir.walk(body):
+        statement.line = statement.line or loop.line
+    return body

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.hardware import WARP_SIZE
 from cute_py.ir.passes import Body
 from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Close, Fetch, Open, Ring, Transfer
@@ -80,9 +79,7 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
         others = (x for x in staging.loads_in(program.body) if x.result.shared and x not in loads)
         held = [x.result.bytes for x in others if x.result.birth < loop.index.birth]
         stage_bytes = sum(staging.slot_of(x).bytes for x in loads)
-        stages = budget.choose_stages(
-            program, max(program.threads, WARP_SIZE), stage_bytes, sum(held)
-        )
+        stages, program.blocks = budget.choose_stages(program, bool(program.producer), stage_bytes, sum(held))
     if stages < MIN_STAGES:
         return [loop]
     needed = ahead.slice_for(loads) or []

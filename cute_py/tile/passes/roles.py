@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
 from os import environ as X
+
 import cute_py as cute
 from cute_py import ir
-from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE, WARPGROUP_SIZE
+from cute_py.hardware import MAX_BLOCK_THREADS, WARPGROUP_SIZE
 from cute_py.ir.passes import Body, Cloner
 from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Fetch, Release, Ring, TensorView
@@ -85,7 +85,7 @@ class _Roles:
         mainloops = [self._places.body[x] for x in needed if self._is_in_mainloop(x, needed)]
         inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
         outer = [x for x in beside if x not in inner and self._can_fetch(x)]
-        needed += filter(self._can_fetch, [x for x in inner if x.result.bytes > _SMALL_BYTES or 'p' not in X.get('X','')])
+        needed += filter(self._can_fetch, inner)
         for chosen, fewest in (
             ([*needed, *outer], _ENOUGH_STAGES),
             ([*needed, *(x for x in outer if x.result.bytes <= _SMALL_BYTES)], _ENOUGH_STAGES),
@@ -94,6 +94,7 @@ class _Roles:
             groups = self._grouped([x for x in loads if x in chosen])
             if self._share_out(groups, fewest):
                 return self._rewrite(groups)
+        program.blocks = 1
 
     def _is_optional(self, load: Load) -> bool:
         """Return whether a load for registers may run early, even in a call in place."""
@@ -134,8 +135,8 @@ class _Roles:
             phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
             section = id(body), sum(ir.may_exit([x]) for x in body[:start])
             key = section, phases
-            if 'r' in X.get('X','') and not load.result.shared:
-                key = section, (-1, -1)
+            if not load.result.shared and "r" not in X.get("X", ""):  # whose release needs a proxy fence, which products' need not wait for
+                key = section, (-1, phases[1] if load.result.bytes > _SMALL_BYTES else -1)
             elif load.result.bytes <= _SMALL_BYTES and key not in groups:
                 hosts = [x for x in groups if x[0] == section]
                 key = min(
@@ -200,11 +201,20 @@ class _Roles:
             other_bytes += STORE_BYTES
         open_rings = [x for x in ends if not x.stages]
         stage_bytes = sum(x.stage_bytes for x in open_rings)
-        stages = budget.choose_stages(
-            program, program.threads + WARP_SIZE, stage_bytes, other_bytes
-        )
+        stages, blocks = budget.choose_stages(program, True, stage_bytes, other_bytes)
+        # What a mainloop starts from is fetched for the next tile while this one still needs its own.
+        last = max(self._span(x)[0] for x in groups if x.is_deep)
+        early = [x.ring for x in groups if not x.is_deep and self._span(x)[0] < last and self._places.loops(x.loads[0])]
+        early = [x for x in dict.fromkeys(early) if x.stages == 1 and x.stage_bytes > _SMALL_BYTES]
+        more = other_bytes + sum(x.stage_bytes for x in early)
+        left = budget.stages_that_fit(program, stage_bytes, more, blocks)
+        if early and left >= (program.options.stages or MIN_STAGES) and "q" not in X.get("X", ""):
+            stages, other_bytes = min(stages, left), more
+            for ring in early:
+                ring.stages = 2
         for ring in open_rings:
             ring.stages = stages
+        program.blocks = blocks
         return (
             stages >= min(fewest, program.options.stages or fewest)
             and budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages

@@ -77,7 +77,8 @@ def make_persistent(program: Program, trace: KernelTrace, scheduler: cute.TileSc
             waves = whole + cute.math.where(number(whole) < items.stop, 1, 0)
             bounds = [as_expr(x, index_type()) for x in (0, waves, 1)]
         with trace.recording(inner):
-            place = items.function(number(typed(index)))
+            # Variables keep the divisions out of the loops that use their results.
+            place = [cute.Var(x).value for x in items.function(number(typed(index)))]
             # A cluster may reach past the grid. Its other blocks still need those to share loads.
             cluster = cute.cluster_dim()
             extents = zip(place, own.shape, cluster, strict=True)
@@ -108,5 +109,7 @@ def persistent_grid(program: Program, scheduler: cute.TileScheduler) -> list[ir.
     kernel = program.kernel
     limits = sm_limits(kernel.arch)
     by_memory = limits.shared_bytes // (kernel.shared_bytes + limits.reserved_bytes or 1)
-    blocks = min(budget.blocks_by_registers(program, kernel.threads), by_memory)
+    is_planned = program.producer or kernel.blocks_per_sm > 1
+    by_registers = program.blocks if is_planned else budget.blocks_by_registers(program, False)
+    blocks = min(by_registers, by_memory)
     return list(map(as_index, three_extents(scheduler.grid_for(blocks), "grid")))

@@ -14,9 +14,20 @@ import cute_py as cute
 from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.ir.passes import Body, Cloner
-from cute_py.tile.ir.access import Polynomial, slack
-from cute_py.tile.ir.statements import DeclareTile, Dot, TileStatement, Load, Map, ReadTile, Reduce, Store, WriteTile, bodies_in, tile_statements, users
-from cute_py.tile.ir.values import Coordinate, TileValue, TileVariable, all_of, conjuncts, symbols_in, tiles_in, varying_axes
+from cute_py.tile.ir.access import Polynomial, least_over, slack
+from cute_py.tile.ir.statements import (
+    Load,
+    Map,
+    Store,
+    bodies_in,
+    tile_statements,
+)
+from cute_py.tile.ir.values import (
+    Coordinate,
+    TileValue,
+    symbols_in,
+    tiles_in,
+)
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.dependences import LOOPS
 from cute_py.tile.program import Program
@@ -60,20 +71,6 @@ def _masks(loop: ir.For) -> Iterator[tuple[ir.Expr, bool, Shape, int]]:
                         yield *pair, statement.shape, layout.count
 
 
-def _least(room: Polynomial, shape: Shape) -> Polynomial | None:
-    """Return the least value over a tile of a sum of terms that are bounded over it."""
-    for place in {x for x in room.factors if varying_axes(x) and not tiles_in(x)}:
-        scale = room.coefficient(place).constant
-        if scale is None:
-            return None
-        low, high, *_ = place.facts
-        high = shape[place.axis] - 1 if isinstance(place, Coordinate) else high
-        if not math.isfinite(high - low):
-            return None
-        room -= Polynomial({(place,): scale, (): -int(min(scale * low, scale * high))})
-    return room
-
-
 def _split(program: Program, loop: ir.For) -> Body:
     has_inner = any(isinstance(x, LOOPS) and x.label.name != "fma" for x in ir.walk(loop.body))
     if has_inner or ir.may_exit(loop.body) or loop.label.name in ("prologue", "persistent"):
@@ -85,7 +82,7 @@ def _split(program: Program, loop: ir.For) -> Body:
     saved = 0
     for test, value, shape, cost in _masks(loop):
         room = slack(test if value else ir.build("invert", test), loop.index)
-        room = room and _least(room, shape)
+        room = room and least_over(room, shape)
         scale = room and room.coefficient(loop.index).constant
         if room is None or not scale or known.get(test, ir.Const(value, cute.bool_)).value != value:
             continue
@@ -111,57 +108,6 @@ def _split(program: Program, loop: ir.For) -> Body:
     with at_line(loop.line):
         program.note("loop", f"split in {len(parts)}, so that whole tiles have no masks")
     return [*parts]
-
-
-def branch_round_masks(program: Program) -> None:
-    """Between the products of a mainloop, skip each mask that is left while its tile is whole."""
-    readers = users(program.body)
-    for body in bodies_in(program.body):
-        if sum(isinstance(x, Dot) for x in body) > 1:
-            for mask in [x for x in body if isinstance(x, Map) and len(x.outputs) == 1]:
-                _branch_round(body, mask, readers[mask.outputs[0]])
-
-
-def _branch_round(body: Body, mask: Map, readers: list[TileStatement]) -> None:
-    (select,), (masked,) = mask.function.values, mask.outputs
-    if mask.function.body or not (isinstance(select, ir.Op) and select.name == "select"):
-        return
-    test, source, _ = select.args
-    if not (isinstance(source, TileValue) and masked.layout and source.layout == masked.layout):
-        return
-    is_whole = _holds_for_all(test, masked.shape)
-    if is_whole is None or masked.layout.count < _FEWEST_MASKED:
-        return
-    # A reduction goes into the branch too, as its source is often needed again unmasked.
-    steps: list[TileStatement] = [mask]
-    if len(readers) == 1 and isinstance(readers[0], Reduce) and readers[0] in body:
-        steps += readers if len(readers[0].outputs) == 1 else []
-    (result,) = steps[-1].tiles()
-    variable = TileVariable("masked", result.dtype, shape=result.shape, layout=result.layout)
-    write = WriteTile(variable, result, line=mask.line)
-    arms = Cloner({masked: source}).body([*steps[1:], write]), Cloner().body([*steps, write])
-    position = body.index(steps[-1])
-    body[position : position + 1] = [
-        DeclareTile(variable, line=mask.line),
-        ir.If(is_whole, *arms, line=mask.line),
-        ReadTile(result, variable, line=mask.line),
-    ]
-    body[:] = [x for x in body if x is not mask]
-
-
-def _holds_for_all(test: ir.Expr, shape: Shape) -> ir.Expr | None:
-    """Return a test of numbers alone which implies that a mask holds throughout its tile."""
-    parts = []
-    for part in conjuncts(test):
-        if varying_axes(part):
-            room = slack(part)
-            if not (room := room and _least(room, shape)):
-                return None
-            part = ir.build("lt", _wide(0), room.expr(cute.int64))
-        if tiles_in(part) or varying_axes(part):
-            return None
-        parts.append(part)
-    return all_of(parts)
 
 
 def _wide(number: int) -> ir.Expr:

@@ -118,3 +118,35 @@ def test_a_failed_assertion_stops_a_gpu():
     assert result.returncode != 0, output
     assert "{x} is not positive" in output, output
     assert "thread: [2,0,0]" in output, output
+
+
+@cute.kernel
+def specialised_kernel(x):
+    if cute.warpgroup_idx() == 0:
+        cute.set_max_registers(40)
+    else:
+        cute.set_max_registers(232)
+        values = cute.local_tile(x, 200, cute.thread_idx().x).load()
+        for step in cute.range(x[0]):
+            assert step < 3
+            values.store(values * values[199] + 1)
+        cute.copy(values, cute.local_tile(x, 200, cute.thread_idx().x))
+
+
+def test_an_assertion_leaves_a_warp_its_raised_registers(nvrtc):
+    with cute.target("sm_90a"):
+        launch = specialised_kernel.launch(cute.Tensor(384 * 200, "i32"), grid=1, block=384)
+        assert cute.compile(launch).kernels[0].binary.spill_bytes == 0
+
+
+def fail_in_a_specialised_kernel():
+    x = cute.to_device(np.full(384 * 200, 9, np.int32))
+    specialised_kernel.launch(x, grid=1, block=384)
+    cute.to_host(x)
+
+
+@pytest.mark.gpu
+def test_a_failed_assertion_stops_warps_that_trade_registers():
+    code = "from tests.dsl.control.test_assert import *; fail_in_a_specialised_kernel()"
+    result = python("-c", code)
+    assert result.returncode != 0 and "ADDRESS" in result.stderr, result.stderr

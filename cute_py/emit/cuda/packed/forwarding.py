@@ -99,6 +99,8 @@ class Definitions:
             for source in definition.reads:
                 self._read(replace(source, line=read.line), loop, inner, body)
             values[read.result] = substitute(definition.value, inner)
+        elif earlier := _same_read(read.registers, index, body):
+            values[read.result] = earlier.result
         else:
             result = values[read.result] = self._facts.result_of(read)
             body.append(replace(read, result=result, index=index))
@@ -129,6 +131,16 @@ class Definitions:
                 self._known[write.registers] = _Definition(
                     loop.index, positions, write.value, reads
                 )
+
+
+def _same_read(registers: ir.Registers, index: ir.Expr | None, body: list[ir.Statement]) -> ir.Read | None:
+    """Return a read in `body` of one element, which nothing has written since."""
+    for statement in reversed(body):
+        if registers in _changed_by(statement):
+            break
+        if isinstance(statement, ir.Read) and statement.registers is registers and statement.index is index:
+            return statement
+    return None
 
 
 def _reads_for(parts: set[ir.Expr], loop: ir.ForEach) -> list[ir.Read]:

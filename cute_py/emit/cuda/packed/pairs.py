@@ -90,7 +90,10 @@ class _Pairing:
         indices = (None, None) if read.index is None else self._scalars[read.index]
         low, high = (ir.Symbol(old.name, old.dtype, old.facts) for _ in indices)
         self.loop.body.append(replace(read, result=low, index=indices[0]))
-        self.loop.body.append(replace(read, result=high, index=indices[1]))
+        if indices[0] and indices[1] and are_equal(indices[0], indices[1], self.loop):
+            high = low
+        else:
+            self.loop.body.append(replace(read, result=high, index=indices[1]))
         self._scalars[old] = low, high
         if read.index is not None and elements_per_word(read.registers) > 1:
             self._read_words(read, self._scalars[read.index])

@@ -13,7 +13,7 @@ class _Pools:
     """By warpgroup: the registers that each of its threads holds, and its last request."""
 
     def __init__(self, wave: Wave) -> None:
-        self.at_entry = setmaxnreg.registers_at_entry(wave.launch.kernel.threads)
+        self.at_entry = setmaxnreg.registers_at_entry(wave.launch.kernel.sm_threads)
         self.held = [self.at_entry] * (wave.live.size // WARPGROUP_SIZE)
         self.requests: dict[int, ThreadEvent] = {}
         self._block_groups = wave.grid.block_threads // WARPGROUP_SIZE
