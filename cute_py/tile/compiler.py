@@ -21,7 +21,7 @@ from cute_py.tile.passes.dead_code import forward_copies, remove_dead_code
 from cute_py.tile.passes.deferring import defer_stores
 from cute_py.tile.passes.layouts import choose_layouts
 from cute_py.tile.passes.overhang import mask_overhang
-from cute_py.tile.passes.overlap import gather_products, skew_loops
+from cute_py.tile.passes.overlap import hoist_products, skew_loops
 from cute_py.tile.passes.ping_pong import take_turns
 from cute_py.tile.passes.pipelining import pipeline_loops
 from cute_py.tile.passes.prefetch import prefetch_loads
@@ -37,7 +37,7 @@ _MAX_ATTEMPTS = 4
 _ON_TRACED: dict[str, tuple[Pass, ...]] = {
     "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
     "products": (products.fold_transposes, remove_dead_code, products.place_products),
-    "ordering": (gather_products,),
+    "hoisting": (hoist_products,),
     "clusters": (scheduling.find_sharers,),
 }
 _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {

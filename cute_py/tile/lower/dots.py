@@ -40,10 +40,11 @@ def lower_dot(context: Context, dot: Dot) -> None:
     steps = plan.repeats(2)
     with cute.region("mma"):
         if not plan.promotes:
-            with context.trace.only_if(dot.guard):
+            context.trace.record(branch := ir.If(dot.guard, [], []))
+            with context.trace.recording(branch.then):
                 _multiply(plan, acc, a, b, range(steps), dot.acc is not None)
             if dot.guard is not ir.TRUE:
-                with context.trace.only_if(ir.build("invert", dot.guard)):
+                with context.trace.recording(branch.otherwise):
                     cute.wgmma_wait()  # since later waits count on one more group
         else:
             _multiply_and_promote(plan, acc, a, b, dot.acc is not None)

@@ -1,13 +1,14 @@
 """Ordering a loop's wgmmas so that they run under the arithmetic between them.
 
-Products gather at the two ends of the body. The loop is then skewed: those at its end move into the
-next iteration, as P @ V does in FlashAttention-3, and so all are issued together.
+Products of tiles in memory move up to the top of the body. The loop is then skewed: those that
+accumulate move into the next iteration, as P @ V does in FlashAttention-3, and so all are issued
+together.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from os import environ as X
+from typing import NamedTuple
 
 from cute_py import ir
 from cute_py.errors import at_line
@@ -33,18 +34,13 @@ from cute_py.tile.program import Program
 _SPARE_FOR_SKEW = 8  # registers, without which the assembler serialises the wgmmas
 
 
-def gather_products(program: Program) -> None:
-    """Move products of tiles in memory up to a body's first, and accumulations down to its last."""
+def hoist_products(program: Program) -> None:
+    """Move each product of two tiles in memory up to the first of its body."""
     for body in bodies_in(program.body):
         dots = [x for x in body if isinstance(x, Dot) and is_async(x)]
         for dot in dots[1:]:
-            if dot.acc is None and dot.a.shared and dot.b.shared and "h" not in X.get("X", ""):
+            if dot.acc is None and dot.a.shared and dot.b.shared:
                 _hoist(program, body, body.index(dots[0]) + 1, body.index(dot) + 1)
-        for dot in dots[:-1]:
-            start, stop = body.index(dot), body.index(dots[-1])
-            passed = body[start + 1 : stop]
-            if dot.acc and not any(x.bodies or staging.uses(x, [dot.result]) for x in passed):
-                if 's' not in X.get('X',''): body[start:stop] = [*passed, dot]
 
 
 def _hoist(program: Program, body: Body, start: int, stop: int) -> None:
@@ -69,69 +65,74 @@ def _hoist(program: Program, body: Body, start: int, stop: int) -> None:
 
 def skew_loops(program: Program) -> None:
     """Skew each loop that begins with products from memory and ends with some from registers."""
-    for body in bodies_in(program.body) if program.producer and "k" not in X.get("X", "") else ():
+    if not program.producer or program.blocks > 1:  # another block fills the gaps for nothing
+        return
+    for body in bodies_in(program.body):
         for loop in [x for x in body if isinstance(x, ir.For)]:
+            if not (parts := _cut(loop.body)):
+                continue
             pressure = register_pressure(program.body, program.threads, [loop])
-            spare = budget.tile_registers(program) - pressure
-            if (parts := _cut(loop.body)) and spare >= (0 if "f" in X.get("X", "") else _SPARE_FOR_SKEW):
-                # Behind the head, the tail holds its operands all through the arithmetic.
-                held = sum(words(x.a, program.threads) for x in parts[2] if isinstance(x, Dot))
-                position = body.index(loop)
-                body[position : position + 1] = _skewed(loop, *parts, held > spare or "t" in X.get("X", ""))
-                with at_line(loop.line):
-                    program.note("loop", "skewed, so that its last product runs with the next first")
+            if (spare := budget.tile_registers(program) - pressure) < _SPARE_FOR_SKEW:
+                continue
+            # Behind the head, the tail holds its operands all through the arithmetic.
+            held = sum(words(x.a, program.threads) for x in parts.tail if isinstance(x, Dot))
+            position = body.index(loop)
+            body[position : position + 1] = _skewed(loop, *parts, is_tail_first=held > spare)
+            with at_line(loop.line):
+                program.note("loop", "skewed, so that its last product runs with the next first")
 
 
-def _cut(body: Body) -> tuple[Body, Body, Body] | None:
-    """Return the head, up to the first arithmetic; the middle; and the tail, which may be put off."""
-    dots = [x for x in body if isinstance(x, Dot) and is_async(x)]
-    if len(dots) < 2 or any(x.bodies or isinstance(x, ir.Exit) for x in body):
+class _Parts(NamedTuple):
+    """A loop's body: up to its first arithmetic, the rest, and what of that may be put off."""
+
+    head: Body
+    middle: Body
+    tail: Body
+
+
+def _cut(body: Body) -> _Parts | None:
+    if any(x.bodies or isinstance(x, ir.Exit) for x in body) or not (tail := _tail(body)):
         return None
-    last = [x for x in dots if x.acc and not x.a.shared]
-    results = [x.result for x in last]
-    waits = [x for x in body if isinstance(x, Await) and any(staging.uses(y, x.outputs) for y in last)]
-    rings = [x.ring for x in waits]
-    tail: Body = [
-        x
-        for x in body
-        if x in last
-        or (isinstance(x, WriteTile) and x.source in results)
-        or (isinstance(x, Release) and x.ring in rings)
-    ]
     rest = [x for x in body if x not in tail]
-    if not last or dots[0] in last or any(staging.uses(x, results) for x in rest):
-        return None
-    sources = [x.source for x in tail if isinstance(x, WriteTile)]
-    if any(sources.count(x.result) != 1 or len({y for y in last if y.acc is x.acc}) > 1 for x in last):
-        return None
-    if any(staging.uses(x, results) for x in last):
-        return None
-    is_own = all([x.ring for x in body if isinstance(x, Await)].count(x) == 1 for x in rings)
-    if not (is_own and all(x.has_producer and x.stages >= MIN_STAGES for x in rings)):
-        return None
-    inner = {x for statement in rest if not isinstance(statement, Await) for x in statement.results()}
-    if any(x.shared and x in inner for dot in last for x in dot.operands()):
-        return None
-
     # What the tail sets is read as late as may be, and its tiles are waited for just before that.
     # The wait's branch keeps the assembler from waiting for the tail ahead of the arithmetic.
     written = [x.variable for x in tail if isinstance(x, WriteTile)]
-    if any(isinstance(x, WriteTile) and x.variable in written for x in rest):
-        return None
     reads = [x for x in rest if isinstance(x, ReadTile) and x.variable in written]
-    late: Body = [x for x in waits if not any(staging.uses(y, x.outputs) for y in rest)]
+    late = [x for x in _waits_for(tail, rest) if not any(staging.uses(y, x.outputs) for y in rest)]
     rest = [x for x in rest if x not in reads and x not in late]
     values = [x.result for x in reads]
     needed = next((i for i, x in enumerate(rest) if staging.uses(x, values)), len(rest))
-    end = rest.index(dots[0])
-    for position, statement in enumerate(rest[end:], end):
+    end = 0
+    for position, statement in enumerate(rest):
         if is_async(statement):
             end = position + 1
-        elif isinstance(statement, TileStatement) and not isinstance(statement, Await | Release):
+        elif end and isinstance(statement, TileStatement) and not isinstance(statement, Await | Release):
             break
-    if needed < end:
+    if not 0 < end <= needed or any(isinstance(x, WriteTile) and x.variable in written for x in rest):
         return None
-    return rest[:end], [*rest[end:needed], *late, *reads, *rest[needed:]], tail
+    return _Parts(rest[:end], [*rest[end:needed], *late, *reads, *rest[needed:]], tail)
+
+
+def _waits_for(users: Body, body: Body) -> list[Await]:
+    return [x for x in body if isinstance(x, Await) and any(staging.uses(y, x.outputs) for y in users)]
+
+
+def _tail(body: Body) -> Body:
+    """Return the accumulations from registers, with their writes and releases, if all can wait."""
+    dots = [x for x in body if isinstance(x, Dot) and is_async(x) and x.acc and not x.a.shared]
+    results = [x.result for x in dots]
+    writes = [x for x in body if isinstance(x, WriteTile) and x.source in results]
+    waits = _waits_for([*dots], body)
+    rings = [x.ring for x in waits]
+    releases = [x for x in body if isinstance(x, Release) and x.ring in rings]
+    is_apart = len({x.acc for x in dots}) == len({x.source for x in writes}) == len(writes) == len(dots)
+    is_final = not any(staging.uses(x, results) for x in body if x not in writes)
+    is_kept = len(releases) == len(rings) and all(x.stages >= MIN_STAGES for x in rings)
+    others = {x for own in body if own not in waits for x in own.results()}
+    is_staged = not any(x.b in others for x in dots)
+    if not (is_apart and is_final and is_kept and is_staged):
+        return []
+    return [x for x in body if x in (*dots, *writes, *releases)]
 
 
 def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: bool) -> Body:
@@ -143,7 +144,7 @@ def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: b
         for x in operands
         if not x.shared
     }
-    waits = [x for x in (*head, *middle) if isinstance(x, Await) and operands.keys() & {*x.outputs}]
+    waits = _waits_for(tail, [*head, *middle])
 
     def put_off(guard: ir.Expr) -> tuple[Body, Body]:
         cloner = Cloner()

@@ -24,7 +24,8 @@ def take_turns(program: Program) -> None:
     found = False
     for body in bodies_in(program.body) if is_possible and wanted is not False else ():
         for loop in [x for x in body if isinstance(x, ir.For)]:
-            if turn := _turn(loop.body):
+            is_worth_it = wanted or sum(map(is_async, loop.body)) > 1
+            if is_worth_it and (turn := _turn(loop.body)):
                 found = True
                 loop.body.insert(turn.stop, Turn("pass", line=loop.line))
                 loop.body.insert(turn.start, Turn("wait", line=loop.line))

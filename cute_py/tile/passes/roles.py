@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os import environ as X
 
 import cute_py as cute
 from cute_py import ir
@@ -135,7 +134,9 @@ class _Roles:
             phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
             section = id(body), sum(ir.may_exit([x]) for x in body[:start])
             key = section, phases
-            if not load.result.shared and "r" not in X.get("X", ""):  # whose release needs a proxy fence, which products' need not wait for
+            # Threads read some tiles themselves, and so fence before their release. Products'
+            # stages are kept apart from those, as their release is on the critical path.
+            if not load.result.shared:
                 key = section, (-1, phases[1] if load.result.bytes > _SMALL_BYTES else -1)
             elif load.result.bytes <= _SMALL_BYTES and key not in groups:
                 hosts = [x for x in groups if x[0] == section]
@@ -208,7 +209,7 @@ class _Roles:
         early = [x for x in dict.fromkeys(early) if x.stages == 1 and x.stage_bytes > _SMALL_BYTES]
         more = other_bytes + sum(x.stage_bytes for x in early)
         left = budget.stages_that_fit(program, stage_bytes, more, blocks)
-        if early and left >= (program.options.stages or MIN_STAGES) and "q" not in X.get("X", ""):
+        if early and left >= (program.options.stages or MIN_STAGES):
             stages, other_bytes = min(stages, left), more
             for ring in early:
                 ring.stages = 2

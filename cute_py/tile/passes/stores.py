@@ -37,8 +37,7 @@ def choose_tma_stores(program: Program) -> None:
             return [replace(_by_tma(program, store), may_overwrite=repeats)]
         return [store]
 
-    import os
-    if program.target.has("tma") and "d" not in os.environ.get("X",""):
+    if program.target.has("tma"):
         program.body = expand(program.body, rule)
 
 
