@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 import cute_py as cute
 from cute_py.analysis import ceil_log2
 from cute_py.atoms import MmaAtom
@@ -96,14 +98,10 @@ class MmaPlan:
         bits: list[Bit] = [bit for bit in (*layout.threads, *layout.values) if bit]
         return layout.renamed(shape[::-1], {bit: (1 - bit[0], bit[1]) for bit in bits})
 
-    def starts(self, mode: int) -> list[int]:
-        """Return where the first group's atoms start along M, N or K."""
-        step = self.atom.shape_mnk[mode]
-        if mode == 2:
-            return list(range(0, self.sizes[2], step))
-        unit = 1 << self.positions[mode]
-        own = range(0, self.sizes[mode] // self.groups[mode], step)
-        return [x // unit * unit * self.groups[mode] + x % unit for x in own]
+    def spread(self, mode: int, places: np.ndarray) -> np.ndarray:
+        """Return where the first group's own rows or columns lie in the tile, along M, N or K."""
+        unit, groups = (1 << self.positions[mode], self.groups[mode]) if mode < 2 else (1, 1)
+        return places // unit * unit * groups + places % unit
 
 
 def wanted_threads(sizes: Sizes, dtype: cute.DType, target: Target) -> int:

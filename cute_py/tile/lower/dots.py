@@ -89,17 +89,12 @@ def _fragments(
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
     own = getattr(plan.atom, f"layout_{matrix}")[1]
-    within = np.divmod(
-        np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)),
-        plan.atom.shape_mnk[modes[0]],
-    )[::-1]
-    rows, columns = (np.array(plan.starts(mode)) for mode in modes)
-    columns = columns[:steps]
-    places = np.array(within), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
-    table = layout.registers_of(
-        sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places))
-    )
-    return registers.picked(values, table)
+    height, width = (plan.atom.shape_mnk[mode] for mode in modes)
+    column, row = np.divmod(np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)), height)
+    rows = row[:, None, None] + height * np.arange(plan.repeats(modes[0]))[:, None]
+    columns = column[:, None, None] + width * np.arange(steps or plan.repeats(modes[1]))
+    places = np.broadcast_arrays(*map(plan.spread, modes, (rows, columns)))
+    return registers.picked(values, layout.registers_of(np.array(places)))
 
 
 class _Operand:
