@@ -84,7 +84,7 @@ def _multiply_and_promote(
 
 
 def _fragments(
-    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: int | None = None
+    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: range | None = None
 ) -> cute.Tensor:
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
@@ -92,7 +92,7 @@ def _fragments(
     height, width = (plan.atom.shape_mnk[mode] for mode in modes)
     column, row = np.divmod(np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)), height)
     rows = row[:, None, None] + height * np.arange(plan.repeats(modes[0]))[:, None]
-    columns = column[:, None, None] + width * np.arange(steps or plan.repeats(modes[1]))
+    columns = column[:, None, None] + width * np.array(steps or range(plan.repeats(modes[1])))
     places = np.broadcast_arrays(*map(plan.spread, modes, (rows, columns)))
     return registers.picked(values, layout.registers_of(np.array(places)))
 
@@ -106,33 +106,30 @@ class _Operand:
         self._context = context
         self._plan = plan
         self._matrix = matrix
-        self._memory: cute.Tensor | None = None
-        if not value.shared:
-            held = held_as(context, value, plan.layout(matrix, k_axis == 0))
-            self._whole = _fragments(held, plan, matrix, plan.layout(matrix))
-            return
-        self._memory = cute.select(context.tensors[value], (1 - k_axis, k_axis))
-        if plan.instruction == "wgmma":
-            self._whole, self._memory = self._described(self._memory), None
+        self._is_shared = bool(value.shared)
+        if value.shared:
+            self._tensor = cute.select(context.tensors[value], (1 - k_axis, k_axis))
+        else:
+            self._tensor = held_as(context, value, plan.layout(matrix, k_axis == 0))
 
     def over(self, steps: range) -> cute.Tensor:
         """Return (MMA, repeats, steps) for some steps along K."""
         plan = self._plan
-        if self._memory is None:
-            return (
-                self._whole
-                if len(steps) == plan.repeats(2)
-                else self._whole[None, None, steps.start : steps.stop]
-            )
+        if not self._is_shared:
+            return _fragments(self._tensor, plan, self._matrix, plan.layout(self._matrix), steps)
+        if plan.instruction == "wgmma":
+            described = self._described(self._tensor)
+            is_whole = len(steps) == plan.repeats(2)
+            return described if is_whole else described[None, None, steps.start : steps.stop]
         whole = plan.layout(self._matrix)
         depth = plan.atom.shape_mnk[2]
         layout = fitted((whole.shape[0], depth), whole.threads, whole.values)
         row, column = coordinates(layout.shape)
         column = ir.build("add", column, ir.Const(steps.start * depth, index_type()))
         held = accesses.read(
-            self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read"
+            self._context, Access.of(self._tensor, layout.shape, (row, column)), layout, "read"
         )
-        return _fragments(held, plan, self._matrix, layout, 1)
+        return _fragments(held, plan, self._matrix, layout, range(1))
 
     def _described(self, memory: cute.Tensor) -> cute.Tensor:
         """Return the warpgroup's part of a shared operand, as `gemm` makes descriptors of it."""

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py import ir
+from cute_py.analysis import is_power_of_two
 from cute_py.dsl import as_expr, condition, index_type, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARP_SIZE
 from cute_py.tile.ir.schedule import TmaStore
+from cute_py.tile.ir.values import all_of
 from cute_py.tile.layouts.bits import LANE_BITS, bits_of
 from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.context import Context, in_buffer
@@ -62,7 +64,10 @@ class _Pieces:
         ]
         with context.trace.only_if(self._issues):
             atom, tile = mapped_tile(context, store.view, steps)
-            cute.copy(atom, memory, tile, pred=typed(store.guard))
+            # A piece lies wholly inside the tile, or wholly in its padding.
+            ends = zip(steps, self._layout.shape, strict=True)
+            is_inside = all_of(condition(x < end) for x, end in ends if not is_power_of_two(end))
+            cute.copy(atom, memory, tile, pred=typed(all_of([store.guard, is_inside])))
             cute.tma_store_commit()
 
 
