@@ -44,6 +44,7 @@ def pin_arithmetic(body: Body) -> Body:
     """
     pins: dict[ir.Statement, Body] = defaultdict(list)
     seen: set[Expr] = set()
+    passed: dict[Expr, int] = {}  # how many marks come before each symbol
 
     def pin(roots: list[Expr], marks: list[tuple[int, ir.Statement]]) -> None:
         """`marks` has those that every path to the `roots` has passed, with their times."""
@@ -52,6 +53,8 @@ def pin_arithmetic(body: Body) -> Body:
             op, users_mark = pending.pop()
             if isinstance(op, Op) and op not in seen:
                 own_mark = bisect.bisect(marks, op.made, key=lambda mark: mark[0])
+                if own_mark < users_mark:  # A pass may have moved its operands since.
+                    own_mark = max(own_mark, *(passed.get(x, 0) for x in subexpressions(op, set())))
                 if own_mark < users_mark and _is_worth_pinning(op, seen):
                     pins[marks[own_mark][1]].append(ir.Call(timeline.COMPUTE_NOW, {"value": op}))
                     users_mark = own_mark
@@ -62,6 +65,8 @@ def pin_arithmetic(body: Body) -> Body:
         for statement in statements:
             if not isinstance(statement, ir.Check):
                 pin(statement.expressions(), marks)
+            defined = [statement.index] if isinstance(statement, ir.For | ir.ForEach) else statement.results()
+            passed.update(dict.fromkeys(defined, len(marks)))
             for nested in statement.bodies:
                 visit(nested, list(marks))
             if mark := as_mark(statement):
