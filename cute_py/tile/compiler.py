@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cute_py as cute
 from cute_py import ir
 from cute_py.dsl import KernelTrace, typed_constants
-from cute_py.ir.passes import Cloner, flatten
+from cute_py.ir.passes import Cloner, flatten, simplify_control_flow
 from cute_py.runtime import KernelTracer
 from cute_py.tile.ir.statements import Extract
 from cute_py.tile.ir.values import TileValue
@@ -60,7 +60,7 @@ def compile_tiles(
     If the kernel needs too much shared memory, it is compiled again with fewer stages.
     """
     traced = tracer.launch.kernel
-    body = flatten(traced.body, checks=True)
+    body = simplify_control_flow(flatten(traced.body, checks=True))
     held_back = 0
     for attempt in range(1, _MAX_ATTEMPTS + 1):
         trace = tracer.restart(dataclasses.replace(traced, body=[], block=(threads, 1, 1)))
