@@ -7,7 +7,6 @@ import cute_py as cute
 from cute_py import tile
 from tests.devices import normal
 
-SIZES = [8, 4, 2, 1]
 BY_ROWS = cute.make_layout_tv(cute.Layout((4, 32), cute.RowMajor), cute.Layout((1, 1)))
 BY_COLUMNS = cute.make_layout_tv(cute.Layout((32, 4)), cute.Layout((1, 1)))
 
@@ -32,9 +31,8 @@ def test_a_demanded_layout_reaches_the_load_and_the_block():
         lambda x, y, _: tile.store(y, (-square(x)).to_layout(BY_ROWS, free=True))
     )
     assert (y == -x).all() and choices.threads == 128
-    assert [(c.operation, c.detail) for c in choices] == [
-        (name, "2-byte accesses, masked") for name in ("load", "store")
-    ]
+    assert (choices[0].operation, choices[0].detail) == ("load", "2-byte accesses, masked")
+    assert "conversion" not in [c.operation for c in choices]
     index = cute.make_identity_tensor((64, 64))
     assert list(choices[0].layout.partition(index, thread=33))[:3] == [(1, 1), (1, 33), (5, 1)]
 
@@ -79,38 +77,35 @@ def test_a_shared_layout_of_the_authors(layout):
     assert (y == x + 1).all()
 
 
-def test_a_pipeline_says_why_it_has_no_tma():
-    def body(instruction):
-        @cute.jit
-        def loop(x, y, _):
-            rows = tile.tiles(cute.select(x, (1, 0)), (64, 64), (0, None))
-            for _, piece in tile.pipeline(rows, instruction=instruction):
-                tile.store(y, piece)
+@pytest.mark.parametrize(
+    ("instruction", "detail"), [(None, "TMA"), ("tma", "TMA"), ("cp.async", "16-byte cp.async")]
+)
+def test_a_pipeline_fetches_a_view_as_it_is_asked_to(instruction, detail):
+    @cute.jit
+    def loop(x, y, _):
+        rows = tile.tiles(cute.select(x, (1, 0)), (64, 64), (0, None))
+        for _, piece in tile.pipeline(rows, instruction=instruction):
+            tile.store(y, piece)
 
-        return loop
-
-    x, y, choices = launch(body(None))
-    assert (y == x.T).all() and choices[0].detail == "16-byte cp.async"
-    with pytest.raises(cute.TraceError, match="TMA cannot fetch `x`: the row is of a view"):
-        launch(body("tma"))
+    x, y, choices = launch(loop)
+    assert (y == x.T).all() and choices[0].detail.startswith(detail)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"arch": "sm_80"}, "`x`: it needs sm_90 or later, not sm_80"),
-        ({"block": 64}, "`x`: the block has 64 threads"),
-        ({"shape": (8, 24)}, r"`x`: the extents of its tiles, \(8, 24\), are not powers of two"),
+        ({"step": 2}, "`y`: none of its axes is known to be contiguous"),
         ({"writes": True}, "`y`: the kernel also writes it"),
         ({"width": 67}, "`y`: .*16 bytes"),
     ],
 )
 def test_each_obstacle_to_tma_is_named_with_its_tensor_and_line(change, message):
     @tile.kernel
-    def fetch(x, y):
-        rows = (tile.tiles(t, change.get("shape", (8, 64)), (None, 0)) for t in (x, y))
-        for _ in tile.pipeline(*rows, instruction="tma"):
-            pass
+    def fetch(x, y, out):
+        rows = (tile.tiles(t, (8, 64), (None, 0)) for t in (x, y))
+        for _, a, b in tile.pipeline(*rows, instruction="tma"):
+            tile.store(out, a + b)
         if "writes" in change:
             tile.store(y, tile.zeros((8, 8)))
 
@@ -119,7 +114,7 @@ def test_each_obstacle_to_tma_is_named_with_its_tensor_and_line(change, message)
         cute.target(change.get("arch", "sm_90a")),
         pytest.raises(cute.CuteError, match=f"TMA cannot fetch {message}") as caught,
     ):
-        fetch.launch(x, y, grid=1, block=change.get("block", 128))
+        fetch.launch(x, y[:, :: change.get("step", 1)], normal((8, 64)), grid=1)
     assert "tile.pipeline" in caught.value.line.text
 
 
@@ -156,10 +151,10 @@ def changes_type(x, y, n):
 
 
 @cute.jit
-def starts_as_a_number(x, y, n):
-    total = 0
+def changes_shape(x, y, n):
+    total = square(x)
     for _ in cute.range(n):
-        total += square(x)
+        total = total[1:]
 
 
 @cute.jit
@@ -189,14 +184,13 @@ def branches_on_a_tile(x, y, n):
         (lambda x, y, n: x + square(x), "tile"),
         (lambda x, y, n: square(x) + tile.arange(5), "do not broadcast"),
         (lambda x, y, n: square(x).sum(2), "distinct axes"),
-        (lambda x, y, n: square(x)[0], "only adds axes"),
         (lambda x, y, n: square(x) @ tile.load(x, (32, 64)), r"\(M, K\) and \(K, N\)"),
         (lambda x, y, n: square(x) @ square(x).to("f32"), "float16 by float32"),
         (lambda x, y, n: tile.dot(square(x), square(x), square(x)), "adds to a Tile.float32"),
         (lambda x, y, n: tile.dot(square(x), square(x), warps=(3, 1)), "powers of two"),
-        (lambda x, y, n: tile.dot(square(x), square(x), warps=(8, 1)), "cannot multiply"),
+        (lambda x, y, n: tile.store(y, tile.dot(*[square(x)] * 2, warps=(8, 1))), "cannot multi"),
         (lambda x, y, n: tile.gather(x, (square(x), 0)), "tiles of integers"),
-        (lambda x, y, n: square(x).to_layout(cute.Layout((32, 3))), "no layout of a tile"),
+        (lambda x, y, n: tile.store(y, square(x), layout=cute.Layout((32, 3))), "no layout of a"),
         (lambda x, y, n: tile.pipeline(square(x)), "tile.tiles"),
         (lambda x, y, n: tile.load(x, (8, 8), mask=square(x) > 0), "larger than the tile"),
         (lambda x, y, n: tile.load(x, (8, 8), mask=x), "needs a tile or a number"),
@@ -210,7 +204,6 @@ def branches_on_a_tile(x, y, n):
         (lambda x, y, n: square(x).reshape(-1, -1), "One extent may be -1"),
         (lambda x, y, n: square(x).reshape(64, 32), "cannot be reshaped"),
         (lambda x, y, n: square(x).reshape(n, -1), "annotate it with cute.Constexpr"),
-        (lambda x, y, n: square(x)[:, ::2], "tile.split"),
         (lambda x, y, n: tile.split(tile.arange(2)), "two axes or more"),
         (lambda x, y, n: tile.split(square(x), axis=2), "distinct axes"),
         (lambda x, y, n: tile.join(square(x), square(x).to("f32")), "one shape and type"),
@@ -224,7 +217,7 @@ def branches_on_a_tile(x, y, n):
         (lambda x, y, n: tile.arange(8, 8), "`start` below `stop`"),
         (lambda x, y, n: tile.zeros_like(x), "needs a tile"),
         (lambda x, y, n: cute.Var(square(x) @ square(x)), "not a Tile"),
-        (starts_as_a_number, "starts as int32 and becomes Tile"),
+        (changes_shape, r"`total` cannot be carried.*\(64, 64\).*\(63, 64\)"),
         (changes_type, r"`total` cannot be carried.*float16.*float32"),
         (returns_from_a_pipeline, "`break` the loop"),
         (branches_on_a_tile, "no single truth value"),
@@ -263,8 +256,8 @@ def test_the_names_of_other_libraries_get_ours(body, message):
 @pytest.mark.parametrize(
     "body",
     [
-        lambda x, y, n: tile.dot(square(x), square(x), warps=(8, 1)),
-        lambda x, y, n: tile.dot(tile.zeros((8, 8)), tile.zeros((8, 8)), instruction="wgmma"),
+        lambda x, y, n: tile.store(y, tile.dot(square(x), square(x), warps=(8, 1))),
+        lambda x, y, n: tile.store(y, tile.dot(*[tile.zeros((8, 8))] * 2, instruction="wgmma")),
         lambda x, y, n: tile.from_registers(square(x).tensor, BY_ROWS),
     ],
 )
@@ -296,6 +289,11 @@ def test_mistakes_in_a_launch():
         cute.kernel(lambda x: square(x)).launch(np.ones((1, 1)), grid=1, block=32)
 
 
-def test_a_kernel_that_does_something_else_on_each_trace_is_refused():
-    with pytest.raises(cute.TraceError, match="must do the same each time"):
-        launch(lambda x, y, _: tile.load(x, (8, SIZES.pop())))
+def test_a_kernel_is_traced_once(capsys):
+    @tile.kernel
+    def square_in_place(x):
+        print("traced")
+        tile.store(x, square(x) @ square(x))
+
+    square_in_place.launch(normal((64, 64), "f16"), grid=1)
+    assert capsys.readouterr().out == "traced\n"

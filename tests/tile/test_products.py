@@ -10,18 +10,14 @@ from cute_py import tile
 from examples import tile_gemm
 from tests.devices import normal, on_each_device, run
 from tests.ops.gemm.products import check, pair
+from tests.tile import harness
+from tests.tile.harness import integers, on_each_target
 
 on_each_path = pytest.mark.parametrize("arch", ["sm_80", None])
 
 
 def targeting(arch):
     return cute.target(arch) if arch else contextlib.nullcontext()
-
-
-def integers(shape, dtype, seed=0):
-    array = normal(shape, dtype)
-    array[...] = np.random.default_rng(seed).integers(-3, 4, shape)
-    return array
 
 
 def reported(kernel, *arguments, **options):
@@ -61,7 +57,7 @@ def gemm_kernel(a, b, c, shape, instruction=None, warps=None):
         ("f16", "f32", {"instruction": "fma"}, "fma"),
         ("tf32", "f32", {}, "SM90_64x64x8"),
         ("i8", "i32", {}, "SM90_64x64x32"),
-        ("e5m2", "f32", {}, "F32F16F16"),
+        ("e5m2", "f32", {}, "F32E5M2E5M2"),
         ("f32", "f32", {}, "fma"),
         ("f64", "f64", {}, "SM80_8x8x4"),
     ],
@@ -233,4 +229,20 @@ def test_a_pipeline_over_odd_rows_fetches_single_elements(device, dtype):
     a, b, c = (normal((97, 97), dtype, seed) for seed in range(3))
     run(device, gemm.launch, a, b, c, grid=(2, 2))
     np.testing.assert_allclose(c, a.astype(float) @ b.astype(float), atol=1e-4)
-    assert gemm.choices(a, b, c)[0].detail == f"{a.itemsize}-byte cp.async"
+    assert f"{a.itemsize}-byte cp.async" in reported(gemm, a, b, c)
+
+
+@on_each_target
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        ((2, 16, 16), (2, 16, 16), "f16"),
+        ((3, 64, 32), (32, 24), "bf16"),
+        ((2, 1, 5, 7), (3, 7, 4), "f32"),
+        ((1, 16, 32), (2, 32, 8), "i8"),
+    ],
+)
+def test_batches_broadcast(target, left, right, dtype):
+    a, b = integers(left, dtype), integers(right, dtype, 1)
+    product = a.astype(float) @ b.astype(float)
+    harness.check(target, lambda a, b: tile.dot(a, b, a @ b), 2 * product, a, b)
