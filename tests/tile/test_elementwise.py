@@ -115,6 +115,6 @@ def test_an_assert_holds_for_the_elements_that_are_there(target):
 def test_an_assert_fails_for_one_element():
     x = integers((5, 20), low=1)
     x[4, 19] = 0
-    with pytest.raises(AssertionError, match="not positive") as caught:
+    with pytest.raises(cute.SimulationError, match="not positive") as caught:
         SIMULATOR.launch(positive_kernel, x, x.copy())
     assert "assert t > 0" in str(caught.value)

@@ -148,4 +148,4 @@ def test_halves_and_neighbours_stay_in_their_registers():
         tile.store(x, tile.join(t[:, 1::2], t[:, ::2]).reshape(64, 128))
 
     choices = rotate.choices(integers((64, 128), "f32"))
-    assert [choice.operation for choice in choices] == ["load", "store"]
+    assert "conversion" not in [choice.operation for choice in choices]

@@ -14,7 +14,7 @@ from cute_py.tensor import ScalarLike
 from cute_py.tile.api.recording import captured, current, record
 from cute_py.tile.api.tile import Tile
 from cute_py.tile.ir.statements import Exists, Function, Map, TileStatement
-from cute_py.tile.ir.values import TileValue
+from cute_py.tile.ir.values import TileValue, tiles_in
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape
 
@@ -59,6 +59,8 @@ def _stays_formula(formula: ir.Expr, shape: Shape, sources: Sequence[TileValue])
     """Indices and masks stay formulas, which take no registers and show an access's pattern."""
     if sources and formula.dtype.is_float:
         return False
+    if isinstance(formula, ir.Op) and formula.name == "select" and tiles_in(*formula.args[1:]):
+        return False  # inside a larger formula, it would need the elements of both sides
     is_broadcast = all(math.prod(x.shape) < math.prod(shape) for x in sources)
     size = sum(bool(x.args) for x in ir.subexpressions(formula, set()))
     return is_broadcast and size <= _MAX_FORMULA_SIZE
@@ -69,14 +71,8 @@ def operate(function: Callable[..., object], operands: Sequence[Any]) -> Tile:
     shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
     if function in (operator.floordiv, operator.mod):
         dividend, divisor = operands
-        is_float = (
-            dividend.dtype if isinstance(dividend, Tile) else as_expr(dividend).dtype
-        ).is_float
-        if (
-            isinstance(divisor, Tile)
-            and divisor._sources
-            and not (is_float or divisor.dtype.is_float)
-        ):
+        is_float = any((x if isinstance(x, Tile) else as_expr(x)).dtype.is_float for x in operands)
+        if isinstance(divisor, Tile) and divisor._sources and not is_float:
             operands = dividend, _without_filled_zeros(divisor)
     result: Tile = apply(function, operands)
     return result

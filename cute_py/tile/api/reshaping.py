@@ -10,6 +10,7 @@ import cute_py as cute
 from cute_py.tile import advice
 from cute_py.tile.api import creation, indexing
 from cute_py.tile.api.tile import Tile
+from cute_py.tile.ir.statements import Map
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape, padded
 
@@ -115,6 +116,9 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
             return spread(tiles[first], starts[first])
         middle = first + padded((last - first,))[0] // 2
         is_before = position < starts[middle]
-        return cute.math.where(is_before, between(first, middle), between(middle, last))
+        result = cute.math.where(is_before, between(first, middle), between(middle, last))
+        if isinstance(result._maker, Map):
+            result._maker.splices = axis - len(shape)
+        return result
 
     return between(0, len(tiles))

@@ -31,11 +31,9 @@ def sort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
     ([-1.0, 2.0, 3.0], [1, 2, 0])
     """
     (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "sort").shape)
-    keys, is_there = _keys(tile, axis, descending, merges_zeros=False)
+    keys, _ = _keys(tile, axis, descending, merges_zeros=False)
     (keys,) = _sorted([keys], axis, tile.shape[axis])
-    count = is_there.sum(axis, keepdims=True)
-    is_kept = creation.indices_along(tile.shape, axis) < count
-    return elementwise.settled(_decoded(keys, tile.dtype, descending), where=is_kept)
+    return _as_many(_decoded(keys, tile.dtype, descending), tile, axis)
 
 
 @advice.on_keywords
@@ -74,9 +72,14 @@ def _first(tile: Tile, count: int, axis: int, descending: bool) -> tuple[Tile, T
     indices = creation.indices_along(keys.shape, axis).to(cute.int32)
     indices = cute.math.where(is_there, indices, indices | _MISSING)
     keys, indices = _sorted([keys, indices], axis, count)
-    results = _decoded(keys, tile.dtype, descending), indices % _MISSING
-    values, indices = (elementwise.settled(x, where=indices < _MISSING) for x in results)
-    return values, indices
+    values = _decoded(keys, tile.dtype, descending)
+    return _as_many(values, tile, axis), _as_many(indices % _MISSING, tile, axis)
+
+
+def _as_many(result: Tile, tile: Tile, axis: int) -> Tile:
+    """Return `result` with no more elements in each row than `tile` has."""
+    count = elementwise.exists(tile, [axis]).sum(axis, keepdims=True)
+    return elementwise.settled(result, where=creation.indices_along(result.shape, axis) < count)
 
 
 def _sorted(keys: list[Tile], axis: int, count: int) -> list[Tile]:
@@ -93,13 +96,15 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
     is_there = elementwise.exists(tile, [axis])
     tile = elementwise.settled(tile, [axis])
     signed = cute.int64 if tile.dtype.bits == 64 else cute.int32
+    own = _as_wide(tile.dtype)
 
     def key(x: cute.Scalar, is_there: cute.Bool) -> cute.Scalar:
         number: cute.Scalar
         if tile.dtype.is_float:
-            wide = cute.float64(x) if signed is cute.int64 else cute.float32(x)
-            bits = cute.math.bitcast(wide + 0.0 if merges_zeros else wide, signed)
-            number = cute.math.where(wide != wide, signed.max, _mirrored(bits, signed))
+            number = _mirrored(signed(cute.math.bitcast(x, own)), own)
+            if merges_zeros:
+                number = cute.math.where(number == -1, 0, number)
+            number = cute.math.where(cute.math.isnan(x), int(own.max), number)
         else:
             number = signed(x) ^ _bias(tile.dtype, signed)
         return cute.math.where(is_there, ~number if descending else number, signed.max)
@@ -114,16 +119,21 @@ def _decoded(keys: Tile, dtype: cute.DType, descending: bool) -> Tile:
         key = ~key if descending else key
         if not dtype.is_float:
             return dtype(key ^ _bias(dtype, signed))
-        wide = cute.float64 if signed is cute.int64 else cute.float32
-        return dtype(cute.math.bitcast(_mirrored(key, signed), wide))
+        own = _as_wide(dtype)
+        return cute.math.bitcast(own(_mirrored(key, own)), dtype)
 
     result: Tile = elementwise.apply(element, [keys])
     return result
 
 
-def _mirrored(bits: cute.Int, signed: cute.DType) -> cute.Int:
+def _as_wide(dtype: cute.DType) -> cute.DType:
+    """Return the signed integers that have as many bits."""
+    return cute.as_dtype(f"int{max(dtype.bits, 8)}")
+
+
+def _mirrored(bits: cute.Int, own: cute.DType) -> cute.Int:
     """Reverse the order of the negative floats, whose bits count their magnitude."""
-    return bits ^ (bits >> (signed.bits - 1) & int(signed.max))
+    return bits ^ (bits >> (own.bits - 1) & int(own.max))
 
 
 def _bias(dtype: cute.DType, signed: cute.DType) -> int:

@@ -120,6 +120,8 @@ class Map(TileStatement):
     settles: tuple[int, ...] = ()
     """The axes along which just those elements are there for which `exists` holds."""
     exists: ir.Expr = ir.TRUE
+    splices: int | None = None
+    """The axis, from the end, along which its `select` puts two tiles end to end."""
     pin: LayoutLike | None = None
     is_free: bool = False
     """Whether to refuse `pin` if it moves elements between threads."""

@@ -64,7 +64,7 @@ def _from_memory(context: Context, take: Take, memory: cute.Tensor) -> cute.Tens
     layout: BitLayout | None = take.result.layout
     assert layout
     tests = []
-    for index, extent in zip(take.indices, cute.product_each(memory.shape), strict=True):
+    for index, extent in zip(take.indices, take.source.shape, strict=True):
         tests += [ir.build("le", ir.Const(0, index.dtype), index), below(index, extent)]
     indices = tuple(ir.assume(x, ir.Facts(0)) for x in take.indices)
     access = Access.of(memory, layout.shape, indices).masked(*tests)

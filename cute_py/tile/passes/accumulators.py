@@ -8,27 +8,24 @@ from dataclasses import replace
 from cute_py import ir
 from cute_py.ir.passes import Cloner
 from cute_py.tensor import bool_
-from cute_py.tile.ir.statements import Function
+from cute_py.tile.ir.statements import Function, Map
 from cute_py.tile.ir.values import TileValue, all_of, tiles_in, varying_axes
-from cute_py.tile.layouts.bits import Shape
-from cute_py.tile.passes.presence import Presence, Term, holds, joined
+from cute_py.tile.passes.presence import Key, Presence, Term, holds, joined
 
 Known = Mapping[ir.Expr, Presence]
 
 
-def combined(
-    value: ir.Expr, shape: Shape, known: Known, sources: Sequence[TileValue]
-) -> tuple[ir.Expr, Presence]:
-    """Return an elementwise formula as it has to be computed, and its presence."""
-    presence = joined(known[x] for x in sources)
+def combined(value: ir.Expr, statement: Map, known: Known) -> tuple[ir.Expr, Presence]:
+    """Return a statement's formula as it has to be computed, and its presence."""
+    presence = joined(known[x] for x in statement.sources)
     if not presence.terms:
         return value, presence
     operation = _without_casts(value)
     if isinstance(operation, ir.Op) and operation.name == "select":
-        presence = _chosen(operation, presence, known, sources)
+        presence = _chosen(operation, presence, known, statement)
     elif isinstance(operation, ir.Op) and operation.name in ("add", "max", "min"):
         a, b = map(_without_casts, operation.args)
-        if all(isinstance(x, TileValue) and x.shape == shape for x in (a, b)):
+        if all(isinstance(x, TileValue) and x.shape == statement.shape for x in (a, b)):
             value, presence = _folded(value, a, b, presence, known)
     terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in presence.terms)
     return value, presence._replace(terms=tuple(terms))
@@ -54,20 +51,20 @@ def _without(term: Term, value: ir.Expr, known: Known) -> ir.Expr:
     return Cloner(zeros).expr(value) if zeros else value
 
 
-def _chosen(
-    select: ir.Op, presence: Presence, known: Known, sources: Sequence[TileValue]
-) -> Presence:
+def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> Presence:
     """A `where` only needs the element that it picks. A number has the other side's edges."""
     test, *arms = select.args
     sides = [joined(known.get(x, Presence()) for x in tiles_in(arm)) for arm in arms]
     picked = set(tiles_in(*arms)) - set(tiles_in(test))
-    needed = {x.test for source in sources if source not in picked for x in known[source].terms}
+    others = (source for source in statement.sources if source not in picked)
+    needed = {x.test for source in others for x in known[source].terms}
     needed |= {x.test for x in sides[0].terms} & {x.test for x in sides[1].terms}
     has_number = any(side.data_axes is None for side in sides)
 
     def is_optional(term: Term) -> bool:
         is_settled = term.is_fill or term.test is ir.TRUE or term.test in needed
-        return not (is_settled or (term.is_edge and has_number))
+        is_lent = term.is_edge and has_number and statement.splices not in term.axes
+        return not (is_settled or is_lent)
 
     optional = [[x for x in side.terms if is_optional(x)] for side in sides]
     if not any(optional):
@@ -91,14 +88,18 @@ def _folded(
     terms = [x for x in presence.terms if all(x.key != own[0].key for own, _ in pairs)]
     for own, other in pairs:
         either = ir.build("or", holds(own), holds(other))
-        terms.append(replace(own[0], seen=either, is_blank=ir.FALSE, is_zero=False))
+        terms.append(_widened(own[0], either))
     for side, kept in enumerate((b, a)):
         lacking = [term for pair in pairs for term in pair[side]]
-        value = _unless_missing(value, lacking, kept, known)
+        value = unless_missing(value, lacking, kept, known)
     return value, presence._replace(terms=tuple(terms))
 
 
-def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
+def _widened(term: Term, seen: ir.Expr) -> Term:
+    return replace(term, seen=seen, is_blank=ir.FALSE, is_zero=False)
+
+
+def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
     """Return `value`, or `kept` where one of `terms` is false. Adding a zero needs no select."""
 
     def keeps(term: Term) -> bool:
@@ -109,19 +110,13 @@ def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known:
         return rest is kept
 
     test = all_of(term.test for term in terms if not keeps(term))
-    return (
-        ir.build("select", test, value, ir.cast(kept, value.dtype))
-        if test is not ir.TRUE
-        else value
-    )
+    return ir.build("select", test, value, ir.cast(kept, value.dtype))
 
 
-def updated(
-    value: ir.Expr, presence: Presence, old: ir.Expr, earlier: Presence, known: Known
-) -> tuple[ir.Expr, Presence]:
-    """Return an accumulator's next value, which is `old` where the new terms are false."""
+def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence]:
+    """Return the terms without which an accumulator stays as it is, and its next presence."""
     held = {(x.key, x.test) for x in earlier.terms}
-    fresh: dict[object, list[Term]] = {}
+    fresh: dict[Key, list[Term]] = {}
     for term in presence.terms:
         if not term.is_fill and (term.key, term.test) not in held:
             fresh.setdefault(term.key, []).append(term)
@@ -135,9 +130,8 @@ def updated(
         if before:
             seen = ir.build("or", all_of(x.seen for x in before), seen)
         if before or earlier.is_blank_along(own[0].axes):
-            flags = {"is_zero": False, "is_accumulated": True, "is_blank": ir.FALSE}
-            terms.append(replace(own[0], seen=seen, **flags))
-    return _unless_missing(value, lacking, old, known), presence._replace(terms=tuple(terms))
+            terms.append(replace(_widened(own[0], seen), is_accumulated=True))
+    return lacking, presence._replace(terms=tuple(terms))
 
 
 def skipping(combine: Function) -> Function:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from cute_py import ir
 from cute_py.ir.passes import Body, Cloner, map_bodies
-from cute_py.tensor import bool_
+from cute_py.tensor import DType, bool_
 from cute_py.tile.ir import statements as tiles
 from cute_py.tile.ir.access import slack
 from cute_py.tile.ir.statements import Function, Map
@@ -34,10 +35,8 @@ from cute_py.tile.ir.values import (
 )
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes import accumulators
-from cute_py.tile.passes.presence import Axes, Presence, Term, holds, joined, terms_of
+from cute_py.tile.passes.presence import Axes, Key, Presence, Term, holds, joined, terms_of
 from cute_py.tile.program import Program
-
-Key = tuple[Hashable, Axes]
 
 
 def mask_overhang(program: Program) -> None:
@@ -118,15 +117,13 @@ class _Masker:
         statement.line = self._statement.line
         self._out.append(statement)
 
-    def _new(self, shape: Shape, dtype: object, *role: Hashable) -> TileValue:
+    def _new(self, shape: Shape, dtype: DType, *role: Hashable) -> TileValue:
         """Return a tile of this statement's, which is the same in each round."""
         key = self._statement, shape, dtype, *role
         if key not in self._made:
             self._made[key] = TileValue(shape, dtype)
-        self._order.setdefault(
-            self._made[key],
-            self._order.get(next(iter(self._statement.results()), None), len(self._order)),
-        )
+        positions = (self._order[x] for x in self._statement.results())
+        self._order.setdefault(self._made[key], next(positions, len(self._order)))
         return self._made[key]
 
     def _computed(self, shape: Shape, formula: ir.Expr, *role: Hashable) -> TileValue:
@@ -139,10 +136,14 @@ class _Masker:
     def _of(self, values: Iterable[ir.Expr]) -> Presence:
         return joined(self._presence.get(x, Presence()) for x in values)
 
-    def _masked(self, source: TileValue, axes: Sequence[int], fill: ir.Expr) -> TileValue:
-        """Return `source` with `fill` for what is missing along `axes`, and for their padding."""
+    def _masked(
+        self, source: TileValue, axes: Sequence[int], fill: ir.Expr, others: Sequence[Term] = ()
+    ) -> TileValue:
+        """Return `source` with `fill` for padding and missing elements along `axes`, or `others`."""
         is_zero = isinstance(fill, ir.Const) and not fill.value
-        own = self._presence[source].along(_from_end(axes, source.shape))
+        presence = self._presence[source]
+        own = presence.along(_from_end(axes, source.shape))
+        own += [x for x in presence.terms if replace(x, is_zero=False) in others]
         tests = [x.test for x in own if not (is_zero and x.is_zero)]
         if not (is_zero and self._is_loaded(source)):
             tests.append(inside(source.shape, axes))
@@ -165,10 +166,12 @@ class _Masker:
         edges = [Term(x.test, x.axes, x.tensor, is_edge=True) for x in load.edges]
         known = {part for edge in load.edges for part in conjuncts(edge.test)}
         rest = all_of(x for x in conjuncts(load.access.mask) if x not in known)
-        flags = {"is_zero": load.fill is None, "is_fill": load.fill is not None}
-        terms = [replace(x, **flags) for x in (*edges, *terms_of(rest, load.line))]
+        has_fill = load.fill is not None
+        own = (*edges, *terms_of(rest, load.line))
+        terms = [replace(x, is_zero=not has_fill, is_fill=has_fill) for x in own]
         # Nothing is read for a missing index, so a product can take the zeros as they are.
-        inherited = [replace(x, is_zero=not (load.fill or x.is_fill)) for x in self._of(load.sources).terms]
+        of_indices = self._of(load.sources).terms
+        inherited = [replace(x, is_zero=not (has_fill or x.is_fill)) for x in of_indices]
         shape = load.result.shape
         self._presence[load.result] = Presence((*terms, *inherited), long_axes(shape))
         access = load.access.masked(holds(inherited), inside(shape))
@@ -195,38 +198,33 @@ class _Masker:
 
     @_visit.register
     def _map(self, statement: Map) -> ir.Statement:
-        function = statement.function
-        result = statement.outputs[0] if statement.outputs else None
+        answers = {x: self._inlined[x] for x in statement.operands() if x in self._inlined}
+        inline = Cloner(answers).expr
+        function = statement.function.substituted(inline) if answers else statement.function
         presence = self._of(statement.sources)
-        if queries := {x: self._inlined[x] for x in statement.sources if x in self._inlined}:
-            function = function.substituted(Cloner(queries).expr)
         mask = ir.TRUE
         if function.body:
             mask = all_of([holds(presence.terms), inside(statement.shape)])
-        if result and len(statement.outputs) == 1:
-            value, presence = accumulators.combined(
-                function.values[0], result.shape, self._presence, statement.sources
-            )
+        if len(statement.outputs) == 1:
+            value, presence = accumulators.combined(function.values[0], statement, self._presence)
             old = statement.updates
             if old is not None and self._depends(statement, old):
-                earlier = self._presence[old] if old in self._presence else self._of(tiles_in(old))
-                value, presence = accumulators.updated(
-                    value, presence, old, earlier, self._presence
-                )
+                lacking, presence = accumulators.updated(presence, self._before(old))
+                value = accumulators.unless_missing(value, lacking, old, self._presence)
                 self._note_accumulator(old)
             function = replace(function, values=(value,))
-        if statement.settles:
-            axes = _from_end(statement.settles, statement.shape)
-            presence = presence._replace(
-                terms=tuple(x for x in presence.terms if not x.matters_along(axes))
-            )
-        added = terms_of(statement.exists, statement.line)
-        self._presence |= dict.fromkeys(
-            statement.outputs, presence._replace(terms=(*presence.terms, *added))
-        )
+            if answers and answers.keys() == set(statement.operands()) and not function.body:
+                self._inlined[statement.outputs[0]] = value
+        axes = _from_end(statement.settles, statement.shape)
+        kept = [x for x in presence.terms if not (axes and x.matters_along(axes))]
+        terms = (*kept, *terms_of(inline(statement.exists), statement.line))
+        self._presence |= dict.fromkeys(statement.outputs, presence._replace(terms=terms))
         return replace(
             statement, function=function, mask=mask, sources=(), updates=None, exists=ir.TRUE
         )
+
+    def _before(self, old: ir.Expr) -> Presence:
+        return self._presence[old] if old in self._presence else self._of(tiles_in(old))
 
     def _depends(self, statement: tiles.TileStatement, old: ir.Expr) -> bool:
         """Return whether a statement computes each element from that of `old`, among others."""
@@ -286,7 +284,9 @@ class _Masker:
         presence = self._of(fold.sources)
         own = presence.along(axes)
         if isinstance(fold, tiles.Reduce):
-            terms = [*presence.across(axes), *self._partly_there(fold, own)]
+            if fold.name == "sum" and fold.sources[0] in self._inlined:
+                return self._count(fold)
+            terms = self._with_some_element(presence, shape, fold.axes)
             presence = Presence(tuple(terms), presence.data_axes and presence.data_axes - axes)
         elif isinstance(fold, tiles.Scan) and not (fold.reverse or fold.combine.body):
             # What is missing at the far end comes before nothing.
@@ -303,23 +303,42 @@ class _Masker:
         combine = accumulators.skipping(fold.combine)
         return replace(fold, outputs=outputs, sources=(*fold.sources, flags), combine=combine)
 
-    def _partly_there(self, reduce: tiles.Reduce, terms: Sequence[Term]) -> list[Term]:
-        """Return the term of the results that have some element, where those can differ."""
-        shape = reduce.sources[0].shape
-        axes = _from_end(reduce.axes, shape)
-        mixed = [x for x in terms if x.axes - axes]
-        if not mixed:
-            return []
-        spanned = frozenset().union(*(x.axes for x in mixed))
-        flags = self._computed(
-            least_shape(shape, spanned),
-            all_of([holds(mixed), inside(least_shape(shape, spanned), reduce.axes)]),
-        )
-        found = self._new(least_shape(shape, spanned - axes), bool_, "some")
+    def _count(self, reduce: tiles.Reduce) -> Map:
+        """Sum a formula once for all the rows in which it is the same, or not at all."""
+        (source,), (result,) = reduce.sources, reduce.outputs
+        formula = self._inlined[source]
+        axes = _from_end(reduce.axes, source.shape)
+        total: ir.Expr
+        if isinstance(formula, ir.Const):
+            total = ir.constant(formula.value * math.prod(source.shape[x] for x in axes), result.dtype)
+        else:
+            total = self._reduced(reduce, formula, source.shape)
+        self._inlined[result] = total
+        self._presence[result] = Presence()
+        return Map.of(result, total, reduce.line)
+
+    def _reduced(self, kind: tiles.Reduce, formula: ir.Expr, shape: Shape) -> TileValue:
+        """Return a reduction of a formula, in the least shape that this varies over."""
+        assert kind.identity is not None
+        axes = _from_end(kind.axes, shape)
+        shape = least_shape(shape, varying_axes(formula) | axes)
+        formula = ir.build("select", inside(shape, kind.axes), formula, kind.identity)
+        result = self._new(least_shape(shape, long_axes(shape) - axes), formula.dtype, formula, axes)
+        self._emit(replace(kind, outputs=(result,), sources=(self._computed(shape, formula),)))
+        return result
+
+    def _with_some_element(
+        self, presence: Presence, shape: Shape, along: tuple[int, ...]
+    ) -> list[Term]:
+        """Return the terms of what combines a tile's elements along some axes."""
+        axes = _from_end(along, shape)
+        own = presence.along(axes)
+        if all(x.axes <= axes for x in own):
+            return presence.across(axes)
         sides = ir.Symbol("left", bool_), ir.Symbol("right", bool_)
         either = Function((ir.build("or", *sides),), (), sides)
-        self._emit(tiles.Reduce((found,), (flags,), reduce.axes, either, "max", ir.FALSE))
-        return [Term(found, spanned - axes, reduce.line)]
+        found = self._reduced(tiles.Reduce((), (), along, either, "max", ir.FALSE), holds(own), shape)
+        return [*presence.across(axes), Term(found, long_axes(found.shape), self._statement.line)]
 
     @_visit.register
     def _sort(self, sort: tiles.Sort) -> ir.Statement:
@@ -328,17 +347,19 @@ class _Masker:
 
     @_visit.register
     def _dot(self, dot: tiles.Dot) -> ir.Statement:
-        terms = [*self._presence[dot.a].across([-1]), *self._presence[dot.b].across([-2])]
-        presence = joined([Presence(tuple(terms), long_axes(dot.result.shape))])
+        rows = self._with_some_element(self._presence[dot.a], dot.a.shape, (1,))
+        columns = self._with_some_element(self._presence[dot.b], dot.b.shape, (0,))
+        presence = joined([Presence((*rows, *columns), long_axes(dot.result.shape))])
+        lacking: list[Term] = []
         if dot.acc:
             earlier = self._presence[dot.acc]
-            both = joined([earlier, presence])
-            _, presence = accumulators.updated(dot.result, both, dot.acc, earlier, self._presence)
+            lacking, presence = accumulators.updated(joined([earlier, presence]), earlier)
             for variable in self._variables_behind(dot.acc):
                 self._carried[variable].is_accumulator = True
         self._presence[dot.result] = presence
-        a = self._masked(dot.a, [1], ir.constant(0, dot.a.dtype))
-        b = self._masked(dot.b, [0], ir.constant(0, dot.b.dtype))
+        # Zeros in a missing row or column leave the accumulator as it is there.
+        a = self._masked(dot.a, [1], ir.constant(0, dot.a.dtype), lacking)
+        b = self._masked(dot.b, [0], ir.constant(0, dot.b.dtype), lacking)
         return replace(dot, a=a, b=b)
 
     def _variables_behind(self, value: TileValue) -> list[TileVariable]:
@@ -403,7 +424,5 @@ def _ends_at(test: ir.Expr, place: ir.Expr) -> bool:
     room = slack(test)
     if room is None or tiles_in(test):
         return test is ir.TRUE
-    others = [x for x in room.factors if x is not place]
-    return room.coefficient(place).constant == -1 and not varying_axes(place) & varying_axes(
-        *others
-    )
+    others = varying_axes(*(x for x in room.factors if x is not place))
+    return room.coefficient(place).constant == -1 and others.isdisjoint(varying_axes(place))

@@ -10,6 +10,7 @@ from cute_py import ir
 from cute_py.tile.ir.values import all_of, conjuncts, varying_axes
 
 Axes = frozenset[int]
+Key = tuple[Hashable, Axes]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Term:
         return ir.build("or", self.seen, self.is_blank)
 
     @property
-    def key(self) -> tuple[Hashable, Axes]:
+    def key(self) -> Key:
         return self.family, self.axes
 
     def matters_along(self, axes: Iterable[int]) -> bool:
@@ -60,7 +61,7 @@ class Presence(NamedTuple):
         """Return the terms that are the same all along `axes`."""
         return [term for term in self.terms if term.axes.isdisjoint(axes)]
 
-    def of_key(self, key: tuple[Hashable, Axes]) -> list[Term]:
+    def of_key(self, key: Key) -> list[Term]:
         return [term for term in self.terms if term.key == key and not term.is_fill]
 
 
