@@ -229,6 +229,14 @@ class Atomic(NamedTuple):
     order: str = "relaxed"
     scope: str | None = None
 
+    @property
+    def acquires(self) -> bool:
+        return self.order in ("acquire", "acq_rel")
+
+    @property
+    def releases(self) -> bool:
+        return self.order in ("release", "acq_rel")
+
 
 @dataclass(eq=False)
 class Store(TileStatement):
@@ -251,7 +259,11 @@ class Store(TileStatement):
         return f"{name} {_listed(printer, self.values)} to {self.access.describe(printer)}"
 
     def memory_effects(self) -> list[ir.MemoryEffect]:
-        return _effects(self.access, True)
+        effects = _effects(self.access, True)
+        if self.atomic and self.atomic.order != "relaxed":
+            # Other blocks may read any memory after a release, and have written any by an acquire.
+            effects.append(ir.MemoryEffect(None, Space.GLOBAL, "generic", self.atomic.acquires))
+        return effects
 
 
 def _effects(access: Access, writes: bool) -> list[ir.MemoryEffect]:

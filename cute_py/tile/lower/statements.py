@@ -152,6 +152,9 @@ class Lowering:
         if not store.atomic:
             accesses.write(context, store.access, route, values[0], store.name, operands)
         else:
+            # One thread's atomic orders the others' accesses only by way of a barrier.
+            if store.atomic.releases:
+                context.barrier()
             old = accesses.update(
                 context,
                 store.access,
@@ -161,6 +164,8 @@ class Lowering:
                 operands,
                 store.result is not None,
             )
+            if store.atomic.acquires:
+                context.barrier()
             if store.result and store.result.layout:
                 move = from_owners if None in route.threads else convert  # only owners have them
                 context.define(store.result, move(context, old, route, store.result.layout))
