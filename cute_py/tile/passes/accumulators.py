@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cute_py import ir
@@ -87,16 +88,36 @@ def _folded(
         return value, presence
     terms = [x for x in presence.terms if all(x.key != own[0].key for own, _ in pairs)]
     for own, other in pairs:
-        either = ir.build("or", holds(own), holds(other))
-        terms.append(_widened(own[0], either))
+        terms.append(_union(own, other))
     for side, kept in enumerate((b, a)):
-        lacking = [term for pair in pairs for term in pair[side]]
+        lacking = [term for pair in pairs for term in pair[side] if not term.has_start]
         value = unless_missing(value, lacking, kept, known)
     return value, presence._replace(terms=tuple(terms))
 
 
-def _widened(term: Term, seen: ir.Expr) -> Term:
-    return replace(term, seen=seen, is_blank=ir.FALSE, is_zero=False)
+def _union(*sides: Sequence[Term]) -> Term:
+    return replace(
+        sides[0][0],
+        seen=_any_of(map(_seen, sides)),
+        is_zero=False,
+        is_accumulated=False,
+        is_blank=all_of(x.is_blank for side in sides for x in side),
+        has_start=any(x.has_start for side in sides for x in side),
+        alternatives=tuple(x for side in sides for x in _alternatives(side)),
+    )
+
+
+def _seen(terms: Sequence[Term]) -> ir.Expr:
+    """Like `holds`, but an accumulator that nothing has been added to has no element."""
+    return all_of(x.seen for x in terms)
+
+
+def _alternatives(terms: Sequence[Term]) -> tuple[ir.Expr, ...]:
+    return (len(terms) == 1 and terms[0].alternatives) or (_seen(terms),)
+
+
+def _any_of(tests: Iterable[ir.Expr]) -> ir.Expr:
+    return functools.reduce(functools.partial(ir.build, "or"), tests, ir.FALSE)
 
 
 def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
@@ -115,23 +136,45 @@ def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: 
 
 def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence]:
     """Return the terms without which an accumulator stays as it is, and its next presence."""
+    fresh = _of_addends(presence, earlier)
+    lacking = [term for own in fresh.values() for term in own]
+    # Beyond an edge that it shares with its addend, an accumulator is not worth a select.
+    shared = {(x.key, x.test) for x in presence.terms if not x.is_accumulated}
+    terms = []
+    for term in (x for x in presence.terms if x.key not in fresh):
+        added = [x for x in lacking if x.axes <= term.axes]
+        if (term.key, term.test) in shared:
+            term = replace(term, has_start=False)
+        elif term.has_start and any(x.axes or not term.axes for x in added):
+            term = _accumulated(term, _any_of([term.seen, holds(added)]), has_start=True)
+        terms.append(term)
+    for (_, axes), own in fresh.items():
+        before = earlier.of_key(own[0].key)
+        if before or earlier.is_blank_along(axes):
+            known = before or earlier.started(axes)
+            seen = _seen(known) if known else ir.FALSE
+            has_start = all(x.has_start for x in before)
+            terms.append(_accumulated(own[0], _any_of([seen, holds(own)]), has_start))
+    return lacking, presence._replace(terms=tuple(terms))
+
+
+def _of_addends(presence: Presence, earlier: Presence) -> dict[Key, list[Term]]:
+    """Return the terms that an accumulator's next value has from its other operands."""
     held = {(x.key, x.test) for x in earlier.terms}
     fresh: dict[Key, list[Term]] = {}
     for term in presence.terms:
         if not term.is_fill and (term.key, term.test) not in held:
+            own = _alternatives(earlier.of_key(term.key))
+            others = [x for x in term.alternatives if x not in own]
+            term = replace(term, seen=_any_of(others), is_blank=ir.FALSE) if others else term
             fresh.setdefault(term.key, []).append(term)
-    terms = [x for x in presence.terms if x.key not in fresh]
-    lacking: list[Term] = []
-    for own in fresh.values():
-        own = [x for x in own if not x.is_accumulated] or own
-        lacking += own
-        before = earlier.of_key(own[0].key)
-        seen = holds(own)
-        if before:
-            seen = ir.build("or", all_of(x.seen for x in before), seen)
-        if before or earlier.is_blank_along(own[0].axes):
-            terms.append(replace(_widened(own[0], seen), is_accumulated=True))
-    return lacking, presence._replace(terms=tuple(terms))
+    return {key: [x for x in own if not x.is_accumulated] or own for key, own in fresh.items()}
+
+
+def _accumulated(like: Term, seen: ir.Expr, has_start: bool) -> Term:
+    return Term(
+        seen, like.axes, like.family, is_edge=like.is_edge, is_accumulated=True, has_start=has_start
+    )
 
 
 def skipping(combine: Function) -> Function:

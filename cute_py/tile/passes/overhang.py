@@ -55,11 +55,17 @@ class _Carried:
 
     fixed: dict[Key, list[Term]] = field(default_factory=dict)
     varying: dict[Key, tuple[TileVariable, ir.Registers]] = field(default_factory=dict)
+    started: set[Key] = field(default_factory=set)
+    """The keys of the terms beyond which it keeps the constant that it started as."""
     data_axes: Axes | None = None
     is_accumulator: bool = False
     writes: list[Presence] = field(default_factory=list)
     earlier: int = 0
     """How many symbols are defined before it."""
+
+    @property
+    def knowledge(self) -> object:
+        return len(self.fixed), len(self.varying), set(self.started), self.data_axes
 
 
 class _Masker:
@@ -89,12 +95,13 @@ class _Masker:
         return sum(self._learn(*item) for item in list(self._carried.items())) > 0
 
     def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
-        before = len(carried.fixed), len(carried.varying), carried.data_axes
+        before = carried.knowledge
         writes, carried.writes = carried.writes, []
         carried.data_axes = (
             writes[0] if carried.is_accumulator and writes else joined(writes)
         ).data_axes
         given = [x for write in writes for x in write.terms if not x.is_fill]
+        carried.started = {x.key for x in given} - {x.key for x in given if not x.has_start}
         for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
             is_exempt = carried.is_accumulator and writes[0].is_blank_along(key[1])
             terms = [x.of_key(key) for x in writes if x.of_key(key) or not is_exempt]
@@ -105,13 +112,13 @@ class _Masker:
                 for x in symbols
             )
             if len(tests) == 1 and is_earlier:
-                carried.fixed[key] = [replace(x, is_zero=False) for x in terms[0]]
+                carried.fixed[key] = [replace(x, is_zero=False, alternatives=()) for x in terms[0]]
             else:
                 carried.fixed.pop(key, None)
                 shape = least_shape(variable.shape, key[1])
                 seen = TileVariable("seen", bool_, shape=shape)
                 carried.varying[key] = seen, ir.Registers("is_blank", bool_)
-        return before != (len(carried.fixed), len(carried.varying), carried.data_axes)
+        return before != carried.knowledge
 
     def _emit(self, statement: ir.Statement) -> None:
         statement.line = self._statement.line
@@ -261,14 +268,14 @@ class _Masker:
         def taken(term: Term) -> Term:
             axes = moved(term.axes)
             if not tiles_in(term.seen):
-                return replace(term, seen=cloner.expr(term.seen), axes=axes)
+                return replace(term, seen=cloner.expr(term.seen), axes=axes, alternatives=())
             before = self._computed(least_shape(take.source.shape, term.axes), term.seen)
             after = self._new(least_shape(take.result.shape, axes), bool_, term.seen, "taken")
             zero = ir.Const(0, take.indices[0].dtype)
             ranks = range(-len(take.indices), 0)
             indices = tuple(take.indices[x] if x in term.axes else zero for x in ranks)
             self._emit(tiles.Take(after, before, indices))
-            return replace(term, seen=after, axes=axes)
+            return replace(term, seen=after, axes=axes, alternatives=())
 
         pickers = self._of(tiles_in(*take.indices))
         data = None if source.data_axes is None else moved(source.data_axes)
@@ -395,6 +402,7 @@ class _Masker:
             self._emit(tiles.ReadTile(seen, variable))
             self._emit(ir.Read(is_blank, flag))
             terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
+        terms = [replace(x, has_start=x.key in carried.started) for x in terms]
         self._presence[read.result] = Presence(tuple(terms), carried.data_axes)
         return read
 
@@ -404,7 +412,7 @@ class _Masker:
         presence = self._presence[write.source]
         carried.writes.append(presence)
         for key, (variable, flag) in carried.varying.items():
-            own = presence.of_key(key)
+            own = presence.of_key(key) or presence.started(key[1])
             is_blank = ir.Const(presence.is_blank_along(key[1]), bool_)
             seen = ir.build("invert", is_blank)
             if own:

@@ -29,6 +29,10 @@ class Term:
     is_accumulated: bool = False
     is_blank: ir.Expr = ir.FALSE
     """Whether an accumulator is still the constant that it started as, which has every element."""
+    has_start: bool = False
+    """Whether an accumulator keeps that constant where it is false, for a later addend."""
+    alternatives: tuple[ir.Expr, ...] = ()
+    """If it came from a sum of tiles, their tests, of which it needs only one."""
 
     @property
     def test(self) -> ir.Expr:
@@ -60,6 +64,10 @@ class Presence(NamedTuple):
     def across(self, axes: Iterable[int]) -> list[Term]:
         """Return the terms that are the same all along `axes`."""
         return [term for term in self.terms if term.axes.isdisjoint(axes)]
+
+    def started(self, axes: Axes) -> list[Term]:
+        """Return the terms along just `axes` that say where an accumulator has been added to."""
+        return [term for term in self.terms if term.has_start and term.axes == axes]
 
     def of_key(self, key: Key) -> list[Term]:
         return [term for term in self.terms if term.key == key and not term.is_fill]
