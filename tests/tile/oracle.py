@@ -10,6 +10,9 @@ import numpy as np
 
 
 class Masked:
+    holes = ()
+    """For an accumulator that started as a constant, what each addend has lacked."""
+
     def __init__(self, data, missing=False, unknown=False, is_constant=False):
         self.data, self.missing, self.unknown = np.broadcast_arrays(data, missing, unknown)
         self.data = self.data.astype(np.int64)
@@ -46,7 +49,7 @@ class Masked:
         missing = self.missing.all(axis, keepdims=keepdims)
         is_empty = (self.missing | self.unknown).all()
         unknown = self.unknown.any(axis, keepdims=keepdims) | is_empty
-        return Masked(data, missing, unknown, self.is_constant)
+        return Masked(data, missing, unknown, self.is_constant or axis is None)
 
     def sum(self, *axis, **options):
         return self._reduced(np.sum, 0, *axis, **options)
@@ -91,21 +94,24 @@ def accumulate(old, new, addend):
     old = as_masked(old)
     data = np.where(addend.missing, old.data, new.data)
     unknown = old.unknown | addend.unknown
-    if not old.is_constant:
-        return Masked(data, old.missing, unknown | (old.missing & ~addend.missing))
+    if not old.is_constant:  # an addend of the same tensor may bring what it lacks
+        return Masked(data, old.missing, unknown | old.missing)
     result = Masked(data, False, unknown, is_constant=True)
-    result.untouched = addend.missing & getattr(old, "untouched", True)
+    result.holes = (*old.holes, addend.missing)
     return result
 
 
 def finished(accumulator):
-    """One that started as a constant lacks the rows and columns to which nothing was added."""
-    if not hasattr(accumulator, "untouched"):
+    """One that started as a constant lacks the rows and columns that each addend has lacked."""
+    if not accumulator.is_constant:
         return accumulator
-    untouched = accumulator.untouched
+    holes = np.array(accumulator.holes)
+    untouched = holes.all(0)
     if untouched.all():
         return Masked(accumulator.data, False, True)
-    missing = untouched.all(0) | untouched.all(1, keepdims=True)
+    missing = np.False_
+    for lines in (holes.all(axis, keepdims=True) for axis in (1, 2)):
+        missing = missing | (lines[0] & (lines == lines[0]).all())
     return Masked(accumulator.data, missing, accumulator.unknown | (untouched & ~missing))
 
 

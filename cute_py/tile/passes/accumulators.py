@@ -58,8 +58,7 @@ def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> 
     sides = [joined(known.get(x, Presence()) for x in tiles_in(arm)) for arm in arms]
     picked = set(tiles_in(*arms)) - set(tiles_in(test))
     others = (source for source in statement.sources if source not in picked)
-    needed = {x.test for source in others for x in known[source].terms}
-    needed |= {x.test for x in sides[0].terms} & {x.test for x in sides[1].terms}
+    needed = joined(known[source] for source in others).tests | (sides[0].tests & sides[1].tests)
     has_number = any(side.data_axes is None for side in sides)
 
     def is_optional(term: Term) -> bool:

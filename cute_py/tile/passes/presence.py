@@ -54,6 +54,11 @@ class Presence(NamedTuple):
     data_axes: Axes | None = None
     """The axes along which it varies with loaded data, or None if it comes from no memory."""
 
+    @property
+    def tests(self) -> set[ir.Expr]:
+        """What must hold for an element to be there."""
+        return {term.test for term in self.terms if not term.is_fill}
+
     def is_blank_along(self, axes: Axes) -> bool:
         """Return whether it merely repeats along `axes`, and so has no extent of its own there."""
         return self.data_axes is None or (bool(axes) and self.data_axes.isdisjoint(axes))
