@@ -151,8 +151,16 @@ def _lives(
     return lives
 
 
-class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
-    """The state has the accesses that some thread may not have finished."""
+Pending = frozenset[Marker | ir.SharedBuffer]
+"""The accesses that some thread may not have finished, and the buffers used since a proxy fence."""
+
+
+def _after_barrier(state: Pending) -> Pending:
+    return frozenset(x for x in state if not isinstance(x, Marker))
+
+
+class Hazards(ForwardAnalysis[Pending]):
+    """Finds the markers at which threads have to meet."""
 
     def __init__(self, name_of: Callable[[object], str]) -> None:
         super().__init__()
@@ -160,16 +168,12 @@ class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
         self.meetings: dict[Marker, tuple[Meeting, str]] = {}
         """Where threads have to meet, with the reason if a user may wonder."""
 
-    def join(
-        self, first: frozenset[ir.Statement], second: frozenset[ir.Statement]
-    ) -> frozenset[ir.Statement]:
+    def join(self, first: Pending, second: Pending) -> Pending:
         return first | second
 
-    def transfer(
-        self, statement: ir.Statement, state: frozenset[ir.Statement]
-    ) -> frozenset[ir.Statement]:
+    def transfer(self, statement: ir.Statement, state: Pending) -> Pending:
         if isinstance(statement, Barrier):
-            return frozenset()
+            return _after_barrier(state)
         if isinstance(statement, Claim):
             self._claim(statement, state)
         elif isinstance(statement, Touch):
@@ -181,15 +185,17 @@ class Hazards(ForwardAnalysis[frozenset[ir.Statement]]):
             return state
         assert isinstance(statement, Marker)
         if self.meetings.get(statement, ("warp",))[0] == "block":
-            state = frozenset()
-        return state | {statement}
+            is_fenced = isinstance(statement, Claim) and statement.by_tma
+            state = frozenset() if is_fenced else _after_barrier(state)
+        return state.union([statement], [statement.buffer] if isinstance(statement, Use) else [])
 
-    def _claim(self, claim: Claim, state: frozenset[ir.Statement]) -> None:
+    def _claim(self, claim: Claim, state: Pending) -> None:
         earlier = [x for x in state if isinstance(x, Use) and _overlap(x.buffer, claim.buffer)]
         is_own = all(
             x.buffer is claim.buffer and x.owner == claim.owner is not None for x in earlier
         )
-        if earlier and not is_own:
+        unfenced = (x for x in state if isinstance(x, ir.SharedBuffer) and claim.by_tma)
+        if (earlier and not is_own) or any(_overlap(x, claim.buffer) for x in unfenced):
             self.meetings[claim] = "block", ""
         elif earlier:
             self.meetings.setdefault(claim, ("warp", ""))
