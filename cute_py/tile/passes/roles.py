@@ -156,9 +156,12 @@ class _Roles:
         loads = [load, *others]
         first = min(staging.wait_position(body, body.index(x), [x.result]) for x in loads)
         last = max(map(body.index, loads))
-        return last < first or not any(
-            ir.may_exit([x]) or isinstance(x, Store) for x in body[first:last]
-        )
+        between = body[first:last]
+        if any(ir.may_exit([x]) or isinstance(x, Store) for x in between):
+            return False
+        # The producer would wait for a stage that consumers only release after these have come.
+        fetched = [x for x in staging.loads_in(between) if x in self._views and x not in loads]
+        return len(fetched) < 2 and all(x in between for x in fetched)
 
     def _span(self, group: _Group) -> tuple[int, int]:
         """Return when a group's stages are in use, as numbers of statements."""
