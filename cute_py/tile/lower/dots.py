@@ -79,7 +79,7 @@ def _multiply_and_promote(
 
 
 def _fragments(
-    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: int | None = None
+    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: range | None = None
 ) -> cute.Tensor:
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
@@ -89,7 +89,7 @@ def _fragments(
         plan.atom.shape_mnk[modes[0]],
     )[::-1]
     rows, columns = (np.array(plan.starts(mode)) for mode in modes)
-    columns = columns[:steps]
+    columns = columns if steps is None else columns[steps]
     places = np.array(within), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
     table = layout.registers_of(
         sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places))
@@ -107,9 +107,9 @@ class _Operand:
         self._plan = plan
         self._matrix = matrix
         self._memory: cute.Tensor | None = None
+        self._held: cute.Tensor | None = None
         if not value.shared:
-            held = held_as(context, value, plan.layout(matrix, k_axis == 0))
-            self._whole = _fragments(held, plan, matrix, plan.layout(matrix))
+            self._held = held_as(context, value, plan.layout(matrix, k_axis == 0))
             return
         self._memory = cute.select(context.tensors[value], (1 - k_axis, k_axis))
         if plan.instruction == "wgmma":
@@ -118,6 +118,8 @@ class _Operand:
     def over(self, steps: range) -> cute.Tensor:
         """Return (MMA, repeats, steps) for some steps along K."""
         plan = self._plan
+        if self._held is not None:
+            return _fragments(self._held, plan, self._matrix, plan.layout(self._matrix), steps)
         if self._memory is None:
             return (
                 self._whole
@@ -132,7 +134,7 @@ class _Operand:
         held = accesses.read(
             self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read"
         )
-        return _fragments(held, plan, self._matrix, layout, 1)
+        return _fragments(held, plan, self._matrix, layout, range(1))
 
     def _described(self, memory: cute.Tensor) -> cute.Tensor:
         """Return the warpgroup's part of a shared operand, as `gemm` makes descriptors of it."""
