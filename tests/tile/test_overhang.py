@@ -119,6 +119,15 @@ def test_missing_elements_are_sorted_last_and_stay_missing(target, dtype):
 
 
 @on_each_target
+def test_a_missing_row_stays_missing_when_it_is_sorted(target):
+    def function(t, rows):
+        return tile.sort(t[rows]).filled(9)
+
+    expected = [[1, 2, 9, 9], [9] * 4]
+    check(target, function, expected, np.int32([[2, 1]]), np.int32([0, 5]), shapes=[(1, 4), 2])
+
+
+@on_each_target
 def test_histograms_scatters_and_atomics_skip_them(target):
     @tile.kernel
     def kernel(x, y):

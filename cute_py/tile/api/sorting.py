@@ -107,7 +107,9 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
             number = cute.math.where(cute.math.isnan(x), int(own.max), number)
         else:
             number = signed(x) ^ _bias(tile.dtype, signed)
-        return cute.math.where(is_there, ~number if descending else number, signed.max)
+        # A `where` of the key itself would put elements into the rows that are missing.
+        least = cute.math.where(is_there, signed(signed.min), signed(signed.max))
+        return cute.math.maximum(~number if descending else number, least)
 
     return elementwise.apply(key, [tile, is_there]), is_there
 
