@@ -55,6 +55,12 @@ def _is_root(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.Call | ir.Check | ir.Exit | ir.Loop)
 
 
+def _may_run(statement: ir.Statement) -> bool:
+    if not isinstance(statement, ir.For):
+        return True
+    return ir.build("lt", statement.start, statement.stop) is not ir.FALSE
+
+
 def live_statements(body: Body) -> set[ir.Statement]:
     return needed_by(body, filter(_is_root, ir.walk(body)))
 
@@ -73,6 +79,7 @@ def forward_copies(program: Program) -> None:
 
 def remove_dead_code(program: Program) -> None:
     """Drop the statements that have no effect, and the results of atomics that nothing reads."""
+    program.body = only(program.body, _may_run)
     program.body = only(program.body, live_statements(program.body).__contains__)
     statements = list(tile_statements(program.body))
     used = {tile for statement in statements for tile in statement.operands()}
