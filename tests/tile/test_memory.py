@@ -9,6 +9,7 @@ import pytest
 import cute_py as cute
 from cute_py import tile
 from tests.devices import normal, on_each_device, run
+from tests.tile.harness import integers
 
 
 @tile.kernel
@@ -217,6 +218,19 @@ def test_a_call_in_place_is_no_race_when_threads_hold_copies(device, block, widt
     x = np.arange(1, width + 1)
     run(device, double_often.launch, x, x, 3, grid=1, block=block)
     np.testing.assert_array_equal(x, 8 * np.arange(1, width + 1))
+
+
+@on_each_device
+@pytest.mark.parametrize("function", [lambda t: t.T, lambda t: t.cumsum(0), lambda t: t + t @ t])
+def test_a_call_in_place_is_no_race_when_the_result_leaves_by_tma(device, function):
+    @tile.kernel
+    def apply(x, y):
+        tile.store(y, function(tile.load(x, (64, 64))))
+
+    x = integers((64, 64), "f16")
+    expected = function(x.astype(float))
+    run(device, apply.launch, x, x, grid=1)
+    np.testing.assert_array_equal(x, expected)
 
 
 def test_only_a_store_of_copies_after_a_read_waits():

@@ -150,6 +150,8 @@ class TmaStore(TileStatement):
     shared: SharedLayout
     may_overwrite: bool = False
     """Whether an earlier iteration may have stored to the same place, and so has to land first."""
+    follows_reads: bool = False
+    """Whether, in a call in place, threads may have read what it overwrites."""
 
     result_fields = ()
     expression_fields = ("value", "view", "guard")

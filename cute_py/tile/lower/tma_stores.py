@@ -64,6 +64,8 @@ class TmaStores:
             cute.fence_proxy_async(shared_only=True)
             sync()
             with context.trace.only_if(issues):
+                if store.follows_reads and number == 0:
+                    cute.fence_proxy_async()
                 atom, tile = mapped_tile(
                     context, store.view, [x + int(y) for x, y in zip(firsts, corner, strict=True)]
                 )

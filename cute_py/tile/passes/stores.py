@@ -11,7 +11,7 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Space
 from cute_py.ir.passes import Body, expand
-from cute_py.tile.ir.schedule import TmaStore
+from cute_py.tile.ir.schedule import Fetch, TmaStore
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
@@ -34,12 +34,26 @@ def choose_tma_stores(program: Program) -> None:
             return [store]
         with at_line(store.line), contextlib.suppress(cute.TraceError, cute.LayoutError):
             repeats = not (store.atomic or all(moves_on(store, x) for x in places.loops(store)))
-            return [replace(_by_tma(program, store), may_overwrite=repeats)]
+            reads = any(_may_read(other, store) for other in places.number)
+            return [replace(_by_tma(program, store), may_overwrite=repeats, follows_reads=reads)]
         return [store]
 
     import os
     if program.target.has("tma") and "d" not in os.environ.get("X",""):
         program.body = expand(program.body, rule)
+
+
+def _may_read(other: ir.Statement, store: Store) -> bool:
+    """Return whether threads load a tile of a store's size, as they would in a call in place."""
+    accesses = [other.access] if isinstance(other, Load) else []
+    if isinstance(other, Fetch):
+        accesses = [x.access for x in other.transfers if not x.view]
+    size = store.values[-1].bytes
+    return any(
+        x.engine.buffer is store.access.engine.buffer
+        or x.engine.dtype.bytes_of(math.prod(x.shape)) == size
+        for x in accesses
+    )
 
 
 def _gains(store: Store) -> bool:
