@@ -104,12 +104,13 @@ def test_a_mainloop_goes_from_one_tensor_to_another(target):
 
 
 @on_each_target
-def test_a_pipeline_over_nothing_leaves_its_accumulator(target):
+@pytest.mark.parametrize("stop", [None, 0])
+def test_a_pipeline_over_nothing_leaves_its_accumulator(target, stop):
     @tile.kernel
     def product(a, b, c):
         acc = tile.zeros((64, 64))
         rows = tile.tiles(a, (64, 64), (0, None)), tile.tiles(b, (64, 64), (None, 0))
-        for _, left, right in tile.pipeline(*rows):
+        for _, left, right in tile.pipeline(*rows, stop=stop):
             acc += left @ right
         tile.store(c, acc)
 
