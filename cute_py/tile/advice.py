@@ -14,21 +14,38 @@ from cute_py.tensor import ALL_DTYPES
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_METHODS = "sum max min argmax argmin any all cumsum transpose reshape"
+_METHODS = "sum max min argmax argmin any all cumsum transpose reshape filled"
+_FUNCTIONS = "sort argsort topk histogram dot take_along_axis"
 NAMES = Spellings(
     {
         " ".join(cute.math.__all__): "use cute.math.{name}",
         _METHODS: "it is a method: `t.{name}()`",
+        _FUNCTIONS: "it is a function: `tile.{name}(t, ...)`",
         "view ravel flatten squeeze": "use `t.reshape(*shape)`",
-        "split chunk unbind unstack": "use `tile.split(t, axis=)`, after a `reshape` if need be",
-        "stack cat concatenate interleave": "use `tile.join(a, b, axis=)`, and then `reshape`",
+        "split chunk unbind unstack": "use slices, or `tile.split(t, axis=)` for each index",
+        "cat concat hstack vstack": "use `tile.concatenate(tiles, axis=)`",
+        "stack interleave": "use `tile.join(a, b, axis=)`, and then `reshape` if need be",
+        "flip": "use `t[::-1]` or `t[:, ::-1]`",
+        "roll": "use `tile.concatenate([t[-shift:], t[:-shift]])`",
+        "gather take index_select": "use `t[indices]` or `tile.take_along_axis(t, indices, axis)`",
+        "masked_fill": "use `tile.where(mask, value, t)`",
+        "scan associative_scan cumprod cummax cummin": "use `tile.scan(combine, t, axis=)`",
+        "reduce prod xor_sum": "use `tile.reduce(combine, t, axis=)`",
+        "bincount": "use `tile.histogram(t, bins)`",
+        "matmul mm bmm": "use `a @ b` or `tile.dot(a, b, acc)`",
+        "rand": "use `cute.random.uniform(seed, counters)`",
+        "randn": "use `cute.random.normal(seed, counters)`",
+        "randint": "use `cute.random.bits(seed, counters)`",
+        "inline_asm_elementwise": "use `cute.inline_ptx(..., pure=True)` on tiles",
+        "device_assert static_assert": "use `assert`",
+        "device_print": "use `cute.printf`",
         "expand_dims unsqueeze": "use `t[:, None]`",
         "broadcast_to expand": "operators broadcast, as in `t + tile.zeros(shape, t.dtype)`",
         "trans permute": "use `t.T` or `t.transpose(*axes)`",
         " ".join(dtype.name for dtype in ALL_DTYPES if dtype.kind != "bool"): "use cute.{name}",
         "astype cast half float* bfloat* int* uint*": "use `t.to(dtype)`",
         "mean": "divide `t.sum(axis)` by the extent",
-        "item": "`t.sum()` of one element is that number",
+        "item": "an index for each axis, as in `t[0]`, gives a number",
         "numel size": "use `math.prod(t.shape)`",
         "abs": "use `abs(t)`",
         "atomic_*": 'use tile.store or tile.scatter with `atomic=`, as in `atomic="add"`',
@@ -49,7 +66,17 @@ KEYWORDS = Spellings(
         "keep_dims keepdim": "Use `keepdims=`.",
         "return_indices": "Use `argmax` or `argmin`.",
         "num_warps": "Count threads, as in `block=128`, or leave the choice to the library.",
-        "num_stages": "Pass `stages=` to tile.pipeline.",
+        "num_stages": "Pass `stages=` to the launch, or to tile.pipeline.",
+        "num_ctas": "Pass `cluster=` to the launch.",
+        "eviction_policy cache_modifier": 'Use `evict="first"` or `evict="last"`.',
+        "sem": "Use `order=`.",
+        "reverse": "A sort takes `descending=`.",
+        "stable": "Sorts are always stable.",
+        "largest": "For the least elements, take a slice of `tile.sort` or `tile.argsort`.",
+        "out_dtype": "Convert the result with `.to(dtype)`.",
+        "allow_tf32 input_precision": "For TF32, convert the operands with `.to(cute.tfloat32)`.",
+        "rounding fp_downcast_rounding": "Use `cute.math.convert(t, dtype, rounding)`.",
+        "bitcast": "Use `cute.math.bitcast(t, dtype)`.",
     }
 )
 

@@ -205,18 +205,44 @@ def branches_on_a_tile(x, y, n):
         (lambda x, y, n: square(x).reshape(64, 32), "cannot be reshaped"),
         (lambda x, y, n: square(x).reshape(n, -1), "annotate it with cute.Constexpr"),
         (lambda x, y, n: tile.split(tile.arange(2)), "two axes or more"),
-        (lambda x, y, n: tile.split(square(x), axis=2), "distinct axes"),
+        (lambda x, y, n: tile.split(square(x), axis=2), "2 is not the number of an axis"),
         (lambda x, y, n: tile.join(square(x), square(x).to("f32")), "one shape and type"),
         (lambda x, y, n: tile.join([square(x)] * 2), "Pass each as an argument"),
         (lambda x, y, n: tile.join(), "one shape and type"),
         (lambda x, y, n: tile.gather(x, (0, 0), other=1), "Use `fill=`"),
         (lambda x, y, n: tile.load(x, tile.arange(8)), "use tile.gather"),
         (lambda x, y, n: square(x).sum(1, keep_dims=True), "`sum` takes(.|\n)*Use `keepdims=`"),
-        (lambda x, y, n: square(x).argmax((0, 1)), "distinct axes"),
+        (lambda x, y, n: square(x).argmax((0, 1)), r"\(0, 1\) is not the number of an axis"),
         (lambda x, y, n: tile.arange(n, 8), r"start \+ tile.arange"),
         (lambda x, y, n: tile.arange(8, 8), "`start` below `stop`"),
         (lambda x, y, n: tile.zeros_like(x), "needs a tile"),
         (lambda x, y, n: cute.Var(square(x) @ square(x)), "not a Tile"),
+        (lambda x, y, n: square(x)[64], "outside a tile's axis of 64"),
+        (lambda x, y, n: square(x)[0, 0, 0], "too many entries"),
+        (lambda x, y, n: square(x)[n : n + 4], r"`t\[start \+ tile.arange"),
+        (lambda x, y, n: square(x)[5:5], "has no elements"),
+        (lambda x, y, n: square(x)[square(x) > 0], "use tile.where"),
+        (lambda x, y, n: tile.gather(square(x), 0), "tile.take_along_axis"),
+        (lambda x, y, n: tile.take_along_axis(square(x), tile.arange(4)), "with 2 axes"),
+        (lambda x, y, n: tile.concatenate(square(x), square(x)), "a list of tiles"),
+        (lambda x, y, n: tile.concatenate([square(x), square(x)[0]]), "more than axis 0"),
+        (lambda x, y, n: tile.sort(square(x), axis=None), "None is not the number of an axis"),
+        (lambda x, y, n: tile.sort(square(x), reverse=True), "`descending=`"),
+        (lambda x, y, n: tile.topk(square(x), n), "annotate it with cute.Constexpr"),
+        (lambda x, y, n: tile.scan(square(x), 0, max), "a function, and then tiles"),
+        (lambda x, y, n: tile.scan(lambda a, b, c, d: 0, square(x)), "two arguments"),
+        (lambda x, y, n: tile.reduce(lambda a, b: a / b, tile.arange(4)), "returns float32"),
+        (lambda x, y, n: tile.histogram(square(x), 4), "a tile of integers"),
+        (lambda x, y, n: square(x).map(lambda v: [v]), "a tuple of numbers, not a list"),
+        (lambda x, y, n: square(x).map(lambda v: square(x).sum()), "works on tiles"),
+        (lambda x, y, n: square(x).map(cute.atomic(y, (0, 0)).add), "cannot write memory"),
+        (lambda x, y, n: square(x).map(cute.warp_reduce), "other threads"),
+        (lambda x, y, n: square(x).to("bf16", rounding="zero"), "cute.math.convert"),
+        (lambda x, y, n: tile.load(x, (8, 8), fill=square(x)), "t.filled"),
+        (lambda x, y, n: tile.load(x, (8, 8), eviction_policy=""), "`evict="),
+        (lambda x, y, n: tile.store(y, square(x), order="release"), "are for an `atomic`"),
+        (lambda x, y, n: tile.store(y, square(x), atomic="compare_and_swap"), "`expected=`"),
+        (lambda x, y, n: tile.store(y, square(x), atomic="xor"), "no atomic xor of float16"),
         (changes_shape, r"`total` cannot be carried.*\(64, 64\).*\(63, 64\)"),
         (changes_type, r"`total` cannot be carried.*float16.*float32"),
         (returns_from_a_pipeline, "`break` the loop"),
@@ -233,7 +259,10 @@ def test_mistakes_are_named_at_their_line(body, message):
     ("body", "message"),
     [
         (lambda x, y, n: square(x).flatten(), "use `t.reshape"),
-        (lambda x, y, n: tile.cat, "use `tile.join"),
+        (lambda x, y, n: tile.cat, "use `tile.concatenate"),
+        (lambda x, y, n: square(x).topk(2), r"a function: `tile.topk\(t"),
+        (lambda x, y, n: tile.associative_scan, "use `tile.scan"),
+        (lambda x, y, n: tile.rand, "cute.random.uniform"),
         (lambda x, y, n: square(x).exp(), "use cute.math.exp"),
         (lambda x, y, n: square(x).astype("f32"), r"use `t.to\(dtype\)`"),
         (lambda x, y, n: tile.sum(square(x)), r"a method: `t.sum\(\)`"),
@@ -280,6 +309,10 @@ def test_mistakes_in_a_launch():
     arguments = np.ones(1), np.ones(1), 1, lambda *_: None
     with pytest.raises(cute.LaunchError, match=r"kernel\(x, y, n, body\)(.|\n)*`block=128`"):
         body_kernel.launch(*arguments, grid=1, num_warps=4)
+    with pytest.raises(cute.LaunchError, match="`stages=` to the launch"):
+        body_kernel.launch(*arguments, grid=1, num_stages=4)
+    with pytest.raises(cute.LaunchError, match="`stages` is a Python int"):
+        body_kernel.launch(*arguments, grid=1, stages=0)
     for grid, kind in [(1.5, "float"), ((1, lambda: 1), "function")]:
         with pytest.raises(cute.LaunchError, match=f"one is a {kind}(.|\n)*cute.ceil_div"):
             body_kernel.launch(*arguments, grid=grid)

@@ -13,7 +13,7 @@ from cute_py.dsl import TUPLES, as_expr, default_float_type, is_scalar, traceabl
 from cute_py.tensor import ScalarLike
 from cute_py.tile.api.recording import captured, current, record
 from cute_py.tile.api.tile import Tile
-from cute_py.tile.ir.statements import Exists, Function, Map, TileStatement
+from cute_py.tile.ir.statements import Exists, Function, Map
 from cute_py.tile.ir.values import TileValue, tiles_in
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape
@@ -28,14 +28,12 @@ def apply(function: Callable[..., object], operands: Sequence[object]) -> Any:
     shape = shapes.broadcast(*(tile.shape for tile in tiles))
     elements = [typed(x._formula) if isinstance(x, Tile) else x for x in operands]
     returned, body = captured(lambda: function(*elements))
-    if any(isinstance(x, TileStatement) for x in ir.walk(body)):
-        raise cute.TraceError(
-            "this function of one element works on tiles", "Pass those tiles as operands."
-        )
     leaves = [] if returned is None else list(TUPLES.leaves(returned))
     for leaf in leaves:
         if not is_scalar(leaf):
-            raise cute.TraceError(f"the function must return numbers, not {leaf!r}")
+            raise cute.TraceError(
+                f"the function returns a number or a tuple of numbers, not a {type(leaf).__name__}"
+            )
     formulas = tuple(as_expr(x) for x in leaves or [False])  # a function may only assert
     sources = tuple(dict.fromkeys(source for tile in tiles for source in tile._sources))
     if not body and all(_stays_formula(x, shape, sources) for x in formulas):

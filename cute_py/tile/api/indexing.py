@@ -138,7 +138,7 @@ def _entry(entry: object, extent: int) -> range | cute.Int | Tile:
         return entry
     raise cute.TraceError(
         f"a tile's subscript takes integers, slices, None and tiles of integers, not {entry!r}",
-        "To choose by a condition, use tile.where.",
+        "To choose by a condition, use tile.where. For a list of indices, `tile.join` the parts.",
     )
 
 
@@ -176,7 +176,7 @@ def take_along_axis(tile: Tile, indices: Tile, axis: int = -1) -> Tile:
         raise cute.TraceError(
             f"this needs a tile of integers with {tile.ndim} axes, not {indices!r}"
         )
-    (axis,) = shapes.axes_of([axis], tile.shape)
+    axis = shapes.axis_of(axis, tile.shape)
     others = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
     shape = shapes.broadcast(others, indices.shape)
     own = [creation.indices_along(others, i) for i in range(tile.ndim)]

@@ -155,6 +155,10 @@ def read(
     """Record a load."""
     access = _with_hint(elements.access, evict)
     dtype = access.engine.dtype
+    if isinstance(fill, Tile):
+        raise cute.TraceError(
+            f"`fill` is one number, not {fill}", "Load without it, and use `t.filled(tile)`."
+        )
     shapes.require_numbers(0 if fill is None else fill)
     is_known = isinstance(fill, int | float | np.number)
     if dtype.is_integer and is_known and not (dtype.min <= fill <= dtype.max and fill == int(fill)):
@@ -325,6 +329,11 @@ def gather(
     >>> y.tolist(), counts.tolist()
     ([[4, 5], [0, 1], [4, 5]], [1, 0, 2])
     """
+    if isinstance(tensor, Tile):
+        raise cute.TraceError(
+            f"`gather` reads a tensor in memory, not {tensor}",
+            "Within a tile, use `t[indices]` or tile.take_along_axis.",
+        )
     result = read(_picked(tensor, indices, mask), fill, evict)
     assert isinstance(result._maker, Load)
     result._maker.name = "gather"

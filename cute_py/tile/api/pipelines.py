@@ -133,6 +133,7 @@ def checked_stages(stages: object) -> int | None:
     return stages
 
 
+@advice.on_keywords
 def pipeline(
     *rows: Tiles,
     stages: int | None = None,

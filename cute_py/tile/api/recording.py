@@ -8,9 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import cute_py as cute
 from cute_py import ir
+from cute_py.atoms import PURE
 from cute_py.dsl import KernelTrace, active, kernel_trace
 from cute_py.errors import SourceLine
 from cute_py.ir.passes import flatten
+from cute_py.tile.ir.statements import TileStatement
 from cute_py.tile.ir.values import TileValue
 
 T = TypeVar("T")
@@ -63,4 +65,17 @@ def captured(function: Callable[[], T]) -> tuple[T, list[ir.Statement]]:
     body: list[ir.Statement] = []
     with kernel_trace().recording(body):
         result = function()
+    for statement in ir.walk(body):
+        if isinstance(statement, TileStatement):
+            raise cute.TraceError(
+                "this function of single elements works on tiles", "Pass those tiles as operands."
+            )
+        effects = statement.instruction.effects if isinstance(statement, ir.Call) else PURE
+        if effects.writes or effects.convergent or effects.synchronises:
+            raise cute.TraceError(
+                "a function of a tile's elements cannot write memory or work with other threads, "
+                "since any number of threads may call it for one element",
+                "Use tile.scatter, or work on the tile's `.tensor`.",
+                statement.line,
+            )
     return result, flatten(body, checks=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ def cumulative_sum(tile: Tile, axis: int, reverse: bool) -> Tile:
 
 def first_extreme(tile: Tile, name: str, axis: int | None, keepdims: bool) -> Any:
     """Return the index of the first "max" or "min" along `axis`, or in row-major order."""
-    axes = shapes.axes_of(None if axis is None else [axis], tile.shape)
+    axes = range(tile.ndim) if axis is None else [shapes.axis_of(axis, tile.shape)]
     index: Tile | int = 0
     for own in axes:
         index = index * tile.shape[own] + creation.indices_along(tile.shape, own)
@@ -135,9 +136,22 @@ def _users(combine: Combine, tiles: Sequence[Tile], name: str) -> tuple[list[Til
         raise cute.TraceError(
             f"`{name}` takes a function, and then tiles", "Pass `axis=` by keyword."
         )
+    if inspect.isfunction(combine) and not _takes_two(combine):
+        raise cute.TraceError(
+            f"the function of `{name}` takes two arguments, `left` and `right`",
+            "With several tiles, each is a tuple that has an element of each tile.",
+        )
     shape = shapes.broadcast(*(x.shape for x in tiles))
     alike = [elementwise.broadcast_to(x, shape) for x in tiles]
     return alike, _function(traceable(combine), [x.dtype for x in tiles])
+
+
+def _takes_two(function: Combine) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    return True
 
 
 def _reduced(
@@ -147,6 +161,8 @@ def _reduced(
     name: str,
     identity: ir.Expr | None = None,
 ) -> list[Tile]:
+    if not axes:
+        return list(tiles)
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(tiles[0].shape))
     results = tuple(TileValue(shape, x.dtype) for x in tiles)
     sources = tuple(x._value() for x in tiles)
@@ -169,7 +185,7 @@ def _scanned(
     identity: ir.Expr | None = None,
 ) -> list[Tile]:
     shape = tiles[0].shape
-    (axis,) = shapes.axes_of([axis], shape)
+    axis = shapes.axis_of(axis, shape)
     sources = tuple(indexing.resized(x, axis, padded(shape)[axis])._value() for x in tiles)
     results = tuple(x.like() for x in sources)
     record(Scan(results, sources, (axis,), function, name, identity, reverse))

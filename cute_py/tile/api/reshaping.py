@@ -64,10 +64,11 @@ def split(tile: Tile, *, axis: int = -1) -> tuple[Tile, ...]:
             f"`split` takes a tile with two axes or more, not {tile!r}",
             "Give the parts an axis first, as in `tile.split(t.reshape(-1, 2))`.",
         )
-    (axis,) = shapes.axes_of([axis], tile.shape)
+    axis = shapes.axis_of(axis, tile.shape)
     return tuple(tile[*[slice(None)] * axis, i] for i in range(tile.shape[axis]))
 
 
+@advice.on_keywords
 def join(*tiles: Tile, axis: int = -1) -> Tile:
     """Return tiles of one shape and type side by side, along a new `axis`. See `split`."""
     if not all(isinstance(x, Tile) for x in tiles) or len({(x.shape, x.dtype) for x in tiles}) != 1:
@@ -75,7 +76,7 @@ def join(*tiles: Tile, axis: int = -1) -> Tile:
             f"`join` takes tiles of one shape and type, not {tiles!r}",
             "Pass each as an argument, and `axis=` by keyword.",
         )
-    (axis,) = shapes.axes_of([axis], (*tiles[0].shape, len(tiles)))
+    axis = shapes.axis_of(axis, (*tiles[0].shape, len(tiles)))
     return concatenate([tile[*[slice(None)] * axis, None] for tile in tiles], axis)
 
 
@@ -96,7 +97,7 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     is_listed = isinstance(tiles, tuple | list) and len(tiles) > 0
     if not is_listed or not all(isinstance(x, Tile) for x in tiles):
         raise cute.TraceError(f"`concatenate` takes a list of tiles, not {tiles!r}")
-    (axis,) = shapes.axes_of([axis], tiles[0].shape)
+    axis = shapes.axis_of(axis, tiles[0].shape)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in tiles}) > 1:
         listed = " and ".join(str(x.shape) for x in tiles)
         raise cute.LayoutError(f"tiles of {listed} differ in more than axis {axis}")

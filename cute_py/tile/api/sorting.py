@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 import cute_py as cute
 from cute_py.tile import advice
 from cute_py.tile.api import creation, elementwise, indexing
@@ -30,7 +32,7 @@ def sort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
     >>> x.tolist(), order.tolist()
     ([-1.0, 2.0, 3.0], [1, 2, 0])
     """
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "sort").shape)
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "sort").shape)
     keys, _ = _keys(tile, axis, descending, merges_zeros=False)
     (keys,) = _sorted([keys], axis, tile.shape[axis])
     return _as_many(_decoded(keys, tile.dtype, descending), tile, axis)
@@ -39,7 +41,7 @@ def sort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
 @advice.on_keywords
 def argsort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
     """Return the int32 indices that `sort` puts in order. Equal elements keep theirs."""
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "argsort").shape)
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "argsort").shape)
     return _first(tile, tile.shape[axis], axis, descending)[1]
 
 
@@ -58,13 +60,13 @@ def topk(tile: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     >>> y.tolist(), places.tolist()
     ([-1.0, -2.0], [1.0, 2.0])
     """
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "topk").shape)
-    if type(k) is not int or not 1 <= k <= tile.shape[axis]:
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "topk").shape)
+    if not isinstance(k, int | np.integer) or not 1 <= k <= tile.shape[axis]:
         raise cute.TraceError(
             f"`k` is a Python int from 1 to the axis's {tile.shape[axis]}, not {k!r}",
             "If it is an argument of the kernel, annotate it with cute.Constexpr.",
         )
-    return _first(tile, k, axis, descending=True)
+    return _first(tile, int(k), axis, descending=True)
 
 
 def _first(tile: Tile, count: int, axis: int, descending: bool) -> tuple[Tile, Tile]:

@@ -96,6 +96,7 @@ class Tile(cute.Arithmetic):
         """Return the same elements, in row-major order, in a shape that may have one -1."""
         return reshaping.reshape(self, shapes.reshaped(self.shape, shape))
 
+    @advice.on_keywords
     def to(self, dtype: DTypeLike) -> Tile:
         """Return the tile converted to `dtype`."""
         dtype = cute.as_dtype(dtype)

@@ -88,10 +88,17 @@ def axes_of(axis: int | Sequence[int] | None, shape: Shape) -> list[int]:
     """Return the axes that an `axis=` names."""
     rank = len(shape)
     named = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    axes = [i % rank for i in named if isinstance(i, int) and -rank <= i < rank]
+    axes = [int(i) % rank for i in named if isinstance(i, int | np.integer) and -rank <= i < rank]
     if len({*axes}) < len(named):
         raise cute.LayoutError(f"{axis!r} does not name distinct axes of a tile of {shape}")
     return axes
+
+
+def axis_of(axis: object, shape: Shape) -> int:
+    """Return the one axis that an `axis=` names."""
+    if not (isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)):
+        raise cute.LayoutError(f"{axis!r} is not the number of an axis of a tile of {shape}")
+    return int(axis) % len(shape)
 
 
 def permutation(axes: Sequence[Any], shape: Shape) -> tuple[int, ...]:

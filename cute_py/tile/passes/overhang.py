@@ -41,12 +41,22 @@ from cute_py.tile.program import Program
 
 def mask_overhang(program: Program) -> None:
     """Rewrite the body until what its variables carry is known."""
+    _complete_sources(program.body)
     masker = _Masker(program.body)
     while True:
         body = masker.body(program.body)
         if not masker.learn():
             program.body = body
             return
+
+
+def _complete_sources(body: Body) -> None:
+    """A front end need only list the sources that its formulas no longer show."""
+    for statement in tiles.tile_statements(body):
+        if isinstance(statement, Map | tiles.Load | tiles.Store):
+            formulas = statement.function if isinstance(statement, Map) else statement.access
+            shown = tiles_in(*formulas.expressions())
+            statement.sources = tuple(dict.fromkeys((*statement.sources, *shown)))
 
 
 @dataclass(eq=False)
