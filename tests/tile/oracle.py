@@ -3,6 +3,7 @@
 A tile is a masked array with a second mask, for the elements of which the rules promise nothing.
 """
 
+import itertools
 import operator
 import types
 
@@ -64,7 +65,9 @@ class Masked:
         return scan(operator.add, self, axis=axis, reverse=reverse)
 
     def __matmul__(self, other):
-        (a, rows), (b, columns) = ((x.filled(0), x.sum(i, keepdims=True)) for x, i in ((self, 1), (other, 0)))
+        (a, rows), (b, columns) = (
+            (x.filled(0), x.sum(i, keepdims=True)) for x, i in ((self, 1), (other, 0))
+        )
         both = rows * columns
         return Masked(a.data @ b.data, both.missing, both.unknown)
 
@@ -90,7 +93,7 @@ for _name in "add sub mul mod xor gt".split():  # noqa: SIM905
 
 
 def accumulate(old, new, addend):
-    """Return the next value of a loop's variable, which stays as it is where `addend` is missing."""
+    """Return a loop variable's next value, which is the old one where `addend` is missing."""
     old = as_masked(old)
     data = np.where(addend.missing, old.data, new.data)
     unknown = old.unknown | addend.unknown
@@ -144,7 +147,7 @@ def scan(combine, tile, axis, reverse=False):
     rows = (np.moveaxis(x, axis, -1)[:, ::step] for x in (data, tile.missing))
     for row, missing in zip(*rows, strict=True):
         places = np.flatnonzero(~missing)
-        for before, place in zip(places, places[1:], strict=False):
+        for before, place in itertools.pairwise(places):
             row[place] = combine(row[before], row[place])
     return Masked(data, tile.missing, tile.unknown.any(axis, keepdims=True), tile.is_constant)
 
@@ -231,7 +234,9 @@ NAMES = {
     "tile": types.SimpleNamespace(
         arange=lambda count: as_masked(np.arange(count)),
         full=lambda shape, value: as_masked(np.full(shape, value)),
-        split=lambda t, axis: [t.moved(lambda x, i=i: x.take(i, axis)) for i in range(t.shape[axis])],
+        split=lambda t, axis: [
+            t.moved(lambda x, i=i: x.take(i, axis)) for i in range(t.shape[axis])
+        ],
         join=lambda *parts: concatenate([x[..., None] for x in parts], -1),
         dot=lambda a, b, acc: acc + a @ b,
         sort=lambda *arguments: _ordered(*arguments)[0],

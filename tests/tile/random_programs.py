@@ -37,6 +37,7 @@ class Writer:
             "stages": pick((None, None, 1, 2, 3)),
             "persistent": pick((False, False, True)),
             "producer": pick((None, None, None, False)),
+            "ping_pong": pick((None, None, False)),
         }
         if self.arch is None and self.options["grid"] == 2 and self.chance(0.3):
             self.options["cluster"] = 2

@@ -137,7 +137,7 @@ def test_a_pipeline_that_writes_its_source_is_refused():
         for k, part in tile.pipeline(tile.tiles(x, 32), stop=3):
             tile.store(x, part, k + 1, atomic="add")
 
-    with pytest.raises(cute.TraceError, match="this loop writes `x`(.|\n)*plain loop"):
+    with pytest.raises(cute.TraceError, match=r"this loop writes `x`(.|\n)*plain loop"):
         running_sum.launch(np.ones(128, np.float32), grid=1)
 
 

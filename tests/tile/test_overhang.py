@@ -1,4 +1,4 @@
-"""Elements that a load finds no memory for are missing, and take no part in what combines others."""
+"""Elements that a load finds no memory for are missing, and take no part beside the others."""
 
 import numpy as np
 import pytest
@@ -273,6 +273,32 @@ def test_an_accumulator_has_the_elements_of_each_tensor_that_is_added(target, co
     for x in arrays:
         expected[: len(x)] += x[:32] - 1
     np.testing.assert_array_equal(y, np.where(expected < 0, expected, 99))
+
+
+@on_each_target
+@pytest.mark.parametrize("count", [5, 70])
+def test_searches_and_means_that_run_through_a_loop(target, count):
+    def welford(count, mean, x):
+        return count + 1, mean + (x - mean) / (count + 1)
+
+    @tile.kernel
+    def kernel(x, y):
+        counts, means = tile.zeros(32), tile.zeros(32)
+        best, places, top = tile.full(32, -np.inf), tile.full(32, -1), tile.full(8, -np.inf)
+        for i in cute.range(cute.ceil_div(x.shape[0], 32)):
+            t = tile.load(x, 32, i)
+            counts, means = tile.map(welford, counts, means, t)
+            places = where(t > best, 32 * i + tile.arange(32), places)
+            best = where(t > best, t, best).to_layout(cute.Layout((32, 1)))
+            top = tile.topk(tile.concatenate([top, t]), 8)[0]
+        mean = (counts * means).sum() / counts.sum()
+        for i, result in enumerate((mean, places[best.argmax()], best.min(), top[:5].sum())):
+            tile.store(y, result, i)
+
+    x, y = normal(count) - 9, normal(4)
+    target.launch(kernel, x, y, block=32)
+    least = min(x[i::32].max() for i in range(min(count, 32)))
+    np.testing.assert_allclose(y, [x.mean(), x.argmax(), least, np.sort(x)[-5:].sum()], 1e-5)
 
 
 @on_each_target

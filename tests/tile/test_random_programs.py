@@ -36,7 +36,9 @@ def check(seed, device, folder):
     arguments = *sources, found, STEPS, lambda: cute.block_idx().x
     Target(device, writer.arch).launch(kernel, *arguments, **writer.options)
     is_known = ~np.isnan(expected)
-    np.testing.assert_array_equal(found * is_known, np.nan_to_num(expected), f"{writer.options}\n{source}")
+    np.testing.assert_array_equal(
+        found * is_known, np.nan_to_num(expected), f"{writer.options}\n{source}"
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -76,6 +76,15 @@ def test_the_top_of_long_rows(target, shape, k):
 
 
 @on_each_target
+def test_tfloat32_and_formulas(target):
+    def function(t):
+        return tile.sort(t.to("tf32")), tile.argsort(tile.arange(20) * 7 % 20)
+
+    x = integers(20, "f32")
+    check(target, function, (np.sort(x), np.argsort(np.arange(20) * 7 % 20)), x)
+
+
+@on_each_target
 def test_keys_order_a_payload(target):
     keys, payload = integers(40), normal((40, 8))
     expected = payload[np.argsort(keys, kind="stable")]

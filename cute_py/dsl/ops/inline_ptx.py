@@ -71,9 +71,17 @@ def inline_ptx(
     kernel_trace("cute.inline_ptx")
     for operand in (pred, *operands.values()):
         if mapped := getattr(type(operand), "__mapped__", None):  # a tile
-            options = {"updates": updates, "arch": arch, "pure": pure, "effects": effects}
-            once = functools.partial(_on_elements, ptx, operands, model=model, **options)
-            return mapped(operand, once, pred, *operands.values())
+            if not pure:
+                raise TraceError(
+                    "an instruction on tiles must be pure, since several threads may hold an "
+                    "element",
+                    "Pass `pure=True`, or work on the tile's `.tensor`.",
+                )
+            once = functools.partial(
+                inline_ptx, ptx, updates=updates, arch=arch, pure=True, effects=effects, model=model
+            )
+            by_position = functools.partial(_by_position, once, ["pred", *operands])
+            return mapped(operand, by_position, pred, *operands.values())
     text = UserPtx(ptx, TraceError)
     for name in inline_ptx.__kwdefaults__ or ():
         if re.search(rf"\${name}\b", text.text):
@@ -106,16 +114,8 @@ def inline_ptx(
     return ordered[0] if len(ordered) == 1 else ordered or None
 
 
-def _on_elements(
-    ptx: str, names: Iterable[str], pred: Predicate, *elements: PtxOperand, **options: Any
-) -> Any:
-    """Run `inline_ptx` on one element of each tile among its operands."""
-    if not options["pure"]:
-        raise TraceError(
-            "an instruction on tiles must be pure, since several threads may hold an element",
-            "Pass `pure=True`, or work on the tile's `.tensor`.",
-        )
-    return inline_ptx(ptx, pred=pred, **options, **dict(zip(names, elements, strict=True)))
+def _by_position(function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    return function(**dict(zip(names, values, strict=True)))
 
 
 def _has_engine(operand: object, kind: type) -> TypeGuard[Tensor]:

@@ -46,11 +46,17 @@ def apply(function: Callable[..., object], operands: Sequence[object]) -> Any:
 
 
 def recorded(statement: Map) -> list[Tile]:
+    """Record a statement, and return its results, each of which may update an accumulator."""
     record(statement)
-    results = [Tile._of(x) for x in statement.outputs]
-    if len(results) == 1:
-        results[0]._maker = statement
-    return results
+    if len(statement.outputs) > 1:
+        copies = (
+            Map((TileValue(x.shape, x.dtype, x.facts),), Function((x,)), (x,))
+            for x in statement.outputs
+        )
+        return [result for copy in copies for result in recorded(copy)]
+    result = Tile._of(statement.outputs[0])
+    result._maker = statement
+    return [result]
 
 
 def _stays_formula(formula: ir.Expr, shape: Shape, sources: Sequence[TileValue]) -> bool:

@@ -82,20 +82,22 @@ def checked_coord(
 
 def window(tensor: cute.Tensor, shape: Shape, coord: TileCoord, mask: Mask = None) -> _Elements:
     """Return tile number `coord` of the tensor's last modes."""
-    coord = checked_coord(tensor, shape, coord)
-    if any(entry is None for entry in coord):
+    given = checked_coord(tensor, shape, coord)
+    numbers = [entry for entry in given if entry is not None]
+    if len(numbers) < len(given):
         raise cute.LayoutError("None in a coordinate is for tile.tiles; this is one tile")
     wanted = _as_mask(mask)
     if shapes.broadcast(wanted.shape, shape) != shape:
         raise cute.LayoutError(f"a mask of {wanted.shape} is larger than the tile of {shape}")
     batch = tensor.ndim - len(shape)
     order = (*range(batch, tensor.ndim), *range(batch))
-    ordered, coord = cute.select(tensor, order), tuple(coord[x] for x in order)
-    memory = cute.local_tile(ordered, shape, coord)
+    ordered = cute.select(tensor, order)
+    place = tuple(numbers[x] for x in order)
+    memory = cute.local_tile(ordered, shape, place)
     if not (wanted._sources or varying_axes(wanted._formula)):
         check_indices(memory, wanted._formula)
-    if any(as_index(x).facts.low < 0 for x in coord):  # it is valid wherever the mask holds
-        memory = cute.local_tile(ordered, shape, tuple(map(_known_natural, coord)))
+    if any(as_index(x).facts.low < 0 for x in place):  # it is valid wherever the mask holds
+        memory = cute.local_tile(ordered, shape, tuple(map(_known_natural, place)))
     access = Access.of(memory, shape, coordinates(shape))
     extents = cute.product_each(tensor.shape)[batch:]
     return _Elements(access.masked(wanted._formula), wanted._sources, _edges(access, extents))
@@ -160,8 +162,7 @@ def read(
             f"`fill` is one number, not {fill}", "Load without it, and use `t.filled(tile)`."
         )
     shapes.require_numbers(0 if fill is None else fill)
-    is_known = isinstance(fill, int | float | np.number)
-    if dtype.is_integer and is_known and not (dtype.min <= fill <= dtype.max and fill == int(fill)):
+    if isinstance(fill, int | float | np.number) and not _fits(fill, dtype):
         raise cute.TraceError(
             f"the fill {fill} does not fit {dtype}",
             "It takes the tensor's type, whose limits are `dtype.min` and `dtype.max`.",
@@ -173,6 +174,10 @@ def read(
     result = Tile._of(statement.result)
     result._maker = statement
     return result
+
+
+def _fits(number: float | np.number, dtype: cute.DType) -> bool:
+    return not dtype.is_integer or bool(dtype.min <= number <= dtype.max and number == int(number))
 
 
 def _with_hint(access: Access, evict: str) -> Access:

@@ -29,7 +29,8 @@ class TilePhi:
         kind = variable.shape, variable.dtype
         if not isinstance(value, Tile) or (value.shape, value.dtype) != kind:
             raise cute.TraceError(
-                f"it is Tile({variable.dtype}, {variable.shape}) on one path and {value!r} on another"
+                f"it is Tile({variable.dtype}, {variable.shape}) on one path and {value!r} on "
+                "another"
             )
         if self._latest is not None:  # this is a loop's back edge
             note_update(self._latest, value)

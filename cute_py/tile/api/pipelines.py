@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,11 +91,10 @@ class TilePipeline:
             current().equal_rows.append(
                 EqualRows(counts, kernel_trace().place(), cute.source_line())
             )
-        end = (
-            functools.reduce(cute.math.minimum, [*ends, self.stop])
-            if self.stop is not None
-            else ends[0]
-        )
+        end = ends[0]
+        if self.stop is not None:
+            for other in (*ends[1:], self.stop):
+                end = cute.math.minimum(end, other)
 
         def item(k: cute.Int) -> tuple[object, ...]:
             return k, *(row.load(k, self.staging) for row in self.rows)

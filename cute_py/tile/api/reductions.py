@@ -84,7 +84,8 @@ def scan(combine: Combine, *tiles: Tile, axis: int = -1, reverse: bool = False) 
     >>> from cute_py import tile
     >>> @tile.kernel
     ... def next_nonzero(x):
-    ...     tile.store(x, tile.scan(lambda left, right: right or left, tile.load(x, 5), reverse=True))
+    ...     t = tile.load(x, 5)
+    ...     tile.store(x, tile.scan(lambda left, right: right or left, t, reverse=True))
     >>> next_nonzero.launch(x := np.int32([0, 3, 0, 0, 7]), grid=1)
     >>> x.tolist()
     [3, 3, 7, 7, 7]

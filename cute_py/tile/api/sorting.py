@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import cute_py as cute
+from cute_py.dsl import Value
 from cute_py.tile import advice
 from cute_py.tile.api import creation, elementwise, indexing
 from cute_py.tile.api.recording import record
@@ -100,8 +101,7 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
     signed = cute.int64 if tile.dtype.bits == 64 else cute.int32
     own = _as_wide(tile.dtype)
 
-    def key(x: cute.Scalar, is_there: cute.Bool) -> cute.Scalar:
-        number: cute.Scalar
+    def key(x: Value, is_there: Value) -> object:
         if tile.dtype.is_float:
             number = _mirrored(signed(cute.math.bitcast(x, own)), own)
             if merges_zeros:
@@ -119,7 +119,7 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
 def _decoded(keys: Tile, dtype: cute.DType, descending: bool) -> Tile:
     signed = keys.dtype
 
-    def element(key: cute.Int) -> cute.Scalar:
+    def element(key: cute.Int) -> object:
         key = ~key if descending else key
         if not dtype.is_float:
             return dtype(key ^ _bias(dtype, signed))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.dsl import RegisterEngine, kernel_trace, typed
+from cute_py.dsl import MemoryEngine, RegisterEngine, kernel_trace, typed
 from cute_py.tensor import view
+from cute_py.tile.api import elementwise
 from cute_py.tile.api.recording import current, record
 from cute_py.tile.api.tile import Tile
 from cute_py.tile.compiler import layout_so_far
@@ -29,8 +30,8 @@ def to_layout(tile: Tile, layout: LayoutLike, free: bool) -> Tile:
     tiler_and_tv(layout)
     source = tile._value()
     result = TileValue(tile.shape, tile.dtype, source.facts)
-    record(Map((result,), Function((source,)), (source,), pin=layout, is_free=free))
-    return Tile._of(result)
+    statement = Map((result,), Function((source,)), (source,), pin=layout, is_free=free)
+    return elementwise.recorded(statement)[0]
 
 
 def to_shared(tile: Tile, layout: MemoryLayout | None) -> Tile:
@@ -97,6 +98,7 @@ def _exposed(tile: Tile) -> cute.Tensor:
         count = value.dtype.count_in(shared.bytes) * stages
         exposed[value] = cute.make_smem_tensor(count, value.dtype, alignment=shared.alignment)
     engine = exposed[value].engine
+    assert isinstance(engine, MemoryEngine) and isinstance(engine.buffer, ir.SharedBuffer)
     facts = ir.Facts(0, cute.size(exposed[value]) - 1, value.dtype.count_in(shared.bytes))
     start = ir.Symbol("stage", cute.int32, facts)
     record(ToThreads(value, buffer=engine.buffer, result=start))

@@ -35,7 +35,7 @@ def renaming_of(take: Take) -> Renaming | None:
 @functools.lru_cache(4096)
 def _renaming(shape: Shape, source: Shape, indices: tuple[ir.Expr, ...]) -> Renaming | None:
     grids = np.ogrid[tuple(map(slice, shape))]
-    lookup = {
+    lookup: dict[ir.Symbol, np.ndarray] = {
         symbol: grids[symbol.axis].astype(symbol.dtype.numpy)
         for symbol in symbols_in(*indices)
         if isinstance(symbol, Coordinate)
@@ -46,7 +46,7 @@ def _renaming(shape: Shape, source: Shape, indices: tuple[ir.Expr, ...]) -> Rena
     if not all(0 <= first < extent for first, extent in zip(base, source, strict=True)):
         return None
     names: BasisMap = {}
-    expected = [np.int64(first) for first in base]
+    expected = [np.asarray(first) for first in base]
     for axis, position in bits_of(shape):
         place = tuple(1 << position if i == axis else 0 for i in range(len(shape)))
         changes = [

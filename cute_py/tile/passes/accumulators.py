@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -43,7 +42,7 @@ def _is_constant(expr: ir.Expr) -> bool:
 
 
 def _without(term: Term, value: ir.Expr, known: Known) -> ir.Expr:
-    """Return what a formula is where a term is false, as far as tiles are known to be zero there."""
+    """Return what a formula is where a term is false, given the tiles that are zero there."""
     zeros = {
         tile: ir.constant(0, tile.dtype)
         for tile in tiles_in(value)
@@ -116,7 +115,10 @@ def _alternatives(terms: Sequence[Term]) -> tuple[ir.Expr, ...]:
 
 
 def _any_of(tests: Iterable[ir.Expr]) -> ir.Expr:
-    return functools.reduce(functools.partial(ir.build, "or"), tests, ir.FALSE)
+    result: ir.Expr = ir.FALSE
+    for test in tests:
+        result = ir.build("or", result, test)
+    return result
 
 
 def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:

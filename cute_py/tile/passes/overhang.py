@@ -156,7 +156,7 @@ class _Masker:
     def _masked(
         self, source: TileValue, axes: Sequence[int], fill: ir.Expr, others: Sequence[Term] = ()
     ) -> TileValue:
-        """Return `source` with `fill` for padding and missing elements along `axes`, or `others`."""
+        """Return `source` with `fill` where it has no element along `axes`, or by `others`."""
         is_zero = isinstance(fill, ir.Const) and not fill.value
         presence = self._presence[source]
         own = presence.along(_from_end(axes, source.shape))
@@ -219,7 +219,7 @@ class _Masker:
         inline = Cloner(answers).expr
         function = statement.function.substituted(inline) if answers else statement.function
         presence = self._of(statement.sources)
-        mask = ir.TRUE
+        mask: ir.Expr = ir.TRUE
         if function.body:
             mask = all_of([holds(presence.terms), inside(statement.shape)])
         if len(statement.outputs) == 1:
@@ -327,7 +327,9 @@ class _Masker:
         axes = _from_end(reduce.axes, source.shape)
         total: ir.Expr
         if isinstance(formula, ir.Const):
-            total = ir.constant(formula.value * math.prod(source.shape[x] for x in axes), result.dtype)
+            total = ir.constant(
+                formula.value * math.prod(source.shape[x] for x in axes), result.dtype
+            )
         else:
             total = self._reduced(reduce, formula, source.shape)
         self._inlined[result] = total
@@ -340,7 +342,9 @@ class _Masker:
         axes = _from_end(kind.axes, shape)
         shape = least_shape(shape, varying_axes(formula) | axes)
         formula = ir.build("select", inside(shape, kind.axes), formula, kind.identity)
-        result = self._new(least_shape(shape, long_axes(shape) - axes), formula.dtype, formula, axes)
+        result = self._new(
+            least_shape(shape, long_axes(shape) - axes), formula.dtype, formula, axes
+        )
         self._emit(replace(kind, outputs=(result,), sources=(self._computed(shape, formula),)))
         return result
 
@@ -354,7 +358,9 @@ class _Masker:
             return presence.across(axes)
         sides = ir.Symbol("left", bool_), ir.Symbol("right", bool_)
         either = Function((ir.build("or", *sides),), (), sides)
-        found = self._reduced(tiles.Reduce((), (), along, either, "max", ir.FALSE), holds(own), shape)
+        found = self._reduced(
+            tiles.Reduce((), (), along, either, "max", ir.FALSE), holds(own), shape
+        )
         return [*presence.across(axes), Term(found, long_axes(found.shape), self._statement.line)]
 
     @_visit.register
@@ -423,7 +429,7 @@ class _Masker:
         carried.writes.append(presence)
         for key, (variable, flag) in carried.varying.items():
             own = presence.of_key(key) or presence.started(key[1])
-            is_blank = ir.Const(presence.is_blank_along(key[1]), bool_)
+            is_blank: ir.Expr = ir.Const(presence.is_blank_along(key[1]), bool_)
             seen = ir.build("invert", is_blank)
             if own:
                 seen = all_of(x.seen if len(own) == 1 else x.test for x in own)
