@@ -302,6 +302,22 @@ def test_searches_and_means_that_run_through_a_loop(target, count):
 
 
 @on_each_target
+def test_after_its_loop_an_accumulator_is_no_longer_a_number(target):
+    @tile.kernel
+    def kernel(x, short, y):
+        total = tile.zeros(8)
+        for i in cute.range(x.shape[0]):
+            total += tile.load(x, 8, (i, 0))
+        tile.store(y, where(tile.arange(8) < 2, tile.load(short, 8), total).filled(9), (0, 0))
+        total += tile.load(short, 8)
+        tile.store(y, total.filled(9), (1, 0))
+
+    y = negatives((2, 8))
+    target.launch(kernel, np.ones((2, 6), np.float32), np.float32([5, 5, 5]), y)
+    assert y.tolist() == [[5, 5, 2, 2, 2, 2, 9, 9], [7, 7, 7, 2, 2, 2, 9, 9]]
+
+
+@on_each_target
 def test_a_products_accumulator_keeps_the_rows_that_the_last_tile_lacks(target):
     @tile.kernel
     def kernel(x, w, y):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -68,6 +68,8 @@ class _Carried:
     started: set[Key] = field(default_factory=set)
     """The keys of the terms beyond which it keeps the constant that it started as."""
     data_axes: Axes | None = None
+    starting_axes: Axes | None = None
+    """The `data_axes` of its first value, which are all that an accumulator has in its loop."""
     is_accumulator: bool = False
     writes: list[Presence] = field(default_factory=list)
     earlier: int = 0
@@ -75,13 +77,16 @@ class _Carried:
 
     @property
     def knowledge(self) -> object:
-        return len(self.fixed), len(self.varying), set(self.started), self.data_axes
+        axes = self.data_axes, self.starting_axes
+        return len(self.fixed), len(self.varying), set(self.started), axes
 
 
 class _Masker:
     def __init__(self, body: Body) -> None:
         self._definitions = tiles.definitions(body)
         self._carried: dict[TileVariable, _Carried] = defaultdict(_Carried)
+        writes = (x for x in tiles.tile_statements(body) if isinstance(x, tiles.WriteTile))
+        self._write_counts = Counter(x.variable for x in writes)
         self._presence: dict[ir.Expr, Presence] = {}
         self._order: dict[ir.Expr, int] = {}
         self._made: dict[Hashable, TileValue] = {}
@@ -107,9 +112,8 @@ class _Masker:
     def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
         before = carried.knowledge
         writes, carried.writes = carried.writes, []
-        carried.data_axes = (
-            writes[0] if carried.is_accumulator and writes else joined(writes)
-        ).data_axes
+        carried.data_axes = joined(writes).data_axes
+        carried.starting_axes = joined(writes[:1] if carried.is_accumulator else writes).data_axes
         given = [x for write in writes for x in write.terms if not x.is_fill]
         carried.started = {x.key for x in given} - {x.key for x in given if not x.has_start}
         for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
@@ -419,7 +423,9 @@ class _Masker:
             self._emit(ir.Read(is_blank, flag))
             terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
         terms = [replace(x, has_start=x.key in carried.started) for x in terms]
-        self._presence[read.result] = Presence(tuple(terms), carried.data_axes)
+        is_in_loop = len(carried.writes) < self._write_counts[read.variable]
+        data_axes = carried.starting_axes if is_in_loop else carried.data_axes
+        self._presence[read.result] = Presence(tuple(terms), data_axes)
         return read
 
     @_visit.register
