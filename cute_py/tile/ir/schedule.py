@@ -152,6 +152,8 @@ class TmaStore(TileStatement):
     """Whether an earlier iteration may have stored to the same place, and so has to land first."""
     follows_reads: bool = False
     """Whether, in a call in place, threads may have read what it overwrites."""
+    is_deferred: bool = False
+    """Whether it only takes the tile, whose pieces `SendPiece` then sends."""
 
     result_fields = ()
     expression_fields = ("value", "view", "guard")
@@ -160,6 +162,16 @@ class TmaStore(TileStatement):
     def operation(self, printer: ir.Printer) -> str:
         origin = ", ".join(map(printer.expr, self.view.origin))
         return f"store {printer.name(self.value)} by TMA to {self.view.name}[{origin}]"
+
+
+@dataclass(eq=False)
+class SendPiece(TileStatement):
+    """Send the next piece of the deferred store, if one is left, or `all_left`."""
+
+    all_left: bool
+
+    result_fields = ()
+    has_effect = True
 
 
 @dataclass(eq=False)
