@@ -270,6 +270,9 @@ class Writer:
                 return f"{inner()}[::-1, ::-1]"
             return f"{along(extent)}[{':, ' * axis}{start}::{step}][::{pick((1, -1))}]"
 
+        def line():
+            return f"{along(other)}[{':, ' * axis}{pick((0, other // 3, -1))}, None]"
+
         def concatenated():
             cut = pick((1, shape[axis] // 2, shape[axis] // 3))
             parts = (along(x) for x in (cut, shape[axis] - cut) if x)
@@ -287,6 +290,7 @@ class Writer:
             lambda: small(f"{inner()} {pick('-*^')} {inner()}"),
             lambda: small(f"{inner()} - {reduced()}"),
             lambda: small(f"{inner()} - {reduced()}"),
+            lambda: small(f"{inner()} - {line()}"),
             lambda: f"{inner()}.filled(2)",
             lambda: f"tile.where({inner(m, 1)} > {inner(1, n)}, {inner()}, {pick((2, inner()))})",
             lambda: f"({inner()} > 0).to_layout({self.layout(shape)}).to('int32')",

@@ -140,6 +140,27 @@ def test_concatenate_finds_a_common_type_and_takes_formulas(target):
     check(target, function, (expected, expected.sum()), a, b)
 
 
+@on_each_target
+@pytest.mark.parametrize("block", [32, 256])
+def test_rows_columns_and_corners_come_from_the_threads_that_have_them(target, block):
+    def function(t):
+        return t[37], t[:, -1], t[:, 24:32], t[40:48, 64:], t[63, 5], t[8:11, 16:21].T
+
+    x = numbered((64, 96))
+    check(target, function, function(x), x, block=block)
+
+
+def test_only_the_part_that_is_taken_moves():
+    @tile.kernel
+    def subtract(x):
+        t = tile.load(x, (64, 128))
+        tile.store(x, t - t[5, 7] - t[3] - t[:, -1:])
+
+    choices = subtract.choices(integers((64, 128), "f32"))
+    details = [choice.detail for choice in choices if choice.operation == "conversion"]
+    assert len(details) == 2 and all(int(detail.split()[0]) <= 512 for detail in details)
+
+
 def test_halves_and_neighbours_stay_in_their_registers():
     @tile.kernel
     def rotate(x):

@@ -11,7 +11,9 @@ from cute_py import ir
 from cute_py.analysis import ceil_log2, is_power_of_two
 from cute_py.tile.ir.statements import Take
 from cute_py.tile.ir.values import Coordinate, coordinates, symbols_in
-from cute_py.tile.layouts.bits import BasisMap, Bit, Shape, bits_of
+from cute_py.tile.layouts.bits import BasisMap, Bit, BitLayout, Shape, bits_of
+
+_EXCERPT_BITS = 3  # halves and quarters are mostly all wanted, and one conversion serves them all
 
 
 class Renaming(NamedTuple):
@@ -23,6 +25,24 @@ class Renaming(NamedTuple):
     """The source's index for the first element."""
     flips: frozenset[Bit] = frozenset()
     """The bits of the source that are inverted, as in a reversal."""
+
+    @property
+    def inverse(self) -> BasisMap:
+        """From the source's bits to the result's."""
+        return {theirs: ours for ours, theirs in self.names.items()}
+
+    def source_places(self, layout: BitLayout) -> np.ndarray:
+        """(axis, register): where the first thread's elements of the result are in the source."""
+        places = np.tile(np.array(self.base)[:, None], layout.count)
+        for (axis, position), (own, bit) in self.names.items():
+            places[own] ^= (layout.places[axis] >> position & 1) << bit
+        return places
+
+
+def is_excerpt(take: Take, renaming: Renaming) -> bool:
+    """Return whether a statement takes so little, such as one row, that only this should move."""
+    dropped = len(bits_of(take.source.shape)) - len(renaming.names)
+    return dropped >= _EXCERPT_BITS and not (renaming.flips or take.source.shared)
 
 
 def renaming_of(take: Take) -> Renaming | None:

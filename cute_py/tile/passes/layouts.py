@@ -25,7 +25,7 @@ from cute_py.tile.ir import statements as tiles
 from cute_py.tile.ir.access import Access
 from cute_py.tile.ir.liveness import Node
 from cute_py.tile.ir.schedule import Fetch
-from cute_py.tile.ir.takes import renaming_of
+from cute_py.tile.ir.takes import is_excerpt, renaming_of
 from cute_py.tile.ir.values import TileValue, tiles_in
 from cute_py.tile.layouts import costs
 from cute_py.tile.layouts.bits import (
@@ -254,6 +254,8 @@ class _Graph:
     @_statement.register
     def _take(self, take: tiles.Take) -> None:
         if renaming := renaming_of(take):
+            if is_excerpt(take, renaming):
+                return self._link(take.result, take.source, renaming.inverse, makes_part=True)
             return self._link(take.source, take.result, renaming.names)
         self._cost(take.result, lambda layout: 3 * layout.count)
         for operand in tiles_in(*take.indices):
