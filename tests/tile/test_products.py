@@ -233,6 +233,13 @@ def test_a_pipeline_over_odd_rows_fetches_single_elements(device, dtype):
 
 
 @on_each_target
+@pytest.mark.parametrize(("columns", "block"), [(40, 256), (96, 256), (192, 512)])
+def test_warpgroups_share_columns_that_are_no_power_of_two(target, columns, block):
+    a, b = integers((64, 32), "f16"), integers((columns, 32), "f16", 1)
+    harness.check(target, lambda a, b: a @ b.T, a.astype(float) @ b.T, a, b, block=block)
+
+
+@on_each_target
 @pytest.mark.parametrize(
     ("left", "right", "dtype"),
     [

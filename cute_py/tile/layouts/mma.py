@@ -99,11 +99,14 @@ class MmaPlan:
     def starts(self, mode: int) -> list[int]:
         """Return where the first group's atoms start along M, N or K."""
         step = self.atom.shape_mnk[mode]
+        return [self.place(mode, i * step) for i in range(self.repeats(mode))]
+
+    def place(self, mode: int, index: int) -> int:
+        """Return where the first group's row number `index` is, between those of the others."""
         if mode == 2:
-            return list(range(0, self.sizes[2], step))
+            return index
         unit = 1 << self.positions[mode]
-        own = range(0, self.sizes[mode] // self.groups[mode], step)
-        return [x // unit * unit * self.groups[mode] + x % unit for x in own]
+        return index // unit * unit * self.groups[mode] + index % unit
 
 
 def wanted_threads(sizes: Sizes, dtype: cute.DType, target: Target) -> int:

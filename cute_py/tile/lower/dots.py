@@ -94,7 +94,8 @@ def _fragments(
     )[::-1]
     rows, columns = (np.array(plan.starts(mode)) for mode in modes)
     columns = columns if steps is None else columns[steps]
-    places = np.array(within), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
+    spread = [[plan.place(mode, x) for x in own] for mode, own in zip(modes, within, strict=True)]
+    places = np.array(spread), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
     table = layout.registers_of(
         sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places))
     )
