@@ -240,6 +240,18 @@ def test_warpgroups_share_columns_that_are_no_power_of_two(target, columns, bloc
 
 
 @on_each_target
+def test_the_rows_that_an_instruction_adds_are_not_stored(target):
+    @tile.kernel
+    def product(a, b, c):
+        tile.store(c, tile.load(a, (48, 32)) @ tile.load(b, (32, 64)))
+
+    a, b, c = integers((64, 32), "f16"), integers((32, 64), "f16", 1), integers((64, 64), "f32")
+    expected = np.concatenate([a[:48].astype(float) @ b, c[48:]])
+    target.launch(product, a, b, c)
+    np.testing.assert_array_equal(c, expected)
+
+
+@on_each_target
 @pytest.mark.parametrize(
     ("left", "right", "dtype"),
     [

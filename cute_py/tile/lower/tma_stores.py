@@ -66,9 +66,11 @@ class _Pieces:
             context.first_place(warps, axis, in_warps=True) + self.corners.distance(axis, number)
             for axis in range(2)
         ]
+        rows, columns = self._layout.shape
+        is_inside = (steps[0] < rows) & (steps[1] < columns)  # a warp may hold only padding
         with context.trace.only_if(self._issues):
             atom, tile = mapped_tile(context, store.view, steps)
-            cute.copy(atom, memory, tile, pred=typed(store.guard))
+            cute.copy(atom, memory, tile, pred=typed(store.guard) & is_inside)
             cute.tma_store_commit()
 
 
