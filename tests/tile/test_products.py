@@ -252,6 +252,13 @@ def test_the_rows_that_an_instruction_adds_are_not_stored(target):
 
 
 @on_each_target
+@pytest.mark.parametrize("depth", [160, 256, 320])
+def test_float8_is_summed_in_parts_of_a_long_k(target, depth):
+    a, b = integers((64, depth), "e4m3"), integers((32, depth), "e4m3", 1)
+    harness.check(target, lambda a, b: a @ b.T, a.astype(float) @ b.astype(float).T, a, b)
+
+
+@on_each_target
 @pytest.mark.parametrize(
     ("left", "right", "dtype"),
     [

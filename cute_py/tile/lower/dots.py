@@ -67,6 +67,8 @@ def _multiply_and_promote(
 ) -> None:
     """Sum a part of K apart, and for wgmma a part of the tile, and add that to the accumulator."""
     unit = PROMOTED_K // plan.atom.shape_mnk[2]
+    if plan.instruction == "wgmma" and plan.repeats(2) > unit:
+        unit = math.gcd(unit, plan.repeats(2))  # so that each part lies in one swizzle atom
     for first in range(0, plan.repeats(2), unit):
         steps = range(first, min(first + unit, plan.repeats(2)))
         if plan.instruction != "wgmma":
@@ -126,11 +128,10 @@ class _Operand:
         if self._held is not None:
             return _fragments(self._held, plan, self._matrix, plan.layout(self._matrix), steps)
         if self._memory is None:
-            return (
-                self._whole
-                if len(steps) == plan.repeats(2)
-                else self._whole[None, None, steps.start : steps.stop]
-            )
+            if len(steps) == plan.repeats(2):
+                return self._whole
+            parts = cute.logical_divide(self._whole, (None, None, cute.Layout(len(steps))))
+            return parts[None, None, (None, steps.start // len(steps))]
         whole = plan.layout(self._matrix)
         depth = plan.atom.shape_mnk[2]
         layout = fitted((whole.shape[0], depth), whole.threads, whole.values)
