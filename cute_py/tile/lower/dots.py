@@ -40,10 +40,11 @@ def lower_dot(context: Context, dot: Dot) -> None:
     steps = plan.repeats(2)
     with cute.region("mma"):
         if not plan.promotes:
-            with context.trace.only_if(dot.guard):
+            context.trace.record(branch := ir.If(dot.guard, [], []))
+            with context.trace.recording(branch.then):
                 _multiply(plan, acc, a, b, range(steps), dot.acc is not None)
             if dot.guard is not ir.TRUE:
-                with context.trace.only_if(ir.build("invert", dot.guard)):
+                with context.trace.recording(branch.otherwise):
                     cute.wgmma_wait()  # since later waits count on one more group
         else:
             _multiply_and_promote(plan, acc, a, b, dot.acc is not None)
@@ -90,18 +91,12 @@ def _fragments(
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
     own = getattr(plan.atom, f"layout_{matrix}")[1]
-    within = np.divmod(
-        np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)),
-        plan.atom.shape_mnk[modes[0]],
-    )[::-1]
-    rows, columns = (np.array(plan.starts(mode)) for mode in modes)
-    columns = columns if steps is None else columns[steps]
-    spread = [[plan.place(mode, x) for x in own] for mode, own in zip(modes, within, strict=True)]
-    places = np.array(spread), np.array([rows, 0 * rows]), np.array([0 * columns, columns])
-    table = layout.registers_of(
-        sum(x.reshape(2, *(-1 if i == j else 1 for j in range(3))) for i, x in enumerate(places))
-    )
-    return registers.picked(values, table)
+    height, width = (plan.atom.shape_mnk[mode] for mode in modes)
+    column, row = np.divmod(np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)), height)
+    rows = row[:, None, None] + height * np.arange(plan.repeats(modes[0]))[:, None]
+    columns = column[:, None, None] + width * np.array(steps or range(plan.repeats(modes[1])))
+    places = np.broadcast_arrays(*map(plan.spread, modes, (rows, columns)))
+    return registers.picked(values, layout.registers_of(np.array(places)))
 
 
 class _Operand:
