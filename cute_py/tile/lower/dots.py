@@ -68,6 +68,8 @@ def _multiply_and_promote(
 ) -> None:
     """Sum a part of K apart, and for wgmma a part of the tile, and add that to the accumulator."""
     unit = PROMOTED_K // plan.atom.shape_mnk[2]
+    if plan.instruction == "wgmma" and plan.repeats(2) > unit:
+        unit = math.gcd(unit, plan.repeats(2))  # so that each part lies in one swizzle atom
     for first in range(0, plan.repeats(2), unit):
         steps = range(first, min(first + unit, plan.repeats(2)))
         if plan.instruction != "wgmma":
@@ -106,28 +108,32 @@ class _Operand:
         self._context = context
         self._plan = plan
         self._matrix = matrix
-        self._is_shared = bool(value.shared)
-        if value.shared:
-            self._tensor = cute.select(context.tensors[value], (1 - k_axis, k_axis))
-        else:
-            self._tensor = held_as(context, value, plan.layout(matrix, k_axis == 0))
+        self._memory: cute.Tensor | None = None
+        self._held: cute.Tensor | None = None
+        if not value.shared:
+            self._held = held_as(context, value, plan.layout(matrix, k_axis == 0))
+            return
+        self._memory = cute.select(context.tensors[value], (1 - k_axis, k_axis))
+        if plan.instruction == "wgmma":
+            self._whole, self._memory = self._described(self._memory), None
 
     def over(self, steps: range) -> cute.Tensor:
         """Return (MMA, repeats, steps) for some steps along K."""
         plan = self._plan
-        if not self._is_shared:
-            return _fragments(self._tensor, plan, self._matrix, plan.layout(self._matrix), steps)
-        if plan.instruction == "wgmma":
-            described = self._described(self._tensor)
-            is_whole = len(steps) == plan.repeats(2)
-            return described if is_whole else described[None, None, steps.start : steps.stop]
+        if self._held is not None:
+            return _fragments(self._held, plan, self._matrix, plan.layout(self._matrix), steps)
+        if self._memory is None:
+            if len(steps) == plan.repeats(2):
+                return self._whole
+            parts = cute.logical_divide(self._whole, (None, None, cute.Layout(len(steps))))
+            return parts[None, None, (None, steps.start // len(steps))]
         whole = plan.layout(self._matrix)
         depth = plan.atom.shape_mnk[2]
         layout = fitted((whole.shape[0], depth), whole.threads, whole.values)
         row, column = coordinates(layout.shape)
         column = ir.build("add", column, ir.Const(steps.start * depth, index_type()))
         held = accesses.read(
-            self._context, Access.of(self._tensor, layout.shape, (row, column)), layout, "read"
+            self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read"
         )
         return _fragments(held, plan, self._matrix, layout, range(1))
 

@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.analysis import is_power_of_two
 from cute_py.dsl import as_expr, condition, index_type, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARP_SIZE
 from cute_py.tile.ir.schedule import TmaStore
-from cute_py.tile.ir.values import all_of
 from cute_py.tile.layouts.bits import LANE_BITS, bits_of
 from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.context import Context, in_buffer
@@ -40,6 +38,12 @@ class _Pieces:
             cute.tma_store_wait(pending, read=read)
         self._sync()
 
+    def fence_reads(self) -> None:
+        """Order what threads have read of global memory before the pieces that are sent later."""
+        self._sync()
+        with self._context.trace.only_if(self._issues):
+            cute.fence_proxy_async()
+
     def slot(self, buffer: ir.SharedBuffer, number: int) -> cute.Tensor:
         shared = self._store.shared
         place = number * self.groups + (self._context.warp if self.groups > 1 else 0)
@@ -62,12 +66,11 @@ class _Pieces:
             context.first_place(warps, axis, in_warps=True) + self.corners.distance(axis, number)
             for axis in range(2)
         ]
+        rows, columns = self._layout.shape
+        is_inside = (steps[0] < rows) & (steps[1] < columns)  # a warp may hold only padding
         with context.trace.only_if(self._issues):
             atom, tile = mapped_tile(context, store.view, steps)
-            # A piece lies wholly inside the tile, or wholly in its padding.
-            ends = zip(steps, self._layout.shape, strict=True)
-            is_inside = all_of(condition(x < end) for x, end in ends if not is_power_of_two(end))
-            cute.copy(atom, memory, tile, pred=typed(all_of([store.guard, is_inside])))
+            cute.copy(atom, memory, tile, pred=typed(store.guard) & is_inside)
             cute.tma_store_commit()
 
 
@@ -98,6 +101,8 @@ class TmaStores:
         total = pieces.corners.count
         detail = f"TMA, in {total * pieces.groups} pieces of {store.piece.shape}"
         context.program.note("store", detail, store.value.layout)
+        if store.follows_reads:
+            pieces.fence_reads()
         if store.is_deferred and self.deferred:
             return self.deferred.hold(store)
         buffer, count = self.slots(store, pieces.groups, total)

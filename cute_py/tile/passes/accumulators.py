@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cute_py import ir
 from cute_py.ir.passes import Cloner
 from cute_py.tensor import bool_
-from cute_py.tile.ir.statements import Function
+from cute_py.tile.ir.statements import Function, Map
 from cute_py.tile.ir.values import TileValue, all_of, tiles_in, varying_axes
-from cute_py.tile.layouts.bits import Shape
-from cute_py.tile.passes.presence import Presence, Term, holds, joined
+from cute_py.tile.passes.presence import Key, Presence, Term, holds, joined
 
 Known = Mapping[ir.Expr, Presence]
 
 
-def combined(
-    value: ir.Expr, shape: Shape, known: Known, sources: Sequence[TileValue]
-) -> tuple[ir.Expr, Presence]:
-    """Return an elementwise formula as it has to be computed, and its presence."""
-    presence = joined(known[x] for x in sources)
+def combined(value: ir.Expr, statement: Map, known: Known) -> tuple[ir.Expr, Presence]:
+    """Return a statement's formula as it has to be computed, and its presence."""
+    presence = joined(known[x] for x in statement.sources)
     if not presence.terms:
         return value, presence
     operation = _without_casts(value)
     if isinstance(operation, ir.Op) and operation.name == "select":
-        presence = _chosen(operation, presence, known, sources)
+        presence = _chosen(operation, presence, known, statement)
     elif isinstance(operation, ir.Op) and operation.name in ("add", "max", "min"):
         a, b = map(_without_casts, operation.args)
-        if all(isinstance(x, TileValue) and x.shape == shape for x in (a, b)):
+        if all(isinstance(x, TileValue) and x.shape == statement.shape for x in (a, b)):
             value, presence = _folded(value, a, b, presence, known)
     terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in presence.terms)
     return value, presence._replace(terms=tuple(terms))
@@ -45,7 +42,7 @@ def _is_constant(expr: ir.Expr) -> bool:
 
 
 def _without(term: Term, value: ir.Expr, known: Known) -> ir.Expr:
-    """Return what a formula is where a term is false, as far as tiles are known to be zero there."""
+    """Return what a formula is where a term is false, given the tiles that are zero there."""
     zeros = {
         tile: ir.constant(0, tile.dtype)
         for tile in tiles_in(value)
@@ -54,20 +51,19 @@ def _without(term: Term, value: ir.Expr, known: Known) -> ir.Expr:
     return Cloner(zeros).expr(value) if zeros else value
 
 
-def _chosen(
-    select: ir.Op, presence: Presence, known: Known, sources: Sequence[TileValue]
-) -> Presence:
+def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> Presence:
     """A `where` only needs the element that it picks. A number has the other side's edges."""
     test, *arms = select.args
     sides = [joined(known.get(x, Presence()) for x in tiles_in(arm)) for arm in arms]
     picked = set(tiles_in(*arms)) - set(tiles_in(test))
-    needed = {x.test for source in sources if source not in picked for x in known[source].terms}
-    needed |= {x.test for x in sides[0].terms} & {x.test for x in sides[1].terms}
+    others = (source for source in statement.sources if source not in picked)
+    needed = joined(known[source] for source in others).tests | (sides[0].tests & sides[1].tests)
     has_number = any(side.data_axes is None for side in sides)
 
     def is_optional(term: Term) -> bool:
         is_settled = term.is_fill or term.test is ir.TRUE or term.test in needed
-        return not (is_settled or (term.is_edge and has_number))
+        is_lent = term.is_edge and has_number and statement.splices not in term.axes
+        return not (is_settled or is_lent)
 
     optional = [[x for x in side.terms if is_optional(x)] for side in sides]
     if not any(optional):
@@ -90,15 +86,42 @@ def _folded(
         return value, presence
     terms = [x for x in presence.terms if all(x.key != own[0].key for own, _ in pairs)]
     for own, other in pairs:
-        either = ir.build("or", holds(own), holds(other))
-        terms.append(replace(own[0], seen=either, is_blank=ir.FALSE, is_zero=False))
+        terms.append(_union(own, other))
     for side, kept in enumerate((b, a)):
-        lacking = [term for pair in pairs for term in pair[side]]
-        value = _unless_missing(value, lacking, kept, known)
+        lacking = [term for pair in pairs for term in pair[side] if not term.has_start]
+        value = unless_missing(value, lacking, kept, known)
     return value, presence._replace(terms=tuple(terms))
 
 
-def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
+def _union(*sides: Sequence[Term]) -> Term:
+    return replace(
+        sides[0][0],
+        seen=_any_of(map(_seen, sides)),
+        is_zero=False,
+        is_accumulated=False,
+        is_blank=all_of(x.is_blank for side in sides for x in side),
+        has_start=any(x.has_start for side in sides for x in side),
+        alternatives=tuple(x for side in sides for x in _alternatives(side)),
+    )
+
+
+def _seen(terms: Sequence[Term]) -> ir.Expr:
+    """Like `holds`, but an accumulator that nothing has been added to has no element."""
+    return all_of(x.seen for x in terms)
+
+
+def _alternatives(terms: Sequence[Term]) -> tuple[ir.Expr, ...]:
+    return (len(terms) == 1 and terms[0].alternatives) or (_seen(terms),)
+
+
+def _any_of(tests: Iterable[ir.Expr]) -> ir.Expr:
+    result: ir.Expr = ir.FALSE
+    for test in tests:
+        result = ir.build("or", result, test)
+    return result
+
+
+def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: Known) -> ir.Expr:
     """Return `value`, or `kept` where one of `terms` is false. Adding a zero needs no select."""
 
     def keeps(term: Term) -> bool:
@@ -109,35 +132,50 @@ def _unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known:
         return rest is kept
 
     test = all_of(term.test for term in terms if not keeps(term))
-    return (
-        ir.build("select", test, value, ir.cast(kept, value.dtype))
-        if test is not ir.TRUE
-        else value
-    )
+    return ir.build("select", test, value, ir.cast(kept, value.dtype))
 
 
-def updated(
-    value: ir.Expr, presence: Presence, old: ir.Expr, earlier: Presence, known: Known
-) -> tuple[ir.Expr, Presence]:
-    """Return an accumulator's next value, which is `old` where the new terms are false."""
+def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence]:
+    """Return the terms without which an accumulator stays as it is, and its next presence."""
+    fresh = _of_addends(presence, earlier)
+    lacking = [term for own in fresh.values() for term in own]
+    # Beyond an edge that it shares with its addend, an accumulator is not worth a select.
+    shared = {(x.key, x.test) for x in presence.terms if not x.is_accumulated}
+    terms = []
+    for term in (x for x in presence.terms if x.key not in fresh):
+        added = [x for x in lacking if x.axes <= term.axes]
+        if (term.key, term.test) in shared:
+            term = replace(term, has_start=False)
+        elif term.has_start and any(x.axes or not term.axes for x in added):
+            term = _accumulated(term, _any_of([term.seen, holds(added)]), has_start=True)
+        terms.append(term)
+    for (_, axes), own in fresh.items():
+        before = earlier.of_key(own[0].key)
+        if before or earlier.is_blank_along(axes):
+            known = before or earlier.started(axes)
+            seen = _seen(known) if known else ir.FALSE
+            has_start = all(x.has_start for x in before)
+            terms.append(_accumulated(own[0], _any_of([seen, holds(own)]), has_start))
+    return lacking, presence._replace(terms=tuple(terms))
+
+
+def _of_addends(presence: Presence, earlier: Presence) -> dict[Key, list[Term]]:
+    """Return the terms that an accumulator's next value has from its other operands."""
     held = {(x.key, x.test) for x in earlier.terms}
-    fresh: dict[object, list[Term]] = {}
+    fresh: dict[Key, list[Term]] = {}
     for term in presence.terms:
         if not term.is_fill and (term.key, term.test) not in held:
+            own = _alternatives(earlier.of_key(term.key))
+            others = [x for x in term.alternatives if x not in own]
+            term = replace(term, seen=_any_of(others), is_blank=ir.FALSE) if others else term
             fresh.setdefault(term.key, []).append(term)
-    terms = [x for x in presence.terms if x.key not in fresh]
-    lacking: list[Term] = []
-    for own in fresh.values():
-        own = [x for x in own if not x.is_accumulated] or own
-        lacking += own
-        before = earlier.of_key(own[0].key)
-        seen = holds(own)
-        if before:
-            seen = ir.build("or", all_of(x.seen for x in before), seen)
-        if before or earlier.is_blank_along(own[0].axes):
-            flags = {"is_zero": False, "is_accumulated": True, "is_blank": ir.FALSE}
-            terms.append(replace(own[0], seen=seen, **flags))
-    return _unless_missing(value, lacking, old, known), presence._replace(terms=tuple(terms))
+    return {key: [x for x in own if not x.is_accumulated] or own for key, own in fresh.items()}
+
+
+def _accumulated(like: Term, seen: ir.Expr, has_start: bool) -> Term:
+    return Term(
+        seen, like.axes, like.family, is_edge=like.is_edge, is_accumulated=True, has_start=has_start
+    )
 
 
 def skipping(combine: Function) -> Function:
