@@ -3,6 +3,7 @@
 # mypy: implicit-reexport
 from dataclasses import replace
 
+from cute_py.ir.passes.back_edges import wait_before_back_edges
 from cute_py.ir.passes.cloning import Cloner
 from cute_py.ir.passes.cse import hoist_declarations, place_lets
 from cute_py.ir.passes.dead_code import remove_dead_code, simplify_control_flow
@@ -29,5 +30,6 @@ def lower(kernel: Kernel, *, checks: bool) -> Kernel:
     # Twice, since an exit may only have skipped dead code, and its test then dies too.
     for _ in range(2):
         body = remove_dead_code(simplify_control_flow(body))
+    body = body if checks else wait_before_back_edges(body)
     body = hoist_declarations(place_operand_fences(body))
     return replace(kernel, body=place_lets(body, kernel.names))

@@ -1,8 +1,8 @@
 """Waiting for wgmma as late as possible, so that products run under the arithmetic between them.
 
 A product is waited for when a statement touches its registers or overwrites an operand. One that
-accumulates may run on into its loop's next iteration, unless it has an operand in registers: the
-assembler takes those for free at a loop's end. A stage is released once its products have ended.
+accumulates may run on into its loop's next iteration, unless it has an operand in registers: see
+`ir.passes.back_edges`. A stage is released once its products have ended.
 """
 
 from __future__ import annotations
