@@ -1,23 +1,23 @@
 """Bitonic sorting, which for a top-k keeps the lesser half of each merge.
 
-A block that has to fall holds its keys complemented, so that every exchange sorts upwards.
+Where only a thread's number tells whether a block has to fall, it holds its keys complemented, so
+that exchanges in registers need no run-time direction.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cute_py as cute
 from cute_py import ir
 from cute_py.analysis import ceil_log2
-from cute_py.dsl import as_expr, element_at
+from cute_py.dsl import as_expr, element_at, typed
 from cute_py.tile.ir.statements import Sort
 from cute_py.tile.layouts.bits import LANE_BITS, Bit, BitLayout
 from cute_py.tile.layouts.costs import axis_bits
 from cute_py.tile.lower import registers
 from cute_py.tile.lower.context import Context
 from cute_py.tile.lower.convert_layout import convert, held_as
-from cute_py.tile.lower.elements import Elements
 
 Keys = Sequence[cute.Tensor]
 
@@ -43,10 +43,8 @@ def lower_sort(context: Context, sort: Sort) -> None:
     for phase, bit in enumerate(order[:-1]):
         assert bit
         if bit in dropped:
-            network.turn(None)
-            network.exchange([bit], keeps_lesser=True)
-        network.turn(order[phase + 1])
-        network.exchange(kept[: phase + 1][::-1])
+            network.merge([bit], None, keeps_lesser=True)
+        network.merge(kept[: phase + 1][::-1], order[phase + 1])
     layout = network.layout
     for result, keys in zip(sort.outputs, network.keys, strict=True):
         assert result.layout
@@ -59,15 +57,23 @@ class _Network:
         self._context = context
         self.keys = keys
         self.layout = layout
-        self._falling: Bit | None = None
+        self._complemented: Bit | None = None
         """The bit that is set in the blocks whose keys are complemented."""
 
-    def turn(self, falling: Bit | None) -> None:
+    def merge(self, bits: Sequence[Bit], falling: Bit | None, keeps_lesser: bool = False) -> None:
+        """Order the pairs along each of `bits` in turn: downwards where `falling` is set."""
+        is_static = falling in self.layout.values and not any(x in self.layout.warps for x in bits)
+        self._complement(None if is_static else falling)
+        for number, bit in enumerate(bits):
+            if bit in self.layout.warps:
+                self._leave_warps(bits[number:])
+            self._exchange(bit, falling if is_static else None, keeps_lesser)
+
+    def _complement(self, falling: Bit | None) -> None:
         """Complement the keys of just those blocks in which a bit is set."""
         context, layout = self._context, self.layout
-        changes = [bit for bit in (self._falling, falling) if bit]
-        self._falling = falling
-        elements = Elements(context, layout, [], {})
+        changes = [bit for bit in (self._complemented, falling) if bit]
+        self._complemented = falling
 
         def complemented(index: cute.Int) -> list[ir.Expr]:
             flag: cute.Int = 0
@@ -75,33 +81,34 @@ class _Network:
                 if (axis, position) in layout.threads:
                     flag ^= context.thread >> layout.threads.index((axis, position))
                 else:
-                    flag ^= elements.place(axis, index) >> position
+                    flag ^= layout.distance(axis, index) >> position
             return [as_expr(element_at(x, index) ^ x.dtype(-(flag & 1))) for x in self.keys]
 
         if changes:
-            self.keys = registers.tabulated(
-                layout.count, [x.dtype for x in self.keys], complemented
-            )
+            dtypes = [x.dtype for x in self.keys]
+            self.keys = registers.tabulated(layout.count, dtypes, complemented)
 
-    def exchange(self, bits: Sequence[Bit], keeps_lesser: bool = False) -> None:
-        """Order the pairs along each of `bits` in turn."""
-        for number, bit in enumerate(bits):
-            if bit in self.layout.warps:
-                self._leave_warps(bits[number:])
-            layout = self.layout
-            if bit in layout.values:
-                low, high = ([registers.half(x, layout, bit, i) for x in self.keys] for i in (0, 1))
-                self.keys = _picked(low, high, False)
-                if not keeps_lesser:
-                    pairs = zip(self.keys, _picked(low, high, True), strict=True)
-                    self.keys = [registers.merged(pair, layout, bit) for pair in pairs]
-            else:
-                position = layout.lanes.index(bit)
-                others = [cute.warp_shuffle(x, xor=1 << position) for x in self.keys]
-                self.keys = _picked(
-                    self.keys, others, not keeps_lesser and self._context.thread_bit(position)
-                )
-            self.layout = layout.without([bit] if keeps_lesser else [])
+    def _exchange(self, bit: Bit, falling: Bit | None, keeps_lesser: bool) -> None:
+        layout = self.layout
+        rest = layout.without([bit])
+
+        def direction(is_high: cute.Bool) -> Callable[[cute.Int], cute.Bool]:
+            if falling is None:
+                return lambda _: is_high
+            return lambda index: (rest.distance(falling[0], index) >> falling[1] & 1 == 1) ^ is_high
+
+        if bit in layout.values:
+            low, high = ([registers.half(x, layout, bit, i) for x in self.keys] for i in (0, 1))
+            self.keys = _picked(low, high, direction(False))
+            if not keeps_lesser:
+                pairs = zip(self.keys, _picked(low, high, direction(True)), strict=True)
+                self.keys = [registers.merged(pair, layout, bit) for pair in pairs]
+        else:
+            position = layout.lanes.index(bit)
+            others = [cute.warp_shuffle(x, xor=1 << position) for x in self.keys]
+            is_high = not keeps_lesser and self._context.thread_bit(position)
+            self.keys = _picked(self.keys, others, direction(is_high))
+        self.layout = rest if keeps_lesser else layout
 
     def _leave_warps(self, bits: Sequence[Bit]) -> None:
         """Trade the warps' among the next `bits` for those that are needed last, or not at all."""
@@ -127,21 +134,29 @@ class _Network:
         self.keys = [convert(self._context, x, layout, self.layout) for x in self.keys]
 
 
-def _picked(first: Keys, second: Keys, wants_greater: cute.Bool) -> list[cute.Tensor]:
+def _picked(
+    first: Keys, second: Keys, wants_greater: Callable[[cute.Int], cute.Bool]
+) -> list[cute.Tensor]:
     """Return the lesser, or the greater, of each two keys."""
-    flag = as_expr(wants_greater)
 
     def pick(index: cute.Int) -> list[ir.Expr]:
+        flag = as_expr(wants_greater(index))
         a, b = ([element_at(x, index).expr for x in keys] for keys in (first, second))
         if len(a) == 1:
             return [ir.build("select", flag, ir.build("max", *a, *b), ir.build("min", *a, *b))]
-        is_less = ir.build("lt", a[1], b[1])
-        is_less = ir.build(
-            "or", ir.build("lt", a[0], b[0]), ir.build("and", ir.build("eq", a[0], b[0]), is_less)
-        )
-        return [
-            ir.build("select", ir.build("xor", is_less, flag), *pair)
-            for pair in zip(a, b, strict=True)
-        ]
+        keeps = ir.build("xor", _is_less(a, b), flag)
+        return [ir.build("select", keeps, *pair) for pair in zip(a, b, strict=True)]
 
     return registers.tabulated(cute.size(first[0]), [x.dtype for x in first], pick)
+
+
+def _is_less(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> ir.Expr:
+    """Compare pairs of keys. As the halves of a 64-bit number, that takes two instructions."""
+    if all(x.dtype is cute.int32 for x in a):
+        return ir.build("lt", *(_joined(*x) for x in (a, b)))
+    is_tie = ir.build("and", ir.build("eq", a[0], b[0]), ir.build("lt", a[1], b[1]))
+    return ir.build("or", ir.build("lt", a[0], b[0]), is_tie)
+
+
+def _joined(high: ir.Expr, low: ir.Expr) -> ir.Expr:
+    return as_expr(cute.int64(typed(high)) << 32 | cute.int64(cute.uint32(typed(low))))
