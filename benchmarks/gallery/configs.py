@@ -68,7 +68,7 @@ CONFIGS = {
         {"chunk": 4096, "block": 256},
     ],
     "topk_routing": [
-        {"rows": 4, "block": 32},
+        {"rows": 8, "block": 32},
         {"rows": 16, "block": 128},
         {"rows": 16, "block": 64},
         {"rows": 32, "block": 64},

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 import cute_py as cute
-from cute_py.dsl import Value
+from cute_py.analysis import ceil_log2
+from cute_py.dsl import Value, index_type
 from cute_py.tile import advice
 from cute_py.tile.api import creation, elementwise, indexing
 from cute_py.tile.api.recording import record
@@ -16,6 +17,7 @@ from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import padded
 
 _MISSING = 1 << 30  # in an index, which then comes last among equal keys
+_WORTH_A_TOURNAMENT = 16  # elements for each of a top-k
 
 
 @advice.on_keywords
@@ -72,11 +74,34 @@ def topk(tile: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
 
 def _first(tile: Tile, count: int, axis: int, descending: bool) -> tuple[Tile, Tile]:
     keys, is_there = _keys(tile, axis, descending, merges_zeros=True)
-    indices = creation.indices_along(keys.shape, axis).to(cute.int32)
-    indices = cute.math.where(is_there, indices, indices | _MISSING)
+    # Only an integer as wide as the keys can tie with a missing element.
+    may_tie = tile.dtype.is_integer and tile.dtype.bits == keys.dtype.bits
+    if keys.shape[axis] >= _WORTH_A_TOURNAMENT * padded((count,))[0] and not may_tie:
+        keys, indices = _finalists(keys, axis, *padded((count,)))
+    else:
+        indices = creation.indices_along(keys.shape, axis).to(cute.int32)
+        indices = cute.math.where(is_there, indices, indices | _MISSING)
     keys, indices = _sorted([keys, indices], axis, count)
     values = _decoded(keys, tile.dtype, descending)
     return _as_many(values, tile, axis), _as_many(indices % _MISSING, tile, axis)
+
+
+def _finalists(keys: Tile, axis: int, count: int) -> tuple[Tile, Tile]:
+    """Return the keys, and the indices, of the `count` runs whose least keys come first.
+
+    The first `count` keys are among those, and a run's least key costs far less than sorting it.
+    """
+    before, extent, after = keys.shape[:axis], keys.shape[axis], keys.shape[axis + 1 :]
+    length = 1 << ceil_log2(extent // count) // 2
+    least = keys.reshape(*before, -1, length, *after).min(axis + 1)
+    numbers = elementwise.broadcast_to(creation.indices_along(least.shape, axis), least.shape)
+    _, best = _sorted([least, numbers.to(cute.int32)], axis, count)
+    runs = best.reshape(*before, count, 1, *after)
+    within = creation.indices_along((*before, count, length, *after), axis + 1).to(cute.int32)
+    indices = (runs * length + within).reshape(*before, -1, *after)
+    places: list[indexing.Index] = [*indexing.places(indices.shape)]
+    places[axis] = indices.to(index_type())._value()
+    return indexing.take(keys, indices.shape, places), indices
 
 
 def _as_many(result: Tile, tile: Tile, axis: int) -> Tile:

@@ -92,22 +92,20 @@ class _Network:
         layout = self.layout
         rest = layout.without([bit])
 
-        def direction(is_high: cute.Bool) -> Callable[[cute.Int], cute.Bool]:
-            if falling is None:
-                return lambda _: is_high
-            return lambda index: (rest.distance(falling[0], index) >> falling[1] & 1 == 1) ^ is_high
+        def is_falling(index: cute.Int) -> cute.Bool:
+            return falling is not None and rest.distance(falling[0], index) >> falling[1] & 1 == 1
 
         if bit in layout.values:
             low, high = ([registers.half(x, layout, bit, i) for x in self.keys] for i in (0, 1))
-            self.keys = _picked(low, high, direction(False))
+            self.keys = _picked(low, high, is_falling, False)
             if not keeps_lesser:
-                pairs = zip(self.keys, _picked(low, high, direction(True)), strict=True)
+                pairs = zip(self.keys, _picked(low, high, is_falling, True), strict=True)
                 self.keys = [registers.merged(pair, layout, bit) for pair in pairs]
         else:
             position = layout.lanes.index(bit)
             others = [cute.warp_shuffle(x, xor=1 << position) for x in self.keys]
             is_high = not keeps_lesser and self._context.thread_bit(position)
-            self.keys = _picked(self.keys, others, direction(is_high))
+            self.keys = _picked(self.keys, others, is_falling, is_high)
         self.layout = rest if keeps_lesser else layout
 
     def _leave_warps(self, bits: Sequence[Bit]) -> None:
@@ -135,17 +133,22 @@ class _Network:
 
 
 def _picked(
-    first: Keys, second: Keys, wants_greater: Callable[[cute.Int], cute.Bool]
+    first: Keys, second: Keys, is_falling: Callable[[cute.Int], cute.Bool], is_high: cute.Bool
 ) -> list[cute.Tensor]:
-    """Return the lesser, or the greater, of each two keys."""
+    """Return the lesser of each two keys, or the greater if just one of the two flags holds."""
 
     def pick(index: cute.Int) -> list[ir.Expr]:
-        flag = as_expr(wants_greater(index))
+        flag = as_expr(is_falling(index) ^ is_high)
         a, b = ([element_at(x, index).expr for x in keys] for keys in (first, second))
         if len(a) == 1:
             return [ir.build("select", flag, ir.build("max", *a, *b), ir.build("min", *a, *b))]
-        keeps = ir.build("xor", _is_less(a, b), flag)
-        return [ir.build("select", keeps, *pair) for pair in zip(a, b, strict=True)]
+        is_less = _is_less(a, b)
+        if not isinstance(is_high, bool):
+            keeps = ir.build("xor", is_less, flag)
+            return [ir.build("select", keeps, *pair) for pair in zip(a, b, strict=True)]
+        # The lesser and the greater then share one comparison.
+        orders = (((y, x), (x, y)) for x, y in zip(a, b, strict=True))
+        return [ir.build("select", flag, *(ir.build("select", is_less, *x) for x in own)) for own in orders]
 
     return registers.tabulated(cute.size(first[0]), [x.dtype for x in first], pick)
 
