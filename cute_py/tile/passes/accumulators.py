@@ -10,7 +10,7 @@ from cute_py.ir.passes import Cloner
 from cute_py.tensor import bool_
 from cute_py.tile.ir.statements import Function, Map
 from cute_py.tile.ir.values import TileValue, all_of, tiles_in, varying_axes
-from cute_py.tile.passes.presence import Key, Presence, Term, holds, joined
+from cute_py.tile.passes.presence import Key, Presence, Term, holds, joined, mask_of
 
 Known = Mapping[ir.Expr, Presence]
 
@@ -131,7 +131,7 @@ def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: 
             rest = _without_casts(rest.args[0])
         return rest is kept
 
-    test = all_of(term.test for term in terms if not keeps(term))
+    test = mask_of(term.test for term in terms if not keeps(term))
     return ir.build("select", test, value, ir.cast(kept, value.dtype))
 
 

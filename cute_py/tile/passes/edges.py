@@ -33,6 +33,7 @@ from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.program import Program
 
 _FEWEST_ELEMENTS = 16  # of a thread, to be worth a branch
+_MOST_STEPS = 32  # from one mask to the next
 
 
 class _Mask(NamedTuple):
@@ -84,10 +85,11 @@ def mask_before_narrowing(program: Program) -> None:
 
 def branch_round_masks(program: Program) -> None:
     """Apply each such mask in place, under a branch that whole tiles do not take."""
+    readers = users(program.body)
     for body in bodies_in(program.body):
         if sum(isinstance(x, Dot) for x in body) > 1:
-            readers = users(program.body)
-            masks = [x for x in map(_as_mask, body) if x and _is_in_place(x, body, readers)]
+            inside = set(body)
+            masks = [x for x in map(_as_mask, body) if x and _is_in_place(x, inside, readers)]
             cloner = Cloner(keeps_names=True)
             old, body[:] = list(body), []
             for statement in old:
@@ -98,7 +100,7 @@ def branch_round_masks(program: Program) -> None:
                     cloner = Cloner({**cloner.values, mask.source: mask.statement.outputs[0]}, True)
 
 
-def _is_in_place(mask: _Mask, body: Body, readers: dict[ir.Expr, list[TileStatement]]) -> bool:
+def _is_in_place(mask: _Mask, body: set[ir.Statement], readers: dict[ir.Expr, list[TileStatement]]) -> bool:
     """Return whether all else that is computed from a mask's source is masked in turn."""
     layout = mask.source.layout
     if not layout or layout.count < _FEWEST_ELEMENTS:
@@ -109,7 +111,7 @@ def _is_in_place(mask: _Mask, body: Body, readers: dict[ir.Expr, list[TileStatem
         tile = pending.pop()
         for reader in readers[tile]:
             later = _as_mask(reader)
-            if reader not in body or not isinstance(reader, Map) or reader.function.body:
+            if len(seen) > _MOST_STEPS or reader not in body or not isinstance(reader, Map) or reader.function.body:
                 return False
             if later and tile not in tiles_in(later.test) and {*conjuncts(mask.test)} <= {*conjuncts(later.test)}:
                 continue

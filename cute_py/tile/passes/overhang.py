@@ -35,7 +35,7 @@ from cute_py.tile.ir.values import (
 )
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes import accumulators
-from cute_py.tile.passes.presence import Axes, Key, Presence, Term, holds, joined, terms_of
+from cute_py.tile.passes.presence import Axes, Key, Presence, Term, holds, joined, mask_of, terms_of
 from cute_py.tile.program import Program
 
 
@@ -168,7 +168,7 @@ class _Masker:
         tests = [x.test for x in own if not (is_zero and x.is_zero)]
         if not (is_zero and self._is_loaded(source)):
             tests.append(inside(source.shape, axes))
-        return self._computed(source.shape, ir.build("select", all_of(tests), source, fill))
+        return self._computed(source.shape, ir.build("select", mask_of(tests), source, fill))
 
     def _is_loaded(self, value: TileValue) -> bool:
         """Return whether a tile's padding has the zeros that a load leaves there."""

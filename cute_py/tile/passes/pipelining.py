@@ -21,8 +21,15 @@ def pipeline_loops(program: Program) -> None:
             position = body.index(loop)
             body[position : position + 1] = _pipelined(program, loop)
     for body in bodies_in(program.body):
+        fetched = []
         while load := next((x for x in body if isinstance(x, Load) and x.result.shared), None):
-            _fetch_once(program, body, load)
+            fetched.append(_fetch_once(program, body, load))
+        uses = staging.LastUses(body)
+        for wait in fetched:
+            waited = body.index(wait)
+            stop = max(uses.position(wait.outputs), waited) + 1
+            staging.before_exits(body[waited:stop], [Close(wait.ring, line=wait.line)])
+            body.insert(stop, Close(wait.ring, line=wait.line))
 
 
 def _chosen(program: Program, loop: ir.For, ahead: Lookahead) -> list[Load]:
@@ -112,7 +119,7 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
     return [Open(ring, line=line), prologue, loop, close]
 
 
-def _fetch_once(program: Program, body: Body, first: Load) -> None:
+def _fetch_once(program: Program, body: Body, first: Load) -> Await:
     """Fetch a load together with those that follow before it is needed."""
     start = body.index(first)
     waited = staging.wait_position(body, start, [first.result])
@@ -132,7 +139,5 @@ def _fetch_once(program: Program, body: Body, first: Load) -> None:
     ]
     body[:] = [x for x in body if x not in loads]
     waited = staging.wait_position(body, body.index(fetch) + 1, results)
-    body.insert(waited, Await(ring, results, line=line))
-    stop = max(staging.last_use(body, results), waited) + 1
-    staging.before_exits(body[waited:stop], [Close(ring, line=line)])
-    body.insert(stop, Close(ring, line=line))
+    body.insert(waited, wait := Await(ring, results, line=line))
+    return wait

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -93,3 +94,38 @@ def terms_of(test: ir.Expr, family: Hashable) -> list[Term]:
 def holds(terms: Iterable[Term]) -> ir.Expr:
     """Return the formula of whether an element is there."""
     return all_of(term.test for term in terms if not term.is_fill)
+
+
+def mask_of(tests: Iterable[ir.Expr]) -> ir.Expr:
+    """Return a conjunction that does not grow with the number of one tensor's tiles in it."""
+    return all_of(max(own, key=own.__getitem__) for own in _by_edge(map(_shortened, tests)))
+
+
+def _shortened(test: ir.Expr) -> ir.Expr:
+    """In a disjunction, let the first of a tensor's tiles stand for its others."""
+    alternatives = []
+    pending = [test]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, ir.Op) and part.name == "or":
+            pending += reversed(part.args)
+        else:
+            alternatives.append(part)
+    firsts = (min(own, key=own.__getitem__) for own in _by_edge(alternatives))
+    return functools.reduce(functools.partial(ir.build, "or"), firsts)
+
+
+def _by_edge(tests: Iterable[ir.Expr]) -> Iterable[dict[ir.Expr, int]]:
+    """Group the tests `place + distance < limit` that differ in just the constant distance."""
+    groups: dict[Hashable, dict[ir.Expr, int]] = {}
+    for test in tests:
+        kind: Hashable = test
+        distance = 0
+        if isinstance(test, ir.Op) and test.name == "lt":
+            place, limit = test.args
+            is_sum = isinstance(place, ir.Op) and place.name == "add" and not place.wraps
+            if is_sum and place.dtype.is_integer and isinstance(step := place.args[1], ir.Const):
+                place, distance = place.args[0], step.value
+            kind = place, limit
+        groups.setdefault(kind, {})[test] = distance
+    return groups.values()

@@ -15,7 +15,8 @@ from cute_py.hardware import MAX_BLOCK_THREADS, WARPGROUP_SIZE
 from cute_py.ir.passes import Body, Cloner
 from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Fetch, Release, Ring, TensorView
-from cute_py.tile.ir.statements import Dot, Load, Store, TileStatement, tile_statements
+from cute_py.tile.ir.statements import Dot, Load, Store, TileStatement, bodies_in, tile_statements
+from cute_py.tile.ir.values import TileValue
 from cute_py.tile.passes import budget, staging
 from cute_py.tile.passes.dead_code import needed_by, only
 from cute_py.tile.passes.dependences import (
@@ -67,6 +68,7 @@ class _Roles:
         self._program = program
         self._places = Places(program.body)
         self._written = written_buffers(program.body)
+        self._last_uses = {id(x): staging.LastUses(x) for x in bodies_in(program.body)}
         self._views: dict[Load, TensorView] = {}
 
     def assign(self) -> None:
@@ -94,6 +96,9 @@ class _Roles:
             if self._share_out(groups, fewest):
                 return self._rewrite(groups)
         program.blocks = 1
+
+    def _last_use(self, body: Body, tiles: Sequence[TileValue]) -> int:
+        return self._last_uses[id(body)].position(tiles)
 
     def _is_optional(self, load: Load) -> bool:
         """Return whether a load for registers may run early, even in a call in place."""
@@ -129,7 +134,7 @@ class _Roles:
             dots = [i for i, x in enumerate(body) if any(isinstance(y, Dot) for y in ir.walk([x]))]
             ends = (
                 staging.wait_position(body, start, [load.result]),
-                staging.last_use(body, [load.result]),
+                self._last_use(body, [load.result]),
             )
             phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
             section = id(body), sum(ir.may_exit([x]) for x in body[:start])
@@ -177,7 +182,7 @@ class _Roles:
             return places.number[loops[-1]], places.end(loops[-1])
         body = places.body[first]
         last = max(
-            staging.last_use(body, [x.result for x in group.loads]), body.index(group.loads[-1])
+            self._last_use(body, [x.result for x in group.loads]), body.index(group.loads[-1])
         )
         return places.number[first], places.end(body[last])
 
@@ -248,7 +253,7 @@ class _Roles:
         results = tuple(x.result for x in group.loads)
         line = group.loads[0].line
         first = staging.wait_position(body, start, results)
-        stop = max(staging.last_use(body, results) + 1, first)
+        stop = max(self._last_use(body, results) + 1, first)
         release = Release(group.ring, line=line)
         staging.before_exits(body[first:stop], [release])
         body.insert(stop, release)

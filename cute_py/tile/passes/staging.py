@@ -86,12 +86,25 @@ def wait_position(body: Body, start: int, tiles: Collection[TileValue]) -> int:
     return len(body)
 
 
-def last_use(body: Body, tiles: Collection[TileValue]) -> int:
-    """Return the position of the last statement that may read shared tiles, or -1."""
-    exposed = (x for x in tile_statements(body) if isinstance(x, ToThreads))
-    if any(x.source in tiles for x in exposed):
-        return len(body) - 1
-    return max((i for i, statement in enumerate(body) if uses(statement, tiles)), default=-1)
+class LastUses:
+    """For the tiles of a body, the last of its statements that may read each."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self._readers = {
+            tile: statement
+            for statement in body
+            for inner in tile_statements([statement])
+            for tile in inner.operands()
+        }
+        self._exposed = {x.source for x in tile_statements(body) if isinstance(x, ToThreads)}
+
+    def position(self, tiles: Collection[TileValue]) -> int:
+        """Return where that of any of `tiles` now stands, or -1."""
+        if not self._exposed.isdisjoint(tiles):
+            return len(self._body) - 1
+        readers = (self._readers[x] for x in tiles if x in self._readers)
+        return max(map(self._body.index, readers), default=-1)
 
 
 def before_exits(body: Body, make: Sequence[TileStatement]) -> None:
