@@ -17,6 +17,8 @@ SHUFFLE = 3
 BARRIER = 40
 _WARP_BARRIER = 12
 _WAVEFRONT = 2
+_PARTIAL_LINE = 3  # a request to the L2 cache that a coalesced access would not make
+_SWIZZLE_BITS = 3
 
 
 def packing(source: BitLayout, target: BitLayout, dtype: cute.DType) -> list[Bit]:
@@ -104,6 +106,17 @@ def matrices(layout: BitLayout, pattern: Pattern) -> Matrices | None:
     return Matrices(rows, 1 << len(others), transposes, registers)
 
 
+def bank_conflicts(layout: BitLayout, pattern: Pattern) -> int:
+    """Return how many ways lanes conflict in a swizzled tile, which repeats every eight rows."""
+    dtype, axis = pattern.dtype, pattern.axis
+    size = dtype.bytes_of(layout.vector(axis, pattern.vector))
+    if size < VECTOR_BYTES and matrices(layout, pattern):
+        return 1
+    phase = layout.lanes[: min(ceil_log2(LINE_BYTES // size), LANE_BITS)]
+    line = ceil_log2(dtype.count_in(LINE_BYTES))
+    return 1 << sum(x[1] >= (line if x[0] == axis else _SWIZZLE_BITS) for x in phase if x)
+
+
 @functools.lru_cache(1 << 14)
 def access(layout: BitLayout, pattern: Pattern) -> float:
     """Return the cost of reading or writing memory in a layout."""
@@ -115,17 +128,20 @@ def access(layout: BitLayout, pattern: Pattern) -> float:
         return dtype.bytes_of(layout.count) / 4 * (_WAVEFRONT + 1 / found.count)
     lanes = [bit for bit in layout.lanes if bit]
 
-    def touched(unit: int, inner: Sequence[Bit] = lanes) -> int:
+    def touched(unit: int) -> int:
         within = ceil_log2(dtype.count_in(unit)) if pattern.is_contiguous else 0
-        return 1 << sum(bit[0] != axis or bit[1] >= within for bit in inner)
+        return 1 << sum(bit[0] != axis or bit[1] >= within for bit in lanes)
 
-    if not pattern.is_global:  # a swizzle spreads up to eight rows over the banks
-        ideal = max(size << len(lanes), LINE_BYTES) / LINE_BYTES
-        return count * (1 + _WAVEFRONT * max(ideal, touched(VECTOR_BYTES) / 8))
+    ideal = max(size << len(lanes), LINE_BYTES) / LINE_BYTES
+    if not pattern.is_global:
+        wavefronts = max(ideal * bank_conflicts(layout, pattern), touched(VECTOR_BYTES) / 8)
+        return count * (1 + _WAVEFRONT * wavefronts)
+    lines = touched(LINE_BYTES)
+    requests = lines + _PARTIAL_LINE * max(lines - ideal, 0)
     sectors = touched(SECTOR_BYTES)
     waste = sectors * SECTOR_BYTES / (size << len(lanes))
     # The L1 cache serves a sector's second load, but each partial store goes to the L2 cache.
-    return count * (3 + touched(LINE_BYTES) + sectors / 4 * (waste if pattern.writes else 1))
+    return count * (3 + requests + sectors / 4 * (waste if pattern.writes else 1))
 
 
 @functools.lru_cache(1 << 12)
