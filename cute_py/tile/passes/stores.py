@@ -13,9 +13,11 @@ from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Space
 from cute_py.ir.passes import Body, expand
 from cute_py.tile.ir.schedule import TmaStore
 from cute_py.tile.ir.statements import Load, Store
+from cute_py.tile.layouts import costs
 from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
 from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on
+from cute_py.tile.passes.layouts import pattern_of
 from cute_py.tile.passes.tensor_maps import tensor_view
 from cute_py.tile.program import Program
 
@@ -48,6 +50,9 @@ def _gains(store: Store) -> bool:
         return False
     if store.atomic:
         return store.atomic == ("add", "relaxed", None) and store.result is None
+    staging = pattern_of(access, writes=True)._replace(is_global=False)
+    if costs.bank_conflicts(value.layout, staging) > 1:
+        return False
     is_narrow = store.route.vector(access.axis, access.vector) < access.vector
     return is_narrow or store.route.threads != value.layout.threads
 
