@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ SHUFFLE = 3
 BARRIER = 40
 _WARP_BARRIER = 12
 _WAVEFRONT = 2
-_PARTIAL_LINE = 3  # a request to the L2 cache that a coalesced access would not make
+_PARTIAL_LINE = 3
 _SWIZZLE_BITS = 3
 
 
@@ -114,7 +115,17 @@ def bank_conflicts(layout: BitLayout, pattern: Pattern) -> int:
         return 1
     phase = layout.lanes[: min(ceil_log2(LINE_BYTES // size), LANE_BITS)]
     line = ceil_log2(dtype.count_in(LINE_BYTES))
-    return 1 << sum(x[1] >= (line if x[0] == axis else _SWIZZLE_BITS) for x in phase if x)
+    unit = line - _SWIZZLE_BITS
+    row = max(ceil_log2(math.gcd(layout.shape[axis], 1 << line)), unit)
+
+    def bank_bit(own: int, position: int) -> int | None:
+        """Short rows first fill a line. The next bits of a row's number move its 16-byte units."""
+        if own == axis:
+            return position if position < row else None
+        return unit + (row - unit + position) % _SWIZZLE_BITS if position < _SWIZZLE_BITS else None
+
+    bits = [bank_bit(*x) for x in phase if x]
+    return 1 << len(bits) - len({*bits} - {None})
 
 
 @functools.lru_cache(1 << 14)
@@ -137,11 +148,23 @@ def access(layout: BitLayout, pattern: Pattern) -> float:
         wavefronts = max(ideal * bank_conflicts(layout, pattern), touched(VECTOR_BYTES) / 8)
         return count * (1 + _WAVEFRONT * wavefronts)
     lines = touched(LINE_BYTES)
-    requests = lines + _PARTIAL_LINE * max(lines - ideal, 0)
+    line_bits = ceil_log2(dtype.count_in(LINE_BYTES))
+    warps_share_lines = any(x and x[0] == axis and x[1] < line_bits for x in layout.warps)
+    # A part of a line costs a request of its own, which goes on to L2 if other warps have the rest.
+    extra = _PARTIAL_LINE if warps_share_lines else 0.5
+    requests = lines + extra * max(lines - ideal, 0)
     sectors = touched(SECTOR_BYTES)
     waste = sectors * SECTOR_BYTES / (size << len(lanes))
     # The L1 cache serves a sector's second load, but each partial store goes to the L2 cache.
     return count * (3 + requests + sectors / 4 * (waste if pattern.writes else 1))
+
+
+def _with_low_bits_in_registers(layout: BitLayout, bits: Sequence[Bit]) -> BitLayout:
+    """Return a layout whose threads count on past `bits`, if it has the registers to trade."""
+    axes = {axis for axis, _ in bits}
+    spare = sorted(x for x in layout.values if x[0] in axes and x not in bits)
+    threads = [*(x for x in layout.threads if x not in bits), *spare][: len(layout.threads)]
+    return fitted(layout.shape, threads) if len(threads) == len(layout.threads) else layout
 
 
 @functools.lru_cache(1 << 12)
@@ -149,6 +172,10 @@ def best_route(layout: BitLayout, pattern: Pattern) -> tuple[float, BitLayout]:
     """Return the cheapest layout in which to access global memory, conversion included."""
     axis, dtype = pattern.axis, pattern.dtype
     routes = [layout, coalesced(layout.shape, axis, pattern.vector, 1 << len(layout.threads))]
+    # Transposing, a thread takes a square, so that both sides of the conversion have vectors.
+    side = ceil_log2(pattern.vector)
+    if square := [x for x in layout.values if x[0] != axis and x[1] < side]:
+        routes.append(_with_low_bits_in_registers(routes[-1], square))
     # Lanes cover one line and else stay as they are, so that each warp converts by itself.
     line = [(axis, i) for i in range(ceil_log2(dtype.count_in(LINE_BYTES)))]
     line = list(itertools.takewhile(lambda bit: bit in (*layout.lanes, *layout.values), line))
