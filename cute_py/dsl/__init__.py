@@ -4,6 +4,7 @@
 from cute_py.dsl.assumptions import assume, check_uniform, require_uniform
 from cute_py.dsl.caught_errors import no_refusal_swallowed
 from cute_py.dsl.collectives.grid_barrier import sync_grid
+from cute_py.dsl.collectives.partials import send_to_block
 from cute_py.dsl.collectives.reduce_scan import (
     block_reduce,
     block_scan,

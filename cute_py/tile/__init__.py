@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from cute_py.math import where
 from cute_py.tile import advice
 from cute_py.tile.api import tile as _first
+from cute_py.tile.api.clusters import all_gather
 from cute_py.tile.api.creation import arange, full, zeros, zeros_like
 from cute_py.tile.api.dot import dot
 from cute_py.tile.api.elementwise import map
 from cute_py.tile.api.indexing import take_along_axis
-from cute_py.tile.api.memory import gather, load, scatter, store
+from cute_py.tile.api.memory import gather, load, prefetch, scatter, store
 from cute_py.tile.api.pipelines import pipeline, tiles
 from cute_py.tile.api.reductions import histogram, reduce, scan
 from cute_py.tile.api.reshaping import concatenate, join, split
@@ -22,6 +23,7 @@ from cute_py.tile.layouts.public import TileLayout
 __all__ = [
     "Tile",
     "TileLayout",
+    "all_gather",
     "arange",
     "argsort",
     "concatenate",
@@ -35,6 +37,7 @@ __all__ = [
     "load",
     "map",
     "pipeline",
+    "prefetch",
     "reduce",
     "scan",
     "scatter",

@@ -24,7 +24,9 @@ from cute_py.tile.passes.overlap import gather_products, skew_loops
 from cute_py.tile.passes.ping_pong import take_turns
 from cute_py.tile.passes.pipelining import pipeline_loops
 from cute_py.tile.passes.prefetch import prefetch_loads
+from cute_py.tile.passes.reductions import fuse_reductions
 from cute_py.tile.passes.roles import assign_roles
+from cute_py.tile.passes.shared_loads import load_into_shared
 from cute_py.tile.passes.splitting import branch_round_masks, split_loops
 from cute_py.tile.passes.stores import choose_tma_stores
 from cute_py.tile.passes.waits import place_waits
@@ -36,13 +38,14 @@ _MAX_ATTEMPTS = 4
 _ON_TRACED: dict[str, tuple[Pass, ...]] = {
     "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
     "products": (products.fold_transposes, remove_dead_code, products.place_products),
+    "shared loads": (load_into_shared,),
     "ordering": (gather_products,),
     "clusters": (scheduling.find_sharers,),
 }
 _ON_SCHEDULED: dict[str, tuple[Pass, ...]] = {
     "roles": (assign_roles,),
     "pipelining": (pipeline_loops, remove_dead_code, prefetch_loads, remove_dead_code),
-    "layouts": (choose_layouts,),
+    "layouts": (choose_layouts, fuse_reductions),
     "stores": (choose_tma_stores,),
     "skewing": (skew_loops,),
     "ping-pong": (take_turns,),

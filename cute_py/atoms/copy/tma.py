@@ -10,6 +10,9 @@ _instruction = functools.partial(Instruction, requires=FEATURES["tma"])
 _MAP = {"map": Space.GLOBAL}
 
 PREFETCH_MAP = _instruction("tma_prefetch_map", "prefetch.tensormap [$map];", effects=Effects())
+PREFETCH_BYTES = _instruction(
+    "bulk_prefetch", "cp.async.bulk.prefetch.L2.global [$address], $size;", effects=Effects()
+)
 STORE_COMMIT = _instruction("tma_store_commit", "cp.async.bulk.commit_group;", effects=FENCE)
 HAS_ELEMENTS = "tensor has elements"
 """An operand of a store that its PTX does not name: whether no extent of the tensor is 0."""

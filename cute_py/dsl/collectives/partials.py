@@ -14,7 +14,7 @@ from collections import Counter
 from cute_py.atoms import async_store, barrier as sync
 from cute_py.dsl.memory.global_shared import MemoryEngine, address_at
 from cute_py.dsl.sync.barriers import sync_warp
-from cute_py.dsl.sync.mbarrier import Mbarriers, initialise, make_mbarriers
+from cute_py.dsl.sync.mbarrier import Mbarrier, Mbarriers, initialise, make_mbarriers
 from cute_py.dsl.threads import as_rank, cluster_dim, lane_idx, thread_rank
 from cute_py.dsl.trace import allocate_shared, kernel_trace
 from cute_py.dsl.values import Value, condition
@@ -49,23 +49,29 @@ def share_in_cluster(scalars: list[Value], slot: Int, slots: int) -> list[Tensor
     parity, half = divmod(_count_call("cluster", 4), 2)
     barrier = trace.once(_make_barriers, _make_barriers)[half]
     buffers = _buffers(scalars, slots, half, REGISTER_BITS)  # the least that `st.async` moves
-    words = list(map(_as_word, scalars))
+    size = sum(max(scalar.dtype.bits, REGISTER_BITS) for scalar in scalars) // 8 * slots
     with trace.only_if(condition(thread_rank() == 0)):
-        barrier.arrive(expect_bytes=sum(word.dtype.bytes_of(slots) for word in words))
+        barrier.arrive(expect_bytes=size)
     sync_warp()  # sending also says that the whole warp has read the last call's buffers
     # A short warp may have too few lanes to give each block its own.
     ranks = range(blocks) if trace.kernel.threads % WARP_SIZE else [lane]
     with trace.only_if(condition(lane < blocks // len(ranks))):
-        for (buffer, word), rank in itertools.product(zip(buffers, words, strict=True), ranks):
-            trace.call(
-                async_store(word.dtype.bits),
-                address=address_at(buffer, slot, write=True),
-                barrier=barrier.address(),
-                rank=as_rank(rank),
-                value=word,
-            )
+        for (buffer, scalar), rank in itertools.product(zip(buffers, scalars, strict=True), ranks):
+            send_to_block(scalar, buffer, slot, barrier, rank)
     barrier.wait(parity)
     return buffers
+
+
+def send_to_block(scalar: Value, memory: Tensor, slot: Int, barrier: Mbarrier, rank: Int) -> None:
+    """Write a scalar as at least a word in block `rank`, and count it at `barrier` there."""
+    word = _as_word(scalar)
+    kernel_trace().call(
+        async_store(word.dtype.bits),
+        address=address_at(memory, slot, write=True),
+        barrier=barrier.address(),
+        rank=as_rank(rank),
+        value=word,
+    )
 
 
 def _count_call(scope: str, period: int) -> Int:

@@ -11,7 +11,7 @@ import numpy as np
 import cute_py as cute
 from cute_py import ir
 from cute_py.atoms import check_eviction
-from cute_py.dsl import as_expr, as_index, check_indices, typed
+from cute_py.dsl import as_expr, as_index, check_indices, condition, typed
 from cute_py.hardware import Space
 from cute_py.tensor import Bool, ScalarLike
 from cute_py.tile import advice
@@ -19,7 +19,7 @@ from cute_py.tile.api import creation, elementwise, indexing
 from cute_py.tile.api.recording import current, record
 from cute_py.tile.api.tile import Tile
 from cute_py.tile.ir.access import Access
-from cute_py.tile.ir.statements import Atomic, Edge, Load, Store
+from cute_py.tile.ir.statements import Atomic, Edge, Load, Prefetch, Store
 from cute_py.tile.ir.values import TileValue, all_of, conjuncts, coordinates, varying_axes
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape
@@ -260,6 +260,36 @@ def load(
     """
     current()
     return read(window(tensor, shapes.shape_at(shape, coord), coord, mask), fill, evict, layout)
+
+
+def prefetch(tensor: cute.Tensor, shape: int | Sequence[int], coord: TileCoord = None) -> None:
+    """Start bringing the tile that `load` would read into the L2 cache, for any block to use.
+
+    A block that waits at barriers has no loads in flight. If it asks for a later block's tile, a
+    few MiB ahead, the memory stays busy. It is only a hint, and the tile may lie past the end.
+
+    >>> import numpy as np
+    >>> from cute_py import tile
+    >>> @tile.kernel
+    ... def centre(x):
+    ...     row = cute.block_idx().x
+    ...     values = tile.load(x, (1, 1024), (row, 0))
+    ...     tile.prefetch(x, (1, 1024), (row + 1024, 0))
+    ...     tile.store(x, values - values.sum() / 1024, (row, 0))
+    >>> centre.launch(np.ones((2, 1024), np.float32), grid=2)
+    """
+    current()
+    shape = shapes.shape_at(shape, coord)
+    entries = checked_coord(tensor, shape, coord)
+    if tensor.engine.space is not Space.GLOBAL or any(x is None for x in entries):
+        raise cute.TraceError("`prefetch` takes one tile of a tensor in global memory")
+    whole = (*[1] * (tensor.ndim - len(shape)), *shape)
+    starts = [typed(as_index(x)) * extent for x, extent in zip(entries, whole, strict=True)]
+    indices = [x + typed(place) for x, place in zip(starts, coordinates(whole), strict=True)]
+    extents = cute.product_each(tensor.shape)
+    tests = [*(x >= 0 for x in starts), *(x < n for x, n in zip(indices, extents, strict=True))]
+    access = Access.of(tensor, whole, tuple(map(as_index, indices)))
+    record(Prefetch(access.masked(*map(condition, tests))))
 
 
 @advice.on_keywords

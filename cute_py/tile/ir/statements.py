@@ -220,6 +220,19 @@ class Load(TileStatement):
         return _effects(self.access, False)
 
 
+@dataclass(eq=False)
+class Prefetch(TileStatement):
+    """Ask the L2 cache for some memory. That cache is coherent, so nothing depends on it."""
+
+    access: Access
+    result_fields = ()
+    expression_fields = ("access",)
+    has_effect = True
+
+    def operation(self, printer: ir.Printer) -> str:
+        return f"prefetch {self.access.describe(printer)}"
+
+
 class Atomic(NamedTuple):
     """A method of `cute.atomic`, with its order and scope."""
 
@@ -285,6 +298,16 @@ class Scan(Fold):
     """Combine each element with those before it, along one axis whose extent is a power of two."""
 
     reverse: bool = False
+
+
+@dataclass(eq=False)
+class AllGather(TileStatement):
+    """Stack the tiles that the blocks of the cluster have as each of `sources`."""
+
+    outputs: tuple[TileValue, ...]
+    sources: tuple[TileValue, ...]
+    result_fields = ("outputs",)
+    expression_fields = ("sources",)
 
 
 @dataclass(eq=False)

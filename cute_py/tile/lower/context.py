@@ -38,6 +38,8 @@ class Context:
         self.buffers: list[ir.SharedBuffer] = []
         """Those that are yet to be placed."""
         self.buffer_of: dict[TileValue, ir.SharedBuffer] = {}
+        self.barriers = 0
+        """How many have been recorded so far."""
         self.thread: cute.Int = with_facts(cute.thread_idx().x, ir.Facts(0, self.threads - 1))
 
     @contextlib.contextmanager
@@ -108,6 +110,7 @@ class Context:
 
     def barrier(self) -> None:
         """Have the threads that hold tiles wait for each other."""
+        self.barriers += 1
         with self.trace.recording(self.mark(Barrier([]))):
             self.meet()
 

@@ -27,14 +27,16 @@ def held_as(context: Context, value: TileValue, layout: BitLayout) -> cute.Tenso
     tensor = context.tensors[value]
     if value.layout and value.layout.threads == layout.threads:
         return registers.reordered(tensor, value.layout, layout)
-    if (value, layout) not in context.converted:
+    # A shared tile is read again after a barrier, so that it takes no registers across one.
+    key = value, layout, None if value.layout else context.barriers
+    if key not in context.converted:
         if value.layout:
             result = convert(context, tensor, value.layout, layout)
         else:
             result = accesses.read(context, accesses.whole_tile(tensor, layout), layout, "read")
             context.mark(Use([], context.buffer_of[value]))
-        context.converted[value, layout] = result
-    return context.converted[value, layout]
+        context.converted[key] = result
+    return context.converted[key]
 
 
 def broadcast(

@@ -10,6 +10,7 @@ import numpy as np
 
 import cute_py as cute
 from cute_py import ir
+from cute_py.analysis import ceil_log2
 from cute_py.atoms import warp
 from cute_py.dsl import as_expr, element_at
 from cute_py.ir.passes import Cloner
@@ -49,7 +50,27 @@ def _out_of_warps(
     while len(moving) > 2 and free:
         threads[free.pop(0)] = moving.pop()
     target = BitLayout(layout.shape, tuple(threads), (*moving, *layout.values))
-    return [convert(context, x, layout, target) for x in values], target
+    return _converted_together(context, values, layout, target), target
+
+
+def _converted_together(
+    context: Context, values: Values, source: BitLayout, target: BitLayout
+) -> Values:
+    """Convert tiles of one type as a stack, which costs one barrier."""
+    count, dtype = len(values), values[0].dtype
+    if count == 1 or any(x.dtype is not dtype for x in values):
+        return [convert(context, x, source, target) for x in values]
+    layers = [(len(source.shape), i) for i in range(ceil_log2(count))]
+    ends = [BitLayout((*x.shape, count), x.threads, (*x.values, *layers)) for x in (source, target)]
+
+    def layer(stack: cute.Tensor, index: int) -> cute.Tensor:
+        return registers.picked(stack, np.arange(cute.size(stack)).reshape(count, -1)[index])
+
+    stack = cute.make_rmem_tensor(ends[0].count, dtype)
+    for index, own in enumerate(values):
+        registers.assign(layer(stack, index), own)
+    result = convert(context, stack, *ends)
+    return [layer(result, index) for index in range(count)]
 
 
 def lower_reduce(context: Context, reduce: Reduce) -> None:
@@ -156,7 +177,7 @@ def lower_scan(context: Context, scan: Scan) -> None:
 
 
 class _Scanner:
-    """Combines pairs along the lowest bit, finds what lies before each pair, and hands that down."""
+    """Combines pairs along the lowest bit, finds what lies before each, and hands that down."""
 
     def __init__(self, context: Context, scan: Scan) -> None:
         self._context = context

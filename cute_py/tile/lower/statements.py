@@ -15,11 +15,13 @@ from cute_py.tensor import view
 from cute_py.tile.ir import schedule, statements as tiles
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses, registers
+from cute_py.tile.lower.clusters import Exchanges
 from cute_py.tile.lower.context import TILE_BARRIER, Context, in_buffer
 from cute_py.tile.lower.convert_layout import broadcast, convert, from_owners, held_as
 from cute_py.tile.lower.dots import lower_dot
 from cute_py.tile.lower.elements import Elements, by_runs, computed
 from cute_py.tile.lower.folds import lower_reduce, lower_scan
+from cute_py.tile.lower.prefetches import lower_prefetch
 from cute_py.tile.lower.rings import ProducedStages, SharedStages
 from cute_py.tile.lower.shared_memory import Claim, Touch, Use
 from cute_py.tile.lower.sorting import lower_sort
@@ -36,6 +38,9 @@ class Lowering:
         self.context = context
         self.stores = TmaStores(context, store_bytes)
         statements = list(tiles.tile_statements(context.program.body))
+        self._exchanges = Exchanges(
+            context, [x for x in statements if isinstance(x, tiles.AllGather)]
+        )
         exposures = (x for x in statements if isinstance(x, tiles.ToThreads) and x.buffer)
         self._exposed = {x.source: x.buffer for x in exposures}
         self.rings: dict[schedule.Ring, ProducedStages | SharedStages] = {}
@@ -143,6 +148,10 @@ class Lowering:
         context.define(load.result, convert(context, values, load.route, load.result.layout))
 
     @_statement.register
+    def _prefetch(self, prefetch: tiles.Prefetch) -> None:
+        lower_prefetch(self.context, prefetch)
+
+    @_statement.register
     def _store(self, store: tiles.Store) -> None:
         context, route = self.context, store.route
         assert route
@@ -178,6 +187,10 @@ class Lowering:
     @_statement.register
     def _scan(self, scan: tiles.Scan) -> None:
         lower_scan(self.context, scan)
+
+    @_statement.register
+    def _all_gather(self, gather: tiles.AllGather) -> None:
+        self._exchanges.lower(gather)
 
     @_statement.register
     def _sort(self, sort: tiles.Sort) -> None:

@@ -88,7 +88,7 @@ def _with_register_operands(statement: ir.Statement) -> Body:
         )
         return copies[-1].outputs[0]
 
-    if isinstance(statement, tiles.Fold | tiles.Sort):
+    if isinstance(statement, tiles.Fold | tiles.Sort | tiles.AllGather):
         statement.sources = tuple(map(held, statement.sources))
     elif isinstance(statement, tiles.Store):
         statement.values = tuple(held(x, statement.pin) for x in statement.values)
@@ -289,6 +289,12 @@ class _Graph:
             self._link(other, source)
         for result in fold.outputs:
             self._link(result, source, makes_part=True)
+
+    @_statement.register
+    def _all_gather(self, gather: tiles.AllGather) -> None:
+        for result in gather.outputs:
+            pattern = costs.Pattern(result.dtype, len(result.shape) - 1, 1, True, False, False)
+            self._cost(result, functools.partial(costs.access, pattern=pattern))
 
     @_statement.register
     def _sort(self, sort: tiles.Sort) -> None:

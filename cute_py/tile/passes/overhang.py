@@ -168,7 +168,9 @@ class _Masker:
         flags = {"is_zero": load.fill is None, "is_fill": load.fill is not None}
         terms = [replace(x, **flags) for x in (*edges, *terms_of(rest, load.line))]
         # Nothing is read for a missing index, so a product can take the zeros as they are.
-        inherited = [replace(x, is_zero=not (load.fill or x.is_fill)) for x in self._of(load.sources).terms]
+        inherited = [
+            replace(x, is_zero=not (load.fill or x.is_fill)) for x in self._of(load.sources).terms
+        ]
         shape = load.result.shape
         self._presence[load.result] = Presence((*terms, *inherited), long_axes(shape))
         access = load.access.masked(holds(inherited), inside(shape))
@@ -320,6 +322,21 @@ class _Masker:
         either = Function((ir.build("or", *sides),), (), sides)
         self._emit(tiles.Reduce((found,), (flags,), reduce.axes, either, "max", ir.FALSE))
         return [Term(found, spanned - axes, reduce.line)]
+
+    @_visit.register
+    def _all_gather(self, gather: tiles.AllGather) -> ir.Statement:
+        flags: dict[TileValue, TileValue] = {}
+        for source, result in zip(gather.sources, gather.outputs, strict=True):
+            terms: tuple[Term, ...] = ()
+            if (test := holds(self._presence[source].terms)) is not ir.TRUE:
+                shape = least_shape(source.shape, varying_axes(test))
+                seen = self._new((result.shape[0], *shape), bool_, test)
+                flags[seen] = self._computed(shape, test)
+                terms = (Term(seen, long_axes(seen.shape), gather.line),)
+            self._presence[result] = Presence(terms, long_axes(result.shape))
+        return replace(
+            gather, outputs=(*gather.outputs, *flags), sources=(*gather.sources, *flags.values())
+        )
 
     @_visit.register
     def _sort(self, sort: tiles.Sort) -> ir.Statement:

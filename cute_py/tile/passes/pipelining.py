@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import WARP_SIZE
 from cute_py.ir.passes import Body
 from cute_py.pipeline import MIN_STAGES
-from cute_py.tile.ir.schedule import Await, Close, Fetch, Open, Ring, Transfer
+from cute_py.tile.ir.schedule import Await, Close, Fetch, Open, Ring, TensorView, Transfer
 from cute_py.tile.ir.statements import Dot, Load, bodies_in, tile_statements
 from cute_py.tile.passes import budget, staging
 from cute_py.tile.passes.dependences import is_written, rereads_in_place
 from cute_py.tile.passes.lookahead import Lookahead
 from cute_py.tile.program import Program
+
+_FEW_BOXES = 4
+_SMALL_BOX_BYTES = 2048
 
 
 def pipeline_loops(program: Program) -> None:
@@ -60,8 +65,17 @@ def _chosen(program: Program, loop: ir.For, ahead: Lookahead) -> list[Load]:
     return [x for x in loads if x in asked or x in needed or (x in beside and x not in addresses)]
 
 
+def _view(program: Program, load: Load) -> TensorView | None:
+    """Return a load's tile of a tensor map, unless one thread had to issue many small boxes."""
+    view = staging.view_of(program, load)
+    if view is None or (load.staging and load.staging.instruction):
+        return view
+    boxes = math.prod(x.extent for x in view.atom.repeats)
+    return None if boxes > _FEW_BOXES and view.atom.tile_bytes < boxes * _SMALL_BOX_BYTES else view
+
+
 def _ring(program: Program, loads: list[Load]) -> tuple[Ring, tuple[Transfer, ...]]:
-    transfers = tuple(staging.transfer_of(x, staging.view_of(program, x)) for x in loads)
+    transfers = tuple(staging.transfer_of(x, _view(program, x)) for x in loads)
     ring = Ring(tuple(map(staging.slot_of, loads)), has_producer=False)
     ring.uses_tma = any(x.view for x in transfers)
     ring.uses_threads = not all(x.view for x in transfers)

@@ -339,6 +339,7 @@ def wait(call: Execution, pending: int, read: bool) -> None:
         call.wave.state(AsyncGroups, call.wave, row).wait(call.threads, pending)
 
 
+@model("bulk_prefetch")
 @model("tma_prefetch")
 @model("tma_prefetch_map")
 def prefetch(call: Execution) -> None:
