@@ -11,7 +11,17 @@ from cute_py.atoms import TmaCopy
 from cute_py.dsl import Mbarrier, PipelineState, condition, initialise, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARPGROUP_SIZE
-from cute_py.tile.ir.schedule import Await, Close, Fetch, Recall, Release, Ring, TensorView, Transfer
+from cute_py.tile.ir.schedule import (
+    Await,
+    Close,
+    Fetch,
+    Recall,
+    Release,
+    Ring,
+    TensorView,
+    Transfer,
+)
+from cute_py.tile.ir.statements import Dot, tile_statements
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.context import Context, in_buffer
@@ -121,6 +131,9 @@ class SharedStages(Stages):
         self._write = PipelineState("write", ring.stages, 0)
         self._read = PipelineState("read", ring.stages, 0)
         self._commits = ring.uses_threads and context.program.target.has("cp_async")
+        program = context.program
+        has_products = any(isinstance(x, Dot) for x in tile_statements(program.body))
+        self._may_feed_wgmma = program.target.has("wgmma") and (has_products or program.is_mixed)
         if ring.uses_tma:
             self._full = cute.make_mbarriers(ring.stages)
             initialise({self._full: 1}, across_cluster=False)
@@ -174,7 +187,7 @@ class SharedStages(Stages):
                 cute.cp_async_wait(max(ring.lead - 1, 0))
             if ring.uses_threads or ring.lead:
                 # TMA refills what threads have read, and wgmma reads what threads have written.
-                if ring.uses_tma or context.program.target.has("wgmma"):
+                if ring.uses_tma or self._may_feed_wgmma:
                     cute.fence_proxy_async(shared_only=True)
                 context.barrier()
             if ring.uses_tma:
