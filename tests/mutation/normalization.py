@@ -3,7 +3,7 @@
 import numpy as np
 
 import cute_py as cute
-from cute_py.ops.normalization.heuristic import RowTiling
+from cute_py.ops.normalization.heuristic import BlockTiling, RowTiling
 from tests.devices import normal
 from tests.ops.test_normalization import assert_close, exact, tiled, weights_for
 
@@ -22,6 +22,9 @@ def cases():
         ),
         "normalization/tile_softmax": _case("softmax", None, (1, 2048)),
         "normalization/tile_norm": _case("layer_norm", None, (1, 2048)),
+        "normalization/tile_cluster": _case(
+            "softmax", BlockTiling(1, 512, 64, cluster=2, chunks=2), (1, 1000)
+        ),
         "normalization/gradients": _gradients,
     }
 

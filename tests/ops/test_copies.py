@@ -27,6 +27,7 @@ def distinct(shape, dtype=np.uint16, seed=0):
     [
         ((136, 200), np.int16),
         ((2, 136, 1160), np.int16),
+        ((520, 72), np.int16),
         ((144, 208), np.int8),
         ((68, 132), np.int32),
         ((34, 70), np.int64),
@@ -48,6 +49,14 @@ def test_transpose_writes_every_element_and_nothing_else(device, shape, dtype):
     expected[16:-16] = x.swapaxes(-2, -1).ravel()
     run(device, transpose, x, out=memory[16:-16].reshape(x.swapaxes(-2, -1).shape))
     np.testing.assert_array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("rows", [256, 259])
+def test_blocks_go_across_columns_that_the_cache_cannot_keep(monkeypatch, rows):
+    monkeypatch.setattr("cute_py.ops.copies.transpose._CACHE_SHARE", 1 << 20)
+    x, out = distinct((rows, 136)), distinct((136, rows), seed=1)
+    cute.jit(copy_strided)(x.T, out, TransposeTiling(64, 64, 128))
+    np.testing.assert_array_equal(out, x.T)
 
 
 @pytest.mark.parametrize("shape", [(64, 72), (64, 8), (67, 69)])

@@ -9,9 +9,11 @@ import cute_py as cute
 from cute_py.ops.normalization import kernels, problem, reductions
 from cute_py.ops.normalization.heuristic import (
     RESIDENT_THREADS,
+    BlockTiling,
     RowAccess,
     RowTiling,
     RowWorkload,
+    choose_block_tiling,
     choose_tiling,
 )
 from cute_py.sim import SM_COUNT
@@ -64,8 +66,11 @@ def tiled(name, tiling):
     def operation(x, weight=None, bias=None, out=None):
         out = cute.empty(x.shape, like=x) if out is None else out
         rows = problem.make_problem(REDUCTION_OPS[name], [x, out], 1, (weight, bias))
-        own = tiling._replace(access=rows.tiling.access)
-        kernels.launch_threads(replace(rows, tiling=own, eps=EPS.get(name, 0.0)))
+        rows = replace(rows, eps=EPS.get(name, 0.0))
+        if isinstance(tiling, BlockTiling):
+            kernels.launch(replace(rows, block_tiling=tiling))
+        else:
+            kernels.launch_threads(replace(rows, tiling=tiling._replace(access=rows.tiling.access)))
         return out
 
     return operation
@@ -99,7 +104,10 @@ def test_short_rows(device, name, shape, dtype):
     [
         (8192, "bf16", "sm_90a"),
         (12_000, "f32", "sm_90a"),
+        (16_000, "f16", "sm_80"),
         (32_000, "bf16", "sm_90a"),
+        (70_008, "bf16", "sm_90a"),
+        (100_004, "f32", "sm_90a"),
         (20_001, "f32", "sm_90a"),
         (50_257, "bf16", "sm_90a"),
         (65_536, "f16", "sm_90a"),
@@ -141,12 +149,22 @@ def test_every_path_in_place_keeps_to_its_rows(device, name, tiling, length):
 
 @on_each_device
 @each_operation
-@pytest.mark.parametrize("length", [8, 200, 1200])
-def test_tiles_in_place_keep_to_their_rows(device, name, length):
-    memory = normal((6, length + 8), "f16")
+@pytest.mark.parametrize(
+    ("length", "tiling"),
+    [
+        (8, None),
+        (200, None),
+        (1200, None),
+        (1200, BlockTiling(1, 512, 32, cluster=4)),
+        (1520, BlockTiling(1, 768, 32, cluster=2, chunks=3)),
+        (1200, BlockTiling(2, 1024, 64, cluster=2, chunks=2)),
+    ],
+)
+def test_tiles_in_place_keep_to_their_rows(device, name, length, tiling):
+    memory = normal((20, length + 8), "f16")
     x, before = memory[:-1, :length], memory.copy()
     weights = [w[1:] for w in weights_for(name, length + 1, "f16")]  # not aligned
-    run(device, getattr(cute.ops, name), x, *weights, out=x)
+    run(device, tiled(name, tiling) if tiling else getattr(cute.ops, name), x, *weights, out=x)
     assert_close(name, x, exact(name, before[:-1, :length], *weights))
     before[:-1, :length] = x
     np.testing.assert_array_equal(memory, before)
@@ -184,13 +202,21 @@ def test_softmax_along_any_dim(device, shape, dim):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
-@pytest.mark.parametrize("length", [301, 304])
-def test_softmax_of_infinities_and_extremes_is_torchs(device, dtype, length):
+@pytest.mark.parametrize(
+    ("length", "tiling"),
+    [
+        (301, None),
+        (304, None),
+        (304, BlockTiling(1, 256, 32, cluster=4)),
+        (304, BlockTiling(1, 512, 32, cluster=2, chunks=2)),
+    ],
+)
+def test_softmax_of_infinities_and_extremes_is_torchs(device, dtype, length, tiling):
     x = normal((7, length), dtype)
     x[0, :290], x[1], x[2, 5], x[3, 299] = -np.inf, -np.inf, np.inf, np.nan
     x[4], x[5, 7], x[5, 8] = -3e38, 3e38, -3e38
     x[6] += 10_000
-    check(device, "softmax", x)
+    check(device, "softmax", x, function=tiling and tiled("softmax", tiling))
 
 
 @on_each_device
@@ -202,6 +228,16 @@ def test_layer_norm_loses_nothing_to_a_large_mean_or_an_outlier(device, length):
     result = run(device, cute.ops.layer_norm, x)
     np.testing.assert_allclose(result[[0, 3]], exact("layer_norm", x)[[0, 3]], 4e-6, 1e-5)
     np.testing.assert_array_equal(result[1:3], 0)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("tiling", [None, BlockTiling(2, 512, 32, cluster=2, chunks=2)])
+def test_layer_norm_of_means_on_both_sides_of_its_second_pass(device, dtype, tiling):
+    x = normal((7, 1000), dtype)
+    x[:-1] += np.array([[0], [2.7], [3], [7.5], [8.5], [100]], x.dtype)
+    x[-1] = 0.1
+    check(device, "layer_norm", x, function=tiling and tiled("layer_norm", tiling))
 
 
 @on_each_device
@@ -263,6 +299,24 @@ def test_every_choice_covers_its_rows_and_fits_a_block(has_clusters, access, inp
             assert tiling.iterations == 1 or (access.vector > 1 and kept < shared)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize(("size", "weight_bytes"), [(2, 0), (2, 2), (2, 8), (4, 0), (4, 8)])
+def test_every_tile_covers_its_rows_and_few_serve_all_lengths(arch, size, weight_bytes):
+    target, access = cute.hardware.Target(arch), RowAccess(16 // size)
+    tilings = set()
+    for length in range(8, 131_073, 8):
+        work = RowWorkload(length, access, 1, size, weight_bytes, target, True)
+        tiling = choose_block_tiling(work, weight_bytes > 0)
+        assert tiling or (length > 16_384 and not target.has("clusters"))
+        if tiling:
+            assert length <= tiling.columns * tiling.cluster < max(1.5 * length, 1024)
+            tilings.add(tiling)
+    assert len(tilings) <= 48
+    for tiling in tilings:
+        assert tiling.columns * tiling.rows % (tiling.threads * access.vector * tiling.chunks) == 0
+        assert tiling.rows * tiling.columns * size < target.max_shared_bytes
+
+
 _X = normal((4, 8), "f16")
 
 
@@ -297,7 +351,7 @@ def test_refusals(call, message):
 
 
 @each_operation
-@pytest.mark.parametrize("length", [1024, 50_257])
+@pytest.mark.parametrize("length", [1024, 5120, 50_257, 50_264])
 def test_benchmark_shapes_compile_to_wide_accesses_without_spills(nvrtc, name, length):
     x, weight = (cute.Tensor(shape, "bf16", dynamic=True) for shape in [(4096, length), (length,)])
     weights = [weight] * len(weights_for(name, 1, "f32"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cute_py as cute
-from cute_py.ops.normalization.heuristic import RowTiling
+from cute_py.ops.normalization.heuristic import BlockTiling, RowTiling
 from tests.devices import normal, on_each_device, run
 from tests.ops.test_normalization import EPS, assert_close, check, exact, tiled, weights_for
 
@@ -46,6 +46,7 @@ def test_norms_across_rows(device, name):
     ("tiling", "length", "repeats"),
     [
         (None, 200, 1),
+        (BlockTiling(2, 256, 32, cluster=2, chunks=2), 404, 1),
         (RowTiling(32, 2, cluster=2), 403, 1),
         (RowTiling(32, 1, cluster=2, is_two_pass=True), 603, 1),
         (RowTiling(16, 1, rows_per_block=2, is_two_pass=True), 200, 1),

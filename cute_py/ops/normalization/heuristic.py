@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cute_py import hardware
+from cute_py.analysis import ceil_log2
 
 RESIDENT_THREADS = hardware.SM_REGISTERS // 128
 """How many an SM holds if each has 128 registers, which 8 vectors as float32 need."""
@@ -10,6 +11,12 @@ _MIN_BLOCK_SIZE = 128
 _MAX_INTERLEAVED_THREADS = 16
 _ITERATIONS = 8
 _REDUCTION_SHARED_BYTES = 4096
+_MAX_REGISTER_COLUMNS = 8192
+_MIN_FITTED_LENGTH = 512
+_USUAL_CHUNKS = 8
+_MAX_NARROW_CHUNKS = 13
+_MAX_CHUNKS = 16
+_MIN_PAIRED_THREADS = 640  # that an SM still has the shared memory for
 
 
 class RowAccess(NamedTuple):
@@ -51,6 +58,17 @@ class RowTiling(NamedTuple):
         return self.threads_per_row * self.vectors * self.access.vector
 
 
+class BlockTiling(NamedTuple):
+    """A tile kernel's block has `rows` × `columns`, and a `cluster` of them has whole rows."""
+
+    rows: int
+    columns: int
+    threads: int
+    cluster: int = 1
+    chunks: int = 1
+    """Above 1, the tile waits in shared memory, and registers take a chunk of it at a time."""
+
+
 class RowWorkload(NamedTuple):
     """All that the tiling depends on."""
 
@@ -65,7 +83,7 @@ class RowWorkload(NamedTuple):
 
 
 def choose_tiling(work: RowWorkload) -> RowTiling:
-    """Return the tiling, which is the same for all lengths up to the next power of two."""
+    """Return a thread-level tiling, which is the same for all lengths up to the next power of two."""
     access = work.access
     row_vectors = max((1 << (work.length - 1).bit_length()) // access.vector, 1)
     max_vectors = (8 if access.vector > 1 else 16) // work.inputs
@@ -112,3 +130,40 @@ def _persistent(tiling: RowTiling, work: RowWorkload) -> RowTiling:
     column_bytes = work.inputs * work.element_bytes + work.weight_bytes
     fits = columns * column_bytes + _REDUCTION_SHARED_BYTES <= work.target.max_shared_bytes
     return tiling._replace(iterations=_ITERATIONS) if work.can_prefetch and fits else tiling
+
+
+def choose_block_tiling(work: RowWorkload, is_norm: bool) -> BlockTiling | None:
+    """Return a tile kernel's tiling of aligned rows, or None if they are too long for one.
+
+    Padding takes the place of rows in flight, so each power of two has several tilings.
+    """
+    has_clusters = work.target.has("clusters")
+    has_heavy_weights = work.weight_bytes > work.element_bytes
+    if work.length <= _MAX_REGISTER_COLUMNS * (1 if has_clusters else 2):
+        return _for_short_rows(work, (5, 6) if has_heavy_weights else (6,))
+    step = _MIN_BLOCK_SIZE * work.access.vector
+    steps = -(-work.length // step)
+    blocks = 1 << ceil_log2(-(-steps // _USUAL_CHUNKS))
+    cluster = min(blocks, hardware.MAX_CLUSTER_SIZE)
+    # Small blocks hide each other's latency best, so they take more chunks before more threads.
+    widening = 1 if steps <= cluster * _MAX_NARROW_CHUNKS else 2
+    chunks = -(-steps // (cluster * widening))
+    if not has_clusters or chunks > _MAX_CHUNKS:
+        return None
+    tiling = BlockTiling(1, step * widening * chunks, _MIN_BLOCK_SIZE * widening, cluster, chunks)
+    if not is_norm and tiling.columns <= _MAX_REGISTER_COLUMNS:
+        return tiling._replace(chunks=1)
+    # Such weights would saturate the L2 cache, unless two rows share them.
+    pair_bytes = 2 * tiling.columns * work.element_bytes + _REDUCTION_SHARED_BYTES
+    fits = work.target.max_shared_bytes // pair_bytes * tiling.threads >= _MIN_PAIRED_THREADS
+    return tiling._replace(rows=2) if has_heavy_weights and fits else tiling
+
+
+def _for_short_rows(work: RowWorkload, eighths: tuple[int, ...]) -> BlockTiling:
+    """Fit rows in a block's registers, in a power of two or in one of these `eighths` of it."""
+    tiling = choose_tiling(work)._replace(access=work.access)
+    fitting = (x for x in eighths if _MIN_FITTED_LENGTH < work.length <= tiling.columns * x // 8)
+    share = next(fitting, 8)
+    threads = tiling.threads // 2 if tiling.vectors * share % 8 else tiling.threads
+    rows = max(_MIN_BLOCK_SIZE // threads, 1)
+    return BlockTiling(rows, tiling.columns * share // 8, rows * threads)

@@ -1,35 +1,22 @@
-"""The kernels that reduce and rewrite rows, and the choice among them.
-
-Two thread-level kernels take every reduction op. Forward passes over aligned rows that one block
-holds are as fast at tile level, and run there.
-"""
+"""The thread-level kernels, for gradients, for unaligned or strided rows, and for very long ones."""
 
 from __future__ import annotations
 
 import functools
 
 import cute_py as cute
-from cute_py import tile
-from cute_py.ops.normalization import reductions
 from cute_py.ops.normalization.float64_fallback import recompute_in_float64
 from cute_py.ops.normalization.fragments import RowFragment, RowPrefetcher, cache_weights
 from cute_py.ops.normalization.heuristic import RESIDENT_THREADS
 from cute_py.ops.normalization.problem import RowProblem, reduce_row, thread_position
 from cute_py.ops.normalization.reductions import ReductionOp, State, Weights
-
-_MAX_TILE_COLUMNS = 16_384
+from cute_py.ops.normalization.tile_kernels import launch_tiles
 
 
 def launch(problem: RowProblem) -> None:
     """Launch the kernel that suits the problem's tiling."""
-    tiling = problem.tiling
-    access = tiling.access
-    is_aligned = access.vector > 1 and not access.is_peeled and cute.depth(problem.out) == 1
-    is_one_tile = tiling.cluster == tiling.iterations == 1 and not tiling.is_two_pass
-    if problem.is_forward and is_aligned and is_one_tile and tiling.columns <= _MAX_TILE_COLUMNS:
-        kernel = softmax_kernel if problem.op is reductions.Softmax else norm_kernel
-        grid = cute.ceil_div(cute.size(problem.out, 1), tiling.rows_per_block)
-        kernel.launch(problem, grid=grid, block=tiling.block_size, overlap=True)
+    if problem.block_tiling:
+        launch_tiles(problem, problem.block_tiling)
     else:
         launch_threads(problem)
 
@@ -125,57 +112,3 @@ def _store_results(problem: RowProblem, op: ReductionOp, total: State, leads: cu
     if problem.statistics is not None and leads & op.fragment.has_row:
         for i, number in enumerate((1.0, *op.statistics(total))):
             problem.statistics[op.fragment.row, i] = number
-
-
-@tile.kernel
-def softmax_kernel(problem: RowProblem) -> None:
-    """Take the softmax of a tile of whole rows."""
-    rows = _load_rows(problem, fill=-cute.math.inf)
-    powers = cute.math.exp(rows - rows.max(1, keepdims=True), approx=problem.out.dtype.bits < 32)
-    scale = cute.math.reciprocal(powers.sum(1, keepdims=True), approx=True)
-    _store_rows(problem, powers * scale)
-
-
-@tile.kernel
-def norm_kernel(problem: RowProblem) -> None:
-    """Take the layer norm or the RMS norm of a tile of whole rows."""
-    rows = _load_rows(problem, fill=0)
-    length = cute.size(problem.inputs[0], 0)
-    height, width = rows.shape
-    weight, bias = problem.weights
-
-    if problem.op is reductions.LayerNorm:
-        vector = problem.tiling.access.vector  # Rows are whole vectors, so one test serves each.
-        vectors = rows.reshape(height, -1, vector)
-        in_bounds = tile.arange(width // vector)[:, None] < length // vector
-        for _ in range(2):  # The second pass removes the rounding error of a large mean.
-            vectors -= tile.where(in_bounds, vectors.sum((1, 2), keepdims=True) / length, 0.0)
-        rows = vectors.reshape(rows.shape)
-    variance = (rows * rows).sum(1, keepdims=True) / length + problem.eps
-    rows *= cute.math.rsqrt(variance)
-    if weight is not None:
-        rows *= tile.load(weight, width).to(cute.float32)
-    if bias is not None:
-        rows += tile.load(bias, width).to(cute.float32)
-    is_accurate = reductions.is_in_range(variance)
-    _store_rows(problem, rows, is_accurate if problem.masks_stores else None)
-    recompute_in_float64(problem, cute.block_idx().x * height, is_accurate.tensor[0])
-
-
-def _load_rows(problem: RowProblem, fill: float) -> tile.Tile:
-    """Return the block's rows in float32, of which each thread has its `RowFragment`."""
-    tiling = problem.tiling
-    height = tiling.rows_per_block
-    vector = tiling.access.vector
-    # Left alone, the library would spread every row over all threads, at a reduction for each.
-    layout = cute.Layout(
-        ((tiling.threads, height), (vector, tiling.vectors)),
-        ((height * vector, 1), (height, height * vector * tiling.threads)),
-    )
-    x = cute.select(problem.inputs[0], (1, 0))
-    shape = height, tiling.columns
-    return tile.load(x, shape, (cute.block_idx().x, 0), fill=fill, layout=layout).to(cute.float32)
-
-
-def _store_rows(problem: RowProblem, rows: tile.Tile, mask: tile.Tile | None = None) -> None:
-    tile.store(cute.select(problem.out, (1, 0)), rows, (cute.block_idx().x, 0), mask=mask)

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cute_py as cute
 from cute_py.hardware import VECTOR_BYTES, WARP_SIZE
 from cute_py.ops.modes import Ints, common_modes, modes_of, with_modes
-from cute_py.ops.normalization.heuristic import RowAccess, RowTiling, RowWorkload, choose_tiling
+from cute_py.ops.normalization.heuristic import (
+    BlockTiling,
+    RowAccess,
+    RowTiling,
+    RowWorkload,
+    choose_block_tiling,
+    choose_tiling,
+)
 from cute_py.ops.normalization.reductions import Norm, ReductionOp, State, Weights
 
 _MIN_PEELED_LENGTH = 65
@@ -29,6 +36,8 @@ class RowProblem:
     statistics: cute.Tensor | None = None
     """For each row, the four numbers in `x_hat = (x * prescale - mean - residual) * rstd`."""
     eps: cute.Scalar = 0.0
+    block_tiling: BlockTiling | None = None
+    """Set if a tile kernel can take the problem."""
 
     @property
     def is_forward(self) -> bool:
@@ -65,8 +74,14 @@ def make_problem(
 
     *inputs, out = map(matrix, arrays, steps, pitches)
     is_in_place = len(inputs) == 1 and cute.shares_memory(*arrays)  # a gradient never is
-    tiling = _tiling(inputs, access, weights)
-    return RowProblem(op, tuple(inputs), out, tiling, is_in_place, weights)
+    work = _workload(inputs, access, weights)
+    tiling = cute.static(choose_tiling, work)._replace(access=access)
+    problem = RowProblem(op, tuple(inputs), out, tiling, is_in_place, weights)
+    if problem.is_forward and access.vector > 1 and not access.is_peeled and cute.depth(out) == 1:
+        return replace(
+            problem, block_tiling=cute.static(choose_block_tiling, work, issubclass(op, Norm))
+        )
+    return problem
 
 
 def _row_access(
@@ -84,16 +99,14 @@ def _row_access(
     return RowAccess(vector, is_peeled=True) if length >= _MIN_PEELED_LENGTH else RowAccess()
 
 
-def _tiling(inputs: Sequence[cute.Tensor], access: RowAccess, weights: Weights) -> RowTiling:
+def _workload(inputs: Sequence[cute.Tensor], access: RowAccess, weights: Weights) -> RowWorkload:
     x = inputs[0]
     target = cute.target_of(x)
     # A persistent block's rows must all have the same head, which nested rows do not.
     has_one_head = not access.is_peeled or cute.depth(x) == 1
     can_prefetch = target.has("cp_async") and access.vector > 1 and has_one_head
     sizes = x.dtype.bytes_of(1), sum(w.dtype.bytes_of(1) for w in weights if w is not None)
-    work = RowWorkload(cute.size(x, 0), access, len(inputs), *sizes, target, can_prefetch)
-    tiling: RowTiling = cute.static(choose_tiling, work)
-    return tiling._replace(access=access)
+    return RowWorkload(cute.size(x, 0), access, len(inputs), *sizes, target, can_prefetch)
 
 
 def thread_position(tiling: RowTiling) -> tuple[cute.Int, cute.Int, cute.Int]:

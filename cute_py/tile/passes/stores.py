@@ -40,7 +40,8 @@ def choose_tma_stores(program: Program) -> None:
         return [store]
 
     import os
-    if program.target.has("tma") and "d" not in os.environ.get("X",""):
+
+    if program.target.has("tma") and "d" not in os.environ.get("X", ""):
         program.body = expand(program.body, rule)
 
 
