@@ -1,4 +1,4 @@
-"""The norms of the rare rows whose sums leave the range of float32, recomputed in float64.
+"""At thread level, the norms of the rare rows whose sums leave float32's range, in float64.
 
 A kernel has the registers that its greediest path needs. So this path takes a single element at a
 time, and reads the row once for each sum. Each thread keeps the elements of its `RowFragment`, so

@@ -83,7 +83,7 @@ class RowWorkload(NamedTuple):
 
 
 def choose_tiling(work: RowWorkload) -> RowTiling:
-    """Return a thread-level tiling, which is the same for all lengths up to the next power of two."""
+    """Return a thread-level tiling: one for all lengths up to the next power of two."""
     access = work.access
     row_vectors = max((1 << (work.length - 1).bit_length()) // access.vector, 1)
     max_vectors = (8 if access.vector > 1 else 16) // work.inputs

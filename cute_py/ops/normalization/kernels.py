@@ -1,4 +1,4 @@
-"""The thread-level kernels, for gradients, for unaligned or strided rows, and for very long ones."""
+"""The thread-level kernels, for gradients and for unaligned, strided or very long rows."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from cute_py.tile import Tile
 Terms = Callable[[Tile], list[Tile]]
 
 _PREFETCH_SHARE = 10
-"""This part of the L2 cache covers the memory's latency. Twice as much is evicted before its use."""
+"""This part of the L2 cache covers the memory's latency. Twice that is evicted before its use."""
 _MAX_WEIGHT_BYTES = 256  # that a thread keeps in registers
 _MAX_MEAN_RATIOS = {16: 64, 32: 8}
 """By the type's bits, how many times the variance a squared mean may be and cost no digits."""
@@ -66,7 +66,7 @@ class _Block:
         first_row = group // step * step * tiling.rows + group % step
         self._rows = first_row + step * tile.arange(tiling.rows)[:, None]
         self._first = part * tiling.columns
-        if tiling.cluster > 1:  # Start early if there is room, so that no warps share a line.
+        if tiling.cluster > 1:  # Start early if there is room, so that warps share no cache line.
             line = self._x.dtype.count_in(LINE_BYTES)
             skew = first_row % line * (self._out.layout.stride[0] % line) % line
             room = tiling.columns * tiling.cluster - self._length
@@ -82,9 +82,8 @@ class _Block:
             tile.prefetch(self._x, (tiling.rows, tiling.columns), (group + ahead, part))
         else:
             for row in range(0, tiling.rows * step, step):
-                tile.prefetch(
-                    self._x, tiling.columns, (first_row + row + ahead * tiling.rows, part)
-                )
+                later = first_row + row + ahead * tiling.rows
+                tile.prefetch(self._x, tiling.columns, (later, part))
 
     def columns(self, index: cute.Int, width: int) -> Tile:
         """Return the indices of the block's `index`th `width` columns."""
@@ -135,9 +134,8 @@ class _Block:
 
     def store(self, values: Tile, index: cute.Int, mask: Tile | None = None) -> None:
         """Write the block's `index`th tile of that shape."""
-        tile.scatter(
-            self._out, (self._rows, self.columns(index, values.shape[1])), values, mask=mask
-        )
+        place = self._rows, self.columns(index, values.shape[1])
+        tile.scatter(self._out, place, values, mask=mask)
 
 
 @tile.kernel
@@ -177,7 +175,8 @@ def softmax_kernel(problem: RowProblem, tiling: BlockTiling, ahead: cute.Int) ->
 @tile.kernel
 def norm_kernel(problem: RowProblem, tiling: BlockTiling, ahead: cute.Int) -> None:
     """Take the layer norm or the RMS norm of each row, from one reduction of its moments."""
-    norm = _Norm(problem, block := _Block(problem, tiling, ahead, fill=0))
+    block = _Block(problem, tiling, ahead, fill=0)
+    norm = _Norm(problem, block)
     # Beside a tile in shared memory, the registers are free for weights that load meanwhile.
     column_bytes = sum(x.dtype.bytes_of(1) for x in problem.weights if x is not None)
     lead = _MAX_WEIGHT_BYTES // max(column_bytes * block.width // tiling.threads, 1)
@@ -194,6 +193,7 @@ def norm_kernel(problem: RowProblem, tiling: BlockTiling, ahead: cute.Int) -> No
         values = cute.math.fma(values, rstd, -mean * rstd) if norm.is_centred else values * rstd
         block.store(_affine(values, *weights[index]), index, is_accurate)
 
+    # Rare rows are done again: about their mean if that is large, and then maybe in float64.
     if (norm.is_centred or problem.may_leave_range) and not is_accurate.all():
         if norm.is_centred:
             is_accurate |= norm.recompute(~is_accurate, mean, problem.tiling.access.vector)
@@ -241,7 +241,7 @@ class _Norm:
     def recompute(self, is_wanted: Tile, shift: Tile, vector: int) -> Tile:
         """Write some rows from `x - shift`, in that one's type. Return which have been written.
 
-        A kernel has the registers that its greediest path needs, so this takes a `vector` at a time.
+        A kernel has the registers of its greediest path, so this takes a `vector` at a time.
         """
         block, dtype = self._block, shift.dtype
         means = block.reread_means(lambda x: self.terms(x - shift), dtype, vector, is_wanted)
