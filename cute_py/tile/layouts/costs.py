@@ -76,7 +76,7 @@ class Matrices(NamedTuple):
     """`ldmatrix` or `stmatrix`: the layout of the rows that lanes address, and the registers."""
 
     rows: BitLayout
-    count: int
+    number: int
     transposes: bool
     registers: BitLayout
 
@@ -136,7 +136,7 @@ def access(layout: BitLayout, pattern: Pattern) -> float:
     size = dtype.bytes_of(width)
     count = layout.count / width
     if size < VECTOR_BYTES and (found := matrices(layout, pattern)):
-        return dtype.bytes_of(layout.count) / 4 * (_WAVEFRONT + 1 / found.count)
+        return dtype.bytes_of(layout.count) / 4 * (_WAVEFRONT + 1 / found.number)
     lanes = [bit for bit in layout.lanes if bit]
 
     def touched(unit: int) -> int:

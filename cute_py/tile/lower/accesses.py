@@ -98,7 +98,7 @@ def read(
     """Return this thread's elements under `layout`."""
     engine = access.engine
     if found := _matrices(access, layout, writes=False):
-        atom = cute.atoms.ldmatrix(engine.dtype, found.count, found.transposes)
+        atom = cute.atoms.ldmatrix(engine.dtype, found.number, found.transposes)
         context.program.note(name, atom.name, layout)
         result = cute.make_rmem_tensor(layout.count, engine.dtype)
         _move_matrices(context, atom, access, found, result, operands)
@@ -147,7 +147,7 @@ def write(
     engine = access.engine
     found = _matrices(access, layout, writes=True)
     if found and context.program.target.has("stmatrix") and (by_all or None not in layout.threads):
-        atom = cute.atoms.stmatrix(engine.dtype, found.count, found.transposes)
+        atom = cute.atoms.stmatrix(engine.dtype, found.number, found.transposes)
         context.program.note(name, atom.name, layout)
         ordered = packed(registers.reordered(values, layout, found.registers), atom.values)
         return _move_matrices(context, atom, access, found, ordered, operands)

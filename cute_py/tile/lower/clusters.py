@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 import cute_py as cute
-from cute_py.dsl import PipelineState, condition, element_at, initialise, send_to_block
+from cute_py.dsl import Mbarrier, PipelineState, condition, element_at, initialise, send_to_block
 from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES
 from cute_py.tile.ir.statements import AllGather
 from cute_py.tile.ir.values import TileValue
@@ -48,7 +48,7 @@ class Exchanges:
             access = accesses.whole_tile(memory, result.layout)
             context.define(result, accesses.read(context, access, result.layout, "read"))
 
-    def _send(self, source: TileValue, memory: cute.Tensor, barrier: cute.Mbarrier) -> None:
+    def _send(self, source: TileValue, memory: cute.Tensor, barrier: Mbarrier) -> None:
         """Write a tile to all blocks. Threads that hold copies of it share the blocks out."""
         context, layout = self._context, source.layout
         assert layout

@@ -74,8 +74,8 @@ def _converted_together(
 
 
 def lower_reduce(context: Context, reduce: Reduce) -> None:
-    layout = reduce.sources[0].layout
-    assert layout
+    assert reduce.sources[0].layout
+    layout: BitLayout = reduce.sources[0].layout
     values: Values = [held_as(context, x, layout) for x in reduce.sources]
     bits = axis_bits(layout, reduce.axes)
     counts = [

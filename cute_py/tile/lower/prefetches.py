@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import cute_py as cute
@@ -23,12 +22,10 @@ def lower_prefetch(context: Context, prefetch: Prefetch) -> None:
     if not (box and has_lines and context.program.target.has("tma")):
         context.program.note("prefetch", "left out: it needs sm_90, and lines of 16-byte vectors")
         return
-    ends = {
-        axis: functools.reduce(
-            cute.math.minimum, [typed(x.expr()) for x in counts], access.shape[axis]
-        )
-        for axis, counts in zip(box.axes, box.counts, strict=True)
-    }
+    ends: dict[int, cute.Int] = {axis: access.shape[axis] for axis in box.axes}
+    for axis, counts in zip(box.axes, box.counts, strict=True):
+        for count in counts:
+            ends[axis] = cute.math.minimum(ends[axis], typed(count.expr()))
     length = ends.pop(access.axis)
     extents = tuple(access.shape[axis] for axis in ends)
     lines = math.prod(extents)
