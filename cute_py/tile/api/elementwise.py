@@ -13,8 +13,8 @@ from cute_py.dsl import TUPLES, as_expr, default_float_type, is_scalar, traceabl
 from cute_py.tensor import ScalarLike
 from cute_py.tile.api.recording import captured, current, record
 from cute_py.tile.api.tile import Tile
-from cute_py.tile.ir.statements import Exists, Function, Map, TileStatement
-from cute_py.tile.ir.values import TileValue
+from cute_py.tile.ir.statements import Exists, Function, Map
+from cute_py.tile.ir.values import TileValue, tiles_in
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape
 
@@ -28,14 +28,12 @@ def apply(function: Callable[..., object], operands: Sequence[object]) -> Any:
     shape = shapes.broadcast(*(tile.shape for tile in tiles))
     elements = [typed(x._formula) if isinstance(x, Tile) else x for x in operands]
     returned, body = captured(lambda: function(*elements))
-    if any(isinstance(x, TileStatement) for x in ir.walk(body)):
-        raise cute.TraceError(
-            "this function of one element works on tiles", "Pass those tiles as operands."
-        )
     leaves = [] if returned is None else list(TUPLES.leaves(returned))
     for leaf in leaves:
         if not is_scalar(leaf):
-            raise cute.TraceError(f"the function must return numbers, not {leaf!r}")
+            raise cute.TraceError(
+                f"the function returns a number or a tuple of numbers, not a {type(leaf).__name__}"
+            )
     formulas = tuple(as_expr(x) for x in leaves or [False])  # a function may only assert
     sources = tuple(dict.fromkeys(source for tile in tiles for source in tile._sources))
     if not body and all(_stays_formula(x, shape, sources) for x in formulas):
@@ -48,17 +46,25 @@ def apply(function: Callable[..., object], operands: Sequence[object]) -> Any:
 
 
 def recorded(statement: Map) -> list[Tile]:
+    """Record a statement, and return its results, each of which may update an accumulator."""
     record(statement)
-    results = [Tile._of(x) for x in statement.outputs]
-    if len(results) == 1:
-        results[0]._maker = statement
-    return results
+    if len(statement.outputs) > 1:
+        copies = (
+            Map((TileValue(x.shape, x.dtype, x.facts),), Function((x,)), (x,))
+            for x in statement.outputs
+        )
+        return [result for copy in copies for result in recorded(copy)]
+    result = Tile._of(statement.outputs[0])
+    result._maker = statement
+    return [result]
 
 
 def _stays_formula(formula: ir.Expr, shape: Shape, sources: Sequence[TileValue]) -> bool:
     """Indices and masks stay formulas, which take no registers and show an access's pattern."""
     if sources and formula.dtype.is_float:
         return False
+    if isinstance(formula, ir.Op) and formula.name == "select" and tiles_in(*formula.args[1:]):
+        return False  # inside a larger formula, it would need the elements of both sides
     is_broadcast = all(math.prod(x.shape) < math.prod(shape) for x in sources)
     size = sum(bool(x.args) for x in ir.subexpressions(formula, set()))
     return is_broadcast and size <= _MAX_FORMULA_SIZE
@@ -69,14 +75,8 @@ def operate(function: Callable[..., object], operands: Sequence[Any]) -> Tile:
     shapes.require_numbers(*(x for x in operands if not isinstance(x, Tile)))
     if function in (operator.floordiv, operator.mod):
         dividend, divisor = operands
-        is_float = (
-            dividend.dtype if isinstance(dividend, Tile) else as_expr(dividend).dtype
-        ).is_float
-        if (
-            isinstance(divisor, Tile)
-            and divisor._sources
-            and not (is_float or divisor.dtype.is_float)
-        ):
+        is_float = any((x if isinstance(x, Tile) else as_expr(x)).dtype.is_float for x in operands)
+        if isinstance(divisor, Tile) and divisor._sources and not is_float:
             operands = dividend, _without_filled_zeros(divisor)
     result: Tile = apply(function, operands)
     return result

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 import cute_py as cute
+from cute_py.analysis import ceil_log2
+from cute_py.dsl import Value, index_type
 from cute_py.tile import advice
 from cute_py.tile.api import creation, elementwise, indexing
 from cute_py.tile.api.recording import record
@@ -13,6 +17,7 @@ from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import padded
 
 _MISSING = 1 << 30  # in an index, which then comes last among equal keys
+_WORTH_A_TOURNAMENT = 16  # elements for each of a top-k
 
 
 @advice.on_keywords
@@ -30,18 +35,16 @@ def sort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
     >>> x.tolist(), order.tolist()
     ([-1.0, 2.0, 3.0], [1, 2, 0])
     """
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "sort").shape)
-    keys, is_there = _keys(tile, axis, descending, merges_zeros=False)
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "sort").shape)
+    keys, _ = _keys(tile, axis, descending, merges_zeros=False)
     (keys,) = _sorted([keys], axis, tile.shape[axis])
-    count = is_there.sum(axis, keepdims=True)
-    is_kept = creation.indices_along(tile.shape, axis) < count
-    return elementwise.settled(_decoded(keys, tile.dtype, descending), where=is_kept)
+    return _as_many(_decoded(keys, tile.dtype, descending), tile, axis)
 
 
 @advice.on_keywords
 def argsort(tile: Tile, axis: int = -1, descending: bool = False) -> Tile:
     """Return the int32 indices that `sort` puts in order. Equal elements keep theirs."""
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "argsort").shape)
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "argsort").shape)
     return _first(tile, tile.shape[axis], axis, descending)[1]
 
 
@@ -60,23 +63,51 @@ def topk(tile: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     >>> y.tolist(), places.tolist()
     ([-1.0, -2.0], [1.0, 2.0])
     """
-    (axis,) = shapes.axes_of([axis], creation.require_tile(tile, "topk").shape)
-    if type(k) is not int or not 1 <= k <= tile.shape[axis]:
+    axis = shapes.axis_of(axis, creation.require_tile(tile, "topk").shape)
+    if not isinstance(k, int | np.integer) or not 1 <= k <= tile.shape[axis]:
         raise cute.TraceError(
             f"`k` is a Python int from 1 to the axis's {tile.shape[axis]}, not {k!r}",
             "If it is an argument of the kernel, annotate it with cute.Constexpr.",
         )
-    return _first(tile, k, axis, descending=True)
+    return _first(tile, int(k), axis, descending=True)
 
 
 def _first(tile: Tile, count: int, axis: int, descending: bool) -> tuple[Tile, Tile]:
     keys, is_there = _keys(tile, axis, descending, merges_zeros=True)
-    indices = creation.indices_along(keys.shape, axis).to(cute.int32)
-    indices = cute.math.where(is_there, indices, indices | _MISSING)
+    # Only an integer as wide as the keys can tie with a missing element.
+    may_tie = tile.dtype.is_integer and tile.dtype.bits == keys.dtype.bits
+    if keys.shape[axis] >= _WORTH_A_TOURNAMENT * padded((count,))[0] and not may_tie:
+        keys, indices = _finalists(keys, axis, *padded((count,)))
+    else:
+        indices = creation.indices_along(keys.shape, axis).to(cute.int32)
+        indices = cute.math.where(is_there, indices, indices | _MISSING)
     keys, indices = _sorted([keys, indices], axis, count)
-    results = _decoded(keys, tile.dtype, descending), indices % _MISSING
-    values, indices = (elementwise.settled(x, where=indices < _MISSING) for x in results)
-    return values, indices
+    values = _decoded(keys, tile.dtype, descending)
+    return _as_many(values, tile, axis), _as_many(indices % _MISSING, tile, axis)
+
+
+def _finalists(keys: Tile, axis: int, count: int) -> tuple[Tile, Tile]:
+    """Return the keys, and the indices, of the `count` runs whose least keys come first.
+
+    The first `count` keys are among those, and a run's least key costs far less than sorting it.
+    """
+    before, extent, after = keys.shape[:axis], keys.shape[axis], keys.shape[axis + 1 :]
+    length = 1 << ceil_log2(extent // count) // 2
+    least = keys.reshape(*before, -1, length, *after).min(axis + 1)
+    numbers = elementwise.broadcast_to(creation.indices_along(least.shape, axis), least.shape)
+    _, best = _sorted([least, numbers.to(cute.int32)], axis, count)
+    runs = best.reshape(*before, count, 1, *after)
+    within = creation.indices_along((*before, count, length, *after), axis + 1).to(cute.int32)
+    indices = (runs * length + within).reshape(*before, -1, *after)
+    places: list[indexing.Index] = [*indexing.places(indices.shape)]
+    places[axis] = indices.to(index_type())._value()
+    return indexing.take(keys, indices.shape, places), indices
+
+
+def _as_many(result: Tile, tile: Tile, axis: int) -> Tile:
+    """Return `result` with no more elements in each row than `tile` has."""
+    count = elementwise.exists(tile, [axis]).sum(axis, keepdims=True)
+    return elementwise.settled(result, where=creation.indices_along(result.shape, axis) < count)
 
 
 def _sorted(keys: list[Tile], axis: int, count: int) -> list[Tile]:
@@ -93,16 +124,19 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
     is_there = elementwise.exists(tile, [axis])
     tile = elementwise.settled(tile, [axis])
     signed = cute.int64 if tile.dtype.bits == 64 else cute.int32
+    own = _as_wide(tile.dtype)
 
-    def key(x: cute.Scalar, is_there: cute.Bool) -> cute.Scalar:
-        number: cute.Scalar
+    def key(x: Value, is_there: Value) -> object:
         if tile.dtype.is_float:
-            wide = cute.float64(x) if signed is cute.int64 else cute.float32(x)
-            bits = cute.math.bitcast(wide + 0.0 if merges_zeros else wide, signed)
-            number = cute.math.where(wide != wide, signed.max, _mirrored(bits, signed))
+            number = _mirrored(signed(cute.math.bitcast(x, own)), own)
+            if merges_zeros:
+                number = cute.math.where(number == -1, 0, number)
+            number = cute.math.where(cute.math.isnan(x), int(own.max), number)
         else:
             number = signed(x) ^ _bias(tile.dtype, signed)
-        return cute.math.where(is_there, ~number if descending else number, signed.max)
+        # A `where` of the key itself would put elements into the rows that are missing.
+        least = cute.math.where(is_there, signed(signed.min), signed(signed.max))
+        return cute.math.maximum(~number if descending else number, least)
 
     return elementwise.apply(key, [tile, is_there]), is_there
 
@@ -110,20 +144,25 @@ def _keys(tile: Tile, axis: int, descending: bool, merges_zeros: bool) -> tuple[
 def _decoded(keys: Tile, dtype: cute.DType, descending: bool) -> Tile:
     signed = keys.dtype
 
-    def element(key: cute.Int) -> cute.Scalar:
+    def element(key: cute.Int) -> object:
         key = ~key if descending else key
         if not dtype.is_float:
             return dtype(key ^ _bias(dtype, signed))
-        wide = cute.float64 if signed is cute.int64 else cute.float32
-        return dtype(cute.math.bitcast(_mirrored(key, signed), wide))
+        own = _as_wide(dtype)
+        return cute.math.bitcast(own(_mirrored(key, own)), dtype)
 
     result: Tile = elementwise.apply(element, [keys])
     return result
 
 
-def _mirrored(bits: cute.Int, signed: cute.DType) -> cute.Int:
+def _as_wide(dtype: cute.DType) -> cute.DType:
+    """Return the signed integers that have as many bits."""
+    return cute.as_dtype(f"int{max(dtype.bits, 8)}")
+
+
+def _mirrored(bits: cute.Int, own: cute.DType) -> cute.Int:
     """Reverse the order of the negative floats, whose bits count their magnitude."""
-    return bits ^ (bits >> (signed.bits - 1) & int(signed.max))
+    return bits ^ (bits >> (own.bits - 1) & int(own.max))
 
 
 def _bias(dtype: cute.DType, signed: cute.DType) -> int:

@@ -68,6 +68,8 @@ def _multiply_and_promote(
 ) -> None:
     """Sum a part of K apart, and for wgmma a part of the tile, and add that to the accumulator."""
     unit = PROMOTED_K // plan.atom.shape_mnk[2]
+    if plan.instruction == "wgmma" and plan.repeats(2) > unit:
+        unit = math.gcd(unit, plan.repeats(2))  # so that each part lies in one swizzle atom
     for first in range(0, plan.repeats(2), unit):
         steps = range(first, min(first + unit, plan.repeats(2)))
         if plan.instruction != "wgmma":
@@ -84,7 +86,7 @@ def _multiply_and_promote(
 
 
 def _fragments(
-    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: int | None = None
+    values: cute.Tensor, plan: MmaPlan, matrix: str, layout: BitLayout, steps: range | None = None
 ) -> cute.Tensor:
     """Return a thread's registers as (MMA, repeats, repeats)."""
     modes = _MODES[matrix]
@@ -92,7 +94,7 @@ def _fragments(
     height, width = (plan.atom.shape_mnk[mode] for mode in modes)
     column, row = np.divmod(np.broadcast_to(own(np.arange(cute.size(own))), cute.size(own)), height)
     rows = row[:, None, None] + height * np.arange(plan.repeats(modes[0]))[:, None]
-    columns = column[:, None, None] + width * np.arange(steps or plan.repeats(modes[1]))
+    columns = column[:, None, None] + width * np.array(steps or range(plan.repeats(modes[1])))
     places = np.broadcast_arrays(*map(plan.spread, modes, (rows, columns)))
     return registers.picked(values, layout.registers_of(np.array(places)))
 
@@ -107,9 +109,9 @@ class _Operand:
         self._plan = plan
         self._matrix = matrix
         self._memory: cute.Tensor | None = None
+        self._held: cute.Tensor | None = None
         if not value.shared:
-            held = held_as(context, value, plan.layout(matrix, k_axis == 0))
-            self._whole = _fragments(held, plan, matrix, plan.layout(matrix))
+            self._held = held_as(context, value, plan.layout(matrix, k_axis == 0))
             return
         self._memory = cute.select(context.tensors[value], (1 - k_axis, k_axis))
         if plan.instruction == "wgmma":
@@ -118,12 +120,13 @@ class _Operand:
     def over(self, steps: range) -> cute.Tensor:
         """Return (MMA, repeats, steps) for some steps along K."""
         plan = self._plan
+        if self._held is not None:
+            return _fragments(self._held, plan, self._matrix, plan.layout(self._matrix), steps)
         if self._memory is None:
-            return (
-                self._whole
-                if len(steps) == plan.repeats(2)
-                else self._whole[None, None, steps.start : steps.stop]
-            )
+            if len(steps) == plan.repeats(2):
+                return self._whole
+            parts = cute.logical_divide(self._whole, (None, None, cute.Layout(len(steps))))
+            return parts[None, None, (None, steps.start // len(steps))]
         whole = plan.layout(self._matrix)
         depth = plan.atom.shape_mnk[2]
         layout = fitted((whole.shape[0], depth), whole.threads, whole.values)
@@ -132,7 +135,7 @@ class _Operand:
         held = accesses.read(
             self._context, Access.of(self._memory, layout.shape, (row, column)), layout, "read"
         )
-        return _fragments(held, plan, self._matrix, layout, 1)
+        return _fragments(held, plan, self._matrix, layout, range(1))
 
     def _described(self, memory: cute.Tensor) -> cute.Tensor:
         """Return the warpgroup's part of a shared operand, as `gemm` makes descriptors of it."""

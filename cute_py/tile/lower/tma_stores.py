@@ -38,6 +38,12 @@ class _Pieces:
             cute.tma_store_wait(pending, read=read)
         self._sync()
 
+    def fence_reads(self) -> None:
+        """Order what threads have read of global memory before the pieces that are sent later."""
+        self._sync()
+        with self._context.trace.only_if(self._issues):
+            cute.fence_proxy_async()
+
     def slot(self, buffer: ir.SharedBuffer, number: int) -> cute.Tensor:
         shared = self._store.shared
         place = number * self.groups + (self._context.warp if self.groups > 1 else 0)
@@ -60,9 +66,11 @@ class _Pieces:
             context.first_place(warps, axis, in_warps=True) + self.corners.distance(axis, number)
             for axis in range(2)
         ]
+        rows, columns = self._layout.shape
+        is_inside = (steps[0] < rows) & (steps[1] < columns)  # a warp may hold only padding
         with context.trace.only_if(self._issues):
             atom, tile = mapped_tile(context, store.view, steps)
-            cute.copy(atom, memory, tile, pred=typed(store.guard))
+            cute.copy(atom, memory, tile, pred=typed(store.guard) & is_inside)
             cute.tma_store_commit()
 
 
@@ -93,6 +101,8 @@ class TmaStores:
         total = pieces.corners.count
         detail = f"TMA, in {total * pieces.groups} pieces of {store.piece.shape}"
         context.program.note("store", detail, store.value.layout)
+        if store.follows_reads:
+            pieces.fence_reads()
         if store.is_deferred and self.deferred:
             return self.deferred.hold(store)
         buffer, count = self.slots(store, pieces.groups, total)

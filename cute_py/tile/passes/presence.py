@@ -10,6 +10,7 @@ from cute_py import ir
 from cute_py.tile.ir.values import all_of, conjuncts, varying_axes
 
 Axes = frozenset[int]
+Key = tuple[Hashable, Axes]
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,17 @@ class Term:
     is_accumulated: bool = False
     is_blank: ir.Expr = ir.FALSE
     """Whether an accumulator is still the constant that it started as, which has every element."""
+    has_start: bool = False
+    """Whether an accumulator keeps that constant where it is false, for a later addend."""
+    alternatives: tuple[ir.Expr, ...] = ()
+    """If it came from a sum of tiles, their tests, of which it needs only one."""
 
     @property
     def test(self) -> ir.Expr:
         return ir.build("or", self.seen, self.is_blank)
 
     @property
-    def key(self) -> tuple[Hashable, Axes]:
+    def key(self) -> Key:
         return self.family, self.axes
 
     def matters_along(self, axes: Iterable[int]) -> bool:
@@ -49,6 +54,11 @@ class Presence(NamedTuple):
     data_axes: Axes | None = None
     """The axes along which it varies with loaded data, or None if it comes from no memory."""
 
+    @property
+    def tests(self) -> set[ir.Expr]:
+        """What must hold for an element to be there."""
+        return {term.test for term in self.terms if not term.is_fill}
+
     def is_blank_along(self, axes: Axes) -> bool:
         """Return whether it merely repeats along `axes`, and so has no extent of its own there."""
         return self.data_axes is None or (bool(axes) and self.data_axes.isdisjoint(axes))
@@ -60,7 +70,11 @@ class Presence(NamedTuple):
         """Return the terms that are the same all along `axes`."""
         return [term for term in self.terms if term.axes.isdisjoint(axes)]
 
-    def of_key(self, key: tuple[Hashable, Axes]) -> list[Term]:
+    def started(self, axes: Axes) -> list[Term]:
+        """Return the terms along just `axes` that say where an accumulator has been added to."""
+        return [term for term in self.terms if term.has_start and term.axes == axes]
+
+    def of_key(self, key: Key) -> list[Term]:
         return [term for term in self.terms if term.key == key and not term.is_fill]
 
 
