@@ -96,9 +96,13 @@ _CLUSTER_TOTAL = "return cute.cluster_reduce(state, merge, width=tiling.threads)
 HARMLESS["normalization/cluster", _CLUSTER_TOTAL, "sync_warp", "delete"] = (
     "It protects the tables of an earlier call, and there is none."
 )
-_FINAL_SUMS = "tile.store(sums, parts.sum(0), (which, strip))"
-HARMLESS["normalization/gradients", _FINAL_SUMS, "sync_threads", "delete copy 2 of 2"] = (
-    "It guards a store in place, but the sum's barrier already follows every load."
+_HELD_TILE = "self._values = tile.gather(self._x, place, fill=None if fill else 0).to_shared()"
+HARMLESS["normalization/tile_cluster", _HELD_TILE, "sync_threads", "delete"] = (
+    "Each thread reads just the vectors that it has fetched."
+)
+_CHUNK_STORE = "tile.scatter(self._out, place, values, mask=mask)"
+HARMLESS["normalization/tile_cluster", _CHUNK_STORE, "sync_threads", "delete"] = (
+    "The chunks that it stands between do not overlap."
 )
 _ATTENTION_LOOP = "for n, keys, values in tile.pipeline(*rows, stages=2, stop=stop):"
 HARMLESS |= {
