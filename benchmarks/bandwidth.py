@@ -1,9 +1,11 @@
 """The memory-bound kernels against a copy and torch: `python -m benchmarks.bandwidth` on a GPU.
 
-Each input is 256 MiB of bfloat16. Bandwidth counts each input and the result once.
+Each input is about 256 MiB of bfloat16. Bandwidth counts each input and the result once. The copy
+is `torch.neg`, which is faster than `copy_`. An argument is the seed of other random shapes.
 """
 
 import functools
+import random
 import statistics
 import sys
 
@@ -13,7 +15,8 @@ from torch.nn import functional
 import cute_py as cute
 
 ELEMENTS = 1 << 27
-WIDTHS = (1024, 8192, 50_257, 65_536)
+SHAPES = 24
+ODD_WIDTH = 50_257
 
 
 def normal(*shape):
@@ -30,12 +33,12 @@ def compare(name, ours, eager, inputs, out):
         sys.exit(f"{name} is wrong by {(out - exact).abs().max()}")
     x = inputs[0]
     rivals = {
-        "copy": functools.partial(out.view(x.shape).copy_, x),
+        "copy": functools.partial(torch.neg, x, out=out.view(x.shape)),
         "cute": functools.partial(ours, *inputs, out=out),
         "torch": functools.partial(eager, *inputs),
     }
     timed = {key: lambda _, rival=rival: rival() for key, rival in rivals.items()}
-    times = cute.bench(timed, inputs=[(x,)], turn_seconds=0.04, rounds=3, graph=False)
+    times = cute.bench(timed, inputs=[(x,)], turn_seconds=0.01, rounds=3, graph=False)
     traffic = (1 + sum(other.shape == x.shape for other in inputs)) / 2
     speeds = [traffic * times["copy"] / times[key] for key in ("cute", "torch")]
     rate = 2e-9 * x.nbytes / times["copy"]
@@ -43,9 +46,16 @@ def compare(name, ours, eager, inputs, out):
     return speeds
 
 
-def row_cases(width):
+def random_shapes(seed):
+    """Return any numbers of rows, with a multiple of 8 from each equal part of 2**9 to 2**17."""
+    rng = random.Random(seed)
+    widths = [8 * round(2 ** (6 + 8 * (i + rng.random()) / SHAPES)) for i in range(SHAPES)]
+    return [(round(rng.uniform(0.75, 1.5) * ELEMENTS / width), width) for width in widths]
+
+
+def row_cases(rows, width):
     """Yield each operation's name, its two rivals, its inputs and its result."""
-    x, weight, bias = normal(ELEMENTS // width, width), normal(width), normal(width)
+    x, weight, bias = normal(rows, width), normal(width), normal(width)
     out = torch.empty_like(x)
 
     def layer_norm(x, weight, bias):
@@ -60,16 +70,19 @@ def row_cases(width):
     yield "transpose", cute.ops.transpose, lambda x: x.T.contiguous(), [x], out.view(width, -1)
 
 
-def main():
+def main(seed=0):
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; bandwidth over a copy's\n")
     print("| Case | Copy, GB/s | cute | Eager torch |\n|---|---|---|---|")
-    speeds = [
-        compare(f"`{name}`, {width:,} columns", *case)
-        for width in WIDTHS
-        for name, *case in row_cases(width)
-    ]
-    means = map(statistics.geometric_mean, zip(*speeds, strict=True))
-    print(f"| Geometric mean | | {' | '.join(f'{x:.3f}' for x in means)} |")
+    speeds = {}
+    for rows, width in random_shapes(seed):
+        for name, *case in row_cases(rows, width):
+            speeds.setdefault(name, []).append(compare(f"`{name}`, {rows:,} × {width:,}", *case))
+    for name, own in speeds.items():
+        for title, summary in ("geometric mean", statistics.geometric_mean), ("least", min):
+            ours, eager = map(summary, zip(*own, strict=True))
+            print(f"| `{name}`, {title} | | {ours:.3f} | {eager:.3f} |")
+    for name, *case in row_cases(ELEMENTS // ODD_WIDTH, ODD_WIDTH):
+        compare(f"`{name}`, {ODD_WIDTH:,} columns", *case)
     x, y, out = (normal(ELEMENTS) for _ in range(3))
     for name, fn, inputs in [
         ("2 * x + 1", lambda x: 2 * x + 1, [x]),
@@ -81,4 +94,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -368,6 +368,21 @@ class _Masker:
         return [*presence.across(axes), Term(found, long_axes(found.shape), self._statement.line)]
 
     @_visit.register
+    def _all_gather(self, gather: tiles.AllGather) -> ir.Statement:
+        flags: dict[TileValue, TileValue] = {}
+        for source, result in zip(gather.sources, gather.outputs, strict=True):
+            terms: tuple[Term, ...] = ()
+            if (test := holds(self._presence[source].terms)) is not ir.TRUE:
+                shape = least_shape(source.shape, varying_axes(test))
+                seen = self._new((result.shape[0], *shape), bool_, test)
+                flags[seen] = self._computed(shape, test)
+                terms = (Term(seen, long_axes(seen.shape), gather.line),)
+            self._presence[result] = Presence(terms, long_axes(result.shape))
+        return replace(
+            gather, outputs=(*gather.outputs, *flags), sources=(*gather.sources, *flags.values())
+        )
+
+    @_visit.register
     def _sort(self, sort: tiles.Sort) -> ir.Statement:
         self._presence |= dict.fromkeys(sort.outputs, self._of(sort.sources))
         return sort
