@@ -126,7 +126,10 @@ def print_compile_times(names, waits):
     print("\n| Kernel | Triton compiles in, s | cute |\n|---|---|---|")
     for name in names:
         first = CASES[name].shapes[0]
-        own = ([x for job, x in waits.items() if job[:3] == (name, first, side) and x] for side in SIDES)
+        own = (
+            [x for job, x in waits.items() if job[:3] == (name, first, side) and x]
+            for side in SIDES
+        )
         print(f"| {name} | {' | '.join(f'{statistics.median(x):.2f}' for x in own)} |")
 
 
@@ -136,7 +139,9 @@ def main():
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--all", action="store_true")
     options = parser.parse_args()
-    cases = [(x, y) for x in options.kernels for y in CASES[x].shapes[: 1 if options.tuning else None]]
+    cases = [
+        (x, y) for x in options.kernels for y in CASES[x].shapes[: 1 if options.tuning else None]
+    ]
     waits = fill_caches(cases)
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}, where a copy moves {bandwidth / 1e12:.2f} TB/s")
@@ -153,7 +158,9 @@ def main():
             counted["tuning" if shape == case.shapes[0] else "held-out"].append(speed)
     for kind, speeds in counted.items():
         mean, median = statistics.geometric_mean(speeds), statistics.median(speeds)
-        print(f"{len(speeds)} {kind} shapes: mean {mean:.3f}, median {median:.3f}, least {min(speeds):.3f}")
+        print(
+            f"{len(speeds)} {kind} shapes: mean {mean:.3f}, median {median:.3f}, least {min(speeds):.3f}"
+        )
     print_compile_times(options.kernels, waits)
 
 

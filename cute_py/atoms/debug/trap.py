@@ -3,7 +3,9 @@
 from cute_py.atoms.instruction import Instruction
 
 TRAP = Instruction("trap", "trap;")
-FAULT = Instruction("fault", "{ .reg .u64 odd; mov.u64 odd, 1; st.volatile.global.u32 [odd], 0; exit; }")
+FAULT = Instruction(
+    "fault", "{ .reg .u64 odd; mov.u64 odd, 1; st.volatile.global.u32 [odd], 0; exit; }"
+)
 """Stops a kernel by a misaligned store. After `trap`, the assembler gives a warp that has raised
 its registers by `setmaxnreg` no more than it had."""
 

@@ -65,7 +65,11 @@ def pin_arithmetic(body: Body) -> Body:
         for statement in statements:
             if not isinstance(statement, ir.Check):
                 pin(statement.expressions(), marks)
-            defined = [statement.index] if isinstance(statement, ir.For | ir.ForEach) else statement.results()
+            defined = (
+                [statement.index]
+                if isinstance(statement, ir.For | ir.ForEach)
+                else statement.results()
+            )
             passed.update(dict.fromkeys(defined, len(marks)))
             for nested in statement.bodies:
                 visit(nested, list(marks))

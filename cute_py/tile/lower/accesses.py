@@ -65,7 +65,8 @@ class Vectors:
         if self.width * access.engine.dtype.bits < 32:
             self.width = 1
         inner = itertools.takewhile(
-            lambda x: x.axis == access.axis and x.extent << x.position <= access.vector, layout.digits
+            lambda x: x.axis == access.axis and x.extent << x.position <= access.vector,
+            layout.digits,
         )
         run = math.prod(x.extent for x in inner)
         self._run = run if access.swizzle and run > self.width else 1
@@ -131,7 +132,9 @@ def read(
             loaded = ir.cast(value, engine.dtype)
             loaded = loaded if fill is None else ir.build("select", mask, loaded, fill)
             set_element(result, step, ir.cast(loaded, result.dtype))
-    return registers.reordered(result.to(engine.dtype) if is_apart else result, vectors.layout, layout)
+    return registers.reordered(
+        result.to(engine.dtype) if is_apart else result, vectors.layout, layout
+    )
 
 
 def write(

@@ -42,7 +42,9 @@ class Elements:
         counts = {x: len({*self._layout.places[x.axis]}) for x in self._firsts}
         for place in sorted((x for x in counts if counts[x] > 1), key=lambda x: -counts[x]):
             first = as_expr(self._firsts[place], place.dtype)
-            if (better := masks.with_limits(test, place, first, self._distances[place])) is not test:
+            if (
+                better := masks.with_limits(test, place, first, self._distances[place])
+            ) is not test:
                 return better
         return test
 

@@ -148,7 +148,10 @@ def _picked(
             return [ir.build("select", keeps, *pair) for pair in zip(a, b, strict=True)]
         # The lesser and the greater then share one comparison.
         orders = (((y, x), (x, y)) for x, y in zip(a, b, strict=True))
-        return [ir.build("select", flag, *(ir.build("select", is_less, *x) for x in own)) for own in orders]
+        return [
+            ir.build("select", flag, *(ir.build("select", is_less, *x) for x in own))
+            for own in orders
+        ]
 
     return registers.tabulated(cute.size(first[0]), [x.dtype for x in first], pick)
 

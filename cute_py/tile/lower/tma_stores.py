@@ -135,7 +135,9 @@ class DeferredStore:
         self._total = pieces.corners.count
         self._held = context.registers(store.value, "deferred")
         self._sent = cute.Var(self._total, index_type())
-        moving = [x for x in (*store.view.expressions(), store.guard) if not isinstance(x, ir.Const)]
+        moving = [
+            x for x in (*store.view.expressions(), store.guard) if not isinstance(x, ir.Const)
+        ]
         self._place = {x: cute.Var(0, x.dtype) for x in moving}
 
     def hold(self, store: TmaStore) -> None:
@@ -157,7 +159,9 @@ class DeferredStore:
         loop = ir.Loop(ir.Label("flush"), [])
         trace.record(loop)
         with self._context.scope(loop.body):
-            trace.record(ir.If(condition(self._sent.value >= self._total), [ir.Exit(loop.label)], []))
+            trace.record(
+                ir.If(condition(self._sent.value >= self._total), [ir.Exit(loop.label)], [])
+            )
             self._send()
 
     def _send(self) -> None:

@@ -26,7 +26,9 @@ def defer_stores(program: Program) -> None:
             continue
         size = words(store.value, program.threads)
         needed = register_pressure(program.body, program.threads, within=loops) + size
-        if needed > budget.tile_registers(program) or outer.body.index(store) < outer.body.index(loops[-1]):
+        if needed > budget.tile_registers(program) or outer.body.index(store) < outer.body.index(
+            loops[-1]
+        ):
             continue
         turns = [i for i, x in enumerate(body) if isinstance(x, Turn)]
         issued = turns[-1] if turns else next(i for i, x in enumerate(body) if is_async(x))

@@ -68,7 +68,9 @@ def mask_before_narrowing(program: Program) -> None:
     makers = definitions(program.body)
     for body in bodies_in(program.body):
         zeroed: dict[ir.Expr, TileValue] = {}
-        for mask in [x for x in map(_as_mask, body) if x and x.fill is ir.constant(0, x.fill.dtype)]:
+        for mask in [
+            x for x in map(_as_mask, body) if x and x.fill is ir.constant(0, x.fill.dtype)
+        ]:
             cast = _formula(makers[mask.source], "cast")
             wide = cast.args[0] if cast else None
             if not isinstance(wide, TileValue) or wide.layout != mask.source.layout:
@@ -100,7 +102,9 @@ def branch_round_masks(program: Program) -> None:
                     cloner = Cloner({**cloner.values, mask.source: mask.statement.outputs[0]}, True)
 
 
-def _is_in_place(mask: _Mask, body: set[ir.Statement], readers: dict[ir.Expr, list[TileStatement]]) -> bool:
+def _is_in_place(
+    mask: _Mask, body: set[ir.Statement], readers: dict[ir.Expr, list[TileStatement]]
+) -> bool:
     """Return whether all else that is computed from a mask's source is masked in turn."""
     layout = mask.source.layout
     if not layout or layout.count < _FEWEST_ELEMENTS:
@@ -111,9 +115,18 @@ def _is_in_place(mask: _Mask, body: set[ir.Statement], readers: dict[ir.Expr, li
         tile = pending.pop()
         for reader in readers[tile]:
             later = _as_mask(reader)
-            if len(seen) > _MOST_STEPS or reader not in body or not isinstance(reader, Map) or reader.function.body:
+            if (
+                len(seen) > _MOST_STEPS
+                or reader not in body
+                or not isinstance(reader, Map)
+                or reader.function.body
+            ):
                 return False
-            if later and tile not in tiles_in(later.test) and {*conjuncts(mask.test)} <= {*conjuncts(later.test)}:
+            if (
+                later
+                and tile not in tiles_in(later.test)
+                and {*conjuncts(mask.test)} <= {*conjuncts(later.test)}
+            ):
                 continue
             if reader.shape != tile.shape:
                 return False

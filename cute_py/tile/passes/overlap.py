@@ -61,8 +61,6 @@ def _hoist(program: Program, body: Body, start: int, stop: int) -> None:
         body[start:stop] = before
 
 
-
-
 def skew_loops(program: Program) -> None:
     """Skew each loop that begins with products from memory and ends with some from registers."""
     if not program.producer or program.blocks > 1:  # another block fills the gaps for nothing
@@ -106,15 +104,23 @@ def _cut(body: Body) -> _Parts | None:
     for position, statement in enumerate(rest):
         if is_async(statement):
             end = position + 1
-        elif end and isinstance(statement, TileStatement) and not isinstance(statement, Await | Release):
+        elif (
+            end
+            and isinstance(statement, TileStatement)
+            and not isinstance(statement, Await | Release)
+        ):
             break
-    if not 0 < end <= needed or any(isinstance(x, WriteTile) and x.variable in written for x in rest):
+    if not 0 < end <= needed or any(
+        isinstance(x, WriteTile) and x.variable in written for x in rest
+    ):
         return None
     return _Parts(rest[:end], [*rest[end:needed], *late, *reads, *rest[needed:]], tail)
 
 
 def _waits_for(users: Body, body: Body) -> list[Await]:
-    return [x for x in body if isinstance(x, Await) and any(staging.uses(y, x.outputs) for y in users)]
+    return [
+        x for x in body if isinstance(x, Await) and any(staging.uses(y, x.outputs) for y in users)
+    ]
 
 
 def _tail(body: Body) -> Body:
@@ -125,7 +131,9 @@ def _tail(body: Body) -> Body:
     waits = _waits_for([*dots], body)
     rings = [x.ring for x in waits]
     releases = [x for x in body if isinstance(x, Release) and x.ring in rings]
-    is_apart = len({x.acc for x in dots}) == len({x.source for x in writes}) == len(writes) == len(dots)
+    is_apart = (
+        len({x.acc for x in dots}) == len({x.source for x in writes}) == len(writes) == len(dots)
+    )
     is_final = not any(staging.uses(x, results) for x in body if x not in writes)
     is_kept = len(releases) == len(rings) and all(x.stages >= MIN_STAGES for x in rings)
     others = {x for own in body if own not in waits for x in own.results()}
@@ -150,7 +158,9 @@ def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: b
         cloner = Cloner()
         recalls = cloner.body(Recall(x.ring, x.outputs, line=x.line) for x in waits)
         steps = cloner.body([*(ReadTile(*x) for x in variables.items()), *tail])
-        return recalls, [replace(x, guard=guard) if isinstance(x, Dot | Release) else x for x in steps]
+        return recalls, [
+            replace(x, guard=guard) if isinstance(x, Dot | Release) else x for x in steps
+        ]
 
     # A product that is skipped passes its accumulator on, which so has to start as the variable.
     targets = {x.source: x.variable for x in tail if isinstance(x, WriteTile)}

@@ -100,7 +100,9 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
         others = (x for x in staging.loads_in(program.body) if x.result.shared and x not in loads)
         held = [x.result.bytes for x in others if x.result.birth < loop.index.birth]
         stage_bytes = sum(staging.slot_of(x).bytes for x in loads)
-        stages, program.blocks = budget.choose_stages(program, bool(program.producer), stage_bytes, sum(held))
+        stages, program.blocks = budget.choose_stages(
+            program, bool(program.producer), stage_bytes, sum(held)
+        )
     if stages < MIN_STAGES:
         return [loop]
     needed = ahead.slice_for(loads) or []

@@ -98,7 +98,9 @@ class _Prefetcher:
         if isinstance(load, Load):
             if compact != load.result.layout:
                 _spread_at_first_use(loop.body, load, compact)
-            variable = TileVariable("prefetched", result.dtype, shape=load.result.shape, layout=compact)
+            variable = TileVariable(
+                "prefetched", result.dtype, shape=load.result.shape, layout=compact
+            )
             declare: ir.Statement = DeclareTile(variable)
             read: ir.Statement = ReadTile(load.result, variable)
         else:

@@ -213,7 +213,11 @@ class _Roles:
         stages, blocks = budget.choose_stages(program, True, stage_bytes, other_bytes)
         # What a mainloop starts from is fetched for the next tile while this one still needs its own.
         last = max(self._span(x)[0] for x in groups if x.is_deep)
-        early = [x.ring for x in groups if not x.is_deep and self._span(x)[0] < last and self._places.loops(x.loads[0])]
+        early = [
+            x.ring
+            for x in groups
+            if not x.is_deep and self._span(x)[0] < last and self._places.loops(x.loads[0])
+        ]
         early = [x for x in dict.fromkeys(early) if x.stages == 1 and x.stage_bytes > _SMALL_BYTES]
         more = other_bytes + sum(x.stage_bytes for x in early)
         left = budget.stages_that_fit(program, stage_bytes, more, blocks)

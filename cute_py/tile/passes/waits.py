@@ -117,7 +117,9 @@ class _Waits:
         self._out.append(WaitDots(len(self._queue), operands, line=line))
         for running in ended:
             guard = self._is_later if running.is_carried else ir.TRUE
-            self._out += [replace(x, guard=ir.build("and", x.guard, guard)) for x in running.releases]
+            self._out += [
+                replace(x, guard=ir.build("and", x.guard, guard)) for x in running.releases
+            ]
 
     def _is_short_of_registers(self, statement: ir.Statement) -> bool:
         """Return whether the operands of running products leave too few for another's result.

@@ -133,12 +133,18 @@ class Definitions:
                 )
 
 
-def _same_read(registers: ir.Registers, index: ir.Expr | None, body: list[ir.Statement]) -> ir.Read | None:
+def _same_read(
+    registers: ir.Registers, index: ir.Expr | None, body: list[ir.Statement]
+) -> ir.Read | None:
     """Return a read in `body` of one element, which nothing has written since."""
     for statement in reversed(body):
         if registers in _changed_by(statement):
             break
-        if isinstance(statement, ir.Read) and statement.registers is registers and statement.index is index:
+        if (
+            isinstance(statement, ir.Read)
+            and statement.registers is registers
+            and statement.index is index
+        ):
             return statement
     return None
 
