@@ -21,7 +21,6 @@ from cute_py.runtime.plan.plan import LaunchPlan
 from cute_py.runtime.targets import target_on
 from examples import gemm_hopper
 
-SMALL, LARGE = 100, 1000
 KERNEL = """
 import cute_py as cute
 
@@ -77,7 +76,8 @@ def grown_times(piece, count, unrolled, folder):
     else:
         lines = [line for k in range(count) for line in piece.format(k=k).splitlines()]
     with tempfile.NamedTemporaryFile("w", suffix=".py", dir=folder, delete=False) as file:
-        file.write(KERNEL.format(body="\n".join(indented(lines))))
+        source = TILE_KERNEL if piece in TILE_PIECES.values() else KERNEL
+        file.write(source.format(body="\n".join(indented(lines))))
     kernel = runpy.run_path(file.name)["grown_kernel"]
     x = cute.Tensor((4096,), "f32", dynamic=True)
     return stage_times(kernel.launch(x, x, 5, grid=1, block=128))[0]
@@ -107,14 +107,14 @@ def against_nvrtc():
             row(f"{name}, {state}", seconds, sum(seconds[:3]) / seconds[3])
 
 
-def growth():
-    print(f"\n{f'{LARGE} pieces, ms':28}   trace   lower    emit  against {SMALL}")
+def growth(pieces, counts):
+    print(f"\n{f'{counts[1]} pieces, ms':28}   trace   lower    emit  against {counts[0]}")
     with tempfile.TemporaryDirectory() as folder:
-        for name, piece in PIECES.items():
+        for name, piece in pieces.items():
             for form, unrolled in (("unrolled", True), ("written out", False)):
                 small, large = (
                     best(grown_times(piece, count, unrolled, folder) for _ in range(2))
-                    for count in (SMALL, LARGE)
+                    for count in counts
                 )
                 row(f"{name}, {form}", large, sum(large) / sum(small))
 
@@ -123,7 +123,8 @@ def main():
     os.environ["CUTE_PY_NO_CACHE"] = "1"
     if len(sys.argv) == 1:
         against_nvrtc()
-        growth()
+        growth(PIECES, (100, 1000))
+        growth(TILE_PIECES, (20, 200))
         return
     for name in cute.__all__:  # each is imported when first used
         getattr(cute, name)

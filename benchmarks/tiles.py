@@ -1,77 +1,71 @@
-"""The tile-level examples against their peers: `python -m benchmarks.tiles` on a GPU."""
+"""Tile kernels against ready ones: `python -m benchmarks.tiles` on a GPU, in bfloat16.
+
+`benchmarks.gallery` has the comparison with Triton.
+"""
+
+import statistics
 
 import torch
-import triton
-import triton.language as tl
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import cute_py as cute
-from examples import tile_gemm, tile_softmax
+from benchmarks.gallery.cases import ATTENTION, CASES, ROUNDED, Draws
+from benchmarks.matmul.turns import in_turns
+from examples import tile_gemm
+from examples.gallery import attention
 
-ELEMENTS = 1 << 27  # 256 MiB of bfloat16
-
-
-@triton.jit
-def triton_kernel(x, y, width, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    places = tl.program_id(0) * width + columns
-    v = tl.load(x + places, mask=columns < width, other=-float("inf")).to(tl.float32)
-    e = tl.exp(v - tl.max(v))
-    tl.store(y + places, e / tl.sum(e), mask=columns < width)
-
-
-def triton_softmax(warps):
-    def softmax(x, y):
-        rows, width = x.shape
-        triton_kernel[(rows,)](x, y, width, triton.next_power_of_2(width), num_warps=warps)
-
-    return softmax
+GEMMS = [
+    (8192, 6144, 4096),
+    (4096, 4096, 14336),
+    (16384, 5120, 5120),
+    (6000, 13824, 5120),
+    (10000, 10000, 10000),
+    (32768, 3072, 2048),
+]
+SECONDS = 0.6
 
 
-def normal(*shape):
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+def assert_close(found, expected, tolerance):
+    assert ((found.float() - expected.float()).abs() <= 2 * tolerance.limit(expected.float())).all()
 
 
-def show(case, peer, times, name):
-    speed = times[name] / times["tile"]
-    print(f"| {case} | {peer} | {1e6 * times[name]:.0f} | {speed:.3f} | {times.control:.3f} |")
-
-
-def gemm():
-    a, b, c = normal(4096, 4096), normal(4096, 4096).T, normal(4096, 4096)
+def gemm_row(shape):
+    m, n, k = shape
+    draw = Draws("cuda")
+    a, b, c = draw.normal(m, k), draw.normal(n, k).T, draw.normal(m, n)
     tile_gemm.gemm(a, b, c)
-    torch.testing.assert_close(c, (a.double() @ b.double()).bfloat16(), atol=0.01, rtol=0.01)
-    rivals = {"torch": lambda a, b, c: torch.matmul(a, b, out=c), "tile": tile_gemm.gemm}
-    show(
-        "GEMM, 4096³",
-        "`torch.matmul`",
-        cute.bench(rivals, a, b, c, rounds=2),
-        "torch",
-    )
+    assert_close(c, cute.matmul(a, b), ROUNDED)
+    return in_turns(cute.matmul, tile_gemm.gemm, [(a, b, c)], SECONDS)
 
 
-def softmax(width):
-    x, y = normal(ELEMENTS // width, width), normal(ELEMENTS // width, width)
-    peers = {
-        f"Triton, {n} warps": triton_softmax(n) for n in (width // 1024 << i for i in range(3))
-    }
-    rivals = {"tile": tile_softmax.softmax, **peers}
-    for rival in rivals.values():
-        rival(x, y.zero_())
-        torch.testing.assert_close(y[-9:], x[-9:].double().softmax(1).bfloat16())
-    times = cute.bench(rivals, x, y, turn_seconds=0.04, rounds=5)
-    best = min(peers, key=times.__getitem__)
-    show(f"Softmax, {width:,} columns", best, times, best)
+def flash(q, k, v):
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def main():
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n"
-    )
-    print("| Case | Peer | Its µs | Speed over it | Control |\n|---|---|---|---|---|")
-    gemm()
-    softmax(1024)
-    softmax(8192)
+def portable_attention(q, k, v):
+    with cute.target("sm_80"):
+        return attention.run(q, k, v, (128, 64), block=128, stages=2)[0]
+
+
+def attention_row(shape):
+    inputs = CASES["attention"].inputs(shape, "cuda")
+    assert_close(portable_attention(*inputs), flash(*inputs), ATTENTION)
+    return in_turns(flash, portable_attention, [inputs], SECONDS)
+
+
+def table(title, peer, row, shapes):
+    print(f"\n| {title} | {peer}, µs | Speed over it |\n|---|---|---|")
+    speeds = []
+    for shape in shapes:
+        seconds, speed = row(shape)
+        speeds.append(speed)
+        print(f"| {', '.join(map(str, shape))} | {1e6 * seconds:.0f} | {speed:.3f} |", flush=True)
+    print(f"| Geometric mean | | {statistics.geometric_mean(speeds):.3f} |")
 
 
 if __name__ == "__main__":
-    main()
+    print(torch.cuda.get_device_name())
+    table("GEMM: M, N, K", "`matmul`", gemm_row, GEMMS)
+    table("Attention for sm_80", "Flash backend", attention_row, CASES["attention"].shapes[1:])

@@ -158,9 +158,8 @@ def main():
             counted["tuning" if shape == case.shapes[0] else "held-out"].append(speed)
     for kind, speeds in counted.items():
         mean, median = statistics.geometric_mean(speeds), statistics.median(speeds)
-        print(
-            f"{len(speeds)} {kind} shapes: mean {mean:.3f}, median {median:.3f}, least {min(speeds):.3f}"
-        )
+        figures = f"mean {mean:.3f}, median {median:.3f}, least {min(speeds):.3f}"
+        print(f"{len(speeds)} {kind} shapes: {figures}")
     print_compile_times(options.kernels, waits)
 
 

@@ -1,4 +1,4 @@
-"""For each kernel of the gallery, the few block sizes, warps and stages of which the best counts."""
+"""For each kernel, the few block sizes, warps and stages of which the best counts."""
 
 _PERSISTENT = {"persistent": True}
 _PAIRS = {"persistent": True, "cluster": 2}

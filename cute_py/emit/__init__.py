@@ -1,6 +1,5 @@
 """From the IR to CUDA C++, and through NVRTC to a cubin."""
 
 # mypy: implicit-reexport
-from cute_py.emit.cuda import emit_cuda
-from cute_py.emit.cuda.kernel import Source
+from cute_py.emit.cuda.kernel import Source, emit_cuda
 from cute_py.emit.toolchain import cache, nvdisasm, nvrtc

@@ -1,4 +1,4 @@
-"""The tile compiler: from a kernel with tile statements to one with thread-level statements only."""
+"""The tile compiler: from a kernel's tile statements to thread-level ones."""
 
 from __future__ import annotations
 
@@ -140,6 +140,8 @@ def layout_so_far(trace: KernelTrace, value: TileValue, is_block_given: bool) ->
     program.body.append(Extract(ir.Symbol("kept", own.dtype), own))
     for step in (products.fold_transposes, products.place_products, choose_layouts):
         step(program)
-    layout = program.body[-1].operands()[0].layout
+    kept = program.body[-1]
+    assert isinstance(kept, Extract)
+    layout = kept.source.layout
     assert layout
     return layout

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import cute_py as cute
 from cute_py import ir
@@ -41,7 +42,7 @@ def _threads(options: LaunchOptions) -> int:
     return threads
 
 
-def _checked(given: Mapping[str, object]) -> Options:
+def _checked(given: Mapping[str, Any]) -> Options:
     for name, value in given.items():
         if name == "stages" and not (
             value is None or (type(value) is int and 1 <= value <= MAX_STAGES)

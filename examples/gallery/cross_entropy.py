@@ -16,7 +16,7 @@ def kernel(logits, targets, loss, d_logits, width, chunk: cute.Constexpr):
     row = cute.block_idx().x
     start, stop = row * width, (row + 1) * width
     target = start + cute.int32(targets[row])
-    # An odd width misaligns the rows. Their aligned bodies still move as vectors, without the edges.
+    # An odd width misaligns the rows. Between their edges, they still move as vectors.
     first, last = cute.round_up(start, VECTOR), stop // VECTOR * VECTOR
     edges = start + tile.arange(2 * VECTOR)
     edges = tile.where(edges < first, edges, edges + maximum(last - first, 0))

@@ -1,21 +1,21 @@
-"""RMSNorm's gradients. Each block sums the weight's over its rows, and a second kernel the blocks'."""
+"""RMSNorm's gradients. Each block sums the weight's over its rows, and a second kernel adds up."""
 
 import cute_py as cute
-from cute_py import tile
+from cute_py import float32, tile
 
 
 @tile.kernel
 def kernel(d_y, x, weight, rstd, d_x, partials, width: cute.Constexpr):
     block = cute.block_idx().x
-    gain = tile.load(weight, width).to(cute.float32)
-    d_weight = tile.zeros(width)
-    for row in cute.range(block, x.shape[0], cute.grid_dim().x):
+    gain, d_weight = tile.load(weight, width), 0.0
+    for row in cute.range(block, x.shape[0], partials.shape[0]):
         factor = rstd[row]
-        grad = tile.load(d_y, width, (row, 0)).to(cute.float32)
-        normed = tile.load(x, width, (row, 0)).to(cute.float32) * factor
+        grad = tile.load(d_y, width, (row, 0)).to(float32)
+        normed = tile.load(x, width, (row, 0)) * factor
         d_weight += grad * normed
-        projection = (grad * gain * normed).sum() * (1 / width)
-        tile.store(d_x, (grad * gain - normed * projection) * factor, (row, 0))
+        grad *= gain
+        projection = (grad * normed).sum() * (1 / width)
+        tile.store(d_x, (grad - normed * projection) * factor, (row, 0))
     tile.store(partials, d_weight, (block, 0))
 
 
@@ -29,7 +29,7 @@ def sum_kernel(partials, d_weight, blocks: cute.Constexpr):
 def run(d_y, x, weight, rstd, blocks_per_sm: cute.Constexpr = 2, **options):
     blocks, width = blocks_per_sm * cute.target_of(x).sm_count, x.shape[1]
     d_x = cute.empty(x.shape, like=x)
-    partials, d_weight = (cute.empty(n, cute.float32, like=x) for n in ((blocks, width), width))
+    partials, d_weight = cute.empty((blocks, width), like=rstd), cute.empty(width, like=rstd)
     kernel.launch(d_y, x, weight, rstd, d_x, partials, width, grid=blocks, **options)
     sum_kernel.launch(partials, d_weight, blocks, grid=cute.ceil_div(width, 32), overlap=True)
     return d_x, d_weight

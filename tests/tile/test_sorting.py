@@ -98,3 +98,20 @@ def test_a_long_sort_compiles_without_spills(nvrtc):
 
     binary = cute.compile(sort, cute.Tensor(1024, "f32"), grid=1).kernels[0].binary
     assert binary.spill_bytes == 0
+
+
+@on_each_target
+@pytest.mark.parametrize("dtype", ["f32", "i8", "i32"])
+@pytest.mark.parametrize(("length", "extent", "k"), [(256, 256, 8), (70, 128, 3), (2, 64, 4)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_small_top_k_of_many_ties_is_stable(target, dtype, length, extent, k, axis):
+    x = integers((5, length), dtype)
+    order = np.argsort(-x.astype(int), axis=1, kind="stable")[:, :k]
+    wanted = [np.take_along_axis(x, order, 1), order.astype(np.int32)]
+    wanted = [np.pad(own, [(0, 0), (0, k - own.shape[1])], constant_values=9) for own in wanted]
+    flip = np.asarray if axis else np.transpose
+
+    def best(t):
+        return tuple(result.filled(9) for result in tile.topk(t, k, axis))
+
+    check(target, best, tuple(map(flip, wanted)), flip(x), shapes=[(5, extent)[:: 2 * axis - 1]])

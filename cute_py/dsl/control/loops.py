@@ -393,7 +393,7 @@ class _RunTimeLoop(_LoopScope):
             if (widener := getattr(bindings[name], "__widener__", None))
         }
         if grown.keys() - self._trace.widened.keys():
-            self._trace.widened.update(grown)
+            self._trace.widened.update(grown.items())
             raise TraceAgain
         for name, reason in store_all(self._phis, bindings).items():
             message = f"`{name}` cannot be carried round this run-time loop: {reason}"

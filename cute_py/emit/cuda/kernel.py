@@ -9,6 +9,7 @@ from urllib.parse import quote
 from cute_py import ir
 from cute_py.emit.cuda.declarations import identifier
 from cute_py.emit.cuda.expressions import ExpressionEmitter
+from cute_py.emit.cuda.packed import select_packed_instructions
 from cute_py.emit.cuda.statements import StatementEmitter
 from cute_py.emit.cuda.syntax import INDENT, comment, filled, indented, type_name
 from cute_py.emit.toolchain.nvrtc import LANGUAGE_OPTIONS
@@ -63,6 +64,7 @@ def emit_cuda(kernel: ir.Kernel, file: str = "", grid: Sequence[ir.Expr] = ()) -
 
     Its `file` and the host's `grid` show in the first comment, and move no line.
     """
+    kernel = select_packed_instructions(kernel)
     emitter = StatementEmitter(kernel)
     # An `extern "C"` name must differ from those of all the built-in functions, such as `norm`.
     stem = identifier(kernel.name)

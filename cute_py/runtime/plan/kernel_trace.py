@@ -269,11 +269,8 @@ class KernelTracer:
     ) -> Overflows:
         values = list(map(self.argument, bound.converted(bound.values), bound.names, bound.static))
         self._argument_count, self._bound_count = len(self.launch.sources), len(self._bound)
-        file = (
-            inspect.unwrap(function).__code__.co_filename
-            if function.__code__.co_filename.startswith(PACKAGE)
-            else function.__code__.co_filename
-        )
+        is_wrapper = function.__code__.co_filename.startswith(PACKAGE)  # as of a tile kernel
+        file = (inspect.unwrap(function) if is_wrapper else function).__code__.co_filename
         with self.trace.activated(), typed_constants(), tracing_kernel_of(file):
             if bound.call(function, values) is not None:
                 raise TraceError(

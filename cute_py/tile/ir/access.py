@@ -46,8 +46,8 @@ class Access:
     def of(tensor: cute.Tensor, shape: Shape, indices: tuple[ir.Expr, ...]) -> Access:
         """Return the access to `tensor[indices]`, masked by the tensor's bounds."""
         assert isinstance(tensor.engine, MemoryEngine)
-        coord = tuple(x.value if isinstance(x, ir.Const) else typed(x) for x in indices)
-        coord = coord if isinstance(tensor.shape, tuple) else coord[0]
+        numbers = tuple(x.value if isinstance(x, ir.Const) else typed(x) for x in indices)
+        coord = numbers if isinstance(tensor.shape, tuple) else numbers[0]
         layout = tensor.layout
         swizzle = getattr(layout, "outer", None)
         if isinstance(layout, cute.ComposedLayout) and isinstance(swizzle, cute.Swizzle):

@@ -1,9 +1,10 @@
-"""The statements that passes add, to fill stages ahead of their use and to wait for the hardware."""
+"""The statements that passes add, to fill stages early and to wait for the hardware."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from cute_py import ir
 from cute_py.atoms import TmaCopy
@@ -77,11 +78,12 @@ class Ring:
 @dataclass(eq=False)
 class RingStatement(TileStatement):
     ring: Ring
-    result_fields = ()
+
+    result_fields: ClassVar[tuple[str, ...]] = ()
     has_effect = True
 
     def operation(self, printer: ir.Printer) -> str:
-        return f"{type(self).__name__.lower()} {printer.name(self.ring)}"
+        return f"{type(self).__name__.lower()} {self.ring.name}"
 
 
 @dataclass(eq=False)

@@ -30,12 +30,12 @@ class TileStatement(ir.Statement):
     """Whether it stays even if nothing uses its results."""
 
     def results(self) -> list[ir.Symbol]:
-        return list(self._fields(self.result_fields))
+        return [x for x in self._fields(self.result_fields) if isinstance(x, ir.Symbol)]
 
     def expressions(self) -> list[ir.Expr]:
         return list(self._fields(self.expression_fields))
 
-    def _fields(self, names: Iterable[str]) -> Iterator[ir.Symbol]:
+    def _fields(self, names: Iterable[str]) -> Iterator[ir.Expr]:
         for name in names:
             value = getattr(self, name)
             for part in value if isinstance(value, tuple) else [value]:

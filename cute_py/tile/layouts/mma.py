@@ -101,7 +101,7 @@ class MmaPlan:
     def spread(self, mode: int, places: np.ndarray) -> np.ndarray:
         """Return where the first group's own rows or columns lie in the tile, along M, N or K."""
         unit, groups = (1 << self.positions[mode], self.groups[mode]) if mode < 2 else (1, 1)
-        return places // unit * unit * groups + places % unit
+        return np.asarray(places // unit * unit * groups + places % unit)
 
 
 def wanted_threads(sizes: Sizes, dtype: cute.DType, target: Target) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.atoms import Instruction, load_store
+from cute_py.atoms import CopyAtom, Instruction, load_store
 from cute_py.dsl import (
     as_expr,
     element_at,
@@ -146,7 +146,7 @@ def write(
     operands: Operands = _none,
     by_all: bool = False,
 ) -> None:
-    """Write this thread's elements, unless another has the same and they are not written `by_all`."""
+    """Write this thread's elements. Of those that hold copies only one does, unless `by_all`."""
     engine = access.engine
     found = _matrices(access, layout, writes=True)
     if found and context.program.target.has("stmatrix") and (by_all or None not in layout.threads):
@@ -248,7 +248,7 @@ def _matrices(access: Access, layout: BitLayout, writes: bool) -> costs.Matrices
 
 def _move_matrices(
     context: Context,
-    atom: cute.CopyAtom,
+    atom: CopyAtom,
     access: Access,
     found: costs.Matrices,
     values: cute.Tensor,

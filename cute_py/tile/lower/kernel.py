@@ -74,7 +74,7 @@ def _traded_registers(program: Program) -> tuple[int, int] | None:
 
 
 def _room_for_stores(program: Program) -> int:
-    """Return the shared memory that results can go out through, at no cost in blocks for each SM."""
+    """Return the shared memory that results can go out through, at no cost in occupancy."""
     places = Places(program.body)
     waits = [x for x in places.number if isinstance(x, Await)]
     stage_bytes = sum(x.stages * x.stage_bytes for x in {wait.ring for wait in waits})

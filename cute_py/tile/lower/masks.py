@@ -23,7 +23,7 @@ def tests_in(formulas: list[ir.Expr]) -> list[ir.Expr]:
 
 
 def with_limits(test: ir.Expr, place: Coordinate, first: ir.Expr, distance: ir.Expr) -> ir.Expr:
-    """Return `test` for a `place` that is `first + distance`. It is unchanged if it has no limit."""
+    """Return `test` for a `place` that is `first + distance`. One without limits stays."""
     lasts: list[ir.Expr] = []
     befores: list[ir.Expr] = []
     uniform: list[ir.Expr] = []

@@ -16,7 +16,7 @@ from cute_py.tile.layouts.bits import BitLayout
 
 def _offsets(registers: cute.Tensor) -> np.ndarray:
     count = cute.size(registers)
-    return np.broadcast_to(registers.layout(np.arange(count)), count) + int(registers.offset)
+    return np.broadcast_to(registers.layout(np.arange(count)) + int(registers.offset), count)
 
 
 def _as_layout(offsets: np.ndarray) -> cute.Layout | None:

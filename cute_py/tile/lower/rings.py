@@ -38,7 +38,7 @@ def mapped_tile(
     origin: list[cute.Int] = list(map(typed, view.origin))
     for mode, axis in enumerate(view.axes if steps else ()):
         origin[mode] += steps[axis]
-    return atom, atom.tile_at(origin, view.stop and typed(view.stop))
+    return atom, atom.tile_at(origin, None if view.stop is None else typed(view.stop))
 
 
 class Stages:

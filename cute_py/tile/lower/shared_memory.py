@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import cute_py as cute
 from cute_py import ir
@@ -86,7 +86,7 @@ class OutOfSharedMemory(cute.TraceError):
 def allocate(
     kernel: ir.Kernel, buffers: list[ir.SharedBuffer], early: list[ir.SharedBuffer], limit: int
 ) -> None:
-    """Place `buffers` behind the kernel's others. A producer fills the `early` ones from the start."""
+    """Place `buffers` behind the kernel's others. A producer fills `early` ones at once."""
     lives = _lives(kernel.body, early)
     base = kernel.shared_bytes
     placed: list[ir.SharedBuffer] = []
@@ -162,7 +162,7 @@ def _after_barrier(state: Pending) -> Pending:
 class Hazards(ForwardAnalysis[Pending]):
     """Finds the markers at which threads have to meet."""
 
-    def __init__(self, name_of: Callable[[object], str]) -> None:
+    def __init__(self, name_of: Callable[[Any], str]) -> None:
         super().__init__()
         self._name_of = name_of
         self.meetings: dict[Marker, tuple[Meeting, str]] = {}

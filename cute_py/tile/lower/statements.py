@@ -239,7 +239,7 @@ class Lowering:
             )
         elif statement.registers and layout:
             target = view(
-                RegisterEngine(statement.registers), cute.Layout(statement.registers.size)
+                RegisterEngine(statement.registers), cute.Layout(layout.with_padding.count)
             )
             registers.assign(target, registers.reordered(tensor, layout, layout.with_padding))
 
@@ -247,7 +247,7 @@ class Lowering:
     def _from_threads(self, statement: tiles.FromThreads) -> None:
         layout = statement.result.layout
         assert layout
-        given = view(RegisterEngine(statement.registers), cute.Layout(statement.registers.size))
+        given = view(RegisterEngine(statement.registers), cute.Layout(layout.with_padding.count))
         self.context.define(
             statement.result, registers.reordered(given, layout.with_padding, layout)
         )

@@ -88,7 +88,7 @@ class TmaStores:
         shared = store.shared
         key = shared, store.is_per_warp, store.is_deferred
         if key not in self._slots:
-            count = cute.math.clamp(self._room // (groups * shared.bytes), 1, most)
+            count = min(max(self._room // (groups * shared.bytes), 1), most)
             size = count * groups * shared.bytes
             buffer = self._context.new_buffer("outgoing", shared.dtype, size, shared.alignment)
             self._slots[key] = buffer, count

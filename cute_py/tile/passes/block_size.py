@@ -17,7 +17,7 @@ _FEWEST_THREADS = 2 * WARP_SIZE
 
 
 def choose_threads(body: Body, target: Target) -> int:
-    """Return the size that suits a kernel's products and pinned layouts, or else its largest tile."""
+    """Return the size that suits the products and pinned layouts, or else the largest tile."""
     largest = wanted = demanded = 0
     for statement in tile_statements(body):
         sizes = (math.prod(padded(x.shape)) for x in statement.tiles())

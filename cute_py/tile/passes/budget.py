@@ -20,6 +20,7 @@ from cute_py.tile.program import Program
 FEWEST_REGISTERS = 24
 _MOST_REGISTERS = 240
 _SPARE_REGISTERS = 32  # for addresses, indices and values on their way
+_MARGIN = 16  # registers, since a spill costs more than another block gains
 _SPARE_BYTES = 2048  # for barriers, the partial results of reductions, and alignment
 _MOST_BLOCKS = 4
 _ENOUGH_STAGES = 3
@@ -63,7 +64,7 @@ def blocks_by_registers(program: Program, has_producer: bool) -> int:
     """Estimate how many blocks an SM has registers and threads for."""
     limits = sm_limits(program.target.arch)
     most = min(limits.threads // (program.threads + WARP_SIZE * has_producer), limits.blocks)
-    needed = registers_needed(program)
+    needed = registers_needed(program) + _MARGIN
     fitting = (x for x in range(most, 1, -1) if register_limit(program, x, has_producer) >= needed)
     return next(fitting, 1)
 
@@ -94,4 +95,4 @@ def choose_stages(
         if fitting >= (asked or (MIN_STAGES if blocks == 2 else _ENOUGH_STAGES)):
             return asked or min(fitting, _USUAL_STAGES), blocks
     fitting = stages_that_fit(program, stage_bytes, other_bytes)
-    return asked or cute.math.clamp(fitting, 1, _MOST_STAGES), 1
+    return asked or min(max(fitting, 1), _MOST_STAGES), 1

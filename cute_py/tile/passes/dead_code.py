@@ -13,7 +13,7 @@ from cute_py.tile.program import Program
 
 
 def needed_by(body: Body, roots: Iterable[ir.Statement]) -> set[ir.Statement]:
-    """Return `roots`, what they take values from, and the control flow that leads to any of those."""
+    """Return `roots`, what they take values from, and the control flow that leads to those."""
     sources: dict[object, list[ir.Statement]] = defaultdict(list)
     for statement in ir.walk(body):
         for nested in statement.bodies:

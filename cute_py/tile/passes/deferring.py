@@ -1,4 +1,4 @@
-"""Deferred stores: a tile's result waits in registers, and leaves under the next tile's products."""
+"""Deferred stores: a result waits in registers, and leaves under the next tile's products."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ from cute_py.tile.layouts.bits import (
     coalesced,
     fitted,
 )
-from cute_py.tile.layouts.public import as_bits, shown
+from cute_py.tile.layouts.public import LayoutLike, as_bits, shown
 from cute_py.tile.layouts.shared import SharedLayout
 from cute_py.tile.program import Program
 
@@ -80,13 +80,12 @@ def _with_register_operands(statement: ir.Statement) -> Body:
         return [statement]
     copies: Body = []
 
-    def held(value: TileValue, pin: object = None) -> TileValue:
+    def held(value: TileValue, pin: LayoutLike | None = None) -> TileValue:
         if not value.shared and pin is None:
             return value
-        copies.append(
-            tiles.Map((value.like(),), tiles.Function((value,)), pin=pin, line=statement.line)
-        )
-        return copies[-1].outputs[0]
+        result = value.like()
+        copies.append(tiles.Map((result,), tiles.Function((value,)), pin=pin, line=statement.line))
+        return result
 
     if isinstance(statement, tiles.Fold | tiles.Sort | tiles.AllGather):
         statement.sources = tuple(map(held, statement.sources))
@@ -110,8 +109,8 @@ def _settle(statement: tiles.TileStatement) -> None:
     for tile in statement.tiles():
         if tile.layout and tile.layout.count > _MAX_ELEMENTS:
             raise cute.TraceError(
-                f"each thread would hold {tile.layout.count} elements of this tile of {tile.shape}, "
-                f"but the most is {_MAX_ELEMENTS}",
+                f"each thread would hold {tile.layout.count} elements of this tile of "
+                f"{tile.shape}, but the most is {_MAX_ELEMENTS}",
                 "Use smaller tiles, or a larger `block=`.",
             )
     if isinstance(statement, tiles.Load | tiles.Store):

@@ -144,7 +144,7 @@ def _tail(body: Body) -> Body:
 
 
 def _skewed(loop: ir.For, head: Body, middle: Body, tail: Body, is_tail_first: bool) -> Body:
-    """Return a loop in which each iteration but the first does the last one's tail, and that tail."""
+    """Return a loop whose iterations do the tail of the one before, and then the last tail."""
     dots = [x for x in tail if isinstance(x, Dot)]
     operands = dict.fromkeys(x for dot in dots for x in dot.operands())
     variables = {

@@ -121,8 +121,8 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
     # Threads count their groups of copies, so they commit one even if there is nothing to fetch.
     nothing = Fetch(ring, (), ir.FALSE, line=line)
     guarded = ir.If(first.exists, [*first.body, fetch], [nothing], line=line)
-    bounds = (ir.Const(x, dtype) for x in (0, ring.lead, 1))
-    prologue = ir.For(ir.Label("prologue"), [guarded], number, *bounds, line=line)
+    start, stop, step = (ir.Const(x, dtype) for x in (0, ring.lead, 1))
+    prologue = ir.For(ir.Label("prologue"), [guarded], number, start, stop, step, line=line)
 
     later = ahead.later(needed, ring.lead)
     loop.body[:] = [

@@ -1,4 +1,4 @@
-"""Giving each product its instruction, and its operands their place in shared memory or registers."""
+"""Giving each product its instruction, and its operands their place: memory or registers."""
 
 from __future__ import annotations
 
@@ -102,9 +102,9 @@ class _Placer:
         self._program = program
         self._definitions = tiles.definitions(program.body)
         self._users = tiles.users(program.body)
-        self._after: dict[TileStatement, Body] = {}
+        self._after: dict[ir.Statement, Body] = {}
         """What prepares a tile follows its definition, and so stays out of later loops."""
-        self._instead: dict[TileStatement, Body] = {}
+        self._instead: dict[ir.Statement, Body] = {}
         self._prepared: dict[object, TileValue] = {}
         self._depths: dict[ir.Statement, int] = {}
         self._measure(program.body, 0)
@@ -206,7 +206,7 @@ class _Placer:
         result.layout = layout
         steps: Body = []
         acc = dot.acc
-        if acc and acc.shape != extents:
+        if dot.acc and dot.acc.shape != extents:
             steps.append(_resized(acc := result.like(), dot.acc))
         steps += [replace(dot, result=result, acc=acc), _resized(dot.result, result)]
         for step in steps:
@@ -222,17 +222,15 @@ class _Placer:
         load = self._definitions[value]
         result = TileValue(shape, value.dtype)
         is_plain = isinstance(load, Load) and is_stageable(load) and not load.operands()
-        if isinstance(load, Load) and is_plain and not (value.shared and value.shared.is_pinned):
-            if len(self._users[value]) == 1:
-                own = zip(coordinates(value.shape), places, strict=True)
-                moved = Cloner({old: new for old, new in own if not isinstance(old, ir.Const)})
-                load.access = replace(load.access.substituted(moved.expr), shape=shape).masked(
-                    is_own
-                )
-                load.result = result
-                result.shared = value.shared and shared_layout(shape, value.dtype, load.access.axis)
-                self._definitions[result] = load
-                return result
+        is_pinned = value.shared is not None and value.shared.is_pinned
+        if isinstance(load, Load) and is_plain and not is_pinned and len(self._users[value]) == 1:
+            own = zip(coordinates(value.shape), places, strict=True)
+            moved = Cloner({old: new for old, new in own if not isinstance(old, ir.Const)})
+            load.access = replace(load.access.substituted(moved.expr), shape=shape).masked(is_own)
+            load.result = result
+            result.shared = value.shared and shared_layout(shape, value.dtype, load.access.axis)
+            self._definitions[result] = load
+            return result
         self._add(value, _resized(result, value))
         return self._derived(
             result, ir.build("select", is_own, result, ir.constant(0, value.dtype))
@@ -297,12 +295,12 @@ class _Placer:
         else:
             formula = ir.build("add", ir.build("mul", *factors), old)
         step += [Map.of(new, formula, None), tiles.WriteTile(total, new)]
-        bounds = (ir.Const(x, k.dtype) for x in (0, depth, 1))
+        zero, stop, one = (ir.Const(x, k.dtype) for x in (0, depth, 1))
         body = [
             tiles.DeclareTile(total),
             Map.of(start, dot.acc or ir.constant(0, dtype), None),
             tiles.WriteTile(total, start),
-            ir.For(ir.Label("fma"), step, k, *bounds, unroll=4),
+            ir.For(ir.Label("fma"), step, k, zero, stop, one, unroll=4),
             tiles.ReadTile(dot.result, total),
         ]
         for statement in ir.walk(body):

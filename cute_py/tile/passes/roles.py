@@ -128,37 +128,32 @@ class _Roles:
     def _grouped(self, loads: list[Load]) -> list[_Group]:
         """Group the loads that the same products are the first and the last to need."""
         groups: dict[object, _Group] = {}
-        for load in sorted(loads, key=lambda x: x.result.bytes <= _SMALL_BYTES):
-            body = self._places.body[load]
-            start = body.index(load)
-            dots = [i for i, x in enumerate(body) if any(isinstance(y, Dot) for y in ir.walk([x]))]
-            ends = (
-                staging.wait_position(body, start, [load.result]),
-                self._last_use(body, [load.result]),
-            )
-            phases = tuple(min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
-            section = id(body), sum(ir.may_exit([x]) for x in body[:start])
-            key = section, phases
-            # Threads read some tiles themselves, and so fence before their release. Products'
-            # stages are kept apart from those, as their release is on the critical path.
-            if not load.result.shared:
-                key = section, (-1, phases[1] if load.result.bytes > _SMALL_BYTES else -1)
-            elif load.result.bytes <= _SMALL_BYTES and key not in groups:
-                hosts = [x for x in groups if x[0] == section]
-                key = min(
-                    hosts,
-                    key=lambda x: (x[1][1] < phases[1], abs(x[1][0] - phases[0])),
-                    default=key,
-                )
+        for load in loads:
+            key = self._phase(load)
             if key in groups and self._fits_beside(load, groups[key].loads):
                 groups[key].loads.append(load)
             else:
                 groups[(*key, load) if key in groups else key] = _Group(
                     [load], self._is_in_mainloop(load, loads)
                 )
-        for group in groups.values():
-            group.loads.sort(key=self._places.number.__getitem__)
         return sorted(groups.values(), key=lambda x: self._places.number[x.loads[-1]])
+
+    def _phase(self, load: Load) -> tuple[object, ...]:
+        """Return what is equal for the loads that may share a stage."""
+        body = self._places.body[load]
+        start = body.index(load)
+        section = id(body), sum(ir.may_exit([x]) for x in body[:start])
+        dots = [i for i, x in enumerate(body) if any(isinstance(y, Dot) for y in ir.walk([x]))]
+        ends = (
+            staging.wait_position(body, start, [load.result]),
+            self._last_use(body, [load.result]),
+        )
+        first, last = (min(sum(i < end for i in dots), len(dots) - 1) for end in ends)
+        if load.result.shared:
+            return section, first, last
+        # Threads read these tiles themselves, and so fence before they release them. Products'
+        # stages stay apart from those, as their release is on the critical path.
+        return section, None, last if load.result.bytes > _SMALL_BYTES else None
 
     def _fits_beside(self, load: Load, others: Sequence[Load]) -> bool:
         """Return whether all of these are issued before any has to be waited for."""
@@ -186,9 +181,8 @@ class _Roles:
         )
         return places.number[first], places.end(body[last])
 
-    def _share_out(self, groups: list[_Group], fewest: int) -> bool:
-        """Give each group a ring, which those share that come one after another, and its stages."""
-        program = self._program
+    def _give_rings(self, groups: list[_Group]) -> list[Ring]:
+        """Give each group a ring, which those share that come one after another."""
         ends: dict[Ring, int] = {}
         rings: dict[object, list[Ring]] = {}
         for group in groups:
@@ -198,40 +192,45 @@ class _Roles:
             start, end = self._span(group)
             alike = rings.setdefault((slots, tuple(multicast), asked, group.is_deep), [])
             if not any(ends[x] < start for x in alike):
-                alike.append(
-                    Ring(slots, True, asked or int(not group.is_deep), multicast=multicast)
-                )
+                stages = asked or int(not group.is_deep)
+                alike.append(Ring(slots, True, stages, multicast=multicast))
                 ends[alike[-1]] = -1
             group.ring = next(x for x in alike if ends[x] < start)
             ends[group.ring] = end
-        other_bytes = sum(x.stages * x.stage_bytes for x in ends)
+        return list(ends)
+
+    def _starting_rings(self, groups: list[_Group]) -> list[Ring]:
+        """Return those of the tiles that a mainloop starts from, in a loop over such mainloops."""
+        last = max(self._span(x)[0] for x in groups if x.is_deep)
+        repeated = (x for x in groups if not x.is_deep and self._places.loops(x.loads[0]))
+        rings = dict.fromkeys(x.ring for x in repeated if self._span(x)[0] < last)
+        return [x for x in rings if x.stages == 1 and x.stage_bytes > _SMALL_BYTES]
+
+    def _share_out(self, groups: list[_Group], fewest: int) -> bool:
+        """Give the groups their stages. Return whether the mainloops get at least `fewest`."""
+        program = self._program
+        asked = program.options.stages
+        rings = self._give_rings(groups)
+        other_bytes = sum(x.stages * x.stage_bytes for x in rings)
         stores = (x for x in tile_statements(program.body) if isinstance(x, Store))
         if any(self._places.loops(x) and x.values[-1].bytes >= _LARGE_BYTES for x in stores):
             other_bytes += STORE_BYTES
-        open_rings = [x for x in ends if not x.stages]
-        stage_bytes = sum(x.stage_bytes for x in open_rings)
-        stages, blocks = budget.choose_stages(program, True, stage_bytes, other_bytes)
-        # What a mainloop starts from is fetched for the next tile while this one still needs its own.
-        last = max(self._span(x)[0] for x in groups if x.is_deep)
-        early = [
-            x.ring
-            for x in groups
-            if not x.is_deep and self._span(x)[0] < last and self._places.loops(x.loads[0])
-        ]
-        early = [x for x in dict.fromkeys(early) if x.stages == 1 and x.stage_bytes > _SMALL_BYTES]
-        more = other_bytes + sum(x.stage_bytes for x in early)
-        left = budget.stages_that_fit(program, stage_bytes, more, blocks)
-        if early and left >= (program.options.stages or MIN_STAGES):
-            stages, other_bytes = min(stages, left), more
-            for ring in early:
+        deep = [x for x in rings if not x.stages]
+        stage_bytes = sum(x.stage_bytes for x in deep)
+        stages, program.blocks = budget.choose_stages(program, True, stage_bytes, other_bytes)
+        if stages < min(fewest, asked or fewest):
+            return False
+        # With a second stage, the next mainloop's start is fetched while this one still runs.
+        starting = self._starting_rings(groups)
+        doubled = other_bytes + sum(x.stage_bytes for x in starting)
+        left = budget.stages_that_fit(program, stage_bytes, doubled, program.blocks)
+        if starting and left >= (asked or MIN_STAGES):
+            stages, other_bytes = min(stages, left), doubled
+            for ring in starting:
                 ring.stages = 2
-        for ring in open_rings:
+        for ring in deep:
             ring.stages = stages
-        program.blocks = blocks
-        return (
-            stages >= min(fewest, program.options.stages or fewest)
-            and budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages
-        )
+        return budget.stages_that_fit(program, stage_bytes, other_bytes) >= stages
 
     def _rewrite(self, groups: list[_Group]) -> None:
         program = self._program

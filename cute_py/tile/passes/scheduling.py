@@ -1,4 +1,4 @@
-"""The grid: which loads the blocks of a cluster share, and persistent blocks that take many tiles."""
+"""The grid: the loads that a cluster's blocks share, and persistent blocks."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def make_persistent(program: Program, trace: KernelTrace, scheduler: cute.TileSc
         with trace.recording(outer):
             whole = items.stop // items.step
             waves = whole + cute.math.where(number(whole) < items.stop, 1, 0)
-            bounds = [as_expr(x, index_type()) for x in (0, waves, 1)]
+            start, stop, step = (as_expr(x, index_type()) for x in (0, waves, 1))
         with trace.recording(inner):
             # Variables keep the divisions out of the loops that use their results.
             place = [cute.Var(x).value for x in items.function(number(typed(index)))]
@@ -96,7 +96,10 @@ def make_persistent(program: Program, trace: KernelTrace, scheduler: cute.TileSc
     for store in tile_statements(body):
         if isinstance(store, Store):
             store.access = store.access.masked(*tests)
-    program.body = [*outer, ir.For(ir.Label("persistent"), [*inner, *body], index, *bounds)]
+    program.body = [
+        *outer,
+        ir.For(ir.Label("persistent"), [*inner, *body], index, start, stop, step),
+    ]
 
 
 def _natural(index: ir.Expr, least: int) -> ir.Expr:

@@ -43,7 +43,7 @@ def split_loops(program: Program) -> None:
 
 
 def _usual_values(test: ir.Expr, value: bool) -> Iterator[tuple[ir.Expr, bool]]:
-    """Yield the comparisons in a test, each with the value at which it lets the test have `value`."""
+    """Yield the comparisons in a test, each with the value that lets the test have `value`."""
     if not isinstance(test, ir.Op):
         return
     if test.name in ("and", "or", "invert"):
@@ -84,7 +84,7 @@ def _split(program: Program, loop: ir.For) -> Body:
         room = slack(test if value else ir.build("invert", test), loop.index)
         room = room and least_over(room, shape)
         scale = room and room.coefficient(loop.index).constant
-        if room is None or not scale or known.get(test, ir.Const(value, cute.bool_)).value != value:
+        if room is None or not scale or known.get(test) is ir.Const(not value, cute.bool_):
             continue
         rest = (room - Polynomial({(loop.index,): scale})).expr(cute.int64)
         if any(x in inner or isinstance(x, TileValue | Coordinate) for x in symbols_in(rest)):

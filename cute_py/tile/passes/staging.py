@@ -1,4 +1,4 @@
-"""What both ways of pipelining share: which loads go through stages, and when they are waited for."""
+"""What both ways of pipelining share: the loads that go through stages, and their waits."""
 
 from __future__ import annotations
 

@@ -112,9 +112,7 @@ def _follows(other: ir.Statement, store: Store, places: Places) -> bool:
         for x in other.memory_effects()
         if x.space is Space.GLOBAL
     ):
-        is_alike = (
-            isinstance(other, Store) and store.atomic is not None and other.atomic == store.atomic
-        )
-        return not (is_alike and other.result is None)
+        is_sum = isinstance(other, Store) and other.atomic == store.atomic and not other.result
+        return not (is_sum and store.atomic)
     is_later = repeats or places.number[other] > places.number[store]
     return is_later and isinstance(other, Load) and may_be_in_place(other, store)

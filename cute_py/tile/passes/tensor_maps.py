@@ -68,8 +68,8 @@ def tensor_view(
         origin.append(ir.build("select", box.condition, chunks, ir.Const(-1, dtype)))
         extents.append(ir.Const(MAX_EXTENT, cute.int64))
         strides.append(ir.Const(chunk, dtype))
-    key = buffer, fixed.expr(), *extents, *strides, engine.dtype, tile, sharers, access.evict
-    key += (geometry.ragged, reduction)
+    options = sharers, access.evict, geometry.ragged, reduction
+    key = buffer, fixed.expr(), *extents, *strides, engine.dtype, tile, options
     if key not in program.maps:
         shape, steps = ([geometry.on_host(x) for x in numbers] for numbers in (extents, strides))
         host_engine = whole.engine.recast(engine.dtype)

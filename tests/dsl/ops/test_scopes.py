@@ -205,7 +205,7 @@ def test_a_tile_pipeline_avoids_tma_for_a_tensor_that_a_thread_writes(writes):
 
     x, y = np.ones((16, 64), np.float32), np.zeros((16, 32), np.float32)
     choices = add_tiles.choices(x, y, block=128)
-    assert ("TMA" in [choice.detail for choice in choices]) != writes
+    assert any(choice.detail.startswith("TMA") for choice in choices) != writes
     add_tiles.launch(x, y, grid=1, block=128)
     assert y[0, :2].tolist() == [6 if writes else 2, 2]
 

@@ -165,9 +165,10 @@ def _gathered(low: Field, high: Field) -> ir.Expr:
 
     The permutation moves whole bytes, so that all the nibbles of a word share one shift.
     """
-    if low.word is high.word and low.word.facts.high < 1 << _BYTE and low.offset is word(0):
-        if isinstance(high.offset, ir.Const):  # two copies that do not overlap, in one instruction
-            return with_number("mul", low.word, 1 + (1 << 16 - high.offset.value))
+    is_one_byte = low.word is high.word and low.word.facts.high < 1 << _BYTE
+    if is_one_byte and low.offset is word(0) and isinstance(high.offset, ir.Const):
+        # One multiplication makes two copies that do not overlap.
+        return with_number("mul", low.word, 1 + (1 << 16 - high.offset.value))
     words = (ir.build("shr", x.word, with_number("mod", x.offset, _BYTE)) for x in (low, high))
     return ptx("prmt.b32", *words, _selector(low, high, 0x0400))
 

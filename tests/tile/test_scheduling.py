@@ -1,0 +1,166 @@
+"""What the passes do to a mainloop unasked, and that each choice can be overridden."""
+
+import re
+
+import numpy as np
+import pytest
+
+import cute_py as cute
+from cute_py import tile
+from tests.devices import normal
+from tests.tile.harness import SIMULATOR, integers, on_each_target
+
+
+@tile.kernel
+def gemm(a, b, c, shape):
+    rows, columns, depth = shape
+    m, n, _ = cute.block_idx()
+    acc = tile.zeros((rows, columns))
+    for k in cute.range(cute.ceil_div(a.shape[1], depth)):
+        acc += tile.load(a, (rows, depth), (m, k)) @ tile.load(b, (depth, columns), (k, n))
+    tile.store(c, acc, (m, n))
+
+
+@tile.kernel
+def chain(q, k, v, out, first):
+    """Two products with arithmetic between them, over a range that may be empty."""
+    m = cute.block_idx().x
+    own, acc = tile.load(q, (128, 64), (m, 0)), tile.full((128, 64), 1.0)
+    rows = m * 128 + tile.arange(128)[:, None]
+    for n in cute.range(first, cute.ceil_div(min((m + 1) * 128, k.shape[0]), 64)):
+        scores = own @ tile.load(k, (64, 64), (n, 0)).T
+        scores = tile.where(rows >= n * 64 + tile.arange(64), scores % 3, 0.0)
+        acc += scores.to(v.dtype) @ tile.load(v, (64, 64), (n, 0))
+    tile.store(out, acc, (m, 0))
+
+
+@tile.kernel
+def scaled(x, w, out):
+    """The product's A is computed in each iteration."""
+    n = cute.block_idx().x
+    acc = tile.zeros((128, 256))
+    for k in cute.range(cute.ceil_div(w.shape[1], 128)):
+        acc += (tile.load(w, (128, 128), (n, k)) * 2) @ tile.load(x, (128, 256), (k, 0))
+    tile.store(out, acc, (n, 0))
+
+
+def details(kernel, *arguments, **options):
+    with SIMULATOR.chosen():
+        return "\n".join(choice.detail for choice in kernel.choices(*arguments, **options))
+
+
+def gemm_arguments(m=256, n=512, k=256):
+    return (
+        integers((m, k), "f16"),
+        integers((k, n), "f16", 1),
+        normal((m, n), "f16"),
+        (128, 256, 64),
+    )
+
+
+def chain_arguments(length=300, first=0):
+    q, k, v = (integers((length, 64), "f16", seed) for seed in range(3))
+    return q, k, v, normal((length, 64)), first
+
+
+@pytest.mark.parametrize(
+    ("options", "present", "absent"),
+    [
+        ({}, ["producer warp, 4 stages", "left running", "TMA, in"], ["deferred", "ping-pong"]),
+        ({"stages": 3}, ["3 stages"], ["4 stages"]),
+        ({"stages": 1}, ["1 stage"], ["producer"]),
+        ({"producer": False}, ["TMA, 4 stages"], ["producer"]),
+        ({"persistent": True}, ["deferred"], ["multicast"]),
+        ({"cluster": 2}, ["multicast to 2 blocks"], []),
+    ],
+)
+def test_the_choices_for_a_gemm(options, present, absent):
+    found = details(gemm, *gemm_arguments(), **options)
+    assert all(x in found for x in present) and not any(x in found for x in absent), found
+
+
+@pytest.mark.parametrize(
+    ("options", "present", "absent"),
+    [
+        ({}, ["skewed", "ping-pong", "split in 2"], []),
+        ({"ping_pong": False}, ["skewed"], ["ping-pong"]),
+        ({"producer": False}, ["split in 2"], ["skewed", "ping-pong"]),
+    ],
+)
+def test_the_choices_for_two_products(options, present, absent):
+    found = details(chain, *chain_arguments(), **options)
+    assert all(x in found for x in present) and not any(x in found for x in absent), found
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ping_pong": True}, "no loop for ping-pong"),
+        ({"producer": True, "block": 64}, "cannot have a producer"),
+        ({"stages": 0}, "from 1 to 16"),
+        ({"persistent": 1}, "True or False"),
+    ],
+)
+def test_what_cannot_be_had_is_refused(options, message):
+    with pytest.raises((cute.TraceError, cute.LaunchError), match=message):
+        details(gemm, *gemm_arguments()[:3], (64, 64, 64), **options)
+
+
+@on_each_target
+@pytest.mark.parametrize("depth", [8, 136, 328], ids="fewer steps than pieces,some,more".split(","))
+@pytest.mark.parametrize("cluster", [None, 2, (1, 2)])
+def test_persistent_blocks_store_every_tile_once(target, depth, cluster):
+    if cluster and target.arch == "sm_80":
+        pytest.skip("clusters need sm_90")
+    m, n = (4000, 5000) if target.device == "cuda" else (128 * 133 + 8, 8)
+    a, b, c, shape = gemm_arguments(m, n, depth)
+    shape = shape if target.device == "cuda" else (128, 128, 64)
+    grid = cute.ceil_div((m, n), shape[:2])
+    target.launch(gemm, a, b, c, shape, grid=grid, cluster=cluster, persistent=True, stages=3)
+    np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
+
+
+@on_each_target
+@pytest.mark.parametrize("first", [0, 1, 3, 9])
+@pytest.mark.parametrize(
+    "options", [{}, {"persistent": True}, {"ping_pong": False}, {"block": 128}], ids=str
+)
+def test_a_skewed_loop_of_any_length(target, first, options):
+    length = 4100 if target.device == "cuda" else 300
+    q, k, v, out, _ = chain_arguments(length)
+    target.launch(chain, q, k, v, out, first, grid=cute.ceil_div(length, 128), **options)
+    weights = np.tril(q.astype("f4") @ k.astype("f4").T % 3)
+    weights[:, : 64 * first] = 0
+    np.testing.assert_array_equal(out, 1 + weights @ v.astype("f4"))
+
+
+@on_each_target
+def test_an_operand_in_registers_lasts_as_long_as_its_product(target):
+    rows, depth = (128 * 132, 2048) if target.device == "cuda" else (128, 300)
+    x, w, out = (
+        integers((depth, 256), "f16"),
+        integers((rows, depth), "f16", 1),
+        normal((rows, 256)),
+    )
+    target.launch(scaled, x, w, out, grid=rows // 128, stages=1 if target.arch == "sm_80" else None)
+    np.testing.assert_array_equal(out, 2 * w.astype("f4") @ x.astype("f4"))
+
+
+def compiled(kernel, *arguments, **options):
+    tensors = [
+        cute.Tensor(x.shape, x.dtype, dynamic=True) if hasattr(x, "shape") else x for x in arguments
+    ]
+    return cute.compile(kernel.launch(*tensors, grid=(2, 2), **options), arch="sm_90a").kernels[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent": True}, {"block": 128}], ids=str)
+def test_the_assembler_neither_spills_nor_serialises(nvrtc, options):
+    binary = compiled(chain, *chain_arguments(), **options).binary
+    assert (binary.spill_bytes, binary.serialized_wgmma) == (0, ())
+
+
+def test_a_producer_divides_once_for_each_tile(nvrtc):
+    source = compiled(gemm, *gemm_arguments(), persistent=True).asm["cuda"]
+    mainloop = re.search(r"\n( +)for \(int k = .*?\n\1}", source, re.DOTALL)[0]
+    assert "tma_load" in mainloop
+    assert not re.search(r" [/%] ", re.sub("//.*", "", mainloop))
