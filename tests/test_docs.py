@@ -15,7 +15,8 @@ from tests.test_public_surface import public_objects
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
 MANUAL = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
-LINKING = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "notebooks" / "README.md"]
+LINKING = [*MANUAL, ROOT / "CHANGELOG.md"]
+LINKING += [ROOT / folder / "README.md" for folder in ("examples", "notebooks")]
 LINKING += sorted(ROOT.glob("notebooks/*.ipynb"))
 
 CALL = re.compile(r"`(?:cute\.)?([\w.]+)\(([^`(]*)\)`")

@@ -59,7 +59,7 @@ class TileKernel(Launchable):
 
     _required = ("grid",)
     launch: Callable[..., DeferredCall | None]
-    """Runs it, as `cute.kernel`'s `launch` does. Without `block=`, the tiles decide its size."""
+    """Runs it, as `cute.kernel`'s `launch` does, with the further options that `kernel` lists."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function)
@@ -143,6 +143,19 @@ class TileKernel(Launchable):
 
 def kernel(function: Callable[..., object]) -> TileKernel:
     """Make a kernel that works on tiles, to be started with `.launch(*arguments, grid=...)`.
+
+    The compiler picks layouts and instructions, and pipelines loops. `.choices(...)` shows what it
+    chose, and these keywords of the launch steer it:
+
+    - `block`: the threads that hold tiles, a power of two. A producer warp comes on top.
+    - `stages`: of each pipelined loop, from 1 to 16. 1 turns pipelining off.
+    - `producer`, `ping_pong`: True or False, for a warp that only loads, and for two warpgroups
+      that take turns on the tensor cores.
+    - `persistent=True`: the blocks that are resident at once loop over the grid.
+    - `cluster`: the loads that its blocks share are multicast.
+
+    A parameter of the kernel named `stages`, `producer`, `ping_pong` or `persistent` gets that
+    keyword instead. See docs/reference/language/tile-tuning.md.
 
     >>> import numpy as np
     >>> from cute_py import tile
