@@ -44,6 +44,26 @@ PIECES = {
     "loops": "for j in cute.range(n):\n    total = total * x[j + {k}] + {k}",
     "early returns": "total = first_above(x, n, total + {k})",
 }
+TILE_KERNEL = """
+import cute_py as cute
+from cute_py import tile
+
+def part(tensor, k):
+    return tile.load(tensor, 4096, k).reshape(64, 64)
+
+@tile.kernel
+def grown_kernel(x, y, n):
+    total = part(x, 0)
+{body}
+    tile.store(y, total.reshape(-1))
+"""
+TILE_PIECES = {
+    "tiles": "total = total * part(x, {k}) + {k}",
+    "reductions": "total = total - total.max(1, keepdims=True) * {k}",
+    "branches": "if n > {k}:\n    total = total + part(x, {k})",
+    "loops": "for j in cute.range(n):\n    total += part(x, j + {k})",
+    "products": "total = total + part(x, {k}).to('f16') @ total.to('f16')",
+}
 
 
 def stage_times(call):
@@ -79,7 +99,7 @@ def grown_times(piece, count, unrolled, folder):
         source = TILE_KERNEL if piece in TILE_PIECES.values() else KERNEL
         file.write(source.format(body="\n".join(indented(lines))))
     kernel = runpy.run_path(file.name)["grown_kernel"]
-    x = cute.Tensor((4096,), "f32", dynamic=True)
+    x = cute.Tensor((1 << 20,), "f32", dynamic=True)
     return stage_times(kernel.launch(x, x, 5, grid=1, block=128))[0]
 
 
@@ -124,7 +144,7 @@ def main():
     if len(sys.argv) == 1:
         against_nvrtc()
         growth(PIECES, (100, 1000))
-        growth(TILE_PIECES, (20, 200))
+        growth(TILE_PIECES, (10, 100))
         return
     for name in cute.__all__:  # each is imported when first used
         getattr(cute, name)

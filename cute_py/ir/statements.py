@@ -354,7 +354,7 @@ class For(Labelled):
     stop: Expr
     step: Expr
     unroll: int | None = None
-    opened: int = 0
+    opened: int = field(default=0, kw_only=True)
     """When its body began to be traced, on the clock of `now`. A copy keeps that."""
     expression_fields = ("start", "stop", "step")
 

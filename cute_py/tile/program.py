@@ -44,7 +44,8 @@ class Choices(Sequence[Choice]):
         self.threads = threads
         self.passes = passes
         """The listing of the kernel after each pass, by that one's name and in order."""
-        self._choices = tuple(dict.fromkeys(choices))  # an unrolled loop repeats them
+        unique = dict.fromkeys(choices)  # an unrolled loop repeats them
+        self._choices = tuple(sorted(unique, key=lambda x: x.line[:2] if x.line else ("", 0)))
 
     def __getitem__(self, index: Any) -> Any:
         return self._choices[index]

@@ -14,7 +14,7 @@ def kernel(d_y, x, weight, rstd, d_x, partials, width: cute.Constexpr):
         normed = tile.load(x, width, (row, 0)) * factor
         d_weight += grad * normed
         grad *= gain
-        projection = (grad * normed).sum() * (1 / width)
+        projection = (grad * normed).sum() / width
         tile.store(d_x, (grad - normed * projection) * factor, (row, 0))
     tile.store(partials, d_weight, (block, 0))
 

@@ -80,7 +80,7 @@ def test_what_the_passes_make_of_a_held_tile():
     x = cute.Tensor((64, 4000), dynamic=True)
     with cute.target("sm_90a"):
         choices = scale_rows.choices(x, x, 1)
-    assert details(choices, "pipeline") == ["16-byte cp.async"]
+    assert details(choices, "pipeline") == ["16-byte cp.async, 1 stage"]
     assert details(choices, "prefetch") == ["1 lines to the L2 cache"]
     assert len(details(choices, "sum and sum")) == len(details(choices, "conversion")) == 1
     with cute.target("sm_80"):

@@ -120,6 +120,23 @@ def test_persistent_blocks_store_every_tile_once(target, depth, cluster):
     np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
 
 
+@pytest.mark.parametrize("effect", ["thread", "all_gather"])
+def test_a_block_past_the_grid_repeats_no_effect(effect):
+    @tile.kernel
+    def kernel(x):
+        block = cute.block_idx().x
+        if effect == "all_gather":
+            tile.store(x, tile.all_gather(block).sum(), block)
+        elif cute.thread_idx().x == 0:
+            cute.atomic(x, 0).add(1)
+
+    x = np.zeros(4, np.int32)
+    SIMULATOR.launch(kernel, x, grid=4, cluster=2, persistent=True)
+    assert x.tolist() == ([1, 1, 5, 5] if effect == "all_gather" else [4, 0, 0, 0])
+    with pytest.raises(cute.LaunchError, match="not a multiple of the cluster"):
+        SIMULATOR.launch(kernel, x, grid=3, cluster=2, persistent=True)
+
+
 @on_each_target
 @pytest.mark.parametrize("first", [0, 1, 3, 9])
 @pytest.mark.parametrize(

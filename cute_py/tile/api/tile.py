@@ -50,11 +50,13 @@ class Tile(cute.Arithmetic):
 
     __hash__ = object.__hash__
 
-    def __init__(self, shape: Shape, formula: ir.Expr, sources: Sequence[TileValue] = ()) -> None:
-        self.shape = shape
-        self.dtype = formula.dtype
-        self._formula = formula
-        self._sources = tuple(sources)
+    def __init__(
+        self, _shape: Shape, _formula: ir.Expr, _sources: Sequence[TileValue] = ()
+    ) -> None:
+        self.shape = _shape
+        self.dtype = _formula.dtype
+        self._formula = _formula
+        self._sources = tuple(_sources)
         """The statements' results that its formula is of, or was before it was simplified."""
 
     @staticmethod

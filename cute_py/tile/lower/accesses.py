@@ -205,23 +205,17 @@ def update(
 
 def copy_async(
     context: Context, source: Access, target: cute.Tensor, layout: BitLayout, operands: Operands
-) -> None:
-    """Start copying a tile to shared memory, with zeros where it is masked."""
+) -> str:
+    """Start copying a tile to shared memory, with zeros where it is masked. Return by what."""
     dtype = source.engine.dtype
     destination = whole_tile(target, layout)
     ends = Vectors(context, source, layout, operands), Vectors(context, destination, layout)
     width = min(x.width for x in ends) if source.axis == destination.axis else 1
     size = dtype.bytes_of(width)
     if size < 4 or not context.program.target.has("cp_async"):
-        context.program.note("pipeline", "plain loads and stores", target.layout)
-        return write(
-            context,
-            destination,
-            layout,
-            read(context, source, layout, "load", None, operands),
-            "write",
-        )
-    context.program.note("pipeline", f"{size}-byte cp.async", target.layout)
+        values = read(context, source, layout, "load", None, operands)
+        write(context, destination, layout, values, "write")
+        return "plain loads and stores"
     instruction = cute.atoms.async_copy(dtype, 8 * size, evict=source.evict).instruction
     assert instruction
     with for_each(layout.count // width) as step:
@@ -233,6 +227,7 @@ def copy_async(
             src=source.engine.address(offset, False),
             read=ir.build("select", mask, ir.Const(size, cute.int32), ir.Const(0, cute.int32)),
         )
+    return f"{size}-byte cp.async"
 
 
 def _matrices(access: Access, layout: BitLayout, writes: bool) -> costs.Matrices | None:

@@ -76,6 +76,10 @@ class Stages:
         for buffer in self.buffers:
             self.context.mark(Use([], buffer))
 
+    def note(self, tile: cute.Tensor, how: str, *more: str) -> None:
+        stages = f"{self.ring.stages} stages" if self.ring.stages > 1 else "1 stage"
+        self.context.program.note("pipeline", ", ".join([how, stages, *more]), tile.layout)
+
     def load_by_tma(
         self, transfer: Transfer, tile: cute.Tensor, barrier: Mbarrier, how: str
     ) -> None:
@@ -83,10 +87,9 @@ class Stages:
         with at_line(transfer.line):
             atom, source = mapped_tile(self.context, transfer.view)
             sharers = cute.size(atom.multicast)
-            notes = [how, f"{self.ring.stages} stages" if self.ring.stages > 1 else "1 stage"]
-            notes += [f"multicast to {sharers} blocks"] if sharers > 1 else []
+            notes = [f"multicast to {sharers} blocks"] if sharers > 1 else []
             notes += [] if transfer.view.stop is None else ["ragged"]
-            self.context.program.note("pipeline", ", ".join(notes), tile.layout)
+            self.note(tile, how, *notes)
             cute.copy(atom, source, cute.select(tile, transfer.view.axes), barrier=barrier)
 
 
@@ -177,7 +180,10 @@ class SharedStages(Stages):
                             broadcast, context, tiles_in(*transfer.expressions())
                         )
                         route = fetch_route(transfer.access, context.threads)
-                        accesses.copy_async(context, transfer.access, tile, route, operands)
+                        self.note(
+                            tile,
+                            accesses.copy_async(context, transfer.access, tile, route, operands),
+                        )
 
     def wait(self, statement: Await) -> None:
         context, ring = self.context, self.ring

@@ -11,7 +11,7 @@ import copy
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from cute_py import ir
@@ -40,14 +40,25 @@ from cute_py.tile.program import Program
 
 
 def mask_overhang(program: Program) -> None:
-    """Rewrite the body until what its variables carry is known."""
     _complete_sources(program.body)
     masker = _Masker(program.body)
-    while True:
-        body = masker.body(program.body)
-        if not masker.learn():
-            program.body = body
-            return
+    masker.body(program.body)  # which finds the accumulators
+    masker.is_learning = True
+    program.body = masker.body(program.body)
+
+
+def _spans(body: Body) -> Iterator[Body]:
+    """Cut a body wherever no variable that it declares is still to be used."""
+    lasts = {
+        x: i for i, own in enumerate(body) for inner in ir.walk([own]) for x in inner.storage()
+    }
+    start = end = 0
+    for position, statement in enumerate(body):
+        if isinstance(statement, tiles.DeclareTile):
+            end = max(end, lasts.get(statement.registers, 0))
+        if position >= end:
+            yield body[start : position + 1]
+            start = position + 1
 
 
 def _complete_sources(body: Body) -> None:
@@ -93,25 +104,34 @@ class _Masker:
         self._inlined: dict[ir.Expr, ir.Expr] = {}
         self._out: Body = []
         self._statement = ir.Statement()
+        self.is_learning = False
 
     def body(self, body: Body) -> Body:
-        outer, self._out = self._out, []
-        for statement in body:
+        """Rewrite each part of a body until what its variables carry is known."""
+        outer, result = self._out, []
+        for span in _spans(body):
+            variables = [x.registers for x in span if isinstance(x, tiles.DeclareTile)]
+            is_news = True
+            while is_news:
+                self._rewrite(span)
+                learning = variables if self.is_learning else []
+                is_news = sum(self._learn(x, self._carried[x]) for x in learning) > 0
+            result += self._out
+        self._out = outer
+        return result
+
+    def _rewrite(self, statements: Body) -> None:
+        self._out = []
+        for statement in statements:
             self._statement = statement
             defined = [statement.index] if isinstance(statement, ir.For) else statement.results()
             self._order |= {x: len(self._order) for x in defined if x not in self._order}
             changed = self._visit(copy.copy(statement))
             self._out += [] if changed is None else [changed]
-        outer, self._out = self._out, outer
-        return outer
-
-    def learn(self) -> bool:
-        """Note what the variables were given. Return whether that was news."""
-        return sum(self._learn(*item) for item in list(self._carried.items())) > 0
 
     def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
         before = carried.knowledge
-        writes, carried.writes = carried.writes, []
+        writes = carried.writes
         carried.data_axes = joined(writes).data_axes
         carried.starting_axes = joined(writes[:1] if carried.is_accumulator else writes).data_axes
         given = [x for write in writes for x in write.terms if not x.is_fill]
@@ -421,6 +441,7 @@ class _Masker:
     @_visit.register
     def _declare(self, declare: tiles.DeclareTile) -> ir.Statement:
         carried = self._carried[declare.registers]
+        carried.writes = []
         carried.earlier = carried.earlier or len(self._order)
         for seen, is_blank in carried.varying.values():
             self._emit(tiles.DeclareTile(seen))

@@ -10,7 +10,7 @@ from cute_py.dsl import KernelTrace, as_expr, as_index, condition, index_type, t
 from cute_py.hardware import sm_limits
 from cute_py.ir.passes import Body, Cloner
 from cute_py.runtime import three_extents
-from cute_py.tile.ir.statements import Load, Store, tile_statements
+from cute_py.tile.ir.statements import AllGather, Load, Store, tile_statements
 from cute_py.tile.ir.values import symbols_in
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dead_code import needed_by
@@ -57,6 +57,16 @@ def make_persistent(program: Program, trace: KernelTrace, scheduler: cute.TileSc
         raise cute.TraceError(
             "a persistent block would initialise this kernel's mbarriers again for each tile",
             "Loop over a cute.TileScheduler in the kernel, below where they are made.",
+        )
+    counts = zip(scheduler.shape, program.kernel.cluster or (), strict=False)
+    has_gather = any(isinstance(x, AllGather) for x in ir.walk(program.body))
+    if (program.is_mixed or has_gather) and any(
+        cute.static(x % n != 0) for x, n in counts if n > 1
+    ):
+        raise cute.LaunchError(
+            f"the grid {cute.static(scheduler.shape)} is not a multiple of the cluster "
+            f"{program.kernel.cluster}, as it must be with thread-level code or tile.all_gather",
+            "Round it up, and mask what the added blocks do.",
         )
     own: cute.TileScheduler = program.tracer.argument(scheduler, "tiles")
     outer: Body = []
