@@ -41,6 +41,7 @@ def test_every_kernel_has_a_case():
         (path.resolve(), name)
         for folder in ("examples", "cute_py")
         for path in (ROOT / folder).rglob("*.py")
+        if path.parent.name != "gallery"  # whose barriers all come from the tile compiler
         for name in kernels_defined(path.read_text("utf-8"))
     }
     kernels = [launch.kernel for case in cases() for launch in launches_of(case)]

@@ -15,6 +15,7 @@ RECORD_AGAIN = "run `python -m tests.recordings.record tests/data` on a Hopper G
 NOT_RECORDED = {
     "breakpoint": "it stops only the simulator",
     "printf": "its result is text, which tests/dsl/ops/test_printf.py checks on a GPU",
+    "bulk_prefetch": "it has no result, and tests/tile/test_long_rows.py runs it on a GPU",
     "tma_prefetch": "it has no result, and tests/ops/gemm/test_epilogues.py runs it on a GPU",
     "mbarrier_inval": "it has no result, and tests/dsl/ops/test_scopes.py runs it on a GPU",
     **dict.fromkeys(

@@ -97,15 +97,15 @@ def test_registers_take_ranges():
     assert x.tolist() == [0, 1, 2, 3, 4, 6, 6, 8, 8, 9]
 
 
-def test_a_loop_cannot_carry_a_changing_range():
+def test_a_loop_carries_a_changing_range():
     @cute.kernel
     def kernel(x):
         for _ in cute.range(2):
             x = x[2:]
-        x[0] = 1
+        x[0] = -x.shape[0]
 
-    with pytest.raises(cute.TraceError, match="carry its numbers"):
-        kernel.launch(np.arange(10), grid=1, block=1)
+    kernel.launch(x := np.arange(10), grid=1, block=1)
+    assert x.tolist() == [0, 1, 2, 3, -6, 5, 6, 7, 8, 9]
 
 
 def test_a_range_of_rows_compiles_to_vector_accesses():

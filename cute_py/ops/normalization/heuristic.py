@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from cute_py import hardware
-from cute_py.analysis import ceil_log2
 
 RESIDENT_THREADS = hardware.SM_REGISTERS // 128
 """How many an SM holds if each has 128 registers, which 8 vectors as float32 need."""
@@ -143,7 +142,7 @@ def choose_block_tiling(work: RowWorkload, is_norm: bool) -> BlockTiling | None:
         return _for_short_rows(work, (5, 6) if has_heavy_weights else (6,))
     step = _MIN_BLOCK_SIZE * work.access.vector
     steps = -(-work.length // step)
-    blocks = 1 << ceil_log2(-(-steps // _USUAL_CHUNKS))
+    blocks = 1 << (-(-steps // _USUAL_CHUNKS) - 1).bit_length()
     cluster = min(blocks, hardware.MAX_CLUSTER_SIZE)
     # Small blocks hide each other's latency best, so they take more chunks before more threads.
     widening = 1 if steps <= cluster * _MAX_NARROW_CHUNKS else 2

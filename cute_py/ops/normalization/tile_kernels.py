@@ -234,7 +234,8 @@ class _Norm:
             result &= reductions.is_in_range(variance + problem.eps)
         if self.is_centred and (problem.may_leave_range or not is_shifted):
             spread = variance + problem.eps if is_shifted else variance
-            result &= mean * mean <= _MAX_MEAN_RATIOS[problem.out.dtype.bits] * spread
+            bits = min(max(problem.out.dtype.bits, 16), 32)
+            result &= mean * mean <= _MAX_MEAN_RATIOS[bits] * spread
         return result
 
     @cute.jit

@@ -83,7 +83,7 @@ class _Carried:
     """The `data_axes` of its first value, which are all that an accumulator has in its loop."""
     is_accumulator: bool = False
     writes: list[Presence] = field(default_factory=list)
-    earlier: int = 0
+    earlier: int = -1
     """How many symbols are defined before it."""
 
     @property
@@ -442,7 +442,8 @@ class _Masker:
     def _declare(self, declare: tiles.DeclareTile) -> ir.Statement:
         carried = self._carried[declare.registers]
         carried.writes = []
-        carried.earlier = carried.earlier or len(self._order)
+        if carried.earlier < 0:
+            carried.earlier = len(self._order)
         for seen, is_blank in carried.varying.values():
             self._emit(tiles.DeclareTile(seen))
             self._emit(ir.Declare(is_blank))

@@ -240,6 +240,7 @@ class _StorageView(Strided):
         strides: Ints,
         device: Device,
         owner: object,
+        limit: int | None = None,
     ) -> None:
         self.anchor = storage
         self.dtype = dtype
@@ -250,6 +251,8 @@ class _StorageView(Strided):
         self.readonly = False
         self._start = start
         self._end = 0 if 0 in shape else start + dtype.bytes_of(span(shape, strides)[1])
+        if limit is not None:  # a tensor map may overhang its array
+            self._end = min(self._end, limit)
 
     @property
     def pointer(self) -> int:  # type: ignore[override]
@@ -264,9 +267,8 @@ class _StorageView(Strided):
 
     def view(self, offset: int, dtype: DType, shape: Ints, strides: Ints) -> Strided:
         start = self._start + self.dtype.bytes_of(offset)
-        view = _StorageView(self.anchor, start, dtype, shape, strides, self.device, self.owner)
-        view._end = min(view._end, self._end)  # a tensor map may overhang its array
-        return view
+        place = self.anchor, start, dtype, shape, strides
+        return _StorageView(*place, self.device, self.owner, self._end)
 
     def pin(self) -> None:
         # `.numpy()` is the only way to make a storage refuse `resize_`, and only on the CPU.
