@@ -17,8 +17,7 @@ import tempfile
 import time
 import warnings
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -28,6 +27,7 @@ from benchmarks.matmul.turns import graph_of, in_turns, seconds_of, warm
 from cute_py.runtime.plan import lookahead
 
 SIDES = ("Triton", "cute")
+PATIENCE = 40  # seconds for the last configurations to compile
 LEVEL = 0.95  # of a copy's bandwidth, from which on there is nothing to win
 
 
@@ -53,7 +53,7 @@ def start_worker():
 
 
 def first_call(job):
-    """Return the seconds that a configuration takes to compile, or None if it does not fit."""
+    """Return the job, and the seconds that it takes to compile, or None if it does not fit."""
     name, shape, side, number = job
     arguments = inputs_of(name, shape)
     torch.cuda.synchronize()
@@ -62,12 +62,12 @@ def first_call(job):
         variants(name, side)[number](*arguments)
     except Exception as error:
         print(f"{job}: {type(error).__name__}: {str(error)[:200]}", flush=True)
-        return None
-    return time.perf_counter() - start
+        return job, None
+    return job, time.perf_counter() - start
 
 
 def fill_caches(cases):
-    """Compile on all cores, before this process uses CUDA. Return what `first_call` gives."""
+    """Compile on all cores, before this process uses CUDA. Return the seconds of each job."""
     jobs = [
         (name, shape, side, number)
         for name, shape in sorted(cases, key=lambda x: CASES[x[0]].shapes.index(x[1]))
@@ -75,8 +75,14 @@ def fill_caches(cases):
         for number in range(len(variants(name, side)))
     ]
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(min(os.cpu_count(), 16), context, start_worker) as pool:
-        return dict(zip(jobs, pool.map(first_call, jobs, chunksize=2), strict=True))
+    waits = dict.fromkeys(jobs)
+    with context.Pool(min(os.cpu_count(), 16), start_worker) as pool:
+        finished = pool.imap_unordered(first_call, jobs)
+        with suppress(multiprocessing.TimeoutError):
+            for _ in jobs:
+                job, waits[job] = finished.next(PATIENCE)
+    print("Left out:", [job for job in jobs if waits[job] is None], flush=True)
+    return waits
 
 
 def times_of(functions, arguments):

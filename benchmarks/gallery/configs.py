@@ -87,6 +87,6 @@ CONFIGS = {
         {"rows": 1, "block": 64},
         {"rows": 1, "block": 128},
         {"rows": 4, "block": 128},
-        {"rows": 8, "block": 64},
+        {"rows": 4, "block": 64},
     ],
 }

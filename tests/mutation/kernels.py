@@ -18,7 +18,7 @@ from cute_py.ops.flash_attention.scheduler import AttentionConfig
 from cute_py.ops.gemm import ampere, hopper, small
 from cute_py.ops.gemm.hopper import HopperConfig
 from cute_py.pipeline import WarpTiling
-from tests.mutation import blocks, convolution, copies, normalization, sparse
+from tests.mutation import blocks, convolution, copies, normalization, sparse, tiles
 from tests.ops import attentions
 from tests.ops.gemm.products import tiled
 
@@ -63,6 +63,7 @@ def cases():
         "pipeline/plain_reads": _plain_reads,
         **blocks.cases(),
         **convolution.cases(),
+        **tiles.cases(),
         **copies.cases(),
         **normalization.cases(),
         **sparse.cases(),

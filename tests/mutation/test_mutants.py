@@ -68,12 +68,21 @@ _FETCHER = "self._pipeline = cute.Pipeline(1, tiling.consumers)"
 HARMLESS["hopper/fetched", _FETCHER, "sync_threads", "delete"] = (
     "The thread that made the fetcher's barriers then loads k-tiles, which consumers await first."
 )
+_SIGN_LOOP = "for _, left, right in tile.pipeline(rows, columns):"
 HARMLESS |= {
-    (f"examples/{case}", f"for _, left, right in tile.pipeline(rows, columns{more}):", *key): reason
-    for case, more in [("tile_gemm", ", stages=stages"), ("tile_and_threads", "")]
+    ("examples/tile_and_threads", *key): reason
     for key, reason in {
-        ("mbarrier_wait empty", "delete copy 1 of 2"): "The first lap finds every stage free.",
-        ("mbarrier_wait full", "delete copy 2 of 2"): "It only runs after a `break`.",
+        (_SIGN_LOOP, "sync_threads", "delete copy 1 of 2"): (
+            "The thread that made the barriers then fetches, and the loop's barrier precedes a wait."
+        ),
+        (
+            _SIGN_LOOP,
+            "fence_proxy_async",
+            "delete",
+        ): "Only wgmma reads the stages that TMA refills.",
+        ("signs = (acc > 0).to_layout(by_rows)", "sync_threads", "delete copy 1 of 2"): (
+            "With these inputs, the last products read another stage than the scratch memory."
+        ),
     }.items()
 }
 HARMLESS["convolution/im2col", _HOPPER_STEP, "wgmma_fence", "delete copy 2 of 2"] = (
@@ -120,37 +129,33 @@ HARMLESS |= {
         "cute.gemm(self.pv, self.acc_o, a, b, self.acc_o)",
         *("wgmma_fence", "delete copy 1 of 2"),
     ): "Nothing has touched the sums or the weights since the fence of the scores' product.",
-    **{
-        ("attention/portable", _ATTENTION_LOOP, "cp_async_wait", f"{change} copy 2 of 2"): (
-            "Copies are only left in flight by a `break`."
-        )
-        for change in ("delete", "pending +1")
-    },
-    (
-        "attention/portable",
-        "tile.store(out, row_out * normaliser(row_sum), (batch, head, m, 0))",
-        *("sync_threads", "delete"),
-    ): "The loop's barriers lie between this use of scratch memory and the one before.",
+    ("attention/portable", _ATTENTION_LOOP, "cp_async_commit", "delete copy 3 of 3"): (
+        "Its group is empty, as it stands for a tile of keys that the block does not have."
+    ),
 }
-_GROUPED_LOOP = (
-    "for _, left, right in tile.pipeline(tile.tiles(tokens, (M, K), (m, None)), columns):"
-)
+
+
+def _of_a_send(copy):
+    """Return the mutants of one of the three places at which a deferred store sends a piece."""
+    changes = [("tma_store_wait", "delete"), ("tma_store_wait", "pending +1")]
+    keys = [(family, f"{change} copy {copy} of 3") for family, change in changes]
+    keys += [("sync_warp", f"delete copy {2 * copy - 1} of 6")]  # after the wait for its slot
+    keys += [("sync_warp", f"delete copy {2 * copy} of 6")]
+    return keys + [
+        (x, f"delete copy {copy} of 3") for x in ("fence_proxy_async", "tma_store_commit")
+    ]
+
+
 HARMLESS |= {
-    ("examples/tile_grouped_gemm", *key): reason
-    for key, reason in {
-        (_GROUPED_LOOP, "sync_threads", "delete copy 1 of 2"): (
-            "The store's barrier lies between the ring's last reads and its next filling."
-        ),
-        ("tile.store(results, acc, (m, n))", "sync_threads", "delete"): (
-            "The pipeline's barriers lie between this use of scratch memory and the one before."
-        ),
-        **{
-            (_GROUPED_LOOP, "cp_async_wait", f"{change} copy 2 of 2"): (
-                "Copies are only left in flight by a `break`."
-            )
-            for change in ("delete", "pending +1")
-        },
-    }.items()
+    ("examples/tile_gemm", "tile.store(c, acc, (m, n))", *key): (
+        "Each block has one tile, whose pieces all leave at its end. See tile/deferred."
+    )
+    for key in (*_of_a_send(1), *_of_a_send(2))
+} | {
+    ("examples/tile_grouped_gemm", "tile.store(results, acc, (m, n))", *key): (
+        "A warp has one piece, which leaves in the first step, after the last one has landed."
+    )
+    for key in (*_of_a_send(1)[:3], *_of_a_send(2))
 }
 _AGGREGATE_FLAG = 'cute.atomic(flags, tile, order="release").store(HAS_AGGREGATE)'
 HARMLESS["examples/lookback_scan", _AGGREGATE_FLAG, "atomic st", "delete"] = (

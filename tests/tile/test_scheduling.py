@@ -107,7 +107,7 @@ def test_what_cannot_be_had_is_refused(options, message):
 
 
 @on_each_target
-@pytest.mark.parametrize("depth", [8, 136, 328], ids="fewer steps than pieces,some,more".split(","))
+@pytest.mark.parametrize("depth", [8, 136, 328], ids=["fewer steps than pieces", "some", "more"])
 @pytest.mark.parametrize("cluster", [None, 2, (1, 2)])
 def test_persistent_blocks_store_every_tile_once(target, depth, cluster):
     if cluster and target.arch == "sm_80":

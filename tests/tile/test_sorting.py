@@ -6,7 +6,7 @@ import pytest
 import cute_py as cute
 from cute_py import tile
 from tests.devices import normal
-from tests.tile.harness import check, integers, on_each_target
+from tests.tile.harness import SIMULATOR, check, integers, on_each_target
 
 
 def order_of(x, axis, descending):
@@ -115,3 +115,9 @@ def test_a_small_top_k_of_many_ties_is_stable(target, dtype, length, extent, k, 
         return tuple(result.filled(9) for result in tile.topk(t, k, axis))
 
     check(target, best, tuple(map(flip, wanted)), flip(x), shapes=[(5, extent)[:: 2 * axis - 1]])
+
+
+def test_a_sort_that_would_spill_throughout_is_refused():
+    x = integers((8, 4096), "f32")
+    with pytest.raises(cute.TraceError, match=r"test_sorting.py(.|\n)*sort 512 registers"):
+        check(SIMULATOR, lambda t: tile.sort(t), x, x, block=64)

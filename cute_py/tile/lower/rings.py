@@ -56,6 +56,9 @@ class Stages:
             )
             for slot, own in zip(ring.slots, exposed, strict=True)
         ]
+        for slot, buffer in zip(ring.slots, self.buffers, strict=True):
+            stages = cute.Layout(ring.stages, slot.dtype.count_in(slot.bytes))
+            buffer.layout = cute.append(slot.layout, stages)
 
     def tiles(self, stage: cute.Int) -> list[cute.Tensor]:
         return [

@@ -197,5 +197,5 @@ class Hazards(ForwardAnalysis[Pending]):
         unfenced = (x for x in state if isinstance(x, ir.SharedBuffer) and claim.by_tma)
         if (earlier and not is_own) or any(_overlap(x, claim.buffer) for x in unfenced):
             self.meetings[claim] = "block", ""
-        elif earlier:
+        elif earlier and not claim.lasts:  # a warp meets anyway once TMA has freed its slot
             self.meetings.setdefault(claim, ("warp", ""))

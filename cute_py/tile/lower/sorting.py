@@ -18,13 +18,22 @@ from cute_py.tile.layouts.costs import axis_bits
 from cute_py.tile.lower import registers
 from cute_py.tile.lower.context import Context
 from cute_py.tile.lower.convert_layout import convert, held_as
+from cute_py.tile.passes.budget import even_share
 
+_MOST_WORDS = 256
 Keys = Sequence[cute.Tensor]
 
 
 def lower_sort(context: Context, sort: Sort) -> None:
     source = sort.sources[0].layout
     assert source
+    held = sum(source.words(x.dtype) for x in sort.sources)
+    most = min(2 * even_share(context.threads, 1), _MOST_WORDS)
+    if held > most:  # The network would spill throughout, and take minutes to compile.
+        raise cute.TraceError(
+            f"each thread would sort {held} registers of keys and indices, but the most is {most}",
+            "Sort smaller tiles, or use a larger `block=`.",
+        )
     bits = axis_bits(source, [sort.axis])
     kept = bits[: ceil_log2(sort.outputs[0].shape[sort.axis])]
     # The blocks of a top-k may merge in any order, and each merge in registers halves the work.

@@ -58,8 +58,8 @@ def assign_roles(program: Program) -> None:
     if program.options.producer and not program.producer:
         raise cute.TraceError(
             "this kernel cannot have a producer warp",
-            "It needs TMA, a block of 128 to 512 threads, two stages or more, no thread-level code, "
-            "and a loop with loads of strided tiles whose addresses depend on no tile.",
+            "It needs TMA, a block of 128 to 512 threads, two stages or more, no thread-level "
+            "code, and a loop with loads of strided tiles whose addresses depend on no tile.",
         )
 
 
