@@ -73,7 +73,7 @@ HARMLESS |= {
     ("examples/tile_and_threads", *key): reason
     for key, reason in {
         (_SIGN_LOOP, "sync_threads", "delete copy 1 of 2"): (
-            "The thread that made the barriers then fetches, and the loop's barrier precedes a wait."
+            "The thread that made the barriers fetches, and the loop meets before it waits."
         ),
         (
             _SIGN_LOOP,
