@@ -15,22 +15,23 @@ from cute_py.tile.ir.values import TileValue
 from cute_py.tile.layouts.bits import BitLayout
 from cute_py.tile.lower.kernel import lower_kernel
 from cute_py.tile.lower.shared_memory import OutOfSharedMemory
-from cute_py.tile.passes import edges, products, scheduling
-from cute_py.tile.passes.coalescing import coalesce_registers
+from cute_py.tile.passes import products, scheduling
 from cute_py.tile.passes.dead_code import forward_copies, remove_dead_code
-from cute_py.tile.passes.deferring import defer_stores
 from cute_py.tile.passes.layouts import choose_layouts
-from cute_py.tile.passes.overhang import mask_overhang
-from cute_py.tile.passes.overlap import hoist_products, skew_loops
-from cute_py.tile.passes.ping_pong import take_turns
-from cute_py.tile.passes.pipelining import pipeline_loops
-from cute_py.tile.passes.prefetch import prefetch_loads
+from cute_py.tile.passes.mainloop import edges
+from cute_py.tile.passes.mainloop.coalescing import coalesce_registers
+from cute_py.tile.passes.mainloop.overlap import hoist_products, skew_loops
+from cute_py.tile.passes.mainloop.ping_pong import take_turns
+from cute_py.tile.passes.mainloop.splitting import split_loops
+from cute_py.tile.passes.mainloop.waits import place_waits
+from cute_py.tile.passes.memory.deferring import defer_stores
+from cute_py.tile.passes.memory.pipelining import pipeline_loops
+from cute_py.tile.passes.memory.prefetch import prefetch_loads
+from cute_py.tile.passes.memory.roles import assign_roles
+from cute_py.tile.passes.memory.shared_loads import load_into_shared
+from cute_py.tile.passes.memory.stores import choose_tma_stores
+from cute_py.tile.passes.overhang.masking import mask_overhang
 from cute_py.tile.passes.reductions import fuse_reductions
-from cute_py.tile.passes.roles import assign_roles
-from cute_py.tile.passes.shared_loads import load_into_shared
-from cute_py.tile.passes.splitting import split_loops
-from cute_py.tile.passes.stores import choose_tma_stores
-from cute_py.tile.passes.waits import place_waits
 from cute_py.tile.program import Choices, Options, Program
 
 Pass = Callable[[Program], None]

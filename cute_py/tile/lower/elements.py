@@ -16,7 +16,7 @@ from cute_py.tile.ir.values import Coordinate, symbols_in
 from cute_py.tile.layouts.bits import BitLayout
 from cute_py.tile.lower import masks
 from cute_py.tile.lower.context import Context
-from cute_py.tile.passes.accumulators import guarded
+from cute_py.tile.passes.overhang.accumulators import guarded
 
 
 class Elements:

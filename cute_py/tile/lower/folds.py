@@ -22,7 +22,7 @@ from cute_py.tile.lower import registers
 from cute_py.tile.lower.context import Context
 from cute_py.tile.lower.convert_layout import convert, held_as
 from cute_py.tile.lower.elements import Elements, computed
-from cute_py.tile.passes.accumulators import guarded
+from cute_py.tile.passes.overhang.accumulators import guarded
 
 Values = Sequence[cute.Tensor]
 """A thread's registers of each of the tiles that are combined together."""

@@ -17,7 +17,7 @@ from cute_py.tile.lower.statements import Lowering
 from cute_py.tile.lower.tma_stores import DeferredStore
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import Places
-from cute_py.tile.passes.roles import STORE_BYTES
+from cute_py.tile.passes.memory.roles import STORE_BYTES
 from cute_py.tile.program import Program
 
 _PRODUCER_REGISTERS = 40

@@ -15,7 +15,7 @@ from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.context import Context, in_buffer
 from cute_py.tile.lower.rings import mapped_tile
 from cute_py.tile.lower.shared_memory import Claim, Use
-from cute_py.tile.passes.roles import STORE_BYTES
+from cute_py.tile.passes.memory.roles import STORE_BYTES
 
 
 class _Pieces:

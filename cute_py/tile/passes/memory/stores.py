@@ -18,7 +18,7 @@ from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
 from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on
 from cute_py.tile.passes.layouts import pattern_of
-from cute_py.tile.passes.tensor_maps import tensor_view
+from cute_py.tile.passes.memory.tensor_maps import tensor_view
 from cute_py.tile.program import Program
 
 _FEWEST_BYTES = 4096

@@ -10,7 +10,7 @@ from cute_py.ir.passes import Cloner
 from cute_py.tensor import bool_
 from cute_py.tile.ir.statements import Function, Map
 from cute_py.tile.ir.values import TileValue, all_of, tiles_in, varying_axes
-from cute_py.tile.passes.presence import Key, Presence, Term, holds, joined, mask_of
+from cute_py.tile.passes.overhang.presence import Key, Presence, Term, holds, joined, mask_of
 
 Known = Mapping[ir.Expr, Presence]
 

@@ -34,8 +34,17 @@ from cute_py.tile.ir.values import (
     varying_axes,
 )
 from cute_py.tile.layouts.bits import Shape
-from cute_py.tile.passes import accumulators
-from cute_py.tile.passes.presence import Axes, Key, Presence, Term, holds, joined, mask_of, terms_of
+from cute_py.tile.passes.overhang import accumulators
+from cute_py.tile.passes.overhang.presence import (
+    Axes,
+    Key,
+    Presence,
+    Term,
+    holds,
+    joined,
+    mask_of,
+    terms_of,
+)
 from cute_py.tile.program import Program
 
 

@@ -15,8 +15,8 @@ from cute_py.tile.ir.statements import Load, TileStatement, ToThreads, tile_stat
 from cute_py.tile.ir.values import TileValue
 from cute_py.tile.layouts.shared import SharedLayout, shared_layout
 from cute_py.tile.passes.dependences import is_written, written_buffers
+from cute_py.tile.passes.memory.tensor_maps import tensor_view
 from cute_py.tile.passes.products import is_stageable
-from cute_py.tile.passes.tensor_maps import tensor_view
 from cute_py.tile.program import Program
 
 _FEWEST_BYTES = 128

@@ -28,7 +28,8 @@ from cute_py.tile.ir.statements import (
     is_async,
 )
 from cute_py.tile.ir.values import TileVariable, symbols_in
-from cute_py.tile.passes import budget, staging
+from cute_py.tile.passes import budget
+from cute_py.tile.passes.memory import staging
 from cute_py.tile.program import Program
 
 _SPARE_FOR_SKEW = 8  # registers, without which the assembler serialises the wgmmas

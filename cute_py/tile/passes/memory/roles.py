@@ -17,7 +17,7 @@ from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Fetch, Release, Ring, TensorView
 from cute_py.tile.ir.statements import Dot, Load, Store, TileStatement, bodies_in, tile_statements
 from cute_py.tile.ir.values import TileValue
-from cute_py.tile.passes import budget, staging
+from cute_py.tile.passes import budget
 from cute_py.tile.passes.dead_code import needed_by, only
 from cute_py.tile.passes.dependences import (
     Places,
@@ -26,6 +26,7 @@ from cute_py.tile.passes.dependences import (
     rereads_in_place,
     written_buffers,
 )
+from cute_py.tile.passes.memory import staging
 from cute_py.tile.program import Program
 
 _SMALL_BYTES = 2048  # of a tile that is not worth barriers of its own

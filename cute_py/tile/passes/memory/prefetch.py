@@ -16,9 +16,10 @@ from cute_py.tile.ir.statements import (
 )
 from cute_py.tile.ir.values import TileVariable, symbols_in
 from cute_py.tile.layouts.bits import BitLayout, fitted
-from cute_py.tile.passes import budget, staging
+from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import LOOPS, is_written, rereads_in_place
-from cute_py.tile.passes.lookahead import Lookahead, is_plain_load
+from cute_py.tile.passes.memory import staging
+from cute_py.tile.passes.memory.lookahead import Lookahead, is_plain_load
 from cute_py.tile.program import Program
 
 _FEW_WORDS = 2

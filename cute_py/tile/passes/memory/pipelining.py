@@ -10,9 +10,10 @@ from cute_py.ir.passes import Body
 from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Close, Fetch, Open, Ring, TensorView, Transfer
 from cute_py.tile.ir.statements import Dot, Load, bodies_in, tile_statements
-from cute_py.tile.passes import budget, staging
+from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import is_written, rereads_in_place
-from cute_py.tile.passes.lookahead import Lookahead
+from cute_py.tile.passes.memory import staging
+from cute_py.tile.passes.memory.lookahead import Lookahead
 from cute_py.tile.program import Program
 
 _FEW_BOXES = 4

@@ -1,0 +1,1 @@
+"""Keeping the tensor cores busy in a loop of products."""

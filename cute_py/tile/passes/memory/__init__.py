@@ -1,0 +1,1 @@
+"""How tiles come from global memory ahead of their use, and how results leave."""

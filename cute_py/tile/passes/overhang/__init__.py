@@ -1,0 +1,1 @@
+"""Keeping the elements that do not exist out of results."""
