@@ -40,7 +40,7 @@ ATTENTION = Tolerance(2**-6, 3e-2)
 
 @dataclass(frozen=True)
 class Case:
-    shapes: tuple[Shape, Shape, Shape]
+    shapes: tuple[Shape, ...]
     """The first is for tuning, and the others are held out."""
     small: Shape
     """A ragged shape for a test on the CPU."""
@@ -320,9 +320,9 @@ def sort_flops(shape):
 
 
 CASES = {
-    # (M, N, K): the MLPs of GPT-J, StarCoder2-3B and SigLIP-400M (16 images of 729 patches).
+    # (M, N, K): the MLPs of GPT-J, Phi-2, Falcon-7B and ViT-L/14 (64 images of 257 patches).
     "gemm_epilogue": Case(
-        shapes=((4096, 16384, 4096), (8192, 3072, 12288), (11664, 4304, 1152)),
+        shapes=((4096, 16384, 4096), (6000, 10240, 2560), (4096, 4544, 18176), (16448, 4096, 1024)),
         small=(300, 328, 200),
         inputs=gemm_epilogue_inputs,
         reference=gemm_epilogue_reference,
@@ -330,9 +330,9 @@ CASES = {
         bytes=gemm_epilogue_bytes,
         flops=gemm_flops,
     ),
-    # (M, N, K): DeepSeek-V3's output projection, query up-projection and fused down-projections.
+    # (M, N, K): projections of DeepSeek-V3, Qwen3-235B, Llama-3-8B and Qwen3-32B.
     "scaled_fp8": Case(
-        shapes=((4096, 7168, 16384), (4096, 24576, 1536), (5000, 2112, 7168)),
+        shapes=((4096, 7168, 16384), (8192, 4096, 8192), (3000, 28672, 4096), (6144, 10240, 5120)),
         small=(300, 200, 384),
         inputs=scaled_fp8_inputs,
         reference=scaled_fp8_reference,
@@ -340,9 +340,14 @@ CASES = {
         bytes=scaled_fp8_bytes,
         flops=gemm_flops,
     ),
-    # (T, E, N, K): Qwen3-30B-A3B, Mixtral-8x7B and gpt-oss-20b.
+    # (T, E, N, K): Qwen3-30B-A3B, DeepSeek-V2-Lite, Qwen3-235B and Phi-3.5-MoE.
     "grouped_gemm": Case(
-        shapes=((65536, 128, 1536, 2048), (8192, 8, 4096, 14336), (20004, 32, 2880, 2880)),
+        shapes=(
+            (65536, 128, 1536, 2048),
+            (49152, 64, 2816, 2048),
+            (30000, 128, 4096, 1536),
+            (12000, 16, 4096, 6400),
+        ),
         small=(450, 5, 264, 136),
         inputs=grouped_gemm_inputs,
         reference=grouped_gemm_reference,
@@ -350,9 +355,9 @@ CASES = {
         bytes=grouped_gemm_bytes,
         flops=lambda shape: gemm_flops(shape) // shape[1],
     ),
-    # (M, N, K): the fused gate and up projections of Llama-3-70B, Qwen2.5-7B and Llama-3-8B.
+    # (M, N, K): the fused gate and up projections of Llama-3-70B, Mistral-Nemo, Gemma-2-27B, Phi-4.
     "int4_gemm": Case(
-        shapes=((16, 57344, 8192), (100, 37888, 3584), (1024, 28672, 4096)),
+        shapes=((16, 57344, 8192), (8, 28672, 5120), (48, 73728, 4608), (2048, 35840, 5120)),
         small=(37, 200, 384),
         inputs=int4_gemm_inputs,
         reference=int4_gemm_reference,
@@ -360,9 +365,9 @@ CASES = {
         bytes=int4_gemm_bytes,
         flops=gemm_flops,
     ),
-    # (B, H, S, D): Llama-2-7B, Qwen2.5-7B and GPT-2 XL.
+    # (B, H, S, D): Llama-2-7B, Llama-3-70B, Mistral-7B and Llama-3.2-1B.
     "attention": Case(
-        shapes=((4, 32, 4096, 128), (3, 28, 3001, 128), (16, 25, 1024, 64)),
+        shapes=((4, 32, 4096, 128), (1, 64, 8192, 128), (6, 32, 1777, 128), (8, 32, 2048, 64)),
         small=(2, 2, 301, 64),
         inputs=attention_inputs,
         reference=attention_reference,
@@ -372,7 +377,7 @@ CASES = {
     ),
     # The same models. As is usual, it counts five products, though two walks compute seven.
     "attention_backward": Case(
-        shapes=((2, 32, 4096, 128), (3, 28, 3001, 128), (16, 25, 1024, 64)),
+        shapes=((2, 32, 4096, 128), (1, 64, 8192, 128), (6, 32, 1777, 128), (8, 32, 2048, 64)),
         small=(2, 2, 301, 64),
         inputs=attention_backward_inputs,
         reference=attention_backward_reference,
@@ -380,12 +385,12 @@ CASES = {
         bytes=lambda shape: 14 * math.prod(shape) + 8 * math.prod(shape[:3]),
         flops=lambda shape: causal_flops(shape, products=5),
     ),
-    # (B, H, Hkv, D, page size, longest length): Llama-3-8B, Qwen2.5-7B and Llama-3-70B.
+    # (B, H, Hkv, D, page size, longest length): Llama-3-8B, Llama-3.2-1B and Qwen2.5-14B.
     "paged_decode": Case(
         shapes=(
             (128, 32, 8, 128, 64, 4096),
-            (251, 28, 4, 128, 16, 3001),
-            (192, 64, 8, 128, 128, 2048),
+            (64, 32, 8, 64, 32, 8192),
+            (150, 40, 8, 128, 16, 3500),
         ),
         small=(3, 6, 2, 64, 16, 301),
         inputs=paged_decode_inputs,
@@ -394,9 +399,9 @@ CASES = {
         bytes=paged_decode_bytes,
         flops=paged_decode_flops,
     ),
-    # (R, C): Llama-3-8B, Llama-3-70B and gpt-oss.
+    # (R, C): Llama-3-8B, Qwen2.5-14B, Llama-3.2-1B and Qwen2.5-7B.
     "norm_backward": Case(
-        shapes=((16384, 4096), (8192, 8192), (20011, 2880)),
+        shapes=((16384, 4096), (12000, 5120), (32768, 2048), (20011, 3584)),
         small=(37, 200),
         inputs=norm_backward_inputs,
         reference=norm_backward_reference,
