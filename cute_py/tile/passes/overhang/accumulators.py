@@ -27,7 +27,10 @@ def combined(value: ir.Expr, statement: Map, known: Known) -> tuple[ir.Expr, Pre
         a, b = map(_without_casts, operation.args)
         if all(isinstance(x, TileValue) and x.shape == statement.shape for x in (a, b)):
             value, presence = _folded(value, a, b, presence, known)
-    terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in presence.terms)
+    # Beside a tile of the tensor that it is fed from, an accumulator's constant is a value too.
+    loaded = {x.key for x in presence.terms if not (x.has_start or x.is_fill)}
+    needed = (x for x in presence.terms if not (x.has_start and x.key in loaded))
+    terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in needed)
     return value, presence._replace(terms=tuple(terms))
 
 
@@ -57,13 +60,14 @@ def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> 
     sides = [joined(known.get(x, Presence()) for x in tiles_in(arm)) for arm in arms]
     picked = set(tiles_in(*arms)) - set(tiles_in(test))
     others = (source for source in statement.sources if source not in picked)
-    needed = joined(known[source] for source in others).tests | (sides[0].tests & sides[1].tests)
+    tested = joined(known[source] for source in others)
+    needed = tested.tests | (sides[0].tests & sides[1].tests)
     has_number = any(side.data_axes is None for side in sides)
 
     def is_optional(term: Term) -> bool:
         is_settled = term.is_fill or term.test is ir.TRUE or term.test in needed
         is_lent = term.is_edge and has_number and statement.splices not in term.axes
-        return not (is_settled or is_lent)
+        return not (is_settled or is_lent or (term.has_start and tested.of_key(term.key)))
 
     optional = [[x for x in side.terms if is_optional(x)] for side in sides]
     if not any(optional):
@@ -101,17 +105,28 @@ def _union(*sides: Sequence[Term]) -> Term:
         is_accumulated=False,
         is_blank=all_of(x.is_blank for side in sides for x in side),
         has_start=any(x.has_start for side in sides for x in side),
+        is_running=all(x.is_running for side in sides for x in side),
         alternatives=tuple(x for side in sides for x in _alternatives(side)),
     )
 
 
 def _seen(terms: Sequence[Term]) -> ir.Expr:
     """Like `holds`, but an accumulator that nothing has been added to has no element."""
-    return all_of(x.seen for x in terms)
+    if len(terms) == 1:
+        return terms[0].seen
+    if any(x.is_blank is ir.FALSE for x in terms):
+        return holds(terms)
+    return all_of([holds(terms), _any_of(x.seen for x in terms)])
 
 
 def _alternatives(terms: Sequence[Term]) -> tuple[ir.Expr, ...]:
-    return (len(terms) == 1 and terms[0].alternatives) or (_seen(terms),)
+    """Return the tests, of which one holds where this iteration has brought an element."""
+    if all(x.is_running for x in terms):
+        return ()
+    terms = [x for x in terms if not (x.is_running and x.has_start)]
+    if len(terms) == 1:
+        return terms[0].alternatives or (terms[0].test,)
+    return (all_of(_any_of(x.alternatives or [x.test]) for x in terms),)
 
 
 def _any_of(tests: Iterable[ir.Expr]) -> ir.Expr:
@@ -147,15 +162,13 @@ def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence
         if (term.key, term.test) in shared:
             term = replace(term, has_start=False)
         elif term.has_start and any(x.axes or not term.axes for x in added):
-            term = _accumulated(term, _any_of([term.seen, holds(added)]), has_start=True)
+            term = _accumulated(term, [term], added, has_start=True)
         terms.append(term)
     for (_, axes), own in fresh.items():
         before = earlier.of_key(own[0].key)
         if before or earlier.is_blank_along(axes):
-            known = before or earlier.started(axes)
-            seen = _seen(known) if known else ir.FALSE
             has_start = all(x.has_start for x in before)
-            terms.append(_accumulated(own[0], _any_of([seen, holds(own)]), has_start))
+            terms.append(_accumulated(own[0], before or earlier.started(axes), own, has_start))
     return lacking, presence._replace(terms=tuple(terms))
 
 
@@ -163,8 +176,11 @@ def _of_addends(presence: Presence, earlier: Presence) -> dict[Key, list[Term]]:
     """Return the terms that an accumulator's next value has from its other operands."""
     held = {(x.key, x.test) for x in earlier.terms}
     fresh: dict[Key, list[Term]] = {}
+    brought = {x.axes for x in presence.terms if not (x.is_fill or x.is_running)}
     for term in presence.terms:
-        if not term.is_fill and (term.key, term.test) not in held:
+        # Accumulators that feed each other would otherwise wait for each other's first element.
+        is_optional = term.is_running and term.has_start and term.axes in brought
+        if not (term.is_fill or is_optional) and (term.key, term.test) not in held:
             own = _alternatives(earlier.of_key(term.key))
             others = [x for x in term.alternatives if x not in own]
             term = replace(term, seen=_any_of(others), is_blank=ir.FALSE) if others else term
@@ -172,9 +188,15 @@ def _of_addends(presence: Presence, earlier: Presence) -> dict[Key, list[Term]]:
     return {key: [x for x in own if not x.is_accumulated] or own for key, own in fresh.items()}
 
 
-def _accumulated(like: Term, seen: ir.Expr, has_start: bool) -> Term:
+def _accumulated(like: Term, before: list[Term], added: list[Term], has_start: bool) -> Term:
     return Term(
-        seen, like.axes, like.family, is_edge=like.is_edge, is_accumulated=True, has_start=has_start
+        _any_of([_seen(before) if before else ir.FALSE, holds(added)]),
+        like.axes,
+        like.family,
+        is_edge=like.is_edge,
+        is_accumulated=True,
+        has_start=has_start,
+        alternatives=(*_alternatives(before), holds(added)),
     )
 
 

@@ -468,8 +468,11 @@ class _Masker:
             self._emit(tiles.ReadTile(seen, variable))
             self._emit(ir.Read(is_blank, flag))
             terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
-        terms = [replace(x, has_start=x.key in carried.started) for x in terms]
         is_in_loop = len(carried.writes) < self._write_counts[read.variable]
+        is_running = is_in_loop and carried.is_accumulator
+        terms = [
+            replace(x, has_start=x.key in carried.started, is_running=is_running) for x in terms
+        ]
         data_axes = carried.starting_axes if is_in_loop else carried.data_axes
         self._presence[read.result] = Presence(tuple(terms), data_axes)
         return read

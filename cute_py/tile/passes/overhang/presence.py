@@ -32,8 +32,10 @@ class Term:
     """Whether an accumulator is still the constant that it started as, which has every element."""
     has_start: bool = False
     """Whether an accumulator keeps that constant where it is false, for a later addend."""
+    is_running: bool = False
+    """Whether it only tells what accumulators had at the start of this iteration."""
     alternatives: tuple[ir.Expr, ...] = ()
-    """If it came from a sum of tiles, their tests, of which it needs only one."""
+    """If it came from a sum of tiles, the tests of those that are not running. One must hold."""
 
     @property
     def test(self) -> ir.Expr:
