@@ -47,7 +47,8 @@ class CompiledKernel:
         self._dump(binary)
         remarks = [f"had its wgmma changed by the compiler: {x}" for x in binary.serialized_wgmma]
         if binary.spill_bytes and not self._spills_by_choice(binary):
-            remarks.append(f"spills {binary.spill_bytes} bytes of registers")
+            advice = "Give each thread less to hold: smaller tiles, or a larger `block=`."
+            remarks.append(f"spills {binary.spill_bytes} bytes of registers. {advice}")
         line = user_line() or SourceLine(__file__, 0)
         for remark in remarks:
             line.warn(f"{self.name} {remark}")

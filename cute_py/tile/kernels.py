@@ -11,6 +11,7 @@ import cute_py as cute
 from cute_py import ir
 from cute_py.dsl import KernelTrace, kernel_trace
 from cute_py.hardware import MAX_BLOCK_THREADS, WARP_SIZE
+from cute_py.ir.analysis import Uniformity
 from cute_py.pipeline import MAX_STAGES
 from cute_py.runtime import (
     BoundArguments,
@@ -113,7 +114,10 @@ class TileKernel(Launchable):
         for rows in tiles.equal_rows:
             check_equal_rows(rows, tracer)
         ir.verify(tracer.launch.kernel)
-        checks.check_uniformity(tracer.launch.kernel, tracer.trace.assumed_uniform)
+        uniformity = Uniformity(tracer.launch.kernel, tracer.trace.assumed_uniform)
+        checks.check_uniformity(tracer.launch.kernel, uniformity)
+        if not (is_block_given or tracer.trace.knows_block):
+            checks.check_atomics(tracer.launch.kernel, uniformity)
         checks.warn_of_dropped_results(tracer.launch.kernel.body, tiles.expected)
         choices = compile_tiles(
             tracer,

@@ -118,6 +118,23 @@ def test_each_obstacle_to_tma_is_named_with_its_tensor_and_line(change, message)
     assert "tile.pipeline" in caught.value.line.text
 
 
+def test_the_choices_and_a_refusal_say_why_a_load_has_no_producer():
+    @tile.kernel
+    def kernel(x, table, out):
+        first = tile.load(table, 8).sum()
+        acc = tile.zeros((64, 64))
+        for k in cute.range(4):
+            t = tile.load(x, (64, 64), (first + k, 0))
+            acc += t @ t
+        tile.store(out, acc)
+
+    for width, cause in (67, "`x` has no tensor map"), (64, "its place depends on a tile"):
+        arguments = normal((512, width), "f16"), np.zeros(8, np.int32), normal((64, 64))
+        assert cause in str(kernel.choices(*arguments))
+        with pytest.raises(cute.TraceError, match=rf"test_choices.py:\d+: .*{cause}"):
+            kernel.choices(*arguments, producer=True)
+
+
 def test_a_changed_closure_is_traced_again():
     scale = {"by": 2}
 
@@ -243,6 +260,9 @@ def branches_on_a_tile(x, y, n):
         (lambda x, y, n: tile.store(y, square(x), order="release"), "are for an `atomic`"),
         (lambda x, y, n: tile.store(y, square(x), atomic="compare_and_swap"), "`expected=`"),
         (lambda x, y, n: tile.store(y, square(x), atomic="xor"), "no atomic xor of float16"),
+        (lambda x, y, n: cute.atomic(y, (0, 0)).add(square(x).sum()), "To add it once"),
+        (lambda x, y, n: tile.gather(x, (tile.arange(8), slice(None))), "For whole rows"),
+        (lambda x, y, n: square(x) @ square(x)[0], "Make a vector a column"),
         (changes_shape, r"`total` cannot be carried.*\(64, 64\).*\(63, 64\)"),
         (changes_type, r"`total` cannot be carried.*float16.*float32"),
         (returns_from_a_pipeline, "`break` the loop"),

@@ -32,6 +32,29 @@ def test_wgmma_has_just_the_tiles_columns_and_keeps_tma_and_its_overlap(nvrtc, c
     assert "cp.async.bulk.tensor" in ptx and "wgmma.wait_group.sync.aligned 1" in ptx
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("depth", [48, 96])
+def test_a_depth_that_is_no_power_of_two_needs_no_more_steps(arch, depth):
+    a, c = cute.Tensor((1024, 1024), "bf16", dynamic=True), cute.Tensor((128, 128), "f32")
+    with cute.target(arch):
+        found, usual = (gemm_kernel.choices(a, a, c, (128, 128, k)) for k in (depth, 64))
+    assert [x.operation for x in found] == [x.operation for x in usual]
+
+
+def test_the_block_has_room_for_all_accumulators_of_a_loop():
+    @tile.kernel
+    def gated(x, w, y):
+        gate, up = tile.zeros((128, 128)), tile.zeros((128, 128))
+        for k in cute.range(8):
+            t = tile.load(x, (128, 32), (0, k))
+            gate += t @ tile.load(w, (32, 128), (k, 0))
+            up += t @ tile.load(w, (32, 128), (k, 1))
+        tile.store(y, gate * up)
+
+    with cute.target("sm_80"):
+        assert gated.choices(*[cute.Tensor((256, 256), "f16")] * 3).threads == 256
+
+
 def test_mma_sync_covers_just_the_tiles_columns(nvrtc):
     narrow, wide = (ptx_of_gemm("bf16", (128, n, 32), "sm_80").count("mma.sync") for n in (96, 128))
     assert narrow * 128 == wide * 96

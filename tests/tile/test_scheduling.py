@@ -95,8 +95,10 @@ def test_the_choices_for_two_products(options, present, absent):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ping_pong": True}, "no loop for ping-pong"),
-        ({"producer": True, "block": 64}, "cannot have a producer"),
+        ({"ping_pong": True}, "no loop for ping-pong: its block has 128 threads"),
+        ({"ping_pong": True, "block": 256}, "no loop for ping-pong: no innermost loop"),
+        ({"producer": True, "block": 64}, "cannot have a producer warp: its block has 64"),
+        ({"producer": True, "stages": 1}, "cannot have a producer warp: it has one stage"),
         ({"stages": 0}, "from 1 to 16"),
         ({"persistent": 1}, "True or False"),
     ],

@@ -67,9 +67,12 @@ def _matrix(tile: Tile, index: tuple[int, ...]) -> Tile:
 
 def _result_shape(a: Tile, b: Tile, acc: Tile | None) -> Shape:
     if not all(isinstance(x, Tile) and x.ndim >= 2 for x in (a, b)) or a.shape[-1] != b.shape[-2]:
+        has_vector = any(isinstance(x, Tile) and x.ndim == 1 for x in (a, b))
         raise cute.LayoutError(
             f"a product takes tiles (M, K) and (K, N), not {a!r} and {b!r}",
-            "For a B that is stored as (N, K), pass its `.T`.",
+            "Make a vector a column by `v[:, None]`, or a row by `v[None]`."
+            if has_vector
+            else "For a B that is stored as (N, K), pass its `.T`.",
         )
     if a.dtype is not b.dtype and {a.dtype, b.dtype} not in (_FLOAT8, _INT8):
         raise cute.TraceError(f"this multiplies {a.dtype} by {b.dtype}", "Convert one with `.to`.")

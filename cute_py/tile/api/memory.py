@@ -129,10 +129,11 @@ def _as_mask(mask: Mask) -> Tile:
 def _picked(tensor: cute.Tensor, indices: Indices, mask: Mask, *values: Tile) -> _Elements:
     """Return the elements at some indices, without those that are out of range."""
     _require_memory(tensor)
-    given = [*map(creation.as_tile, indices if isinstance(indices, Sequence) else [indices])]
-    if len(given) != tensor.ndim or not all(x.dtype.is_integer for x in given):
+    listed = list(indices) if isinstance(indices, Sequence) else [indices]
+    given = [creation.as_tile(x) for x in listed if not isinstance(x, slice | None)]
+    if not (len(listed) == len(given) == tensor.ndim and all(x.dtype.is_integer for x in given)):
         raise cute.TraceError(
-            f"a tensor of {tensor.ndim} modes takes as many tiles of integers, not {given}",
+            f"a tensor of {tensor.ndim} modes takes as many tiles of integers, not {listed}",
             "For whole rows, pass `(rows[:, None], tile.arange(width))`.",
         )
     wanted = _as_mask(mask)

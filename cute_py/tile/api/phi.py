@@ -28,9 +28,11 @@ class TilePhi:
         value = widener(variable.shape, variable.dtype)(value)
         kind = variable.shape, variable.dtype
         if not isinstance(value, Tile) or (value.shape, value.dtype) != kind:
+            differs_in_type = isinstance(value, Tile) and value.shape == variable.shape
+            advice = ". Start it in that type, or convert it with `.to`" if differs_in_type else ""
             raise cute.TraceError(
                 f"it is Tile({variable.dtype}, {variable.shape}) on one path and {value!r} on "
-                "another"
+                f"another{advice}"
             )
         if self._latest is not None:  # this is a loop's back edge
             note_update(self._latest, value)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from cute_py import ir
 from cute_py.dsl import check_uniform
-from cute_py.errors import SourceLine
+from cute_py.errors import SourceLine, TraceError
 from cute_py.ir.analysis import Uniformity
 from cute_py.tile.ir.statements import tile_statements
 from cute_py.tile.ir.values import TileValue
@@ -18,12 +18,27 @@ _PER_THREAD_ADVICE = (
 )
 
 
-def check_uniformity(kernel: ir.Kernel, assumed: Collection[ir.Expr]) -> None:
+def check_uniformity(kernel: ir.Kernel, uniformity: Uniformity) -> None:
     """Refuse a tile statement unless all threads come to it together, with the same numbers."""
-    uniformity = Uniformity(kernel, assumed)
     for statement in tile_statements(kernel.body):
         values = statement.expressions()
         check_uniform(uniformity, statement, "a tile operation", values, _PER_THREAD_ADVICE)
+
+
+def check_atomics(kernel: ir.Kernel, uniformity: Uniformity) -> None:
+    """Refuse an addition that all threads repeat, in a block whose size the compiler picks."""
+    for call in ir.calls_in(kernel.body):
+        adds = (
+            call.instruction.effects.atomic and call.instruction.options.get("operation") == "add"
+        )
+        is_repeated = adds and not uniformity.divergent_branch(call)
+        if is_repeated and not uniformity.differs(*call.expressions()):
+            raise TraceError(
+                "each thread would add this same number, and the compiler picks how many there are",
+                'To add it once, write `tile.store(y, value, coord, atomic="add")`. To add it for '
+                "each thread, pass `block=`.",
+                call.line,
+            )
 
 
 def warn_of_dropped_results(

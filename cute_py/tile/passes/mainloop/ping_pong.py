@@ -34,11 +34,15 @@ def take_turns(program: Program) -> None:
     if found:
         program.body = [Turn("start"), *program.body, Turn("finish")]
     elif wanted:
-        raise cute.TraceError(
-            "this kernel has no loop for ping-pong",
-            "It needs a producer warp, a block of 256 threads, and a loop with both a wgmma and "
-            "arithmetic.",
-        )
+        raise cute.TraceError(f"this kernel has no loop for ping-pong: {_obstacle(program)}")
+
+
+def _obstacle(program: Program) -> str:
+    if program.threads != 2 * WARPGROUP_SIZE:
+        return f"its block has {program.threads} threads, not 256"
+    if not program.producer:
+        return "it has no producer warp, and `producer=True` tells why"
+    return "no innermost loop has a wgmma, arithmetic and two stages, without leaving early"
 
 
 def _turn(body: Body) -> range | None:

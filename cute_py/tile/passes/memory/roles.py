@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import cute_py as cute
 from cute_py import ir
+from cute_py.errors import at_line
 from cute_py.hardware import MAX_BLOCK_THREADS, WARPGROUP_SIZE
 from cute_py.ir.passes import Body, Cloner
 from cute_py.pipeline import MIN_STAGES
@@ -52,16 +53,25 @@ class _Group:
 
 def assign_roles(program: Program) -> None:
     """Hand the loads that TMA can make to a producer, if the kernel has a mainloop for it."""
-    is_possible = program.target.has("tma") and program.threads % WARPGROUP_SIZE == 0
-    is_possible &= program.threads < MAX_BLOCK_THREADS and not program.is_mixed
-    if is_possible and program.options.producer is not False and program.options.stages != 1:
+    obstacle = _obstacle(program)
+    if not obstacle and program.options.producer is not False:
         _Roles(program).assign()
     if program.options.producer and not program.producer:
+        loads = (f"{x.line}: {x.detail}" for x in program.choices if x.operation == "obstacle")
+        obstacle = obstacle or next(loads, "no loop has loads that fit two stages")
         raise cute.TraceError(
-            "this kernel cannot have a producer warp",
-            "It needs TMA, a block of 128 to 512 threads, two stages or more, no thread-level "
-            "code, and a loop with loads of strided tiles whose addresses depend on no tile.",
+            f"this kernel cannot have a producer warp: {obstacle}", "Leave `producer=` out."
         )
+
+
+def _obstacle(program: Program) -> str | None:
+    if not program.target.has("tma"):
+        return f"{program.target.arch} has no TMA"
+    if program.threads % WARPGROUP_SIZE or program.threads >= MAX_BLOCK_THREADS:
+        return f"its block has {program.threads} threads, not 128 to 512"
+    if program.is_mixed:
+        return "it has thread-level code that writes, synchronises or depends on the block"
+    return "it has one stage" if program.options.stages == 1 else None
 
 
 class _Roles:
@@ -115,10 +125,16 @@ class _Roles:
         if view is None:
             return False
         self._views[load] = view
-        return all(
+        is_independent = all(
             not isinstance(x, TileStatement) and not is_written(x, self._written)
             for x in needed_by(self._program.body, [load]) - {load}
         )
+        if not is_independent:
+            name = self._program.kernel.name_of(load.access.engine.buffer)
+            with at_line(load.line):
+                cause = "its place depends on a tile, or on memory that the kernel writes"
+                self._program.note("obstacle", f"no producer fetches `{name}`: {cause}")
+        return is_independent
 
     def _is_in_mainloop(self, load: Load, loads: Sequence[Load]) -> bool:
         """Return whether a load's loop is one with no other loop of loads in it."""

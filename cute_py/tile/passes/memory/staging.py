@@ -54,9 +54,11 @@ def view_of(program: Program, load: Load, is_multicast: bool = False) -> TensorV
         except (cute.TraceError, cute.LayoutError) as error:
             if is_multicast and cute.size(load.sharers) > 1:
                 return view_of(program, load)
-            if instruction is None:
-                return None
             name = program.kernel.name_of(load.access.engine.buffer)
+            if instruction is None:
+                if program.target.has("tma"):
+                    program.note("obstacle", f"`{name}` has no tensor map: {error.problem}")
+                return None
             advice = f"{error.advice} Without `instruction=`, it falls back to cp.async."
             raise type(error)(
                 f"TMA cannot fetch `{name}`: {error.problem}", advice.strip()

@@ -186,18 +186,26 @@ class _Masker:
     def _of(self, values: Iterable[ir.Expr]) -> Presence:
         return joined(self._presence.get(x, Presence()) for x in values)
 
-    def _masked(
-        self, source: TileValue, axes: Sequence[int], fill: ir.Expr, others: Sequence[Term] = ()
-    ) -> TileValue:
-        """Return `source` with `fill` where it has no element along `axes`, or by `others`."""
+    def _masked(self, source: TileValue, axes: Sequence[int], fill: ir.Expr) -> TileValue:
+        """Return `source` with `fill` in its padding and where it has no element, along `axes`."""
         is_zero = isinstance(fill, ir.Const) and not fill.value
-        presence = self._presence[source]
-        own = presence.along(_from_end(axes, source.shape))
-        own += [x for x in presence.terms if replace(x, is_zero=False) in others]
+        own = self._presence[source].along(_from_end(axes, source.shape))
         tests = [x.test for x in own if not (is_zero and x.is_zero)]
         if not (is_zero and self._is_loaded(source)):
             tests.append(inside(source.shape, axes))
         return self._computed(source.shape, ir.build("select", mask_of(tests), source, fill))
+
+    def _zeroed(self, operand: TileValue, k_axis: int, others: Sequence[Term]) -> TileValue:
+        """Return a product's operand with zeros where it has no element along K, or by `others`.
+
+        A product reads no padding, but what `place_products` adds and zeroes.
+        """
+        presence = self._presence[operand]
+        own = presence.along(_from_end([k_axis], operand.shape))
+        own += [x for x in presence.terms if replace(x, is_zero=False) in others]
+        mask = mask_of(x.test for x in own if not x.is_zero)
+        zero = ir.constant(0, operand.dtype)
+        return self._computed(operand.shape, ir.build("select", mask, operand, zero))
 
     def _is_loaded(self, value: TileValue) -> bool:
         """Return whether a tile's padding has the zeros that a load leaves there."""
@@ -429,9 +437,7 @@ class _Masker:
                 self._carried[variable].is_accumulator = True
         self._presence[dot.result] = presence
         # Zeros in a missing row or column leave the accumulator as it is there.
-        a = self._masked(dot.a, [1], ir.constant(0, dot.a.dtype), lacking)
-        b = self._masked(dot.b, [0], ir.constant(0, dot.b.dtype), lacking)
-        return replace(dot, a=a, b=b)
+        return replace(dot, a=self._zeroed(dot.a, 1, lacking), b=self._zeroed(dot.b, 0, lacking))
 
     def _variables_behind(self, value: TileValue) -> list[TileVariable]:
         """Return the variables that a tile of their shape is computed from, elementwise."""
