@@ -25,6 +25,7 @@ from benchmarks.gallery.cases import CASES
 from benchmarks.gallery.configs import CONFIGS
 from benchmarks.matmul.turns import graph_of, in_turns, seconds_of, warm
 from cute_py.runtime.plan import lookahead
+from examples import tile_gemm
 
 SIDES = ("Triton", "cute")
 PATIENCE = 40  # seconds for the last configurations to compile
@@ -46,10 +47,12 @@ def inputs_of(name, shape):
 
 
 def start_worker():
-    """Load both compilers, so that no kernel is charged for that."""
+    """Load both compilers with a kernel from elsewhere, so that the gallery is not charged."""
     lookahead.CORES = 1
-    for side in SIDES:
-        variants("norm_backward", side)[0](*inputs_of("norm_backward", (16, 64)))
+    a, c = (torch.ones(256, 256, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    peer = importlib.import_module("benchmarks.peers.triton_matmul")
+    peer.matmul(a, a.T, c, peer.TILES[0])
+    tile_gemm.gemm(a, a.T, c)
 
 
 def first_call(job):
@@ -66,17 +69,20 @@ def first_call(job):
     return job, time.perf_counter() - start
 
 
-def fill_caches(cases):
-    """Compile on all cores, before this process uses CUDA. Return the seconds of each job."""
-    jobs = [
+def jobs_of(cases):
+    return [
         (name, shape, side, number)
         for name, shape in sorted(cases, key=lambda x: CASES[x[0]].shapes.index(x[1]))
         for side in SIDES
         for number in range(len(variants(name, side)))
     ]
+
+
+def fill_caches(jobs, workers):
+    """Compile in other processes, before this one uses CUDA. Return the seconds of each job."""
     context = multiprocessing.get_context("fork")
     waits = dict.fromkeys(jobs)
-    with context.Pool(min(os.cpu_count(), 16), start_worker) as pool:
+    with context.Pool(min(os.cpu_count(), workers), start_worker) as pool:
         finished = pool.imap_unordered(first_call, jobs)
         with suppress(multiprocessing.TimeoutError):
             for _ in jobs:
@@ -129,14 +135,15 @@ def copy_bandwidth():
 
 
 def print_compile_times(names, waits):
-    print("\n| Kernel | Triton compiles in, s | cute |\n|---|---|---|")
+    """Triton builds a launcher at a kernel's first call, which its later configurations share."""
+    print("\n| Kernel | First call, s: Triton | cute | Later configurations: Triton | cute |")
+    print("|---|---|---|---|---|")
     for name in names:
-        first = CASES[name].shapes[0]
-        own = (
-            [x for job, x in waits.items() if job[:3] == (name, first, side) and x]
-            for side in SIDES
-        )
-        print(f"| {name} | {' | '.join(f'{statistics.median(x):.2f}' for x in own)} |")
+        shape = CASES[name].shapes[0]
+        own = [[x for job, x in waits.items() if job[:3] == (name, shape, side)] for side in SIDES]
+        firsts = [x[0] or math.nan for x in own]
+        medians = [statistics.median(filter(None, x[1:])) for x in own]
+        print(f"| {name} | {' | '.join(f'{x:.2f}' for x in (*firsts, *medians))} |")
 
 
 def main():
@@ -148,7 +155,10 @@ def main():
     cases = [
         (x, y) for x in options.kernels for y in CASES[x].shapes[: 1 if options.tuning else None]
     ]
-    waits = fill_caches(cases)
+    jobs = jobs_of(cases)
+    firsts = [job for job in jobs if job[1] == CASES[job[0]].shapes[0] and job[3] == 0]
+    waits = fill_caches(firsts, 8)  # few enough that each has a core to itself
+    waits |= fill_caches([job for job in jobs if job not in waits], 16)
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}, where a copy moves {bandwidth / 1e12:.2f} TB/s")
     print("| Kernel | Shape | Triton, µs | TFLOPS | Of a copy | Speed over it | Best |")

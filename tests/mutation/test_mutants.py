@@ -13,7 +13,6 @@ import pytest
 
 import cute_py as cute
 from cute_py import ir
-from cute_py.ir import calls_in
 from tests.mutation.kernels import cases
 from tests.mutation.launches import launches_of
 from tests.mutation.mutants import mutants_of
@@ -224,8 +223,8 @@ def test_every_ring_has_its_stages_shifted():
             mutants = mutants_of(launch.kernel)
             instructions = {mutant.calls[0].instruction.family for mutant in mutants}
             of_rings = {"cp_async_commit", "mbarrier_arrive_expect", "block_collective"}
-            if any(x.instruction.family == "async_store" for x in calls_in(launch.kernel.body)):
-                of_rings.remove("mbarrier_arrive_expect")  # an exchange outside a loop has no ring
+            if not any(isinstance(x, ir.For | ir.Loop) for x in ir.walk(launch.kernel.body)):
+                of_rings = {"block_collective"}  # copies outside a loop have one stage
             if launch.kernel.shared and instructions & of_rings:
                 assert "buffer stage" in {mutant.kind for mutant in mutants}, (
                     f"mutants.py finds no stages in the shared memory of {launch.kernel.name}"
