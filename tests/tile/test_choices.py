@@ -121,10 +121,9 @@ def test_each_obstacle_to_tma_is_named_with_its_tensor_and_line(change, message)
 def test_the_choices_and_a_refusal_say_why_a_load_has_no_producer():
     @tile.kernel
     def kernel(x, table, out):
-        first = tile.load(table, 8).sum()
         acc = tile.zeros((64, 64))
         for k in cute.range(4):
-            t = tile.load(x, (64, 64), (first + k, 0))
+            t = tile.load(x, (64, 64), (tile.load(table, 2, k).sum(), 0))
             acc += t @ t
         tile.store(out, acc)
 

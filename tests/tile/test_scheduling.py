@@ -122,6 +122,35 @@ def test_persistent_blocks_store_every_tile_once(target, depth, cluster):
     np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
 
 
+@tile.kernel
+def experts_by_cumsum(x, weights, counts, y):
+    """`counts` has each expert's tiles of rows, and there may be more blocks than tiles."""
+    block = cute.block_idx().x
+    ends = tile.load(counts, 8).cumsum()
+    if block >= ends.max():
+        return
+    expert = (ends <= block).sum()
+    acc = tile.zeros((128, 64))
+    for k in cute.range(cute.ceil_div(x.shape[1], 64)):
+        acc += tile.load(x, (128, 64), (block, k)) @ tile.load(weights, (64, 64), (expert, k, 0))
+    tile.store(y, acc, (block, 0))
+
+
+@on_each_target
+@pytest.mark.parametrize("options", [{}, {"persistent": True}, {"cluster": 2}], ids=str)
+def test_the_producer_gets_the_numbers_that_come_from_tiles(target, options):
+    if "cluster" in options and target.arch == "sm_80":
+        pytest.skip("clusters need sm_90")
+    counts = np.int32([2, 0, 400 if "persistent" in options else 3, 1, 1])
+    x, weights = integers((128 * counts.sum(), 72), "f16"), integers((5, 72, 64), "f16", 1)
+    y = integers((len(x), 64), "f32")
+    arguments = x, weights, counts, y
+    target.launch(experts_by_cumsum, *arguments, grid=int(counts.sum()) + 2 & -2, **options)
+    expected = x.reshape(-1, 128, 72).astype("f4") @ np.repeat(weights, counts, 0).astype("f4")
+    np.testing.assert_array_equal(y, expected.reshape(y.shape))
+    assert details(experts_by_cumsum, *arguments, **options).count("by a producer warp") == 2
+
+
 @pytest.mark.parametrize("effect", ["thread", "all_gather"])
 def test_a_block_past_the_grid_repeats_no_effect(effect):
     @tile.kernel

@@ -140,6 +140,26 @@ class Close(RingStatement):
 
 
 @dataclass(eq=False)
+class Send(TileStatement):
+    """Hand the producer a number that was computed from tiles."""
+
+    number: ir.Expr
+    mailbox: int
+
+    result_fields = ()
+    expression_fields = ("number",)
+    has_effect = True
+
+
+@dataclass(eq=False)
+class Receive(TileStatement):
+    """In the producer, wait for the number of a `Send`."""
+
+    result: ir.Symbol
+    mailbox: int
+
+
+@dataclass(eq=False)
 class TmaStore(TileStatement):
     """Send a tile out through shared memory if `guard` holds, a box of `view` at a time."""
 

@@ -21,6 +21,7 @@ from cute_py.tile.lower.convert_layout import broadcast, convert, from_owners, h
 from cute_py.tile.lower.dots import lower_dot
 from cute_py.tile.lower.elements import Elements, by_runs, computed
 from cute_py.tile.lower.folds import lower_reduce, lower_scan
+from cute_py.tile.lower.mailboxes import Mailbox
 from cute_py.tile.lower.prefetches import lower_prefetch
 from cute_py.tile.lower.rings import ProducedStages, SharedStages
 from cute_py.tile.lower.shared_memory import Claim, Touch, Use
@@ -41,6 +42,11 @@ class Lowering:
         self._exchanges = Exchanges(
             context, [x for x in statements if isinstance(x, tiles.AllGather)]
         )
+        self._mailboxes = {
+            x.mailbox: Mailbox(context, x.number.dtype)
+            for x in statements
+            if isinstance(x, schedule.Send)
+        }
         exposures = (x for x in statements if isinstance(x, tiles.ToThreads) and x.buffer)
         self._exposed = {x.source: x.buffer for x in exposures}
         self.rings: dict[schedule.Ring, ProducedStages | SharedStages] = {}
@@ -294,6 +300,14 @@ class Lowering:
         stages = self.rings[recall.ring]
         assert isinstance(stages, ProducedStages)
         stages.recall(recall)
+
+    @_statement.register
+    def _send(self, send: schedule.Send) -> None:
+        self._mailboxes[send.mailbox].send(send)
+
+    @_statement.register
+    def _receive(self, receive: schedule.Receive) -> None:
+        self._mailboxes[receive.mailbox].receive(receive)
 
     @_statement.register
     def _wait_dots(self, wait: schedule.WaitDots) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from cute_py import ir
 from cute_py.ir.passes import Body, Cloner, map_bodies
@@ -12,8 +12,13 @@ from cute_py.tile.ir.values import TileValue
 from cute_py.tile.program import Program
 
 
-def needed_by(body: Body, roots: Iterable[ir.Statement]) -> set[ir.Statement]:
-    """Return `roots`, what they take values from, and the control flow that leads to those."""
+def needed_by(
+    body: Body, roots: Iterable[ir.Statement], given: Collection[ir.Statement] = ()
+) -> set[ir.Statement]:
+    """Return `roots`, what they take values from, and the control flow that leads to those.
+
+    The statements of `given` get their results from elsewhere, and so need no values.
+    """
     sources: dict[object, list[ir.Statement]] = defaultdict(list)
     for statement in ir.walk(body):
         for nested in statement.bodies:
@@ -35,7 +40,8 @@ def needed_by(body: Body, roots: Iterable[ir.Statement]) -> set[ir.Statement]:
         if (statement := pending.pop()) in needed:
             continue
         needed.add(statement)
-        exprs = [x for root in statement.expressions() for x in ir.subexpressions(root, seen)]
+        operands = [] if statement in given else statement.expressions()
+        exprs = [x for root in operands for x in ir.subexpressions(root, seen)]
         labels = [statement.label] if isinstance(statement, ir.Labelled) else []
         for thing in (statement, *labels, *statement.storage(), *exprs):
             pending += sources.pop(thing, ())

@@ -1,7 +1,8 @@
 """Warp specialisation: a producer warp fetches tiles by TMA, as far ahead as the stages allow.
 
 It runs the slice of the kernel that the fetches need: their loops, branches and table lookups. The
-other warps wait for each stage before its first use, and release it after the last.
+other warps wait for each stage before its first use, and release it after the last. They send it
+the numbers that it needs of their tiles.
 """
 
 from __future__ import annotations
@@ -13,14 +14,23 @@ import cute_py as cute
 from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.hardware import MAX_BLOCK_THREADS, WARPGROUP_SIZE
-from cute_py.ir.passes import Body, Cloner
+from cute_py.ir.passes import Body, Cloner, expand
 from cute_py.pipeline import MIN_STAGES
-from cute_py.tile.ir.schedule import Await, Fetch, Release, Ring, TensorView
-from cute_py.tile.ir.statements import Dot, Load, Store, TileStatement, bodies_in, tile_statements
+from cute_py.tile.ir.schedule import Await, Fetch, Receive, Release, Ring, Send, TensorView
+from cute_py.tile.ir.statements import (
+    Dot,
+    Extract,
+    Load,
+    Store,
+    TileStatement,
+    bodies_in,
+    tile_statements,
+)
 from cute_py.tile.ir.values import TileValue
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dead_code import needed_by, only
 from cute_py.tile.passes.dependences import (
+    LOOPS,
     Places,
     is_written,
     may_be_in_place,
@@ -81,6 +91,13 @@ class _Roles:
         self._written = written_buffers(program.body)
         self._last_uses = {id(x): staging.LastUses(x) for x in bodies_in(program.body)}
         self._views: dict[Load, TensorView] = {}
+        extracts = (x for x in self._places.number if isinstance(x, Extract))
+        self._sendable = {x for x in extracts if not self._is_in_innermost_loop(x)}
+        """The producer may wait for these numbers. In a mainloop it could then not run ahead."""
+
+    def _is_in_innermost_loop(self, statement: ir.Statement) -> bool:
+        loops = self._places.loops(statement)
+        return bool(loops) and not any(isinstance(x, LOOPS) for x in ir.walk(loops[-1].body))
 
     def assign(self) -> None:
         program = self._program
@@ -127,12 +144,12 @@ class _Roles:
         self._views[load] = view
         is_independent = all(
             not isinstance(x, TileStatement) and not is_written(x, self._written)
-            for x in needed_by(self._program.body, [load]) - {load}
+            for x in needed_by(self._program.body, [load], self._sendable) - {load} - self._sendable
         )
         if not is_independent:
             name = self._program.kernel.name_of(load.access.engine.buffer)
             with at_line(load.line):
-                cause = "its place depends on a tile, or on memory that the kernel writes"
+                cause = "its place depends on a tile of its loop, or on what the kernel writes"
                 self._program.note("obstacle", f"no producer fetches `{name}`: {cause}")
         return is_independent
 
@@ -180,6 +197,8 @@ class _Roles:
         last = max(map(body.index, loads))
         between = body[first:last]
         if any(ir.may_exit([x]) or isinstance(x, Store) for x in between):
+            return False
+        if not self._sendable.isdisjoint(ir.walk(between)):  # which may need an earlier load
             return False
         # The producer would wait for a stage that consumers only release after these have come.
         fetched = [x for x in staging.loads_in(between) if x in self._views and x not in loads]
@@ -261,8 +280,17 @@ class _Roles:
             transfers = tuple(staging.transfer_of(x, self._views[x]) for x in group.loads)
             fetches.append(Fetch(group.ring, transfers, line=last.line))
             body.insert(body.index(last) + 1, fetches[-1])
-        needed = needed_by(program.body, fetches)
-        program.producer = Cloner().body(only(program.body, needed.__contains__))
+        needed = needed_by(program.body, fetches, self._sendable)
+        receives: dict[ir.Statement, Body] = {}
+        for extract in self._places.number:
+            if isinstance(extract, Extract) and extract in needed:
+                body, mailbox = self._places.body[extract], len(receives)
+                body.insert(
+                    body.index(extract) + 1, Send(extract.result, mailbox, line=extract.line)
+                )
+                receives[extract] = [Receive(extract.result, mailbox, line=extract.line)]
+        producer = expand(only(program.body, needed.__contains__), lambda x: receives.get(x, [x]))
+        program.producer = Cloner().body(producer)
         for group, fetch in zip(groups, fetches, strict=True):
             body = self._places.body[group.loads[0]]
             start = body.index(group.loads[0])
