@@ -87,7 +87,8 @@ class Program:
     """Bytes of shared memory that stages must leave, as an earlier attempt has found."""
     blocks: int = 1
     """How many are to share an SM, as far as stages have been sized for that."""
-    deferred_registers: int = 0
+    reserved_registers: int = 0
+    """Of a thread, beyond its live tiles: for a deferred store, or to copy narrow elements."""
     producer: list[ir.Statement] = field(default_factory=list)
     homes: dict[Node, Node] = field(default_factory=dict)
     """For tiles that take turns in the same registers, one that stands for them all."""

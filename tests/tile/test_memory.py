@@ -97,12 +97,14 @@ def test_gather_fills_what_is_out_of_range(device, dtype):
     [
         (lambda i, j, n: i % 3 != 0, 16),
         (lambda i, j, n: (i + j) % 3, 2),
-        (lambda i, j, n: j < 5, 2),
+        (lambda i, j, n: j < 5, 16),
+        (lambda i, j, n: (j > n) & (j < n + 3 + i), 16),
+        (lambda i, j, n: j % 3 == 0, 2),
         (lambda i, j, n: n > 1, 16),
         (lambda i, j, n: n > 2, 16),
     ],
 )
-def test_masks_keep_the_vectors_along_which_they_are_constant(device, mask, size):
+def test_masks_keep_vectors_if_they_cut_few_of_them(device, mask, size):
     @tile.kernel
     def masked(x, y, z, n):
         wanted = mask(tile.arange(30)[:, None], tile.arange(64), n)

@@ -91,7 +91,7 @@ def scan(combine: Combine, *tiles: Tile, axis: int = -1, reverse: bool = False) 
     [3, 3, 7, 7, 7]
     """
     alike, function = _users(combine, tiles, "scan")
-    results = _scanned(alike, axis, bool(reverse), function, "scan")
+    results = _scanned(alike, axis, reverse, function, "scan")
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -189,5 +189,5 @@ def _scanned(
     axis = shapes.axis_of(axis, shape)
     sources = tuple(indexing.resized(x, axis, padded(shape)[axis])._value() for x in tiles)
     results = tuple(x.like() for x in sources)
-    record(Scan(results, sources, (axis,), function, name, identity, reverse))
+    record(Scan(results, sources, (axis,), function, name, identity, bool(reverse)))
     return [indexing.resized(Tile._of(x), axis, shape[axis]) for x in results]

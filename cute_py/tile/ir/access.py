@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cute_py as cute
 from cute_py import ir
 from cute_py.dsl import MemoryEngine, as_index, condition, index_type, typed
-from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES
+from cute_py.hardware import REGISTER_BITS, VECTOR_BYTES, Space
 from cute_py.ir.passes import Cloner
 from cute_py.tile.ir.values import (
     Coordinate,
@@ -105,6 +105,24 @@ class Access:
             width //= 2
         return 1
 
+    @functools.cached_property
+    def interior(self) -> Interior:
+        """The wider access that serves unless an edge falls inside a vector, as few of them do."""
+        place = coordinates(self.shape)[self.axis]
+        edges = [x for x in conjuncts(self.mask) if _is_threshold(x, place)]
+        others = all_of(x for x in conjuncts(self.mask) if x not in edges)
+        width = replace(self, mask=others).vector
+        if width == self.vector or self.engine.space is not Space.GLOBAL:
+            return Interior(self, ())
+        unit = ir.Const(width, place.dtype)
+        start = ir.build("mul", ir.build("floordiv", place, unit), unit)
+        end = ir.build("add", start, ir.Const(width - 1, place.dtype))
+        first, last = Cloner({place: start}), Cloner({place: end})
+        cutting = [x for x in edges if not self._runs(self.axis, width).is_uniform(x)]
+        mask = all_of(first.expr(x) if x in cutting else x for x in conjuncts(self.mask))
+        cuts = tuple(ir.build("ne", first.expr(x), last.expr(x)) for x in cutting)
+        return Interior(replace(self, mask=mask), cuts)
+
     def _runs(self, axis: int, width: int) -> Runs:
         return Runs(self.shape, axis, width)
 
@@ -112,6 +130,13 @@ class Access:
     def box(self) -> Box | None:
         """The access as a strided box that is only cut off at its far ends, if it is one."""
         return None if self.swizzle else _as_box(self)
+
+
+class Interior(NamedTuple):
+    """An access with one mask for each vector, which is right unless one of `cuts` holds."""
+
+    access: Access
+    cuts: tuple[ir.Expr, ...]
 
 
 class Runs:
@@ -259,6 +284,16 @@ def slack(test: ir.Expr, in_terms_of: ir.Expr | None = None) -> Polynomial | Non
     return high - low + Polynomial({(): int(test.name == "le")})
 
 
+def _is_threshold(test: ir.Expr, place: ir.Expr) -> bool:
+    """Return whether a test changes at most once along the axis of a coordinate."""
+    room = slack(test)
+    if room is None or not room.coefficient(place).constant:
+        return False
+    return varying_axes(place).isdisjoint(
+        varying_axes(*(x for x in room.factors if x is not place))
+    )
+
+
 def least_over(room: Polynomial, shape: Shape) -> Polynomial | None:
     """Return the least value over a tile of a sum of terms that are bounded over it."""
     for place in {x for x in room.factors if varying_axes(x) and not tiles_in(x)}:
@@ -271,6 +306,21 @@ def least_over(room: Polynomial, shape: Shape) -> Polynomial | None:
             return None
         room -= Polynomial({(place,): scale, (): -int(min(scale * low, scale * high))})
     return room
+
+
+def holds_throughout(test: ir.Expr, shape: Shape) -> ir.Expr | None:
+    """Return a test of numbers alone which implies that some edges lie beyond a tile."""
+    parts = []
+    for part in conjuncts(test):
+        if len(varying_axes(part)) == 1:
+            room = slack(part)
+            if not (room := room and least_over(room, shape)):
+                return None
+            part = ir.build("lt", ir.Const(0, cute.int64), room.expr(cute.int64))
+        if tiles_in(part) or varying_axes(part):
+            return None
+        parts.append(part)
+    return all_of(parts)
 
 
 class Box(NamedTuple):

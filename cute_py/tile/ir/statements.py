@@ -452,6 +452,11 @@ def is_async(statement: ir.Statement) -> bool:
     return isinstance(statement, Dot) and statement.plan is not None and statement.plan.is_async
 
 
+def has_operands_in_place(dot: Dot) -> bool:
+    """Return whether a product needs no element from another thread."""
+    return all(x.layout and x.layout.threads == own.threads for x, own in dot.wanted_layouts())
+
+
 def tile_statements(body: list[ir.Statement]) -> Iterator[TileStatement]:
     """Yield the tile statements of `body`, nested ones too."""
     return (x for x in ir.walk(body) if isinstance(x, TileStatement))

@@ -130,6 +130,14 @@ class BitLayout:
     def warps(self) -> tuple[Bit | None, ...]:
         return self.threads[LANE_BITS:]
 
+    @functools.cached_property
+    def reach(self) -> Shape:
+        """The extents of the elements that threads hold, padding included."""
+        lasts = self.places[:, -1].copy()
+        for axis, position in filter(None, self.threads):
+            lasts[axis] += 1 << position
+        return tuple((lasts + 1).tolist())
+
     @property
     def with_padding(self) -> BitLayout:
         """The same bits, with a register for all of the padding too."""

@@ -38,13 +38,15 @@ class Product(NamedTuple):
     is_k_major: tuple[bool, bool]
     accumulates: bool
     feeds_product: bool
-    """Whether its result becomes the A of another."""
+    """Whether its result becomes the A of another, or shares its accumulator with another."""
+    result_axes: tuple[int | None, int | None] = (None, None)
+    """If the operand is computed from another product's result, the axis that K is of that."""
 
     @property
     def transposed(self) -> Product:
         m, n, k = self.sizes
         pairs = self.dtypes[::-1], self.is_computed[::-1], self.is_k_major[::-1]
-        return Product((n, m, k), *pairs, self.accumulates, False)
+        return Product((n, m, k), *pairs, self.accumulates, False, self.result_axes[::-1])
 
 
 @dataclass(frozen=True)
@@ -104,10 +106,13 @@ class MmaPlan:
         return np.asarray(places // unit * unit * groups + places % unit)
 
 
-def wanted_threads(sizes: Sizes, dtype: cute.DType, target: Target) -> int:
-    """Return the size of block that suits a product."""
+def wanted_threads(sizes: Sizes, dtype: cute.DType, target: Target, rows: int) -> int:
+    """Return the size of block that suits a product, if `rows` divides the M of all the kernel's.
+
+    Warpgroups that share a result's rows have to trade them before the next product.
+    """
     m, n, _ = sizes
-    is_tall = m % (2 * WGMMA_M) == 0 and (target.has("wgmma") or dtype is cute.float32)
+    is_tall = rows % (2 * WGMMA_M) == 0 and (target.has("wgmma") or dtype is cute.float32)
     (needed,) = padded((cute.ceil_div(dtype.accumulator.bytes_of(m * n), 4 * _MAX_ACCUMULATORS),))
     return max(min(needed, 2 * WARPGROUP_SIZE) if m * n <= 192 * 256 else needed, 128 << is_tall)
 
@@ -154,6 +159,8 @@ def _cycles(plan: MmaPlan, product: Product) -> float:
     if plan.instruction == "wgmma":
         traffic = m // WGMMA_M * n + (0 if a_is_computed else m * n // plan.atom.shape_mnk[1])
         traffic += 4 * n * b_is_computed  # which threads must write, and then meet
+        # A result is A as it stands only if K is along its rows. Else it goes through memory too.
+        traffic += 6 * m * (product.result_axes[plan.is_swapped] == 0)
     else:
         math_cycles *= 1.6
         traffic = 2 * (along_m * n + along_n * m)  # threads wait for these loads

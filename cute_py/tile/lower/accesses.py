@@ -44,12 +44,9 @@ def _none(_: BitLayout) -> dict[ir.Expr, cute.Tensor]:
 def whole_tile(tensor: cute.Tensor, layout: BitLayout) -> Access:
     """Return the access to a shared tile, which is masked where `layout` reaches past its end."""
     places = coordinates(layout.shape)
-    reach = layout.places[:, -1].copy()
-    for axis, position in filter(None, layout.threads):
-        reach[axis] += 1 << position
     extents = cute.product_each(tensor.shape)
-    limits = zip(places, reach, extents, strict=True)
-    tests = [below(place, extent) for place, last, extent in limits if last >= extent]
+    limits = zip(places, layout.reach, extents, strict=True)
+    tests = [below(place, extent) for place, reach, extent in limits if reach > extent]
     return Access.of(tensor, layout.shape, places).masked(*tests)
 
 

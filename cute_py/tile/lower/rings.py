@@ -11,6 +11,7 @@ from cute_py.atoms import TmaCopy
 from cute_py.dsl import Mbarrier, PipelineState, condition, initialise, typed, with_facts
 from cute_py.errors import at_line
 from cute_py.hardware import WARPGROUP_SIZE
+from cute_py.tile.ir.access import Access
 from cute_py.tile.ir.schedule import (
     Await,
     Close,
@@ -26,6 +27,7 @@ from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses
 from cute_py.tile.lower.context import Context, in_buffer
 from cute_py.tile.lower.convert_layout import broadcast
+from cute_py.tile.lower.fringes import with_fast_path
 from cute_py.tile.lower.shared_memory import Claim, Touch, Use
 from cute_py.tile.passes.layouts import fetch_route
 
@@ -179,14 +181,17 @@ class SharedStages(Stages):
             for transfer, tile in pairs:
                 if not transfer.view:
                     with at_line(transfer.line):
-                        operands = functools.partial(
-                            broadcast, context, tiles_in(*transfer.expressions())
-                        )
-                        route = fetch_route(transfer.access, context.threads)
-                        self.note(
-                            tile,
-                            accesses.copy_async(context, transfer.access, tile, route, operands),
-                        )
+                        self._copy(transfer, tile)
+
+    def _copy(self, transfer: Transfer, tile: cute.Tensor) -> None:
+        context = self.context
+        route = fetch_route(transfer.access, context.threads)
+
+        def copy(access: Access, operands: accesses.Operands) -> None:
+            self.note(tile, accesses.copy_async(context, access, tile, route, operands))
+
+        operands = functools.partial(broadcast, context, tiles_in(*transfer.expressions()))
+        with_fast_path(context, transfer.access, route, operands, copy)
 
     def wait(self, statement: Await) -> None:
         context, ring = self.context, self.ring

@@ -13,14 +13,17 @@ from cute_py.hardware import WARPGROUP_SIZE
 from cute_py.ir.passes import Body
 from cute_py.tensor import view
 from cute_py.tile.ir import schedule, statements as tiles
+from cute_py.tile.ir.access import Access
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses, registers
+from cute_py.tile.lower.accesses import Operands
 from cute_py.tile.lower.clusters import Exchanges
 from cute_py.tile.lower.context import TILE_BARRIER, Context, in_buffer
 from cute_py.tile.lower.convert_layout import broadcast, convert, from_owners, held_as
 from cute_py.tile.lower.dots import lower_dot
 from cute_py.tile.lower.elements import Elements, by_runs, computed
 from cute_py.tile.lower.folds import lower_reduce, lower_scan
+from cute_py.tile.lower.fringes import with_fast_path
 from cute_py.tile.lower.mailboxes import Mailbox
 from cute_py.tile.lower.prefetches import lower_prefetch
 from cute_py.tile.lower.rings import ProducedStages, SharedStages
@@ -148,7 +151,13 @@ class Lowering:
         assert load.route and load.result.layout
         operands = functools.partial(broadcast, context, load.operands())
         is_shared = self._touch(load, "read")
-        values = accesses.read(context, load.access, load.route, load.name, load.fill, operands)
+        route = load.route
+
+        def read(access: Access, operands: Operands) -> cute.Tensor:
+            return accesses.read(context, access, route, load.name, load.fill, operands)
+
+        values = with_fast_path(context, load.access, route, operands, read)
+        assert values is not None
         if is_shared:
             self._order_with_threads(load)
         context.define(load.result, convert(context, values, load.route, load.result.layout))
@@ -164,24 +173,25 @@ class Lowering:
         operands = functools.partial(broadcast, context, tiles_in(*store.access.expressions()))
         values = [held_as(context, x, route) for x in store.values]
         is_shared = self._touch(store, store.atomic.name if store.atomic else "write")
+
+        def write(access: Access, operands: Operands) -> cute.Tensor | None:
+            if not store.atomic:
+                accesses.write(context, access, route, values[0], store.name, operands)
+                return None
+            fetches = store.result is not None
+            old = accesses.update(context, access, route, values, store.atomic, operands, fetches)
+            return old if fetches else None
+
         if not store.atomic:
-            accesses.write(context, store.access, route, values[0], store.name, operands)
+            with_fast_path(context, store.access, route, operands, write)
         else:
             # One thread's atomic orders the others' accesses only by way of a barrier.
             if store.atomic.releases:
                 context.barrier()
-            old = accesses.update(
-                context,
-                store.access,
-                route,
-                values,
-                store.atomic,
-                operands,
-                store.result is not None,
-            )
+            old = with_fast_path(context, store.access, route, operands, write)
             if store.atomic.acquires:
                 context.barrier()
-            if store.result and store.result.layout:
+            if old is not None and store.result and store.result.layout:
                 move = from_owners if None in route.threads else convert  # only owners have them
                 context.define(store.result, move(context, old, route, store.result.layout))
         if is_shared:

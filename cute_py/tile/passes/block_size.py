@@ -23,6 +23,7 @@ def choose_threads(body: Body, target: Target) -> int:
     """Return the size that suits the products and pinned layouts, or else the largest tile."""
     largest = wanted = demanded = 0
     is_pinned = False
+    rows = math.gcd(*(x.sizes[0] for x in tile_statements(body) if isinstance(x, Dot)))
     for statement in tile_statements(body):
         sizes = (math.prod(padded(x.shape)) for x in statement.tiles())
         largest = max(largest, *sizes, 0)
@@ -31,7 +32,7 @@ def choose_threads(body: Body, target: Target) -> int:
             wanted = max(wanted, cute.size(tiler_and_tv(pin)[1], 0))
             is_pinned = True
         if isinstance(statement, Dot):
-            wanted = max(wanted, wanted_threads(statement.sizes, statement.a.dtype, target))
+            wanted = max(wanted, wanted_threads(statement.sizes, statement.a.dtype, target, rows))
             demanded = max(demanded, WARP_SIZE * math.prod(statement.warps or [0]))
     if wanted and not is_pinned:
         wanted = max(wanted, *padded((_carried_words(body) // _MOST_CARRIED_WORDS + 1,)))

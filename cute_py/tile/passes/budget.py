@@ -30,7 +30,7 @@ _USUAL_STAGES = 4
 
 def registers_needed(program: Program) -> int:
     """Estimate the registers of a thread that holds tiles."""
-    tiles = register_pressure(program.body, program.threads) + program.deferred_registers
+    tiles = register_pressure(program.body, program.threads) + program.reserved_registers
     return min(tiles + _SPARE_REGISTERS, MAX_THREAD_REGISTERS)
 
 

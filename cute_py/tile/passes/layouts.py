@@ -63,7 +63,8 @@ def choose_layouts(program: Program) -> None:
 def pattern_of(access: Access, writes: bool) -> costs.Pattern:
     is_global = access.engine.space is Space.GLOBAL
     dtype = access.engine.dtype
-    return costs.Pattern(dtype, access.axis, access.vector, access.is_contiguous, is_global, writes)
+    vector = access.interior.access.vector
+    return costs.Pattern(dtype, access.axis, vector, access.is_contiguous, is_global, writes)
 
 
 def fetch_route(access: Access, threads: int) -> BitLayout:
@@ -227,7 +228,7 @@ class _Graph:
 
     def _access(self, node: Node, access: Access, writes: bool) -> None:
         pattern = pattern_of(access, writes)
-        seeds = self._rows(node, access.axis, access.vector)
+        seeds = self._rows(node, access.axis, pattern.vector)
         self._cost(node, lambda layout: costs.best_route(layout, pattern)[0], *seeds)
         for operand in tiles_in(*access.expressions()):
             self._link(operand, node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 import cute_py as cute
@@ -106,6 +107,10 @@ class _Placer:
         """What prepares a tile follows its definition, and so stays out of later loops."""
         self._instead: dict[ir.Statement, Body] = {}
         self._prepared: dict[object, TileValue] = {}
+        self._written: dict[TileVariable, list[TileValue]] = defaultdict(list)
+        for write in tiles.tile_statements(program.body):
+            if isinstance(write, tiles.WriteTile):
+                self._written[write.variable].append(write.source)
         self._depths: dict[ir.Statement, int] = {}
         self._measure(program.body, 0)
 
@@ -132,13 +137,18 @@ class _Placer:
             axis in (None, k) or dot.a.dtype.bits != 16
             for axis, k in zip(axes, dot.k_axes, strict=True)
         ]
+        result_axes = [
+            k if self._is_computed_from_result(x, True) else None
+            for x, k in zip(operands, dot.k_axes, strict=True)
+        ]
         product = Product(
             dot.sizes,
             (dot.a.dtype, dot.b.dtype),
             (axes[0] is None, axes[1] is None),
             (is_k_major[0], is_k_major[1]),
             dot.acc is not None,
-            self._feeds_product(dot.result),
+            self._feeds_product(dot.result) or self._is_computed_from_result(dot.acc, False),
+            (result_axes[0], result_axes[1]),
         )
         dot.plan = plan_product(
             product, program.target, program.threads, dot.instruction, dot.warps
@@ -174,6 +184,21 @@ class _Placer:
                 if isinstance(user, Map) and user.shape == value.shape:
                     pending += [x for x in user.outputs if x not in seen]
                     seen.update(user.outputs)
+        return False
+
+    def _is_computed_from_result(self, value: TileValue | None, is_carried: bool) -> bool:
+        """Return whether a tile takes its layout from a product that is not transposed."""
+        pending = [value] if value else []
+        seen = {value}
+        while pending:
+            maker = self._definitions[pending.pop()]
+            if isinstance(maker, Dot):
+                return not (maker.plan and maker.plan.is_swapped)
+            sources = maker.operands() if isinstance(maker, Map) else []
+            if isinstance(maker, tiles.ReadTile) and is_carried:
+                sources = self._written[maker.variable]
+            pending += [x for x in sources if x not in seen and x.shape == maker.tiles()[0].shape]
+            seen.update(sources)
         return False
 
     def _add(self, source: TileValue, statement: TileStatement) -> TileValue:

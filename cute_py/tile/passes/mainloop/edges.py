@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import REGISTER_BITS
 from cute_py.ir.passes import Body, Cloner
-from cute_py.tile.ir.access import least_over, slack
+from cute_py.tile.ir.access import holds_throughout
 from cute_py.tile.ir.statements import (
     DeclareTile,
     Dot,
@@ -24,12 +23,9 @@ from cute_py.tile.ir.statements import (
 from cute_py.tile.ir.values import (
     TileValue,
     TileVariable,
-    all_of,
     conjuncts,
     tiles_in,
-    varying_axes,
 )
-from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.program import Program
 
 _FEWEST_ELEMENTS = 16  # of a thread, to be worth a branch
@@ -97,7 +93,9 @@ def branch_round_masks(program: Program) -> None:
             for statement in old:
                 mask = next((x for x in masks if x.statement is statement), None)
                 body.append(cloner.statement(statement))
-                if mask and (is_whole := _holds_throughout(mask.test, mask.source.shape)):
+                layout = mask and mask.source.layout
+                is_whole = mask and layout and holds_throughout(mask.test, layout.reach)
+                if mask and is_whole and is_whole is not ir.FALSE:
                     body[-1:] = _under_branch(body[-1], is_whole)
                     cloner = Cloner({**cloner.values, mask.source: mask.statement.outputs[0]}, True)
 
@@ -146,18 +144,3 @@ def _under_branch(statement: ir.Statement, is_whole: ir.Expr) -> Body:
         ir.If(is_whole, [WriteTile(variable, mask.source, line=line)], masking, line=line),
         ReadTile(result, variable, line=line),
     ]
-
-
-def _holds_throughout(test: ir.Expr, shape: Shape) -> ir.Expr | None:
-    """Return a test of numbers alone which implies that some edges lie beyond a tile."""
-    parts = []
-    for part in conjuncts(test):
-        if len(varying_axes(part)) == 1:
-            room = slack(part)
-            if not (room := room and least_over(room, shape)):
-                return None
-            part = ir.build("lt", ir.Const(0, cute.int64), room.expr(cute.int64))
-        if tiles_in(part) or varying_axes(part):
-            return None
-        parts.append(part)
-    return all_of(parts)

@@ -25,6 +25,7 @@ from cute_py.tile.ir.statements import (
     TileStatement,
     WriteTile,
     bodies_in,
+    has_operands_in_place,
     is_async,
 )
 from cute_py.tile.ir.values import TileVariable, symbols_in
@@ -139,7 +140,8 @@ def _tail(body: Body) -> Body:
     is_kept = len(releases) == len(rings) and all(x.stages >= MIN_STAGES for x in rings)
     others = {x for own in body if own not in waits for x in own.results()}
     is_staged = not any(x.b in others for x in dots)
-    if not (is_apart and is_final and is_kept and is_staged):
+    is_placed = all(map(has_operands_in_place, dots))
+    if not (is_apart and is_final and is_kept and is_staged and is_placed):
         return []
     return [x for x in body if x in (*dots, *writes, *releases)]
 

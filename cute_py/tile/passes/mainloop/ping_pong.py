@@ -24,7 +24,9 @@ def take_turns(program: Program) -> None:
     found = False
     for body in bodies_in(program.body) if is_possible and wanted is not False else ():
         for loop in [x for x in body if isinstance(x, ir.For)]:
-            is_worth_it = wanted or sum(map(is_async, loop.body)) > 1
+            dots = [x for x in loop.body if isinstance(x, Dot) and is_async(x)]
+            # Warpgroups that trade operands meet in each iteration, and so cannot drift apart.
+            is_worth_it = wanted or (len(dots) > 1 and all(map(_needs_no_barrier, dots)))
             if is_worth_it and (turn := _turn(loop.body)):
                 found = True
                 loop.body.insert(turn.stop, Turn("pass", line=loop.line))
@@ -67,9 +69,7 @@ def _turn(body: Body) -> range | None:
 
 def _needs_no_barrier(statement: ir.Statement) -> bool:
     if isinstance(statement, Dot):
-        wanted = statement.wanted_layouts()
-        is_placed = (x.layout and x.layout.threads == own.threads for x, own in wanted)
-        return is_async(statement) and all(is_placed)
+        return is_async(statement) and tiles.has_operands_in_place(statement)
     if isinstance(statement, tiles.ReadTile):
         return statement.variable.layout == statement.result.layout
     if isinstance(statement, tiles.WriteTile):

@@ -16,6 +16,8 @@ from cute_py.errors import at_line
 from cute_py.ir.passes import Body, Cloner
 from cute_py.tile.ir.access import Polynomial, least_over, slack
 from cute_py.tile.ir.statements import (
+    AllGather,
+    Dot,
     Load,
     Map,
     Store,
@@ -27,6 +29,7 @@ from cute_py.tile.ir.values import (
     TileValue,
     symbols_in,
     tiles_in,
+    varying_axes,
 )
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.dependences import LOOPS
@@ -75,6 +78,10 @@ def _split(program: Program, loop: ir.For) -> Body:
     has_inner = any(isinstance(x, LOOPS) and x.label.name != "fma" for x in ir.walk(loop.body))
     if has_inner or ir.may_exit(loop.body) or loop.label.name in ("prologue", "persistent"):
         return [loop]
+    statements = list(tile_statements(loop.body))
+    if any(isinstance(x, AllGather) for x in statements):  # Blocks would meet in different copies.
+        return [loop]
+    has_products = any(isinstance(x, Dot) for x in statements)
     inner = {loop.index, *(x for statement in ir.walk(loop.body) for x in statement.results())}
     known: dict[ir.Expr, ir.Expr] = {}
     firsts: list[ir.Expr] = []
@@ -84,15 +91,23 @@ def _split(program: Program, loop: ir.For) -> Body:
         room = slack(test if value else ir.build("invert", test), loop.index)
         room = room and least_over(room, shape)
         scale = room and room.coefficient(loop.index).constant
-        if room is None or not scale or known.get(test) is ir.Const(not value, cute.bool_):
+        if room is None or known.get(test) is ir.Const(not value, cute.bool_):
             continue
+        is_edge = scale == 0 and len(varying_axes(test)) == 1 and room.constant is None
+        if not (scale or (is_edge and cost and has_products)):
+            continue
+        assert scale is not None
         rest = (room - Polynomial({(loop.index,): scale})).expr(cute.int64)
         if any(x in inner or isinstance(x, TileValue | Coordinate) for x in symbols_in(rest)):
             continue
         # It holds where `rest + scale * index` is positive.
         known[test] = ir.Const(value, cute.bool_)
         saved += cost
-        if scale > 0:
+        if not scale:  # the same in each iteration, as the edge of a head's dimension is
+            is_whole = ir.build("lt", _wide(0), rest)
+            ends = (ir.cast(x, cute.int64) for x in (loop.stop, loop.start))
+            stops.append(ir.build("select", is_whole, *ends))
+        elif scale > 0:
             firsts.append(_ceil_div(ir.build("sub", _wide(1), rest), _wide(scale)))
         else:
             stops.append(_ceil_div(rest, _wide(-scale)))

@@ -36,7 +36,7 @@ def defer_stores(program: Program) -> None:
         body.insert(issued + 1, SendPiece(False, line=store.line))
         # A short loop leaves some, whose registers the next result is then computed into.
         outer.body.insert(outer.body.index(loops[-1]) + 1, SendPiece(True, line=store.line))
-        program.deferred_registers = size
+        program.reserved_registers = size
         with at_line(store.line):
             program.note("store", "deferred into the next tile's loop")
         return

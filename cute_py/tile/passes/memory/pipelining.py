@@ -9,7 +9,7 @@ from cute_py import ir
 from cute_py.ir.passes import Body
 from cute_py.pipeline import MIN_STAGES
 from cute_py.tile.ir.schedule import Await, Close, Fetch, Open, Ring, TensorView, Transfer
-from cute_py.tile.ir.statements import Dot, Load, bodies_in, tile_statements
+from cute_py.tile.ir.statements import Dot, Load, bodies_in, tile_statements, users
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import is_written, rereads_in_place
 from cute_py.tile.passes.memory import staging
@@ -59,7 +59,9 @@ def _chosen(program: Program, loop: ir.For, ahead: Lookahead) -> list[Load]:
         x for x in loads if not is_written(x, ahead.written) and ahead.slice_for([x]) is not None
     ]
     needed = [x for x in early if x.result.shared]
-    if not (needed or program.options.stages):
+    readers = users(loop.body)
+    has_operands = needed or any(staging.feeds_product(x, readers) for x in early)
+    if not (has_operands or program.options.stages):
         return asked
     addresses = {x for load in needed for x in ahead.slice_for([load]) or ()}
     beside = [
@@ -96,10 +98,15 @@ def _pipelined(program: Program, loop: ir.For) -> Body:
     loads = _chosen(program, loop, ahead)
     if not loads:
         return [loop]
+    narrow = (x for x in loads if x.result.dtype.bytes_of(x.access.vector) < 4)
+    copied = (math.prod(x.result.shape) for x in narrow if not _view(program, x))
+    program.reserved_registers = max(program.reserved_registers, sum(copied) // program.threads)
     stages = max((x.staging.stages or 0 for x in loads if x.staging), default=0)
     if not stages:
         others = (x for x in staging.loads_in(program.body) if x.result.shared and x not in loads)
         held = [x.result.bytes for x in others if x.result.birth < loop.index.birth]
+        waits = (x for x in tile_statements(program.body) if isinstance(x, Await))
+        held += [x.stages * x.stage_bytes for x in {y.ring for y in waits} if x.has_producer]
         stage_bytes = sum(staging.slot_of(x).bytes for x in loads)
         stages, program.blocks = budget.choose_stages(
             program, bool(program.producer), stage_bytes, sum(held)

@@ -25,6 +25,7 @@ from cute_py.tile.ir.statements import (
     TileStatement,
     bodies_in,
     tile_statements,
+    users,
 )
 from cute_py.tile.ir.values import TileValue
 from cute_py.tile.passes import budget
@@ -91,6 +92,9 @@ class _Roles:
         self._written = written_buffers(program.body)
         self._last_uses = {id(x): staging.LastUses(x) for x in bodies_in(program.body)}
         self._views: dict[Load, TensorView] = {}
+        self._users = users(program.body)
+        self._left: list[Load] = []
+        """The operands in loops that threads have to fetch, and that need stages too."""
         extracts = (x for x in self._places.number if isinstance(x, Extract))
         self._sendable = {x for x in extracts if not self._is_in_innermost_loop(x)}
         """The producer may wait for these numbers. In a mainloop it could then not run ahead."""
@@ -103,17 +107,25 @@ class _Roles:
         program = self._program
         loads = staging.loads_in(program.body)
         is_asked = program.options.producer
-        needed = [
+        wanted = [
             x
             for x in loads
-            if (x.result.shared or (is_asked and self._is_optional(x))) and self._can_fetch(x)
+            if x.result.shared or ((is_asked or self._feeds_mainloop(x)) and self._is_optional(x))
         ]
+        needed = [*filter(self._can_fetch, wanted)]
+        self._left = [
+            x for x in wanted if x.result.shared and x not in needed and self._places.loops(x)
+        ]
+        # Threads that fetch one operand meet in each iteration, and then may as well fetch all.
+        busy = [] if is_asked else [self._places.body[x] for x in self._left]
+        needed = [x for x in needed if not any(self._places.body[x] is body for body in busy)]
         if not (any(map(self._places.loops, needed)) or len(needed) > 4):
             return
         beside = [x for x in loads if x not in needed and self._is_optional(x)]
         mainloops = [self._places.body[x] for x in needed if self._is_in_mainloop(x, needed)]
         inner = [x for x in beside if any(self._places.body[x] is body for body in mainloops)]
         outer = [x for x in beside if x not in inner and self._can_fetch(x)]
+        outer = [x for x in outer if not any(self._places.body[x] is body for body in busy)]
         needed += filter(self._can_fetch, inner)
         for chosen, fewest in (
             ([*needed, *outer], _ENOUGH_STAGES),
@@ -124,6 +136,9 @@ class _Roles:
             if self._share_out(groups, fewest):
                 return self._rewrite(groups)
         program.blocks = 1
+
+    def _feeds_mainloop(self, load: Load) -> bool:
+        return bool(self._places.loops(load)) and staging.feeds_product(load, self._users)
 
     def _last_use(self, body: Body, tiles: Sequence[TileValue]) -> int:
         return self._last_uses[id(body)].position(tiles)
@@ -252,7 +267,7 @@ class _Roles:
         if any(self._places.loops(x) and x.values[-1].bytes >= _LARGE_BYTES for x in stores):
             other_bytes += STORE_BYTES
         deep = [x for x in rings if not x.stages]
-        stage_bytes = sum(x.stage_bytes for x in deep)
+        stage_bytes = sum(x.stage_bytes for x in deep) + sum(x.result.bytes for x in self._left)
         stages, program.blocks = budget.choose_stages(program, True, stage_bytes, other_bytes)
         if stages < min(fewest, asked or fewest):
             return False

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import cute_py as cute
 from cute_py import ir
@@ -11,7 +12,16 @@ from cute_py.errors import at_line
 from cute_py.hardware import Space
 from cute_py.ir.passes import Body
 from cute_py.tile.ir.schedule import TensorView, Transfer
-from cute_py.tile.ir.statements import Load, TileStatement, ToThreads, tile_statements
+from cute_py.tile.ir.statements import (
+    Dot,
+    Load,
+    Map,
+    Take,
+    TileStatement,
+    ToShared,
+    ToThreads,
+    tile_statements,
+)
 from cute_py.tile.ir.values import TileValue
 from cute_py.tile.layouts.shared import SharedLayout, shared_layout
 from cute_py.tile.passes.dependences import is_written, written_buffers
@@ -31,6 +41,22 @@ def could_be_staged(load: Load) -> bool:
     is_wide = load.result.dtype.bytes_of(load.access.vector) >= 4 or load.access.is_contiguous
     is_fit = is_wide and load.result.bytes >= _FEWEST_BYTES and load.result.dtype is not cute.bool_
     return not load.result.shared and is_stageable(load) and is_fit
+
+
+def feeds_product(load: Load, users: Mapping[ir.Expr, list[TileStatement]]) -> bool:
+    """Return whether a load becomes a product's operand, element by element, as by a cast."""
+    pending = [load.result]
+    seen = {load.result}
+    while pending:
+        tile = pending.pop()
+        for user in users.get(tile, ()):
+            if isinstance(user, Dot) and tile in (user.a, user.b):
+                return True
+            if isinstance(user, Map | Take | ToShared):
+                later = [x for x in user.tiles() if x not in seen]
+                pending += [x for x in later if math.prod(x.shape) == math.prod(tile.shape)]
+                seen.update(later)
+    return False
 
 
 def slot_of(load: Load) -> SharedLayout:
