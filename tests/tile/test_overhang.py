@@ -206,6 +206,46 @@ def test_tiles_of_one_tensor_are_combined_wherever_either_has_an_element(target)
 
 
 @on_each_target
+def test_the_taps_of_a_pooling_window_count_wherever_they_exist(target):
+    @tile.kernel
+    def kernel(x, y):
+        rows, columns = tile.arange(8)[:, None], tile.arange(8)
+        up, left, down, right = (
+            tile.gather(x, (rows + i, columns + j)) for i, j in ((-1, 0), (0, -1), (1, 0), (0, 1))
+        )
+        tile.store(y, maximum(up, left).filled(9), (0, 0, 0))
+        tile.store(y, maximum(maximum(maximum(up, left), down), right).filled(9), (1, 0, 0))
+        tile.store(y, (left + up + right).filled(9), (2, 0, 0))
+
+    x, y = negatives((5, 6)), negatives((3, 8, 8))
+    target.launch(kernel, x, y)
+    around = np.ma.masked_invalid(np.pad(x, ((1, 4), (1, 3)), constant_values=np.nan))
+    up, left, down, right = (around[i:, j:][:8, :8] for i, j in ((0, 1), (1, 0), (2, 1), (1, 2)))
+    taps = np.ma.stack([up, left, right, down])
+    expected = taps[:2].max(0), taps.max(0), taps[:3].sum(0)
+    np.testing.assert_array_equal(y, [x.filled(9) for x in expected])
+
+
+@on_each_target
+@pytest.mark.parametrize("is_explicit", [False, True])
+def test_a_decayed_product_keeps_the_rows_that_a_tile_lacks(target, is_explicit):
+    @tile.kernel
+    def kernel(x, decay, w, y):
+        acc = tile.zeros((64, 16))
+        for i in cute.range(cute.ceil_div(x.shape[0], 64)):
+            operands = tile.load(x, (64, 16), (i, 0)), tile.load(w, (16, 16))
+            acc *= tile.load(decay, 64, i)[:, None]
+            acc = tile.dot(*operands, acc) if is_explicit else acc + operands[0] @ operands[1]
+        tile.store(y, acc.filled(99))
+
+    x, w, y = integers((70, 16), "f16"), integers((16, 16), "f16", 1), normal((64, 16))
+    target.launch(kernel, x, np.full(70, 0.5, np.float32), w, y)
+    products = x.astype(float) @ w
+    products[:6] = products[:6] / 2 + products[64:]
+    np.testing.assert_array_equal(y, products[:64])
+
+
+@on_each_target
 @pytest.mark.parametrize("count", [5, 64, 150])
 @pytest.mark.parametrize("is_unrolled", [False, True])
 def test_accumulators_keep_their_elements(target, count, is_unrolled):

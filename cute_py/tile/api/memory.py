@@ -19,7 +19,7 @@ from cute_py.tile.api import creation, elementwise, indexing
 from cute_py.tile.api.recording import current, record
 from cute_py.tile.api.tile import Tile
 from cute_py.tile.ir.access import Access
-from cute_py.tile.ir.statements import Atomic, Edge, Load, Prefetch, Store
+from cute_py.tile.ir.statements import Atomic, Edge, Extent, Load, Prefetch, Store
 from cute_py.tile.ir.values import TileValue, all_of, conjuncts, coordinates, varying_axes
 from cute_py.tile.layouts import shapes
 from cute_py.tile.layouts.bits import Shape
@@ -114,8 +114,9 @@ def _edges(access: Access, extents: Sequence[cute.Int]) -> tuple[Edge, ...]:
     tests |= {frozenset([axis]): [] for axis in range(-len(extents), 0)}
     for test in conjuncts(access.mask):
         tests.setdefault(varying_axes(test), []).append(test)
+    buffer = access.engine.buffer
     return tuple(
-        Edge(all_of(own), axes, (access.engine.buffer, *(as_index(extents[x]) for x in axes)))
+        Edge(all_of(own), axes, Extent(buffer, tuple(as_index(extents[x]) for x in axes)))
         for axes, own in tests.items()
     )
 
@@ -143,7 +144,16 @@ def _picked(tensor: cute.Tensor, indices: Indices, mask: Mask, *values: Tile) ->
     check_indices(tensor)
     access = Access.of(tensor, shape, tuple(map(_as_natural, formulas)))
     sources = dict.fromkeys(source for x in (*given, wanted) for source in x._sources)
-    return _Elements(access.masked(*tests, wanted._formula), tuple(sources))
+    edges = (
+        Edge(
+            test,
+            varying_axes(formula),
+            Extent(access.engine.buffer, as_index(extent)),
+            is_of_index=True,
+        )
+        for formula, test, extent in zip(formulas, tests, extents, strict=True)
+    )
+    return _Elements(access.masked(*tests, wanted._formula), tuple(sources), tuple(edges))
 
 
 def _as_natural(index: ir.Expr) -> ir.Expr:

@@ -61,15 +61,47 @@ def widener(shape: Shape, dtype: cute.DType) -> Callable[[object], object]:
 
 def note_update(old: Tile, new: object) -> None:
     """Note that `new` takes the place of `old`, as a loop's next iteration or `+=` makes it."""
+    if not isinstance(new, Tile):
+        return
+    for tile in sorted(_history(old, new, False), key=lambda x: x._formula.birth):
+        steps = [x for x in _history(old, tile, True) if x is not old]
+        if all(x._replaces is not None and _is_newer(x, old) for x in steps):
+            for step in steps:  # Each of `h *= a` and `h += b` updates `h` by itself.
+                _mark(step._replaces, step)
+        elif _is_newer(tile, old):
+            _mark(old, tile)
+
+
+def _is_newer(tile: Tile, other: Tile) -> bool:
+    return tile._formula.birth > other._formula.birth
+
+
+def _history(old: Tile, new: Tile, has_steps: bool) -> list[Tile]:
+    """Return what `new` is on each path since `old`, and with `has_steps`, what those replaced."""
+    found = []
     pending = [new]
-    seen = {old}
+    seen = set()
     while pending:
-        tile = pending.pop()
-        if not isinstance(tile, Tile) or tile in seen or tile._formula.birth <= old._formula.birth:
+        if id(tile := pending.pop()) in seen:
             continue
-        seen.add(tile)
-        maker = tile._maker
-        if isinstance(maker, TilePhi):
-            pending += maker.arrivals
-        elif isinstance(maker, Map) and (tile.shape, tile.dtype) == (old.shape, old.dtype):
-            maker.updates = maker.updates or old._formula
+        seen.add(id(tile))
+        if isinstance(tile._maker, TilePhi) and _is_newer(tile, old):
+            pending += tile._maker.arrivals
+            continue
+        found.append(tile)
+        if has_steps and tile._replaces is not None and _is_newer(tile, old):
+            pending.append(tile._replaces)
+    return found
+
+
+def _mark(old: Tile | None, new: Tile) -> None:
+    maker = new._maker
+    if (
+        old is None
+        or not isinstance(maker, Map)
+        or (new.shape, new.dtype) != (old.shape, old.dtype)
+    ):
+        return
+    new._replaces = old
+    if not any(x is old._formula for x in maker.updates):
+        maker.updates += (old._formula,)

@@ -45,6 +45,8 @@ class Tile(cute.Arithmetic):
     shape: tuple[int, ...]
     dtype: cute.DType
     _maker: Map | Load | phi.TilePhi | None = None
+    _replaces: Tile | None = None
+    """The tile whose name it took over, by an augmented assignment or as an accumulator."""
     _shared: tuple[Tile, tuple[int, ...]] | None = None
     """The tile in shared memory of which this is a view, and the order of that one's axes."""
 
@@ -229,6 +231,8 @@ def _augmented(name: str) -> Callable[[Tile, Other], Tile]:
             current().expect_use(result._value())
         if name in ("add", "sub", "or", "xor"):
             phi.note_update(self, result)
+        elif result is not self:
+            result._replaces = self
         return result
 
     return assign

@@ -7,7 +7,7 @@ threads of a block run each of them together.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from cute_py import ir
@@ -115,8 +115,11 @@ class Map(TileStatement):
     sources: tuple[TileValue, ...] = ()
     """The tiles that it was computed from, even if the formulas have been simplified since."""
     mask: ir.Expr = ir.TRUE
-    updates: ir.Expr | None = None
-    """The accumulator that it may be the next value of, which stays where an addend is missing."""
+    updates: tuple[ir.Expr, ...] = ()
+    """The accumulator that it may be the next value of, which stays where an addend is missing.
+
+    Any further ones are earlier values of that, as at the start of the iteration.
+    """
     settles: tuple[int, ...] = ()
     """The axes along which just those elements are there for which `exists` holds."""
     exists: ir.Expr = ir.TRUE
@@ -184,16 +187,25 @@ class Staging(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Extent:
+    """How long a tensor is along some axes, which is equal for the tiles that lie end to end."""
+
+    tensor: Hashable
+    length: Hashable = None
+
+
+@dataclass(frozen=True)
 class Edge:
     """The part of a load's mask that says where its tensor ends along `axes`."""
 
     test: ir.Expr
     axes: frozenset[int]
-    tensor: Hashable
-    """Equal for the tiles that lie end to end in one tensor."""
+    extent: Extent
+    is_of_index: bool = False
+    """Whether it is the range of a gather's index, and so may leave holes anywhere."""
 
     def substituted(self, function: Callable[[ir.Expr], ir.Expr]) -> Edge:
-        return Edge(function(self.test), self.axes, self.tensor)
+        return replace(self, test=function(self.test))
 
 
 @dataclass(eq=False)

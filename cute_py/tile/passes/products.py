@@ -49,7 +49,7 @@ def fuse_additions(program: Program) -> None:
 
 def _addends(statement: ir.Statement) -> list[tuple[ir.Expr, ir.Expr]]:
     """Return both readings of an accumulating sum of two tiles, the later operand first."""
-    if not isinstance(statement, Map) or statement.function.body or statement.updates is None:
+    if not isinstance(statement, Map) or statement.function.body or len(statement.updates) != 1:
         return []
     (total,) = statement.function.values
     if not (isinstance(total, ir.Op) and total.name == "add"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py import ir
@@ -74,6 +75,33 @@ def _masks(loop: ir.For) -> Iterator[tuple[ir.Expr, bool, Shape, int]]:
                         yield *pair, statement.shape, layout.count
 
 
+class _Range(NamedTuple):
+    """Where `rest + scale * index` is positive, a test has its usual `value` all over a tile."""
+
+    test: ir.Expr
+    value: bool
+    rest: ir.Expr
+    scale: int
+    cost: int
+
+
+def _ranges(loop: ir.For) -> Iterator[_Range]:
+    inner = {loop.index, *(x for statement in ir.walk(loop.body) for x in statement.results())}
+    values: dict[ir.Expr, bool] = {}
+    for test, value, shape, cost in _masks(loop):
+        room = slack(test if value else ir.build("invert", test), loop.index)
+        room = room and least_over(room, shape)
+        if room is None or room.constant is not None:
+            continue
+        scale = room.coefficient(loop.index).constant
+        if scale is None or values.get(test, value) != value:
+            continue
+        rest = (room - Polynomial({(loop.index,): scale})).expr(cute.int64)
+        if not any(x in inner or isinstance(x, TileValue | Coordinate) for x in symbols_in(rest)):
+            values[test] = value
+            yield _Range(test, value, rest, scale, cost)
+
+
 def _split(program: Program, loop: ir.For) -> Body:
     has_inner = any(isinstance(x, LOOPS) and x.label.name != "fma" for x in ir.walk(loop.body))
     if has_inner or ir.may_exit(loop.body) or loop.label.name in ("prologue", "persistent"):
@@ -81,38 +109,24 @@ def _split(program: Program, loop: ir.For) -> Body:
     statements = list(tile_statements(loop.body))
     if any(isinstance(x, AllGather) for x in statements):  # Blocks would meet in different copies.
         return [loop]
-    has_products = any(isinstance(x, Dot) for x in statements)
-    inner = {loop.index, *(x for statement in ir.walk(loop.body) for x in statement.results())}
-    known: dict[ir.Expr, ir.Expr] = {}
-    firsts: list[ir.Expr] = []
-    stops: list[ir.Expr] = []
-    saved = 0
-    for test, value, shape, cost in _masks(loop):
-        room = slack(test if value else ir.build("invert", test), loop.index)
-        room = room and least_over(room, shape)
-        scale = room and room.coefficient(loop.index).constant
-        if room is None or known.get(test) is ir.Const(not value, cute.bool_):
-            continue
-        is_edge = scale == 0 and len(varying_axes(test)) == 1 and room.constant is None
-        if not (scale or (is_edge and cost and has_products)):
-            continue
-        assert scale is not None
-        rest = (room - Polynomial({(loop.index,): scale})).expr(cute.int64)
-        if any(x in inner or isinstance(x, TileValue | Coordinate) for x in symbols_in(rest)):
-            continue
-        # It holds where `rest + scale * index` is positive.
-        known[test] = ir.Const(value, cute.bool_)
-        saved += cost
-        if not scale:  # the same in each iteration, as the edge of a head's dimension is
-            is_whole = ir.build("lt", _wide(0), rest)
-            ends = (ir.cast(x, cute.int64) for x in (loop.stop, loop.start))
-            stops.append(ir.build("select", is_whole, *ends))
-        elif scale > 0:
-            firsts.append(_ceil_div(ir.build("sub", _wide(1), rest), _wide(scale)))
-        else:
-            stops.append(_ceil_div(rest, _wide(-scale)))
-    if saved < _FEWEST_MASKED:
+    found = list(_ranges(loop))
+    ranges = [x for x in found if x.scale]
+    # An edge that is the same throughout, as a head's last column is, may cut each tile. All
+    # iterations then keep all masks, so it has to be worth that risk.
+    fixed = [x for x in found if x.cost and not x.scale and len(varying_axes(x.test)) == 1]
+    is_costly = 2 * sum(x.cost for x in fixed) >= sum(x.cost for x in ranges)
+    ranges += fixed if is_costly and any(isinstance(x, Dot) for x in statements) else []
+    if sum(x.cost for x in ranges) < _FEWEST_MASKED:
         return [loop]
+    known: dict[ir.Expr, ir.Expr] = {x.test: ir.Const(x.value, cute.bool_) for x in ranges}
+    ends = [ir.cast(x, cute.int64) for x in (loop.stop, loop.start)]
+    firsts = [
+        _ceil_div(ir.build("sub", _wide(1), x.rest), _wide(x.scale)) for x in ranges if x.scale > 0
+    ]
+    stops = [_ceil_div(x.rest, _wide(-x.scale)) for x in ranges if x.scale < 0]
+    stops += [
+        ir.build("select", ir.build("lt", _wide(0), x.rest), *ends) for x in ranges if not x.scale
+    ]
     first = _on_step(loop, firsts, "max", loop.start) if firsts else loop.start
     stop = _on_step(loop, stops, "min", first) if stops else loop.stop
     parts = [Cloner(known).statement(replace(loop, start=first, stop=_at_most(stop, loop)))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cute_py import ir
@@ -28,7 +28,7 @@ def combined(value: ir.Expr, statement: Map, known: Known) -> tuple[ir.Expr, Pre
         if all(isinstance(x, TileValue) and x.shape == statement.shape for x in (a, b)):
             value, presence = _folded(value, a, b, presence, known)
     # Beside a tile of the tensor that it is fed from, an accumulator's constant is a value too.
-    loaded = {x.key for x in presence.terms if not (x.has_start or x.is_fill)}
+    loaded = {x.key for x in presence.terms if not (x.has_start or x.is_fill or x.is_accumulated)}
     needed = (x for x in presence.terms if not (x.has_start and x.key in loaded))
     terms = (replace(x, is_zero=_is_constant(_without(x, value, known))) for x in needed)
     return value, presence._replace(terms=tuple(terms))
@@ -67,7 +67,8 @@ def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> 
     def is_optional(term: Term) -> bool:
         is_settled = term.is_fill or term.test is ir.TRUE or term.test in needed
         is_lent = term.is_edge and has_number and statement.splices not in term.axes
-        return not (is_settled or is_lent or (term.has_start and tested.of_key(term.key)))
+        is_valued = term.has_start and (term.is_running or tested.of_key(term.key))
+        return not (is_settled or is_lent or is_valued)
 
     optional = [[x for x in side.terms if is_optional(x)] for side in sides]
     if not any(optional):
@@ -76,30 +77,49 @@ def _chosen(select: ir.Op, presence: Presence, known: Known, statement: Map) -> 
     families = (x.family for side in optional for x in side)
     family = frozenset().union(*(x if isinstance(x, frozenset) else [x] for x in families))
     terms = [x for x in presence.terms if not is_optional(x)]
-    return presence._replace(terms=(*terms, Term(either, varying_axes(either), family)))
+    fed = ir.build("select", test, *(_any_of(_alternatives(x) or [holds(x)]) for x in optional))
+    chosen = Term(either, varying_axes(either), family, alternatives=(fed,) * (fed is not either))
+    return presence._replace(terms=(*terms, chosen))
 
 
 def _folded(
     value: ir.Expr, a: ir.Expr, b: ir.Expr, presence: Presence, known: Known
 ) -> tuple[ir.Expr, Presence]:
     """A sum or an extreme of two tiles of one tensor has an element wherever either does."""
-    keys = dict.fromkeys(x.key for x in presence.terms if x.is_edge)
-    pairs = [(known[a].of_key(key), known[b].of_key(key)) for key in keys]
-    pairs = [(x, y) for x, y in pairs if x and y and holds(x) is not holds(y)]
-    if not pairs:
-        return value, presence
-    terms = [x for x in presence.terms if all(x.key != own[0].key for own, _ in pairs)]
-    for own, other in pairs:
-        terms.append(_union(own, other))
-    for side, kept in enumerate((b, a)):
-        lacking = [term for pair in pairs for term in pair[side] if not term.has_start]
-        value = unless_missing(value, lacking, kept, known)
+    terms = list(presence.terms)
+    lacking: tuple[list[Term], list[Term]] = [], []
+    for tensor in dict.fromkeys(x.tensor for x in terms if x.tensor is not None):
+        sides = [
+            [x for x in known[y].terms if x.tensor == tensor and not x.is_fill] for y in (a, b)
+        ]
+        for pair in _differences(*sides):
+            keys = {x.key for own in pair for x in own}
+            terms = [*(x for x in terms if x.key not in keys), _union(*pair)]
+            for side, own in zip(lacking, pair, strict=True):
+                side += [x for x in own if not x.has_start]
+    for side, kept in zip(lacking, (b, a), strict=True):
+        value = unless_missing(value, side, kept, known)
     return value, presence._replace(terms=tuple(terms))
+
+
+def _differences(a: list[Term], b: list[Term]) -> list[tuple[list[Term], list[Term]]]:
+    """Pair the edges in which two tiles of one tensor differ.
+
+    Those of several axes go together, as tiles that are shifted along both have no common corner.
+    """
+    keys = dict.fromkeys(x.key for x in (*a, *b))
+    pairs = [([x for x in a if x.key == key], [x for x in b if x.key == key]) for key in keys]
+    pairs = [(x, y) for x, y in pairs if holds(x) is not holds(y)]
+    if any(x.is_accumulated for x in (*a, *b)):  # which gains whole rows and columns
+        return [(x, y) for x, y in pairs if x and y]
+    own, other = ([x for pair in pairs for x in pair[side]] for side in (0, 1))
+    return [(own, other)] if own and other else []
 
 
 def _union(*sides: Sequence[Term]) -> Term:
     return replace(
         sides[0][0],
+        axes=frozenset().union(*(x.axes for side in sides for x in side)),
         seen=_any_of(map(_seen, sides)),
         is_zero=False,
         is_accumulated=False,
@@ -150,17 +170,21 @@ def unless_missing(value: ir.Expr, terms: Sequence[Term], kept: ir.Expr, known: 
     return ir.build("select", test, value, ir.cast(kept, value.dtype))
 
 
-def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence]:
-    """Return the terms without which an accumulator stays as it is, and its next presence."""
-    fresh = _of_addends(presence, earlier)
+def updated(
+    presence: Presence, earlier: Presence, keeping: Collection[Key]
+) -> tuple[list[Term], Presence]:
+    """Return the terms without which an accumulator stays as it is, and its next presence.
+
+    Beyond an edge that it shares with its addend it is not worth a select, but for `keeping`.
+    """
+    fresh = _of_addends(presence, earlier, keeping)
     lacking = [term for own in fresh.values() for term in own]
-    # Beyond an edge that it shares with its addend, an accumulator is not worth a select.
-    shared = {(x.key, x.test) for x in presence.terms if not x.is_accumulated}
+    started = {(x.key, x.test) for x in earlier.terms if x.has_start}
     terms = []
     for term in (x for x in presence.terms if x.key not in fresh):
         added = [x for x in lacking if x.axes <= term.axes]
-        if (term.key, term.test) in shared:
-            term = replace(term, has_start=False)
+        if not term.has_start and (term.key, term.test) in started:
+            term = replace(term, lost_start=term.test is not ir.TRUE)
         elif term.has_start and any(x.axes or not term.axes for x in added):
             term = _accumulated(term, [term], added, has_start=True)
         terms.append(term)
@@ -172,20 +196,27 @@ def updated(presence: Presence, earlier: Presence) -> tuple[list[Term], Presence
     return lacking, presence._replace(terms=tuple(terms))
 
 
-def _of_addends(presence: Presence, earlier: Presence) -> dict[Key, list[Term]]:
+def _of_addends(
+    presence: Presence, earlier: Presence, keeping: Collection[Key]
+) -> dict[Key, list[Term]]:
     """Return the terms that an accumulator's next value has from its other operands."""
-    held = {(x.key, x.test) for x in earlier.terms}
+    held = {(x.key, x.test): x.has_start and x.key in keeping for x in earlier.terms}
     fresh: dict[Key, list[Term]] = {}
     brought = {x.axes for x in presence.terms if not (x.is_fill or x.is_running)}
     for term in presence.terms:
         # Accumulators that feed each other would otherwise wait for each other's first element.
         is_optional = term.is_running and term.has_start and term.axes in brought
-        if not (term.is_fill or is_optional) and (term.key, term.test) not in held:
-            own = _alternatives(earlier.of_key(term.key))
-            others = [x for x in term.alternatives if x not in own]
-            term = replace(term, seen=_any_of(others), is_blank=ir.FALSE) if others else term
-            fresh.setdefault(term.key, []).append(term)
-    return {key: [x for x in own if not x.is_accumulated] or own for key, own in fresh.items()}
+        is_kept = held.get((term.key, term.test))
+        if term.is_fill or is_optional or not (is_kept is None or (is_kept and not term.has_start)):
+            continue
+        own = _alternatives(earlier.of_key(term.key))
+        others = [x for x in term.alternatives if x not in own] or term.alternatives
+        term = replace(term, seen=_any_of(others), is_blank=ir.FALSE) if others else term
+        fresh.setdefault(term.key, []).append(term)
+    return {
+        key: [x for x in own if not (x.is_accumulated and x.has_start)] or own
+        for key, own in fresh.items()
+    }
 
 
 def _accumulated(like: Term, before: list[Term], added: list[Term], has_start: bool) -> Term:

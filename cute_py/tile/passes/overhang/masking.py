@@ -10,9 +10,9 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from cute_py import ir
 from cute_py.ir.passes import Body, Cloner, map_bodies
@@ -29,12 +29,12 @@ from cute_py.tile.ir.values import (
     inside,
     least_shape,
     long_axes,
-    symbols_in,
     tiles_in,
     varying_axes,
 )
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.overhang import accumulators
+from cute_py.tile.passes.overhang.carried import Carried, StartIsNeeded
 from cute_py.tile.passes.overhang.presence import (
     Axes,
     Key,
@@ -50,10 +50,19 @@ from cute_py.tile.program import Program
 
 def mask_overhang(program: Program) -> None:
     _complete_sources(program.body)
-    masker = _Masker(program.body)
-    masker.body(program.body)  # which finds the accumulators
-    masker.is_learning = True
-    program.body = masker.body(program.body)
+    keeping: set[Key] = set()
+    while True:
+        masker = _Masker(program.body, keeping)
+        try:
+            masker.body(program.body)  # which finds the accumulators
+            masker.is_learning = True
+            program.body = masker.body(program.body)
+        except StartIsNeeded as need:
+            if need.args[0] in keeping:
+                raise
+            keeping.add(need.args[0])
+        else:
+            return
 
 
 def _spans(body: Body) -> Iterator[Body]:
@@ -79,35 +88,17 @@ def _complete_sources(body: Body) -> None:
             statement.sources = tuple(dict.fromkeys((*statement.sources, *shown)))
 
 
-@dataclass(eq=False)
-class _Carried:
-    """What goes with a variable: terms that always hold for it, and variables for the others."""
-
-    fixed: dict[Key, list[Term]] = field(default_factory=dict)
-    varying: dict[Key, tuple[TileVariable, ir.Registers]] = field(default_factory=dict)
-    started: set[Key] = field(default_factory=set)
-    """The keys of the terms beyond which it keeps the constant that it started as."""
-    data_axes: Axes | None = None
-    starting_axes: Axes | None = None
-    """The `data_axes` of its first value, which are all that an accumulator has in its loop."""
-    is_accumulator: bool = False
-    writes: list[Presence] = field(default_factory=list)
-    earlier: int = -1
-    """How many symbols are defined before it."""
-
-    @property
-    def knowledge(self) -> object:
-        axes = self.data_axes, self.starting_axes
-        return len(self.fixed), len(self.varying), set(self.started), axes
-
-
 class _Masker:
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, keeping: set[Key]) -> None:
         self._definitions = tiles.definitions(body)
-        self._carried: dict[TileVariable, _Carried] = defaultdict(_Carried)
-        writes = (x for x in tiles.tile_statements(body) if isinstance(x, tiles.WriteTile))
-        self._write_counts = Counter(x.variable for x in writes)
+        self._carried: dict[TileVariable, Carried] = defaultdict(Carried)
+        self._written: dict[TileVariable, list[TileValue]] = defaultdict(list)
+        for write in tiles.tile_statements(body):
+            if isinstance(write, tiles.WriteTile):
+                self._written[write.variable].append(write.source)
+        self._keeping = keeping
         self._presence: dict[ir.Expr, Presence] = {}
+        self._reads: dict[TileVariable, TileValue] = {}
         self._order: dict[ir.Expr, int] = {}
         self._made: dict[Hashable, TileValue] = {}
         self._inlined: dict[ir.Expr, ir.Expr] = {}
@@ -124,7 +115,7 @@ class _Masker:
             while is_news:
                 self._rewrite(span)
                 learning = variables if self.is_learning else []
-                is_news = sum(self._learn(x, self._carried[x]) for x in learning) > 0
+                is_news = sum(self._carried[x].learn(x.shape, self._order) for x in learning) > 0
             result += self._out
         self._out = outer
         return result
@@ -137,31 +128,6 @@ class _Masker:
             self._order |= {x: len(self._order) for x in defined if x not in self._order}
             changed = self._visit(copy.copy(statement))
             self._out += [] if changed is None else [changed]
-
-    def _learn(self, variable: TileVariable, carried: _Carried) -> bool:
-        before = carried.knowledge
-        writes = carried.writes
-        carried.data_axes = joined(writes).data_axes
-        carried.starting_axes = joined(writes[:1] if carried.is_accumulator else writes).data_axes
-        given = [x for write in writes for x in write.terms if not x.is_fill]
-        carried.started = {x.key for x in given} - {x.key for x in given if not x.has_start}
-        for key in dict.fromkeys(x.key for x in given if x.key not in carried.varying):
-            is_exempt = carried.is_accumulator and writes[0].is_blank_along(key[1])
-            terms = [x.of_key(key) for x in writes if x.of_key(key) or not is_exempt]
-            tests = {holds(own) for own in (*terms, carried.fixed.get(key, terms[0]))}
-            symbols = symbols_in(*tests)
-            is_earlier = all(
-                isinstance(x, ir.Input) or self._order.get(x, carried.earlier) < carried.earlier
-                for x in symbols
-            )
-            if len(tests) == 1 and is_earlier:
-                carried.fixed[key] = [replace(x, is_zero=False, alternatives=()) for x in terms[0]]
-            else:
-                carried.fixed.pop(key, None)
-                shape = least_shape(variable.shape, key[1])
-                seen = TileVariable("seen", bool_, shape=shape)
-                carried.varying[key] = seen, ir.Registers("is_blank", bool_)
-        return before != carried.knowledge
 
     def _emit(self, statement: ir.Statement) -> None:
         statement.line = self._statement.line
@@ -221,7 +187,7 @@ class _Masker:
 
     @_visit.register
     def _load(self, load: tiles.Load) -> ir.Statement:
-        edges = [Term(x.test, x.axes, x.tensor, is_edge=True) for x in load.edges]
+        edges = [Term(x.test, x.axes, x.extent, is_edge=not x.is_of_index) for x in load.edges]
         known = {part for edge in load.edges for part in conjuncts(edge.test)}
         rest = all_of(x for x in conjuncts(load.access.mask) if x not in known)
         has_fill = load.fill is not None
@@ -265,9 +231,8 @@ class _Masker:
             mask = all_of([holds(presence.terms), inside(statement.shape)])
         if len(statement.outputs) == 1:
             value, presence = accumulators.combined(function.values[0], statement, self._presence)
-            old = statement.updates
-            if old is not None and self._depends(statement, old):
-                lacking, presence = accumulators.updated(presence, self._before(old))
+            for old in (x for x in statement.updates if self._depends(statement, x)):
+                lacking, presence = self._updated(presence, self._before(old))
                 value = accumulators.unless_missing(value, lacking, old, self._presence)
                 self._note_accumulator(old)
             function = replace(function, values=(value,))
@@ -278,8 +243,15 @@ class _Masker:
         terms = (*kept, *terms_of(inline(statement.exists), statement.line))
         self._presence |= dict.fromkeys(statement.outputs, presence._replace(terms=terms))
         return replace(
-            statement, function=function, mask=mask, sources=(), updates=None, exists=ir.TRUE
+            statement, function=function, mask=mask, sources=(), updates=(), exists=ir.TRUE
         )
+
+    def _updated(self, presence: Presence, earlier: Presence) -> tuple[list[Term], Presence]:
+        lacking, presence = accumulators.updated(presence, earlier, self._keeping)
+        for term in earlier.terms:
+            if term.lost_start and any(x.axes and x.axes <= term.axes for x in lacking):
+                raise StartIsNeeded(term.key)
+        return lacking, presence
 
     def _before(self, old: ir.Expr) -> Presence:
         return self._presence[old] if old in self._presence else self._of(tiles_in(old))
@@ -290,17 +262,36 @@ class _Masker:
         seen = set()
         while pending and isinstance(old, TileValue):
             maker = pending.pop()
-            own = maker.sources if isinstance(maker, Map) else [getattr(maker, "acc", None)]
+            own: Sequence[TileValue] = ()
+            if isinstance(maker, Map):
+                own = maker.sources
+            elif isinstance(maker, tiles.Dot) and maker.acc:
+                own = [maker.acc]
+            elif isinstance(maker, tiles.ReadTile):
+                own = self._written[maker.variable]
             if old in own:
                 return True
-            later = [x for x in own if x is not None and x.birth > old.birth and x not in seen]
+            later = [x for x in own if x.birth > old.birth and x not in seen]
             seen.update(later)
             pending += [self._definitions[x] for x in later]
         return not isinstance(old, TileValue)
 
     def _note_accumulator(self, old: ir.Expr) -> None:
         if isinstance(read := self._definitions.get(old), tiles.ReadTile):
-            self._carried[read.variable].is_accumulator = True
+            self._note_variable(read.variable)
+
+    def _note_variable(self, variable: TileVariable) -> None:
+        """Mark an accumulator, and those of the enclosing loops that it is handed on from."""
+        self._carried[variable].is_accumulator = True
+        for source in self._written[variable]:
+            read = self._definitions[source]
+            if isinstance(read, tiles.ReadTile) and not self._carried[read.variable].is_accumulator:
+                is_older = self._carried[read.variable].earlier <= self._carried[variable].earlier
+                if is_older and self._is_in_loop(read.variable):
+                    self._note_variable(read.variable)
+
+    def _is_in_loop(self, variable: TileVariable) -> bool:
+        return len(self._carried[variable].writes) < len(self._written[variable])
 
     @_visit.register
     def _to_shared(self, statement: tiles.ToShared) -> ir.Statement:
@@ -432,9 +423,9 @@ class _Masker:
         lacking: list[Term] = []
         if dot.acc:
             earlier = self._presence[dot.acc]
-            lacking, presence = accumulators.updated(joined([earlier, presence]), earlier)
+            lacking, presence = self._updated(joined([earlier, presence]), earlier)
             for variable in self._variables_behind(dot.acc):
-                self._carried[variable].is_accumulator = True
+                self._note_variable(variable)
         self._presence[dot.result] = presence
         # Zeros in a missing row or column leave the accumulator as it is there.
         return replace(dot, a=self._zeroed(dot.a, 1, lacking), b=self._zeroed(dot.b, 0, lacking))
@@ -474,30 +465,53 @@ class _Masker:
             self._emit(tiles.ReadTile(seen, variable))
             self._emit(ir.Read(is_blank, flag))
             terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
-        is_in_loop = len(carried.writes) < self._write_counts[read.variable]
-        is_running = is_in_loop and carried.is_accumulator
+        is_in_loop = self._is_in_loop(read.variable)
+        is_running = (is_in_loop and carried.is_accumulator) or carried.is_running
         terms = [
             replace(x, has_start=x.key in carried.started, is_running=is_running) for x in terms
         ]
         data_axes = carried.starting_axes if is_in_loop else carried.data_axes
         self._presence[read.result] = Presence(tuple(terms), data_axes)
+        self._reads[read.variable] = read.result
         return read
 
     @_visit.register
     def _write(self, write: tiles.WriteTile) -> ir.Statement:
         carried = self._carried[write.variable]
+        behind = [x for x in self._variables_behind(write.source) if x is not write.variable]
+        carried.is_running |= any(
+            self._carried[x].is_running or (self._carried[x].is_accumulator and self._is_in_loop(x))
+            for x in behind
+        )
+        write.source = self._kept(write)
         presence = self._presence[write.source]
         carried.writes.append(presence)
         for key, (variable, flag) in carried.varying.items():
             own = presence.of_key(key) or presence.started(key[1])
             is_blank: ir.Expr = ir.Const(presence.is_blank_along(key[1]), bool_)
             seen = ir.build("invert", is_blank)
-            if own:
+            if own and carried.is_running and key not in carried.started:
+                # Another path has truly missing elements, which this one's constant is not.
+                seen, is_blank = holds(x for x in own if not x.has_start), ir.FALSE
+            elif own:
                 seen = all_of(x.seen if len(own) == 1 else x.test for x in own)
                 is_blank = own[0].is_blank if len(own) == 1 else ir.FALSE
             self._emit(tiles.WriteTile(variable, self._computed(variable.shape, seen, variable)))
             self._emit(ir.Write(flag, is_blank))
         return write
+
+    def _kept(self, write: tiles.WriteTile) -> TileValue:
+        """Return a product's result, but its accumulator where a factor of that was missing."""
+        dot, old = self._definitions[write.source], self._reads.get(write.variable)
+        if not (isinstance(dot, tiles.Dot) and dot.acc and old and self._depends(dot, old)):
+            return write.source
+        if isinstance(self._definitions[dot.acc], tiles.Dot) or dot.acc is old:
+            return write.source
+        lacking, presence = self._updated(self._presence[write.source], self._presence[old])
+        value = accumulators.unless_missing(write.source, lacking, old, self._presence)
+        result = self._computed(write.source.shape, value)
+        self._presence[result] = presence
+        return result
 
 
 def _from_end(axes: Iterable[int], shape: Shape) -> Axes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cute_py import ir
+from cute_py.tile.ir.statements import Extent
 from cute_py.tile.ir.values import all_of, conjuncts, varying_axes
 
 Axes = frozenset[int]
@@ -32,6 +33,8 @@ class Term:
     """Whether an accumulator is still the constant that it started as, which has every element."""
     has_start: bool = False
     """Whether an accumulator keeps that constant where it is false, for a later addend."""
+    lost_start: bool = False
+    """Whether it has given that up, since all its addends so far end where it does."""
     is_running: bool = False
     """Whether it only tells what accumulators had at the start of this iteration."""
     alternatives: tuple[ir.Expr, ...] = ()
@@ -44,6 +47,11 @@ class Term:
     @property
     def key(self) -> Key:
         return self.family, self.axes
+
+    @property
+    def tensor(self) -> Hashable:
+        """The tensor that it is an edge of, or the range of a gather's index into; else None."""
+        return self.family.tensor if isinstance(self.family, Extent) else None
 
     def matters_along(self, axes: Iterable[int]) -> bool:
         """Return whether it can tell elements along `axes` apart, or rule them all out."""
