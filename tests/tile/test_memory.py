@@ -39,6 +39,21 @@ def test_vectors_follow_the_alignment(columns, size):
     assert [x.detail for x in choices if x.layout] == [f"{size}-byte accesses, masked"] * 2
 
 
+@on_each_device
+@pytest.mark.parametrize("length", [1, 1023, 2051])
+def test_an_odd_length_is_vectorised_up_to_its_end(device, length):
+    @tile.kernel
+    def double(x, y):
+        place = cute.block_idx().x
+        tile.store(y, 2 * tile.load(x, 1024, place), place)
+
+    x, around = normal(length, "f16"), integers(2064, "f16", low=7, high=8)
+    run(device, double.launch, x, around[:length], grid=cute.ceil_div(length, 1024))
+    np.testing.assert_array_equal(around, np.pad(2 * x, (0, 2064 - length), constant_values=7))
+    odd = cute.Tensor(2051, "f16", dynamic=True)
+    assert details(double.choices(odd, odd), "load") == ["16-byte accesses, masked"]
+
+
 @pytest.mark.parametrize("dtype", ["i8", "f16", "f32", "f64"])
 def test_a_transposing_copy_is_coalesced_and_free_of_conflicts(dtype):
     x, y = normal((128, 128), dtype), normal((128, 128), dtype, 1).T

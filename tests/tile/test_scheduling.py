@@ -194,6 +194,42 @@ def test_an_operand_in_registers_lasts_as_long_as_its_product(target):
     np.testing.assert_array_equal(out, 2 * w.astype("f4") @ x.astype("f4"))
 
 
+@on_each_target
+def test_gathered_rows_are_pipelined_into_a_product(target):
+    @tile.kernel
+    def kernel(x, order, w, out):
+        m = cute.block_idx().x
+        rows, acc = tile.load(order, 128, m)[:, None], tile.zeros((128, 128))
+        for k in cute.range(cute.ceil_div(x.shape[1], 64)):
+            own = tile.gather(x, (rows, k * 64 + tile.arange(64)))
+            acc += own @ tile.load(w, (128, 64), (0, k)).T
+        tile.store(out, acc, (m, 0))
+
+    x, w = integers((50, 400), "f16"), integers((128, 400), "f16", 1)
+    order, out = integers(200, low=0, high=50), normal((200, 128))
+    target.launch(kernel, x, order, w, out, grid=2)
+    np.testing.assert_array_equal(out, x[order].astype("f4") @ w.T.astype("f4"))
+    found = details(kernel, x, order, w, out)
+    assert re.search(r"16-byte cp.async, \d stages", found)
+    assert "producer" not in found
+
+
+@on_each_target
+def test_operands_that_are_cast_come_through_stages(target):
+    @tile.kernel
+    def kernel(a, b, c):
+        acc = tile.zeros((128, 128))
+        for k in cute.range(cute.ceil_div(a.shape[1], 32)):
+            left, right = (tile.load(x, (128, 32), (0, k)).to(cute.float16) for x in (a, b))
+            acc += left @ right.T
+        tile.store(c, acc)
+
+    a, b, c = integers((100, 300), "f32"), integers((120, 300), "f32", 1), normal((100, 120))
+    target.launch(kernel, a, b, c)
+    np.testing.assert_array_equal(c, a @ b.T)
+    assert "TMA by a producer warp" in details(kernel, a, b, c)
+
+
 def compiled(kernel, *arguments, **options):
     tensors = [
         cute.Tensor(x.shape, x.dtype, dynamic=True) if hasattr(x, "shape") else x for x in arguments
