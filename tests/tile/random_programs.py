@@ -1,5 +1,6 @@
 """Random tile programs on small integers, with ragged tiles, loops, branches and launch options."""
 
+import math
 import random
 
 import numpy as np
@@ -278,8 +279,19 @@ class Writer:
             parts = (along(x) for x in (cut, shape[axis] - cut) if x)
             return f"tile.concatenate([{', '.join(parts)}], {axis})"
 
+        def can_sort(*extents):
+            """A lone warp is refused a sort of the largest tiles."""
+            return math.prod(extents) <= 32 * (self.options["block"] or 128)
+
+        def ordered():
+            if not can_sort(m, n):
+                return inner()
+            return small(f"tile.{pick(('sort', 'argsort'))}({inner()}, {axis}, {flag})")
+
         def top():
             extent = max(other, shape[axis])
+            if not can_sort(extent, shape[1 - axis]):
+                return inner()
             return small(f"tile.topk({along(extent)}, {shape[axis]}, {axis})[{int(flag)}]")
 
         def masked():
@@ -297,7 +309,7 @@ class Writer:
             lambda: f"{inner(n, m)}.T",
             lambda: small(f"{inner()}.cumsum({axis}, reverse={flag})"),
             lambda: f"tile.scan(nonzero, {inner()}, axis={axis}, reverse={flag})",
-            lambda: small(f"tile.{pick(('sort', 'argsort'))}({inner()}, {axis}, {flag})"),
+            ordered,
             lambda: f"({inner()}[:, None] * {inner(2, n)}).transpose(1, 2, 0).max(0).T % 4",
             lambda: f"tile.gather(odd, ({inner(m, 1)} * 60, {inner()} + 2){self.fill()})",
             lambda: f"tile.gather(rows, ({inner(m, 1)} * 60, tile.arange({n}) + 128){self.fill()})",

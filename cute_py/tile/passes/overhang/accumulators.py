@@ -184,7 +184,7 @@ def updated(
     for term in (x for x in presence.terms if x.key not in fresh):
         added = [x for x in lacking if x.axes <= term.axes]
         if not term.has_start and (term.key, term.test) in started:
-            term = replace(term, lost_start=term.test is not ir.TRUE)
+            term = replace(term, lost_start=None if term.test is ir.TRUE else term.key)
         elif term.has_start and any(x.axes or not term.axes for x in added):
             term = _accumulated(term, [term], added, has_start=True)
         terms.append(term)

@@ -60,8 +60,8 @@ class Carried:
             if len(tests) == 1 and is_earlier:
                 self.fixed[key] = [replace(x, is_zero=False, alternatives=()) for x in terms[0]]
             else:
-                if any(x.lost_start for x in given if x.key == key):
-                    raise StartIsNeeded(key)
+                if lost := {x.lost_start for x in given if x.key == key and x.lost_start}:
+                    raise StartIsNeeded(*lost)
                 self.fixed.pop(key, None)
                 seen = TileVariable("seen", bool_, shape=least_shape(shape, key[1]))
                 self.varying[key] = seen, ir.Registers("is_blank", bool_)

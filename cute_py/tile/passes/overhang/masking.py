@@ -58,9 +58,8 @@ def mask_overhang(program: Program) -> None:
             masker.is_learning = True
             program.body = masker.body(program.body)
         except StartIsNeeded as need:
-            if need.args[0] in keeping:
-                raise
-            keeping.add(need.args[0])
+            assert keeping.isdisjoint(need.args), "a start that is kept cannot be lost"
+            keeping.update(need.args)
         else:
             return
 
@@ -250,7 +249,7 @@ class _Masker:
         lacking, presence = accumulators.updated(presence, earlier, self._keeping)
         for term in earlier.terms:
             if term.lost_start and any(x.axes and x.axes <= term.axes for x in lacking):
-                raise StartIsNeeded(term.key)
+                raise StartIsNeeded(term.lost_start)
         return lacking, presence
 
     def _before(self, old: ir.Expr) -> Presence:

@@ -33,8 +33,8 @@ class Term:
     """Whether an accumulator is still the constant that it started as, which has every element."""
     has_start: bool = False
     """Whether an accumulator keeps that constant where it is false, for a later addend."""
-    lost_start: bool = False
-    """Whether it has given that up, since all its addends so far end where it does."""
+    lost_start: Key | None = None
+    """Its key where it gave that up, since all its addends ended where it did."""
     is_running: bool = False
     """Whether it only tells what accumulators had at the start of this iteration."""
     alternatives: tuple[ir.Expr, ...] = ()
