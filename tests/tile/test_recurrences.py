@@ -131,7 +131,7 @@ class Recurrence:
 
 
 @on_each_target
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 35, 1223])
 def test_a_lane_skips_just_the_steps_that_it_has_no_element_for(target, seed):
     Recurrence(seed).check(target)
 

@@ -120,7 +120,7 @@ def _union(*sides: Sequence[Term]) -> Term:
     return replace(
         sides[0][0],
         axes=frozenset().union(*(x.axes for side in sides for x in side)),
-        seen=_any_of(map(_seen, sides)),
+        seen=_any_of(_seen(_required(side)) for side in sides),
         is_zero=False,
         is_accumulated=False,
         is_blank=all_of(x.is_blank for side in sides for x in side),
@@ -128,6 +128,13 @@ def _union(*sides: Sequence[Term]) -> Term:
         is_running=all(x.is_running for side in sides for x in side),
         alternatives=tuple(x for side in sides for x in _alternatives(side)),
     )
+
+
+def _required(terms: Sequence[Term]) -> Sequence[Term]:
+    """Beside what this iteration has brought, a running accumulator's constant is a value."""
+    if all(x.is_running for x in terms):
+        return terms
+    return [x for x in terms if not (x.is_running and x.has_start)]
 
 
 def _seen(terms: Sequence[Term]) -> ir.Expr:
@@ -143,7 +150,7 @@ def _alternatives(terms: Sequence[Term]) -> tuple[ir.Expr, ...]:
     """Return the tests, of which one holds where this iteration has brought an element."""
     if all(x.is_running for x in terms):
         return ()
-    terms = [x for x in terms if not (x.is_running and x.has_start)]
+    terms = _required(terms)
     if len(terms) == 1:
         return terms[0].alternatives or (terms[0].test,)
     return (all_of(_any_of(x.alternatives or [x.test]) for x in terms),)
@@ -186,7 +193,8 @@ def updated(
         if not term.has_start and (term.key, term.test) in started:
             term = replace(term, lost_start=None if term.test is ir.TRUE else term.key)
         elif term.has_start and any(x.axes or not term.axes for x in added):
-            term = _accumulated(term, [term], added, has_start=True)
+            before = earlier.of_key(term.key) or earlier.started(term.axes) or [term]
+            term = _accumulated(term, before, added, has_start=True)
         terms.append(term)
     for (_, axes), own in fresh.items():
         before = earlier.of_key(own[0].key)
