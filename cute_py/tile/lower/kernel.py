@@ -12,9 +12,9 @@ from cute_py.tile.ir.schedule import Await, TmaStore
 from cute_py.tile.ir.statements import Dot
 from cute_py.tile.lower import shared_memory
 from cute_py.tile.lower.context import Context
-from cute_py.tile.lower.rings import ProducedStages
 from cute_py.tile.lower.statements import Lowering
-from cute_py.tile.lower.tma_stores import DeferredStore
+from cute_py.tile.lower.transfers.rings import ProducedStages
+from cute_py.tile.lower.transfers.tma_stores import DeferredStore
 from cute_py.tile.passes import budget
 from cute_py.tile.passes.dependences import Places
 from cute_py.tile.passes.memory.roles import STORE_BYTES

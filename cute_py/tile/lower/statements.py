@@ -17,20 +17,20 @@ from cute_py.tile.ir.access import Access
 from cute_py.tile.ir.values import tiles_in
 from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.accesses import Operands
-from cute_py.tile.lower.clusters import Exchanges
 from cute_py.tile.lower.context import TILE_BARRIER, Context, in_buffer
 from cute_py.tile.lower.convert_layout import broadcast, convert, from_owners, held_as
-from cute_py.tile.lower.dots import lower_dot
 from cute_py.tile.lower.elements import Elements, by_runs, computed
-from cute_py.tile.lower.folds import lower_reduce, lower_scan
 from cute_py.tile.lower.fringes import with_fast_path
-from cute_py.tile.lower.mailboxes import Mailbox
-from cute_py.tile.lower.prefetches import lower_prefetch
-from cute_py.tile.lower.rings import ProducedStages, SharedStages
+from cute_py.tile.lower.operations.clusters import Exchanges
+from cute_py.tile.lower.operations.dots import lower_dot
+from cute_py.tile.lower.operations.folds import lower_reduce, lower_scan
+from cute_py.tile.lower.operations.sorting import lower_sort
+from cute_py.tile.lower.operations.takes import lower_take
 from cute_py.tile.lower.shared_memory import Claim, Touch, Use
-from cute_py.tile.lower.sorting import lower_sort
-from cute_py.tile.lower.takes import lower_take
-from cute_py.tile.lower.tma_stores import TmaStores
+from cute_py.tile.lower.transfers.mailboxes import Mailbox
+from cute_py.tile.lower.transfers.prefetches import lower_prefetch
+from cute_py.tile.lower.transfers.rings import ProducedStages, SharedStages
+from cute_py.tile.lower.transfers.tma_stores import TmaStores
 
 _PING_PONG_BARRIER = TILE_BARRIER + 1  # and the next, for the second warpgroup
 

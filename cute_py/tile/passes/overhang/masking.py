@@ -10,8 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from cute_py import ir
@@ -34,7 +33,8 @@ from cute_py.tile.ir.values import (
 )
 from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.passes.overhang import accumulators
-from cute_py.tile.passes.overhang.carried import Carried, StartIsNeeded
+from cute_py.tile.passes.overhang.carried import StartIsNeeded
+from cute_py.tile.passes.overhang.dataflow import Dataflow, spans
 from cute_py.tile.passes.overhang.presence import (
     Axes,
     Key,
@@ -64,20 +64,6 @@ def mask_overhang(program: Program) -> None:
             return
 
 
-def _spans(body: Body) -> Iterator[Body]:
-    """Cut a body wherever no variable that it declares is still to be used."""
-    lasts = {
-        x: i for i, own in enumerate(body) for inner in ir.walk([own]) for x in inner.storage()
-    }
-    start = end = 0
-    for position, statement in enumerate(body):
-        if isinstance(statement, tiles.DeclareTile):
-            end = max(end, lasts.get(statement.registers, 0))
-        if position >= end:
-            yield body[start : position + 1]
-            start = position + 1
-
-
 def _complete_sources(body: Body) -> None:
     """A front end need only list the sources that its formulas no longer show."""
     for statement in tiles.tile_statements(body):
@@ -89,12 +75,7 @@ def _complete_sources(body: Body) -> None:
 
 class _Masker:
     def __init__(self, body: Body, keeping: set[Key]) -> None:
-        self._definitions = tiles.definitions(body)
-        self._carried: dict[TileVariable, Carried] = defaultdict(Carried)
-        self._written: dict[TileVariable, list[TileValue]] = defaultdict(list)
-        for write in tiles.tile_statements(body):
-            if isinstance(write, tiles.WriteTile):
-                self._written[write.variable].append(write.source)
+        self._flow = Dataflow(body)
         self._keeping = keeping
         self._presence: dict[ir.Expr, Presence] = {}
         self._reads: dict[TileVariable, TileValue] = {}
@@ -108,13 +89,14 @@ class _Masker:
     def body(self, body: Body) -> Body:
         """Rewrite each part of a body until what its variables carry is known."""
         outer, result = self._out, []
-        for span in _spans(body):
+        for span in spans(body):
             variables = [x.registers for x in span if isinstance(x, tiles.DeclareTile)]
             is_news = True
             while is_news:
                 self._rewrite(span)
                 learning = variables if self.is_learning else []
-                is_news = sum(self._carried[x].learn(x.shape, self._order) for x in learning) > 0
+                news = [self._flow.carried[x].learn(x.shape, self._order) for x in learning]
+                is_news = any(news)
             result += self._out
         self._out = outer
         return result
@@ -174,7 +156,7 @@ class _Masker:
 
     def _is_loaded(self, value: TileValue) -> bool:
         """Return whether a tile's padding has the zeros that a load leaves there."""
-        statement = self._definitions.get(value)
+        statement = self._flow.definitions.get(value)
         return isinstance(statement, tiles.Load) and statement.fill is None
 
     @functools.singledispatchmethod
@@ -230,10 +212,10 @@ class _Masker:
             mask = all_of([holds(presence.terms), inside(statement.shape)])
         if len(statement.outputs) == 1:
             value, presence = accumulators.combined(function.values[0], statement, self._presence)
-            for old in (x for x in statement.updates if self._depends(statement, x)):
+            for old in (x for x in statement.updates if self._flow.depends(statement, x)):
                 lacking, presence = self._updated(presence, self._before(old))
                 value = accumulators.unless_missing(value, lacking, old, self._presence)
-                self._note_accumulator(old)
+                self._flow.note_accumulator(old)
             function = replace(function, values=(value,))
             if answers and answers.keys() == set(statement.operands()) and not function.body:
                 self._inlined[statement.outputs[0]] = value
@@ -254,43 +236,6 @@ class _Masker:
 
     def _before(self, old: ir.Expr) -> Presence:
         return self._presence[old] if old in self._presence else self._of(tiles_in(old))
-
-    def _depends(self, statement: tiles.TileStatement, old: ir.Expr) -> bool:
-        """Return whether a statement computes each element from that of `old`, among others."""
-        pending = [statement]
-        seen = set()
-        while pending and isinstance(old, TileValue):
-            maker = pending.pop()
-            own: Sequence[TileValue] = ()
-            if isinstance(maker, Map):
-                own = maker.sources
-            elif isinstance(maker, tiles.Dot) and maker.acc:
-                own = [maker.acc]
-            elif isinstance(maker, tiles.ReadTile):
-                own = self._written[maker.variable]
-            if old in own:
-                return True
-            later = [x for x in own if x.birth > old.birth and x not in seen]
-            seen.update(later)
-            pending += [self._definitions[x] for x in later]
-        return not isinstance(old, TileValue)
-
-    def _note_accumulator(self, old: ir.Expr) -> None:
-        if isinstance(read := self._definitions.get(old), tiles.ReadTile):
-            self._note_variable(read.variable)
-
-    def _note_variable(self, variable: TileVariable) -> None:
-        """Mark an accumulator, and those of the enclosing loops that it is handed on from."""
-        self._carried[variable].is_accumulator = True
-        for source in self._written[variable]:
-            read = self._definitions[source]
-            if isinstance(read, tiles.ReadTile) and not self._carried[read.variable].is_accumulator:
-                is_older = self._carried[read.variable].earlier <= self._carried[variable].earlier
-                if is_older and self._is_in_loop(read.variable):
-                    self._note_variable(read.variable)
-
-    def _is_in_loop(self, variable: TileVariable) -> bool:
-        return len(self._carried[variable].writes) < len(self._written[variable])
 
     @_visit.register
     def _to_shared(self, statement: tiles.ToShared) -> ir.Statement:
@@ -423,29 +368,15 @@ class _Masker:
         if dot.acc:
             earlier = self._presence[dot.acc]
             lacking, presence = self._updated(joined([earlier, presence]), earlier)
-            for variable in self._variables_behind(dot.acc):
-                self._note_variable(variable)
+            for variable in self._flow.variables_behind(dot.acc):
+                self._flow.note_variable(variable)
         self._presence[dot.result] = presence
         # Zeros in a missing row or column leave the accumulator as it is there.
         return replace(dot, a=self._zeroed(dot.a, 1, lacking), b=self._zeroed(dot.b, 0, lacking))
 
-    def _variables_behind(self, value: TileValue) -> list[TileVariable]:
-        """Return the variables that a tile of their shape is computed from, elementwise."""
-        found = []
-        pending = [value]
-        seen = {value}
-        while pending:
-            maker = self._definitions.get(pending.pop())
-            if isinstance(maker, tiles.ReadTile):
-                found.append(maker.variable)
-            elif isinstance(maker, Map):
-                pending += [x for x in maker.sources if x.shape == value.shape and x not in seen]
-                seen.update(maker.sources)
-        return found
-
     @_visit.register
     def _declare(self, declare: tiles.DeclareTile) -> ir.Statement:
-        carried = self._carried[declare.registers]
+        carried = self._flow.carried[declare.registers]
         carried.writes = []
         if carried.earlier < 0:
             carried.earlier = len(self._order)
@@ -456,7 +387,7 @@ class _Masker:
 
     @_visit.register
     def _read(self, read: tiles.ReadTile) -> ir.Statement:
-        carried = self._carried[read.variable]
+        carried = self._flow.carried[read.variable]
         terms = [term for own in carried.fixed.values() for term in own]
         for (family, axes), (variable, flag) in carried.varying.items():
             seen = self._new(variable.shape, bool_, variable)
@@ -464,8 +395,8 @@ class _Masker:
             self._emit(tiles.ReadTile(seen, variable))
             self._emit(ir.Read(is_blank, flag))
             terms.append(Term(seen, axes, family, is_accumulated=True, is_blank=is_blank))
-        is_in_loop = self._is_in_loop(read.variable)
-        is_running = (is_in_loop and carried.is_accumulator) or carried.is_running
+        is_in_loop = self._flow.is_in_loop(read.variable)
+        is_running = self._flow.is_running(read.variable)
         terms = [
             replace(x, has_start=x.key in carried.started, is_running=is_running) for x in terms
         ]
@@ -476,12 +407,9 @@ class _Masker:
 
     @_visit.register
     def _write(self, write: tiles.WriteTile) -> ir.Statement:
-        carried = self._carried[write.variable]
-        behind = [x for x in self._variables_behind(write.source) if x is not write.variable]
-        carried.is_running |= any(
-            self._carried[x].is_running or (self._carried[x].is_accumulator and self._is_in_loop(x))
-            for x in behind
-        )
+        carried = self._flow.carried[write.variable]
+        behind = [x for x in self._flow.variables_behind(write.source) if x is not write.variable]
+        carried.is_running |= any(map(self._flow.is_running, behind))
         write.source = self._kept(write)
         presence = self._presence[write.source]
         carried.writes.append(presence)
@@ -501,10 +429,10 @@ class _Masker:
 
     def _kept(self, write: tiles.WriteTile) -> TileValue:
         """Return a product's result, but its accumulator where a factor of that was missing."""
-        dot, old = self._definitions[write.source], self._reads.get(write.variable)
-        if not (isinstance(dot, tiles.Dot) and dot.acc and old and self._depends(dot, old)):
+        dot, old = self._flow.definitions[write.source], self._reads.get(write.variable)
+        if not (isinstance(dot, tiles.Dot) and dot.acc and old and self._flow.depends(dot, old)):
             return write.source
-        if isinstance(self._definitions[dot.acc], tiles.Dot) or dot.acc is old:
+        if isinstance(self._flow.definitions[dot.acc], tiles.Dot) or dot.acc is old:
             return write.source
         lacking, presence = self._updated(self._presence[write.source], self._presence[old])
         value = accumulators.unless_missing(write.source, lacking, old, self._presence)

@@ -13,8 +13,8 @@ from cute_py.tile.ir.schedule import TmaStore
 from cute_py.tile.layouts.bits import LANE_BITS, bits_of
 from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.context import Context, in_buffer
-from cute_py.tile.lower.rings import mapped_tile
 from cute_py.tile.lower.shared_memory import Claim, Use
+from cute_py.tile.lower.transfers.rings import mapped_tile
 from cute_py.tile.passes.memory.roles import STORE_BYTES
 
 

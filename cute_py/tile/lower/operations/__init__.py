@@ -1,0 +1,1 @@
+"""Operations that combine or move the elements of different threads."""
