@@ -47,7 +47,9 @@ class CompiledKernel:
         self._dump(binary)
         remarks = [f"had its wgmma changed by the compiler: {x}" for x in binary.serialized_wgmma]
         if binary.spill_bytes and not self._spills_by_choice(binary):
-            advice = "Give each thread less to hold: smaller tiles, or a larger `block=`."
+            advice = "Use smaller tiles: the block has all of an SM's registers."
+            if 2 * self._lowered.threads * MAX_THREAD_REGISTERS <= SM_REGISTERS:
+                advice = "Give each thread less to hold: smaller tiles, or a larger `block=`."
             remarks.append(f"spills {binary.spill_bytes} bytes of registers. {advice}")
         line = user_line() or SourceLine(__file__, 0)
         for remark in remarks:

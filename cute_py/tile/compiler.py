@@ -15,7 +15,7 @@ from cute_py.tile.ir.values import TileValue
 from cute_py.tile.layouts.bits import BitLayout
 from cute_py.tile.lower.kernel import lower_kernel
 from cute_py.tile.lower.shared_memory import OutOfSharedMemory
-from cute_py.tile.passes import products, scheduling
+from cute_py.tile.passes import block_size, products, scheduling
 from cute_py.tile.passes.dead_code import forward_copies, remove_dead_code
 from cute_py.tile.passes.layouts import choose_layouts
 from cute_py.tile.passes.mainloop import edges
@@ -36,7 +36,7 @@ from cute_py.tile.program import Choices, Options, Program
 
 Pass = Callable[[Program], None]
 
-_MAX_ATTEMPTS = 4
+_MAX_SHORTAGES = 4
 _ON_TRACED: dict[str, tuple[Pass, ...]] = {
     "overhang": (remove_dead_code, products.fuse_additions, mask_overhang, remove_dead_code),
     "products": (products.fold_transposes, remove_dead_code, products.place_products),
@@ -70,28 +70,41 @@ def compile_tiles(
 ) -> Choices:
     """Lower a launch's kernel in place, in a host function's trace, and return what was chosen.
 
-    If the kernel needs too much shared memory, it is compiled again with fewer stages.
+    A kernel is compiled again with more threads if it would spill and nothing fixes their number,
+    and with fewer stages if it needs too much shared memory.
     """
     traced = tracer.launch.kernel
     body = simplify_control_flow(flatten(traced.body, checks=True))
-    held_back = 0
-    for attempt in range(1, _MAX_ATTEMPTS + 1):
+    is_mixed = _is_mixed(tracer.trace, body)
+    may_grow = not (is_block_given or is_mixed) and block_size.is_free(body)
+    held_back = shortages = 0
+    while True:
         trace = tracer.restart(dataclasses.replace(traced, body=[], block=(threads, 1, 1)))
         program = Program(trace.kernel, Cloner().body(body), trace.target, threads, is_block_given)
         program.tracer, program.options, program.held_back = tracer, options, held_back
-        program.is_mixed = _is_mixed(tracer.trace, body)
+        program.is_mixed = is_mixed
+        listings = _run_passes(program, trace, scheduler, lists_passes)
+        if may_grow and block_size.needs_more_threads(program):
+            threads *= 2
+            continue
         try:
-            return _compile(program, trace, scheduler, lists_passes)
+            with trace.activated(), typed_constants():
+                lower_kernel(program, trace)
         except OutOfSharedMemory as error:
-            if attempt == _MAX_ATTEMPTS or held_back > trace.target.max_shared_bytes:
+            shortages += 1
+            if shortages == _MAX_SHORTAGES or held_back > trace.target.max_shared_bytes:
                 raise cute.TraceError(error.problem, error.advice, error.line) from None
             held_back = 2 * held_back + max(error.excess, 16 << 10)
-    raise AssertionError
+            continue
+        if scheduler:
+            tracer.launch.grid = scheduling.persistent_grid(program, scheduler)
+        return Choices(program.threads, program.choices, listings)
 
 
-def _compile(
+def _run_passes(
     program: Program, trace: KernelTrace, scheduler: cute.TileScheduler | None, lists_passes: bool
-) -> Choices:
+) -> dict[str, str]:
+    """Return the listing after each pass, if `lists_passes`."""
     listings: dict[str, str] = {}
 
     def run(name: str, *passes: Pass) -> None:
@@ -107,11 +120,7 @@ def _compile(
         run("persistence", lambda program: scheduling.make_persistent(program, trace, scheduler))
     for name, passes in _ON_SCHEDULED.items():
         run(name, *passes)
-    with trace.activated(), typed_constants():
-        lower_kernel(program, trace)
-    if scheduler:
-        program.tracer.launch.grid = scheduling.persistent_grid(program, scheduler)
-    return Choices(program.threads, program.choices, listings)
+    return listings
 
 
 def _is_mixed(trace: KernelTrace, body: list[ir.Statement]) -> bool:

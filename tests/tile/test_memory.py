@@ -250,6 +250,74 @@ def test_a_call_in_place_is_no_race_when_the_result_leaves_by_tma(device, functi
     np.testing.assert_array_equal(x, expected)
 
 
+@on_each_device
+@pytest.mark.parametrize("width", [64, 128, 512])
+def test_a_call_in_place_waits_for_the_reads_of_an_earlier_pass(device, width):
+    @tile.kernel
+    def center(x, y):
+        steps, total = cute.ceil_div(x.shape[0], width), 0.0
+        for i in cute.range(steps):
+            total += tile.load(x, width, i).sum()
+        for i in cute.range(steps):
+            tile.store(y, tile.load(x, width, i) - total, i)
+
+    x = integers(1000, "f32")
+    expected = x - x.sum()
+    run(device, center.launch, x, x, grid=1)
+    np.testing.assert_array_equal(x, expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("block", [32, 128])
+@pytest.mark.parametrize("rows", [8, 64])
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_call_in_place_may_load_halves_and_load_for_other_results(
+    device, block, rows, transposes
+):
+    @tile.kernel
+    def swap(x, y, sums):
+        tile.store(sums, tile.load(x, (rows, rows)).sum(1))
+        left, right = (tile.load(x, (rows, rows // 2), (0, i)) for i in range(2))
+        swapped = tile.concatenate([right, left], 1)
+        tile.store(y, swapped.T if transposes else swapped)
+
+    x, sums = integers((rows, rows), "f16"), np.zeros(rows, np.float32)
+    swapped, expected = np.roll(x, rows // 2, 1), x.sum(1)
+    run(device, swap.launch, x, x, sums, grid=1, block=block)
+    np.testing.assert_array_equal(x, swapped.T if transposes else swapped)
+    np.testing.assert_array_equal(sums, expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("shift", [0, 4])
+def test_an_update_needs_a_barrier_only_if_its_elements_change_threads(device, shift):
+    @tile.kernel
+    def update(x):
+        tile.store(x[shift:], tile.load(x, 2048) + 1)
+
+    x = integers(2048 + shift, "f32")
+    assert bool(details(update.choices(x), "barrier")) == bool(shift)
+    expected = x[:2048] + 1
+    run(device, update.launch, x, grid=1)
+    np.testing.assert_array_equal(x[shift:], expected)
+
+
+def test_a_loop_waits_once_for_an_access_before_it():
+    @tile.kernel
+    def overwrite(y):
+        tile.scatter(y, tile.arange(16) * 3, 1.0)
+        for i in cute.range(cute.ceil_div(y.shape[0], 2048)):
+            tile.store(y, tile.zeros(2048), i)
+
+    y = np.ones(5000, np.float32)
+    overwrite.launch(y, grid=1)
+    assert not y.any()
+    compiled = cute.compile(overwrite.launch(cute.Tensor((5000,), "f32"), grid=1))
+    before, loop = compiled.asm["ir"].split("for i in", 1)
+    assert "sync_threads" in before
+    assert "sync_threads" not in loop
+
+
 def test_only_a_store_of_copies_after_a_read_waits():
     x = np.zeros((64, 64))
     fill = tile.kernel(lambda y: tile.store(y, tile.zeros((4, 4))))

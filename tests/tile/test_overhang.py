@@ -199,10 +199,49 @@ def test_tiles_of_one_tensor_are_combined_wherever_either_has_an_element(target)
         tile.store(y, maximum(second, first).max(), 1)
         tile.store(y, (whole[:32] + whole[32:]).sum(), 2)
         tile.store(y, (first * second).sum(), 3)
+        tile.store(y, cute.math.fma(2.0, second + 1, first).sum(), 4)
+        tile.store(y, cute.math.fma(first, 2.0, second + 1).sum(), 5)
 
-    x, y = negatives(40), negatives(4)
+    x, y = negatives(40), negatives(6)
     target.launch(kernel, x, y)
-    assert y.tolist() == [(x + 1).sum(), x.max(), x.sum(), x[:8] @ x[32:]]
+    first, second = x[:32].sum(), (x[32:] + 1).sum()
+    assert y[:4].tolist() == [(x + 1).sum(), x.max(), x.sum(), x[:8] @ x[32:]]
+    assert y[4:].tolist() == [2 * second + first, 2 * first + second]
+
+
+@on_each_target
+@pytest.mark.parametrize("count", [3, 24, 53])
+def test_exists_counts_the_elements_of_each_lane(target, count):
+    @tile.kernel
+    def kernel(x, y):
+        mean = n = tile.zeros(24)
+        for i in cute.range(cute.ceil_div(x.shape[0], 24)):
+            t = tile.load(x, 24, i)
+            n = n + t.exists()
+            mean = mean + (t - mean) / n
+        tile.store(y, (mean * n).sum() / n.sum(), 0)
+        tile.store(y, tile.load(x, 48).exists().sum(), 1)
+        tile.store(y, (~tile.load(x, 48).exists()).sum(), 2)
+
+    x, y = negatives(count), negatives(3)
+    target.launch(kernel, x, y)
+    np.testing.assert_allclose(y, [x.mean(), min(count, 48), 48 - min(count, 48)], 1e-6)
+
+
+@on_each_target
+@pytest.mark.parametrize("shape", [(10, 64), (20, 24), (9, 50)])
+@pytest.mark.parametrize("width", [128, 130])
+def test_a_stage_has_no_stale_padding(target, shape, width):
+    @tile.kernel
+    def kernel(x, y):
+        total = 0.0
+        for i in cute.range(cute.ceil_div(x.shape[1], shape[1])):
+            total += tile.load(x, shape, (0, i)).sum()
+        tile.store(y, total)
+
+    x, y = negatives((40, width)), negatives(1)
+    target.launch(kernel, x, y, stages=2)
+    assert y[0] == x[: shape[0]].sum()
 
 
 @on_each_target

@@ -243,6 +243,41 @@ def test_the_assembler_neither_spills_nor_serialises(nvrtc, options):
     assert (binary.spill_bytes, binary.serialized_wgmma) == (0, ())
 
 
+def test_a_block_grows_until_its_tiles_fit(nvrtc):
+    @tile.kernel
+    def linear_attention(q, k, v, out):
+        state = tile.zeros((128, 128))
+        for i in cute.range(cute.ceil_div(q.shape[0], 64)):
+            queries, keys, values = (tile.load(x, (64, 128), (i, 0)) for x in (q, k, v))
+            within = (queries @ keys.T).to(v.dtype) @ values
+            tile.store(out, (queries @ state.to(q.dtype)) * 0.5 + within, (i, 0))
+            state = state * 0.5 + keys.T @ values
+
+    arguments = [integers((128, 128), "f16", seed) for seed in range(4)]
+    with SIMULATOR.chosen():
+        assert linear_attention.choices(*arguments).threads == 256
+        assert linear_attention.choices(*arguments, block=128).threads == 128
+    assert compiled(linear_attention, *arguments).binary.spill_bytes == 0
+
+
+@on_each_target
+@pytest.mark.parametrize("sizes", [(100, 72, 104, 80), (104, 80, 100, 72)])
+def test_partial_sums_leave_by_tma_up_to_the_nearest_edge(target, sizes):
+    @tile.kernel
+    def split_k(a, b, c):
+        k = cute.block_idx().x
+        product = tile.load(a, (128, 64), (0, k)) @ tile.load(b, (64, 128), (k, 0))
+        tile.store(c, product + 1, atomic="add")
+
+    a, b = integers((sizes[0], 128), "f16"), integers((128, sizes[1]), "f16", 1)
+    c = integers(sizes[2:], "f32", 2)
+    assert "TMA, in" in details(split_k, a, b, c)
+    expected = c.copy()
+    expected[:100, :72] += (a.astype(float) @ b + 2)[:100, :72]
+    target.launch(split_k, a, b, c, grid=2)
+    np.testing.assert_array_equal(c, expected)
+
+
 def test_a_producer_divides_once_for_each_tile(nvrtc):
     source = compiled(gemm, *gemm_arguments(), persistent=True).asm["cuda"]
     mainloop = re.search(r"\n( +)for \(int k = .*?\n\1}", source, re.DOTALL)[0]

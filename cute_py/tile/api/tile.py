@@ -112,6 +112,10 @@ class Tile(cute.Arithmetic):
         """Return the tile with `value` as data wherever an element is missing."""
         return elementwise.filled(self, value)
 
+    def exists(self) -> Tile:
+        """Return a tile of bools, none of them missing, that is false where an element is."""
+        return elementwise.exists(self, range(self.ndim))
+
     def map(self, function: Callable[[cute.Scalar], cute.Scalar]) -> Any:
         """Return `function` of each element, as `tile.map` does."""
         return elementwise.map(function, self)

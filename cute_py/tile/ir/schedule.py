@@ -172,8 +172,8 @@ class TmaStore(TileStatement):
     shared: SharedLayout
     may_overwrite: bool = False
     """Whether an earlier iteration may have stored to the same place, and so has to land first."""
-    follows_reads: bool = False
-    """Whether, in a call in place, threads may have read what it overwrites."""
+    in_place: frozenset[object] = frozenset()
+    """The buffers that threads read, and that it overwrites in a call in place."""
     is_deferred: bool = False
     """Whether it only takes the tile, whose pieces `SendPiece` then sends."""
 

@@ -41,10 +41,10 @@ def _none(_: BitLayout) -> dict[ir.Expr, cute.Tensor]:
     return {}
 
 
-def whole_tile(tensor: cute.Tensor, layout: BitLayout) -> Access:
+def whole_tile(tensor: cute.Tensor, layout: BitLayout, with_padding: bool = True) -> Access:
     """Return the access to a shared tile, which is masked where `layout` reaches past its end."""
     places = coordinates(layout.shape)
-    extents = cute.product_each(tensor.shape)
+    extents = cute.product_each(tensor.shape) if with_padding else layout.shape
     limits = zip(places, layout.reach, extents, strict=True)
     tests = [below(place, extent) for place, reach, extent in limits if reach > extent]
     return Access.of(tensor, layout.shape, places).masked(*tests)

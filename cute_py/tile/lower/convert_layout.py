@@ -33,7 +33,9 @@ def held_as(context: Context, value: TileValue, layout: BitLayout) -> cute.Tenso
         if value.layout:
             result = convert(context, tensor, value.layout, layout)
         else:
-            result = accesses.read(context, accesses.whole_tile(tensor, layout), layout, "read")
+            # The layout that wrote it may have had less padding, and left stale bytes there.
+            access = accesses.whole_tile(tensor, layout, with_padding=False)
+            result = accesses.read(context, access, layout, "read")
             context.mark(Use([], context.buffer_of[value]))
         context.converted[key] = result
     return context.converted[key]

@@ -88,9 +88,8 @@ def _room_for_stores(program: Program) -> int:
 
 def _place_barriers(context: Context, body: list[ir.Statement]) -> None:
     program = context.program
-    hazards = shared_memory.Hazards(program.kernel.name_of)
-    hazards.run(body, frozenset())
-    for marker, (meeting, reason) in hazards.meetings.items():
+    meetings = shared_memory.find_meetings(body, program.kernel.name_of)
+    for marker, (meeting, reason) in meetings.items():
         with at_line(marker.line), context.trace.recording(marker.body):
             if isinstance(marker, shared_memory.Claim) and marker.by_tma:
                 cute.fence_proxy_async(shared_only=True)

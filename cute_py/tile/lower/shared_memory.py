@@ -15,6 +15,7 @@ from cute_py import ir
 from cute_py.errors import SourceLine
 from cute_py.ir.analysis import ForwardAnalysis
 from cute_py.ir.passes import Body
+from cute_py.tile.layouts.bits import BitLayout
 from cute_py.tile.passes.dependences import Places
 
 _SMALL_BYTES = 1024
@@ -58,23 +59,41 @@ class Touch(Marker):
     buffers: frozenset[object]
     kind: str
     """An atomic's name, "read" or "write". Equal atomics need no barrier between them."""
+    route: BitLayout | None = None
+    """Which threads access which elements. A fetch has none, since threads meet to await it."""
+    in_place: frozenset[object] = frozenset()
+    """The other buffers that it overwrites in a call in place."""
     fetches: bool = False
     """Whether it is an atomic whose old values are used, and so show its order."""
-    is_replicated: bool = False
-    """Whether several threads hold each element, of which only one writes it."""
+    moves_on: bool = False
+    """Whether each iteration of its loops stores another tile."""
+    box: Hashable = None
+    """Outside loops, what is equal for the accesses to one strided box."""
 
-    def conflict(self, earlier: Touch) -> str | None:
-        """Return why threads must not make the two at the same time, if so."""
+    def conflict(self, earlier: Touch) -> tuple[Meeting, str] | None:
+        """Return which threads must not make the two at the same time, and why, if any."""
         commute = self.kind == earlier.kind != "write" and not (self.fetches or earlier.fetches)
         if earlier is self:
-            return "between iterations of an atomic" if self.fetches else None
+            return ("block", "between iterations of an atomic") if self.fetches else None
         if not (commute or self.buffers.isdisjoint(earlier.buffers)):
-            return "between two accesses to {}"
-        are_global = all(isinstance(x, ir.GlobalBuffer) for x in self.buffers | earlier.buffers)
-        is_reread = self.kind == "read" != earlier.kind and earlier.is_replicated
-        if are_global and self.is_replicated and (is_reread or self.kind != "read" == earlier.kind):
-            return "as threads hold copies, and {} may be in place"
-        return None
+            meeting: Meeting | None = "block"
+            if self.box and self.box == earlier.box and self.route and earlier.route:
+                meeting = _sharers(self.route, earlier.route)
+            return meeting and (meeting, "between two accesses to {}")
+        read, write = (self, earlier) if self.kind == "read" else (earlier, self)
+        if not (read.route and write.route) or read.kind != "read":
+            return None
+        if read.buffers.isdisjoint(write.in_place) or (write is earlier and write.moves_on):
+            return None
+        meeting = _sharers(read.route, write.route)
+        return meeting and (meeting, "as {} may be in place")
+
+
+def _sharers(a: BitLayout, b: BitLayout) -> Meeting | None:
+    """Return the least group of threads that has all that hold an element in either layout."""
+    if a.shape != b.shape or a.warps != b.warps or None in a.warps:
+        return "block"
+    return "warp" if a.lanes != b.lanes or None in a.lanes else None
 
 
 class OutOfSharedMemory(cute.TraceError):
@@ -159,14 +178,37 @@ def _after_barrier(state: Pending) -> Pending:
     return frozenset(x for x in state if not isinstance(x, Marker))
 
 
-class Hazards(ForwardAnalysis[Pending]):
-    """Finds the markers at which threads have to meet."""
+def find_meetings(body: Body, name_of: Callable[[Any], str]) -> dict[Marker, tuple[Meeting, str]]:
+    """Return the markers at which threads have to meet, with the reason if a user may wonder.
 
+    A loop whose accesses only conflict with what came before it gets a marker in front.
+    """
+    hazards = _Hazards(name_of)
+    hazards.run(body, frozenset())
+    if not hazards.rivals:
+        return hazards.meetings
+    places = Places(body)
+    entries: dict[ir.Statement, Touch] = {}
+    for touch, rivals in hazards.rivals.items():
+        shared = {loop for rival in rivals for loop in places.loops(rival)}
+        if loop := next((x for x in places.loops(touch) if x not in shared), None):
+            entries.setdefault(loop, touch)
+    again = _Hazards(name_of)
+    for entered, touch in entries.items():
+        barrier = Barrier([], line=touch.line)
+        places.body[entered].insert(places.body[entered].index(entered), barrier)
+        again.meetings[barrier] = hazards.meetings[touch]
+    again.run(body, frozenset())
+    return again.meetings
+
+
+class _Hazards(ForwardAnalysis[Pending]):
     def __init__(self, name_of: Callable[[Any], str]) -> None:
         super().__init__()
         self._name_of = name_of
         self.meetings: dict[Marker, tuple[Meeting, str]] = {}
-        """Where threads have to meet, with the reason if a user may wonder."""
+        self.rivals: dict[Touch, set[Touch]] = {}
+        """The earlier accesses on whose account all threads meet before one."""
 
     def join(self, first: Pending, second: Pending) -> Pending:
         return first | second
@@ -177,10 +219,7 @@ class Hazards(ForwardAnalysis[Pending]):
         if isinstance(statement, Claim):
             self._claim(statement, state)
         elif isinstance(statement, Touch):
-            reasons = (statement.conflict(x) for x in state if isinstance(x, Touch))
-            if reason := min(filter(None, reasons), default=None):
-                names = " or ".join(sorted(f"`{self._name_of(x)}`" for x in statement.buffers))
-                self.meetings[statement] = "block", reason.format(names)
+            self._touch(statement, state)
         elif not isinstance(statement, Use):
             return state
         assert isinstance(statement, Marker)
@@ -188,6 +227,16 @@ class Hazards(ForwardAnalysis[Pending]):
             is_fenced = isinstance(statement, Claim) and statement.by_tma
             state = frozenset() if is_fenced else _after_barrier(state)
         return state.union([statement], [statement.buffer] if isinstance(statement, Use) else [])
+
+    def _touch(self, touch: Touch, state: Pending) -> None:
+        conflicts = {x: y for x in state if isinstance(x, Touch) and (y := touch.conflict(x))}
+        reasons = {x: reason for x, (meeting, reason) in conflicts.items() if meeting == "block"}
+        if reasons:
+            names = sorted(f"`{self._name_of(x)}`" for x in touch.buffers or touch.in_place)
+            self.meetings[touch] = "block", min(reasons.values()).format(" or ".join(names))
+            self.rivals.setdefault(touch, set()).update(reasons)
+        elif conflicts:
+            self.meetings.setdefault(touch, ("warp", ""))
 
     def _claim(self, claim: Claim, state: Pending) -> None:
         earlier = [x for x in state if isinstance(x, Use) and _overlap(x.buffer, claim.buffer)]

@@ -31,6 +31,7 @@ from cute_py.tile.lower.transfers.mailboxes import Mailbox
 from cute_py.tile.lower.transfers.prefetches import lower_prefetch
 from cute_py.tile.lower.transfers.rings import ProducedStages, SharedStages
 from cute_py.tile.lower.transfers.tma_stores import TmaStores
+from cute_py.tile.passes.dependences import Places, moves_on, overwritten_in_place
 
 _PING_PONG_BARRIER = TILE_BARRIER + 1  # and the next, for the second warpgroup
 
@@ -42,6 +43,8 @@ class Lowering:
         self.context = context
         self.stores = TmaStores(context, store_bytes)
         statements = list(tiles.tile_statements(context.program.body))
+        self._places = Places(context.program.body)
+        self._reads = [x.access for x in statements if isinstance(x, tiles.Load)]
         self._exchanges = Exchanges(
             context, [x for x in statements if isinstance(x, tiles.AllGather)]
         )
@@ -131,14 +134,22 @@ class Lowering:
     def _touch(self, statement: tiles.Load | tiles.Store, kind: str) -> bool:
         """Mark an access. Return whether thread-level code has one that it must be ordered with."""
         assert statement.route
-        buffers = frozenset(statement.access.engine.candidates)
-        fetches = isinstance(statement, tiles.Store) and statement.result is not None
+        access = statement.access
+        buffers = frozenset(access.engine.candidates)
+        touch = Touch([], buffers, kind, statement.route)
+        loops = self._places.loops(statement)
+        if not loops and len(buffers) == 1 and access.box:
+            touch.box = access.engine.dtype, access.base, access.offset
+        if isinstance(statement, tiles.Store):
+            touch.in_place = overwritten_in_place(self.context.program, statement, self._reads)
+            touch.fetches = statement.result is not None
+            touch.moves_on = bool(loops) and all(moves_on(statement, x) for x in loops)
         is_shared = any(
             (x, writes) in self._threads_touch for x in buffers for writes in (True, kind == "read")
         )
         if is_shared:
             self._order_with_threads(statement)
-        self.context.mark(Touch([], buffers, kind, fetches, None in statement.route.threads))
+        self.context.mark(touch)
         return is_shared
 
     def _order_with_threads(self, statement: tiles.Load | tiles.Store) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import Space
 from cute_py.ir.passes import Body
-from cute_py.tile.ir.access import Polynomial
+from cute_py.tile.ir.access import Access, Polynomial
 from cute_py.tile.ir.statements import Load, Store
-from cute_py.tile.ir.values import symbols_in
+from cute_py.tile.ir.values import long_axes, symbols_in
+from cute_py.tile.program import Program
 
 LOOPS = ir.For | ir.Loop
 
@@ -64,6 +66,30 @@ def may_be_in_place(load: Load, store: ir.Statement) -> bool:
         return False
     ours, theirs = ((x.engine.dtype.bits, math.prod(x.shape)) for x in (load.access, store.access))
     return ours == theirs
+
+
+def overwritten_in_place(
+    program: Program, store: Store, reads: Iterable[Access]
+) -> frozenset[object]:
+    """Return the buffers among `reads` that a store overwrites if it is given the same array."""
+    write = store.access
+
+    def kinds(buffers: Iterable[object]) -> set[tuple[int, int]]:
+        own = (program.tracer.base_tensor(x) for x in buffers if isinstance(x, ir.GlobalBuffer))
+        return {(x.dtype.bits, cute.rank(x)) for x in own if x is not None}
+
+    def is_alike(read: Access) -> bool:
+        """A tile may also leave by halves, or joined to another."""
+        has_rank = len(long_axes(read.shape)) == len(long_axes(write.shape))
+        return has_rank or math.prod(read.shape) == math.prod(write.shape)
+
+    written = kinds(write.engine.candidates)
+    return frozenset(
+        buffer
+        for read in reads
+        for buffer in read.engine.candidates
+        if buffer in write.engine.candidates or (is_alike(read) and written & kinds([buffer]))
+    )
 
 
 def moves_on(store: Store, loop: ir.Statement) -> bool:

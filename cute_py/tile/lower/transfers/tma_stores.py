@@ -13,7 +13,7 @@ from cute_py.tile.ir.schedule import TmaStore
 from cute_py.tile.layouts.bits import LANE_BITS, bits_of
 from cute_py.tile.lower import accesses, registers
 from cute_py.tile.lower.context import Context, in_buffer
-from cute_py.tile.lower.shared_memory import Claim, Use
+from cute_py.tile.lower.shared_memory import Claim, Touch, Use
 from cute_py.tile.lower.transfers.rings import mapped_tile
 from cute_py.tile.passes.memory.roles import STORE_BYTES
 
@@ -101,7 +101,8 @@ class TmaStores:
         total = pieces.corners.count
         detail = f"TMA, in {total * pieces.groups} pieces of {store.piece.shape}"
         context.program.note("store", detail, store.value.layout)
-        if store.follows_reads:
+        if store.in_place:
+            context.mark(Touch([], frozenset(), "write", store.value.layout, store.in_place))
             pieces.fence_reads()
         if store.is_deferred and self.deferred:
             return self.deferred.hold(store)

@@ -11,12 +11,13 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Space
 from cute_py.ir.passes import Body, expand
+from cute_py.tile.ir.access import Access
 from cute_py.tile.ir.schedule import Fetch, TmaStore
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.layouts import costs
 from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
-from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on
+from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on, overwritten_in_place
 from cute_py.tile.passes.layouts import pattern_of
 from cute_py.tile.passes.memory.tensor_maps import tensor_view
 from cute_py.tile.program import Program
@@ -28,6 +29,7 @@ _FEWEST_ROWS = 16  # which one `stmatrix` writes
 def choose_tma_stores(program: Program) -> None:
     """Use it for the sums, and the stores that would need a conversion, that nothing waits for."""
     places = Places(program.body)
+    reads = [x for statement in places.number for x in _reads_by_threads(statement)]
 
     def rule(store: ir.Statement) -> Body:
         if not isinstance(store, Store) or not _gains(store):
@@ -36,25 +38,18 @@ def choose_tma_stores(program: Program) -> None:
             return [store]
         with at_line(store.line), contextlib.suppress(cute.TraceError, cute.LayoutError):
             repeats = not (store.atomic or all(moves_on(store, x) for x in places.loops(store)))
-            reads = any(_may_read(other, store) for other in places.number)
-            return [replace(_by_tma(program, store), may_overwrite=repeats, follows_reads=reads)]
+            sources = overwritten_in_place(program, store, reads)
+            return [replace(_by_tma(program, store), may_overwrite=repeats, in_place=sources)]
         return [store]
 
     if program.target.has("tma"):
         program.body = expand(program.body, rule)
 
 
-def _may_read(other: ir.Statement, store: Store) -> bool:
-    """Return whether threads load a tile of a store's size, as they would in a call in place."""
-    accesses = [other.access] if isinstance(other, Load) else []
-    if isinstance(other, Fetch):
-        accesses = [x.access for x in other.transfers if not x.view]
-    size = store.values[-1].bytes
-    return any(
-        x.engine.buffer is store.access.engine.buffer
-        or x.engine.dtype.bytes_of(math.prod(x.shape)) == size
-        for x in accesses
-    )
+def _reads_by_threads(statement: ir.Statement) -> list[Access]:
+    if isinstance(statement, Fetch):
+        return [x.access for x in statement.transfers if not x.view]
+    return [statement.access] if isinstance(statement, Load) else []
 
 
 def _gains(store: Store) -> bool:

@@ -8,6 +8,7 @@ dimension, which counts 16 bytes.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import cute_py as cute
 from cute_py import ir
@@ -92,6 +93,10 @@ def _atom(
     return cute.make_tma_copy(tensor, tile, sharers, evict, ragged)
 
 
+def _least(numbers: Iterable[Polynomial]) -> ir.Expr:
+    return functools.reduce(functools.partial(ir.build, "min"), (x.expr() for x in numbers))
+
+
 class _Geometry:
     """A map's extents, a box's coordinates in it, and the `start` of the address that is left."""
 
@@ -107,6 +112,7 @@ class _Geometry:
             zip(box.counts, box.strides, tile, strict=True)
         ):
             counts = tuple(x for x in counts if x.constant is None or x.constant < extent)
+            counts = self._merged(counts)
             if not self._is_clipped_by_map(counts or (Polynomial({(): extent}),), stride):
                 self._make_ragged(mode, counts)
 
@@ -119,8 +125,20 @@ class _Geometry:
             raise cute.TraceError("only the kernel knows its strides")
         return value
 
+    def _extent(self, count: Polynomial) -> Polynomial:
+        return count.where(lambda factors, scale: scale > 0 and self.is_on_host(factors))
+
+    def _merged(self, counts: tuple[Polynomial, ...]) -> tuple[Polynomial, ...]:
+        """Let the host take the least of several ends, as of a sum's target and of its factors."""
+        extents = list(map(self._extent, counts))
+        origins = [extent - count for extent, count in zip(extents, counts, strict=True)]
+        is_shared = len(counts) > 1 and all(x.terms == origins[0].terms for x in origins)
+        if not (is_shared and all(x.terms and x.is_natural for x in extents)):
+            return counts
+        return (Polynomial.of(_least(extents)) - origins[0],)
+
     def _is_clipped_by_map(self, counts: tuple[Polynomial, ...], stride: Polynomial) -> bool:
-        extent = counts[0].where(lambda factors, scale: scale > 0 and self.is_on_host(factors))
+        extent = self._extent(counts[0])
         origin = extent - counts[0]
         start = self.start - origin * stride
         moving = start.where(lambda factors, scale: scale < 0 or not self.is_on_host(factors))
@@ -139,6 +157,6 @@ class _Geometry:
                 "its rows end where only the kernel knows, or inside the tile's own padding"
             )
         self.ragged = mode
-        self.stop = functools.reduce(functools.partial(ir.build, "min"), (x.expr() for x in counts))
+        self.stop = _least(counts)
         self.extents.append(Polynomial({(): _RAGGED_EXTENT}))
         self.origin.append(Polynomial({}))

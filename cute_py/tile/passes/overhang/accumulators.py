@@ -23,9 +23,13 @@ def combined(value: ir.Expr, statement: Map, known: Known) -> tuple[ir.Expr, Pre
     operation = _without_casts(value)
     if isinstance(operation, ir.Op) and operation.name == "select":
         presence = _chosen(operation, presence, known, statement)
-    elif isinstance(operation, ir.Op) and operation.name in ("add", "max", "min"):
-        a, b = map(_without_casts, operation.args)
-        if all(isinstance(x, TileValue) and x.shape == statement.shape for x in (a, b)):
+    elif isinstance(operation, ir.Op) and operation.name in ("add", "max", "min", "fma"):
+        *factors, b = map(_without_casts, operation.args)
+        whole = [
+            x for x in (*factors, b) if isinstance(x, TileValue) and x.shape == statement.shape
+        ]
+        if b in whole and any(x in whole for x in factors):
+            a = ir.build("mul", *operation.args[:2]) if operation.name == "fma" else factors[0]
             value, presence = _folded(value, a, b, presence, known)
     # Beside a tile of the tensor that it is fed from, an accumulator's constant is a value too.
     loaded = {x.key for x in presence.terms if not (x.has_start or x.is_fill or x.is_accumulated)}
@@ -87,11 +91,10 @@ def _folded(
 ) -> tuple[ir.Expr, Presence]:
     """A sum or an extreme of two tiles of one tensor has an element wherever either does."""
     terms = list(presence.terms)
+    operands = [joined(known.get(x, Presence()) for x in tiles_in(y)) for y in (a, b)]
     lacking: tuple[list[Term], list[Term]] = [], []
     for tensor in dict.fromkeys(x.tensor for x in terms if x.tensor is not None):
-        sides = [
-            [x for x in known[y].terms if x.tensor == tensor and not x.is_fill] for y in (a, b)
-        ]
+        sides = [[x for x in y.terms if x.tensor == tensor and not x.is_fill] for y in operands]
         for pair in _differences(*sides):
             keys = {x.key for own in pair for x in own}
             terms = [*(x for x in terms if x.key not in keys), _union(*pair)]
