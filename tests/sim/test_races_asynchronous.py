@@ -241,6 +241,33 @@ def test_a_tma_store_needs_every_step(without, words):
 
 
 @cute.kernel
+def overwriting_kernel(tma, x, layout, out, order: cute.Constexpr):
+    tile, thread = cute.make_smem_tensor(layout, "f32"), cute.thread_idx().x
+    for row in range(4):
+        tile[thread // 32 * 4 + row, thread % 32] = 9
+    cute.fence_proxy_async(shared_only=True)
+    cute.sync_threads()
+    if thread < 32:
+        out[0, thread] = x[0, thread]
+        for step in order.split():
+            if step == "sync":
+                cute.sync_warp()
+            elif thread == 0:
+                cute.fence_proxy_async()
+        if thread == 0:
+            cute.copy(tma, tile, cute.local_tile(tma.tensor, TILE, (0, 0)))
+            cute.tma_store_commit()
+            cute.tma_store_wait()
+
+
+@on_each_schedule
+@pytest.mark.parametrize("order", ["sync fence", "sync fence sync", "fence sync"])
+def test_one_lanes_fence_covers_the_reads_that_it_has_waited_for(order):
+    with refused("A proxy fence is missing" if order == "fence sync" else None):
+        assert (run(overwriting_kernel, order)[0][: TILE[0], : TILE[1]] == 9).all()
+
+
+@cute.kernel
 def cp_async_kernel(x, out, without: cute.Constexpr):
     thread, tile = cute.thread_idx().x, cute.make_smem_tensor(256, "f32")
     g2s = cute.make_tiled_copy(cute.atoms.async_copy("f32"), cute.Layout(64), (4,))

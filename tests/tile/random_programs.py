@@ -9,7 +9,7 @@ import cute_py as cute
 
 SIDE = 150
 STEPS = 3
-EXTENTS = (1, 2, 5, 8, 16, 16, 24, 32, 32, 64, 64, 64, 96)
+EXTENTS = (1, 2, 5, 8, 10, 16, 16, 24, 32, 32, 36, 64, 64, 64, 96)
 NUMBERS = ("int8", "int16", "int64", "float16", "bfloat16", "float32", "float64")
 FACTORS = ("float16", "float16", "bfloat16", "int8", "float32", "tfloat32", "float64", "e4m3")
 HEADER = """\

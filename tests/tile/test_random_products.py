@@ -9,7 +9,7 @@ import cute_py as cute
 from cute_py import tile
 from tests.tile.harness import Target, integers
 
-EXTENTS = (8, 16, 24, 40, 48, 64, 64, 80, 96, 128, 128, 160, 192)
+EXTENTS = (8, 12, 16, 24, 36, 40, 48, 64, 64, 80, 96, 128, 128, 160, 192)
 DEPTHS = (16, 32, 48, 64, 96, 128, 160, 256)
 DTYPES = ("f16", "f16", "bf16", "i8", "e4m3", "e4m3", "tf32", "f64")
 STAGE_BYTES = 40 << 10  # of which three fit on any target, beside the result

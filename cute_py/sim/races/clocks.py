@@ -128,7 +128,9 @@ class Clocks:
         """Let the lanes of each warp learn what the others know and have done."""
         if self._warp_synced is None:
             self._warp_synced = np.zeros_like(self._progress)
-        self._warp_synced[:, threads] = np.minimum(self._progress.take(threads, 1), self.log.now)
+        done = np.minimum(self._progress.take(threads, 1), self.log.now)
+        # One lane's proxy fence may have covered more than the others have done themselves.
+        self._warp_synced[:, threads] = np.maximum(done, self._warp_synced.take(threads, 1))
         numbers = self.known.numbers.take(threads)
         if is_uniform(numbers):
             return

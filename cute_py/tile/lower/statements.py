@@ -31,7 +31,7 @@ from cute_py.tile.lower.transfers.mailboxes import Mailbox
 from cute_py.tile.lower.transfers.prefetches import lower_prefetch
 from cute_py.tile.lower.transfers.rings import ProducedStages, SharedStages
 from cute_py.tile.lower.transfers.tma_stores import TmaStores
-from cute_py.tile.passes.dependences import Places, moves_on, overwritten_in_place
+from cute_py.tile.passes.dependences import Places, moves_on, overwritten_in_place, reads_in
 
 _PING_PONG_BARRIER = TILE_BARRIER + 1  # and the next, for the second warpgroup
 
@@ -44,7 +44,7 @@ class Lowering:
         self.stores = TmaStores(context, store_bytes)
         statements = list(tiles.tile_statements(context.program.body))
         self._places = Places(context.program.body)
-        self._reads = [x.access for x in statements if isinstance(x, tiles.Load)]
+        self._reads = reads_in(context.program)
         self._exchanges = Exchanges(
             context, [x for x in statements if isinstance(x, tiles.AllGather)]
         )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import Space
 from cute_py.ir.passes import Body
 from cute_py.tile.ir.access import Access, Polynomial
+from cute_py.tile.ir.schedule import Fetch
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.ir.values import long_axes, symbols_in
 from cute_py.tile.program import Program
@@ -68,10 +69,18 @@ def may_be_in_place(load: Load, store: ir.Statement) -> bool:
     return ours == theirs
 
 
+def reads_in(program: Program) -> dict[Access, bool]:
+    """Return each access that loads a tile, and whether threads make it rather than TMA."""
+    statements = list(ir.walk([*(program.producer or ()), *program.body]))
+    transfers = (x for own in statements if isinstance(own, Fetch) for x in own.transfers)
+    loads = {x.access: True for x in statements if isinstance(x, Load)}
+    return loads | {x.access: not x.view for x in transfers}
+
+
 def overwritten_in_place(
-    program: Program, store: Store, reads: Iterable[Access]
+    program: Program, store: Store, reads: Mapping[Access, bool]
 ) -> frozenset[object]:
-    """Return the buffers among `reads` that a store overwrites if it is given the same array."""
+    """Return the buffers that threads read, and that a store overwrites if given the same array."""
     write = store.access
 
     def kinds(buffers: Iterable[object]) -> set[tuple[int, int]]:
@@ -84,12 +93,9 @@ def overwritten_in_place(
         return has_rank or math.prod(read.shape) == math.prod(write.shape)
 
     written = kinds(write.engine.candidates)
-    return frozenset(
-        buffer
-        for read in reads
-        for buffer in read.engine.candidates
-        if buffer in write.engine.candidates or (is_alike(read) and written & kinds([buffer]))
-    )
+    alike = {x for read in reads if is_alike(read) for x in read.engine.candidates}
+    same = {*write.engine.candidates, *(x for x in alike if written & kinds([x]))}
+    return frozenset(x for read in reads if reads[read] for x in read.engine.candidates) & same
 
 
 def moves_on(store: Store, loop: ir.Statement) -> bool:

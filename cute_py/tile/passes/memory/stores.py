@@ -11,13 +11,18 @@ from cute_py import ir
 from cute_py.errors import at_line
 from cute_py.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Space
 from cute_py.ir.passes import Body, expand
-from cute_py.tile.ir.access import Access
-from cute_py.tile.ir.schedule import Fetch, TmaStore
+from cute_py.tile.ir.schedule import TmaStore
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.layouts import costs
 from cute_py.tile.layouts.bits import BitLayout, bits_of, fitted
 from cute_py.tile.layouts.shared import shared_layout
-from cute_py.tile.passes.dependences import Places, may_be_in_place, moves_on, overwritten_in_place
+from cute_py.tile.passes.dependences import (
+    Places,
+    may_be_in_place,
+    moves_on,
+    overwritten_in_place,
+    reads_in,
+)
 from cute_py.tile.passes.layouts import pattern_of
 from cute_py.tile.passes.memory.tensor_maps import tensor_view
 from cute_py.tile.program import Program
@@ -29,7 +34,7 @@ _FEWEST_ROWS = 16  # which one `stmatrix` writes
 def choose_tma_stores(program: Program) -> None:
     """Use it for the sums, and the stores that would need a conversion, that nothing waits for."""
     places = Places(program.body)
-    reads = [x for statement in places.number for x in _reads_by_threads(statement)]
+    reads = reads_in(program)
 
     def rule(store: ir.Statement) -> Body:
         if not isinstance(store, Store) or not _gains(store):
@@ -44,12 +49,6 @@ def choose_tma_stores(program: Program) -> None:
 
     if program.target.has("tma"):
         program.body = expand(program.body, rule)
-
-
-def _reads_by_threads(statement: ir.Statement) -> list[Access]:
-    if isinstance(statement, Fetch):
-        return [x.access for x in statement.transfers if not x.view]
-    return [statement.access] if isinstance(statement, Load) else []
 
 
 def _gains(store: Store) -> bool:
