@@ -162,6 +162,30 @@ def test_a_loop_waits_once_for_an_access_before_it():
     assert "sync_threads" not in loop
 
 
+@on_each_device
+@pytest.mark.parametrize("width", [5, 64])
+def test_the_output_may_be_a_view_of_another_rank(device, width):
+    @tile.kernel
+    def double(x, y):
+        tile.store(y, 2 * tile.load(x, width), (0, 0))
+
+    x = np.arange(1, width + 1)
+    run(device, double.launch, x, x[None], grid=1, block=256)
+    np.testing.assert_array_equal(x, 2 * np.arange(1, width + 1))
+
+
+@on_each_device
+def test_a_view_of_another_rank_may_be_written_by_tma(device):
+    @tile.kernel
+    def accumulate(x, y):
+        tile.store(y, tile.load(x, (64, 64)).cumsum(0), (0, 0, 0))
+
+    x = integers((64, 64), "f16")
+    expected = x.astype(float).cumsum(0)
+    run(device, accumulate.launch, x, x[None], grid=1)
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_only_a_store_of_copies_after_a_read_waits():
     x = np.zeros((64, 64))
     copy = tile.kernel(lambda x, y, shape: tile.store(y, tile.load(x, shape)))

@@ -113,7 +113,7 @@ class Tile(cute.Arithmetic):
         return elementwise.filled(self, value)
 
     def exists(self) -> Tile:
-        """Return a tile of bools, none of them missing, that is false where an element is."""
+        """Return a tile of bools that is false wherever an element is missing."""
         return elementwise.exists(self, range(self.ndim))
 
     def map(self, function: Callable[[cute.Scalar], cute.Scalar]) -> Any:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import cute_py as cute
 from cute_py import ir
 from cute_py.hardware import Space
 from cute_py.ir.passes import Body
-from cute_py.tile.ir.access import Access, Polynomial
+from cute_py.tile.ir.access import Polynomial
 from cute_py.tile.ir.schedule import Fetch
 from cute_py.tile.ir.statements import Load, Store
 from cute_py.tile.ir.values import long_axes, symbols_in
+from cute_py.tile.layouts.bits import Shape
 from cute_py.tile.program import Program
 
 LOOPS = ir.For | ir.Loop
@@ -69,33 +71,51 @@ def may_be_in_place(load: Load, store: ir.Statement) -> bool:
     return ours == theirs
 
 
-def reads_in(program: Program) -> dict[Access, bool]:
-    """Return each access that loads a tile, and whether threads make it rather than TMA."""
+class Read(NamedTuple):
+    """A kind of tile that a kernel loads."""
+
+    buffer: ir.GlobalBuffer
+    shape: Shape
+    by_threads: bool
+
+
+def reads_in(program: Program) -> set[Read]:
     statements = list(ir.walk([*(program.producer or ()), *program.body]))
     transfers = (x for own in statements if isinstance(own, Fetch) for x in own.transfers)
-    loads = {x.access: True for x in statements if isinstance(x, Load)}
-    return loads | {x.access: not x.view for x in transfers}
+    accesses = [(x.access, True) for x in statements if isinstance(x, Load)]
+    accesses += [(x.access, not x.view) for x in transfers]
+    return {
+        Read(buffer, access.shape, by_threads)
+        for access, by_threads in accesses
+        for buffer in access.engine.candidates
+        if isinstance(buffer, ir.GlobalBuffer)
+    }
 
 
 def overwritten_in_place(
-    program: Program, store: Store, reads: Mapping[Access, bool]
+    program: Program, store: Store, reads: set[Read], by_tma: bool = False
 ) -> frozenset[object]:
     """Return the buffers that threads read, and that a store overwrites if given the same array."""
+    assert store.route
     write = store.access
+    written = [x for x in write.engine.candidates if isinstance(x, ir.GlobalBuffer)]
+    # Here even a plain copy races. Elsewhere an argument's rank tells a weight from the input.
+    is_of_any_rank = by_tma or None in store.route.threads
 
-    def kinds(buffers: Iterable[object]) -> set[tuple[int, int]]:
-        own = (program.tracer.base_tensor(x) for x in buffers if isinstance(x, ir.GlobalBuffer))
-        return {(x.dtype.bits, cute.rank(x)) for x in own if x is not None}
+    def rank(buffer: ir.GlobalBuffer) -> int | None:
+        whole = program.tracer.base_tensor(buffer)
+        return None if whole is None else cute.rank(whole)
 
-    def is_alike(read: Access) -> bool:
-        """A tile may also leave by halves, or joined to another."""
-        has_rank = len(long_axes(read.shape)) == len(long_axes(write.shape))
-        return has_rank or math.prod(read.shape) == math.prod(write.shape)
+    def is_alike(read: Read, buffer: ir.GlobalBuffer) -> bool:
+        has_size = math.prod(read.shape) == math.prod(write.shape)
+        # A tile may also leave by halves, or joined to another.
+        has_axes = len(long_axes(read.shape)) == len(long_axes(write.shape))
+        if read.buffer.dtype.bits != buffer.dtype.bits or not (has_size or has_axes):
+            return False
+        return (has_size and is_of_any_rank) or rank(read.buffer) == rank(buffer)
 
-    written = kinds(write.engine.candidates)
-    alike = {x for read in reads if is_alike(read) for x in read.engine.candidates}
-    same = {*write.engine.candidates, *(x for x in alike if written & kinds([x]))}
-    return frozenset(x for read in reads if reads[read] for x in read.engine.candidates) & same
+    same = {*written, *(x.buffer for x in reads if any(is_alike(x, y) for y in written))}
+    return frozenset(x.buffer for x in reads if x.by_threads) & same
 
 
 def moves_on(store: Store, loop: ir.Statement) -> bool:

@@ -43,7 +43,7 @@ def choose_tma_stores(program: Program) -> None:
             return [store]
         with at_line(store.line), contextlib.suppress(cute.TraceError, cute.LayoutError):
             repeats = not (store.atomic or all(moves_on(store, x) for x in places.loops(store)))
-            sources = overwritten_in_place(program, store, reads)
+            sources = overwritten_in_place(program, store, reads, by_tma=True)
             return [replace(_by_tma(program, store), may_overwrite=repeats, in_place=sources)]
         return [store]
 
